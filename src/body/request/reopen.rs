@@ -1,0 +1,107 @@
+//! A body that each attempt reads afresh from its source.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use tower::BoxError;
+
+use super::tape::Reader;
+use crate::body::{Erased, erase};
+
+type Opening = Pin<Box<dyn Future<Output = Result<(Erased, u64), BoxError>> + Send>>;
+
+#[derive(Clone)]
+pub(super) struct Reopen {
+    open: Arc<dyn Fn() -> Opening + Send + Sync>,
+    length: u64,
+}
+
+impl Reopen {
+    /// A reader of the `first` body, and the means to make more.
+    pub(super) fn new<Fut, B, E>(
+        first: Erased,
+        length: u64,
+        open: impl Fn() -> Fut + Send + Sync + 'static,
+    ) -> (Reader, Self)
+    where
+        Fut: Future<Output = Result<(B, u64), E>> + Send + 'static,
+        B: Body<Error: Into<BoxError>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let open = Arc::new(move || -> Opening {
+            let opening = open();
+            Box::pin(async {
+                opening
+                    .await
+                    .map(|(body, length)| (erase(body), length))
+                    .map_err(Into::into)
+            })
+        });
+        (
+            Measured::reader(State::Open(first), length),
+            Self { open, length },
+        )
+    }
+
+    pub(super) fn reader(&self) -> Reader {
+        Measured::reader(State::Opening((self.open)()), self.length)
+    }
+}
+
+/// Yields exactly the promised length, or an error.
+struct Measured {
+    state: State,
+    left: u64,
+}
+
+enum State {
+    Opening(Opening),
+    Open(Erased),
+}
+
+impl Measured {
+    fn reader(state: State, length: u64) -> Reader {
+        Reader::new(Box::pin(Self {
+            state,
+            left: length,
+        }))
+    }
+}
+
+impl Body for Measured {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = loop {
+            match &mut self.state {
+                State::Open(body) => break ready!(body.as_mut().poll_frame(cx)).transpose()?,
+                State::Opening(opening) => match ready!(opening.as_mut().poll(cx))? {
+                    (body, length) if length == self.left => self.state = State::Open(body),
+                    _ => return Poll::Ready(Some(Err(changed()))),
+                },
+            }
+        };
+        let left = match frame.as_ref().and_then(Frame::data_ref) {
+            Some(data) => self.left.checked_sub(data.len() as u64),
+            None => Some(0).filter(|_| self.left == 0),
+        };
+        self.left = left.ok_or_else(changed)?;
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.left)
+    }
+}
+
+fn changed() -> BoxError {
+    io::Error::other("the length of the request body's source has changed").into()
+}

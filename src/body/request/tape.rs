@@ -1,0 +1,383 @@
+//! One stream, read by several attempts, each at its own position.
+//!
+//! The transport owns an attempt's [`Reader`], and may go on polling it after the attempt has
+//! ended. So the call owns a [`Cursor`] for it, and a reader whose cursor was dropped only fails.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+use tokio::time::Instant;
+use tower::BoxError;
+
+use super::record::Record;
+use crate::body::erased::{Erased, consume};
+use crate::policy::Lease;
+use crate::util::lock;
+
+/// What is read this soon after the first poll only fills the transport's buffers. Were it taken
+/// for progress, each retry of a small body would start the total timeout afresh.
+const FIRST_BURST: Duration = Duration::from_millis(100);
+
+type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+
+/// The transport's side of one attempt.
+pub(super) struct Reader {
+    tape: Arc<Mutex<Tape>>,
+    id: u64,
+    /// The source's first hint, less what was read. A later hint might be exact where the first
+    /// was not, and HTTP/1 would then drop the trailers of a retry.
+    hint: SizeHint,
+}
+
+/// The call's side of one attempt. Dropping it supersedes the reader.
+pub(crate) struct Cursor {
+    tape: Arc<Mutex<Tape>>,
+    id: u64,
+}
+
+/// Keeps the record, for as long as another attempt may follow.
+pub(super) struct Recording {
+    tape: Arc<Mutex<Tape>>,
+    hint: SizeHint,
+}
+
+/// What became of an attempt's body.
+#[derive(Default)]
+pub(crate) struct Upload {
+    pub(crate) polled: bool,
+    pub(crate) moved: Option<Instant>,
+    pub(crate) failure: Option<BoxError>,
+}
+
+struct Tape {
+    source: Source,
+    /// How many frames the source has given.
+    length: usize,
+    /// Every one of those frames, or nothing.
+    record: Option<Record>,
+    recording: bool,
+    slots: Vec<Slot>,
+    last_id: u64,
+}
+
+enum Source {
+    Open(Erased),
+    Ended,
+    /// The error is kept for the caller, because HTTP/2 transports lose it.
+    Failed(Option<BoxError>),
+}
+
+#[derive(Default)]
+struct Slot {
+    id: u64,
+    state: State,
+    position: usize,
+    first_polled: Option<Instant>,
+    moved: Option<Instant>,
+    waker: Option<Waker>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    New,
+    Watched,
+    /// Paused while the call decides, so that the record cannot overflow after it was found whole.
+    Held,
+    /// Its call is over, and it reads on alone.
+    Released,
+    /// A hedge that was behind when the record overflowed.
+    Evicted,
+}
+
+impl Reader {
+    pub(super) fn new(source: Erased) -> Self {
+        let hint = source.size_hint();
+        let tape = Tape {
+            source: Source::Open(source),
+            length: 0,
+            record: None,
+            recording: false,
+            slots: vec![Slot::default()],
+            last_id: 0,
+        };
+        Self {
+            tape: Arc::new(Mutex::new(tape)),
+            id: 0,
+            hint,
+        }
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        let is_new = |slot: &mut Slot| slot.state == State::New && slot.first_polled.is_none();
+        lock(&self.tape).slot(self.id).is_some_and(is_new)
+    }
+
+    pub(super) fn watch(&self) -> Cursor {
+        lock(&self.tape).set_state(self.id, State::Watched);
+        Cursor {
+            tape: self.tape.clone(),
+            id: self.id,
+        }
+    }
+
+    /// Starts to record. Nothing may have been read yet.
+    pub(super) fn record(&self, lease: Lease) -> Recording {
+        let mut tape = lock(&self.tape);
+        tape.record = Some(Record::new(lease));
+        tape.recording = true;
+        Recording {
+            tape: self.tape.clone(),
+            hint: self.hint.clone(),
+        }
+    }
+
+    pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+        let polled = lock(&self.tape).read(self.id, cx);
+        consume(&mut self.hint, &polled);
+        polled
+    }
+
+    pub(super) fn is_end_stream(&self) -> bool {
+        let mut tape = lock(&self.tape);
+        let length = tape.length;
+        let at_head = |slot: &mut Slot| slot.state != State::Evicted && slot.position == length;
+        tape.slot(self.id).is_some_and(at_head)
+            && match &tape.source {
+                Source::Open(source) => source.is_end_stream(),
+                Source::Ended => true,
+                Source::Failed(_) => false,
+            }
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
+        self.hint.clone()
+    }
+}
+
+impl Cursor {
+    pub(crate) fn moved(&self) -> Option<Instant> {
+        lock(&self.tape).slot(self.id)?.moved
+    }
+
+    pub(crate) fn is_evicted(&self) -> bool {
+        lock(&self.tape)
+            .slot(self.id)
+            .is_some_and(|slot| slot.state == State::Evicted)
+    }
+
+    /// Pauses the reader until this cursor is released or dropped.
+    pub(crate) fn hold(&self) -> Upload {
+        let mut tape = lock(&self.tape);
+        tape.set_state(self.id, State::Held);
+        let failure = match &mut tape.source {
+            Source::Failed(error) => error.take(),
+            _ => None,
+        };
+        let seen = tape
+            .slot(self.id)
+            .map(|slot| (slot.first_polled.is_some(), slot.moved));
+        let (polled, moved) = seen.unwrap_or_default();
+        Upload {
+            polled,
+            moved,
+            failure,
+        }
+    }
+
+    /// Lets the reader go on after the call, since a response may come before the upload ends.
+    pub(crate) fn release(self) {
+        lock(&self.tape).set_state(self.id, State::Released);
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        let mut tape = lock(&self.tape);
+        tape.wake_all();
+        tape.slots
+            .retain(|slot| slot.id != self.id || slot.state == State::Released);
+        tape.tidy();
+    }
+}
+
+impl Recording {
+    pub(super) fn is_whole(&self) -> bool {
+        lock(&self.tape).is_whole()
+    }
+
+    pub(super) fn reader(&self) -> Option<Reader> {
+        let mut tape = Some(lock(&self.tape)).filter(|tape| tape.is_whole())?;
+        tape.last_id += 1;
+        let id = tape.last_id;
+        tape.slots.push(Slot {
+            id,
+            ..Slot::default()
+        });
+        Some(Reader {
+            tape: self.tape.clone(),
+            id,
+            hint: self.hint.clone(),
+        })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let mut tape = lock(&self.tape);
+        tape.recording = false;
+        tape.tidy();
+    }
+}
+
+impl Tape {
+    fn read(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
+        let now = Instant::now();
+        let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) else {
+            return fail("this attempt's request body was superseded");
+        };
+        let first_polled = *slot.first_polled.get_or_insert(now);
+        let position = slot.position;
+        let polled = match slot.state {
+            State::Held => Poll::Pending,
+            _ => match self.record.as_ref().and_then(|record| record.get(position)) {
+                Some(frame) => Poll::Ready(Some(Ok(frame))),
+                None => self.pull(id, cx),
+            },
+        };
+        match (&polled, self.slot(id)) {
+            (Poll::Pending, Some(slot)) => slot.waker = Some(cx.waker().clone()),
+            (Poll::Ready(Some(Ok(frame))), Some(slot)) => {
+                slot.position += 1;
+                let is_empty = frame.data_ref().is_some_and(Bytes::is_empty);
+                if !is_empty && now.duration_since(first_polled) >= FIRST_BURST {
+                    slot.moved = Some(now);
+                }
+                self.tidy();
+            }
+            _ => {}
+        }
+        polled
+    }
+
+    /// Reads from the source, for a reader that has seen all that was read before.
+    fn pull(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
+        // Should the source panic, it stays failed: a frame may have been lost.
+        let mut source = match std::mem::replace(&mut self.source, Source::Failed(None)) {
+            Source::Open(source) => source,
+            Source::Ended => {
+                self.source = Source::Ended;
+                return Poll::Ready(None);
+            }
+            failed => {
+                self.source = failed;
+                return fail("the request body failed");
+            }
+        };
+        let polled = match self.shared_waker(id, cx.waker()) {
+            Some(waker) => source.as_mut().poll_frame(&mut Context::from_waker(&waker)),
+            None => source.as_mut().poll_frame(cx),
+        };
+        if polled.is_ready() {
+            self.slots
+                .iter_mut()
+                .filter(|slot| slot.id != id)
+                .for_each(Slot::wake);
+        }
+        let is_watched = self
+            .slot(id)
+            .is_some_and(|slot| slot.state == State::Watched);
+        let (source, polled) = match polled {
+            Poll::Pending => (Source::Open(source), Poll::Pending),
+            Poll::Ready(None) => (Source::Ended, Poll::Ready(None)),
+            Poll::Ready(Some(Ok(mut frame))) => {
+                self.keep(id, &mut frame);
+                (Source::Open(source), Poll::Ready(Some(Ok(frame))))
+            }
+            Poll::Ready(Some(Err(error))) if is_watched => {
+                (Source::Failed(Some(error)), fail("the request body failed"))
+            }
+            error => (Source::Failed(None), error),
+        };
+        self.source = source;
+        polled
+    }
+
+    fn keep(&mut self, id: u64, frame: &mut Frame<Bytes>) {
+        self.length += 1;
+        if !self
+            .record
+            .as_mut()
+            .is_some_and(|record| record.push(frame))
+        {
+            self.record = None;
+            let others = self.slots.iter_mut().filter(|slot| slot.id != id);
+            others.for_each(|slot| slot.state = State::Evicted);
+        }
+    }
+
+    /// A source remembers one waker, and that reader's transport may be too busy to poll again.
+    fn shared_waker(&self, id: u64, own: &Waker) -> Option<Waker> {
+        let others = self.slots.iter().filter(|slot| slot.id != id);
+        let mut wakers: Vec<_> = others.filter_map(|slot| slot.waker.clone()).collect();
+        (!wakers.is_empty()).then(|| {
+            wakers.push(own.clone());
+            Arc::new(WakeAll(wakers)).into()
+        })
+    }
+
+    /// Frees what no reader can ask for again, since a transport may keep a dead one for long.
+    fn tidy(&mut self) {
+        if self.recording {
+            return;
+        }
+        if self.slots.iter().all(|slot| slot.position == self.length) {
+            self.record = None;
+        }
+        if self.slots.is_empty() {
+            self.source = Source::Failed(None);
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.record.is_some() && !matches!(self.source, Source::Failed(_))
+    }
+
+    fn slot(&mut self, id: u64) -> Option<&mut Slot> {
+        self.slots.iter_mut().find(|slot| slot.id == id)
+    }
+
+    fn set_state(&mut self, id: u64, state: State) {
+        if let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) {
+            slot.state = state;
+        }
+    }
+
+    fn wake_all(&mut self) {
+        self.slots.iter_mut().for_each(Slot::wake);
+    }
+}
+
+impl Slot {
+    fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+struct WakeAll(Vec<Waker>);
+
+impl Wake for WakeAll {
+    fn wake(self: Arc<Self>) {
+        self.0.iter().for_each(Waker::wake_by_ref);
+    }
+}
+
+fn fail(message: &'static str) -> Polled {
+    Poll::Ready(Some(Err(io::Error::other(message).into())))
+}

@@ -1,0 +1,204 @@
+//! The attempts that are running: one as a rule, more when hedged.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower::BoxError;
+
+use super::Course;
+use crate::body::{Cursor, Filler};
+use crate::error::timed_out;
+use crate::message::Incoming;
+
+pin_project! {
+    pub(super) struct Flights<F, Res> {
+        // Inline, so that only a hedge costs an allocation.
+        #[pin]
+        first: Option<Flight<F, Res>>,
+        hedges: Vec<Pin<Box<Flight<F, Res>>>>,
+    }
+}
+
+pin_project! {
+    pub(super) struct Flight<F, Res> {
+        #[pin]
+        future: Option<F>,
+        // The response, once its head has arrived and while its body is buffered.
+        filling: Option<Box<(Res, Filler)>>,
+        ticket: Ticket,
+    }
+}
+
+pub(crate) struct Ticket {
+    pub(super) number: u32,
+    pub(super) started: Instant,
+    pub(super) cursor: Option<Cursor>,
+}
+
+pub(super) struct Landing<Res> {
+    pub(super) ticket: Ticket,
+    pub(super) ending: Ending<Res>,
+}
+
+pub(super) enum Ending<Res> {
+    Response(Res, Option<Filler>),
+    Error(BoxError),
+    TimedOut,
+}
+
+impl Ticket {
+    #[inline]
+    pub(super) fn moved(&self) -> Option<Instant> {
+        self.cursor.as_ref()?.moved()
+    }
+
+    #[inline]
+    pub(super) fn is_evicted(&self) -> bool {
+        self.cursor.as_ref().is_some_and(Cursor::is_evicted)
+    }
+}
+
+impl<F, Res> Flights<F, Res> {
+    pub(super) fn new(first: Option<Flight<F, Res>>) -> Self {
+        Self {
+            first,
+            hedges: Vec::new(),
+        }
+    }
+
+    pub(super) fn add(self: Pin<&mut Self>, flight: Flight<F, Res>) {
+        let mut this = self.project();
+        if this.first.is_none() {
+            this.first.set(Some(flight));
+        } else {
+            this.hedges.push(Box::pin(flight));
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.first.is_none() && self.hedges.is_empty()
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        let hedges = self.hedges.iter().map(|flight| &**flight);
+        self.first.iter().chain(hedges).map(|flight| &flight.ticket)
+    }
+
+    /// When an upload last made progress.
+    pub(super) fn moved(&self) -> Option<Instant> {
+        self.tickets().filter_map(Ticket::moved).max()
+    }
+
+    /// Takes out a flight that has ended, if there is one.
+    #[inline]
+    pub(super) fn poll_landing<E>(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Option<Landing<Res>>
+    where
+        F: Future<Output = Result<Res, E>>,
+        Res: Incoming,
+        E: Into<BoxError>,
+    {
+        self.take(|flight| flight.poll(cx))
+    }
+
+    /// Takes out a flight whose time is up.
+    pub(super) fn cut(
+        self: Pin<&mut Self>,
+        is_due: impl Fn(&Ticket) -> bool,
+    ) -> Option<Landing<Res>> {
+        self.take(|flight| is_due(&flight.ticket).then(|| flight.cut()))
+    }
+
+    #[inline]
+    pub(super) fn cancel(
+        mut self: Pin<&mut Self>,
+        which: impl Fn(&Ticket) -> bool,
+        course: &mut Course,
+        now: Instant,
+    ) {
+        while !self.is_empty()
+            && let Some(Landing { ticket, .. }) = self.as_mut().cut(&which)
+        {
+            course.cancel(ticket.number, now - ticket.started);
+        }
+    }
+
+    #[inline]
+    fn take(
+        self: Pin<&mut Self>,
+        mut end: impl FnMut(Pin<&mut Flight<F, Res>>) -> Option<Ending<Res>>,
+    ) -> Option<Landing<Res>> {
+        let mut this = self.project();
+        let mut land = |mut flight: Pin<&mut Flight<F, Res>>| {
+            let ending = end(flight.as_mut())?;
+            let ticket = flight.project().ticket;
+            Some(Landing {
+                ticket: Ticket {
+                    cursor: ticket.cursor.take(),
+                    ..*ticket
+                },
+                ending,
+            })
+        };
+        if let Some(landing) = this.first.as_mut().as_pin_mut().and_then(&mut land) {
+            this.first.set(None);
+            return Some(landing);
+        }
+        let mut hedges = this.hedges.iter_mut().enumerate();
+        let (index, landing) =
+            hedges.find_map(|(index, flight)| Some((index, land(flight.as_mut())?)))?;
+        this.hedges.remove(index);
+        Some(landing)
+    }
+}
+
+impl<F, Res> Flight<F, Res> {
+    pub(super) fn new(future: F, ticket: Ticket) -> Self {
+        Self {
+            future: Some(future),
+            filling: None,
+            ticket,
+        }
+    }
+
+    #[inline]
+    fn poll<E>(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>>
+    where
+        F: Future<Output = Result<Res, E>>,
+        Res: Incoming,
+        E: Into<BoxError>,
+    {
+        let mut this = self.project();
+        if let Some(future) = this.future.as_mut().as_pin_mut() {
+            let response = match future.poll(cx) {
+                Poll::Pending => return None,
+                Poll::Ready(Err(error)) => return Some(Ending::Error(error.into())),
+                Poll::Ready(Ok(response)) => response,
+            };
+            let Some(filler) = Filler::of(response.extensions()) else {
+                return Some(Ending::Response(response, None));
+            };
+            this.future.set(None);
+            *this.filling = Some(Box::new((response, filler)));
+        }
+        let (response, filler) = *this
+            .filling
+            .take_if(|filling| filling.1.poll_fill(cx).is_ready())?;
+        Some(Ending::Response(response, Some(filler)))
+    }
+
+    fn cut(self: Pin<&mut Self>) -> Ending<Res> {
+        self.project()
+            .filling
+            .take()
+            .map_or(Ending::TimedOut, |filling| {
+                let (response, filler) = *filling;
+                filler.cut(timed_out());
+                Ending::Response(response, Some(filler))
+            })
+    }
+}

@@ -1,0 +1,333 @@
+//! From the links of an error's chain to two answers: may it pass, and did the request arrive?
+
+use std::{fmt, io};
+
+/// What went wrong in an attempt, without the error's text, which may hold the URL.
+///
+/// `Display` gives the name in snake case, for logs and metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The name did not resolve, or no connection could be made.
+    Connect,
+    /// TLS failed, for instance on a certificate.
+    Tls,
+    /// A timer ran out: ours, the client's or the connector's.
+    Timeout,
+    /// The connection closed or broke before the answer was complete.
+    ConnectionLost,
+    /// An HTTP/2 server turned the stream away, with REFUSED_STREAM or GOAWAY.
+    Refused,
+    /// An HTTP/2 server reset the stream.
+    Reset,
+    /// The server's answer broke the protocol.
+    Protocol,
+    /// The client cannot send this request, for instance to this URI.
+    InvalidRequest,
+    /// The request's own body failed.
+    RequestBody,
+    /// A layer beneath shed the load.
+    Overloaded,
+    /// The service beneath has stopped for good.
+    ServiceClosed,
+    /// An error that this crate does not know.
+    Other,
+}
+
+impl ErrorKind {
+    /// The name in snake case, such as `connection_lost`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Connect => "connect",
+            Self::Tls => "tls",
+            Self::Timeout => "timeout",
+            Self::ConnectionLost => "connection_lost",
+            Self::Refused => "refused",
+            Self::Reset => "reset",
+            Self::Protocol => "protocol",
+            Self::InvalidRequest => "invalid_request",
+            Self::RequestBody => "request_body",
+            Self::Overloaded => "overloaded",
+            Self::ServiceClosed => "service_closed",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// The built-in verdict on an error. See [`classify_error`](crate::classify_error).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ErrorClass {
+    pub(crate) kind: ErrorKind,
+    pub(crate) transient: bool,
+    pub(crate) unsent: bool,
+    /// The HTTP/2 error code with which the server reset the stream.
+    pub(crate) reset_code: Option<u32>,
+    /// What ran out was the time given to the request, not a connection's.
+    pub(crate) expired: bool,
+}
+
+impl ErrorClass {
+    pub(crate) const EXPIRED: Self = Self {
+        expired: true,
+        ..Self::transient(ErrorKind::Timeout)
+    };
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether another attempt might do better.
+    pub fn is_transient(&self) -> bool {
+        self.transient
+    }
+
+    /// Whether the error proves that the request never reached the server's application.
+    ///
+    /// It speaks only of the last hop: if the client follows redirects or resends, an earlier
+    /// request may have been processed.
+    pub fn is_unsent(&self) -> bool {
+        self.unsent
+    }
+
+    pub(crate) const fn transient(kind: ErrorKind) -> Self {
+        Self {
+            kind,
+            transient: true,
+            unsent: false,
+            reset_code: None,
+            expired: false,
+        }
+    }
+
+    pub(crate) const fn permanent(kind: ErrorKind) -> Self {
+        Self {
+            kind,
+            transient: false,
+            unsent: false,
+            reset_code: None,
+            expired: false,
+        }
+    }
+
+    pub(crate) const fn unsent_if(mut self, proven: bool) -> Self {
+        self.unsent = proven;
+        self
+    }
+}
+
+/// What one link of an error's chain shows.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+pub(crate) enum Clue {
+    /// The links beneath happened while connecting.
+    Connecting,
+    /// The verdict, unless a link beneath knows better.
+    Suggests(ErrorClass),
+    /// The verdict. The links beneath may be another client's, and would mislead.
+    Settles(ErrorClass),
+    /// The server sent GOAWAY.
+    GoAway,
+    Io(io::ErrorKind),
+    Unknown,
+}
+
+/// What the layer knows of an attempt that its error does not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Evidence {
+    /// The transport polled this attempt's streamed body.
+    pub(crate) body_polled: bool,
+    /// The URI's scheme is neither `http` nor `https`.
+    pub(crate) foreign_scheme: bool,
+}
+
+/// Weighs the clues of a chain, outermost first. What is not known to be unsent never is.
+pub(crate) fn weigh(clues: impl IntoIterator<Item = Clue>, evidence: Evidence) -> ErrorClass {
+    let mut verdict = None;
+    let mut clues = clues.into_iter();
+    while let Some(clue) = clues.next() {
+        match clue {
+            // A body that was read went somewhere: to the first hop of a redirect.
+            Clue::Connecting => {
+                return connecting(clues, verdict, evidence).unsent_if(!evidence.body_polled);
+            }
+            Clue::Settles(class) => return class,
+            // hyper also reports GOAWAY for a stream whose head it has already queued, but then
+            // without having polled the body. Only the stream's own error proves a refusal.
+            Clue::GoAway => {
+                return ErrorClass::transient(ErrorKind::Refused).unsent_if(evidence.body_polled);
+            }
+            Clue::Suggests(class) => verdict = Some(class),
+            // rustls's errors travel as `InvalidData`, and h2 keeps nothing of them but that.
+            Clue::Io(io::ErrorKind::InvalidData) if verdict.is_some() => {
+                verdict = Some(ErrorClass::permanent(ErrorKind::Tls));
+            }
+            Clue::Io(kind) => {
+                verdict = network_failure(kind).map(ErrorClass::transient).or(verdict)
+            }
+            Clue::Unknown => {}
+        }
+    }
+    verdict.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
+}
+
+/// The verdict on the links beneath a connect marker, given the one `above` it.
+fn connecting(
+    clues: impl Iterator<Item = Clue>,
+    above: Option<ErrorClass>,
+    evidence: Evidence,
+) -> ErrorClass {
+    const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
+    let (mut verdict, mut depth) = (above, 0);
+    for clue in clues {
+        depth += 1;
+        verdict = match clue {
+            // The request never left, so this is the connector's own traffic, to a proxy or a resolver.
+            Clue::Settles(class) => {
+                return ErrorClass {
+                    reset_code: None,
+                    ..class
+                };
+            }
+            Clue::Suggests(class) => Some(class),
+            Clue::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
+            Clue::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
+            Clue::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
+            Clue::Io(_) | Clue::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
+            Clue::Connecting | Clue::Unknown => verdict,
+        };
+    }
+    // Connectors reject a URI with an error that has no cause. A custom resolver's error, whose
+    // type we cannot know either, lies one link deeper.
+    verdict.unwrap_or(if depth > 1 {
+        ErrorClass::transient(ErrorKind::Connect)
+    } else {
+        BAD_URI
+    })
+}
+
+fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
+    use io::ErrorKind::*;
+    match kind {
+        TimedOut => Some(ErrorKind::Timeout),
+        ConnectionRefused | AddrNotAvailable | HostUnreachable | NetworkUnreachable
+        | NetworkDown => Some(ErrorKind::Connect),
+        ConnectionReset | ConnectionAborted | BrokenPipe | NotConnected | UnexpectedEof => {
+            Some(ErrorKind::ConnectionLost)
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind as Io;
+
+    use super::Clue::{Connecting, GoAway, Settles, Suggests, Unknown};
+    use super::*;
+
+    const LOST: Clue = Suggests(ErrorClass::transient(ErrorKind::ConnectionLost));
+    const TIMEOUT: Clue = Suggests(ErrorClass::transient(ErrorKind::Timeout));
+    const CLOSED: Clue = Settles(ErrorClass::permanent(ErrorKind::ServiceClosed));
+
+    fn verdict(clues: &[Clue], evidence: Evidence) -> String {
+        let class = weigh(clues.iter().copied(), evidence);
+        let lasting = if class.is_transient() {
+            "transient"
+        } else {
+            "permanent"
+        };
+        format!(
+            "{} {lasting}{}",
+            class.kind(),
+            if class.is_unsent() { " unsent" } else { "" }
+        )
+    }
+
+    #[test]
+    fn chains_are_weighed_from_the_outside() {
+        let io = Clue::Io;
+        for (clues, expected) in [
+            (&[Unknown][..], "other permanent"),
+            (&[io(Io::InvalidData)], "other permanent"),
+            (&[io(Io::ConnectionRefused)], "connect transient"),
+            (
+                &[Unknown, io(Io::ConnectionReset)],
+                "connection_lost transient",
+            ),
+            (&[LOST, io(Io::TimedOut)], "timeout transient"),
+            (&[LOST, io(Io::Other)], "connection_lost transient"),
+            (&[LOST, io(Io::InvalidData)], "tls permanent"),
+            (&[LOST, GoAway], "refused transient"),
+            (
+                &[CLOSED, Connecting, io(Io::ConnectionRefused)],
+                "service_closed permanent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::ConnectionRefused)],
+                "connect transient unsent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::TimedOut), Unknown],
+                "timeout transient unsent",
+            ),
+            (
+                &[Connecting, io(Io::Other), io(Io::InvalidData), Unknown],
+                "tls permanent unsent",
+            ),
+            (&[Connecting, io(Io::Other)], "connect transient unsent"),
+            (&[Connecting, Unknown], "invalid_request permanent unsent"),
+            (&[Connecting, Unknown, Unknown], "connect transient unsent"),
+            (
+                &[Connecting, CLOSED, LOST],
+                "service_closed permanent unsent",
+            ),
+            (&[Connecting, TIMEOUT], "timeout transient unsent"),
+            (&[TIMEOUT, Connecting, Unknown], "timeout transient unsent"),
+        ] {
+            assert_eq!(verdict(clues, Evidence::default()), expected, "{clues:?}");
+        }
+    }
+
+    #[test]
+    fn a_polled_body_proves_a_goaway_and_disproves_a_connect_error() {
+        let polled = Evidence {
+            body_polled: true,
+            ..Evidence::default()
+        };
+        assert_eq!(verdict(&[LOST, GoAway], polled), "refused transient unsent");
+        assert_eq!(
+            verdict(&[Connecting, Clue::Io(Io::ConnectionRefused)], polled),
+            "connect transient"
+        );
+    }
+
+    #[test]
+    fn a_foreign_scheme_is_blamed_only_when_nothing_else_is() {
+        let foreign = Evidence {
+            foreign_scheme: true,
+            ..Evidence::default()
+        };
+        let connect = |kind| verdict(&[Connecting, Clue::Io(kind), Unknown], foreign);
+        assert_eq!(connect(Io::Other), "invalid_request permanent unsent");
+        assert_eq!(connect(Io::ConnectionRefused), "connect transient unsent");
+    }
+
+    #[test]
+    fn a_reset_of_the_connectors_own_stream_is_not_ours() {
+        let reset = ErrorClass {
+            reset_code: Some(8),
+            ..ErrorClass::transient(ErrorKind::Reset)
+        };
+        assert_eq!(
+            weigh([Connecting, Settles(reset)], Evidence::default()).reset_code,
+            None
+        );
+    }
+}

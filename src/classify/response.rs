@@ -1,0 +1,77 @@
+//! Which responses are failures, and which of those may pass.
+
+use http::{HeaderMap, StatusCode};
+
+use super::Class;
+
+const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
+
+/// The built-in class of an HTTP response, for use outside the layer.
+///
+/// A status below 400 is a success. Of the rest, 408, 429, 500, 502, 503 and 504 are transient,
+/// unless `x-should-retry` or `Stripe-Should-Retry` says otherwise. This does not say whether the
+/// request is safe to repeat.
+#[inline]
+pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
+    if status.as_u16() < 400 {
+        return Class::Success;
+    }
+    let transient = matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504);
+    Class::failure(servers_word(headers).unwrap_or(transient))
+}
+
+/// The class of a 409 to a keyed request when another of its attempts may have been applied:
+/// the server is still working on that one, and will give its answer to a later retry.
+pub(crate) fn classify_conflict(headers: &HeaderMap) -> Class {
+    Class::failure(servers_word(headers).unwrap_or(true))
+}
+
+/// Where the headers disagree, "do not retry" wins.
+fn servers_word(headers: &HeaderMap) -> Option<bool> {
+    let values = SHOULD_RETRY
+        .into_iter()
+        .flat_map(|name| headers.get_all(name));
+    let words = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let read = |word: &[u8]| match word.trim_ascii() {
+        word if word.eq_ignore_ascii_case(b"true") => Some(true),
+        word if word.eq_ignore_ascii_case(b"false") => Some(false),
+        _ => None,
+    };
+    words.filter_map(read).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::headers;
+
+    fn class(status: u16, fields: &str) -> Class {
+        classify_response(StatusCode::from_u16(status).unwrap(), &headers(fields))
+    }
+
+    #[test]
+    fn six_statuses_are_transient_and_none_below_400_fails() {
+        let those = |wanted| {
+            (100..1000)
+                .filter(|status| class(*status, "") == wanted)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(those(Class::Transient), [408, 429, 500, 502, 503, 504]);
+        assert_eq!(those(Class::Success), (100..400).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn the_server_may_say_whether_a_failure_is_transient() {
+        assert_eq!(class(503, "x-should-retry: false"), Class::Permanent);
+        assert_eq!(class(400, "stripe-should-retry: True"), Class::Transient);
+        assert_eq!(class(503, "x-should-retry: true, FALSE"), Class::Permanent);
+        assert_eq!(class(503, "x-should-retry: maybe"), Class::Transient);
+        assert_eq!(class(400, "x-should-retry: maybe"), Class::Permanent);
+        assert_eq!(class(200, "x-should-retry: true"), Class::Success);
+        assert_eq!(classify_conflict(&headers("")), Class::Transient);
+        assert_eq!(
+            classify_conflict(&headers("stripe-should-retry: false")),
+            Class::Permanent
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! The errors of hyper, hyper-util and h2.
+
+use std::error::Error as _;
+
+use h2::Reason;
+use hyper_util::client::legacy;
+
+use super::Link;
+use crate::classify::{Clue, ErrorClass, ErrorKind};
+
+pub(super) fn clue(link: &Link) -> Option<Clue> {
+    let pooled = || link.downcast_ref().and_then(pooled_clue);
+    link.downcast_ref()
+        .map(hyper_clue)
+        .or_else(|| link.downcast_ref().map(h2_clue))
+        .or_else(pooled)
+}
+
+pub(super) fn unwrap(link: &Link) -> Option<&Link> {
+    Some(link.downcast_ref::<h2::Error>()?.get_io()?)
+}
+
+fn pooled_clue(error: &legacy::Error) -> Option<Clue> {
+    if error.is_connect() {
+        return Some(Clue::Connecting);
+    }
+    // A relative URI, or a version or method that the client does not support.
+    error
+        .source()
+        .is_none()
+        .then_some(Clue::Settles(ErrorClass::permanent(
+            ErrorKind::InvalidRequest,
+        )))
+}
+
+fn hyper_clue(error: &hyper::Error) -> Clue {
+    if error.is_user() {
+        let has_cause = error.source().is_some();
+        let kind = if has_cause {
+            ErrorKind::RequestBody
+        } else {
+            ErrorKind::InvalidRequest
+        };
+        return Clue::Settles(ErrorClass::permanent(kind));
+    }
+    let kind = match error {
+        _ if error.is_timeout() => ErrorKind::Timeout,
+        _ if error.is_parse() => ErrorKind::Protocol,
+        _ => ErrorKind::ConnectionLost,
+    };
+    // `is_closed` comes from asking for readiness. `is_canceled` is no proof: HTTP/2 gives it for
+    // a request whose head has left, and the error does not tell which protocol was spoken.
+    Clue::Suggests(ErrorClass::transient(kind).unsent_if(error.is_closed()))
+}
+
+fn h2_clue(error: &h2::Error) -> Clue {
+    let Some(reason) = error.reason() else {
+        return if error.is_io() {
+            Clue::Suggests(ErrorClass::transient(ErrorKind::ConnectionLost))
+        } else {
+            Clue::Settles(ErrorClass::permanent(ErrorKind::InvalidRequest))
+        };
+    };
+    let class = match reason {
+        _ if error.is_library() => ErrorClass::transient(ErrorKind::Protocol),
+        // hyper resets the stream when the request's body fails, with that body's code if it has one.
+        _ if error.is_reset() && !error.is_remote() => {
+            ErrorClass::permanent(ErrorKind::RequestBody)
+        }
+        _ if !error.is_remote() => ErrorClass::transient(ErrorKind::ConnectionLost),
+        Reason::HTTP_1_1_REQUIRED => ErrorClass::permanent(ErrorKind::Protocol),
+        _ if error.is_go_away() => return Clue::GoAway,
+        // RFC 9113, section 8.7.
+        Reason::REFUSED_STREAM => ErrorClass::transient(ErrorKind::Refused).unsent_if(true),
+        _ => ErrorClass::transient(ErrorKind::Reset),
+    };
+    let reset_code = (error.is_remote() && error.is_reset()).then_some(reason.into());
+    Clue::Settles(ErrorClass {
+        reset_code,
+        ..class
+    })
+}

@@ -1,0 +1,97 @@
+//! What we know of other crates, one file each. Errors are told by type, never by their text.
+
+#[cfg(feature = "axum-0_8")]
+mod axum;
+#[cfg(feature = "hyper")]
+mod hyper;
+#[cfg(feature = "reqwest-0_13")]
+mod reqwest;
+#[cfg(feature = "reqwest-middleware-0_5")]
+mod reqwest_middleware;
+#[cfg(feature = "rustls")]
+mod rustls;
+#[cfg(feature = "tonic-0_14")]
+pub(crate) mod tonic;
+mod tower;
+
+use std::error::Error as StdError;
+use std::{io, iter};
+
+use crate::classify::{Clue, ErrorClass, ErrorKind, Evidence, weigh};
+use crate::error::Error;
+
+/// One error in a chain of causes.
+type Link = dyn StdError + 'static;
+
+/// A chain of causes may be a circle.
+const MAX_LINKS: usize = 64;
+
+const READERS: &[fn(&Link) -> Option<Clue>] = &[
+    own_clue,
+    tower::clue,
+    #[cfg(feature = "hyper")]
+    hyper::clue,
+    #[cfg(feature = "reqwest-0_13")]
+    reqwest::clue,
+    #[cfg(feature = "rustls")]
+    rustls::clue,
+    #[cfg(feature = "tonic-0_14")]
+    tonic::clue,
+    #[cfg(feature = "test-util")]
+    crate::test_util::clue,
+];
+
+/// The errors whose `source` skips what they wrap, or hides it.
+const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
+    |link| Some(link.downcast_ref::<io::Error>()?.get_ref()?),
+    #[cfg(feature = "hyper")]
+    hyper::unwrap,
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    reqwest_middleware::unwrap,
+];
+
+/// The built-in verdict on an error, for use outside the layer.
+///
+/// It knows the errors of std's I/O and of tower's timeout, buffer and load-shed; and with their
+/// features, those of hyper, hyper-util, h2, rustls, reqwest and tonic. Any other is permanent.
+///
+/// ```
+/// use std::io;
+/// use tower_safe_retry::{ErrorKind, classify_error};
+///
+/// let class = classify_error(&io::Error::from(io::ErrorKind::ConnectionReset));
+/// assert_eq!(class.kind(), ErrorKind::ConnectionLost);
+/// assert!(class.is_transient() && !class.is_unsent());
+/// ```
+pub fn classify_error(error: &(dyn StdError + 'static)) -> ErrorClass {
+    classify_with(error, Evidence::default())
+}
+
+pub(crate) fn classify_with(error: &Link, evidence: Evidence) -> ErrorClass {
+    let clue = |link| {
+        READERS
+            .iter()
+            .find_map(|read| read(link))
+            .unwrap_or(Clue::Unknown)
+    };
+    weigh(chain(error).map(clue), evidence)
+}
+
+pub(crate) fn chain(error: &Link) -> impl Iterator<Item = &Link> {
+    let links = iter::successors(Some(error), |&link| {
+        UNWRAPPERS
+            .iter()
+            .find_map(|unwrap| unwrap(link))
+            .or_else(|| link.source())
+    });
+    links.take(MAX_LINKS)
+}
+
+fn own_clue(link: &Link) -> Option<Clue> {
+    if let Some(gave_up) = link.downcast_ref::<Error>() {
+        return Some(Clue::Settles(ErrorClass::permanent(
+            gave_up.kind().unwrap_or(ErrorKind::Other),
+        )));
+    }
+    link.downcast_ref().map(io::Error::kind).map(Clue::Io)
+}

@@ -1,0 +1,130 @@
+//! The layer as a middleware of reqwest-middleware.
+
+use std::error::Error as StdError;
+use std::mem;
+use std::pin::Pin;
+use std::sync::Mutex;
+use std::task::{Context, Poll};
+
+use http::{Extensions, HeaderMap, Method};
+use reqwest::{Body, Request, Response};
+use reqwest_middleware::{Error, Middleware, Next};
+use tower::{Layer, Service};
+
+use super::Link;
+use crate::body::BodySource;
+use crate::head::{RequestHead, UriText};
+use crate::layer::SafeRetryLayer;
+use crate::message::Outgoing;
+use crate::report::{FindReport, Report};
+use crate::util::lock;
+
+/// Per-request settings come from `RequestBuilder::with_extension`. Each attempt gets a fresh copy
+/// of the extensions, and the middlewares above get those of the attempt that ended last.
+#[async_trait::async_trait]
+impl Middleware for SafeRetryLayer {
+    async fn handle(
+        &self,
+        request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let call = Call {
+            request,
+            extensions: extensions.clone(),
+        };
+        let shared = Mutex::new(extensions);
+        // `Rest` is always ready.
+        self.layer(Rest {
+            next,
+            shared: &shared,
+        })
+        .call(call)
+        .await
+        .map_err(Error::middleware)
+    }
+}
+
+impl FindReport for Error {
+    fn find_report(&self) -> Option<&Report> {
+        <dyn StdError>::find_report(self)
+    }
+}
+
+pub(super) fn unwrap(link: &Link) -> Option<&Link> {
+    Some(match link.downcast_ref()? {
+        Error::Middleware(error) => &**error,
+        Error::Reqwest(error) => error,
+    })
+}
+
+/// The middlewares beneath, and the client.
+#[derive(Clone)]
+struct Rest<'a, 'e> {
+    next: Next<'a>,
+    shared: &'a Mutex<&'e mut Extensions>,
+}
+
+impl<'a> Service<Call> for Rest<'a, '_> {
+    type Response = Response;
+    type Error = Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send + 'a>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(
+        &mut self,
+        Call {
+            request,
+            mut extensions,
+        }: Call,
+    ) -> Self::Future {
+        let Self { next, shared } = self.clone();
+        Box::pin(async move {
+            let result = next.run(request, &mut extensions).await;
+            extensions.remove::<crate::Attempt>();
+            **lock(shared) = mem::take(&mut extensions);
+            result
+        })
+    }
+}
+
+/// A request, with the extensions that reqwest-middleware keeps beside it.
+struct Call {
+    request: Request,
+    extensions: Extensions,
+}
+
+impl Outgoing for Call {
+    type Body = Option<Body>;
+
+    fn method(&self) -> &Method {
+        self.request.method()
+    }
+
+    fn head(&mut self) -> RequestHead<'_> {
+        let mut head = self.request.head();
+        head.extensions.to_mut().extend(self.extensions.clone());
+        head
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.request.headers_mut()
+    }
+
+    fn map_body(self, map: impl FnOnce(BodySource<Option<Body>>) -> Option<Body>) -> Self {
+        Self {
+            request: self.request.map_body(map),
+            ..self
+        }
+    }
+
+    fn assemble(request: http::Request<Option<Body>>, uri: UriText<'_>) -> Option<Self> {
+        Some(Self {
+            extensions: request.extensions().clone(),
+            request: Request::assemble(request, uri)?,
+        })
+    }
+}

@@ -1,0 +1,17 @@
+//! The errors of rustls.
+
+use rustls::AlertDescription::{BadRecordMac, InternalError};
+use rustls::Error::{AlertReceived, DecryptError};
+
+use super::Link;
+use crate::classify::{Clue, ErrorClass, ErrorKind};
+
+pub(super) fn clue(link: &Link) -> Option<Clue> {
+    Some(Clue::Settles(match link.downcast_ref()? {
+        // The server's own trouble, or damage on the way.
+        AlertReceived(InternalError | BadRecordMac) | DecryptError => {
+            ErrorClass::transient(ErrorKind::Tls)
+        }
+        _ => ErrorClass::permanent(ErrorKind::Tls),
+    }))
+}

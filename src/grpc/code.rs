@@ -1,0 +1,62 @@
+//! Status codes, and what a response or an error maps to.
+
+use http::{HeaderMap, StatusCode};
+
+use crate::classify::{ErrorClass, ErrorKind};
+
+pub(super) const OK: u8 = 0;
+pub(super) const CANCELLED: u8 = 1;
+const UNKNOWN: u8 = 2;
+pub(super) const DEADLINE_EXCEEDED: u8 = 4;
+const PERMISSION_DENIED: u8 = 7;
+pub(super) const RESOURCE_EXHAUSTED: u8 = 8;
+const UNIMPLEMENTED: u8 = 12;
+pub(super) const INTERNAL: u8 = 13;
+pub(super) const UNAVAILABLE: u8 = 14;
+pub(super) const UNAUTHENTICATED: u8 = 16;
+
+/// The status of a Trailers-Only response.
+pub(super) fn stated(headers: &HeaderMap) -> Option<u8> {
+    let text = headers.get("grpc-status")?.to_str().unwrap_or_default();
+    Some(
+        text.parse()
+            .ok()
+            .filter(|code| *code <= UNAUTHENTICATED)
+            .unwrap_or(UNKNOWN),
+    )
+}
+
+/// Headers without a status commit the call, so to us they are a success.
+pub(super) fn of_response(status: StatusCode, headers: &HeaderMap) -> u8 {
+    stated(headers).unwrap_or(match status.as_u16() {
+        200 => OK,
+        400 => INTERNAL,
+        401 => UNAUTHENTICATED,
+        403 => PERMISSION_DENIED,
+        404 => UNIMPLEMENTED,
+        429 | 502 | 503 | 504 => UNAVAILABLE,
+        _ => UNKNOWN,
+    })
+}
+
+/// `None` for an error that is not the transport's, and may carry a status of its own.
+pub(super) fn of_error(class: ErrorClass) -> Option<u8> {
+    Some(match (class.reset_code, class.kind) {
+        // The codes of RFC 9113, section 7.
+        (Some(0x7), _) => UNAVAILABLE,
+        (Some(0x8), _) => CANCELLED,
+        (Some(0xb), _) => RESOURCE_EXHAUSTED,
+        (Some(0xc), _) => PERMISSION_DENIED,
+        (Some(_), _) => INTERNAL,
+        _ if class.expired && !class.unsent => DEADLINE_EXCEEDED,
+        (_, ErrorKind::Overloaded) => RESOURCE_EXHAUSTED,
+        (
+            _,
+            ErrorKind::InvalidRequest
+            | ErrorKind::RequestBody
+            | ErrorKind::ServiceClosed
+            | ErrorKind::Other,
+        ) => return None,
+        _ => UNAVAILABLE,
+    })
+}

@@ -1,0 +1,73 @@
+//! One view of a request's head, whichever client's type it came in.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use http::{Extensions, HeaderMap, Method, Version};
+
+/// The head of a request, as given to [`Policy::partition_by`](crate::Policy::partition_by).
+pub struct RequestHead<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) uri: UriText<'a>,
+    pub(crate) version: Version,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) extensions: Cow<'a, Extensions>,
+}
+
+/// A URI in three parts, each empty if absent.
+#[derive(Clone, Copy)]
+#[allow(
+    missing_debug_implementations,
+    reason = "it holds the query, and is public in name only"
+)]
+pub struct UriText<'a> {
+    pub(crate) scheme: &'a str,
+    /// With its user info.
+    pub(crate) authority: &'a str,
+    /// The path, the query and any fragment.
+    pub(crate) rest: &'a str,
+}
+
+impl<'a> RequestHead<'a> {
+    /// The method.
+    pub fn method(&self) -> &'a Method {
+        self.method
+    }
+
+    /// The URI's host and port, without user info. Empty for a relative URI.
+    #[inline]
+    pub fn authority(&self) -> &'a str {
+        let authority = self.uri.authority;
+        let user_info = authority.bytes().rposition(|byte| byte == b'@');
+        user_info.map_or(authority, |end| &authority[end + 1..])
+    }
+
+    /// The URI's path, without its query.
+    #[inline]
+    pub fn path(&self) -> &'a str {
+        let rest = self.uri.rest;
+        let end = rest.bytes().position(|byte| matches!(byte, b'?' | b'#'));
+        end.map_or(rest, |end| &rest[..end])
+    }
+
+    /// The headers.
+    pub fn headers(&self) -> &'a HeaderMap {
+        self.headers
+    }
+
+    /// The extension of type `T`.
+    #[inline]
+    pub fn extension<T: Send + Sync + 'static>(&self) -> Option<&T> {
+        self.extensions.get()
+    }
+}
+
+impl fmt::Debug for RequestHead<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestHead")
+            .field("method", self.method)
+            .field("authority", &self.authority())
+            .field("path", &self.path())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,116 @@
+//! A tower layer that retries HTTP and gRPC calls only when that is safe, and says why it stopped.
+//!
+//! ```no_run
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_safe_retry::{Report, SafeRetryLayer};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), tower::BoxError> {
+//! let hyper = Client::builder(TokioExecutor::new()).build_http();
+//! let client = ServiceBuilder::new().layer(SafeRetryLayer::default()).service(hyper);
+//!
+//! let payment = http::Request::post("http://localhost:8080/payments")
+//!     .header("idempotency-key", "order-17") // without a key, a POST is sent once
+//!     .body(Full::new(Bytes::from("amount=10")))?;
+//!
+//! match client.oneshot(payment).await {
+//!     Ok(response) => println!("{} {:?}", response.status(), Report::of(&response)),
+//!     Err(error) if error.report().may_have_applied() => println!("look it up: {error}"),
+//!     Err(error) => println!("not applied: {error}"),
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! # Promises
+//!
+//! 1. **No duplicate.** A request is sent again only if its method is idempotent, it has an
+//!    `Idempotency-Key`, the caller [declares](Idempotency) it safe, or it
+//!    [provably never arrived](Policy::retry_unsent).
+//! 2. **No wrong bytes.** A retry carries exactly the original request, [streams](ReplayBody)
+//!    included. A [resumed](ResumeLayer) download is never spliced from two versions.
+//! 3. **Never early.** No retry goes out before the time that the server named.
+//! 4. **Always ends, never storms.** Attempts, waits, memory and [extra load](Budget) all have
+//!    finite defaults, which a [`Policy`] changes.
+//! 5. **Says why.** A [`Report`] tells why the call stopped, whether it may have been applied, and
+//!    when to come back.
+//!
+//! When the layer stops on a response, it returns that response, unread, with the report in its
+//! extensions. Otherwise it returns an [`Error`]. All time is tokio's, so a call needs a runtime
+//! with its timer enabled, and `tokio::time::pause` controls it.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `hyper` (default) | knows the errors of hyper, hyper-util and h2 |
+//! | `rustls` | knows the errors of rustls |
+//! | `axum-0_8` | axum's `Body`; [`Error`] as a 502 or 504 |
+//! | `tonic-0_14` | tonic's `Body`, errors and `Status` |
+//! | `reqwest-0_13` | `reqwest::Client` as the inner service |
+//! | `reqwest-middleware-0_5` | [`SafeRetryLayer`] as a `Middleware` |
+//! | `grpc-config` | the module `grpc`, for service configs |
+//! | `test-util` | the module `test_util`, a scripted mock service |
+
+#![warn(missing_docs)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+/// The three accessors that every tower middleware has.
+macro_rules! accessors {
+    ($service:ident) => {
+        impl<S> $service<S> {
+            /// The inner service.
+            pub fn get_ref(&self) -> &S {
+                &self.inner
+            }
+
+            /// The inner service, mutably.
+            pub fn get_mut(&mut self) -> &mut S {
+                &mut self.inner
+            }
+
+            /// Unwraps the inner service.
+            pub fn into_inner(self) -> S {
+                self.inner
+            }
+        }
+    };
+}
+
+mod body;
+mod call;
+mod classify;
+mod compat;
+mod error;
+mod event;
+mod extension;
+#[cfg(feature = "grpc-config")]
+pub mod grpc;
+#[cfg(not(feature = "grpc-config"))]
+mod grpc;
+mod head;
+mod layer;
+mod message;
+mod policy;
+mod report;
+#[cfg(feature = "test-util")]
+pub mod test_util;
+#[cfg(test)]
+mod testing;
+mod util;
+
+pub use crate::body::{
+    BodySource, BufferResponse, BufferResponseFuture, BufferResponseLayer, BufferedBody,
+    ReplayBody, Resume, ResumeFuture, ResumeLayer, ResumedBody, RetryBody,
+};
+pub use crate::call::ResponseFuture;
+pub use crate::classify::{AttemptResult, Class, ErrorClass, ErrorKind, classify_response};
+pub use crate::compat::classify_error;
+pub use crate::error::Error;
+pub use crate::event::{Event, EventKind};
+pub use crate::extension::{Attempt, Deadline, Idempotency};
+pub use crate::head::RequestHead;
+pub use crate::layer::{SafeRetry, SafeRetryLayer};
+pub use crate::policy::{Backoff, Budget, Jitter, Policy};
+pub use crate::report::{AttemptRecord, HasReport, Outcome, Report};

@@ -1,0 +1,82 @@
+//! The limit on what all of a layer's recorded request bodies hold together.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Debug)]
+pub(crate) struct Memory {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Memory {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self {
+            limit,
+            used: AtomicUsize::new(0),
+        })
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+}
+
+/// One request's part of the [`Memory`]. Dropping it gives that back.
+#[derive(Debug)]
+pub(crate) struct Lease {
+    memory: Arc<Memory>,
+    limit: usize,
+    held: usize,
+}
+
+impl Lease {
+    pub(crate) fn new(memory: Arc<Memory>, limit: usize) -> Self {
+        Self {
+            memory,
+            limit,
+            held: 0,
+        }
+    }
+
+    /// Takes `bytes` more, unless that would pass the request's limit or the layer's.
+    pub(crate) fn grow(&mut self, bytes: usize) -> bool {
+        let Memory { limit, used } = &*self.memory;
+        let within = |used: usize| used.checked_add(bytes).filter(|total| total <= limit);
+        let granted =
+            bytes <= self.limit - self.held && used.fetch_update(Relaxed, Relaxed, within).is_ok();
+        if granted {
+            self.held += bytes;
+        }
+        granted
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.memory.used.fetch_sub(self.held, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_limits_hold_and_a_dropped_lease_is_given_back() {
+        let memory = Memory::new(15);
+        let [mut first, mut second] = [(); 2].map(|()| Lease::new(memory.clone(), 10));
+        assert_eq!(
+            [4, 7, 6, 1].map(|bytes| first.grow(bytes)),
+            [true, false, true, false]
+        );
+        assert_eq!(
+            [6, 5, usize::MAX].map(|bytes| second.grow(bytes)),
+            [false, true, false]
+        );
+        drop(first);
+        assert!(second.grow(5));
+        assert_eq!(memory.limit(), 15);
+    }
+}

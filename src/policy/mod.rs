@@ -1,0 +1,296 @@
+//! The settings, and the rules that turn them into a decision. No I/O happens here.
+
+mod account;
+mod backoff;
+mod budget;
+mod decide;
+mod memory;
+mod pause;
+mod settings;
+mod table;
+mod timeouts;
+
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use http::{HeaderName, Method};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+pub(crate) use self::backoff::part;
+pub use self::backoff::{Backoff, Jitter};
+pub use self::budget::Budget;
+pub(crate) use self::budget::Token;
+pub(crate) use self::decide::{Decision, Situation, TimeLeft, decide};
+pub(crate) use self::memory::{Lease, Memory};
+pub(crate) use self::pause::{Pause, SharedPauses};
+use self::settings::Hook;
+pub(crate) use self::settings::Settings;
+pub(crate) use self::table::{Key, Table};
+
+pub(crate) use self::timeouts::{Choice, Defaults, Timeout, Timeouts};
+use crate::classify::{AttemptResult, Class, Methods};
+use crate::event::Event;
+use crate::head::RequestHead;
+
+/// When, how often and for how long to retry.
+///
+/// A policy is cheap to clone, and clones share the budget. No setter panics; a duration too long
+/// for the clock counts as 30 years.
+///
+/// Put a `Policy` in a request's extensions to use it for that request. It replaces the layer's,
+/// except that the layer's budget, shared pause, partition and replay memory still apply, and so
+/// does the layer's observer unless the request's policy has its own.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_safe_retry::{Backoff, Policy, SafeRetryLayer};
+///
+/// let policy = Policy::new()
+///     .max_attempts(5)
+///     .backoff(Backoff::exponential(Duration::from_millis(50), Duration::from_secs(1)))
+///     .attempt_timeout(Duration::from_secs(2))
+///     .total_timeout(Duration::from_secs(10));
+/// let layer = SafeRetryLayer::new(policy);
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Policy(Arc<Settings>);
+
+/// How often, and for how long.
+impl Policy {
+    /// The default policy.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the most attempts of one call, the first included. Default 4; zero counts as 1.
+    pub fn max_attempts(self, attempts: u32) -> Self {
+        self.with(|settings| settings.max_attempts = attempts.max(1))
+    }
+
+    /// Sets the sleeps between attempts.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        self.with(|settings| settings.backoff = backoff)
+    }
+
+    /// Draws jitter from a generator with this seed, so that a test repeats exactly.
+    ///
+    /// Calls and clones share the generator and so still differ. Generated keys are never seeded.
+    pub fn seed(self, seed: u64) -> Self {
+        let generator = Mutex::new(SmallRng::seed_from_u64(seed));
+        self.with(|settings| settings.seeded = Some(Hook(Arc::new(generator))))
+    }
+
+    /// Limits each attempt, up to its response head. `None` turns the limit off.
+    ///
+    /// A value set here applies to every request as given; with zero, an attempt times out unless
+    /// it is ready at once. The default of 15 s applies only to requests that may be repeated,
+    /// starts afresh while a streamed upload moves, and does not apply to gRPC.
+    pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.timeouts.attempt = Choice::Set(timeout.into()))
+    }
+
+    /// Limits the whole call, sleeps included. `None` turns the limit off.
+    ///
+    /// A value set here applies to every request as given; with zero, nothing is sent. The default
+    /// is 45 s or three attempt timeouts, whichever is longer. It starts afresh while a streamed
+    /// upload moves, and does not apply to gRPC.
+    pub fn total_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.timeouts.total = Choice::Set(timeout.into()))
+    }
+
+    /// Sets the longest wait that a server may ask for. Default 30 s.
+    ///
+    /// A longer one is never shortened: the call ends as [`Deferred`](crate::Outcome::Deferred).
+    /// With zero, every wait does that.
+    pub fn max_retry_after(self, longest: Duration) -> Self {
+        self.with(|settings| settings.max_retry_after = longest)
+    }
+
+    /// Sends a parallel copy of an attempt that has run this long. Off by default.
+    ///
+    /// The first final answer wins and the others are cancelled. Copies count toward the attempts,
+    /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
+    /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
+    /// losing copy of a write could land after the caller's next write.
+    pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.hedge_after = delay.into())
+    }
+
+    /// Follows a gRPC service config for the methods that it covers.
+    #[cfg(feature = "grpc-config")]
+    pub fn grpc(self, config: crate::grpc::ServiceConfig) -> Self {
+        self.with(|settings| settings.grpc = Some(config.into_rules()))
+    }
+}
+
+/// What is safe to repeat.
+impl Policy {
+    /// Trusts errors that prove a request never arrived, and then retries it whatever its method.
+    ///
+    /// This is your word that nothing beneath the layer follows redirects, resends, or reads the
+    /// body on its own: a client that follows redirects reports a connect error for a POST that
+    /// its first hop has processed. Off by default; gRPC does not need it.
+    pub fn retry_unsent(self, trusted: bool) -> Self {
+        self.with(|settings| settings.retry_unsent = trusted)
+    }
+
+    /// Sets the methods that may be repeated without a key.
+    ///
+    /// The default is GET, HEAD, OPTIONS, TRACE, QUERY, PUT and DELETE.
+    pub fn idempotent_methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.with(|settings| settings.gate.methods = Methods::Only(methods.into_iter().collect()))
+    }
+
+    /// Repeats only GET, HEAD, OPTIONS, TRACE and QUERY without a key.
+    pub fn read_only(self) -> Self {
+        self.with(|settings| settings.gate.methods = Methods::ReadOnly)
+    }
+
+    /// Sets the headers that hold an idempotency key, in place of `Idempotency-Key`.
+    ///
+    /// A generated key goes in the first. With none, no key counts and none is generated.
+    pub fn key_headers(self, names: impl IntoIterator<Item = HeaderName>) -> Self {
+        self.with(|settings| settings.gate.key_headers = names.into_iter().collect())
+    }
+
+    /// Gives each unsafe request that lacks a key a random UUID, once for all its attempts.
+    ///
+    /// Off by default, since a key protects nothing unless the server honours it. A request
+    /// declared [`NotIdempotent`](crate::Idempotency::NotIdempotent) gets none.
+    pub fn generate_keys(self, generate: bool) -> Self {
+        self.with(|settings| settings.gate.generate_keys = generate)
+    }
+
+    /// Limits the memory that records one streamed request body. Default 1 MiB.
+    ///
+    /// A larger body is still sent whole, but not retried. With zero, a stream is retried only
+    /// while unread. Bookkeeping beyond the first 8 KiB counts toward the limit.
+    pub fn replay_limit(self, bytes: usize) -> Self {
+        self.with(|settings| settings.replay_limit = bytes)
+    }
+
+    /// Limits the memory that records all streamed request bodies of one layer. Default 64 MiB.
+    ///
+    /// A body that finds no room is treated as one above [`replay_limit`](Self::replay_limit).
+    pub fn total_replay_limit(self, bytes: usize) -> Self {
+        self.with(|settings| settings.shared.memory = Memory::new(bytes))
+    }
+}
+
+/// What calls share.
+impl Policy {
+    /// Replaces the default [`Budget`]. `None` turns it off.
+    pub fn budget(self, budget: impl Into<Option<Budget>>) -> Self {
+        self.with(|settings| settings.shared.budget = budget.into())
+    }
+
+    /// Makes a wait named in one failure hold every call to that origin. Off by default.
+    ///
+    /// The held calls leave spread over a further tenth of the wait. One that cannot afford the
+    /// wait ends at once as [`Deferred`](crate::Outcome::Deferred), unsent. A pause turns calls
+    /// away for an hour at most, and up to 25,000 origins have one of their own.
+    pub fn shared_pause(self, enabled: bool) -> Self {
+        let pauses = enabled.then(|| Hook(Arc::new(SharedPauses::new())));
+        self.with(|settings| settings.shared.pauses = pauses)
+    }
+
+    /// Chooses which calls share a budget and a pause, such as those of one tenant.
+    ///
+    /// Where `key` gives `None`, the default applies: the URI's origin, else the `Host` header,
+    /// else the wrapped service. Only a hash of the key is kept.
+    ///
+    /// ```
+    /// # use tower_safe_retry::Policy;
+    /// let policy = Policy::new().partition_by(|request| request.headers().get("x-tenant").cloned());
+    /// ```
+    pub fn partition_by<K: Hash>(
+        self,
+        key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        let hashed = move |head: &RequestHead<'_>| key(head).as_ref().map(Key::of);
+        self.with(|settings| settings.shared.partition = Some(Hook(Arc::new(hashed))))
+    }
+}
+
+/// Hooks. They run inside the call's future, so they should be quick.
+impl Policy {
+    /// Sets a classifier that sees every response and error first, our own timeouts included.
+    ///
+    /// `None` leaves the answer to the built-in rules. A classifier cannot make an unsafe request
+    /// safe, revive a call that a layer beneath gave up on, or turn an error into a response: an
+    /// error classed as a success counts as permanent.
+    ///
+    /// ```
+    /// use tower_safe_retry::{Class, Policy};
+    ///
+    /// let policy = Policy::new().classifier(|result| match result.status()?.as_u16() {
+    ///     529 => Some(Class::Transient),
+    ///     _ => None,
+    /// });
+    /// ```
+    pub fn classifier(
+        self,
+        classify: impl Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.classifier = Some(Hook(Arc::new(classify))))
+    }
+
+    /// Adds a way to read the server's wait from a failed response.
+    ///
+    /// Parsers are asked in the order added, before the built-in ones, and the first answer counts.
+    /// A wait alone makes nothing retryable.
+    pub fn wait_parser(
+        self,
+        parse: impl Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.wait_parsers.push(Hook(Arc::new(parse))))
+    }
+
+    /// Sets a function that sees each attempt, each wait and the result of every call.
+    ///
+    /// ```
+    /// use tower_safe_retry::{EventKind, Policy};
+    ///
+    /// let policy = Policy::new().observer(|event| {
+    ///     if let EventKind::Finished(report) = event.kind() {
+    ///         println!("{} {}", event.authority(), report.outcome());
+    ///     }
+    /// });
+    /// ```
+    pub fn observer(self, observe: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+        self.with(|settings| settings.observer = Some(Hook(Arc::new(observe))))
+    }
+}
+
+impl Policy {
+    #[inline]
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0
+    }
+
+    /// This policy, with replay memory that no other layer draws on.
+    pub(crate) fn for_layer(self) -> Self {
+        let limit = self.0.shared.memory.limit();
+        self.total_replay_limit(limit)
+    }
+
+    /// The policy of one request to a layer that has this policy.
+    #[inline]
+    pub(crate) fn for_request(&self, head: &RequestHead<'_>) -> Self {
+        let Some(own) = head.extension::<Self>() else {
+            return self.clone();
+        };
+        own.clone().with(|settings| {
+            settings.shared = self.0.shared.clone();
+            settings.observer = settings.observer.take().or_else(|| self.0.observer.clone());
+        })
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}

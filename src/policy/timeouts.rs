@@ -1,0 +1,140 @@
+//! Which timeouts apply to a call. The user's always do; the defaults never break a call that works.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::util::after;
+
+const DEFAULT_ATTEMPT: Duration = Duration::from_secs(15);
+const DEFAULT_TOTAL: Duration = Duration::from_secs(45);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Timeouts {
+    pub(crate) attempt: Choice,
+    pub(crate) total: Choice,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Choice {
+    #[default]
+    Default,
+    Set(Option<Duration>),
+}
+
+/// Which of the default timeouts suit a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Defaults {
+    /// A request that may be repeated.
+    Both,
+    /// A request that may not: cutting its only attempt early would gain nothing.
+    TotalOnly,
+    /// gRPC, where a stream may rightly wait long for its headers.
+    Neither,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Timeout {
+    /// Counted from the start.
+    Fixed(Duration),
+    /// Counted from the last progress of an upload.
+    Idle(Duration),
+}
+
+impl Timeouts {
+    #[inline]
+    pub(crate) fn attempt(&self, defaults: Defaults) -> Option<Timeout> {
+        match self.attempt {
+            Choice::Set(span) => span.map(Timeout::Fixed),
+            Choice::Default => {
+                (defaults == Defaults::Both).then_some(Timeout::Idle(DEFAULT_ATTEMPT))
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn total(&self, defaults: Defaults) -> Option<Timeout> {
+        match (self.total, self.attempt) {
+            (Choice::Set(span), _) => span.map(Timeout::Fixed),
+            _ if defaults == Defaults::Neither => None,
+            (_, Choice::Set(Some(attempt))) => {
+                Some(Timeout::Idle(DEFAULT_TOTAL.max(attempt.saturating_mul(3))))
+            }
+            _ => Some(Timeout::Idle(DEFAULT_TOTAL)),
+        }
+    }
+}
+
+impl Timeout {
+    #[inline]
+    pub(crate) fn span(self) -> Duration {
+        match self {
+            Self::Fixed(span) | Self::Idle(span) => span,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn expiry(self, started: Instant, moved: Option<Instant>) -> Instant {
+        match self {
+            Self::Fixed(span) => after(started, span),
+            Self::Idle(span) => after(moved.unwrap_or(started), span),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Timeout::{Fixed, Idle};
+    use super::*;
+
+    const fn secs(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    fn both(attempt: Choice, total: Choice, defaults: Defaults) -> [Option<Timeout>; 2] {
+        let timeouts = Timeouts { attempt, total };
+        [timeouts.attempt(defaults), timeouts.total(defaults)]
+    }
+
+    #[test]
+    fn defaults_apply_only_where_they_suit() {
+        let unset = |defaults| both(Choice::Default, Choice::Default, defaults);
+        assert_eq!(
+            unset(Defaults::Both),
+            [Some(Idle(secs(15))), Some(Idle(secs(45)))]
+        );
+        assert_eq!(unset(Defaults::TotalOnly), [None, Some(Idle(secs(45)))]);
+        assert_eq!(unset(Defaults::Neither), [None, None]);
+    }
+
+    #[test]
+    fn the_users_choice_always_applies() {
+        let set = |count| Choice::Set(Some(secs(count)));
+        assert_eq!(
+            both(set(1), set(2), Defaults::Neither),
+            [Some(Fixed(secs(1))), Some(Fixed(secs(2)))]
+        );
+        assert_eq!(
+            both(Choice::Set(None), Choice::Set(None), Defaults::Both),
+            [None, None]
+        );
+        assert_eq!(
+            both(set(2), Choice::Default, Defaults::Both)[1],
+            Some(Idle(secs(45)))
+        );
+        assert_eq!(
+            both(set(60), Choice::Default, Defaults::Both)[1],
+            Some(Idle(secs(180)))
+        );
+    }
+
+    #[test]
+    fn only_a_default_starts_afresh() {
+        let start = Instant::now();
+        let moved = Some(start + secs(100));
+        assert_eq!(Idle(secs(5)).expiry(start, moved), start + secs(105));
+        assert_eq!(Idle(secs(5)).expiry(start, None), start + secs(5));
+        assert_eq!(Fixed(secs(5)).expiry(start, moved), start + secs(5));
+        assert_eq!(Fixed(secs(5)).span(), secs(5));
+    }
+}
