@@ -1,0 +1,191 @@
+//! The callers, and what they can check on their own.
+
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{Method, Request, Response, Uri};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Incoming;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use rand::RngExt;
+use tokio::net::TcpSocket;
+use tokio::time::timeout;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+use tower_safe_retry::{
+    Attempt, Backoff, BufferResponseLayer, BufferedBody, Error, Outcome, Policy, ReplayBody,
+    Report, SafeRetryLayer,
+};
+
+use crate::ledger::{Breach, Ledger};
+use crate::server::{ATTEMPT, NOT_BEFORE, number};
+
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(300);
+const DEADLINE: Duration = Duration::from_millis(500);
+/// What a busy machine may add to the deadline. The server's stalls are longer than both together.
+const SCHEDULING: Duration = Duration::from_secs(2);
+
+type Stack = BoxCloneSyncService<Request<ReplayBody>, Response<BufferedBody>, Error>;
+
+/// A request extension that all attempts of one call share.
+#[derive(Clone, Default)]
+struct NotBefore(Arc<AtomicU64>);
+
+pub struct Clients {
+    stacks: Vec<Stack>,
+    relay: SocketAddr,
+    ledger: Arc<Ledger>,
+    _closed_port: TcpSocket,
+}
+
+impl Clients {
+    pub fn new(
+        relay: SocketAddr,
+        ledger: Arc<Ledger>,
+        retry_everything: bool,
+    ) -> Result<Self, BoxError> {
+        // Bound but not listening, so connections are refused.
+        let closed_port = TcpSocket::new_v4()?;
+        closed_port.bind("127.0.0.1:0".parse()?)?;
+        let closed: Uri = format!("http://{}", closed_port.local_addr()?).parse()?;
+
+        let mut policy = Policy::new()
+            .backoff(Backoff::exponential(
+                Duration::from_millis(2),
+                Duration::from_millis(20),
+            ))
+            .attempt_timeout(ATTEMPT_TIMEOUT)
+            .total_timeout(DEADLINE);
+        if retry_everything {
+            policy = policy.idempotent_methods([Method::GET, Method::PUT, Method::POST]);
+        }
+        let variant = |index: usize| {
+            let policy = policy
+                .clone()
+                .retry_unsent(index & 1 > 0)
+                .generate_keys(index & 14 == 14);
+            stack(policy, index & 2 > 0, closed.clone(), ledger.clone(), index)
+        };
+        Ok(Self {
+            stacks: (0..16).map(variant).collect(),
+            relay,
+            ledger,
+            _closed_port: closed_port,
+        })
+    }
+
+    pub async fn call(&self, id: usize) {
+        let (ledger, payload) = (&self.ledger, self.ledger.payload(id));
+        let (stack, request) = self.choose(id, payload.clone());
+        let Ok(result) = timeout(DEADLINE + SCHEDULING, stack.oneshot(request)).await else {
+            return ledger.breach(Breach::PastDeadline);
+        };
+        let report = result.as_ref().map_or_else(Report::of, Report::of);
+        let outcome = report.map_or(Outcome::Success, Report::outcome);
+        ledger.count(format!("outcome {outcome}"));
+        if report.is_some_and(|report| !report.may_have_applied()) {
+            ledger.deny(id);
+        }
+        if let (Outcome::Success, Ok(response)) = (outcome, result) {
+            if !ledger.is_applied(id) {
+                ledger.breach(Breach::SucceededButNotApplied);
+            }
+            if response
+                .collect()
+                .await
+                .ok()
+                .is_none_or(|answer| answer.to_bytes() != payload)
+            {
+                ledger.breach(Breach::AlteredBody);
+            }
+        }
+    }
+
+    fn choose(&self, id: usize, payload: Bytes) -> (Stack, Request<ReplayBody>) {
+        let mut dice = self.ledger.dice(("call", id));
+        let body = if dice.random() {
+            payload.into()
+        } else {
+            streamed(payload, dice.random_range(500..9_000))
+        };
+        let request = Request::builder()
+            .uri(format!("http://{}/{id}", self.relay))
+            .extension(NotBefore::default());
+        let request = match dice.random_range(0..5) {
+            0 => request.body(ReplayBody::default()),
+            1 => request.method(Method::PUT).body(body),
+            2 => request
+                .method(Method::POST)
+                .header("idempotency-key", id)
+                .body(body),
+            _ => request.method(Method::POST).body(body),
+        };
+        (
+            self.stacks[dice.random_range(0..self.stacks.len())].clone(),
+            request.unwrap(),
+        )
+    }
+}
+
+fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: usize) -> Stack {
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    let dice = Arc::new(Mutex::new(ledger.dice(("connect", index))));
+    let connector = tcp.map_request(move |uri: Uri| {
+        if dice.lock().unwrap().random_bool(0.85) {
+            return uri;
+        }
+        ledger.count("fault connection refused");
+        closed.clone()
+    });
+    let hyper = Client::builder(TokioExecutor::new())
+        .http2_only(http2)
+        .build(connector);
+
+    // Tells the server which of its waits this call has seen, since some answers are lost.
+    let witness = service_fn(move |mut request: Request<ReplayBody>| {
+        let NotBefore(seen) = request.extensions().get().cloned().unwrap_or_default();
+        let attempt = request
+            .extensions()
+            .get()
+            .map_or(1, |attempt: &Attempt| attempt.number());
+        request.headers_mut().insert(ATTEMPT, attempt.into());
+        request
+            .headers_mut()
+            .insert(NOT_BEFORE, seen.load(Relaxed).into());
+        let sending = hyper.request(request);
+        async move {
+            let note = |response: &Response<Incoming>| {
+                seen.fetch_max(
+                    number(response.headers(), NOT_BEFORE).unwrap_or_default(),
+                    Relaxed,
+                );
+            };
+            sending.await.inspect(note)
+        }
+    });
+    let layers = ServiceBuilder::new()
+        .layer(SafeRetryLayer::new(policy))
+        .layer(BufferResponseLayer::new(1 << 20));
+    BoxCloneSyncService::new(layers.service(witness))
+}
+
+/// A stream of unknown length, which is pending before each frame.
+fn streamed(payload: Bytes, frame_size: usize) -> ReplayBody {
+    let frames: Vec<_> = payload
+        .chunks(frame_size)
+        .map(|chunk| payload.slice_ref(chunk))
+        .collect();
+    ReplayBody::new(StreamBody::new(stream::iter(frames).then(|data| async {
+        tokio::task::yield_now().await;
+        Ok::<_, BoxError>(Frame::data(data))
+    })))
+}

@@ -1,0 +1,131 @@
+//! Checks the five promises against a ledger, through a relay and a server that fail on purpose.
+//!
+//! ```sh
+//! cargo run --release --example chaos -- --calls 1000000
+//! ```
+
+mod client;
+mod ledger;
+mod relay;
+mod server;
+
+use std::alloc::System;
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Parser;
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tower::BoxError;
+
+use self::client::Clients;
+use self::ledger::{Breach, Ledger};
+
+#[global_allocator]
+static HEAP: cap::Cap<System> = cap::Cap::new(System, usize::MAX);
+
+/// The runtime's own caches stay below this, and a few bytes lost in each call of a long run do not.
+const HEAP_SLACK: usize = 256 << 10;
+
+#[derive(Parser)]
+struct Options {
+    #[arg(long, default_value = "20000")]
+    calls: usize,
+
+    /// Chooses the calls and the faults. How they interleave still varies.
+    #[arg(long, default_value = "1")]
+    seed: u64,
+
+    #[arg(long, default_value = "128", value_parser = clap::value_parser!(u16).range(1..))]
+    concurrency: u16,
+
+    /// Repeats POSTs without a key too, to show that the checks can fail
+    #[arg(long)]
+    retry_everything: bool,
+}
+
+#[tokio::main(flavor = "multi_thread", worker_threads = 4)]
+async fn main() -> Result<ExitCode, BoxError> {
+    let options = Options::parse();
+    let ledger = Arc::new(Ledger::new(options.calls, options.seed));
+    let relay = relay::start(server::start(ledger.clone()).await?, ledger.clone()).await?;
+    let (before, started) = (Resources::now(), Instant::now());
+
+    let clients = Arc::new(Clients::new(
+        relay,
+        ledger.clone(),
+        options.retry_everything,
+    )?);
+    let mut callers = JoinSet::new();
+    for first in 0..options.concurrency.into() {
+        let clients = clients.clone();
+        callers.spawn(async move {
+            for id in (first..options.calls).step_by(options.concurrency.into()) {
+                clients.call(id).await;
+            }
+        });
+    }
+    callers.join_all().await;
+    let took = started.elapsed();
+    drop(clients);
+
+    let mut left = Resources::now().beyond(before);
+    for _ in 0..200 {
+        if left.is_nothing() {
+            break;
+        }
+        sleep(Duration::from_millis(50)).await;
+        left = Resources::now().beyond(before);
+    }
+    if !left.is_nothing() {
+        ledger.breach(Breach::LeftOver);
+    }
+
+    println!(
+        "{} calls in {took:.1?}, seed {}; left over: {left:?}",
+        options.calls, options.seed
+    );
+    let breaches = ledger.audit();
+    let counts: BTreeMap<_, _> = ledger.counts();
+    for (what, count) in counts {
+        println!("{what}: {count}");
+    }
+    Ok(if breaches == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Resources {
+    /// Always 0 where there is no `/dev/fd`.
+    descriptors: usize,
+    tasks: usize,
+    heap_bytes: usize,
+}
+
+impl Resources {
+    fn now() -> Self {
+        Self {
+            descriptors: std::fs::read_dir("/dev/fd").map_or(0, Iterator::count),
+            tasks: Handle::current().metrics().num_alive_tasks(),
+            heap_bytes: HEAP.allocated(),
+        }
+    }
+
+    fn beyond(self, before: Self) -> Self {
+        Self {
+            descriptors: self.descriptors.saturating_sub(before.descriptors),
+            tasks: self.tasks.saturating_sub(before.tasks),
+            heap_bytes: self.heap_bytes.saturating_sub(before.heap_bytes),
+        }
+    }
+
+    fn is_nothing(self) -> bool {
+        self.descriptors == 0 && self.tasks == 0 && self.heap_bytes < HEAP_SLACK
+    }
+}

@@ -1,0 +1,119 @@
+//! The ledger's server, on HTTP/1 and HTTP/2, with the faults that only a server can have.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Method, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use rand::RngExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::time::sleep;
+use tower::BoxError;
+
+use crate::ledger::{Breach, Ledger};
+
+pub const ATTEMPT: &str = "x-attempt";
+/// The ledger's time before which no retry may come. The client sends back what it has seen.
+pub const NOT_BEFORE: &str = "x-not-before";
+
+/// Longer than any call's deadline.
+const STALL: Duration = Duration::from_secs(3);
+
+pub async fn start(ledger: Arc<Ledger>) -> std::io::Result<SocketAddr> {
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let address = listener.local_addr();
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(serve(stream, ledger.clone()));
+        }
+    });
+    address
+}
+
+pub fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
+    headers.get(name)?.to_str().ok()?.parse().ok()
+}
+
+async fn serve(stream: TcpStream, ledger: Arc<Ledger>) -> Result<(), BoxError> {
+    stream.set_nodelay(true)?;
+    let (shutdown, builder) = (
+        Arc::new(Notify::new()),
+        auto::Builder::new(TokioExecutor::new()),
+    );
+    let service = service_fn(|request| answer(request, ledger.clone(), shutdown.clone()));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        result = &mut connection => return result,
+        () = shutdown.notified() => connection.as_mut().graceful_shutdown(),
+    }
+    connection.await
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    ledger: Arc<Ledger>,
+    shutdown: Arc<Notify>,
+) -> Result<Response<Full<Bytes>>, BoxError> {
+    let (head, body) = request.into_parts();
+    let id: usize = head.uri.path()[1..].parse()?;
+    if number(&head.headers, NOT_BEFORE).is_some_and(|time| ledger.micros() < time) {
+        ledger.breach(Breach::EarlyRetry);
+    }
+    let mut dice = ledger.dice(("server", id, number(&head.headers, ATTEMPT)));
+    let (roll, wait) = (dice.random_range(0..1_000), dice.random_range(10..40));
+    let fault = |name: &str| ledger.count(format!("fault {name}"));
+    let busy = |status| {
+        fault("429 or 503 with a wait");
+        let response = Response::builder()
+            .status(status)
+            .header("retry-after-ms", wait);
+        Ok(response
+            .header(NOT_BEFORE, ledger.micros() + wait * 1_000)
+            .body(Full::default())?)
+    };
+
+    match roll {
+        0..20 => {
+            fault("REFUSED_STREAM, or on HTTP/1 a close before the commit");
+            return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
+        }
+        20..50 => return busy(429),
+        50..60 => {
+            fault("graceful shutdown");
+            shutdown.notify_one();
+        }
+        _ => {}
+    }
+
+    let (body, payload) = (body.collect().await?.to_bytes(), ledger.payload(id));
+    if head.method != Method::GET && body != payload {
+        ledger.breach(Breach::AlteredBody);
+    }
+    ledger.commit(
+        id,
+        head.method.is_idempotent(),
+        head.headers.get("idempotency-key"),
+    );
+
+    match roll {
+        60..80 => return busy(503),
+        80..100 => {
+            fault("reset after the commit");
+            return Err("crashed".into());
+        }
+        100..103 => {
+            fault("stall after the commit");
+            sleep(STALL).await;
+        }
+        _ => {}
+    }
+    Ok(Response::new(Full::new(payload)))
+}

@@ -1,0 +1,74 @@
+//! Headers from the command line and from files. No error repeats a header's text.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+const MAX_FILE: u64 = 1 << 20;
+
+pub fn parse(options: &[OsString]) -> Result<HeaderMap, String> {
+    let mut headers = HeaderMap::new();
+    for (number, option) in (1..).zip(options) {
+        let Some(path) = option.to_str().and_then(|option| option.strip_prefix('@')) else {
+            add(&mut headers, option.as_encoded_bytes())
+                .map_err(|fault| format!("-H number {number}: {fault}"))?;
+            continue;
+        };
+        let text = read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+        let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+        for (number, line) in (1..).zip(text.split(|byte| *byte == ending)) {
+            // Files that were joined have a byte-order mark each.
+            let line = line
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(line)
+                .trim_ascii();
+            if !line.is_empty() && !line.starts_with(b"#") {
+                add(&mut headers, line)
+                    .map_err(|fault| format!("{path:?}, line {number}: {fault}"))?;
+            }
+        }
+    }
+    Ok(headers)
+}
+
+fn add(headers: &mut HeaderMap, line: &[u8]) -> Result<(), &'static str> {
+    let colon = line
+        .iter()
+        .position(|byte| *byte == b':')
+        .ok_or("expected 'Name: value'")?;
+    let name =
+        HeaderName::from_bytes(line[..colon].trim_ascii()).or(Err("the name is not valid"))?;
+    let mut value = HeaderValue::from_bytes(line[colon + 1..].trim_ascii())
+        .or(Err("the value has a control character"))?;
+    value.set_sensitive(true);
+    headers
+        .try_append(name, value)
+        .map(drop)
+        .or(Err("too many headers"))
+}
+
+/// The file's bytes, or its text as UTF-8 if it is UTF-16, as PowerShell writes it.
+fn read(path: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?
+        .take(MAX_FILE + 1)
+        .read_to_end(&mut bytes)? as u64
+        > MAX_FILE
+    {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    let (unit, rest): (fn([u8; 2]) -> u16, _) = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
+        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
+        _ => return Ok(bytes),
+    };
+    let (pairs, odd) = rest.as_chunks();
+    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
+    let text = text
+        .ok()
+        .filter(|_| odd.is_empty())
+        .ok_or_else(|| io::Error::other("it is not valid UTF-16"))?;
+    Ok(text.into_bytes())
+}
