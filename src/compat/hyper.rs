@@ -9,11 +9,17 @@ use super::Link;
 use crate::classify::{Clue, ErrorClass, ErrorKind};
 
 pub(super) fn clue(link: &Link) -> Option<Clue> {
-    let pooled = || link.downcast_ref().and_then(pooled_clue);
-    link.downcast_ref()
-        .map(hyper_clue)
-        .or_else(|| link.downcast_ref().map(h2_clue))
-        .or_else(pooled)
+    if let Some(error) = link.downcast_ref() {
+        Some(hyper_clue(error))
+    } else if let Some(error) = link.downcast_ref() {
+        Some(h2_clue(error))
+    } else if link.is::<legacy::pool::Error>() {
+        // HTTP/2 calls share one connect. When it fails, those that waited for it get this, and
+        // with no cause beneath it would look like a bad URI.
+        Some(Clue::Suggests(ErrorClass::transient(ErrorKind::Connect)))
+    } else {
+        link.downcast_ref().and_then(pooled_clue)
+    }
 }
 
 pub(super) fn unwrap(link: &Link) -> Option<&Link> {
