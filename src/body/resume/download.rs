@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use http::header::CONTENT_LENGTH;
@@ -18,6 +19,7 @@ use crate::error::Error;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Choice, Decision, Defaults, Timeout, Timeouts};
 use crate::report::{AttemptRecord, Outcome};
+use crate::util::lock;
 
 /// This much progress renews the attempts.
 const RENEWAL: u64 = 64 << 10;
@@ -45,11 +47,13 @@ struct Part {
 }
 
 type Fields = [(HeaderName, HeaderValue); 2];
+type Sending = dyn Fn(Fields) -> Option<Fetching> + Send;
 type Fetching = Pin<Box<dyn Future<Output = Result<http::Response<Erased>, BoxError>> + Send>>;
 
 /// Sends the original request with some headers replaced.
 pub(super) struct Fetch {
-    send: Box<dyn FnMut(Fields) -> Option<Fetching> + Send>,
+    // Only for `Sync`, so that the service need not be.
+    send: Mutex<Box<Sending>>,
     may_decode: bool,
 }
 
@@ -78,7 +82,7 @@ impl Fetch {
             }))
         };
         Self {
-            send: Box::new(send),
+            send: Mutex::new(Box::new(send)),
             may_decode: S::Response::MAY_DECODE,
         }
     }
@@ -208,8 +212,8 @@ impl Download {
         }
     }
 
-    fn send(&mut self, left: u64) -> Option<Fetching> {
-        (self.fetch.as_mut()?.send)(self.version.as_ref()?.ask(left)?)
+    fn send(&self, left: u64) -> Option<Fetching> {
+        lock(&self.fetch.as_ref()?.send)(self.version.as_ref()?.ask(left)?)
     }
 
     fn accept(

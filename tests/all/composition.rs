@@ -1,0 +1,141 @@
+//! The layer among those of tower and tower-http.
+
+use std::io::Write;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+use bytes::Bytes;
+use http::{HeaderName, Request};
+use http_body_util::Full;
+use tower::balance::p2c::Balance;
+use tower::discover::ServiceList;
+use tower::load::{CompleteOnResponse, PendingRequests};
+use tower::util::BoxCloneSyncService;
+use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower_http::decompression::DecompressionLayer;
+use tower_http::follow_redirect::FollowRedirectLayer;
+use tower_http::set_header::SetRequestHeaderLayer;
+use tower_http::trace::TraceLayer;
+use tower_safe_retry::Outcome::Success;
+use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::{Report, SafeRetryLayer};
+
+use crate::support::server::Protocol::Http1;
+use crate::support::server::{client, scripted};
+use crate::support::{blob, chunked, drain, end, ms, quick, request, steady};
+
+pub fn gzip(data: &[u8]) -> Bytes {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(data).unwrap();
+    encoder.finish().unwrap().into()
+}
+
+#[tokio::test]
+async fn redirects_go_above_and_signing_and_tracing_beneath() {
+    static SIGNED: AtomicU32 = AtomicU32::new(0);
+    static TRACED: AtomicU32 = AtomicU32::new(0);
+    let (url, record) = scripted(&[503, 307, 503, 200]).await;
+    let sign = |_: &Request<Full<Bytes>>| Some(SIGNED.fetch_add(1, SeqCst).into());
+    let stack = ServiceBuilder::new()
+        .layer(TraceLayer::new_for_http())
+        .layer(FollowRedirectLayer::with_policy(
+            tower_http::follow_redirect::policy::clone_body_fn(|body: &Full<Bytes>| {
+                Some(body.clone())
+            }),
+        ))
+        .layer(SafeRetryLayer::new(quick()))
+        .layer(SetRequestHeaderLayer::appending(
+            HeaderName::from_static("signature"),
+            sign,
+        ))
+        .layer(
+            TraceLayer::new_for_http()
+                .on_request(|_: &Request<_>, _: &tracing::Span| _ = TRACED.fetch_add(1, SeqCst)),
+        )
+        .service(client(Http1));
+
+    let response = tokio::spawn(stack.oneshot(Request::put(url).body(Full::from("a")).unwrap()))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        (
+            Report::of(&response).unwrap().attempts(),
+            TRACED.load(SeqCst)
+        ),
+        (2, 4)
+    );
+    let seen = record.all().into_iter().map(|seen| {
+        format!(
+            "{} {:?}",
+            seen.path,
+            seen.headers.get_all("signature").iter().collect::<Vec<_>>()
+        )
+    });
+    assert_eq!(
+        seen.collect::<Vec<_>>(),
+        [
+            r#"/ ["0"]"#,
+            r#"/ ["1"]"#,
+            r#"/moved ["2"]"#,
+            r#"/moved ["3"]"#
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn decompression_works_on_either_side() {
+    let mock = || {
+        Mock::new([
+            Step::status(503),
+            Step::ok()
+                .header("content-encoding", "gzip")
+                .body(gzip(b"plain")),
+        ])
+    };
+    let (retry, decompress) = (SafeRetryLayer::new(steady()), DecompressionLayer::new());
+    let above = decompress
+        .layer(retry.layer(mock()))
+        .oneshot(crate::support::get())
+        .await
+        .unwrap();
+    let beneath = retry
+        .layer(decompress.layer(mock()))
+        .oneshot(crate::support::get())
+        .await
+        .unwrap();
+    assert_eq!(
+        [drain(above).await.0, drain(beneath).await.0],
+        [b"plain"; 2]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_goes_through_the_balancer_again() {
+    let (down, up) = (
+        Mock::new([Step::status(503)]),
+        Mock::new([Step::ok().after(ms(1))]),
+    );
+    let endpoints = [down.clone(), up.clone()]
+        .map(|mock| PendingRequests::new(mock, CompleteOnResponse::default()));
+    let balanced = ServiceBuilder::new()
+        .layer(SafeRetryLayer::new(steady().max_attempts(100)))
+        .buffer(8);
+    let client =
+        BoxCloneSyncService::new(balanced.service(Balance::new(ServiceList::new(endpoints))));
+    for _ in 0..40 {
+        let upload = request("PUT", "/blob", chunked(&blob(100, 1), 7));
+        assert_eq!(
+            end(&tokio::spawn(client.clone().oneshot(upload)).await.unwrap()).0,
+            Success
+        );
+    }
+    assert!(!down.received().is_empty());
+    assert_eq!(
+        up.received()
+            .iter()
+            .filter(|seen| seen.body() == Some(&blob(100, 1)))
+            .count(),
+        40
+    );
+}

@@ -1,0 +1,9 @@
+//! gRPC, between a real tonic client and server.
+
+mod config;
+mod deadlines;
+mod fixture;
+mod grpcio;
+mod hedging;
+mod retries;
+mod transport;

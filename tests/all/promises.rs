@@ -1,0 +1,200 @@
+//! The five promises, for any sequence of results and any settings.
+
+use std::time::Duration;
+
+use proptest::option;
+use proptest::prelude::*;
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Backoff, Budget, Idempotency, Jitter, Outcome, Policy, Report};
+
+use crate::support::{RequestExt, URL, blob, check, chunked, end, ms, play, request};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reply {
+    Status(u16, Option<u64>),
+    Refused,
+    Lost,
+    Unknown,
+    Hang,
+}
+
+#[derive(Clone, Debug)]
+struct Settings {
+    attempts: u32,
+    backoff: (Duration, Duration, Jitter),
+    timeouts: (Option<Duration>, Duration),
+    max_retry_after: Duration,
+    hedge_after: Option<Duration>,
+    reserve: u32,
+    replay_limit: usize,
+    retry_unsent: bool,
+    shared_pause: bool,
+}
+
+fn span() -> impl Strategy<Value = Duration> {
+    prop_oneof![1 => Just(Duration::ZERO), 1 => Just(Duration::MAX), 8 => (1..5_000u64).prop_map(ms)]
+}
+
+fn settings() -> impl Strategy<Value = Settings> {
+    let jitter = prop_oneof![
+        Just(Jitter::None),
+        Just(Jitter::Full),
+        any::<f64>().prop_map(Jitter::Fraction),
+        span().prop_map(Jitter::Added)
+    ];
+    let limits = (prop_oneof![0..8u32, Just(u32::MAX)], 0..12u32, 0..400usize);
+    let times = (
+        (span(), span(), jitter),
+        (option::of(span()), (0..60_000u64).prop_map(ms)),
+        span(),
+        option::weighted(0.3, span()),
+    );
+    (limits, times, any::<[bool; 2]>()).prop_map(
+        |(
+            (attempts, reserve, replay_limit),
+            (backoff, timeouts, max_retry_after, hedge_after),
+            [retry_unsent, shared_pause],
+        )| {
+            Settings {
+                attempts,
+                backoff,
+                timeouts,
+                max_retry_after,
+                hedge_after,
+                reserve,
+                replay_limit,
+                retry_unsent,
+                shared_pause,
+            }
+        },
+    )
+}
+
+fn replies() -> impl Strategy<Value = Vec<(Reply, u64)>> {
+    let status = (
+        prop::sample::select(vec![200, 404, 409, 429, 503, 503]),
+        option::of(0..4_000u64),
+    );
+    let reply = prop_oneof![6 => status.prop_map(|(status, wait)| Reply::Status(status, wait)), 3 => Just(Reply::Refused), 2 => Just(Reply::Lost), 1 => Just(Reply::Unknown), 1 => Just(Reply::Hang)];
+    prop::collection::vec((reply, 0..300u64), 1..8)
+}
+
+impl Settings {
+    fn policy(&self) -> Policy {
+        Policy::new()
+            .seed(1)
+            .max_attempts(self.attempts)
+            .backoff(Backoff::exponential(self.backoff.0, self.backoff.1).jitter(self.backoff.2))
+            .attempt_timeout(self.timeouts.0)
+            .total_timeout(self.timeouts.1)
+            .max_retry_after(self.max_retry_after)
+            .hedge_after(self.hedge_after)
+            .budget(
+                Budget::new()
+                    .reserve(self.reserve)
+                    .refill_every(Duration::MAX),
+            )
+            .replay_limit(self.replay_limit)
+            .retry_unsent(self.retry_unsent)
+            .shared_pause(self.shared_pause)
+    }
+}
+
+fn step((reply, delay): (Reply, u64)) -> Step {
+    let step = match reply {
+        Reply::Status(status, None) => Step::status(status),
+        Reply::Status(status, Some(wait)) => Step::status(status).header("retry-after-ms", wait),
+        Reply::Refused => Step::refused(),
+        Reply::Lost => Step::applied_then_lost(),
+        Reply::Unknown => Step::error(|| "unknown"),
+        Reply::Hang => Step::hang(),
+    };
+    step.after(ms(delay))
+}
+
+#[test]
+fn the_promises_hold() {
+    check(
+        3_000,
+        (settings(), replies(), 0..5u8, any::<bool>()),
+        async |(settings, replies, kind, is_streamed)| {
+            let data = blob(200, 1);
+            let with = |method| {
+                request(
+                    method,
+                    URL,
+                    if is_streamed {
+                        chunked(&data, 64)
+                    } else {
+                        data.clone().into()
+                    },
+                )
+            };
+            let (request, is_safe) = match kind {
+                0 => (with("QUERY"), true),
+                1 => (with("PUT"), true),
+                2 => (with("POST").keyed(), true),
+                3 => (with("POST"), false),
+                _ => (with("GET").extension(Idempotency::NotIdempotent), false),
+            };
+            let started = tokio::time::Instant::now();
+            let (answer, mock) = play(
+                settings.policy(),
+                replies.iter().copied().map(step),
+                request,
+            )
+            .await;
+            let received = mock.received();
+            let played = |index: usize| replies[index.min(replies.len() - 1)];
+            let arrived = (0..received.len())
+                .filter(|index| played(*index).0 != Reply::Refused)
+                .count();
+
+            // No duplicate, and no wrong bytes.
+            assert!(is_safe || (arrived <= 1 && (settings.retry_unsent || received.len() <= 1)));
+            assert!(
+                received
+                    .iter()
+                    .all(|seen| seen.body().is_none_or(|body| *body == data)
+                        && seen.head().headers == received[0].head().headers)
+            );
+
+            // Never early, for each wait that the client was told.
+            let report = answer.as_ref().map_or_else(Report::of, Report::of);
+            for told in report
+                .map_or(&[][..], Report::history)
+                .iter()
+                .filter(|attempt| attempt.status().is_some_and(|status| status != 200))
+            {
+                let index = told.number() as usize - 1;
+                if let (Reply::Status(_, Some(wait)), delay) = played(index) {
+                    let heard = received[index].at() + ms(delay);
+                    let is_early =
+                        |at| (at > heard || (at == heard && kind != 0)) && at < heard + ms(wait);
+                    assert!(
+                        !received[index + 1..]
+                            .iter()
+                            .any(|later| is_early(later.at()))
+                    );
+                }
+            }
+
+            // Always ends, and never storms.
+            assert!(started.elapsed() <= settings.timeouts.1);
+            assert!(received.len() <= settings.attempts.max(1).min(settings.reserve + 1) as usize);
+
+            // Says why.
+            let (outcome, attempts) = end(&answer);
+            assert_eq!(attempts as usize, received.len());
+            assert_eq!(
+                outcome == Outcome::Success,
+                answer
+                    .as_ref()
+                    .is_ok_and(|response| response.status() == 200)
+            );
+            assert!(arrived == 0 || report.is_none_or(Report::may_have_applied));
+            assert!(outcome != Outcome::Deferred || report.unwrap().retry_after().is_some());
+            assert!(outcome != Outcome::RetryExhausted || attempts == settings.attempts.max(1));
+        },
+    );
+}

@@ -1,0 +1,154 @@
+//! What the observer, the log and the error say, and what they never do.
+
+use std::sync::{Arc, Mutex};
+
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Backoff, ErrorKind, EventKind, Policy};
+use tracing::Level;
+
+use crate::support::{RequestExt, busy, get, ms, play, post, report, request, steady};
+
+fn observed(policy: Policy) -> (Policy, Arc<Mutex<Vec<String>>>) {
+    let lines = Arc::<Mutex<Vec<_>>>::default();
+    let seen = lines.clone();
+    let policy = policy.observer(move |event| {
+        assert_eq!((event.authority(), event.path()), ("api.test", "/orders"));
+        seen.lock().unwrap().push(match event.kind() {
+            EventKind::AttemptStarted(number) => {
+                format!("start {number} keyed={}", event.idempotency_key().is_some())
+            }
+            EventKind::AttemptEnded(attempt) => format!(
+                "end {:?} {:?} {:?}",
+                attempt.status(),
+                attempt.error(),
+                attempt.elapsed()
+            ),
+            EventKind::Waiting(wait) => format!("wait {wait:?}"),
+            EventKind::Finished(report) => {
+                format!("{} {}", event.method().unwrap(), report.outcome())
+            }
+            other => panic!("{other:?}"),
+        });
+    });
+    (policy, lines)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_observer_sees_each_step_and_a_generated_key_before_it_is_sent() {
+    let (policy, lines) = observed(steady().generate_keys(true));
+    play(
+        policy.clone(),
+        [Step::applied_then_lost().after(ms(7)), Step::ok()],
+        post(),
+    )
+    .await
+    .0
+    .unwrap();
+    let first_try = play(policy, [Step::ok()], get().extension(steady()))
+        .await
+        .0
+        .unwrap();
+    assert!(first_try.extensions().is_empty());
+    assert_eq!(
+        lines.lock().unwrap().join("\n"),
+        "start 1 keyed=true\nend None Some(ConnectionLost) 7ms\nwait 100ms\nstart 2 keyed=true\nend Some(200) None 0ns\nPOST success\n\
+         start 1 keyed=false\nend Some(200) None 0ns\nGET success"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_history_keeps_the_last_32_attempts() {
+    let policy = steady().max_attempts(40).backoff(Backoff::constant(ms(1)));
+    let (answer, _) = play(policy, [Step::applied_then_lost()], post().keyed()).await;
+    let (report, history) = (report(&answer), report(&answer).history());
+    assert_eq!(
+        (report.attempts(), history.len(), history[0].number()),
+        (40, 32, 9)
+    );
+    assert_eq!(
+        (history[0].error(), history[0].wait(), history[31].wait()),
+        (Some(ErrorKind::ConnectionLost), Some(ms(1)), None)
+    );
+    assert_eq!(report.idempotency_key().unwrap(), "order-17");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_message_names_the_setting_that_governs_it() {
+    let message = async |policy, request| {
+        play(policy, [Step::applied_then_lost()], request)
+            .await
+            .0
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        message(steady(), get()).await,
+        "gave up after 4 attempts (error: connection_lost): no attempt is left (see `Policy::max_attempts`); \
+         the request may have been applied"
+    );
+    assert!(
+        message(steady(), post())
+            .await
+            .contains("`Idempotency-Key`")
+    );
+    assert!(
+        message(steady().total_timeout(ms(0)), get())
+            .await
+            .contains("`Policy::total_timeout`")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_have_opentelemetrys_names_and_nothing_holds_a_secret() {
+    // With two subscribers alive, tracing asks each thread's own, whatever other tests have cached.
+    let _other = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(Level::TRACE)
+        .without_time()
+        .with_writer(file.reopen().unwrap());
+    let _guard = tracing::subscriber::set_default(subscriber.finish());
+
+    let debugged = Arc::new(Mutex::new(String::new()));
+    let events = debugged.clone();
+    let policy = steady()
+        .max_attempts(2)
+        .observer(move |event| *events.lock().unwrap() += &format!("{event:?}"));
+    let secretive = request(
+        "POST",
+        "https://me:s3cret@api.test:8443/pay?token=s3cret",
+        "s3cret",
+    )
+    .header("authorization", "s3cret")
+    .header("idempotency-key", "s3cret");
+    let leaky = Step::error(|| std::io::Error::new(std::io::ErrorKind::BrokenPipe, "s3cret"));
+    let error = play(
+        policy.clone(),
+        [busy("0").header("set-cookie", "s3cret"), leaky],
+        secretive,
+    )
+    .await
+    .0
+    .unwrap_err();
+
+    let log = std::fs::read_to_string(file.path()).unwrap();
+    let call =
+        r#"http.request.method="POST" server.address="api.test" server.port=8443 url.path="/pay""#;
+    assert_eq!(
+        log.lines().map(str::trim).collect::<Vec<_>>(),
+        [
+            format!(
+                "INFO tower_safe_retry: retrying {call} http.response.status_code=429 http.request.resend_count=1 wait_ms=100"
+            ),
+            format!(
+                r#"WARN tower_safe_retry: giving up {call} error.type="connection_lost" http.request.resend_count=1 outcome="retry_exhausted" may_have_applied=true"#
+            ),
+        ]
+    );
+    let ours = format!(
+        "{error} {:?} {policy:?} {}",
+        error.report(),
+        debugged.lock().unwrap()
+    );
+    assert!(!ours.contains("s3cret"), "{ours}");
+}
