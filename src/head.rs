@@ -16,10 +16,7 @@ pub struct RequestHead<'a> {
 
 /// A URI in three parts, each empty if absent.
 #[derive(Clone, Copy)]
-#[allow(
-    missing_debug_implementations,
-    reason = "it holds the query, and is public in name only"
-)]
+#[allow(missing_debug_implementations, reason = "it holds the query, and is public in name only")]
 pub struct UriText<'a> {
     pub(crate) scheme: &'a str,
     /// With its user info.

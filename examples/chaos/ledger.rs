@@ -51,17 +51,9 @@ struct Entry {
 
 impl Ledger {
     pub fn new(calls: usize, seed: u64) -> Self {
-        let counts = BREACHES
-            .iter()
-            .map(|breach| (format!("breach {breach:?}"), 0))
-            .collect();
+        let counts = BREACHES.iter().map(|breach| (format!("breach {breach:?}"), 0)).collect();
         let entries = (0..calls).map(|_| Mutex::default()).collect();
-        Self {
-            seed,
-            started: Instant::now(),
-            entries,
-            counts: Mutex::new(counts),
-        }
+        Self { seed, started: Instant::now(), entries, counts: Mutex::new(counts) }
     }
 
     /// A generator that depends on the seed and `purpose` alone.

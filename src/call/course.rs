@@ -93,10 +93,8 @@ impl Verdict {
     /// Whether it settles the call even while a hedge runs. A copy that the local stack turned
     /// away says nothing about the others.
     pub(super) fn is_answer(&self) -> bool {
-        let is_local = matches!(
-            self.record.error,
-            Some(ErrorKind::Overloaded | ErrorKind::ServiceClosed)
-        );
+        let is_local =
+            matches!(self.record.error, Some(ErrorKind::Overloaded | ErrorKind::ServiceClosed));
         self.class != Class::Transient && !is_local
     }
 }
@@ -113,19 +111,14 @@ impl Course {
         let settings = policy.settings();
         let chosen = settings.shared.partition.as_ref().and_then(|key| key(head));
         let (grpc, timeout) = grpc::Call::of(head, settings).unzip();
-        let inherited = head
-            .extension::<Deadline>()
-            .map(|deadline| deadline.instant());
+        let inherited = head.extension::<Deadline>().map(|deadline| deadline.instant());
         Self {
             partition: chosen.or_else(|| origin(head)).unwrap_or(own_key),
             safety: settings.gate.assess(head),
             grpc,
             journal: Journal::new(Target::new(head)),
             started: now,
-            inherited: earlier(
-                inherited,
-                timeout.flatten().map(|timeout| after(now, timeout)),
-            ),
+            inherited: earlier(inherited, timeout.flatten().map(|timeout| after(now, timeout))),
             attempts: 0,
             past: None,
             policy,
@@ -154,11 +147,7 @@ impl Course {
     /// Whether any result could lead to another attempt.
     #[inline]
     pub(super) fn may_resend(&self) -> bool {
-        let Settings {
-            max_attempts,
-            retry_unsent,
-            ..
-        } = *self.settings();
+        let Settings { max_attempts, retry_unsent, .. } = *self.settings();
         self.grpc.is_some() || (max_attempts > 1 && (self.is_repeatable() || retry_unsent))
     }
 
@@ -187,8 +176,7 @@ impl Course {
     }
 
     fn max_attempts(&self) -> u32 {
-        self.plan()
-            .map_or(self.settings().max_attempts, |plan| plan.max_attempts)
+        self.plan().map_or(self.settings().max_attempts, |plan| plan.max_attempts)
     }
 
     fn past(&mut self) -> &mut Past {
@@ -202,10 +190,7 @@ impl Course {
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let moved = self.past.as_ref().and_then(|past| past.moved);
         let total = self.settings().timeouts.total(self.defaults());
-        earlier(
-            total.map(|total| total.expiry(self.started, moved)),
-            self.inherited,
-        )
+        earlier(total.map(|total| total.expiry(self.started, moved)), self.inherited)
     }
 
     #[inline]
@@ -243,13 +228,8 @@ impl Course {
     #[inline]
     pub(super) fn hedge_time(&self, now: Instant) -> Option<Instant> {
         let delay = match self.plan() {
-            Some(plan) => plan
-                .hedging_delay
-                .filter(|_| self.safety != Safety::Forbidden),
-            None => self
-                .settings()
-                .hedge_after
-                .filter(|_| self.safety == Safety::Hedgeable),
+            Some(plan) => plan.hedging_delay.filter(|_| self.safety != Safety::Forbidden),
+            None => self.settings().hedge_after.filter(|_| self.safety == Safety::Hedgeable),
         };
         delay.map(|delay| after(now, delay))
     }
@@ -265,11 +245,7 @@ impl Course {
 
     #[inline]
     fn shared_pause(&self, now: Instant) -> Option<Pause> {
-        self.settings()
-            .shared
-            .pauses
-            .as_ref()?
-            .current(self.partition, now)
+        self.settings().shared.pauses.as_ref()?.current(self.partition, now)
     }
 
     fn own_pause(&self, now: Instant) -> Option<Pause> {
@@ -293,13 +269,8 @@ impl Course {
         };
         // Counting the holds ends a call without a deadline whose origin keeps extending the pause.
         let attempt_left = self.past().holds < self.max_attempts();
-        let decision = decide(
-            &Situation {
-                attempt_left,
-                ..self.situation(Some(pause), now)
-            },
-            || true,
-        );
+        let decision =
+            decide(&Situation { attempt_left, ..self.situation(Some(pause), now) }, || true);
         let past = self.past();
         past.holds += u32::from(attempt_left);
         past.pause = Some(pause);
@@ -315,11 +286,7 @@ impl Course {
     pub(super) fn begin(&mut self, headers: &mut HeaderMap, now: Instant) -> u32 {
         let number = self.count();
         if let Some(grpc) = &self.grpc {
-            grpc.stamp(
-                headers,
-                number,
-                self.deadline().map(|deadline| deadline - now),
-            );
+            grpc.stamp(headers, number, self.deadline().map(|deadline| deadline - now));
         }
         self.journal.started(self.policy.settings(), number);
         number
@@ -337,13 +304,7 @@ impl Course {
     /// Decides on a parallel copy of a slow attempt.
     pub(super) fn hedge(&mut self, replayable: bool, now: Instant) -> Decision {
         let pause = self.pause(now);
-        self.decide(
-            Situation {
-                replayable,
-                ..self.situation(pause, now)
-            },
-            now,
-        )
+        self.decide(Situation { replayable, ..self.situation(pause, now) }, now)
     }
 
     /// Takes in how an attempt ended, and decides what follows.
@@ -367,31 +328,15 @@ impl Course {
                 .for_each(|budget| budget.deposit(self.partition, now)),
         }
         if !self.is_uneventful() || self.settings().observer.is_some() {
-            self.journal.ended(
-                self.policy.settings(),
-                verdict.record,
-                false,
-                verdict.beneath,
-            );
+            self.journal.ended(self.policy.settings(), verdict.record, false, verdict.beneath);
         }
         Decision::Stop(Outcome::Success)
     }
 
     fn settle_failure(&mut self, verdict: Verdict, replayable: bool, now: Instant) -> Decision {
-        let Verdict {
-            class,
-            unsent,
-            wait,
-            ends,
-            ..
-        } = verdict;
+        let Verdict { class, unsent, wait, ends, .. } = verdict;
         let is_refusal = unsent && verdict.record.error == Some(ErrorKind::Refused);
-        self.journal.ended(
-            self.policy.settings(),
-            verdict.record,
-            unsent,
-            verdict.beneath,
-        );
+        self.journal.ended(self.policy.settings(), verdict.record, unsent, verdict.beneath);
         self.refund();
 
         // gRFC A6's transparent retry: once, at once, and counted nowhere.
@@ -404,8 +349,7 @@ impl Course {
             self.past().was_refused = true;
             self.attempts -= 1;
             self.journal.uncount();
-            self.journal
-                .retrying(self.policy.settings(), self.attempts, Duration::ZERO);
+            self.journal.retrying(self.policy.settings(), self.attempts, Duration::ZERO);
             return Decision::RetryAfter(Duration::ZERO);
         }
         if let Some(throttle) = self.throttle()
@@ -443,13 +387,8 @@ impl Course {
 
     /// Notes an attempt that was dropped while it ran.
     pub(super) fn cancel(&mut self, number: u32, elapsed: Duration) {
-        let record = AttemptRecord {
-            number,
-            elapsed,
-            ..AttemptRecord::default()
-        };
-        self.journal
-            .ended(self.policy.settings(), record, false, None);
+        let record = AttemptRecord { number, elapsed, ..AttemptRecord::default() };
+        self.journal.ended(self.policy.settings(), record, false, None);
     }
 
     pub(super) fn halt(&mut self, outcome: Outcome) {
@@ -466,12 +405,7 @@ impl Course {
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
         self.refund();
         let retry_after = self.own_pause(now).map(|pause| pause.left(now));
-        self.journal.finished(
-            self.policy.settings(),
-            outcome,
-            retry_after,
-            now - self.started,
-        )
+        self.journal.finished(self.policy.settings(), outcome, retry_after, now - self.started)
     }
 }
 
@@ -482,20 +416,18 @@ impl Course {
             return Decision::Stop(outcome);
         }
         let mut token = None;
-        let decision = decide(&situation, || {
-            match (self.throttle(), &self.settings().shared.budget) {
+        let decision =
+            decide(&situation, || match (self.throttle(), &self.settings().shared.budget) {
                 (Some(throttle), _) => throttle.allows(self.partition),
                 (None, Some(budget)) => {
                     token = budget.withdraw(self.partition, now);
                     token.is_some()
                 }
                 (None, None) => true,
-            }
-        });
+            });
         self.past().token = token;
         if let Decision::RetryAfter(wait) = decision {
-            self.journal
-                .retrying(self.policy.settings(), self.attempts, wait);
+            self.journal.retrying(self.policy.settings(), self.attempts, wait);
         }
         decision
     }
@@ -503,26 +435,20 @@ impl Course {
     /// The situation of an attempt that only the limits and `pause` stand in the way of.
     fn situation(&self, pause: Option<Pause>, now: Instant) -> Situation {
         let settings = self.settings();
-        let since = self
-            .past
-            .as_ref()
-            .and_then(|past| past.moved)
-            .unwrap_or(self.started);
+        let since = self.past.as_ref().and_then(|past| past.moved).unwrap_or(self.started);
         Situation {
             class: Class::Transient,
             safe_to_repeat: true,
             server_wait: pause.map(|pause| pause.left(now)),
-            spread: pause.map_or(Duration::ZERO, |pause| {
-                part(pause.length, SPREAD * settings.draw())
-            }),
+            spread: pause
+                .map_or(Duration::ZERO, |pause| part(pause.length, SPREAD * settings.draw())),
             max_retry_after: settings.max_retry_after,
             attempt_left: self.attempts < self.max_attempts(),
             replayable: true,
             backoff: Duration::ZERO,
-            time: self.deadline().map(|deadline| TimeLeft {
-                left: deadline - now,
-                total: deadline - since,
-            }),
+            time: self
+                .deadline()
+                .map(|deadline| TimeLeft { left: deadline - now, total: deadline - since }),
         }
     }
 
@@ -530,9 +456,7 @@ impl Course {
         let past = self.past();
         past.step = past.step.saturating_add(1);
         let (step, settings) = (past.step, self.settings());
-        self.plan()
-            .map_or(&settings.backoff, |plan| &plan.backoff)
-            .delay(step, settings.draw())
+        self.plan().map_or(&settings.backoff, |plan| &plan.backoff).delay(step, settings.draw())
     }
 
     fn heed(&mut self, pause: Pause) {
@@ -546,20 +470,13 @@ impl Course {
     /// The wait named to this call or shared with it, whichever ends later.
     fn pause(&mut self, now: Instant) -> Option<Pause> {
         let own = self.own_pause(now);
-        let pause = self
-            .shared_pause(now)
-            .map(|shared| shared.or_later(own, now))
-            .or(own);
+        let pause = self.shared_pause(now).map(|shared| shared.or_later(own, now)).or(own);
         self.past().pause = pause;
         pause
     }
 
     #[inline]
     fn throttle(&self) -> Option<&grpc::Throttle> {
-        self.grpc
-            .as_ref()
-            .and(self.settings().grpc.as_ref())?
-            .throttle
-            .as_ref()
+        self.grpc.as_ref().and(self.settings().grpc.as_ref())?.throttle.as_ref()
     }
 }

@@ -62,10 +62,7 @@ impl Ticket {
 
 impl<F, Res> Flights<F, Res> {
     pub(super) fn new(first: Option<Flight<F, Res>>) -> Self {
-        Self {
-            first,
-            hedges: Vec::new(),
-        }
+        Self { first, hedges: Vec::new() }
     }
 
     pub(super) fn add(self: Pin<&mut Self>, flight: Flight<F, Res>) {
@@ -136,13 +133,7 @@ impl<F, Res> Flights<F, Res> {
         let mut land = |mut flight: Pin<&mut Flight<F, Res>>| {
             let ending = end(flight.as_mut())?;
             let ticket = flight.project().ticket;
-            Some(Landing {
-                ticket: Ticket {
-                    cursor: ticket.cursor.take(),
-                    ..*ticket
-                },
-                ending,
-            })
+            Some(Landing { ticket: Ticket { cursor: ticket.cursor.take(), ..*ticket }, ending })
         };
         if let Some(landing) = this.first.as_mut().as_pin_mut().and_then(&mut land) {
             this.first.set(None);
@@ -158,11 +149,7 @@ impl<F, Res> Flights<F, Res> {
 
 impl<F, Res> Flight<F, Res> {
     pub(super) fn new(future: F, ticket: Ticket) -> Self {
-        Self {
-            future: Some(future),
-            filling: None,
-            ticket,
-        }
+        Self { future: Some(future), filling: None, ticket }
     }
 
     #[inline]
@@ -185,20 +172,16 @@ impl<F, Res> Flight<F, Res> {
             this.future.set(None);
             *this.filling = Some(Box::new((response, filler)));
         }
-        let (response, filler) = *this
-            .filling
-            .take_if(|filling| filling.1.poll_fill(cx).is_ready())?;
+        let (response, filler) =
+            *this.filling.take_if(|filling| filling.1.poll_fill(cx).is_ready())?;
         Some(Ending::Response(response, Some(filler)))
     }
 
     fn cut(self: Pin<&mut Self>) -> Ending<Res> {
-        self.project()
-            .filling
-            .take()
-            .map_or(Ending::TimedOut, |filling| {
-                let (response, filler) = *filling;
-                filler.cut(timed_out());
-                Ending::Response(response, Some(filler))
-            })
+        self.project().filling.take().map_or(Ending::TimedOut, |filling| {
+            let (response, filler) = *filling;
+            filler.cut(timed_out());
+            Ending::Response(response, Some(filler))
+        })
     }
 }

@@ -40,11 +40,7 @@ macro_rules! trace {
 impl Journal {
     #[inline]
     pub(super) fn new(target: Target) -> Self {
-        Self {
-            target,
-            key: None,
-            report: None,
-        }
+        Self { target, key: None, report: None }
     }
 
     #[inline]
@@ -53,9 +49,7 @@ impl Journal {
     }
 
     pub(super) fn may_have_applied(&self) -> bool {
-        self.report
-            .as_ref()
-            .is_some_and(|report| report.may_have_applied)
+        self.report.as_ref().is_some_and(|report| report.may_have_applied)
     }
 
     fn last(&self) -> Option<&AttemptRecord> {
@@ -76,13 +70,11 @@ impl Journal {
         beneath: Option<Box<Report>>,
     ) {
         self.tell(settings, EventKind::AttemptEnded(&record));
-        let report = self
-            .report
-            .get_or_insert_with(|| Box::new(Report::unstarted(Outcome::Success)));
+        let report =
+            self.report.get_or_insert_with(|| Box::new(Report::unstarted(Outcome::Success)));
         report.may_have_applied |= !unsent;
-        report.attempts = report
-            .attempts
-            .saturating_add(beneath.as_ref().map_or(1, |inner| inner.attempts));
+        report.attempts =
+            report.attempts.saturating_add(beneath.as_ref().map_or(1, |inner| inner.attempts));
         match beneath {
             Some(inner) => {
                 report.history.extend(inner.history);
@@ -90,9 +82,7 @@ impl Journal {
             }
             None => report.history.push(record),
         }
-        report
-            .history
-            .drain(..report.history.len().saturating_sub(MAX_HISTORY));
+        report.history.drain(..report.history.len().saturating_sub(MAX_HISTORY));
     }
 
     /// A gRPC call that was refused unseen stays in the history, but is not counted.
@@ -116,11 +106,7 @@ impl Journal {
     }
 
     pub(super) fn waiting(&mut self, settings: &Settings, wait: Duration) {
-        if let Some(last) = self
-            .report
-            .as_mut()
-            .and_then(|report| report.history.last_mut())
-        {
+        if let Some(last) = self.report.as_mut().and_then(|report| report.history.last_mut()) {
             last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
         }
         self.tell(settings, EventKind::Waiting(wait));
@@ -133,17 +119,9 @@ impl Journal {
         retry_after: Option<Duration>,
         elapsed: Duration,
     ) -> Report {
-        let so_far = self
-            .report
-            .take()
-            .map_or_else(|| Report::unstarted(outcome), |report| *report);
-        let report = Report {
-            outcome,
-            retry_after,
-            elapsed,
-            key: self.key.clone(),
-            ..so_far
-        };
+        let so_far =
+            self.report.take().map_or_else(|| Report::unstarted(outcome), |report| *report);
+        let report = Report { outcome, retry_after, elapsed, key: self.key.clone(), ..so_far };
         macro_rules! gave_up {
             ($level:expr) => {
                 trace!(
@@ -170,11 +148,7 @@ impl Journal {
     #[inline]
     fn tell(&self, settings: &Settings, kind: EventKind<'_>) {
         if let Some(observer) = &settings.observer {
-            observer(&Event {
-                kind,
-                target: &self.target,
-                key: self.key.as_ref(),
-            });
+            observer(&Event { kind, target: &self.target, key: self.key.as_ref() });
         }
     }
 }

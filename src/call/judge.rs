@@ -34,10 +34,8 @@ pub(super) fn judge<B, Res: Incoming>(
         elapsed: now - ticket.started,
         ..AttemptRecord::default()
     };
-    let evidence = Evidence {
-        body_polled: upload.polled,
-        foreign_scheme: course.journal.target.is_foreign(),
-    };
+    let evidence =
+        Evidence { body_polled: upload.polled, foreign_scheme: course.journal.target.is_foreign() };
     let (response, filler) = match (upload.failure, ending) {
         (None, Ending::Response(response, filler)) => (response, filler),
         (None, Ending::TimedOut) => return failed(course.judge_timeout(record, now)),
@@ -56,10 +54,7 @@ pub(super) fn judge<B, Res: Incoming>(
         course.journal.key.is_some() && (course.journal.may_have_applied() || !is_last)
     };
     match filler {
-        None => (
-            course.judge_response(record, &response, None, may_conflict, now),
-            Ok(response),
-        ),
+        None => (course.judge_response(record, &response, None, may_conflict, now), Ok(response)),
         Some(filler) => judge_buffered(course, record, response, &filler, may_conflict, now),
     }
 }
@@ -114,13 +109,8 @@ impl Course {
             body,
             error: None,
         };
-        let mut verdict = Verdict::new(
-            Class::Success,
-            AttemptRecord {
-                status: Some(status),
-                ..record
-            },
-        );
+        let mut verdict =
+            Verdict::new(Class::Success, AttemptRecord { status: Some(status), ..record });
         match &self.grpc {
             Some(grpc) => {
                 grpc.judge_response(&mut verdict, status, headers, || self.named_wait(&result))
@@ -148,10 +138,7 @@ impl Course {
             body: None,
             error: Some((class.kind, &*error)),
         };
-        let record = AttemptRecord {
-            error: Some(class.kind),
-            ..record
-        };
+        let record = AttemptRecord { error: Some(class.kind), ..record };
         let mut verdict = Verdict::new(Class::failure(class.transient), record);
         verdict.unsent = class.unsent && self.trusts_proof();
         if let Some(grpc) = &self.grpc {
@@ -162,10 +149,7 @@ impl Course {
         }
         // The report on a failed request body is that of some other call, such as a download.
         let beneath = Report::of(&*error).filter(|_| class.kind != ErrorKind::RequestBody);
-        (
-            self.complete(verdict, beneath, now),
-            Fault::new(class.kind, error),
-        )
+        (self.complete(verdict, beneath, now), Fault::new(class.kind, error))
     }
 
     /// The verdict on an attempt that our own timer has cut.
@@ -220,11 +204,7 @@ impl Course {
 
     fn named_wait(&self, result: &AttemptResult<'_>) -> Option<Duration> {
         let (status, headers) = result.head?;
-        let users = self
-            .settings()
-            .wait_parsers
-            .iter()
-            .find_map(|parse| parse(result));
+        let users = self.settings().wait_parsers.iter().find_map(|parse| parse(result));
         users.or_else(|| server_wait(status, headers, SystemTime::now()))
     }
 }

@@ -100,23 +100,10 @@ where
             };
         }
         let number = course.begin(request.headers_mut(), now);
-        let flight = Flight::new(
-            service.call(request),
-            Ticket {
-                number,
-                started: now,
-                cursor,
-            },
-        );
+        let flight = Flight::new(service.call(request), Ticket { number, started: now, cursor });
         let sender = original.map(|original| Sender::new(service.clone(), original));
         let next = course.hedge_time(now).map_or(Next::Nothing, Next::Hedge);
-        Self {
-            flights: Flights::new(Some(flight)),
-            timer: None,
-            next,
-            course,
-            sender,
-        }
+        Self { flights: Flights::new(Some(flight)), timer: None, next, course, sender }
     }
 
     #[inline]
@@ -133,10 +120,8 @@ where
         let expiry = |ticket: &Ticket| earlier(this.course.attempt_deadline(ticket), deadline);
         let first_expiry = this.flights.tickets().filter_map(expiry).min();
         if first_expiry.is_some_and(|expiry| expiry <= now)
-            && let Some(landing) = this
-                .flights
-                .as_mut()
-                .cut(|ticket| expiry(ticket) <= first_expiry)
+            && let Some(landing) =
+                this.flights.as_mut().cut(|ticket| expiry(ticket) <= first_expiry)
         {
             return self.land(landing, now, cx);
         }
@@ -170,19 +155,13 @@ where
     ) -> Step<Res> {
         let mut this = self.as_mut().project();
         let Landing { ticket, ending } = landing;
-        let upload = ticket
-            .cursor
-            .as_ref()
-            .map(|cursor| cursor.hold())
-            .unwrap_or_default();
+        let upload = ticket.cursor.as_ref().map(|cursor| cursor.hold()).unwrap_or_default();
         if ticket.is_evicted() {
             this.course.cancel(ticket.number, now - ticket.started);
             return Step::Again;
         }
         this.course.note_progress(upload.moved);
-        this.flights
-            .as_mut()
-            .cancel(Ticket::is_evicted, this.course, now);
+        this.flights.as_mut().cancel(Ticket::is_evicted, this.course, now);
 
         let is_last = this.flights.is_empty();
         let original = this.sender.as_ref().and_then(Sender::original);
@@ -210,10 +189,7 @@ where
     fn hedge(mut self: Pin<&mut Self>, now: Instant) -> Step<Res> {
         let this = self.as_mut().project();
         let original = this.sender.as_ref().and_then(Sender::original);
-        match this
-            .course
-            .hedge(original.is_some_and(Original::is_replayable), now)
-        {
+        match this.course.hedge(original.is_some_and(Original::is_replayable), now) {
             Decision::Stop(_) => self.plan(Next::Nothing),
             Decision::RetryAfter(wait) => self.plan(Next::Send(after(now, wait))),
         }
@@ -247,18 +223,8 @@ where
         };
         let number = this.course.begin(request.headers_mut(), now);
         let future = sender.service.call(request);
-        this.flights.add(Flight::new(
-            future,
-            Ticket {
-                number,
-                started: now,
-                cursor,
-            },
-        ));
-        *this.next = this
-            .course
-            .hedge_time(now)
-            .map_or(Next::Nothing, Next::Hedge);
+        this.flights.add(Flight::new(future, Ticket { number, started: now, cursor }));
+        *this.next = this.course.hedge_time(now).map_or(Next::Nothing, Next::Hedge);
         Step::Again
     }
 

@@ -45,11 +45,7 @@ pub(super) fn prepare<Req: Outgoing>(
     let snapshot = course.may_resend().then(|| Snapshot::new(&head));
     // Cloning a header value may allocate, so the key is left in the snapshot until it is needed.
     let is_needed = snapshot.is_none() || settings.observer.is_some();
-    let key = if is_needed {
-        settings.gate.key(head.headers).cloned()
-    } else {
-        None
-    };
+    let key = if is_needed { settings.gate.key(head.headers).cloned() } else { None };
 
     let (mut cursor, mut body) = (None, None);
     let request = request.map_body(|source| {
@@ -58,12 +54,7 @@ pub(super) fn prepare<Req: Outgoing>(
         first
     });
     course.journal.key = key;
-    (
-        course,
-        request,
-        cursor,
-        snapshot.map(|head| Original { head, body }),
-    )
+    (course, request, cursor, snapshot.map(|head| Original { head, body }))
 }
 
 impl<B> Original<B> {
@@ -97,11 +88,7 @@ impl<B> Original<B> {
 
 impl<S, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     pub(super) fn new(service: S, original: Original<B>) -> Self {
-        Self {
-            service,
-            original: Some(original),
-            held: None,
-        }
+        Self { service, original: Some(original), held: None }
     }
 
     pub(super) fn holding(
@@ -110,11 +97,7 @@ impl<S, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
         first: Req,
         cursor: Option<Cursor>,
     ) -> Self {
-        Self {
-            service,
-            original,
-            held: Some(Box::new((first, cursor))),
-        }
+        Self { service, original, held: Some(Box::new((first, cursor))) }
     }
 
     pub(super) fn original(&self) -> Option<&Original<B>> {
@@ -124,10 +107,7 @@ impl<S, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     pub(super) fn request(&mut self, number: u32) -> Option<(Req, Option<Cursor>)> {
         match self.held.take() {
             Some(first) => Some(*first),
-            None => self
-                .original
-                .as_ref()?
-                .request((number > 1).then_some(Attempt(number))),
+            None => self.original.as_ref()?.request((number > 1).then_some(Attempt(number))),
         }
     }
 }

@@ -23,19 +23,12 @@ pub(super) struct Snapshot {
 impl Snapshot {
     #[inline]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
-        let UriText {
-            scheme,
-            authority,
-            rest,
-        } = head.uri;
+        let UriText { scheme, authority, rest } = head.uri;
         let line = [head.method.as_str(), scheme, authority, rest];
         let size = |(name, value): (&HeaderName, &HeaderValue)| {
             2 * PREFIX + name.as_str().len() + value.len() + 1
         };
-        let size = line
-            .iter()
-            .map(|part| PREFIX + part.len())
-            .chain(head.headers.iter().map(size));
+        let size = line.iter().map(|part| PREFIX + part.len()).chain(head.headers.iter().map(size));
 
         let mut bytes = Vec::with_capacity(size.sum());
         for part in line {
@@ -46,11 +39,7 @@ impl Snapshot {
             put(&mut bytes, value.as_bytes());
             bytes.push(value.is_sensitive().into());
         }
-        Self {
-            bytes,
-            version: head.version,
-            extensions: Extensions::clone(&head.extensions),
-        }
+        Self { bytes, version: head.version, extensions: Extensions::clone(&head.extensions) }
     }
 
     pub(super) fn request<Req: Outgoing>(
@@ -74,11 +63,8 @@ impl Snapshot {
     pub(super) fn key(&self, gate: &Gate) -> Option<HeaderValue> {
         let mut fields = Fields(&self.bytes);
         fields.line()?;
-        let headers = fields.headers(|name| {
-            gate.key_headers
-                .iter()
-                .any(|key| key.as_str().as_bytes() == name)
-        })?;
+        let headers = fields
+            .headers(|name| gate.key_headers.iter().any(|key| key.as_str().as_bytes() == name))?;
         gate.key(&headers).cloned()
     }
 }
@@ -94,14 +80,7 @@ struct Fields<'a>(&'a [u8]);
 impl<'a> Fields<'a> {
     fn line(&mut self) -> Option<(&'a str, UriText<'a>)> {
         let mut text = || str::from_utf8(self.field()?).ok();
-        Some((
-            text()?,
-            UriText {
-                scheme: text()?,
-                authority: text()?,
-                rest: text()?,
-            },
-        ))
+        Some((text()?, UriText { scheme: text()?, authority: text()?, rest: text()? }))
     }
 
     fn headers(mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderMap> {
@@ -138,28 +117,20 @@ mod tests {
     fn a_head_comes_back_exactly() {
         let method = "GET|POST|[A-Za-z!#-]{1,20}";
         let uri = r"\*|[a-z]{1,9}:[0-9]{1,4}|((https?|HTTP|ws|unix)://(u:p@)?([a-zA-Z.]{1,9}|\[::1\])(:[0-9]{1,4})?)?(/[a-z%/é{}]{0,20})?(\?[a-z=&?/]{0,9})?";
-        let header = (
-            "host|cookie|[a-c]|[a-z0-9!#$%&'*+.^_`|~-]{1,80}",
-            "[ -~\té]{0,40}",
-            any::<bool>(),
-        );
+        let header =
+            ("host|cookie|[a-c]|[a-z0-9!#$%&'*+.^_`|~-]{1,80}", "[ -~\té]{0,40}", any::<bool>());
         let version =
             prop::sample::select(vec![Version::HTTP_10, Version::HTTP_11, Version::HTTP_2]);
         check(
             (method, uri, version, prop::collection::vec(header, 0..20)),
             |(method, uri, version, headers)| {
                 let uri = uri.parse::<http::Uri>().unwrap_or_default();
-                let request = http::Request::builder()
-                    .method(&*method)
-                    .uri(uri)
-                    .version(version);
+                let request = http::Request::builder().method(&*method).uri(uri).version(version);
                 let mut request = request.extension(7u8).body(()).unwrap();
                 for (name, value, sensitive) in headers {
                     let mut value = HeaderValue::from_bytes(value.as_bytes()).unwrap();
                     value.set_sensitive(sensitive);
-                    request
-                        .headers_mut()
-                        .append(HeaderName::try_from(name).unwrap(), value);
+                    request.headers_mut().append(HeaderName::try_from(name).unwrap(), value);
                 }
 
                 let snapshot = Snapshot::new(&request.head());
@@ -167,10 +138,7 @@ mod tests {
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));
-                assert_eq!(
-                    (copy.uri(), copy.headers()),
-                    (request.uri(), request.headers())
-                );
+                assert_eq!((copy.uri(), copy.headers()), (request.uri(), request.headers()));
                 assert_eq!(copy.extensions().get(), Some(&7u8));
             },
         );

@@ -20,22 +20,13 @@ pub(crate) struct Target {
 
 impl Target {
     /// The target of an operation that is not HTTP.
-    pub(super) const NONE: Self = Self {
-        method: None,
-        text: [0; CAPACITY],
-        path_start: 0,
-        end: 0,
-        is_foreign: false,
-    };
+    pub(super) const NONE: Self =
+        Self { method: None, text: [0; CAPACITY], path_start: 0, end: 0, is_foreign: false };
 
     #[inline]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
         let is_foreign = !matches!(head.uri.scheme, "" | "http" | "https");
-        let mut target = Self {
-            method: Some(head.method.clone()),
-            is_foreign,
-            ..Self::NONE
-        };
+        let mut target = Self { method: Some(head.method.clone()), is_foreign, ..Self::NONE };
         target.push(head.authority());
         target.path_start = target.end;
         target.push(head.path());
@@ -109,15 +100,9 @@ mod tests {
     #[test]
     fn a_target_has_no_secrets_and_is_cut_between_characters() {
         let target = Target::new(&get("https://me:s3cret@[::1]:8443/a?s3cret").head());
-        assert_eq!(
-            (target.host_and_port(), target.path()),
-            (("[::1]", Some(8443)), "/a")
-        );
+        assert_eq!((target.host_and_port(), target.path()), (("[::1]", Some(8443)), "/a"));
         let long = Target::new(&get(&format!("http://[::1]/a{}", "é".repeat(60))).head());
-        assert_eq!(
-            (long.host_and_port(), long.path().len()),
-            (("[::1]", None), 90)
-        );
+        assert_eq!((long.host_and_port(), long.path().len()), (("[::1]", None), 90));
     }
 
     #[test]
@@ -127,10 +112,7 @@ mod tests {
         assert_ne!(key("https://api.test"), key("http://api.test"));
         assert_ne!(key("http://api.test:443"), key("http://api.test"));
         assert_eq!(key("/a"), None);
-        let mut by_host = http::Request::get("/a")
-            .header(HOST, "api.test:80")
-            .body(())
-            .unwrap();
+        let mut by_host = http::Request::get("/a").header(HOST, "api.test:80").body(()).unwrap();
         assert_eq!(origin(&by_host.head()), key("http://api.test"));
     }
 }

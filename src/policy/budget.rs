@@ -50,35 +50,22 @@ impl Budget {
 
     /// Earns exactly `retries` for every `successes`. Zero successes count as one.
     pub fn ratio(self, retries: u32, successes: u32) -> Self {
-        Self::on(Terms {
-            retries,
-            successes: successes.max(1),
-            ..self.0.terms
-        })
+        Self::on(Terms { retries, successes: successes.max(1), ..self.0.terms })
     }
 
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
-        Self::on(Terms {
-            window,
-            ..self.0.terms
-        })
+        Self::on(Terms { window, ..self.0.terms })
     }
 
     /// Sets how many retries an origin has without earning them.
     pub fn reserve(self, retries: u32) -> Self {
-        Self::on(Terms {
-            reserve: retries,
-            ..self.0.terms
-        })
+        Self::on(Terms { reserve: retries, ..self.0.terms })
     }
 
     /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
     pub fn refill_every(self, interval: Duration) -> Self {
-        Self::on(Terms {
-            refill: interval,
-            ..self.0.terms
-        })
+        Self::on(Terms { refill: interval, ..self.0.terms })
     }
 
     pub(crate) fn deposit(&self, key: Key, at: Instant) {
@@ -88,18 +75,11 @@ impl Budget {
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
         let fund = self.with_account(key, now, |account, terms| account.withdraw(terms, now))?;
-        Some(Token {
-            budget: Some(self.clone()),
-            key,
-            fund,
-        })
+        Some(Token { budget: Some(self.clone()), key, fund })
     }
 
     fn on(terms: Terms) -> Self {
-        Self(Arc::new(Ledger {
-            terms,
-            accounts: Mutex::new(Table::new()),
-        }))
+        Self(Arc::new(Ledger { terms, accounts: Mutex::new(Table::new()) }))
     }
 
     fn with_account<T>(
@@ -110,10 +90,7 @@ impl Budget {
     ) -> T {
         let Ledger { terms, accounts } = &*self.0;
         let is_idle = |account: &mut Account| account.is_idle(terms, now);
-        act(
-            lock(accounts).entry(key, now, || Account::new(now), is_idle),
-            terms,
-        )
+        act(lock(accounts).entry(key, now, || Account::new(now), is_idle), terms)
     }
 }
 
@@ -162,10 +139,7 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn drain(budget: &Budget, key: Key, now: Instant) -> usize {
-        std::iter::from_fn(|| budget.withdraw(key, now))
-            .take(10_000)
-            .map(Token::spend)
-            .count()
+        std::iter::from_fn(|| budget.withdraw(key, now)).take(10_000).map(Token::spend).count()
     }
 
     #[test]
@@ -180,11 +154,8 @@ mod tests {
 
     #[test]
     fn each_setter_changes_its_term() {
-        let budget = Budget::new()
-            .ratio(2, 0)
-            .window(2 * SECOND)
-            .reserve(3)
-            .refill_every(4 * SECOND);
+        let budget =
+            Budget::new().ratio(2, 0).window(2 * SECOND).reserve(3).refill_every(4 * SECOND);
         let (key, now) = (Key::unique(), Instant::now());
         budget.deposit(key, now);
         assert_eq!(drain(&budget, key, now), 5);
@@ -224,10 +195,7 @@ mod tests {
         };
         let spent: usize = thread::scope(|scope| {
             let threads: Vec<_> = (0..8).map(|_| scope.spawn(earn_and_spend)).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap())
-                .sum()
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
         });
         assert_eq!(spent, 100 + 8 * 5_000 / 5);
     }

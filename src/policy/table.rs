@@ -40,11 +40,7 @@ pub(crate) struct Table<T> {
 
 impl<T> Table<T> {
     pub(crate) fn new() -> Self {
-        Self {
-            entries: HashMap::new(),
-            overflow: None,
-            swept: None,
-        }
+        Self { entries: HashMap::new(), overflow: None, swept: None }
     }
 
     /// The entry that `key` would be given, if it exists.
@@ -60,10 +56,7 @@ impl<T> Table<T> {
         fresh: impl FnOnce() -> T,
         mut is_idle: impl FnMut(&mut T) -> bool,
     ) -> &mut T {
-        if self
-            .swept
-            .is_none_or(|swept| now.duration_since(swept) >= SWEEP_INTERVAL)
-        {
+        if self.swept.is_none_or(|swept| now.duration_since(swept) >= SWEEP_INTERVAL) {
             self.swept = Some(now);
             self.entries.retain(|_, entry| !is_idle(entry));
             self.entries.shrink_to(self.entries.len() * 2);
@@ -98,10 +91,7 @@ mod tests {
         assert!((0..MAX_ORIGINS).all(|origin| count(&mut table, origin, now) == 1));
         assert_eq!(table.get(Key::unique()), None);
         assert_eq!(count(&mut table, MAX_ORIGINS, now), 1);
-        assert_eq!(
-            count(&mut table, MAX_ORIGINS + 1, now + SWEEP_INTERVAL / 2),
-            2
-        );
+        assert_eq!(count(&mut table, MAX_ORIGINS + 1, now + SWEEP_INTERVAL / 2), 2);
         assert_eq!(table.get(Key::unique()), Some(&mut 2));
         assert_eq!(count(&mut table, 7, now), 2);
         assert_eq!(table.len(), MAX_ORIGINS);

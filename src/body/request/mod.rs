@@ -109,11 +109,7 @@ impl<B> BodySource<B> {
                 Again::Recorded(reader.record(lease), wrap)
             }
         });
-        (
-            wrap(ReplayBody(Kind::Stream(reader, None))),
-            Some(cursor),
-            spare.map(Spare),
-        )
+        (wrap(ReplayBody(Kind::Stream(reader, None))), Some(cursor), spare.map(Spare))
     }
 
     /// The body, and a spare if one is `wanted` and no stream has to be recorded for it.
@@ -219,8 +215,5 @@ fn cloned<B: Clone>(body: B) -> BodySource<B> {
 }
 
 fn carry<E: From<io::Error>>(error: BoxError) -> E {
-    error
-        .downcast()
-        .map_or_else(io::Error::other, |error| *error)
-        .into()
+    error.downcast().map_or_else(io::Error::other, |error| *error).into()
 }

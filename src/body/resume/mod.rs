@@ -50,10 +50,7 @@ pub struct ResumeLayer {
 impl ResumeLayer {
     /// A layer that follows `policy`. The budget and the shared pause are left to the layer beneath.
     pub fn new(policy: Policy) -> Self {
-        Self {
-            policy: policy.budget(None).shared_pause(false),
-            stall_timeout: Choice::Default,
-        }
+        Self { policy: policy.budget(None).shared_pause(false), stall_timeout: Choice::Default }
     }
 
     /// Sets how long a read of any response body may wait for data. `None` turns the limit off.
@@ -61,10 +58,7 @@ impl ResumeLayer {
     /// The default is the policy's attempt timeout. If that is not set either, it is 15 s for a body
     /// of known length and no limit for others, such as event streams. A slow reader is no stall.
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self {
-            stall_timeout: Choice::Set(timeout.into()),
-            ..self
-        }
+        Self { stall_timeout: Choice::Set(timeout.into()), ..self }
     }
 }
 
@@ -72,10 +66,7 @@ impl<S> Layer<S> for ResumeLayer {
     type Service = Resume<S>;
 
     fn layer(&self, inner: S) -> Resume<S> {
-        Resume {
-            inner,
-            layer: self.clone(),
-        }
+        Resume { inner, layer: self.clone() }
     }
 }
 
@@ -108,27 +99,18 @@ where
     }
 
     fn call(&mut self, mut request: Req) -> Self::Future {
-        let course = Course::of_request(
-            &request.head(),
-            &self.layer.policy,
-            Key::default(),
-            Instant::now(),
-        );
+        let course =
+            Course::of_request(&request.head(), &self.layer.policy, Key::default(), Instant::now());
         let has_body = request.method() != Method::HEAD;
         let mut fetch = None;
         if request.method() == Method::GET && course.is_repeatable() {
             let original;
             (request, original) = Original::of(request);
-            fetch = original
-                .is_replayable()
-                .then(|| Fetch::new(self.inner.clone(), original));
+            fetch = original.is_replayable().then(|| Fetch::new(self.inner.clone(), original));
         }
         let download =
             has_body.then(|| Box::new(Download::new(course, fetch, self.layer.stall_timeout)));
-        ResumeFuture {
-            future: self.inner.call(request),
-            download,
-        }
+        ResumeFuture { future: self.inner.call(request), download }
     }
 }
 
@@ -156,9 +138,7 @@ where
         if let Some(download) = &mut download {
             download.begin(&response);
         }
-        Poll::Ready(Ok(Res::close(
-            response.map(|body| ResumedBody::new(body, download)),
-        )))
+        Poll::Ready(Ok(Res::close(response.map(|body| ResumedBody::new(body, download)))))
     }
 }
 

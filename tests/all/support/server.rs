@@ -29,9 +29,7 @@ pub const PROTOCOLS: [Protocol; 2] = [Protocol::Http1, Protocol::Http2];
 pub fn client<B: Body<Data: Send> + Send>(protocol: Protocol) -> Client<HttpConnector, B> {
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
-    Client::builder(TokioExecutor::new())
-        .http2_only(protocol == Protocol::Http2)
-        .build(tcp)
+    Client::builder(TokioExecutor::new()).http2_only(protocol == Protocol::Http2).build(tcp)
 }
 
 /// Gives each connection, with its number from 0, to `handle`. Returns the URL.
