@@ -32,19 +32,13 @@ impl<'a> RequestHead<'a> {
     }
 
     /// The URI's host and port, without user info. Empty for a relative URI.
-    #[inline]
     pub fn authority(&self) -> &'a str {
-        let authority = self.uri.authority;
-        let user_info = authority.bytes().rposition(|byte| byte == b'@');
-        user_info.map_or(authority, |end| &authority[end + 1..])
+        self.uri.authority()
     }
 
     /// The URI's path, without its query.
-    #[inline]
     pub fn path(&self) -> &'a str {
-        let rest = self.uri.rest;
-        let end = rest.bytes().position(|byte| matches!(byte, b'?' | b'#'));
-        end.map_or(rest, |end| &rest[..end])
+        self.uri.path()
     }
 
     /// The headers.
@@ -56,6 +50,16 @@ impl<'a> RequestHead<'a> {
     #[inline]
     pub fn extension<T: Send + Sync + 'static>(&self) -> Option<&T> {
         self.extensions.get()
+    }
+}
+
+impl<'a> UriText<'a> {
+    pub(crate) fn authority(self) -> &'a str {
+        self.authority.rsplit_once('@').map_or(self.authority, |(_, after)| after)
+    }
+
+    pub(crate) fn path(self) -> &'a str {
+        self.rest.split_once(['?', '#']).map_or(self.rest, |(before, _)| before)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The layer and its service.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower::{BoxError, Layer, Service};
@@ -7,7 +8,7 @@ use tower::{BoxError, Layer, Service};
 use crate::call::{Fault, ResponseFuture};
 use crate::error::Error;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::{Key, Policy};
+use crate::policy::{Key, Lanes, Policy};
 use crate::report::{Outcome, Report};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
@@ -15,13 +16,13 @@ use crate::report::{Outcome, Report};
 /// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too.
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
-    policy: Policy,
+    policy: Arc<Lanes<Policy>>,
 }
 
 impl SafeRetryLayer {
     /// A layer that follows `policy`.
     pub fn new(policy: Policy) -> Self {
-        Self { policy: policy.for_layer() }
+        Self { policy: Arc::new(policy.for_layer()) }
     }
 }
 
@@ -50,7 +51,7 @@ impl<S> Layer<S> for SafeRetryLayer {
 #[derive(Clone, Debug)]
 pub struct SafeRetry<S> {
     inner: S,
-    policy: Policy,
+    policy: Arc<Lanes<Policy>>,
     /// The budget's key for requests that name no origin, as tonic's do not.
     own_key: Key,
 }
@@ -75,7 +76,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::start(&mut self.inner, request, &self.policy, self.own_key)
+        ResponseFuture::start(&mut self.inner, request, self.policy.own(), self.own_key)
     }
 }
 

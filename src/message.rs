@@ -28,7 +28,9 @@ pub trait Outgoing: Sized {
 
     fn headers_mut(&mut self) -> &mut HeaderMap;
 
-    fn map_body(self, map: impl FnOnce(BodySource<Self::Body>) -> Self::Body) -> Self;
+    fn body(&self) -> (&Self::Body, BodySource<Self::Body>);
+
+    fn map_body(self, map: impl FnOnce(Self::Body) -> Self::Body) -> Self;
 
     /// `request` has everything but its URI.
     fn assemble(request: http::Request<Self::Body>, uri: UriText<'_>) -> Option<Self>;
@@ -88,8 +90,12 @@ impl<B: RetryBody> Outgoing for http::Request<B> {
     }
 
     #[inline]
-    fn map_body(self, map: impl FnOnce(BodySource<B>) -> B) -> Self {
-        self.map(|body| map(body.into_source()))
+    fn body(&self) -> (&B, BodySource<B>) {
+        (self.body(), self.body().source())
+    }
+
+    fn map_body(self, map: impl FnOnce(B) -> B) -> Self {
+        self.map(map)
     }
 
     fn assemble(mut request: Self, text: UriText<'_>) -> Option<Self> {

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::{Course, Original};
+use super::Course;
+use super::original::Kept;
 use crate::classify::ErrorKind;
 use crate::compat::classify_error;
 use crate::error::{Error, timed_out};
@@ -22,10 +23,9 @@ pub(crate) struct Fault {
 }
 
 impl Course {
-    #[inline]
     pub(super) fn conclude<B, Res: Incoming>(
         &mut self,
-        original: Option<&Original<B>>,
+        kept: &Kept<B>,
         outcome: Outcome,
         result: Result<Res, Fault>,
         now: Instant,
@@ -34,7 +34,7 @@ impl Course {
             Ok(response) if self.is_uneventful() => return Ok(response),
             result => result,
         };
-        self.load_key(original);
+        self.introduce(kept);
         let report = self.finish(outcome, now);
         #[cfg(feature = "tonic-0_14")]
         let result = match &self.grpc {
@@ -53,9 +53,12 @@ impl Course {
         }
     }
 
-    pub(super) fn load_key<B>(&mut self, original: Option<&Original<B>>) {
-        if let (None, Some(original)) = (&self.journal.key, original) {
-            self.journal.key = original.key(&self.settings().gate);
+    /// Makes ready to tell of this call.
+    pub(super) fn introduce<B>(&mut self, kept: &Kept<B>) {
+        if self.journal.is_none()
+            && let Some((target, key)) = kept.summary(&self.settings().gate)
+        {
+            self.open_journal(target, key);
         }
     }
 }

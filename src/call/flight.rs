@@ -61,6 +61,7 @@ impl Ticket {
 }
 
 impl<F, Res> Flights<F, Res> {
+    #[inline]
     pub(super) fn new(first: Option<Flight<F, Res>>) -> Self {
         Self { first, hedges: Vec::new() }
     }
@@ -86,6 +87,31 @@ impl<F, Res> Flights<F, Res> {
     /// When an upload last made progress.
     pub(super) fn moved(&self) -> Option<Instant> {
         self.tickets().filter_map(Ticket::moved).max()
+    }
+
+    /// The first attempt's future, unless a stream of its has to be watched.
+    #[inline]
+    pub(super) fn unwatched(self: Pin<&mut Self>) -> Option<Pin<&mut F>> {
+        let first = self.project().first.as_pin_mut()?.project();
+        first.future.as_pin_mut().filter(|_| first.ticket.cursor.is_none())
+    }
+
+    /// Takes the `result` of [that future](Self::unwatched), as if it had been polled here.
+    pub(super) fn land_first(
+        self: Pin<&mut Self>,
+        result: Result<Res, impl Into<BoxError>>,
+        cx: &mut Context<'_>,
+    ) -> Option<Landing<Res>>
+    where
+        Res: Incoming,
+    {
+        let mut result = Some(result);
+        self.take(|flight| flight.arrive(result.take()?, cx))
+    }
+
+    #[inline]
+    pub(super) fn clear(self: Pin<&mut Self>) {
+        self.project().first.set(None);
     }
 
     /// Takes out a flight that has ended, if there is one.
@@ -152,29 +178,43 @@ impl<F, Res> Flight<F, Res> {
         Self { future: Some(future), filling: None, ticket }
     }
 
-    #[inline]
-    fn poll<E>(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>>
+    fn poll<E>(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>>
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
         E: Into<BoxError>,
     {
-        let mut this = self.project();
-        if let Some(future) = this.future.as_mut().as_pin_mut() {
-            let response = match future.poll(cx) {
-                Poll::Pending => return None,
-                Poll::Ready(Err(error)) => return Some(Ending::Error(error.into())),
-                Poll::Ready(Ok(response)) => response,
-            };
-            let Some(filler) = Filler::of(response.extensions()) else {
-                return Some(Ending::Response(response, None));
-            };
-            this.future.set(None);
-            *this.filling = Some(Box::new((response, filler)));
+        match self.as_mut().project().future.as_pin_mut().map(|future| future.poll(cx)) {
+            Some(Poll::Pending) => None,
+            Some(Poll::Ready(result)) => self.arrive(result, cx),
+            None => self.fill(cx),
         }
-        let (response, filler) =
-            *this.filling.take_if(|filling| filling.1.poll_fill(cx).is_ready())?;
-        Some(Ending::Response(response, Some(filler)))
+    }
+
+    fn arrive(
+        mut self: Pin<&mut Self>,
+        result: Result<Res, impl Into<BoxError>>,
+        cx: &mut Context<'_>,
+    ) -> Option<Ending<Res>>
+    where
+        Res: Incoming,
+    {
+        let response = match result {
+            Ok(response) => response,
+            Err(error) => return Some(Ending::Error(error.into())),
+        };
+        let Some(filler) = Filler::of(response.extensions()) else {
+            return Some(Ending::Response(response, None));
+        };
+        let mut this = self.as_mut().project();
+        this.future.set(None);
+        *this.filling = Some(Box::new((response, filler)));
+        self.fill(cx)
+    }
+
+    fn fill(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>> {
+        let filled = self.project().filling.take_if(|filling| filling.1.poll_fill(cx).is_ready());
+        filled.map(|filled| Ending::Response(filled.0, Some(filled.1)))
     }
 
     fn cut(self: Pin<&mut Self>) -> Ending<Res> {

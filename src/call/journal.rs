@@ -14,9 +14,7 @@ const MAX_HISTORY: usize = 32;
 
 pub(super) struct Journal {
     pub(super) target: Target,
-    pub(super) key: Option<HeaderValue>,
-    /// Absent until something is worth reporting.
-    report: Option<Box<Report>>,
+    pub(super) report: Report,
 }
 
 /// An event about the last attempt. The names are OpenTelemetry's, where it has one.
@@ -38,25 +36,10 @@ macro_rules! trace {
 }
 
 impl Journal {
-    #[inline]
-    pub(super) fn new(target: Target) -> Self {
-        Self { target, key: None, report: None }
+    pub(super) fn new(target: Target, key: Option<HeaderValue>) -> Self {
+        Self { target, report: Report { key, ..Report::unstarted(Outcome::Success) } }
     }
 
-    #[inline]
-    pub(super) fn is_blank(&self) -> bool {
-        self.report.is_none()
-    }
-
-    pub(super) fn may_have_applied(&self) -> bool {
-        self.report.as_ref().is_some_and(|report| report.may_have_applied)
-    }
-
-    fn last(&self) -> Option<&AttemptRecord> {
-        self.report.as_ref()?.last_result()
-    }
-
-    #[inline]
     pub(super) fn started(&self, settings: &Settings, number: u32) {
         self.tell(settings, EventKind::AttemptStarted(number));
     }
@@ -70,15 +53,14 @@ impl Journal {
         beneath: Option<Box<Report>>,
     ) {
         self.tell(settings, EventKind::AttemptEnded(&record));
-        let report =
-            self.report.get_or_insert_with(|| Box::new(Report::unstarted(Outcome::Success)));
+        let report = &mut self.report;
         report.may_have_applied |= !unsent;
         report.attempts =
             report.attempts.saturating_add(beneath.as_ref().map_or(1, |inner| inner.attempts));
         match beneath {
             Some(inner) => {
                 report.history.extend(inner.history);
-                self.key = self.key.take().or(inner.key);
+                report.key = report.key.take().or(inner.key);
             }
             None => report.history.push(record),
         }
@@ -87,9 +69,7 @@ impl Journal {
 
     /// A gRPC call that was refused unseen stays in the history, but is not counted.
     pub(super) fn uncount(&mut self) {
-        if let Some(report) = &mut self.report {
-            report.attempts = report.attempts.saturating_sub(1);
-        }
+        self.report.attempts = self.report.attempts.saturating_sub(1);
     }
 
     pub(super) fn retrying(&mut self, settings: &Settings, resend_count: u32, wait: Duration) {
@@ -97,7 +77,7 @@ impl Journal {
         trace!(
             Level::INFO,
             self.target,
-            self.last(),
+            self.report.last_result(),
             http.request.resend_count = resend_count,
             wait_ms,
             "retrying"
@@ -106,22 +86,21 @@ impl Journal {
     }
 
     pub(super) fn waiting(&mut self, settings: &Settings, wait: Duration) {
-        if let Some(last) = self.report.as_mut().and_then(|report| report.history.last_mut()) {
+        if let Some(last) = self.report.history.last_mut() {
             last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
         }
         self.tell(settings, EventKind::Waiting(wait));
     }
 
     pub(super) fn finished(
-        &mut self,
+        mut self,
         settings: &Settings,
         outcome: Outcome,
         retry_after: Option<Duration>,
         elapsed: Duration,
     ) -> Report {
-        let so_far =
-            self.report.take().map_or_else(|| Report::unstarted(outcome), |report| *report);
-        let report = Report { outcome, retry_after, elapsed, key: self.key.clone(), ..so_far };
+        let report = &mut self.report;
+        (report.outcome, report.retry_after, report.elapsed) = (outcome, retry_after, elapsed);
         macro_rules! gave_up {
             ($level:expr) => {
                 trace!(
@@ -141,14 +120,13 @@ impl Journal {
             Outcome::PermanentFailure if report.attempts == 1 => gave_up!(Level::DEBUG),
             _ => gave_up!(Level::WARN),
         }
-        self.tell(settings, EventKind::Finished(&report));
-        report
+        self.tell(settings, EventKind::Finished(&self.report));
+        self.report
     }
 
-    #[inline]
     fn tell(&self, settings: &Settings, kind: EventKind<'_>) {
         if let Some(observer) = &settings.observer {
-            observer(&Event { kind, target: &self.target, key: self.key.as_ref() });
+            observer(&Event { kind, target: &self.target, key: self.report.key.as_ref() });
         }
     }
 }

@@ -7,7 +7,9 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use super::flight::{Ending, Ticket};
-use super::{Course, Fault, Original, Verdict, Wait};
+use super::journal::Journal;
+use super::original::Kept;
+use super::{Course, Fault, Verdict, Wait};
 use crate::body::{Filled, Filler, Upload};
 use crate::classify::wait::server_wait;
 use crate::classify::{
@@ -19,10 +21,37 @@ use crate::error::timed_out;
 use crate::message::Incoming;
 use crate::report::{AttemptRecord, Outcome, Report};
 
+/// Whether the built-in rules call this a success, with no body to wait for.
 #[inline]
+pub(super) fn is_plain_success(response: &impl Incoming) -> bool {
+    classify_response(response.status(), response.headers()) == Class::Success
+        && Filler::of(response.extensions()).is_none()
+}
+
+/// Opens the course's journal too, unless this is a success, which may need none.
 pub(super) fn judge<B, Res: Incoming>(
     course: &mut Course,
-    original: Option<&Original<B>>,
+    kept: &Kept<B>,
+    ticket: &Ticket,
+    upload: Upload,
+    ending: Ending<Res>,
+    is_last: bool,
+    now: Instant,
+) -> (Verdict, Result<Res, Fault>) {
+    // The verdict on an error or a 409 depends on what the journal knows.
+    if !matches!(&ending, Ending::Response(response, _) if response.status() != StatusCode::CONFLICT)
+    {
+        course.introduce(kept);
+    }
+    let (verdict, result) = judge_ending(course, ticket, upload, ending, is_last, now);
+    if verdict.class != Class::Success {
+        course.introduce(kept);
+    }
+    (verdict, result)
+}
+
+fn judge_ending<Res: Incoming>(
+    course: &Course,
     ticket: &Ticket,
     upload: Upload,
     ending: Ending<Res>,
@@ -34,8 +63,9 @@ pub(super) fn judge<B, Res: Incoming>(
         elapsed: now - ticket.started,
         ..AttemptRecord::default()
     };
-    let evidence =
-        Evidence { body_polled: upload.polled, foreign_scheme: course.journal.target.is_foreign() };
+    let journal = course.journal.as_deref();
+    let foreign_scheme = journal.is_some_and(|journal| journal.target.is_foreign());
+    let evidence = Evidence { body_polled: upload.polled, foreign_scheme };
     let (response, filler) = match (upload.failure, ending) {
         (None, Ending::Response(response, filler)) => (response, filler),
         (None, Ending::TimedOut) => return failed(course.judge_timeout(record, now)),
@@ -49,10 +79,10 @@ pub(super) fn judge<B, Res: Incoming>(
         }
     };
 
-    let may_conflict = response.status() == StatusCode::CONFLICT && {
-        course.load_key(original);
-        course.journal.key.is_some() && (course.journal.may_have_applied() || !is_last)
-    };
+    let may_conflict = response.status() == StatusCode::CONFLICT
+        && journal.is_some_and(|Journal { report, .. }| {
+            report.key.is_some() && (report.may_have_applied || !is_last)
+        });
     match filler {
         None => (course.judge_response(record, &response, None, may_conflict, now), Ok(response)),
         Some(filler) => judge_buffered(course, record, response, &filler, may_conflict, now),
@@ -93,7 +123,6 @@ fn failed<Res>((verdict, fault): (Verdict, Fault)) -> (Verdict, Result<Res, Faul
 }
 
 impl Course {
-    #[inline]
     pub(crate) fn judge_response(
         &self,
         record: AttemptRecord,
@@ -174,7 +203,6 @@ impl Course {
     }
 
     /// Adds what the clock and a retry layer `beneath` have to say.
-    #[inline]
     pub(super) fn complete(
         &self,
         mut verdict: Verdict,
@@ -197,7 +225,6 @@ impl Course {
         verdict
     }
 
-    #[inline]
     fn users_class(&self, result: &AttemptResult<'_>) -> Option<Class> {
         self.settings().classifier.as_ref()?(result)
     }

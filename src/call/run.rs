@@ -66,7 +66,7 @@ impl Policy {
             let record =
                 AttemptRecord { number, elapsed: now - started, ..AttemptRecord::default() };
             let (verdict, result) = judge(&course, record, ended, &mut is_transient, now);
-            match course.settle(verdict, || true, now) {
+            match course.settle(verdict, true, now) {
                 Decision::RetryAfter(wait) => {
                     drop(result);
                     pause(wait).await;

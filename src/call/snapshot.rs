@@ -5,41 +5,41 @@
 
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
+use super::Target;
 use crate::classify::Gate;
 use crate::extension::Attempt;
 use crate::head::{RequestHead, UriText};
 use crate::message::Outgoing;
 
-const PREFIX: usize = size_of::<usize>();
+/// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
+const PREFIX: usize = 2 * size_of::<usize>();
 
 pub(super) struct Snapshot {
-    /// Fields, each after its length: the method, the URI's three parts, and then for each header
-    /// its name and its value. A byte that is 1 if it is sensitive follows each value.
-    bytes: Vec<u8>,
+    /// Pairs of fields, each pair after its prefix: the URI's scheme and the method, its authority
+    /// and the rest, and then each header's name and value.
+    bytes: Box<[u8]>,
     version: Version,
     extensions: Extensions,
 }
 
 impl Snapshot {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
         let UriText { scheme, authority, rest } = head.uri;
-        let line = [head.method.as_str(), scheme, authority, rest];
-        let size = |(name, value): (&HeaderName, &HeaderValue)| {
-            2 * PREFIX + name.as_str().len() + value.len() + 1
-        };
-        let size = line.iter().map(|part| PREFIX + part.len()).chain(head.headers.iter().map(size));
+        let line = [(scheme, head.method.as_str()), (authority, rest)];
+        let mut size = (line.len() + head.headers.len()) * PREFIX;
+        line.iter().for_each(|(first, second)| size += first.len() + second.len());
+        head.headers.iter().for_each(|(name, value)| size += name.as_str().len() + value.len());
 
-        let mut bytes = Vec::with_capacity(size.sum());
-        for part in line {
-            put(&mut bytes, part.as_bytes());
+        let mut bytes = Vec::with_capacity(size);
+        for (first, second) in line {
+            put(&mut bytes, first, second.as_bytes(), false);
         }
         for (name, value) in head.headers {
-            put(&mut bytes, name.as_str().as_bytes());
-            put(&mut bytes, value.as_bytes());
-            bytes.push(value.is_sensitive().into());
+            put(&mut bytes, name.as_str(), value.as_bytes(), value.is_sensitive());
         }
-        Self { bytes, version: head.version, extensions: Extensions::clone(&head.extensions) }
+        let extensions = Extensions::clone(&head.extensions);
+        Self { bytes: bytes.into(), version: head.version, extensions }
     }
 
     pub(super) fn request<Req: Outgoing>(
@@ -50,7 +50,7 @@ impl Snapshot {
         let mut fields = Fields(&self.bytes);
         let (method, uri) = fields.line()?;
         let mut request = http::Request::new(body);
-        *request.method_mut() = Method::from_bytes(method.as_bytes()).ok()?;
+        *request.method_mut() = method;
         *request.version_mut() = self.version;
         *request.headers_mut() = fields.headers(|_| true)?;
         *request.extensions_mut() = self.extensions.clone();
@@ -60,49 +60,57 @@ impl Snapshot {
         Req::assemble(request, uri)
     }
 
-    pub(super) fn key(&self, gate: &Gate) -> Option<HeaderValue> {
+    pub(super) fn summary(&self, gate: &Gate) -> Option<(Target, Option<HeaderValue>)> {
         let mut fields = Fields(&self.bytes);
-        fields.line()?;
+        let (method, uri) = fields.line()?;
         let headers = fields
             .headers(|name| gate.key_headers.iter().any(|key| key.as_str().as_bytes() == name))?;
-        gate.key(&headers).cloned()
+        Some((Target::new(method, uri), gate.key(&headers).cloned()))
     }
 }
 
-#[inline]
-fn put(bytes: &mut Vec<u8>, field: &[u8]) {
-    bytes.extend_from_slice(&field.len().to_ne_bytes());
-    bytes.extend_from_slice(field);
+#[inline(always)]
+fn put(bytes: &mut Vec<u8>, first: &str, second: &[u8], is_sensitive: bool) {
+    bytes.extend_from_slice(&(first.len() * 2 + usize::from(is_sensitive)).to_ne_bytes());
+    bytes.extend_from_slice(&second.len().to_ne_bytes());
+    bytes.extend_from_slice(first.as_bytes());
+    bytes.extend_from_slice(second);
 }
 
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn line(&mut self) -> Option<(&'a str, UriText<'a>)> {
-        let mut text = || str::from_utf8(self.field()?).ok();
-        Some((text()?, UriText { scheme: text()?, authority: text()?, rest: text()? }))
+    fn line(&mut self) -> Option<(Method, UriText<'a>)> {
+        let mut texts = || {
+            let (first, second, _) = self.pair()?;
+            str::from_utf8(first).ok().zip(str::from_utf8(second).ok())
+        };
+        let ((scheme, method), (authority, rest)) = (texts()?, texts()?);
+        Some((method.parse().ok()?, UriText { scheme, authority, rest }))
     }
 
     fn headers(mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderMap> {
         let mut headers = HeaderMap::new();
         while !self.0.is_empty() {
-            let (name, value, sensitive) =
-                (self.field()?, self.field()?, self.0.split_off_first()?);
+            let (name, value, is_sensitive) = self.pair()?;
             if is_wanted(name) {
                 // Each of the two admits a character that the other does not.
                 let name =
                     HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
                 let mut value = HeaderValue::from_bytes(value).ok()?;
-                value.set_sensitive(*sensitive == 1);
+                value.set_sensitive(is_sensitive);
                 headers.try_append(name.ok()?, value).ok()?;
             }
         }
         Some(headers)
     }
 
-    fn field(&mut self) -> Option<&'a [u8]> {
-        let length = self.0.split_off(..PREFIX)?.try_into().ok()?;
-        self.0.split_off(..usize::from_ne_bytes(length))
+    fn pair(&mut self) -> Option<(&'a [u8], &'a [u8], bool)> {
+        let ([first, second], _) = self.0.split_off(..PREFIX)?.as_chunks() else {
+            return None;
+        };
+        let (first, second) = (usize::from_ne_bytes(*first), usize::from_ne_bytes(*second));
+        Some((self.0.split_off(..first / 2)?, self.0.split_off(..second)?, first % 2 == 1))
     }
 }
 
@@ -134,7 +142,6 @@ mod tests {
                 }
 
                 let snapshot = Snapshot::new(&request.head());
-                assert_eq!(snapshot.bytes.len(), snapshot.bytes.capacity());
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));

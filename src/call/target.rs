@@ -3,12 +3,12 @@
 use http::Method;
 use http::header::HOST;
 
-use crate::head::RequestHead;
+use crate::head::{RequestHead, UriText};
 use crate::policy::Key;
 
 const CAPACITY: usize = 96;
 
-/// The part of a request that may be logged. Inline, so that keeping it costs no allocation.
+/// Tells the part of a request that may be logged. Inline, so that keeping it costs no allocation.
 #[derive(Clone)]
 pub(crate) struct Target {
     method: Option<Method>,
@@ -24,12 +24,17 @@ impl Target {
         Self { method: None, text: [0; CAPACITY], path_start: 0, end: 0, is_foreign: false };
 
     #[inline]
-    pub(super) fn new(head: &RequestHead<'_>) -> Self {
-        let is_foreign = !matches!(head.uri.scheme, "" | "http" | "https");
-        let mut target = Self { method: Some(head.method.clone()), is_foreign, ..Self::NONE };
-        target.push(head.authority());
+    pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
+        let is_foreign = !matches!(uri.scheme, "" | "http" | "https");
+        let mut target = Self { method: Some(method), is_foreign, ..Self::NONE };
+        // Secrets are cut off on the way out, which is rare. But here the `@` might be lost.
+        target.push(if uri.authority.len() < CAPACITY / 2 {
+            uri.authority
+        } else {
+            uri.authority()
+        });
         target.path_start = target.end;
-        target.push(head.path());
+        target.push(uri.rest);
         target
     }
 
@@ -38,11 +43,11 @@ impl Target {
     }
 
     pub(crate) fn authority(&self) -> &str {
-        whole_characters(&self.text[..self.path_start.into()])
+        self.uri().authority()
     }
 
     pub(crate) fn path(&self) -> &str {
-        whole_characters(&self.text[self.path_start.into()..self.end.into()])
+        self.uri().path()
     }
 
     pub(super) fn host_and_port(&self) -> (&str, Option<u16>) {
@@ -58,6 +63,11 @@ impl Target {
         self.is_foreign
     }
 
+    fn uri(&self) -> UriText<'_> {
+        let (authority, rest) = self.text[..self.end.into()].split_at(self.path_start.into());
+        UriText { scheme: "", authority: whole_characters(authority), rest: whole_characters(rest) }
+    }
+
     #[inline]
     fn push(&mut self, text: &str) {
         let room = &mut self.text[self.end.into()..];
@@ -68,20 +78,25 @@ impl Target {
 }
 
 /// The key of the URI's origin (RFC 6454), or else of the `Host` header.
-#[inline]
+#[inline(always)]
 pub(super) fn origin(head: &RequestHead<'_>) -> Option<Key> {
-    let authority = match head.authority() {
+    let is_secure = head.uri.scheme == "https";
+    let key = |authority: &[u8]| {
+        let bare = if is_secure {
+            authority.strip_suffix(b":443")
+        } else {
+            authority.strip_suffix(b":80")
+        };
+        Key::of(&(is_secure, bare.unwrap_or(authority)))
+    };
+    let authority = match head.uri.authority {
         "" => head.headers.get(HOST)?.as_bytes(),
         authority => authority.as_bytes(),
     };
-    let is_secure = head.uri.scheme == "https";
-    let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
-    let authority = authority.strip_suffix(default_port).unwrap_or(authority);
-    Some(if authority.iter().any(u8::is_ascii_uppercase) {
-        Key::of(&(is_secure, &authority.to_ascii_lowercase()[..]))
-    } else {
-        Key::of(&(is_secure, authority))
-    })
+    if !authority.iter().any(|byte| matches!(byte, b'@'..=b'Z')) {
+        return Some(key(authority));
+    }
+    authority.to_ascii_lowercase().rsplit(|byte| *byte == b'@').next().map(key)
 }
 
 fn whole_characters(bytes: &[u8]) -> &str {
@@ -99,9 +114,11 @@ mod tests {
 
     #[test]
     fn a_target_has_no_secrets_and_is_cut_between_characters() {
-        let target = Target::new(&get("https://me:s3cret@[::1]:8443/a?s3cret").head());
+        let target =
+            Target::new(Method::GET, get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri);
         assert_eq!((target.host_and_port(), target.path()), (("[::1]", Some(8443)), "/a"));
-        let long = Target::new(&get(&format!("http://[::1]/a{}", "é".repeat(60))).head());
+        let long =
+            Target::new(Method::GET, get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri);
         assert_eq!((long.host_and_port(), long.path().len()), (("[::1]", None), 90));
     }
 

@@ -9,7 +9,7 @@ use crate::body::{BodySource, RetryBody};
 use crate::error::Error;
 
 impl RetryBody for Body {
-    fn into_source(self) -> BodySource<Self> {
+    fn source(&self) -> BodySource<Self> {
         BodySource::streamed(self, Self::new)
     }
 }

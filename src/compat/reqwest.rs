@@ -36,8 +36,8 @@ pub(super) fn clue(link: &Link) -> Option<Clue> {
 }
 
 impl RetryBody for Body {
-    fn into_source(self) -> BodySource<Self> {
-        BodySource::replayed(to_replay(self), from_replay)
+    fn source(&self) -> BodySource<Self> {
+        BodySource::converted(to_replay, from_replay)
     }
 }
 
@@ -74,11 +74,20 @@ impl Outgoing for Request {
         self.headers_mut()
     }
 
-    fn map_body(mut self, map: impl FnOnce(BodySource<Option<Body>>) -> Option<Body>) -> Self {
-        *self.body_mut() = map(match self.body_mut().take() {
-            Some(body) => BodySource::replayed(to_replay(body), |body| Some(from_replay(body))),
-            None => BodySource::copied(None, |_| Some(None)),
-        });
+    fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
+        // Only a request without a body is copied, so the other's is never looked at.
+        let source = match self.body() {
+            Some(_) => BodySource::converted(
+                |body: Option<Body>| body.map(to_replay).unwrap_or_default(),
+                |body| Some(from_replay(body)),
+            ),
+            None => BodySource::copied(|_| Some(None)),
+        };
+        (&None, source)
+    }
+
+    fn map_body(mut self, map: impl FnOnce(Option<Body>) -> Option<Body>) -> Self {
+        *self.body_mut() = map(self.body_mut().take());
         self
     }
 

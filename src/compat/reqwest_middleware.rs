@@ -99,7 +99,11 @@ impl Outgoing for Call {
         self.request.headers_mut()
     }
 
-    fn map_body(self, map: impl FnOnce(BodySource<Option<Body>>) -> Option<Body>) -> Self {
+    fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
+        Outgoing::body(&self.request)
+    }
+
+    fn map_body(self, map: impl FnOnce(Option<Body>) -> Option<Body>) -> Self {
         Self { request: self.request.map_body(map), ..self }
     }
 

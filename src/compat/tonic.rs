@@ -12,7 +12,7 @@ use crate::head::RequestHead;
 use crate::report::{FindReport, Report};
 
 impl RetryBody for Body {
-    fn into_source(self) -> BodySource<Self> {
+    fn source(&self) -> BodySource<Self> {
         BodySource::streamed(self, Self::new)
     }
 }

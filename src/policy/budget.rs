@@ -1,14 +1,16 @@
 //! The limit on extra load, which all calls to one origin share.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::account::{Account, Fund, Terms};
+use super::lanes::Lanes;
 use super::table::{Key, Table};
-use crate::util::lock;
+use crate::util::{after, lock};
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///
@@ -34,6 +36,15 @@ pub struct Budget(Arc<Ledger>);
 struct Ledger {
     terms: Terms,
     accounts: Mutex<Table<Account>>,
+    tallies: Lanes<Mutex<Option<Tally>>>,
+}
+
+/// One thread's run of successes at one origin, which its account has yet to hear of.
+struct Tally {
+    key: Key,
+    count: u64,
+    since: Instant,
+    starts: Range<Instant>,
 }
 
 impl Budget {
@@ -68,18 +79,39 @@ impl Budget {
         Self::on(Terms { refill: interval, ..self.0.terms })
     }
 
-    pub(crate) fn deposit(&self, key: Key, at: Instant) {
-        self.with_account(key, at, |account, terms| account.deposit(terms, 1, at));
+    /// Credits the success of a call that `started` then.
+    ///
+    /// Calls that started together are credited as of the first one's end, which spares the others
+    /// a look at the `clock`. That can only make their earnings expire sooner.
+    #[inline]
+    pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
+        match &mut *lock(self.0.tallies.own()) {
+            Some(tally) if tally.key == key && tally.starts.contains(&started) => tally.count += 1,
+            other => {
+                let starts = started..after(started, self.0.terms.slot() / 10);
+                self.post(other.replace(Tally { key, count: 1, since: clock(), starts }));
+            }
+        }
     }
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
+        for tally in self.0.tallies.all() {
+            self.post(lock(tally).take());
+        }
         let fund = self.with_account(key, now, |account, terms| account.withdraw(terms, now))?;
         Some(Token { budget: Some(self.clone()), key, fund })
     }
 
     fn on(terms: Terms) -> Self {
-        Self(Arc::new(Ledger { terms, accounts: Mutex::new(Table::new()) }))
+        let (accounts, tallies) = (Mutex::new(Table::new()), Lanes::new(Mutex::default));
+        Self(Arc::new(Ledger { terms, accounts, tallies }))
+    }
+
+    fn post(&self, tally: Option<Tally>) {
+        if let Some(Tally { key, count, since, .. }) = tally {
+            self.with_account(key, since, |account, terms| account.deposit(terms, count, since));
+        }
     }
 
     fn with_account<T>(
@@ -88,7 +120,7 @@ impl Budget {
         now: Instant,
         act: impl FnOnce(&mut Account, &Terms) -> T,
     ) -> T {
-        let Ledger { terms, accounts } = &*self.0;
+        let Ledger { terms, accounts, .. } = &*self.0;
         let is_idle = |account: &mut Account| account.is_idle(terms, now);
         act(lock(accounts).entry(key, now, || Account::new(now), is_idle), terms)
     }
@@ -145,7 +177,7 @@ mod tests {
     #[test]
     fn the_defaults_are_as_documented() {
         let (budget, key, now) = (Budget::default(), Key::unique(), Instant::now());
-        (0..100).for_each(|_| budget.deposit(key, now));
+        (0..100).for_each(|_| budget.deposit(key, now, || now));
         assert_eq!(drain(&budget, key, now + 9 * SECOND), 270);
         assert_eq!(drain(&budget, key, now + 12 * SECOND), 3);
         assert_eq!(drain(&budget, Key::unique(), now), 250);
@@ -157,9 +189,9 @@ mod tests {
         let budget =
             Budget::new().ratio(2, 0).window(2 * SECOND).reserve(3).refill_every(4 * SECOND);
         let (key, now) = (Key::unique(), Instant::now());
-        budget.deposit(key, now);
+        budget.deposit(key, now, || now);
         assert_eq!(drain(&budget, key, now), 5);
-        budget.deposit(key, now);
+        budget.deposit(key, now, || now);
         assert_eq!(drain(&budget, key, now + 4 * SECOND), 1);
     }
 
@@ -188,7 +220,7 @@ mod tests {
         let (budget, key, now) = (Budget::new().reserve(100), Key::unique(), Instant::now());
         let earn_and_spend = || {
             let once = |_| {
-                budget.deposit(key, now);
+                budget.deposit(key, now, || now);
                 drain(&budget, key, now)
             };
             (0..5_000).map(once).sum::<usize>()

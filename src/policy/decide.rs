@@ -101,7 +101,8 @@ mod tests {
             replayable: false,
             ..with_time(1_200, 45_000)
         };
-        let lifts: [(Outcome, fn(&mut Situation)); 7] = [
+        type Lift = fn(&mut Situation);
+        let lifts: [(Outcome, Lift); 7] = [
             (Outcome::Success, |now| now.class = Class::Permanent),
             (Outcome::PermanentFailure, |now| now.class = Class::Transient),
             (Outcome::NotIdempotent, |now| now.safe_to_repeat = true),

@@ -4,6 +4,7 @@ mod account;
 mod backoff;
 mod budget;
 mod decide;
+mod lanes;
 mod memory;
 mod pause;
 mod settings;
@@ -23,6 +24,7 @@ pub use self::backoff::{Backoff, Jitter};
 pub use self::budget::Budget;
 pub(crate) use self::budget::Token;
 pub(crate) use self::decide::{Decision, Situation, TimeLeft, decide};
+pub(crate) use self::lanes::Lanes;
 pub(crate) use self::memory::{Lease, Memory};
 pub(crate) use self::pause::{Pause, SharedPauses};
 use self::settings::Hook;
@@ -271,10 +273,13 @@ impl Policy {
         &self.0
     }
 
-    /// This policy, with replay memory that no other layer draws on.
-    pub(crate) fn for_layer(self) -> Self {
+    /// This policy for each thread of one layer, with replay memory that no other layer draws on.
+    ///
+    /// Every call takes a reference to its policy, and so writes to the reference count.
+    pub(crate) fn for_layer(self) -> Lanes<Self> {
         let limit = self.0.shared.memory.limit();
-        self.total_replay_limit(limit)
+        let Self(settings) = self.total_replay_limit(limit);
+        Lanes::new(|| Self(Arc::new(Settings::clone(&settings))))
     }
 
     /// The policy of one request to a layer that has this policy.
@@ -294,3 +299,6 @@ impl Policy {
         self
     }
 }
+
+#[cfg(test)]
+mod tests;

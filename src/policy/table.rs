@@ -1,10 +1,15 @@
 //! Bounded state for each origin, which forgets idle entries without a background task.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use foldhash::fast::RandomState;
+use foldhash::quality::FixedState;
 use tokio::time::Instant;
+
+use crate::util::after;
 
 /// Origins beyond this many share one entry.
 ///
@@ -21,9 +26,9 @@ pub(crate) struct Key(u64);
 impl Key {
     #[inline]
     pub(crate) fn of(value: &impl Hash) -> Self {
-        let mut hasher = DefaultHasher::new();
-        value.hash(&mut hasher);
-        Self(hasher.finish())
+        // Secret, so that nobody can choose a name that shares another origin's budget.
+        static SEED: LazyLock<u64> = LazyLock::new(rand::random);
+        Self(FixedState::with_seed(*SEED).hash_one(value))
     }
 
     pub(crate) fn unique() -> Self {
@@ -33,14 +38,14 @@ impl Key {
 
 #[derive(Debug)]
 pub(crate) struct Table<T> {
-    entries: HashMap<Key, T>,
+    entries: HashMap<Key, T, RandomState>,
     overflow: Option<T>,
-    swept: Option<Instant>,
+    next_sweep: Option<Instant>,
 }
 
 impl<T> Table<T> {
     pub(crate) fn new() -> Self {
-        Self { entries: HashMap::new(), overflow: None, swept: None }
+        Self { entries: HashMap::default(), overflow: None, next_sweep: None }
     }
 
     /// The entry that `key` would be given, if it exists.
@@ -56,8 +61,8 @@ impl<T> Table<T> {
         fresh: impl FnOnce() -> T,
         mut is_idle: impl FnMut(&mut T) -> bool,
     ) -> &mut T {
-        if self.swept.is_none_or(|swept| now.duration_since(swept) >= SWEEP_INTERVAL) {
-            self.swept = Some(now);
+        if self.next_sweep.is_none_or(|due| now >= due) {
+            self.next_sweep = Some(after(now, SWEEP_INTERVAL));
             self.entries.retain(|_, entry| !is_idle(entry));
             self.entries.shrink_to(self.entries.len() * 2);
             self.overflow.take_if(is_idle);

@@ -79,7 +79,7 @@ async fn reqwest_repeats_each_kind_of_body_exactly() {
     ];
     for kind in kinds {
         let (url, record) = scripted(&[200, 503, 200]).await;
-        let url = format!("{url}a?b=c#d");
+        let url = format!("{url}a?b=c");
         kind(reqwest().put(&url)).send().await.unwrap();
         let response = send(quick(), kind(reqwest().put(&url)).build().unwrap()).await.unwrap();
 

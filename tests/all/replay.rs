@@ -100,7 +100,7 @@ fn every_reader_yields_the_exact_original_or_an_error() {
                 }
                 Move::Drop(index) => readers[index % count].0 = None,
                 Move::Fail(index) => {
-                    drop(readers[index % count].1.take().map(|answer| answer.send(503)))
+                    let _ = readers[index % count].1.take().map(|answer| answer.send(503));
                 }
                 Move::Wait => sleep(ms(100)).await,
             }

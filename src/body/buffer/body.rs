@@ -183,7 +183,7 @@ impl Body for BufferedBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        lock(&self.0).hint.clone()
+        lock(&self.0).hint
     }
 }
 

@@ -34,8 +34,8 @@ use crate::policy::{Lease, Settings};
 /// struct Json(String);
 ///
 /// impl RetryBody for Json {
-///     fn into_source(self) -> BodySource<Self> {
-///         BodySource::copied(self, |body| Some(body.clone()))
+///     fn source(&self) -> BodySource<Self> {
+///         BodySource::copied(|body| Some(body.clone()))
 ///     }
 /// }
 /// ```
@@ -46,20 +46,20 @@ use crate::policy::{Lease, Settings};
 )]
 pub trait RetryBody: Sized {
     /// Says how to get this body for each attempt.
-    fn into_source(self) -> BodySource<Self>;
+    fn source(&self) -> BodySource<Self>;
 }
 
-/// A request body, and the way to get it again. See [`RetryBody`].
+/// The way to get a request body again. See [`RetryBody`].
 pub struct BodySource<B>(Source<B>);
 
 type Copy<B> = fn(&B) -> Option<B>;
 type Wrap<B> = fn(ReplayBody) -> B;
 
 enum Source<B> {
-    Copied(B, Copy<B>),
-    /// A body whose bytes are known without reading it.
-    Whole(B, Bytes, Wrap<B>),
-    Streamed(ReplayBody, Wrap<B>),
+    Copied(Copy<B>),
+    /// A stream that has ended already. Wrapping it for the first attempt would cost a box.
+    Empty(Wrap<B>),
+    Converted(fn(B) -> ReplayBody, Wrap<B>),
 }
 
 impl<B> BodySource<B> {
@@ -67,61 +67,76 @@ impl<B> BodySource<B> {
     ///
     /// If `copy` gives `None`, the request is sent but not retried.
     #[inline]
-    pub fn copied(body: B, copy: fn(&B) -> Option<B>) -> Self {
-        Self(Source::Copied(body, copy))
+    pub fn copied(copy: fn(&B) -> Option<B>) -> Self {
+        Self(Source::Copied(copy))
     }
 
     /// A stream, recorded as it is sent. `wrap` makes a `B` of each attempt's reader.
     #[inline]
-    pub fn streamed(body: B, wrap: fn(ReplayBody) -> B) -> Self
+    pub fn streamed(body: &B, wrap: fn(ReplayBody) -> B) -> Self
     where
         B: Body<Error: Into<BoxError>> + Send + 'static,
     {
         if body.is_end_stream() {
-            Self(Source::Whole(body, Bytes::new(), wrap))
+            Self(Source::Empty(wrap))
         } else {
-            Self::replayed(ReplayBody::new(body), wrap)
+            Self::converted(ReplayBody::new, wrap)
         }
     }
 
-    pub(crate) fn replayed(body: ReplayBody, wrap: Wrap<B>) -> Self {
-        Self(match body.into_bytes() {
-            Ok(bytes) => Source::Whole(wrap(bytes.clone().into()), bytes, wrap),
-            Err(stream) => Source::Streamed(stream, wrap),
-        })
+    /// A body that `unwrap` may turn into bytes as well as into a stream.
+    pub(crate) fn converted(unwrap: fn(B) -> ReplayBody, wrap: Wrap<B>) -> Self {
+        Self(Source::Converted(unwrap, wrap))
     }
 
-    /// The first attempt's body and its cursor, and the spare if one is `wanted` under a policy.
-    ///
-    /// A stream is watched even when it is not recorded, for its progress and its error.
+    /// Whether the body has to go through [`convert`](Self::convert). Otherwise it is left alone.
     #[inline]
-    pub(crate) fn start(self, wanted: Option<&Settings>) -> (B, Option<Cursor>, Option<Spare<B>>) {
-        let Source::Streamed(body, wrap) = self.0 else {
-            let (body, spare) = self.unwatched(wanted.is_some());
-            return (body, None, spare);
+    pub(crate) fn is_converted(&self) -> bool {
+        matches!(self.0, Source::Converted(..))
+    }
+
+    #[inline]
+    pub(crate) fn spare(&self, body: &B) -> Option<Spare<B>> {
+        Some(Spare(match self.0 {
+            Source::Copied(copy) => Again::Copied(copy(body)?, copy),
+            Source::Empty(wrap) => Again::Whole(Bytes::new(), wrap),
+            Source::Converted(..) => return None,
+        }))
+    }
+
+    /// The first attempt's body. Fills in the `spare`, if one is wanted.
+    ///
+    /// A stream is touched only if there is a `watch` for its cursor. It is then watched even when
+    /// it is not recorded, for its progress and its error.
+    pub(crate) fn convert(
+        &self,
+        body: B,
+        spare: Option<&mut Option<Spare<B>>>,
+        watch: Option<(&mut Option<Cursor>, &Settings)>,
+    ) -> B {
+        let Source::Converted(unwrap, wrap) = self.0 else {
+            return body;
+        };
+        let (body, (cursor, settings)) = match (unwrap(body).into_bytes(), watch) {
+            (Ok(bytes), _) => {
+                if let Some(spare) = spare {
+                    *spare = Some(Spare(Again::Whole(bytes.clone(), wrap)));
+                }
+                return wrap(bytes.into());
+            }
+            (Err(stream), None) => return wrap(stream),
+            (Err(stream), Some(watch)) => (stream, watch),
         };
         let (reader, reopen) = body.into_unread();
-        let cursor = reader.watch();
-        let spare = wanted.map(|settings| match reopen {
-            Some(reopen) => Again::Reopened(reopen, wrap),
-            None => {
-                let lease = Lease::new(settings.shared.memory.clone(), settings.replay_limit);
-                Again::Recorded(reader.record(lease), wrap)
-            }
-        });
-        (wrap(ReplayBody(Kind::Stream(reader, None))), Some(cursor), spare.map(Spare))
-    }
-
-    /// The body, and a spare if one is `wanted` and no stream has to be recorded for it.
-    #[inline]
-    pub(crate) fn unwatched(self, wanted: bool) -> (B, Option<Spare<B>>) {
-        let (spare, body) = match self.0 {
-            Source::Copied(body, _) | Source::Whole(body, ..) if !wanted => (None, body),
-            Source::Copied(body, copy) => (copy(&body).map(|kept| Again::Copied(kept, copy)), body),
-            Source::Whole(body, bytes, wrap) => (Some(Again::Whole(bytes, wrap)), body),
-            Source::Streamed(body, wrap) => (None, wrap(body)),
-        };
-        (body, spare.map(Spare))
+        *cursor = Some(reader.watch());
+        if let Some(spare) = spare {
+            let lease = || Lease::new(settings.shared.memory.clone(), settings.replay_limit);
+            *spare = Some(Spare(match reopen {
+                Some(reopen) => Again::Reopened(reopen, wrap),
+                None => Again::Recorded(reader.record(lease()), wrap),
+            }));
+        }
+        wrap(ReplayBody(Kind::Stream(reader, None)))
     }
 }
 
@@ -162,25 +177,23 @@ impl<B> Spare<B> {
 }
 
 impl RetryBody for ReplayBody {
-    fn into_source(self) -> BodySource<Self> {
-        if self.is_end_stream() {
-            return BodySource::replayed(Self::default(), |body| body);
-        }
-        BodySource::replayed(self, |body| body)
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        BodySource::streamed(self, |body| body)
     }
 }
 
 impl<D> RetryBody for Empty<D> {
     #[inline]
-    fn into_source(self) -> BodySource<Self> {
-        BodySource::copied(self, |_| Some(Self::new()))
+    fn source(&self) -> BodySource<Self> {
+        BodySource::copied(|_| Some(Self::new()))
     }
 }
 
 impl<D: Buf + Clone> RetryBody for Full<D> {
     #[inline]
-    fn into_source(self) -> BodySource<Self> {
-        cloned(self)
+    fn source(&self) -> BodySource<Self> {
+        BodySource::copied(|body| Some(body.clone()))
     }
 }
 
@@ -188,8 +201,8 @@ macro_rules! impl_by_clone {
     ($($body:ty),*) => {$(
         impl RetryBody for $body {
             #[inline]
-            fn into_source(self) -> BodySource<Self> {
-                cloned(self)
+            fn source(&self) -> BodySource<Self> {
+                BodySource::copied(|body| Some(body.clone()))
             }
         }
     )*};
@@ -198,20 +211,15 @@ macro_rules! impl_by_clone {
 impl_by_clone!((), String, &str, Vec<u8>, Bytes);
 
 impl<E: From<io::Error> + Into<BoxError> + 'static> RetryBody for BoxBody<Bytes, E> {
-    fn into_source(self) -> BodySource<Self> {
+    fn source(&self) -> BodySource<Self> {
         BodySource::streamed(self, |body| body.map_err(carry).boxed())
     }
 }
 
 impl<E: From<io::Error> + Into<BoxError> + 'static> RetryBody for UnsyncBoxBody<Bytes, E> {
-    fn into_source(self) -> BodySource<Self> {
+    fn source(&self) -> BodySource<Self> {
         BodySource::streamed(self, |body| body.map_err(carry).boxed_unsync())
     }
-}
-
-#[inline]
-fn cloned<B: Clone>(body: B) -> BodySource<B> {
-    BodySource::copied(body, |body| Some(body.clone()))
 }
 
 fn carry<E: From<io::Error>>(error: BoxError) -> E {

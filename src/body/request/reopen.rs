@@ -2,7 +2,6 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -14,9 +13,10 @@ use crate::body::{Erased, erase};
 
 type Opening = Pin<Box<dyn Future<Output = Result<(Erased, u64), BoxError>> + Send>>;
 
-#[derive(Clone)]
-pub(super) struct Reopen {
-    open: Arc<dyn Fn() -> Opening + Send + Sync>,
+pub(super) struct Reopen(Box<Opener>);
+
+struct Opener {
+    open: Box<dyn Fn() -> Opening + Send + Sync>,
     length: u64,
 }
 
@@ -32,17 +32,17 @@ impl Reopen {
         B: Body<Error: Into<BoxError>> + Send + 'static,
         E: Into<BoxError>,
     {
-        let open = Arc::new(move || -> Opening {
+        let open = Box::new(move || -> Opening {
             let opening = open();
             Box::pin(async {
                 opening.await.map(|(body, length)| (erase(body), length)).map_err(Into::into)
             })
         });
-        (Measured::reader(State::Open(first), length), Self { open, length })
+        (Measured::reader(State::Open(first), length), Self(Box::new(Opener { open, length })))
     }
 
     pub(super) fn reader(&self) -> Reader {
-        Measured::reader(State::Opening((self.open)()), self.length)
+        Measured::reader(State::Opening((self.0.open)()), self.0.length)
     }
 }
 

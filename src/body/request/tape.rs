@@ -123,7 +123,7 @@ impl Reader {
         let mut tape = lock(&self.tape);
         tape.record = Some(Record::new(lease));
         tape.recording = true;
-        Recording { tape: self.tape.clone(), hint: self.hint.clone() }
+        Recording { tape: self.tape.clone(), hint: self.hint }
     }
 
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
@@ -145,7 +145,7 @@ impl Reader {
     }
 
     pub(super) fn size_hint(&self) -> SizeHint {
-        self.hint.clone()
+        self.hint
     }
 }
 
@@ -196,7 +196,7 @@ impl Recording {
         tape.last_id += 1;
         let id = tape.last_id;
         tape.slots.push(Slot { id, ..Slot::default() });
-        Some(Reader { tape: self.tape.clone(), id, hint: self.hint.clone() })
+        Some(Reader { tape: self.tape.clone(), id, hint: self.hint })
     }
 }
 

@@ -162,7 +162,7 @@ impl Body for ResumedBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.hint.clone()
+        self.hint
     }
 }
 

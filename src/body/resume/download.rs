@@ -139,7 +139,7 @@ impl Download {
     /// Ends a download whose server has sent more than it promised.
     pub(super) fn overrun(&mut self) -> Error {
         let (verdict, fault) = self.refusal("the server sent more bytes than it stated");
-        self.course.settle(verdict, || false, Instant::now());
+        self.course.settle(verdict, false, Instant::now());
         self.give_up(Outcome::PermanentFailure, fault)
     }
 
@@ -165,7 +165,7 @@ impl Download {
                 "only a GET whose response has a length and a strong validator can be resumed",
             );
         }
-        match self.course.settle(verdict, || true, Instant::now()) {
+        match self.course.settle(verdict, true, Instant::now()) {
             Decision::RetryAfter(wait) => Ok(wait),
             Decision::Stop(outcome) => Err(self.give_up(outcome, fault)),
         }
@@ -197,6 +197,7 @@ impl Download {
         lock(&self.fetch.as_ref()?.send)(self.version.as_ref()?.ask(left)?)
     }
 
+    #[allow(clippy::result_large_err, reason = "a response is as large, and this is rare")]
     fn accept(
         &mut self,
         response: http::Response<Erased>,

@@ -16,7 +16,7 @@ use tower::{BoxError, Layer, Service};
 
 pub use self::body::ResumedBody;
 use self::download::{Download, Fetch};
-use crate::call::{Course, Original};
+use crate::call::{Course, Original, Target};
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Choice, Key, Policy};
 
@@ -99,8 +99,11 @@ where
     }
 
     fn call(&mut self, mut request: Req) -> Self::Future {
-        let course =
-            Course::of_request(&request.head(), &self.layer.policy, Key::default(), Instant::now());
+        let head = request.head();
+        let mut course =
+            Course::of_request(&head, &self.layer.policy, Key::default(), Instant::now());
+        course.open_journal(Target::new(head.method.clone(), head.uri), None);
+        drop(head);
         let has_body = request.method() != Method::HEAD;
         let mut fetch = None;
         if request.method() == Method::GET && course.is_repeatable() {

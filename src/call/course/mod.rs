@@ -1,0 +1,164 @@
+//! The state of one call, without I/O: its attempts, its time and its debts.
+//!
+//! The layer, hedging, gRPC, resuming and `Policy::run` each bring their attempts here, and this is
+//! the only caller of `decide`.
+
+mod steps;
+mod time;
+
+use http::{HeaderMap, HeaderValue};
+use tokio::time::Instant;
+
+use super::journal::Journal;
+use super::target::{Target, origin};
+use crate::classify::Safety;
+use crate::extension::Deadline;
+use crate::grpc;
+use crate::head::RequestHead;
+use crate::policy::{Key, Pause, Policy, Settings, Token};
+use crate::report::Outcome;
+use crate::util::{after, earlier};
+
+pub(crate) struct Course {
+    policy: Policy,
+    partition: Key,
+    pub(super) safety: Safety,
+    pub(super) grpc: Option<grpc::Call>,
+    /// Absent until there is something to tell.
+    pub(super) journal: Option<Box<Journal>>,
+    started: Instant,
+    attempts: u32,
+    /// Absent while all goes well.
+    past: Option<Box<Past>>,
+}
+
+#[derive(Default)]
+struct Past {
+    /// The caller's own deadline.
+    inherited: Option<Instant>,
+    /// How many sleeps the backoff has given.
+    step: u32,
+    /// How often a shared pause has held the call.
+    holds: u32,
+    /// The latest end of any wait that the server named to this call.
+    pause: Option<Pause>,
+    token: Option<Token>,
+    moved: Option<Instant>,
+    /// Why no further attempt may go out, whatever the running ones meet.
+    halted: Option<Outcome>,
+    was_refused: bool,
+}
+
+impl Course {
+    #[inline(always)]
+    pub(crate) fn of_request(
+        head: &RequestHead<'_>,
+        layer: &Policy,
+        own_key: Key,
+        now: Instant,
+    ) -> Self {
+        let policy = layer.for_request(head);
+        let settings = policy.settings();
+        let partition = match settings.shared.partition.as_ref().and_then(|key| key(head)) {
+            Some(chosen) => chosen,
+            None => origin(head).unwrap_or(own_key),
+        };
+        let (grpc, timeout) = grpc::Call::of(head, settings).unzip();
+        let inherited = head.extension::<Deadline>().map(|deadline| deadline.instant());
+        let inherited = earlier(inherited, timeout.flatten().map(|timeout| after(now, timeout)));
+        Self {
+            partition,
+            safety: settings.gate.assess(head),
+            grpc,
+            journal: None,
+            started: now,
+            attempts: 0,
+            past: inherited.map(|_| Box::new(Past { inherited, ..Past::default() })),
+            policy,
+        }
+    }
+
+    pub(super) fn of_operation(policy: &Policy, now: Instant) -> Self {
+        Self {
+            policy: policy.clone(),
+            partition: Key::default(),
+            safety: Safety::Repeatable,
+            grpc: None,
+            journal: Some(Box::new(Journal::new(Target::NONE, None))),
+            started: now,
+            attempts: 0,
+            past: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn settings(&self) -> &Settings {
+        self.policy.settings()
+    }
+
+    #[inline]
+    pub(super) fn wants_key(&self) -> bool {
+        self.safety == Safety::Unknown && self.settings().gate.generate_keys
+    }
+
+    pub(super) fn generate_key(&mut self, headers: &mut HeaderMap) {
+        if self.settings().gate.generate_key(headers) {
+            self.safety = Safety::Repeatable;
+        }
+    }
+
+    /// Whether any result could lead to another attempt.
+    #[inline]
+    pub(super) fn may_resend(&self) -> bool {
+        let Settings { max_attempts, retry_unsent, .. } = *self.settings();
+        self.grpc.is_some() || (max_attempts > 1 && (self.is_repeatable() || retry_unsent))
+    }
+
+    #[inline]
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.safety >= Safety::Repeatable
+    }
+
+    pub(super) fn trusts_proof(&self) -> bool {
+        self.grpc.is_some() || self.settings().retry_unsent
+    }
+
+    pub(crate) fn next_number(&self) -> u32 {
+        self.attempts.saturating_add(1)
+    }
+
+    /// Whether there is only the first attempt, and nothing to tell of it.
+    #[inline]
+    pub(super) fn is_uneventful(&self) -> bool {
+        self.attempts == 1 && self.journal.is_none()
+    }
+
+    /// Whether this is a first attempt that the built-in HTTP rules alone judge, with nobody to tell.
+    #[inline]
+    pub(super) fn is_routine(&self) -> bool {
+        let is_plain = self.grpc.is_none() && self.settings().classifier.is_none();
+        self.is_uneventful() && self.past.is_none() && is_plain
+    }
+
+    #[inline]
+    fn plan(&self) -> Option<&grpc::Plan> {
+        self.grpc.as_ref()?.plan()
+    }
+
+    fn max_attempts(&self) -> u32 {
+        self.plan().map_or(self.settings().max_attempts, |plan| plan.max_attempts)
+    }
+
+    pub(crate) fn open_journal(&mut self, target: Target, key: Option<HeaderValue>) {
+        self.journal = Some(Box::new(Journal::new(target, key)));
+    }
+
+    fn journal(&mut self) -> (&mut Journal, &Settings) {
+        let blank = || Box::new(Journal::new(Target::NONE, None));
+        (self.journal.get_or_insert_with(blank), self.policy.settings())
+    }
+
+    fn past(&mut self) -> &mut Past {
+        self.past.get_or_insert_default()
+    }
+}

@@ -1,0 +1,37 @@
+//! One copy of something for each thread, so that threads do not fight over a cache line.
+
+use std::fmt;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Threads beyond this many share lanes, which costs only time.
+const LANES: usize = 8;
+
+pub(crate) struct Lanes<T>([Padded<T>; LANES]);
+
+/// Processors fetch cache lines in pairs.
+#[repr(align(128))]
+struct Padded<T>(T);
+
+impl<T> Lanes<T> {
+    pub(crate) fn new(mut make: impl FnMut() -> T) -> Self {
+        Self(std::array::from_fn(|_| Padded(make())))
+    }
+
+    #[inline]
+    pub(crate) fn own(&self) -> &T {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
+        &self.0[NUMBER.with(|number| number % LANES)].0
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|lane| &lane.0)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Lanes<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.own().fmt(f)
+    }
+}
