@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 
 use tower::{BoxError, Layer, Service};
 
+use crate::body::RetryBody;
 use crate::call::{Fault, ResponseFuture};
 use crate::error::Error;
 use crate::message::{Incoming, Outgoing};
@@ -42,7 +43,7 @@ impl<S> Layer<S> for SafeRetryLayer {
 
 /// The service of [`SafeRetryLayer`]. It keeps the request and response types of the one it wraps.
 ///
-/// It takes an `http::Request` whose body is a [`RetryBody`](crate::RetryBody), or with the
+/// It takes an `http::Request` whose body is a [`RetryBody`], or with the
 /// feature `reqwest-0_13` a `reqwest::Request`.
 ///
 /// The inner service must be `Clone`, because a retry is sent from inside the future. The first
@@ -64,6 +65,7 @@ where
     S::Response: Incoming,
     S::Error: Into<BoxError>,
     Req: Outgoing,
+    Req::Body: RetryBody,
 {
     type Response = S::Response;
     type Error = Error;

@@ -91,6 +91,13 @@ pub mod grpc;
 mod grpc;
 mod head;
 mod layer;
+#[cfg(all(
+    doctest,
+    feature = "reqwest-middleware-0_5",
+    feature = "test-util",
+    feature = "tonic-0_14"
+))]
+mod manual;
 mod message;
 mod policy;
 mod report;

@@ -28,7 +28,10 @@ pub trait Outgoing: Sized {
 
     fn headers_mut(&mut self) -> &mut HeaderMap;
 
-    fn body(&self) -> (&Self::Body, BodySource<Self::Body>);
+    /// The bound is here, and not on the impls, so that the compiler's error names the body.
+    fn body(&self) -> (&Self::Body, BodySource<Self::Body>)
+    where
+        Self::Body: RetryBody;
 
     fn map_body(self, map: impl FnOnce(Self::Body) -> Self::Body) -> Self;
 
@@ -62,7 +65,7 @@ pub trait Rebody: Incoming {
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Sync + 'static;
 }
 
-impl<B: RetryBody> Outgoing for http::Request<B> {
+impl<B> Outgoing for http::Request<B> {
     type Body = B;
 
     fn method(&self) -> &Method {
@@ -90,7 +93,10 @@ impl<B: RetryBody> Outgoing for http::Request<B> {
     }
 
     #[inline]
-    fn body(&self) -> (&B, BodySource<B>) {
+    fn body(&self) -> (&B, BodySource<B>)
+    where
+        B: RetryBody,
+    {
         (self.body(), self.body().source())
     }
 

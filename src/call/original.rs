@@ -4,7 +4,7 @@ use http::HeaderValue;
 
 use super::snapshot::Snapshot;
 use super::{Course, Target};
-use crate::body::{Cursor, Spare};
+use crate::body::{Cursor, RetryBody, Spare};
 use crate::classify::Gate;
 use crate::extension::Attempt;
 use crate::head::RequestHead;
@@ -26,7 +26,10 @@ pub(super) enum Kept<B> {
 
 impl<B> Original<B> {
     /// Keeps the original, unless that would mean recording a stream.
-    pub(crate) fn of<Req: Outgoing<Body = B>>(mut request: Req) -> (Req, Self) {
+    pub(crate) fn of<Req: Outgoing<Body = B>>(mut request: Req) -> (Req, Self)
+    where
+        B: RetryBody,
+    {
         let head = Snapshot::new(&request.head());
         let (body, source) = request.body();
         let mut body = source.spare(body);

@@ -266,6 +266,12 @@ mod tests {
     }
 
     #[test]
+    fn only_a_requests_own_timeout_counts_as_expired() {
+        let expired = |clues: &[Clue]| weigh(clues.iter().copied(), Evidence::default()).expired;
+        assert!(expired(&[Suggests(ErrorClass::EXPIRED)]) && !expired(&[TIMEOUT]));
+    }
+
+    #[test]
     fn a_reset_of_the_connectors_own_stream_is_not_ours() {
         let reset = ErrorClass { reset_code: Some(8), ..ErrorClass::transient(ErrorKind::Reset) };
         assert_eq!(weigh([Connecting, Settles(reset)], Evidence::default()).reset_code, None);

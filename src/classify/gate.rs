@@ -164,6 +164,7 @@ mod tests {
         assert!(gate.generate_key(&mut fields));
         assert_eq!(gate.key(&fields).map(HeaderValue::len), Some(36));
         assert_eq!(uuid([0xff; 16]), "ffffffff-ffff-4fff-bfff-ffffffffffff");
+        assert_eq!(uuid([0x12; 16]), "12121212-1212-4212-9212-121212121212");
         assert_eq!(uuid([0; 16]), "00000000-0000-4000-8000-000000000000");
     }
 }

@@ -41,6 +41,23 @@ impl RetryBody for Body {
     }
 }
 
+/// The body of a `reqwest::Request`. A missing one stays missing.
+impl RetryBody for Option<Body> {
+    fn source(&self) -> BodySource<Self> {
+        optional(self.as_ref())
+    }
+}
+
+fn optional(body: Option<&Body>) -> BodySource<Option<Body>> {
+    match body {
+        Some(_) => BodySource::converted(
+            |body: Option<Body>| body.map(to_replay).unwrap_or_default(),
+            |body| Some(from_replay(body)),
+        ),
+        None => BodySource::copied(|_| Some(None)),
+    }
+}
+
 fn to_replay(mut body: Body) -> ReplayBody {
     if body.as_bytes().is_none() {
         return ReplayBody::new(body);
@@ -75,15 +92,8 @@ impl Outgoing for Request {
     }
 
     fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
-        // Only a request without a body is copied, so the other's is never looked at.
-        let source = match self.body() {
-            Some(_) => BodySource::converted(
-                |body: Option<Body>| body.map(to_replay).unwrap_or_default(),
-                |body| Some(from_replay(body)),
-            ),
-            None => BodySource::copied(|_| Some(None)),
-        };
-        (&None, source)
+        // Only a missing body is copied, so one that is there is never looked at.
+        (&None, optional(self.body()))
     }
 
     fn map_body(mut self, map: impl FnOnce(Option<Body>) -> Option<Body>) -> Self {

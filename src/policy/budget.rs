@@ -196,6 +196,18 @@ mod tests {
     }
 
     #[test]
+    fn a_success_is_credited_to_its_own_origin_as_of_its_end() {
+        let (budget, start) = (Budget::new().ratio(1, 1).reserve(0), Instant::now());
+        let ([ours, other], end) = ([(); 2].map(|()| Key::unique()), start + 60 * SECOND);
+        budget.deposit(ours, start, || start);
+        budget.deposit(other, start, || end);
+        budget.deposit(ours, start, || start);
+        budget.deposit(ours, start + SECOND / 10, || end);
+        budget.deposit(ours, start + SECOND / 7, || unreachable!("it joins the tally"));
+        assert_eq!([ours, other].map(|key| drain(&budget, key, end)), [2, 1]);
+    }
+
+    #[test]
     fn an_unspent_token_is_refunded() {
         let (budget, key, now) = (Budget::new().reserve(1), Key::unique(), Instant::now());
         let token = budget.withdraw(key, now);

@@ -35,3 +35,19 @@ impl<T: fmt::Debug> fmt::Debug for Lanes<T> {
         self.own().fmt(f)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn any_number_of_threads_spread_over_the_lanes() {
+        let mut numbers = 0..;
+        let lanes = Lanes::new(|| numbers.next());
+        let own = |_| thread::scope(|scope| scope.spawn(|| *lanes.own()).join().unwrap());
+        assert_eq!((0..200).map(own).collect::<HashSet<_>>().len(), LANES);
+    }
+}

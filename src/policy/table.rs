@@ -64,7 +64,7 @@ impl<T> Table<T> {
         if self.next_sweep.is_none_or(|due| now >= due) {
             self.next_sweep = Some(after(now, SWEEP_INTERVAL));
             self.entries.retain(|_, entry| !is_idle(entry));
-            self.entries.shrink_to(self.entries.len() * 2);
+            self.entries.shrink_to_fit();
             self.overflow.take_if(is_idle);
         }
         if self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key) {

@@ -104,3 +104,10 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
         own.max_attempts == 2 && own.observer.is_some() && Arc::ptr_eq(&own.shared.memory, memory)
     );
 }
+
+#[cfg(feature = "grpc-config")]
+#[test]
+fn a_service_config_is_kept() {
+    let config = crate::grpc::ServiceConfig::from_json("{}").unwrap();
+    assert!(Policy::new().grpc(config).0.grpc.is_some());
+}

@@ -7,18 +7,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::Bytes;
 use http::{HeaderName, Request};
 use http_body_util::Full;
+use http_body_util::combinators::BoxBody;
 use tower::balance::p2c::Balance;
 use tower::discover::ServiceList;
 use tower::load::{CompleteOnResponse, PendingRequests};
 use tower::util::BoxCloneSyncService;
-use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 use tower_http::follow_redirect::FollowRedirectLayer;
 use tower_http::set_header::SetRequestHeaderLayer;
 use tower_http::trace::TraceLayer;
 use tower_safe_retry::Outcome::Success;
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Report, SafeRetryLayer};
+use tower_safe_retry::{BufferResponseLayer, Report, ResumeLayer, SafeRetryLayer};
 
 use crate::support::server::Protocol::Http1;
 use crate::support::server::{client, scripted};
@@ -95,4 +96,21 @@ async fn a_retry_goes_through_the_balancer_again() {
     }
     assert!(!down.received().is_empty());
     assert_eq!(up.received().iter().filter(|seen| seen.body() == Some(&blob(100, 1))).count(), 40);
+}
+
+/// The compiler forgets that a `BoxError` is `'static` in a task, which breaks futures with bounds.
+#[tokio::test]
+async fn a_task_can_hold_all_three_layers_with_a_boxed_body() {
+    let (url, _) = scripted(&[503, 200]).await;
+    let mut stack = ServiceBuilder::new()
+        .layer(ResumeLayer::new(quick()))
+        .layer(SafeRetryLayer::new(quick()))
+        .layer(BufferResponseLayer::new(100))
+        .service(client::<BoxBody<Bytes, tower::BoxError>>(Http1));
+    let task = tokio::spawn(async move {
+        let upload = request("PUT", &url, chunked(&blob(100, 1), 7)).map(BoxBody::new);
+        let response = stack.ready().await.unwrap().call(upload).await.unwrap();
+        drain(response).await.0
+    });
+    assert_eq!(task.await.unwrap(), b"answer");
 }

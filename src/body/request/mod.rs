@@ -40,8 +40,8 @@ use crate::policy::{Lease, Settings};
 /// }
 /// ```
 #[diagnostic::on_unimplemented(
-    message = "tower-safe-retry cannot send a body of type `{Self}` again",
-    note = "wrap it with `ReplayBody::new(body)` and make `ReplayBody` the client's body type",
+    message = "a body of type `{Self}` cannot be sent again: wrap it in `ReplayBody::new`",
+    note = "`tower_safe_retry::ReplayBody` is then the client's body type",
     note = "for the bodies of axum, tonic and reqwest, turn on the feature `axum-0_8`, `tonic-0_14` or `reqwest-0_13`"
 )]
 pub trait RetryBody: Sized {

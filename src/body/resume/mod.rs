@@ -16,6 +16,7 @@ use tower::{BoxError, Layer, Service};
 
 pub use self::body::ResumedBody;
 use self::download::{Download, Fetch};
+use crate::body::RetryBody;
 use crate::call::{Course, Original, Target};
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Choice, Key, Policy};
@@ -88,7 +89,7 @@ where
     S::Response: Rebody,
     S::Error: Into<BoxError>,
     S::Future: Send,
-    Req: Outgoing<Body: Send> + Send + 'static,
+    Req: Outgoing<Body: RetryBody + Send> + Send + 'static,
 {
     type Response = <S::Response as Rebody>::With<ResumedBody>;
     type Error = S::Error;

@@ -14,6 +14,7 @@ use super::Course;
 use super::flight::{Flight, Flights, Ticket};
 use super::judge::is_plain_success;
 use super::sender::Sender;
+use crate::body::RetryBody;
 use crate::error::Error;
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{Key, Policy};
@@ -52,6 +53,7 @@ where
     S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
     F: Future<Output = Result<Res, S::Error>>,
     Req: Outgoing<Body = B>,
+    B: RetryBody,
     Res: Incoming,
 {
     /// Sends the first attempt on `service`, which is ready, unless the call has to wait or end.
@@ -103,6 +105,7 @@ where
     S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
     F: Future<Output = Result<Res, S::Error>>,
     Req: Outgoing<Body = B>,
+    B: RetryBody,
     Res: Incoming,
 {
     type Output = Result<Res, Error>;

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until};
 use tower::{BoxError, Service};
 
 use super::{Next, ResponseFuture};
+use crate::body::RetryBody;
 use crate::call::Fault;
 use crate::call::flight::{Flight, Landing, Ticket};
 use crate::call::judge::judge;
@@ -28,6 +29,7 @@ where
     S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
     F: Future<Output = Result<Res, S::Error>>,
     Req: Outgoing<Body = B>,
+    B: RetryBody,
     Res: Incoming,
 {
     #[inline(never)]
