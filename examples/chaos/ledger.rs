@@ -21,19 +21,6 @@ pub enum Breach {
     LeftOver,
 }
 
-const BREACHES: [Breach; 7] = {
-    use Breach::*;
-    [
-        AppliedTwice,
-        AlteredBody,
-        EarlyRetry,
-        AppliedButDenied,
-        SucceededButNotApplied,
-        PastDeadline,
-        LeftOver,
-    ]
-};
-
 pub struct Ledger {
     seed: u64,
     started: Instant,
@@ -51,9 +38,8 @@ struct Entry {
 
 impl Ledger {
     pub fn new(calls: usize, seed: u64) -> Self {
-        let counts = BREACHES.iter().map(|breach| (format!("breach {breach:?}"), 0)).collect();
         let entries = (0..calls).map(|_| Mutex::default()).collect();
-        Self { seed, started: Instant::now(), entries, counts: Mutex::new(counts) }
+        Self { seed, started: Instant::now(), entries, counts: Mutex::default() }
     }
 
     /// A generator that depends on the seed and `purpose` alone.

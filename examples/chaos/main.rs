@@ -10,7 +10,6 @@ mod relay;
 mod server;
 
 use std::alloc::System;
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,10 +81,10 @@ async fn main() -> Result<ExitCode, BoxError> {
 
     println!("{} calls in {took:.1?}, seed {}; left over: {left:?}", options.calls, options.seed);
     let breaches = ledger.audit();
-    let counts: BTreeMap<_, _> = ledger.counts();
-    for (what, count) in counts {
+    for (what, count) in ledger.counts() {
         println!("{what}: {count}");
     }
+    println!("breaches: {breaches}");
     Ok(if breaches == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -46,7 +46,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let stated = response
         .headers()
         .get("content-length")
-        .and_then(|length| length.to_str().ok()?.parse().ok());
+        .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
     let is_single = response.headers().get_all("content-length").iter().count() == 1;
     let is_digits = response.headers()["content-length"].as_bytes().iter().all(u8::is_ascii_digit);
     if let (Ok(body), Some(stated), true) =

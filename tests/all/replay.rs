@@ -223,6 +223,7 @@ async fn the_layers_memory_is_shared_and_given_back() {
 fn the_limit_counts_the_memory_that_is_really_kept() {
     let tiny = || Bytes::from(vec![1]);
     let slice_of_a_large_buffer = || Bytes::from(vec![1; 64 << 10]).slice(..8);
+    let end_of_a_large_buffer = || Bytes::from(vec![1; 64 << 10]).slice(62 << 10..);
     let mostly_unused = || {
         let mut buffer = Vec::with_capacity(1 << 20);
         buffer.resize(2_000, 1);
@@ -231,6 +232,7 @@ fn the_limit_counts_the_memory_that_is_really_kept() {
     for (frame, count) in [
         (tiny as fn() -> Bytes, 1_000_000),
         (slice_of_a_large_buffer, 2_000),
+        (end_of_a_large_buffer, 2_000),
         (mostly_unused, 2_000),
     ] {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();

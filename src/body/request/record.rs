@@ -71,7 +71,11 @@ impl Record {
 fn capacity(data: &mut Bytes) -> usize {
     let capacity;
     (capacity, *data) = match std::mem::take(data).try_into_mut() {
-        Ok(unique) => (unique.capacity(), unique.freeze()),
+        Ok(mut unique) => {
+            // Room before the data shows only once it is reclaimed, which fails if there is little.
+            let _ = unique.try_reclaim(unique.len() + 2);
+            (unique.capacity(), unique.freeze())
+        }
         Err(shared) => (shared.len(), shared),
     };
     capacity

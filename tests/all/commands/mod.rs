@@ -76,8 +76,5 @@ async fn a_short_chaos_run_finds_no_breach() {
 async fn the_chaos_run_catches_a_policy_that_retries_everything() {
     let Ran { status, output, .. } =
         run(example("chaos").args(["--calls", "2000", "--retry-everything"])).await;
-    assert!(
-        status == 1 && output.contains("AppliedTwice: ") && !output.contains("AppliedTwice: 0"),
-        "{output}"
-    );
+    assert!(status == 1 && output.contains("breach AppliedTwice: "), "{output}");
 }

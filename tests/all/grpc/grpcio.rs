@@ -72,7 +72,7 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
         "headers 14, ok",
         "14, headers 14, ok",
         "push=50 14, ok",
-        "push=0 14",
+        "push=1 14",
         "push=-1 14, ok",
         "push=soon 14, ok",
         "14, push=-5 14, ok",
@@ -82,9 +82,10 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
     ];
     let mut cases = scripts.map(|script| (plain.clone(), script, 20)).to_vec();
     cases.extend([
-        (plain.clone(), "sleep=3000 ok", 1),
-        (plain.clone(), "14, sleep=3000 ok", 1),
-        (json(&format!(r#"{RETRY}, "timeout": "1s""#), ""), "14, sleep=3000 ok", 20),
+        (plain.clone(), "sleep=4000 ok", 2),
+        (plain.clone(), "14, sleep=4000 ok", 2),
+        // grpcio can end a config's timeout more than a second early, so this one is long.
+        (json(&format!(r#"{RETRY}, "timeout": "6s""#), ""), "14, sleep=9000 ok", 20),
         (plain.replace(": 4", ": 9"), "14", 20),
         (plain.replace(": 4", ": 2"), "10", 20),
         (plain.replace("test.Echo", "test.Other"), "14, ok", 20),
@@ -119,6 +120,7 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
     }
 
     // The differences that the docs state.
+    assert_eq!(run(100, &plain, "push=0 14", 2).await, ("14: - 1 2 3".into(), "4: -".into()));
     assert_eq!(run(101, &plain, "push=5000 14", 1).await, ("14: -".into(), "4: -".into()));
     let hedging = json(
         r#""hedgingPolicy": {"maxAttempts": 2, "nonFatalStatusCodes": [14], "hedgingDelay": "5s"}"#,
