@@ -210,6 +210,7 @@ impl<T: FindReport + ?Sized> HasReport for T {}
 
 /// Public in name only, which is what seals [`HasReport`].
 pub trait FindReport {
+    #[doc(hidden)]
     fn find_report(&self) -> Option<&Report>;
 }
 

@@ -73,3 +73,19 @@ async fn a_held_call_holds_no_permit() {
     assert!(join(held, other).await.0.is_ok());
     assert_eq!(times(&mock)[..2], [0, 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_that_keeps_growing_holds_a_call_only_so_long() {
+    for (total, expected) in [(Some(ms(45_000)), (Success, 1)), (None, (Deferred, 0))] {
+        // Answers to calls that were in flight before the pause began.
+        let late = (0..40).map(|number| busy("1").after(ms(500 * number)));
+        let policy = steady().shared_pause(true).max_attempts(1).total_timeout(total);
+        let client = SafeRetryLayer::new(policy).layer(Mock::new(late.chain([Step::ok()])));
+        let in_flight = (0..40).map(|_| tower::Service::call(&mut client.clone(), post()));
+        let held = async {
+            sleep(ms(10)).await;
+            client.clone().oneshot(post()).await
+        };
+        assert_eq!(end(&join(join_all(in_flight), held).await.1), expected);
+    }
+}

@@ -16,6 +16,9 @@ use crate::report::{AttemptRecord, Outcome, Report};
 /// The share of a server's wait that is added, at most, to spread the clients' return.
 const SPREAD: f64 = 0.1;
 
+/// Ends a call without a deadline whose origin keeps extending the shared pause.
+const MAX_HOLDS: u32 = 8;
+
 impl Course {
     /// Whether [`clear`](Self::clear) has to be asked before the first attempt.
     #[inline]
@@ -31,12 +34,11 @@ impl Course {
         let Some(pause) = self.shared_pause(now) else {
             return Decision::RetryAfter(Duration::ZERO);
         };
-        // Counting the holds ends a call without a deadline whose origin keeps extending the pause.
-        let attempt_left = self.past().holds < self.max_attempts();
+        let attempt_left = self.deadline().is_some() || self.past().holds < MAX_HOLDS;
         let decision =
             decide(&Situation { attempt_left, ..self.situation(Some(pause), now) }, || true);
         let past = self.past();
-        past.holds += u32::from(attempt_left);
+        past.holds = past.holds.saturating_add(1);
         past.pause = Some(pause);
         let Decision::RetryAfter(wait) = decision else {
             return Decision::Stop(Outcome::Deferred);
