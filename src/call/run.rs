@@ -1,10 +1,9 @@
 //! The same rules for an operation that is not a tower call.
 
-use std::future::poll_fn;
-use std::task::Poll;
 use std::time::Duration;
 
 use http::HeaderMap;
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower::BoxError;
 
@@ -109,16 +108,5 @@ fn judge<T, E: Into<BoxError>>(
 
 /// Sleeps, and lets other tasks run even if there is no time to sleep.
 pub(crate) async fn pause(wait: Duration) {
-    if !wait.is_zero() {
-        return sleep(wait).await;
-    }
-    let mut has_yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+    if wait.is_zero() { yield_now().await } else { sleep(wait).await }
 }

@@ -71,8 +71,8 @@ impl Snapshot {
 
 #[inline(always)]
 fn put(bytes: &mut Vec<u8>, first: &str, second: &[u8], is_sensitive: bool) {
-    bytes.extend_from_slice(&(first.len() * 2 + usize::from(is_sensitive)).to_ne_bytes());
-    bytes.extend_from_slice(&second.len().to_ne_bytes());
+    let lengths = [first.len() * 2 + usize::from(is_sensitive), second.len()];
+    bytes.extend_from_slice(lengths.map(usize::to_ne_bytes).as_flattened());
     bytes.extend_from_slice(first.as_bytes());
     bytes.extend_from_slice(second);
 }

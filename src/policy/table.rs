@@ -5,8 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use foldhash::fast::RandomState;
-use foldhash::quality::FixedState;
+use foldhash::fast::{FixedState, RandomState};
 use tokio::time::Instant;
 
 use crate::util::after;

@@ -213,3 +213,17 @@ fn the_public_types_are_send_sync_and_debug() {
     )>();
     assert_eq!(size_of::<Error>(), size_of::<usize>());
 }
+
+#[tokio::test]
+async fn a_service_that_never_stops_working_still_times_out() {
+    let busy = service_fn(|_| async {
+        for _ in 0..u32::MAX {
+            tokio::task::consume_budget().await;
+        }
+        Response::builder().body(())
+    });
+    assert_eq!(
+        end(&through(steady().total_timeout(ms(20)), busy, get()).await),
+        (DeadlineExceeded, 1)
+    );
+}

@@ -126,9 +126,9 @@ where
                     return Poll::Ready(Ok(response));
                 }
                 Poll::Ready(result) => this.flights.land_first(result, cx),
-                Poll::Pending if this.timer.is_some() => None,
                 Poll::Pending => {
-                    let expiry = this.course.first_expiry();
+                    let armed = this.timer.as_ref().as_pin_ref().map(|timer| timer.deadline());
+                    let expiry = armed.or_else(|| this.course.first_expiry());
                     ready!(self.as_mut().poll_timer(expiry, cx));
                     None
                 }

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep_until};
 use tower::{BoxError, Service};
 
@@ -203,7 +204,10 @@ where
             Some(timer) => timer.reset(wake),
             None => timer.set(Some(sleep_until(wake))),
         }
-        timer.as_pin_mut().map_or(Poll::Pending, |timer| timer.poll(cx))
+        // A service that uses up the task's share of work in each poll must not starve the timer.
+        timer
+            .as_pin_mut()
+            .map_or(Poll::Pending, |timer| Pin::new(&mut unconstrained(timer)).poll(cx))
     }
 
     /// Ends the call, and lets go of everything even if the caller keeps the future.
