@@ -5,6 +5,7 @@
 mod common;
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
@@ -20,6 +21,7 @@ use reqwest_retry::RetryTransientMiddleware;
 use reqwest_retry::policies::ExponentialBackoff;
 use tokio::runtime::Builder;
 use tokio::time::Instant;
+use tower::timeout::Timeout;
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_safe_retry::SafeRetryLayer;
 
@@ -44,7 +46,12 @@ fn main() -> Result<(), BoxError> {
         tcp.set_nodelay(true);
         let hyper = Client::builder(TokioExecutor::new()).http2_only(http2).build(tcp);
         let ours = SafeRetryLayer::default().layer(hyper.clone());
-        compare(name, &[("none", by_tower(hyper, &uri)), ("ours", by_tower(ours, &uri))]);
+        let timeout = Timeout::new(hyper.clone(), Duration::from_secs(15));
+        let (ours, timeout) = (by_tower(ours, &uri), by_tower(timeout, &uri));
+        compare(
+            name,
+            &[("none", by_tower(hyper, &uri)), ("ours", ours), ("tower's Timeout alone", timeout)],
+        );
     }
 
     let reqwest = reqwest::Client::builder().no_proxy().build()?;
