@@ -54,6 +54,7 @@ impl Course {
     }
 
     /// Makes ready to tell of this call.
+    #[cold]
     pub(super) fn introduce<B>(&mut self, kept: &Kept<B>) {
         if self.journal.is_none()
             && let Some((target, key)) = kept.summary(&self.settings().gate)

@@ -97,6 +97,7 @@ impl<F, Res> Flights<F, Res> {
     }
 
     /// Takes the `result` of [that future](Self::unwatched), as if it had been polled here.
+    #[cold]
     pub(super) fn land_first(
         self: Pin<&mut Self>,
         result: Result<Res, impl Into<BoxError>>,
@@ -115,7 +116,7 @@ impl<F, Res> Flights<F, Res> {
     }
 
     /// Takes out a flight that has ended, if there is one.
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll_landing<E>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -34,6 +34,7 @@ impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     }
 
     /// Keeps the first attempt for later. The caller's permit goes with the instance that holds it.
+    #[cold]
     pub(super) fn hold(&mut self, service: &mut S, first: Req, cursor: Option<Cursor>) {
         *service = service.clone();
         (self.service, self.held) = (Some(service.clone()), Some(Box::new((first, cursor))));

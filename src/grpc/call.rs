@@ -36,6 +36,7 @@ impl Call {
         is_grpc.then(|| Self::new(head, settings))
     }
 
+    #[cold]
     fn new(head: &RequestHead<'_>, settings: &Settings) -> (Self, Option<Duration>) {
         let rule = settings.grpc.as_ref().and_then(|rules| rules.for_path(head.path()));
         let configured = rule.as_ref().and_then(|rule| rule.timeout);

@@ -108,6 +108,7 @@ impl Budget {
         Self(Arc::new(Ledger { terms, accounts, tallies }))
     }
 
+    #[cold]
     fn post(&self, tally: Option<Tally>) {
         if let Some(Tally { key, count, since, .. }) = tally {
             self.with_account(key, since, |account, terms| account.deposit(terms, count, since));

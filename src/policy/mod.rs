@@ -285,9 +285,11 @@ impl Policy {
     /// The policy of one request to a layer that has this policy.
     #[inline]
     pub(crate) fn for_request(&self, head: &RequestHead<'_>) -> Self {
-        let Some(own) = head.extension::<Self>() else {
-            return self.clone();
-        };
+        head.extension().map_or_else(|| self.clone(), |own| self.replaced_by(own))
+    }
+
+    #[cold]
+    fn replaced_by(&self, own: &Self) -> Self {
         own.clone().with(|settings| {
             settings.shared = self.0.shared.clone();
             settings.observer = settings.observer.take().or_else(|| self.0.observer.clone());

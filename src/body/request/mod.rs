@@ -108,6 +108,7 @@ impl<B> BodySource<B> {
     ///
     /// A stream is touched only if there is a `watch` for its cursor. It is then watched even when
     /// it is not recorded, for its progress and its error.
+    #[inline(never)]
     pub(crate) fn convert(
         &self,
         body: B,

@@ -49,6 +49,13 @@ struct Past {
     was_refused: bool,
 }
 
+impl Past {
+    #[cold]
+    fn with_deadline(deadline: Instant) -> Box<Self> {
+        Box::new(Self { inherited: Some(deadline), ..Self::default() })
+    }
+}
+
 impl Course {
     #[inline(always)]
     pub(crate) fn of_request(
@@ -73,7 +80,7 @@ impl Course {
             journal: None,
             started: now,
             attempts: 0,
-            past: inherited.map(|_| Box::new(Past { inherited, ..Past::default() })),
+            past: inherited.map(Past::with_deadline),
             policy,
         }
     }
@@ -101,6 +108,7 @@ impl Course {
         self.safety == Safety::Unknown && self.settings().gate.generate_keys
     }
 
+    #[cold]
     pub(super) fn generate_key(&mut self, headers: &mut HeaderMap) {
         if self.settings().gate.generate_key(headers) {
             self.safety = Safety::Repeatable;

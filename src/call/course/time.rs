@@ -32,7 +32,6 @@ impl Course {
         Some(timeout.expiry(ticket.started, ticket.moved()))
     }
 
-    #[inline]
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         self.deadline().is_some_and(|deadline| deadline <= now)
     }

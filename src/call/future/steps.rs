@@ -33,7 +33,7 @@ where
     B: RetryBody,
     Res: Incoming,
 {
-    #[inline(never)]
+    #[cold]
     pub(super) fn run(
         mut self: Pin<&mut Self>,
         mut landed: Option<Landing<Res>>,
