@@ -19,8 +19,10 @@ const NAMES: [&str; 8] = [
 ];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let mut response =
-        Response::builder().status(if input.len() % 2 == 0 { 429 } else { 503 }).body(()).unwrap();
+    let mut response = Response::builder()
+        .status(if input.len().is_multiple_of(2) { 429 } else { 503 })
+        .body(())
+        .unwrap();
     *response.headers_mut() = headers(input, &NAMES);
     let server = service_fn(|_| async { Ok::<_, http::Error>(response.clone()) });
     let response =
