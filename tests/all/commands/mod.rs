@@ -18,6 +18,15 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
     build
         .args(["build", "--quiet", "--examples", "--all-features"])
         .args(cfg!(not(debug_assertions)).then_some("--release"));
+    // ring's build script watches these, and would rebuild half the tree when it sees ours.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
+            build.env_remove(name);
+        }
+    }
     assert!(build.status().unwrap().success());
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples")
 });
