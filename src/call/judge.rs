@@ -28,7 +28,6 @@ pub(super) fn is_plain_success(response: &impl Incoming) -> bool {
         && Filler::of(response.extensions()).is_none()
 }
 
-/// Opens the course's journal too, unless this is a success, which may need none.
 pub(super) fn judge<B, Res: Incoming>(
     course: &mut Course,
     kept: &Kept<B>,
@@ -43,21 +42,6 @@ pub(super) fn judge<B, Res: Incoming>(
     {
         course.introduce(kept);
     }
-    let (verdict, result) = judge_ending(course, ticket, upload, ending, is_last, now);
-    if verdict.class != Class::Success {
-        course.introduce(kept);
-    }
-    (verdict, result)
-}
-
-fn judge_ending<Res: Incoming>(
-    course: &Course,
-    ticket: &Ticket,
-    upload: Upload,
-    ending: Ending<Res>,
-    is_last: bool,
-    now: Instant,
-) -> (Verdict, Result<Res, Fault>) {
     let record = AttemptRecord {
         number: ticket.number,
         elapsed: now - ticket.started,

@@ -13,6 +13,7 @@ use crate::body::RetryBody;
 use crate::call::Fault;
 use crate::call::flight::{Flight, Landing, Ticket};
 use crate::call::judge::judge;
+use crate::classify::Class;
 use crate::error::Error;
 use crate::message::{Incoming, Outgoing};
 use crate::policy::Decision;
@@ -110,6 +111,9 @@ where
         let is_last = this.flights.is_empty();
         let kept = &this.sender.kept;
         let (verdict, result) = judge(this.course, kept, &ticket, upload, ending, is_last, now);
+        if verdict.class != Class::Success {
+            this.course.introduce(kept);
+        }
         let is_answer = verdict.is_answer();
         match this.course.settle(verdict, kept.is_replayable(), now) {
             Decision::Stop(outcome) if is_answer || is_last => {
