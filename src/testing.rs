@@ -1,8 +1,18 @@
 //! Helpers for the unit tests.
 
+use std::time::Duration;
+
 use http::{HeaderMap, HeaderName};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+pub(crate) const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub(crate) const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
 
 /// Reads `name: value` lines.
 pub(crate) fn headers(lines: &str) -> HeaderMap {

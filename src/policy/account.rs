@@ -120,10 +120,7 @@ fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const fn ms(count: u64) -> Duration {
-        Duration::from_millis(count)
-    }
+    use crate::testing::ms;
 
     const ONE_IN_THREE: Terms =
         Terms { retries: 1, successes: 3, window: ms(10_000), reserve: 0, refill: ms(1_000) };

@@ -133,10 +133,7 @@ fn scale(span: Duration, factor: f64) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const fn ms(count: u64) -> Duration {
-        Duration::from_millis(count)
-    }
+    use crate::testing::ms;
 
     fn schedule(backoff: &Backoff) -> Vec<u128> {
         (1..=7).map(|retry| backoff.delay(retry, 0.0).as_millis()).collect()

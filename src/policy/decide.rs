@@ -69,10 +69,7 @@ impl TimeLeft {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const fn ms(count: u64) -> Duration {
-        Duration::from_millis(count)
-    }
+    use crate::testing::ms;
 
     const RETRYABLE: Situation = Situation {
         class: Class::Transient,

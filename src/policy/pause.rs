@@ -55,10 +55,7 @@ impl SharedPauses {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const fn secs(count: u64) -> Duration {
-        Duration::from_secs(count)
-    }
+    use crate::testing::secs;
 
     #[test]
     fn a_pause_is_extended_but_never_shortened() {

@@ -1,10 +1,7 @@
 use super::*;
 use crate::classify::Safety;
 use crate::message::Outgoing;
-
-const fn secs(count: u64) -> Duration {
-    Duration::from_secs(count)
-}
+use crate::testing::secs;
 
 fn head<T>(request: http::request::Builder, read: impl FnOnce(&RequestHead<'_>) -> T) -> T {
     read(&request.body(()).unwrap().head())

@@ -86,10 +86,7 @@ impl Timeout {
 mod tests {
     use super::Timeout::{Fixed, Idle};
     use super::*;
-
-    const fn secs(count: u64) -> Duration {
-        Duration::from_secs(count)
-    }
+    use crate::testing::secs;
 
     fn both(attempt: Choice, total: Choice, defaults: Defaults) -> [Option<Timeout>; 2] {
         let timeouts = Timeouts { attempt, total };

@@ -47,9 +47,10 @@ impl Nginx {
         let process =
             command.stdin(Stdio::null()).kill_on_drop(true).spawn().expect("nginx on the PATH");
         for _ in 0..200 {
-            if TcpStream::connect(address).await.is_err() {
-                tokio::time::sleep(ms(25)).await;
+            if TcpStream::connect(address).await.is_ok() {
+                break;
             }
+            tokio::time::sleep(ms(25)).await;
         }
 
         let (connections, relayed) = (Arc::<AtomicU64>::default(), Arc::<AtomicU64>::default());
