@@ -40,8 +40,10 @@ fn servers_word(headers: &HeaderMap) -> Option<bool> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
-    use crate::testing::headers;
+    use crate::testing::{check, headers};
 
     fn class(status: u16, fields: &str) -> Class {
         classify_response(StatusCode::from_u16(status).unwrap(), &headers(fields))
@@ -65,5 +67,19 @@ mod tests {
         assert_eq!(class(200, "x-should-retry: true"), Class::Success);
         assert_eq!(classify_conflict(&headers("")), Class::Transient);
         assert_eq!(classify_conflict(&headers("stripe-should-retry: false")), Class::Permanent);
+    }
+
+    #[test]
+    fn one_false_wins_however_the_words_are_spread() {
+        let word = prop::sample::select(vec!["true", "TRUE", "false", "False", "falsely", "1", ""]);
+        let joint = ",| , |\nx-should-retry: |\nstripe-should-retry: ";
+        check(prop::collection::vec((joint, word), 0..6), |words| {
+            let text: String = words.iter().flat_map(|(joint, word)| [joint, *word]).collect();
+            let has = |wanted| words.iter().any(|(_, word)| word.to_lowercase() == wanted);
+            assert_eq!(
+                servers_word(&headers(&format!("x-should-retry: {text}"))),
+                if has("false") { Some(false) } else { has("true").then_some(true) }
+            );
+        });
     }
 }

@@ -55,3 +55,26 @@ pub(super) fn of_error(class: ErrorClass) -> Option<u8> {
         _ => UNAVAILABLE,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{check, headers};
+
+    #[test]
+    fn a_stated_status_outranks_the_http_one_and_a_garbled_one_is_unknown() {
+        check(
+            (prop_oneof![-2..20, 250..280], r"|x|\.0|,0", 200..600u16),
+            |(code, junk, status)| {
+                let fields = headers(&format!("grpc-status: {code}{junk}"));
+                let is_valid = (0..=16).contains(&code) && junk.is_empty();
+                assert_eq!(
+                    i32::from(of_response(status.try_into().unwrap(), &fields)),
+                    if is_valid { code } else { 2 }
+                );
+            },
+        );
+    }
+}

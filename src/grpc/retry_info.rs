@@ -140,4 +140,16 @@ mod tests {
             },
         );
     }
+
+    #[test]
+    fn pushback_is_read_whole_and_within_31_bits() {
+        check((-1_000_000_000..4_000_000_000i64, r"|ms|\.0|,1"), |(millis, junk)| {
+            let is_valid = (0..1 << 31).contains(&millis) && junk.is_empty();
+            let exactly = Wait::Exactly(Duration::from_millis(millis.unsigned_abs()));
+            assert_eq!(
+                wait(&headers(&format!("grpc-retry-pushback-ms: {millis}{junk}"))),
+                Some(if is_valid { exactly } else { Wait::Never })
+            );
+        });
+    }
 }

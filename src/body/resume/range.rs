@@ -177,4 +177,13 @@ mod tests {
             assert!(version.check(60, StatusCode::PARTIAL_CONTENT, &fields).is_err());
         });
     }
+
+    #[test]
+    fn a_repeated_length_counts_only_if_all_its_values_agree() {
+        let joint = ",| , |\ncontent-length: ";
+        check((any::<u64>(), joint, 0..2u64, r"|\+|-|x"), |(first, joint, flip, junk)| {
+            let fields = headers(&format!("content-length: {first}{joint}{junk}{}", first ^ flip));
+            assert_eq!(length(&fields), (flip == 0 && junk.is_empty()).then_some(first));
+        });
+    }
 }

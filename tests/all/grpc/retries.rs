@@ -187,6 +187,28 @@ async fn the_throttle_replaces_the_budget_and_debits_first() {
     assert_eq!(end(&play(budgeted, "14", hello()).await.0), (Outcome::BudgetExhausted, 2));
 }
 
+#[tokio::test(start_paused = true)]
+async fn each_server_has_its_own_tokens_between_zero_and_the_most() {
+    let policy = configured(RETRY, r#", "retryThrottling": {"maxTokens": 4, "tokenRatio": 1}"#);
+    // With four tokens a failing call makes two attempts; with fewer one, and with more, more.
+    let (drain, fill) = ("14, ".repeat(6), "ok, ".repeat(4));
+    let fixture = Fixture::new(&format!("{drain}{fill}14, 14, {fill}14"));
+    let mut client = client(policy.clone(), fixture.in_memory()).await;
+    let mut attempts = async |calls| {
+        let before = fixture.arrivals().len();
+        for _ in 0..calls {
+            client.ready().await.unwrap();
+            let _ = client.unary(hello(), PATH, Codec::default()).await;
+        }
+        fixture.arrivals().len() - before
+    };
+    assert_eq!(attempts(5).await, 6);
+    assert_eq!(result(policy, "14", hello()).await, (Unavailable, 2));
+    for _ in 0..2 {
+        assert_eq!((attempts(4).await, attempts(1).await), (4, 2));
+    }
+}
+
 #[tokio::test]
 async fn all_four_kinds_of_call_are_replayed() {
     let (fixture, words) = (Fixture::new("14, ok, 14, ok, 14, ok, http=503, duplex"), || {
