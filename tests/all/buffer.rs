@@ -14,10 +14,9 @@ use tower_safe_retry::Outcome::{
     DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::{
-    BufferResponseLayer, BufferedBody, Class, Policy, ReplayBody, Report, SafeRetryLayer,
+    BufferResponseLayer, BufferedBody, Class, Policy, ReplayBody, SafeRetryLayer,
 };
 
-use crate::clients::reqwest;
 use crate::support::server::{PROTOCOLS, client, respond, serve};
 use crate::support::{
     Answer, URL, blob, chunked, drain, end, get, ms, paced, pieces, post, quick, report, request,
@@ -176,15 +175,19 @@ async fn a_cut_body_is_fetched_again_by_hyper_and_by_reqwest() {
         assert_eq!(end(&answer), (Success, 2));
         assert_eq!(drain(answer.unwrap()).await.0, b"whole");
     }
+    #[cfg(feature = "reqwest-0_13")]
+    {
+ let reqwest = crate::support::server::reqwest;
     let response =
         layers.service(reqwest()).oneshot(reqwest().get(&url).build().unwrap()).await.unwrap();
     assert_eq!(
         (
-            Report::of(&response).unwrap().attempts(),
+            tower_safe_retry::Report::of(&response).unwrap().attempts(),
             response.url().as_str(),
             response.content_length()
         ),
         (2, &*url, Some(5))
     );
     assert_eq!(response.text().await.unwrap(), "whole");
+}
 }

@@ -14,12 +14,8 @@ use tower_safe_retry::{
 };
 
 use crate::support::server::Protocol::Http1;
-use crate::support::server::{client, closed_port, scripted, serve};
+use crate::support::server::{client, closed_port, reqwest, scripted, serve};
 use crate::support::{blob, chunked, ms, quick, request};
-
-pub fn reqwest() -> reqwest::Client {
-    reqwest::Client::builder().retry(reqwest::retry::never()).no_proxy().build().unwrap()
-}
 
 async fn send(policy: Policy, request: reqwest::Request) -> Result<reqwest::Response, Error> {
     ServiceBuilder::new()

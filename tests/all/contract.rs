@@ -204,13 +204,9 @@ fn the_public_types_are_send_sync_and_debug() {
         ResumeFuture<()>,
         ResponseFuture<(), (), (), (), ()>,
     )>();
-    holds::<(
-        grpc::ServiceConfig,
-        grpc::ConfigError,
-        Mock<std::rc::Rc<()>>,
-        Step,
-        test_util::Received,
-    )>();
+    holds::<(Mock<std::rc::Rc<()>>, Step, test_util::Received)>();
+    #[cfg(feature = "grpc-config")]
+    holds::<(grpc::ServiceConfig, grpc::ConfigError)>();
     assert_eq!(size_of::<Error>(), size_of::<usize>());
 }
 

@@ -49,6 +49,7 @@ fn fresh<B>(method: &str, body: B) -> Request<B> {
 fn a_first_try_costs_one_allocation_or_none() {
     let shared = || Full::new(Bytes::from_static(b"amount=10"));
     assert_eq!(allocations(Policy::new(), || fresh("GET", Empty::<Bytes>::new())), 1);
+    #[cfg(feature = "axum-0_8")]
     assert_eq!(allocations(Policy::new(), || fresh("GET", axum::body::Body::empty())), 1);
     assert_eq!(
         allocations(Policy::new(), || fresh("GET", ReplayBody::default().boxed_unsync())),
@@ -78,7 +79,9 @@ fn the_future_adds_at_most_512_bytes() {
     let sizes = [
         added::<Mock<Full<Bytes>>, Request<Full<Bytes>>>(),
         added::<Mock<ReplayBody>, Request<ReplayBody>>(),
+        #[cfg(feature = "tonic-0_14")]
         added::<tonic::transport::Channel, Request<tonic::body::Body>>(),
+        #[cfg(feature = "reqwest-0_13")]
         added::<reqwest::Client, reqwest::Request>(),
     ];
     println!("{sizes:?}");

@@ -1,14 +1,20 @@
 //! The integration tests, in one binary because each binary costs a link.
+//!
+//! A test that needs a feature is compiled only with it. `--all-features` runs them all.
 
 mod budget;
 mod buffer;
+#[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
 mod clients;
+// It builds the examples with all features, which would be a second build of everything.
+#[cfg(all(feature = "reqwest-middleware-0_5", feature = "rustls", feature = "tonic-0_14"))]
 mod commands;
 mod composition;
 mod contract;
 mod cost;
 mod faults;
 mod gate;
+#[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
 mod hedging;
 mod nginx;
@@ -17,6 +23,7 @@ mod promises;
 mod replay;
 mod resume;
 mod run;
+#[cfg_attr(not(feature = "rustls"), allow(dead_code, reason = "some serve only gated tests"))]
 mod support;
 mod timing;
 mod uploads;

@@ -13,10 +13,9 @@ use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_http::decompression::DecompressionLayer;
 use tower_safe_retry::Outcome::{Deferred, NotIdempotent, PermanentFailure, RetryExhausted};
 use tower_safe_retry::{
-    Error, Outcome, Policy, ReplayBody, Report, ResumeLayer, ResumedBody, SafeRetryLayer,
+    Error, Outcome, Policy, ReplayBody, ResumeLayer, ResumedBody, SafeRetryLayer,
 };
 
-use crate::clients::reqwest;
 use crate::composition::gzip;
 use crate::support::server::{PROTOCOLS, client, serve};
 use crate::support::{
@@ -274,7 +273,17 @@ async fn it_resumes_encoded_bytes_over_real_sockets() {
             tokio::spawn(stack.oneshot(request("GET", &url, ""))).await.unwrap().unwrap();
         assert_eq!(response.collect().await.unwrap().to_bytes(), plain);
     }
+}
 
+#[cfg(feature = "reqwest-0_13")]
+#[tokio::test]
+async fn it_resumes_for_reqwest_unless_that_has_decompressed() {
+    use crate::support::server::reqwest;
+
+    let layers =
+        ServiceBuilder::new().layer(ResumeLayer::new(quick())).layer(SafeRetryLayer::new(quick()));
+    let (plain, zipped) =
+        (blob(SIZE, 1), Act { header: Some(("content-encoding", "gzip")), ..cut(200_000) });
     let by_reqwest = async |origin: &Origin| {
         let url = origin.listen().await;
         let response =
@@ -287,7 +296,7 @@ async fn it_resumes_encoded_bytes_over_real_sockets() {
     let origin = Origin::new(gzip(&plain), &[zipped]);
     let error = by_reqwest(&origin).await.unwrap_err();
     assert_eq!(
-        (Report::of(&error).unwrap().outcome(), origin.asked().len()),
+        (tower_safe_retry::Report::of(&error).unwrap().outcome(), origin.asked().len()),
         (PermanentFailure, 1)
     );
 }

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tower::service_fn;
 use tower_safe_retry::ErrorKind::{Connect, InvalidRequest, Timeout, Tls};
@@ -83,8 +83,11 @@ async fn a_bad_certificate_is_permanent() {
     }
 }
 
+#[cfg(feature = "rustls")]
 #[tokio::test]
 async fn a_broken_handshake_is_unsent_unless_the_peer_speaks_no_tls() {
+    use tokio::io::AsyncWriteExt;
+
     const INTERNAL_ERROR_ALERT: &[u8] = &[21, 3, 3, 0, 2, 2, 80];
     for (reply, resets, expected) in [
         (&b""[..], true, Unsent(Connect)),

@@ -32,6 +32,11 @@ pub fn client<B: Body<Data: Send> + Send>(protocol: Protocol) -> Client<HttpConn
     Client::builder(TokioExecutor::new()).http2_only(protocol == Protocol::Http2).build(tcp)
 }
 
+#[cfg(feature = "reqwest-0_13")]
+pub fn reqwest() -> reqwest::Client {
+    reqwest::Client::builder().retry(reqwest::retry::never()).no_proxy().build().unwrap()
+}
+
 /// Gives each connection, with its number from 0, to `handle`. Returns the URL.
 pub async fn raw<F>(handle: impl Fn(usize, TcpStream) -> F + Send + 'static) -> String
 where
