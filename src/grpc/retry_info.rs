@@ -118,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn it_reads_what_tonic_types_writes_and_survives_any_damage() {
+    fn it_reads_what_tonic_types_writes_and_nothing_from_a_damaged_detail() {
         check(
             (0..300_000_000_000u64, 0..1_000_000_000u32, any::<prop::sample::Index>(), any::<u8>()),
             |(secs, nanos, index, byte)| {
@@ -130,15 +130,30 @@ mod tests {
                 let mut bytes = status.details().to_vec();
                 assert_eq!(retry_delay(&bytes), Some(delay));
 
-                let index = index.index(bytes.len());
-                assert!(
-                    retry_delay(&bytes[..index]).is_none_or(|read| read == delay),
-                    "a prefix was read"
-                );
-                bytes[index] = byte;
-                assert!(retry_delay(&bytes).is_none_or(|read| read.as_secs() <= i64::MAX as u64));
+                // RetryInfo is the first detail. A cut before its end loses it, and any other does not.
+                let end = 1
+                    + (0..bytes.len()).rfind(|end| retry_delay(&bytes[..*end]).is_none()).unwrap();
+                let any = nested(&bytes, 3).next().unwrap();
+                assert_eq!(bytes[..end].as_ptr_range().end, any.as_ptr_range().end);
+                let cut = index.index(bytes.len());
+                assert_eq!(retry_delay(&bytes[..cut]), (cut >= end).then_some(delay));
+
+                // A changed byte of the type's name makes it some other detail.
+                let name = bytes.windows(9).position(|text| text == b"RetryInfo").unwrap();
+                let is_same = std::mem::replace(&mut bytes[name + index.index(9)], byte) == byte;
+                assert_eq!(retry_delay(&bytes), is_same.then_some(delay));
             },
         );
+    }
+
+    #[test]
+    fn a_duration_that_is_negative_or_malformed_is_absent() {
+        let minus_one = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x01];
+        let one_billion = [0x80, 0x94, 0xeb, 0xdc, 0x03];
+        assert_eq!(duration(&[0x08, 2, 0x10, 5]), Some(Duration::new(2, 5)));
+        assert_eq!(duration(&[&[0x08][..], &minus_one].concat()), None);
+        assert_eq!(duration(&[&[0x10][..], &minus_one].concat()), None);
+        assert_eq!(duration(&[&[0x10][..], &one_billion].concat()), None);
     }
 
     #[test]

@@ -105,6 +105,13 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
 #[cfg(feature = "grpc-config")]
 #[test]
 fn a_service_config_is_kept() {
-    let config = crate::grpc::ServiceConfig::from_json("{}").unwrap();
-    assert!(Policy::new().grpc(config).0.grpc.is_some());
+    let json =
+        r#"{"methodConfig": [{"name": [{"service": "a"}], "hedgingPolicy": {"maxAttempts": 3}}]}"#;
+    let policy = Policy::new().grpc(crate::grpc::ServiceConfig::from_json(json).unwrap());
+    let attempts = |path| {
+        let request = http::Request::post(path).header("content-type", "application/grpc");
+        let (call, _) = head(request, |head| crate::grpc::Call::of(head, &policy.0)).unwrap();
+        call.plan().map(|plan| plan.max_attempts)
+    };
+    assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);
 }

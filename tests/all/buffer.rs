@@ -177,17 +177,17 @@ async fn a_cut_body_is_fetched_again_by_hyper_and_by_reqwest() {
     }
     #[cfg(feature = "reqwest-0_13")]
     {
- let reqwest = crate::support::server::reqwest;
-    let response =
-        layers.service(reqwest()).oneshot(reqwest().get(&url).build().unwrap()).await.unwrap();
-    assert_eq!(
-        (
-            tower_safe_retry::Report::of(&response).unwrap().attempts(),
-            response.url().as_str(),
-            response.content_length()
-        ),
-        (2, &*url, Some(5))
-    );
-    assert_eq!(response.text().await.unwrap(), "whole");
-}
+        let reqwest = crate::support::server::reqwest;
+        let response =
+            layers.service(reqwest()).oneshot(reqwest().get(&url).build().unwrap()).await.unwrap();
+        assert_eq!(
+            (
+                tower_safe_retry::Report::of(&response).unwrap().attempts(),
+                response.url().as_str(),
+                response.content_length()
+            ),
+            (2, &*url, Some(5))
+        );
+        assert_eq!(response.text().await.unwrap(), "whole");
+    }
 }

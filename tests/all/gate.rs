@@ -107,7 +107,9 @@ async fn a_classifier_goes_first_but_cannot_open_the_gate() {
     let run = async |step, request| end(&play(policy.clone(), [step], request).await.0);
     assert_eq!(run(Step::status(404), get()).await, (RetryExhausted, 4));
     assert_eq!(run(Step::status(404), post()).await, (NotIdempotent, 1));
-    assert_eq!(run(Step::status(500), get()).await, (Success, 1));
+    // A success at the first attempt is the one result that has no report.
+    let (answer, mock) = play(policy.clone(), [Step::status(500)], get()).await;
+    assert!(Report::of(&answer.unwrap()).is_none() && mock.received().len() == 1);
     assert_eq!(run(Step::status(503), get()).await, (RetryExhausted, 4));
     assert_eq!(run(Step::hang(), get()).await, (PermanentFailure, 1));
     assert_eq!(run(Step::applied_then_lost(), get()).await, (PermanentFailure, 1));

@@ -5,9 +5,9 @@ use std::time::Duration;
 use proptest::option;
 use proptest::prelude::*;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Budget, Idempotency, Jitter, Outcome, Policy, Report};
+use tower_safe_retry::{Backoff, Budget, Error, Idempotency, Jitter, Outcome, Policy, Report};
 
-use crate::support::{RequestExt, URL, blob, check, chunked, end, ms, play, request};
+use crate::support::{RequestExt, URL, blob, check, chunked, end, ms, play, request, times};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reply {
@@ -112,64 +112,74 @@ fn the_promises_hold() {
         3_000,
         (settings(), replies(), 0..5u8, any::<bool>()),
         async |(settings, replies, kind, is_streamed)| {
-            let data = blob(200, 1);
-            let with = |method| {
-                request(
-                    method,
-                    URL,
-                    if is_streamed { chunked(&data, 64) } else { data.clone().into() },
-                )
-            };
-            let (request, is_safe) = match kind {
-                0 => (with("QUERY"), true),
-                1 => (with("PUT"), true),
-                2 => (with("POST").keyed(), true),
-                3 => (with("POST"), false),
-                _ => (with("GET").extension(Idempotency::NotIdempotent), false),
-            };
-            let started = tokio::time::Instant::now();
-            let (answer, mock) =
-                play(settings.policy(), replies.iter().copied().map(step), request).await;
-            let received = mock.received();
-            let played = |index: usize| replies[index.min(replies.len() - 1)];
-            let arrived =
-                (0..received.len()).filter(|index| played(*index).0 != Reply::Refused).count();
-
-            // No duplicate, and no wrong bytes.
-            assert!(is_safe || (arrived <= 1 && (settings.retry_unsent || received.len() <= 1)));
-            assert!(received.iter().all(|seen| seen.body().is_none_or(|body| *body == data)
-                && seen.head().headers == received[0].head().headers));
-
-            // Never early, for each wait that the client was told.
-            let report = answer.as_ref().map_or_else(Report::of, Report::of);
-            for told in report
-                .map_or(&[][..], Report::history)
-                .iter()
-                .filter(|attempt| attempt.status().is_some_and(|status| status != 200))
-            {
-                let index = told.number() as usize - 1;
-                if let (Reply::Status(_, Some(wait)), delay) = played(index) {
-                    let heard = received[index].at() + ms(delay);
-                    let is_early =
-                        |at| (at > heard || (at == heard && kind != 0)) && at < heard + ms(wait);
-                    assert!(!received[index + 1..].iter().any(|later| is_early(later.at())));
-                }
-            }
-
-            // Always ends, and never storms.
-            assert!(started.elapsed() <= settings.timeouts.1);
-            assert!(received.len() <= settings.attempts.max(1).min(settings.reserve + 1) as usize);
-
-            // Says why.
-            let (outcome, attempts) = end(&answer);
-            assert_eq!(attempts as usize, received.len());
-            assert_eq!(
-                outcome == Outcome::Success,
-                answer.as_ref().is_ok_and(|response| response.status() == 200)
-            );
-            assert!(arrived == 0 || report.is_none_or(Report::may_have_applied));
-            assert!(outcome != Outcome::Deferred || report.unwrap().retry_after().is_some());
-            assert!(outcome != Outcome::RetryExhausted || attempts == settings.attempts.max(1));
+            let plain = run(&settings, settings.policy(), &replies, kind, is_streamed).await;
+            // An observer makes the call keep records that a plain success skips.
+            let observed = settings.policy().observer(|_| ());
+            assert_eq!(run(&settings, observed, &replies, kind, is_streamed).await, plain);
         },
     );
+}
+
+/// Makes one call and checks the promises. Returns all that the caller and the server saw.
+async fn run(
+    settings: &Settings,
+    policy: Policy,
+    replies: &[(Reply, u64)],
+    kind: u8,
+    is_streamed: bool,
+) -> String {
+    let data = blob(200, 1);
+    let with = |method| {
+        request(method, URL, if is_streamed { chunked(&data, 64) } else { data.clone().into() })
+    };
+    let (request, is_safe) = match kind {
+        0 => (with("QUERY"), true),
+        1 => (with("PUT"), true),
+        2 => (with("POST").keyed(), true),
+        3 => (with("POST"), false),
+        _ => (with("GET").extension(Idempotency::NotIdempotent), false),
+    };
+    let started = tokio::time::Instant::now();
+    let (answer, mock) = play(policy, replies.iter().copied().map(step), request).await;
+    let received = mock.received();
+    let played = |index: usize| replies[index.min(replies.len() - 1)];
+    let arrived = (0..received.len()).filter(|index| played(*index).0 != Reply::Refused).count();
+
+    // No duplicate, and no wrong bytes.
+    assert!(is_safe || (arrived <= 1 && (settings.retry_unsent || received.len() <= 1)));
+    assert!(received.iter().all(|seen| seen.body().is_none_or(|body| *body == data)
+        && seen.head().headers == received[0].head().headers));
+
+    // Never early, for each wait that the client was told.
+    let report = answer.as_ref().map_or_else(Report::of, Report::of);
+    for told in report
+        .map_or(&[][..], Report::history)
+        .iter()
+        .filter(|attempt| attempt.status().is_some_and(|status| status != 200))
+    {
+        let index = told.number() as usize - 1;
+        if let (Reply::Status(_, Some(wait)), delay) = played(index) {
+            let heard = received[index].at() + ms(delay);
+            let is_early = |at| (at > heard || (at == heard && kind != 0)) && at < heard + ms(wait);
+            assert!(!received[index + 1..].iter().any(|later| is_early(later.at())));
+        }
+    }
+
+    // Always ends, and never storms.
+    assert!(started.elapsed() <= settings.timeouts.1);
+    assert!(received.len() <= settings.attempts.max(1).min(settings.reserve + 1) as usize);
+
+    // Says why.
+    let (outcome, attempts) = end(&answer);
+    assert_eq!(attempts as usize, received.len());
+    assert_eq!(
+        outcome == Outcome::Success,
+        answer.as_ref().is_ok_and(|response| response.status() == 200)
+    );
+    assert!(arrived == 0 || report.is_none_or(Report::may_have_applied));
+    assert!(outcome != Outcome::Deferred || report.unwrap().retry_after().is_some());
+    assert!(outcome != Outcome::RetryExhausted || attempts == settings.attempts.max(1));
+
+    let status = answer.as_ref().map(http::Response::status).map_err(Error::kind);
+    format!("{status:?} {report:?} {:?} {:?}", times(&mock), started.elapsed())
 }

@@ -101,10 +101,13 @@ pub fn report<B>(answer: &Answer<B>) -> &Report {
     answer.as_ref().map_or_else(Report::of, Report::of).expect("a report")
 }
 
-/// The outcome and the number of attempts.
+/// The outcome and the number of attempts. Only a status below 400 may lack a report.
 pub fn end<B>(answer: &Answer<B>) -> (Outcome, u32) {
     match answer {
-        Ok(response) if Report::of(response).is_none() => (Outcome::Success, 1),
+        Ok(response) if Report::of(response).is_none() => {
+            assert!(response.status().as_u16() < 400, "{} has no report", response.status());
+            (Outcome::Success, 1)
+        }
         _ => (report(answer).outcome(), report(answer).attempts()),
     }
 }
