@@ -35,7 +35,10 @@ const CALLS_EACH: usize = 100;
 type Caller = Box<dyn Fn() -> BoxFuture<'static, ()>>;
 
 fn main() -> Result<(), BoxError> {
-    let server = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let server = Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?;
     let listener = server.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
     let uri: Uri = format!("http://{}/orders", listener.local_addr()?).parse()?;
     server.spawn(serve(listener));
@@ -44,13 +47,19 @@ fn main() -> Result<(), BoxError> {
     for (name, http2) in [("hyper, HTTP/1", false), ("hyper, HTTP/2", true)] {
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
-        let hyper = Client::builder(TokioExecutor::new()).http2_only(http2).build(tcp);
+        let hyper = Client::builder(TokioExecutor::new())
+            .http2_only(http2)
+            .build(tcp);
         let ours = SafeRetryLayer::default().layer(hyper.clone());
         let timeout = Timeout::new(hyper.clone(), Duration::from_secs(15));
         let (ours, timeout) = (by_tower(ours, &uri), by_tower(timeout, &uri));
         compare(
             name,
-            &[("none", by_tower(hyper, &uri)), ("ours", ours), ("tower's Timeout alone", timeout)],
+            &[
+                ("none", by_tower(hyper, &uri)),
+                ("ours", ours),
+                ("tower's Timeout alone", timeout),
+            ],
         );
     }
 
@@ -64,7 +73,10 @@ fn main() -> Result<(), BoxError> {
         ("ours", with().with(SafeRetryLayer::default())),
         ("reqwest-retry", with().with(theirs)),
     ];
-    compare("reqwest-middleware", &clients.map(|(name, client)| (name, by_reqwest(client, &uri))));
+    compare(
+        "reqwest-middleware",
+        &clients.map(|(name, client)| (name, by_reqwest(client, &uri))),
+    );
     Ok(())
 }
 
@@ -73,13 +85,18 @@ fn compare(client: &str, contenders: &[(&str, Caller)]) {
     let rates = interleave(ROUNDS, contenders.len(), |index| {
         let started = Instant::now();
         runtime
-            .block_on(try_join_all((0..CALLERS).map(|_| runtime.spawn(contenders[index].1()))))
+            .block_on(try_join_all(
+                (0..CALLERS).map(|_| runtime.spawn(contenders[index].1())),
+            ))
             .unwrap();
         (CALLERS * CALLS_EACH) as f64 / started.elapsed().as_secs_f64()
     });
     for ((layer, _), own) in contenders.iter().zip(&rates) {
         let ratio = median(own.iter().zip(&rates[0]).map(|(own, bare)| own / bare));
-        println!("| {client} | {layer} | {:.0} | {ratio:.3} |", median(own.clone()));
+        println!(
+            "| {client} | {layer} | {:.0} | {ratio:.3} |",
+            median(own.clone())
+        );
     }
 }
 
@@ -96,8 +113,10 @@ where
         let (mut service, uri) = (service.clone(), uri.clone());
         Box::pin(async move {
             for _ in 0..CALLS_EACH {
-                let request =
-                    Request::get(&uri).header("accept", "*/*").body(Empty::new()).unwrap();
+                let request = Request::get(&uri)
+                    .header("accept", "*/*")
+                    .body(Empty::new())
+                    .unwrap();
                 service.ready().await.unwrap();
                 let response = service.call(request).await.unwrap();
                 assert!(response.collect().await.is_ok());
@@ -112,7 +131,14 @@ fn by_reqwest(client: ClientBuilder, uri: &Uri) -> Caller {
         let (client, url) = (client.clone(), url.clone());
         Box::pin(async move {
             for _ in 0..CALLS_EACH {
-                client.get(&url).send().await.unwrap().bytes().await.unwrap();
+                client
+                    .get(&url)
+                    .send()
+                    .await
+                    .unwrap()
+                    .bytes()
+                    .await
+                    .unwrap();
             }
         })
     })

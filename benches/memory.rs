@@ -46,7 +46,12 @@ async fn main() -> Result<(), BoxError> {
         }
         _ => {
             for case in ["stream", "file", "origins", "sleepers"] {
-                assert!(Command::new(std::env::current_exe()?).arg(case).status()?.success());
+                assert!(
+                    Command::new(std::env::current_exe()?)
+                        .arg(case)
+                        .status()?
+                        .success()
+                );
             }
         }
     }
@@ -56,7 +61,9 @@ async fn main() -> Result<(), BoxError> {
 fn stream() -> ReplayBody {
     let frames =
         stream::repeat_with(|| Ok::<_, Infallible>(Frame::data(Bytes::from(vec![7; FRAME]))));
-    ReplayBody::new(StreamBody::new(frames.take((UPLOAD / FRAME as u64) as usize)))
+    ReplayBody::new(StreamBody::new(
+        frames.take((UPLOAD / FRAME as u64) as usize),
+    ))
 }
 
 async fn reopened(path: &std::path::Path) -> std::io::Result<ReplayBody> {
@@ -95,7 +102,10 @@ async fn upload(name: &str, body: ReplayBody, attempts: u64) -> Result<(), BoxEr
         SafeRetryLayer::default().layer(Client::builder(TokioExecutor::new()).build_http());
     assert_eq!(client.oneshot(request).await?.status(), StatusCode::OK);
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or("unknown");
+    let resident = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+        .unwrap_or("unknown");
     println!(
         "{name}: peak heap {:.1} MiB, peak resident {}",
         mib(HEAP.max_allocated()),
@@ -106,7 +116,11 @@ async fn upload(name: &str, body: ReplayBody, attempts: u64) -> Result<(), BoxEr
 
 /// Fails each call once.
 fn flaky(request: Request<()>) -> std::future::Ready<Result<Response<()>, http::Error>> {
-    let status = if request.extensions().get::<Attempt>().is_some() { 200 } else { 503 };
+    let status = if request.extensions().get::<Attempt>().is_some() {
+        200
+    } else {
+        503
+    };
     ready(Response::builder().status(status).body(()))
 }
 
@@ -121,31 +135,41 @@ async fn origins() -> Result<(), BoxError> {
             .oneshot(Request::get(format!("http://host{origin}.test/")).body(())?)
             .await?;
     }
-    println!("1,000,000 origins: peak heap {:.1} MiB", mib(HEAP.max_allocated()));
+    println!(
+        "1,000,000 origins: peak heap {:.1} MiB",
+        mib(HEAP.max_allocated())
+    );
     Ok(())
 }
 
 /// Each call is a task, which fails once, sleeps and succeeds. The time is the best of five runs.
 async fn sleepers(calls: usize) {
     const BACKOFF: Duration = Duration::from_secs(10);
-    let client =
-        SafeRetryLayer::new(Policy::new().budget(None).backoff(Backoff::constant(BACKOFF)))
-            .layer(service_fn(flaky));
+    let client = SafeRetryLayer::new(
+        Policy::new()
+            .budget(None)
+            .backoff(Backoff::constant(BACKOFF)),
+    )
+    .layer(service_fn(flaky));
     let (mut best, mut held) = (Duration::MAX, 0);
     for _ in 0..5 {
         let (before, started) = (HEAP.allocated(), std::time::SystemTime::now());
         tokio::time::pause();
         let due = Instant::now() + BACKOFF;
         let call = |_| {
-            let request =
-                Request::get("http://orders.test/v1/orders").header("accept", "*/*").body(());
+            let request = Request::get("http://orders.test/v1/orders")
+                .header("accept", "*/*")
+                .body(());
             tokio::spawn(tower::Service::call(&mut client.clone(), request.unwrap()))
         };
         let tasks: Vec<_> = (0..calls).map(call).collect();
         sleep(BACKOFF / 2).await;
         held = HEAP.allocated() - before;
         for task in tasks {
-            assert_eq!(Report::of(&task.await.unwrap().unwrap()).map(Report::attempts), Some(2));
+            assert_eq!(
+                Report::of(&task.await.unwrap().unwrap()).map(Report::attempts),
+                Some(2)
+            );
         }
         assert!(Instant::now() >= due);
         tokio::time::resume();

@@ -40,7 +40,10 @@ fn main() {
         });
         let times = interleave(51, 2, |index| micros(name, &values[index]));
         let [short, long] = [0, 1].map(|index| median(times[index].clone()));
-        println!("| {name} | `{piece}` | {long:.0} µs | {:.1} |", long / short);
+        println!(
+            "| {name} | `{piece}` | {long:.0} µs | {:.1} |",
+            long / short
+        );
     }
 }
 
@@ -48,9 +51,21 @@ fn micros(name: &str, value: &HeaderValue) -> f64 {
     let server =
         service_fn(|_| ready(Response::builder().status(429).header(name, value).body(())));
     let client = SafeRetryLayer::new(Policy::new().max_attempts(1)).layer(server);
-    let content_type = if name.starts_with("grpc") { "application/grpc" } else { "text/plain" };
-    let request = Request::get("/").header("content-type", content_type).body(()).unwrap();
+    let content_type = if name.starts_with("grpc") {
+        "application/grpc"
+    } else {
+        "text/plain"
+    };
+    let request = Request::get("/")
+        .header("content-type", content_type)
+        .body(())
+        .unwrap();
     let started = Instant::now();
-    assert!(client.oneshot(request).now_or_never().is_some_and(|answer| answer.is_ok()));
+    assert!(
+        client
+            .oneshot(request)
+            .now_or_never()
+            .is_some_and(|answer| answer.is_ok())
+    );
     started.elapsed().as_secs_f64() * 1e6
 }

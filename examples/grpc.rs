@@ -33,23 +33,34 @@ async fn main() -> Result<(), BoxError> {
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse()?)?;
     let endpoint = Endpoint::from_shared(format!("http://{}", incoming.local_addr()?))?;
     let (_reporter, health) = tonic_health::server::health_reporter();
-    let server = Server::builder().layer(InterceptorLayer::new(mostly_down)).add_service(health);
+    let server = Server::builder()
+        .layer(InterceptorLayer::new(mostly_down))
+        .add_service(health);
     tokio::spawn(server.serve_with_incoming(incoming));
 
     for (story, policy) in [
-        ("With a service config", Policy::new().grpc(ServiceConfig::from_json(CONFIG)?)),
+        (
+            "With a service config",
+            Policy::new().grpc(ServiceConfig::from_json(CONFIG)?),
+        ),
         // UNAVAILABLE does not prove that nothing ran.
         ("Without one", Policy::new()),
     ] {
         let channel = ServiceBuilder::new()
             .layer(SafeRetryLayer::new(policy))
             .service(endpoint.connect_lazy());
-        let answer = HealthClient::new(channel).check(HealthCheckRequest::default()).await;
+        let answer = HealthClient::new(channel)
+            .check(HealthCheckRequest::default())
+            .await;
         let (text, report) = match &answer {
-            Ok(response) => (format!("{:?}", response.get_ref().status()), Report::of(response)),
-            Err(status) => {
-                (format!("{:?} {:?}", status.code(), status.message()), Report::of(status))
-            }
+            Ok(response) => (
+                format!("{:?}", response.get_ref().status()),
+                Report::of(response),
+            ),
+            Err(status) => (
+                format!("{:?} {:?}", status.code(), status.message()),
+                Report::of(status),
+            ),
         };
         println!(
             "{story}: {text}, {:?}",

@@ -29,7 +29,9 @@ struct Upstream {
 fn proxy(address: SocketAddr) -> Router {
     let client =
         SafeRetryLayer::default().layer(Client::builder(TokioExecutor::new()).build_http());
-    Router::new().fallback(forward).with_state(Upstream { client, address })
+    Router::new()
+        .fallback(forward)
+        .with_state(Upstream { client, address })
 }
 
 /// `Error` is a response too: 504 for a timeout, and otherwise 502.
@@ -37,9 +39,14 @@ async fn forward(
     State(upstream): State<Upstream>,
     mut request: Request,
 ) -> Result<Response, Error> {
-    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-    let uri =
-        Uri::builder().scheme("http").authority(upstream.address.to_string()).path_and_query(path);
+    let path = request
+        .uri()
+        .path_and_query()
+        .map_or("/", |path| path.as_str());
+    let uri = Uri::builder()
+        .scheme("http")
+        .authority(upstream.address.to_string())
+        .path_and_query(path);
     // The client refuses the default URI, which has no host.
     *request.uri_mut() = uri.build().unwrap_or_default();
     request.headers_mut().remove(HOST);
@@ -52,12 +59,18 @@ async fn forward(
 
 /// RFC 9110, section 7.6.1.
 fn remove_hop_headers(headers: &mut HeaderMap) {
-    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
     let listed: Vec<_> = listed
         .flat_map(|names| names.split(','))
         .filter_map(|name| name.trim().parse().ok())
         .collect();
-    for name in listed.into_iter().chain([CONNECTION, TRANSFER_ENCODING, UPGRADE]) {
+    for name in listed
+        .into_iter()
+        .chain([CONNECTION, TRANSFER_ENCODING, UPGRADE])
+    {
         headers.remove(name);
     }
 }
@@ -72,12 +85,21 @@ async fn main() -> Result<(), BoxError> {
     let user = Client::builder(TokioExecutor::new()).build_http();
     for (story, method, upstream) in [
         ("PUT to an upstream that fails once", "PUT", upstream),
-        ("POST to an upstream that is down", "POST", closed.local_addr()?),
+        (
+            "POST to an upstream that is down",
+            "POST",
+            closed.local_addr()?,
+        ),
     ] {
         let chunks = futures_util::stream::iter(["one ", "two ", "three"].map(Ok::<_, BoxError>));
         let uri = format!("http://{}/notes", start(proxy(upstream)).await?);
         let response = user
-            .request(Request::builder().method(method).uri(uri).body(Body::from_stream(chunks))?)
+            .request(
+                Request::builder()
+                    .method(method)
+                    .uri(uri)
+                    .body(Body::from_stream(chunks))?,
+            )
             .await?;
         println!(
             "{story}: {} {:?}",
@@ -92,7 +114,11 @@ async fn count_bytes(body: String) -> (StatusCode, String) {
     static HAS_FAILED: AtomicBool = AtomicBool::new(false);
     let is_up = HAS_FAILED.swap(true, Ordering::Relaxed);
     (
-        if is_up { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+        if is_up {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        },
         format!("stored {} bytes", body.len()),
     )
 }

@@ -30,13 +30,21 @@ async fn main() -> Result<(), BoxError> {
     let mut connector = HttpConnector::new();
     connector.set_connect_timeout(Some(Duration::from_secs(5)));
     let hyper = Client::builder(TokioExecutor::new()).build(connector);
-    let client = ServiceBuilder::new().layer(SafeRetryLayer::default()).service(hyper);
+    let client = ServiceBuilder::new()
+        .layer(SafeRetryLayer::default())
+        .service(hyper);
 
     let keyed = Request::post(format!("{base}/pay/keyed")).header("idempotency-key", "order-17");
     for (story, request) in [
         ("A GET recovers", Request::get(format!("{base}/flaky"))),
-        ("Retry-After is honoured", Request::get(format!("{base}/busy"))),
-        ("A POST is left alone", Request::post(format!("{base}/pay/plain"))),
+        (
+            "Retry-After is honoured",
+            Request::get(format!("{base}/busy")),
+        ),
+        (
+            "A POST is left alone",
+            Request::post(format!("{base}/pay/plain")),
+        ),
         ("A POST with a key is retried", keyed),
     ] {
         println!("{story}");
@@ -44,8 +52,14 @@ async fn main() -> Result<(), BoxError> {
         let report = Report::of(&response).ok_or("the server should have failed at first")?;
         for attempt in report.history() {
             let status = attempt.status().ok_or("the server should have answered")?;
-            let wait = attempt.wait().map(|wait| format!(", then a wait of {wait:.1?}"));
-            println!("  attempt {}: {status}{}", attempt.number(), wait.unwrap_or_default());
+            let wait = attempt
+                .wait()
+                .map(|wait| format!(", then a wait of {wait:.1?}"));
+            println!(
+                "  attempt {}: {status}{}",
+                attempt.number(),
+                wait.unwrap_or_default()
+            );
         }
         println!("  {}", report.outcome());
     }

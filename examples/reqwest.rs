@@ -24,22 +24,40 @@ async fn main() -> Result<(), BoxError> {
         .no_proxy()
         .build()?;
 
-    let service = ServiceBuilder::new().layer(SafeRetryLayer::default()).service(reqwest.clone());
-    let upload =
-        reqwest.put(&url).multipart(Form::new().text("note", "a streamed part")).build()?;
+    let service = ServiceBuilder::new()
+        .layer(SafeRetryLayer::default())
+        .service(reqwest.clone());
+    let upload = reqwest
+        .put(&url)
+        .multipart(Form::new().text("note", "a streamed part"))
+        .build()?;
     show("tower, a multipart PUT", &service.oneshot(upload).await?);
 
-    let client =
-        reqwest_middleware::ClientBuilder::new(reqwest).with(SafeRetryLayer::default()).build();
-    let search = client.post(&url).body("q=tower").with_extension(Idempotency::Idempotent);
-    show("middleware, a POST declared idempotent", &search.send().await?);
-    show("middleware, a plain POST", &client.post(&url).body("amount=10").send().await?);
+    let client = reqwest_middleware::ClientBuilder::new(reqwest)
+        .with(SafeRetryLayer::default())
+        .build();
+    let search = client
+        .post(&url)
+        .body("q=tower")
+        .with_extension(Idempotency::Idempotent);
+    show(
+        "middleware, a POST declared idempotent",
+        &search.send().await?,
+    );
+    show(
+        "middleware, a plain POST",
+        &client.post(&url).body("amount=10").send().await?,
+    );
     Ok(())
 }
 
 fn show(story: &str, response: &reqwest::Response) {
     let report = Report::of(response).map(|report| (report.outcome(), report.attempts()));
-    println!("{story}: {} from {}, {report:?}", response.status(), response.url().path());
+    println!(
+        "{story}: {} from {}, {report:?}",
+        response.status(),
+        response.url().path()
+    );
 }
 
 async fn every_other(_body: axum::body::Bytes) -> StatusCode {

@@ -16,7 +16,10 @@ pub struct RequestHead<'a> {
 
 /// A URI in three parts, each empty if absent.
 #[derive(Clone, Copy)]
-#[allow(missing_debug_implementations, reason = "it holds the query, and is public in name only")]
+#[allow(
+    missing_debug_implementations,
+    reason = "it holds the query, and is public in name only"
+)]
 pub struct UriText<'a> {
     pub(crate) scheme: &'a str,
     /// With its user info.
@@ -55,11 +58,15 @@ impl<'a> RequestHead<'a> {
 
 impl<'a> UriText<'a> {
     pub(crate) fn authority(self) -> &'a str {
-        self.authority.rsplit_once('@').map_or(self.authority, |(_, after)| after)
+        self.authority
+            .rsplit_once('@')
+            .map_or(self.authority, |(_, after)| after)
     }
 
     pub(crate) fn path(self) -> &'a str {
-        self.rest.split_once(['?', '#']).map_or(self.rest, |(before, _)| before)
+        self.rest
+            .split_once(['?', '#'])
+            .map_or(self.rest, |(before, _)| before)
     }
 }
 

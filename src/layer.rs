@@ -23,7 +23,9 @@ pub struct SafeRetryLayer {
 impl SafeRetryLayer {
     /// A layer that follows `policy`.
     pub fn new(policy: Policy) -> Self {
-        Self { policy: Arc::new(policy.for_layer()) }
+        Self {
+            policy: Arc::new(policy.for_layer()),
+        }
     }
 }
 
@@ -37,7 +39,11 @@ impl<S> Layer<S> for SafeRetryLayer {
     type Service = SafeRetry<S>;
 
     fn layer(&self, inner: S) -> SafeRetry<S> {
-        SafeRetry { inner, policy: self.policy.clone(), own_key: Key::unique() }
+        SafeRetry {
+            inner,
+            policy: self.policy.clone(),
+            own_key: Key::unique(),
+        }
     }
 }
 
@@ -73,7 +79,9 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx).map_err(|error| not_ready(error.into()))
+        self.inner
+            .poll_ready(cx)
+            .map_err(|error| not_ready(error.into()))
     }
 
     #[inline]

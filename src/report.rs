@@ -77,7 +77,9 @@ impl Report {
 
     /// The last attempt that was not cancelled.
     pub(crate) fn last_result(&self) -> Option<&AttemptRecord> {
-        self.history.iter().rfind(|attempt| attempt.status.is_some() || attempt.error.is_some())
+        self.history
+            .iter()
+            .rfind(|attempt| attempt.status.is_some() || attempt.error.is_some())
     }
 
     /// The report of a call that ended before any attempt.

@@ -108,7 +108,12 @@ where
         let (head, body) = request.map(erase).into_parts();
         let mut received = lock(&self.received);
         let index = received.len();
-        received.push(Received { head, at: self.created.elapsed(), body: None, trailers: None });
+        received.push(Received {
+            head,
+            at: self.created.elapsed(),
+            body: None,
+            trailers: None,
+        });
 
         let step = self.script.get(index).or(self.script.last()).cloned();
         let (Step { action, delay }, received) =
@@ -200,7 +205,10 @@ impl Step {
     }
 
     fn doing(action: Action) -> Self {
-        Self { action, delay: Duration::ZERO }
+        Self {
+            action,
+            delay: Duration::ZERO,
+        }
     }
 }
 
@@ -228,13 +236,19 @@ impl Received {
 
 impl<B> Clone for Mock<B> {
     fn clone(&self) -> Self {
-        Self { script: self.script.clone(), received: self.received.clone(), ..*self }
+        Self {
+            script: self.script.clone(),
+            received: self.received.clone(),
+            ..*self
+        }
     }
 }
 
 impl<B> fmt::Debug for Mock<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mock").field("script", &self.script).finish_non_exhaustive()
+        f.debug_struct("Mock")
+            .field("script", &self.script)
+            .finish_non_exhaustive()
     }
 }
 
@@ -246,7 +260,10 @@ impl fmt::Debug for Step {
             Action::Refuse => &"refused",
             Action::Hang => &"hang",
         };
-        f.debug_tuple("Step").field(action).field(&self.delay).finish()
+        f.debug_tuple("Step")
+            .field(action)
+            .field(&self.delay)
+            .finish()
     }
 }
 

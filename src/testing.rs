@@ -26,8 +26,11 @@ pub(crate) fn headers(lines: &str) -> HeaderMap {
 
 /// Runs `test` on the same 256 generated inputs every time.
 pub(crate) fn check<S: Strategy>(inputs: S, test: impl Fn(S::Value)) {
-    let config =
-        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let config = Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
     let case = |input| {
         test(input);
         Ok(())

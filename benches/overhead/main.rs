@@ -21,15 +21,28 @@ const ROUNDS: usize = 101;
 const BATCH: Duration = Duration::from_millis(4);
 
 fn main() {
-    let arguments: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let wanted = |shape: &Shape| arguments.first().is_none_or(|name| shape.name.contains(name));
+    let arguments: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| word != "--bench")
+        .collect();
+    let wanted = |shape: &Shape| {
+        arguments
+            .first()
+            .is_none_or(|name| shape.name.contains(name))
+    };
     if let [_, _, column] = &arguments[..] {
-        let shape = shapes::all().into_iter().find(wanted).expect("no such shape");
+        let shape = shapes::all()
+            .into_iter()
+            .find(wanted)
+            .expect("no such shape");
         let contender = &shape.contenders[column.parse::<usize>().expect("not a column")];
         return runtime(1).block_on(async { tokio::spawn(contender(1_000_000)).await.unwrap() });
     }
 
-    println!("| Shape | {} | Ours over equal features |", NAMES.join(" | "));
+    println!(
+        "| Shape | {} | Ours over equal features |",
+        NAMES.join(" | ")
+    );
     println!("|---|{}---|", "---|".repeat(NAMES.len()));
     for shape in shapes::all().into_iter().filter(wanted) {
         let runtime = runtime(shape.threads);
@@ -41,15 +54,28 @@ fn main() {
         let batches: Vec<_> = (0..shape.contenders.len()).map(batch).collect();
         let times = interleave(ROUNDS, batches.len(), |index| nanos(index, batches[index]));
         let added = |index: usize| {
-            median(times[index].iter().zip(&times[0]).map(|(time, bare)| time - bare))
+            median(
+                times[index]
+                    .iter()
+                    .zip(&times[0])
+                    .map(|(time, bare)| time - bare),
+            )
         };
 
         let bare = allocations(&shape.contenders[0]);
-        print!("| {} | {:.0} ns, {bare:.0} |", shape.name, median(times[0].clone()));
+        print!(
+            "| {} | {:.0} ns, {bare:.0} |",
+            shape.name,
+            median(times[0].clone())
+        );
         for index in 1..NAMES.len() {
             match shape.contenders.get(index) {
                 Some(contender) => {
-                    print!(" +{:.0} ns, +{:.0} |", added(index), allocations(contender) - bare)
+                    print!(
+                        " +{:.0} ns, +{:.0} |",
+                        added(index),
+                        allocations(contender) - bare
+                    )
                 }
                 None => print!(" - |"),
             }
@@ -59,16 +85,25 @@ fn main() {
 }
 
 fn runtime(threads: usize) -> Runtime {
-    let mut builder =
-        if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    builder.worker_threads(threads).enable_time().build().unwrap()
+    let mut builder = if threads == 1 {
+        Builder::new_current_thread()
+    } else {
+        Builder::new_multi_thread()
+    };
+    builder
+        .worker_threads(threads)
+        .enable_time()
+        .build()
+        .unwrap()
 }
 
 /// The nanoseconds of one call, with a task on each thread making `calls` of them.
 fn time(runtime: &Runtime, threads: usize, contender: &Contender, calls: usize) -> f64 {
     runtime.block_on(async {
         let started = Instant::now();
-        let tasks: Vec<_> = (0..threads).map(|_| tokio::spawn(contender(calls))).collect();
+        let tasks: Vec<_> = (0..threads)
+            .map(|_| tokio::spawn(contender(calls)))
+            .collect();
         futures_util::future::try_join_all(tasks).await.unwrap();
         started.elapsed().as_nanos() as f64 / calls as f64
     })

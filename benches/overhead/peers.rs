@@ -18,8 +18,14 @@ use tower_safe_retry::{Backoff, Budget, Policy, RetryBody, SafeRetryLayer};
 
 use crate::shapes::Upstream;
 
-pub const NAMES: [&str; 6] =
-    ["Bare", "Ours", "tower, equal features", "tower::retry", "backon", "tower-resilience-retry"];
+pub const NAMES: [&str; 6] = [
+    "Bare",
+    "Ours",
+    "tower, equal features",
+    "tower::retry",
+    "backon",
+    "tower-resilience-retry",
+];
 
 /// Makes so many calls, one after another.
 pub type Contender = Box<dyn Fn(usize) -> BoxFuture<'static, ()>>;
@@ -75,7 +81,11 @@ fn towers<B: RetryBody + Body + Unpin + Send + 'static>(
         );
         budget = TpsBudget::new(Duration::from_secs(10), 10, 2.0);
     }
-    let policy = |budget| TowerPolicy { retries_left: 3, budget, copy };
+    let policy = |budget| TowerPolicy {
+        retries_left: 3,
+        budget,
+        copy,
+    };
     let equal_features = ServiceBuilder::new()
         .timeout(Duration::from_secs(45))
         .retry(policy(Some(Arc::new(budget))))
@@ -84,7 +94,11 @@ fn towers<B: RetryBody + Body + Unpin + Send + 'static>(
         calling(upstream, request.clone(), is_flaky),
         calling(ours.layer(upstream), request.clone(), false),
         calling(equal_features.service(upstream), request.clone(), false),
-        calling(ServiceBuilder::new().retry(policy(None)).service(upstream), request, false),
+        calling(
+            ServiceBuilder::new().retry(policy(None)).service(upstream),
+            request,
+            false,
+        ),
     ]
 }
 
@@ -116,11 +130,18 @@ async fn with_backon(upstream: Upstream, request: Whole) -> Result<Response<()>,
         let answer = upstream.clone().call(request.clone());
         async {
             answer.await.and_then(|response| {
-                if is_transient(&response) { Err(std::fmt::Error.into()) } else { Ok(response) }
+                if is_transient(&response) {
+                    Err(std::fmt::Error.into())
+                } else {
+                    Ok(response)
+                }
             })
         }
     };
-    attempt.retry(ConstantBuilder::new().with_max_times(3)).sleep(|_| ready(())).await
+    attempt
+        .retry(ConstantBuilder::new().with_max_times(3))
+        .sleep(|_| ready(()))
+        .await
 }
 
 fn is_safe<B>(request: &Request<B>) -> bool {
@@ -139,7 +160,10 @@ struct TowerPolicy<B> {
 
 impl<B> Clone for TowerPolicy<B> {
     fn clone(&self) -> Self {
-        Self { budget: self.budget.clone(), ..*self }
+        Self {
+            budget: self.budget.clone(),
+            ..*self
+        }
     }
 }
 
@@ -151,12 +175,18 @@ impl<B> tower::retry::Policy<Request<B>, Response<()>, BoxError> for TowerPolicy
         _: &mut Request<B>,
         result: &mut Result<Response<()>, BoxError>,
     ) -> Option<Ready<()>> {
-        if result.as_ref().is_ok_and(|response| !is_transient(response)) {
+        if result
+            .as_ref()
+            .is_ok_and(|response| !is_transient(response))
+        {
             self.budget.iter().for_each(|budget| budget.deposit());
             return None;
         }
         self.retries_left = self.retries_left.checked_sub(1)?;
-        self.budget.as_ref().is_none_or(|budget| budget.withdraw()).then(|| ready(()))
+        self.budget
+            .as_ref()
+            .is_none_or(|budget| budget.withdraw())
+            .then(|| ready(()))
     }
 
     fn clone_request(&mut self, request: &Request<B>) -> Option<Request<B>> {

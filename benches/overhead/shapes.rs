@@ -26,7 +26,10 @@ const HEADERS: [(&str, &str); 8] = [
     ("accept-encoding", "gzip, br"),
     ("authorization", "Bearer 0123456789abcdef0123456789abcdef"),
     ("user-agent", "orders-client/4.2"),
-    ("traceparent", "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01"),
+    (
+        "traceparent",
+        "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01",
+    ),
     ("x-request-id", "01234567-89ab-cdef-0123-456789abcdef"),
     ("x-tenant", "tenant-17"),
     ("x-api-version", "2026-01-01"),
@@ -35,7 +38,11 @@ const HEADERS: [(&str, &str); 8] = [
 static KIB: Bytes = Bytes::from_static(&[b'x'; 1024]);
 
 pub fn all() -> Vec<Shape> {
-    let shape = |name, threads, contenders| Shape { name, threads, contenders };
+    let shape = |name, threads, contenders| Shape {
+        name,
+        threads,
+        contenders,
+    };
     let (uri, shared) = (fresh_uri(), fresh_headers());
     let with = move |method: Method, headers: HeaderMap, body: &Bytes| {
         request(method, uri.clone(), headers, Full::new(body.clone()))
@@ -61,7 +68,11 @@ pub fn all() -> Vec<Shape> {
 
     vec![
         shape("GET, no headers", 1, cloning(get(HeaderMap::new()), false)),
-        shape("GET, 8 shared headers", 1, cloning(get(shared.clone()), false)),
+        shape(
+            "GET, 8 shared headers",
+            1,
+            cloning(get(shared.clone()), false),
+        ),
         shape("GET, 8 fresh headers", 1, cloning(fresh, false)),
         shape("POST, no key", 1, cloning(post(shared.clone()), false)),
         shape("POST, keyed, 1 KiB", 1, cloning(post(keyed), false)),
@@ -73,7 +84,11 @@ pub fn all() -> Vec<Shape> {
 
 fn request<B>(method: Method, uri: Uri, headers: HeaderMap, body: B) -> Request<B> {
     let mut request = Request::new(body);
-    (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
+    (
+        *request.method_mut(),
+        *request.uri_mut(),
+        *request.headers_mut(),
+    ) = (method, uri, headers);
     request
 }
 
@@ -90,7 +105,12 @@ fn fresh_headers() -> HeaderMap {
 fn streamed() -> Request<UnsyncBoxBody<Bytes, BoxError>> {
     let frames = stream::iter([(); 4].map(|()| Ok(Frame::data(KIB.clone()))));
     let uri = Uri::from_static("http://orders.test/v1/blob");
-    request(Method::PUT, uri, HeaderMap::new(), StreamBody::new(frames).boxed_unsync())
+    request(
+        Method::PUT,
+        uri,
+        HeaderMap::new(),
+        StreamBody::new(frames).boxed_unsync(),
+    )
 }
 
 /// Reads the body, is pending once, and answers. A flaky one answers 503 every other time.
@@ -116,7 +136,14 @@ impl<B: Body + Unpin> Service<Request<B>> for Upstream {
         while let Poll::Ready(Some(_)) = Pin::new(request.body_mut()).poll_frame(&mut cx) {}
         std::hint::black_box(&request);
         let fails = self.is_flaky && !HAS_FAILED.fetch_not(Relaxed);
-        Answer(if fails { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, false)
+        Answer(
+            if fails {
+                StatusCode::SERVICE_UNAVAILABLE
+            } else {
+                StatusCode::OK
+            },
+            false,
+        )
     }
 }
 

@@ -19,19 +19,35 @@ const LOADS: [(Load, &str); 7] = [
     (Load::Outage(1), "everything fails for 1 s"),
     (Load::Outage(60), "everything fails for 60 s"),
     (Load::Flaky, "10% of attempts fail"),
-    (Load::FlakyBesideOutage, "the same, while another origin is down"),
+    (
+        Load::FlakyBesideOutage,
+        "the same, while another origin is down",
+    ),
     (Load::Quiet, "one call a minute, all attempts fail"),
-    (Load::ColdStart, "a new client, 200 calls that each fail once"),
-    (Load::SlowTail, "2% of attempts take 1 s; ours hedges after 30 ms"),
+    (
+        Load::ColdStart,
+        "a new client, 200 calls that each fail once",
+    ),
+    (
+        Load::SlowTail,
+        "2% of attempts take 1 s; ours hedges after 30 ms",
+    ),
 ];
 
 fn main() -> Result<(), tower::BoxError> {
-    println!("| Load | {} |\n|---|---|---|---|---|", CLIENTS.map(|(_, name, _)| name).join(" | "));
+    println!(
+        "| Load | {} |\n|---|---|---|---|---|",
+        CLIENTS.map(|(_, name, _)| name).join(" | ")
+    );
     for (load, name) in LOADS {
         let figures = CLIENTS.map(|(client, ..)| simulate(client, load));
         let cell = |figures: &Figures| match load {
             Load::SlowTail => format!("p99 {:?}, {:.3}", figures.p99, figures.requests_per_call),
-            _ => format!("{:.2}%, {:.3}", figures.success * 100.0, figures.requests_per_call),
+            _ => format!(
+                "{:.2}%, {:.3}",
+                figures.success * 100.0,
+                figures.requests_per_call
+            ),
         };
         println!("| {name} | {} |", figures.each_ref().map(cell).join(" | "));
         if load == Load::Outage(60) {
@@ -70,7 +86,11 @@ fn chart(figures: &[Figures]) -> Result<String, std::fmt::Error> {
         )?;
     }
     for second in (0..=100).step_by(10) {
-        writeln!(svg, r#"<text x="{}" y="310" text-anchor="middle">{second} s</text>"#, x(second))?;
+        writeln!(
+            svg,
+            r#"<text x="{}" y="310" text-anchor="middle">{second} s</text>"#,
+            x(second)
+        )?;
     }
     for (row, ((_, name, colour), figures)) in CLIENTS.iter().zip(figures).enumerate() {
         let points = (0..100)
@@ -81,7 +101,11 @@ fn chart(figures: &[Figures]) -> Result<String, std::fmt::Error> {
             svg,
             r#"<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>"#
         )?;
-        writeln!(svg, r#"<text x="672" y="{}" fill="{colour}">{name}</text>"#, 60 + row * 20)?;
+        writeln!(
+            svg,
+            r#"<text x="672" y="{}" fill="{colour}">{name}</text>"#,
+            60 + row * 20
+        )?;
     }
     Ok(svg + "</svg>\n")
 }

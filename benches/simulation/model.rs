@@ -65,8 +65,10 @@ struct Upstream {
 type Stack = BoxCloneService<Request<()>, Response<()>, BoxError>;
 
 pub fn simulate(client: Client, load: Load) -> Figures {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
     runtime.unwrap().block_on(run(client, load))
 }
 
@@ -87,7 +89,11 @@ async fn run(client: Client, load: Load) -> Figures {
             tokio::spawn(call(stack.clone(), "http://down.test/"));
         }
         let call = call(stack.clone(), "http://api.test/");
-        if is_measured { drop(calls.spawn(call)) } else { drop(tokio::spawn(call)) }
+        if is_measured {
+            drop(calls.spawn(call))
+        } else {
+            drop(tokio::spawn(call))
+        }
     }
 
     let mut calls = calls.join_all().await;
@@ -110,21 +116,30 @@ fn schedule(load: Load) -> Vec<(u64, bool)> {
         _ => 60,
     };
     let measured = HEALTHY_SECONDS * 1_000..(HEALTHY_SECONDS + seconds) * 1_000;
-    (0..measured.end + 10_000).map(|millis| (millis, measured.contains(&millis))).collect()
+    (0..measured.end + 10_000)
+        .map(|millis| (millis, measured.contains(&millis)))
+        .collect()
 }
 
 async fn call(stack: Stack, uri: &'static str) -> (bool, u32, Duration) {
     let (tally, started) = (Tally::default(), Instant::now());
-    let response =
-        stack.oneshot(Request::get(uri).extension(tally.clone()).body(()).unwrap()).await;
+    let response = stack
+        .oneshot(Request::get(uri).extension(tally.clone()).body(()).unwrap())
+        .await;
     let requests = *tally.0.lock().unwrap();
-    (response.is_ok_and(|response| response.status().is_success()), requests, started.elapsed())
+    (
+        response.is_ok_and(|response| response.status().is_success()),
+        requests,
+        started.elapsed(),
+    )
 }
 
 fn stack(client: Client, load: Load, upstream: Arc<Mutex<Upstream>>) -> Stack {
     let upstream = service_fn(move |request| {
         let (latency, fails) = upstream.lock().unwrap().answer(&request);
-        let response = Response::builder().status(if fails { 503 } else { 200 }).body(());
+        let response = Response::builder()
+            .status(if fails { 503 } else { 200 })
+            .body(());
         futures_util::FutureExt::then(sleep(latency), |()| ready(response.map_err(BoxError::from)))
     });
     let policy = Policy::new().seed(1);
@@ -140,10 +155,16 @@ fn stack(client: Client, load: Load, upstream: Arc<Mutex<Upstream>>) -> Stack {
                 budget: Arc::default(),
                 dice: Arc::new(Mutex::new(SmallRng::seed_from_u64(1))),
             };
-            return ServiceBuilder::new().boxed_clone().retry(policy).service(upstream);
+            return ServiceBuilder::new()
+                .boxed_clone()
+                .retry(policy)
+                .service(upstream);
         }
     };
-    SafeRetryLayer::new(policy).layer(upstream).map_err(BoxError::from).boxed_clone()
+    SafeRetryLayer::new(policy)
+        .layer(upstream)
+        .map_err(BoxError::from)
+        .boxed_clone()
 }
 
 impl Upstream {
@@ -152,7 +173,13 @@ impl Upstream {
         let second = self.started.elapsed().as_secs();
         self.traffic.resize(second as usize + 1, 0);
         self.traffic[second as usize] += 1;
-        let mut attempt = request.extensions().get::<Tally>().unwrap().0.lock().unwrap();
+        let mut attempt = request
+            .extensions()
+            .get::<Tally>()
+            .unwrap()
+            .0
+            .lock()
+            .unwrap();
         *attempt += 1;
 
         let fails = match self.load {
@@ -191,7 +218,9 @@ impl tower::retry::Policy<Request<()>, Response<()>, BoxError> for TowerPolicy {
         if self.retries == 0 {
             self.budget.deposit();
         }
-        let has_failed = !result.as_ref().is_ok_and(|response| response.status().is_success());
+        let has_failed = !result
+            .as_ref()
+            .is_ok_and(|response| response.status().is_success());
         let millis = self.dice.lock().unwrap().random_range(250..=500) << self.retries;
         self.retries += 1;
         (has_failed && self.retries < 4 && self.budget.withdraw())

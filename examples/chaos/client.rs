@@ -58,14 +58,20 @@ impl Clients {
         let closed: Uri = format!("http://{}", closed_port.local_addr()?).parse()?;
 
         let mut policy = Policy::new()
-            .backoff(Backoff::exponential(Duration::from_millis(2), Duration::from_millis(20)))
+            .backoff(Backoff::exponential(
+                Duration::from_millis(2),
+                Duration::from_millis(20),
+            ))
             .attempt_timeout(ATTEMPT_TIMEOUT)
             .total_timeout(DEADLINE);
         if retry_everything {
             policy = policy.idempotent_methods([Method::GET, Method::PUT, Method::POST]);
         }
         let variant = |index: usize| {
-            let policy = policy.clone().retry_unsent(index & 1 > 0).generate_keys(index & 14 == 14);
+            let policy = policy
+                .clone()
+                .retry_unsent(index & 1 > 0)
+                .generate_keys(index & 14 == 14);
             stack(policy, index & 2 > 0, closed.clone(), ledger.clone(), index)
         };
         Ok(Self {
@@ -92,7 +98,12 @@ impl Clients {
             if !ledger.is_applied(id) {
                 ledger.breach(Breach::SucceededButNotApplied);
             }
-            if response.collect().await.ok().is_none_or(|answer| answer.to_bytes() != payload) {
+            if response
+                .collect()
+                .await
+                .ok()
+                .is_none_or(|answer| answer.to_bytes() != payload)
+            {
                 ledger.breach(Breach::AlteredBody);
             }
         }
@@ -111,10 +122,16 @@ impl Clients {
         let request = match dice.random_range(0..5) {
             0 => request.body(ReplayBody::default()),
             1 => request.method(Method::PUT).body(body),
-            2 => request.method(Method::POST).header("idempotency-key", id).body(body),
+            2 => request
+                .method(Method::POST)
+                .header("idempotency-key", id)
+                .body(body),
             _ => request.method(Method::POST).body(body),
         };
-        (self.stacks[dice.random_range(0..self.stacks.len())].clone(), request.unwrap())
+        (
+            self.stacks[dice.random_range(0..self.stacks.len())].clone(),
+            request.unwrap(),
+        )
     }
 }
 
@@ -129,18 +146,28 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
         ledger.count("fault connection refused");
         closed.clone()
     });
-    let hyper = Client::builder(TokioExecutor::new()).http2_only(http2).build(connector);
+    let hyper = Client::builder(TokioExecutor::new())
+        .http2_only(http2)
+        .build(connector);
 
     // Tells the server which of its waits this call has seen, since some answers are lost.
     let witness = service_fn(move |mut request: Request<ReplayBody>| {
         let NotBefore(seen) = request.extensions().get().cloned().unwrap_or_default();
-        let attempt = request.extensions().get().map_or(1, |attempt: &Attempt| attempt.number());
+        let attempt = request
+            .extensions()
+            .get()
+            .map_or(1, |attempt: &Attempt| attempt.number());
         request.headers_mut().insert(ATTEMPT, attempt.into());
-        request.headers_mut().insert(NOT_BEFORE, seen.load(Relaxed).into());
+        request
+            .headers_mut()
+            .insert(NOT_BEFORE, seen.load(Relaxed).into());
         let sending = hyper.request(request);
         async move {
             let note = |response: &Response<Incoming>| {
-                seen.fetch_max(number(response.headers(), NOT_BEFORE).unwrap_or_default(), Relaxed);
+                seen.fetch_max(
+                    number(response.headers(), NOT_BEFORE).unwrap_or_default(),
+                    Relaxed,
+                );
             };
             sending.await.inspect(note)
         }
@@ -153,7 +180,10 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
 
 /// A stream of unknown length, which is pending before each frame.
 fn streamed(payload: Bytes, frame_size: usize) -> ReplayBody {
-    let frames: Vec<_> = payload.chunks(frame_size).map(|chunk| payload.slice_ref(chunk)).collect();
+    let frames: Vec<_> = payload
+        .chunks(frame_size)
+        .map(|chunk| payload.slice_ref(chunk))
+        .collect();
     ReplayBody::new(StreamBody::new(stream::iter(frames).then(|data| async {
         tokio::task::yield_now().await;
         Ok::<_, BoxError>(Frame::data(data))

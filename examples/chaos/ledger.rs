@@ -39,7 +39,12 @@ struct Entry {
 impl Ledger {
     pub fn new(calls: usize, seed: u64) -> Self {
         let entries = (0..calls).map(|_| Mutex::default()).collect();
-        Self { seed, started: Instant::now(), entries, counts: Mutex::default() }
+        Self {
+            seed,
+            started: Instant::now(),
+            entries,
+            counts: Mutex::default(),
+        }
     }
 
     /// A generator that depends on the seed and `purpose` alone.

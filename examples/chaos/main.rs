@@ -53,7 +53,11 @@ async fn main() -> Result<ExitCode, BoxError> {
     let relay = relay::start(server::start(ledger.clone()).await?, ledger.clone()).await?;
     let (before, started) = (Resources::now(), Instant::now());
 
-    let clients = Arc::new(Clients::new(relay, ledger.clone(), options.retry_everything)?);
+    let clients = Arc::new(Clients::new(
+        relay,
+        ledger.clone(),
+        options.retry_everything,
+    )?);
     let mut callers = JoinSet::new();
     for first in 0..options.concurrency.into() {
         let clients = clients.clone();
@@ -79,13 +83,20 @@ async fn main() -> Result<ExitCode, BoxError> {
         ledger.breach(Breach::LeftOver);
     }
 
-    println!("{} calls in {took:.1?}, seed {}; left over: {left:?}", options.calls, options.seed);
+    println!(
+        "{} calls in {took:.1?}, seed {}; left over: {left:?}",
+        options.calls, options.seed
+    );
     let breaches = ledger.audit();
     for (what, count) in ledger.counts() {
         println!("{what}: {count}");
     }
     println!("breaches: {breaches}");
-    Ok(if breaches == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if breaches == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -44,7 +44,10 @@ pub fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
 
 async fn serve(stream: TcpStream, ledger: Arc<Ledger>) -> Result<(), BoxError> {
     stream.set_nodelay(true)?;
-    let (shutdown, builder) = (Arc::new(Notify::new()), auto::Builder::new(TokioExecutor::new()));
+    let (shutdown, builder) = (
+        Arc::new(Notify::new()),
+        auto::Builder::new(TokioExecutor::new()),
+    );
     let service = service_fn(|request| answer(request, ledger.clone(), shutdown.clone()));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
@@ -69,8 +72,12 @@ async fn answer(
     let fault = |name: &str| ledger.count(format!("fault {name}"));
     let busy = |status| {
         fault("429 or 503 with a wait");
-        let response = Response::builder().status(status).header("retry-after-ms", wait);
-        Ok(response.header(NOT_BEFORE, ledger.micros() + wait * 1_000).body(Full::default())?)
+        let response = Response::builder()
+            .status(status)
+            .header("retry-after-ms", wait);
+        Ok(response
+            .header(NOT_BEFORE, ledger.micros() + wait * 1_000)
+            .body(Full::default())?)
     };
 
     match roll {
@@ -90,7 +97,11 @@ async fn answer(
     if head.method != Method::GET && body != payload {
         ledger.breach(Breach::AlteredBody);
     }
-    ledger.commit(id, head.method.is_idempotent(), head.headers.get("idempotency-key"));
+    ledger.commit(
+        id,
+        head.method.is_idempotent(),
+        head.headers.get("idempotency-key"),
+    );
 
     match roll {
         60..80 => return busy(503),

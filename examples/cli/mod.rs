@@ -52,14 +52,23 @@ impl Limits {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.parse::<f64>().ok().filter(|number| number.is_finite() && *number >= 0.0);
+    let number = text
+        .parse::<f64>()
+        .ok()
+        .filter(|number| number.is_finite() && *number >= 0.0);
     let number = number.ok_or("expected a number of seconds, such as 2 or 0.5")?;
     Ok(Duration::try_from_secs_f64(number).unwrap_or(Duration::MAX))
 }
 
 /// Zero is no limit, as it is for curl and timeout(1).
 pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
-    seconds(text).map(|limit| if limit.is_zero() { Duration::MAX } else { limit })
+    seconds(text).map(|limit| {
+        if limit.is_zero() {
+            Duration::MAX
+        } else {
+            limit
+        }
+    })
 }
 
 /// Unlike `eprintln!`, this does not panic if standard error is closed.
@@ -68,7 +77,10 @@ pub fn log(line: impl Display) {
 }
 
 pub fn log_wait(wait: Duration) {
-    log(format_args!("result=retry_wait seconds={:.1}", wait.as_secs_f64()));
+    log(format_args!(
+        "result=retry_wait seconds={:.1}",
+        wait.as_secs_f64()
+    ));
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {
@@ -81,9 +93,12 @@ pub async fn until_signal(job: impl Future<Output = u8>) -> io::Result<u8> {
     use tokio::signal::unix::{SignalKind, signal};
 
     let mut signals = Vec::new();
-    for kind in
-        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()]
-    {
+    for kind in [
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+        SignalKind::quit(),
+    ] {
         let mut stream = signal(kind)?;
         signals.push(Box::pin(async move {
             stream.recv().await;

@@ -33,8 +33,9 @@ pub fn build(options: &Options, uri: &Uri, log: &Log) -> Result<Stack, BoxError>
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(options.connect_timeout));
-    let connector =
-        HttpsConnectorBuilder::new().with_tls_config(tls(options, uri)?).https_or_http();
+    let connector = HttpsConnectorBuilder::new()
+        .with_tls_config(tls(options, uri)?)
+        .https_or_http();
     let hyper = Client::builder(TokioExecutor::new())
         .build(connector.enable_all_versions().wrap_connector(tcp));
     let heads = log.clone();
@@ -68,7 +69,11 @@ fn policy(options: &Options) -> Policy {
         .policy()
         .retry_unsent(options.retry_unsent)
         .generate_keys(options.generate_key);
-    let policy = if options.read_only { policy.read_only() } else { policy };
+    let policy = if options.read_only {
+        policy.read_only()
+    } else {
+        policy
+    };
     policy.classifier(move |result| match result.status()? {
         status if status.is_success() || also_good.contains(&status) => Some(Class::Success),
         status if status.as_u16() < 400 => Some(Class::Permanent),
@@ -82,14 +87,21 @@ fn tls(options: &Options, uri: &Uri) -> Result<ClientConfig, BoxError> {
         let unreadable = |error| format!("cannot read {path:?}: {error}");
         let found =
             CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        if roots.add_parsable_certificates(found.map_err(unreadable)?).0 == 0 {
+        if roots
+            .add_parsable_certificates(found.map_err(unreadable)?)
+            .0
+            == 0
+        {
             return Err(format!("{path:?} holds no PEM certificate").into());
         }
     }
     if uri.scheme_str() == Some("https") {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     }
-    #[allow(deprecated, reason = "ring has no post-quantum algorithms, but it builds quickly")]
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum algorithms, but it builds quickly"
+    )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let versions =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;

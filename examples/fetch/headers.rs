@@ -20,7 +20,10 @@ pub fn parse(options: &[OsString]) -> Result<HeaderMap, String> {
         let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
         for (number, line) in (1..).zip(text.split(|byte| *byte == ending)) {
             // Files that were joined have a byte-order mark each.
-            let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+            let line = line
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(line)
+                .trim_ascii();
             if !line.is_empty() && !line.starts_with(b"#") {
                 add(&mut headers, line)
                     .map_err(|fault| format!("{path:?}, line {number}: {fault}"))?;
@@ -31,19 +34,29 @@ pub fn parse(options: &[OsString]) -> Result<HeaderMap, String> {
 }
 
 fn add(headers: &mut HeaderMap, line: &[u8]) -> Result<(), &'static str> {
-    let colon = line.iter().position(|byte| *byte == b':').ok_or("expected 'Name: value'")?;
+    let colon = line
+        .iter()
+        .position(|byte| *byte == b':')
+        .ok_or("expected 'Name: value'")?;
     let name =
         HeaderName::from_bytes(line[..colon].trim_ascii()).or(Err("the name is not valid"))?;
     let mut value = HeaderValue::from_bytes(line[colon + 1..].trim_ascii())
         .or(Err("the value has a control character"))?;
     value.set_sensitive(true);
-    headers.try_append(name, value).map(drop).or(Err("too many headers"))
+    headers
+        .try_append(name, value)
+        .map(drop)
+        .or(Err("too many headers"))
 }
 
 /// The file's bytes, or its text as UTF-8 if it is UTF-16, as PowerShell writes it.
 fn read(path: &str) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
+    if File::open(path)?
+        .take(MAX_FILE + 1)
+        .read_to_end(&mut bytes)? as u64
+        > MAX_FILE
+    {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }
     let (unit, rest): (fn([u8; 2]) -> u16, _) = match &bytes[..] {

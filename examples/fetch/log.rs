@@ -43,7 +43,12 @@ pub struct Ending {
 impl Log {
     pub fn new(uri: &Uri, options: &Options) -> Self {
         Self(Arc::new(Shared {
-            url: format!("{}://{}{}", or_dash(uri.scheme()), or_dash(uri.authority()), uri.path()),
+            url: format!(
+                "{}://{}{}",
+                or_dash(uri.scheme()),
+                or_dash(uri.authority()),
+                uri.path()
+            ),
             max_attempts: options.limits.attempts,
             shows_progress: options.resume,
             bar: ProgressBar::hidden(),
@@ -58,7 +63,11 @@ impl Log {
         policy.observer(move |event| match event.kind() {
             EventKind::AttemptStarted(_) => *log.0.attempts.lock().unwrap() += 1,
             EventKind::Finished(report) => {
-                log.0.first_call.lock().unwrap().get_or_insert_with(|| report.clone());
+                log.0
+                    .first_call
+                    .lock()
+                    .unwrap()
+                    .get_or_insert_with(|| report.clone());
             }
             _ => log.step(event),
         })
@@ -87,7 +96,10 @@ impl Log {
     pub fn ending(&self) -> Ending {
         let report = self.0.first_call.lock().unwrap().clone();
         let report = report.as_ref();
-        let last = report.and_then(|report| report.history().last()).cloned().unwrap_or_default();
+        let last = report
+            .and_then(|report| report.history().last())
+            .cloned()
+            .unwrap_or_default();
         Ending {
             outcome: report.map_or(Outcome::PermanentFailure, Report::outcome),
             status: last.status(),
@@ -106,7 +118,10 @@ impl Log {
             Some(_) => "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
             None => "{spinner} {bytes} {bytes_per_sec}",
         };
-        if let (true, Ok(style)) = (self.0.shows_progress, ProgressStyle::with_template(template)) {
+        if let (true, Ok(style)) = (
+            self.0.shows_progress,
+            ProgressStyle::with_template(template),
+        ) {
             self.0.bar.set_style(style);
             self.0.bar.set_length(length.unwrap_or_default());
             self.0.bar.set_draw_target(ProgressDrawTarget::stderr());
@@ -150,5 +165,9 @@ impl Log {
 }
 
 fn answer(status: Option<StatusCode>, error: Option<ErrorKind>) -> String {
-    format!("http={} error={}", or_dash(status.map(|status| status.as_u16())), or_dash(error))
+    format!(
+        "http={} error={}",
+        or_dash(status.map(|status| status.as_u16())),
+        or_dash(error)
+    )
 }

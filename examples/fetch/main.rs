@@ -50,8 +50,11 @@ async fn main() -> std::io::Result<()> {
 async fn fetch(options: &Options) -> Result<u8, BoxError> {
     let request = request::build(options).await?;
     let mut output = Output::open(options.output.as_deref())?;
-    let head_output =
-        options.dump_header.as_deref().map(|path| Output::open(Some(path))).transpose()?;
+    let head_output = options
+        .dump_header
+        .as_deref()
+        .map(|path| Output::open(Some(path)))
+        .transpose()?;
     let log = Log::new(request.uri(), options);
     let client = client::build(options, request.uri(), &log)?;
 
@@ -66,8 +69,15 @@ async fn fetch(options: &Options) -> Result<u8, BoxError> {
     let mut ending = log.ending();
     let saved = match result {
         Ok(response) => {
-            let time_left = options.limits.retry_max_time.saturating_sub(started.elapsed());
-            let limit = options.limits.max_time.saturating_sub(ending.elapsed).min(time_left);
+            let time_left = options
+                .limits
+                .retry_max_time
+                .saturating_sub(started.elapsed());
+            let limit = options
+                .limits
+                .max_time
+                .saturating_sub(ending.elapsed)
+                .min(time_left);
             let limit = if options.resume { Duration::MAX } else { limit };
             save(response, output, limit, &log, &mut ending).await
         }
@@ -78,10 +88,12 @@ async fn fetch(options: &Options) -> Result<u8, BoxError> {
             _ => Ok(()),
         },
     };
-    let saved_head = head_output.zip(log.last_head()).map_or(Ok(()), |(mut file, head)| {
-        file.write(&head)?;
-        file.keep()
-    });
+    let saved_head = head_output
+        .zip(log.last_head())
+        .map_or(Ok(()), |(mut file, head)| {
+            file.write(&head)?;
+            file.keep()
+        });
     if let Err(error) = saved.and(saved_head) {
         log.line(format_args!("fetch: cannot write the output: {error}"));
         ending.outcome = Outcome::PermanentFailure;
@@ -124,8 +136,9 @@ async fn save(
         }
     };
     if let Some(error) = broke.filter(|_| ending.outcome == Outcome::Success) {
-        ending.error =
-            error.downcast_ref().map_or_else(|| Some(classify_error(&*error).kind()), Error::kind);
+        ending.error = error
+            .downcast_ref()
+            .map_or_else(|| Some(classify_error(&*error).kind()), Error::kind);
         match Report::of(&error) {
             Some(report) => {
                 log.line(format_args!("fetch: {error}"));

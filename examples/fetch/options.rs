@@ -27,7 +27,13 @@ pub struct Options {
     pub headers: Vec<OsString>,
 
     /// The request body
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "upload")]
+    #[arg(
+        short,
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        conflicts_with = "upload"
+    )]
     pub data: Option<OsString>,
 
     /// A streamed request body: a file is reopened for each attempt, and - (standard input) is recorded

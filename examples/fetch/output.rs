@@ -10,7 +10,11 @@ pub enum Output {
     /// Standard output, a pipe or a device, none of which can be replaced.
     Direct(Box<dyn Write>),
     /// Removed when dropped, unless it is kept.
-    Staged { file: NamedTempFile, path: PathBuf, failed: PathBuf },
+    Staged {
+        file: NamedTempFile,
+        path: PathBuf,
+        failed: PathBuf,
+    },
 }
 
 impl Output {
@@ -24,7 +28,9 @@ impl Output {
 
     fn at(given: &Path) -> io::Result<Self> {
         if fs::metadata(given).is_ok_and(|found| !found.is_file()) {
-            return Ok(Self::Direct(Box::new(File::options().append(true).open(given)?)));
+            return Ok(Self::Direct(Box::new(
+                File::options().append(true).open(given)?,
+            )));
         }
         if given.to_string_lossy().ends_with(std::path::is_separator) {
             return Err(io::ErrorKind::IsADirectory.into());
@@ -36,7 +42,11 @@ impl Output {
             .tempfile_in(path.parent().unwrap_or(&path))?;
         let mut failed = given.as_os_str().to_owned();
         failed.push(".failed");
-        Ok(Self::Staged { file, path, failed: failed.into() })
+        Ok(Self::Staged {
+            file,
+            path,
+            failed: failed.into(),
+        })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {

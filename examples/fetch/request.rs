@@ -29,16 +29,23 @@ pub async fn build(options: &Options) -> Result<Request<ReplayBody>, BoxError> {
         (Some(data), _) => (Method::POST, data.as_encoded_bytes().to_vec().into()),
         (_, Some(path)) => (
             Method::PUT,
-            upload(path).await.map_err(|error| format!("cannot read {path:?}: {error}"))?,
+            upload(path)
+                .await
+                .map_err(|error| format!("cannot read {path:?}: {error}"))?,
         ),
         _ => (Method::GET, ReplayBody::default()),
     };
     let method = options.method.clone().unwrap_or(method);
 
-    let mut defaults = vec![(USER_AGENT, HeaderValue::from_static("fetch (tower-safe-retry)"))];
+    let mut defaults = vec![(
+        USER_AGENT,
+        HeaderValue::from_static("fetch (tower-safe-retry)"),
+    )];
     if options.data.is_some() {
-        defaults
-            .push((CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded")));
+        defaults.push((
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/x-www-form-urlencoded"),
+        ));
     }
     if !url.username().is_empty() || url.password().is_some() {
         let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
@@ -67,7 +74,11 @@ pub async fn build(options: &Options) -> Result<Request<ReplayBody>, BoxError> {
         headers.try_entry(name)?.or_try_insert(value)?;
     }
 
-    let uri = format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterQuery]);
+    let uri = format!(
+        "{}://{}",
+        url.scheme(),
+        &url[Position::BeforeHost..Position::AfterQuery]
+    );
     let mut request = Request::builder().method(method).uri(uri).body(body)?;
     *request.headers_mut() = headers;
     Ok(request)

@@ -46,29 +46,40 @@ pub async fn run(options: Options) -> u8 {
     // The status of the latest attempt, which has none if it timed out.
     let latest = Arc::new(Mutex::new(None));
     let (seen, limit) = (latest.clone(), options.limits.attempts);
-    let policy = options.limits.policy().observer(move |event| match event.kind() {
-        EventKind::AttemptEnded(attempt) => {
-            let exit = *seen.lock().unwrap();
-            log(format_args!(
-                "{} exit={} error={} elapsed={:.1}",
-                Limits::stamp(attempt.number(), limit),
-                or_dash(exit),
-                or_dash(exit.is_none().then_some("timeout")),
-                attempt.elapsed().as_secs_f64(),
-            ));
-        }
-        EventKind::Waiting(wait) => log_wait(wait),
-        EventKind::Finished(report) => {
-            log(format_args!("result={} attempts={}", report.outcome(), report.attempts()))
-        }
-        _ => {}
-    });
+    let policy = options
+        .limits
+        .policy()
+        .observer(move |event| match event.kind() {
+            EventKind::AttemptEnded(attempt) => {
+                let exit = *seen.lock().unwrap();
+                log(format_args!(
+                    "{} exit={} error={} elapsed={:.1}",
+                    Limits::stamp(attempt.number(), limit),
+                    or_dash(exit),
+                    or_dash(exit.is_none().then_some("timeout")),
+                    attempt.elapsed().as_secs_f64(),
+                ));
+            }
+            EventKind::Waiting(wait) => log_wait(wait),
+            EventKind::Finished(report) => log(format_args!(
+                "result={} attempts={}",
+                report.outcome(),
+                report.attempts()
+            )),
+            _ => {}
+        });
 
     let attempt = || async {
         *latest.lock().unwrap() = None;
-        let status = job::run(&options.command).await.unwrap_or_else(cannot_start);
+        let status = job::run(&options.command)
+            .await
+            .unwrap_or_else(cannot_start);
         *latest.lock().unwrap() = Some(status);
-        if status == 0 { Ok(()) } else { Err(Failed(status)) }
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(Failed(status))
+        }
     };
     let is_transient = |Failed(status): &Failed| match &options.retry_on {
         Some(codes) => codes.contains(status),
@@ -81,6 +92,12 @@ pub async fn run(options: Options) -> u8 {
 }
 
 fn cannot_start(error: io::Error) -> u8 {
-    log(format_args!("retry-command: cannot run the command: {error}"));
-    if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+    log(format_args!(
+        "retry-command: cannot run the command: {error}"
+    ));
+    if error.kind() == io::ErrorKind::NotFound {
+        NOT_FOUND
+    } else {
+        CANNOT_RUN
+    }
 }

@@ -20,14 +20,18 @@ pub async fn run(words: &[OsString]) -> io::Result<u8> {
     rustix::process::set_child_subreaper(Some(getpid()))?;
 
     let mut exits = signal(SignalKind::child())?;
-    let mut child =
-        Command::new(&words[0]).args(&words[1..]).stdin(Stdio::null()).process_group(0).spawn()?;
+    let mut child = Command::new(&words[0])
+        .args(&words[1..])
+        .stdin(Stdio::null())
+        .process_group(0)
+        .spawn()?;
     let _group = Group(Pid::from_child(&child));
     loop {
         if let Some(status) = child.try_wait()? {
-            return Ok(
-                status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8
-            );
+            return Ok(status
+                .code()
+                .unwrap_or_else(|| 128 + status.signal().unwrap_or_default())
+                as u8);
         }
         exits.recv().await;
     }
@@ -70,13 +74,17 @@ impl Group {
 
 /// Our children outside `group`, where there is a `/proc` to tell.
 fn strays(group: Pid) -> impl Iterator<Item = Pid> {
-    fs::read_dir("/proc").into_iter().flatten().filter_map(move |entry| {
-        let stat = fs::read(entry.ok()?.path().join("stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let pid = |text: &str| Pid::from_raw(text.parse().ok().filter(|number| *number > 0)?);
-        // `pid (name) state parent group ...`, where the name may hold anything.
-        let mut after_name = stat.rsplit_once(") ")?.1.split(' ').skip(1).map(pid);
-        let is_stray = after_name.next()? == Some(getpid()) && after_name.next()? != Some(group);
-        pid(stat.split(' ').next()?).filter(|_| is_stray)
-    })
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(move |entry| {
+            let stat = fs::read(entry.ok()?.path().join("stat")).ok()?;
+            let stat = String::from_utf8_lossy(&stat);
+            let pid = |text: &str| Pid::from_raw(text.parse().ok().filter(|number| *number > 0)?);
+            // `pid (name) state parent group ...`, where the name may hold anything.
+            let mut after_name = stat.rsplit_once(") ")?.1.split(' ').skip(1).map(pid);
+            let is_stray =
+                after_name.next()? == Some(getpid()) && after_name.next()? != Some(group);
+            pid(stat.split(' ').next()?).filter(|_| is_stray)
+        })
 }

@@ -18,10 +18,14 @@ use std::process::ExitCode;
 #[cfg(unix)]
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> io::Result<ExitCode> {
-    cli::until_signal(command::run(clap::Parser::parse())).await.map(ExitCode::from)
+    cli::until_signal(command::run(clap::Parser::parse()))
+        .await
+        .map(ExitCode::from)
 }
 
 #[cfg(not(unix))]
 fn main() -> io::Result<ExitCode> {
-    Err(io::Error::other("retry-command needs the process groups of Unix"))
+    Err(io::Error::other(
+        "retry-command needs the process groups of Unix",
+    ))
 }

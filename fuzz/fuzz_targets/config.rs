@@ -10,7 +10,11 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         r#"{{"methodConfig": [{{"retryPolicy": {{"maxAttempts": 2, "initialBackoff": "1s", "maxBackoff": "1s",
         "backoffMultiplier": 2, "retryableStatusCodes": [14], {text}}}}}]}}"#
     );
-    for json in [text, &policy, &format!(r#"{{"methodConfig": [{{{text}}}]}}"#)] {
+    for json in [
+        text,
+        &policy,
+        &format!(r#"{{"methodConfig": [{{{text}}}]}}"#),
+    ] {
         if let Err(error) = ServiceConfig::from_json(json) {
             assert!(error.to_string().contains(error.field()));
         }

@@ -8,7 +8,12 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_safe_retry::{Report, SafeRetryLayer};
 use tower_safe_retry_fuzz::{finish, headers, sleepless};
 
-const NAMES: [&str; 4] = ["grpc-status", "grpc-timeout", "grpc-retry-pushback-ms", "content-type"];
+const NAMES: [&str; 4] = [
+    "grpc-status",
+    "grpc-timeout",
+    "grpc-retry-pushback-ms",
+    "content-type",
+];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // Headers, a zero byte, and the details before their encoding.
@@ -21,7 +26,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut request, mut response) = (Request::post("/a/b").body(()).unwrap(), Response::new(()));
     (*request.headers_mut(), *response.headers_mut()) = (fields.clone(), fields);
     let server = service_fn(|_| async { Ok::<_, http::Error>(response.clone()) });
-    let result = finish(SafeRetryLayer::new(sleepless()).layer(server).oneshot(request));
+    let result = finish(
+        SafeRetryLayer::new(sleepless())
+            .layer(server)
+            .oneshot(request),
+    );
 
     // No header makes an undeclared call safe to repeat.
     let report = result.as_ref().map_or_else(Report::of, Report::of);

@@ -10,7 +10,10 @@ use tower_safe_retry::{Backoff, Policy};
 /// One header for each line. The first byte chooses the name, and the rest is the value.
 pub fn headers(input: &[u8], names: &[&'static str]) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    for (name, value) in input.split(|byte| *byte == b'\n').filter_map(<[u8]>::split_first) {
+    for (name, value) in input
+        .split(|byte| *byte == b'\n')
+        .filter_map(<[u8]>::split_first)
+    {
         if let Ok(value) = HeaderValue::from_bytes(value) {
             headers.append(names[usize::from(*name) % names.len()], value);
         }
@@ -20,15 +23,22 @@ pub fn headers(input: &[u8], names: &[&'static str]) -> HeaderMap {
 
 /// A policy that never sleeps, and so needs no runtime.
 pub fn sleepless() -> Policy {
-    let policy =
-        Policy::new().backoff(Backoff::constant(Duration::ZERO)).max_retry_after(Duration::ZERO);
-    policy.attempt_timeout(None).total_timeout(None).budget(None)
+    let policy = Policy::new()
+        .backoff(Backoff::constant(Duration::ZERO))
+        .max_retry_after(Duration::ZERO);
+    policy
+        .attempt_timeout(None)
+        .total_timeout(None)
+        .budget(None)
 }
 
 pub fn finish<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     for _ in 0..1_000 {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        if let Poll::Ready(output) = future
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+        {
             return output;
         }
     }

@@ -34,7 +34,9 @@ impl<B: Body<Error: Into<BoxError>>> Body for AsBytes<B> {
         // For `Bytes`, `copy_to_bytes` only hands the buffer over.
         let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
         let frame = self.project().body.poll_frame(cx);
-        frame.map_ok(|frame| frame.map_data(to_bytes)).map_err(Into::into)
+        frame
+            .map_ok(|frame| frame.map_data(to_bytes))
+            .map_err(Into::into)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -66,7 +66,11 @@ impl Course {
 
 impl Fault {
     pub(crate) fn new(kind: ErrorKind, error: BoxError) -> Self {
-        Self { kind: Some(kind), source: Some(error), ..Self::default() }
+        Self {
+            kind: Some(kind),
+            source: Some(error),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn timeout() -> Self {
@@ -75,13 +79,19 @@ impl Fault {
 
     pub(crate) fn not_ready(error: BoxError) -> Self {
         let remark = Some("the service beneath failed when asked for its readiness");
-        Self { remark, ..Self::new(classify_error(&*error).kind, error) }
+        Self {
+            remark,
+            ..Self::new(classify_error(&*error).kind, error)
+        }
     }
 
     /// Whether a retry layer beneath gave up with this. A request body's error is another call's.
     pub(crate) fn is_from_beneath(&self) -> bool {
         self.kind != Some(ErrorKind::RequestBody)
-            && self.source.as_ref().is_some_and(|source| source.is::<Error>())
+            && self
+                .source
+                .as_ref()
+                .is_some_and(|source| source.is::<Error>())
     }
 
     pub(crate) fn into_error(self, report: Report) -> Error {

@@ -63,7 +63,10 @@ impl Ticket {
 impl<F, Res> Flights<F, Res> {
     #[inline]
     pub(super) fn new(first: Option<Flight<F, Res>>) -> Self {
-        Self { first, hedges: Vec::new() }
+        Self {
+            first,
+            hedges: Vec::new(),
+        }
     }
 
     pub(super) fn add(self: Pin<&mut Self>, flight: Flight<F, Res>) {
@@ -93,7 +96,10 @@ impl<F, Res> Flights<F, Res> {
     #[inline]
     pub(super) fn unwatched(self: Pin<&mut Self>) -> Option<Pin<&mut F>> {
         let first = self.project().first.as_pin_mut()?.project();
-        first.future.as_pin_mut().filter(|_| first.ticket.cursor.is_none())
+        first
+            .future
+            .as_pin_mut()
+            .filter(|_| first.ticket.cursor.is_none())
     }
 
     /// Takes the `result` of [that future](Self::unwatched), as if it had been polled here.
@@ -160,7 +166,13 @@ impl<F, Res> Flights<F, Res> {
         let mut land = |mut flight: Pin<&mut Flight<F, Res>>| {
             let ending = end(flight.as_mut())?;
             let ticket = flight.project().ticket;
-            Some(Landing { ticket: Ticket { cursor: ticket.cursor.take(), ..*ticket }, ending })
+            Some(Landing {
+                ticket: Ticket {
+                    cursor: ticket.cursor.take(),
+                    ..*ticket
+                },
+                ending,
+            })
         };
         if let Some(landing) = this.first.as_mut().as_pin_mut().and_then(&mut land) {
             this.first.set(None);
@@ -176,7 +188,11 @@ impl<F, Res> Flights<F, Res> {
 
 impl<F, Res> Flight<F, Res> {
     pub(super) fn new(future: F, ticket: Ticket) -> Self {
-        Self { future: Some(future), filling: None, ticket }
+        Self {
+            future: Some(future),
+            filling: None,
+            ticket,
+        }
     }
 
     fn poll<E>(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>>
@@ -185,7 +201,13 @@ impl<F, Res> Flight<F, Res> {
         Res: Incoming,
         E: Into<BoxError>,
     {
-        match self.as_mut().project().future.as_pin_mut().map(|future| future.poll(cx)) {
+        match self
+            .as_mut()
+            .project()
+            .future
+            .as_pin_mut()
+            .map(|future| future.poll(cx))
+        {
             Some(Poll::Pending) => None,
             Some(Poll::Ready(result)) => self.arrive(result, cx),
             None => self.fill(cx),
@@ -214,15 +236,21 @@ impl<F, Res> Flight<F, Res> {
     }
 
     fn fill(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>> {
-        let filled = self.project().filling.take_if(|filling| filling.1.poll_fill(cx).is_ready());
+        let filled = self
+            .project()
+            .filling
+            .take_if(|filling| filling.1.poll_fill(cx).is_ready());
         filled.map(|filled| Ending::Response(filled.0, Some(filled.1)))
     }
 
     fn cut(self: Pin<&mut Self>) -> Ending<Res> {
-        self.project().filling.take().map_or(Ending::TimedOut, |filling| {
-            let (response, filler) = *filling;
-            filler.cut(timed_out());
-            Ending::Response(response, Some(filler))
-        })
+        self.project()
+            .filling
+            .take()
+            .map_or(Ending::TimedOut, |filling| {
+                let (response, filler) = *filling;
+                filler.cut(timed_out());
+                Ending::Response(response, Some(filler))
+            })
     }
 }

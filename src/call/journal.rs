@@ -37,7 +37,13 @@ macro_rules! trace {
 
 impl Journal {
     pub(super) fn new(target: Target, key: Option<HeaderValue>) -> Self {
-        Self { target, report: Report { key, ..Report::unstarted(Outcome::Success) } }
+        Self {
+            target,
+            report: Report {
+                key,
+                ..Report::unstarted(Outcome::Success)
+            },
+        }
     }
 
     pub(super) fn started(&self, settings: &Settings, number: u32) {
@@ -55,8 +61,9 @@ impl Journal {
         self.tell(settings, EventKind::AttemptEnded(&record));
         let report = &mut self.report;
         report.may_have_applied |= !unsent;
-        report.attempts =
-            report.attempts.saturating_add(beneath.as_ref().map_or(1, |inner| inner.attempts));
+        report.attempts = report
+            .attempts
+            .saturating_add(beneath.as_ref().map_or(1, |inner| inner.attempts));
         match beneath {
             Some(inner) => {
                 report.history.extend(inner.history);
@@ -64,7 +71,9 @@ impl Journal {
             }
             None => report.history.push(record),
         }
-        report.history.drain(..report.history.len().saturating_sub(MAX_HISTORY));
+        report
+            .history
+            .drain(..report.history.len().saturating_sub(MAX_HISTORY));
     }
 
     /// A gRPC call that was refused unseen stays in the history, but is not counted.
@@ -126,7 +135,11 @@ impl Journal {
 
     fn tell(&self, settings: &Settings, kind: EventKind<'_>) {
         if let Some(observer) = &settings.observer {
-            observer(&Event { kind, target: &self.target, key: self.report.key.as_ref() });
+            observer(&Event {
+                kind,
+                target: &self.target,
+                key: self.report.key.as_ref(),
+            });
         }
     }
 }

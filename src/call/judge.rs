@@ -49,7 +49,10 @@ pub(super) fn judge<B, Res: Incoming>(
     };
     let journal = course.journal.as_deref();
     let foreign_scheme = journal.is_some_and(|journal| journal.target.is_foreign());
-    let evidence = Evidence { body_polled: upload.polled, foreign_scheme };
+    let evidence = Evidence {
+        body_polled: upload.polled,
+        foreign_scheme,
+    };
     let (response, filler) = match (upload.failure, ending) {
         (None, Ending::Response(response, filler)) => (response, filler),
         (None, Ending::TimedOut) => return failed(course.judge_timeout(record, now)),
@@ -68,7 +71,10 @@ pub(super) fn judge<B, Res: Incoming>(
             report.key.is_some() && (report.may_have_applied || !is_last)
         });
     match filler {
-        None => (course.judge_response(record, &response, None, may_conflict, now), Ok(response)),
+        None => (
+            course.judge_response(record, &response, None, may_conflict, now),
+            Ok(response),
+        ),
         Some(filler) => judge_buffered(course, record, response, &filler, may_conflict, now),
     }
 }
@@ -122,8 +128,13 @@ impl Course {
             body,
             error: None,
         };
-        let mut verdict =
-            Verdict::new(Class::Success, AttemptRecord { status: Some(status), ..record });
+        let mut verdict = Verdict::new(
+            Class::Success,
+            AttemptRecord {
+                status: Some(status),
+                ..record
+            },
+        );
         match &self.grpc {
             Some(grpc) => {
                 grpc.judge_response(&mut verdict, status, headers, || self.named_wait(&result))
@@ -151,7 +162,10 @@ impl Course {
             body: None,
             error: Some((class.kind, &*error)),
         };
-        let record = AttemptRecord { error: Some(class.kind), ..record };
+        let record = AttemptRecord {
+            error: Some(class.kind),
+            ..record
+        };
         let mut verdict = Verdict::new(Class::failure(class.transient), record);
         verdict.unsent = class.unsent && self.trusts_proof();
         if let Some(grpc) = &self.grpc {
@@ -162,7 +176,10 @@ impl Course {
         }
         // The report on a failed request body is that of some other call, such as a download.
         let beneath = Report::of(&*error).filter(|_| class.kind != ErrorKind::RequestBody);
-        (self.complete(verdict, beneath, now), Fault::new(class.kind, error))
+        (
+            self.complete(verdict, beneath, now),
+            Fault::new(class.kind, error),
+        )
     }
 
     /// The verdict on an attempt that our own timer has cut.
@@ -215,7 +232,11 @@ impl Course {
 
     fn named_wait(&self, result: &AttemptResult<'_>) -> Option<Duration> {
         let (status, headers) = result.head?;
-        let users = self.settings().wait_parsers.iter().find_map(|parse| parse(result));
+        let users = self
+            .settings()
+            .wait_parsers
+            .iter()
+            .find_map(|parse| parse(result));
         users.or_else(|| server_wait(status, headers, SystemTime::now()))
     }
 }

@@ -56,7 +56,10 @@ impl<B> Kept<B> {
     #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>, course: &Course) -> Self {
         if course.may_resend() {
-            Self::Original(Original { head: Snapshot::new(head), body: None })
+            Self::Original(Original {
+                head: Snapshot::new(head),
+                body: None,
+            })
         } else {
             let key = course.settings().gate.key(head.headers).cloned();
             Self::Summary(Target::new(head.method.clone(), head.uri), key)

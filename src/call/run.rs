@@ -55,15 +55,22 @@ impl Policy {
                 );
             }
             let number = course.begin(&mut HeaderMap::new(), started);
-            let ticket = Ticket { number, started, cursor: None };
+            let ticket = Ticket {
+                number,
+                started,
+                cursor: None,
+            };
             let ended = match earlier(course.attempt_deadline(&ticket), course.deadline()) {
                 Some(expiry) => timeout_at(expiry, operation()).await.ok(),
                 None => Some(operation().await),
             };
 
             let now = Instant::now();
-            let record =
-                AttemptRecord { number, elapsed: now - started, ..AttemptRecord::default() };
+            let record = AttemptRecord {
+                number,
+                elapsed: now - started,
+                ..AttemptRecord::default()
+            };
             let (verdict, result) = judge(&course, record, ended, &mut is_transient, now);
             match course.settle(verdict, true, now) {
                 Decision::RetryAfter(wait) => {
@@ -95,18 +102,40 @@ fn judge<T, E: Into<BoxError>>(
             let class = Class::failure(is_transient(&error));
             let error: BoxError = error.into();
             let kind = classify_error(&*error).kind;
-            let verdict = Verdict::new(class, AttemptRecord { error: Some(kind), ..record });
-            (course.complete(verdict, Report::of(&*error), now), Err(Fault::new(kind, error)))
+            let verdict = Verdict::new(
+                class,
+                AttemptRecord {
+                    error: Some(kind),
+                    ..record
+                },
+            );
+            (
+                course.complete(verdict, Report::of(&*error), now),
+                Err(Fault::new(kind, error)),
+            )
         }
         None => {
-            let record = AttemptRecord { error: Some(ErrorKind::Timeout), ..record };
+            let record = AttemptRecord {
+                error: Some(ErrorKind::Timeout),
+                ..record
+            };
             let ends = course.is_late(now).then_some(Outcome::DeadlineExceeded);
-            (Verdict { ends, ..Verdict::new(Class::Transient, record) }, Err(Fault::timeout()))
+            (
+                Verdict {
+                    ends,
+                    ..Verdict::new(Class::Transient, record)
+                },
+                Err(Fault::timeout()),
+            )
         }
     }
 }
 
 /// Sleeps, and lets other tasks run even if there is no time to sleep.
 pub(crate) async fn pause(wait: Duration) {
-    if wait.is_zero() { yield_now().await } else { sleep(wait).await }
+    if wait.is_zero() {
+        yield_now().await
+    } else {
+        sleep(wait).await
+    }
 }

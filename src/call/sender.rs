@@ -22,7 +22,11 @@ pub(super) struct Sender<S, Req, B> {
 impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>, course: &Course) -> Self {
-        Self { kept: Kept::new(head, course), service: None, held: None }
+        Self {
+            kept: Kept::new(head, course),
+            service: None,
+            held: None,
+        }
     }
 
     /// Clones the service that has just taken the first attempt, if another may follow.
@@ -41,7 +45,9 @@ impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     }
 
     pub(super) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.service.as_mut().map_or(Poll::Ready(Ok(())), |service| service.poll_ready(cx))
+        self.service
+            .as_mut()
+            .map_or(Poll::Ready(Ok(())), |service| service.poll_ready(cx))
     }
 
     /// Gives up any permit, or place in the queue for one, that asking for readiness has taken.

@@ -25,21 +25,37 @@ pub(super) struct Snapshot {
 impl Snapshot {
     #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
-        let UriText { scheme, authority, rest } = head.uri;
+        let UriText {
+            scheme,
+            authority,
+            rest,
+        } = head.uri;
         let line = [(scheme, head.method.as_str()), (authority, rest)];
         let mut size = (line.len() + head.headers.len()) * PREFIX;
-        line.iter().for_each(|(first, second)| size += first.len() + second.len());
-        head.headers.iter().for_each(|(name, value)| size += name.as_str().len() + value.len());
+        line.iter()
+            .for_each(|(first, second)| size += first.len() + second.len());
+        head.headers
+            .iter()
+            .for_each(|(name, value)| size += name.as_str().len() + value.len());
 
         let mut bytes = Vec::with_capacity(size);
         for (first, second) in line {
             put(&mut bytes, first, second.as_bytes(), false);
         }
         for (name, value) in head.headers {
-            put(&mut bytes, name.as_str(), value.as_bytes(), value.is_sensitive());
+            put(
+                &mut bytes,
+                name.as_str(),
+                value.as_bytes(),
+                value.is_sensitive(),
+            );
         }
         let extensions = Extensions::clone(&head.extensions);
-        Self { bytes: bytes.into(), version: head.version, extensions }
+        Self {
+            bytes: bytes.into(),
+            version: head.version,
+            extensions,
+        }
     }
 
     pub(super) fn request<Req: Outgoing>(
@@ -63,8 +79,11 @@ impl Snapshot {
     pub(super) fn summary(&self, gate: &Gate) -> Option<(Target, Option<HeaderValue>)> {
         let mut fields = Fields(&self.bytes);
         let (method, uri) = fields.line()?;
-        let headers = fields
-            .headers(|name| gate.key_headers.iter().any(|key| key.as_str().as_bytes() == name))?;
+        let headers = fields.headers(|name| {
+            gate.key_headers
+                .iter()
+                .any(|key| key.as_str().as_bytes() == name)
+        })?;
         Some((Target::new(method, uri), gate.key(&headers).cloned()))
     }
 }
@@ -86,7 +105,14 @@ impl<'a> Fields<'a> {
             str::from_utf8(first).ok().zip(str::from_utf8(second).ok())
         };
         let ((scheme, method), (authority, rest)) = (texts()?, texts()?);
-        Some((method.parse().ok()?, UriText { scheme, authority, rest }))
+        Some((
+            method.parse().ok()?,
+            UriText {
+                scheme,
+                authority,
+                rest,
+            },
+        ))
     }
 
     fn headers(mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderMap> {
@@ -110,7 +136,11 @@ impl<'a> Fields<'a> {
             return None;
         };
         let (first, second) = (usize::from_ne_bytes(*first), usize::from_ne_bytes(*second));
-        Some((self.0.split_off(..first / 2)?, self.0.split_off(..second)?, first % 2 == 1))
+        Some((
+            self.0.split_off(..first / 2)?,
+            self.0.split_off(..second)?,
+            first % 2 == 1,
+        ))
     }
 }
 
@@ -125,27 +155,38 @@ mod tests {
     fn a_head_comes_back_exactly() {
         let method = "GET|POST|[A-Za-z!#-]{1,20}";
         let uri = r"\*|[a-z]{1,9}:[0-9]{1,4}|((https?|HTTP|ws|unix)://(u:p@)?([a-zA-Z.]{1,9}|\[::1\])(:[0-9]{1,4})?)?(/[a-z%/é{}]{0,20})?(\?[a-z=&?/]{0,9})?";
-        let header =
-            ("host|cookie|[a-c]|[a-z0-9!#$%&'*+.^_`|~-]{1,80}", "[ -~\té]{0,40}", any::<bool>());
+        let header = (
+            "host|cookie|[a-c]|[a-z0-9!#$%&'*+.^_`|~-]{1,80}",
+            "[ -~\té]{0,40}",
+            any::<bool>(),
+        );
         let version =
             prop::sample::select(vec![Version::HTTP_10, Version::HTTP_11, Version::HTTP_2]);
         check(
             (method, uri, version, prop::collection::vec(header, 0..20)),
             |(method, uri, version, headers)| {
                 let uri = uri.parse::<http::Uri>().unwrap_or_default();
-                let request = http::Request::builder().method(&*method).uri(uri).version(version);
+                let request = http::Request::builder()
+                    .method(&*method)
+                    .uri(uri)
+                    .version(version);
                 let mut request = request.extension(7u8).body(()).unwrap();
                 for (name, value, sensitive) in headers {
                     let mut value = HeaderValue::from_bytes(value.as_bytes()).unwrap();
                     value.set_sensitive(sensitive);
-                    request.headers_mut().append(HeaderName::try_from(name).unwrap(), value);
+                    request
+                        .headers_mut()
+                        .append(HeaderName::try_from(name).unwrap(), value);
                 }
 
                 let snapshot = Snapshot::new(&request.head());
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));
-                assert_eq!((copy.uri(), copy.headers()), (request.uri(), request.headers()));
+                assert_eq!(
+                    (copy.uri(), copy.headers()),
+                    (request.uri(), request.headers())
+                );
                 assert_eq!(copy.extensions().get(), Some(&7u8));
             },
         );

@@ -20,13 +20,22 @@ pub(crate) struct Target {
 
 impl Target {
     /// The target of an operation that is not HTTP.
-    pub(super) const NONE: Self =
-        Self { method: None, text: [0; CAPACITY], path_start: 0, end: 0, is_foreign: false };
+    pub(super) const NONE: Self = Self {
+        method: None,
+        text: [0; CAPACITY],
+        path_start: 0,
+        end: 0,
+        is_foreign: false,
+    };
 
     #[inline]
     pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
         let is_foreign = !matches!(uri.scheme, "" | "http" | "https");
-        let mut target = Self { method: Some(method), is_foreign, ..Self::NONE };
+        let mut target = Self {
+            method: Some(method),
+            is_foreign,
+            ..Self::NONE
+        };
         // Secrets are cut off on the way out, which is rare. But here the `@` might be lost.
         target.push(if uri.authority.len() < CAPACITY / 2 {
             uri.authority
@@ -65,7 +74,11 @@ impl Target {
 
     fn uri(&self) -> UriText<'_> {
         let (authority, rest) = self.text[..self.end.into()].split_at(self.path_start.into());
-        UriText { scheme: "", authority: whole_characters(authority), rest: whole_characters(rest) }
+        UriText {
+            scheme: "",
+            authority: whole_characters(authority),
+            rest: whole_characters(rest),
+        }
     }
 
     #[inline]
@@ -96,7 +109,11 @@ pub(super) fn origin(head: &RequestHead<'_>) -> Option<Key> {
     if !authority.iter().any(|byte| matches!(byte, b'@'..=b'Z')) {
         return Some(key(authority));
     }
-    authority.to_ascii_lowercase().rsplit(|byte| *byte == b'@').next().map(key)
+    authority
+        .to_ascii_lowercase()
+        .rsplit(|byte| *byte == b'@')
+        .next()
+        .map(key)
 }
 
 fn whole_characters(bytes: &[u8]) -> &str {
@@ -114,12 +131,22 @@ mod tests {
 
     #[test]
     fn a_target_has_no_secrets_and_is_cut_between_characters() {
-        let target =
-            Target::new(Method::GET, get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri);
-        assert_eq!((target.host_and_port(), target.path()), (("[::1]", Some(8443)), "/a"));
-        let long =
-            Target::new(Method::GET, get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri);
-        assert_eq!((long.host_and_port(), long.path().len()), (("[::1]", None), 90));
+        let target = Target::new(
+            Method::GET,
+            get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri,
+        );
+        assert_eq!(
+            (target.host_and_port(), target.path()),
+            (("[::1]", Some(8443)), "/a")
+        );
+        let long = Target::new(
+            Method::GET,
+            get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri,
+        );
+        assert_eq!(
+            (long.host_and_port(), long.path().len()),
+            (("[::1]", None), 90)
+        );
     }
 
     #[test]
@@ -129,7 +156,10 @@ mod tests {
         assert_ne!(key("https://api.test"), key("http://api.test"));
         assert_ne!(key("http://api.test:443"), key("http://api.test"));
         assert_eq!(key("/a"), None);
-        let mut by_host = http::Request::get("/a").header(HOST, "api.test:80").body(()).unwrap();
+        let mut by_host = http::Request::get("/a")
+            .header(HOST, "api.test:80")
+            .body(())
+            .unwrap();
         assert_eq!(origin(&by_host.head()), key("http://api.test"));
     }
 }

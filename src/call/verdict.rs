@@ -44,8 +44,10 @@ impl Verdict {
     /// Whether it settles the call even while a hedge runs. A copy that the local stack turned
     /// away says nothing about the others.
     pub(super) fn is_answer(&self) -> bool {
-        let is_local =
-            matches!(self.record.error, Some(ErrorKind::Overloaded | ErrorKind::ServiceClosed));
+        let is_local = matches!(
+            self.record.error,
+            Some(ErrorKind::Overloaded | ErrorKind::ServiceClosed)
+        );
         self.class != Class::Transient && !is_local
     }
 }

@@ -73,7 +73,10 @@ pub struct ErrorClass {
 }
 
 impl ErrorClass {
-    pub(crate) const EXPIRED: Self = Self { expired: true, ..Self::transient(ErrorKind::Timeout) };
+    pub(crate) const EXPIRED: Self = Self {
+        expired: true,
+        ..Self::transient(ErrorKind::Timeout)
+    };
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
@@ -94,11 +97,23 @@ impl ErrorClass {
     }
 
     pub(crate) const fn transient(kind: ErrorKind) -> Self {
-        Self { kind, transient: true, unsent: false, reset_code: None, expired: false }
+        Self {
+            kind,
+            transient: true,
+            unsent: false,
+            reset_code: None,
+            expired: false,
+        }
     }
 
     pub(crate) const fn permanent(kind: ErrorKind) -> Self {
-        Self { kind, transient: false, unsent: false, reset_code: None, expired: false }
+        Self {
+            kind,
+            transient: false,
+            unsent: false,
+            reset_code: None,
+            expired: false,
+        }
     }
 
     pub(crate) const fn unsent_if(mut self, proven: bool) -> Self {
@@ -175,7 +190,10 @@ fn connecting(
         verdict = match clue {
             // The request never left, so this is the connector's own traffic, to a proxy or a resolver.
             Clue::Settles(class) => {
-                return ErrorClass { reset_code: None, ..class };
+                return ErrorClass {
+                    reset_code: None,
+                    ..class
+                };
             }
             Clue::Suggests(class) => Some(class),
             Clue::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
@@ -187,7 +205,11 @@ fn connecting(
     }
     // Connectors reject a URI with an error that has no cause. A custom resolver's error, whose
     // type we cannot know either, lies one link deeper.
-    verdict.unwrap_or(if depth > 1 { ErrorClass::transient(ErrorKind::Connect) } else { BAD_URI })
+    verdict.unwrap_or(if depth > 1 {
+        ErrorClass::transient(ErrorKind::Connect)
+    } else {
+        BAD_URI
+    })
 }
 
 fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
@@ -216,8 +238,16 @@ mod tests {
 
     fn verdict(clues: &[Clue], evidence: Evidence) -> String {
         let class = weigh(clues.iter().copied(), evidence);
-        let lasting = if class.is_transient() { "transient" } else { "permanent" };
-        format!("{} {lasting}{}", class.kind(), if class.is_unsent() { " unsent" } else { "" })
+        let lasting = if class.is_transient() {
+            "transient"
+        } else {
+            "permanent"
+        };
+        format!(
+            "{} {lasting}{}",
+            class.kind(),
+            if class.is_unsent() { " unsent" } else { "" }
+        )
     }
 
     #[test]
@@ -227,19 +257,37 @@ mod tests {
             (&[Unknown][..], "other permanent"),
             (&[io(Io::InvalidData)], "other permanent"),
             (&[io(Io::ConnectionRefused)], "connect transient"),
-            (&[Unknown, io(Io::ConnectionReset)], "connection_lost transient"),
+            (
+                &[Unknown, io(Io::ConnectionReset)],
+                "connection_lost transient",
+            ),
             (&[LOST, io(Io::TimedOut)], "timeout transient"),
             (&[LOST, io(Io::Other)], "connection_lost transient"),
             (&[LOST, io(Io::InvalidData)], "tls permanent"),
             (&[LOST, GoAway], "refused transient"),
-            (&[CLOSED, Connecting, io(Io::ConnectionRefused)], "service_closed permanent"),
-            (&[Connecting, Unknown, io(Io::ConnectionRefused)], "connect transient unsent"),
-            (&[Connecting, Unknown, io(Io::TimedOut), Unknown], "timeout transient unsent"),
-            (&[Connecting, io(Io::Other), io(Io::InvalidData), Unknown], "tls permanent unsent"),
+            (
+                &[CLOSED, Connecting, io(Io::ConnectionRefused)],
+                "service_closed permanent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::ConnectionRefused)],
+                "connect transient unsent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::TimedOut), Unknown],
+                "timeout transient unsent",
+            ),
+            (
+                &[Connecting, io(Io::Other), io(Io::InvalidData), Unknown],
+                "tls permanent unsent",
+            ),
             (&[Connecting, io(Io::Other)], "connect transient unsent"),
             (&[Connecting, Unknown], "invalid_request permanent unsent"),
             (&[Connecting, Unknown, Unknown], "connect transient unsent"),
-            (&[Connecting, CLOSED, LOST], "service_closed permanent unsent"),
+            (
+                &[Connecting, CLOSED, LOST],
+                "service_closed permanent unsent",
+            ),
             (&[Connecting, TIMEOUT], "timeout transient unsent"),
             (&[TIMEOUT, Connecting, Unknown], "timeout transient unsent"),
         ] {
@@ -249,7 +297,10 @@ mod tests {
 
     #[test]
     fn a_polled_body_proves_a_goaway_and_disproves_a_connect_error() {
-        let polled = Evidence { body_polled: true, ..Evidence::default() };
+        let polled = Evidence {
+            body_polled: true,
+            ..Evidence::default()
+        };
         assert_eq!(verdict(&[LOST, GoAway], polled), "refused transient unsent");
         assert_eq!(
             verdict(&[Connecting, Clue::Io(Io::ConnectionRefused)], polled),
@@ -259,7 +310,10 @@ mod tests {
 
     #[test]
     fn a_foreign_scheme_is_blamed_only_when_nothing_else_is() {
-        let foreign = Evidence { foreign_scheme: true, ..Evidence::default() };
+        let foreign = Evidence {
+            foreign_scheme: true,
+            ..Evidence::default()
+        };
         let connect = |kind| verdict(&[Connecting, Clue::Io(kind), Unknown], foreign);
         assert_eq!(connect(Io::Other), "invalid_request permanent unsent");
         assert_eq!(connect(Io::ConnectionRefused), "connect transient unsent");
@@ -273,7 +327,13 @@ mod tests {
 
     #[test]
     fn a_reset_of_the_connectors_own_stream_is_not_ours() {
-        let reset = ErrorClass { reset_code: Some(8), ..ErrorClass::transient(ErrorKind::Reset) };
-        assert_eq!(weigh([Connecting, Settles(reset)], Evidence::default()).reset_code, None);
+        let reset = ErrorClass {
+            reset_code: Some(8),
+            ..ErrorClass::transient(ErrorKind::Reset)
+        };
+        assert_eq!(
+            weigh([Connecting, Settles(reset)], Evidence::default()).reset_code,
+            None
+        );
     }
 }

@@ -126,22 +126,37 @@ mod tests {
     #[test]
     fn each_method_set_admits_its_methods() {
         let admitted = |methods| {
-            let gate = Gate { methods, ..Gate::default() };
-            ["GET", "HEAD", "OPTIONS", "QUERY", "TRACE", "PUT", "DELETE", "POST", "PATCH", "get"]
-                .map(|method| assess(&gate, method, "", None))
+            let gate = Gate {
+                methods,
+                ..Gate::default()
+            };
+            [
+                "GET", "HEAD", "OPTIONS", "QUERY", "TRACE", "PUT", "DELETE", "POST", "PATCH", "get",
+            ]
+            .map(|method| assess(&gate, method, "", None))
         };
         let (h, r, u) = (Hedgeable, Repeatable, Unknown);
-        assert_eq!(admitted(Methods::Idempotent), [h, h, h, h, r, r, r, u, u, u]);
+        assert_eq!(
+            admitted(Methods::Idempotent),
+            [h, h, h, h, r, r, r, u, u, u]
+        );
         assert_eq!(admitted(Methods::ReadOnly), [h, h, h, h, r, u, u, u, u, u]);
-        assert_eq!(admitted(Methods::Only(vec![Method::PATCH])), [u, u, u, u, u, u, u, u, r, u]);
+        assert_eq!(
+            admitted(Methods::Only(vec![Method::PATCH])),
+            [u, u, u, u, u, u, u, u, r, u]
+        );
     }
 
     #[test]
     fn a_key_counts_unless_it_is_empty() {
         let post = |fields| assess(&Gate::default(), "POST", fields, None);
         assert_eq!(post("idempotency-key: 7"), Repeatable);
-        for empty in ["idempotency-key:", "idempotency-key: \"\"", "idempotency-key:  \t", "key: 7"]
-        {
+        for empty in [
+            "idempotency-key:",
+            "idempotency-key: \"\"",
+            "idempotency-key:  \t",
+            "key: 7",
+        ] {
             assert_eq!(post(empty), Unknown, "{empty}");
         }
     }
@@ -149,9 +164,17 @@ mod tests {
     #[test]
     fn the_extension_outranks_method_and_key() {
         let gate = Gate::default();
-        assert_eq!(assess(&gate, "POST", "", Some(Idempotency::Idempotent)), Hedgeable);
         assert_eq!(
-            assess(&gate, "GET", "idempotency-key: 7", Some(Idempotency::NotIdempotent)),
+            assess(&gate, "POST", "", Some(Idempotency::Idempotent)),
+            Hedgeable
+        );
+        assert_eq!(
+            assess(
+                &gate,
+                "GET",
+                "idempotency-key: 7",
+                Some(Idempotency::NotIdempotent)
+            ),
             Forbidden
         );
     }

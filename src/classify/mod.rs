@@ -28,6 +28,10 @@ pub enum Class {
 
 impl Class {
     pub(crate) fn failure(is_transient: bool) -> Self {
-        if is_transient { Self::Transient } else { Self::Permanent }
+        if is_transient {
+            Self::Transient
+        } else {
+            Self::Permanent
+        }
     }
 }

@@ -28,7 +28,9 @@ pub(crate) fn classify_conflict(headers: &HeaderMap) -> Class {
 
 /// Where the headers disagree, "do not retry" wins.
 fn servers_word(headers: &HeaderMap) -> Option<bool> {
-    let values = SHOULD_RETRY.into_iter().flat_map(|name| headers.get_all(name));
+    let values = SHOULD_RETRY
+        .into_iter()
+        .flat_map(|name| headers.get_all(name));
     let words = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     let read = |word: &[u8]| match word.trim_ascii() {
         word if word.eq_ignore_ascii_case(b"true") => Some(true),
@@ -51,8 +53,11 @@ mod tests {
 
     #[test]
     fn six_statuses_are_transient_and_none_below_400_fails() {
-        let those =
-            |wanted| (100..1000).filter(|status| class(*status, "") == wanted).collect::<Vec<_>>();
+        let those = |wanted| {
+            (100..1000)
+                .filter(|status| class(*status, "") == wanted)
+                .collect::<Vec<_>>()
+        };
         assert_eq!(those(Class::Transient), [408, 429, 500, 502, 503, 504]);
         assert_eq!(those(Class::Success), (100..400).collect::<Vec<_>>());
     }
@@ -66,7 +71,10 @@ mod tests {
         assert_eq!(class(400, "x-should-retry: maybe"), Class::Permanent);
         assert_eq!(class(200, "x-should-retry: true"), Class::Success);
         assert_eq!(classify_conflict(&headers("")), Class::Transient);
-        assert_eq!(classify_conflict(&headers("stripe-should-retry: false")), Class::Permanent);
+        assert_eq!(
+            classify_conflict(&headers("stripe-should-retry: false")),
+            Class::Permanent
+        );
     }
 
     #[test]
@@ -74,11 +82,18 @@ mod tests {
         let word = prop::sample::select(vec!["true", "TRUE", "false", "False", "falsely", "1", ""]);
         let joint = ",| , |\nx-should-retry: |\nstripe-should-retry: ";
         check(prop::collection::vec((joint, word), 0..6), |words| {
-            let text: String = words.iter().flat_map(|(joint, word)| [joint, *word]).collect();
+            let text: String = words
+                .iter()
+                .flat_map(|(joint, word)| [joint, *word])
+                .collect();
             let has = |wanted| words.iter().any(|(_, word)| word.to_lowercase() == wanted);
             assert_eq!(
                 servers_word(&headers(&format!("x-should-retry: {text}"))),
-                if has("false") { Some(false) } else { has("true").then_some(true) }
+                if has("false") {
+                    Some(false)
+                } else {
+                    has("true").then_some(true)
+                }
             );
         });
     }

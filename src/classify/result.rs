@@ -78,7 +78,11 @@ mod tests {
         assert_eq!(result.attempt(), 3);
         assert_eq!(result.headers(), Some(&headers));
         assert_eq!(result.body(), Some(&b"s3cret"[..]));
-        assert!(result.error().is_some_and(|error| error.is::<std::io::Error>()));
+        assert!(
+            result
+                .error()
+                .is_some_and(|error| error.is::<std::io::Error>())
+        );
         assert_eq!(
             format!("{result:?}"),
             "AttemptResult { attempt: 3, status: Some(418), error_kind: Some(Other), .. }"

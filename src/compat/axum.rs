@@ -18,11 +18,16 @@ impl RetryBody for Body {
 /// its extensions and the upstream's wait, if any is left, in `Retry-After`.
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let status =
-            if self.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
+        let status = if self.is_timeout() {
+            StatusCode::GATEWAY_TIMEOUT
+        } else {
+            StatusCode::BAD_GATEWAY
+        };
         let mut response = status.into_response();
         if let Some(wait) = self.report().retry_after() {
-            let seconds = wait.as_secs().saturating_add((wait.subsec_nanos() > 0).into());
+            let seconds = wait
+                .as_secs()
+                .saturating_add((wait.subsec_nanos() > 0).into());
             response.headers_mut().insert(RETRY_AFTER, seconds.into());
         }
         response.extensions_mut().insert(self.report().clone());

@@ -34,13 +34,19 @@ fn pooled_clue(error: &legacy::Error) -> Option<Clue> {
     error
         .source()
         .is_none()
-        .then_some(Clue::Settles(ErrorClass::permanent(ErrorKind::InvalidRequest)))
+        .then_some(Clue::Settles(ErrorClass::permanent(
+            ErrorKind::InvalidRequest,
+        )))
 }
 
 fn hyper_clue(error: &hyper::Error) -> Clue {
     if error.is_user() {
         let has_cause = error.source().is_some();
-        let kind = if has_cause { ErrorKind::RequestBody } else { ErrorKind::InvalidRequest };
+        let kind = if has_cause {
+            ErrorKind::RequestBody
+        } else {
+            ErrorKind::InvalidRequest
+        };
         return Clue::Settles(ErrorClass::permanent(kind));
     }
     let kind = match error {
@@ -75,5 +81,8 @@ fn h2_clue(error: &h2::Error) -> Clue {
         _ => ErrorClass::transient(ErrorKind::Reset),
     };
     let reset_code = (error.is_remote() && error.is_reset()).then_some(reason.into());
-    Clue::Settles(ErrorClass { reset_code, ..class })
+    Clue::Settles(ErrorClass {
+        reset_code,
+        ..class
+    })
 }

@@ -68,13 +68,21 @@ pub fn classify_error(error: &(dyn StdError + 'static)) -> ErrorClass {
 }
 
 pub(crate) fn classify_with(error: &Link, evidence: Evidence) -> ErrorClass {
-    let clue = |link| READERS.iter().find_map(|read| read(link)).unwrap_or(Clue::Unknown);
+    let clue = |link| {
+        READERS
+            .iter()
+            .find_map(|read| read(link))
+            .unwrap_or(Clue::Unknown)
+    };
     weigh(chain(error).map(clue), evidence)
 }
 
 pub(crate) fn chain(error: &Link) -> impl Iterator<Item = &Link> {
     let links = iter::successors(Some(error), |&link| {
-        UNWRAPPERS.iter().find_map(|unwrap| unwrap(link)).or_else(|| link.source())
+        UNWRAPPERS
+            .iter()
+            .find_map(|unwrap| unwrap(link))
+            .or_else(|| link.source())
     });
     links.take(MAX_LINKS)
 }

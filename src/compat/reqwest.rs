@@ -25,9 +25,9 @@ const STAND_IN: &str = "http://a/";
 pub(super) fn clue(link: &Link) -> Option<Clue> {
     // Not `is_connect`: it searches the whole chain, into the error of a request body.
     match link.downcast_ref::<reqwest::Error>()? {
-        error if error.is_builder() => {
-            Some(Clue::Settles(ErrorClass::permanent(ErrorKind::InvalidRequest)))
-        }
+        error if error.is_builder() => Some(Clue::Settles(ErrorClass::permanent(
+            ErrorKind::InvalidRequest,
+        ))),
         error if error.is_timeout() => {
             Some(Clue::Suggests(ErrorClass::transient(ErrorKind::Timeout)))
         }
@@ -84,7 +84,13 @@ impl Outgoing for Request {
     fn head(&mut self) -> RequestHead<'_> {
         let extensions = Cow::Owned(extensions(self).unwrap_or_default());
         let (method, version, headers) = (Request::method(self), self.version(), self.headers());
-        RequestHead { method, uri: split(self.url()), version, headers, extensions }
+        RequestHead {
+            method,
+            uri: split(self.url()),
+            version,
+            headers,
+            extensions,
+        }
     }
 
     fn headers_mut(&mut self) -> &mut HeaderMap {
@@ -102,7 +108,11 @@ impl Outgoing for Request {
     }
 
     fn assemble(request: http::Request<Option<Body>>, uri: UriText<'_>) -> Option<Self> {
-        let UriText { scheme, authority, rest } = uri;
+        let UriText {
+            scheme,
+            authority,
+            rest,
+        } = uri;
         let slashes = if authority.is_empty() { "" } else { "//" };
         let (mut head, body) = request.into_parts();
         head.uri = Uri::from_static(STAND_IN);
@@ -130,8 +140,14 @@ fn extensions(request: &mut Request) -> Option<Extensions> {
 fn split(url: &Url) -> UriText<'_> {
     let (scheme, authority) = (url.scheme(), url.authority());
     let slashes = if authority.is_empty() { ":" } else { "://" };
-    let rest = url.as_str().get(scheme.len() + slashes.len() + authority.len()..);
-    UriText { scheme, authority, rest: rest.unwrap_or_default() }
+    let rest = url
+        .as_str()
+        .get(scheme.len() + slashes.len() + authority.len()..);
+    UriText {
+        scheme,
+        authority,
+        rest: rest.unwrap_or_default(),
+    }
 }
 
 impl Incoming for Response {
@@ -160,7 +176,8 @@ impl Rebody for Response {
     fn open(mut self) -> http::Response<Erased> {
         // The conversion drops the URL. The one back looks for it in an extension of this builder's.
         let mut carrier = http::Response::builder().url(self.url().clone());
-        self.extensions_mut().extend(carrier.extensions_mut().map(mem::take).unwrap_or_default());
+        self.extensions_mut()
+            .extend(carrier.extensions_mut().map(mem::take).unwrap_or_default());
         http::Response::from(self).map(erase)
     }
 

@@ -29,10 +29,19 @@ impl Middleware for SafeRetryLayer {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> Result<Response, Error> {
-        let call = Call { request, extensions: extensions.clone() };
+        let call = Call {
+            request,
+            extensions: extensions.clone(),
+        };
         let shared = Mutex::new(extensions);
         // `Rest` is always ready.
-        self.layer(Rest { next, shared: &shared }).call(call).await.map_err(Error::middleware)
+        self.layer(Rest {
+            next,
+            shared: &shared,
+        })
+        .call(call)
+        .await
+        .map_err(Error::middleware)
     }
 }
 
@@ -65,7 +74,13 @@ impl<'a> Service<Call> for Rest<'a, '_> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, Call { request, mut extensions }: Call) -> Self::Future {
+    fn call(
+        &mut self,
+        Call {
+            request,
+            mut extensions,
+        }: Call,
+    ) -> Self::Future {
         let Self { next, shared } = self.clone();
         Box::pin(async move {
             let result = next.run(request, &mut extensions).await;
@@ -104,7 +119,10 @@ impl Outgoing for Call {
     }
 
     fn map_body(self, map: impl FnOnce(Option<Body>) -> Option<Body>) -> Self {
-        Self { request: self.request.map_body(map), ..self }
+        Self {
+            request: self.request.map_body(map),
+            ..self
+        }
     }
 
     fn assemble(request: http::Request<Option<Body>>, uri: UriText<'_>) -> Option<Self> {

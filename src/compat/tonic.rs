@@ -33,7 +33,8 @@ pub(super) fn clue(link: &Link) -> Option<Clue> {
     if link.is::<ConnectError>() {
         Some(Clue::Connecting)
     } else {
-        link.is::<TimeoutExpired>().then_some(Clue::Settles(ErrorClass::EXPIRED))
+        link.is::<TimeoutExpired>()
+            .then_some(Clue::Settles(ErrorClass::EXPIRED))
     }
 }
 

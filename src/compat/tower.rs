@@ -12,10 +12,14 @@ pub(super) fn clue(link: &Link) -> Option<Clue> {
         Some(Clue::Suggests(ErrorClass::EXPIRED))
     } else if link.is::<Overloaded>() {
         // A retry would add to the very load that is being shed.
-        Some(Clue::Settles(ErrorClass::permanent(ErrorKind::Overloaded).unsent_if(true)))
+        Some(Clue::Settles(
+            ErrorClass::permanent(ErrorKind::Overloaded).unsent_if(true),
+        ))
     } else if link.is::<Closed>() || link.is::<ServiceError>() {
         // Every clone of a failed buffer repeats its error, however transient the cause looks.
-        Some(Clue::Settles(ErrorClass::permanent(ErrorKind::ServiceClosed)))
+        Some(Clue::Settles(ErrorClass::permanent(
+            ErrorKind::ServiceClosed,
+        )))
     } else {
         None
     }

@@ -30,7 +30,11 @@ impl Call {
         head: &RequestHead<'_>,
         settings: &Settings,
     ) -> Option<(Self, Option<Duration>)> {
-        let (name, rest) = head.headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
+        let (name, rest) = head
+            .headers
+            .get(CONTENT_TYPE)?
+            .as_bytes()
+            .split_at_checked(16)?;
         let is_grpc = name.eq_ignore_ascii_case(b"application/grpc")
             && matches!(rest, [] | [b'+' | b';' | b' ', ..]);
         is_grpc.then(|| Self::new(head, settings))
@@ -38,9 +42,15 @@ impl Call {
 
     #[cold]
     fn new(head: &RequestHead<'_>, settings: &Settings) -> (Self, Option<Duration>) {
-        let rule = settings.grpc.as_ref().and_then(|rules| rules.for_path(head.path()));
+        let rule = settings
+            .grpc
+            .as_ref()
+            .and_then(|rules| rules.for_path(head.path()));
         let configured = rule.as_ref().and_then(|rule| rule.timeout);
-        let timeout = timeout::read(head.headers).into_iter().chain(configured).min();
+        let timeout = timeout::read(head.headers)
+            .into_iter()
+            .chain(configured)
+            .min();
         let call = Self {
             rule,
             has_timeout: timeout.is_some(),
@@ -91,8 +101,12 @@ impl Call {
         // No config makes a bad certificate worth a retry, or a failed connect not worth one.
         let never_connected = class.unsent && class.kind != ErrorKind::Refused;
         if class.transient && !never_connected {
-            let is_transport =
-                [code::UNAVAILABLE, code::DEADLINE_EXCEEDED, code::CANCELLED, code::INTERNAL];
+            let is_transport = [
+                code::UNAVAILABLE,
+                code::DEADLINE_EXCEEDED,
+                code::CANCELLED,
+                code::INTERNAL,
+            ];
             self.judge(verdict, code, is_transport.contains(&code));
         }
     }
@@ -108,8 +122,10 @@ impl Call {
 
 /// At the deadline, a server cancels and a channel times out. Whoever is first, time has run out.
 pub(crate) fn blame_deadline(verdict: &mut Verdict) {
-    let is_cut =
-        matches!(verdict.record.grpc_code, Some(code::CANCELLED | code::DEADLINE_EXCEEDED));
+    let is_cut = matches!(
+        verdict.record.grpc_code,
+        Some(code::CANCELLED | code::DEADLINE_EXCEEDED)
+    );
     if verdict.class != Class::Success && (is_cut || verdict.record.error.is_some()) {
         verdict.record.grpc_code = Some(code::DEADLINE_EXCEEDED);
         verdict.ends = Some(Outcome::DeadlineExceeded);

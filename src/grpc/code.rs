@@ -18,7 +18,12 @@ pub(super) const UNAUTHENTICATED: u8 = 16;
 /// The status of a Trailers-Only response.
 pub(super) fn stated(headers: &HeaderMap) -> Option<u8> {
     let text = headers.get("grpc-status")?.to_str().unwrap_or_default();
-    Some(text.parse().ok().filter(|code| *code <= UNAUTHENTICATED).unwrap_or(UNKNOWN))
+    Some(
+        text.parse()
+            .ok()
+            .filter(|code| *code <= UNAUTHENTICATED)
+            .unwrap_or(UNKNOWN),
+    )
 }
 
 /// Headers without a status commit the call, so to us they are a success.

@@ -30,18 +30,26 @@ pub(super) fn details(headers: &HeaderMap) -> Option<Vec<u8>> {
 /// Negative, unreadable or repeated, it says not to retry.
 fn pushback(headers: &HeaderMap) -> Option<Wait> {
     let mut values = headers.get_all("grpc-retry-pushback-ms").iter();
-    let millis = values.next()?.to_str().ok().and_then(|text| text.parse::<i32>().ok());
-    let millis =
-        millis.and_then(|millis| u64::try_from(millis).ok()).filter(|_| values.next().is_none());
-    Some(millis.map_or(Wait::Never, |millis| Wait::Exactly(Duration::from_millis(millis))))
+    let millis = values
+        .next()?
+        .to_str()
+        .ok()
+        .and_then(|text| text.parse::<i32>().ok());
+    let millis = millis
+        .and_then(|millis| u64::try_from(millis).ok())
+        .filter(|_| values.next().is_none());
+    Some(millis.map_or(Wait::Never, |millis| {
+        Wait::Exactly(Duration::from_millis(millis))
+    }))
 }
 
 /// `Status.details[] -> Any.value -> RetryInfo.retry_delay`. Of several, the longest wins.
 fn retry_delay(status: &[u8]) -> Option<Duration> {
     let delay = |any: &[u8]| {
         let type_url = nested(any, 1).last()?;
-        let retry_info =
-            nested(any, 2).last().filter(|_| type_url.ends_with(b"/google.rpc.RetryInfo"))?;
+        let retry_info = nested(any, 2)
+            .last()
+            .filter(|_| type_url.ends_with(b"/google.rpc.RetryInfo"))?;
         duration(nested(retry_info, 1).last()?)
     };
     nested(status, 3).filter_map(delay).max()
@@ -95,7 +103,11 @@ fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u64, Value<'_>)> {
 fn varint(rest: &mut &[u8]) -> Option<u64> {
     let last = rest.iter().take(10).position(|byte| *byte < 0x80)?;
     let bytes = rest.split_off(..=last)?;
-    Some(bytes.iter().rfold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
+    Some(
+        bytes
+            .iter()
+            .rfold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)),
+    )
 }
 
 #[cfg(test)]
@@ -110,7 +122,10 @@ mod tests {
     fn pushback_is_one_number_or_a_refusal() {
         let read = |text: &str| wait(&headers(&text.replace('=', "grpc-retry-pushback-ms: ")));
         let exactly = |millis| Some(Wait::Exactly(Duration::from_millis(millis)));
-        assert_eq!(["", "=0", "=2147483647"].map(read), [None, exactly(0), exactly(2_147_483_647)]);
+        assert_eq!(
+            ["", "=0", "=2147483647"].map(read),
+            [None, exactly(0), exactly(2_147_483_647)]
+        );
         assert_eq!(
             ["=-1", "=", "=1.5", "=2147483648", "=1\n=1", "=1, 1"].map(read),
             [Some(Wait::Never); 6]
@@ -120,7 +135,12 @@ mod tests {
     #[test]
     fn it_reads_what_tonic_types_writes_and_nothing_from_a_damaged_detail() {
         check(
-            (0..300_000_000_000u64, 0..1_000_000_000u32, any::<prop::sample::Index>(), any::<u8>()),
+            (
+                0..300_000_000_000u64,
+                0..1_000_000_000u32,
+                any::<prop::sample::Index>(),
+                any::<u8>(),
+            ),
             |(secs, nanos, index, byte)| {
                 let delay = Duration::new(secs, nanos);
                 let mut details = ErrorDetails::with_retry_info(Some(delay));
@@ -132,14 +152,19 @@ mod tests {
 
                 // RetryInfo is the first detail. A cut before its end loses it, and any other does not.
                 let end = 1
-                    + (0..bytes.len()).rfind(|end| retry_delay(&bytes[..*end]).is_none()).unwrap();
+                    + (0..bytes.len())
+                        .rfind(|end| retry_delay(&bytes[..*end]).is_none())
+                        .unwrap();
                 let any = nested(&bytes, 3).next().unwrap();
                 assert_eq!(bytes[..end].as_ptr_range().end, any.as_ptr_range().end);
                 let cut = index.index(bytes.len());
                 assert_eq!(retry_delay(&bytes[..cut]), (cut >= end).then_some(delay));
 
                 // A changed byte of the type's name makes it some other detail.
-                let name = bytes.windows(9).position(|text| text == b"RetryInfo").unwrap();
+                let name = bytes
+                    .windows(9)
+                    .position(|text| text == b"RetryInfo")
+                    .unwrap();
                 let is_same = std::mem::replace(&mut bytes[name + index.index(9)], byte) == byte;
                 assert_eq!(retry_delay(&bytes), is_same.then_some(delay));
             },
@@ -158,13 +183,16 @@ mod tests {
 
     #[test]
     fn pushback_is_read_whole_and_within_31_bits() {
-        check((-1_000_000_000..4_000_000_000i64, r"|ms|\.0|,1"), |(millis, junk)| {
-            let is_valid = (0..1 << 31).contains(&millis) && junk.is_empty();
-            let exactly = Wait::Exactly(Duration::from_millis(millis.unsigned_abs()));
-            assert_eq!(
-                wait(&headers(&format!("grpc-retry-pushback-ms: {millis}{junk}"))),
-                Some(if is_valid { exactly } else { Wait::Never })
-            );
-        });
+        check(
+            (-1_000_000_000..4_000_000_000i64, r"|ms|\.0|,1"),
+            |(millis, junk)| {
+                let is_valid = (0..1 << 31).contains(&millis) && junk.is_empty();
+                let exactly = Wait::Exactly(Duration::from_millis(millis.unsigned_abs()));
+                assert_eq!(
+                    wait(&headers(&format!("grpc-retry-pushback-ms: {millis}{junk}"))),
+                    Some(if is_valid { exactly } else { Wait::Never })
+                );
+            },
+        );
     }
 }

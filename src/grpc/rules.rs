@@ -66,15 +66,30 @@ struct Debt {
 
 impl Throttle {
     pub(super) fn new(max: u32, ratio: u32) -> Self {
-        Self { max, ratio, debts: Mutex::new(Table::new()) }
+        Self {
+            max,
+            ratio,
+            debts: Mutex::new(Table::new()),
+        }
     }
 
     pub(crate) fn debit(&self, key: Key, now: Instant) {
         let is_idle =
             |debt: &mut Debt| debt.missing == 0 || now - debt.last_failure >= FORGET_AFTER;
         let mut debts = lock(&self.debts);
-        let debt = debts.entry(key, now, || Debt { missing: 0, last_failure: now }, is_idle);
-        *debt = Debt { missing: self.max.min(debt.missing + TOKEN), last_failure: now };
+        let debt = debts.entry(
+            key,
+            now,
+            || Debt {
+                missing: 0,
+                last_failure: now,
+            },
+            is_idle,
+        );
+        *debt = Debt {
+            missing: self.max.min(debt.missing + TOKEN),
+            last_failure: now,
+        };
     }
 
     pub(crate) fn credit(&self, key: Key) {
@@ -85,6 +100,8 @@ impl Throttle {
 
     /// Whether more than half of the tokens are left.
     pub(crate) fn allows(&self, key: Key) -> bool {
-        lock(&self.debts).get(key).is_none_or(|debt| 2 * debt.missing < self.max)
+        lock(&self.debts)
+            .get(key)
+            .is_none_or(|debt| 2 * debt.missing < self.max)
     }
 }

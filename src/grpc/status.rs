@@ -37,12 +37,16 @@ impl Call {
             }
             _ if !self.is_from_tonic => None,
             None => Some(code::UNAVAILABLE),
-            kind => last.filter(|last| last.error == kind).and_then(|last| last.grpc_code),
+            kind => last
+                .filter(|last| last.error == kind)
+                .and_then(|last| last.grpc_code),
         };
         if let Some(code) = code {
             let kind = fault.kind.map_or("not sent", ErrorKind::as_str);
-            let mut status =
-                Status::new(Code::from_i32(code.into()), format!("{}: {kind}", report.outcome));
+            let mut status = Status::new(
+                Code::from_i32(code.into()),
+                format!("{}: {kind}", report.outcome),
+            );
             if let Some(source) = fault.source {
                 status.set_source(source.into());
             }
@@ -64,7 +68,10 @@ fn of_response(response: &impl Incoming, code: u8) -> Status {
         Some(_) => Status::new(code, "the server cancelled the call at its deadline"),
         None => Status::new(
             code,
-            format!("HTTP status {} without a gRPC status", response.status().as_u16()),
+            format!(
+                "HTTP status {} without a gRPC status",
+                response.status().as_u16()
+            ),
         ),
     }
 }

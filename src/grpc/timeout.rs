@@ -21,8 +21,9 @@ const UNITS: [(char, u64); 6] = [
 /// A value that cannot be read counts as absent.
 pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(HEADER)?.to_str().ok()?;
-    let (digits, unit) =
-        UNITS.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))?;
+    let (digits, unit) = UNITS
+        .iter()
+        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))?;
     let is_valid =
         digits.len() <= MAX_DIGITS as usize && digits.bytes().all(|digit| digit.is_ascii_digit());
     Duration::from_nanos(unit).checked_mul(digits.parse().ok().filter(|_| is_valid)?)
@@ -33,8 +34,11 @@ pub(super) fn write(headers: &mut HeaderMap, left: Duration) {
     let in_unit =
         |(letter, unit): &(char, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);
     let limit = 10u128.pow(MAX_DIGITS);
-    let (count, letter) =
-        UNITS.iter().map(in_unit).find(|(count, _)| *count < limit).unwrap_or((limit - 1, 'H'));
+    let (count, letter) = UNITS
+        .iter()
+        .map(in_unit)
+        .find(|(count, _)| *count < limit)
+        .unwrap_or((limit - 1, 'H'));
     if read(headers) != Some(left)
         && let Ok(value) = format!("{count}{letter}").try_into()
     {
@@ -52,10 +56,34 @@ mod tests {
     fn only_whole_values_are_read() {
         let millis =
             |text| read(&headers(&format!("grpc-timeout: {text}"))).map(|span| span.as_millis());
-        let good = ["2H", "2M", "2S", "2m", "2000u", "99999999n", "0n", "99999999H"].map(millis);
-        assert_eq!(good, [7_200_000, 120_000, 2_000, 2, 2, 99, 0, 359_999_996_400_000].map(Some));
+        let good = [
+            "2H",
+            "2M",
+            "2S",
+            "2m",
+            "2000u",
+            "99999999n",
+            "0n",
+            "99999999H",
+        ]
+        .map(millis);
         assert_eq!(
-            ["", "S", "5", "5s", "-5S", "+5S", "1.5S", "123456789n", "5 S"].map(millis),
+            good,
+            [7_200_000, 120_000, 2_000, 2, 2, 99, 0, 359_999_996_400_000].map(Some)
+        );
+        assert_eq!(
+            [
+                "",
+                "S",
+                "5",
+                "5s",
+                "-5S",
+                "+5S",
+                "1.5S",
+                "123456789n",
+                "5 S"
+            ]
+            .map(millis),
             [None; 9]
         );
     }

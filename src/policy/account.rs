@@ -44,7 +44,12 @@ impl Terms {
 
 impl Account {
     pub(super) fn new(now: Instant) -> Self {
-        Self { earned: [0; SLOTS as usize], slot_start: now, borrowed: 0, refilled: now }
+        Self {
+            earned: [0; SLOTS as usize],
+            slot_start: now,
+            borrowed: 0,
+            refilled: now,
+        }
     }
 
     /// Credits `count` successes that happened `at` that time, which may lie in the past.
@@ -91,7 +96,9 @@ impl Account {
     }
 
     fn balance(&self) -> u64 {
-        self.earned.iter().fold(0, |sum, earned| sum.saturating_add(*earned))
+        self.earned
+            .iter()
+            .fold(0, |sum, earned| sum.saturating_add(*earned))
     }
 
     fn advance(&mut self, terms: &Terms, now: Instant) {
@@ -104,7 +111,10 @@ impl Account {
 
 /// Counts the whole periods from `since` to `now`, up to `most`, and moves `since` past them.
 fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) -> u32 {
-    let periods = now.duration_since(*since).as_nanos().checked_div(period.as_nanos());
+    let periods = now
+        .duration_since(*since)
+        .as_nanos()
+        .checked_div(period.as_nanos());
     match periods.and_then(|periods| u32::try_from(periods).ok()) {
         Some(periods) if periods < most => {
             *since += period * periods;
@@ -122,11 +132,18 @@ mod tests {
     use super::*;
     use crate::testing::ms;
 
-    const ONE_IN_THREE: Terms =
-        Terms { retries: 1, successes: 3, window: ms(10_000), reserve: 0, refill: ms(1_000) };
+    const ONE_IN_THREE: Terms = Terms {
+        retries: 1,
+        successes: 3,
+        window: ms(10_000),
+        reserve: 0,
+        refill: ms(1_000),
+    };
 
     fn drain(account: &mut Account, terms: &Terms, now: Instant) -> usize {
-        std::iter::from_fn(|| account.withdraw(terms, now)).take(10_000).count()
+        std::iter::from_fn(|| account.withdraw(terms, now))
+            .take(10_000)
+            .count()
     }
 
     #[test]
@@ -134,7 +151,14 @@ mod tests {
         for (retries, successes, count, allowed) in
             [(1, 3, 2, 0), (1, 3, 3_000, 1_000), (3, 7, 70, 30)]
         {
-            let (terms, now) = (Terms { retries, successes, ..ONE_IN_THREE }, Instant::now());
+            let (terms, now) = (
+                Terms {
+                    retries,
+                    successes,
+                    ..ONE_IN_THREE
+                },
+                Instant::now(),
+            );
             let mut account = Account::new(now);
             account.deposit(&terms, count, now);
             assert_eq!(drain(&mut account, &terms, now), allowed);
@@ -149,17 +173,29 @@ mod tests {
             account.deposit(terms, 30, start + ms(5_500));
             account.deposit(terms, 9, start + ms(100));
             for _ in 0..spent {
-                assert_eq!(account.withdraw(terms, start + ms(6_000)), Some(Fund::Earnings));
+                assert_eq!(
+                    account.withdraw(terms, start + ms(6_000)),
+                    Some(Fund::Earnings)
+                );
             }
             drain(&mut account, terms, start + ms(elapsed))
         };
-        assert_eq!([9_999, 10_000, 14_999, 15_000].map(|at| left_after(0, at)), [13, 10, 10, 0]);
+        assert_eq!(
+            [9_999, 10_000, 14_999, 15_000].map(|at| left_after(0, at)),
+            [13, 10, 10, 0]
+        );
         assert_eq!([6_000, 10_000].map(|at| left_after(4, at)), [9, 9]);
     }
 
     #[test]
     fn the_reserve_refills_with_time_up_to_its_size() {
-        let (terms, start) = (&Terms { reserve: 5, ..ONE_IN_THREE }, Instant::now());
+        let (terms, start) = (
+            &Terms {
+                reserve: 5,
+                ..ONE_IN_THREE
+            },
+            Instant::now(),
+        );
         let mut account = Account::new(start);
         let times = [0, 999, 1_500, 2_000, 4_000, 9_500, 10_499, 10_500, 99_000];
         let allowed = times.map(|at| drain(&mut account, terms, start + ms(at)));
@@ -168,7 +204,13 @@ mod tests {
 
     #[test]
     fn a_refund_returns_the_token_to_its_fund() {
-        let (terms, now) = (&Terms { reserve: 1, ..ONE_IN_THREE }, Instant::now());
+        let (terms, now) = (
+            &Terms {
+                reserve: 1,
+                ..ONE_IN_THREE
+            },
+            Instant::now(),
+        );
         let mut account = Account::new(now);
         account.deposit(terms, 3, now);
         for fund in [Fund::Earnings, Fund::Reserve] {
@@ -181,7 +223,13 @@ mod tests {
 
     #[test]
     fn an_account_is_idle_when_it_has_neither_debt_nor_earnings() {
-        let (terms, now) = (&Terms { reserve: 1, ..ONE_IN_THREE }, Instant::now());
+        let (terms, now) = (
+            &Terms {
+                reserve: 1,
+                ..ONE_IN_THREE
+            },
+            Instant::now(),
+        );
         let mut account = Account::new(now);
         account.withdraw(terms, now);
         assert!(!account.is_idle(terms, now));
@@ -195,8 +243,13 @@ mod tests {
     fn extreme_terms_do_not_overflow() {
         let now = Instant::now();
         for (span, allowed) in [(Duration::ZERO, 10_000), (Duration::MAX, 10_000)] {
-            let terms =
-                Terms { retries: u32::MAX, successes: 1, window: span, reserve: 1, refill: span };
+            let terms = Terms {
+                retries: u32::MAX,
+                successes: 1,
+                window: span,
+                reserve: 1,
+                refill: span,
+            };
             let mut account = Account::new(now);
             account.deposit(&terms, u64::MAX, now);
             account.deposit(&terms, u64::MAX, now);

@@ -44,25 +44,41 @@ pub enum Jitter {
 impl Backoff {
     /// `base` before the first retry, doubling up to `cap`, with [`Jitter::UpperHalf`].
     pub fn exponential(base: Duration, cap: Duration) -> Self {
-        let steps = Steps::Exponential { base, cap, factor: 2.0 };
-        Self { steps, jitter: Jitter::UpperHalf }
+        let steps = Steps::Exponential {
+            base,
+            cap,
+            factor: 2.0,
+        };
+        Self {
+            steps,
+            jitter: Jitter::UpperHalf,
+        }
     }
 
     /// The same `delay` before each retry, with no jitter.
     pub fn constant(delay: Duration) -> Self {
-        Self { steps: Steps::Constant(delay), jitter: Jitter::None }
+        Self {
+            steps: Steps::Constant(delay),
+            jitter: Jitter::None,
+        }
     }
 
     /// Your own schedule, with no jitter. `delay` gets the number of the retry, counted from 1.
     pub fn from_fn(delay: impl Fn(u32) -> Duration + Send + Sync + 'static) -> Self {
-        Self { steps: Steps::Custom(Custom(Arc::new(delay))), jitter: Jitter::None }
+        Self {
+            steps: Steps::Custom(Custom(Arc::new(delay))),
+            jitter: Jitter::None,
+        }
     }
 
     /// Sets what an exponential backoff is multiplied by at each step; other kinds ignore it.
     ///
     /// A negative factor or NaN counts as 1.
     pub fn factor(mut self, factor: f64) -> Self {
-        if let Steps::Exponential { factor: current, .. } = &mut self.steps {
+        if let Steps::Exponential {
+            factor: current, ..
+        } = &mut self.steps
+        {
             *current = if factor >= 0.0 { factor } else { 1.0 };
         }
         self
@@ -105,7 +121,11 @@ impl Default for Backoff {
 
 #[derive(Clone, Debug)]
 enum Steps {
-    Exponential { base: Duration, cap: Duration, factor: f64 },
+    Exponential {
+        base: Duration,
+        cap: Duration,
+        factor: f64,
+    },
     Constant(Duration),
     Custom(Custom),
 }
@@ -136,7 +156,9 @@ mod tests {
     use crate::testing::ms;
 
     fn schedule(backoff: &Backoff) -> Vec<u128> {
-        (1..=7).map(|retry| backoff.delay(retry, 0.0).as_millis()).collect()
+        (1..=7)
+            .map(|retry| backoff.delay(retry, 0.0).as_millis())
+            .collect()
     }
 
     #[test]
@@ -176,7 +198,10 @@ mod tests {
     #[test]
     fn extremes_saturate() {
         let spans = [Duration::ZERO, Duration::from_nanos(1), Duration::MAX];
-        for (base, cap) in spans.into_iter().flat_map(|base| spans.map(|cap| (base, cap))) {
+        for (base, cap) in spans
+            .into_iter()
+            .flat_map(|base| spans.map(|cap| (base, cap)))
+        {
             for factor in [0.0, 2.0, f64::INFINITY] {
                 for (retry, draw) in [(0, 0.0), (1, 1.0), (u32::MAX, 0.0), (u32::MAX, 1.0)] {
                     let backoff = Backoff::exponential(base, cap).factor(factor);

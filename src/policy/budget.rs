@@ -61,22 +61,35 @@ impl Budget {
 
     /// Earns exactly `retries` for every `successes`. Zero successes count as one.
     pub fn ratio(self, retries: u32, successes: u32) -> Self {
-        Self::on(Terms { retries, successes: successes.max(1), ..self.0.terms })
+        Self::on(Terms {
+            retries,
+            successes: successes.max(1),
+            ..self.0.terms
+        })
     }
 
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
-        Self::on(Terms { window, ..self.0.terms })
+        Self::on(Terms {
+            window,
+            ..self.0.terms
+        })
     }
 
     /// Sets how many retries an origin has without earning them.
     pub fn reserve(self, retries: u32) -> Self {
-        Self::on(Terms { reserve: retries, ..self.0.terms })
+        Self::on(Terms {
+            reserve: retries,
+            ..self.0.terms
+        })
     }
 
     /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
     pub fn refill_every(self, interval: Duration) -> Self {
-        Self::on(Terms { refill: interval, ..self.0.terms })
+        Self::on(Terms {
+            refill: interval,
+            ..self.0.terms
+        })
     }
 
     /// Credits the success of a call that `started` then.
@@ -89,7 +102,12 @@ impl Budget {
             Some(tally) if tally.key == key && tally.starts.contains(&started) => tally.count += 1,
             other => {
                 let starts = started..after(started, self.0.terms.slot() / 10);
-                self.post(other.replace(Tally { key, count: 1, since: clock(), starts }));
+                self.post(other.replace(Tally {
+                    key,
+                    count: 1,
+                    since: clock(),
+                    starts,
+                }));
             }
         }
     }
@@ -100,18 +118,31 @@ impl Budget {
             self.post(lock(tally).take());
         }
         let fund = self.with_account(key, now, |account, terms| account.withdraw(terms, now))?;
-        Some(Token { budget: Some(self.clone()), key, fund })
+        Some(Token {
+            budget: Some(self.clone()),
+            key,
+            fund,
+        })
     }
 
     fn on(terms: Terms) -> Self {
         let (accounts, tallies) = (Mutex::new(Table::new()), Lanes::new(Mutex::default));
-        Self(Arc::new(Ledger { terms, accounts, tallies }))
+        Self(Arc::new(Ledger {
+            terms,
+            accounts,
+            tallies,
+        }))
     }
 
     #[cold]
     fn post(&self, tally: Option<Tally>) {
-        if let Some(Tally { key, count, since, .. }) = tally {
-            self.with_account(key, since, |account, terms| account.deposit(terms, count, since));
+        if let Some(Tally {
+            key, count, since, ..
+        }) = tally
+        {
+            self.with_account(key, since, |account, terms| {
+                account.deposit(terms, count, since)
+            });
         }
     }
 
@@ -121,9 +152,14 @@ impl Budget {
         now: Instant,
         act: impl FnOnce(&mut Account, &Terms) -> T,
     ) -> T {
-        let Ledger { terms, accounts, .. } = &*self.0;
+        let Ledger {
+            terms, accounts, ..
+        } = &*self.0;
         let is_idle = |account: &mut Account| account.is_idle(terms, now);
-        act(lock(accounts).entry(key, now, || Account::new(now), is_idle), terms)
+        act(
+            lock(accounts).entry(key, now, || Account::new(now), is_idle),
+            terms,
+        )
     }
 }
 
@@ -172,7 +208,10 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn drain(budget: &Budget, key: Key, now: Instant) -> usize {
-        std::iter::from_fn(|| budget.withdraw(key, now)).take(10_000).map(Token::spend).count()
+        std::iter::from_fn(|| budget.withdraw(key, now))
+            .take(10_000)
+            .map(Token::spend)
+            .count()
     }
 
     #[test]
@@ -187,8 +226,11 @@ mod tests {
 
     #[test]
     fn each_setter_changes_its_term() {
-        let budget =
-            Budget::new().ratio(2, 0).window(2 * SECOND).reserve(3).refill_every(4 * SECOND);
+        let budget = Budget::new()
+            .ratio(2, 0)
+            .window(2 * SECOND)
+            .reserve(3)
+            .refill_every(4 * SECOND);
         let (key, now) = (Key::unique(), Instant::now());
         budget.deposit(key, now, || now);
         assert_eq!(drain(&budget, key, now), 5);
@@ -204,7 +246,9 @@ mod tests {
         budget.deposit(other, start, || end);
         budget.deposit(ours, start, || start);
         budget.deposit(ours, start + SECOND / 10, || end);
-        budget.deposit(ours, start + SECOND / 7, || unreachable!("it joins the tally"));
+        budget.deposit(ours, start + SECOND / 7, || {
+            unreachable!("it joins the tally")
+        });
         assert_eq!([ours, other].map(|key| drain(&budget, key, end)), [2, 1]);
     }
 
@@ -240,7 +284,10 @@ mod tests {
         };
         let spent: usize = thread::scope(|scope| {
             let threads: Vec<_> = (0..8).map(|_| scope.spawn(earn_and_spend)).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap())
+                .sum()
         });
         assert_eq!(spent, 100 + 8 * 5_000 / 5);
     }

@@ -85,7 +85,10 @@ mod tests {
 
     fn with_time(left: u64, total: u64) -> Situation {
         let (left, total) = (ms(left), ms(total));
-        Situation { time: Some(TimeLeft { left, total }), ..RETRYABLE }
+        Situation {
+            time: Some(TimeLeft { left, total }),
+            ..RETRYABLE
+        }
     }
 
     #[test]
@@ -101,7 +104,9 @@ mod tests {
         type Lift = fn(&mut Situation);
         let lifts: [(Outcome, Lift); 7] = [
             (Outcome::Success, |now| now.class = Class::Permanent),
-            (Outcome::PermanentFailure, |now| now.class = Class::Transient),
+            (Outcome::PermanentFailure, |now| {
+                now.class = Class::Transient
+            }),
             (Outcome::NotIdempotent, |now| now.safe_to_repeat = true),
             (Outcome::Deferred, |now| now.server_wait = None),
             (Outcome::RetryExhausted, |now| now.attempt_left = true),
@@ -113,14 +118,19 @@ mod tests {
             assert_eq!(decision, Decision::Stop(outcome));
             lift(&mut now);
         }
-        assert_eq!(decide(&now, || false), Decision::Stop(Outcome::BudgetExhausted));
+        assert_eq!(
+            decide(&now, || false),
+            Decision::Stop(Outcome::BudgetExhausted)
+        );
         assert_eq!(decide(&now, || true), Decision::RetryAfter(ms(500)));
     }
 
     #[test]
     fn a_wait_must_leave_a_second_or_a_tenth_of_the_total() {
-        let (retry, late) =
-            (Decision::RetryAfter(ms(500)), Decision::Stop(Outcome::DeadlineExceeded));
+        let (retry, late) = (
+            Decision::RetryAfter(ms(500)),
+            Decision::Stop(Outcome::DeadlineExceeded),
+        );
         assert_eq!(decide(&with_time(1_500, 45_000), || true), retry);
         assert_eq!(decide(&with_time(1_499, 45_000), || true), late);
         assert_eq!(decide(&with_time(700, 2_000), || true), retry);
@@ -131,7 +141,11 @@ mod tests {
     fn the_spread_is_trimmed_and_the_servers_wait_is_not() {
         let asked = |wait, left| {
             let server_wait = Some(ms(wait));
-            let now = Situation { server_wait, spread: ms(200), ..with_time(left, 45_000) };
+            let now = Situation {
+                server_wait,
+                spread: ms(200),
+                ..with_time(left, 45_000)
+            };
             decide(&now, || true)
         };
         assert_eq!(asked(2_000, 45_000), Decision::RetryAfter(ms(2_200)));

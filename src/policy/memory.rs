@@ -12,7 +12,10 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicUsize::new(0) })
+        Arc::new(Self {
+            limit,
+            used: AtomicUsize::new(0),
+        })
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -30,7 +33,11 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub(crate) fn new(memory: Arc<Memory>, limit: usize) -> Self {
-        Self { memory, limit, held: 0 }
+        Self {
+            memory,
+            limit,
+            held: 0,
+        }
     }
 
     /// Takes `bytes` more, unless that would pass the request's limit or the layer's.
@@ -60,8 +67,14 @@ mod tests {
     fn both_limits_hold_and_a_dropped_lease_is_given_back() {
         let memory = Memory::new(15);
         let [mut first, mut second] = [(); 2].map(|()| Lease::new(memory.clone(), 10));
-        assert_eq!([4, 7, 6, 1].map(|bytes| first.grow(bytes)), [true, false, true, false]);
-        assert_eq!([6, 5, usize::MAX].map(|bytes| second.grow(bytes)), [false, true, false]);
+        assert_eq!(
+            [4, 7, 6, 1].map(|bytes| first.grow(bytes)),
+            [true, false, true, false]
+        );
+        assert_eq!(
+            [6, 5, usize::MAX].map(|bytes| second.grow(bytes)),
+            [false, true, false]
+        );
         drop(first);
         assert!(second.grow(5));
         assert_eq!(memory.limit(), 15);

@@ -285,7 +285,8 @@ impl Policy {
     /// The policy of one request to a layer that has this policy.
     #[inline]
     pub(crate) fn for_request(&self, head: &RequestHead<'_>) -> Self {
-        head.extension().map_or_else(|| self.clone(), |own| self.replaced_by(own))
+        head.extension()
+            .map_or_else(|| self.clone(), |own| self.replaced_by(own))
     }
 
     #[cold]

@@ -25,7 +25,9 @@ impl Pause {
 
     /// Whichever of the two ends later.
     pub(crate) fn or_later(self, other: Option<Self>, now: Instant) -> Self {
-        other.filter(|other| other.left(now) > self.left(now)).unwrap_or(self)
+        other
+            .filter(|other| other.left(now) > self.left(now))
+            .unwrap_or(self)
     }
 
     fn is_over(self, now: Instant) -> bool {
@@ -48,7 +50,10 @@ impl SharedPauses {
     }
 
     pub(crate) fn current(&self, key: Key, now: Instant) -> Option<Pause> {
-        lock(&self.0).get(key).copied().filter(|pause| !pause.is_over(now))
+        lock(&self.0)
+            .get(key)
+            .copied()
+            .filter(|pause| !pause.is_over(now))
     }
 }
 
@@ -62,7 +67,13 @@ mod tests {
         let (pauses, key, start) = (SharedPauses::new(), Key::unique(), Instant::now());
         let announce = |at, length| {
             let since = start + secs(at);
-            pauses.announce(key, Pause { since, length: secs(length) });
+            pauses.announce(
+                key,
+                Pause {
+                    since,
+                    length: secs(length),
+                },
+            );
             pauses
                 .current(key, since)
                 .map(|pause| (pause.left(since).as_secs(), pause.length.as_secs()))
@@ -78,7 +89,13 @@ mod tests {
     #[test]
     fn an_absurd_pause_is_shared_for_an_hour() {
         let (pauses, key, since) = (SharedPauses::new(), Key::unique(), Instant::now());
-        pauses.announce(key, Pause { since, length: Duration::MAX });
+        pauses.announce(
+            key,
+            Pause {
+                since,
+                length: Duration::MAX,
+            },
+        );
         assert!(pauses.current(key, since + secs(3_599)).is_some());
         assert_eq!(pauses.current(key, since + secs(3_600)), None);
     }

@@ -44,7 +44,11 @@ pub(crate) struct Table<T> {
 
 impl<T> Table<T> {
     pub(crate) fn new() -> Self {
-        Self { entries: HashMap::default(), overflow: None, next_sweep: None }
+        Self {
+            entries: HashMap::default(),
+            overflow: None,
+            next_sweep: None,
+        }
     }
 
     /// The entry that `key` would be given, if it exists.
@@ -95,7 +99,10 @@ mod tests {
         assert!((0..MAX_ORIGINS).all(|origin| count(&mut table, origin, now) == 1));
         assert_eq!(table.get(Key::unique()), None);
         assert_eq!(count(&mut table, MAX_ORIGINS, now), 1);
-        assert_eq!(count(&mut table, MAX_ORIGINS + 1, now + SWEEP_INTERVAL / 2), 2);
+        assert_eq!(
+            count(&mut table, MAX_ORIGINS + 1, now + SWEEP_INTERVAL / 2),
+            2
+        );
         assert_eq!(table.get(Key::unique()), Some(&mut 2));
         assert_eq!(count(&mut table, 7, now), 2);
         assert_eq!(table.len(), MAX_ORIGINS);

@@ -10,8 +10,14 @@ fn head<T>(request: http::request::Builder, read: impl FnOnce(&RequestHead<'_>) 
 #[test]
 fn the_defaults_are_as_documented() {
     let Policy(settings) = Policy::new();
-    assert_eq!((settings.max_attempts, settings.max_retry_after), (4, secs(30)));
-    assert_eq!((settings.replay_limit, settings.shared.memory.limit()), (1_048_576, 67_108_864));
+    assert_eq!(
+        (settings.max_attempts, settings.max_retry_after),
+        (4, secs(30))
+    );
+    assert_eq!(
+        (settings.replay_limit, settings.shared.memory.limit()),
+        (1_048_576, 67_108_864)
+    );
     assert!(!settings.retry_unsent && settings.hedge_after.is_none());
     assert!(settings.shared.budget.is_some() && settings.shared.pauses.is_none());
 }
@@ -36,13 +42,31 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         .wait_parser(|_| None)
         .wait_parser(|_| None)
         .observer(|_| ());
-    let Settings { timeouts, shared, .. } = &*settings;
-    assert_eq!((settings.max_attempts, settings.backoff.delay(1, 0.5)), (1, secs(1)));
-    assert_eq!(timeouts.attempt(Defaults::Both), Some(Timeout::Fixed(secs(2))));
-    assert_eq!(timeouts.total(Defaults::Both), Some(Timeout::Fixed(secs(3))));
-    assert_eq!((settings.max_retry_after, settings.hedge_after), (secs(4), Some(secs(5))));
+    let Settings {
+        timeouts, shared, ..
+    } = &*settings;
     assert_eq!(
-        (settings.replay_limit, shared.memory.limit(), settings.wait_parsers.len()),
+        (settings.max_attempts, settings.backoff.delay(1, 0.5)),
+        (1, secs(1))
+    );
+    assert_eq!(
+        timeouts.attempt(Defaults::Both),
+        Some(Timeout::Fixed(secs(2)))
+    );
+    assert_eq!(
+        timeouts.total(Defaults::Both),
+        Some(Timeout::Fixed(secs(3)))
+    );
+    assert_eq!(
+        (settings.max_retry_after, settings.hedge_after),
+        (secs(4), Some(secs(5)))
+    );
+    assert_eq!(
+        (
+            settings.replay_limit,
+            shared.memory.limit(),
+            settings.wait_parsers.len()
+        ),
         (6, 7, 2)
     );
     assert!(settings.retry_unsent && settings.gate.generate_keys);
@@ -52,8 +76,11 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
     assert!(debugged.contains("Custom(..)") && debugged.contains("observer: Some(..)"));
 
     let partition = shared.partition.as_ref().unwrap();
-    let key =
-        |name, value| head(http::Request::builder().header(name, value), |head| partition(head));
+    let key = |name, value| {
+        head(http::Request::builder().header(name, value), |head| {
+            partition(head)
+        })
+    };
     assert!(
         key("x-tenant", "a") == key("x-tenant", "a")
             && key("x-tenant", "a") != key("x-tenant", "b")
@@ -64,13 +91,20 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
 #[test]
 fn the_gates_setters_change_what_it_admits() {
     let put = |policy: Policy| {
-        head(http::Request::put("/").header("x-key", "7"), |head| policy.0.gate.assess(head))
+        head(http::Request::put("/").header("x-key", "7"), |head| {
+            policy.0.gate.assess(head)
+        })
     };
     assert_eq!(put(Policy::new().read_only()), Safety::Unknown);
     assert_eq!(put(Policy::new().idempotent_methods([])), Safety::Unknown);
-    let keyed = Policy::new().read_only().key_headers([HeaderName::from_static("x-key")]);
+    let keyed = Policy::new()
+        .read_only()
+        .key_headers([HeaderName::from_static("x-key")]);
     assert_eq!(
-        head(http::Request::post("/").header("x-key", "7"), |head| keyed.0.gate.assess(head)),
+        head(http::Request::post("/").header("x-key", "7"), |head| keyed
+            .0
+            .gate
+            .assess(head)),
         Safety::Repeatable
     );
 }
@@ -87,11 +121,20 @@ fn draws_are_uniform_and_a_seed_repeats_them() {
 
 #[test]
 fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
-    let policy = Policy::new().max_attempts(7).total_replay_limit(9).observer(|_| ());
+    let policy = Policy::new()
+        .max_attempts(7)
+        .total_replay_limit(9)
+        .observer(|_| ());
     let lanes = policy.clone().for_layer();
     let (layer, memory) = (lanes.own(), &lanes.own().0.shared.memory);
     assert!(memory.limit() == 9 && !Arc::ptr_eq(memory, &policy.0.shared.memory));
-    assert_eq!(lanes.all().filter(|lane| Arc::ptr_eq(&lane.0.shared.memory, memory)).count(), 8);
+    assert_eq!(
+        lanes
+            .all()
+            .filter(|lane| Arc::ptr_eq(&lane.0.shared.memory, memory))
+            .count(),
+        8
+    );
     assert!(format!("{lanes:?}").contains("max_attempts: 7"));
 
     let of = |request| head(request, |head| layer.for_request(head));

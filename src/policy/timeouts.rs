@@ -96,7 +96,10 @@ mod tests {
     #[test]
     fn defaults_apply_only_where_they_suit() {
         let unset = |defaults| both(Choice::Default, Choice::Default, defaults);
-        assert_eq!(unset(Defaults::Both), [Some(Idle(secs(15))), Some(Idle(secs(45)))]);
+        assert_eq!(
+            unset(Defaults::Both),
+            [Some(Idle(secs(15))), Some(Idle(secs(45)))]
+        );
         assert_eq!(unset(Defaults::TotalOnly), [None, Some(Idle(secs(45)))]);
         assert_eq!(unset(Defaults::Neither), [None, None]);
     }
@@ -108,9 +111,18 @@ mod tests {
             both(set(1), set(2), Defaults::Neither),
             [Some(Fixed(secs(1))), Some(Fixed(secs(2)))]
         );
-        assert_eq!(both(Choice::Set(None), Choice::Set(None), Defaults::Both), [None, None]);
-        assert_eq!(both(set(2), Choice::Default, Defaults::Both)[1], Some(Idle(secs(45))));
-        assert_eq!(both(set(60), Choice::Default, Defaults::Both)[1], Some(Idle(secs(180))));
+        assert_eq!(
+            both(Choice::Set(None), Choice::Set(None), Defaults::Both),
+            [None, None]
+        );
+        assert_eq!(
+            both(set(2), Choice::Default, Defaults::Both)[1],
+            Some(Idle(secs(45)))
+        );
+        assert_eq!(
+            both(set(60), Choice::Default, Defaults::Both)[1],
+            Some(Idle(secs(180)))
+        );
     }
 
     #[test]

@@ -55,7 +55,12 @@ async fn buffered(
                 .body(body(count.fetch_add(1, SeqCst))),
         )
     });
-    through(policy, BufferResponseLayer::new(LIMIT).layer(server), request).await
+    through(
+        policy,
+        BufferResponseLayer::new(LIMIT).layer(server),
+        request,
+    )
+    .await
 }
 
 const OK: (u16, &str, &str) = (200, "content-type", "text/plain");
@@ -64,27 +69,27 @@ const OK: (u16, &str, &str) = (200, "content-type", "text/plain");
 async fn a_broken_or_stalled_body_is_a_failed_attempt_under_the_usual_gate() {
     for bad in [broken, stalled] {
         let policy = steady().attempt_timeout(ms(1_000)).retry_unsent(true);
-        let answer =
-            buffered(
-                policy.clone(),
-                get(),
-                OK,
-                |number| {
-                    if number == 0 { bad() } else { "whole".into() }
-                },
-            )
-            .await;
+        let answer = buffered(policy.clone(), get(), OK, |number| {
+            if number == 0 { bad() } else { "whole".into() }
+        })
+        .await;
         assert_eq!(end(&answer), (Success, 2));
         assert_eq!(drain(answer.unwrap()).await.0, b"whole");
 
         for (request, expected) in [(get(), (RetryExhausted, 4)), (post(), (NotIdempotent, 1))] {
             let answer = buffered(policy.clone(), request, OK, |_| bad()).await;
-            assert_eq!((end(&answer), report(&answer).may_have_applied()), (expected, true));
+            assert_eq!(
+                (end(&answer), report(&answer).may_have_applied()),
+                (expected, true)
+            );
             assert_eq!(answer.unwrap_err().partial_body().unwrap(), "half");
         }
     }
     let answer = buffered(steady(), post(), OK, |_| stalled()).await;
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((DeadlineExceeded, 1), ms(45_000)));
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((DeadlineExceeded, 1), ms(45_000))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -106,7 +111,12 @@ async fn a_failing_status_decides_although_its_body_breaks_or_stalls() {
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_lost_below_at_or_above_the_limit() {
-    for (size, is_buffered) in [(0, true), (LIMIT, true), (LIMIT + 1, false), (10 * LIMIT, false)] {
+    for (size, is_buffered) in [
+        (0, true),
+        (LIMIT, true),
+        (LIMIT + 1, false),
+        (10 * LIMIT, false),
+    ] {
         let policy = steady().classifier(move |result| {
             assert_eq!(result.body().map(<[u8]>::len), is_buffered.then_some(size));
             None
@@ -154,7 +164,10 @@ async fn the_classifier_reads_the_body() {
         _ => None,
     });
     let bodies = |number: usize| chunked(&["try again", "done"][number].into(), 2);
-    assert_eq!(end(&buffered(policy.clone(), get(), OK, bodies).await), (Success, 2));
+    assert_eq!(
+        end(&buffered(policy.clone(), get(), OK, bodies).await),
+        (Success, 2)
+    );
     assert_eq!(
         end(&buffered(policy, get(), (429, "x", ""), |_| "quota is gone".into()).await),
         (PermanentFailure, 1)
@@ -164,22 +177,35 @@ async fn the_classifier_reads_the_body() {
 #[tokio::test]
 async fn a_cut_body_is_fetched_again_by_hyper_and_by_reqwest() {
     let url = serve(|number, _| {
-        ready(respond(200, if number % 2 == 0 { broken() } else { "whole".into() }))
+        ready(respond(
+            200,
+            if number % 2 == 0 {
+                broken()
+            } else {
+                "whole".into()
+            },
+        ))
     })
     .await;
     let layers = ServiceBuilder::new()
         .layer(SafeRetryLayer::new(quick()))
         .layer(BufferResponseLayer::new(LIMIT));
     for protocol in PROTOCOLS {
-        let answer = layers.service(client(protocol)).oneshot(request("GET", &url, "")).await;
+        let answer = layers
+            .service(client(protocol))
+            .oneshot(request("GET", &url, ""))
+            .await;
         assert_eq!(end(&answer), (Success, 2));
         assert_eq!(drain(answer.unwrap()).await.0, b"whole");
     }
     #[cfg(feature = "reqwest-0_13")]
     {
         let reqwest = crate::support::server::reqwest;
-        let response =
-            layers.service(reqwest()).oneshot(reqwest().get(&url).build().unwrap()).await.unwrap();
+        let response = layers
+            .service(reqwest())
+            .oneshot(reqwest().get(&url).build().unwrap())
+            .await
+            .unwrap();
         assert_eq!(
             (
                 tower_safe_retry::Report::of(&response).unwrap().attempts(),

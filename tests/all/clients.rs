@@ -53,8 +53,11 @@ async fn an_axum_proxy_replays_incoming_bodies_and_answers_502_or_504() {
     let (closed, _socket) = closed_port();
     assert_eq!(through_proxy(closed, quick()).await, 502);
     assert_eq!(
-        through_proxy(serve(|_, _| std::future::pending()).await, quick().total_timeout(ms(100)))
-            .await,
+        through_proxy(
+            serve(|_, _| std::future::pending()).await,
+            quick().total_timeout(ms(100))
+        )
+        .await,
         504
     );
 }
@@ -69,7 +72,9 @@ async fn reqwest_repeats_each_kind_of_body_exactly() {
         &|request| request.body(stream()),
         &|request| {
             request.multipart(
-                Form::new().text("a", "b").part("file", reqwest::multipart::Part::stream(stream())),
+                Form::new()
+                    .text("a", "b")
+                    .part("file", reqwest::multipart::Part::stream(stream())),
             )
         },
     ];
@@ -77,11 +82,21 @@ async fn reqwest_repeats_each_kind_of_body_exactly() {
         let (url, record) = scripted(&[200, 503, 200]).await;
         let url = format!("{url}a?b=c");
         kind(reqwest().put(&url)).send().await.unwrap();
-        let response = send(quick(), kind(reqwest().put(&url)).build().unwrap()).await.unwrap();
+        let response = send(quick(), kind(reqwest().put(&url)).build().unwrap())
+            .await
+            .unwrap();
 
-        assert_eq!((end(&response), response.url().as_str()), (Some((Success, 2)), &*url));
-        let [bare, first, second] = &record.all()[..] else { panic!() };
-        assert_eq!((&first.headers, &first.body), (&second.headers, &second.body));
+        assert_eq!(
+            (end(&response), response.url().as_str()),
+            (Some((Success, 2)), &*url)
+        );
+        let [bare, first, second] = &record.all()[..] else {
+            panic!()
+        };
+        assert_eq!(
+            (&first.headers, &first.body),
+            (&second.headers, &second.body)
+        );
         assert!(
             first.body.len() == bare.body.len() && first.headers.keys().eq(bare.headers.keys())
         );
@@ -91,23 +106,40 @@ async fn reqwest_repeats_each_kind_of_body_exactly() {
 #[tokio::test]
 async fn reqwest_still_follows_a_307_with_a_body_in_memory() {
     let (url, record) = scripted(&[307, 503, 308, 200]).await;
-    let response =
-        send(quick(), reqwest().put(url).body("amount=10").build().unwrap()).await.unwrap();
-    assert_eq!((end(&response), response.url().path()), (Some((Success, 2)), "/moved"));
+    let response = send(
+        quick(),
+        reqwest().put(url).body("amount=10").build().unwrap(),
+    )
+    .await
+    .unwrap();
+    assert_eq!(
+        (end(&response), response.url().path()),
+        (Some((Success, 2)), "/moved")
+    );
     assert_eq!(record.bodies(), ["amount=10"; 4]);
 }
 
 #[tokio::test]
 async fn reqwest_keeps_a_requests_timeout_and_the_extensions_of_a_converted_one() {
     let silent = serve(|_, _| std::future::pending()).await;
-    let error =
-        send(quick(), reqwest().get(silent).timeout(ms(20)).build().unwrap()).await.unwrap_err();
-    assert_eq!((end(&error), error.kind()), (Some((RetryExhausted, 4)), Some(ErrorKind::Timeout)));
-
-    let converted =
-        http::Request::get(scripted(&[503]).await.0).extension(Idempotency::NotIdempotent).body("");
+    let error = send(
+        quick(),
+        reqwest().get(silent).timeout(ms(20)).build().unwrap(),
+    )
+    .await
+    .unwrap_err();
     assert_eq!(
-        end(&send(quick(), converted.unwrap().try_into().unwrap()).await.unwrap()),
+        (end(&error), error.kind()),
+        (Some((RetryExhausted, 4)), Some(ErrorKind::Timeout))
+    );
+
+    let converted = http::Request::get(scripted(&[503]).await.0)
+        .extension(Idempotency::NotIdempotent)
+        .body("");
+    assert_eq!(
+        end(&send(quick(), converted.unwrap().try_into().unwrap())
+            .await
+            .unwrap()),
         Some((NotIdempotent, 1))
     );
 }
@@ -115,9 +147,12 @@ async fn reqwest_keeps_a_requests_timeout_and_the_extensions_of_a_converted_one(
 #[tokio::test]
 async fn reqwests_errors_are_known_by_type() {
     let (closed, _socket) = closed_port();
-    let error = send(quick().retry_unsent(true), reqwest().post(&closed).build().unwrap())
-        .await
-        .unwrap_err();
+    let error = send(
+        quick().retry_unsent(true),
+        reqwest().post(&closed).build().unwrap(),
+    )
+    .await
+    .unwrap_err();
     assert_eq!(
         (end(&error), error.report().may_have_applied()),
         (Some((RetryExhausted, 4)), false)
@@ -129,9 +164,12 @@ async fn reqwests_errors_are_known_by_type() {
         format!("{closed}{}", "a".repeat(70_000)),
         "data:,x".into(),
     ] {
-        let error = send(quick(), reqwest::Request::new(http::Method::GET, url.parse().unwrap()))
-            .await
-            .unwrap_err();
+        let error = send(
+            quick(),
+            reqwest::Request::new(http::Method::GET, url.parse().unwrap()),
+        )
+        .await
+        .unwrap_err();
         assert_eq!(
             (end(&error), error.kind()),
             (Some((PermanentFailure, 1)), Some(ErrorKind::InvalidRequest))
@@ -148,7 +186,11 @@ async fn as_a_middleware_it_reads_extensions_and_runs_the_rest_for_each_attempt(
         extensions: &'a mut Extensions,
         next: Next<'a>,
     ) -> BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
-        assert_eq!(extensions.insert("noted"), None, "each attempt starts from the original");
+        assert_eq!(
+            extensions.insert("noted"),
+            None,
+            "each attempt starts from the original"
+        );
         extensions
             .get::<Numbers>()
             .unwrap()
@@ -158,8 +200,10 @@ async fn as_a_middleware_it_reads_extensions_and_runs_the_rest_for_each_attempt(
         next.run(request, extensions)
     }
 
-    let client =
-        ClientBuilder::new(reqwest()).with(SafeRetryLayer::new(quick())).with(note).build();
+    let client = ClientBuilder::new(reqwest())
+        .with(SafeRetryLayer::new(quick()))
+        .with(note)
+        .build();
     let (numbers, (url, record)) = (Numbers::default(), scripted(&[503, 503, 200]).await);
     let post = |url: &str| {
         client
@@ -168,9 +212,16 @@ async fn as_a_middleware_it_reads_extensions_and_runs_the_rest_for_each_attempt(
             .with_extension(numbers.clone())
     };
 
-    assert_eq!(end(&post(&url).send().await.unwrap()), Some((NotIdempotent, 1)));
     assert_eq!(
-        end(&post(&url).with_extension(Idempotency::Idempotent).send().await.unwrap()),
+        end(&post(&url).send().await.unwrap()),
+        Some((NotIdempotent, 1))
+    );
+    assert_eq!(
+        end(&post(&url)
+            .with_extension(Idempotency::Idempotent)
+            .send()
+            .await
+            .unwrap()),
         Some((Success, 2))
     );
     assert_eq!(

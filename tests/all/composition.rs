@@ -45,7 +45,10 @@ async fn redirects_go_above_and_signing_and_tracing_beneath() {
             }),
         ))
         .layer(SafeRetryLayer::new(quick()))
-        .layer(SetRequestHeaderLayer::appending(HeaderName::from_static("signature"), sign))
+        .layer(SetRequestHeaderLayer::appending(
+            HeaderName::from_static("signature"),
+            sign,
+        ))
         .layer(
             TraceLayer::new_for_http()
                 .on_request(|_: &Request<_>, _: &tracing::Span| _ = TRACED.fetch_add(1, SeqCst)),
@@ -56,13 +59,28 @@ async fn redirects_go_above_and_signing_and_tracing_beneath() {
         .await
         .unwrap()
         .unwrap();
-    assert_eq!((Report::of(&response).unwrap().attempts(), TRACED.load(SeqCst)), (2, 4));
+    assert_eq!(
+        (
+            Report::of(&response).unwrap().attempts(),
+            TRACED.load(SeqCst)
+        ),
+        (2, 4)
+    );
     let seen = record.all().into_iter().map(|seen| {
-        format!("{} {:?}", seen.path, seen.headers.get_all("signature").iter().collect::<Vec<_>>())
+        format!(
+            "{} {:?}",
+            seen.path,
+            seen.headers.get_all("signature").iter().collect::<Vec<_>>()
+        )
     });
     assert_eq!(
         seen.collect::<Vec<_>>(),
-        [r#"/ ["0"]"#, r#"/ ["1"]"#, r#"/moved ["2"]"#, r#"/moved ["3"]"#]
+        [
+            r#"/ ["0"]"#,
+            r#"/ ["1"]"#,
+            r#"/moved ["2"]"#,
+            r#"/moved ["3"]"#
+        ]
     );
 }
 
@@ -71,31 +89,56 @@ async fn decompression_works_on_either_side() {
     let mock = || {
         Mock::new([
             Step::status(503),
-            Step::ok().header("content-encoding", "gzip").body(gzip(b"plain")),
+            Step::ok()
+                .header("content-encoding", "gzip")
+                .body(gzip(b"plain")),
         ])
     };
     let (retry, decompress) = (SafeRetryLayer::new(steady()), DecompressionLayer::new());
-    let above = decompress.layer(retry.layer(mock())).oneshot(crate::support::get()).await.unwrap();
-    let beneath =
-        retry.layer(decompress.layer(mock())).oneshot(crate::support::get()).await.unwrap();
-    assert_eq!([drain(above).await.0, drain(beneath).await.0], [b"plain"; 2]);
+    let above = decompress
+        .layer(retry.layer(mock()))
+        .oneshot(crate::support::get())
+        .await
+        .unwrap();
+    let beneath = retry
+        .layer(decompress.layer(mock()))
+        .oneshot(crate::support::get())
+        .await
+        .unwrap();
+    assert_eq!(
+        [drain(above).await.0, drain(beneath).await.0],
+        [b"plain"; 2]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_retry_goes_through_the_balancer_again() {
-    let (down, up) = (Mock::new([Step::status(503)]), Mock::new([Step::ok().after(ms(1))]));
+    let (down, up) = (
+        Mock::new([Step::status(503)]),
+        Mock::new([Step::ok().after(ms(1))]),
+    );
     let endpoints = [down.clone(), up.clone()]
         .map(|mock| PendingRequests::new(mock, CompleteOnResponse::default()));
-    let balanced =
-        ServiceBuilder::new().layer(SafeRetryLayer::new(steady().max_attempts(100))).buffer(8);
+    let balanced = ServiceBuilder::new()
+        .layer(SafeRetryLayer::new(steady().max_attempts(100)))
+        .buffer(8);
     let client =
         BoxCloneSyncService::new(balanced.service(Balance::new(ServiceList::new(endpoints))));
     for _ in 0..40 {
         let upload = request("PUT", "/blob", chunked(&blob(100, 1), 7));
-        assert_eq!(end(&tokio::spawn(client.clone().oneshot(upload)).await.unwrap()).0, Success);
+        assert_eq!(
+            end(&tokio::spawn(client.clone().oneshot(upload)).await.unwrap()).0,
+            Success
+        );
     }
     assert!(!down.received().is_empty());
-    assert_eq!(up.received().iter().filter(|seen| seen.body() == Some(&blob(100, 1))).count(), 40);
+    assert_eq!(
+        up.received()
+            .iter()
+            .filter(|seen| seen.body() == Some(&blob(100, 1)))
+            .count(),
+        40
+    );
 }
 
 /// The compiler forgets that a `BoxError` is `'static` in a task, which breaks futures with bounds.

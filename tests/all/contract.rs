@@ -63,9 +63,15 @@ async fn the_deadline_cuts_a_wait_for_readiness() {
         sleep(ms(10)).await;
         timeout(ms(5_000), limited.clone().oneshot(get())).await
     };
-    let (answer, _) =
-        join(through(steady().total_timeout(ms(1_000)), limited.clone(), get()), hog).await;
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((DeadlineExceeded, 1), ms(1_000)));
+    let (answer, _) = join(
+        through(steady().total_timeout(ms(1_000)), limited.clone(), get()),
+        hog,
+    )
+    .await;
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((DeadlineExceeded, 1), ms(1_000))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -93,10 +99,20 @@ async fn a_service_that_fails_its_readiness_ends_the_call_with_what_is_known() {
         }
     }
 
-    let answer =
-        through(steady(), OnlyTheOriginal(true, Mock::new([Step::status(503)])), get()).await;
-    assert_eq!((end(&answer), report(&answer).may_have_applied()), ((PermanentFailure, 1), true));
-    assert_eq!(answer.unwrap_err().into_source().unwrap().to_string(), "gone");
+    let answer = through(
+        steady(),
+        OnlyTheOriginal(true, Mock::new([Step::status(503)])),
+        get(),
+    )
+    .await;
+    assert_eq!(
+        (end(&answer), report(&answer).may_have_applied()),
+        ((PermanentFailure, 1), true)
+    );
+    assert_eq!(
+        answer.unwrap_err().into_source().unwrap().to_string(),
+        "gone"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -108,14 +124,19 @@ async fn dropping_the_future_in_any_state_sends_nothing_more_and_frees_the_permi
         let mut hog = limited.clone();
         let hog = async move {
             sleep(ms(60)).await;
-            ServiceExt::<Request<ReplayBody>>::ready(&mut hog).await.unwrap();
+            ServiceExt::<Request<ReplayBody>>::ready(&mut hog)
+                .await
+                .unwrap();
             sleep(ms(140)).await;
         };
         assert!(
-            join(timeout(ms(drop_at), through(steady(), limited.clone(), get())), hog)
-                .await
-                .0
-                .is_err()
+            join(
+                timeout(ms(drop_at), through(steady(), limited.clone(), get())),
+                hog
+            )
+            .await
+            .0
+            .is_err()
         );
         sleep(ms(60_000)).await;
         assert_eq!(mock.received().len(), sent, "dropped at {drop_at} ms");
@@ -135,7 +156,10 @@ async fn the_failed_response_is_dropped_before_the_sleep() {
 
 #[tokio::test]
 async fn endless_retries_without_backoff_let_other_tasks_run() {
-    let policy = steady().backoff(Backoff::constant(ms(0))).max_attempts(100_000).budget(None);
+    let policy = steady()
+        .backoff(Backoff::constant(ms(0)))
+        .max_attempts(100_000)
+        .budget(None);
     let mock = Mock::new([Step::status(503)]);
     assert!(futures_util::poll!(pin!(through(policy, mock.clone(), get()))).is_pending());
     assert_eq!(mock.received().len(), 1);
@@ -156,7 +180,10 @@ async fn two_stacked_layers_make_four_attempts_and_one_report() {
             .layer(SafeRetryLayer::new(steady()))
             .service(mock.clone());
         let answer = through(eager.clone(), inner, request).await;
-        assert_eq!((end(&answer), mock.received().len()), (expected, expected.1 as usize));
+        assert_eq!(
+            (end(&answer), mock.received().len()),
+            (expected, expected.1 as usize)
+        );
         assert_eq!(report(&answer).history().len(), expected.1 as usize);
     }
 }

@@ -41,29 +41,62 @@ fn allocations<B: RetryBody>(policy: Policy, request: impl Fn() -> Request<B>) -
 }
 
 fn fresh<B>(method: &str, body: B) -> Request<B> {
-    let request = Request::builder().method(method).uri(URL).body(body).unwrap();
-    request.header("authorization", "Bearer token").header("x-request-id", "17")
+    let request = Request::builder()
+        .method(method)
+        .uri(URL)
+        .body(body)
+        .unwrap();
+    request
+        .header("authorization", "Bearer token")
+        .header("x-request-id", "17")
 }
 
 #[test]
 fn a_first_try_costs_one_allocation_or_none() {
     let shared = || Full::new(Bytes::from_static(b"amount=10"));
-    assert_eq!(allocations(Policy::new(), || fresh("GET", Empty::<Bytes>::new())), 1);
-    #[cfg(feature = "axum-0_8")]
-    assert_eq!(allocations(Policy::new(), || fresh("GET", axum::body::Body::empty())), 1);
     assert_eq!(
-        allocations(Policy::new(), || fresh("GET", ReplayBody::default().boxed_unsync())),
+        allocations(Policy::new(), || fresh("GET", Empty::<Bytes>::new())),
         1
     );
-    assert_eq!(allocations(Policy::new(), || fresh("PUT", ReplayBody::from("amount=10"))), 1);
-    assert_eq!(allocations(Policy::new(), || fresh("POST", shared()).keyed()), 1);
-    assert_eq!(allocations(Policy::new(), || fresh("POST", shared())), 0);
-    assert_eq!(allocations(Policy::new(), || fresh("POST", String::from("amount=10"))), 0);
+    #[cfg(feature = "axum-0_8")]
     assert_eq!(
-        allocations(Policy::new(), || fresh("POST", ReplayBody::from(String::from("amount=10")))),
+        allocations(Policy::new(), || fresh("GET", axum::body::Body::empty())),
+        1
+    );
+    assert_eq!(
+        allocations(Policy::new(), || fresh(
+            "GET",
+            ReplayBody::default().boxed_unsync()
+        )),
+        1
+    );
+    assert_eq!(
+        allocations(Policy::new(), || fresh(
+            "PUT",
+            ReplayBody::from("amount=10")
+        )),
+        1
+    );
+    assert_eq!(
+        allocations(Policy::new(), || fresh("POST", shared()).keyed()),
+        1
+    );
+    assert_eq!(allocations(Policy::new(), || fresh("POST", shared())), 0);
+    assert_eq!(
+        allocations(Policy::new(), || fresh("POST", String::from("amount=10"))),
         0
     );
-    assert_eq!(allocations(Policy::new().max_attempts(1), || fresh("GET", shared())), 0);
+    assert_eq!(
+        allocations(Policy::new(), || fresh(
+            "POST",
+            ReplayBody::from(String::from("amount=10"))
+        )),
+        0
+    );
+    assert_eq!(
+        allocations(Policy::new().max_attempts(1), || fresh("GET", shared())),
+        0
+    );
 }
 
 #[test]

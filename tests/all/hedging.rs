@@ -20,20 +20,35 @@ fn slow() -> Step {
 
 #[tokio::test(start_paused = true)]
 async fn the_first_final_answer_wins_and_the_rest_are_cancelled() {
-    let (answer, mock) =
-        play(hedged(), [slow(), slow(), Step::ok().body("quick").after(ms(10))], get()).await;
+    let (answer, mock) = play(
+        hedged(),
+        [slow(), slow(), Step::ok().body("quick").after(ms(10))],
+        get(),
+    )
+    .await;
     assert_eq!(
         (times(&mock), end(&answer), report(&answer).elapsed()),
         (vec![0, 30, 60], (Success, 3), ms(70))
     );
-    assert_eq!(mock.received()[2].head().extensions.get::<Attempt>().unwrap().number(), 3);
+    assert_eq!(
+        mock.received()[2]
+            .head()
+            .extensions
+            .get::<Attempt>()
+            .unwrap()
+            .number(),
+        3
+    );
     assert_eq!(drain(answer.unwrap()).await.0, b"quick");
 
     assert_eq!(
         end(&play(hedged(), [slow(), Step::status(404)], get()).await.0),
         (PermanentFailure, 2)
     );
-    assert_eq!(times(&play(hedged(), [Step::ok().after(ms(29))], get()).await.1), [0]);
+    assert_eq!(
+        times(&play(hedged(), [Step::ok().after(ms(29))], get()).await.1),
+        [0]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -44,23 +59,35 @@ async fn only_reads_and_declared_requests_are_hedged() {
     }
     for method in ["PUT", "DELETE", "POST", "TRACE"] {
         assert_eq!(copies(request(method, URL, "").keyed()).await, 1);
-        assert_eq!(copies(request(method, URL, "").extension(Idempotency::Idempotent)).await, 4);
+        assert_eq!(
+            copies(request(method, URL, "").extension(Idempotency::Idempotent)).await,
+            4
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_copy_that_fails_does_not_end_the_call_and_its_wait_holds() {
     let (answer, mock) = play(hedged(), [slow(), Step::status(503)], get()).await;
-    assert_eq!((times(&mock), end(&answer)), (vec![0, 30, 130, 230], (Success, 4)));
+    assert_eq!(
+        (times(&mock), end(&answer)),
+        (vec![0, 30, 130, 230], (Success, 4))
+    );
 
-    let (answer, mock) =
-        play(hedged(), [Step::status(503).after(ms(50)), busy("2"), Step::ok()], get()).await;
+    let (answer, mock) = play(
+        hedged(),
+        [Step::status(503).after(ms(50)), busy("2"), Step::ok()],
+        get(),
+    )
+    .await;
     assert!((2_030..=2_250).contains(&times(&mock)[2]) && end(&answer) == (Success, 3));
 
     let (answer, mock) = play(hedged(), [slow(), busy("60")], get()).await;
     assert_eq!((times(&mock), end(&answer)), (vec![0, 30], (Success, 2)));
     assert_eq!(
-        end(&play(hedged(), [Step::status(503).after(ms(500))], get()).await.0),
+        end(&play(hedged(), [Step::status(503).after(ms(500))], get())
+            .await
+            .0),
         (RetryExhausted, 4)
     );
 }
@@ -68,7 +95,11 @@ async fn a_copy_that_fails_does_not_end_the_call_and_its_wait_holds() {
 #[tokio::test(start_paused = true)]
 async fn copies_stay_within_the_budget_and_the_deadline() {
     assert_eq!(
-        times(&play(hedged().budget(Budget::new().reserve(1)), [slow()], get()).await.1),
+        times(
+            &play(hedged().budget(Budget::new().reserve(1)), [slow()], get())
+                .await
+                .1
+        ),
         [0, 30]
     );
     let (answer, mock) = play(hedged().total_timeout(ms(65)), [slow()], get()).await;
@@ -80,11 +111,23 @@ async fn copies_stay_within_the_budget_and_the_deadline() {
 
 #[tokio::test(start_paused = true)]
 async fn a_copy_that_gets_no_permit_does_not_hinder_the_first() {
-    let limited = || ServiceBuilder::new().concurrency_limit(1).service(Mock::new([slow()]));
-    assert_eq!(end(&through(hedged(), limited(), get()).await), (Success, 1));
+    let limited = || {
+        ServiceBuilder::new()
+            .concurrency_limit(1)
+            .service(Mock::new([slow()]))
+    };
     assert_eq!(
-        end(&through(hedged(), ServiceBuilder::new().load_shed().service(limited()), get()).await)
-            .0,
+        end(&through(hedged(), limited(), get()).await),
+        (Success, 1)
+    );
+    assert_eq!(
+        end(&through(
+            hedged(),
+            ServiceBuilder::new().load_shed().service(limited()),
+            get()
+        )
+        .await)
+        .0,
         Success
     );
 }
@@ -93,11 +136,26 @@ async fn a_copy_that_gets_no_permit_does_not_hinder_the_first() {
 async fn a_stream_feeds_both_copies_or_the_one_that_is_ahead() {
     let data = blob(10_000, 1);
     let query = || request("QUERY", URL, streamed(paced(pieces(&data, 1_000), ms(10))));
-    let (answer, mock) = play(hedged().max_attempts(2), [Step::hang(), Step::ok()], query()).await;
+    let (answer, mock) = play(
+        hedged().max_attempts(2),
+        [Step::hang(), Step::ok()],
+        query(),
+    )
+    .await;
     assert_eq!(end(&answer), (Success, 2));
-    assert!(mock.received().iter().all(|seen| seen.body() == Some(&data)));
+    assert!(
+        mock.received()
+            .iter()
+            .all(|seen| seen.body() == Some(&data))
+    );
 
     let (answer, mock) = play(hedged().replay_limit(5_000), [Step::ok()], query()).await;
     assert_eq!(end(&answer), (Success, 2));
-    assert_eq!(mock.received().iter().filter_map(|seen| seen.body()).collect::<Vec<_>>(), [&data]);
+    assert_eq!(
+        mock.received()
+            .iter()
+            .filter_map(|seen| seen.body())
+            .collect::<Vec<_>>(),
+        [&data]
+    );
 }

@@ -7,7 +7,11 @@ mod buffer;
 #[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
 mod clients;
 // It builds the examples with all features, which would be a second build of everything.
-#[cfg(all(feature = "reqwest-middleware-0_5", feature = "rustls", feature = "tonic-0_14"))]
+#[cfg(all(
+    feature = "reqwest-middleware-0_5",
+    feature = "rustls",
+    feature = "tonic-0_14"
+))]
 mod commands;
 mod composition;
 mod contract;
@@ -23,7 +27,10 @@ mod promises;
 mod replay;
 mod resume;
 mod run;
-#[cfg_attr(not(feature = "rustls"), allow(dead_code, reason = "some serve only gated tests"))]
+#[cfg_attr(
+    not(feature = "rustls"),
+    allow(dead_code, reason = "some serve only gated tests")
+)]
 mod support;
 mod timing;
 mod uploads;

@@ -31,8 +31,10 @@ struct Nginx {
 impl Nginx {
     /// Serves `object` through a relay that cuts its first connections after so many bytes.
     async fn start(object: &[u8], cuts: Vec<u64>) -> Self {
-        let (folder, address) =
-            (tempfile::tempdir().unwrap(), closed_port().1.local_addr().unwrap());
+        let (folder, address) = (
+            tempfile::tempdir().unwrap(),
+            closed_port().1.local_addr().unwrap(),
+        );
         fs::write(folder.path().join("object"), object).unwrap();
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|name| format!("{name}_temp_path temp;"))
@@ -43,9 +45,15 @@ impl Nginx {
         );
         fs::write(folder.path().join("nginx.conf"), config).unwrap();
         let mut command = Command::new("nginx");
-        command.arg("-p").arg(folder.path()).args(["-c", "nginx.conf", "-e", "stderr"]);
-        let process =
-            command.stdin(Stdio::null()).kill_on_drop(true).spawn().expect("nginx on the PATH");
+        command
+            .arg("-p")
+            .arg(folder.path())
+            .args(["-c", "nginx.conf", "-e", "stderr"]);
+        let process = command
+            .stdin(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .expect("nginx on the PATH");
         for _ in 0..200 {
             if TcpStream::connect(address).await.is_ok() {
                 break;
@@ -56,18 +64,28 @@ impl Nginx {
         let (connections, relayed) = (Arc::<AtomicU64>::default(), Arc::<AtomicU64>::default());
         let counts = (connections.clone(), relayed.clone());
         let relay = raw(move |number, mut client| {
-            let (allowed, relayed) =
-                (cuts.get(number).copied().unwrap_or(u64::MAX), counts.1.clone());
+            let (allowed, relayed) = (
+                cuts.get(number).copied().unwrap_or(u64::MAX),
+                counts.1.clone(),
+            );
             counts.0.fetch_add(1, SeqCst);
             async move {
                 let mut server = TcpStream::connect(address).await?;
-                server.write_all(read_head(&mut client).await.as_bytes()).await?;
+                server
+                    .write_all(read_head(&mut client).await.as_bytes())
+                    .await?;
                 tokio::io::copy(&mut server.take(allowed), &mut client)
                     .await
                     .map(|count| relayed.fetch_add(count, SeqCst))
             }
         });
-        Self { _process: process, folder, relay: relay.await, connections, relayed }
+        Self {
+            _process: process,
+            folder,
+            relay: relay.await,
+            connections,
+            relayed,
+        }
     }
 
     async fn open(&self) -> ResumedBody {
@@ -87,8 +105,11 @@ impl Nginx {
 #[ignore = "needs nginx"]
 async fn a_large_file_survives_fifty_cuts() {
     let (object, mut dice) = (blob(256 << 20, 1), SmallRng::seed_from_u64(1));
-    let nginx =
-        Nginx::start(&object, (0..50).map(|_| dice.random_range(1..8 << 20)).collect()).await;
+    let nginx = Nginx::start(
+        &object,
+        (0..50).map(|_| dice.random_range(1..8 << 20)).collect(),
+    )
+    .await;
     let (mut body, mut hash) = (nginx.open().await, Context::new(&SHA256));
     while let Some(frame) = body.frame().await {
         hash.update(&frame.unwrap().into_data().unwrap());
@@ -109,9 +130,15 @@ async fn a_file_that_is_replaced_during_the_download_is_an_error() {
     let nginx = Nginx::start(&blob(4 << 20, 1), vec![1 << 20]).await;
     let body = nginx.open().await;
     // nginx makes its ETag of the length and the time, in whole seconds.
-    let (old, new) = (nginx.folder.path().join("object"), nginx.folder.path().join("new"));
+    let (old, new) = (
+        nginx.folder.path().join("object"),
+        nginx.folder.path().join("new"),
+    );
     fs::write(&new, blob(4 << 20, 2)).unwrap();
-    fs::File::open(&new).unwrap().set_modified(std::time::SystemTime::now() + ms(5_000)).unwrap();
+    fs::File::open(&new)
+        .unwrap()
+        .set_modified(std::time::SystemTime::now() + ms(5_000))
+        .unwrap();
     fs::rename(new, old).unwrap();
 
     let (bytes, error) = drain(body).await;

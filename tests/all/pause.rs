@@ -16,16 +16,20 @@ use crate::support::{RequestExt, busy, end, get, ms, play, post, report, request
 async fn none_of_200_calls_comes_back_early_and_they_leave_spread_out() {
     for is_shared in [true, false] {
         // The last answer names the longest wait, while the others are asleep already.
-        let script =
-            (1..200).map(|_| busy("2").after(ms(10))).chain([busy("5").after(ms(500)), Step::ok()]);
+        let script = (1..200)
+            .map(|_| busy("2").after(ms(10)))
+            .chain([busy("5").after(ms(500)), Step::ok()]);
         let mock = Mock::new(script);
         let client = SafeRetryLayer::new(steady().shared_pause(is_shared)).layer(mock.clone());
         let newcomer = async {
             sleep(ms(1_000)).await;
             client.clone().oneshot(post()).await
         };
-        let (answers, newcomer) =
-            join(join_all((0..200).map(|_| client.clone().oneshot(get()))), newcomer).await;
+        let (answers, newcomer) = join(
+            join_all((0..200).map(|_| client.clone().oneshot(get()))),
+            newcomer,
+        )
+        .await;
         assert!(
             answers.iter().all(|answer| end(answer) == (Success, 2))
                 && end(&newcomer) == (Success, 1)
@@ -33,7 +37,10 @@ async fn none_of_200_calls_comes_back_early_and_they_leave_spread_out() {
 
         let returns = &times(&mock)[200..];
         assert_eq!(
-            returns.iter().filter(|at| !(5_500..=6_000).contains(*at)).count(),
+            returns
+                .iter()
+                .filter(|at| !(5_500..=6_000).contains(*at))
+                .count(),
             if is_shared { 0 } else { 200 }
         );
         assert!(returns.iter().collect::<HashSet<_>>().len() > 100);
@@ -51,13 +58,25 @@ async fn a_call_that_cannot_afford_the_pause_is_deferred_unsent() {
         let (answer, mock) = play(policy.clone(), [Step::ok()], hurried).await;
         let report = report(&answer);
         assert_eq!(
-            (end(&answer), report.may_have_applied(), report.retry_after()),
+            (
+                end(&answer),
+                report.may_have_applied(),
+                report.retry_after()
+            ),
             ((Deferred, 0), false, Some(ms(20_000)))
         );
         assert!(mock.received().is_empty() && report.elapsed().is_zero());
     }
     assert_eq!(
-        times(&play(policy, [Step::ok()], request("GET", "http://other.test/", "")).await.1),
+        times(
+            &play(
+                policy,
+                [Step::ok()],
+                request("GET", "http://other.test/", "")
+            )
+            .await
+            .1
+        ),
         [0]
     );
 }
@@ -68,7 +87,9 @@ async fn a_held_call_holds_no_permit() {
     let mut client = SafeRetryLayer::new(steady().shared_pause(true))
         .layer(ConcurrencyLimit::new(mock.clone(), 1));
     client.clone().oneshot(post()).await.unwrap();
-    let other = client.clone().oneshot(request("GET", "http://other.test/", ""));
+    let other = client
+        .clone()
+        .oneshot(request("GET", "http://other.test/", ""));
     let held = tower::Service::call(client.ready().await.unwrap(), post());
     assert!(join(held, other).await.0.is_ok());
     assert_eq!(times(&mock)[..2], [0, 0]);
@@ -79,7 +100,10 @@ async fn a_pause_that_keeps_growing_holds_a_call_only_so_long() {
     for (total, expected) in [(Some(ms(45_000)), (Success, 1)), (None, (Deferred, 0))] {
         // Answers to calls that were in flight before the pause began.
         let late = (0..40).map(|number| busy("1").after(ms(500 * number)));
-        let policy = steady().shared_pause(true).max_attempts(1).total_timeout(total);
+        let policy = steady()
+            .shared_pause(true)
+            .max_attempts(1)
+            .total_timeout(total);
         let client = SafeRetryLayer::new(policy).layer(Mock::new(late.chain([Step::ok()])));
         let in_flight = (0..40).map(|_| tower::Service::call(&mut client.clone(), post()));
         let held = async {

@@ -71,8 +71,10 @@ fn settings() -> impl Strategy<Value = Settings> {
 }
 
 fn replies() -> impl Strategy<Value = Vec<(Reply, u64)>> {
-    let status =
-        (prop::sample::select(vec![200, 404, 409, 429, 503, 503]), option::of(0..4_000u64));
+    let status = (
+        prop::sample::select(vec![200, 404, 409, 429, 503, 503]),
+        option::of(0..4_000u64),
+    );
     let reply = prop_oneof![6 => status.prop_map(|(status, wait)| Reply::Status(status, wait)), 3 => Just(Reply::Refused), 2 => Just(Reply::Lost), 1 => Just(Reply::Unknown), 1 => Just(Reply::Hang)];
     prop::collection::vec((reply, 0..300u64), 1..8)
 }
@@ -87,7 +89,11 @@ impl Settings {
             .total_timeout(self.timeouts.1)
             .max_retry_after(self.max_retry_after)
             .hedge_after(self.hedge_after)
-            .budget(Budget::new().reserve(self.reserve).refill_every(Duration::MAX))
+            .budget(
+                Budget::new()
+                    .reserve(self.reserve)
+                    .refill_every(Duration::MAX),
+            )
             .replay_limit(self.replay_limit)
             .retry_unsent(self.retry_unsent)
             .shared_pause(self.shared_pause)
@@ -115,7 +121,10 @@ fn the_promises_hold() {
             let plain = run(&settings, settings.policy(), &replies, kind, is_streamed).await;
             // An observer makes the call keep records that a plain success skips.
             let observed = settings.policy().observer(|_| ());
-            assert_eq!(run(&settings, observed, &replies, kind, is_streamed).await, plain);
+            assert_eq!(
+                run(&settings, observed, &replies, kind, is_streamed).await,
+                plain
+            );
         },
     );
 }
@@ -130,7 +139,15 @@ async fn run(
 ) -> String {
     let data = blob(200, 1);
     let with = |method| {
-        request(method, URL, if is_streamed { chunked(&data, 64) } else { data.clone().into() })
+        request(
+            method,
+            URL,
+            if is_streamed {
+                chunked(&data, 64)
+            } else {
+                data.clone().into()
+            },
+        )
     };
     let (request, is_safe) = match kind {
         0 => (with("QUERY"), true),
@@ -143,12 +160,18 @@ async fn run(
     let (answer, mock) = play(policy, replies.iter().copied().map(step), request).await;
     let received = mock.received();
     let played = |index: usize| replies[index.min(replies.len() - 1)];
-    let arrived = (0..received.len()).filter(|index| played(*index).0 != Reply::Refused).count();
+    let arrived = (0..received.len())
+        .filter(|index| played(*index).0 != Reply::Refused)
+        .count();
 
     // No duplicate, and no wrong bytes.
     assert!(is_safe || (arrived <= 1 && (settings.retry_unsent || received.len() <= 1)));
-    assert!(received.iter().all(|seen| seen.body().is_none_or(|body| *body == data)
-        && seen.head().headers == received[0].head().headers));
+    assert!(
+        received
+            .iter()
+            .all(|seen| seen.body().is_none_or(|body| *body == data)
+                && seen.head().headers == received[0].head().headers)
+    );
 
     // Never early, for each wait that the client was told.
     let report = answer.as_ref().map_or_else(Report::of, Report::of);
@@ -161,7 +184,11 @@ async fn run(
         if let (Reply::Status(_, Some(wait)), delay) = played(index) {
             let heard = received[index].at() + ms(delay);
             let is_early = |at| (at > heard || (at == heard && kind != 0)) && at < heard + ms(wait);
-            assert!(!received[index + 1..].iter().any(|later| is_early(later.at())));
+            assert!(
+                !received[index + 1..]
+                    .iter()
+                    .any(|later| is_early(later.at()))
+            );
         }
     }
 
@@ -174,12 +201,21 @@ async fn run(
     assert_eq!(attempts as usize, received.len());
     assert_eq!(
         outcome == Outcome::Success,
-        answer.as_ref().is_ok_and(|response| response.status() == 200)
+        answer
+            .as_ref()
+            .is_ok_and(|response| response.status() == 200)
     );
     assert!(arrived == 0 || report.is_none_or(Report::may_have_applied));
     assert!(outcome != Outcome::Deferred || report.unwrap().retry_after().is_some());
     assert!(outcome != Outcome::RetryExhausted || attempts == settings.attempts.max(1));
 
-    let status = answer.as_ref().map(http::Response::status).map_err(Error::kind);
-    format!("{status:?} {report:?} {:?} {:?}", times(&mock), started.elapsed())
+    let status = answer
+        .as_ref()
+        .map(http::Response::status)
+        .map_err(Error::kind);
+    format!(
+        "{status:?} {report:?} {:?} {:?}",
+        times(&mock),
+        started.elapsed()
+    )
 }

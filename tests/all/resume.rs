@@ -37,11 +37,17 @@ pub struct Act {
 }
 
 pub fn cut(after: usize) -> Act {
-    Act { cut_after: Some(after), ..Act::default() }
+    Act {
+        cut_after: Some(after),
+        ..Act::default()
+    }
 }
 
 fn with(name: &'static str, value: &'static str) -> Act {
-    Act { header: Some((name, value)), ..Act::default() }
+    Act {
+        header: Some((name, value)),
+        ..Act::default()
+    }
 }
 
 /// Serves ranges of an object, request N by act N, and notes the ranges asked for.
@@ -54,7 +60,11 @@ pub struct Origin {
 
 impl Origin {
     pub fn new(object: Bytes, acts: &[Act]) -> Self {
-        Self { object, acts: acts.to_vec(), asked: Arc::default() }
+        Self {
+            object,
+            acts: acts.to_vec(),
+            asked: Arc::default(),
+        }
     }
 
     pub async fn listen(&self) -> String {
@@ -85,18 +95,22 @@ impl Origin {
                 .map_or(total, |last: usize| last + 1)
                 .min(start + act.at_most.unwrap_or(total));
             body = body.slice(start..end);
-            response = response
-                .status(206)
-                .header("content-range", format!("bytes {start}-{}/{total}", end - 1));
+            response = response.status(206).header(
+                "content-range",
+                format!("bytes {start}-{}/{total}", end - 1),
+            );
         }
         let length = body.len();
         body.truncate(act.cut_after.or(act.stall_after).unwrap_or(length));
         let ending = match act {
             _ if body.len() == length => stream::empty().boxed(),
-            Act { cut_after: Some(_), .. } => {
-                paced(vec![Err(io::Error::from(io::ErrorKind::ConnectionReset).into())], ms(20))
-                    .boxed()
-            }
+            Act {
+                cut_after: Some(_), ..
+            } => paced(
+                vec![Err(io::Error::from(io::ErrorKind::ConnectionReset).into())],
+                ms(20),
+            )
+            .boxed(),
             _ => stream::pending().boxed(),
         };
         let mut response = response
@@ -123,8 +137,10 @@ async fn open(
     let server = origin.clone();
     let server =
         service_fn(move |request: Request<ReplayBody>| ready(server.answer(request.headers())));
-    let stack =
-        ServiceBuilder::new().layer(layer).layer(SafeRetryLayer::new(steady())).service(server);
+    let stack = ServiceBuilder::new()
+        .layer(layer)
+        .layer(SafeRetryLayer::new(steady()))
+        .service(server);
     (stack.oneshot(request).await.unwrap().into_body(), origin)
 }
 
@@ -134,10 +150,15 @@ async fn download(policy: Policy, acts: &[Act]) -> (Vec<String>, Option<Error>) 
     let (bytes, error) = drain(&mut body).await;
     assert!(blob(SIZE, 1).starts_with(&bytes));
     assert_eq!(
-        error.as_ref().map_or(Some(SIZE as u64), Error::bytes_received),
+        error
+            .as_ref()
+            .map_or(Some(SIZE as u64), Error::bytes_received),
         Some(bytes.len() as u64)
     );
-    assert_eq!(body.frame().await.is_some_and(|again| again.is_err()), error.is_some());
+    assert_eq!(
+        body.frame().await.is_some_and(|again| again.is_err()),
+        error.is_some()
+    );
     (origin.asked(), error)
 }
 
@@ -149,15 +170,36 @@ async fn failure(acts: &[Act]) -> (Outcome, usize) {
 #[tokio::test(start_paused = true)]
 async fn it_asks_for_the_rest_after_a_cut_a_stall_or_a_short_range() {
     let (stall, short) = (
-        Act { stall_after: Some(7), ..Act::default() },
-        Act { at_most: Some(1_000), ..Act::default() },
+        Act {
+            stall_after: Some(7),
+            ..Act::default()
+        },
+        Act {
+            at_most: Some(1_000),
+            ..Act::default()
+        },
     );
     let started = Instant::now();
-    let (asked, error) =
-        download(steady(), &[cut(100_000), stall, short, short, short, short, Act::default()])
-            .await;
+    let (asked, error) = download(
+        steady(),
+        &[
+            cut(100_000),
+            stall,
+            short,
+            short,
+            short,
+            short,
+            Act::default(),
+        ],
+    )
+    .await;
     assert!(error.is_none());
-    assert_eq!(asked, ["", "100000-", "100007-", "101007-", "102007-", "103007-", "104007-"]);
+    assert_eq!(
+        asked,
+        [
+            "", "100000-", "100007-", "101007-", "102007-", "103007-", "104007-"
+        ]
+    );
     assert_eq!(started.elapsed(), ms(20 + 100 + 15_000 + 100));
 }
 
@@ -169,16 +211,28 @@ async fn a_callers_own_range_keeps_working() {
         get().header("range", "bytes=100-299"),
     )
     .await;
-    assert_eq!(body.collect().await.unwrap().to_bytes(), blob(SIZE, 1).slice(100..300));
+    assert_eq!(
+        body.collect().await.unwrap().to_bytes(),
+        blob(SIZE, 1).slice(100..300)
+    );
     assert_eq!(origin.asked(), ["100-299", "150-299"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn what_is_not_the_rest_of_the_same_version_is_never_appended() {
     for second in [
-        Act { status: Some(200), ..Act::default() },
-        Act { status: Some(416), ..Act::default() },
-        Act { shift: 1, ..Act::default() },
+        Act {
+            status: Some(200),
+            ..Act::default()
+        },
+        Act {
+            status: Some(416),
+            ..Act::default()
+        },
+        Act {
+            shift: 1,
+            ..Act::default()
+        },
         with("etag", "\"v2\""),
         with("etag", "W/\"v1\""),
         with("etag", ""),
@@ -201,27 +255,40 @@ async fn what_is_not_the_rest_of_the_same_version_is_never_appended() {
 async fn it_does_not_ask_without_a_strong_validator_a_length_and_a_get() {
     for header in [("etag", ""), ("etag", "W/\"v1\""), ("content-length", "")] {
         assert_eq!(
-            failure(&[Act { header: Some(header), ..cut(100) }]).await,
+            failure(&[Act {
+                header: Some(header),
+                ..cut(100)
+            }])
+            .await,
             (PermanentFailure, 1)
         );
     }
     let (body, origin) = open(ResumeLayer::new(steady()), &[cut(100)], post()).await;
     assert_eq!(
-        (drain(body).await.1.unwrap().report().outcome(), origin.asked().len()),
+        (
+            drain(body).await.1.unwrap().report().outcome(),
+            origin.asked().len()
+        ),
         (NotIdempotent, 1)
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_body_that_ends_cleanly_at_the_wrong_length_is_an_error() {
-    assert_eq!(failure(&[with("content-length", "499999")]).await, (PermanentFailure, 1));
+    assert_eq!(
+        failure(&[with("content-length", "499999")]).await,
+        (PermanentFailure, 1)
+    );
     let (body, _) = open(
         ResumeLayer::new(steady().max_attempts(1)),
         &[with("content-length", "500001")],
         get(),
     )
     .await;
-    assert_eq!(drain(body).await.1.unwrap().report().outcome(), RetryExhausted);
+    assert_eq!(
+        drain(body).await.1.unwrap().report().outcome(),
+        RetryExhausted
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -229,7 +296,11 @@ async fn only_64_kib_of_progress_renews_the_attempts() {
     assert_eq!(failure(&[cut(100), cut(0)]).await, (RetryExhausted, 4));
     assert_eq!(failure(&[cut(16_383)]).await, (RetryExhausted, 4));
     assert_eq!(
-        failure(&[Act { stall_after: Some(0), ..Act::default() }]).await,
+        failure(&[Act {
+            stall_after: Some(0),
+            ..Act::default()
+        }])
+        .await,
         (RetryExhausted, 4)
     );
     let (asked, error) = download(steady().max_attempts(2), &[cut(65_536)]).await;
@@ -238,10 +309,20 @@ async fn only_64_kib_of_progress_renews_the_attempts() {
 
 #[tokio::test(start_paused = true)]
 async fn it_gives_up_when_the_retry_layer_beneath_does() {
-    let down = Act { status: Some(503), ..Act::default() };
+    let down = Act {
+        status: Some(503),
+        ..Act::default()
+    };
     assert_eq!(failure(&[cut(100), down]).await, (RetryExhausted, 5));
     assert_eq!(
-        failure(&[cut(100), Act { header: Some(("retry-after", "60")), ..down }]).await,
+        failure(&[
+            cut(100),
+            Act {
+                header: Some(("retry-after", "60")),
+                ..down
+            }
+        ])
+        .await,
         (Deferred, 2)
     );
 }
@@ -260,17 +341,25 @@ async fn neither_a_slow_reader_nor_the_total_timeout_cuts_a_download_that_moves(
 
 #[tokio::test]
 async fn it_resumes_encoded_bytes_over_real_sockets() {
-    let layers =
-        ServiceBuilder::new().layer(ResumeLayer::new(quick())).layer(SafeRetryLayer::new(quick()));
-    let (plain, zipped) =
-        (blob(SIZE, 1), Act { header: Some(("content-encoding", "gzip")), ..cut(200_000) });
+    let layers = ServiceBuilder::new()
+        .layer(ResumeLayer::new(quick()))
+        .layer(SafeRetryLayer::new(quick()));
+    let (plain, zipped) = (
+        blob(SIZE, 1),
+        Act {
+            header: Some(("content-encoding", "gzip")),
+            ..cut(200_000)
+        },
+    );
     for protocol in PROTOCOLS {
         let url = Origin::new(gzip(&plain), &[zipped]).listen().await;
         let stack = ServiceBuilder::new()
             .layer(DecompressionLayer::new())
             .service(layers.service(client(protocol)));
-        let response =
-            tokio::spawn(stack.oneshot(request("GET", &url, ""))).await.unwrap().unwrap();
+        let response = tokio::spawn(stack.oneshot(request("GET", &url, "")))
+            .await
+            .unwrap()
+            .unwrap();
         assert_eq!(response.collect().await.unwrap().to_bytes(), plain);
     }
 }
@@ -280,23 +369,40 @@ async fn it_resumes_encoded_bytes_over_real_sockets() {
 async fn it_resumes_for_reqwest_unless_that_has_decompressed() {
     use crate::support::server::reqwest;
 
-    let layers =
-        ServiceBuilder::new().layer(ResumeLayer::new(quick())).layer(SafeRetryLayer::new(quick()));
-    let (plain, zipped) =
-        (blob(SIZE, 1), Act { header: Some(("content-encoding", "gzip")), ..cut(200_000) });
+    let layers = ServiceBuilder::new()
+        .layer(ResumeLayer::new(quick()))
+        .layer(SafeRetryLayer::new(quick()));
+    let (plain, zipped) = (
+        blob(SIZE, 1),
+        Act {
+            header: Some(("content-encoding", "gzip")),
+            ..cut(200_000)
+        },
+    );
     let by_reqwest = async |origin: &Origin| {
         let url = origin.listen().await;
-        let response =
-            layers.service(reqwest()).oneshot(reqwest().get(&url).build().unwrap()).await.unwrap();
+        let response = layers
+            .service(reqwest())
+            .oneshot(reqwest().get(&url).build().unwrap())
+            .await
+            .unwrap();
         assert_eq!(response.url().as_str(), url);
         response.bytes().await
     };
-    assert_eq!(by_reqwest(&Origin::new(plain.clone(), &[cut(200_000)])).await.unwrap(), plain);
+    assert_eq!(
+        by_reqwest(&Origin::new(plain.clone(), &[cut(200_000)]))
+            .await
+            .unwrap(),
+        plain
+    );
     // reqwest has decompressed this one, so its offsets are not the server's.
     let origin = Origin::new(gzip(&plain), &[zipped]);
     let error = by_reqwest(&origin).await.unwrap_err();
     assert_eq!(
-        (tower_safe_retry::Report::of(&error).unwrap().outcome(), origin.asked().len()),
+        (
+            tower_safe_retry::Report::of(&error).unwrap().outcome(),
+            origin.asked().len()
+        ),
         (PermanentFailure, 1)
     );
 }

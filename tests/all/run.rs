@@ -20,10 +20,17 @@ async fn it_retries_what_the_caller_calls_transient() {
     let (started, mut starts) = (Instant::now(), Vec::new());
     let operation = || {
         starts.push(started.elapsed());
-        ready(if starts.len() < 3 { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok("done") })
+        ready(if starts.len() < 3 {
+            Err(io::ErrorKind::ResourceBusy.into())
+        } else {
+            Ok("done")
+        })
     };
     let (value, report) = steady().run(operation, is_busy).await.unwrap();
-    assert_eq!((value, report.outcome(), report.attempts()), ("done", Success, 3));
+    assert_eq!(
+        (value, report.outcome(), report.attempts()),
+        ("done", Success, 3)
+    );
     assert_eq!(starts, [ms(0), ms(100), ms(200)]);
 }
 
@@ -31,24 +38,46 @@ async fn it_retries_what_the_caller_calls_transient() {
 async fn it_stops_for_the_same_reasons_as_the_layer() {
     let run = async |policy: Policy, kind: io::ErrorKind| {
         let task = tokio::spawn(async move {
-            policy.run(|| ready(io::Result::<()>::Err(kind.into())), is_busy).await
+            policy
+                .run(|| ready(io::Result::<()>::Err(kind.into())), is_busy)
+                .await
         });
         let error = task.await.unwrap().unwrap_err();
         (error.report().outcome(), error.report().attempts())
     };
     let busy = io::ErrorKind::ResourceBusy;
     assert_eq!(run(steady(), busy).await, (RetryExhausted, 4));
-    assert_eq!(run(steady(), io::ErrorKind::ConnectionReset).await, (PermanentFailure, 1));
-    assert_eq!(run(steady().budget(Budget::new().reserve(1)), busy).await, (BudgetExhausted, 2));
-    assert_eq!(run(steady().total_timeout(ms(150)), busy).await, (DeadlineExceeded, 2));
-    assert_eq!(run(steady().total_timeout(ms(0)), busy).await, (DeadlineExceeded, 0));
+    assert_eq!(
+        run(steady(), io::ErrorKind::ConnectionReset).await,
+        (PermanentFailure, 1)
+    );
+    assert_eq!(
+        run(steady().budget(Budget::new().reserve(1)), busy).await,
+        (BudgetExhausted, 2)
+    );
+    assert_eq!(
+        run(steady().total_timeout(ms(150)), busy).await,
+        (DeadlineExceeded, 2)
+    );
+    assert_eq!(
+        run(steady().total_timeout(ms(0)), busy).await,
+        (DeadlineExceeded, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn both_timeouts_cut_an_operation() {
     let policy = steady().attempt_timeout(ms(400)).total_timeout(ms(1_200));
-    let error = policy.run(pending::<io::Result<()>>, is_busy).await.unwrap_err();
-    let spans: Vec<_> = error.report().history().iter().map(|attempt| attempt.elapsed()).collect();
+    let error = policy
+        .run(pending::<io::Result<()>>, is_busy)
+        .await
+        .unwrap_err();
+    let spans: Vec<_> = error
+        .report()
+        .history()
+        .iter()
+        .map(|attempt| attempt.elapsed())
+        .collect();
     assert_eq!(
         (error.report().outcome(), spans),
         (DeadlineExceeded, vec![ms(400), ms(400), ms(200)])
@@ -62,6 +91,9 @@ async fn nested_runs_do_not_multiply() {
         calls.set(calls.get() + 1);
         ready(Err::<(), _>("down"))
     };
-    let error = policy.run(|| policy.run(failing, |_| true), |_| true).await.unwrap_err();
+    let error = policy
+        .run(|| policy.run(failing, |_| true), |_| true)
+        .await
+        .unwrap_err();
     assert_eq!((calls.get(), error.report().attempts()), (4, 4));
 }

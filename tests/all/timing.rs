@@ -16,10 +16,17 @@ use crate::support::{RequestExt, busy, end, get, ms, play, post, report, steady,
 #[tokio::test(start_paused = true)]
 async fn the_backoff_doubles_to_its_cap_and_nothing_follows_the_last_attempt() {
     let backoff = Backoff::exponential(ms(100), ms(500)).jitter(Jitter::None);
-    let (answer, mock) =
-        play(Policy::new().max_attempts(6).backoff(backoff), [Step::status(503)], get()).await;
+    let (answer, mock) = play(
+        Policy::new().max_attempts(6).backoff(backoff),
+        [Step::status(503)],
+        get(),
+    )
+    .await;
     assert_eq!(times(&mock), [0, 100, 300, 700, 1_200, 1_700]);
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((RetryExhausted, 6), ms(1_700)));
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((RetryExhausted, 6), ms(1_700))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -50,7 +57,10 @@ async fn the_default_jitter_differs_between_calls_and_repeats_with_a_seed() {
     }
     let seeded = schedules(Policy::new().seed(7)).await;
     assert_eq!(seeded, schedules(Policy::new().seed(7)).await);
-    assert_eq!(unseeded.iter().chain(&seeded).collect::<HashSet<_>>().len(), 40);
+    assert_eq!(
+        unseeded.iter().chain(&seeded).collect::<HashSet<_>>().len(),
+        40
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,7 +73,10 @@ async fn the_servers_wait_is_a_floor_with_up_to_a_tenth_more() {
         seconds.len() > 10 && seconds.iter().all(|at| (2_000..=2_200).contains(at)),
         "{seconds:?}"
     );
-    assert_eq!(times(&play(steady(), [busy("0"), Step::ok()], get()).await.1), [0, 100]);
+    assert_eq!(
+        times(&play(steady(), [busy("0"), Step::ok()], get()).await.1),
+        [0, 100]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -73,41 +86,72 @@ async fn a_wait_that_is_too_long_defers_and_every_outcome_reports_it() {
         assert_eq!(report(&answer).elapsed(), ms(0));
         (end(&answer).0, report(&answer).retry_after())
     };
-    assert_eq!(run(steady(), busy("31"), get()).await, (Deferred, Some(ms(31_000))));
-    assert_eq!(run(steady(), busy(&"9".repeat(40)), get()).await, (Deferred, Some(Duration::MAX)));
+    assert_eq!(
+        run(steady(), busy("31"), get()).await,
+        (Deferred, Some(ms(31_000)))
+    );
+    assert_eq!(
+        run(steady(), busy(&"9".repeat(40)), get()).await,
+        (Deferred, Some(Duration::MAX))
+    );
     assert_eq!(
         run(steady().total_timeout(ms(2_000)), busy("1.9"), get()).await,
         (Deferred, Some(ms(1_900)))
     );
-    assert_eq!(run(steady(), busy("2"), post()).await, (NotIdempotent, Some(ms(2_000))));
+    assert_eq!(
+        run(steady(), busy("2"), post()).await,
+        (NotIdempotent, Some(ms(2_000)))
+    );
     assert_eq!(
         run(steady().max_attempts(0), busy("2"), get()).await,
         (RetryExhausted, Some(ms(2_000)))
     );
     assert_eq!(
-        run(steady(), Step::status(403).header("retry-after", "2"), get()).await,
+        run(
+            steady(),
+            Step::status(403).header("retry-after", "2"),
+            get()
+        )
+        .await,
         (PermanentFailure, Some(ms(2_000)))
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_users_parser_outranks_the_built_in_ones() {
-    let policy = steady()
-        .wait_parser(|result| result.headers()?.contains_key("x-slow").then_some(ms(60_000)));
+    let policy = steady().wait_parser(|result| {
+        result
+            .headers()?
+            .contains_key("x-slow")
+            .then_some(ms(60_000))
+    });
     assert_eq!(
-        end(&play(policy.clone(), [busy("1").header("x-slow", "")], get()).await.0),
+        end(
+            &play(policy.clone(), [busy("1").header("x-slow", "")], get())
+                .await
+                .0
+        ),
         (Deferred, 1)
     );
-    assert_eq!(end(&play(policy, [busy("1"), Step::ok()], get()).await.0), (Success, 2));
+    assert_eq!(
+        end(&play(policy, [busy("1"), Step::ok()], get()).await.0),
+        (Success, 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_default_timeouts_end_a_silent_server() {
     let (answer, mock) = play(steady(), [Step::hang()], get()).await;
     assert_eq!(times(&mock), [0, 15_100, 30_200]);
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((DeadlineExceeded, 3), ms(45_000)));
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((DeadlineExceeded, 3), ms(45_000))
+    );
     let source = answer.unwrap_err().into_source().unwrap();
-    assert_eq!(source.downcast::<std::io::Error>().unwrap().kind(), std::io::ErrorKind::TimedOut);
+    assert_eq!(
+        source.downcast::<std::io::Error>().unwrap().kind(),
+        std::io::ErrorKind::TimedOut
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -115,19 +159,31 @@ async fn only_a_timeout_that_the_user_set_cuts_an_unsafe_attempt() {
     let slow = || [Step::ok().after(ms(40_000))];
     assert_eq!(end(&play(steady(), slow(), post()).await.0), (Success, 1));
     assert_eq!(
-        end(&play(steady().attempt_timeout(ms(15_000)), slow(), post()).await.0),
+        end(&play(steady().attempt_timeout(ms(15_000)), slow(), post())
+            .await
+            .0),
         (NotIdempotent, 1)
     );
     let (answer, _) = play(steady(), [Step::hang()], post()).await;
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((DeadlineExceeded, 1), ms(45_000)));
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((DeadlineExceeded, 1), ms(45_000))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_backoff_that_leaves_no_time_returns_the_last_response_at_once() {
-    let (answer, mock) =
-        play(steady().max_attempts(9).total_timeout(ms(330)), [Step::status(503)], get()).await;
+    let (answer, mock) = play(
+        steady().max_attempts(9).total_timeout(ms(330)),
+        [Step::status(503)],
+        get(),
+    )
+    .await;
     assert_eq!(times(&mock), [0, 100, 200]);
-    assert_eq!((end(&answer), report(&answer).elapsed()), ((DeadlineExceeded, 3), ms(200)));
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((DeadlineExceeded, 3), ms(200))
+    );
     assert_eq!(answer.unwrap().status(), 503);
 }
 
@@ -138,7 +194,11 @@ async fn the_earlier_of_the_two_deadlines_wins() {
         let (answer, mock) = play(steady().total_timeout(ms(total)), [Step::hang()], request).await;
         let (report, sent) = (report(&answer), took > 0);
         assert_eq!(
-            (report.outcome(), report.elapsed(), report.may_have_applied()),
+            (
+                report.outcome(),
+                report.elapsed(),
+                report.may_have_applied()
+            ),
             (DeadlineExceeded, ms(took), sent)
         );
         assert_eq!(mock.received().len(), usize::from(sent));
@@ -149,20 +209,36 @@ async fn the_earlier_of_the_two_deadlines_wins() {
 async fn a_requests_policy_replaces_the_layers_for_that_request_alone() {
     let mock = Mock::new([Step::status(503)]);
     let client = SafeRetryLayer::new(steady()).layer(mock.clone());
-    let own = Policy::new().max_attempts(2).backoff(Backoff::constant(ms(7)));
-    assert_eq!(end(&client.clone().oneshot(get().extension(own)).await), (RetryExhausted, 2));
+    let own = Policy::new()
+        .max_attempts(2)
+        .backoff(Backoff::constant(ms(7)));
+    assert_eq!(
+        end(&client.clone().oneshot(get().extension(own)).await),
+        (RetryExhausted, 2)
+    );
     assert_eq!(end(&client.oneshot(get()).await), (RetryExhausted, 4));
     assert_eq!(times(&mock), [0, 7, 7, 107, 207, 307]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_largest_settings_neither_overflow_nor_fire() {
-    let huge =
-        steady().max_attempts(u32::MAX).attempt_timeout(Duration::MAX).total_timeout(Duration::MAX);
-    let huge = huge.max_retry_after(Duration::MAX).hedge_after(Duration::MAX).shared_pause(true);
+    let huge = steady()
+        .max_attempts(u32::MAX)
+        .attempt_timeout(Duration::MAX)
+        .total_timeout(Duration::MAX);
+    let huge = huge
+        .max_retry_after(Duration::MAX)
+        .hedge_after(Duration::MAX)
+        .shared_pause(true);
     let request = || get().extension(Deadline::after(Duration::MAX));
     let script = [busy("86400"), Step::ok().after(ms(86_400_000))];
-    assert_eq!(end(&play(huge.clone(), script, request()).await.0), (Success, 2));
+    assert_eq!(
+        end(&play(huge.clone(), script, request()).await.0),
+        (Success, 2)
+    );
     let endless = huge.backoff(Backoff::constant(Duration::MAX));
-    assert_eq!(end(&play(endless, [Step::status(503)], request()).await.0), (DeadlineExceeded, 1));
+    assert_eq!(
+        end(&play(endless, [Step::status(503)], request()).await.0),
+        (DeadlineExceeded, 1)
+    );
 }

@@ -33,16 +33,21 @@ async fn the_server_gets_the_same_bytes_and_trailers_wherever_the_retry_starts()
         .into_iter()
         .flat_map(|p| [BeforeAnyByte, HalfWay, AfterTheEnd, WhileStillReading].map(|f| (p, f)))
     {
-        let (record, retried, old_reader_ended) =
-            (Record::default(), Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
+        let (record, retried, old_reader_ended) = (
+            Record::default(),
+            Arc::new(Semaphore::new(0)),
+            Arc::new(Semaphore::new(0)),
+        );
         let shared = (record.clone(), retried.clone(), old_reader_ended.clone());
         let url = serve(move |number, mut request| {
             let (record, retried, old_reader_ended) = shared.clone();
             async move {
                 match failure {
-                    HalfWay if number == 0 => {
-                        request.frame().await.and(None).ok_or::<BoxError>("crashed".into())
-                    }
+                    HalfWay if number == 0 => request
+                        .frame()
+                        .await
+                        .and(None)
+                        .ok_or::<BoxError>("crashed".into()),
                     AfterTheEnd if number == 0 => record.read(request).await.and(respond(503, "")),
                     WhileStillReading if number == 0 => {
                         tokio::spawn(async move {
@@ -61,8 +66,10 @@ async fn the_server_gets_the_same_bytes_and_trailers_wherever_the_retry_starts()
         .await;
 
         // The second half is not there until the retry has arrived.
-        let (first, second) =
-            (pieces(&data.slice(..150_000), 10_000), pieces(&data.slice(150_000..), 10_000));
+        let (first, second) = (
+            pieces(&data.slice(..150_000), 10_000),
+            pieces(&data.slice(150_000..), 10_000),
+        );
         let second = stream::once(async move {
             if failure != AfterTheEnd {
                 drop(retried.acquire().await);
@@ -89,7 +96,11 @@ async fn the_server_gets_the_same_bytes_and_trailers_wherever_the_retry_starts()
         assert_eq!(end(&answer).0, Success, "{protocol:?} {failure:?}");
         assert!(end(&answer).1 > 1);
         if failure == WhileStillReading {
-            drop(tokio::time::timeout(ms(10_000), old_reader_ended.acquire()).await.unwrap());
+            drop(
+                tokio::time::timeout(ms(10_000), old_reader_ended.acquire())
+                    .await
+                    .unwrap(),
+            );
         }
         assert_eq!(
             record.all().len(),
@@ -97,20 +108,27 @@ async fn the_server_gets_the_same_bytes_and_trailers_wherever_the_retry_starts()
             "{protocol:?} {failure:?}"
         );
         assert!(
-            record.all().iter().all(|seen| seen.body == data && seen.trailers == Some(trailers()))
+            record
+                .all()
+                .iter()
+                .all(|seen| seen.body == data && seen.trailers == Some(trailers()))
         );
     }
 }
 
 #[tokio::test]
 async fn the_bodys_own_error_is_permanent_and_reaches_the_caller() {
-    for (protocol, method) in
-        PROTOCOLS.into_iter().flat_map(|protocol| [(protocol, "PUT"), (protocol, "POST")])
+    for (protocol, method) in PROTOCOLS
+        .into_iter()
+        .flat_map(|protocol| [(protocol, "PUT"), (protocol, "POST")])
     {
         let (url, record) = scripted(&[200]).await;
         let mut frames = pieces(&blob(10, 1), 5);
-        frames
-            .push(Err(std::io::Error::new(std::io::ErrorKind::ConnectionReset, "the disk").into()));
+        frames.push(Err(std::io::Error::new(
+            std::io::ErrorKind::ConnectionReset,
+            "the disk",
+        )
+        .into()));
         let answer = through(
             quick(),
             client(protocol),
@@ -141,6 +159,9 @@ async fn an_upload_goes_on_after_an_early_success() {
             client(protocol),
             request("PUT", &url, streamed(paced(pieces(&data, 5_000), ms(2)))),
         );
-        assert_eq!(echoed.await.unwrap().collect().await.unwrap().to_bytes(), data);
+        assert_eq!(
+            echoed.await.unwrap().collect().await.unwrap().to_bytes(),
+            data
+        );
     }
 }

@@ -18,7 +18,12 @@ fn observed(policy: Policy) -> (Policy, Arc<Mutex<Vec<String>>>) {
                 format!("start {number} keyed={}", event.idempotency_key().is_some())
             }
             EventKind::AttemptEnded(attempt) => {
-                format!("end {:?} {:?} {:?}", attempt.status(), attempt.error(), attempt.elapsed())
+                format!(
+                    "end {:?} {:?} {:?}",
+                    attempt.status(),
+                    attempt.error(),
+                    attempt.elapsed()
+                )
             }
             EventKind::Waiting(wait) => format!("wait {wait:?}"),
             EventKind::Finished(report) => {
@@ -33,11 +38,18 @@ fn observed(policy: Policy) -> (Policy, Arc<Mutex<Vec<String>>>) {
 #[tokio::test(start_paused = true)]
 async fn the_observer_sees_each_step_and_a_generated_key_before_it_is_sent() {
     let (policy, lines) = observed(steady().generate_keys(true));
-    play(policy.clone(), [Step::applied_then_lost().after(ms(7)), Step::ok()], post())
+    play(
+        policy.clone(),
+        [Step::applied_then_lost().after(ms(7)), Step::ok()],
+        post(),
+    )
+    .await
+    .0
+    .unwrap();
+    let first_try = play(policy, [Step::ok()], get().extension(steady()))
         .await
         .0
         .unwrap();
-    let first_try = play(policy, [Step::ok()], get().extension(steady())).await.0.unwrap();
     assert!(first_try.extensions().is_empty());
     assert_eq!(
         lines.lock().unwrap().join("\n"),
@@ -51,7 +63,10 @@ async fn the_history_keeps_the_last_32_attempts() {
     let policy = steady().max_attempts(40).backoff(Backoff::constant(ms(1)));
     let (answer, _) = play(policy, [Step::applied_then_lost()], post().keyed()).await;
     let (report, history) = (report(&answer), report(&answer).history());
-    assert_eq!((report.attempts(), history.len(), history[0].number()), (40, 32, 9));
+    assert_eq!(
+        (report.attempts(), history.len(), history[0].number()),
+        (40, 32, 9)
+    );
     assert_eq!(
         (history[0].error(), history[0].wait(), history[31].wait()),
         (Some(ErrorKind::ConnectionLost), Some(ms(1)), None)
@@ -62,16 +77,26 @@ async fn the_history_keeps_the_last_32_attempts() {
 #[tokio::test(start_paused = true)]
 async fn the_message_names_the_setting_that_governs_it() {
     let message = async |policy, request| {
-        play(policy, [Step::applied_then_lost()], request).await.0.unwrap_err().to_string()
+        play(policy, [Step::applied_then_lost()], request)
+            .await
+            .0
+            .unwrap_err()
+            .to_string()
     };
     assert_eq!(
         message(steady(), get()).await,
         "gave up after 4 attempts (error: connection_lost): no attempt is left (see `Policy::max_attempts`); \
          the request may have been applied"
     );
-    assert!(message(steady(), post()).await.contains("`Idempotency-Key`"));
     assert!(
-        message(steady().total_timeout(ms(0)), get()).await.contains("`Policy::total_timeout`")
+        message(steady(), post())
+            .await
+            .contains("`Idempotency-Key`")
+    );
+    assert!(
+        message(steady().total_timeout(ms(0)), get())
+            .await
+            .contains("`Policy::total_timeout`")
     );
 }
 
@@ -91,14 +116,22 @@ async fn events_have_opentelemetrys_names_and_nothing_holds_a_secret() {
     let policy = steady()
         .max_attempts(2)
         .observer(move |event| *events.lock().unwrap() += &format!("{event:?}"));
-    let secretive = request("POST", "https://me:s3cret@api.test:8443/pay?token=s3cret", "s3cret")
-        .header("authorization", "s3cret")
-        .header("idempotency-key", "s3cret");
+    let secretive = request(
+        "POST",
+        "https://me:s3cret@api.test:8443/pay?token=s3cret",
+        "s3cret",
+    )
+    .header("authorization", "s3cret")
+    .header("idempotency-key", "s3cret");
     let leaky = Step::error(|| std::io::Error::new(std::io::ErrorKind::BrokenPipe, "s3cret"));
-    let error = play(policy.clone(), [busy("0").header("set-cookie", "s3cret"), leaky], secretive)
-        .await
-        .0
-        .unwrap_err();
+    let error = play(
+        policy.clone(),
+        [busy("0").header("set-cookie", "s3cret"), leaky],
+        secretive,
+    )
+    .await
+    .0
+    .unwrap_err();
 
     let log = std::fs::read_to_string(file.path()).unwrap();
     let call =
@@ -114,6 +147,10 @@ async fn events_have_opentelemetrys_names_and_nothing_holds_a_secret() {
             ),
         ]
     );
-    let ours = format!("{error} {:?} {policy:?} {}", error.report(), debugged.lock().unwrap());
+    let ours = format!(
+        "{error} {:?} {policy:?} {}",
+        error.report(),
+        debugged.lock().unwrap()
+    );
     assert!(!ours.contains("s3cret"), "{ours}");
 }

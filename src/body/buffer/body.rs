@@ -67,7 +67,10 @@ impl BufferedBody {
     /// `None` if the body is known to be above the limit.
     pub(super) fn handle(&self, limit: usize) -> Option<Handle> {
         let fits = lock(&self.0).hint.lower() <= limit as u64;
-        fits.then(|| Handle { buffer: Arc::downgrade(&self.0), limit })
+        fits.then(|| Handle {
+            buffer: Arc::downgrade(&self.0),
+            limit,
+        })
     }
 }
 
@@ -75,7 +78,10 @@ impl Filler {
     #[inline]
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
         let Handle { buffer, limit } = extensions.get()?;
-        Some(Self { buffer: buffer.upgrade()?, limit: *limit })
+        Some(Self {
+            buffer: buffer.upgrade()?,
+            limit: *limit,
+        })
     }
 
     pub(crate) fn poll_fill(&self, cx: &mut Context<'_>) -> Poll<()> {
@@ -111,7 +117,11 @@ impl Filler {
 
     /// Takes the error of a broken body, whose response must then be dropped.
     pub(crate) fn take_error(&self) -> BoxError {
-        lock(&self.buffer).next.take().and_then(Result::err).unwrap_or_else(cut_short)
+        lock(&self.buffer)
+            .next
+            .take()
+            .and_then(Result::err)
+            .unwrap_or_else(cut_short)
     }
 }
 
@@ -129,11 +139,17 @@ impl Buffer {
 
     /// Doubles, but never past the limit or the stated length.
     fn make_room(&mut self, needed: usize, limit: usize) -> bool {
-        let stated = self.hint.upper().and_then(|upper| usize::try_from(upper).ok());
+        let stated = self
+            .hint
+            .upper()
+            .and_then(|upper| usize::try_from(upper).ok());
         let most = stated.unwrap_or(limit).min(limit);
         let wanted = self.data.capacity().saturating_mul(2).min(most).max(needed);
         needed <= self.data.capacity()
-            || self.data.try_reserve_exact(wanted - self.data.len()).is_ok()
+            || self
+                .data
+                .try_reserve_exact(wanted - self.data.len())
+                .is_ok()
     }
 
     fn end(&mut self, last: Option<Result<Frame<Bytes>, BoxError>>) {
@@ -141,7 +157,11 @@ impl Buffer {
         let is_short =
             (self.data.len() as u64) < self.hint.lower() && !matches!(last, Some(Err(_)));
         self.source = None;
-        self.freeze(if is_short { Some(Err(cut_short())) } else { last });
+        self.freeze(if is_short {
+            Some(Err(cut_short()))
+        } else {
+            last
+        });
     }
 
     fn freeze(&mut self, next: Option<Result<Frame<Bytes>, BoxError>>) {
@@ -178,7 +198,12 @@ impl Body for BufferedBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        let Buffer { frozen, next, source, .. } = &*lock(&self.0);
+        let Buffer {
+            frozen,
+            next,
+            source,
+            ..
+        } = &*lock(&self.0);
         frozen.is_empty() && next.is_none() && source.as_ref().is_none_or(Body::is_end_stream)
     }
 

@@ -49,7 +49,10 @@ impl<S> Layer<S> for BufferResponseLayer {
     type Service = BufferResponse<S>;
 
     fn layer(&self, inner: S) -> BufferResponse<S> {
-        BufferResponse { inner, limit: self.limit }
+        BufferResponse {
+            inner,
+            limit: self.limit,
+        }
     }
 }
 
@@ -80,7 +83,10 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let has_body = !matches!(*request.method(), Method::HEAD | Method::CONNECT);
         let limit = has_body.then_some(self.limit);
-        BufferResponseFuture { future: self.inner.call(request), limit }
+        BufferResponseFuture {
+            future: self.inner.call(request),
+            limit,
+        }
     }
 }
 
@@ -117,16 +123,23 @@ where
 
 impl<F> fmt::Debug for BufferResponseFuture<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BufferResponseFuture").finish_non_exhaustive()
+        f.debug_struct("BufferResponseFuture")
+            .finish_non_exhaustive()
     }
 }
 
 fn has_finite_body(response: &impl Incoming) -> bool {
     let (status, headers) = (response.status(), response.headers());
-    let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
-    let is_stream = [&b"application/grpc"[..], b"text/event-stream"].iter().any(|stream| {
-        content_type.get(..stream.len()).is_some_and(|start| start.eq_ignore_ascii_case(stream))
-    });
+    let content_type = headers
+        .get(CONTENT_TYPE)
+        .map_or(&[][..], |value| value.as_bytes());
+    let is_stream = [&b"application/grpc"[..], b"text/event-stream"]
+        .iter()
+        .any(|stream| {
+            content_type
+                .get(..stream.len())
+                .is_some_and(|start| start.eq_ignore_ascii_case(stream))
+        });
     !is_stream
         && !status.is_informational()
         && !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)

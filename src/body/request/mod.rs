@@ -224,5 +224,8 @@ impl<E: From<io::Error> + Into<BoxError> + 'static> RetryBody for UnsyncBoxBody<
 }
 
 fn carry<E: From<io::Error>>(error: BoxError) -> E {
-    error.downcast().map_or_else(io::Error::other, |error| *error).into()
+    error
+        .downcast()
+        .map_or_else(io::Error::other, |error| *error)
+        .into()
 }

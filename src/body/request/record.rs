@@ -29,7 +29,11 @@ enum Piece {
 
 impl Record {
     pub(super) fn new(lease: Lease) -> Self {
-        Self { pieces: Vec::new(), lease, allowance: ALLOWANCE }
+        Self {
+            pieces: Vec::new(),
+            lease,
+            allowance: ALLOWANCE,
+        }
     }
 
     pub(super) fn get(&self, index: usize) -> Option<Frame<Bytes>> {
@@ -45,13 +49,19 @@ impl Record {
             let capacity = capacity(data);
             let compact = data.len() < SMALL || capacity / 2 > data.len();
             let keep = || {
-                if compact { Bytes::copy_from_slice(data) } else { data.clone() }
+                if compact {
+                    Bytes::copy_from_slice(data)
+                } else {
+                    data.clone()
+                }
             };
             let cost = if compact { data.len() } else { capacity };
             self.pay(cost, 1).then(keep).map(Piece::Data)
         } else {
             frame.trailers_ref().and_then(|trailers| {
-                let fields = trailers.iter().map(|(name, value)| name.as_str().len() + value.len());
+                let fields = trailers
+                    .iter()
+                    .map(|(name, value)| name.as_str().len() + value.len());
                 let fits = self.pay(fields.sum(), 1 + trailers.len());
                 fits.then(|| Piece::Trailers(Box::new(trailers.clone())))
             })

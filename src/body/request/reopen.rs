@@ -35,10 +35,16 @@ impl Reopen {
         let open = Box::new(move || -> Opening {
             let opening = open();
             Box::pin(async {
-                opening.await.map(|(body, length)| (erase(body), length)).map_err(Into::into)
+                opening
+                    .await
+                    .map(|(body, length)| (erase(body), length))
+                    .map_err(Into::into)
             })
         });
-        (Measured::reader(State::Open(first), length), Self(Box::new(Opener { open, length })))
+        (
+            Measured::reader(State::Open(first), length),
+            Self(Box::new(Opener { open, length })),
+        )
     }
 
     pub(super) fn reader(&self) -> Reader {
@@ -59,7 +65,10 @@ enum State {
 
 impl Measured {
     fn reader(state: State, length: u64) -> Reader {
-        Reader::new(Box::pin(Self { state, left: length }))
+        Reader::new(Box::pin(Self {
+            state,
+            left: length,
+        }))
     }
 }
 

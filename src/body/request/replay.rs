@@ -48,7 +48,9 @@ impl ReplayBody {
             return same.take().unwrap_or_default();
         }
         let stream = body.filter(|body| !body.is_end_stream());
-        stream.map_or_else(Self::default, |body| Self(Kind::Stream(Reader::new(erase(body)), None)))
+        stream.map_or_else(Self::default, |body| {
+            Self(Kind::Stream(Reader::new(erase(body)), None))
+        })
     }
 
     /// A body of any size, which each attempt reads afresh from its source.

@@ -105,7 +105,11 @@ impl Reader {
             slots: vec![Slot::default()],
             last_id: 0,
         };
-        Self { tape: Arc::new(Mutex::new(tape)), id: 0, hint }
+        Self {
+            tape: Arc::new(Mutex::new(tape)),
+            id: 0,
+            hint,
+        }
     }
 
     pub(super) fn is_new(&self) -> bool {
@@ -115,7 +119,10 @@ impl Reader {
 
     pub(super) fn watch(&self) -> Cursor {
         lock(&self.tape).set_state(self.id, State::Watched);
-        Cursor { tape: self.tape.clone(), id: self.id }
+        Cursor {
+            tape: self.tape.clone(),
+            id: self.id,
+        }
     }
 
     /// Starts to record. Nothing may have been read yet.
@@ -123,7 +130,10 @@ impl Reader {
         let mut tape = lock(&self.tape);
         tape.record = Some(Record::new(lease));
         tape.recording = true;
-        Recording { tape: self.tape.clone(), hint: self.hint }
+        Recording {
+            tape: self.tape.clone(),
+            hint: self.hint,
+        }
     }
 
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
@@ -155,7 +165,9 @@ impl Cursor {
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
-        lock(&self.tape).slot(self.id).is_some_and(|slot| slot.state == State::Evicted)
+        lock(&self.tape)
+            .slot(self.id)
+            .is_some_and(|slot| slot.state == State::Evicted)
     }
 
     /// Pauses the reader until this cursor is released or dropped.
@@ -166,9 +178,15 @@ impl Cursor {
             Source::Failed(error) => error.take(),
             _ => None,
         };
-        let seen = tape.slot(self.id).map(|slot| (slot.first_polled.is_some(), slot.moved));
+        let seen = tape
+            .slot(self.id)
+            .map(|slot| (slot.first_polled.is_some(), slot.moved));
         let (polled, moved) = seen.unwrap_or_default();
-        Upload { polled, moved, failure }
+        Upload {
+            polled,
+            moved,
+            failure,
+        }
     }
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
@@ -181,7 +199,8 @@ impl Drop for Cursor {
     fn drop(&mut self) {
         let mut tape = lock(&self.tape);
         tape.wake_all();
-        tape.slots.retain(|slot| slot.id != self.id || slot.state == State::Released);
+        tape.slots
+            .retain(|slot| slot.id != self.id || slot.state == State::Released);
         tape.tidy();
     }
 }
@@ -195,8 +214,15 @@ impl Recording {
         let mut tape = Some(lock(&self.tape)).filter(|tape| tape.is_whole())?;
         tape.last_id += 1;
         let id = tape.last_id;
-        tape.slots.push(Slot { id, ..Slot::default() });
-        Some(Reader { tape: self.tape.clone(), id, hint: self.hint })
+        tape.slots.push(Slot {
+            id,
+            ..Slot::default()
+        });
+        Some(Reader {
+            tape: self.tape.clone(),
+            id,
+            hint: self.hint,
+        })
     }
 }
 
@@ -257,9 +283,14 @@ impl Tape {
             None => source.as_mut().poll_frame(cx),
         };
         if polled.is_ready() {
-            self.slots.iter_mut().filter(|slot| slot.id != id).for_each(Slot::wake);
+            self.slots
+                .iter_mut()
+                .filter(|slot| slot.id != id)
+                .for_each(Slot::wake);
         }
-        let is_watched = self.slot(id).is_some_and(|slot| slot.state == State::Watched);
+        let is_watched = self
+            .slot(id)
+            .is_some_and(|slot| slot.state == State::Watched);
         let (source, polled) = match polled {
             Poll::Pending => (Source::Open(source), Poll::Pending),
             Poll::Ready(None) => (Source::Ended, Poll::Ready(None)),
@@ -278,7 +309,11 @@ impl Tape {
 
     fn keep(&mut self, id: u64, frame: &mut Frame<Bytes>) {
         self.length += 1;
-        if !self.record.as_mut().is_some_and(|record| record.push(frame)) {
+        if !self
+            .record
+            .as_mut()
+            .is_some_and(|record| record.push(frame))
+        {
             self.record = None;
             let others = self.slots.iter_mut().filter(|slot| slot.id != id);
             others.for_each(|slot| slot.state = State::Evicted);

@@ -54,8 +54,13 @@ impl ResumedBody {
         let Some(download) = download else {
             return Self::default();
         };
-        let hint = download.length.map_or_else(|| source.size_hint(), SizeHint::with_exact);
-        Self { state: Mutex::new(State::Reading(Reading::new(source, download))), hint }
+        let hint = download
+            .length
+            .map_or_else(|| source.size_hint(), SizeHint::with_exact);
+        Self {
+            state: Mutex::new(State::Reading(Reading::new(source, download))),
+            hint,
+        }
     }
 }
 
@@ -93,7 +98,12 @@ impl State {
 
 impl Reading {
     fn new(source: Erased, download: Box<Download>) -> Self {
-        Self { source, download, stall: None, is_waiting: false }
+        Self {
+            source,
+            download,
+            stall: None,
+            is_waiting: false,
+        }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Read> {
@@ -104,7 +114,12 @@ impl Reading {
                 Some(Err(timed_out()))
             }
         };
-        let Download { length, received, part_end, .. } = &mut *self.download;
+        let Download {
+            length,
+            received,
+            part_end,
+            ..
+        } = &mut *self.download;
         let is_whole = *length == Some(*received);
         let is_part_whole = *part_end == Some(*received);
         Poll::Ready(match polled {
@@ -132,9 +147,14 @@ impl Reading {
             && let Some(timeout) = self.download.stall_timeout()
         {
             let expiry = after(Instant::now(), timeout);
-            self.stall.get_or_insert_with(|| Box::pin(sleep_until(expiry))).as_mut().reset(expiry);
+            self.stall
+                .get_or_insert_with(|| Box::pin(sleep_until(expiry)))
+                .as_mut()
+                .reset(expiry);
         }
-        self.stall.as_mut().map_or(Poll::Pending, |stall| stall.as_mut().poll(cx))
+        self.stall
+            .as_mut()
+            .map_or(Poll::Pending, |stall| stall.as_mut().poll(cx))
     }
 }
 
@@ -146,15 +166,23 @@ impl Body for ResumedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let polled = self.state.get_mut().unwrap_or_else(PoisonError::into_inner).poll(cx);
+        let polled = self
+            .state
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .poll(cx);
         consume(&mut self.hint, &polled);
         polled
     }
 
     fn is_end_stream(&self) -> bool {
         match &*lock(&self.state) {
-            State::Reading(Reading { source, download, .. }) => {
-                download.length.is_none_or(|length| length == download.received)
+            State::Reading(Reading {
+                source, download, ..
+            }) => {
+                download
+                    .length
+                    .is_none_or(|length| length == download.received)
                     && source.is_end_stream()
             }
             state => matches!(state, State::Ended),
@@ -169,7 +197,10 @@ impl Body for ResumedBody {
 /// An empty body.
 impl Default for ResumedBody {
     fn default() -> Self {
-        Self { state: Mutex::default(), hint: SizeHint::with_exact(0) }
+        Self {
+            state: Mutex::default(),
+            hint: SizeHint::with_exact(0),
+        }
     }
 }
 

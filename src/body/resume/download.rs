@@ -74,17 +74,28 @@ impl Fetch {
             let mut service = service.clone();
             Some(Box::pin(async move {
                 poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await?;
-                service.call(request).await.map(Rebody::open).map_err(Into::into)
+                service
+                    .call(request)
+                    .await
+                    .map(Rebody::open)
+                    .map_err(Into::into)
             }))
         };
-        Self { send: Mutex::new(Box::new(send)), may_decode: S::Response::MAY_DECODE }
+        Self {
+            send: Mutex::new(Box::new(send)),
+            may_decode: S::Response::MAY_DECODE,
+        }
     }
 }
 
 impl Download {
     pub(super) fn new(mut course: Course, fetch: Option<Fetch>, stall_timeout: Choice) -> Self {
-        let part =
-            Part { number: course.count(), started: Instant::now(), offset: 0, status: None };
+        let part = Part {
+            number: course.count(),
+            started: Instant::now(),
+            offset: 0,
+            status: None,
+        };
         let (version, length, part_end) = (None, None, None);
         Self {
             course,
@@ -114,7 +125,11 @@ impl Download {
         if let Choice::Set(_) = self.stall_timeout {
             timeouts.attempt = self.stall_timeout;
         }
-        let defaults = if self.length.is_some() { Defaults::Both } else { Defaults::Neither };
+        let defaults = if self.length.is_some() {
+            Defaults::Both
+        } else {
+            Defaults::Neither
+        };
         timeouts.attempt(defaults).map(Timeout::span)
     }
 
@@ -172,8 +187,12 @@ impl Download {
     }
 
     async fn ask(&mut self) -> Result<Erased, (Verdict, Fault)> {
-        self.part =
-            Part { started: Instant::now(), offset: self.received, status: None, ..self.part };
+        self.part = Part {
+            started: Instant::now(),
+            offset: self.received,
+            status: None,
+            ..self.part
+        };
         let left = self.length.unwrap_or_default() - self.received;
         let Some(fetching) = self.send(left) else {
             return Err(self.refusal("the request for the rest could not be made"));
@@ -197,7 +216,10 @@ impl Download {
         lock(&self.fetch.as_ref()?.send)(self.version.as_ref()?.ask(left)?)
     }
 
-    #[allow(clippy::result_large_err, reason = "a response is as large, and this is rare")]
+    #[allow(
+        clippy::result_large_err,
+        reason = "a response is as large, and this is rare"
+    )]
     fn accept(
         &mut self,
         response: http::Response<Erased>,
@@ -206,7 +228,9 @@ impl Download {
     ) -> Result<Erased, (Verdict, Fault)> {
         let (status, headers) = (response.status(), response.headers());
         self.part.status = Some(status);
-        let verdict = self.course.judge_response(self.record(now), &response, None, false, now);
+        let verdict = self
+            .course
+            .judge_response(self.record(now), &response, None, false, now);
         if verdict.class == Class::Transient {
             return Err((verdict, Fault::default()));
         }
@@ -217,7 +241,10 @@ impl Download {
                 self.refusal("the rest has no length, so the client may have decompressed it")
             );
         }
-        match self.version.as_ref().map_or(Err(""), |version| version.check(left, status, headers))
+        match self
+            .version
+            .as_ref()
+            .map_or(Err(""), |version| version.check(left, status, headers))
         {
             Ok(length) => {
                 self.part_end = Some(self.received + length);
@@ -231,13 +258,26 @@ impl Download {
         let fault = Fault::new(ErrorKind::Protocol, reason.into());
         (
             Verdict::new(Class::Permanent, self.record(Instant::now())),
-            Fault { remark: Some(reason), ..fault },
+            Fault {
+                remark: Some(reason),
+                ..fault
+            },
         )
     }
 
     fn record(&self, now: Instant) -> AttemptRecord {
-        let Part { number, started, status, .. } = self.part;
-        AttemptRecord { number, status, elapsed: now - started, ..AttemptRecord::default() }
+        let Part {
+            number,
+            started,
+            status,
+            ..
+        } = self.part;
+        AttemptRecord {
+            number,
+            status,
+            elapsed: now - started,
+            ..AttemptRecord::default()
+        }
     }
 
     fn give_up(&mut self, outcome: Outcome, fault: Fault) -> Error {

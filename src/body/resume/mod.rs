@@ -51,7 +51,10 @@ pub struct ResumeLayer {
 impl ResumeLayer {
     /// A layer that follows `policy`. The budget and the shared pause are left to the layer beneath.
     pub fn new(policy: Policy) -> Self {
-        Self { policy: policy.budget(None).shared_pause(false), stall_timeout: Choice::Default }
+        Self {
+            policy: policy.budget(None).shared_pause(false),
+            stall_timeout: Choice::Default,
+        }
     }
 
     /// Sets how long a read of any response body may wait for data. `None` turns the limit off.
@@ -59,7 +62,10 @@ impl ResumeLayer {
     /// The default is the policy's attempt timeout. If that is not set either, it is 15 s for a body
     /// of known length and no limit for others, such as event streams. A slow reader is no stall.
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self { stall_timeout: Choice::Set(timeout.into()), ..self }
+        Self {
+            stall_timeout: Choice::Set(timeout.into()),
+            ..self
+        }
     }
 }
 
@@ -67,7 +73,10 @@ impl<S> Layer<S> for ResumeLayer {
     type Service = Resume<S>;
 
     fn layer(&self, inner: S) -> Resume<S> {
-        Resume { inner, layer: self.clone() }
+        Resume {
+            inner,
+            layer: self.clone(),
+        }
     }
 }
 
@@ -110,11 +119,16 @@ where
         if request.method() == Method::GET && course.is_repeatable() {
             let original;
             (request, original) = Original::of(request);
-            fetch = original.is_replayable().then(|| Fetch::new(self.inner.clone(), original));
+            fetch = original
+                .is_replayable()
+                .then(|| Fetch::new(self.inner.clone(), original));
         }
         let download =
             has_body.then(|| Box::new(Download::new(course, fetch, self.layer.stall_timeout)));
-        ResumeFuture { future: self.inner.call(request), download }
+        ResumeFuture {
+            future: self.inner.call(request),
+            download,
+        }
     }
 }
 
@@ -142,7 +156,9 @@ where
         if let Some(download) = &mut download {
             download.begin(&response);
         }
-        Poll::Ready(Ok(Res::close(response.map(|body| ResumedBody::new(body, download)))))
+        Poll::Ready(Ok(Res::close(
+            response.map(|body| ResumedBody::new(body, download)),
+        )))
     }
 }
 

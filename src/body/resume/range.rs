@@ -34,14 +34,24 @@ impl Version {
             }
             _ => return None,
         };
-        Some(Self { validator: validator(headers)?, encoding: encoding(headers), total, end })
+        Some(Self {
+            validator: validator(headers)?,
+            encoding: encoding(headers),
+            total,
+            end,
+        })
     }
 
     /// The headers that ask for the last `left` bytes.
     pub(super) fn ask(&self, left: u64) -> Option<[(HeaderName, HeaderValue); 2]> {
-        let last =
-            if self.total == Some(self.end) { String::new() } else { (self.end - 1).to_string() };
-        let range = format!("bytes={}-{last}", self.end - left).try_into().ok()?;
+        let last = if self.total == Some(self.end) {
+            String::new()
+        } else {
+            (self.end - 1).to_string()
+        };
+        let range = format!("bytes={}-{last}", self.end - left)
+            .try_into()
+            .ok()?;
         Some([(RANGE, range), (IF_RANGE, self.validator.1.clone())])
     }
 
@@ -75,22 +85,34 @@ impl Version {
 /// `Content-Length`, which may be repeated if the values agree.
 pub(super) fn length(headers: &HeaderMap) -> Option<u64> {
     let values = headers.get_all(CONTENT_LENGTH).iter();
-    let mut lengths =
-        values.flat_map(|value| value.to_str().unwrap_or_default().split(',')).map(number);
-    lengths.next()?.filter(|first| lengths.all(|other| other == Some(*first)))
+    let mut lengths = values
+        .flat_map(|value| value.to_str().unwrap_or_default().split(','))
+        .map(number);
+    lengths
+        .next()?
+        .filter(|first| lengths.all(|other| other == Some(*first)))
 }
 
 /// The range and the total, if they agree with each other and with `Content-Length`.
 fn content_range(headers: &HeaderMap) -> Option<(Range<u64>, Option<u64>)> {
-    let content_type = headers.get(CONTENT_TYPE).map(|value| value.as_bytes().to_ascii_lowercase());
+    let content_type = headers
+        .get(CONTENT_TYPE)
+        .map(|value| value.as_bytes().to_ascii_lowercase());
     if content_type.is_some_and(|value| value.starts_with(b"multipart/byteranges")) {
         return None;
     }
-    let (unit, rest) = only(headers, &CONTENT_RANGE)?.to_str().ok()?.split_once(' ')?;
+    let (unit, rest) = only(headers, &CONTENT_RANGE)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     let (range, total) = rest.split_once('/')?;
     let (first, last) = range.split_once('-')?;
     let range = number(first)?..number(last)?.checked_add(1)?;
-    let total = if total == "*" { None } else { Some(number(total)?) };
+    let total = if total == "*" {
+        None
+    } else {
+        Some(number(total)?)
+    };
     let is_valid = unit.eq_ignore_ascii_case("bytes")
         && !range.is_empty()
         && total.is_none_or(|total| range.end <= total)
@@ -106,21 +128,36 @@ fn validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
     }
     let time = |name| httpdate::parse_http_date(only(headers, &name)?.to_str().ok()?).ok();
     let age = time(DATE)?.duration_since(time(LAST_MODIFIED)?).ok()?;
-    Some((LAST_MODIFIED, only(headers, &LAST_MODIFIED).filter(|_| age >= SETTLED)?.clone()))
+    Some((
+        LAST_MODIFIED,
+        only(headers, &LAST_MODIFIED)
+            .filter(|_| age >= SETTLED)?
+            .clone(),
+    ))
 }
 
 fn encoding(headers: &HeaderMap) -> Vec<HeaderValue> {
-    headers.get_all(CONTENT_ENCODING).iter().filter(|name| *name != "identity").cloned().collect()
+    headers
+        .get_all(CONTENT_ENCODING)
+        .iter()
+        .filter(|name| *name != "identity")
+        .cloned()
+        .collect()
 }
 
 /// A header's value, unless it has several that differ.
 fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
     let mut values = headers.get_all(name).iter();
-    values.next().filter(|first| values.all(|other| other == *first))
+    values
+        .next()
+        .filter(|first| values.all(|other| other == *first))
 }
 
 fn number(text: &str) -> Option<u64> {
-    Some(text.trim()).filter(|text| !text.starts_with('+'))?.parse().ok()
+    Some(text.trim())
+        .filter(|text| !text.starts_with('+'))?
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -131,7 +168,10 @@ mod tests {
     use crate::testing::{check, headers};
 
     fn version(fields: &str) -> Option<Version> {
-        Version::of(StatusCode::OK, &headers(&format!("content-length: 100\n{fields}")))
+        Version::of(
+            StatusCode::OK,
+            &headers(&format!("content-length: 100\n{fields}")),
+        )
     }
 
     #[test]
@@ -158,10 +198,17 @@ mod tests {
     #[test]
     fn an_answer_is_appended_only_where_it_belongs() {
         let version = version("etag: \"a\"").unwrap();
-        let numbers = (39..42u64, 38..102u64, 99..102u64, "(bytes|Bytes|items) ", "|\\+|-|x");
+        let numbers = (
+            39..42u64,
+            38..102u64,
+            99..102u64,
+            "(bytes|Bytes|items) ",
+            "|\\+|-|x",
+        );
         check(numbers, |(first, last, total, unit, junk)| {
-            let fields =
-                headers(&format!("etag: \"a\"\ncontent-range: {unit}{first}-{junk}{last}/{total}"));
+            let fields = headers(&format!(
+                "etag: \"a\"\ncontent-range: {unit}{first}-{junk}{last}/{total}"
+            ));
             let belongs = first == 40
                 && (40..100).contains(&last)
                 && total == 100
@@ -173,17 +220,33 @@ mod tests {
             );
         });
         check(any::<u64>(), |last| {
-            let fields = headers(&format!("etag: \"a\"\ncontent-range: bytes 40-{}/*", last | 128));
-            assert!(version.check(60, StatusCode::PARTIAL_CONTENT, &fields).is_err());
+            let fields = headers(&format!(
+                "etag: \"a\"\ncontent-range: bytes 40-{}/*",
+                last | 128
+            ));
+            assert!(
+                version
+                    .check(60, StatusCode::PARTIAL_CONTENT, &fields)
+                    .is_err()
+            );
         });
     }
 
     #[test]
     fn a_repeated_length_counts_only_if_all_its_values_agree() {
         let joint = ",| , |\ncontent-length: ";
-        check((any::<u64>(), joint, 0..2u64, r"|\+|-|x"), |(first, joint, flip, junk)| {
-            let fields = headers(&format!("content-length: {first}{joint}{junk}{}", first ^ flip));
-            assert_eq!(length(&fields), (flip == 0 && junk.is_empty()).then_some(first));
-        });
+        check(
+            (any::<u64>(), joint, 0..2u64, r"|\+|-|x"),
+            |(first, joint, flip, junk)| {
+                let fields = headers(&format!(
+                    "content-length: {first}{joint}{junk}{}",
+                    first ^ flip
+                ));
+                assert_eq!(
+                    length(&fields),
+                    (flip == 0 && junk.is_empty()).then_some(first)
+                );
+            },
+        );
     }
 }

@@ -52,7 +52,10 @@ struct Past {
 impl Past {
     #[cold]
     fn with_deadline(deadline: Instant) -> Box<Self> {
-        Box::new(Self { inherited: Some(deadline), ..Self::default() })
+        Box::new(Self {
+            inherited: Some(deadline),
+            ..Self::default()
+        })
     }
 }
 
@@ -71,8 +74,13 @@ impl Course {
             None => origin(head).unwrap_or(own_key),
         };
         let (grpc, timeout) = grpc::Call::of(head, settings).unzip();
-        let inherited = head.extension::<Deadline>().map(|deadline| deadline.instant());
-        let inherited = earlier(inherited, timeout.flatten().map(|timeout| after(now, timeout)));
+        let inherited = head
+            .extension::<Deadline>()
+            .map(|deadline| deadline.instant());
+        let inherited = earlier(
+            inherited,
+            timeout.flatten().map(|timeout| after(now, timeout)),
+        );
         Self {
             partition,
             safety: settings.gate.assess(head),
@@ -118,7 +126,11 @@ impl Course {
     /// Whether any result could lead to another attempt.
     #[inline]
     pub(super) fn may_resend(&self) -> bool {
-        let Settings { max_attempts, retry_unsent, .. } = *self.settings();
+        let Settings {
+            max_attempts,
+            retry_unsent,
+            ..
+        } = *self.settings();
         self.grpc.is_some() || (max_attempts > 1 && (self.is_repeatable() || retry_unsent))
     }
 
@@ -154,7 +166,8 @@ impl Course {
     }
 
     fn max_attempts(&self) -> u32 {
-        self.plan().map_or(self.settings().max_attempts, |plan| plan.max_attempts)
+        self.plan()
+            .map_or(self.settings().max_attempts, |plan| plan.max_attempts)
     }
 
     pub(crate) fn open_journal(&mut self, target: Target, key: Option<HeaderValue>) {
@@ -163,7 +176,10 @@ impl Course {
 
     fn journal(&mut self) -> (&mut Journal, &Settings) {
         let blank = || Box::new(Journal::new(Target::NONE, None));
-        (self.journal.get_or_insert_with(blank), self.policy.settings())
+        (
+            self.journal.get_or_insert_with(blank),
+            self.policy.settings(),
+        )
     }
 
     fn past(&mut self) -> &mut Past {

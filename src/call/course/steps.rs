@@ -35,8 +35,13 @@ impl Course {
             return Decision::RetryAfter(Duration::ZERO);
         };
         let attempt_left = self.deadline().is_some() || self.past().holds < MAX_HOLDS;
-        let decision =
-            decide(&Situation { attempt_left, ..self.situation(Some(pause), now) }, || true);
+        let decision = decide(
+            &Situation {
+                attempt_left,
+                ..self.situation(Some(pause), now)
+            },
+            || true,
+        );
         let past = self.past();
         past.holds = past.holds.saturating_add(1);
         past.pause = Some(pause);
@@ -53,7 +58,11 @@ impl Course {
     pub(in crate::call) fn begin(&mut self, headers: &mut HeaderMap, now: Instant) -> u32 {
         let number = self.count();
         if let Some(grpc) = &self.grpc {
-            grpc.stamp(headers, number, self.deadline().map(|deadline| deadline - now));
+            grpc.stamp(
+                headers,
+                number,
+                self.deadline().map(|deadline| deadline - now),
+            );
         }
         if let Some(journal) = &self.journal {
             journal.started(self.settings(), number);
@@ -73,7 +82,13 @@ impl Course {
     /// Decides on a parallel copy of a slow attempt.
     pub(in crate::call) fn hedge(&mut self, replayable: bool, now: Instant) -> Decision {
         let pause = self.pause(now);
-        self.decide(Situation { replayable, ..self.situation(pause, now) }, now)
+        self.decide(
+            Situation {
+                replayable,
+                ..self.situation(pause, now)
+            },
+            now,
+        )
     }
 
     /// Takes in how an attempt ended, and decides what follows.
@@ -99,7 +114,13 @@ impl Course {
     }
 
     fn settle_failure(&mut self, verdict: Verdict, replayable: bool, now: Instant) -> Decision {
-        let Verdict { class, unsent, wait, ends, .. } = verdict;
+        let Verdict {
+            class,
+            unsent,
+            wait,
+            ends,
+            ..
+        } = verdict;
         let is_refusal = unsent && verdict.record.error == Some(ErrorKind::Refused);
         let (journal, settings) = self.journal();
         journal.ended(settings, verdict.record, unsent, verdict.beneath);
@@ -148,13 +169,21 @@ impl Course {
 
     /// Not even that goes out before the time that the server named to another copy.
     fn may_retry_transparently(&mut self, now: Instant) -> bool {
-        let Past { was_refused, halted, .. } = *self.past();
+        let Past {
+            was_refused,
+            halted,
+            ..
+        } = *self.past();
         self.grpc.is_some() && !was_refused && halted.is_none() && self.own_pause(now).is_none()
     }
 
     /// Notes an attempt that was dropped while it ran.
     pub(in crate::call) fn cancel(&mut self, number: u32, elapsed: Duration) {
-        let record = AttemptRecord { number, elapsed, ..AttemptRecord::default() };
+        let record = AttemptRecord {
+            number,
+            elapsed,
+            ..AttemptRecord::default()
+        };
         let (journal, settings) = self.journal();
         journal.ended(settings, record, false, None);
     }
@@ -173,8 +202,10 @@ impl Course {
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
         self.refund();
         let retry_after = self.own_pause(now).map(|pause| pause.left(now));
-        let journal =
-            self.journal.take().map_or(Journal::new(Target::NONE, None), |journal| *journal);
+        let journal = self
+            .journal
+            .take()
+            .map_or(Journal::new(Target::NONE, None), |journal| *journal);
         journal.finished(self.settings(), outcome, retry_after, now - self.started)
     }
 
@@ -183,15 +214,16 @@ impl Course {
             return Decision::Stop(outcome);
         }
         let mut token = None;
-        let decision =
-            decide(&situation, || match (self.throttle(), &self.settings().shared.budget) {
+        let decision = decide(&situation, || {
+            match (self.throttle(), &self.settings().shared.budget) {
                 (Some(throttle), _) => throttle.allows(self.partition),
                 (None, Some(budget)) => {
                     token = budget.withdraw(self.partition, now);
                     token.is_some()
                 }
                 (None, None) => true,
-            });
+            }
+        });
         self.past().token = token;
         if let Decision::RetryAfter(wait) = decision {
             self.tell_retry(wait);
@@ -208,20 +240,26 @@ impl Course {
     /// The situation of an attempt that only the limits and `pause` stand in the way of.
     fn situation(&self, pause: Option<Pause>, now: Instant) -> Situation {
         let settings = self.settings();
-        let since = self.past.as_ref().and_then(|past| past.moved).unwrap_or(self.started);
+        let since = self
+            .past
+            .as_ref()
+            .and_then(|past| past.moved)
+            .unwrap_or(self.started);
         Situation {
             class: Class::Transient,
             safe_to_repeat: true,
             server_wait: pause.map(|pause| pause.left(now)),
-            spread: pause
-                .map_or(Duration::ZERO, |pause| part(pause.length, SPREAD * settings.draw())),
+            spread: pause.map_or(Duration::ZERO, |pause| {
+                part(pause.length, SPREAD * settings.draw())
+            }),
             max_retry_after: settings.max_retry_after,
             attempt_left: self.attempts < self.max_attempts(),
             replayable: true,
             backoff: Duration::ZERO,
-            time: self
-                .deadline()
-                .map(|deadline| TimeLeft { left: deadline - now, total: deadline - since }),
+            time: self.deadline().map(|deadline| TimeLeft {
+                left: deadline - now,
+                total: deadline - since,
+            }),
         }
     }
 
@@ -229,7 +267,9 @@ impl Course {
         let past = self.past();
         past.step = past.step.saturating_add(1);
         let (step, settings) = (past.step, self.settings());
-        self.plan().map_or(&settings.backoff, |plan| &plan.backoff).delay(step, settings.draw())
+        self.plan()
+            .map_or(&settings.backoff, |plan| &plan.backoff)
+            .delay(step, settings.draw())
     }
 
     fn heed(&mut self, pause: Pause) {
@@ -243,13 +283,20 @@ impl Course {
     /// The wait named to this call or shared with it, whichever ends later.
     fn pause(&mut self, now: Instant) -> Option<Pause> {
         let own = self.own_pause(now);
-        let pause = self.shared_pause(now).map(|shared| shared.or_later(own, now)).or(own);
+        let pause = self
+            .shared_pause(now)
+            .map(|shared| shared.or_later(own, now))
+            .or(own);
         self.past().pause = pause;
         pause
     }
 
     #[inline]
     fn throttle(&self) -> Option<&grpc::Throttle> {
-        self.grpc.as_ref().and(self.settings().grpc.as_ref())?.throttle.as_ref()
+        self.grpc
+            .as_ref()
+            .and(self.settings().grpc.as_ref())?
+            .throttle
+            .as_ref()
     }
 }

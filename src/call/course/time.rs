@@ -12,10 +12,15 @@ use crate::util::{after, earlier};
 impl Course {
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let (moved, inherited) =
-            self.past.as_ref().map_or((None, None), |past| (past.moved, past.inherited));
+        let (moved, inherited) = self
+            .past
+            .as_ref()
+            .map_or((None, None), |past| (past.moved, past.inherited));
         let total = self.settings().timeouts.total(self.defaults());
-        earlier(total.map(|total| total.expiry(self.started, moved)), inherited)
+        earlier(
+            total.map(|total| total.expiry(self.started, moved)),
+            inherited,
+        )
     }
 
     /// When the time of a [routine](Self::is_routine) attempt is up.
@@ -23,7 +28,12 @@ impl Course {
     pub(in crate::call) fn first_expiry(&self) -> Option<Instant> {
         let (timeouts, defaults) = (&self.settings().timeouts, self.defaults());
         let spans = [timeouts.attempt(defaults), timeouts.total(defaults)];
-        spans.into_iter().flatten().map(Timeout::span).min().map(|span| after(self.started, span))
+        spans
+            .into_iter()
+            .flatten()
+            .map(Timeout::span)
+            .min()
+            .map(|span| after(self.started, span))
     }
 
     #[inline]
@@ -53,7 +63,10 @@ impl Course {
     pub(crate) fn renew(&mut self) {
         self.journal().0.report = Report::unstarted(Outcome::Success);
         let inherited = self.past().inherited;
-        *self.past() = Past { inherited, ..Past::default() };
+        *self.past() = Past {
+            inherited,
+            ..Past::default()
+        };
         self.attempts = 1;
     }
 
@@ -61,8 +74,13 @@ impl Course {
     #[inline]
     pub(in crate::call) fn hedge_time(&self, now: Instant) -> Option<Instant> {
         let delay = match self.plan() {
-            Some(plan) => plan.hedging_delay.filter(|_| self.safety != Safety::Forbidden),
-            None => self.settings().hedge_after.filter(|_| self.safety == Safety::Hedgeable),
+            Some(plan) => plan
+                .hedging_delay
+                .filter(|_| self.safety != Safety::Forbidden),
+            None => self
+                .settings()
+                .hedge_after
+                .filter(|_| self.safety == Safety::Hedgeable),
         };
         delay.map(|delay| after(now, delay))
     }
@@ -78,7 +96,11 @@ impl Course {
 
     #[inline]
     pub(super) fn shared_pause(&self, now: Instant) -> Option<Pause> {
-        self.settings().shared.pauses.as_ref()?.current(self.partition, now)
+        self.settings()
+            .shared
+            .pauses
+            .as_ref()?
+            .current(self.partition, now)
     }
 
     pub(super) fn own_pause(&self, now: Instant) -> Option<Pause> {

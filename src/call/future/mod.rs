@@ -91,12 +91,21 @@ where
                 sender,
             };
         }
-        let ticket =
-            Ticket { number: course.begin(request.headers_mut(), now), started: now, cursor };
+        let ticket = Ticket {
+            number: course.begin(request.headers_mut(), now),
+            started: now,
+            cursor,
+        };
         let flights = Flights::new(Some(Flight::new(service.call(request), ticket)));
         sender.follow(service);
         let next = course.hedge_time(now).map_or(Next::Nothing, Next::Hedge);
-        Self { flights, timer: None, next, course, sender }
+        Self {
+            flights,
+            timer: None,
+            next,
+            course,
+            sender,
+        }
     }
 }
 
@@ -127,7 +136,11 @@ where
                 }
                 Poll::Ready(result) => this.flights.land_first(result, cx),
                 Poll::Pending => {
-                    let armed = this.timer.as_ref().as_pin_ref().map(|timer| timer.deadline());
+                    let armed = this
+                        .timer
+                        .as_ref()
+                        .as_pin_ref()
+                        .map(|timer| timer.deadline());
                     let expiry = armed.or_else(|| this.course.first_expiry());
                     ready!(self.as_mut().poll_timer(expiry, cx));
                     None

@@ -66,8 +66,10 @@ where
         let expiry = |ticket: &Ticket| earlier(this.course.attempt_deadline(ticket), deadline);
         let first_expiry = this.flights.tickets().filter_map(expiry).min();
         if first_expiry.is_some_and(|expiry| expiry <= now)
-            && let Some(landing) =
-                this.flights.as_mut().cut(|ticket| expiry(ticket) <= first_expiry)
+            && let Some(landing) = this
+                .flights
+                .as_mut()
+                .cut(|ticket| expiry(ticket) <= first_expiry)
         {
             return self.land(landing, now, cx);
         }
@@ -88,7 +90,11 @@ where
                 step => return step,
             },
         };
-        if self.poll_timer(wake, cx).is_ready() { Step::Again } else { Step::Pending }
+        if self.poll_timer(wake, cx).is_ready() {
+            Step::Again
+        } else {
+            Step::Pending
+        }
     }
 
     /// Deals with an attempt that has ended.
@@ -100,13 +106,19 @@ where
     ) -> Step<Res> {
         let mut this = self.as_mut().project();
         let Landing { ticket, ending } = landing;
-        let upload = ticket.cursor.as_ref().map(|cursor| cursor.hold()).unwrap_or_default();
+        let upload = ticket
+            .cursor
+            .as_ref()
+            .map(|cursor| cursor.hold())
+            .unwrap_or_default();
         if ticket.is_evicted() {
             this.course.cancel(ticket.number, now - ticket.started);
             return Step::Again;
         }
         this.course.note_progress(upload.moved);
-        this.flights.as_mut().cancel(Ticket::is_evicted, this.course, now);
+        this.flights
+            .as_mut()
+            .cancel(Ticket::is_evicted, this.course, now);
 
         let is_last = this.flights.is_empty();
         let kept = &this.sender.kept;
@@ -167,8 +179,18 @@ where
         let Some((future, cursor)) = this.sender.send(number, begin) else {
             return self.abandon(Outcome::BodyNotReplayable, Fault::default(), now);
         };
-        this.flights.add(Flight::new(future, Ticket { number, started: now, cursor }));
-        *this.next = this.course.hedge_time(now).map_or(Next::Nothing, Next::Hedge);
+        this.flights.add(Flight::new(
+            future,
+            Ticket {
+                number,
+                started: now,
+                cursor,
+            },
+        ));
+        *this.next = this
+            .course
+            .hedge_time(now)
+            .map_or(Next::Nothing, Next::Hedge);
         Step::Again
     }
 
@@ -209,9 +231,9 @@ where
             None => timer.set(Some(sleep_until(wake))),
         }
         // A service that uses up the task's share of work in each poll must not starve the timer.
-        timer
-            .as_pin_mut()
-            .map_or(Poll::Pending, |timer| Pin::new(&mut unconstrained(timer)).poll(cx))
+        timer.as_pin_mut().map_or(Poll::Pending, |timer| {
+            Pin::new(&mut unconstrained(timer)).poll(cx)
+        })
     }
 
     /// Ends the call, and lets go of everything even if the caller keeps the future.

@@ -2,8 +2,15 @@
 
 use std::time::{Duration, SystemTime};
 
-const WEEKDAYS: [&str; 7] =
-    ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
+const WEEKDAYS: [&str; 7] = [
+    "Monday",
+    "Tuesday",
+    "Wednesday",
+    "Thursday",
+    "Friday",
+    "Saturday",
+    "Sunday",
+];
 
 pub(super) fn parse(text: &str) -> Option<SystemTime> {
     let text = text.trim();
@@ -15,14 +22,19 @@ pub(super) fn is_weekday(text: &str) -> bool {
 }
 
 fn http_date(text: &str) -> Option<SystemTime> {
-    let zoned =
-        [" UTC", " +0000", " -0000", " GMT"].iter().find_map(|zone| text.strip_suffix(zone));
+    let zoned = [" UTC", " +0000", " -0000", " GMT"]
+        .iter()
+        .find_map(|zone| text.strip_suffix(zone));
     let Some(date) = zoned else {
         return httpdate::parse_http_date(text).ok();
     };
     // Java's RFC 1123 formatter writes the first nine days of a month with one digit.
     let (weekday, date) = date.split_once(", ")?;
-    let padding = if date.as_bytes().get(1) == Some(&b' ') { "0" } else { "" };
+    let padding = if date.as_bytes().get(1) == Some(&b' ') {
+        "0"
+    } else {
+        ""
+    };
     httpdate::parse_http_date(&format!("{weekday}, {padding}{date} GMT")).ok()
 }
 
@@ -31,7 +43,10 @@ fn rfc3339(text: &str) -> Option<SystemTime> {
     let text = text.to_ascii_uppercase().replacen(' ', "T", 1);
     let (local, zone) = text.split_at(text.rfind(['Z', '+', '-'])?);
     let seconds = local.get(17..)?;
-    if !seconds.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+    if !seconds
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || byte == b'.')
+    {
         return None;
     }
     let local = humantime::parse_rfc3339(&format!("{local}Z")).ok()?;
@@ -46,7 +61,12 @@ fn rfc3339(text: &str) -> Option<SystemTime> {
 /// `hh:mm` or `hhmm`.
 fn zone_offset(text: &str) -> Option<Duration> {
     let (hours, minutes) = text.split_once(':').or_else(|| text.split_at_checked(2))?;
-    let two_digits =
-        |text: &str, most| text.parse::<u64>().ok().filter(|n| text.len() == 2 && *n <= most);
-    Some(Duration::from_secs(two_digits(hours, 23)? * 3_600 + two_digits(minutes, 59)? * 60))
+    let two_digits = |text: &str, most| {
+        text.parse::<u64>()
+            .ok()
+            .filter(|n| text.len() == 2 && *n <= most)
+    };
+    Some(Duration::from_secs(
+        two_digits(hours, 23)? * 3_600 + two_digits(minutes, 59)? * 60,
+    ))
 }

@@ -17,8 +17,10 @@ const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 /// In a reset header, which often holds a Unix time, every number from here on is one.
 const FIRST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
 
-const RESET_HEADERS: [(&str, &str); 2] =
-    [("ratelimit-reset", "ratelimit-remaining"), ("x-ratelimit-reset", "x-ratelimit-remaining")];
+const RESET_HEADERS: [(&str, &str); 2] = [
+    ("ratelimit-reset", "ratelimit-remaining"),
+    ("x-ratelimit-reset", "x-ratelimit-remaining"),
+];
 
 /// The wait in a failed response, from the header of highest rank that has one.
 pub(crate) fn server_wait(
@@ -28,7 +30,10 @@ pub(crate) fn server_wait(
 ) -> Option<Duration> {
     // Measuring from the server's own clock makes a wrong clock on either side harmless.
     let stated = values(headers, DATE.as_str()).next().and_then(date::parse);
-    let clock = Clock { now: stated.unwrap_or(local), local };
+    let clock = Clock {
+        now: stated.unwrap_or(local),
+        local,
+    };
     let longest = |name, read: &dyn Fn(&str) -> Option<Duration>| {
         members(headers, name).filter_map(read).max()
     };
@@ -56,7 +61,9 @@ impl Clock {
     /// RFC 9110, section 10.2.3, and the other forms that real servers send.
     fn retry_after(self, value: &str) -> Option<Duration> {
         match decimal(value, SECOND) {
-            Some(number) => self.unix_time(number).map_or(Some(number), |time| self.until(time)),
+            Some(number) => self
+                .unix_time(number)
+                .map_or(Some(number), |time| self.until(time)),
             None => {
                 number::with_units(value).or_else(|| self.until(since_epoch(date::parse(value)?)))
             }
@@ -92,7 +99,10 @@ fn since_epoch(time: SystemTime) -> Duration {
 }
 
 fn values<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-    headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok())
+    headers
+        .get_all(name)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok())
 }
 
 /// The values of a header that a proxy may have joined with commas. The comma in a date stays.

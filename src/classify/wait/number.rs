@@ -17,10 +17,12 @@ pub(crate) fn decimal(text: &str, unit: Unit) -> Option<Duration> {
     }
     let unit = u128::from(unit);
     let worth = |digit: u8| u128::from(digit - b'0') * unit;
-    let whole = whole
+    let whole = whole.bytes().fold(0, |sum: u128, digit| {
+        sum.saturating_mul(10).saturating_add(worth(digit))
+    });
+    let fraction = fraction
         .bytes()
-        .fold(0, |sum: u128, digit| sum.saturating_mul(10).saturating_add(worth(digit)));
-    let fraction = fraction.bytes().rfold(0, |sum: u128, digit| (sum + worth(digit)).div_ceil(10));
+        .rfold(0, |sum: u128, digit| (sum + worth(digit)).div_ceil(10));
 
     let (nanos, second) = (whole.saturating_add(fraction), u128::from(SECOND));
     let exact =
@@ -35,8 +37,10 @@ pub(super) fn with_units(text: &str) -> Option<Duration> {
     let (mut rest, mut total) = (text, None);
     while !rest.is_empty() {
         let (number, tail) = rest.split_at(rest.find(|c: char| c.is_ascii_alphabetic())?);
-        let (unit, tail) =
-            tail.split_at(tail.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(tail.len()));
+        let (unit, tail) = tail.split_at(
+            tail.find(|c: char| !c.is_ascii_alphabetic())
+                .unwrap_or(tail.len()),
+        );
         let unit = match unit {
             "ns" => 1,
             "us" => 1_000,

@@ -6,7 +6,9 @@ use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
 
 /// The longest time until a quota with nothing left is restored.
 pub(super) fn wait<'a>(lines: impl Iterator<Item = &'a str>) -> Option<Duration> {
-    lines.filter_map(|line| from_list(line).or_else(|| from_dictionary(line))).max()
+    lines
+        .filter_map(|line| from_list(line).or_else(|| from_dictionary(line)))
+        .max()
 }
 
 /// `"burst";r=0;t=2, "daily";r=900;t=40000`
@@ -31,5 +33,7 @@ fn from_dictionary(line: &str) -> Option<Duration> {
 
 fn spent(remaining: Option<&BareItem>, seconds: Option<&BareItem>) -> Option<Duration> {
     let count = |item: Option<&BareItem>| u64::try_from(i64::from(item?.as_integer()?)).ok();
-    count(seconds).filter(|_| count(remaining) == Some(0)).map(Duration::from_secs)
+    count(seconds)
+        .filter(|_| count(remaining) == Some(0))
+        .map(Duration::from_secs)
 }

@@ -8,7 +8,11 @@ const NOW: u64 = 1_772_359_200;
 
 fn wait_at(now: u64, status: u16, fields: &str) -> Option<Duration> {
     let status = StatusCode::from_u16(status).unwrap();
-    server_wait(status, &headers(fields), UNIX_EPOCH + Duration::from_secs(now))
+    server_wait(
+        status,
+        &headers(fields),
+        UNIX_EPOCH + Duration::from_secs(now),
+    )
 }
 
 fn millis(status: u16, fields: &str) -> Option<u128> {
@@ -50,10 +54,17 @@ fn retry_after_is_read_as_servers_write_it() {
         ("2026-02-28T10:01:05-2359", 5_000),
         ("1, 3,2", 3_000),
         ("soon, 4", 4_000),
-        ("2, Sun, 01 Mar 2026 10:00:05 GMT, Sunday, 01-Mar-26 10:00:09 GMT", 9_000),
+        (
+            "2, Sun, 01 Mar 2026 10:00:05 GMT, Sunday, 01-Mar-26 10:00:09 GMT",
+            9_000,
+        ),
         ("1\nretry-after: 6\nretry-after: 2", 6_000),
     ] {
-        assert_eq!(retry_after(value), Some(Duration::from_millis(millis)), "{value}");
+        assert_eq!(
+            retry_after(value),
+            Some(Duration::from_millis(millis)),
+            "{value}"
+        );
     }
 }
 
@@ -96,27 +107,55 @@ fn what_is_negative_past_or_unreadable_is_absent() {
 #[test]
 fn too_many_digits_are_too_long_a_wait() {
     let nines = "9".repeat(400);
-    for value in [nines.clone(), format!("{nines}.{nines}"), format!("{nines}h{nines}s")] {
+    for value in [
+        nines.clone(),
+        format!("{nines}.{nines}"),
+        format!("{nines}h{nines}s"),
+    ] {
         assert_eq!(retry_after(&value), Some(Duration::MAX));
     }
-    assert_eq!(retry_after("1740736799"), Some(Duration::from_secs(1_740_736_799)));
-    assert_eq!(retry_after(&format!("0.{}1", "0".repeat(400))), Some(Duration::from_nanos(1)));
+    assert_eq!(
+        retry_after("1740736799"),
+        Some(Duration::from_secs(1_740_736_799))
+    );
+    assert_eq!(
+        retry_after(&format!("0.{}1", "0".repeat(400))),
+        Some(Duration::from_nanos(1))
+    );
 }
 
 #[test]
 fn times_are_measured_from_the_responses_own_date() {
     let slow = "date: Sun, 01 Mar 2026 09:50:00 GMT";
     assert_eq!(
-        millis(503, &format!("{slow}\nretry-after: Sun, 01 Mar 2026 09:50:02 GMT")),
+        millis(
+            503,
+            &format!("{slow}\nretry-after: Sun, 01 Mar 2026 09:50:02 GMT")
+        ),
         Some(2_000)
     );
-    assert_eq!(millis(429, &format!("{slow}\nx-ratelimit-reset: {}", NOW - 597)), Some(3_000));
-    assert_eq!(millis(503, "date: never\nretry-after: Sun, 01 Mar 2026 10:00:02 GMT"), Some(2_000));
     assert_eq!(
-        millis(503, "date: Sun, 06 Nov 1994 08:49:37 GMT\nretry-after: 784111779"),
+        millis(429, &format!("{slow}\nx-ratelimit-reset: {}", NOW - 597)),
+        Some(3_000)
+    );
+    assert_eq!(
+        millis(
+            503,
+            "date: never\nretry-after: Sun, 01 Mar 2026 10:00:02 GMT"
+        ),
         Some(2_000)
     );
-    assert_eq!(wait_at(60, 503, "retry-after: 5"), Some(Duration::from_secs(5)));
+    assert_eq!(
+        millis(
+            503,
+            "date: Sun, 06 Nov 1994 08:49:37 GMT\nretry-after: 784111779"
+        ),
+        Some(2_000)
+    );
+    assert_eq!(
+        wait_at(60, 503, "retry-after: 5"),
+        Some(Duration::from_secs(5))
+    );
     assert_eq!(wait_at(60, 503, "retry-after: 31622400"), Some(NEAR));
 }
 
@@ -130,24 +169,61 @@ fn headers_count_in_order_of_rank() {
         "x-ratelimit-reset: 5",
     ];
     let waits = [0, 1, 2, 3, 4, 5].map(|skipped| millis(429, &ranked[skipped..].join("\n")));
-    assert_eq!(waits, [Some(1_500), Some(2_000), Some(3_000), Some(4_000), Some(5_000), None]);
-    assert_eq!(millis(429, "retry-after-ms: soon\nretry-after: 2"), Some(2_000));
+    assert_eq!(
+        waits,
+        [
+            Some(1_500),
+            Some(2_000),
+            Some(3_000),
+            Some(4_000),
+            Some(5_000),
+            None
+        ]
+    );
+    assert_eq!(
+        millis(429, "retry-after-ms: soon\nretry-after: 2"),
+        Some(2_000)
+    );
 }
 
 #[test]
 fn only_a_spent_quota_names_a_wait() {
     for (status, fields, expected) in [
-        (503, r#"ratelimit: "a";r=0;t=2, "b";r=9;t=900, c; r=0; t=4, ("d");r=0;t=8"#, Some(4_000)),
-        (429, "ratelimit: \"a\";r=0;t=2\nratelimit: \"b,;t=9\";r=0;t=3", Some(3_000)),
-        (429, "ratelimit: limit=100, remaining=0, reset=7", Some(7_000)),
+        (
+            503,
+            r#"ratelimit: "a";r=0;t=2, "b";r=9;t=900, c; r=0; t=4, ("d");r=0;t=8"#,
+            Some(4_000),
+        ),
+        (
+            429,
+            "ratelimit: \"a\";r=0;t=2\nratelimit: \"b,;t=9\";r=0;t=3",
+            Some(3_000),
+        ),
+        (
+            429,
+            "ratelimit: limit=100, remaining=0, reset=7",
+            Some(7_000),
+        ),
         (429, "ratelimit: limit=100, remaining=1, reset=7", None),
-        (429, r#"ratelimit: "a";r=1;t=2, "b";t=2, "c";r=0, "d";r=0;t=-1"#, None),
+        (
+            429,
+            r#"ratelimit: "a";r=1;t=2, "b";t=2, "c";r=0, "d";r=0;t=-1"#,
+            None,
+        ),
         (429, r#"ratelimit: "a";r=0;t=2 trailing"#, None),
         (503, "x-ratelimit-reset: 5", None),
         (503, "x-ratelimit-reset: 5\nx-ratelimit-remaining: 10", None),
         (503, "x-ratelimit-reset: 5\nratelimit-remaining: 0", None),
-        (403, "x-ratelimit-reset: 5\nx-ratelimit-remaining: 0", Some(5_000)),
-        (403, "ratelimit-reset: 5\nratelimit-remaining: 0.0", Some(5_000)),
+        (
+            403,
+            "x-ratelimit-reset: 5\nx-ratelimit-remaining: 0",
+            Some(5_000),
+        ),
+        (
+            403,
+            "ratelimit-reset: 5\nratelimit-remaining: 0.0",
+            Some(5_000),
+        ),
     ] {
         assert_eq!(millis(status, fields), expected, "{fields}");
     }
@@ -156,9 +232,15 @@ fn only_a_spent_quota_names_a_wait() {
 #[test]
 fn a_reset_is_seconds_or_a_unix_time() {
     let reset = |value| millis(429, &format!("x-ratelimit-reset: {value}"));
-    assert_eq!(["60", "1772359260", "1772359260000", "1m0s"].map(reset), [Some(60_000); 4]);
+    assert_eq!(
+        ["60", "1772359260", "1772359260000", "1m0s"].map(reset),
+        [Some(60_000); 4]
+    );
     assert_eq!(["1000000000", "1000000000000"].map(reset), [None; 2]);
-    assert_eq!(["1872359200", "1872359200000"].map(reset), [Some(100_000_000_000); 2]);
+    assert_eq!(
+        ["1872359200", "1872359200000"].map(reset),
+        [Some(100_000_000_000); 2]
+    );
 }
 
 #[test]
@@ -176,7 +258,10 @@ fn any_wait_survives_every_way_of_writing_it() {
         }
         let whole = Some(Duration::from_secs(secs));
         assert_eq!(retry_after(&httpdate::fmt_http_date(then)), whole);
-        assert_eq!(wait_at(NOW, 429, &format!("ratelimit: q;r=0;t={secs}")), whole);
+        assert_eq!(
+            wait_at(NOW, 429, &format!("ratelimit: q;r=0;t={secs}")),
+            whole
+        );
         assert_eq!(
             wait_at(NOW, 429, &format!("retry-after-ms: {}", exact.as_millis())),
             Some(exact)
@@ -192,9 +277,16 @@ fn any_wait_survives_every_way_of_writing_it() {
 fn no_prefix_of_a_value_is_read() {
     let value =
         "[0-9]{1,12}|[0-9.]{1,5}(ms|s|m)|Sun, 01 Mar 2026 10:00:05 GMT|2026-03-01T10:00:05Z";
-    let name =
-        prop::sample::select(vec!["retry-after", "retry-after-ms", "ratelimit-reset", "ratelimit"]);
-    check((name, value, "[!#$&()<>?][ -+]{0,20}"), |(name, value, junk)| {
-        assert_eq!(millis(429, &format!("{name}: {value}{junk}")), None);
-    });
+    let name = prop::sample::select(vec![
+        "retry-after",
+        "retry-after-ms",
+        "ratelimit-reset",
+        "ratelimit",
+    ]);
+    check(
+        (name, value, "[!#$&()<>?][ -+]{0,20}"),
+        |(name, value, junk)| {
+            assert_eq!(millis(429, &format!("{name}: {value}{junk}")), None);
+        },
+    );
 }

@@ -84,15 +84,25 @@ impl ServiceConfig {
     ///
     /// If the text is too long, is not JSON, or breaks a rule of gRFC A6.
     pub fn from_json(json: &str) -> std::result::Result<Self, ConfigError> {
-        let whole = |rule| ConfigError { field: String::new(), rule };
+        let whole = |rule| ConfigError {
+            field: String::new(),
+            rule,
+        };
         if json.len() > MAX_BYTES {
             return Err(whole("must not be larger than 1 MiB".into()));
         }
         let value = serde_json::from_str(json.trim_start_matches('\u{feff}'))
             .map_err(|error| whole(format!("must be JSON: {error}")))?;
         let root = Field::root(&value);
-        let throttle = root.optional("retryThrottling")?.as_ref().map(throttle).transpose()?;
-        Ok(Self(Arc::new(Rules { methods: methods(&root)?, throttle })))
+        let throttle = root
+            .optional("retryThrottling")?
+            .as_ref()
+            .map(throttle)
+            .transpose()?;
+        Ok(Self(Arc::new(Rules {
+            methods: methods(&root)?,
+            throttle,
+        })))
     }
 
     pub(crate) fn into_rules(self) -> Arc<Rules> {
@@ -110,7 +120,11 @@ impl ConfigError {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let field = if self.field.is_empty() { "the document" } else { &self.field };
+        let field = if self.field.is_empty() {
+            "the document"
+        } else {
+            &self.field
+        };
         write!(f, "invalid gRPC service config: {field} {}", self.rule)
     }
 }
@@ -137,7 +151,10 @@ fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodRule>>> {
 }
 
 fn method_rule(config: &Field<'_>) -> Result<MethodRule> {
-    let plan = match (config.optional("retryPolicy")?, config.optional("hedgingPolicy")?) {
+    let plan = match (
+        config.optional("retryPolicy")?,
+        config.optional("hedgingPolicy")?,
+    ) {
         (Some(_), Some(_)) => {
             return Err(config.breaks("must not have both retryPolicy and hedgingPolicy"));
         }
@@ -145,8 +162,14 @@ fn method_rule(config: &Field<'_>) -> Result<MethodRule> {
         (None, Some(policy)) => Some(hedging_plan(&policy)?),
         (None, None) => None,
     };
-    let timeout = config.optional("timeout")?.map(|timeout| timeout.duration()).transpose()?;
-    Ok(MethodRule { timeout: timeout.filter(|timeout| !timeout.is_zero()), plan })
+    let timeout = config
+        .optional("timeout")?
+        .map(|timeout| timeout.duration())
+        .transpose()?;
+    Ok(MethodRule {
+        timeout: timeout.filter(|timeout| !timeout.is_zero()),
+        plan,
+    })
 }
 
 fn retry_plan(policy: &Field<'_>) -> Result<Plan> {
@@ -158,24 +181,44 @@ fn retry_plan(policy: &Field<'_>) -> Result<Plan> {
     };
     let max_attempts = max_attempts(policy)?;
     let backoff = Backoff::exponential(positive("initialBackoff")?, positive("maxBackoff")?)
-        .factor(policy.required("backoffMultiplier")?.number("above 0", |factor| factor > 0.0)?)
+        .factor(
+            policy
+                .required("backoffMultiplier")?
+                .number("above 0", |factor| factor > 0.0)?,
+        )
         .jitter(Jitter::Fraction(0.2));
     let listed = policy.required("retryableStatusCodes")?;
-    let codes = listed.items()?.iter().map(code).collect::<Result<Vec<_>>>()?;
+    let codes = listed
+        .items()?
+        .iter()
+        .map(code)
+        .collect::<Result<Vec<_>>>()?;
     if codes.is_empty() {
         return Err(listed.breaks("must not be empty"));
     }
-    Ok(Plan { max_attempts, backoff, hedging_delay: None, codes })
+    Ok(Plan {
+        max_attempts,
+        backoff,
+        hedging_delay: None,
+        codes,
+    })
 }
 
 fn hedging_plan(policy: &Field<'_>) -> Result<Plan> {
-    let delay = policy.optional("hedgingDelay")?.map(|delay| delay.duration()).transpose()?;
+    let delay = policy
+        .optional("hedgingDelay")?
+        .map(|delay| delay.duration())
+        .transpose()?;
     Ok(Plan {
         max_attempts: max_attempts(policy)?,
         // A non-fatal code sends the next copy at once.
         backoff: Backoff::constant(Duration::ZERO),
         hedging_delay: Some(delay.unwrap_or_default()),
-        codes: policy.list("nonFatalStatusCodes")?.iter().map(code).collect::<Result<_>>()?,
+        codes: policy
+            .list("nonFatalStatusCodes")?
+            .iter()
+            .map(code)
+            .collect::<Result<_>>()?,
     })
 }
 
@@ -188,7 +231,10 @@ fn max_attempts(policy: &Field<'_>) -> Result<u32> {
 }
 
 fn code(field: &Field<'_>) -> Result<u8> {
-    let (name, number) = (field.text().unwrap_or_default(), field.number("", |_| true).ok());
+    let (name, number) = (
+        field.text().unwrap_or_default(),
+        field.number("", |_| true).ok(),
+    );
     let is_it = |(code, known): &(u8, &str)| {
         known.eq_ignore_ascii_case(name) || number == Some((*code).into())
     };
@@ -202,8 +248,11 @@ fn throttle(config: &Field<'_>) -> Result<Throttle> {
     let is_positive = |tokens| thousandths(tokens) > 0;
     let max = config
         .required("maxTokens")?
-        .number("above 0 and at most 1000", |max| is_positive(max) && max <= 1e3)?;
-    let ratio =
-        config.required("tokenRatio")?.number("above 0 when cut to three decimals", is_positive)?;
+        .number("above 0 and at most 1000", |max| {
+            is_positive(max) && max <= 1e3
+        })?;
+    let ratio = config
+        .required("tokenRatio")?
+        .number("above 0 when cut to three decimals", is_positive)?;
     Ok(Throttle::new(thousandths(max), thousandths(ratio)))
 }

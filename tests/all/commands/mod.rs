@@ -28,7 +28,12 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
         }
     }
     assert!(build.status().unwrap().success());
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples")
+    std::env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("examples")
 });
 
 struct Ran {
@@ -39,12 +44,19 @@ struct Ran {
 
 fn example(name: &str) -> Command {
     let mut command = Command::new(EXAMPLES.join(name));
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
     command
 }
 
 async fn finish(child: tokio::process::Child) -> Ran {
-    let ended = tokio::time::timeout(ms(120_000), child.wait_with_output()).await.unwrap().unwrap();
+    let ended = tokio::time::timeout(ms(120_000), child.wait_with_output())
+        .await
+        .unwrap()
+        .unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ran {
         status: ended.status.code().unwrap(),
@@ -60,19 +72,42 @@ async fn run(command: &mut Command) -> Ran {
 #[tokio::test]
 async fn each_story_ends_as_it_says() {
     for (name, ending) in [
-        ("quickstart", r#"Payments applied: ["/pay/plain", "/pay/keyed"]"#),
-        ("proxy", "200 OK b\"stored 13 bytes\"\nPOST to an upstream that is down: 502"),
-        ("reqwest", "Some((Success, 2))\nmiddleware, a plain POST: 503"),
-        ("grpc", "Serving, Some((Success, 3))\nWithout one: Unavailable"),
+        (
+            "quickstart",
+            r#"Payments applied: ["/pay/plain", "/pay/keyed"]"#,
+        ),
+        (
+            "proxy",
+            "200 OK b\"stored 13 bytes\"\nPOST to an upstream that is down: 502",
+        ),
+        (
+            "reqwest",
+            "Some((Success, 2))\nmiddleware, a plain POST: 503",
+        ),
+        (
+            "grpc",
+            "Serving, Some((Success, 3))\nWithout one: Unavailable",
+        ),
     ] {
-        let Ran { status, output, log } = run(&mut example(name)).await;
-        assert!(status == 0 && output.contains(ending), "{name}: {output}{log}");
+        let Ran {
+            status,
+            output,
+            log,
+        } = run(&mut example(name)).await;
+        assert!(
+            status == 0 && output.contains(ending),
+            "{name}: {output}{log}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_short_chaos_run_finds_no_breach() {
-    let Ran { status, output, log } = run(example("chaos").args(["--calls", "5000"])).await;
+    let Ran {
+        status,
+        output,
+        log,
+    } = run(example("chaos").args(["--calls", "5000"])).await;
     assert!(
         status == 0
             && output.contains("outcome success")
@@ -85,5 +120,8 @@ async fn a_short_chaos_run_finds_no_breach() {
 async fn the_chaos_run_catches_a_policy_that_retries_everything() {
     let Ran { status, output, .. } =
         run(example("chaos").args(["--calls", "2000", "--retry-everything"])).await;
-    assert!(status == 1 && output.contains("breach AppliedTwice: "), "{output}");
+    assert!(
+        status == 1 && output.contains("breach AppliedTwice: "),
+        "{output}"
+    );
 }

@@ -22,7 +22,9 @@ const SPAWNS: &str = "(trap '' TERM; exec sleep 100) & a=$!; setsid sleep 100 & 
 
 fn are_gone(pids: &str) -> bool {
     pids.split_whitespace().count() == 2
-        && pids.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists())
+        && pids
+            .split_whitespace()
+            .all(|pid| !Path::new("/proc").join(pid).exists())
 }
 
 #[tokio::test]
@@ -40,17 +42,31 @@ async fn it_retries_the_chosen_codes_and_exits_with_the_commands_own() {
     ] {
         let ran = run(&mut shell(options, script)).await;
         assert_eq!(
-            (ran.status, ran.log.lines().filter(|line| line.starts_with("time=2")).count()),
+            (
+                ran.status,
+                ran.log
+                    .lines()
+                    .filter(|line| line.starts_with("time=2"))
+                    .count()
+            ),
             (status, attempts),
             "{script}"
         );
     }
-    assert_eq!(run(example("retry-command").args(["--", "no-such-command"])).await.status, 127);
+    assert_eq!(
+        run(example("retry-command").args(["--", "no-such-command"]))
+            .await
+            .status,
+        127
+    );
 }
 
 #[tokio::test]
 async fn the_command_gets_no_input() {
-    let mut child = shell("", "cat; echo done").stdin(Stdio::piped()).spawn().unwrap();
+    let mut child = shell("", "cat; echo done")
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
     let _still_open = child.stdin.take();
     assert_eq!(finish(child).await.output, "done\n");
 }
@@ -58,17 +74,32 @@ async fn the_command_gets_no_input() {
 #[tokio::test]
 async fn no_process_outlives_a_success_or_a_timeout_and_the_output_is_kept() {
     for (ending, status) in [("true", 0), ("wait", 124)] {
-        let ran =
-            run(&mut shell("--attempts 1 --max-time 2", &format!("{SPAWNS}; {ending}"))).await;
-        assert!(ran.status == status && are_gone(&ran.output), "{}", ran.output);
+        let ran = run(&mut shell(
+            "--attempts 1 --max-time 2",
+            &format!("{SPAWNS}; {ending}"),
+        ))
+        .await;
+        assert!(
+            ran.status == status && are_gone(&ran.output),
+            "{}",
+            ran.output
+        );
     }
 }
 
 #[tokio::test]
 async fn no_process_outlives_an_interrupt() {
     let mut child = shell("", &format!("{SPAWNS}; wait")).spawn().unwrap();
-    let pids =
-        BufReader::new(child.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
-    kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), Signal::INT).unwrap();
+    let pids = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .next_line()
+        .await
+        .unwrap()
+        .unwrap();
+    kill_process(
+        Pid::from_raw(child.id().unwrap() as i32).unwrap(),
+        Signal::INT,
+    )
+    .unwrap();
     assert!(finish(child).await.status == 130 && are_gone(&pids));
 }

@@ -32,9 +32,15 @@ async fn a_refused_connection_is_unsent_also_for_calls_that_shared_it() {
 #[tokio::test]
 async fn the_classifier_works_outside_the_layer() {
     let (url, _socket) = closed_port();
-    let error = client(Protocol::Http1).request(request("GET", &url, "")).await.unwrap_err();
+    let error = client(Protocol::Http1)
+        .request(request("GET", &url, ""))
+        .await
+        .unwrap_err();
     let class = classify_error(&error);
-    assert_eq!((class.kind(), class.is_transient(), class.is_unsent()), (Connect, true, true));
+    assert_eq!(
+        (class.kind(), class.is_transient(), class.is_unsent()),
+        (Connect, true, true)
+    );
 }
 
 #[tokio::test]
@@ -45,7 +51,10 @@ async fn a_name_that_does_not_resolve_is_unsent() {
     assert_eq!(verdict(custom, "http://api.test/").await, Unsent(Connect));
     // No query can hold a label this long, so the system's resolver fails without sending one.
     let url = format!("http://{}.invalid/", "a".repeat(70));
-    assert_eq!(verdict(client(Protocol::Http1), &url).await, Unsent(Connect));
+    assert_eq!(
+        verdict(client(Protocol::Http1), &url).await,
+        Unsent(Connect)
+    );
 }
 
 #[cfg(target_os = "linux")]
@@ -100,10 +109,18 @@ async fn a_broken_handshake_is_unsent_unless_the_peer_speaks_no_tls() {
             let hello_length = stream.read_u16().await?;
             stream.read_exact(&mut vec![0; hello_length.into()]).await?;
             stream.write_all(reply).await?;
-            if resets { stream.set_zero_linger() } else { Ok(()) }
+            if resets {
+                stream.set_zero_linger()
+            } else {
+                Ok(())
+            }
         });
         assert_eq!(
-            verdict(Authority::new("ours").client(Protocol::Http1), &secure(url.await)).await,
+            verdict(
+                Authority::new("ours").client(Protocol::Http1),
+                &secure(url.await)
+            )
+            .await,
             expected
         );
     }
@@ -114,9 +131,12 @@ async fn a_stalled_handshake_is_ended_by_our_timeout_which_proves_nothing() {
     let url =
         secure(raw(|_, mut stream| async move { stream.read_to_end(&mut Vec::new()).await }).await);
     let policy = quick().retry_unsent(true).attempt_timeout(ms(50));
-    let answer =
-        through(policy, Authority::new("ours").client(Protocol::Http1), request("POST", &url, ""))
-            .await;
+    let answer = through(
+        policy,
+        Authority::new("ours").client(Protocol::Http1),
+        request("POST", &url, ""),
+    )
+    .await;
     assert_eq!(end(&answer), (Outcome::NotIdempotent, 1));
     assert!(report(&answer).may_have_applied() && answer.unwrap_err().is_timeout());
 }
@@ -126,7 +146,11 @@ async fn a_uri_that_the_client_cannot_use_is_permanent() {
     let (url, _socket) = closed_port();
     let ftp = url.replacen("http", "ftp", 1);
     for url in [&ftp, &secure(url), "/relative"] {
-        assert_eq!(verdict(client(Protocol::Http1), url).await, Permanent(InvalidRequest), "{url}");
+        assert_eq!(
+            verdict(client(Protocol::Http1), url).await,
+            Permanent(InvalidRequest),
+            "{url}"
+        );
     }
     assert_eq!(
         verdict(Authority::new("ours").client(Protocol::Http1), &ftp).await,

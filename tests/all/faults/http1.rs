@@ -25,7 +25,11 @@ async fn a_missing_cut_or_garbled_answer_leaves_doubt() {
         ("HTTP/1.1 200 OK\r\ncontent-le", ConnectionLost),
         ("SSH-2.0\r\n\r\n", Protocol),
     ] {
-        assert_eq!(verdict(client(Http1), &replying(reply).await).await, Doubtful(kind), "{reply}");
+        assert_eq!(
+            verdict(client(Http1), &replying(reply).await).await,
+            Doubtful(kind),
+            "{reply}"
+        );
     }
 }
 
@@ -35,7 +39,10 @@ async fn a_reset_after_the_request_looks_like_a_close_on_accept() {
         read_head(&mut stream).await;
         stream.set_zero_linger()
     });
-    for url in [resetting.await, raw(|_, stream| async { drop(stream) }).await] {
+    for url in [
+        resetting.await,
+        raw(|_, stream| async { drop(stream) }).await,
+    ] {
         assert_eq!(verdict(client(Http1), &url).await, Doubtful(ConnectionLost));
     }
 }
@@ -104,7 +111,12 @@ async fn an_aborted_connection_task_is_not_taken_for_proof() {
             stream.read_u8().await
         }
     });
-    let answer = through(quick().retry_unsent(true), client, request("POST", &url.await, "")).await;
+    let answer = through(
+        quick().retry_unsent(true),
+        client,
+        request("POST", &url.await, ""),
+    )
+    .await;
     assert_eq!(end(&answer), (Outcome::PermanentFailure, 1));
     assert!(report(&answer).may_have_applied());
 }
@@ -116,11 +128,23 @@ async fn a_rejected_client_certificate_is_permanent() {
     let url = raw(move |_, stream| {
         let accepting = acceptor.accept(stream).into_fallible();
         // Reading on keeps a reset from overtaking the alert.
-        async { accepting.await.err()?.1.read_to_end(&mut Vec::new()).await.ok() }
+        async {
+            accepting
+                .await
+                .err()?
+                .1
+                .read_to_end(&mut Vec::new())
+                .await
+                .ok()
+        }
     });
     let url = secure(url.await);
     for protocol in PROTOCOLS {
-        assert_eq!(verdict(authority.client(protocol), &url).await, Permanent(Tls), "{protocol:?}");
+        assert_eq!(
+            verdict(authority.client(protocol), &url).await,
+            Permanent(Tls),
+            "{protocol:?}"
+        );
     }
 }
 
@@ -136,7 +160,10 @@ async fn tls_that_ends_without_close_notify_leaves_doubt() {
                 if protocol == Http1 {
                     read_head(&mut stream).await;
                 } else {
-                    crate::support::frames::Peer::accept(&mut stream).await?.request().await?;
+                    crate::support::frames::Peer::accept(&mut stream)
+                        .await?
+                        .request()
+                        .await?;
                 }
                 let mut tcp = stream.into_inner().0;
                 tcp.shutdown().await?;

@@ -57,7 +57,10 @@ async fn a_goaway_that_spares_our_stream_decides_nothing() {
 
     let url = answering(|_, stream| vec![go_away(stream, NO_ERROR), CLOSE]).await;
     let streamed = request("POST", &url, chunked(&"amount=10".into(), 4));
-    assert_eq!(verdict_on(client(Http2), streamed).await, Doubtful(ConnectionLost));
+    assert_eq!(
+        verdict_on(client(Http2), streamed).await,
+        Doubtful(ConnectionLost)
+    );
 }
 
 /// hyper cancels a request that waits for a stream slot when GOAWAY comes, and may have sent its head.
@@ -72,7 +75,9 @@ async fn a_cancelled_request_is_not_taken_for_unsent() {
             let first = peer.request().await?;
             tell.notify_one();
             sleep(ms(300)).await;
-            peer.0.write_all(&[go_away(u32::MAX >> 1, NO_ERROR), ok(first, &[])].concat()).await?;
+            peer.0
+                .write_all(&[go_away(u32::MAX >> 1, NO_ERROR), ok(first, &[])].concat())
+                .await?;
             peer.request().await
         }
     })
@@ -82,11 +87,17 @@ async fn a_cancelled_request_is_not_taken_for_unsent() {
     arrived.notified().await;
     sleep(ms(50)).await;
 
-    let parked = through(quick().retry_unsent(true), client, request("POST", &url, "")).await;
+    let parked = through(
+        quick().retry_unsent(true),
+        client,
+        request("POST", &url, ""),
+    )
+    .await;
     assert_eq!(end(&parked), (Outcome::NotIdempotent, 1));
     let error = parked.unwrap_err();
-    let mut causes =
-        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     assert!(
         causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_canceled)),
         "{error:?}"
@@ -159,12 +170,20 @@ async fn a_cut_body_is_the_callers_to_see() {
 async fn a_body_that_fails_with_refused_stream_is_no_refusal() {
     let url = answering(|_, _| vec![]).await;
     let failing = || {
-        let body =
-            streamed(stream::iter([Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into())]));
+        let body = streamed(stream::iter([Err(h2::Error::from(
+            h2::Reason::REFUSED_STREAM,
+        )
+        .into())]));
         request("POST", &url, body)
     };
-    assert_eq!(verdict_on(client(Http2), failing()).await, Permanent(RequestBody));
+    assert_eq!(
+        verdict_on(client(Http2), failing()).await,
+        Permanent(RequestBody)
+    );
     let bare =
         tower_safe_retry::classify_error(&client(Http2).request(failing()).await.unwrap_err());
-    assert_eq!((bare.kind(), bare.is_transient(), bare.is_unsent()), (RequestBody, false, false));
+    assert_eq!(
+        (bare.kind(), bare.is_transient(), bare.is_unsent()),
+        (RequestBody, false, false)
+    );
 }

@@ -34,7 +34,11 @@ where
 {
     let answer = through(quick().max_attempts(2).retry_unsent(true), client, request).await;
     let (ending, error) = (end(&answer), answer.err().expect("an error"));
-    match (ending, error.report().may_have_applied(), error.kind().unwrap()) {
+    match (
+        ending,
+        error.report().may_have_applied(),
+        error.kind().unwrap(),
+    ) {
         ((Outcome::RetryExhausted, 2), false, kind) => Verdict::Unsent(kind),
         ((Outcome::NotIdempotent, 1), true, kind) => Verdict::Doubtful(kind),
         ((Outcome::PermanentFailure, 1), _, kind) => Verdict::Permanent(kind),

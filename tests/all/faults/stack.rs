@@ -21,10 +21,17 @@ use crate::support::{URL, chunked, end, get, ms, quick, report, request, through
 async fn towers_timeout_leaves_doubt_and_its_load_shedding_is_final() {
     let url = serve(|_, _| future::pending()).await;
     assert_eq!(
-        verdict(ServiceBuilder::new().timeout(ms(20)).service(client(Http1)), &url).await,
+        verdict(
+            ServiceBuilder::new().timeout(ms(20)).service(client(Http1)),
+            &url
+        )
+        .await,
         Doubtful(Timeout)
     );
-    let full = ServiceBuilder::new().load_shed().concurrency_limit(0).service(client(Http1));
+    let full = ServiceBuilder::new()
+        .load_shed()
+        .concurrency_limit(0)
+        .service(client(Http1));
     assert_eq!(verdict(full, &url).await, Permanent(Overloaded));
 }
 
@@ -48,19 +55,30 @@ async fn a_buffer_passes_on_a_calls_error_but_its_own_is_final() {
     }
 
     let (url, _socket) = closed_port();
-    assert_eq!(verdict(Buffer::new(client(Http1), 1), &url).await, Unsent(Connect));
-    assert_eq!(verdict(Buffer::new(NeverReady, 1), &url).await, Permanent(ServiceClosed));
+    assert_eq!(
+        verdict(Buffer::new(client(Http1), 1), &url).await,
+        Unsent(Connect)
+    );
+    assert_eq!(
+        verdict(Buffer::new(NeverReady, 1), &url).await,
+        Permanent(ServiceClosed)
+    );
 
     let (buffer, worker) = Buffer::pair(client(Http1), 1);
     drop(worker);
     let error = through(quick(), buffer, get()).await.unwrap_err();
-    assert_eq!((error.kind(), error.report().attempts()), (Some(ServiceClosed), 0));
+    assert_eq!(
+        (error.kind(), error.report().attempts()),
+        (Some(ServiceClosed), 0)
+    );
     assert!(!error.report().may_have_applied());
 }
 
 #[tokio::test]
 async fn an_error_is_not_known_by_its_text() {
-    let lookalike = Mock::new([Step::error(|| "connection refused: timed out (os error 111)")]);
+    let lookalike = Mock::new([Step::error(
+        || "connection refused: timed out (os error 111)",
+    )]);
     assert_eq!(verdict(lookalike, URL).await, Permanent(Other));
 }
 
@@ -68,8 +86,10 @@ async fn an_error_is_not_known_by_its_text() {
 async fn a_redirect_to_a_closed_port_does_not_repeat_the_post() {
     let (closed, _socket) = closed_port();
     let url = serve(move |_, request: Request<_>| {
-        let see_other =
-            Response::builder().status(303).header("location", &closed).body(ReplayBody::default());
+        let see_other = Response::builder()
+            .status(303)
+            .header("location", &closed)
+            .body(ReplayBody::default());
         async {
             crate::support::drain(request.into_body()).await;
             Ok(see_other?)
@@ -86,7 +106,11 @@ async fn a_redirect_to_a_closed_port_does_not_repeat_the_post() {
     assert!(report(&answer).may_have_applied());
     // Even where `retry_unsent` was set in error, a body that was read gives the first hop away.
     assert_eq!(
-        verdict_on(following, request("POST", &url, chunked(&"amount=10".into(), 4))).await,
+        verdict_on(
+            following,
+            request("POST", &url, chunked(&"amount=10".into(), 4))
+        )
+        .await,
         Doubtful(Connect)
     );
 }

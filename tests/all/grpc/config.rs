@@ -6,28 +6,51 @@ use super::fixture::*;
 use crate::support::steady;
 
 async fn attempts(json: &str) -> usize {
-    result(steady().grpc(ServiceConfig::from_json(json).unwrap()), "14", hello()).await.1
+    result(
+        steady().grpc(ServiceConfig::from_json(json).unwrap()),
+        "14",
+        hello(),
+    )
+    .await
+    .1
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_most_exact_name_wins() {
     let entry = |name: &str, attempts: u32| {
-        format!(r#"{{"name": [{name}], {}}}"#, RETRY.replace(": 4", &format!(": {attempts}")))
+        format!(
+            r#"{{"name": [{name}], {}}}"#,
+            RETRY.replace(": 4", &format!(": {attempts}"))
+        )
     };
     let entries = [
-        entry(r#"{"service": "test.Echo", "method": "Other"}, {"service": "test"}"#, 5),
+        entry(
+            r#"{"service": "test.Echo", "method": "Other"}, {"service": "test"}"#,
+            5,
+        ),
         entry("{}", 2),
         entry(r#"{"service": "test.Echo", "method": ""}"#, 3),
         entry(r#"{"service": "test.Echo", "method": "Say"}"#, 4),
     ];
     for count in 1..=4 {
         assert_eq!(
-            attempts(&format!(r#"{{"methodConfig": [{}]}}"#, entries[..count].join(","))).await,
+            attempts(&format!(
+                r#"{{"methodConfig": [{}]}}"#,
+                entries[..count].join(",")
+            ))
+            .await,
             count
         );
     }
     let exempt = r#"{"name": [{"service": "test.Echo"}]}"#;
-    assert_eq!(attempts(&format!(r#"{{"methodConfig": [{}, {exempt}]}}"#, entries[1])).await, 1);
+    assert_eq!(
+        attempts(&format!(
+            r#"{{"methodConfig": [{}, {exempt}]}}"#,
+            entries[1]
+        ))
+        .await,
+        1
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -39,8 +62,13 @@ async fn configs_are_read_as_people_write_them() {
             .replace("maxAttempts", "MaxAttempts")
             .replace("retryPolicy", "retry_policy")
             .replace("methodConfig", "method_config"),
-        plain.replace("0.1s", ".01s").replace(": 4", ": \"4\"").replace(": 2", ": 1.5"),
-        plain.replace("\"UNAVAILABLE\"", "\"Unavailable\"").replace(": 4", ": 4.0"),
+        plain
+            .replace("0.1s", ".01s")
+            .replace(": 4", ": \"4\"")
+            .replace(": 2", ": 1.5"),
+        plain
+            .replace("\"UNAVAILABLE\"", "\"Unavailable\"")
+            .replace(": 4", ": 4.0"),
         plain.replace("\"UNAVAILABLE\"", "14"),
         json(
             &format!(r#"{RETRY}, "waitForReady": true, "hedgingPolicy": null, "timeout": "0s""#),
@@ -65,35 +93,80 @@ fn an_invalid_config_is_refused_with_its_field_and_rule() {
             retry(": 4", ": 1"),
             "methodConfig[0].retryPolicy.maxAttempts must be a number that is whole and above 1",
         ),
-        (retry(": 4", ": 2.5"), "maxAttempts must be a number that is whole"),
+        (
+            retry(": 4", ": 2.5"),
+            "maxAttempts must be a number that is whole",
+        ),
         (
             retry(": 4", ": 4, \"max_attempts\": 2"),
             "maxAttempts must not be given in two spellings",
         ),
-        (retry("maxBackoff", "typo"), "retryPolicy.maxBackoff is required"),
+        (
+            retry("maxBackoff", "typo"),
+            "retryPolicy.maxBackoff is required",
+        ),
         (retry("0.1s", "0s"), "initialBackoff must be above 0"),
         (retry("0.1s", "-1s"), "initialBackoff must be a duration"),
         (retry("0.1s", "100ms"), "initialBackoff must be a duration"),
-        (retry(": 2", ": 0"), "backoffMultiplier must be a number above 0"),
-        (retry(": 2", ": \"NaN\""), "backoffMultiplier must be a number above 0"),
-        (retry("\"UNAVAILABLE\", \"ABORTED\"", ""), "retryableStatusCodes must not be empty"),
-        (retry("\"ABORTED\"", "17"), "retryableStatusCodes[1] must be a status code"),
-        (retry("ABORTED", "BROKEN"), "retryableStatusCodes[1] must be a status code"),
         (
-            json(&format!(r#"{RETRY}, "hedgingPolicy": {{"maxAttempts": 2}}"#), ""),
+            retry(": 2", ": 0"),
+            "backoffMultiplier must be a number above 0",
+        ),
+        (
+            retry(": 2", ": \"NaN\""),
+            "backoffMultiplier must be a number above 0",
+        ),
+        (
+            retry("\"UNAVAILABLE\", \"ABORTED\"", ""),
+            "retryableStatusCodes must not be empty",
+        ),
+        (
+            retry("\"ABORTED\"", "17"),
+            "retryableStatusCodes[1] must be a status code",
+        ),
+        (
+            retry("ABORTED", "BROKEN"),
+            "retryableStatusCodes[1] must be a status code",
+        ),
+        (
+            json(
+                &format!(r#"{RETRY}, "hedgingPolicy": {{"maxAttempts": 2}}"#),
+                "",
+            ),
             "methodConfig[0] must not have both",
         ),
-        (json(r#""hedgingPolicy": {}"#, ""), "hedgingPolicy.maxAttempts is required"),
+        (
+            json(r#""hedgingPolicy": {}"#, ""),
+            "hedgingPolicy.maxAttempts is required",
+        ),
         (json(r#""timeout": 5"#, ""), "timeout must be a duration"),
         (names(r#"{"method": "Say"}"#), "name[0] must have a service"),
-        (names(r#"{}, {"service": ""}"#), "name[1] must not be listed twice"),
-        (throttle("0", "1"), "maxTokens must be a number above 0 and at most 1000"),
-        (throttle("1001", "1"), "maxTokens must be a number above 0 and at most 1000"),
-        (throttle("10", "0.0009"), "tokenRatio must be a number above 0"),
-        (r#"{"methodConfig": {}}"#.into(), "methodConfig must be an array"),
+        (
+            names(r#"{}, {"service": ""}"#),
+            "name[1] must not be listed twice",
+        ),
+        (
+            throttle("0", "1"),
+            "maxTokens must be a number above 0 and at most 1000",
+        ),
+        (
+            throttle("1001", "1"),
+            "maxTokens must be a number above 0 and at most 1000",
+        ),
+        (
+            throttle("10", "0.0009"),
+            "tokenRatio must be a number above 0",
+        ),
+        (
+            r#"{"methodConfig": {}}"#.into(),
+            "methodConfig must be an array",
+        ),
         ("[]".into(), "the document must be an object"),
         ("[".repeat(100_000), "the document must be JSON"),
-        (" ".repeat(1 << 20) + "{}", "the document must not be larger than 1 MiB"),
+        (
+            " ".repeat(1 << 20) + "{}",
+            "the document must not be larger than 1 MiB",
+        ),
     ] {
         let error = ServiceConfig::from_json(&text).unwrap_err();
         assert!(

@@ -72,8 +72,9 @@ impl Fixture {
     }
 
     pub fn on_loopback(&self) -> Channel {
-        let incoming =
-            TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
+        let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap())
+            .unwrap()
+            .with_nodelay(Some(true));
         let url = format!("http://{}", incoming.local_addr().unwrap());
         tokio::spawn(Server::builder().serve_with_incoming(self.handler(), incoming));
         channel(url)
@@ -89,23 +90,32 @@ impl Fixture {
 
     pub fn handler(&self) -> Handler {
         let fixture = self.clone();
-        BoxCloneSyncService::new(service_fn(move |request: http::Request<tonic::body::Body>| {
-            let (fixture, (index, step)) = (fixture.clone(), fixture.arrive(request.headers()));
-            async move {
-                if let Some(status) = step.trim().strip_prefix("http=") {
-                    return Ok(http::Response::builder()
-                        .status(status)
-                        .body(Default::default())
-                        .unwrap());
+        BoxCloneSyncService::new(service_fn(
+            move |request: http::Request<tonic::body::Body>| {
+                let (fixture, (index, step)) = (fixture.clone(), fixture.arrive(request.headers()));
+                async move {
+                    if let Some(status) = step.trim().strip_prefix("http=") {
+                        return Ok(http::Response::builder()
+                            .status(status)
+                            .body(Default::default())
+                            .unwrap());
+                    }
+                    let play =
+                        service_fn(|request| fixture.clone().play(index, step.clone(), request));
+                    Ok(tonic::server::Grpc::new(Codec::default())
+                        .streaming(play, request)
+                        .await)
                 }
-                let play = service_fn(|request| fixture.clone().play(index, step.clone(), request));
-                Ok(tonic::server::Grpc::new(Codec::default()).streaming(play, request).await)
-            }
-        }))
+            },
+        ))
     }
 
     fn arrive(&self, headers: &http::HeaderMap) -> (usize, String) {
-        let text = |name| headers.get(name).map(|value| value.to_str().unwrap().to_owned());
+        let text = |name| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap().to_owned())
+        };
         let mut arrivals = self.arrivals.lock().unwrap();
         let (at, index) = (self.started.elapsed().as_millis(), arrivals.len());
         arrivals.push(Arrival {
@@ -175,7 +185,9 @@ pub async fn client(policy: Policy, channel: Channel) -> Grpc<SafeRetry<Channel>
 /// A request as a generated client makes it.
 pub fn generated<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.extensions_mut().insert(GrpcMethod::new("test.Echo", "Say"));
+    request
+        .extensions_mut()
+        .insert(GrpcMethod::new("test.Echo", "Say"));
     request
 }
 
@@ -197,7 +209,10 @@ pub fn within(timeout: Duration, mut request: Request<String>) -> Request<String
 }
 
 pub async fn say(policy: Policy, channel: Channel, request: Request<String>) -> Answer {
-    client(policy, channel).await.unary(request, PATH, Codec::default()).await
+    client(policy, channel)
+        .await
+        .unary(request, PATH, Codec::default())
+        .await
 }
 
 /// One unary call on paused time.
@@ -217,7 +232,10 @@ pub fn code(answer: &Answer) -> Code {
 }
 
 pub fn end(answer: &Answer) -> (Outcome, u32) {
-    let report = answer.as_ref().map_or_else(Report::of, Report::of).expect("a report");
+    let report = answer
+        .as_ref()
+        .map_or_else(Report::of, Report::of)
+        .expect("a report");
     (report.outcome(), report.attempts())
 }
 

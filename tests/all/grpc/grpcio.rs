@@ -16,7 +16,10 @@ impl Python {
     fn start() -> Self {
         let mut command =
             Command::new(std::env::var_os("GRPCIO_PYTHON").unwrap_or("python3".into()));
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/grpc/peer.py"));
+        command.arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/all/grpc/peer.py"
+        ));
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -85,11 +88,19 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
         (plain.clone(), "sleep=4000 ok", 2),
         (plain.clone(), "14, sleep=4000 ok", 2),
         // grpcio can end a config's timeout more than a second early, so this one is long.
-        (json(&format!(r#"{RETRY}, "timeout": "6s""#), ""), "14, sleep=9000 ok", 20),
+        (
+            json(&format!(r#"{RETRY}, "timeout": "6s""#), ""),
+            "14, sleep=9000 ok",
+            20,
+        ),
         (plain.replace(": 4", ": 9"), "14", 20),
         (plain.replace(": 4", ": 2"), "10", 20),
         (plain.replace("test.Echo", "test.Other"), "14, ok", 20),
-        (plain.replace(r#"{"service": "test.Echo"}"#, "{}"), "14, ok", 20),
+        (
+            plain.replace(r#"{"service": "test.Echo"}"#, "{}"),
+            "14, ok",
+            20,
+        ),
         (throttled(2), "14", 20),
         (throttled(4), "14", 20),
         (throttled(5), "14", 20),
@@ -99,19 +110,35 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
     let channel = channel(format!("http://127.0.0.1:{}", python.line().await));
     let mut run = async |number: usize, config: &str, script: &str, seconds: u64| {
         let mut request = within(ms(seconds * 1_000), hello());
-        request.metadata_mut().insert("x-name", format!("ours{number}").parse().unwrap());
-        request.metadata_mut().insert("x-script", script.parse().unwrap());
+        request
+            .metadata_mut()
+            .insert("x-name", format!("ours{number}").parse().unwrap());
+        request
+            .metadata_mut()
+            .insert("x-script", script.parse().unwrap());
         let ours = say(
             Policy::new().grpc(ServiceConfig::from_json(config).unwrap()),
             channel.clone(),
             request,
         )
         .await;
-        let theirs =
-            python.ask(format!("call theirs{number}\t{script}\t{seconds}\t{config}")).await;
-        let ours =
-            format!("{}: {}", code(&ours) as i32, python.ask(format!("seen ours{number}")).await);
-        (ours, format!("{theirs}: {}", python.ask(format!("seen theirs{number}")).await))
+        let theirs = python
+            .ask(format!(
+                "call theirs{number}\t{script}\t{seconds}\t{config}"
+            ))
+            .await;
+        let ours = format!(
+            "{}: {}",
+            code(&ours) as i32,
+            python.ask(format!("seen ours{number}")).await
+        );
+        (
+            ours,
+            format!(
+                "{theirs}: {}",
+                python.ask(format!("seen theirs{number}")).await
+            ),
+        )
     };
     for (number, (config, script, seconds)) in cases.iter().enumerate() {
         let (ours, theirs) = run(number, config, script, *seconds).await;
@@ -120,11 +147,20 @@ async fn both_clients_agree_on_the_code_the_attempts_and_their_numbers() {
     }
 
     // The differences that the docs state.
-    assert_eq!(run(100, &plain, "push=0 14", 2).await, ("14: - 1 2 3".into(), "4: -".into()));
-    assert_eq!(run(101, &plain, "push=5000 14", 1).await, ("14: -".into(), "4: -".into()));
+    assert_eq!(
+        run(100, &plain, "push=0 14", 2).await,
+        ("14: - 1 2 3".into(), "4: -".into())
+    );
+    assert_eq!(
+        run(101, &plain, "push=5000 14", 1).await,
+        ("14: -".into(), "4: -".into())
+    );
     let hedging = json(
         r#""hedgingPolicy": {"maxAttempts": 2, "nonFatalStatusCodes": [14], "hedgingDelay": "5s"}"#,
         "",
     );
-    assert_eq!(run(102, &hedging, "14, ok", 20).await, ("0: - 1".into(), "14: -".into()));
+    assert_eq!(
+        run(102, &hedging, "14, ok", 20).await,
+        ("0: - 1".into(), "14: -".into())
+    );
 }

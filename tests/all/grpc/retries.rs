@@ -20,7 +20,9 @@ fn declared() -> tonic::Request<String> {
 #[tokio::test(start_paused = true)]
 async fn without_a_config_only_a_key_or_a_declaration_permits_a_retry() {
     let mut keyed = hello();
-    keyed.metadata_mut().insert("idempotency-key", "7".parse().unwrap());
+    keyed
+        .metadata_mut()
+        .insert("idempotency-key", "7".parse().unwrap());
     assert_eq!(result(steady(), "14, ok", hello()).await, (Unavailable, 1));
     assert_eq!(result(steady(), "14, ok", keyed).await, (Done, 2));
     assert_eq!(result(steady(), "14", declared()).await, (Unavailable, 4));
@@ -40,8 +42,14 @@ async fn a_config_permits_its_codes_and_outranks_the_policy_but_not_the_caller()
     let policy = || configured(RETRY, "").max_attempts(1);
     assert_eq!(result(policy(), "10, 14, ok", hello()).await, (Done, 3));
     assert_eq!(result(policy(), "13, ok", declared()).await, (Internal, 1));
-    assert_eq!(result(policy(), "push=5 8, ok", hello()).await, (ResourceExhausted, 1));
-    assert_eq!(result(policy(), "14, ok", marked(hello(), NotIdempotent)).await, (Unavailable, 1));
+    assert_eq!(
+        result(policy(), "push=5 8, ok", hello()).await,
+        (ResourceExhausted, 1)
+    );
+    assert_eq!(
+        result(policy(), "14, ok", marked(hello(), NotIdempotent)).await,
+        (Unavailable, 1)
+    );
     assert_eq!(
         result(configured(&RETRY.replace(": 4", ": 99"), ""), "10", hello()).await,
         (Aborted, 5)
@@ -53,7 +61,11 @@ async fn the_configs_backoff_is_jittered_by_a_fifth_and_each_retry_is_numbered()
     let mut firsts = std::collections::BTreeSet::new();
     for _ in 0..30 {
         let (_, fixture) = play(configured(RETRY, ""), "14", hello()).await;
-        let gaps: Vec<_> = fixture.times().windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let gaps: Vec<_> = fixture
+            .times()
+            .windows(2)
+            .map(|pair| pair[1] - pair[0])
+            .collect();
         assert!(
             gaps.iter()
                 .zip([100, 200, 300])
@@ -72,39 +84,77 @@ async fn the_configs_backoff_is_jittered_by_a_fifth_and_each_retry_is_numbered()
 
 #[tokio::test(start_paused = true)]
 async fn pushback_is_exact_and_restarts_the_backoff() {
-    let times = play(configured(RETRY, ""), "14, push=1000 14, 14, ok", hello()).await.1.times();
+    let times = play(configured(RETRY, ""), "14, push=1000 14, 14, ok", hello())
+        .await
+        .1
+        .times();
     assert!(
         times[2] - times[1] == 1_000 && (80..=120).contains(&(times[3] - times[2])),
         "{times:?}"
     );
-    assert_eq!(play(configured(RETRY, ""), "push=0 14", hello()).await.1.times(), [0; 4]);
+    assert_eq!(
+        play(configured(RETRY, ""), "push=0 14", hello())
+            .await
+            .1
+            .times(),
+        [0; 4]
+    );
     for refusal in ["push=-1", "push=soon", "push=1 push=1"] {
         assert_eq!(
-            end(&play(configured(RETRY, ""), &format!("{refusal} 14, ok"), hello()).await.0),
+            end(
+                &play(configured(RETRY, ""), &format!("{refusal} 14, ok"), hello())
+                    .await
+                    .0
+            ),
             (Outcome::PermanentFailure, 1)
         );
     }
-    let status = play(configured(RETRY, ""), "push=30001 14", hello()).await.0.unwrap_err();
+    let status = play(configured(RETRY, ""), "push=30001 14", hello())
+        .await
+        .0
+        .unwrap_err();
     let report = Report::of(&status).unwrap();
-    assert_eq!((report.outcome(), report.retry_after()), (Outcome::Deferred, Some(ms(30_001))));
+    assert_eq!(
+        (report.outcome(), report.retry_after()),
+        (Outcome::Deferred, Some(ms(30_001)))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn retry_info_acts_as_retry_after_unless_there_is_pushback() {
     assert!(
-        (2_000..=2_200)
-            .contains(&play(steady(), "info=2000 14, ok", declared()).await.1.times()[1])
+        (2_000..=2_200).contains(
+            &play(steady(), "info=2000 14, ok", declared())
+                .await
+                .1
+                .times()[1]
+        )
     );
-    assert_eq!(play(steady(), "info=1 14, ok", declared()).await.1.times(), [0, 100]);
-    assert_eq!(play(steady(), "info=2000 push=7 14, ok", declared()).await.1.times(), [0, 7]);
+    assert_eq!(
+        play(steady(), "info=1 14, ok", declared()).await.1.times(),
+        [0, 100]
+    );
+    assert_eq!(
+        play(steady(), "info=2000 push=7 14, ok", declared())
+            .await
+            .1
+            .times(),
+        [0, 7]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn response_headers_or_an_outgrown_buffer_commit_the_call() {
-    assert_eq!(result(configured(RETRY, ""), "headers 14, ok", hello()).await, (Unavailable, 1));
-    let (answer, fixture) =
-        play(configured(RETRY, "").replay_limit(1_000), "14, ok", generated("x".repeat(2_000)))
-            .await;
+    assert_eq!(
+        result(configured(RETRY, ""), "headers 14, ok", hello()).await,
+        (Unavailable, 1)
+    );
+    let (answer, fixture) = play(
+        configured(RETRY, "").replay_limit(1_000),
+        "14, ok",
+        generated("x".repeat(2_000)),
+    )
+    .await;
     assert_eq!(
         (end(&answer), fixture.arrivals()[0].messages[0].len()),
         ((Outcome::BodyNotReplayable, 1), 2_000)
@@ -134,28 +184,54 @@ async fn an_http_status_maps_to_a_code() {
 
 #[tokio::test(start_paused = true)]
 async fn the_servers_status_arrives_intact_with_the_report() {
-    let answer = play(configured(RETRY, ""), "14, info=9 push=5 5", hello()).await.0;
+    let answer = play(configured(RETRY, ""), "14, info=9 push=5 5", hello())
+        .await
+        .0;
     assert_eq!(end(&answer), (Outcome::PermanentFailure, 2));
     let status = answer.unwrap_err();
-    assert_eq!((status.code(), status.message()), (NotFound, "as scripted, 100%"));
-    assert_eq!(status.get_details_retry_info().unwrap().retry_delay, Some(ms(9)));
-    assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "5");
+    assert_eq!(
+        (status.code(), status.message()),
+        (NotFound, "as scripted, 100%")
+    );
+    assert_eq!(
+        status.get_details_retry_info().unwrap().retry_delay,
+        Some(ms(9))
+    );
+    assert_eq!(
+        status.metadata().get("grpc-retry-pushback-ms").unwrap(),
+        "5"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn proxied_grpc_stays_a_response_and_bad_details_do_no_harm() {
-    let garbled =
-        Step::ok().header("grpc-status", "14").header("grpc-status-details-bin", "not base64!");
+    let garbled = Step::ok()
+        .header("grpc-status", "14")
+        .header("grpc-status-details-bin", "not base64!");
     let client = SafeRetryLayer::new(steady()).layer(Mock::new([garbled]));
     let call = |content_type| post().header("content-type", content_type).keyed();
 
-    let response = client.clone().oneshot(call("application/grpc+proto")).await.unwrap();
+    let response = client
+        .clone()
+        .oneshot(call("application/grpc+proto"))
+        .await
+        .unwrap();
     assert_eq!(
-        (Report::of(&response).unwrap().attempts(), response.headers()["grpc-status"].as_bytes()),
+        (
+            Report::of(&response).unwrap().attempts(),
+            response.headers()["grpc-status"].as_bytes()
+        ),
         (4, &b"14"[..])
     );
     assert!(
-        Report::of(&client.clone().oneshot(call("application/grpc-web")).await.unwrap()).is_none()
+        Report::of(
+            &client
+                .clone()
+                .oneshot(call("application/grpc-web"))
+                .await
+                .unwrap()
+        )
+        .is_none()
     );
     let error = client
         .oneshot(call("application/grpc").extension(tonic::GrpcMethod::new("a", "b")))
@@ -166,9 +242,11 @@ async fn proxied_grpc_stays_a_response_and_bad_details_do_no_harm() {
 
 #[tokio::test(start_paused = true)]
 async fn the_throttle_replaces_the_budget_and_debits_first() {
-    let throttled =
-        configured(RETRY, r#", "retryThrottling": {"maxTokens": 6, "tokenRatio": 0.5009}"#)
-            .budget(Budget::new().reserve(0));
+    let throttled = configured(
+        RETRY,
+        r#", "retryThrottling": {"maxTokens": 6, "tokenRatio": 0.5009}"#,
+    )
+    .budget(Budget::new().reserve(0));
     let fixture = Fixture::new(
         "14, 14, 14, 14, 5, headers 5, ok, ok, ok, ok, 14, push=-1 5, ok, ok, ok, ok, 14, ok",
     );
@@ -184,12 +262,18 @@ async fn the_throttle_replaces_the_budget_and_debits_first() {
     assert_eq!(attempts, [3, 1, 1, 1, 1, 1, 1, 1, 2, 1, 1, 1, 1, 2, 1]);
 
     let budgeted = configured(RETRY, "").budget(Budget::new().reserve(1));
-    assert_eq!(end(&play(budgeted, "14", hello()).await.0), (Outcome::BudgetExhausted, 2));
+    assert_eq!(
+        end(&play(budgeted, "14", hello()).await.0),
+        (Outcome::BudgetExhausted, 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_server_has_its_own_tokens_between_zero_and_the_most() {
-    let policy = configured(RETRY, r#", "retryThrottling": {"maxTokens": 4, "tokenRatio": 1}"#);
+    let policy = configured(
+        RETRY,
+        r#", "retryThrottling": {"maxTokens": 4, "tokenRatio": 1}"#,
+    );
     // With four tokens a failing call makes two attempts; with fewer one, and with more, more.
     let (drain, fill) = ("14, ".repeat(6), "ok, ".repeat(4));
     let fixture = Fixture::new(&format!("{drain}{fill}14, 14, {fill}14"));
@@ -211,14 +295,20 @@ async fn each_server_has_its_own_tokens_between_zero_and_the_most() {
 
 #[tokio::test]
 async fn all_four_kinds_of_call_are_replayed() {
-    let (fixture, words) = (Fixture::new("14, ok, 14, ok, 14, ok, http=503, duplex"), || {
-        ["a", "b", "c"].map(str::to_owned)
-    });
+    let (fixture, words) = (
+        Fixture::new("14, ok, 14, ok, 14, ok, http=503, duplex"),
+        || ["a", "b", "c"].map(str::to_owned),
+    );
     let channel = fixture.on_loopback();
     let client = || client(configured(RETRY, ""), channel.clone());
 
     assert_eq!(
-        client().await.unary(hello(), PATH, Codec::default()).await.unwrap().into_inner(),
+        client()
+            .await
+            .unary(hello(), PATH, Codec::default())
+            .await
+            .unwrap()
+            .into_inner(),
         "hello"
     );
     let mut answers = client()
@@ -233,13 +323,18 @@ async fn all_four_kinds_of_call_are_replayed() {
         .client_streaming(generated(stream::iter(words())), PATH, Codec::default())
         .await;
     assert_eq!(
-        (joined.unwrap().into_inner(), fixture.arrivals()[4].messages.clone()),
+        (
+            joined.unwrap().into_inner(),
+            fixture.arrivals()[4].messages.clone()
+        ),
         ("abc".into(), words().to_vec())
     );
 
     // The last message is sent only once the first has come back, so nothing may hold the stream.
     let (release, released) = tokio::sync::oneshot::channel();
-    let talk = stream::iter(words()).take(1).chain(stream::once(async { released.await.unwrap() }));
+    let talk = stream::iter(words())
+        .take(1)
+        .chain(stream::once(async { released.await.unwrap() }));
     let mut echoes = client()
         .await
         .streaming(generated(talk), PATH, Codec::default())
@@ -249,7 +344,10 @@ async fn all_four_kinds_of_call_are_replayed() {
     assert_eq!(echoes.message().await.unwrap().unwrap(), "a");
     release.send("z".to_owned()).unwrap();
     assert_eq!(
-        (echoes.message().await.unwrap(), echoes.message().await.unwrap()),
+        (
+            echoes.message().await.unwrap(),
+            echoes.message().await.unwrap()
+        ),
         (Some("z".into()), None)
     );
 }

@@ -22,7 +22,10 @@ use crate::support::server::closed_port;
 use crate::support::{ms, quick};
 
 fn not_found(stream: u32) -> Vec<u8> {
-    ok(stream, &[("content-type", "application/grpc"), ("grpc-status", "5")])
+    ok(
+        stream,
+        &[("content-type", "application/grpc"), ("grpc-status", "5")],
+    )
 }
 
 async fn ending(
@@ -37,10 +40,17 @@ async fn ending(
 #[tokio::test]
 async fn a_failed_connect_is_retried_for_any_call() {
     let (url, _socket) = closed_port();
-    for policy in [quick(), configured(&RETRY.replace("UNAVAILABLE", "INTERNAL"), "")] {
-        let status = say(policy, channel(url.clone()), marked(hello(), Idempotency::NotIdempotent))
-            .await
-            .unwrap_err();
+    for policy in [
+        quick(),
+        configured(&RETRY.replace("UNAVAILABLE", "INTERNAL"), ""),
+    ] {
+        let status = say(
+            policy,
+            channel(url.clone()),
+            marked(hello(), Idempotency::NotIdempotent),
+        )
+        .await
+        .unwrap_err();
         let report = Report::of(&status).unwrap();
         assert_eq!(
             (status.code(), report.attempts(), report.may_have_applied()),
@@ -52,7 +62,10 @@ async fn a_failed_connect_is_retried_for_any_call() {
 #[tokio::test]
 async fn a_lost_connection_is_unavailable_and_proves_nothing() {
     let url = answering(|_, _| vec![CLOSE]).await;
-    assert_eq!(ending(quick(), &url, hello()).await, (Unavailable, (NotIdempotent, 1)));
+    assert_eq!(
+        ending(quick(), &url, hello()).await,
+        (Unavailable, (NotIdempotent, 1))
+    );
     assert_eq!(
         ending(quick(), &url, marked(hello(), Idempotency::Idempotent)).await,
         (Unavailable, (RetryExhausted, 4))
@@ -78,20 +91,31 @@ async fn a_reset_maps_by_its_code() {
             (code, (PermanentFailure, 1))
         );
         let listed = configured(
-            &RETRY.replace("\"ABORTED\"", &(code as i32).to_string()).replace(": 4", ": 2"),
+            &RETRY
+                .replace("\"ABORTED\"", &(code as i32).to_string())
+                .replace(": 4", ": 2"),
             "",
         );
-        assert_eq!(ending(listed, &url, hello()).await, (code, (RetryExhausted, 2)));
+        assert_eq!(
+            ending(listed, &url, hello()).await,
+            (code, (RetryExhausted, 2))
+        );
     }
 }
 
 #[tokio::test]
 async fn a_refusal_is_repeated_once_and_counted_nowhere() {
-    let refusals: [fn(u32) -> Vec<u8>; 2] =
-        [|stream| reset(stream, REFUSED_STREAM), |_| go_away(0, NO_ERROR)];
+    let refusals: [fn(u32) -> Vec<u8>; 2] = [
+        |stream| reset(stream, REFUSED_STREAM),
+        |_| go_away(0, NO_ERROR),
+    ];
     for refuse in refusals {
         let url = answering(move |number, stream| {
-            vec![if number == 0 { refuse(stream) } else { not_found(stream) }]
+            vec![if number == 0 {
+                refuse(stream)
+            } else {
+                not_found(stream)
+            }]
         })
         .await;
         let plain: MapRequest<_, _> =
@@ -102,17 +126,28 @@ async fn a_refusal_is_repeated_once_and_counted_nowhere() {
                 );
                 request
             });
-        let policy = Policy::new().max_attempts(1).budget(Budget::new().reserve(0));
+        let policy = Policy::new()
+            .max_attempts(1)
+            .budget(Budget::new().reserve(0));
         let mut client = tonic::client::Grpc::new(SafeRetryLayer::new(policy).layer(plain));
         client.ready().await.unwrap();
         let answer = client.unary(hello(), PATH, Codec::default()).await;
-        assert_eq!((code(&answer), end(&answer)), (NotFound, (PermanentFailure, 1)));
+        assert_eq!(
+            (code(&answer), end(&answer)),
+            (NotFound, (PermanentFailure, 1))
+        );
     }
 
     let always = answering(|_, stream| vec![reset(stream, REFUSED_STREAM)]).await;
-    assert_eq!(ending(quick(), &always, hello()).await, (Unavailable, (RetryExhausted, 4)));
+    assert_eq!(
+        ending(quick(), &always, hello()).await,
+        (Unavailable, (RetryExhausted, 4))
+    );
     let unlisted = configured(&RETRY.replace("UNAVAILABLE", "INTERNAL"), "");
-    assert_eq!(ending(unlisted, &always, hello()).await, (Unavailable, (PermanentFailure, 1)));
+    assert_eq!(
+        ending(unlisted, &always, hello()).await,
+        (Unavailable, (PermanentFailure, 1))
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
@@ -130,7 +165,12 @@ async fn no_undeclared_call_runs_twice_while_the_server_restarts() {
                 let id = format!("{caller}-{}", answers.len());
                 answers.push((
                     id.clone(),
-                    say(policy.clone(), channel.clone(), within(ms(10_000), generated(id))).await,
+                    say(
+                        policy.clone(),
+                        channel.clone(),
+                        within(ms(10_000), generated(id)),
+                    )
+                    .await,
                 ));
             }
             answers
@@ -157,10 +197,18 @@ async fn no_undeclared_call_runs_twice_while_the_server_restarts() {
         }
     }
     is_over.store(true, SeqCst);
-    let answers = futures_util::future::try_join_all(callers).await.unwrap().into_iter().flatten();
+    let answers = futures_util::future::try_join_all(callers)
+        .await
+        .unwrap()
+        .into_iter()
+        .flatten();
 
     let (mut ran, mut retried) = (HashSet::new(), 0);
-    for id in fixture.arrivals().into_iter().flat_map(|arrival| arrival.messages) {
+    for id in fixture
+        .arrivals()
+        .into_iter()
+        .flat_map(|arrival| arrival.messages)
+    {
         assert!(ran.insert(id.clone()), "{id} ran twice");
     }
     for (id, answer) in answers {

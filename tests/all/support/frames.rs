@@ -25,7 +25,11 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Peer<T> {
         stream.read_exact(&mut [0; 24]).await?;
         stream
             .write_all(
-                &[frame(SETTINGS, 0, 0, &[0, 3, 0, 0, 0, 1]), frame(SETTINGS, 1, 0, &[])].concat(),
+                &[
+                    frame(SETTINGS, 0, 0, &[0, 3, 0, 0, 0, 1]),
+                    frame(SETTINGS, 1, 0, &[]),
+                ]
+                .concat(),
             )
             .await?;
         Ok(Self(stream))
@@ -36,7 +40,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Peer<T> {
         loop {
             let [a, b, c, kind] = self.0.read_u32().await?.to_be_bytes();
             let (flags, stream) = (self.0.read_u8().await?, self.0.read_u32().await?);
-            self.0.read_exact(&mut vec![0; u32::from_be_bytes([0, a, b, c]) as usize]).await?;
+            self.0
+                .read_exact(&mut vec![0; u32::from_be_bytes([0, a, b, c]) as usize])
+                .await?;
             if matches!(kind, DATA | HEADERS) && flags & END_STREAM != 0 {
                 return Ok(stream);
             }
@@ -55,9 +61,10 @@ pub async fn answering(
             let mut peer = Peer::accept(stream).await?;
             loop {
                 let stream = peer.request().await?;
-                for bytes in
-                    shared.0(shared.1.fetch_add(1, std::sync::atomic::Ordering::SeqCst), stream)
-                {
+                for bytes in shared.0(
+                    shared.1.fetch_add(1, std::sync::atomic::Ordering::SeqCst),
+                    stream,
+                ) {
                     if bytes.is_empty() {
                         return std::io::Result::Ok(());
                     }
@@ -76,7 +83,12 @@ pub fn reset(stream: u32, code: u32) -> Vec<u8> {
 }
 
 pub fn go_away(last_stream: u32, code: u32) -> Vec<u8> {
-    frame(GOAWAY, 0, 0, &[last_stream.to_be_bytes(), code.to_be_bytes()].concat())
+    frame(
+        GOAWAY,
+        0,
+        0,
+        &[last_stream.to_be_bytes(), code.to_be_bytes()].concat(),
+    )
 }
 
 /// A whole response with status 200 and these further fields.
@@ -84,8 +96,13 @@ pub fn ok(stream: u32, fields: &[(&str, &str)]) -> Vec<u8> {
     let mut block = vec![0x88];
     for (name, value) in fields {
         block.extend(
-            [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()]
-                .concat(),
+            [
+                &[0, name.len() as u8],
+                name.as_bytes(),
+                &[value.len() as u8],
+                value.as_bytes(),
+            ]
+            .concat(),
         );
     }
     frame(HEADERS, END_HEADERS | END_STREAM, stream, &block)
@@ -93,7 +110,11 @@ pub fn ok(stream: u32, fields: &[(&str, &str)]) -> Vec<u8> {
 
 /// A head with status 200 and the start of a body.
 pub fn unfinished(stream: u32) -> Vec<u8> {
-    [frame(HEADERS, END_HEADERS, stream, &[0x88]), frame(DATA, 0, stream, b"half")].concat()
+    [
+        frame(HEADERS, END_HEADERS, stream, &[0x88]),
+        frame(DATA, 0, stream, b"half"),
+    ]
+    .concat()
 }
 
 /// DATA on stream 0, which no peer may send.
@@ -102,6 +123,11 @@ pub fn illegal() -> Vec<u8> {
 }
 
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload]
-        .concat()
+    [
+        &(payload.len() as u32).to_be_bytes()[1..],
+        &[kind, flags],
+        &stream.to_be_bytes(),
+        payload,
+    ]
+    .concat()
 }

@@ -38,7 +38,11 @@ pub fn quick() -> Policy {
 }
 
 pub fn request(method: &str, url: &str, body: impl Into<ReplayBody>) -> Request<ReplayBody> {
-    Request::builder().method(method).uri(url).body(body.into()).unwrap()
+    Request::builder()
+        .method(method)
+        .uri(url)
+        .body(body.into())
+        .unwrap()
 }
 
 pub fn get() -> Request<ReplayBody> {
@@ -79,7 +83,10 @@ pub async fn through<S, B>(policy: Policy, service: S, request: Request<ReplayBo
 where
     S: Service<Request<ReplayBody>, Response = Response<B>, Error: Into<BoxError>> + Clone,
 {
-    SafeRetryLayer::new(policy).layer(service).oneshot(request).await
+    SafeRetryLayer::new(policy)
+        .layer(service)
+        .oneshot(request)
+        .await
 }
 
 /// One call to a mock that plays `script`.
@@ -94,18 +101,28 @@ pub async fn play(
 
 /// When each request arrived, in milliseconds.
 pub fn times<B>(mock: &Mock<B>) -> Vec<u128> {
-    mock.received().iter().map(|request| request.at().as_millis()).collect()
+    mock.received()
+        .iter()
+        .map(|request| request.at().as_millis())
+        .collect()
 }
 
 pub fn report<B>(answer: &Answer<B>) -> &Report {
-    answer.as_ref().map_or_else(Report::of, Report::of).expect("a report")
+    answer
+        .as_ref()
+        .map_or_else(Report::of, Report::of)
+        .expect("a report")
 }
 
 /// The outcome and the number of attempts. Only a status below 400 may lack a report.
 pub fn end<B>(answer: &Answer<B>) -> (Outcome, u32) {
     match answer {
         Ok(response) if Report::of(response).is_none() => {
-            assert!(response.status().as_u16() < 400, "{} has no report", response.status());
+            assert!(
+                response.status().as_u16() < 400,
+                "{} has no report",
+                response.status()
+            );
             (Outcome::Success, 1)
         }
         _ => (report(answer).outcome(), report(answer).attempts()),
@@ -121,7 +138,9 @@ pub fn blob(size: usize, seed: u64) -> Bytes {
 pub type Piece = Result<Frame<Bytes>, BoxError>;
 
 pub fn pieces(data: &Bytes, size: usize) -> Vec<Piece> {
-    data.chunks(size).map(|chunk| Ok(Frame::data(data.slice_ref(chunk)))).collect()
+    data.chunks(size)
+        .map(|chunk| Ok(Frame::data(data.slice_ref(chunk))))
+        .collect()
 }
 
 pub fn trailers() -> http::HeaderMap {
@@ -166,8 +185,10 @@ pub fn check<S: Strategy>(cases: u32, inputs: S, test: impl AsyncFn(S::Value)) {
         ..Config::default()
     };
     let case = |input| {
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build();
         runtime.unwrap().block_on(test(input));
         Ok(())
     };

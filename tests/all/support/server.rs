@@ -29,12 +29,18 @@ pub const PROTOCOLS: [Protocol; 2] = [Protocol::Http1, Protocol::Http2];
 pub fn client<B: Body<Data: Send> + Send>(protocol: Protocol) -> Client<HttpConnector, B> {
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
-    Client::builder(TokioExecutor::new()).http2_only(protocol == Protocol::Http2).build(tcp)
+    Client::builder(TokioExecutor::new())
+        .http2_only(protocol == Protocol::Http2)
+        .build(tcp)
 }
 
 #[cfg(feature = "reqwest-0_13")]
 pub fn reqwest() -> reqwest::Client {
-    reqwest::Client::builder().retry(reqwest::retry::never()).no_proxy().build().unwrap()
+    reqwest::Client::builder()
+        .retry(reqwest::retry::never())
+        .no_proxy()
+        .build()
+        .unwrap()
 }
 
 /// Gives each connection, with its number from 0, to `handle`. Returns the URL.

@@ -39,9 +39,15 @@ impl Authority {
     }
 
     pub fn acceptor(&self, identity: Identity) -> TlsAcceptor {
-        let name = if identity == Identity::WrongName { "other.test" } else { "127.0.0.1" };
-        let (mut params, key) =
-            (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        let name = if identity == Identity::WrongName {
+            "other.test"
+        } else {
+            "127.0.0.1"
+        };
+        let (mut params, key) = (
+            CertificateParams::new([name.to_owned()]).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
         if identity == Identity::Expired {
             params.not_after = rcgen::date_time_ymd(2001, 1, 1);
         }
@@ -70,7 +76,9 @@ impl Authority {
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap();
-        let config = builder.with_root_certificates(self.roots()).with_no_client_auth();
+        let config = builder
+            .with_root_certificates(self.roots())
+            .with_no_client_auth();
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(config)
             .https_only()
@@ -92,7 +100,10 @@ pub fn secure(url: String) -> String {
     url.replacen("http", "https", 1)
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum algorithms, but it builds quickly")]
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum algorithms, but it builds quickly"
+)]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
