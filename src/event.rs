@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 
-use crate::call::Target;
+use crate::call::RequestLabels;
 use crate::report::{AttemptRecord, Report};
 
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
-    pub(crate) target: &'a Target,
+    pub(crate) target: &'a RequestLabels,
     pub(crate) key: Option<&'a HeaderValue>,
 }
 

@@ -6,10 +6,10 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Layer, Service};
 
 use crate::body::RetryBody;
-use crate::call::{Fault, ResponseFuture};
+use crate::call::{Failure, ResponseFuture};
 use crate::error::Error;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::{Key, Lanes, Policy};
+use crate::policy::{Key, Policy, Sharded};
 use crate::report::{Outcome, Report};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
@@ -17,7 +17,7 @@ use crate::report::{Outcome, Report};
 /// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too.
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
-    policy: Arc<Lanes<Policy>>,
+    policy: Arc<Sharded<Policy>>,
 }
 
 impl SafeRetryLayer {
@@ -58,7 +58,7 @@ impl<S> Layer<S> for SafeRetryLayer {
 #[derive(Clone, Debug)]
 pub struct SafeRetry<S> {
     inner: S,
-    policy: Arc<Lanes<Policy>>,
+    policy: Arc<Sharded<Policy>>,
     /// The budget's key for requests that name no origin, as tonic's do not.
     own_key: Key,
 }
@@ -91,5 +91,5 @@ where
 }
 
 fn not_ready(error: BoxError) -> Error {
-    Fault::not_ready(error).into_error(Report::unstarted(Outcome::PermanentFailure))
+    Failure::not_ready(error).into_error(Report::unstarted(Outcome::PermanentFailure))
 }

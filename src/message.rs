@@ -10,7 +10,7 @@ use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body;
 use tower::BoxError;
 
-use crate::body::{BodySource, Erased, RetryBody, erase};
+use crate::body::{BodySource, DynBody, RetryBody, box_body};
 use crate::head::{RequestHead, UriText};
 
 /// A request that can be taken apart and built again.
@@ -58,7 +58,7 @@ pub trait Rebody: Incoming {
     /// Whether the client may have decompressed the body, leaving no sign but a missing length.
     const MAY_DECODE: bool;
 
-    fn open(self) -> http::Response<Erased>;
+    fn open(self) -> http::Response<DynBody>;
 
     fn close<B>(response: http::Response<B>) -> Self::With<B>
     where
@@ -146,8 +146,8 @@ where
 
     const MAY_DECODE: bool = false;
 
-    fn open(self) -> http::Response<Erased> {
-        self.map(erase)
+    fn open(self) -> http::Response<DynBody> {
+        self.map(box_body)
     }
 
     fn close<B>(response: http::Response<B>) -> http::Response<B> {

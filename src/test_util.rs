@@ -34,8 +34,8 @@ use http_body_util::{BodyExt, Full};
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Service};
 
-use crate::body::erase;
-use crate::classify::Clue;
+use crate::body::box_body;
+use crate::classify::Cause;
 use crate::util::lock;
 
 /// A service that answers request N with step N, and repeats the last step.
@@ -105,7 +105,7 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (head, body) = request.map(erase).into_parts();
+        let (head, body) = request.map(box_body).into_parts();
         let mut received = lock(&self.received);
         let index = received.len();
         received.push(Received {
@@ -283,6 +283,6 @@ impl StdError for Refused {
     }
 }
 
-pub(crate) fn clue(link: &(dyn StdError + 'static)) -> Option<Clue> {
-    link.is::<Refused>().then_some(Clue::Connecting)
+pub(crate) fn cause(link: &(dyn StdError + 'static)) -> Option<Cause> {
+    link.is::<Refused>().then_some(Cause::Connecting)
 }

@@ -9,9 +9,9 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
-pub(crate) type Erased = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
+pub(crate) type DynBody = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
-pub(crate) fn erase(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> Erased {
+pub(crate) fn box_body(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> DynBody {
     Box::pin(AsBytes { body })
 }
 

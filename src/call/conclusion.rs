@@ -4,8 +4,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::Course;
-use super::original::Kept;
+use super::Call;
+use super::original::SavedRequest;
 use crate::classify::ErrorKind;
 use crate::compat::classify_error;
 use crate::error::{Error, timed_out};
@@ -14,7 +14,7 @@ use crate::report::{Outcome, Report};
 
 /// An [`Error`] that has yet to get its report. The default one has no cause.
 #[derive(Default)]
-pub(crate) struct Fault {
+pub(crate) struct Failure {
     pub(crate) kind: Option<ErrorKind>,
     pub(crate) source: Option<BoxError>,
     pub(crate) partial_body: Option<Bytes>,
@@ -22,12 +22,12 @@ pub(crate) struct Fault {
     pub(crate) remark: Option<&'static str>,
 }
 
-impl Course {
+impl Call {
     pub(super) fn conclude<B, Res: Incoming>(
         &mut self,
-        kept: &Kept<B>,
+        kept: &SavedRequest<B>,
         outcome: Outcome,
-        result: Result<Res, Fault>,
+        result: Result<Res, Failure>,
         now: Instant,
     ) -> Result<Res, Error> {
         let result = match result {
@@ -55,16 +55,16 @@ impl Course {
 
     /// Makes ready to tell of this call.
     #[cold]
-    pub(super) fn introduce<B>(&mut self, kept: &Kept<B>) {
+    pub(super) fn introduce<B>(&mut self, kept: &SavedRequest<B>) {
         if self.journal.is_none()
-            && let Some((target, key)) = kept.summary(&self.settings().gate)
+            && let Some((target, key)) = kept.summary(&self.settings().idempotency)
         {
             self.open_journal(target, key);
         }
     }
 }
 
-impl Fault {
+impl Failure {
     pub(crate) fn new(kind: ErrorKind, error: BoxError) -> Self {
         Self {
             kind: Some(kind),

@@ -7,48 +7,48 @@ use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::Course;
-use crate::body::{Cursor, Filler};
+use super::Call;
+use crate::body::{BufferFiller, UploadHandle};
 use crate::error::timed_out;
 use crate::message::Incoming;
 
 pin_project! {
-    pub(super) struct Flights<F, Res> {
+    pub(super) struct InFlightSet<F, Res> {
         // Inline, so that only a hedge costs an allocation.
         #[pin]
-        first: Option<Flight<F, Res>>,
-        hedges: Vec<Pin<Box<Flight<F, Res>>>>,
+        first: Option<InFlight<F, Res>>,
+        hedges: Vec<Pin<Box<InFlight<F, Res>>>>,
     }
 }
 
 pin_project! {
-    pub(super) struct Flight<F, Res> {
+    pub(super) struct InFlight<F, Res> {
         #[pin]
         future: Option<F>,
         // The response, once its head has arrived and while its body is buffered.
-        filling: Option<Box<(Res, Filler)>>,
-        ticket: Ticket,
+        filling: Option<Box<(Res, BufferFiller)>>,
+        ticket: AttemptInfo,
     }
 }
 
-pub(crate) struct Ticket {
+pub(crate) struct AttemptInfo {
     pub(super) number: u32,
     pub(super) started: Instant,
-    pub(super) cursor: Option<Cursor>,
+    pub(super) cursor: Option<UploadHandle>,
 }
 
-pub(super) struct Landing<Res> {
-    pub(super) ticket: Ticket,
-    pub(super) ending: Ending<Res>,
+pub(super) struct Completed<Res> {
+    pub(super) ticket: AttemptInfo,
+    pub(super) ending: AttemptEnd<Res>,
 }
 
-pub(super) enum Ending<Res> {
-    Response(Res, Option<Filler>),
+pub(super) enum AttemptEnd<Res> {
+    Response(Res, Option<BufferFiller>),
     Error(BoxError),
     TimedOut,
 }
 
-impl Ticket {
+impl AttemptInfo {
     #[inline]
     pub(super) fn moved(&self) -> Option<Instant> {
         self.cursor.as_ref()?.moved()
@@ -56,20 +56,20 @@ impl Ticket {
 
     #[inline]
     pub(super) fn is_evicted(&self) -> bool {
-        self.cursor.as_ref().is_some_and(Cursor::is_evicted)
+        self.cursor.as_ref().is_some_and(UploadHandle::is_evicted)
     }
 }
 
-impl<F, Res> Flights<F, Res> {
+impl<F, Res> InFlightSet<F, Res> {
     #[inline]
-    pub(super) fn new(first: Option<Flight<F, Res>>) -> Self {
+    pub(super) fn new(first: Option<InFlight<F, Res>>) -> Self {
         Self {
             first,
             hedges: Vec::new(),
         }
     }
 
-    pub(super) fn add(self: Pin<&mut Self>, flight: Flight<F, Res>) {
+    pub(super) fn add(self: Pin<&mut Self>, flight: InFlight<F, Res>) {
         let mut this = self.project();
         if this.first.is_none() {
             this.first.set(Some(flight));
@@ -82,14 +82,14 @@ impl<F, Res> Flights<F, Res> {
         self.first.is_none() && self.hedges.is_empty()
     }
 
-    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &AttemptInfo> {
         let hedges = self.hedges.iter().map(|flight| &**flight);
         self.first.iter().chain(hedges).map(|flight| &flight.ticket)
     }
 
     /// When an upload last made progress.
     pub(super) fn moved(&self) -> Option<Instant> {
-        self.tickets().filter_map(Ticket::moved).max()
+        self.tickets().filter_map(AttemptInfo::moved).max()
     }
 
     /// The first attempt's future, unless a stream of its has to be watched.
@@ -108,7 +108,7 @@ impl<F, Res> Flights<F, Res> {
         self: Pin<&mut Self>,
         result: Result<Res, impl Into<BoxError>>,
         cx: &mut Context<'_>,
-    ) -> Option<Landing<Res>>
+    ) -> Option<Completed<Res>>
     where
         Res: Incoming,
     {
@@ -126,7 +126,7 @@ impl<F, Res> Flights<F, Res> {
     pub(super) fn poll_landing<E>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Option<Landing<Res>>
+    ) -> Option<Completed<Res>>
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
@@ -138,20 +138,20 @@ impl<F, Res> Flights<F, Res> {
     /// Takes out a flight whose time is up.
     pub(super) fn cut(
         self: Pin<&mut Self>,
-        is_due: impl Fn(&Ticket) -> bool,
-    ) -> Option<Landing<Res>> {
+        is_due: impl Fn(&AttemptInfo) -> bool,
+    ) -> Option<Completed<Res>> {
         self.take(|flight| is_due(&flight.ticket).then(|| flight.cut()))
     }
 
     #[inline]
     pub(super) fn cancel(
         mut self: Pin<&mut Self>,
-        which: impl Fn(&Ticket) -> bool,
-        course: &mut Course,
+        which: impl Fn(&AttemptInfo) -> bool,
+        course: &mut Call,
         now: Instant,
     ) {
         while !self.is_empty()
-            && let Some(Landing { ticket, .. }) = self.as_mut().cut(&which)
+            && let Some(Completed { ticket, .. }) = self.as_mut().cut(&which)
         {
             course.cancel(ticket.number, now - ticket.started);
         }
@@ -160,14 +160,14 @@ impl<F, Res> Flights<F, Res> {
     #[inline]
     fn take(
         self: Pin<&mut Self>,
-        mut end: impl FnMut(Pin<&mut Flight<F, Res>>) -> Option<Ending<Res>>,
-    ) -> Option<Landing<Res>> {
+        mut end: impl FnMut(Pin<&mut InFlight<F, Res>>) -> Option<AttemptEnd<Res>>,
+    ) -> Option<Completed<Res>> {
         let mut this = self.project();
-        let mut land = |mut flight: Pin<&mut Flight<F, Res>>| {
+        let mut land = |mut flight: Pin<&mut InFlight<F, Res>>| {
             let ending = end(flight.as_mut())?;
             let ticket = flight.project().ticket;
-            Some(Landing {
-                ticket: Ticket {
+            Some(Completed {
+                ticket: AttemptInfo {
                     cursor: ticket.cursor.take(),
                     ..*ticket
                 },
@@ -186,8 +186,8 @@ impl<F, Res> Flights<F, Res> {
     }
 }
 
-impl<F, Res> Flight<F, Res> {
-    pub(super) fn new(future: F, ticket: Ticket) -> Self {
+impl<F, Res> InFlight<F, Res> {
+    pub(super) fn new(future: F, ticket: AttemptInfo) -> Self {
         Self {
             future: Some(future),
             filling: None,
@@ -195,7 +195,7 @@ impl<F, Res> Flight<F, Res> {
         }
     }
 
-    fn poll<E>(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>>
+    fn poll<E>(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<AttemptEnd<Res>>
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
@@ -218,16 +218,16 @@ impl<F, Res> Flight<F, Res> {
         mut self: Pin<&mut Self>,
         result: Result<Res, impl Into<BoxError>>,
         cx: &mut Context<'_>,
-    ) -> Option<Ending<Res>>
+    ) -> Option<AttemptEnd<Res>>
     where
         Res: Incoming,
     {
         let response = match result {
             Ok(response) => response,
-            Err(error) => return Some(Ending::Error(error.into())),
+            Err(error) => return Some(AttemptEnd::Error(error.into())),
         };
-        let Some(filler) = Filler::of(response.extensions()) else {
-            return Some(Ending::Response(response, None));
+        let Some(filler) = BufferFiller::of(response.extensions()) else {
+            return Some(AttemptEnd::Response(response, None));
         };
         let mut this = self.as_mut().project();
         this.future.set(None);
@@ -235,22 +235,22 @@ impl<F, Res> Flight<F, Res> {
         self.fill(cx)
     }
 
-    fn fill(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Ending<Res>> {
+    fn fill(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<AttemptEnd<Res>> {
         let filled = self
             .project()
             .filling
             .take_if(|filling| filling.1.poll_fill(cx).is_ready());
-        filled.map(|filled| Ending::Response(filled.0, Some(filled.1)))
+        filled.map(|filled| AttemptEnd::Response(filled.0, Some(filled.1)))
     }
 
-    fn cut(self: Pin<&mut Self>) -> Ending<Res> {
+    fn cut(self: Pin<&mut Self>) -> AttemptEnd<Res> {
         self.project()
             .filling
             .take()
-            .map_or(Ending::TimedOut, |filling| {
+            .map_or(AttemptEnd::TimedOut, |filling| {
                 let (response, filler) = *filling;
                 filler.cut(timed_out());
-                Ending::Response(response, Some(filler))
+                AttemptEnd::Response(response, Some(filler))
             })
     }
 }

@@ -5,15 +5,15 @@ use std::time::Duration;
 use http::HeaderValue;
 use tracing::Level;
 
-use super::Target;
+use super::RequestLabels;
 use crate::event::{Event, EventKind};
 use crate::policy::Settings;
 use crate::report::{AttemptRecord, Outcome, Report};
 
 const MAX_HISTORY: usize = 32;
 
-pub(super) struct Journal {
-    pub(super) target: Target,
+pub(super) struct Recorder {
+    pub(super) target: RequestLabels,
     pub(super) report: Report,
 }
 
@@ -35,8 +35,8 @@ macro_rules! trace {
     };
 }
 
-impl Journal {
-    pub(super) fn new(target: Target, key: Option<HeaderValue>) -> Self {
+impl Recorder {
+    pub(super) fn new(target: RequestLabels, key: Option<HeaderValue>) -> Self {
         Self {
             target,
             report: Report {

@@ -1,4 +1,4 @@
-//! From how an attempt ended to a [`Verdict`].
+//! From how an attempt ended to a [`Classification`].
 
 use std::time::{Duration, SystemTime};
 
@@ -6,11 +6,11 @@ use http::StatusCode;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::flight::{Ending, Ticket};
-use super::journal::Journal;
-use super::original::Kept;
-use super::{Course, Fault, Verdict, Wait};
-use crate::body::{Filled, Filler, Upload};
+use super::flight::{AttemptEnd, AttemptInfo};
+use super::journal::Recorder;
+use super::original::SavedRequest;
+use super::{Call, Classification, Failure, Wait};
+use crate::body::{BufferFiller, Filled, UploadStatus};
 use crate::classify::wait::server_wait;
 use crate::classify::{
     AttemptResult, Class, ErrorClass, ErrorKind, Evidence, Safety, classify_conflict,
@@ -25,20 +25,20 @@ use crate::report::{AttemptRecord, Outcome, Report};
 #[inline]
 pub(super) fn is_plain_success(response: &impl Incoming) -> bool {
     classify_response(response.status(), response.headers()) == Class::Success
-        && Filler::of(response.extensions()).is_none()
+        && BufferFiller::of(response.extensions()).is_none()
 }
 
 pub(super) fn judge<B, Res: Incoming>(
-    course: &mut Course,
-    kept: &Kept<B>,
-    ticket: &Ticket,
-    upload: Upload,
-    ending: Ending<Res>,
+    course: &mut Call,
+    kept: &SavedRequest<B>,
+    ticket: &AttemptInfo,
+    upload: UploadStatus,
+    ending: AttemptEnd<Res>,
     is_last: bool,
     now: Instant,
-) -> (Verdict, Result<Res, Fault>) {
+) -> (Classification, Result<Res, Failure>) {
     // The verdict on an error or a 409 depends on what the journal knows.
-    if !matches!(&ending, Ending::Response(response, _) if response.status() != StatusCode::CONFLICT)
+    if !matches!(&ending, AttemptEnd::Response(response, _) if response.status() != StatusCode::CONFLICT)
     {
         course.introduce(kept);
     }
@@ -54,9 +54,9 @@ pub(super) fn judge<B, Res: Incoming>(
         foreign_scheme,
     };
     let (response, filler) = match (upload.failure, ending) {
-        (None, Ending::Response(response, filler)) => (response, filler),
-        (None, Ending::TimedOut) => return failed(course.judge_timeout(record, now)),
-        (None, Ending::Error(error)) => {
+        (None, AttemptEnd::Response(response, filler)) => (response, filler),
+        (None, AttemptEnd::TimedOut) => return failed(course.judge_timeout(record, now)),
+        (None, AttemptEnd::Error(error)) => {
             let class = classify_with(&*error, evidence);
             return failed(course.judge_error(record, error, class, now));
         }
@@ -67,7 +67,7 @@ pub(super) fn judge<B, Res: Incoming>(
     };
 
     let may_conflict = response.status() == StatusCode::CONFLICT
-        && journal.is_some_and(|Journal { report, .. }| {
+        && journal.is_some_and(|Recorder { report, .. }| {
             report.key.is_some() && (report.may_have_applied || !is_last)
         });
     match filler {
@@ -80,13 +80,13 @@ pub(super) fn judge<B, Res: Incoming>(
 }
 
 fn judge_buffered<Res: Incoming>(
-    course: &Course,
+    course: &Call,
     mut record: AttemptRecord,
     response: Res,
-    filler: &Filler,
+    filler: &BufferFiller,
     may_conflict: bool,
     now: Instant,
-) -> (Verdict, Result<Res, Fault>) {
+) -> (Classification, Result<Res, Failure>) {
     let judge = |body| course.judge_response(record.clone(), &response, body, may_conflict, now);
     let partial_body = match filler.filled() {
         Filled::Whole(body) => return (judge(Some(&body)), Ok(response)),
@@ -108,11 +108,13 @@ fn judge_buffered<Res: Incoming>(
     (verdict, Err(fault))
 }
 
-fn failed<Res>((verdict, fault): (Verdict, Fault)) -> (Verdict, Result<Res, Fault>) {
+fn failed<Res>(
+    (verdict, fault): (Classification, Failure),
+) -> (Classification, Result<Res, Failure>) {
     (verdict, Err(fault))
 }
 
-impl Course {
+impl Call {
     pub(crate) fn judge_response(
         &self,
         record: AttemptRecord,
@@ -120,7 +122,7 @@ impl Course {
         body: Option<&[u8]>,
         may_conflict: bool,
         now: Instant,
-    ) -> Verdict {
+    ) -> Classification {
         let (status, headers) = (response.status(), response.headers());
         let result = AttemptResult {
             number: record.number,
@@ -128,7 +130,7 @@ impl Course {
             body,
             error: None,
         };
-        let mut verdict = Verdict::new(
+        let mut verdict = Classification::new(
             Class::Success,
             AttemptRecord {
                 status: Some(status),
@@ -155,7 +157,7 @@ impl Course {
         error: BoxError,
         class: ErrorClass,
         now: Instant,
-    ) -> (Verdict, Fault) {
+    ) -> (Classification, Failure) {
         let result = AttemptResult {
             number: record.number,
             head: None,
@@ -166,7 +168,7 @@ impl Course {
             error: Some(class.kind),
             ..record
         };
-        let mut verdict = Verdict::new(Class::failure(class.transient), record);
+        let mut verdict = Classification::new(Class::failure(class.transient), record);
         verdict.unsent = class.unsent && self.trusts_proof();
         if let Some(grpc) = &self.grpc {
             grpc.judge_error(&mut verdict, class);
@@ -178,12 +180,16 @@ impl Course {
         let beneath = Report::of(&*error).filter(|_| class.kind != ErrorKind::RequestBody);
         (
             self.complete(verdict, beneath, now),
-            Fault::new(class.kind, error),
+            Failure::new(class.kind, error),
         )
     }
 
     /// The verdict on an attempt that our own timer has cut.
-    pub(crate) fn judge_timeout(&self, record: AttemptRecord, now: Instant) -> (Verdict, Fault) {
+    pub(crate) fn judge_timeout(
+        &self,
+        record: AttemptRecord,
+        now: Instant,
+    ) -> (Classification, Failure) {
         let (mut verdict, fault) = self.judge_error(record, timed_out(), ErrorClass::EXPIRED, now);
         verdict.ends = self.is_late(now).then_some(Outcome::DeadlineExceeded);
         (verdict, fault)
@@ -195,7 +201,7 @@ impl Course {
         record: AttemptRecord,
         error: BoxError,
         now: Instant,
-    ) -> (Verdict, Fault) {
+    ) -> (Classification, Failure) {
         let class = match compat::classify_error(&*error) {
             class if class.transient => class.unsent_if(false),
             _ => ErrorClass::transient(ErrorKind::ConnectionLost),
@@ -206,10 +212,10 @@ impl Course {
     /// Adds what the clock and a retry layer `beneath` have to say.
     pub(super) fn complete(
         &self,
-        mut verdict: Verdict,
+        mut verdict: Classification,
         beneath: Option<&Report>,
         now: Instant,
-    ) -> Verdict {
+    ) -> Classification {
         verdict.permitted &= self.safety != Safety::Forbidden;
         if let Some(report) = beneath {
             if report.outcome != Outcome::Success && verdict.class != Class::Success {

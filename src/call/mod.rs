@@ -19,10 +19,10 @@ mod snapshot;
 mod target;
 mod verdict;
 
-pub(crate) use self::conclusion::Fault;
-pub(crate) use self::course::Course;
+pub(crate) use self::conclusion::Failure;
+pub(crate) use self::course::Call;
 pub use self::future::ResponseFuture;
 pub(crate) use self::original::Original;
 pub(crate) use self::run::pause;
-pub(crate) use self::target::Target;
-pub(crate) use self::verdict::{Verdict, Wait};
+pub(crate) use self::target::RequestLabels;
+pub(crate) use self::verdict::{Classification, Wait};

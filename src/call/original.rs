@@ -2,25 +2,25 @@
 
 use http::HeaderValue;
 
-use super::snapshot::Snapshot;
-use super::{Course, Target};
-use crate::body::{Cursor, RetryBody, Spare};
-use crate::classify::Gate;
+use super::snapshot::SavedHead;
+use super::{Call, RequestLabels};
+use crate::body::{RetryBody, SavedBody, UploadHandle};
+use crate::classify::IdempotencyRules;
 use crate::extension::Attempt;
 use crate::head::RequestHead;
 use crate::message::Outgoing;
 
 /// Every later attempt is built from this, so that the layers beneath sign and trace it afresh.
 pub(crate) struct Original<B> {
-    head: Snapshot,
-    body: Option<Spare<B>>,
+    head: SavedHead,
+    body: Option<SavedBody<B>>,
 }
 
 /// What a call keeps of its request.
-pub(super) enum Kept<B> {
+pub(super) enum SavedRequest<B> {
     Original(Original<B>),
     /// Of a request that is never sent again, only what its report and its events tell.
-    Summary(Target, Option<HeaderValue>),
+    Summary(RequestLabels, Option<HeaderValue>),
     Nothing,
 }
 
@@ -30,9 +30,9 @@ impl<B> Original<B> {
     where
         B: RetryBody,
     {
-        let head = Snapshot::new(&request.head());
+        let head = SavedHead::new(&request.head());
         let (body, source) = request.body();
-        let mut body = source.spare(body);
+        let mut body = source.saved(body);
         (
             request.map_body(|first| source.convert(first, Some(&mut body), None)),
             Self { head, body },
@@ -40,35 +40,35 @@ impl<B> Original<B> {
     }
 
     pub(crate) fn is_replayable(&self) -> bool {
-        self.body.as_ref().is_some_and(Spare::is_replayable)
+        self.body.as_ref().is_some_and(SavedBody::is_replayable)
     }
 
     pub(crate) fn request<Req: Outgoing<Body = B>>(
         &self,
         attempt: Option<Attempt>,
-    ) -> Option<(Req, Option<Cursor>)> {
+    ) -> Option<(Req, Option<UploadHandle>)> {
         let (body, cursor) = self.body.as_ref()?.body()?;
         Some((self.head.request(body, attempt)?, cursor))
     }
 }
 
-impl<B> Kept<B> {
+impl<B> SavedRequest<B> {
     #[inline(always)]
-    pub(super) fn new(head: &RequestHead<'_>, course: &Course) -> Self {
+    pub(super) fn new(head: &RequestHead<'_>, course: &Call) -> Self {
         if course.may_resend() {
             Self::Original(Original {
-                head: Snapshot::new(head),
+                head: SavedHead::new(head),
                 body: None,
             })
         } else {
-            let key = course.settings().gate.key(head.headers).cloned();
-            Self::Summary(Target::new(head.method.clone(), head.uri), key)
+            let key = course.settings().idempotency.key(head.headers).cloned();
+            Self::Summary(RequestLabels::new(head.method.clone(), head.uri), key)
         }
     }
 
     /// Where the means to get the body again belong, if they are wanted.
     #[inline]
-    pub(super) fn spare(&mut self) -> Option<&mut Option<Spare<B>>> {
+    pub(super) fn spare(&mut self) -> Option<&mut Option<SavedBody<B>>> {
         match self {
             Self::Original(original) => Some(&mut original.body),
             _ => None,
@@ -80,9 +80,12 @@ impl<B> Kept<B> {
     }
 
     /// The target and the key. Only a call that has something to tell pays to read them.
-    pub(super) fn summary(&self, gate: &Gate) -> Option<(Target, Option<HeaderValue>)> {
+    pub(super) fn summary(
+        &self,
+        idempotency: &IdempotencyRules,
+    ) -> Option<(RequestLabels, Option<HeaderValue>)> {
         match self {
-            Self::Original(original) => original.head.summary(gate),
+            Self::Original(original) => original.head.summary(idempotency),
             Self::Summary(target, key) => Some((target.clone(), key.clone())),
             Self::Nothing => None,
         }

@@ -7,8 +7,8 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower::BoxError;
 
-use super::flight::Ticket;
-use super::{Course, Fault, Verdict};
+use super::flight::AttemptInfo;
+use super::{Call, Classification, Failure};
 use crate::classify::{Class, ErrorKind};
 use crate::compat::classify_error;
 use crate::error::Error;
@@ -46,16 +46,15 @@ impl Policy {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        let mut course = Course::of_operation(self, Instant::now());
+        let mut course = Call::of_operation(self, Instant::now());
         loop {
             let started = Instant::now();
             if course.is_late(started) {
-                return Err(
-                    Fault::timeout().into_error(course.finish(Outcome::DeadlineExceeded, started))
-                );
+                return Err(Failure::timeout()
+                    .into_error(course.finish(Outcome::DeadlineExceeded, started)));
             }
             let number = course.begin(&mut HeaderMap::new(), started);
-            let ticket = Ticket {
+            let ticket = AttemptInfo {
                 number,
                 started,
                 cursor: None,
@@ -90,19 +89,19 @@ impl Policy {
 }
 
 fn judge<T, E: Into<BoxError>>(
-    course: &Course,
+    course: &Call,
     record: AttemptRecord,
     ended: Option<Result<T, E>>,
     is_transient: impl FnOnce(&E) -> bool,
     now: Instant,
-) -> (Verdict, Result<T, Fault>) {
+) -> (Classification, Result<T, Failure>) {
     match ended {
-        Some(Ok(value)) => (Verdict::new(Class::Success, record), Ok(value)),
+        Some(Ok(value)) => (Classification::new(Class::Success, record), Ok(value)),
         Some(Err(error)) => {
             let class = Class::failure(is_transient(&error));
             let error: BoxError = error.into();
             let kind = classify_error(&*error).kind;
-            let verdict = Verdict::new(
+            let verdict = Classification::new(
                 class,
                 AttemptRecord {
                     error: Some(kind),
@@ -111,7 +110,7 @@ fn judge<T, E: Into<BoxError>>(
             );
             (
                 course.complete(verdict, Report::of(&*error), now),
-                Err(Fault::new(kind, error)),
+                Err(Failure::new(kind, error)),
             )
         }
         None => {
@@ -121,11 +120,11 @@ fn judge<T, E: Into<BoxError>>(
             };
             let ends = course.is_late(now).then_some(Outcome::DeadlineExceeded);
             (
-                Verdict {
+                Classification {
                     ends,
-                    ..Verdict::new(Class::Transient, record)
+                    ..Classification::new(Class::Transient, record)
                 },
-                Err(Fault::timeout()),
+                Err(Failure::timeout()),
             )
         }
     }

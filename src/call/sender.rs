@@ -5,25 +5,25 @@ use std::task::{Context, Poll};
 
 use tower::Service;
 
-use super::Course;
-use super::original::Kept;
-use crate::body::Cursor;
+use super::Call;
+use super::original::SavedRequest;
+use crate::body::UploadHandle;
 use crate::extension::Attempt;
 use crate::head::RequestHead;
 use crate::message::Outgoing;
 
 pub(super) struct Sender<S, Req, B> {
-    pub(super) kept: Kept<B>,
+    pub(super) kept: SavedRequest<B>,
     service: Option<S>,
     /// A first attempt that waits out a shared pause.
-    held: Option<Box<(Req, Option<Cursor>)>>,
+    held: Option<Box<(Req, Option<UploadHandle>)>>,
 }
 
 impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     #[inline(always)]
-    pub(super) fn new(head: &RequestHead<'_>, course: &Course) -> Self {
+    pub(super) fn new(head: &RequestHead<'_>, course: &Call) -> Self {
         Self {
-            kept: Kept::new(head, course),
+            kept: SavedRequest::new(head, course),
             service: None,
             held: None,
         }
@@ -32,14 +32,14 @@ impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
     /// Clones the service that has just taken the first attempt, if another may follow.
     #[inline]
     pub(super) fn follow(&mut self, service: &S) {
-        if matches!(self.kept, Kept::Original(_)) {
+        if matches!(self.kept, SavedRequest::Original(_)) {
             self.service = Some(service.clone());
         }
     }
 
     /// Keeps the first attempt for later. The caller's permit goes with the instance that holds it.
     #[cold]
-    pub(super) fn hold(&mut self, service: &mut S, first: Req, cursor: Option<Cursor>) {
+    pub(super) fn hold(&mut self, service: &mut S, first: Req, cursor: Option<UploadHandle>) {
         *service = service.clone();
         (self.service, self.held) = (Some(service.clone()), Some(Box::new((first, cursor))));
     }
@@ -60,11 +60,11 @@ impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
         &mut self,
         number: u32,
         begin: impl FnOnce(&mut Req) -> u32,
-    ) -> Option<(S::Future, Option<Cursor>)> {
+    ) -> Option<(S::Future, Option<UploadHandle>)> {
         let service = self.service.as_mut()?;
         let (mut request, cursor) = match (self.held.take(), &self.kept) {
             (Some(first), _) => *first,
-            (None, Kept::Original(original)) => {
+            (None, SavedRequest::Original(original)) => {
                 original.request((number > 1).then_some(Attempt(number)))?
             }
             (None, _) => return None,
@@ -73,8 +73,8 @@ impl<S: Service<Req> + Clone, Req: Outgoing<Body = B>, B> Sender<S, Req, B> {
         Some((service.call(request), cursor))
     }
 
-    pub(super) fn close(&mut self) -> Kept<B> {
+    pub(super) fn close(&mut self) -> SavedRequest<B> {
         (self.service, self.held) = (None, None);
-        mem::replace(&mut self.kept, Kept::Nothing)
+        mem::replace(&mut self.kept, SavedRequest::Nothing)
     }
 }

@@ -5,8 +5,8 @@
 
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
-use super::Target;
-use crate::classify::Gate;
+use super::RequestLabels;
+use crate::classify::IdempotencyRules;
 use crate::extension::Attempt;
 use crate::head::{RequestHead, UriText};
 use crate::message::Outgoing;
@@ -14,7 +14,7 @@ use crate::message::Outgoing;
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
-pub(super) struct Snapshot {
+pub(super) struct SavedHead {
     /// Pairs of fields, each pair after its prefix: the URI's scheme and the method, its authority
     /// and the rest, and then each header's name and value.
     bytes: Box<[u8]>,
@@ -22,7 +22,7 @@ pub(super) struct Snapshot {
     extensions: Extensions,
 }
 
-impl Snapshot {
+impl SavedHead {
     #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
         let UriText {
@@ -76,15 +76,22 @@ impl Snapshot {
         Req::assemble(request, uri)
     }
 
-    pub(super) fn summary(&self, gate: &Gate) -> Option<(Target, Option<HeaderValue>)> {
+    pub(super) fn summary(
+        &self,
+        idempotency: &IdempotencyRules,
+    ) -> Option<(RequestLabels, Option<HeaderValue>)> {
         let mut fields = Fields(&self.bytes);
         let (method, uri) = fields.line()?;
         let headers = fields.headers(|name| {
-            gate.key_headers
+            idempotency
+                .key_headers
                 .iter()
                 .any(|key| key.as_str().as_bytes() == name)
         })?;
-        Some((Target::new(method, uri), gate.key(&headers).cloned()))
+        Some((
+            RequestLabels::new(method, uri),
+            idempotency.key(&headers).cloned(),
+        ))
     }
 }
 
@@ -179,7 +186,7 @@ mod tests {
                         .append(HeaderName::try_from(name).unwrap(), value);
                 }
 
-                let snapshot = Snapshot::new(&request.head());
+                let snapshot = SavedHead::new(&request.head());
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));

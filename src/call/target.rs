@@ -10,7 +10,7 @@ const CAPACITY: usize = 96;
 
 /// Tells the part of a request that may be logged. Inline, so that keeping it costs no allocation.
 #[derive(Clone)]
-pub(crate) struct Target {
+pub(crate) struct RequestLabels {
     method: Option<Method>,
     text: [u8; CAPACITY],
     path_start: u8,
@@ -18,7 +18,7 @@ pub(crate) struct Target {
     is_foreign: bool,
 }
 
-impl Target {
+impl RequestLabels {
     /// The target of an operation that is not HTTP.
     pub(super) const NONE: Self = Self {
         method: None,
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_target_has_no_secrets_and_is_cut_between_characters() {
-        let target = Target::new(
+        let target = RequestLabels::new(
             Method::GET,
             get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri,
         );
@@ -139,7 +139,7 @@ mod tests {
             (target.host_and_port(), target.path()),
             (("[::1]", Some(8443)), "/a")
         );
-        let long = Target::new(
+        let long = RequestLabels::new(
             Method::GET,
             get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri,
         );

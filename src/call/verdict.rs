@@ -1,11 +1,11 @@
-//! What an attempt came to, in the terms that the rules use.
+//! What an attempt came to, in the config that the rules use.
 
 use std::time::Duration;
 
 use crate::classify::{Class, ErrorKind};
 use crate::report::{AttemptRecord, Outcome, Report};
 
-pub(crate) struct Verdict {
+pub(crate) struct Classification {
     pub(crate) class: Class,
     pub(crate) record: AttemptRecord,
     /// It is proven never to have arrived.
@@ -27,7 +27,7 @@ pub(crate) enum Wait {
     Never,
 }
 
-impl Verdict {
+impl Classification {
     #[inline]
     pub(crate) fn new(class: Class, record: AttemptRecord) -> Self {
         Self {

@@ -60,7 +60,7 @@ impl fmt::Display for ErrorKind {
     }
 }
 
-/// The built-in verdict on an error. See [`classify_error`](crate::classify_error).
+/// The built-in classification on an error. See [`classify_error`](crate::classify_error).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ErrorClass {
     pub(crate) kind: ErrorKind,
@@ -125,13 +125,13 @@ impl ErrorClass {
 /// What one link of an error's chain shows.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-pub(crate) enum Clue {
+pub(crate) enum Cause {
     /// The links beneath happened while connecting.
     Connecting,
-    /// The verdict, unless a link beneath knows better.
-    Suggests(ErrorClass),
-    /// The verdict. The links beneath may be another client's, and would mislead.
-    Settles(ErrorClass),
+    /// The classification, unless a link beneath knows better.
+    Tentative(ErrorClass),
+    /// The classification. The links beneath may be another client's, and would mislead.
+    Final(ErrorClass),
     /// The server sent GOAWAY.
     GoAway,
     Io(io::ErrorKind),
@@ -147,65 +147,66 @@ pub(crate) struct Evidence {
     pub(crate) foreign_scheme: bool,
 }
 
-/// Weighs the clues of a chain, outermost first. What is not known to be unsent never is.
-pub(crate) fn weigh(clues: impl IntoIterator<Item = Clue>, evidence: Evidence) -> ErrorClass {
-    let mut verdict = None;
-    let mut clues = clues.into_iter();
-    while let Some(clue) = clues.next() {
-        match clue {
+/// Weighs the causes of a chain, outermost first. What is not known to be unsent never is.
+pub(crate) fn classify_causes(
+    causes: impl IntoIterator<Item = Cause>,
+    evidence: Evidence,
+) -> ErrorClass {
+    let mut found = None;
+    let mut causes = causes.into_iter();
+    while let Some(cause) = causes.next() {
+        match cause {
             // A body that was read went somewhere: to the first hop of a redirect.
-            Clue::Connecting => {
-                return connecting(clues, verdict, evidence).unsent_if(!evidence.body_polled);
+            Cause::Connecting => {
+                return connecting(causes, found, evidence).unsent_if(!evidence.body_polled);
             }
-            Clue::Settles(class) => return class,
+            Cause::Final(class) => return class,
             // hyper also reports GOAWAY for a stream whose head it has already queued, but then
             // without having polled the body. Only the stream's own error proves a refusal.
-            Clue::GoAway => {
+            Cause::GoAway => {
                 return ErrorClass::transient(ErrorKind::Refused).unsent_if(evidence.body_polled);
             }
-            Clue::Suggests(class) => verdict = Some(class),
+            Cause::Tentative(class) => found = Some(class),
             // rustls's errors travel as `InvalidData`, and h2 keeps nothing of them but that.
-            Clue::Io(io::ErrorKind::InvalidData) if verdict.is_some() => {
-                verdict = Some(ErrorClass::permanent(ErrorKind::Tls));
+            Cause::Io(io::ErrorKind::InvalidData) if found.is_some() => {
+                found = Some(ErrorClass::permanent(ErrorKind::Tls));
             }
-            Clue::Io(kind) => {
-                verdict = network_failure(kind).map(ErrorClass::transient).or(verdict)
-            }
-            Clue::Unknown => {}
+            Cause::Io(kind) => found = network_failure(kind).map(ErrorClass::transient).or(found),
+            Cause::Unknown => {}
         }
     }
-    verdict.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
+    found.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
 }
 
-/// The verdict on the links beneath a connect marker, given the one `above` it.
+/// The classification on the links beneath a connect marker, given the one `above` it.
 fn connecting(
-    clues: impl Iterator<Item = Clue>,
+    causes: impl Iterator<Item = Cause>,
     above: Option<ErrorClass>,
     evidence: Evidence,
 ) -> ErrorClass {
     const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
-    let (mut verdict, mut depth) = (above, 0);
-    for clue in clues {
+    let (mut found, mut depth) = (above, 0);
+    for cause in causes {
         depth += 1;
-        verdict = match clue {
+        found = match cause {
             // The request never left, so this is the connector's own traffic, to a proxy or a resolver.
-            Clue::Settles(class) => {
+            Cause::Final(class) => {
                 return ErrorClass {
                     reset_code: None,
                     ..class
                 };
             }
-            Clue::Suggests(class) => Some(class),
-            Clue::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
-            Clue::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
-            Clue::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
-            Clue::Io(_) | Clue::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
-            Clue::Connecting | Clue::Unknown => verdict,
+            Cause::Tentative(class) => Some(class),
+            Cause::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
+            Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
+            Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
+            Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
+            Cause::Connecting | Cause::Unknown => found,
         };
     }
     // Connectors reject a URI with an error that has no cause. A custom resolver's error, whose
     // type we cannot know either, lies one link deeper.
-    verdict.unwrap_or(if depth > 1 {
+    found.unwrap_or(if depth > 1 {
         ErrorClass::transient(ErrorKind::Connect)
     } else {
         BAD_URI
@@ -229,15 +230,15 @@ fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
 mod tests {
     use std::io::ErrorKind as Io;
 
-    use super::Clue::{Connecting, GoAway, Settles, Suggests, Unknown};
+    use super::Cause::{Connecting, Final, GoAway, Tentative, Unknown};
     use super::*;
 
-    const LOST: Clue = Suggests(ErrorClass::transient(ErrorKind::ConnectionLost));
-    const TIMEOUT: Clue = Suggests(ErrorClass::transient(ErrorKind::Timeout));
-    const CLOSED: Clue = Settles(ErrorClass::permanent(ErrorKind::ServiceClosed));
+    const LOST: Cause = Tentative(ErrorClass::transient(ErrorKind::ConnectionLost));
+    const TIMEOUT: Cause = Tentative(ErrorClass::transient(ErrorKind::Timeout));
+    const CLOSED: Cause = Final(ErrorClass::permanent(ErrorKind::ServiceClosed));
 
-    fn verdict(clues: &[Clue], evidence: Evidence) -> String {
-        let class = weigh(clues.iter().copied(), evidence);
+    fn describe(causes: &[Cause], evidence: Evidence) -> String {
+        let class = classify_causes(causes.iter().copied(), evidence);
         let lasting = if class.is_transient() {
             "transient"
         } else {
@@ -252,8 +253,8 @@ mod tests {
 
     #[test]
     fn chains_are_weighed_from_the_outside() {
-        let io = Clue::Io;
-        for (clues, expected) in [
+        let io = Cause::Io;
+        for (causes, expected) in [
             (&[Unknown][..], "other permanent"),
             (&[io(Io::InvalidData)], "other permanent"),
             (&[io(Io::ConnectionRefused)], "connect transient"),
@@ -291,7 +292,11 @@ mod tests {
             (&[Connecting, TIMEOUT], "timeout transient unsent"),
             (&[TIMEOUT, Connecting, Unknown], "timeout transient unsent"),
         ] {
-            assert_eq!(verdict(clues, Evidence::default()), expected, "{clues:?}");
+            assert_eq!(
+                describe(causes, Evidence::default()),
+                expected,
+                "{causes:?}"
+            );
         }
     }
 
@@ -301,9 +306,12 @@ mod tests {
             body_polled: true,
             ..Evidence::default()
         };
-        assert_eq!(verdict(&[LOST, GoAway], polled), "refused transient unsent");
         assert_eq!(
-            verdict(&[Connecting, Clue::Io(Io::ConnectionRefused)], polled),
+            describe(&[LOST, GoAway], polled),
+            "refused transient unsent"
+        );
+        assert_eq!(
+            describe(&[Connecting, Cause::Io(Io::ConnectionRefused)], polled),
             "connect transient"
         );
     }
@@ -314,15 +322,16 @@ mod tests {
             foreign_scheme: true,
             ..Evidence::default()
         };
-        let connect = |kind| verdict(&[Connecting, Clue::Io(kind), Unknown], foreign);
+        let connect = |kind| describe(&[Connecting, Cause::Io(kind), Unknown], foreign);
         assert_eq!(connect(Io::Other), "invalid_request permanent unsent");
         assert_eq!(connect(Io::ConnectionRefused), "connect transient unsent");
     }
 
     #[test]
     fn only_a_requests_own_timeout_counts_as_expired() {
-        let expired = |clues: &[Clue]| weigh(clues.iter().copied(), Evidence::default()).expired;
-        assert!(expired(&[Suggests(ErrorClass::EXPIRED)]) && !expired(&[TIMEOUT]));
+        let expired =
+            |causes: &[Cause]| classify_causes(causes.iter().copied(), Evidence::default()).expired;
+        assert!(expired(&[Tentative(ErrorClass::EXPIRED)]) && !expired(&[TIMEOUT]));
     }
 
     #[test]
@@ -332,7 +341,7 @@ mod tests {
             ..ErrorClass::transient(ErrorKind::Reset)
         };
         assert_eq!(
-            weigh([Connecting, Settles(reset)], Evidence::default()).reset_code,
+            classify_causes([Connecting, Final(reset)], Evidence::default()).reset_code,
             None
         );
     }

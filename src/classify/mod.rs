@@ -2,14 +2,14 @@
 //! is the wait. Nothing here keeps state or knows a particular client.
 
 mod error;
-mod gate;
+mod idempotency;
 mod response;
 mod result;
 pub(crate) mod wait;
 
-pub(crate) use self::error::{Clue, Evidence, weigh};
+pub(crate) use self::error::{Cause, Evidence, classify_causes};
 pub use self::error::{ErrorClass, ErrorKind};
-pub(crate) use self::gate::{Gate, Methods, Safety};
+pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety};
 pub(crate) use self::response::classify_conflict;
 pub use self::response::classify_response;
 pub use self::result::AttemptResult;

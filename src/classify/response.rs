@@ -17,17 +17,17 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
         return Class::Success;
     }
     let transient = matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504);
-    Class::failure(servers_word(headers).unwrap_or(transient))
+    Class::failure(should_retry(headers).unwrap_or(transient))
 }
 
 /// The class of a 409 to a keyed request when another of its attempts may have been applied:
 /// the server is still working on that one, and will give its answer to a later retry.
 pub(crate) fn classify_conflict(headers: &HeaderMap) -> Class {
-    Class::failure(servers_word(headers).unwrap_or(true))
+    Class::failure(should_retry(headers).unwrap_or(true))
 }
 
 /// Where the headers disagree, "do not retry" wins.
-fn servers_word(headers: &HeaderMap) -> Option<bool> {
+fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let values = SHOULD_RETRY
         .into_iter()
         .flat_map(|name| headers.get_all(name));
@@ -88,7 +88,7 @@ mod tests {
                 .collect();
             let has = |wanted| words.iter().any(|(_, word)| word.to_lowercase() == wanted);
             assert_eq!(
-                servers_word(&headers(&format!("x-should-retry: {text}"))),
+                should_retry(&headers(&format!("x-should-retry: {text}"))),
                 if has("false") {
                     Some(false)
                 } else {

@@ -6,19 +6,19 @@ use h2::Reason;
 use hyper_util::client::legacy;
 
 use super::Link;
-use crate::classify::{Clue, ErrorClass, ErrorKind};
+use crate::classify::{Cause, ErrorClass, ErrorKind};
 
-pub(super) fn clue(link: &Link) -> Option<Clue> {
+pub(super) fn cause(link: &Link) -> Option<Cause> {
     if let Some(error) = link.downcast_ref() {
-        Some(hyper_clue(error))
+        Some(hyper_cause(error))
     } else if let Some(error) = link.downcast_ref() {
-        Some(h2_clue(error))
+        Some(h2_cause(error))
     } else if link.is::<legacy::pool::Error>() {
         // HTTP/2 calls share one connect. When it fails, those that waited for it get this, and
         // with no cause beneath it would look like a bad URI.
-        Some(Clue::Suggests(ErrorClass::transient(ErrorKind::Connect)))
+        Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)))
     } else {
-        link.downcast_ref().and_then(pooled_clue)
+        link.downcast_ref().and_then(pool_cause)
     }
 }
 
@@ -26,20 +26,20 @@ pub(super) fn unwrap(link: &Link) -> Option<&Link> {
     Some(link.downcast_ref::<h2::Error>()?.get_io()?)
 }
 
-fn pooled_clue(error: &legacy::Error) -> Option<Clue> {
+fn pool_cause(error: &legacy::Error) -> Option<Cause> {
     if error.is_connect() {
-        return Some(Clue::Connecting);
+        return Some(Cause::Connecting);
     }
     // A relative URI, or a version or method that the client does not support.
     error
         .source()
         .is_none()
-        .then_some(Clue::Settles(ErrorClass::permanent(
+        .then_some(Cause::Final(ErrorClass::permanent(
             ErrorKind::InvalidRequest,
         )))
 }
 
-fn hyper_clue(error: &hyper::Error) -> Clue {
+fn hyper_cause(error: &hyper::Error) -> Cause {
     if error.is_user() {
         let has_cause = error.source().is_some();
         let kind = if has_cause {
@@ -47,7 +47,7 @@ fn hyper_clue(error: &hyper::Error) -> Clue {
         } else {
             ErrorKind::InvalidRequest
         };
-        return Clue::Settles(ErrorClass::permanent(kind));
+        return Cause::Final(ErrorClass::permanent(kind));
     }
     let kind = match error {
         _ if error.is_timeout() => ErrorKind::Timeout,
@@ -56,15 +56,15 @@ fn hyper_clue(error: &hyper::Error) -> Clue {
     };
     // `is_closed` comes from asking for readiness. `is_canceled` is no proof: HTTP/2 gives it for
     // a request whose head has left, and the error does not tell which protocol was spoken.
-    Clue::Suggests(ErrorClass::transient(kind).unsent_if(error.is_closed()))
+    Cause::Tentative(ErrorClass::transient(kind).unsent_if(error.is_closed()))
 }
 
-fn h2_clue(error: &h2::Error) -> Clue {
+fn h2_cause(error: &h2::Error) -> Cause {
     let Some(reason) = error.reason() else {
         return if error.is_io() {
-            Clue::Suggests(ErrorClass::transient(ErrorKind::ConnectionLost))
+            Cause::Tentative(ErrorClass::transient(ErrorKind::ConnectionLost))
         } else {
-            Clue::Settles(ErrorClass::permanent(ErrorKind::InvalidRequest))
+            Cause::Final(ErrorClass::permanent(ErrorKind::InvalidRequest))
         };
     };
     let class = match reason {
@@ -75,13 +75,13 @@ fn h2_clue(error: &h2::Error) -> Clue {
         }
         _ if !error.is_remote() => ErrorClass::transient(ErrorKind::ConnectionLost),
         Reason::HTTP_1_1_REQUIRED => ErrorClass::permanent(ErrorKind::Protocol),
-        _ if error.is_go_away() => return Clue::GoAway,
+        _ if error.is_go_away() => return Cause::GoAway,
         // RFC 9113, section 8.7.
         Reason::REFUSED_STREAM => ErrorClass::transient(ErrorKind::Refused).unsent_if(true),
         _ => ErrorClass::transient(ErrorKind::Reset),
     };
     let reset_code = (error.is_remote() && error.is_reset()).then_some(reason.into());
-    Clue::Settles(ErrorClass {
+    Cause::Final(ErrorClass {
         reset_code,
         ..class
     })

@@ -17,7 +17,7 @@ mod tower;
 use std::error::Error as StdError;
 use std::{io, iter};
 
-use crate::classify::{Clue, ErrorClass, ErrorKind, Evidence, weigh};
+use crate::classify::{Cause, ErrorClass, ErrorKind, Evidence, classify_causes};
 use crate::error::Error;
 
 /// One error in a chain of causes.
@@ -26,19 +26,19 @@ type Link = dyn StdError + 'static;
 /// A chain of causes may be a circle.
 const MAX_LINKS: usize = 64;
 
-const READERS: &[fn(&Link) -> Option<Clue>] = &[
-    own_clue,
-    tower::clue,
+const READERS: &[fn(&Link) -> Option<Cause>] = &[
+    own_cause,
+    tower::cause,
     #[cfg(feature = "hyper")]
-    hyper::clue,
+    hyper::cause,
     #[cfg(feature = "reqwest-0_13")]
-    reqwest::clue,
+    reqwest::cause,
     #[cfg(feature = "rustls")]
-    rustls::clue,
+    rustls::cause,
     #[cfg(feature = "tonic-0_14")]
-    tonic::clue,
+    tonic::cause,
     #[cfg(feature = "test-util")]
-    crate::test_util::clue,
+    crate::test_util::cause,
 ];
 
 /// The errors whose `source` skips what they wrap, or hides it.
@@ -50,7 +50,7 @@ const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
     reqwest_middleware::unwrap,
 ];
 
-/// The built-in verdict on an error, for use outside the layer.
+/// The built-in class on an error, for use outside the layer.
 ///
 /// It knows the errors of std's I/O and of tower's timeout, buffer and load-shed; and with their
 /// features, those of hyper, hyper-util, h2, rustls, reqwest and tonic. Any other is permanent.
@@ -68,13 +68,13 @@ pub fn classify_error(error: &(dyn StdError + 'static)) -> ErrorClass {
 }
 
 pub(crate) fn classify_with(error: &Link, evidence: Evidence) -> ErrorClass {
-    let clue = |link| {
+    let cause = |link| {
         READERS
             .iter()
             .find_map(|read| read(link))
-            .unwrap_or(Clue::Unknown)
+            .unwrap_or(Cause::Unknown)
     };
-    weigh(chain(error).map(clue), evidence)
+    classify_causes(chain(error).map(cause), evidence)
 }
 
 pub(crate) fn chain(error: &Link) -> impl Iterator<Item = &Link> {
@@ -87,11 +87,11 @@ pub(crate) fn chain(error: &Link) -> impl Iterator<Item = &Link> {
     links.take(MAX_LINKS)
 }
 
-fn own_clue(link: &Link) -> Option<Clue> {
+fn own_cause(link: &Link) -> Option<Cause> {
     if let Some(gave_up) = link.downcast_ref::<Error>() {
-        return Some(Clue::Settles(ErrorClass::permanent(
+        return Some(Cause::Final(ErrorClass::permanent(
             gave_up.kind().unwrap_or(ErrorKind::Other),
         )));
     }
-    link.downcast_ref().map(io::Error::kind).map(Clue::Io)
+    link.downcast_ref().map(io::Error::kind).map(Cause::Io)
 }

@@ -13,8 +13,8 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use tower::BoxError;
 
 use super::Link;
-use crate::body::{BodySource, Erased, ReplayBody, RetryBody, erase};
-use crate::classify::{Clue, ErrorClass, ErrorKind};
+use crate::body::{BodySource, DynBody, ReplayBody, RetryBody, box_body};
+use crate::classify::{Cause, ErrorClass, ErrorKind};
 use crate::head::{RequestHead, UriText};
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::report::{FindReport, Report};
@@ -22,14 +22,14 @@ use crate::report::{FindReport, Report};
 /// Stands in for a URL while it is converted, since `http` rejects some that reqwest accepts.
 const STAND_IN: &str = "http://a/";
 
-pub(super) fn clue(link: &Link) -> Option<Clue> {
+pub(super) fn cause(link: &Link) -> Option<Cause> {
     // Not `is_connect`: it searches the whole chain, into the error of a request body.
     match link.downcast_ref::<reqwest::Error>()? {
-        error if error.is_builder() => Some(Clue::Settles(ErrorClass::permanent(
+        error if error.is_builder() => Some(Cause::Final(ErrorClass::permanent(
             ErrorKind::InvalidRequest,
         ))),
         error if error.is_timeout() => {
-            Some(Clue::Suggests(ErrorClass::transient(ErrorKind::Timeout)))
+            Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Timeout)))
         }
         _ => None,
     }
@@ -173,12 +173,12 @@ impl Rebody for Response {
 
     const MAY_DECODE: bool = true;
 
-    fn open(mut self) -> http::Response<Erased> {
+    fn open(mut self) -> http::Response<DynBody> {
         // The conversion drops the URL. The one back looks for it in an extension of this builder's.
         let mut carrier = http::Response::builder().url(self.url().clone());
         self.extensions_mut()
             .extend(carrier.extensions_mut().map(mem::take).unwrap_or_default());
-        http::Response::from(self).map(erase)
+        http::Response::from(self).map(box_body)
     }
 
     fn close<B>(response: http::Response<B>) -> Self

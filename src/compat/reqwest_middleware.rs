@@ -29,13 +29,13 @@ impl Middleware for SafeRetryLayer {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> Result<Response, Error> {
-        let call = Call {
+        let call = ExtendedRequest {
             request,
             extensions: extensions.clone(),
         };
         let shared = Mutex::new(extensions);
-        // `Rest` is always ready.
-        self.layer(Rest {
+        // `NextService` is always ready.
+        self.layer(NextService {
             next,
             shared: &shared,
         })
@@ -60,12 +60,12 @@ pub(super) fn unwrap(link: &Link) -> Option<&Link> {
 
 /// The middlewares beneath, and the client.
 #[derive(Clone)]
-struct Rest<'a, 'e> {
+struct NextService<'a, 'e> {
     next: Next<'a>,
     shared: &'a Mutex<&'e mut Extensions>,
 }
 
-impl<'a> Service<Call> for Rest<'a, '_> {
+impl<'a> Service<ExtendedRequest> for NextService<'a, '_> {
     type Response = Response;
     type Error = Error;
     type Future = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send + 'a>>;
@@ -76,10 +76,10 @@ impl<'a> Service<Call> for Rest<'a, '_> {
 
     fn call(
         &mut self,
-        Call {
+        ExtendedRequest {
             request,
             mut extensions,
-        }: Call,
+        }: ExtendedRequest,
     ) -> Self::Future {
         let Self { next, shared } = self.clone();
         Box::pin(async move {
@@ -92,12 +92,12 @@ impl<'a> Service<Call> for Rest<'a, '_> {
 }
 
 /// A request, with the extensions that reqwest-middleware keeps beside it.
-struct Call {
+struct ExtendedRequest {
     request: Request,
     extensions: Extensions,
 }
 
-impl Outgoing for Call {
+impl Outgoing for ExtendedRequest {
     type Body = Option<Body>;
 
     fn method(&self) -> &Method {

@@ -4,10 +4,10 @@ use rustls::AlertDescription::{BadRecordMac, InternalError};
 use rustls::Error::{AlertReceived, DecryptError};
 
 use super::Link;
-use crate::classify::{Clue, ErrorClass, ErrorKind};
+use crate::classify::{Cause, ErrorClass, ErrorKind};
 
-pub(super) fn clue(link: &Link) -> Option<Clue> {
-    Some(Clue::Settles(match link.downcast_ref()? {
+pub(super) fn cause(link: &Link) -> Option<Cause> {
+    Some(Cause::Final(match link.downcast_ref()? {
         // The server's own trouble, or damage on the way.
         AlertReceived(InternalError | BadRecordMac) | DecryptError => {
             ErrorClass::transient(ErrorKind::Tls)

@@ -7,7 +7,7 @@ use tonic::{ConnectError, GrpcMethod, Status, TimeoutExpired};
 
 use super::Link;
 use crate::body::{BodySource, RetryBody};
-use crate::classify::{Clue, ErrorClass};
+use crate::classify::{Cause, ErrorClass};
 use crate::head::RequestHead;
 use crate::report::{FindReport, Report};
 
@@ -29,12 +29,12 @@ impl<T> FindReport for tonic::Response<T> {
     }
 }
 
-pub(super) fn clue(link: &Link) -> Option<Clue> {
+pub(super) fn cause(link: &Link) -> Option<Cause> {
     if link.is::<ConnectError>() {
-        Some(Clue::Connecting)
+        Some(Cause::Connecting)
     } else {
         link.is::<TimeoutExpired>()
-            .then_some(Clue::Settles(ErrorClass::EXPIRED))
+            .then_some(Cause::Final(ErrorClass::EXPIRED))
     }
 }
 

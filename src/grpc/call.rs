@@ -6,9 +6,9 @@ use std::time::Duration;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use super::rules::{MethodRule, Plan};
+use super::rules::{MethodConfig, MethodPolicy};
 use super::{code, retry_info, timeout};
-use crate::call::{Verdict, Wait};
+use crate::call::{Classification, Wait};
 use crate::classify::{Class, ErrorClass, ErrorKind};
 use crate::head::RequestHead;
 use crate::policy::Settings;
@@ -16,14 +16,14 @@ use crate::report::Outcome;
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
-pub(crate) struct Call {
-    rule: Option<Arc<MethodRule>>,
+pub(crate) struct GrpcCall {
+    rule: Option<Arc<MethodConfig>>,
     has_timeout: bool,
     #[cfg(feature = "tonic-0_14")]
     pub(super) is_from_tonic: bool,
 }
 
-impl Call {
+impl GrpcCall {
     /// The call and its timeout, if the request is gRPC. gRPC-Web, whose status is in the body, is not.
     #[inline]
     pub(crate) fn of(
@@ -60,7 +60,7 @@ impl Call {
         (call, timeout)
     }
 
-    pub(crate) fn plan(&self) -> Option<&Plan> {
+    pub(crate) fn plan(&self) -> Option<&MethodPolicy> {
         self.rule.as_ref()?.plan.as_ref()
     }
 
@@ -77,7 +77,7 @@ impl Call {
 
     pub(crate) fn judge_response(
         &self,
-        verdict: &mut Verdict,
+        verdict: &mut Classification,
         status: StatusCode,
         headers: &HeaderMap,
         http_wait: impl FnOnce() -> Option<Duration>,
@@ -93,7 +93,7 @@ impl Call {
         self.judge(verdict, code, may_pass);
     }
 
-    pub(crate) fn judge_error(&self, verdict: &mut Verdict, class: ErrorClass) {
+    pub(crate) fn judge_error(&self, verdict: &mut Classification, class: ErrorClass) {
         let Some(code) = code::of_error(class) else {
             return;
         };
@@ -112,7 +112,7 @@ impl Call {
     }
 
     /// A config's list of codes replaces our own opinion, and is its owner's permission too.
-    fn judge(&self, verdict: &mut Verdict, code: u8, may_pass: bool) {
+    fn judge(&self, verdict: &mut Classification, code: u8, may_pass: bool) {
         let is_listed = self.plan().map(|plan| plan.codes.contains(&code));
         verdict.record.grpc_code = Some(code);
         verdict.class = Class::failure(is_listed.unwrap_or(may_pass));
@@ -121,7 +121,7 @@ impl Call {
 }
 
 /// At the deadline, a server cancels and a channel times out. Whoever is first, time has run out.
-pub(crate) fn blame_deadline(verdict: &mut Verdict) {
+pub(crate) fn blame_deadline(verdict: &mut Classification) {
     let is_cut = matches!(
         verdict.record.grpc_code,
         Some(code::CANCELLED | code::DEADLINE_EXCEEDED)

@@ -14,7 +14,7 @@ mod rules;
 mod status;
 mod timeout;
 
-pub(crate) use self::call::{Call, blame_deadline};
+pub(crate) use self::call::{GrpcCall, blame_deadline};
 #[cfg(feature = "grpc-config")]
 pub use self::config::{ConfigError, ServiceConfig};
-pub(crate) use self::rules::{Plan, Rules, Throttle};
+pub(crate) use self::rules::{GrpcConfig, MethodPolicy, Throttle};

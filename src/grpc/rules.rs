@@ -16,21 +16,21 @@ pub(super) const TOKEN: u32 = 1_000;
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Debug, Default)]
-pub(crate) struct Rules {
+pub(crate) struct GrpcConfig {
     /// By `service/method`, by `service`, and by the empty name.
-    pub(super) methods: HashMap<String, Arc<MethodRule>>,
+    pub(super) methods: HashMap<String, Arc<MethodConfig>>,
     pub(crate) throttle: Option<Throttle>,
 }
 
 #[derive(Debug)]
-pub(super) struct MethodRule {
+pub(super) struct MethodConfig {
     pub(super) timeout: Option<Duration>,
-    pub(super) plan: Option<Plan>,
+    pub(super) plan: Option<MethodPolicy>,
 }
 
 /// A `retryPolicy` or a `hedgingPolicy`.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct MethodPolicy {
     pub(crate) max_attempts: u32,
     pub(crate) backoff: Backoff,
     pub(crate) hedging_delay: Option<Duration>,
@@ -38,9 +38,9 @@ pub(crate) struct Plan {
     pub(super) codes: Vec<u8>,
 }
 
-impl Rules {
+impl GrpcConfig {
     /// The most exact rule for a path, which may have a prefix before `/service/method`.
-    pub(super) fn for_path(&self, path: &str) -> Option<Arc<MethodRule>> {
+    pub(super) fn for_path(&self, path: &str) -> Option<Arc<MethodConfig>> {
         let (before, _) = path.rsplit_once('/').unwrap_or_default();
         let start = before.rfind('/').map_or(0, |slash| slash + 1);
         [&path[start..], &before[start..], ""]

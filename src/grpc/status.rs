@@ -7,24 +7,24 @@
 use tonic::{Code, Status};
 
 use super::retry_info::{DETAILS, details};
-use super::{Call, code};
-use crate::call::Fault;
+use super::{GrpcCall, code};
+use crate::call::Failure;
 use crate::classify::ErrorKind;
 use crate::message::Incoming;
 use crate::report::{Outcome, Report};
 
-impl Call {
+impl GrpcCall {
     pub(crate) fn with_status<Res: Incoming>(
         &self,
-        result: Result<Res, Fault>,
+        result: Result<Res, Failure>,
         report: &Report,
-    ) -> Result<Res, Fault> {
+    ) -> Result<Res, Failure> {
         let last = report.last_result();
         let mut fault = match (result, last.and_then(|last| last.grpc_code)) {
             (Ok(response), Some(code)) if self.is_from_tonic => {
-                return Err(Fault {
+                return Err(Failure {
                     source: Some(of_response(&response, code).into()),
-                    ..Fault::default()
+                    ..Failure::default()
                 });
             }
             (Ok(response), _) => return Ok(response),

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::account::{Account, Fund, Terms};
-use super::lanes::Lanes;
+use super::account::{Account, BudgetConfig, TokenSource};
+use super::sharded::Sharded;
 use super::table::{Key, Table};
 use crate::util::{after, lock};
 
@@ -31,16 +31,16 @@ use crate::util::{after, lock};
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Budget(Arc<Ledger>);
+pub struct Budget(Arc<BudgetState>);
 
-struct Ledger {
-    terms: Terms,
+struct BudgetState {
+    config: BudgetConfig,
     accounts: Mutex<Table<Account>>,
-    tallies: Lanes<Mutex<Option<Tally>>>,
+    pending: Sharded<Mutex<Option<PendingDeposit>>>,
 }
 
 /// One thread's run of successes at one origin, which its account has yet to hear of.
-struct Tally {
+struct PendingDeposit {
     key: Key,
     count: u64,
     since: Instant,
@@ -50,7 +50,7 @@ struct Tally {
 impl Budget {
     /// The default budget.
     pub fn new() -> Self {
-        Self::on(Terms {
+        Self::on(BudgetConfig {
             retries: 1,
             successes: 5,
             window: Duration::from_secs(10),
@@ -61,34 +61,34 @@ impl Budget {
 
     /// Earns exactly `retries` for every `successes`. Zero successes count as one.
     pub fn ratio(self, retries: u32, successes: u32) -> Self {
-        Self::on(Terms {
+        Self::on(BudgetConfig {
             retries,
             successes: successes.max(1),
-            ..self.0.terms
+            ..self.0.config
         })
     }
 
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
-        Self::on(Terms {
+        Self::on(BudgetConfig {
             window,
-            ..self.0.terms
+            ..self.0.config
         })
     }
 
     /// Sets how many retries an origin has without earning them.
     pub fn reserve(self, retries: u32) -> Self {
-        Self::on(Terms {
+        Self::on(BudgetConfig {
             reserve: retries,
-            ..self.0.terms
+            ..self.0.config
         })
     }
 
     /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
     pub fn refill_every(self, interval: Duration) -> Self {
-        Self::on(Terms {
+        Self::on(BudgetConfig {
             refill: interval,
-            ..self.0.terms
+            ..self.0.config
         })
     }
 
@@ -98,11 +98,13 @@ impl Budget {
     /// a look at the `clock`. That can only make their earnings expire sooner.
     #[inline]
     pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
-        match &mut *lock(self.0.tallies.own()) {
-            Some(tally) if tally.key == key && tally.starts.contains(&started) => tally.count += 1,
+        match &mut *lock(self.0.pending.own()) {
+            Some(deposit) if deposit.key == key && deposit.starts.contains(&started) => {
+                deposit.count += 1
+            }
             other => {
-                let starts = started..after(started, self.0.terms.slot() / 10);
-                self.post(other.replace(Tally {
+                let starts = started..after(started, self.0.config.slot() / 10);
+                self.post(other.replace(PendingDeposit {
                     key,
                     count: 1,
                     since: clock(),
@@ -114,34 +116,35 @@ impl Budget {
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
-        for tally in self.0.tallies.all() {
-            self.post(lock(tally).take());
+        for deposit in self.0.pending.all() {
+            self.post(lock(deposit).take());
         }
-        let fund = self.with_account(key, now, |account, terms| account.withdraw(terms, now))?;
+        let source =
+            self.with_account(key, now, |account, config| account.withdraw(config, now))?;
         Some(Token {
             budget: Some(self.clone()),
             key,
-            fund,
+            source,
         })
     }
 
-    fn on(terms: Terms) -> Self {
-        let (accounts, tallies) = (Mutex::new(Table::new()), Lanes::new(Mutex::default));
-        Self(Arc::new(Ledger {
-            terms,
+    fn on(config: BudgetConfig) -> Self {
+        let (accounts, pending) = (Mutex::new(Table::new()), Sharded::new(Mutex::default));
+        Self(Arc::new(BudgetState {
+            config,
             accounts,
-            tallies,
+            pending,
         }))
     }
 
     #[cold]
-    fn post(&self, tally: Option<Tally>) {
-        if let Some(Tally {
+    fn post(&self, deposit: Option<PendingDeposit>) {
+        if let Some(PendingDeposit {
             key, count, since, ..
-        }) = tally
+        }) = deposit
         {
-            self.with_account(key, since, |account, terms| {
-                account.deposit(terms, count, since)
+            self.with_account(key, since, |account, config| {
+                account.deposit(config, count, since)
             });
         }
     }
@@ -150,15 +153,15 @@ impl Budget {
         &self,
         key: Key,
         now: Instant,
-        act: impl FnOnce(&mut Account, &Terms) -> T,
+        act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
     ) -> T {
-        let Ledger {
-            terms, accounts, ..
+        let BudgetState {
+            config, accounts, ..
         } = &*self.0;
-        let is_idle = |account: &mut Account| account.is_idle(terms, now);
+        let is_idle = |account: &mut Account| account.is_idle(config, now);
         act(
             lock(accounts).entry(key, now, || Account::new(now), is_idle),
-            terms,
+            config,
         )
     }
 }
@@ -171,7 +174,7 @@ impl Default for Budget {
 
 impl fmt::Debug for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Budget").field(&self.0.terms).finish()
+        f.debug_tuple("Budget").field(&self.0.config).finish()
     }
 }
 
@@ -180,7 +183,7 @@ impl fmt::Debug for Budget {
 pub(crate) struct Token {
     budget: Option<Budget>,
     key: Key,
-    fund: Fund,
+    source: TokenSource,
 }
 
 impl Token {
@@ -191,10 +194,10 @@ impl Token {
 
 impl Drop for Token {
     fn drop(&mut self) {
-        if let Some(Budget(ledger)) = &self.budget
-            && let Some(account) = lock(&ledger.accounts).get(self.key)
+        if let Some(Budget(state)) = &self.budget
+            && let Some(account) = lock(&state.accounts).get(self.key)
         {
-            account.refund(&ledger.terms, self.fund);
+            account.refund(&state.config, self.source);
         }
     }
 }
@@ -247,7 +250,7 @@ mod tests {
         budget.deposit(ours, start, || start);
         budget.deposit(ours, start + SECOND / 10, || end);
         budget.deposit(ours, start + SECOND / 7, || {
-            unreachable!("it joins the tally")
+            unreachable!("it joins the deposit")
         });
         assert_eq!([ours, other].map(|key| drain(&budget, key, end)), [2, 1]);
     }

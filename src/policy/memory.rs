@@ -5,12 +5,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Debug)]
-pub(crate) struct Memory {
+pub(crate) struct ReplayMemory {
     limit: usize,
     used: AtomicUsize,
 }
 
-impl Memory {
+impl ReplayMemory {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self {
             limit,
@@ -23,16 +23,16 @@ impl Memory {
     }
 }
 
-/// One request's part of the [`Memory`]. Dropping it gives that back.
+/// One request's part of the [`ReplayMemory`]. Dropping it gives that back.
 #[derive(Debug)]
-pub(crate) struct Lease {
-    memory: Arc<Memory>,
+pub(crate) struct MemoryLease {
+    memory: Arc<ReplayMemory>,
     limit: usize,
     held: usize,
 }
 
-impl Lease {
-    pub(crate) fn new(memory: Arc<Memory>, limit: usize) -> Self {
+impl MemoryLease {
+    pub(crate) fn new(memory: Arc<ReplayMemory>, limit: usize) -> Self {
         Self {
             memory,
             limit,
@@ -42,7 +42,7 @@ impl Lease {
 
     /// Takes `bytes` more, unless that would pass the request's limit or the layer's.
     pub(crate) fn grow(&mut self, bytes: usize) -> bool {
-        let Memory { limit, used } = &*self.memory;
+        let ReplayMemory { limit, used } = &*self.memory;
         let within = |used: usize| used.checked_add(bytes).filter(|total| total <= limit);
         let granted =
             bytes <= self.limit - self.held && used.fetch_update(Relaxed, Relaxed, within).is_ok();
@@ -53,7 +53,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for MemoryLease {
     fn drop(&mut self) {
         self.memory.used.fetch_sub(self.held, Relaxed);
     }
@@ -65,8 +65,8 @@ mod tests {
 
     #[test]
     fn both_limits_hold_and_a_dropped_lease_is_given_back() {
-        let memory = Memory::new(15);
-        let [mut first, mut second] = [(); 2].map(|()| Lease::new(memory.clone(), 10));
+        let memory = ReplayMemory::new(15);
+        let [mut first, mut second] = [(); 2].map(|()| MemoryLease::new(memory.clone(), 10));
         assert_eq!(
             [4, 7, 6, 1].map(|bytes| first.grow(bytes)),
             [true, false, true, false]

@@ -4,10 +4,10 @@ mod account;
 mod backoff;
 mod budget;
 mod decide;
-mod lanes;
 mod memory;
 mod pause;
 mod settings;
+mod sharded;
 mod table;
 mod timeouts;
 
@@ -24,14 +24,14 @@ pub use self::backoff::{Backoff, Jitter};
 pub use self::budget::Budget;
 pub(crate) use self::budget::Token;
 pub(crate) use self::decide::{Decision, Situation, TimeLeft, decide};
-pub(crate) use self::lanes::Lanes;
-pub(crate) use self::memory::{Lease, Memory};
+pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
 use self::settings::Hook;
 pub(crate) use self::settings::Settings;
+pub(crate) use self::sharded::Sharded;
 pub(crate) use self::table::{Key, Table};
 
-pub(crate) use self::timeouts::{Choice, Defaults, Timeout, Timeouts};
+pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
 use crate::classify::{AttemptResult, Class, Methods};
 use crate::event::Event;
 use crate::head::RequestHead;
@@ -91,7 +91,7 @@ impl Policy {
     /// it is ready at once. The default of 15 s applies only to requests that may be repeated,
     /// starts afresh while a streamed upload moves, and does not apply to gRPC.
     pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.timeouts.attempt = Choice::Set(timeout.into()))
+        self.with(|settings| settings.timeouts.attempt = TimeoutSetting::Set(timeout.into()))
     }
 
     /// Limits the whole call, sleeps included. `None` turns the limit off.
@@ -100,7 +100,7 @@ impl Policy {
     /// is 45 s or three attempt timeouts, whichever is longer. It starts afresh while a streamed
     /// upload moves, and does not apply to gRPC.
     pub fn total_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.timeouts.total = Choice::Set(timeout.into()))
+        self.with(|settings| settings.timeouts.total = TimeoutSetting::Set(timeout.into()))
     }
 
     /// Sets the longest wait that a server may ask for. Default 30 s.
@@ -143,19 +143,21 @@ impl Policy {
     ///
     /// The default is GET, HEAD, OPTIONS, TRACE, QUERY, PUT and DELETE.
     pub fn idempotent_methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
-        self.with(|settings| settings.gate.methods = Methods::Only(methods.into_iter().collect()))
+        self.with(|settings| {
+            settings.idempotency.methods = Methods::Only(methods.into_iter().collect())
+        })
     }
 
     /// Repeats only GET, HEAD, OPTIONS, TRACE and QUERY without a key.
     pub fn read_only(self) -> Self {
-        self.with(|settings| settings.gate.methods = Methods::ReadOnly)
+        self.with(|settings| settings.idempotency.methods = Methods::ReadOnly)
     }
 
     /// Sets the headers that hold an idempotency key, in place of `Idempotency-Key`.
     ///
     /// A generated key goes in the first. With none, no key counts and none is generated.
     pub fn key_headers(self, names: impl IntoIterator<Item = HeaderName>) -> Self {
-        self.with(|settings| settings.gate.key_headers = names.into_iter().collect())
+        self.with(|settings| settings.idempotency.key_headers = names.into_iter().collect())
     }
 
     /// Gives each unsafe request that lacks a key a random UUID, once for all its attempts.
@@ -163,7 +165,7 @@ impl Policy {
     /// Off by default, since a key protects nothing unless the server honours it. A request
     /// declared [`NotIdempotent`](crate::Idempotency::NotIdempotent) gets none.
     pub fn generate_keys(self, generate: bool) -> Self {
-        self.with(|settings| settings.gate.generate_keys = generate)
+        self.with(|settings| settings.idempotency.generate_keys = generate)
     }
 
     /// Limits the memory that records one streamed request body. Default 1 MiB.
@@ -178,7 +180,7 @@ impl Policy {
     ///
     /// A body that finds no room is treated as one above [`replay_limit`](Self::replay_limit).
     pub fn total_replay_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.shared.memory = Memory::new(bytes))
+        self.with(|settings| settings.shared.memory = ReplayMemory::new(bytes))
     }
 }
 
@@ -276,10 +278,10 @@ impl Policy {
     /// This policy for each thread of one layer, with replay memory that no other layer draws on.
     ///
     /// Every call takes a reference to its policy, and so writes to the reference count.
-    pub(crate) fn for_layer(self) -> Lanes<Self> {
+    pub(crate) fn for_layer(self) -> Sharded<Self> {
         let limit = self.0.shared.memory.limit();
         let Self(settings) = self.total_replay_limit(limit);
-        Lanes::new(|| Self(Arc::new(Settings::clone(&settings))))
+        Sharded::new(|| Self(Arc::new(Settings::clone(&settings))))
     }
 
     /// The policy of one request to a layer that has this policy.

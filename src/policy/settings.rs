@@ -8,10 +8,10 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
-use super::{Backoff, Budget, Key, Memory, SharedPauses, Timeouts};
-use crate::classify::{AttemptResult, Class, Gate};
+use super::{Backoff, Budget, Key, ReplayMemory, SharedPauses, Timeouts};
+use crate::classify::{AttemptResult, Class, IdempotencyRules};
 use crate::event::Event;
-use crate::grpc::Rules as GrpcRules;
+use crate::grpc::GrpcConfig;
 use crate::head::RequestHead;
 use crate::util::lock;
 
@@ -27,7 +27,7 @@ pub(crate) struct Settings {
     pub(crate) timeouts: Timeouts,
     pub(crate) max_retry_after: Duration,
     pub(crate) retry_unsent: bool,
-    pub(crate) gate: Gate,
+    pub(crate) idempotency: IdempotencyRules,
     pub(crate) hedge_after: Option<Duration>,
     pub(crate) replay_limit: usize,
     pub(crate) classifier: Option<Hook<Classifier>>,
@@ -35,7 +35,7 @@ pub(crate) struct Settings {
     pub(crate) observer: Option<Hook<Observer>>,
     /// Shared by clones, so that they draw different numbers from the one seed.
     pub(crate) seeded: Option<Hook<Mutex<SmallRng>>>,
-    pub(crate) grpc: Option<Arc<GrpcRules>>,
+    pub(crate) grpc: Option<Arc<GrpcConfig>>,
     pub(crate) shared: Shared,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct Shared {
     pub(crate) budget: Option<Budget>,
     pub(crate) pauses: Option<Hook<SharedPauses>>,
     pub(crate) partition: Option<Hook<Partition>>,
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<ReplayMemory>,
 }
 
 impl Settings {
@@ -66,7 +66,7 @@ impl Default for Settings {
             timeouts: Timeouts::default(),
             max_retry_after: Duration::from_secs(30),
             retry_unsent: false,
-            gate: Gate::default(),
+            idempotency: IdempotencyRules::default(),
             hedge_after: None,
             replay_limit: 1 << 20,
             classifier: None,
@@ -78,7 +78,7 @@ impl Default for Settings {
                 budget: Some(Budget::new()),
                 pauses: None,
                 partition: None,
-                memory: Memory::new(64 << 20),
+                memory: ReplayMemory::new(64 << 20),
             },
         }
     }

@@ -50,11 +50,11 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         (1, secs(1))
     );
     assert_eq!(
-        timeouts.attempt(Defaults::Both),
+        timeouts.attempt(DefaultTimeouts::Both),
         Some(Timeout::Fixed(secs(2)))
     );
     assert_eq!(
-        timeouts.total(Defaults::Both),
+        timeouts.total(DefaultTimeouts::Both),
         Some(Timeout::Fixed(secs(3)))
     );
     assert_eq!(
@@ -69,7 +69,7 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         ),
         (6, 7, 2)
     );
-    assert!(settings.retry_unsent && settings.gate.generate_keys);
+    assert!(settings.retry_unsent && settings.idempotency.generate_keys);
     assert!(shared.budget.is_none() && shared.pauses.is_some());
     assert!(settings.classifier.is_some() && settings.observer.is_some());
     let debugged = format!("{settings:?}");
@@ -92,7 +92,7 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
 fn the_gates_setters_change_what_it_admits() {
     let put = |policy: Policy| {
         head(http::Request::put("/").header("x-key", "7"), |head| {
-            policy.0.gate.assess(head)
+            policy.0.idempotency.assess(head)
         })
     };
     assert_eq!(put(Policy::new().read_only()), Safety::Unknown);
@@ -103,7 +103,7 @@ fn the_gates_setters_change_what_it_admits() {
     assert_eq!(
         head(http::Request::post("/").header("x-key", "7"), |head| keyed
             .0
-            .gate
+            .idempotency
             .assess(head)),
         Safety::Repeatable
     );
@@ -125,17 +125,17 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
         .max_attempts(7)
         .total_replay_limit(9)
         .observer(|_| ());
-    let lanes = policy.clone().for_layer();
-    let (layer, memory) = (lanes.own(), &lanes.own().0.shared.memory);
+    let sharded = policy.clone().for_layer();
+    let (layer, memory) = (sharded.own(), &sharded.own().0.shared.memory);
     assert!(memory.limit() == 9 && !Arc::ptr_eq(memory, &policy.0.shared.memory));
     assert_eq!(
-        lanes
+        sharded
             .all()
-            .filter(|lane| Arc::ptr_eq(&lane.0.shared.memory, memory))
+            .filter(|shard| Arc::ptr_eq(&shard.0.shared.memory, memory))
             .count(),
         8
     );
-    assert!(format!("{lanes:?}").contains("max_attempts: 7"));
+    assert!(format!("{sharded:?}").contains("max_attempts: 7"));
 
     let of = |request| head(request, |head| layer.for_request(head));
     assert_eq!(of(http::Request::get("/")).settings().max_attempts, 7);
@@ -153,7 +153,7 @@ fn a_service_config_is_kept() {
     let policy = Policy::new().grpc(crate::grpc::ServiceConfig::from_json(json).unwrap());
     let attempts = |path| {
         let request = http::Request::post(path).header("content-type", "application/grpc");
-        let (call, _) = head(request, |head| crate::grpc::Call::of(head, &policy.0)).unwrap();
+        let (call, _) = head(request, |head| crate::grpc::GrpcCall::of(head, &policy.0)).unwrap();
         call.plan().map(|plan| plan.max_attempts)
     };
     assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);

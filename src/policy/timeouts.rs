@@ -11,12 +11,12 @@ const DEFAULT_TOTAL: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Timeouts {
-    pub(crate) attempt: Choice,
-    pub(crate) total: Choice,
+    pub(crate) attempt: TimeoutSetting,
+    pub(crate) total: TimeoutSetting,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) enum Choice {
+pub(crate) enum TimeoutSetting {
     #[default]
     Default,
     Set(Option<Duration>),
@@ -24,7 +24,7 @@ pub(crate) enum Choice {
 
 /// Which of the default timeouts suit a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Defaults {
+pub(crate) enum DefaultTimeouts {
     /// A request that may be repeated.
     Both,
     /// A request that may not: cutting its only attempt early would gain nothing.
@@ -43,21 +43,21 @@ pub(crate) enum Timeout {
 
 impl Timeouts {
     #[inline]
-    pub(crate) fn attempt(&self, defaults: Defaults) -> Option<Timeout> {
+    pub(crate) fn attempt(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match self.attempt {
-            Choice::Set(span) => span.map(Timeout::Fixed),
-            Choice::Default => {
-                (defaults == Defaults::Both).then_some(Timeout::Idle(DEFAULT_ATTEMPT))
+            TimeoutSetting::Set(span) => span.map(Timeout::Fixed),
+            TimeoutSetting::Default => {
+                (defaults == DefaultTimeouts::Both).then_some(Timeout::Idle(DEFAULT_ATTEMPT))
             }
         }
     }
 
     #[inline]
-    pub(crate) fn total(&self, defaults: Defaults) -> Option<Timeout> {
+    pub(crate) fn total(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match (self.total, self.attempt) {
-            (Choice::Set(span), _) => span.map(Timeout::Fixed),
-            _ if defaults == Defaults::Neither => None,
-            (_, Choice::Set(Some(attempt))) => {
+            (TimeoutSetting::Set(span), _) => span.map(Timeout::Fixed),
+            _ if defaults == DefaultTimeouts::Neither => None,
+            (_, TimeoutSetting::Set(Some(attempt))) => {
                 Some(Timeout::Idle(DEFAULT_TOTAL.max(attempt.saturating_mul(3))))
             }
             _ => Some(Timeout::Idle(DEFAULT_TOTAL)),
@@ -88,39 +88,50 @@ mod tests {
     use super::*;
     use crate::testing::secs;
 
-    fn both(attempt: Choice, total: Choice, defaults: Defaults) -> [Option<Timeout>; 2] {
+    fn both(
+        attempt: TimeoutSetting,
+        total: TimeoutSetting,
+        defaults: DefaultTimeouts,
+    ) -> [Option<Timeout>; 2] {
         let timeouts = Timeouts { attempt, total };
         [timeouts.attempt(defaults), timeouts.total(defaults)]
     }
 
     #[test]
     fn defaults_apply_only_where_they_suit() {
-        let unset = |defaults| both(Choice::Default, Choice::Default, defaults);
+        let unset = |defaults| both(TimeoutSetting::Default, TimeoutSetting::Default, defaults);
         assert_eq!(
-            unset(Defaults::Both),
+            unset(DefaultTimeouts::Both),
             [Some(Idle(secs(15))), Some(Idle(secs(45)))]
         );
-        assert_eq!(unset(Defaults::TotalOnly), [None, Some(Idle(secs(45)))]);
-        assert_eq!(unset(Defaults::Neither), [None, None]);
+        assert_eq!(
+            unset(DefaultTimeouts::TotalOnly),
+            [None, Some(Idle(secs(45)))]
+        );
+        assert_eq!(unset(DefaultTimeouts::Neither), [None, None]);
     }
 
     #[test]
     fn the_users_choice_always_applies() {
-        let set = |count| Choice::Set(Some(secs(count)));
+        let set = |count| TimeoutSetting::Set(Some(secs(count)));
         assert_eq!(
-            both(set(1), set(2), Defaults::Neither),
+            both(set(1), set(2), DefaultTimeouts::Neither),
             [Some(Fixed(secs(1))), Some(Fixed(secs(2)))]
         );
         assert_eq!(
-            both(Choice::Set(None), Choice::Set(None), Defaults::Both),
+            both(
+                TimeoutSetting::Set(None),
+                TimeoutSetting::Set(None),
+                DefaultTimeouts::Both
+            ),
             [None, None]
         );
         assert_eq!(
-            both(set(2), Choice::Default, Defaults::Both)[1],
+            both(set(2), TimeoutSetting::Default, DefaultTimeouts::Both)[1],
             Some(Idle(secs(45)))
         );
         assert_eq!(
-            both(set(60), Choice::Default, Defaults::Both)[1],
+            both(set(60), TimeoutSetting::Default, DefaultTimeouts::Both)[1],
             Some(Idle(secs(180)))
         );
     }

@@ -11,7 +11,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::Empty;
 use tower::BoxError;
 
-use crate::body::erased::{Erased, consume, cut_short, erase};
+use crate::body::erased::{DynBody, box_body, consume, cut_short};
 use crate::util::lock;
 
 /// A source that is always ready must not keep the timers, or other tasks, from running.
@@ -27,7 +27,7 @@ struct Buffer {
     frozen: Bytes,
     /// What ended the filling: trailers, a frame that did not fit, or an error.
     next: Option<Result<Frame<Bytes>, BoxError>>,
-    source: Option<Erased>,
+    source: Option<DynBody>,
     hint: SizeHint,
     is_filled: bool,
 }
@@ -40,7 +40,7 @@ pub(super) struct Handle {
 }
 
 /// The retry layer's access to a buffer.
-pub(crate) struct Filler {
+pub(crate) struct BufferFiller {
     buffer: Arc<Mutex<Buffer>>,
     limit: usize,
 }
@@ -53,7 +53,7 @@ pub(crate) enum Filled {
 }
 
 impl BufferedBody {
-    pub(super) fn new(source: Erased) -> Self {
+    pub(super) fn new(source: DynBody) -> Self {
         Self(Arc::new(Mutex::new(Buffer {
             data: Vec::new(),
             frozen: Bytes::new(),
@@ -74,7 +74,7 @@ impl BufferedBody {
     }
 }
 
-impl Filler {
+impl BufferFiller {
     #[inline]
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
         let Handle { buffer, limit } = extensions.get()?;
@@ -215,7 +215,7 @@ impl Body for BufferedBody {
 /// An empty body.
 impl Default for BufferedBody {
     fn default() -> Self {
-        Self::new(erase(Empty::<Bytes>::new()))
+        Self::new(box_body(Empty::<Bytes>::new()))
     }
 }
 

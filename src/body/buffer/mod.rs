@@ -12,7 +12,7 @@ use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
 pub use self::body::BufferedBody;
-pub(crate) use self::body::{Filled, Filler};
+pub(crate) use self::body::{BufferFiller, Filled};
 use crate::message::{Incoming, Outgoing, Rebody};
 
 /// Lets the [`SafeRetryLayer`](crate::SafeRetryLayer) above it wait for the response body.

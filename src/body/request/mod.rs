@@ -1,9 +1,9 @@
 //! How each type of request body is sent again.
 
-mod record;
+mod buffer;
 mod reopen;
 mod replay;
-mod tape;
+mod shared;
 
 use std::{fmt, io};
 
@@ -16,9 +16,9 @@ use tower::BoxError;
 use self::reopen::Reopen;
 use self::replay::Kind;
 pub use self::replay::ReplayBody;
-use self::tape::Recording;
-pub(crate) use self::tape::{Cursor, Upload};
-use crate::policy::{Lease, Settings};
+use self::shared::ReplayHandle;
+pub(crate) use self::shared::{UploadHandle, UploadStatus};
+use crate::policy::{MemoryLease, Settings};
 
 /// A request body that the layer can send again.
 ///
@@ -96,32 +96,32 @@ impl<B> BodySource<B> {
     }
 
     #[inline]
-    pub(crate) fn spare(&self, body: &B) -> Option<Spare<B>> {
-        Some(Spare(match self.0 {
-            Source::Copied(copy) => Again::Copied(copy(body)?, copy),
-            Source::Empty(wrap) => Again::Whole(Bytes::new(), wrap),
+    pub(crate) fn saved(&self, body: &B) -> Option<SavedBody<B>> {
+        Some(SavedBody(match self.0 {
+            Source::Copied(copy) => Saved::Copied(copy(body)?, copy),
+            Source::Empty(wrap) => Saved::Whole(Bytes::new(), wrap),
             Source::Converted(..) => return None,
         }))
     }
 
-    /// The first attempt's body. Fills in the `spare`, if one is wanted.
+    /// The first attempt's body. Fills in the `saved`, if one is wanted.
     ///
-    /// A stream is touched only if there is a `watch` for its cursor. It is then watched even when
+    /// A stream is touched only if there is a `watch` for its handle. It is then watched even when
     /// it is not recorded, for its progress and its error.
     #[inline(never)]
     pub(crate) fn convert(
         &self,
         body: B,
-        spare: Option<&mut Option<Spare<B>>>,
-        watch: Option<(&mut Option<Cursor>, &Settings)>,
+        saved: Option<&mut Option<SavedBody<B>>>,
+        watch: Option<(&mut Option<UploadHandle>, &Settings)>,
     ) -> B {
         let Source::Converted(unwrap, wrap) = self.0 else {
             return body;
         };
-        let (body, (cursor, settings)) = match (unwrap(body).into_bytes(), watch) {
+        let (body, (handle, settings)) = match (unwrap(body).into_bytes(), watch) {
             (Ok(bytes), _) => {
-                if let Some(spare) = spare {
-                    *spare = Some(Spare(Again::Whole(bytes.clone(), wrap)));
+                if let Some(saved) = saved {
+                    *saved = Some(SavedBody(Saved::Whole(bytes.clone(), wrap)));
                 }
                 return wrap(bytes.into());
             }
@@ -129,12 +129,12 @@ impl<B> BodySource<B> {
             (Err(stream), Some(watch)) => (stream, watch),
         };
         let (reader, reopen) = body.into_unread();
-        *cursor = Some(reader.watch());
-        if let Some(spare) = spare {
-            let lease = || Lease::new(settings.shared.memory.clone(), settings.replay_limit);
-            *spare = Some(Spare(match reopen {
-                Some(reopen) => Again::Reopened(reopen, wrap),
-                None => Again::Recorded(reader.record(lease()), wrap),
+        *handle = Some(reader.watch());
+        if let Some(saved) = saved {
+            let lease = || MemoryLease::new(settings.shared.memory.clone(), settings.replay_limit);
+            *saved = Some(SavedBody(match reopen {
+                Some(reopen) => Saved::Reopened(reopen, wrap),
+                None => Saved::Recorded(reader.buffer(lease()), wrap),
             }));
         }
         wrap(ReplayBody(Kind::Stream(reader, None)))
@@ -148,32 +148,32 @@ impl<B> fmt::Debug for BodySource<B> {
 }
 
 /// What a call keeps in order to send its body again.
-pub(crate) struct Spare<B>(Again<B>);
+pub(crate) struct SavedBody<B>(Saved<B>);
 
-enum Again<B> {
+enum Saved<B> {
     Copied(B, Copy<B>),
     Whole(Bytes, Wrap<B>),
-    Recorded(Recording, Wrap<B>),
+    Recorded(ReplayHandle, Wrap<B>),
     Reopened(Reopen, Wrap<B>),
 }
 
-impl<B> Spare<B> {
+impl<B> SavedBody<B> {
     pub(crate) fn is_replayable(&self) -> bool {
         match &self.0 {
-            Again::Recorded(recording, _) => recording.is_whole(),
+            Saved::Recorded(recording, _) => recording.is_replayable(),
             _ => true,
         }
     }
 
-    pub(crate) fn body(&self) -> Option<(B, Option<Cursor>)> {
+    pub(crate) fn body(&self) -> Option<(B, Option<UploadHandle>)> {
         let (reader, wrap) = match &self.0 {
-            Again::Copied(body, copy) => return Some((copy(body)?, None)),
-            Again::Whole(bytes, wrap) => return Some((wrap(bytes.clone().into()), None)),
-            Again::Recorded(recording, wrap) => (recording.reader()?, wrap),
-            Again::Reopened(reopen, wrap) => (reopen.reader(), wrap),
+            Saved::Copied(body, copy) => return Some((copy(body)?, None)),
+            Saved::Whole(bytes, wrap) => return Some((wrap(bytes.clone().into()), None)),
+            Saved::Recorded(recording, wrap) => (recording.reader()?, wrap),
+            Saved::Reopened(reopen, wrap) => (reopen.reader(), wrap),
         };
-        let cursor = reader.watch();
-        Some((wrap(ReplayBody(Kind::Stream(reader, None))), Some(cursor)))
+        let handle = reader.watch();
+        Some((wrap(ReplayBody(Kind::Stream(reader, None))), Some(handle)))
     }
 }
 

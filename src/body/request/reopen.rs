@@ -8,10 +8,10 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
-use super::tape::Reader;
-use crate::body::{Erased, erase};
+use super::shared::Reader;
+use crate::body::{DynBody, box_body};
 
-type Opening = Pin<Box<dyn Future<Output = Result<(Erased, u64), BoxError>> + Send>>;
+type Opening = Pin<Box<dyn Future<Output = Result<(DynBody, u64), BoxError>> + Send>>;
 
 pub(super) struct Reopen(Box<Opener>);
 
@@ -23,7 +23,7 @@ struct Opener {
 impl Reopen {
     /// A reader of the `first` body, and the means to make more.
     pub(super) fn new<Fut, B, E>(
-        first: Erased,
+        first: DynBody,
         length: u64,
         open: impl Fn() -> Fut + Send + Sync + 'static,
     ) -> (Reader, Self)
@@ -37,33 +37,33 @@ impl Reopen {
             Box::pin(async {
                 opening
                     .await
-                    .map(|(body, length)| (erase(body), length))
+                    .map(|(body, length)| (box_body(body), length))
                     .map_err(Into::into)
             })
         });
         (
-            Measured::reader(State::Open(first), length),
+            ExactLength::reader(State::Open(first), length),
             Self(Box::new(Opener { open, length })),
         )
     }
 
     pub(super) fn reader(&self) -> Reader {
-        Measured::reader(State::Opening((self.0.open)()), self.0.length)
+        ExactLength::reader(State::Opening((self.0.open)()), self.0.length)
     }
 }
 
 /// Yields exactly the promised length, or an error.
-struct Measured {
+struct ExactLength {
     state: State,
     left: u64,
 }
 
 enum State {
     Opening(Opening),
-    Open(Erased),
+    Open(DynBody),
 }
 
-impl Measured {
+impl ExactLength {
     fn reader(state: State, length: u64) -> Reader {
         Reader::new(Box::pin(Self {
             state,
@@ -72,7 +72,7 @@ impl Measured {
     }
 }
 
-impl Body for Measured {
+impl Body for ExactLength {
     type Data = Bytes;
     type Error = BoxError;
 

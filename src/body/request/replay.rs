@@ -10,12 +10,12 @@ use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
 use super::reopen::Reopen;
-use super::tape::Reader;
-use crate::body::erase;
+use super::shared::Reader;
+use crate::body::box_body;
 
 /// A request body that can be sent again, made from any other.
 ///
-/// A stream is recorded while the first attempt sends it, and never read ahead. Past
+/// A stream is recorded while the first attempt sends it, and never read ahead. RetryState
 /// [`Policy::replay_limit`](crate::Policy::replay_limit) it is still sent whole, but not retried;
 /// [`reopen`](Self::reopen) has no such limit. The reader of an abandoned attempt ends in an error,
 /// so a server never takes part of an upload for the whole.
@@ -49,7 +49,7 @@ impl ReplayBody {
         }
         let stream = body.filter(|body| !body.is_end_stream());
         stream.map_or_else(Self::default, |body| {
-            Self(Kind::Stream(Reader::new(erase(body)), None))
+            Self(Kind::Stream(Reader::new(box_body(body)), None))
         })
     }
 
@@ -92,7 +92,7 @@ impl ReplayBody {
         E: Into<BoxError>,
     {
         let (body, length) = open().await?;
-        let (reader, reopen) = Reopen::new(erase(body), length, open);
+        let (reader, reopen) = Reopen::new(box_body(body), length, open);
         Ok(Self(Kind::Stream(reader, Some(reopen))))
     }
 
@@ -107,7 +107,7 @@ impl ReplayBody {
     pub(super) fn into_unread(self) -> (Reader, Option<Reopen>) {
         match self.0 {
             Kind::Stream(reader, reopen) if reader.is_new() => (reader, reopen),
-            _ => (Reader::new(erase(self)), None),
+            _ => (Reader::new(box_body(self)), None),
         }
     }
 }

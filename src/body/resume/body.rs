@@ -11,7 +11,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use tower::BoxError;
 
 use super::download::Download;
-use crate::body::erased::{Erased, consume, cut_short};
+use crate::body::erased::{DynBody, consume, cut_short};
 use crate::error::{Error, timed_out};
 use crate::util::{after, lock};
 
@@ -35,7 +35,7 @@ enum State {
 }
 
 struct Reading {
-    source: Erased,
+    source: DynBody,
     download: Box<Download>,
     stall: Option<Pin<Box<Sleep>>>,
     is_waiting: bool,
@@ -50,7 +50,7 @@ enum Read {
 }
 
 impl ResumedBody {
-    pub(super) fn new(source: Erased, download: Option<Box<Download>>) -> Self {
+    pub(super) fn new(source: DynBody, download: Option<Box<Download>>) -> Self {
         let Some(download) = download else {
             return Self::default();
         };
@@ -97,7 +97,7 @@ impl State {
 }
 
 impl Reading {
-    fn new(source: Erased, download: Box<Download>) -> Self {
+    fn new(source: DynBody, download: Box<Download>) -> Self {
         Self {
             source,
             download,

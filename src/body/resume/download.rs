@@ -11,13 +11,13 @@ use tokio::time::{Instant, timeout_at};
 use tower::{BoxError, Service};
 
 use super::range::{self, Version};
-use crate::body::Erased;
-use crate::call::{Course, Fault, Original, Verdict, pause};
+use crate::body::DynBody;
+use crate::call::{Call, Classification, Failure, Original, pause};
 use crate::classify::{Class, ErrorKind};
 use crate::compat::classify_error;
 use crate::error::Error;
 use crate::message::{Outgoing, Rebody};
-use crate::policy::{Choice, Decision, Defaults, Timeout, Timeouts};
+use crate::policy::{Decision, DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
 use crate::report::{AttemptRecord, Outcome};
 use crate::util::lock;
 
@@ -25,10 +25,10 @@ use crate::util::lock;
 const RENEWAL: u64 = 64 << 10;
 
 pub(super) struct Download {
-    course: Course,
+    course: Call,
     fetch: Option<Fetch>,
     version: Option<Version>,
-    stall_timeout: Choice,
+    stall_timeout: TimeoutSetting,
     pub(super) length: Option<u64>,
     pub(super) received: u64,
     /// The value of `received` at which the current response ends.
@@ -48,7 +48,7 @@ struct Part {
 
 type Fields = [(HeaderName, HeaderValue); 2];
 type Sending = dyn Fn(Fields) -> Option<Fetching> + Send;
-type Fetching = Pin<Box<dyn Future<Output = Result<http::Response<Erased>, BoxError>> + Send>>;
+type Fetching = Pin<Box<dyn Future<Output = Result<http::Response<DynBody>, BoxError>> + Send>>;
 
 /// Sends the original request with some headers replaced.
 pub(super) struct Fetch {
@@ -89,7 +89,11 @@ impl Fetch {
 }
 
 impl Download {
-    pub(super) fn new(mut course: Course, fetch: Option<Fetch>, stall_timeout: Choice) -> Self {
+    pub(super) fn new(
+        mut course: Call,
+        fetch: Option<Fetch>,
+        stall_timeout: TimeoutSetting,
+    ) -> Self {
         let part = Part {
             number: course.count(),
             started: Instant::now(),
@@ -122,19 +126,19 @@ impl Download {
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
         let mut timeouts: Timeouts = self.course.settings().timeouts;
-        if let Choice::Set(_) = self.stall_timeout {
+        if let TimeoutSetting::Set(_) = self.stall_timeout {
             timeouts.attempt = self.stall_timeout;
         }
         let defaults = if self.length.is_some() {
-            Defaults::Both
+            DefaultTimeouts::Both
         } else {
-            Defaults::Neither
+            DefaultTimeouts::Neither
         };
         timeouts.attempt(defaults).map(Timeout::span)
     }
 
     /// The next part of the body. `broke` is `None` if the last part was whole, only short.
-    pub(super) async fn resume(&mut self, broke: Option<BoxError>) -> Result<Erased, Error> {
+    pub(super) async fn resume(&mut self, broke: Option<BoxError>) -> Result<DynBody, Error> {
         let now = self.note_progress();
         let mut failure =
             broke.map(|error| self.course.judge_broken_body(self.record(now), error, now));
@@ -173,7 +177,11 @@ impl Download {
         now
     }
 
-    fn settle(&mut self, mut verdict: Verdict, mut fault: Fault) -> Result<Duration, Error> {
+    fn settle(
+        &mut self,
+        mut verdict: Classification,
+        mut fault: Failure,
+    ) -> Result<Duration, Error> {
         if self.course.is_repeatable() && (self.fetch.is_none() || self.version.is_none()) {
             verdict.class = Class::Permanent;
             fault.remark = Some(
@@ -186,7 +194,7 @@ impl Download {
         }
     }
 
-    async fn ask(&mut self) -> Result<Erased, (Verdict, Fault)> {
+    async fn ask(&mut self) -> Result<DynBody, (Classification, Failure)> {
         self.part = Part {
             started: Instant::now(),
             offset: self.received,
@@ -222,17 +230,17 @@ impl Download {
     )]
     fn accept(
         &mut self,
-        response: http::Response<Erased>,
+        response: http::Response<DynBody>,
         left: u64,
         now: Instant,
-    ) -> Result<Erased, (Verdict, Fault)> {
+    ) -> Result<DynBody, (Classification, Failure)> {
         let (status, headers) = (response.status(), response.headers());
         self.part.status = Some(status);
         let verdict = self
             .course
             .judge_response(self.record(now), &response, None, false, now);
         if verdict.class == Class::Transient {
-            return Err((verdict, Fault::default()));
+            return Err((verdict, Failure::default()));
         }
         if self.fetch.as_ref().is_some_and(|fetch| fetch.may_decode)
             && !headers.contains_key(CONTENT_LENGTH)
@@ -254,11 +262,11 @@ impl Download {
         }
     }
 
-    fn refusal(&self, reason: &'static str) -> (Verdict, Fault) {
-        let fault = Fault::new(ErrorKind::Protocol, reason.into());
+    fn refusal(&self, reason: &'static str) -> (Classification, Failure) {
+        let fault = Failure::new(ErrorKind::Protocol, reason.into());
         (
-            Verdict::new(Class::Permanent, self.record(Instant::now())),
-            Fault {
+            Classification::new(Class::Permanent, self.record(Instant::now())),
+            Failure {
                 remark: Some(reason),
                 ..fault
             },
@@ -280,7 +288,7 @@ impl Download {
         }
     }
 
-    fn give_up(&mut self, outcome: Outcome, fault: Fault) -> Error {
+    fn give_up(&mut self, outcome: Outcome, fault: Failure) -> Error {
         let mut report = self.course.finish(outcome, Instant::now());
         // Whatever became of the later requests, the first was answered.
         report.may_have_applied = true;

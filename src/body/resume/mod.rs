@@ -17,9 +17,9 @@ use tower::{BoxError, Layer, Service};
 pub use self::body::ResumedBody;
 use self::download::{Download, Fetch};
 use crate::body::RetryBody;
-use crate::call::{Course, Original, Target};
+use crate::call::{Call, Original, RequestLabels};
 use crate::message::{Outgoing, Rebody};
-use crate::policy::{Choice, Key, Policy};
+use crate::policy::{Key, Policy, TimeoutSetting};
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
 ///
@@ -45,7 +45,7 @@ use crate::policy::{Choice, Key, Policy};
 #[must_use]
 pub struct ResumeLayer {
     policy: Policy,
-    stall_timeout: Choice,
+    stall_timeout: TimeoutSetting,
 }
 
 impl ResumeLayer {
@@ -53,7 +53,7 @@ impl ResumeLayer {
     pub fn new(policy: Policy) -> Self {
         Self {
             policy: policy.budget(None).shared_pause(false),
-            stall_timeout: Choice::Default,
+            stall_timeout: TimeoutSetting::Default,
         }
     }
 
@@ -63,7 +63,7 @@ impl ResumeLayer {
     /// of known length and no limit for others, such as event streams. A slow reader is no stall.
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self {
-            stall_timeout: Choice::Set(timeout.into()),
+            stall_timeout: TimeoutSetting::Set(timeout.into()),
             ..self
         }
     }
@@ -111,8 +111,8 @@ where
     fn call(&mut self, mut request: Req) -> Self::Future {
         let head = request.head();
         let mut course =
-            Course::of_request(&head, &self.layer.policy, Key::default(), Instant::now());
-        course.open_journal(Target::new(head.method.clone(), head.uri), None);
+            Call::of_request(&head, &self.layer.policy, Key::default(), Instant::now());
+        course.open_journal(RequestLabels::new(head.method.clone(), head.uri), None);
         drop(head);
         let has_body = request.method() != Method::HEAD;
         let mut fetch = None;

@@ -9,8 +9,8 @@ mod time;
 use http::{HeaderMap, HeaderValue};
 use tokio::time::Instant;
 
-use super::journal::Journal;
-use super::target::{Target, origin};
+use super::journal::Recorder;
+use super::target::{RequestLabels, origin};
 use crate::classify::Safety;
 use crate::extension::Deadline;
 use crate::grpc;
@@ -19,21 +19,21 @@ use crate::policy::{Key, Pause, Policy, Settings, Token};
 use crate::report::Outcome;
 use crate::util::{after, earlier};
 
-pub(crate) struct Course {
+pub(crate) struct Call {
     policy: Policy,
     partition: Key,
     pub(super) safety: Safety,
-    pub(super) grpc: Option<grpc::Call>,
+    pub(super) grpc: Option<grpc::GrpcCall>,
     /// Absent until there is something to tell.
-    pub(super) journal: Option<Box<Journal>>,
+    pub(super) journal: Option<Box<Recorder>>,
     started: Instant,
     attempts: u32,
     /// Absent while all goes well.
-    past: Option<Box<Past>>,
+    past: Option<Box<RetryState>>,
 }
 
 #[derive(Default)]
-struct Past {
+struct RetryState {
     /// The caller's own deadline.
     inherited: Option<Instant>,
     /// How many sleeps the backoff has given.
@@ -49,7 +49,7 @@ struct Past {
     was_refused: bool,
 }
 
-impl Past {
+impl RetryState {
     #[cold]
     fn with_deadline(deadline: Instant) -> Box<Self> {
         Box::new(Self {
@@ -59,7 +59,7 @@ impl Past {
     }
 }
 
-impl Course {
+impl Call {
     #[inline(always)]
     pub(crate) fn of_request(
         head: &RequestHead<'_>,
@@ -73,7 +73,7 @@ impl Course {
             Some(chosen) => chosen,
             None => origin(head).unwrap_or(own_key),
         };
-        let (grpc, timeout) = grpc::Call::of(head, settings).unzip();
+        let (grpc, timeout) = grpc::GrpcCall::of(head, settings).unzip();
         let inherited = head
             .extension::<Deadline>()
             .map(|deadline| deadline.instant());
@@ -83,12 +83,12 @@ impl Course {
         );
         Self {
             partition,
-            safety: settings.gate.assess(head),
+            safety: settings.idempotency.assess(head),
             grpc,
             journal: None,
             started: now,
             attempts: 0,
-            past: inherited.map(Past::with_deadline),
+            past: inherited.map(RetryState::with_deadline),
             policy,
         }
     }
@@ -99,7 +99,7 @@ impl Course {
             partition: Key::default(),
             safety: Safety::Repeatable,
             grpc: None,
-            journal: Some(Box::new(Journal::new(Target::NONE, None))),
+            journal: Some(Box::new(Recorder::new(RequestLabels::NONE, None))),
             started: now,
             attempts: 0,
             past: None,
@@ -113,12 +113,12 @@ impl Course {
 
     #[inline]
     pub(super) fn wants_key(&self) -> bool {
-        self.safety == Safety::Unknown && self.settings().gate.generate_keys
+        self.safety == Safety::Unknown && self.settings().idempotency.generate_keys
     }
 
     #[cold]
     pub(super) fn generate_key(&mut self, headers: &mut HeaderMap) {
-        if self.settings().gate.generate_key(headers) {
+        if self.settings().idempotency.generate_key(headers) {
             self.safety = Safety::Repeatable;
         }
     }
@@ -161,7 +161,7 @@ impl Course {
     }
 
     #[inline]
-    fn plan(&self) -> Option<&grpc::Plan> {
+    fn plan(&self) -> Option<&grpc::MethodPolicy> {
         self.grpc.as_ref()?.plan()
     }
 
@@ -170,19 +170,19 @@ impl Course {
             .map_or(self.settings().max_attempts, |plan| plan.max_attempts)
     }
 
-    pub(crate) fn open_journal(&mut self, target: Target, key: Option<HeaderValue>) {
-        self.journal = Some(Box::new(Journal::new(target, key)));
+    pub(crate) fn open_journal(&mut self, target: RequestLabels, key: Option<HeaderValue>) {
+        self.journal = Some(Box::new(Recorder::new(target, key)));
     }
 
-    fn journal(&mut self) -> (&mut Journal, &Settings) {
-        let blank = || Box::new(Journal::new(Target::NONE, None));
+    fn journal(&mut self) -> (&mut Recorder, &Settings) {
+        let blank = || Box::new(Recorder::new(RequestLabels::NONE, None));
         (
             self.journal.get_or_insert_with(blank),
             self.policy.settings(),
         )
     }
 
-    fn past(&mut self) -> &mut Past {
+    fn past(&mut self) -> &mut RetryState {
         self.past.get_or_insert_default()
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use http::HeaderMap;
 use tokio::time::Instant;
 
-use super::{Course, Past};
-use crate::call::journal::Journal;
-use crate::call::{Target, Verdict, Wait};
+use super::{Call, RetryState};
+use crate::call::journal::Recorder;
+use crate::call::{Classification, RequestLabels, Wait};
 use crate::classify::{Class, ErrorKind};
 use crate::grpc;
 use crate::policy::{Decision, Pause, Situation, TimeLeft, decide, part};
@@ -19,7 +19,7 @@ const SPREAD: f64 = 0.1;
 /// Ends a call without a deadline whose origin keeps extending the shared pause.
 const MAX_HOLDS: u32 = 8;
 
-impl Course {
+impl Call {
     /// Whether [`clear`](Self::clear) has to be asked before the first attempt.
     #[inline]
     pub(in crate::call) fn is_held(&self, now: Instant) -> bool {
@@ -92,7 +92,12 @@ impl Course {
     }
 
     /// Takes in how an attempt ended, and decides what follows.
-    pub(crate) fn settle(&mut self, verdict: Verdict, replayable: bool, now: Instant) -> Decision {
+    pub(crate) fn settle(
+        &mut self,
+        verdict: Classification,
+        replayable: bool,
+        now: Instant,
+    ) -> Decision {
         if verdict.class != Class::Success {
             return self.settle_failure(verdict, replayable, now);
         }
@@ -113,8 +118,13 @@ impl Course {
         }
     }
 
-    fn settle_failure(&mut self, verdict: Verdict, replayable: bool, now: Instant) -> Decision {
-        let Verdict {
+    fn settle_failure(
+        &mut self,
+        verdict: Classification,
+        replayable: bool,
+        now: Instant,
+    ) -> Decision {
+        let Classification {
             class,
             unsent,
             wait,
@@ -169,7 +179,7 @@ impl Course {
 
     /// Not even that goes out before the time that the server named to another copy.
     fn may_retry_transparently(&mut self, now: Instant) -> bool {
-        let Past {
+        let RetryState {
             was_refused,
             halted,
             ..
@@ -205,7 +215,7 @@ impl Course {
         let journal = self
             .journal
             .take()
-            .map_or(Journal::new(Target::NONE, None), |journal| *journal);
+            .map_or(Recorder::new(RequestLabels::NONE, None), |journal| *journal);
         journal.finished(self.settings(), outcome, retry_after, now - self.started)
     }
 

@@ -2,14 +2,14 @@
 
 use tokio::time::Instant;
 
-use super::{Course, Past};
-use crate::call::flight::Ticket;
+use super::{Call, RetryState};
+use crate::call::flight::AttemptInfo;
 use crate::classify::Safety;
-use crate::policy::{Defaults, Pause, Timeout};
+use crate::policy::{DefaultTimeouts, Pause, Timeout};
 use crate::report::{Outcome, Report};
 use crate::util::{after, earlier};
 
-impl Course {
+impl Call {
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let (moved, inherited) = self
@@ -37,7 +37,7 @@ impl Course {
     }
 
     #[inline]
-    pub(in crate::call) fn attempt_deadline(&self, ticket: &Ticket) -> Option<Instant> {
+    pub(in crate::call) fn attempt_deadline(&self, ticket: &AttemptInfo) -> Option<Instant> {
         let timeout = self.settings().timeouts.attempt(self.defaults())?;
         Some(timeout.expiry(ticket.started, ticket.moved()))
     }
@@ -63,9 +63,9 @@ impl Course {
     pub(crate) fn renew(&mut self) {
         self.journal().0.report = Report::unstarted(Outcome::Success);
         let inherited = self.past().inherited;
-        *self.past() = Past {
+        *self.past() = RetryState {
             inherited,
-            ..Past::default()
+            ..RetryState::default()
         };
         self.attempts = 1;
     }
@@ -86,11 +86,11 @@ impl Course {
     }
 
     #[inline]
-    pub(super) fn defaults(&self) -> Defaults {
+    pub(super) fn defaults(&self) -> DefaultTimeouts {
         match self.grpc {
-            Some(_) => Defaults::Neither,
-            None if self.is_repeatable() => Defaults::Both,
-            None => Defaults::TotalOnly,
+            Some(_) => DefaultTimeouts::Neither,
+            None if self.is_repeatable() => DefaultTimeouts::Both,
+            None => DefaultTimeouts::TotalOnly,
         }
     }
 

@@ -10,8 +10,8 @@ use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep};
 use tower::{BoxError, Service};
 
-use super::Course;
-use super::flight::{Flight, Flights, Ticket};
+use super::Call;
+use super::flight::{AttemptInfo, InFlight, InFlightSet};
 use super::judge::is_plain_success;
 use super::sender::Sender;
 use crate::body::RetryBody;
@@ -28,12 +28,12 @@ pin_project! {
     #[must_use = "futures do nothing unless polled"]
     pub struct ResponseFuture<S, Req, B, F, Res> {
         #[pin]
-        flights: Flights<F, Res>,
+        flights: InFlightSet<F, Res>,
         // One timer serves every deadline. A call that never has to wait never arms it.
         #[pin]
         timer: Option<Sleep>,
         next: Next,
-        course: Course,
+        course: Call,
         sender: Sender<S, Req, B>,
     }
 }
@@ -61,7 +61,7 @@ where
     pub(crate) fn start(service: &mut S, mut request: Req, policy: &Policy, own_key: Key) -> Self {
         let now = Instant::now();
         let mut head = request.head();
-        let mut course = Course::of_request(&head, policy, own_key, now);
+        let mut course = Call::of_request(&head, policy, own_key, now);
         if course.wants_key() {
             course.generate_key(request.headers_mut());
             head = request.head();
@@ -77,26 +77,26 @@ where
             let watch = Some((&mut cursor, course.settings()));
             request = request.map_body(|body| source.convert(body, sender.kept.spare(), watch));
         } else if let Some(spare) = sender.kept.spare() {
-            *spare = source.spare(body);
+            *spare = source.saved(body);
         }
 
         if course.is_held(now) {
             course.introduce(&sender.kept);
             sender.hold(service, request, cursor);
             return Self {
-                flights: Flights::new(None),
+                flights: InFlightSet::new(None),
                 timer: None,
                 next: Next::Send(now),
                 course,
                 sender,
             };
         }
-        let ticket = Ticket {
+        let ticket = AttemptInfo {
             number: course.begin(request.headers_mut(), now),
             started: now,
             cursor,
         };
-        let flights = Flights::new(Some(Flight::new(service.call(request), ticket)));
+        let flights = InFlightSet::new(Some(InFlight::new(service.call(request), ticket)));
         sender.follow(service);
         let next = course.hedge_time(now).map_or(Next::Nothing, Next::Hedge);
         Self {

@@ -1,4 +1,4 @@
-//! The loop of a call. It does the I/O, and the call's `Course` makes the decisions.
+//! The loop of a call. It does the I/O, and the call's `Call` makes the decisions.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,8 +10,8 @@ use tower::{BoxError, Service};
 
 use super::{Next, ResponseFuture};
 use crate::body::RetryBody;
-use crate::call::Fault;
-use crate::call::flight::{Flight, Landing, Ticket};
+use crate::call::Failure;
+use crate::call::flight::{AttemptInfo, Completed, InFlight};
 use crate::call::judge::judge;
 use crate::classify::Class;
 use crate::error::Error;
@@ -37,7 +37,7 @@ where
     #[cold]
     pub(super) fn run(
         mut self: Pin<&mut Self>,
-        mut landed: Option<Landing<Res>>,
+        mut landed: Option<Completed<Res>>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Res, Error>> {
         loop {
@@ -52,7 +52,7 @@ where
     /// Does the next thing that is due, given an attempt that has just `landed`.
     fn step(
         mut self: Pin<&mut Self>,
-        landed: Option<Landing<Res>>,
+        landed: Option<Completed<Res>>,
         cx: &mut Context<'_>,
     ) -> Step<Res> {
         let mut this = self.as_mut().project();
@@ -63,7 +63,7 @@ where
         }
 
         let deadline = this.course.deadline();
-        let expiry = |ticket: &Ticket| earlier(this.course.attempt_deadline(ticket), deadline);
+        let expiry = |ticket: &AttemptInfo| earlier(this.course.attempt_deadline(ticket), deadline);
         let first_expiry = this.flights.tickets().filter_map(expiry).min();
         if first_expiry.is_some_and(|expiry| expiry <= now)
             && let Some(landing) = this
@@ -74,13 +74,13 @@ where
             return self.land(landing, now, cx);
         }
         if deadline.is_some_and(|deadline| deadline <= now) {
-            return self.conclude(Outcome::DeadlineExceeded, Err(Fault::timeout()), now);
+            return self.conclude(Outcome::DeadlineExceeded, Err(Failure::timeout()), now);
         }
 
         let wake = earlier(first_expiry, deadline);
         let wake = match *this.next {
             Next::Nothing if this.flights.is_empty() => {
-                return self.conclude(Outcome::BodyNotReplayable, Err(Fault::default()), now);
+                return self.conclude(Outcome::BodyNotReplayable, Err(Failure::default()), now);
             }
             Next::Nothing => wake,
             Next::Hedge(at) | Next::Send(at) if at > now => earlier(wake, Some(at)),
@@ -100,12 +100,12 @@ where
     /// Deals with an attempt that has ended.
     fn land(
         mut self: Pin<&mut Self>,
-        landing: Landing<Res>,
+        landing: Completed<Res>,
         now: Instant,
         cx: &Context<'_>,
     ) -> Step<Res> {
         let mut this = self.as_mut().project();
-        let Landing { ticket, ending } = landing;
+        let Completed { ticket, ending } = landing;
         let upload = ticket
             .cursor
             .as_ref()
@@ -118,7 +118,7 @@ where
         this.course.note_progress(upload.moved);
         this.flights
             .as_mut()
-            .cancel(Ticket::is_evicted, this.course, now);
+            .cancel(AttemptInfo::is_evicted, this.course, now);
 
         let is_last = this.flights.is_empty();
         let kept = &this.sender.kept;
@@ -160,7 +160,7 @@ where
         match this.course.clear(now) {
             Decision::RetryAfter(Duration::ZERO) => {}
             Decision::RetryAfter(wait) => return self.plan(Next::Send(after(now, wait))),
-            Decision::Stop(outcome) => return self.abandon(outcome, Fault::default(), now),
+            Decision::Stop(outcome) => return self.abandon(outcome, Failure::default(), now),
         }
         match this.sender.poll_ready(cx) {
             Poll::Pending => return Step::Pending,
@@ -169,7 +169,7 @@ where
                 this.course.halt(Outcome::PermanentFailure);
                 return self.abandon(
                     Outcome::PermanentFailure,
-                    Fault::not_ready(error.into()),
+                    Failure::not_ready(error.into()),
                     now,
                 );
             }
@@ -177,11 +177,11 @@ where
         let number = this.course.next_number();
         let begin = |request: &mut Req| this.course.begin(request.headers_mut(), now);
         let Some((future, cursor)) = this.sender.send(number, begin) else {
-            return self.abandon(Outcome::BodyNotReplayable, Fault::default(), now);
+            return self.abandon(Outcome::BodyNotReplayable, Failure::default(), now);
         };
-        this.flights.add(Flight::new(
+        this.flights.add(InFlight::new(
             future,
-            Ticket {
+            AttemptInfo {
                 number,
                 started: now,
                 cursor,
@@ -195,7 +195,7 @@ where
     }
 
     /// Gives up the attempt that was due, and the call too unless another attempt is running.
-    fn abandon(self: Pin<&mut Self>, outcome: Outcome, fault: Fault, now: Instant) -> Step<Res> {
+    fn abandon(self: Pin<&mut Self>, outcome: Outcome, fault: Failure, now: Instant) -> Step<Res> {
         if self.flights.is_empty() {
             self.conclude(outcome, Err(fault), now)
         } else {
@@ -240,7 +240,7 @@ where
     fn conclude(
         self: Pin<&mut Self>,
         outcome: Outcome,
-        result: Result<Res, Fault>,
+        result: Result<Res, Failure>,
         now: Instant,
     ) -> Step<Res> {
         let mut this = self.project();

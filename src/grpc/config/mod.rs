@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::field::Field;
-use super::rules::{MethodRule, Plan, Rules, TOKEN, Throttle};
+use super::rules::{GrpcConfig, MethodConfig, MethodPolicy, TOKEN, Throttle};
 use crate::policy::{Backoff, Jitter};
 
 const MAX_BYTES: usize = 1 << 20;
@@ -63,7 +63,7 @@ const CODES: [&str; 17] = [
 /// # Ok::<(), tower::BoxError>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct ServiceConfig(Arc<Rules>);
+pub struct ServiceConfig(Arc<GrpcConfig>);
 
 /// Why a service config is invalid. The message names the field and the rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,13 +99,13 @@ impl ServiceConfig {
             .as_ref()
             .map(throttle)
             .transpose()?;
-        Ok(Self(Arc::new(Rules {
+        Ok(Self(Arc::new(GrpcConfig {
             methods: methods(&root)?,
             throttle,
         })))
     }
 
-    pub(crate) fn into_rules(self) -> Arc<Rules> {
+    pub(crate) fn into_rules(self) -> Arc<GrpcConfig> {
         self.0
     }
 }
@@ -131,7 +131,7 @@ impl fmt::Display for ConfigError {
 
 impl StdError for ConfigError {}
 
-fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodRule>>> {
+fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
     let mut methods = HashMap::new();
     for config in root.list("methodConfig")? {
         let rule = Arc::new(method_rule(&config)?);
@@ -150,7 +150,7 @@ fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodRule>>> {
     Ok(methods)
 }
 
-fn method_rule(config: &Field<'_>) -> Result<MethodRule> {
+fn method_rule(config: &Field<'_>) -> Result<MethodConfig> {
     let plan = match (
         config.optional("retryPolicy")?,
         config.optional("hedgingPolicy")?,
@@ -166,13 +166,13 @@ fn method_rule(config: &Field<'_>) -> Result<MethodRule> {
         .optional("timeout")?
         .map(|timeout| timeout.duration())
         .transpose()?;
-    Ok(MethodRule {
+    Ok(MethodConfig {
         timeout: timeout.filter(|timeout| !timeout.is_zero()),
         plan,
     })
 }
 
-fn retry_plan(policy: &Field<'_>) -> Result<Plan> {
+fn retry_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
     let positive = |key| {
         let field = policy.required(key)?;
         Some(field.duration()?)
@@ -196,7 +196,7 @@ fn retry_plan(policy: &Field<'_>) -> Result<Plan> {
     if codes.is_empty() {
         return Err(listed.breaks("must not be empty"));
     }
-    Ok(Plan {
+    Ok(MethodPolicy {
         max_attempts,
         backoff,
         hedging_delay: None,
@@ -204,12 +204,12 @@ fn retry_plan(policy: &Field<'_>) -> Result<Plan> {
     })
 }
 
-fn hedging_plan(policy: &Field<'_>) -> Result<Plan> {
+fn hedging_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
     let delay = policy
         .optional("hedgingDelay")?
         .map(|delay| delay.duration())
         .transpose()?;
-    Ok(Plan {
+    Ok(MethodPolicy {
         max_attempts: max_attempts(policy)?,
         // A non-fatal code sends the next copy at once.
         backoff: Backoff::constant(Duration::ZERO),

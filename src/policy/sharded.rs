@@ -4,16 +4,16 @@ use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Threads beyond this many share lanes, which costs only time.
-const LANES: usize = 8;
+/// Threads beyond this many share sharded, which costs only time.
+const SHARDS: usize = 8;
 
-pub(crate) struct Lanes<T>([Padded<T>; LANES]);
+pub(crate) struct Sharded<T>([Padded<T>; SHARDS]);
 
 /// Processors fetch cache lines in pairs.
 #[repr(align(128))]
 struct Padded<T>(T);
 
-impl<T> Lanes<T> {
+impl<T> Sharded<T> {
     pub(crate) fn new(mut make: impl FnMut() -> T) -> Self {
         Self(std::array::from_fn(|_| Padded(make())))
     }
@@ -22,15 +22,15 @@ impl<T> Lanes<T> {
     pub(crate) fn own(&self) -> &T {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
-        &self.0[NUMBER.with(|number| number % LANES)].0
+        &self.0[NUMBER.with(|number| number % SHARDS)].0
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().map(|lane| &lane.0)
+        self.0.iter().map(|shard| &shard.0)
     }
 }
 
-impl<T: fmt::Debug> fmt::Debug for Lanes<T> {
+impl<T: fmt::Debug> fmt::Debug for Sharded<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.own().fmt(f)
     }
@@ -46,8 +46,8 @@ mod tests {
     #[test]
     fn any_number_of_threads_spread_over_the_lanes() {
         let mut numbers = 0..;
-        let lanes = Lanes::new(|| numbers.next());
-        let own = |_| thread::scope(|scope| scope.spawn(|| *lanes.own()).join().unwrap());
-        assert_eq!((0..200).map(own).collect::<HashSet<_>>().len(), LANES);
+        let sharded = Sharded::new(|| numbers.next());
+        let own = |_| thread::scope(|scope| scope.spawn(|| *sharded.own()).join().unwrap());
+        assert_eq!((0..200).map(own).collect::<HashSet<_>>().len(), SHARDS);
     }
 }

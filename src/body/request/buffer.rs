@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 
-use crate::policy::Lease;
+use crate::policy::MemoryLease;
 
 /// What a frame or a trailer costs beyond its bytes: its place in a list that grows by doubling,
 /// its reference count, and the allocator's rounding.
@@ -13,42 +13,42 @@ const OVERHEAD: usize = 160;
 /// This much overhead is free, so that a body of exactly the limit fits if it has few frames.
 const ALLOWANCE: usize = 8 << 10;
 
-/// A frame below this size is often a slice that would keep a far larger buffer alive.
+/// A frame below this size is often a slice that would store a far larger buffer alive.
 const SMALL: usize = 1 << 10;
 
-pub(super) struct Record {
-    pieces: Vec<Piece>,
-    lease: Lease,
+pub(super) struct ReplayBuffer {
+    frames: Vec<SavedFrame>,
+    lease: MemoryLease,
     allowance: usize,
 }
 
-enum Piece {
+enum SavedFrame {
     Data(Bytes),
     Trailers(Box<HeaderMap>),
 }
 
-impl Record {
-    pub(super) fn new(lease: Lease) -> Self {
+impl ReplayBuffer {
+    pub(super) fn new(lease: MemoryLease) -> Self {
         Self {
-            pieces: Vec::new(),
+            frames: Vec::new(),
             lease,
             allowance: ALLOWANCE,
         }
     }
 
     pub(super) fn get(&self, index: usize) -> Option<Frame<Bytes>> {
-        Some(match self.pieces.get(index)? {
-            Piece::Data(data) => Frame::data(data.clone()),
-            Piece::Trailers(trailers) => Frame::trailers(HeaderMap::clone(trailers)),
+        Some(match self.frames.get(index)? {
+            SavedFrame::Data(data) => Frame::data(data.clone()),
+            SavedFrame::Trailers(trailers) => Frame::trailers(HeaderMap::clone(trailers)),
         })
     }
 
     /// Keeps `frame`, unless that would pass a limit.
     pub(super) fn push(&mut self, frame: &mut Frame<Bytes>) -> bool {
-        let piece = if let Some(data) = frame.data_mut() {
+        let saved = if let Some(data) = frame.data_mut() {
             let capacity = capacity(data);
             let compact = data.len() < SMALL || capacity / 2 > data.len();
-            let keep = || {
+            let store = || {
                 if compact {
                     Bytes::copy_from_slice(data)
                 } else {
@@ -56,20 +56,20 @@ impl Record {
                 }
             };
             let cost = if compact { data.len() } else { capacity };
-            self.pay(cost, 1).then(keep).map(Piece::Data)
+            self.reserve(cost, 1).then(store).map(SavedFrame::Data)
         } else {
             frame.trailers_ref().and_then(|trailers| {
                 let fields = trailers
                     .iter()
                     .map(|(name, value)| name.as_str().len() + value.len());
-                let fits = self.pay(fields.sum(), 1 + trailers.len());
-                fits.then(|| Piece::Trailers(Box::new(trailers.clone())))
+                let fits = self.reserve(fields.sum(), 1 + trailers.len());
+                fits.then(|| SavedFrame::Trailers(Box::new(trailers.clone())))
             })
         };
-        piece.map(|piece| self.pieces.push(piece)).is_some()
+        saved.map(|saved| self.frames.push(saved)).is_some()
     }
 
-    fn pay(&mut self, bytes: usize, items: usize) -> bool {
+    fn reserve(&mut self, bytes: usize, items: usize) -> bool {
         let overhead = items * OVERHEAD;
         let free = overhead.min(self.allowance);
         self.allowance -= free;

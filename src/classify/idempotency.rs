@@ -6,7 +6,7 @@ use crate::extension::Idempotency;
 use crate::head::RequestHead;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Gate {
+pub(crate) struct IdempotencyRules {
     pub(crate) methods: Methods,
     pub(crate) key_headers: Vec<HeaderName>,
     pub(crate) generate_keys: bool,
@@ -33,7 +33,7 @@ pub(crate) enum Safety {
     Hedgeable,
 }
 
-impl Gate {
+impl IdempotencyRules {
     #[inline]
     pub(crate) fn assess(&self, head: &RequestHead<'_>) -> Safety {
         match head.extension() {
@@ -64,7 +64,7 @@ impl Gate {
     }
 }
 
-impl Default for Gate {
+impl Default for IdempotencyRules {
     fn default() -> Self {
         Self {
             methods: Methods::Idempotent,
@@ -116,24 +116,29 @@ mod tests {
     use crate::message::Outgoing;
     use crate::testing::headers;
 
-    fn assess(gate: &Gate, method: &str, fields: &str, declared: Option<Idempotency>) -> Safety {
+    fn assess(
+        idempotency: &IdempotencyRules,
+        method: &str,
+        fields: &str,
+        declared: Option<Idempotency>,
+    ) -> Safety {
         let mut request = http::Request::builder().method(method).body(()).unwrap();
         *request.headers_mut() = headers(fields);
         declared.map(|declared| request.extensions_mut().insert(declared));
-        gate.assess(&request.head())
+        idempotency.assess(&request.head())
     }
 
     #[test]
     fn each_method_set_admits_its_methods() {
         let admitted = |methods| {
-            let gate = Gate {
+            let idempotency = IdempotencyRules {
                 methods,
-                ..Gate::default()
+                ..IdempotencyRules::default()
             };
             [
                 "GET", "HEAD", "OPTIONS", "QUERY", "TRACE", "PUT", "DELETE", "POST", "PATCH", "get",
             ]
-            .map(|method| assess(&gate, method, "", None))
+            .map(|method| assess(&idempotency, method, "", None))
         };
         let (h, r, u) = (Hedgeable, Repeatable, Unknown);
         assert_eq!(
@@ -149,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_key_counts_unless_it_is_empty() {
-        let post = |fields| assess(&Gate::default(), "POST", fields, None);
+        let post = |fields| assess(&IdempotencyRules::default(), "POST", fields, None);
         assert_eq!(post("idempotency-key: 7"), Repeatable);
         for empty in [
             "idempotency-key:",
@@ -163,14 +168,14 @@ mod tests {
 
     #[test]
     fn the_extension_outranks_method_and_key() {
-        let gate = Gate::default();
+        let idempotency = IdempotencyRules::default();
         assert_eq!(
-            assess(&gate, "POST", "", Some(Idempotency::Idempotent)),
+            assess(&idempotency, "POST", "", Some(Idempotency::Idempotent)),
             Hedgeable
         );
         assert_eq!(
             assess(
-                &gate,
+                &idempotency,
                 "GET",
                 "idempotency-key: 7",
                 Some(Idempotency::NotIdempotent)
@@ -181,11 +186,12 @@ mod tests {
 
     #[test]
     fn keys_are_generated_on_request_as_uuids() {
-        let (mut gate, mut fields) = (Gate::default(), headers("idempotency-key:"));
-        assert!(!gate.generate_key(&mut fields));
-        gate.generate_keys = true;
-        assert!(gate.generate_key(&mut fields));
-        assert_eq!(gate.key(&fields).map(HeaderValue::len), Some(36));
+        let (mut idempotency, mut fields) =
+            (IdempotencyRules::default(), headers("idempotency-key:"));
+        assert!(!idempotency.generate_key(&mut fields));
+        idempotency.generate_keys = true;
+        assert!(idempotency.generate_key(&mut fields));
+        assert_eq!(idempotency.key(&fields).map(HeaderValue::len), Some(36));
         assert_eq!(uuid([0xff; 16]), "ffffffff-ffff-4fff-bfff-ffffffffffff");
         assert_eq!(uuid([0x12; 16]), "12121212-1212-4212-9212-121212121212");
         assert_eq!(uuid([0; 16]), "00000000-0000-4000-8000-000000000000");

@@ -1,7 +1,7 @@
 //! One stream, read by several attempts, each at its own position.
 //!
 //! The transport owns an attempt's [`Reader`], and may go on polling it after the attempt has
-//! ended. So the call owns a [`Cursor`] for it, and a reader whose cursor was dropped only fails.
+//! ended. So the call owns a [`UploadHandle`] for it, and a reader whose handle was dropped only fails.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -13,9 +13,9 @@ use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::record::Record;
-use crate::body::erased::{Erased, consume};
-use crate::policy::Lease;
+use super::buffer::ReplayBuffer;
+use crate::body::erased::{DynBody, consume};
+use crate::policy::MemoryLease;
 use crate::util::lock;
 
 /// What is read this soon after the first poll only fills the transport's buffers. Were it taken
@@ -26,7 +26,7 @@ type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// The transport's side of one attempt.
 pub(super) struct Reader {
-    tape: Arc<Mutex<Tape>>,
+    shared: Arc<Mutex<SharedBody>>,
     id: u64,
     /// The source's first hint, less what was read. A later hint might be exact where the first
     /// was not, and HTTP/1 would then drop the trailers of a retry.
@@ -34,38 +34,38 @@ pub(super) struct Reader {
 }
 
 /// The call's side of one attempt. Dropping it supersedes the reader.
-pub(crate) struct Cursor {
-    tape: Arc<Mutex<Tape>>,
+pub(crate) struct UploadHandle {
+    shared: Arc<Mutex<SharedBody>>,
     id: u64,
 }
 
-/// Keeps the record, for as long as another attempt may follow.
-pub(super) struct Recording {
-    tape: Arc<Mutex<Tape>>,
+/// Keeps the buffer, for as long as another attempt may follow.
+pub(super) struct ReplayHandle {
+    shared: Arc<Mutex<SharedBody>>,
     hint: SizeHint,
 }
 
 /// What became of an attempt's body.
 #[derive(Default)]
-pub(crate) struct Upload {
+pub(crate) struct UploadStatus {
     pub(crate) polled: bool,
     pub(crate) moved: Option<Instant>,
     pub(crate) failure: Option<BoxError>,
 }
 
-struct Tape {
+struct SharedBody {
     source: Source,
     /// How many frames the source has given.
     length: usize,
     /// Every one of those frames, or nothing.
-    record: Option<Record>,
+    buffer: Option<ReplayBuffer>,
     recording: bool,
     slots: Vec<Slot>,
     last_id: u64,
 }
 
 enum Source {
-    Open(Erased),
+    Open(DynBody),
     Ended,
     /// The error is kept for the caller, because HTTP/2 transports lose it.
     Failed(Option<BoxError>),
@@ -86,27 +86,27 @@ enum State {
     #[default]
     New,
     Watched,
-    /// Paused while the call decides, so that the record cannot overflow after it was found whole.
+    /// Paused while the call decides, so that the buffer cannot overflow after it was found whole.
     Held,
     /// Its call is over, and it reads on alone.
     Released,
-    /// A hedge that was behind when the record overflowed.
+    /// A hedge that was behind when the buffer overflowed.
     Evicted,
 }
 
 impl Reader {
-    pub(super) fn new(source: Erased) -> Self {
+    pub(super) fn new(source: DynBody) -> Self {
         let hint = source.size_hint();
-        let tape = Tape {
+        let shared = SharedBody {
             source: Source::Open(source),
             length: 0,
-            record: None,
+            buffer: None,
             recording: false,
             slots: vec![Slot::default()],
             last_id: 0,
         };
         Self {
-            tape: Arc::new(Mutex::new(tape)),
+            shared: Arc::new(Mutex::new(shared)),
             id: 0,
             hint,
         }
@@ -114,40 +114,40 @@ impl Reader {
 
     pub(super) fn is_new(&self) -> bool {
         let is_new = |slot: &mut Slot| slot.state == State::New && slot.first_polled.is_none();
-        lock(&self.tape).slot(self.id).is_some_and(is_new)
+        lock(&self.shared).slot(self.id).is_some_and(is_new)
     }
 
-    pub(super) fn watch(&self) -> Cursor {
-        lock(&self.tape).set_state(self.id, State::Watched);
-        Cursor {
-            tape: self.tape.clone(),
+    pub(super) fn watch(&self) -> UploadHandle {
+        lock(&self.shared).set_state(self.id, State::Watched);
+        UploadHandle {
+            shared: self.shared.clone(),
             id: self.id,
         }
     }
 
-    /// Starts to record. Nothing may have been read yet.
-    pub(super) fn record(&self, lease: Lease) -> Recording {
-        let mut tape = lock(&self.tape);
-        tape.record = Some(Record::new(lease));
-        tape.recording = true;
-        Recording {
-            tape: self.tape.clone(),
+    /// Starts to buffer. Nothing may have been read yet.
+    pub(super) fn buffer(&self, lease: MemoryLease) -> ReplayHandle {
+        let mut shared = lock(&self.shared);
+        shared.buffer = Some(ReplayBuffer::new(lease));
+        shared.recording = true;
+        ReplayHandle {
+            shared: self.shared.clone(),
             hint: self.hint,
         }
     }
 
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
-        let polled = lock(&self.tape).read(self.id, cx);
+        let polled = lock(&self.shared).read(self.id, cx);
         consume(&mut self.hint, &polled);
         polled
     }
 
     pub(super) fn is_end_stream(&self) -> bool {
-        let mut tape = lock(&self.tape);
-        let length = tape.length;
+        let mut shared = lock(&self.shared);
+        let length = shared.length;
         let at_head = |slot: &mut Slot| slot.state != State::Evicted && slot.position == length;
-        tape.slot(self.id).is_some_and(at_head)
-            && match &tape.source {
+        shared.slot(self.id).is_some_and(at_head)
+            && match &shared.source {
                 Source::Open(source) => source.is_end_stream(),
                 Source::Ended => true,
                 Source::Failed(_) => false,
@@ -159,30 +159,30 @@ impl Reader {
     }
 }
 
-impl Cursor {
+impl UploadHandle {
     pub(crate) fn moved(&self) -> Option<Instant> {
-        lock(&self.tape).slot(self.id)?.moved
+        lock(&self.shared).slot(self.id)?.moved
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
-        lock(&self.tape)
+        lock(&self.shared)
             .slot(self.id)
             .is_some_and(|slot| slot.state == State::Evicted)
     }
 
-    /// Pauses the reader until this cursor is released or dropped.
-    pub(crate) fn hold(&self) -> Upload {
-        let mut tape = lock(&self.tape);
-        tape.set_state(self.id, State::Held);
-        let failure = match &mut tape.source {
+    /// Pauses the reader until this handle is released or dropped.
+    pub(crate) fn hold(&self) -> UploadStatus {
+        let mut shared = lock(&self.shared);
+        shared.set_state(self.id, State::Held);
+        let failure = match &mut shared.source {
             Source::Failed(error) => error.take(),
             _ => None,
         };
-        let seen = tape
+        let seen = shared
             .slot(self.id)
             .map(|slot| (slot.first_polled.is_some(), slot.moved));
         let (polled, moved) = seen.unwrap_or_default();
-        Upload {
+        UploadStatus {
             polled,
             moved,
             failure,
@@ -191,50 +191,51 @@ impl Cursor {
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
     pub(crate) fn release(self) {
-        lock(&self.tape).set_state(self.id, State::Released);
+        lock(&self.shared).set_state(self.id, State::Released);
     }
 }
 
-impl Drop for Cursor {
+impl Drop for UploadHandle {
     fn drop(&mut self) {
-        let mut tape = lock(&self.tape);
-        tape.wake_all();
-        tape.slots
+        let mut shared = lock(&self.shared);
+        shared.wake_all();
+        shared
+            .slots
             .retain(|slot| slot.id != self.id || slot.state == State::Released);
-        tape.tidy();
+        shared.free_unreachable();
     }
 }
 
-impl Recording {
-    pub(super) fn is_whole(&self) -> bool {
-        lock(&self.tape).is_whole()
+impl ReplayHandle {
+    pub(super) fn is_replayable(&self) -> bool {
+        lock(&self.shared).is_replayable()
     }
 
     pub(super) fn reader(&self) -> Option<Reader> {
-        let mut tape = Some(lock(&self.tape)).filter(|tape| tape.is_whole())?;
-        tape.last_id += 1;
-        let id = tape.last_id;
-        tape.slots.push(Slot {
+        let mut shared = Some(lock(&self.shared)).filter(|shared| shared.is_replayable())?;
+        shared.last_id += 1;
+        let id = shared.last_id;
+        shared.slots.push(Slot {
             id,
             ..Slot::default()
         });
         Some(Reader {
-            tape: self.tape.clone(),
+            shared: self.shared.clone(),
             id,
             hint: self.hint,
         })
     }
 }
 
-impl Drop for Recording {
+impl Drop for ReplayHandle {
     fn drop(&mut self) {
-        let mut tape = lock(&self.tape);
-        tape.recording = false;
-        tape.tidy();
+        let mut shared = lock(&self.shared);
+        shared.recording = false;
+        shared.free_unreachable();
     }
 }
 
-impl Tape {
+impl SharedBody {
     fn read(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
         let now = Instant::now();
         let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) else {
@@ -244,7 +245,7 @@ impl Tape {
         let position = slot.position;
         let polled = match slot.state {
             State::Held => Poll::Pending,
-            _ => match self.record.as_ref().and_then(|record| record.get(position)) {
+            _ => match self.buffer.as_ref().and_then(|buffer| buffer.get(position)) {
                 Some(frame) => Poll::Ready(Some(Ok(frame))),
                 None => self.pull(id, cx),
             },
@@ -257,7 +258,7 @@ impl Tape {
                 if !is_empty && now.duration_since(first_polled) >= FIRST_BURST {
                     slot.moved = Some(now);
                 }
-                self.tidy();
+                self.free_unreachable();
             }
             _ => {}
         }
@@ -295,7 +296,7 @@ impl Tape {
             Poll::Pending => (Source::Open(source), Poll::Pending),
             Poll::Ready(None) => (Source::Ended, Poll::Ready(None)),
             Poll::Ready(Some(Ok(mut frame))) => {
-                self.keep(id, &mut frame);
+                self.store(id, &mut frame);
                 (Source::Open(source), Poll::Ready(Some(Ok(frame))))
             }
             Poll::Ready(Some(Err(error))) if is_watched => {
@@ -307,14 +308,14 @@ impl Tape {
         polled
     }
 
-    fn keep(&mut self, id: u64, frame: &mut Frame<Bytes>) {
+    fn store(&mut self, id: u64, frame: &mut Frame<Bytes>) {
         self.length += 1;
         if !self
-            .record
+            .buffer
             .as_mut()
-            .is_some_and(|record| record.push(frame))
+            .is_some_and(|buffer| buffer.push(frame))
         {
-            self.record = None;
+            self.buffer = None;
             let others = self.slots.iter_mut().filter(|slot| slot.id != id);
             others.for_each(|slot| slot.state = State::Evicted);
         }
@@ -330,21 +331,21 @@ impl Tape {
         })
     }
 
-    /// Frees what no reader can ask for again, since a transport may keep a dead one for long.
-    fn tidy(&mut self) {
+    /// Frees what no reader can ask for again, since a transport may store a dead one for long.
+    fn free_unreachable(&mut self) {
         if self.recording {
             return;
         }
         if self.slots.iter().all(|slot| slot.position == self.length) {
-            self.record = None;
+            self.buffer = None;
         }
         if self.slots.is_empty() {
             self.source = Source::Failed(None);
         }
     }
 
-    fn is_whole(&self) -> bool {
-        self.record.is_some() && !matches!(self.source, Source::Failed(_))
+    fn is_replayable(&self) -> bool {
+        self.buffer.is_some() && !matches!(self.source, Source::Failed(_))
     }
 
     fn slot(&mut self, id: u64) -> Option<&mut Slot> {
