@@ -56,41 +56,16 @@
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-/// The three accessors that every tower middleware has.
-macro_rules! accessors {
-    ($service:ident) => {
-        impl<S> $service<S> {
-            /// The inner service.
-            pub fn get_ref(&self) -> &S {
-                &self.inner
-            }
-
-            /// The inner service, mutably.
-            pub fn get_mut(&mut self) -> &mut S {
-                &mut self.inner
-            }
-
-            /// Unwraps the inner service.
-            pub fn into_inner(self) -> S {
-                self.inner
-            }
-        }
-    };
-}
-
+mod adapters;
 mod body;
 mod call;
 mod classify;
-mod compat;
-mod error;
-mod event;
-mod extension;
+mod engine;
 #[cfg(feature = "grpc-config")]
 pub mod grpc;
 #[cfg(not(feature = "grpc-config"))]
 mod grpc;
-mod head;
-mod layer;
+mod limit;
 #[cfg(all(
     doctest,
     feature = "reqwest-middleware-0_5",
@@ -100,24 +75,25 @@ mod layer;
 mod manual;
 mod message;
 mod policy;
-mod report;
+mod service;
+mod sync;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 #[cfg(test)]
 mod testing;
-mod util;
+mod time;
+mod types;
 
-pub use crate::body::{
-    BodySource, BufferResponse, BufferResponseFuture, BufferResponseLayer, BufferedBody,
-    ReplayBody, Resume, ResumeFuture, ResumeLayer, ResumedBody, RetryBody,
-};
+pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::call::ResponseFuture;
-pub use crate::classify::{AttemptResult, Class, ErrorClass, ErrorKind, classify_response};
-pub use crate::compat::classify_error;
-pub use crate::error::Error;
-pub use crate::event::{Event, EventKind};
-pub use crate::extension::{Attempt, Deadline, Idempotency};
-pub use crate::head::RequestHead;
-pub use crate::layer::{SafeRetry, SafeRetryLayer};
-pub use crate::policy::{Backoff, Budget, Jitter, Policy};
-pub use crate::report::{AttemptRecord, HasReport, Outcome, Report};
+pub use crate::classify::{classify_error, classify_response};
+pub use crate::limit::Budget;
+pub use crate::policy::{Backoff, Jitter, Policy};
+pub use crate::service::{
+    BufferResponse, BufferResponseFuture, BufferResponseLayer, Resume, ResumeFuture, ResumeLayer,
+    ResumedBody, SafeRetry, SafeRetryLayer,
+};
+pub use crate::types::{
+    Attempt, AttemptRecord, AttemptResult, Class, Deadline, Error, ErrorClass, ErrorKind, Event,
+    EventKind, HasReport, Idempotency, Outcome, Report, RequestHead,
+};

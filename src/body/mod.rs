@@ -1,13 +1,11 @@
-//! Bodies: replaying a request's, and buffering or resuming a response's.
+//! Replaying a request's body, and buffering a response's.
 
-mod buffer;
-mod erased;
+mod boxed;
+mod buffered;
 mod request;
-mod resume;
 
-pub(crate) use self::buffer::{BufferFiller, Filled};
-pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer, BufferedBody};
-pub(crate) use self::erased::{DynBody, box_body};
+pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
+pub use self::buffered::BufferedBody;
+pub(crate) use self::buffered::{BufferFiller, Filled};
 pub use self::request::{BodySource, ReplayBody, RetryBody};
 pub(crate) use self::request::{SavedBody, UploadHandle, UploadStatus};
-pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};

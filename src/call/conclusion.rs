@@ -1,16 +1,14 @@
 //! From the last attempt and the outcome to what the caller gets.
 
 use bytes::Bytes;
-use tokio::time::Instant;
 use tower::BoxError;
 
 use super::Call;
 use super::original::SavedRequest;
-use crate::classify::ErrorKind;
-use crate::compat::classify_error;
-use crate::error::{Error, timed_out};
+use crate::classify::classify_error;
 use crate::message::Incoming;
-use crate::report::{Outcome, Report};
+use crate::time::Instant;
+use crate::types::{Error, ErrorKind, Outcome, Report, timed_out};
 
 /// An [`Error`] that has yet to get its report. The default one has no cause.
 #[derive(Default)]

@@ -4,13 +4,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower::BoxError;
 
 use super::Call;
 use crate::body::{BufferFiller, UploadHandle};
-use crate::error::timed_out;
 use crate::message::Incoming;
+use crate::time::Instant;
+use crate::types::timed_out;
 
 pin_project! {
     pub(super) struct InFlightSet<F, Res> {

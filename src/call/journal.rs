@@ -5,10 +5,8 @@ use std::time::Duration;
 use http::HeaderValue;
 use tracing::Level;
 
-use super::RequestLabels;
-use crate::event::{Event, EventKind};
 use crate::policy::Settings;
-use crate::report::{AttemptRecord, Outcome, Report};
+use crate::types::{AttemptRecord, Event, EventKind, Outcome, Report, RequestLabels};
 
 const MAX_HISTORY: usize = 32;
 

@@ -3,23 +3,22 @@
 use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
-use tokio::time::Instant;
 use tower::BoxError;
 
 use super::flight::{AttemptEnd, AttemptInfo};
 use super::journal::Recorder;
 use super::original::SavedRequest;
-use super::{Call, Classification, Failure, Wait};
+use super::{Call, Classification, Failure};
 use crate::body::{BufferFiller, Filled, UploadStatus};
-use crate::classify::wait::server_wait;
 use crate::classify::{
-    AttemptResult, Class, ErrorClass, ErrorKind, Evidence, Safety, classify_conflict,
-    classify_response,
+    Evidence, Safety, Wait, classify_conflict, classify_error, classify_response, classify_with,
+    server_wait,
 };
-use crate::compat::{self, classify_with};
-use crate::error::timed_out;
 use crate::message::Incoming;
-use crate::report::{AttemptRecord, Outcome, Report};
+use crate::time::Instant;
+use crate::types::{
+    AttemptRecord, AttemptResult, Class, ErrorClass, ErrorKind, Outcome, Report, timed_out,
+};
 
 /// Whether the built-in rules call this a success, with no body to wait for.
 #[inline]
@@ -202,7 +201,7 @@ impl Call {
         error: BoxError,
         now: Instant,
     ) -> (Classification, Failure) {
-        let class = match compat::classify_error(&*error) {
+        let class = match classify_error(&*error) {
             class if class.transient => class.unsent_if(false),
             _ => ErrorClass::transient(ErrorKind::ConnectionLost),
         };

@@ -16,7 +16,6 @@ mod original;
 mod run;
 mod sender;
 mod snapshot;
-mod target;
 mod verdict;
 
 pub(crate) use self::conclusion::Failure;
@@ -24,5 +23,4 @@ pub(crate) use self::course::Call;
 pub use self::future::ResponseFuture;
 pub(crate) use self::original::Original;
 pub(crate) use self::run::pause;
-pub(crate) use self::target::RequestLabels;
-pub(crate) use self::verdict::{Classification, Wait};
+pub(crate) use self::verdict::Classification;

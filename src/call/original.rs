@@ -2,13 +2,12 @@
 
 use http::HeaderValue;
 
+use super::Call;
 use super::snapshot::SavedHead;
-use super::{Call, RequestLabels};
 use crate::body::{RetryBody, SavedBody, UploadHandle};
 use crate::classify::IdempotencyRules;
-use crate::extension::Attempt;
-use crate::head::RequestHead;
 use crate::message::Outgoing;
+use crate::types::{Attempt, RequestHead, RequestLabels};
 
 /// Every later attempt is built from this, so that the layers beneath sign and trace it afresh.
 pub(crate) struct Original<B> {

@@ -9,12 +9,11 @@ use tower::BoxError;
 
 use super::flight::AttemptInfo;
 use super::{Call, Classification, Failure};
-use crate::classify::{Class, ErrorKind};
-use crate::compat::classify_error;
-use crate::error::Error;
-use crate::policy::{Decision, Policy};
-use crate::report::{AttemptRecord, Outcome, Report};
-use crate::util::earlier;
+use crate::classify::classify_error;
+use crate::engine::Decision;
+use crate::policy::Policy;
+use crate::time::earlier;
+use crate::types::{AttemptRecord, Class, Error, ErrorKind, Outcome, Report};
 
 impl Policy {
     /// Runs any async operation with this policy's attempts, timeouts, backoff and budget.

@@ -8,9 +8,8 @@ use tower::Service;
 use super::Call;
 use super::original::SavedRequest;
 use crate::body::UploadHandle;
-use crate::extension::Attempt;
-use crate::head::RequestHead;
 use crate::message::Outgoing;
+use crate::types::{Attempt, RequestHead};
 
 pub(super) struct Sender<S, Req, B> {
     pub(super) kept: SavedRequest<B>,

@@ -5,11 +5,9 @@
 
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
-use super::RequestLabels;
 use crate::classify::IdempotencyRules;
-use crate::extension::Attempt;
-use crate::head::{RequestHead, UriText};
 use crate::message::Outgoing;
+use crate::types::{Attempt, RequestHead, RequestLabels, UriText};
 
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();

@@ -1,9 +1,7 @@
 //! What an attempt came to, in the config that the rules use.
 
-use std::time::Duration;
-
-use crate::classify::{Class, ErrorKind};
-use crate::report::{AttemptRecord, Outcome, Report};
+use crate::classify::Wait;
+use crate::types::{AttemptRecord, Class, ErrorKind, Outcome, Report};
 
 pub(crate) struct Classification {
     pub(crate) class: Class,
@@ -16,15 +14,6 @@ pub(crate) struct Classification {
     /// An end that the rules have no say in: the deadline, or a layer beneath that gave up.
     pub(crate) ends: Option<Outcome>,
     pub(crate) beneath: Option<Box<Report>>,
-}
-
-/// When the server wants the next attempt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wait {
-    AtLeast(Duration),
-    /// gRPC's pushback, which replaces the backoff and restarts it.
-    Exactly(Duration),
-    Never,
 }
 
 impl Classification {

@@ -2,8 +2,7 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use crate::extension::Idempotency;
-use crate::head::RequestHead;
+use crate::types::{Idempotency, RequestHead};
 
 #[derive(Clone, Debug)]
 pub(crate) struct IdempotencyRules {

@@ -1,37 +1,21 @@
-//! Answers about one request or one result: is it safe, is it transient, did it arrive, how long
-//! is the wait. Nothing here keeps state or knows a particular client.
+//! Pure readers of one request or one result: is it idempotent, is the failure transient, did the
+//! request arrive, and how long is the wait. Nothing here keeps state or reads the clock.
 
 mod error;
+pub(crate) mod grpc;
 mod idempotency;
+mod range;
 mod response;
-mod result;
-pub(crate) mod wait;
+mod wait;
 
-pub(crate) use self::error::{Cause, Evidence, classify_causes};
-pub use self::error::{ErrorClass, ErrorKind};
+#[cfg(feature = "test-util")]
+pub(crate) use self::error::MockRefused;
+pub use self::error::classify_error;
+pub(crate) use self::error::{Evidence, classify_with};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety};
+pub(crate) use self::range::{ObjectVersion, content_length};
 pub(crate) use self::response::classify_conflict;
 pub use self::response::classify_response;
-pub use self::result::AttemptResult;
-
-/// Whether an attempt failed, and whether another might do better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Class {
-    /// The caller has its answer.
-    Success,
-    /// The failure may pass. The request is retried if that is safe.
-    Transient,
-    /// Another attempt would fail in the same way.
-    Permanent,
-}
-
-impl Class {
-    pub(crate) fn failure(is_transient: bool) -> Self {
-        if is_transient {
-            Self::Transient
-        } else {
-            Self::Permanent
-        }
-    }
-}
+#[cfg(feature = "grpc-config")]
+pub(crate) use self::wait::{SECOND, decimal};
+pub(crate) use self::wait::{Wait, server_wait};

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, StatusCode};
 
-use super::Class;
+use crate::types::Class;
 
 const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
 

@@ -6,13 +6,12 @@ use std::time::Duration;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use super::rules::{MethodConfig, MethodPolicy};
-use super::{code, retry_info, timeout};
-use crate::call::{Classification, Wait};
-use crate::classify::{Class, ErrorClass, ErrorKind};
-use crate::head::RequestHead;
-use crate::policy::Settings;
-use crate::report::Outcome;
+use crate::call::Classification;
+use crate::classify::Wait;
+#[allow(unused)]
+use crate::classify::grpc::{code, retry_info, timeout};
+use crate::policy::{MethodConfig, MethodPolicy, Settings};
+use crate::types::{Class, ErrorClass, ErrorKind, Outcome, RequestHead};
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
@@ -55,7 +54,7 @@ impl GrpcCall {
             rule,
             has_timeout: timeout.is_some(),
             #[cfg(feature = "tonic-0_14")]
-            is_from_tonic: crate::compat::tonic::is_caller(head),
+            is_from_tonic: super::status::is_caller(head),
         };
         (call, timeout)
     }

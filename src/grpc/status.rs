@@ -6,12 +6,15 @@
 
 use tonic::{Code, Status};
 
-use super::retry_info::{DETAILS, details};
-use super::{GrpcCall, code};
+use super::GrpcCall;
 use crate::call::Failure;
-use crate::classify::ErrorKind;
+#[allow(unused)]
+use crate::classify::grpc::{
+    code,
+    retry_info::{DETAILS, details},
+};
 use crate::message::Incoming;
-use crate::report::{Outcome, Report};
+use crate::types::{ErrorKind, Outcome, Report, RequestHead};
 
 impl GrpcCall {
     pub(crate) fn with_status<Res: Incoming>(
@@ -74,4 +77,9 @@ fn of_response(response: &impl Incoming, code: u8) -> Status {
             ),
         ),
     }
+}
+
+/// Whether the request comes from a generated client, rather than through a proxy.
+pub(crate) fn is_caller(head: &RequestHead<'_>) -> bool {
+    head.extension::<tonic::GrpcMethod<'static>>().is_some()
 }

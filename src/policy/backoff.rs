@@ -101,14 +101,14 @@ impl Backoff {
         };
         match self.jitter {
             Jitter::None => step,
-            Jitter::Full => part(step, draw),
-            Jitter::UpperHalf => step - part(step / 2, draw),
+            Jitter::Full => fraction_of(step, draw),
+            Jitter::UpperHalf => step - fraction_of(step / 2, draw),
             Jitter::Fraction(fraction) => {
-                let reach = part(step, fraction);
-                let offset = part(reach, draw).saturating_mul(2);
+                let reach = fraction_of(step, fraction);
+                let offset = fraction_of(reach, draw).saturating_mul(2);
                 (step - reach).saturating_add(offset)
             }
-            Jitter::Added(most) => step.saturating_add(part(most, draw)),
+            Jitter::Added(most) => step.saturating_add(fraction_of(most, draw)),
         }
     }
 }
@@ -140,7 +140,7 @@ impl fmt::Debug for Custom {
 }
 
 /// A `fraction` of `whole`, and never more than it, whatever the rounding.
-pub(crate) fn part(whole: Duration, fraction: f64) -> Duration {
+pub(crate) fn fraction_of(whole: Duration, fraction: f64) -> Duration {
     scale(whole, fraction).min(whole)
 }
 

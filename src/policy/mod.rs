@@ -1,14 +1,9 @@
 //! The settings, and the rules that turn them into a decision. No I/O happens here.
 
-mod account;
 mod backoff;
-mod budget;
-mod decide;
-mod memory;
-mod pause;
+#[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
+mod grpc;
 mod settings;
-mod sharded;
-mod table;
 mod timeouts;
 
 use std::hash::Hash;
@@ -19,22 +14,17 @@ use http::{HeaderName, Method};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-pub(crate) use self::backoff::part;
+pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
-pub use self::budget::Budget;
-pub(crate) use self::budget::Token;
-pub(crate) use self::decide::{Decision, Situation, TimeLeft, decide};
-pub(crate) use self::memory::{MemoryLease, ReplayMemory};
-pub(crate) use self::pause::{Pause, SharedPauses};
+#[cfg(feature = "grpc-config")]
+pub use self::grpc::{ConfigError, ServiceConfig};
+pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodPolicy};
 use self::settings::Hook;
 pub(crate) use self::settings::Settings;
-pub(crate) use self::sharded::Sharded;
-pub(crate) use self::table::{Key, Table};
-
 pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
-use crate::classify::{AttemptResult, Class, Methods};
-use crate::event::Event;
-use crate::head::RequestHead;
+use crate::classify::Methods;
+use crate::limit::{Budget, Key, ReplayMemory, Sharded, SharedPauses};
+use crate::types::{AttemptResult, Class, Event, RequestHead};
 
 /// When, how often and for how long to retry.
 ///
@@ -123,7 +113,7 @@ impl Policy {
 
     /// Follows a gRPC service config for the methods that it covers.
     #[cfg(feature = "grpc-config")]
-    pub fn grpc(self, config: crate::grpc::ServiceConfig) -> Self {
+    pub fn grpc(self, config: ServiceConfig) -> Self {
         self.with(|settings| settings.grpc = Some(config.into_rules()))
     }
 }

@@ -8,12 +8,11 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
-use super::{Backoff, Budget, Key, ReplayMemory, SharedPauses, Timeouts};
-use crate::classify::{AttemptResult, Class, IdempotencyRules};
-use crate::event::Event;
-use crate::grpc::GrpcConfig;
-use crate::head::RequestHead;
-use crate::util::lock;
+use super::{Backoff, GrpcConfig, Timeouts};
+use crate::classify::IdempotencyRules;
+use crate::limit::{Budget, Key, ReplayMemory, SharedPauses};
+use crate::sync::lock;
+use crate::types::{AttemptResult, Class, Event, RequestHead};
 
 type Classifier = dyn Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync;
 type WaitParser = dyn Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync;

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use crate::util::after;
+use crate::time::{Instant, after};
 
 const DEFAULT_ATTEMPT: Duration = Duration::from_secs(15);
 const DEFAULT_TOTAL: Duration = Duration::from_secs(45);

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 
-use crate::policy::MemoryLease;
+use crate::limit::MemoryLease;
 
 /// What a frame or a trailer costs beyond its bytes: its place in a list that grows by doubling,
 /// its reference count, and the allocator's rounding.

@@ -18,7 +18,8 @@ use self::replay::Kind;
 pub use self::replay::ReplayBody;
 use self::shared::ReplayHandle;
 pub(crate) use self::shared::{UploadHandle, UploadStatus};
-use crate::policy::{MemoryLease, Settings};
+use crate::limit::MemoryLease;
+use crate::policy::Settings;
 
 /// A request body that the layer can send again.
 ///

@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
-use tokio::time::Instant;
 use tower::BoxError;
 
 use super::buffer::ReplayBuffer;
-use crate::body::erased::{DynBody, consume};
-use crate::policy::MemoryLease;
-use crate::util::lock;
+use crate::body::{DynBody, consume};
+use crate::limit::MemoryLease;
+use crate::sync::lock;
+use crate::time::Instant;
 
 /// What is read this soon after the first poll only fills the transport's buffers. Were it taken
 /// for progress, each retry of a small body would start the total timeout afresh.

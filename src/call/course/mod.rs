@@ -7,17 +7,15 @@ mod steps;
 mod time;
 
 use http::{HeaderMap, HeaderValue};
-use tokio::time::Instant;
 
 use super::journal::Recorder;
-use super::target::{RequestLabels, origin};
 use crate::classify::Safety;
-use crate::extension::Deadline;
+#[allow(unused)]
 use crate::grpc;
-use crate::head::RequestHead;
-use crate::policy::{Key, Pause, Policy, Settings, Token};
-use crate::report::Outcome;
-use crate::util::{after, earlier};
+use crate::limit::{Key, Pause, Token};
+use crate::policy::{MethodPolicy, Policy, Settings};
+use crate::time::{Instant, after, earlier};
+use crate::types::{Deadline, Outcome, RequestHead, RequestLabels};
 
 pub(crate) struct Call {
     policy: Policy,
@@ -71,7 +69,7 @@ impl Call {
         let settings = policy.settings();
         let partition = match settings.shared.partition.as_ref().and_then(|key| key(head)) {
             Some(chosen) => chosen,
-            None => origin(head).unwrap_or(own_key),
+            None => Key::of_origin(head).unwrap_or(own_key),
         };
         let (grpc, timeout) = grpc::GrpcCall::of(head, settings).unzip();
         let inherited = head
@@ -161,7 +159,7 @@ impl Call {
     }
 
     #[inline]
-    fn plan(&self) -> Option<&grpc::MethodPolicy> {
+    fn plan(&self) -> Option<&MethodPolicy> {
         self.grpc.as_ref()?.plan()
     }
 

@@ -3,15 +3,20 @@
 use std::time::Duration;
 
 use http::HeaderMap;
-use tokio::time::Instant;
 
 use super::{Call, RetryState};
+#[allow(unused)]
+use crate::call::Classification;
+#[allow(unused)]
 use crate::call::journal::Recorder;
-use crate::call::{Classification, RequestLabels, Wait};
-use crate::classify::{Class, ErrorKind};
+use crate::classify::Wait;
+use crate::engine::{Decision, Situation, TimeLeft, decide};
+#[allow(unused)]
 use crate::grpc;
-use crate::policy::{Decision, Pause, Situation, TimeLeft, decide, part};
-use crate::report::{AttemptRecord, Outcome, Report};
+use crate::limit::{Pause, Throttle};
+use crate::policy::fraction_of;
+use crate::time::Instant;
+use crate::types::{AttemptRecord, Class, ErrorKind, Outcome, Report, RequestLabels};
 
 /// The share of a server's wait that is added, at most, to spread the clients' return.
 const SPREAD: f64 = 0.1;
@@ -260,7 +265,7 @@ impl Call {
             safe_to_repeat: true,
             server_wait: pause.map(|pause| pause.left(now)),
             spread: pause.map_or(Duration::ZERO, |pause| {
-                part(pause.length, SPREAD * settings.draw())
+                fraction_of(pause.length, SPREAD * settings.draw())
             }),
             max_retry_after: settings.max_retry_after,
             attempt_left: self.attempts < self.max_attempts(),
@@ -302,7 +307,7 @@ impl Call {
     }
 
     #[inline]
-    fn throttle(&self) -> Option<&grpc::Throttle> {
+    fn throttle(&self) -> Option<&Throttle> {
         self.grpc
             .as_ref()
             .and(self.settings().grpc.as_ref())?

@@ -1,13 +1,13 @@
 //! When an attempt or the call must end, and when the next attempt may start.
 
-use tokio::time::Instant;
-
 use super::{Call, RetryState};
+#[allow(unused)]
 use crate::call::flight::AttemptInfo;
 use crate::classify::Safety;
-use crate::policy::{DefaultTimeouts, Pause, Timeout};
-use crate::report::{Outcome, Report};
-use crate::util::{after, earlier};
+use crate::limit::Pause;
+use crate::policy::{DefaultTimeouts, Timeout};
+use crate::time::{Instant, after, earlier};
+use crate::types::{Outcome, Report};
 
 impl Call {
     #[inline]

@@ -15,9 +15,10 @@ use super::flight::{AttemptInfo, InFlight, InFlightSet};
 use super::judge::is_plain_success;
 use super::sender::Sender;
 use crate::body::RetryBody;
-use crate::error::Error;
+use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::{Key, Policy};
+use crate::policy::Policy;
+use crate::types::Error;
 
 pin_project! {
     /// The future of [`SafeRetry`](crate::SafeRetry). It sleeps and retries in place and spawns

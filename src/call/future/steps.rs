@@ -10,15 +10,16 @@ use tower::{BoxError, Service};
 
 use super::{Next, ResponseFuture};
 use crate::body::RetryBody;
+#[allow(unused)]
 use crate::call::Failure;
+#[allow(unused)]
 use crate::call::flight::{AttemptInfo, Completed, InFlight};
+#[allow(unused)]
 use crate::call::judge::judge;
-use crate::classify::Class;
-use crate::error::Error;
+use crate::engine::Decision;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::Decision;
-use crate::report::Outcome;
-use crate::util::{after, earlier};
+use crate::time::{after, earlier};
+use crate::types::{Class, Error, Outcome};
 
 enum Step<T> {
     Done(Result<T, Error>),

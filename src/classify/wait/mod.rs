@@ -11,6 +11,15 @@ use http::{HeaderMap, StatusCode};
 
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
 
+/// When the server wants the next attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    AtLeast(Duration),
+    /// gRPC's pushback, which replaces the backoff and restarts it.
+    Exactly(Duration),
+    Never,
+}
+
 /// A number this close to the present is a Unix time: nobody asks for a wait of fifty years.
 const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 

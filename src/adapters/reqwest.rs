@@ -1,0 +1,186 @@
+//! reqwest's requests and responses.
+
+use std::borrow::Cow;
+use std::error::Error as StdError;
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
+use http_body::Body as HttpBody;
+use reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
+use tower::BoxError;
+
+use crate::body::{BodySource, DynBody, ReplayBody, RetryBody, box_body};
+use crate::message::{Incoming, Outgoing, Rebody};
+use crate::types::{FindReport, Report, RequestHead, UriText};
+
+/// Stands in for a URL while it is converted, since `http` rejects some that reqwest accepts.
+const STAND_IN: &str = "http://a/";
+
+impl RetryBody for Body {
+    fn source(&self) -> BodySource<Self> {
+        BodySource::converted(to_replay, from_replay)
+    }
+}
+
+/// The body of a `reqwest::Request`. A missing one stays missing.
+impl RetryBody for Option<Body> {
+    fn source(&self) -> BodySource<Self> {
+        optional(self.as_ref())
+    }
+}
+
+fn optional(body: Option<&Body>) -> BodySource<Option<Body>> {
+    match body {
+        Some(_) => BodySource::converted(
+            |body: Option<Body>| body.map(to_replay).unwrap_or_default(),
+            |body| Some(from_replay(body)),
+        ),
+        None => BodySource::copied(|_| Some(None)),
+    }
+}
+
+fn to_replay(mut body: Body) -> ReplayBody {
+    if body.as_bytes().is_none() {
+        return ReplayBody::new(body);
+    }
+    // The only way to the bytes without a copy. A body in memory yields them at once, or nothing.
+    match Pin::new(&mut body).poll_frame(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Some(Ok(frame))) => frame.into_data().unwrap_or_default().into(),
+        _ => ReplayBody::default(),
+    }
+}
+
+/// Bytes stay bytes: reqwest follows a 307 or 308 only with a body that it can clone.
+fn from_replay(body: ReplayBody) -> Body {
+    body.into_bytes().map_or_else(Body::wrap, Body::from)
+}
+
+impl Outgoing for Request {
+    type Body = Option<Body>;
+
+    fn method(&self) -> &Method {
+        self.method()
+    }
+
+    fn head(&mut self) -> RequestHead<'_> {
+        let extensions = Cow::Owned(extensions(self).unwrap_or_default());
+        let (method, version, headers) = (Request::method(self), self.version(), self.headers());
+        RequestHead {
+            method,
+            uri: split(self.url()),
+            version,
+            headers,
+            extensions,
+        }
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
+    }
+
+    fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
+        // Only a missing body is copied, so one that is there is never looked at.
+        (&None, optional(self.body()))
+    }
+
+    fn map_body(mut self, map: impl FnOnce(Option<Body>) -> Option<Body>) -> Self {
+        *self.body_mut() = map(self.body_mut().take());
+        self
+    }
+
+    fn assemble(request: http::Request<Option<Body>>, uri: UriText<'_>) -> Option<Self> {
+        let UriText {
+            scheme,
+            authority,
+            rest,
+        } = uri;
+        let slashes = if authority.is_empty() { "" } else { "//" };
+        let (mut head, body) = request.into_parts();
+        head.uri = Uri::from_static(STAND_IN);
+        let mut request = Self::try_from(http::Request::from_parts(head, Bytes::new())).ok()?;
+        *request.url_mut() = Url::parse(&format!("{scheme}:{slashes}{authority}{rest}")).ok()?;
+        *request.body_mut() = body;
+        Some(request)
+    }
+}
+
+/// A copy of the private extensions, which hold the request's timeout, and the caller's settings
+/// if it was converted from an `http::Request`.
+fn extensions(request: &mut Request) -> Option<Extensions> {
+    let (headers, body) = (mem::take(request.headers_mut()), request.body_mut().take());
+    let convert = |copy: Request| http::Request::try_from(copy).ok();
+    let converted = request.try_clone().and_then(convert).or_else(|| {
+        let mut copy = request.try_clone()?;
+        *copy.url_mut() = Url::parse(STAND_IN).ok()?;
+        convert(copy)
+    });
+    (*request.headers_mut(), *request.body_mut()) = (headers, body);
+    Some(converted?.into_parts().0.extensions)
+}
+
+fn split(url: &Url) -> UriText<'_> {
+    let (scheme, authority) = (url.scheme(), url.authority());
+    let slashes = if authority.is_empty() { ":" } else { "://" };
+    let rest = url
+        .as_str()
+        .get(scheme.len() + slashes.len() + authority.len()..);
+    UriText {
+        scheme,
+        authority,
+        rest: rest.unwrap_or_default(),
+    }
+}
+
+impl Incoming for Response {
+    fn status(&self) -> StatusCode {
+        self.status()
+    }
+
+    fn headers(&self) -> &HeaderMap {
+        self.headers()
+    }
+
+    fn extensions(&self) -> &Extensions {
+        self.extensions()
+    }
+
+    fn extensions_mut(&mut self) -> &mut Extensions {
+        self.extensions_mut()
+    }
+}
+
+impl Rebody for Response {
+    type With<B> = Self;
+
+    const MAY_DECODE: bool = true;
+
+    fn open(mut self) -> http::Response<DynBody> {
+        // The conversion drops the URL. The one back looks for it in an extension of this builder's.
+        let mut carrier = http::Response::builder().url(self.url().clone());
+        self.extensions_mut()
+            .extend(carrier.extensions_mut().map(mem::take).unwrap_or_default());
+        http::Response::from(self).map(box_body)
+    }
+
+    fn close<B>(response: http::Response<B>) -> Self
+    where
+        B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + Sync + 'static,
+    {
+        response.map(Body::wrap).into()
+    }
+}
+
+impl FindReport for Response {
+    fn find_report(&self) -> Option<&Report> {
+        self.extensions().get()
+    }
+}
+
+impl FindReport for reqwest::Error {
+    fn find_report(&self) -> Option<&Report> {
+        <dyn StdError>::find_report(self)
+    }
+}

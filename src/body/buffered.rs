@@ -1,0 +1,226 @@
+//! A response body that the retry layer fills before the caller reads it.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Context, Poll};
+use std::{fmt, mem};
+
+use bytes::Bytes;
+use http::Extensions;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::Empty;
+use tower::BoxError;
+
+use super::{DynBody, box_body, consume, cut_short};
+use crate::sync::lock;
+
+/// A source that is always ready must not keep the timers, or other tasks, from running.
+const FRAMES_PER_POLL: usize = 64;
+
+/// The body of a response from [`BufferResponse`](crate::BufferResponse): what was buffered, and
+/// then whatever is left.
+pub struct BufferedBody(Arc<Mutex<Buffer>>);
+
+struct Buffer {
+    data: Vec<u8>,
+    /// `data`, once nothing more is added.
+    frozen: Bytes,
+    /// What ended the filling: trailers, a frame that did not fit, or an error.
+    next: Option<Result<Frame<Bytes>, BoxError>>,
+    source: Option<DynBody>,
+    hint: SizeHint,
+    is_filled: bool,
+}
+
+/// The response extension that leads to the buffer. Weak, so that it holds no connection open.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    buffer: Weak<Mutex<Buffer>>,
+    limit: usize,
+}
+
+/// The retry layer's access to a buffer.
+pub(crate) struct BufferFiller {
+    buffer: Arc<Mutex<Buffer>>,
+    limit: usize,
+}
+
+pub(crate) enum Filled {
+    Whole(Bytes),
+    AboveLimit,
+    /// What arrived before the error.
+    Broken(Bytes),
+}
+
+impl BufferedBody {
+    pub(crate) fn new(source: DynBody) -> Self {
+        Self(Arc::new(Mutex::new(Buffer {
+            data: Vec::new(),
+            frozen: Bytes::new(),
+            next: None,
+            hint: source.size_hint(),
+            source: Some(source),
+            is_filled: false,
+        })))
+    }
+
+    /// `None` if the body is known to be above the limit.
+    pub(crate) fn handle(&self, limit: usize) -> Option<Handle> {
+        let fits = lock(&self.0).hint.lower() <= limit as u64;
+        fits.then(|| Handle {
+            buffer: Arc::downgrade(&self.0),
+            limit,
+        })
+    }
+}
+
+impl BufferFiller {
+    #[inline]
+    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
+        let Handle { buffer, limit } = extensions.get()?;
+        Some(Self {
+            buffer: buffer.upgrade()?,
+            limit: *limit,
+        })
+    }
+
+    pub(crate) fn poll_fill(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut buffer = lock(&self.buffer);
+        for _ in 0..FRAMES_PER_POLL {
+            let is_filled = buffer.is_filled;
+            let Some(source) = buffer.source.as_mut().filter(|_| !is_filled) else {
+                return Poll::Ready(());
+            };
+            match std::task::ready!(source.as_mut().poll_frame(cx)) {
+                Some(Ok(frame)) => buffer.add(frame, self.limit),
+                Some(Err(error)) => buffer.end(Some(Err(error))),
+                None => buffer.end(None),
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Stops waiting, and ends the body in `error`.
+    pub(crate) fn cut(&self, error: BoxError) {
+        lock(&self.buffer).end(Some(Err(error)));
+    }
+
+    pub(crate) fn filled(&self) -> Filled {
+        let buffer = lock(&self.buffer);
+        match (&buffer.next, &buffer.source) {
+            (Some(Err(_)), _) => Filled::Broken(buffer.frozen.clone()),
+            (_, None) => Filled::Whole(buffer.frozen.clone()),
+            (_, Some(_)) => Filled::AboveLimit,
+        }
+    }
+
+    /// Takes the error of a broken body, whose response must then be dropped.
+    pub(crate) fn take_error(&self) -> BoxError {
+        lock(&self.buffer)
+            .next
+            .take()
+            .and_then(Result::err)
+            .unwrap_or_else(cut_short)
+    }
+}
+
+impl Buffer {
+    fn add(&mut self, frame: Frame<Bytes>, limit: usize) {
+        let Some(data) = frame.data_ref() else {
+            return self.end(Some(Ok(frame)));
+        };
+        let needed = self.data.len().saturating_add(data.len());
+        if needed > limit || !self.make_room(needed, limit) {
+            return self.freeze(Some(Ok(frame)));
+        }
+        self.data.extend_from_slice(data);
+    }
+
+    /// Doubles, but never past the limit or the stated length.
+    fn make_room(&mut self, needed: usize, limit: usize) -> bool {
+        let stated = self
+            .hint
+            .upper()
+            .and_then(|upper| usize::try_from(upper).ok());
+        let most = stated.unwrap_or(limit).min(limit);
+        let wanted = self.data.capacity().saturating_mul(2).min(most).max(needed);
+        needed <= self.data.capacity()
+            || self
+                .data
+                .try_reserve_exact(wanted - self.data.len())
+                .is_ok()
+    }
+
+    fn end(&mut self, last: Option<Result<Frame<Bytes>, BoxError>>) {
+        // An HTTP/2 stream can end cleanly before its stated length.
+        let is_short =
+            (self.data.len() as u64) < self.hint.lower() && !matches!(last, Some(Err(_)));
+        self.source = None;
+        self.freeze(if is_short {
+            Some(Err(cut_short()))
+        } else {
+            last
+        });
+    }
+
+    fn freeze(&mut self, next: Option<Result<Frame<Bytes>, BoxError>>) {
+        self.frozen = mem::take(&mut self.data).into();
+        self.next = next;
+        self.is_filled = true;
+    }
+}
+
+impl Body for BufferedBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut buffer = lock(&self.0);
+        if !buffer.is_filled {
+            buffer.freeze(None);
+        }
+        let polled = if !buffer.frozen.is_empty() {
+            Poll::Ready(Some(Ok(Frame::data(mem::take(&mut buffer.frozen)))))
+        } else if let Some(next) = buffer.next.take() {
+            Poll::Ready(Some(next))
+        } else {
+            buffer
+                .source
+                .as_mut()
+                .map_or(Poll::Ready(None), |source| source.as_mut().poll_frame(cx))
+        };
+        consume(&mut buffer.hint, &polled);
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let Buffer {
+            frozen,
+            next,
+            source,
+            ..
+        } = &*lock(&self.0);
+        frozen.is_empty() && next.is_none() && source.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        lock(&self.0).hint
+    }
+}
+
+/// An empty body.
+impl Default for BufferedBody {
+    fn default() -> Self {
+        Self::new(box_body(Empty::<Bytes>::new()))
+    }
+}
+
+impl fmt::Debug for BufferedBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferedBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,230 @@
+//! From the links of an error's chain to two answers: may it pass, and did the request arrive?
+
+use std::io;
+
+use crate::types::{ErrorClass, ErrorKind};
+
+/// What one link of an error's chain shows.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+pub(crate) enum Cause {
+    /// The links beneath happened while connecting.
+    Connecting,
+    /// The classification, unless a link beneath knows better.
+    Tentative(ErrorClass),
+    /// The classification. The links beneath may be another client's, and would mislead.
+    Final(ErrorClass),
+    /// The server sent GOAWAY.
+    GoAway,
+    Io(io::ErrorKind),
+    Unknown,
+}
+
+/// What the layer knows of an attempt that its error does not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Evidence {
+    /// The transport polled this attempt's streamed body.
+    pub(crate) body_polled: bool,
+    /// The URI's scheme is neither `http` nor `https`.
+    pub(crate) foreign_scheme: bool,
+}
+
+/// Weighs the causes of a chain, outermost first. What is not known to be unsent never is.
+pub(crate) fn classify_causes(
+    causes: impl IntoIterator<Item = Cause>,
+    evidence: Evidence,
+) -> ErrorClass {
+    let mut found = None;
+    let mut causes = causes.into_iter();
+    while let Some(cause) = causes.next() {
+        match cause {
+            // A body that was read went somewhere: to the first hop of a redirect.
+            Cause::Connecting => {
+                return connecting(causes, found, evidence).unsent_if(!evidence.body_polled);
+            }
+            Cause::Final(class) => return class,
+            // hyper also reports GOAWAY for a stream whose head it has already queued, but then
+            // without having polled the body. Only the stream's own error proves a refusal.
+            Cause::GoAway => {
+                return ErrorClass::transient(ErrorKind::Refused).unsent_if(evidence.body_polled);
+            }
+            Cause::Tentative(class) => found = Some(class),
+            // rustls's errors travel as `InvalidData`, and h2 keeps nothing of them but that.
+            Cause::Io(io::ErrorKind::InvalidData) if found.is_some() => {
+                found = Some(ErrorClass::permanent(ErrorKind::Tls));
+            }
+            Cause::Io(kind) => found = network_failure(kind).map(ErrorClass::transient).or(found),
+            Cause::Unknown => {}
+        }
+    }
+    found.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
+}
+
+/// The classification on the links beneath a connect marker, given the one `above` it.
+fn connecting(
+    causes: impl Iterator<Item = Cause>,
+    above: Option<ErrorClass>,
+    evidence: Evidence,
+) -> ErrorClass {
+    const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
+    let (mut found, mut depth) = (above, 0);
+    for cause in causes {
+        depth += 1;
+        found = match cause {
+            // The request never left, so this is the connector's own traffic, to a proxy or a resolver.
+            Cause::Final(class) => {
+                return ErrorClass {
+                    reset_code: None,
+                    ..class
+                };
+            }
+            Cause::Tentative(class) => Some(class),
+            Cause::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
+            Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
+            Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
+            Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
+            Cause::Connecting | Cause::Unknown => found,
+        };
+    }
+    // Connectors reject a URI with an error that has no cause. A custom resolver's error, whose
+    // type we cannot know either, lies one link deeper.
+    found.unwrap_or(if depth > 1 {
+        ErrorClass::transient(ErrorKind::Connect)
+    } else {
+        BAD_URI
+    })
+}
+
+fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
+    use io::ErrorKind::*;
+    match kind {
+        TimedOut => Some(ErrorKind::Timeout),
+        ConnectionRefused | AddrNotAvailable | HostUnreachable | NetworkUnreachable
+        | NetworkDown => Some(ErrorKind::Connect),
+        ConnectionReset | ConnectionAborted | BrokenPipe | NotConnected | UnexpectedEof => {
+            Some(ErrorKind::ConnectionLost)
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind as Io;
+
+    use super::Cause::{Connecting, Final, GoAway, Tentative, Unknown};
+    use super::*;
+
+    const LOST: Cause = Tentative(ErrorClass::transient(ErrorKind::ConnectionLost));
+    const TIMEOUT: Cause = Tentative(ErrorClass::transient(ErrorKind::Timeout));
+    const CLOSED: Cause = Final(ErrorClass::permanent(ErrorKind::ServiceClosed));
+
+    fn describe(causes: &[Cause], evidence: Evidence) -> String {
+        let class = classify_causes(causes.iter().copied(), evidence);
+        let lasting = if class.is_transient() {
+            "transient"
+        } else {
+            "permanent"
+        };
+        format!(
+            "{} {lasting}{}",
+            class.kind(),
+            if class.is_unsent() { " unsent" } else { "" }
+        )
+    }
+
+    #[test]
+    fn chains_are_weighed_from_the_outside() {
+        let io = Cause::Io;
+        for (causes, expected) in [
+            (&[Unknown][..], "other permanent"),
+            (&[io(Io::InvalidData)], "other permanent"),
+            (&[io(Io::ConnectionRefused)], "connect transient"),
+            (
+                &[Unknown, io(Io::ConnectionReset)],
+                "connection_lost transient",
+            ),
+            (&[LOST, io(Io::TimedOut)], "timeout transient"),
+            (&[LOST, io(Io::Other)], "connection_lost transient"),
+            (&[LOST, io(Io::InvalidData)], "tls permanent"),
+            (&[LOST, GoAway], "refused transient"),
+            (
+                &[CLOSED, Connecting, io(Io::ConnectionRefused)],
+                "service_closed permanent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::ConnectionRefused)],
+                "connect transient unsent",
+            ),
+            (
+                &[Connecting, Unknown, io(Io::TimedOut), Unknown],
+                "timeout transient unsent",
+            ),
+            (
+                &[Connecting, io(Io::Other), io(Io::InvalidData), Unknown],
+                "tls permanent unsent",
+            ),
+            (&[Connecting, io(Io::Other)], "connect transient unsent"),
+            (&[Connecting, Unknown], "invalid_request permanent unsent"),
+            (&[Connecting, Unknown, Unknown], "connect transient unsent"),
+            (
+                &[Connecting, CLOSED, LOST],
+                "service_closed permanent unsent",
+            ),
+            (&[Connecting, TIMEOUT], "timeout transient unsent"),
+            (&[TIMEOUT, Connecting, Unknown], "timeout transient unsent"),
+        ] {
+            assert_eq!(
+                describe(causes, Evidence::default()),
+                expected,
+                "{causes:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_polled_body_proves_a_goaway_and_disproves_a_connect_error() {
+        let polled = Evidence {
+            body_polled: true,
+            ..Evidence::default()
+        };
+        assert_eq!(
+            describe(&[LOST, GoAway], polled),
+            "refused transient unsent"
+        );
+        assert_eq!(
+            describe(&[Connecting, Cause::Io(Io::ConnectionRefused)], polled),
+            "connect transient"
+        );
+    }
+
+    #[test]
+    fn a_foreign_scheme_is_blamed_only_when_nothing_else_is() {
+        let foreign = Evidence {
+            foreign_scheme: true,
+            ..Evidence::default()
+        };
+        let connect = |kind| describe(&[Connecting, Cause::Io(kind), Unknown], foreign);
+        assert_eq!(connect(Io::Other), "invalid_request permanent unsent");
+        assert_eq!(connect(Io::ConnectionRefused), "connect transient unsent");
+    }
+
+    #[test]
+    fn only_a_requests_own_timeout_counts_as_expired() {
+        let expired =
+            |causes: &[Cause]| classify_causes(causes.iter().copied(), Evidence::default()).expired;
+        assert!(expired(&[Tentative(ErrorClass::EXPIRED)]) && !expired(&[TIMEOUT]));
+    }
+
+    #[test]
+    fn a_reset_of_the_connectors_own_stream_is_not_ours() {
+        let reset = ErrorClass {
+            reset_code: Some(8),
+            ..ErrorClass::transient(ErrorKind::Reset)
+        };
+        assert_eq!(
+            classify_causes([Connecting, Final(reset)], Evidence::default()).reset_code,
+            None
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! The errors of hyper, hyper-util and h2.
+
+use std::error::Error as _;
+
+use h2::Reason;
+use hyper_util::client::legacy;
+
+use super::{Cause, Link};
+use crate::types::{ErrorClass, ErrorKind};
+
+pub(super) fn cause(link: &Link) -> Option<Cause> {
+    if let Some(error) = link.downcast_ref() {
+        Some(hyper_cause(error))
+    } else if let Some(error) = link.downcast_ref() {
+        Some(h2_cause(error))
+    } else if link.is::<legacy::pool::Error>() {
+        // HTTP/2 calls share one connect. When it fails, those that waited for it get this, and
+        // with no cause beneath it would look like a bad URI.
+        Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)))
+    } else {
+        link.downcast_ref().and_then(pool_cause)
+    }
+}
+
+pub(super) fn unwrap(link: &Link) -> Option<&Link> {
+    Some(link.downcast_ref::<h2::Error>()?.get_io()?)
+}
+
+fn pool_cause(error: &legacy::Error) -> Option<Cause> {
+    if error.is_connect() {
+        return Some(Cause::Connecting);
+    }
+    // A relative URI, or a version or method that the client does not support.
+    error
+        .source()
+        .is_none()
+        .then_some(Cause::Final(ErrorClass::permanent(
+            ErrorKind::InvalidRequest,
+        )))
+}
+
+fn hyper_cause(error: &hyper::Error) -> Cause {
+    if error.is_user() {
+        let has_cause = error.source().is_some();
+        let kind = if has_cause {
+            ErrorKind::RequestBody
+        } else {
+            ErrorKind::InvalidRequest
+        };
+        return Cause::Final(ErrorClass::permanent(kind));
+    }
+    let kind = match error {
+        _ if error.is_timeout() => ErrorKind::Timeout,
+        _ if error.is_parse() => ErrorKind::Protocol,
+        _ => ErrorKind::ConnectionLost,
+    };
+    // `is_closed` comes from asking for readiness. `is_canceled` is no proof: HTTP/2 gives it for
+    // a request whose head has left, and the error does not tell which protocol was spoken.
+    Cause::Tentative(ErrorClass::transient(kind).unsent_if(error.is_closed()))
+}
+
+fn h2_cause(error: &h2::Error) -> Cause {
+    let Some(reason) = error.reason() else {
+        return if error.is_io() {
+            Cause::Tentative(ErrorClass::transient(ErrorKind::ConnectionLost))
+        } else {
+            Cause::Final(ErrorClass::permanent(ErrorKind::InvalidRequest))
+        };
+    };
+    let class = match reason {
+        _ if error.is_library() => ErrorClass::transient(ErrorKind::Protocol),
+        // hyper resets the stream when the request's body fails, with that body's code if it has one.
+        _ if error.is_reset() && !error.is_remote() => {
+            ErrorClass::permanent(ErrorKind::RequestBody)
+        }
+        _ if !error.is_remote() => ErrorClass::transient(ErrorKind::ConnectionLost),
+        Reason::HTTP_1_1_REQUIRED => ErrorClass::permanent(ErrorKind::Protocol),
+        _ if error.is_go_away() => return Cause::GoAway,
+        // RFC 9113, section 8.7.
+        Reason::REFUSED_STREAM => ErrorClass::transient(ErrorKind::Refused).unsent_if(true),
+        _ => ErrorClass::transient(ErrorKind::Reset),
+    };
+    let reset_code = (error.is_remote() && error.is_reset()).then_some(reason.into());
+    Cause::Final(ErrorClass {
+        reset_code,
+        ..class
+    })
+}

@@ -1,0 +1,297 @@
+//! The limit on extra load, which all calls to one origin share.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::Key;
+use super::account::{Account, BudgetConfig, TokenSource};
+use super::sharded::Sharded;
+use super::table::Table;
+use crate::sync::lock;
+use crate::time::{Instant, after};
+
+/// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
+///
+/// Retries are earned by recent successes: by default one for every 5, kept for 10 s. A busy,
+/// healthy client has thus saved enough to ride out a blip, and earns nothing while an outage
+/// lasts. For new and quiet clients there is also a reserve of 250, which regains one a second.
+///
+/// Clones share their state, so one budget can serve several policies. A setter returns a budget
+/// with fresh state of its own. Up to 25,000 origins are tracked; further ones share one account
+/// until idle ones are forgotten.
+///
+/// ```
+/// use tower_safe_retry::{Budget, Policy};
+///
+/// let budget = Budget::new().ratio(1, 10).reserve(20);
+/// let reads = Policy::new().budget(budget.clone());
+/// let writes = Policy::new().max_attempts(2).budget(budget);
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Budget(Arc<BudgetState>);
+
+struct BudgetState {
+    config: BudgetConfig,
+    accounts: Mutex<Table<Account>>,
+    pending: Sharded<Mutex<Option<PendingDeposit>>>,
+}
+
+/// One thread's run of successes at one origin, which its account has yet to hear of.
+struct PendingDeposit {
+    key: Key,
+    count: u64,
+    since: Instant,
+    starts: Range<Instant>,
+}
+
+impl Budget {
+    /// The default budget.
+    pub fn new() -> Self {
+        Self::on(BudgetConfig {
+            retries: 1,
+            successes: 5,
+            window: Duration::from_secs(10),
+            reserve: 250,
+            refill: Duration::from_secs(1),
+        })
+    }
+
+    /// Earns exactly `retries` for every `successes`. Zero successes count as one.
+    pub fn ratio(self, retries: u32, successes: u32) -> Self {
+        Self::on(BudgetConfig {
+            retries,
+            successes: successes.max(1),
+            ..self.0.config
+        })
+    }
+
+    /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
+    pub fn window(self, window: Duration) -> Self {
+        Self::on(BudgetConfig {
+            window,
+            ..self.0.config
+        })
+    }
+
+    /// Sets how many retries an origin has without earning them.
+    pub fn reserve(self, retries: u32) -> Self {
+        Self::on(BudgetConfig {
+            reserve: retries,
+            ..self.0.config
+        })
+    }
+
+    /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
+    pub fn refill_every(self, interval: Duration) -> Self {
+        Self::on(BudgetConfig {
+            refill: interval,
+            ..self.0.config
+        })
+    }
+
+    /// Credits the success of a call that `started` then.
+    ///
+    /// Calls that started together are credited as of the first one's end, which spares the others
+    /// a look at the `clock`. That can only make their earnings expire sooner.
+    #[inline]
+    pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
+        match &mut *lock(self.0.pending.own()) {
+            Some(deposit) if deposit.key == key && deposit.starts.contains(&started) => {
+                deposit.count += 1
+            }
+            other => {
+                let starts = started..after(started, self.0.config.slot() / 10);
+                self.post(other.replace(PendingDeposit {
+                    key,
+                    count: 1,
+                    since: clock(),
+                    starts,
+                }));
+            }
+        }
+    }
+
+    /// Checks and debits in one step.
+    pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
+        for deposit in self.0.pending.all() {
+            self.post(lock(deposit).take());
+        }
+        let source =
+            self.with_account(key, now, |account, config| account.withdraw(config, now))?;
+        Some(Token {
+            budget: Some(self.clone()),
+            key,
+            source,
+        })
+    }
+
+    fn on(config: BudgetConfig) -> Self {
+        let (accounts, pending) = (Mutex::new(Table::new()), Sharded::new(Mutex::default));
+        Self(Arc::new(BudgetState {
+            config,
+            accounts,
+            pending,
+        }))
+    }
+
+    #[cold]
+    fn post(&self, deposit: Option<PendingDeposit>) {
+        if let Some(PendingDeposit {
+            key, count, since, ..
+        }) = deposit
+        {
+            self.with_account(key, since, |account, config| {
+                account.deposit(config, count, since)
+            });
+        }
+    }
+
+    fn with_account<T>(
+        &self,
+        key: Key,
+        now: Instant,
+        act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
+    ) -> T {
+        let BudgetState {
+            config, accounts, ..
+        } = &*self.0;
+        let is_idle = |account: &mut Account| account.is_idle(config, now);
+        act(
+            lock(accounts).entry(key, now, || Account::new(now), is_idle),
+            config,
+        )
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Budget").field(&self.0.config).finish()
+    }
+}
+
+/// Pays for one retry. Dropping it unspent refunds it.
+#[derive(Debug)]
+pub(crate) struct Token {
+    budget: Option<Budget>,
+    key: Key,
+    source: TokenSource,
+}
+
+impl Token {
+    pub(crate) fn spend(mut self) {
+        self.budget = None;
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        if let Some(Budget(state)) = &self.budget
+            && let Some(account) = lock(&state.accounts).get(self.key)
+        {
+            account.refund(&state.config, self.source);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn drain(budget: &Budget, key: Key, now: Instant) -> usize {
+        std::iter::from_fn(|| budget.withdraw(key, now))
+            .take(10_000)
+            .map(Token::spend)
+            .count()
+    }
+
+    #[test]
+    fn the_defaults_are_as_documented() {
+        let (budget, key, now) = (Budget::default(), Key::unique(), Instant::now());
+        (0..100).for_each(|_| budget.deposit(key, now, || now));
+        assert_eq!(drain(&budget, key, now + 9 * SECOND), 270);
+        assert_eq!(drain(&budget, key, now + 12 * SECOND), 3);
+        assert_eq!(drain(&budget, Key::unique(), now), 250);
+        assert!(format!("{budget:?}").contains("reserve: 250"));
+    }
+
+    #[test]
+    fn each_setter_changes_its_term() {
+        let budget = Budget::new()
+            .ratio(2, 0)
+            .window(2 * SECOND)
+            .reserve(3)
+            .refill_every(4 * SECOND);
+        let (key, now) = (Key::unique(), Instant::now());
+        budget.deposit(key, now, || now);
+        assert_eq!(drain(&budget, key, now), 5);
+        budget.deposit(key, now, || now);
+        assert_eq!(drain(&budget, key, now + 4 * SECOND), 1);
+    }
+
+    #[test]
+    fn a_success_is_credited_to_its_own_origin_as_of_its_end() {
+        let (budget, start) = (Budget::new().ratio(1, 1).reserve(0), Instant::now());
+        let ([ours, other], end) = ([(); 2].map(|()| Key::unique()), start + 60 * SECOND);
+        budget.deposit(ours, start, || start);
+        budget.deposit(other, start, || end);
+        budget.deposit(ours, start, || start);
+        budget.deposit(ours, start + SECOND / 10, || end);
+        budget.deposit(ours, start + SECOND / 7, || {
+            unreachable!("it joins the deposit")
+        });
+        assert_eq!([ours, other].map(|key| drain(&budget, key, end)), [2, 1]);
+    }
+
+    #[test]
+    fn an_unspent_token_is_refunded() {
+        let (budget, key, now) = (Budget::new().reserve(1), Key::unique(), Instant::now());
+        let token = budget.withdraw(key, now);
+        assert!(token.is_some() && budget.withdraw(key, now).is_none());
+        drop(token);
+        assert_eq!(drain(&budget, key, now), 1);
+    }
+
+    #[test]
+    fn idle_origins_are_forgotten() {
+        let (budget, now) = (Budget::new(), Instant::now());
+        for origin in 0..1_000 {
+            budget.withdraw(Key::of(&origin), now).unwrap().spend();
+        }
+        assert_eq!(lock(&budget.0.accounts).len(), 1_000);
+        let _token = budget.withdraw(Key::unique(), now + 2 * SECOND);
+        assert_eq!(lock(&budget.0.accounts).len(), 1);
+    }
+
+    #[test]
+    fn threads_never_overdraw_it() {
+        let (budget, key, now) = (Budget::new().reserve(100), Key::unique(), Instant::now());
+        let earn_and_spend = || {
+            let once = |_| {
+                budget.deposit(key, now, || now);
+                drain(&budget, key, now)
+            };
+            (0..5_000).map(once).sum::<usize>()
+        };
+        let spent: usize = thread::scope(|scope| {
+            let threads: Vec<_> = (0..8).map(|_| scope.spawn(earn_and_spend)).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap())
+                .sum()
+        });
+        assert_eq!(spent, 100 + 8 * 5_000 / 5);
+    }
+}

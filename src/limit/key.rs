@@ -1,0 +1,76 @@
+//! The keys under which calls share state.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::LazyLock;
+
+use foldhash::fast::FixedState;
+use http::header::HOST;
+
+use crate::types::RequestHead;
+
+/// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    #[inline]
+    pub(crate) fn of(value: &impl Hash) -> Self {
+        // Secret, so that nobody can choose a name that shares another origin's budget.
+        static SEED: LazyLock<u64> = LazyLock::new(rand::random);
+        Self(FixedState::with_seed(*SEED).hash_one(value))
+    }
+
+    pub(crate) fn unique() -> Self {
+        Self(rand::random())
+    }
+
+    /// The key of the URI's origin (RFC 6454), or else of the `Host` header.
+    #[inline(always)]
+    pub(crate) fn of_origin(head: &RequestHead<'_>) -> Option<Self> {
+        let is_secure = head.uri.scheme == "https";
+        let key = |authority: &[u8]| {
+            let bare = if is_secure {
+                authority.strip_suffix(b":443")
+            } else {
+                authority.strip_suffix(b":80")
+            };
+            Self::of(&(is_secure, bare.unwrap_or(authority)))
+        };
+        let authority = match head.uri.authority {
+            "" => head.headers.get(HOST)?.as_bytes(),
+            authority => authority.as_bytes(),
+        };
+        if !authority.iter().any(|byte| matches!(byte, b'@'..=b'Z')) {
+            return Some(key(authority));
+        }
+        authority
+            .to_ascii_lowercase()
+            .rsplit(|byte| *byte == b'@')
+            .next()
+            .map(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::Outgoing;
+
+    fn get(uri: &str) -> http::Request<()> {
+        http::Request::get(uri).body(()).unwrap()
+    }
+
+    #[test]
+    fn spellings_of_one_origin_share_a_key() {
+        let key = |uri| Key::of_origin(&get(uri).head());
+        assert_eq!(key("https://API.test:443/a"), key("https://me@api.test/b"));
+        assert_ne!(key("https://api.test"), key("http://api.test"));
+        assert_ne!(key("http://api.test:443"), key("http://api.test"));
+        assert_eq!(key("/a"), None);
+        let mut by_host = http::Request::get("/a")
+            .header(HOST, "api.test:80")
+            .body(())
+            .unwrap();
+        assert_eq!(Key::of_origin(&by_host.head()), key("http://api.test"));
+    }
+}

@@ -1,0 +1,96 @@
+//! Bounded state for each origin, which forgets idle entries without a background task.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use foldhash::fast::RandomState;
+
+use super::Key;
+use crate::time::{Instant, after};
+
+/// Origins beyond this many share one entry.
+///
+/// Evicting instead would let a flood of new origins wipe out the debt of one that is down.
+const MAX_ORIGINS: usize = 25_000;
+
+/// A sweep visits every entry, so it runs at most this often.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct Table<T> {
+    entries: HashMap<Key, T, RandomState>,
+    overflow: Option<T>,
+    next_sweep: Option<Instant>,
+}
+
+impl<T> Table<T> {
+    pub(crate) fn new() -> Self {
+        Self {
+            entries: HashMap::default(),
+            overflow: None,
+            next_sweep: None,
+        }
+    }
+
+    /// The entry that `key` would be given, if it exists.
+    pub(crate) fn get(&mut self, key: Key) -> Option<&mut T> {
+        self.entries.get_mut(&key).or(self.overflow.as_mut())
+    }
+
+    /// The entry for `key`. `is_idle` tells which entries are no different from a `fresh` one.
+    pub(crate) fn entry(
+        &mut self,
+        key: Key,
+        now: Instant,
+        fresh: impl FnOnce() -> T,
+        mut is_idle: impl FnMut(&mut T) -> bool,
+    ) -> &mut T {
+        if self.next_sweep.is_none_or(|due| now >= due) {
+            self.next_sweep = Some(after(now, SWEEP_INTERVAL));
+            self.entries.retain(|_, entry| !is_idle(entry));
+            self.entries.shrink_to_fit();
+            self.overflow.take_if(is_idle);
+        }
+        if self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key) {
+            self.entries.entry(key).or_insert_with(fresh)
+        } else {
+            self.overflow.get_or_insert_with(fresh)
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count(table: &mut Table<u32>, origin: usize, now: Instant) -> u32 {
+        let entry = table.entry(Key::of(&origin), now, || 0, |count| *count < 2);
+        *entry += 1;
+        *entry
+    }
+
+    #[test]
+    fn origins_past_the_limit_share_an_entry_until_others_go_idle() {
+        let (mut table, now) = (Table::new(), Instant::now());
+        assert!((0..MAX_ORIGINS).all(|origin| count(&mut table, origin, now) == 1));
+        assert_eq!(table.get(Key::unique()), None);
+        assert_eq!(count(&mut table, MAX_ORIGINS, now), 1);
+        assert_eq!(
+            count(&mut table, MAX_ORIGINS + 1, now + SWEEP_INTERVAL / 2),
+            2
+        );
+        assert_eq!(table.get(Key::unique()), Some(&mut 2));
+        assert_eq!(count(&mut table, 7, now), 2);
+        assert_eq!(table.len(), MAX_ORIGINS);
+
+        assert_eq!(count(&mut table, MAX_ORIGINS, now + SWEEP_INTERVAL), 1);
+        assert_eq!(table.len(), 2);
+        assert!(table.entries.capacity() < 8);
+        assert_ne!(Key::unique(), Key::unique());
+    }
+}

@@ -1,0 +1,156 @@
+//! The request and response types that the layers accept.
+//!
+//! These traits are public in name only. They let one `Service` impl cover the types of `http`
+//! and of reqwest; with two impls, turning a feature on would break a user's type inference.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
+use http_body::Body;
+use tower::BoxError;
+
+use crate::body::{BodySource, DynBody, RetryBody, box_body};
+use crate::types::{RequestHead, UriText};
+
+/// A request that can be taken apart and built again.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a request that tower-safe-retry can send",
+    note = "use `http::Request`, or `reqwest::Request` with the feature `reqwest-0_13`"
+)]
+pub trait Outgoing: Sized {
+    type Body;
+
+    fn method(&self) -> &Method;
+
+    /// `&mut`, because reqwest shows its extensions only to a request's owner.
+    fn head(&mut self) -> RequestHead<'_>;
+
+    fn headers_mut(&mut self) -> &mut HeaderMap;
+
+    /// The bound is here, and not on the impls, so that the compiler's error names the body.
+    fn body(&self) -> (&Self::Body, BodySource<Self::Body>)
+    where
+        Self::Body: RetryBody;
+
+    fn map_body(self, map: impl FnOnce(Self::Body) -> Self::Body) -> Self;
+
+    /// `request` has everything but its URI.
+    fn assemble(request: http::Request<Self::Body>, uri: UriText<'_>) -> Option<Self>;
+}
+
+/// A response whose head can be read.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a response that tower-safe-retry can read",
+    note = "use `http::Response`, or `reqwest::Response` with the feature `reqwest-0_13`"
+)]
+pub trait Incoming {
+    fn status(&self) -> StatusCode;
+    fn headers(&self) -> &HeaderMap;
+    fn extensions(&self) -> &Extensions;
+    fn extensions_mut(&mut self) -> &mut Extensions;
+}
+
+/// A response whose body can be replaced.
+pub trait Rebody: Incoming {
+    type With<B>;
+
+    /// Whether the client may have decompressed the body, leaving no sign but a missing length.
+    const MAY_DECODE: bool;
+
+    fn open(self) -> http::Response<DynBody>;
+
+    fn close<B>(response: http::Response<B>) -> Self::With<B>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Sync + 'static;
+}
+
+impl<B> Outgoing for http::Request<B> {
+    type Body = B;
+
+    fn method(&self) -> &Method {
+        self.method()
+    }
+
+    #[inline]
+    fn head(&mut self) -> RequestHead<'_> {
+        let uri = self.uri();
+        RequestHead {
+            method: self.method(),
+            uri: UriText {
+                scheme: uri.scheme_str().unwrap_or_default(),
+                authority: uri.authority().map_or("", |authority| authority.as_str()),
+                rest: uri.path_and_query().map_or("", |rest| rest.as_str()),
+            },
+            version: self.version(),
+            headers: self.headers(),
+            extensions: Cow::Borrowed(self.extensions()),
+        }
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
+    }
+
+    #[inline]
+    fn body(&self) -> (&B, BodySource<B>)
+    where
+        B: RetryBody,
+    {
+        (self.body(), self.body().source())
+    }
+
+    fn map_body(self, map: impl FnOnce(B) -> B) -> Self {
+        self.map(map)
+    }
+
+    fn assemble(mut request: Self, text: UriText<'_>) -> Option<Self> {
+        let mut uri = Uri::builder();
+        if !text.scheme.is_empty() {
+            uri = uri.scheme(text.scheme);
+        }
+        if !text.authority.is_empty() {
+            uri = uri.authority(text.authority);
+        }
+        if !text.rest.is_empty() {
+            uri = uri.path_and_query(text.rest);
+        }
+        *request.uri_mut() = uri.build().ok()?;
+        Some(request)
+    }
+}
+
+impl<B> Incoming for http::Response<B> {
+    fn status(&self) -> StatusCode {
+        self.status()
+    }
+
+    fn headers(&self) -> &HeaderMap {
+        self.headers()
+    }
+
+    fn extensions(&self) -> &Extensions {
+        self.extensions()
+    }
+
+    fn extensions_mut(&mut self) -> &mut Extensions {
+        self.extensions_mut()
+    }
+}
+
+impl<Old> Rebody for http::Response<Old>
+where
+    Old: Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type With<B> = http::Response<B>;
+
+    const MAY_DECODE: bool = false;
+
+    fn open(self) -> http::Response<DynBody> {
+        self.map(box_body)
+    }
+
+    fn close<B>(response: http::Response<B>) -> http::Response<B> {
+        response
+    }
+}

@@ -1,0 +1,257 @@
+//! Reads a service config.
+
+use std::collections::HashMap;
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::field::Field;
+use super::{GrpcConfig, MethodConfig, MethodPolicy};
+use crate::limit::{TOKEN, Throttle};
+use crate::policy::{Backoff, Jitter};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// gRFC A6 has clients treat more as this many.
+const MAX_ATTEMPTS: f64 = 5.0;
+
+const CODES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
+/// The retry settings of a gRPC service config, for [`Policy::grpc`](crate::Policy::grpc).
+///
+/// It holds each method's `retryPolicy` or `hedgingPolicy` and its `timeout`, and
+/// `retryThrottling`. Clones share the throttle's counts.
+///
+/// ```
+/// use tower_safe_retry::Policy;
+/// use tower_safe_retry::grpc::ServiceConfig;
+///
+/// let config = ServiceConfig::from_json(
+///     r#"{"methodConfig": [{
+///         "name": [{"service": "shop.Catalog"}],
+///         "timeout": "10s",
+///         "retryPolicy": {
+///             "maxAttempts": 4,
+///             "initialBackoff": "0.1s",
+///             "maxBackoff": "1s",
+///             "backoffMultiplier": 2,
+///             "retryableStatusCodes": ["UNAVAILABLE"]
+///         }
+///     }]}"#,
+/// )?;
+/// let policy = Policy::new().grpc(config);
+/// # Ok::<(), tower::BoxError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ServiceConfig(Arc<GrpcConfig>);
+
+/// Why a service config is invalid. The message names the field and the rule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    pub(super) field: String,
+    pub(super) rule: String,
+}
+
+pub(super) type Result<T> = std::result::Result<T, ConfigError>;
+
+impl ServiceConfig {
+    /// Reads a config of up to 1 MiB.
+    ///
+    /// A byte-order mark and unknown fields are ignored. Keys may be spelled `maxAttempts`,
+    /// `MaxAttempts` or `max_attempts`, and numbers may be quoted. A `timeout` of zero is none.
+    ///
+    /// # Errors
+    ///
+    /// If the text is too long, is not JSON, or breaks a rule of gRFC A6.
+    pub fn from_json(json: &str) -> std::result::Result<Self, ConfigError> {
+        let whole = |rule| ConfigError {
+            field: String::new(),
+            rule,
+        };
+        if json.len() > MAX_BYTES {
+            return Err(whole("must not be larger than 1 MiB".into()));
+        }
+        let value = serde_json::from_str(json.trim_start_matches('\u{feff}'))
+            .map_err(|error| whole(format!("must be JSON: {error}")))?;
+        let root = Field::root(&value);
+        let throttle = root
+            .optional("retryThrottling")?
+            .as_ref()
+            .map(throttle)
+            .transpose()?;
+        Ok(Self(Arc::new(GrpcConfig {
+            methods: methods(&root)?,
+            throttle,
+        })))
+    }
+
+    pub(crate) fn into_rules(self) -> Arc<GrpcConfig> {
+        self.0
+    }
+}
+
+impl ConfigError {
+    /// The path of the field, such as `methodConfig[0].retryPolicy.maxAttempts`. Empty if the
+    /// fault is the whole document's.
+    pub fn field(&self) -> &str {
+        &self.field
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let field = if self.field.is_empty() {
+            "the document"
+        } else {
+            &self.field
+        };
+        write!(f, "invalid gRPC service config: {field} {}", self.rule)
+    }
+}
+
+impl StdError for ConfigError {}
+
+fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
+    let mut methods = HashMap::new();
+    for config in root.list("methodConfig")? {
+        let rule = Arc::new(method_rule(&config)?);
+        for name in config.list("name")? {
+            let part = |key| name.optional(key)?.map_or(Ok(""), |part| part.text());
+            let key = match (part("service")?, part("method")?) {
+                (service, "") => service.to_owned(),
+                ("", _) => return Err(name.breaks("must have a service if it has a method")),
+                (service, method) => format!("{service}/{method}"),
+            };
+            if methods.insert(key, rule.clone()).is_some() {
+                return Err(name.breaks("must not be listed twice"));
+            }
+        }
+    }
+    Ok(methods)
+}
+
+fn method_rule(config: &Field<'_>) -> Result<MethodConfig> {
+    let plan = match (
+        config.optional("retryPolicy")?,
+        config.optional("hedgingPolicy")?,
+    ) {
+        (Some(_), Some(_)) => {
+            return Err(config.breaks("must not have both retryPolicy and hedgingPolicy"));
+        }
+        (Some(policy), None) => Some(retry_plan(&policy)?),
+        (None, Some(policy)) => Some(hedging_plan(&policy)?),
+        (None, None) => None,
+    };
+    let timeout = config
+        .optional("timeout")?
+        .map(|timeout| timeout.duration())
+        .transpose()?;
+    Ok(MethodConfig {
+        timeout: timeout.filter(|timeout| !timeout.is_zero()),
+        plan,
+    })
+}
+
+fn retry_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
+    let positive = |key| {
+        let field = policy.required(key)?;
+        Some(field.duration()?)
+            .filter(|span| !span.is_zero())
+            .ok_or_else(|| field.breaks("must be above 0"))
+    };
+    let max_attempts = max_attempts(policy)?;
+    let backoff = Backoff::exponential(positive("initialBackoff")?, positive("maxBackoff")?)
+        .factor(
+            policy
+                .required("backoffMultiplier")?
+                .number("above 0", |factor| factor > 0.0)?,
+        )
+        .jitter(Jitter::Fraction(0.2));
+    let listed = policy.required("retryableStatusCodes")?;
+    let codes = listed
+        .items()?
+        .iter()
+        .map(code)
+        .collect::<Result<Vec<_>>>()?;
+    if codes.is_empty() {
+        return Err(listed.breaks("must not be empty"));
+    }
+    Ok(MethodPolicy {
+        max_attempts,
+        backoff,
+        hedging_delay: None,
+        codes,
+    })
+}
+
+fn hedging_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
+    let delay = policy
+        .optional("hedgingDelay")?
+        .map(|delay| delay.duration())
+        .transpose()?;
+    Ok(MethodPolicy {
+        max_attempts: max_attempts(policy)?,
+        // A non-fatal code sends the next copy at once.
+        backoff: Backoff::constant(Duration::ZERO),
+        hedging_delay: Some(delay.unwrap_or_default()),
+        codes: policy
+            .list("nonFatalStatusCodes")?
+            .iter()
+            .map(code)
+            .collect::<Result<_>>()?,
+    })
+}
+
+fn max_attempts(policy: &Field<'_>) -> Result<u32> {
+    let is_valid = |count: f64| count > 1.0 && count.fract() == 0.0;
+    Ok(policy
+        .required("maxAttempts")?
+        .number("that is whole and above 1", is_valid)?
+        .min(MAX_ATTEMPTS) as u32)
+}
+
+fn code(field: &Field<'_>) -> Result<u8> {
+    let (name, number) = (
+        field.text().unwrap_or_default(),
+        field.number("", |_| true).ok(),
+    );
+    let is_it = |(code, known): &(u8, &str)| {
+        known.eq_ignore_ascii_case(name) || number == Some((*code).into())
+    };
+    let found = (0..).zip(CODES).find(is_it).map(|(code, _)| code);
+    found.ok_or_else(|| field.breaks("must be a status code's name, or its number from 0 to 16"))
+}
+
+fn throttle(config: &Field<'_>) -> Result<Throttle> {
+    // The nudge keeps 0.29, which is a hair less as a float, from being cut to 0.289.
+    let thousandths = |tokens: f64| (tokens * f64::from(TOKEN) + 1e-6) as u32;
+    let is_positive = |tokens| thousandths(tokens) > 0;
+    let max = config
+        .required("maxTokens")?
+        .number("above 0 and at most 1000", |max| {
+            is_positive(max) && max <= 1e3
+        })?;
+    let ratio = config
+        .required("tokenRatio")?
+        .number("above 0 when cut to three decimals", is_positive)?;
+    Ok(Throttle::new(thousandths(max), thousandths(ratio)))
+}

@@ -1,0 +1,95 @@
+//! The layer and its service.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tower::{BoxError, Layer, Service};
+
+use crate::body::RetryBody;
+use crate::call::{Failure, ResponseFuture};
+use crate::limit::{Key, Sharded};
+use crate::message::{Incoming, Outgoing};
+use crate::policy::Policy;
+use crate::types::{Error, Outcome, Report};
+
+/// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
+///
+/// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too.
+#[derive(Clone, Debug)]
+pub struct SafeRetryLayer {
+    policy: Arc<Sharded<Policy>>,
+}
+
+impl SafeRetryLayer {
+    /// A layer that follows `policy`.
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy: Arc::new(policy.for_layer()),
+        }
+    }
+}
+
+impl Default for SafeRetryLayer {
+    fn default() -> Self {
+        Self::new(Policy::new())
+    }
+}
+
+impl<S> Layer<S> for SafeRetryLayer {
+    type Service = SafeRetry<S>;
+
+    fn layer(&self, inner: S) -> SafeRetry<S> {
+        SafeRetry {
+            inner,
+            policy: self.policy.clone(),
+            own_key: Key::unique(),
+        }
+    }
+}
+
+/// The service of [`SafeRetryLayer`]. It keeps the request and response types of the one it wraps.
+///
+/// It takes an `http::Request` whose body is a [`RetryBody`], or with the
+/// feature `reqwest-0_13` a `reqwest::Request`.
+///
+/// The inner service must be `Clone`, because a retry is sent from inside the future. The first
+/// attempt goes to the instance that was polled ready; each later one waits for a clone's
+/// readiness after its sleep, so that a sleeping call holds no permit.
+#[derive(Clone, Debug)]
+pub struct SafeRetry<S> {
+    inner: S,
+    policy: Arc<Sharded<Policy>>,
+    /// The budget's key for requests that name no origin, as tonic's do not.
+    own_key: Key,
+}
+
+accessors!(SafeRetry);
+
+impl<S, Req> Service<Req> for SafeRetry<S>
+where
+    S: Service<Req> + Clone,
+    S::Response: Incoming,
+    S::Error: Into<BoxError>,
+    Req: Outgoing,
+    Req::Body: RetryBody,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, Req, Req::Body, S::Future, S::Response>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner
+            .poll_ready(cx)
+            .map_err(|error| not_ready(error.into()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        ResponseFuture::start(&mut self.inner, request, self.policy.own(), self.own_key)
+    }
+}
+
+fn not_ready(error: BoxError) -> Error {
+    Failure::not_ready(error).into_error(Report::unstarted(Outcome::PermanentFailure))
+}

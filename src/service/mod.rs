@@ -1,0 +1,31 @@
+//! The I/O: the layers and their futures.
+
+/// The three accessors that every tower middleware has.
+macro_rules! accessors {
+    ($service:ident) => {
+        impl<S> $service<S> {
+            /// The inner service.
+            pub fn get_ref(&self) -> &S {
+                &self.inner
+            }
+
+            /// The inner service, mutably.
+            pub fn get_mut(&mut self) -> &mut S {
+                &mut self.inner
+            }
+
+            /// Unwraps the inner service.
+            pub fn into_inner(self) -> S {
+                self.inner
+            }
+        }
+    };
+}
+
+mod buffer;
+mod layer;
+mod resume;
+
+pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
+pub use self::layer::{SafeRetry, SafeRetryLayer};
+pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};

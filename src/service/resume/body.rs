@@ -1,0 +1,212 @@
+//! A response body made of as many responses as it takes.
+
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use tokio::time::{Instant, Sleep, sleep_until};
+use tower::BoxError;
+
+use super::download::Download;
+use crate::body::{DynBody, consume, cut_short};
+use crate::sync::lock;
+use crate::time::after;
+use crate::types::{Error, Report, timed_out};
+
+/// The body of a response from [`Resume`](crate::Resume). It keeps no data of its own.
+pub struct ResumedBody {
+    // Only for `Sync`, which reqwest asks of a body.
+    state: Mutex<State>,
+    hint: SizeHint,
+}
+
+type Resuming = Pin<Box<dyn Future<Output = Result<Reading, Error>> + Send>>;
+
+#[derive(Default)]
+enum State {
+    Reading(Reading),
+    Resuming(Resuming),
+    #[default]
+    Ended,
+    /// Polled again after its error, it must still not look complete.
+    Failed(Report),
+}
+
+struct Reading {
+    source: DynBody,
+    download: Box<Download>,
+    stall: Option<Pin<Box<Sleep>>>,
+    is_waiting: bool,
+}
+
+enum Read {
+    Frame(Frame<Bytes>),
+    End,
+    /// The response has no more to give: it was short, or it broke with this error.
+    Stop(Option<BoxError>),
+    Overrun,
+}
+
+impl ResumedBody {
+    pub(super) fn new(source: DynBody, download: Option<Box<Download>>) -> Self {
+        let Some(download) = download else {
+            return Self::default();
+        };
+        let hint = download
+            .length
+            .map_or_else(|| source.size_hint(), SizeHint::with_exact);
+        Self {
+            state: Mutex::new(State::Reading(Reading::new(source, download))),
+            hint,
+        }
+    }
+}
+
+impl State {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let error = loop {
+            match self {
+                Self::Reading(reading) => match ready!(reading.poll(cx)) {
+                    Read::Frame(frame) => return Poll::Ready(Some(Ok(frame))),
+                    Read::End => *self = Self::Ended,
+                    Read::Overrun => break reading.download.overrun(),
+                    Read::Stop(error) => self.resume(error),
+                },
+                Self::Resuming(resuming) => match ready!(resuming.as_mut().poll(cx)) {
+                    Ok(reading) => *self = Self::Reading(reading),
+                    Err(error) => break error,
+                },
+                Self::Ended => return Poll::Ready(None),
+                Self::Failed(report) => break Error::new(report.clone(), None, None),
+            }
+        };
+        *self = Self::Failed(error.report().clone());
+        Poll::Ready(Some(Err(error)))
+    }
+
+    fn resume(&mut self, broke: Option<BoxError>) {
+        if let Self::Reading(Reading { mut download, .. }) = mem::take(self) {
+            *self = Self::Resuming(Box::pin(async move {
+                let source = download.resume(broke).await?;
+                Ok(Reading::new(source, download))
+            }));
+        }
+    }
+}
+
+impl Reading {
+    fn new(source: DynBody, download: Box<Download>) -> Self {
+        Self {
+            source,
+            download,
+            stall: None,
+            is_waiting: false,
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Read> {
+        let polled = match self.source.as_mut().poll_frame(cx) {
+            Poll::Ready(polled) => polled,
+            Poll::Pending => {
+                ready!(self.poll_stall(cx));
+                Some(Err(timed_out()))
+            }
+        };
+        let Download {
+            length,
+            received,
+            part_end,
+            ..
+        } = &mut *self.download;
+        let is_whole = *length == Some(*received);
+        let is_part_whole = *part_end == Some(*received);
+        Poll::Ready(match polled {
+            Some(Ok(frame)) if frame.is_data() => {
+                let count = frame.data_ref().map_or(0, Bytes::len) as u64;
+                if part_end.is_some_and(|end| count > end - *received) {
+                    return Poll::Ready(Read::Overrun);
+                }
+                *received += count;
+                self.is_waiting &= count == 0;
+                Read::Frame(frame)
+            }
+            Some(Ok(trailers)) if is_whole || length.is_none() => Read::Frame(trailers),
+            None if length.is_none() => Read::End,
+            _ if is_whole => Read::End,
+            _ if is_part_whole => Read::Stop(None),
+            Some(Err(error)) => Read::Stop(Some(error)),
+            _ => Read::Stop(Some(cut_short())),
+        })
+    }
+
+    /// The timer starts when a read first has to wait, so a slow reader never trips it.
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !mem::replace(&mut self.is_waiting, true)
+            && let Some(timeout) = self.download.stall_timeout()
+        {
+            let expiry = after(Instant::now(), timeout);
+            self.stall
+                .get_or_insert_with(|| Box::pin(sleep_until(expiry)))
+                .as_mut()
+                .reset(expiry);
+        }
+        self.stall
+            .as_mut()
+            .map_or(Poll::Pending, |stall| stall.as_mut().poll(cx))
+    }
+}
+
+impl Body for ResumedBody {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let polled = self
+            .state
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .poll(cx);
+        consume(&mut self.hint, &polled);
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &*lock(&self.state) {
+            State::Reading(Reading {
+                source, download, ..
+            }) => {
+                download
+                    .length
+                    .is_none_or(|length| length == download.received)
+                    && source.is_end_stream()
+            }
+            state => matches!(state, State::Ended),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.hint
+    }
+}
+
+/// An empty body.
+impl Default for ResumedBody {
+    fn default() -> Self {
+        Self {
+            state: Mutex::default(),
+            hint: SizeHint::with_exact(0),
+        }
+    }
+}
+
+impl fmt::Debug for ResumedBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResumedBody").finish_non_exhaustive()
+    }
+}

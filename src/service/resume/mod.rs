@@ -1,0 +1,170 @@
+//! Continues a download whose body breaks.
+
+mod body;
+mod download;
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http::Method;
+use pin_project_lite::pin_project;
+use tower::{BoxError, Layer, Service};
+
+pub use self::body::ResumedBody;
+use self::download::{Download, Fetch};
+use crate::body::RetryBody;
+use crate::call::{Call, Original};
+use crate::limit::Key;
+use crate::message::{Outgoing, Rebody};
+use crate::policy::{Policy, TimeoutSetting};
+use crate::time::Instant;
+use crate::types::RequestLabels;
+
+/// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
+///
+/// Place it above [`SafeRetryLayer`](crate::SafeRetryLayer) and beneath any decompression. It asks
+/// for the rest only if the response has a length and a strong validator, and appends the answer
+/// only if that is the same version at the right offset. Otherwise the body ends in an
+/// [`Error`](crate::Error), never in a clean end.
+///
+/// The policy's attempts and backoff limit the breaks, and 64 KiB of progress renews them. Its
+/// total timeout limits the time without progress. Its observer sees each break as the end of an
+/// attempt, each wait, and the end of a download that fails.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower::ServiceBuilder;
+/// use tower_safe_retry::{Policy, ResumeLayer, SafeRetryLayer};
+///
+/// let layers = ServiceBuilder::new()
+///     .layer(ResumeLayer::new(Policy::new()).stall_timeout(Duration::from_secs(30)))
+///     .layer(SafeRetryLayer::default());
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ResumeLayer {
+    policy: Policy,
+    stall_timeout: TimeoutSetting,
+}
+
+impl ResumeLayer {
+    /// A layer that follows `policy`. The budget and the shared pause are left to the layer beneath.
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            policy: policy.budget(None).shared_pause(false),
+            stall_timeout: TimeoutSetting::Default,
+        }
+    }
+
+    /// Sets how long a read of any response body may wait for data. `None` turns the limit off.
+    ///
+    /// The default is the policy's attempt timeout. If that is not set either, it is 15 s for a body
+    /// of known length and no limit for others, such as event streams. A slow reader is no stall.
+    pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self {
+            stall_timeout: TimeoutSetting::Set(timeout.into()),
+            ..self
+        }
+    }
+}
+
+impl<S> Layer<S> for ResumeLayer {
+    type Service = Resume<S>;
+
+    fn layer(&self, inner: S) -> Resume<S> {
+        Resume {
+            inner,
+            layer: self.clone(),
+        }
+    }
+}
+
+/// The service of [`ResumeLayer`].
+///
+/// An `http::Response` gets a [`ResumedBody`]; a `reqwest::Response` keeps its type. That body
+/// makes the further requests, which is why the inner service must be `Clone + Send + 'static`.
+#[derive(Clone, Debug)]
+pub struct Resume<S> {
+    inner: S,
+    layer: ResumeLayer,
+}
+
+accessors!(Resume);
+
+impl<S, Req> Service<Req> for Resume<S>
+where
+    S: Service<Req> + Clone + Send + 'static,
+    S::Response: Rebody,
+    S::Error: Into<BoxError>,
+    S::Future: Send,
+    Req: Outgoing<Body: RetryBody + Send> + Send + 'static,
+{
+    type Response = <S::Response as Rebody>::With<ResumedBody>;
+    type Error = S::Error;
+    type Future = ResumeFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let head = request.head();
+        let mut course =
+            Call::of_request(&head, &self.layer.policy, Key::default(), Instant::now());
+        course.open_journal(RequestLabels::new(head.method.clone(), head.uri), None);
+        drop(head);
+        let has_body = request.method() != Method::HEAD;
+        let mut fetch = None;
+        if request.method() == Method::GET && course.is_repeatable() {
+            let original;
+            (request, original) = Original::of(request);
+            fetch = original
+                .is_replayable()
+                .then(|| Fetch::new(self.inner.clone(), original));
+        }
+        let download =
+            has_body.then(|| Box::new(Download::new(course, fetch, self.layer.stall_timeout)));
+        ResumeFuture {
+            future: self.inner.call(request),
+            download,
+        }
+    }
+}
+
+pin_project! {
+    /// The future of [`Resume`].
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResumeFuture<F> {
+        #[pin]
+        future: F,
+        download: Option<Box<Download>>,
+    }
+}
+
+impl<F, Res, E> Future for ResumeFuture<F>
+where
+    F: Future<Output = Result<Res, E>>,
+    Res: Rebody,
+{
+    type Output = Result<Res::With<ResumedBody>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let response = ready!(this.future.poll(cx))?.open();
+        let mut download = this.download.take();
+        if let Some(download) = &mut download {
+            download.begin(&response);
+        }
+        Poll::Ready(Ok(Res::close(
+            response.map(|body| ResumedBody::new(body, download)),
+        )))
+    }
+}
+
+impl<F> fmt::Debug for ResumeFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResumeFuture").finish_non_exhaustive()
+    }
+}

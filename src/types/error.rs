@@ -1,0 +1,166 @@
+//! The one error of every layer in this crate.
+
+use std::error::Error as StdError;
+use std::{fmt, io};
+
+use bytes::Bytes;
+use tower::BoxError;
+
+use super::{ErrorKind, Outcome, Report};
+
+/// A call that ended without a response to return.
+///
+/// [`source`](StdError::source) is the last attempt's error; a timeout of ours is an
+/// [`io::Error`] of the kind `TimedOut`. The message leaves that error's text out, since it may
+/// hold the URL. The wording of the message is not stable: match on [`report`](Self::report).
+pub struct Error(Box<Inner>);
+
+struct Inner {
+    report: Report,
+    kind: Option<ErrorKind>,
+    source: Option<BoxError>,
+    partial_body: Option<Bytes>,
+    bytes_received: Option<u64>,
+    remark: Option<&'static str>,
+}
+
+impl Error {
+    /// Why the call stopped, and whether it may have been applied.
+    pub fn report(&self) -> &Report {
+        &self.0.report
+    }
+
+    /// What the last attempt met. `None` if no attempt was running, or it ended in a status.
+    pub fn kind(&self) -> Option<ErrorKind> {
+        self.0.kind
+    }
+
+    /// Whether the last attempt timed out or the call ran out of time.
+    pub fn is_timeout(&self) -> bool {
+        self.0.kind == Some(ErrorKind::Timeout)
+    }
+
+    /// What [`BufferResponseLayer`](crate::BufferResponseLayer) had of the last body when it broke.
+    pub fn partial_body(&self) -> Option<&Bytes> {
+        self.0.partial_body.as_ref()
+    }
+
+    /// How many bytes of a response body had arrived, if that body is what failed.
+    pub fn bytes_received(&self) -> Option<u64> {
+        self.0.bytes_received
+    }
+
+    /// Gives up the report for the last attempt's error, to downcast it by value.
+    pub fn into_source(self) -> Option<BoxError> {
+        self.0.source
+    }
+
+    pub(crate) fn new(report: Report, kind: Option<ErrorKind>, source: Option<BoxError>) -> Self {
+        Self(Box::new(Inner {
+            report,
+            kind,
+            source,
+            partial_body: None,
+            bytes_received: None,
+            remark: None,
+        }))
+    }
+
+    pub(crate) fn with_partial_body(mut self, body: Bytes) -> Self {
+        self.0.bytes_received = Some(body.len() as u64);
+        self.0.partial_body = Some(body);
+        self
+    }
+
+    pub(crate) fn with_bytes_received(mut self, count: u64) -> Self {
+        self.0.bytes_received = Some(count);
+        self
+    }
+
+    /// Replaces the outcome's general explanation with a more exact one.
+    pub(crate) fn with_remark(mut self, remark: &'static str) -> Self {
+        self.0.remark = Some(remark);
+        self
+    }
+
+    pub(crate) fn with_report(mut self, report: Report) -> Self {
+        self.0.report = report;
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Inner { report, kind, .. } = &*self.0;
+        match report.attempts {
+            0 => f.write_str("gave up before the first attempt")?,
+            1 => f.write_str("gave up after 1 attempt")?,
+            count => write!(f, "gave up after {count} attempts")?,
+        }
+        let last = report.last_result();
+        let status = last.and_then(|attempt| attempt.status);
+        match (kind, last.and_then(|attempt| attempt.grpc_code), status) {
+            (Some(kind), _, _) => write!(f, " (error: {kind})")?,
+            (None, Some(code), _) => write!(f, " (gRPC status {code})")?,
+            (None, None, Some(status)) => write!(f, " (HTTP {})", status.as_u16())?,
+            (None, None, None) => {}
+        }
+        if let Some(count) = self.0.bytes_received {
+            write!(f, " with {count} bytes of the response body")?;
+        }
+        write!(f, ": {}", self.0.remark.unwrap_or(explain(report.outcome)))?;
+        f.write_str(if report.may_have_applied {
+            "; the request may have been applied"
+        } else {
+            "; the request was not applied"
+        })
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error")
+            .field("report", &self.0.report)
+            .field("kind", &self.0.kind)
+            .field("remark", &self.0.remark)
+            .field("bytes_received", &self.0.bytes_received)
+            .field("source", &self.0.source)
+            .finish_non_exhaustive()
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
+
+/// The error that stands for an attempt that our own timer ended.
+pub(crate) fn timed_out() -> BoxError {
+    io::Error::from(io::ErrorKind::TimedOut).into()
+}
+
+fn explain(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Success | Outcome::PermanentFailure => {
+            "the failure is permanent (see `Policy::classifier`)"
+        }
+        Outcome::NotIdempotent => {
+            "repeating the request is not known to be safe \
+             (see `Idempotency-Key`, `Idempotency` and `Policy::retry_unsent`)"
+        }
+        Outcome::Deferred => {
+            "the server asked for too long a wait \
+             (see `Policy::max_retry_after` and `Policy::total_timeout`)"
+        }
+        Outcome::RetryExhausted => "no attempt is left (see `Policy::max_attempts`)",
+        Outcome::BodyNotReplayable => {
+            "the request body cannot be sent again \
+             (see `Policy::replay_limit` and `ReplayBody::reopen`)"
+        }
+        Outcome::DeadlineExceeded => {
+            "no time is left (see `Policy::total_timeout` and the request's own deadline)"
+        }
+        Outcome::BudgetExhausted => "the retry budget is spent (see `Policy::budget`)",
+    }
+}

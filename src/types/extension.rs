@@ -1,0 +1,57 @@
+//! The request extensions that the layer reads and writes.
+
+use std::time::Duration;
+
+use crate::time::{Instant, after};
+
+/// A request extension that says whether the request may be repeated. It outranks method and key.
+///
+/// ```
+/// use tower_safe_retry::Idempotency;
+///
+/// // A search that uses POST only because its query is long.
+/// let request = http::Request::post("/search").extension(Idempotency::Idempotent).body(());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Idempotency {
+    /// Applying the request twice, even at the same time, does no more than applying it once.
+    Idempotent,
+    /// The request is sent again only on proof that it never arrived.
+    NotIdempotent,
+}
+
+/// A request extension that passes the caller's own deadline on.
+///
+/// The call ends at this or at its total timeout, whichever is earlier. Once the deadline has
+/// passed, nothing is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Deadline(Instant);
+
+impl Deadline {
+    /// A deadline at `instant`, which is tokio's or std's.
+    pub fn at(instant: impl Into<Instant>) -> Self {
+        Self(instant.into())
+    }
+
+    /// A deadline `span` from now.
+    pub fn after(span: Duration) -> Self {
+        Self(after(Instant::now(), span))
+    }
+
+    /// When the call must end.
+    pub fn instant(self) -> Instant {
+        self.0
+    }
+}
+
+/// The extension on each retry and hedge, for the layers beneath. A first attempt has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Attempt(pub(crate) u32);
+
+impl Attempt {
+    /// The attempt's number: 2 for the first retry.
+    pub fn number(self) -> u32 {
+        self.0
+    }
+}

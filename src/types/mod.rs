@@ -1,0 +1,22 @@
+//! Plain data: the request's head, extensions, classes, the report, events and the error.
+
+mod class;
+mod error;
+mod event;
+mod extension;
+mod head;
+mod labels;
+mod report;
+mod result;
+
+pub use self::class::{Class, ErrorClass, ErrorKind};
+pub use self::error::Error;
+pub(crate) use self::error::timed_out;
+pub use self::event::{Event, EventKind};
+pub use self::extension::{Attempt, Deadline, Idempotency};
+pub use self::head::RequestHead;
+pub(crate) use self::head::UriText;
+pub(crate) use self::labels::RequestLabels;
+pub(crate) use self::report::FindReport;
+pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
+pub use self::result::AttemptResult;

@@ -1,0 +1,238 @@
+//! What a caller learns about a call: why it stopped, and what happened on the way.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::{HeaderValue, StatusCode};
+
+use super::{Error, ErrorKind};
+
+/// The account of one call: why it stopped, whether it may have been applied, and when to come back.
+///
+/// ```
+/// use tower_safe_retry::Report;
+///
+/// fn attempts<B>(response: &http::Response<B>) -> u32 {
+///     Report::of(response).map_or(1, Report::attempts)
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Report {
+    pub(crate) outcome: Outcome,
+    pub(crate) attempts: u32,
+    pub(crate) may_have_applied: bool,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) elapsed: Duration,
+    pub(crate) history: Vec<AttemptRecord>,
+    pub(crate) key: Option<HeaderValue>,
+}
+
+impl Report {
+    /// Finds the report on a response, an [`Error`], an error caused by one, or a tonic `Status`.
+    ///
+    /// A call that succeeds at its first attempt has none, so `None` never means "not applied".
+    pub fn of<T: HasReport + ?Sized>(carrier: &T) -> Option<&Report> {
+        carrier.find_report()
+    }
+
+    /// Why the call stopped.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// How many attempts began, hedges included. Zero if the call ended before the first.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    /// False only if every attempt is proven never to have reached the server's application.
+    ///
+    /// Outside gRPC, nothing counts as proof without [`Policy::retry_unsent`](crate::Policy::retry_unsent).
+    pub fn may_have_applied(&self) -> bool {
+        self.may_have_applied
+    }
+
+    /// How much of the wait that the server named was left when the call ended.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// How long the call took, sleeps included.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// The last 32 attempts, in the order in which they ended.
+    pub fn history(&self) -> &[AttemptRecord] {
+        &self.history
+    }
+
+    /// The idempotency key that every attempt carried, whether the caller's or generated.
+    pub fn idempotency_key(&self) -> Option<&HeaderValue> {
+        self.key.as_ref()
+    }
+
+    /// The last attempt that was not cancelled.
+    pub(crate) fn last_result(&self) -> Option<&AttemptRecord> {
+        self.history
+            .iter()
+            .rfind(|attempt| attempt.status.is_some() || attempt.error.is_some())
+    }
+
+    /// The report of a call that ended before any attempt.
+    pub(crate) fn unstarted(outcome: Outcome) -> Self {
+        Self {
+            outcome,
+            attempts: 0,
+            may_have_applied: false,
+            retry_after: None,
+            elapsed: Duration::ZERO,
+            history: Vec::new(),
+            key: None,
+        }
+    }
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Report")
+            .field("outcome", &self.outcome)
+            .field("attempts", &self.attempts)
+            .field("may_have_applied", &self.may_have_applied)
+            .field("retry_after", &self.retry_after)
+            .field("elapsed", &self.elapsed)
+            .field("history", &self.history)
+            .field("has_key", &self.key.is_some())
+            .finish()
+    }
+}
+
+/// Why a call stopped. Where several reasons hold, the first in this list is given.
+///
+/// `Display` gives the name in snake case, for logs and metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// An attempt succeeded.
+    Success,
+    /// Sending the request again would fail in the same way.
+    PermanentFailure,
+    /// The failure may pass, but the request might be applied twice.
+    NotIdempotent,
+    /// The server named a longer wait than this call can afford. See [`Report::retry_after`].
+    Deferred,
+    /// No attempt is left.
+    RetryExhausted,
+    /// The request body cannot be sent again.
+    BodyNotReplayable,
+    /// The deadline passed, or would pass during the backoff.
+    DeadlineExceeded,
+    /// Too many calls to this origin have been retried of late.
+    BudgetExhausted,
+}
+
+impl Outcome {
+    /// The name in snake case, such as `retry_exhausted`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::PermanentFailure => "permanent_failure",
+            Self::NotIdempotent => "not_idempotent",
+            Self::Deferred => "deferred",
+            Self::RetryExhausted => "retry_exhausted",
+            Self::BodyNotReplayable => "body_not_replayable",
+            Self::DeadlineExceeded => "deadline_exceeded",
+            Self::BudgetExhausted => "budget_exhausted",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// How one attempt ended.
+///
+/// A response whose body broke has both a status and an error. An attempt that was cancelled
+/// because another one won has neither.
+#[derive(Clone, Debug, Default)]
+pub struct AttemptRecord {
+    pub(crate) number: u32,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) grpc_code: Option<u8>,
+    pub(crate) error: Option<ErrorKind>,
+    pub(crate) elapsed: Duration,
+    pub(crate) wait: Option<Duration>,
+}
+
+impl AttemptRecord {
+    /// The attempt's number, counted from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The HTTP status, if a response head arrived.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// The gRPC status code that a failure of a gRPC call carried or maps to.
+    pub fn grpc_code(&self) -> Option<u8> {
+        self.grpc_code
+    }
+
+    /// The kind of error, if there was one.
+    pub fn error(&self) -> Option<ErrorKind> {
+        self.error
+    }
+
+    /// How long the attempt ran.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// The sleep that followed. The observer learns of it later, from an event of its own.
+    pub fn wait(&self) -> Option<Duration> {
+        self.wait
+    }
+}
+
+/// The types that [`Report::of`] can search. Sealed.
+///
+/// They are `http::Response`, [`Error`] and boxed or borrowed `dyn Error`; and with their
+/// features, the responses and errors of tonic, reqwest and reqwest-middleware.
+pub trait HasReport: FindReport {}
+
+impl<T: FindReport + ?Sized> HasReport for T {}
+
+/// Public in name only, which is what seals [`HasReport`].
+pub trait FindReport {
+    #[doc(hidden)]
+    fn find_report(&self) -> Option<&Report>;
+}
+
+impl<T: FindReport + ?Sized> FindReport for &T {
+    fn find_report(&self) -> Option<&Report> {
+        T::find_report(self)
+    }
+}
+
+impl<T: FindReport + ?Sized> FindReport for Box<T> {
+    fn find_report(&self) -> Option<&Report> {
+        T::find_report(self)
+    }
+}
+
+impl<B> FindReport for http::Response<B> {
+    fn find_report(&self) -> Option<&Report> {
+        self.extensions().get()
+    }
+}
+
+impl FindReport for Error {
+    fn find_report(&self) -> Option<&Report> {
+        Some(self.report())
+    }
+}
