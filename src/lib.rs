@@ -58,13 +58,10 @@
 
 mod adapters;
 mod body;
-mod call;
 mod classify;
 mod engine;
 #[cfg(feature = "grpc-config")]
 pub mod grpc;
-#[cfg(not(feature = "grpc-config"))]
-mod grpc;
 mod limit;
 #[cfg(all(
     doctest,
@@ -85,13 +82,12 @@ mod time;
 mod types;
 
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
-pub use crate::call::ResponseFuture;
 pub use crate::classify::{classify_error, classify_response};
 pub use crate::limit::Budget;
 pub use crate::policy::{Backoff, Jitter, Policy};
 pub use crate::service::{
-    BufferResponse, BufferResponseFuture, BufferResponseLayer, Resume, ResumeFuture, ResumeLayer,
-    ResumedBody, SafeRetry, SafeRetryLayer,
+    BufferResponse, BufferResponseFuture, BufferResponseLayer, ResponseFuture, Resume,
+    ResumeFuture, ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer,
 };
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, Class, Deadline, Error, ErrorClass, ErrorKind, Event,

@@ -15,7 +15,7 @@ use crate::body::BodySource;
 use crate::message::Outgoing;
 use crate::service::SafeRetryLayer;
 use crate::sync::lock;
-use crate::types::{FindReport, Report, RequestHead, UriText};
+use crate::types::{Attempt, FindReport, Report, RequestHead, UriText};
 
 /// Per-request settings come from `RequestBuilder::with_extension`. Each attempt gets a fresh copy
 /// of the extensions, and the middlewares above get those of the attempt that ended last.
@@ -75,7 +75,7 @@ impl<'a> Service<ExtendedRequest> for NextService<'a, '_> {
         let Self { next, shared } = self.clone();
         Box::pin(async move {
             let result = next.run(request, &mut extensions).await;
-            extensions.remove::<crate::Attempt>();
+            extensions.remove::<Attempt>();
             **lock(shared) = mem::take(&mut extensions);
             result
         })

@@ -33,7 +33,7 @@ pub(crate) enum Safety {
 }
 
 impl IdempotencyRules {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn assess(&self, head: &RequestHead<'_>) -> Safety {
         match head.extension() {
             Some(Idempotency::Idempotent) => Safety::Hedgeable,

@@ -43,7 +43,7 @@ impl ObjectVersion {
     }
 
     /// The headers that ask for the last `left` bytes.
-    pub(crate) fn ask(&self, left: u64) -> Option<[(HeaderName, HeaderValue); 2]> {
+    pub(crate) fn range_headers(&self, left: u64) -> Option<[(HeaderName, HeaderValue); 2]> {
         let last = if self.total == Some(self.end) {
             String::new()
         } else {

@@ -1,67 +1,132 @@
-//! The rules of retrying. Every kind of call asks here, and nothing here does I/O or reads a clock.
+//! Whether another attempt goes out, and when. These are pure functions of a [`Situation`].
 
 use std::time::Duration;
 
+use crate::limit::Pause;
+use crate::policy::fraction_of;
+use crate::time::Instant;
 use crate::types::{Class, Outcome};
 
 /// An attempt with less time than this is not worth sending.
 const USEFUL_ATTEMPT: Duration = Duration::from_secs(1);
 
+/// The share of a server's wait that is added, at most, so that clients do not all return at once.
+const SPREAD: f64 = 0.1;
+
+/// Ends a call without a deadline whose origin keeps extending the shared pause.
+const MAX_HOLDS: u32 = 8;
+
 /// Everything that bears on whether another attempt goes out.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Situation {
-    pub(crate) class: Class,
-    pub(crate) safe_to_repeat: bool,
-    pub(crate) server_wait: Option<Duration>,
-    /// Added to the server's wait, so that the clients it names do not all return at once.
-    pub(crate) spread: Duration,
-    pub(crate) max_retry_after: Duration,
-    pub(crate) attempt_left: bool,
-    pub(crate) replayable: bool,
-    pub(crate) backoff: Duration,
+pub(super) struct Situation {
+    pub(super) class: Class,
+    /// An end that no rule can change: the deadline has passed, or an inner retry layer gave up.
+    pub(super) ends: Option<Outcome>,
+    /// Why an earlier result has ruled out further attempts.
+    pub(super) halted: Option<Outcome>,
+    /// The server refused the attempt unseen, and the protocol grants this call one free retry.
+    pub(super) may_retry_transparently: bool,
+    pub(super) safe_to_repeat: bool,
+    pub(super) server_wait: Option<ServerWait>,
+    pub(super) max_retry_after: Duration,
+    pub(super) attempt_left: bool,
+    pub(super) replayable: bool,
+    pub(super) backoff: Duration,
     /// `None` if the call has no deadline.
-    pub(crate) time: Option<TimeLeft>,
+    pub(super) time: Option<TimeLeft>,
+}
+
+/// A wait that the server has named.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ServerWait {
+    pub(super) left: Duration,
+    /// Added where there is time for it.
+    pub(super) spread: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TimeLeft {
-    pub(crate) left: Duration,
-    pub(crate) total: Duration,
+pub(super) struct TimeLeft {
+    pub(super) left: Duration,
+    pub(super) total: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Decision {
+pub(super) enum Decision {
     Stop(Outcome),
     RetryAfter(Duration),
+    /// gRFC A6's transparent retry: at once, and counted nowhere.
+    RetryTransparently,
 }
 
+/// Decides on a retry or a hedge. Where several reasons to stop hold, the first one counts.
+///
 /// `reserve` takes a token from the budget. It is asked last, so a token is never taken in vain.
-pub(crate) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decision {
-    let longest = now.time.map_or(Some(Duration::MAX), TimeLeft::longest_wait);
-    let fits = |wait| longest.is_some_and(|longest| wait <= longest);
-    let too_long = |wait| wait > now.max_retry_after || !fits(wait);
-
-    Decision::Stop(match now.class {
-        Class::Success => Outcome::Success,
-        Class::Permanent => Outcome::PermanentFailure,
+pub(super) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decision {
+    Decision::Stop(match (now.class, now.ends, now.halted) {
+        (Class::Success, ..) => Outcome::Success,
+        (_, Some(outcome), _) => outcome,
+        _ if now.is_transparent() => return Decision::RetryTransparently,
+        (Class::Permanent, ..) => Outcome::PermanentFailure,
+        (.., Some(outcome)) => outcome,
         _ if !now.safe_to_repeat => Outcome::NotIdempotent,
-        _ if now.server_wait.is_some_and(too_long) => Outcome::Deferred,
+        _ if !now.can_afford_server_wait() => Outcome::Deferred,
         _ if !now.attempt_left => Outcome::RetryExhausted,
         _ if !now.replayable => Outcome::BodyNotReplayable,
-        _ if !fits(now.backoff) => Outcome::DeadlineExceeded,
+        _ if !now.has_time_for(now.backoff) => Outcome::DeadlineExceeded,
         _ if !reserve() => Outcome::BudgetExhausted,
-        Class::Transient => {
-            let asked = now.server_wait.map(|wait| wait.saturating_add(now.spread));
-            let trimmed = asked.min(longest).unwrap_or_default();
-            return Decision::RetryAfter(now.backoff.max(trimmed));
-        }
+        _ => return Decision::RetryAfter(now.backoff.max(now.spread_server_wait())),
     })
 }
 
-impl TimeLeft {
+/// Decides how long an attempt that is due waits for a shared pause, which has held the call
+/// `holds` times before. The attempt is already paid for.
+pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outcome> {
+    let is_endless = now.time.is_none() && holds >= MAX_HOLDS;
+    if is_endless || !now.can_afford_server_wait() {
+        return Err(Outcome::Deferred);
+    }
+    Ok(now.spread_server_wait())
+}
+
+impl Situation {
+    /// Not even a transparent retry goes out before the time that the server named to a hedge.
+    pub(super) fn is_transparent(&self) -> bool {
+        let is_free_to_go = self.ends.or(self.halted).is_none() && self.server_wait.is_none();
+        self.may_retry_transparently && self.replayable && is_free_to_go
+    }
+
+    fn can_afford_server_wait(&self) -> bool {
+        self.server_wait
+            .is_none_or(|wait| wait.left <= self.max_retry_after && self.has_time_for(wait.left))
+    }
+
+    /// The spread is cut to fit the deadline. The wait itself is known to fit.
+    fn spread_server_wait(&self) -> Duration {
+        let asked = self
+            .server_wait
+            .map(|wait| wait.left.saturating_add(wait.spread));
+        asked.min(self.longest_wait()).unwrap_or_default()
+    }
+
+    fn has_time_for(&self, wait: Duration) -> bool {
+        self.longest_wait().is_some_and(|longest| wait <= longest)
+    }
+
     /// The longest wait that leaves the next attempt enough time, or `None` if not even zero does.
-    fn longest_wait(self) -> Option<Duration> {
-        self.left.checked_sub(USEFUL_ATTEMPT.min(self.total / 10))
+    fn longest_wait(&self) -> Option<Duration> {
+        self.time.map_or(Some(Duration::MAX), |time| {
+            time.left.checked_sub(USEFUL_ATTEMPT.min(time.total / 10))
+        })
+    }
+}
+
+impl ServerWait {
+    /// `draw` is a uniform number from 0 up to 1.
+    pub(super) fn new(pause: Pause, draw: f64, now: Instant) -> Self {
+        Self {
+            left: pause.left(now),
+            spread: fraction_of(pause.length, SPREAD * draw),
+        }
     }
 }
 
@@ -73,8 +138,10 @@ mod tests {
     const RETRYABLE: Situation = Situation {
         class: Class::Transient,
         safe_to_repeat: true,
+        ends: None,
+        halted: None,
+        may_retry_transparently: false,
         server_wait: None,
-        spread: Duration::ZERO,
         max_retry_after: ms(30_000),
         attempt_left: true,
         replayable: true,
@@ -95,7 +162,10 @@ mod tests {
         let mut now = Situation {
             class: Class::Success,
             safe_to_repeat: false,
-            server_wait: Some(ms(31_000)),
+            server_wait: Some(ServerWait {
+                left: ms(31_000),
+                spread: ms(0),
+            }),
             attempt_left: false,
             replayable: false,
             ..with_time(1_200, 45_000)
@@ -125,6 +195,48 @@ mod tests {
     }
 
     #[test]
+    fn a_transparent_retry_outranks_the_limits_but_not_the_server() {
+        let refused = Situation {
+            may_retry_transparently: true,
+            class: Class::Permanent,
+            attempt_left: false,
+            ..RETRYABLE
+        };
+        assert_eq!(decide(&refused, || false), Decision::RetryTransparently);
+        let server_wait = Some(ServerWait {
+            left: ms(1),
+            spread: ms(0),
+        });
+        for now in [
+            Situation {
+                server_wait,
+                ..refused
+            },
+            Situation {
+                replayable: false,
+                ..refused
+            },
+            Situation {
+                halted: Some(Outcome::Deferred),
+                ..refused
+            },
+        ] {
+            assert_eq!(
+                decide(&now, || true),
+                Decision::Stop(Outcome::PermanentFailure)
+            );
+        }
+        let late = Situation {
+            ends: Some(Outcome::DeadlineExceeded),
+            ..refused
+        };
+        assert_eq!(
+            decide(&late, || true),
+            Decision::Stop(Outcome::DeadlineExceeded)
+        );
+    }
+
+    #[test]
     fn a_wait_must_leave_a_second_or_a_tenth_of_the_total() {
         let (retry, late) = (
             Decision::RetryAfter(ms(500)),
@@ -139,10 +251,12 @@ mod tests {
     #[test]
     fn the_spread_is_trimmed_and_the_servers_wait_is_not() {
         let asked = |wait, left| {
-            let server_wait = Some(ms(wait));
+            let server_wait = Some(ServerWait {
+                left: ms(wait),
+                spread: ms(200),
+            });
             let now = Situation {
                 server_wait,
-                spread: ms(200),
                 ..with_time(left, 45_000)
             };
             decide(&now, || true)

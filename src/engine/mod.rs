@@ -1,5 +1,21 @@
-//! One call without I/O.
+//! One call without I/O. Every rule of stopping, waiting and retrying is here.
+//!
+//! ```text
+//! admit -> start_attempt -> end_attempt -+-> finish
+//!   ^                                    |
+//!   +------------ timer_fired <----------+
+//! ```
 
+mod attempt;
+mod call;
+mod classification;
 mod decide;
+mod failure;
+mod protocol;
+mod recorder;
+mod state;
 
-pub(crate) use self::decide::{Decision, Situation, TimeLeft, decide};
+pub(crate) use self::attempt::AttemptInfo;
+pub(crate) use self::call::{Action, Call};
+pub(crate) use self::classification::Classification;
+pub(crate) use self::failure::Failure;

@@ -50,7 +50,7 @@ struct PendingDeposit {
 impl Budget {
     /// The default budget.
     pub fn new() -> Self {
-        Self::on(BudgetConfig {
+        Self::with_config(BudgetConfig {
             retries: 1,
             successes: 5,
             window: Duration::from_secs(10),
@@ -61,7 +61,7 @@ impl Budget {
 
     /// Earns exactly `retries` for every `successes`. Zero successes count as one.
     pub fn ratio(self, retries: u32, successes: u32) -> Self {
-        Self::on(BudgetConfig {
+        Self::with_config(BudgetConfig {
             retries,
             successes: successes.max(1),
             ..self.0.config
@@ -70,7 +70,7 @@ impl Budget {
 
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
-        Self::on(BudgetConfig {
+        Self::with_config(BudgetConfig {
             window,
             ..self.0.config
         })
@@ -78,7 +78,7 @@ impl Budget {
 
     /// Sets how many retries an origin has without earning them.
     pub fn reserve(self, retries: u32) -> Self {
-        Self::on(BudgetConfig {
+        Self::with_config(BudgetConfig {
             reserve: retries,
             ..self.0.config
         })
@@ -86,7 +86,7 @@ impl Budget {
 
     /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
     pub fn refill_every(self, interval: Duration) -> Self {
-        Self::on(BudgetConfig {
+        Self::with_config(BudgetConfig {
             refill: interval,
             ..self.0.config
         })
@@ -96,39 +96,27 @@ impl Budget {
     ///
     /// Calls that started together are credited as of the first one's end, which spares the others
     /// a look at the `clock`. That can only make their earnings expire sooner.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
         match &mut *lock(self.0.pending.own()) {
             Some(deposit) if deposit.key == key && deposit.starts.contains(&started) => {
                 deposit.count += 1
             }
-            other => {
-                let starts = started..after(started, self.0.config.slot() / 10);
-                self.post(other.replace(PendingDeposit {
-                    key,
-                    count: 1,
-                    since: clock(),
-                    starts,
-                }));
-            }
+            other => self.restart(other, key, started, clock()),
         }
     }
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
         for deposit in self.0.pending.all() {
-            self.post(lock(deposit).take());
+            self.flush(lock(deposit).take());
         }
         let source =
             self.with_account(key, now, |account, config| account.withdraw(config, now))?;
-        Some(Token {
-            budget: Some(self.clone()),
-            key,
-            source,
-        })
+        Some(Token(Some((self.clone(), key, source))))
     }
 
-    fn on(config: BudgetConfig) -> Self {
+    fn with_config(config: BudgetConfig) -> Self {
         let (accounts, pending) = (Mutex::new(Table::new()), Sharded::new(Mutex::default));
         Self(Arc::new(BudgetState {
             config,
@@ -137,8 +125,25 @@ impl Budget {
         }))
     }
 
+    /// Flushes the `pending` successes, and starts a new run with one.
     #[cold]
-    fn post(&self, deposit: Option<PendingDeposit>) {
+    fn restart(
+        &self,
+        pending: &mut Option<PendingDeposit>,
+        key: Key,
+        started: Instant,
+        now: Instant,
+    ) {
+        let starts = started..after(started, self.0.config.slot() / 10);
+        self.flush(pending.replace(PendingDeposit {
+            key,
+            count: 1,
+            since: now,
+            starts,
+        }));
+    }
+
+    fn flush(&self, deposit: Option<PendingDeposit>) {
         if let Some(PendingDeposit {
             key, count, since, ..
         }) = deposit
@@ -178,26 +183,22 @@ impl fmt::Debug for Budget {
     }
 }
 
-/// Pays for one retry. Dropping it unspent refunds it.
-#[derive(Debug)]
-pub(crate) struct Token {
-    budget: Option<Budget>,
-    key: Key,
-    source: TokenSource,
-}
+/// Pays for one retry. Dropping it unspent refunds it. The default token costs nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Token(Option<(Budget, Key, TokenSource)>);
 
 impl Token {
     pub(crate) fn spend(mut self) {
-        self.budget = None;
+        self.0 = None;
     }
 }
 
 impl Drop for Token {
     fn drop(&mut self) {
-        if let Some(Budget(state)) = &self.budget
-            && let Some(account) = lock(&state.accounts).get(self.key)
+        if let Some((Budget(state), key, source)) = &self.0
+            && let Some(account) = lock(&state.accounts).get(*key)
         {
-            account.refund(&state.config, self.source);
+            account.refund(&state.config, *source);
         }
     }
 }

@@ -40,7 +40,8 @@ impl Key {
             "" => head.headers.get(HOST)?.as_bytes(),
             authority => authority.as_bytes(),
         };
-        if !authority.iter().any(|byte| matches!(byte, b'@'..=b'Z')) {
+        // Capital letters and `@` lack this bit. Testing it in all bytes at once is the cheapest way.
+        if authority.iter().fold(0x20, |common, byte| common & byte) != 0 {
             return Some(key(authority));
         }
         authority

@@ -3,6 +3,9 @@
 //! These traits are public in name only. They let one `Service` impl cover the types of `http`
 //! and of reqwest; with two impls, turning a feature on would break a user's type inference.
 
+mod head;
+mod saved;
+
 use std::borrow::Cow;
 
 use bytes::Bytes;
@@ -10,6 +13,7 @@ use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body;
 use tower::BoxError;
 
+pub(crate) use self::saved::SavedHead;
 use crate::body::{BodySource, DynBody, RetryBody, box_body};
 use crate::types::{RequestHead, UriText};
 

@@ -1,8 +1,9 @@
 //! How long to sleep before a retry, when the server has not asked for longer.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+
+use crate::types::Hook;
 
 /// The schedule of sleeps between attempts.
 ///
@@ -66,7 +67,7 @@ impl Backoff {
     /// Your own schedule, with no jitter. `delay` gets the number of the retry, counted from 1.
     pub fn from_fn(delay: impl Fn(u32) -> Duration + Send + Sync + 'static) -> Self {
         Self {
-            steps: Steps::Custom(Custom(Arc::new(delay))),
+            steps: Steps::Custom(Hook(Arc::new(delay))),
             jitter: Jitter::None,
         }
     }
@@ -97,7 +98,7 @@ impl Backoff {
                 scale(*base, factor.powf(f64::from(retry.saturating_sub(1)))).min(*cap)
             }
             Steps::Constant(delay) => *delay,
-            Steps::Custom(Custom(delay)) => delay(retry),
+            Steps::Custom(delay) => delay(retry),
         };
         match self.jitter {
             Jitter::None => step,
@@ -127,16 +128,7 @@ enum Steps {
         factor: f64,
     },
     Constant(Duration),
-    Custom(Custom),
-}
-
-#[derive(Clone)]
-struct Custom(Arc<dyn Fn(u32) -> Duration + Send + Sync>);
-
-impl fmt::Debug for Custom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
+    Custom(Hook<dyn Fn(u32) -> Duration + Send + Sync>),
 }
 
 /// A `fraction` of `whole`, and never more than it, whatever the rounding.

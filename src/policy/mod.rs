@@ -1,8 +1,9 @@
-//! The settings, and the rules that turn them into a decision. No I/O happens here.
+//! The builders of the settings, and how they resolve to the [`Rules`] of one request.
 
 mod backoff;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
+mod rules;
 mod settings;
 mod timeouts;
 
@@ -18,13 +19,14 @@ pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
 #[cfg(feature = "grpc-config")]
 pub use self::grpc::{ConfigError, ServiceConfig};
-pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodPolicy};
-use self::settings::Hook;
-pub(crate) use self::settings::Settings;
+pub(crate) use self::grpc::{GrpcConfig, MethodConfig};
+pub(crate) use self::rules::Rules;
+pub(crate) use self::settings::Schedule;
+use self::settings::Settings;
 pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
 use crate::classify::Methods;
-use crate::limit::{Budget, Key, ReplayMemory, Sharded, SharedPauses};
-use crate::types::{AttemptResult, Class, Event, RequestHead};
+use crate::limit::{Budget, Key, Limits, ReplayMemory, Sharded, SharedPauses};
+use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 /// When, how often and for how long to retry.
 ///
@@ -59,12 +61,12 @@ impl Policy {
 
     /// Sets the most attempts of one call, the first included. Default 4; zero counts as 1.
     pub fn max_attempts(self, attempts: u32) -> Self {
-        self.with(|settings| settings.max_attempts = attempts.max(1))
+        self.with(|settings| settings.schedule.max_attempts = attempts.max(1))
     }
 
     /// Sets the sleeps between attempts.
     pub fn backoff(self, backoff: Backoff) -> Self {
-        self.with(|settings| settings.backoff = backoff)
+        self.with(|settings| settings.schedule.backoff = backoff)
     }
 
     /// Draws jitter from a generator with this seed, so that a test repeats exactly.
@@ -81,7 +83,9 @@ impl Policy {
     /// it is ready at once. The default of 15 s applies only to requests that may be repeated,
     /// starts afresh while a streamed upload moves, and does not apply to gRPC.
     pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.timeouts.attempt = TimeoutSetting::Set(timeout.into()))
+        self.with(|settings| {
+            settings.schedule.timeouts.attempt = TimeoutSetting::Set(timeout.into())
+        })
     }
 
     /// Limits the whole call, sleeps included. `None` turns the limit off.
@@ -90,7 +94,7 @@ impl Policy {
     /// is 45 s or three attempt timeouts, whichever is longer. It starts afresh while a streamed
     /// upload moves, and does not apply to gRPC.
     pub fn total_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.timeouts.total = TimeoutSetting::Set(timeout.into()))
+        self.with(|settings| settings.schedule.timeouts.total = TimeoutSetting::Set(timeout.into()))
     }
 
     /// Sets the longest wait that a server may ask for. Default 30 s.
@@ -98,7 +102,7 @@ impl Policy {
     /// A longer one is never shortened: the call ends as [`Deferred`](crate::Outcome::Deferred).
     /// With zero, every wait does that.
     pub fn max_retry_after(self, longest: Duration) -> Self {
-        self.with(|settings| settings.max_retry_after = longest)
+        self.with(|settings| settings.schedule.max_retry_after = longest)
     }
 
     /// Sends a parallel copy of an attempt that has run this long. Off by default.
@@ -108,13 +112,17 @@ impl Policy {
     /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
     /// losing copy of a write could land after the caller's next write.
     pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.hedge_after = delay.into())
+        self.with(|settings| settings.schedule.hedge_after = delay.into())
     }
 
     /// Follows a gRPC service config for the methods that it covers.
     #[cfg(feature = "grpc-config")]
     pub fn grpc(self, config: ServiceConfig) -> Self {
-        self.with(|settings| settings.grpc = Some(config.into_rules()))
+        let config = config.into_inner();
+        self.with(|settings| {
+            settings.limits.throttle = config.throttle.clone();
+            settings.grpc = Some(config);
+        })
     }
 }
 
@@ -170,7 +178,7 @@ impl Policy {
     ///
     /// A body that finds no room is treated as one above [`replay_limit`](Self::replay_limit).
     pub fn total_replay_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.shared.memory = ReplayMemory::new(bytes))
+        self.with(|settings| settings.limits.memory = ReplayMemory::new(bytes))
     }
 }
 
@@ -178,7 +186,7 @@ impl Policy {
 impl Policy {
     /// Replaces the default [`Budget`]. `None` turns it off.
     pub fn budget(self, budget: impl Into<Option<Budget>>) -> Self {
-        self.with(|settings| settings.shared.budget = budget.into())
+        self.with(|settings| settings.limits.budget = budget.into())
     }
 
     /// Makes a wait named in one failure hold every call to that origin. Off by default.
@@ -188,7 +196,7 @@ impl Policy {
     /// away for an hour at most, and up to 25,000 origins have one of their own.
     pub fn shared_pause(self, enabled: bool) -> Self {
         let pauses = enabled.then(|| Hook(Arc::new(SharedPauses::new())));
-        self.with(|settings| settings.shared.pauses = pauses)
+        self.with(|settings| settings.limits.pauses = pauses)
     }
 
     /// Chooses which calls share a budget and a pause, such as those of one tenant.
@@ -205,7 +213,7 @@ impl Policy {
         key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
         let hashed = move |head: &RequestHead<'_>| key(head).as_ref().map(Key::of);
-        self.with(|settings| settings.shared.partition = Some(Hook(Arc::new(hashed))))
+        self.with(|settings| settings.limits.partition = Some(Hook(Arc::new(hashed))))
     }
 }
 
@@ -260,32 +268,22 @@ impl Policy {
 }
 
 impl Policy {
-    #[inline]
-    pub(crate) fn settings(&self) -> &Settings {
-        &self.0
-    }
-
     /// This policy for each thread of one layer, with replay memory that no other layer draws on.
     ///
     /// Every call takes a reference to its policy, and so writes to the reference count.
     pub(crate) fn for_layer(self) -> Sharded<Self> {
-        let limit = self.0.shared.memory.limit();
+        let limit = self.0.limits.memory.limit();
         let Self(settings) = self.total_replay_limit(limit);
         Sharded::new(|| Self(Arc::new(Settings::clone(&settings))))
     }
 
-    /// The policy of one request to a layer that has this policy.
-    #[inline]
-    pub(crate) fn for_request(&self, head: &RequestHead<'_>) -> Self {
-        head.extension()
-            .map_or_else(|| self.clone(), |own| self.replaced_by(own))
-    }
-
-    #[cold]
-    fn replaced_by(&self, own: &Self) -> Self {
-        own.clone().with(|settings| {
-            settings.shared = self.0.shared.clone();
-            settings.observer = settings.observer.take().or_else(|| self.0.observer.clone());
+    /// This policy without the state that calls share, for a layer that leaves it to an inner one.
+    pub(crate) fn without_limits(self) -> Self {
+        self.with(|settings| {
+            settings.limits = Limits {
+                budget: None,
+                ..Limits::default()
+            }
         })
     }
 

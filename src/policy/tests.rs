@@ -11,15 +11,18 @@ fn head<T>(request: http::request::Builder, read: impl FnOnce(&RequestHead<'_>) 
 fn the_defaults_are_as_documented() {
     let Policy(settings) = Policy::new();
     assert_eq!(
-        (settings.max_attempts, settings.max_retry_after),
+        (
+            settings.schedule.max_attempts,
+            settings.schedule.max_retry_after
+        ),
         (4, secs(30))
     );
     assert_eq!(
-        (settings.replay_limit, settings.shared.memory.limit()),
+        (settings.replay_limit, settings.limits.memory.limit()),
         (1_048_576, 67_108_864)
     );
-    assert!(!settings.retry_unsent && settings.hedge_after.is_none());
-    assert!(settings.shared.budget.is_some() && settings.shared.pauses.is_none());
+    assert!(!settings.retry_unsent && settings.schedule.hedge_after.is_none());
+    assert!(settings.limits.budget.is_some() && settings.limits.pauses.is_none());
 }
 
 #[test]
@@ -42,11 +45,12 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         .wait_parser(|_| None)
         .wait_parser(|_| None)
         .observer(|_| ());
-    let Settings {
-        timeouts, shared, ..
-    } = &*settings;
+    let (timeouts, limits) = (&settings.schedule.timeouts, &settings.limits);
     assert_eq!(
-        (settings.max_attempts, settings.backoff.delay(1, 0.5)),
+        (
+            settings.schedule.max_attempts,
+            settings.schedule.backoff.delay(1, 0.5)
+        ),
         (1, secs(1))
     );
     assert_eq!(
@@ -58,24 +62,27 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         Some(Timeout::Fixed(secs(3)))
     );
     assert_eq!(
-        (settings.max_retry_after, settings.hedge_after),
+        (
+            settings.schedule.max_retry_after,
+            settings.schedule.hedge_after
+        ),
         (secs(4), Some(secs(5)))
     );
     assert_eq!(
         (
             settings.replay_limit,
-            shared.memory.limit(),
+            limits.memory.limit(),
             settings.wait_parsers.len()
         ),
         (6, 7, 2)
     );
     assert!(settings.retry_unsent && settings.idempotency.generate_keys);
-    assert!(shared.budget.is_none() && shared.pauses.is_some());
+    assert!(limits.budget.is_none() && limits.pauses.is_some());
     assert!(settings.classifier.is_some() && settings.observer.is_some());
     let debugged = format!("{settings:?}");
     assert!(debugged.contains("Custom(..)") && debugged.contains("observer: Some(..)"));
 
-    let partition = shared.partition.as_ref().unwrap();
+    let partition = limits.partition.as_ref().unwrap();
     let key = |name, value| {
         head(http::Request::builder().header(name, value), |head| {
             partition(head)
@@ -111,7 +118,7 @@ fn the_gates_setters_change_what_it_admits() {
 
 #[test]
 fn draws_are_uniform_and_a_seed_repeats_them() {
-    let draws = |policy: Policy| [(); 200].map(|()| policy.clone().settings().draw());
+    let draws = |policy: Policy| [(); 200].map(|()| Rules::for_operation(&policy).draw());
     assert_eq!(draws(Policy::new().seed(1)), draws(Policy::new().seed(1)));
     for draws in [draws(Policy::new().seed(1)), draws(Policy::new())] {
         assert!(draws.iter().all(|draw| (0.0..1.0).contains(draw)));
@@ -126,35 +133,34 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
         .total_replay_limit(9)
         .observer(|_| ());
     let sharded = policy.clone().for_layer();
-    let (layer, memory) = (sharded.own(), &sharded.own().0.shared.memory);
-    assert!(memory.limit() == 9 && !Arc::ptr_eq(memory, &policy.0.shared.memory));
+    let (layer, memory) = (sharded.own(), &sharded.own().0.limits.memory);
+    assert!(memory.limit() == 9 && !Arc::ptr_eq(memory, &policy.0.limits.memory));
     assert_eq!(
         sharded
             .all()
-            .filter(|shard| Arc::ptr_eq(&shard.0.shared.memory, memory))
+            .filter(|shard| Arc::ptr_eq(&shard.0.limits.memory, memory))
             .count(),
         8
     );
     assert!(format!("{sharded:?}").contains("max_attempts: 7"));
 
-    let of = |request| head(request, |head| layer.for_request(head));
-    assert_eq!(of(http::Request::get("/")).settings().max_attempts, 7);
-    let Policy(own) = of(http::Request::get("/").extension(Policy::new().max_attempts(2)));
+    let of = |request| head(request, |head| Rules::for_request(layer, head));
+    assert_eq!(of(http::Request::get("/")).schedule().max_attempts, 7);
+    let own = of(http::Request::get("/").extension(Policy::new().max_attempts(2)));
     assert!(
-        own.max_attempts == 2 && own.observer.is_some() && Arc::ptr_eq(&own.shared.memory, memory)
+        own.schedule().max_attempts == 2
+            && own.is_observed()
+            && Arc::ptr_eq(&own.limits().memory, memory)
     );
 }
 
 #[cfg(feature = "grpc-config")]
 #[test]
 fn a_service_config_is_kept() {
-    let json =
-        r#"{"methodConfig": [{"name": [{"service": "a"}], "hedgingPolicy": {"maxAttempts": 3}}]}"#;
-    let policy = Policy::new().grpc(crate::grpc::ServiceConfig::from_json(json).unwrap());
-    let attempts = |path| {
-        let request = http::Request::post(path).header("content-type", "application/grpc");
-        let (call, _) = head(request, |head| crate::grpc::GrpcCall::of(head, &policy.0)).unwrap();
-        call.plan().map(|plan| plan.max_attempts)
-    };
+    let json = r#"{"methodConfig": [{"name": [{"service": "a"}], "hedgingPolicy": {"maxAttempts": 3}}],
+        "retryThrottling": {"maxTokens": 2, "tokenRatio": 1}}"#;
+    let rules = Rules::for_operation(&Policy::new().grpc(ServiceConfig::from_json(json).unwrap()));
+    let attempts = |path| Some(rules.grpc_method(path)?.policy.as_ref()?.max_attempts);
     assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);
+    assert!(rules.limits().throttle.is_some());
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use crate::time::{Expiry, Instant};
 
 const DEFAULT_ATTEMPT: Duration = Duration::from_secs(15);
 const DEFAULT_TOTAL: Duration = Duration::from_secs(45);
@@ -50,6 +50,16 @@ impl Timeouts {
         }
     }
 
+    /// How long a read of a response body may wait, where the user's own choice is `stall`.
+    ///
+    /// A body of unknown length may be an event stream, so it has no default limit.
+    pub(crate) fn stall(&self, stall: TimeoutSetting, has_length: bool) -> Option<Duration> {
+        match (stall, self.attempt) {
+            (TimeoutSetting::Set(span), _) | (_, TimeoutSetting::Set(span)) => span,
+            _ => has_length.then_some(DEFAULT_ATTEMPT),
+        }
+    }
+
     #[inline]
     pub(crate) fn total(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match (self.total, self.attempt) {
@@ -65,17 +75,10 @@ impl Timeouts {
 
 impl Timeout {
     #[inline]
-    pub(crate) fn span(self) -> Duration {
+    pub(crate) fn expiry(self, started: Instant, last_progress: Option<Instant>) -> Expiry {
         match self {
-            Self::Fixed(span) | Self::Idle(span) => span,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn expiry(self, started: Instant, moved: Option<Instant>) -> Instant {
-        match self {
-            Self::Fixed(span) => after(started, span),
-            Self::Idle(span) => after(moved.unwrap_or(started), span),
+            Self::Fixed(span) => Expiry::after(started, span),
+            Self::Idle(span) => Expiry::after(last_progress.unwrap_or(started), span),
         }
     }
 }
@@ -137,10 +140,15 @@ mod tests {
     #[test]
     fn only_a_default_starts_afresh() {
         let start = Instant::now();
-        let moved = Some(start + secs(100));
-        assert_eq!(Idle(secs(5)).expiry(start, moved), start + secs(105));
-        assert_eq!(Idle(secs(5)).expiry(start, None), start + secs(5));
-        assert_eq!(Fixed(secs(5)).expiry(start, moved), start + secs(5));
-        assert_eq!(Fixed(secs(5)).span(), secs(5));
+        let last_progress = Some(start + secs(100));
+        assert_eq!(
+            Idle(secs(5)).expiry(start, last_progress).instant(),
+            start + secs(105)
+        );
+        assert_eq!(Idle(secs(5)).expiry(start, None).instant(), start + secs(5));
+        assert_eq!(
+            Fixed(secs(5)).expiry(start, last_progress).instant(),
+            start + secs(5)
+        );
     }
 }

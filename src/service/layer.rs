@@ -5,8 +5,9 @@ use std::task::{Context, Poll};
 
 use tower::{BoxError, Layer, Service};
 
+use super::ResponseFuture;
 use crate::body::RetryBody;
-use crate::call::{Failure, ResponseFuture};
+use crate::engine::Failure;
 use crate::limit::{Key, Sharded};
 use crate::message::{Incoming, Outgoing};
 use crate::policy::Policy;
@@ -42,7 +43,7 @@ impl<S> Layer<S> for SafeRetryLayer {
         SafeRetry {
             inner,
             policy: self.policy.clone(),
-            own_key: Key::unique(),
+            service_key: Key::unique(),
         }
     }
 }
@@ -60,7 +61,7 @@ pub struct SafeRetry<S> {
     inner: S,
     policy: Arc<Sharded<Policy>>,
     /// The budget's key for requests that name no origin, as tonic's do not.
-    own_key: Key,
+    service_key: Key,
 }
 
 accessors!(SafeRetry);
@@ -86,7 +87,12 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::start(&mut self.inner, request, self.policy.own(), self.own_key)
+        ResponseFuture::start(
+            &mut self.inner,
+            request,
+            self.policy.own(),
+            self.service_key,
+        )
     }
 }
 

@@ -23,9 +23,14 @@ macro_rules! accessors {
 }
 
 mod buffer;
+mod future;
+mod in_flight;
 mod layer;
 mod resume;
+mod run;
+mod sender;
 
 pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
+pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};
 pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};

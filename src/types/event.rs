@@ -10,7 +10,7 @@ use super::{AttemptRecord, Report, RequestLabels};
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
-    pub(crate) target: &'a RequestLabels,
+    pub(crate) labels: &'a RequestLabels,
     pub(crate) key: Option<&'a HeaderValue>,
 }
 
@@ -22,17 +22,17 @@ impl<'a> Event<'a> {
 
     /// The request's method. `None` under [`Policy::run`](crate::Policy::run).
     pub fn method(&self) -> Option<&'a Method> {
-        self.target.method()
+        self.labels.method()
     }
 
     /// The host and port in the request's URI, or an empty string.
     pub fn authority(&self) -> &'a str {
-        self.target.authority()
+        self.labels.authority()
     }
 
     /// The request's path, cut so that it fits in 96 bytes together with the authority.
     pub fn path(&self) -> &'a str {
-        self.target.path()
+        self.labels.path()
     }
 
     /// The request's idempotency key. A generated key can be saved here before it is first sent.

@@ -74,9 +74,7 @@ impl Report {
 
     /// The last attempt that was not cancelled.
     pub(crate) fn last_result(&self) -> Option<&AttemptRecord> {
-        self.history
-            .iter()
-            .rfind(|attempt| attempt.status.is_some() || attempt.error.is_some())
+        AttemptRecord::last_result(&self.history)
     }
 
     /// The report of a call that ended before any attempt.
@@ -196,6 +194,13 @@ impl AttemptRecord {
     /// The sleep that followed. The observer learns of it later, from an event of its own.
     pub fn wait(&self) -> Option<Duration> {
         self.wait
+    }
+
+    /// The last attempt in `history` that was not cancelled.
+    pub(crate) fn last_result(history: &[Self]) -> Option<&Self> {
+        history
+            .iter()
+            .rfind(|attempt| attempt.status.is_some() || attempt.error.is_some())
     }
 }
 

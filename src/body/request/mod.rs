@@ -18,8 +18,7 @@ use self::replay::Kind;
 pub use self::replay::ReplayBody;
 use self::shared::ReplayHandle;
 pub(crate) use self::shared::{UploadHandle, UploadStatus};
-use crate::limit::MemoryLease;
-use crate::policy::Settings;
+use crate::policy::Rules;
 
 /// A request body that the layer can send again.
 ///
@@ -114,12 +113,12 @@ impl<B> BodySource<B> {
         &self,
         body: B,
         saved: Option<&mut Option<SavedBody<B>>>,
-        watch: Option<(&mut Option<UploadHandle>, &Settings)>,
+        watch: Option<(&mut Option<UploadHandle>, &Rules)>,
     ) -> B {
         let Source::Converted(unwrap, wrap) = self.0 else {
             return body;
         };
-        let (body, (handle, settings)) = match (unwrap(body).into_bytes(), watch) {
+        let (body, (handle, rules)) = match (unwrap(body).into_bytes(), watch) {
             (Ok(bytes), _) => {
                 if let Some(saved) = saved {
                     *saved = Some(SavedBody(Saved::Whole(bytes.clone(), wrap)));
@@ -132,10 +131,9 @@ impl<B> BodySource<B> {
         let (reader, reopen) = body.into_unread();
         *handle = Some(reader.watch());
         if let Some(saved) = saved {
-            let lease = || MemoryLease::new(settings.shared.memory.clone(), settings.replay_limit);
             *saved = Some(SavedBody(match reopen {
                 Some(reopen) => Saved::Reopened(reopen, wrap),
-                None => Saved::Recorded(reader.buffer(lease()), wrap),
+                None => Saved::Recorded(reader.buffer(rules.replay_memory()), wrap),
             }));
         }
         wrap(ReplayBody(Kind::Stream(reader, None)))

@@ -49,7 +49,6 @@ pub(super) struct ReplayHandle {
 #[derive(Default)]
 pub(crate) struct UploadStatus {
     pub(crate) polled: bool,
-    pub(crate) moved: Option<Instant>,
     pub(crate) failure: Option<BoxError>,
 }
 
@@ -77,7 +76,7 @@ struct Slot {
     state: State,
     position: usize,
     first_polled: Option<Instant>,
-    moved: Option<Instant>,
+    last_progress: Option<Instant>,
     waker: Option<Waker>,
 }
 
@@ -160,8 +159,8 @@ impl Reader {
 }
 
 impl UploadHandle {
-    pub(crate) fn moved(&self) -> Option<Instant> {
-        lock(&self.shared).slot(self.id)?.moved
+    pub(crate) fn last_progress(&self) -> Option<Instant> {
+        lock(&self.shared).slot(self.id)?.last_progress
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
@@ -178,15 +177,10 @@ impl UploadHandle {
             Source::Failed(error) => error.take(),
             _ => None,
         };
-        let seen = shared
+        let polled = shared
             .slot(self.id)
-            .map(|slot| (slot.first_polled.is_some(), slot.moved));
-        let (polled, moved) = seen.unwrap_or_default();
-        UploadStatus {
-            polled,
-            moved,
-            failure,
-        }
+            .is_some_and(|slot| slot.first_polled.is_some());
+        UploadStatus { polled, failure }
     }
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
@@ -256,7 +250,7 @@ impl SharedBody {
                 slot.position += 1;
                 let is_empty = frame.data_ref().is_some_and(Bytes::is_empty);
                 if !is_empty && now.duration_since(first_polled) >= FIRST_BURST {
-                    slot.moved = Some(now);
+                    slot.last_progress = Some(now);
                 }
                 self.free_unreachable();
             }

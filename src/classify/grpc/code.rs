@@ -15,6 +15,22 @@ pub(crate) const INTERNAL: u8 = 13;
 pub(crate) const UNAVAILABLE: u8 = 14;
 pub(crate) const UNAUTHENTICATED: u8 = 16;
 
+/// A set of status codes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CodeSet(u32);
+
+impl CodeSet {
+    pub(crate) fn contains(self, code: u8) -> bool {
+        self.0 >> code & 1 == 1
+    }
+}
+
+impl FromIterator<u8> for CodeSet {
+    fn from_iter<I: IntoIterator<Item = u8>>(codes: I) -> Self {
+        Self(codes.into_iter().fold(0, |set, code| set | 1 << code))
+    }
+}
+
 /// The status of a Trailers-Only response.
 pub(crate) fn stated(headers: &HeaderMap) -> Option<u8> {
     let text = headers.get("grpc-status")?.to_str().unwrap_or_default();

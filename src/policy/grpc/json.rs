@@ -100,11 +100,11 @@ impl ServiceConfig {
             .transpose()?;
         Ok(Self(Arc::new(GrpcConfig {
             methods: methods(&root)?,
-            throttle,
+            throttle: throttle.map(Arc::new),
         })))
     }
 
-    pub(crate) fn into_rules(self) -> Arc<GrpcConfig> {
+    pub(crate) fn into_inner(self) -> Arc<GrpcConfig> {
         self.0
     }
 }
@@ -133,7 +133,7 @@ impl StdError for ConfigError {}
 fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
     let mut methods = HashMap::new();
     for config in root.list("methodConfig")? {
-        let rule = Arc::new(method_rule(&config)?);
+        let rule = Arc::new(method_config(&config)?);
         for name in config.list("name")? {
             let part = |key| name.optional(key)?.map_or(Ok(""), |part| part.text());
             let key = match (part("service")?, part("method")?) {
@@ -149,16 +149,16 @@ fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
     Ok(methods)
 }
 
-fn method_rule(config: &Field<'_>) -> Result<MethodConfig> {
-    let plan = match (
+fn method_config(config: &Field<'_>) -> Result<MethodConfig> {
+    let policy = match (
         config.optional("retryPolicy")?,
         config.optional("hedgingPolicy")?,
     ) {
         (Some(_), Some(_)) => {
             return Err(config.breaks("must not have both retryPolicy and hedgingPolicy"));
         }
-        (Some(policy), None) => Some(retry_plan(&policy)?),
-        (None, Some(policy)) => Some(hedging_plan(&policy)?),
+        (Some(policy), None) => Some(retry_policy(&policy)?),
+        (None, Some(policy)) => Some(hedging_policy(&policy)?),
         (None, None) => None,
     };
     let timeout = config
@@ -167,11 +167,11 @@ fn method_rule(config: &Field<'_>) -> Result<MethodConfig> {
         .transpose()?;
     Ok(MethodConfig {
         timeout: timeout.filter(|timeout| !timeout.is_zero()),
-        plan,
+        policy,
     })
 }
 
-fn retry_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
+fn retry_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
     let positive = |key| {
         let field = policy.required(key)?;
         Some(field.duration()?)
@@ -199,11 +199,11 @@ fn retry_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
         max_attempts,
         backoff,
         hedging_delay: None,
-        codes,
+        codes: codes.into_iter().collect(),
     })
 }
 
-fn hedging_plan(policy: &Field<'_>) -> Result<MethodPolicy> {
+fn hedging_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
     let delay = policy
         .optional("hedgingDelay")?
         .map(|delay| delay.duration())

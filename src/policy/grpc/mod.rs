@@ -11,6 +11,7 @@ use std::time::Duration;
 
 #[cfg(feature = "grpc-config")]
 pub use self::json::{ConfigError, ServiceConfig};
+use crate::classify::grpc::code::CodeSet;
 use crate::limit::Throttle;
 use crate::policy::Backoff;
 
@@ -18,13 +19,13 @@ use crate::policy::Backoff;
 pub(crate) struct GrpcConfig {
     /// By `service/method`, by `service`, and by the empty name.
     pub(crate) methods: HashMap<String, Arc<MethodConfig>>,
-    pub(crate) throttle: Option<Throttle>,
+    pub(crate) throttle: Option<Arc<Throttle>>,
 }
 
 #[derive(Debug)]
 pub(crate) struct MethodConfig {
     pub(crate) timeout: Option<Duration>,
-    pub(crate) plan: Option<MethodPolicy>,
+    pub(crate) policy: Option<MethodPolicy>,
 }
 
 /// A `retryPolicy` or a `hedgingPolicy`.
@@ -34,7 +35,7 @@ pub(crate) struct MethodPolicy {
     pub(crate) backoff: Backoff,
     pub(crate) hedging_delay: Option<Duration>,
     /// The retryable or non-fatal codes.
-    pub(crate) codes: Vec<u8>,
+    pub(crate) codes: CodeSet,
 }
 
 impl GrpcConfig {

@@ -7,13 +7,12 @@ use std::{fmt, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, Sleep, sleep_until};
 use tower::BoxError;
 
 use super::download::Download;
 use crate::body::{DynBody, consume, cut_short};
 use crate::sync::lock;
-use crate::time::after;
+use crate::time::{Instant, Timer, after};
 use crate::types::{Error, Report, timed_out};
 
 /// The body of a response from [`Resume`](crate::Resume). It keeps no data of its own.
@@ -38,8 +37,8 @@ enum State {
 struct Reading {
     source: DynBody,
     download: Box<Download>,
-    stall: Option<Pin<Box<Sleep>>>,
-    is_waiting: bool,
+    /// Runs from when a read first has to wait, so a slow reader never trips it.
+    stall: Pin<Box<Timer>>,
 }
 
 enum Read {
@@ -102,8 +101,7 @@ impl Reading {
         Self {
             source,
             download,
-            stall: None,
-            is_waiting: false,
+            stall: Box::pin(Timer::new()),
         }
     }
 
@@ -111,7 +109,8 @@ impl Reading {
         let polled = match self.source.as_mut().poll_frame(cx) {
             Poll::Ready(polled) => polled,
             Poll::Pending => {
-                ready!(self.poll_stall(cx));
+                let expiry = || Some(after(Instant::now(), self.download.stall_timeout()?));
+                ready!(self.stall.as_mut().poll_until(expiry, cx));
                 Some(Err(timed_out()))
             }
         };
@@ -130,7 +129,9 @@ impl Reading {
                     return Poll::Ready(Read::Overrun);
                 }
                 *received += count;
-                self.is_waiting &= count == 0;
+                if count > 0 {
+                    self.stall.as_mut().stop();
+                }
                 Read::Frame(frame)
             }
             Some(Ok(trailers)) if is_whole || length.is_none() => Read::Frame(trailers),
@@ -140,22 +141,6 @@ impl Reading {
             Some(Err(error)) => Read::Stop(Some(error)),
             _ => Read::Stop(Some(cut_short())),
         })
-    }
-
-    /// The timer starts when a read first has to wait, so a slow reader never trips it.
-    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if !mem::replace(&mut self.is_waiting, true)
-            && let Some(timeout) = self.download.stall_timeout()
-        {
-            let expiry = after(Instant::now(), timeout);
-            self.stall
-                .get_or_insert_with(|| Box::pin(sleep_until(expiry)))
-                .as_mut()
-                .reset(expiry);
-        }
-        self.stall
-            .as_mut()
-            .map_or(Poll::Pending, |stall| stall.as_mut().poll(cx))
     }
 }
 

@@ -6,57 +6,53 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use http::header::CONTENT_LENGTH;
-use http::{HeaderName, HeaderValue, StatusCode};
-use tokio::time::{Instant, timeout_at};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tower::{BoxError, Service};
 
-use crate::body::DynBody;
-use crate::call::{Call, Classification, Failure, Original, pause};
-use crate::classify::{ObjectVersion, classify_error, content_length};
-use crate::engine::Decision;
-use crate::message::{Outgoing, Rebody};
-use crate::policy::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
+use super::super::run::wait_to_send;
+use crate::body::{DynBody, SavedBody};
+use crate::classify::{ObjectVersion, content_length};
+use crate::engine::{AttemptInfo, Call, Classification, Failure};
+use crate::message::{Outgoing, Rebody, SavedHead};
+use crate::policy::TimeoutSetting;
 use crate::sync::lock;
-use crate::types::{AttemptRecord, Class, Error, ErrorKind, Outcome};
+use crate::time::{Instant, LazyNow, run_until};
+use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome};
 
-/// This much progress renews the attempts.
-const RENEWAL: u64 = 64 << 10;
-
+/// The state of one download. Each request for a part of it is an attempt of its [`Call`].
+///
+/// `received` never passes `part_end`, and `part_end` never passes `length`.
 pub(super) struct Download {
-    course: Call,
+    call: Call,
+    /// Absent if the request cannot be sent again.
     fetch: Option<Fetch>,
+    /// Absent if the response does not identify its version.
     version: Option<ObjectVersion>,
     stall_timeout: TimeoutSetting,
     pub(super) length: Option<u64>,
     pub(super) received: u64,
     /// The value of `received` at which the current response ends.
     pub(super) part_end: Option<u64>,
-    part: Part,
-    renewed_at: u64,
-    has_broken: bool,
-}
-
-/// The request whose response is being read.
-struct Part {
-    number: u32,
-    started: Instant,
-    offset: u64,
+    /// The value of `received` at which it began.
+    part_start: u64,
+    attempt: AttemptInfo,
     status: Option<StatusCode>,
 }
 
-type Fields = [(HeaderName, HeaderValue); 2];
-type Sending = dyn Fn(Fields) -> Option<Fetching> + Send;
+type RangeHeaders = [(HeaderName, HeaderValue); 2];
+type SendFn = dyn Fn(&SavedHead, RangeHeaders) -> Option<Fetching> + Send;
 type Fetching = Pin<Box<dyn Future<Output = Result<http::Response<DynBody>, BoxError>> + Send>>;
+type Failed = (Classification, Failure);
 
 /// Sends the original request with some headers replaced.
 pub(super) struct Fetch {
     // Only for `Sync`, so that the service need not be.
-    send: Mutex<Box<Sending>>,
+    send: Mutex<Box<SendFn>>,
     may_decode: bool,
 }
 
 impl Fetch {
-    pub(super) fn new<S, Req>(service: S, original: Original<Req::Body>) -> Self
+    pub(super) fn new<S, Req>(service: S, body: SavedBody<Req::Body>) -> Self
     where
         S: Service<Req, Response: Rebody, Error: Into<BoxError>, Future: Send>
             + Clone
@@ -64,9 +60,9 @@ impl Fetch {
             + 'static,
         Req: Outgoing<Body: Send> + Send + 'static,
     {
-        let send = move |fields: Fields| -> Option<Fetching> {
-            let (mut request, _) = original.request::<Req>(None)?;
-            for (name, value) in fields {
+        let send = move |head: &SavedHead, range: RangeHeaders| -> Option<Fetching> {
+            let mut request = head.request::<Req>(body.body()?.0, None)?;
+            for (name, value) in range {
                 request.headers_mut().try_insert(name, value).ok()?;
             }
             let mut service = service.clone();
@@ -87,164 +83,135 @@ impl Fetch {
 }
 
 impl Download {
-    pub(super) fn new(
-        mut course: Call,
-        fetch: Option<Fetch>,
-        stall_timeout: TimeoutSetting,
-    ) -> Self {
-        let part = Part {
-            number: course.count(),
-            started: Instant::now(),
-            offset: 0,
-            status: None,
-        };
-        let (version, length, part_end) = (None, None, None);
+    pub(super) fn new(mut call: Call, fetch: Option<Fetch>, stall_timeout: TimeoutSetting) -> Self {
+        let attempt = call.start_attempt(&mut HeaderMap::new(), None, Instant::now());
         Self {
-            course,
+            call,
             fetch,
-            version,
+            version: None,
             stall_timeout,
-            length,
+            length: None,
             received: 0,
-            part_end,
-            part,
-            renewed_at: 0,
-            has_broken: false,
+            part_end: None,
+            part_start: 0,
+            attempt,
+            status: None,
         }
     }
 
+    /// Reads the head of the first response.
     pub(super) fn begin<B>(&mut self, response: &http::Response<B>) {
         let (status, headers) = (response.status(), response.headers());
         let has_body = status.as_u16() >= 200 && !matches!(status.as_u16(), 204 | 304);
         self.length = content_length(headers).filter(|_| has_body);
         self.part_end = self.length;
-        self.part.status = Some(status);
+        self.status = Some(status);
         self.version = ObjectVersion::of(status, headers);
     }
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
-        let mut timeouts: Timeouts = self.course.settings().timeouts;
-        if let TimeoutSetting::Set(_) = self.stall_timeout {
-            timeouts.attempt = self.stall_timeout;
-        }
-        let defaults = if self.length.is_some() {
-            DefaultTimeouts::Both
-        } else {
-            DefaultTimeouts::Neither
-        };
-        timeouts.attempt(defaults).map(Timeout::span)
+        self.call
+            .rules()
+            .schedule()
+            .timeouts
+            .stall(self.stall_timeout, self.length.is_some())
     }
 
     /// The next part of the body. `broke` is `None` if the last part was whole, only short.
     pub(super) async fn resume(&mut self, broke: Option<BoxError>) -> Result<DynBody, Error> {
-        let now = self.note_progress();
-        let mut failure =
-            broke.map(|error| self.course.judge_broken_body(self.record(now), error, now));
+        let bytes = self.received - self.part_start;
+        self.call
+            .record_download_progress(&mut self.attempt, bytes, Instant::now());
+        let mut failed = broke.map(|error| {
+            self.call
+                .classifier(&self.attempt)
+                .broken_body(self.status, error)
+        });
         loop {
-            if let Some((verdict, fault)) = failure {
-                let wait = self.settle(verdict, fault)?;
-                pause(wait).await;
-                self.part.number = self.course.count();
+            if let Some((class, failure)) = failed {
+                self.retry(class, failure).await?;
             }
-            failure = match self.ask().await {
+            failed = match self.request_rest().await {
                 Ok(body) => return Ok(body),
-                Err(failure) => Some(failure),
+                Err(failed) => Some(failed),
             };
         }
     }
 
-    /// Ends a download whose server has sent more than it promised.
+    /// Ends a download whose server has sent more than it stated.
     pub(super) fn overrun(&mut self) -> Error {
-        let (verdict, fault) = self.refusal("the server sent more bytes than it stated");
-        self.course.settle(verdict, false, Instant::now());
-        self.give_up(Outcome::PermanentFailure, fault)
+        let (class, failure) = self.reject("the server sent more bytes than it stated");
+        let _ = self
+            .call
+            .end_attempt(&self.attempt, class, || false, &LazyNow::default());
+        self.give_up(Outcome::PermanentFailure, failure)
     }
 
-    fn note_progress(&mut self) -> Instant {
-        let now = Instant::now();
-        // The time that the caller takes to start reading is not ours to count either.
-        if self.received > self.part.offset || !self.has_broken {
-            self.course.restart_clock(now);
-        }
-        if self.received - self.renewed_at >= RENEWAL {
-            self.course.renew();
-            self.part.number = 1;
-            self.renewed_at = self.received;
-        }
-        self.has_broken = true;
-        now
-    }
-
-    fn settle(
+    /// Ends the current attempt, and starts the next when its time has come.
+    async fn retry(
         &mut self,
-        mut verdict: Classification,
-        mut fault: Failure,
-    ) -> Result<Duration, Error> {
-        if self.course.is_repeatable() && (self.fetch.is_none() || self.version.is_none()) {
-            verdict.class = Class::Permanent;
-            fault.remark = Some(
+        mut class: Classification,
+        mut failure: Failure,
+    ) -> Result<(), Error> {
+        if self.call.rules().is_repeatable() && (self.fetch.is_none() || self.version.is_none()) {
+            class.class = Class::Permanent;
+            failure = failure.with_remark(
                 "only a GET whose response has a length and a strong validator can be resumed",
             );
         }
-        match self.course.settle(verdict, true, Instant::now()) {
-            Decision::RetryAfter(wait) => Ok(wait),
-            Decision::Stop(outcome) => Err(self.give_up(outcome, fault)),
+        let action = self
+            .call
+            .end_attempt(&self.attempt, class, || true, &LazyNow::default());
+        if let Err(outcome) = wait_to_send(&mut self.call, action).await {
+            return Err(self.give_up(outcome, failure));
         }
+        self.attempt = self
+            .call
+            .start_attempt(&mut HeaderMap::new(), None, Instant::now());
+        Ok(())
     }
 
-    async fn ask(&mut self) -> Result<DynBody, (Classification, Failure)> {
-        self.part = Part {
-            started: Instant::now(),
-            offset: self.received,
-            status: None,
-            ..self.part
-        };
+    async fn request_rest(&mut self) -> Result<DynBody, Failed> {
+        (self.part_start, self.status) = (self.received, None);
         let left = self.length.unwrap_or_default() - self.received;
         let Some(fetching) = self.send(left) else {
-            return Err(self.refusal("the request for the rest could not be made"));
+            return Err(self.reject("the request for the rest could not be made"));
         };
-        let answer = match self.course.deadline() {
-            Some(deadline) => timeout_at(deadline, fetching).await.ok(),
-            None => Some(fetching.await),
+        // The inner retry layer applies the attempt timeout.
+        let mut failure = match run_until(self.call.deadline(), fetching).await {
+            Some(Ok(response)) => return self.accept(response, left),
+            Some(Err(error)) => Failure::new(error),
+            None => Failure::timeout(),
         };
-        let now = Instant::now();
-        match answer {
-            Some(Ok(response)) => self.accept(response, left, now),
-            Some(Err(error)) => {
-                let class = classify_error(&*error);
-                Err(self.course.judge_error(self.record(now), error, class, now))
-            }
-            None => Err(self.course.judge_timeout(self.record(now), now)),
-        }
+        Err((
+            self.call
+                .classifier(&self.attempt)
+                .failure(&mut failure, false),
+            failure,
+        ))
     }
 
     fn send(&self, left: u64) -> Option<Fetching> {
-        lock(&self.fetch.as_ref()?.send)(self.version.as_ref()?.ask(left)?)
+        let range = self.version.as_ref()?.range_headers(left)?;
+        lock(&self.fetch.as_ref()?.send)(self.call.head(), range)
     }
 
-    #[allow(
-        clippy::result_large_err,
-        reason = "a response is as large, and this is rare"
-    )]
-    fn accept(
-        &mut self,
-        response: http::Response<DynBody>,
-        left: u64,
-        now: Instant,
-    ) -> Result<DynBody, (Classification, Failure)> {
+    /// The body of `response`, if it continues the download.
+    fn accept(&mut self, response: http::Response<DynBody>, left: u64) -> Result<DynBody, Failed> {
         let (status, headers) = (response.status(), response.headers());
-        self.part.status = Some(status);
-        let verdict = self
-            .course
-            .judge_response(self.record(now), &response, None, false, now);
-        if verdict.class == Class::Transient {
-            return Err((verdict, Failure::default()));
+        self.status = Some(status);
+        let class = self
+            .call
+            .classifier(&self.attempt)
+            .response(&response, None);
+        if class.class == Class::Transient {
+            return Err((class, Failure::default()));
         }
         if self.fetch.as_ref().is_some_and(|fetch| fetch.may_decode)
             && !headers.contains_key(CONTENT_LENGTH)
         {
             return Err(
-                self.refusal("the rest has no length, so the client may have decompressed it")
+                self.reject("the rest has no length, so the client may have decompressed it")
             );
         }
         match self
@@ -256,40 +223,21 @@ impl Download {
                 self.part_end = Some(self.received + length);
                 Ok(response.into_body())
             }
-            Err(reason) => Err(self.refusal(reason)),
+            Err(reason) => Err(self.reject(reason)),
         }
     }
 
-    fn refusal(&self, reason: &'static str) -> (Classification, Failure) {
-        let fault = Failure::new(ErrorKind::Protocol, reason.into());
-        (
-            Classification::new(Class::Permanent, self.record(Instant::now())),
-            Failure {
-                remark: Some(reason),
-                ..fault
-            },
-        )
+    fn reject(&self, reason: &'static str) -> Failed {
+        let mut class = Classification::new(Class::Permanent);
+        class.status = self.status;
+        let failure = Failure::new(reason).classified(ErrorClass::permanent(ErrorKind::Protocol));
+        (class, failure.with_remark(reason))
     }
 
-    fn record(&self, now: Instant) -> AttemptRecord {
-        let Part {
-            number,
-            started,
-            status,
-            ..
-        } = self.part;
-        AttemptRecord {
-            number,
-            status,
-            elapsed: now - started,
-            ..AttemptRecord::default()
-        }
-    }
-
-    fn give_up(&mut self, outcome: Outcome, fault: Failure) -> Error {
-        let mut report = self.course.finish(outcome, Instant::now());
-        // Whatever became of the later requests, the first was answered.
-        report.may_have_applied = true;
-        fault.into_error(report).with_bytes_received(self.received)
+    fn give_up(&mut self, outcome: Outcome, failure: Failure) -> Error {
+        let report = self.call.finish(outcome, Instant::now());
+        failure
+            .into_error(report)
+            .with_bytes_received(self.received)
     }
 }

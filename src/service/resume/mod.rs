@@ -15,12 +15,10 @@ use tower::{BoxError, Layer, Service};
 pub use self::body::ResumedBody;
 use self::download::{Download, Fetch};
 use crate::body::RetryBody;
-use crate::call::{Call, Original};
-use crate::limit::Key;
+use crate::engine::Call;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, TimeoutSetting};
 use crate::time::Instant;
-use crate::types::RequestLabels;
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
 ///
@@ -53,7 +51,7 @@ impl ResumeLayer {
     /// A layer that follows `policy`. The budget and the shared pause are left to the layer beneath.
     pub fn new(policy: Policy) -> Self {
         Self {
-            policy: policy.budget(None).shared_pause(false),
+            policy: policy.without_limits(),
             stall_timeout: TimeoutSetting::Default,
         }
     }
@@ -110,22 +108,26 @@ where
     }
 
     fn call(&mut self, mut request: Req) -> Self::Future {
-        let head = request.head();
-        let mut course =
-            Call::of_request(&head, &self.layer.policy, Key::default(), Instant::now());
-        course.open_journal(RequestLabels::new(head.method.clone(), head.uri), None);
-        drop(head);
-        let has_body = request.method() != Method::HEAD;
-        let mut fetch = None;
-        if request.method() == Method::GET && course.is_repeatable() {
-            let original;
-            (request, original) = Original::of(request);
-            fetch = original
-                .is_replayable()
-                .then(|| Fetch::new(self.inner.clone(), original));
+        if request.method() == Method::HEAD {
+            return ResumeFuture {
+                future: self.inner.call(request),
+                download: None,
+            };
         }
-        let download =
-            has_body.then(|| Box::new(Download::new(course, fetch, self.layer.stall_timeout)));
+        let call = Call::for_download(&request.head(), &self.layer.policy, Instant::now());
+        let mut fetch = None;
+        if call.head().is_whole() {
+            // A stream is not recorded, so a GET with a streamed body is not resumed.
+            let (body, source) = request.body();
+            let mut saved = source.saved(body);
+            request = request.map_body(|body| source.convert(body, Some(&mut saved), None));
+            fetch = saved.map(|body| Fetch::new::<S, Req>(self.inner.clone(), body));
+        }
+        let download = Some(Box::new(Download::new(
+            call,
+            fetch,
+            self.layer.stall_timeout,
+        )));
         ResumeFuture {
             future: self.inner.call(request),
             download,

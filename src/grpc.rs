@@ -3,10 +3,4 @@
 //! The layer recognises gRPC by its content type and needs no config for that. A config is how a
 //! service's owner permits retries of methods that carry no key.
 
-mod call;
-#[cfg(feature = "tonic-0_14")]
-mod status;
-
-pub(crate) use self::call::{GrpcCall, blame_deadline};
-#[cfg(feature = "grpc-config")]
 pub use crate::policy::{ConfigError, ServiceConfig};

@@ -3,24 +3,28 @@
 //! Most calls succeed at once and never need their head again. Cloning it costs an allocation for
 //! each fresh header; copying its bytes costs one in all, and only a retry pays to parse them.
 
+use std::borrow::Cow;
+
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
-use crate::classify::IdempotencyRules;
-use crate::message::Outgoing;
+use super::Outgoing;
 use crate::types::{Attempt, RequestHead, RequestLabels, UriText};
 
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
-pub(super) struct SavedHead {
-    /// Pairs of fields, each pair after its prefix: the URI's scheme and the method, its authority
-    /// and the rest, and then each header's name and value.
-    bytes: Box<[u8]>,
+pub(crate) struct HeadBytes {
+    /// Pairs of fields, each pair after its prefix: the URI's authority and the rest of it, and
+    /// then each header's name and value.
+    bytes: Vec<u8>,
+    // The usual values of these two need no copy.
+    method: Cow<'static, str>,
+    scheme: Cow<'static, str>,
     version: Version,
     extensions: Extensions,
 }
 
-impl SavedHead {
+impl HeadBytes {
     #[inline(always)]
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
         let UriText {
@@ -28,18 +32,13 @@ impl SavedHead {
             authority,
             rest,
         } = head.uri;
-        let line = [(scheme, head.method.as_str()), (authority, rest)];
-        let mut size = (line.len() + head.headers.len()) * PREFIX;
-        line.iter()
-            .for_each(|(first, second)| size += first.len() + second.len());
-        head.headers
-            .iter()
-            .for_each(|(name, value)| size += name.as_str().len() + value.len());
+        let mut size = (1 + head.headers.len()) * PREFIX + authority.len() + rest.len();
+        for (name, value) in head.headers {
+            size += name.as_str().len() + value.len();
+        }
 
         let mut bytes = Vec::with_capacity(size);
-        for (first, second) in line {
-            put(&mut bytes, first, second.as_bytes(), false);
-        }
+        put(&mut bytes, authority, rest.as_bytes(), false);
         for (name, value) in head.headers {
             put(
                 &mut bytes,
@@ -48,11 +47,26 @@ impl SavedHead {
                 value.is_sensitive(),
             );
         }
-        let extensions = Extensions::clone(&head.extensions);
         Self {
-            bytes: bytes.into(),
+            bytes,
+            method: match *head.method {
+                Method::GET => "GET".into(),
+                Method::POST => "POST".into(),
+                Method::PUT => "PUT".into(),
+                Method::DELETE => "DELETE".into(),
+                Method::PATCH => "PATCH".into(),
+                Method::HEAD => "HEAD".into(),
+                Method::OPTIONS => "OPTIONS".into(),
+                _ => head.method.as_str().to_owned().into(),
+            },
+            scheme: match scheme {
+                "" => "".into(),
+                "http" => "http".into(),
+                "https" => "https".into(),
+                other => other.to_owned().into(),
+            },
             version: head.version,
-            extensions,
+            extensions: Extensions::clone(&head.extensions),
         }
     }
 
@@ -62,9 +76,9 @@ impl SavedHead {
         attempt: Option<Attempt>,
     ) -> Option<Req> {
         let mut fields = Fields(&self.bytes);
-        let (method, uri) = fields.line()?;
+        let uri = fields.uri(&self.scheme)?;
         let mut request = http::Request::new(body);
-        *request.method_mut() = method;
+        *request.method_mut() = self.method.parse().ok()?;
         *request.version_mut() = self.version;
         *request.headers_mut() = fields.headers(|_| true)?;
         *request.extensions_mut() = self.extensions.clone();
@@ -74,22 +88,15 @@ impl SavedHead {
         Req::assemble(request, uri)
     }
 
-    pub(super) fn summary(
-        &self,
-        idempotency: &IdempotencyRules,
-    ) -> Option<(RequestLabels, Option<HeaderValue>)> {
+    pub(super) fn labels(&self) -> Option<RequestLabels> {
+        let uri = Fields(&self.bytes).uri(&self.scheme)?;
+        Some(RequestLabels::new(self.method.parse().ok()?, uri))
+    }
+
+    pub(super) fn headers_named(&self, names: &[HeaderName]) -> Option<HeaderMap> {
         let mut fields = Fields(&self.bytes);
-        let (method, uri) = fields.line()?;
-        let headers = fields.headers(|name| {
-            idempotency
-                .key_headers
-                .iter()
-                .any(|key| key.as_str().as_bytes() == name)
-        })?;
-        Some((
-            RequestLabels::new(method, uri),
-            idempotency.key(&headers).cloned(),
-        ))
+        fields.pair()?;
+        fields.headers(|found| names.iter().any(|name| name.as_str().as_bytes() == found))
     }
 }
 
@@ -104,20 +111,13 @@ fn put(bytes: &mut Vec<u8>, first: &str, second: &[u8], is_sensitive: bool) {
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn line(&mut self) -> Option<(Method, UriText<'a>)> {
-        let mut texts = || {
-            let (first, second, _) = self.pair()?;
-            str::from_utf8(first).ok().zip(str::from_utf8(second).ok())
-        };
-        let ((scheme, method), (authority, rest)) = (texts()?, texts()?);
-        Some((
-            method.parse().ok()?,
-            UriText {
-                scheme,
-                authority,
-                rest,
-            },
-        ))
+    fn uri(&mut self, scheme: &'a str) -> Option<UriText<'a>> {
+        let (authority, rest, _) = self.pair()?;
+        Some(UriText {
+            scheme,
+            authority: str::from_utf8(authority).ok()?,
+            rest: str::from_utf8(rest).ok()?,
+        })
     }
 
     fn headers(mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderMap> {
@@ -184,7 +184,7 @@ mod tests {
                         .append(HeaderName::try_from(name).unwrap(), value);
                 }
 
-                let snapshot = SavedHead::new(&request.head());
+                let snapshot = HeadBytes::new(&request.head());
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));

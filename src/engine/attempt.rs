@@ -1,0 +1,38 @@
+//! One running attempt, as the engine sees it.
+
+use crate::body::UploadHandle;
+use crate::policy::Rules;
+use crate::time::{Expiry, Instant};
+
+/// What the engine knows of a running attempt. The service keeps it beside the attempt's future,
+/// and hands it back when the attempt ends.
+pub(crate) struct AttemptInfo {
+    pub(crate) number: u32,
+    pub(super) started: Instant,
+    /// Present if the request's body is a stream.
+    pub(crate) upload: Option<UploadHandle>,
+}
+
+impl AttemptInfo {
+    /// When the upload last made progress.
+    #[inline]
+    pub(super) fn last_progress(&self) -> Option<Instant> {
+        self.upload.as_ref()?.last_progress()
+    }
+
+    /// Whether this is a hedge that fell behind when the recorded body overflowed.
+    #[inline]
+    pub(crate) fn is_evicted(&self) -> bool {
+        self.upload.as_ref().is_some_and(UploadHandle::is_evicted)
+    }
+
+    /// When the attempt timeout ends this attempt.
+    #[inline]
+    pub(super) fn expiry(&self, rules: &Rules) -> Option<Expiry> {
+        Some(
+            rules
+                .attempt_timeout()?
+                .expiry(self.started, self.last_progress()),
+        )
+    }
+}

@@ -1,0 +1,125 @@
+//! An error that has no report yet.
+
+use std::error::Error as StdError;
+
+use bytes::Bytes;
+use tower::BoxError;
+
+use crate::classify::{Evidence, classify_error, classify_with};
+use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report, timed_out};
+
+/// Why an attempt or a call ended without a response. It becomes the [`Error`] of the call.
+///
+/// Boxed, so that a result is no larger than its response. The default has no cause.
+#[derive(Default)]
+pub(crate) struct Failure(Box<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    source: Option<BoxError>,
+    /// Absent until the source is classified, and if it is a status rather than an error.
+    class: Option<ErrorClass>,
+    partial_body: Option<Bytes>,
+    /// A more exact explanation than the outcome's.
+    remark: Option<&'static str>,
+}
+
+impl Failure {
+    #[cold]
+    pub(crate) fn new(error: impl Into<BoxError>) -> Self {
+        Self(Box::new(Inner {
+            source: Some(error.into()),
+            ..Inner::default()
+        }))
+    }
+
+    /// The failure of an attempt or a call that our own timer ended.
+    pub(crate) fn timeout() -> Self {
+        Self::new(timed_out()).classified(ErrorClass::EXPIRED)
+    }
+
+    /// The failure of a call that stops for this reason between attempts.
+    pub(crate) fn between_attempts(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::DeadlineExceeded => Self::timeout(),
+            _ => Self::default(),
+        }
+    }
+
+    pub(crate) fn not_ready(error: BoxError) -> Self {
+        let class = classify_error(&*error);
+        Self::new(error)
+            .classified(class)
+            .with_remark("the inner service failed in `poll_ready`")
+    }
+
+    pub(crate) fn classified(mut self, class: ErrorClass) -> Self {
+        self.0.class = Some(class);
+        self
+    }
+
+    pub(crate) fn with_remark(mut self, remark: &'static str) -> Self {
+        self.0.remark = Some(remark);
+        self
+    }
+
+    pub(super) fn with_partial_body(mut self, body: Bytes) -> Self {
+        self.0.partial_body = Some(body);
+        self
+    }
+
+    /// Replaces the source, which `wrap` may keep as the cause of the new one.
+    #[cfg(feature = "tonic-0_14")]
+    pub(super) fn wrap_source(mut self, wrap: impl FnOnce(Option<BoxError>) -> BoxError) -> Self {
+        self.0.source = Some(wrap(self.0.source.take()));
+        self
+    }
+
+    /// The built-in class of the source, unless the failure was given another.
+    pub(super) fn classify(&mut self, evidence: Evidence) -> ErrorClass {
+        let Inner { source, class, .. } = &mut *self.0;
+        *class.get_or_insert_with(|| match source {
+            Some(source) => classify_with(&**source, evidence),
+            None => ErrorClass::permanent(ErrorKind::Other),
+        })
+    }
+
+    pub(super) fn kind(&self) -> Option<ErrorKind> {
+        self.0.class.map(|class| class.kind)
+    }
+
+    pub(super) fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+
+    /// The report of another call among the causes.
+    pub(super) fn report(&self) -> Option<&Report> {
+        Report::of(self.source()?)
+    }
+
+    /// Whether an inner retry layer gave up with this. A request body's error is another call's.
+    pub(super) fn is_from_inner_layer(&self) -> bool {
+        self.kind() != Some(ErrorKind::RequestBody)
+            && self.source().is_some_and(|source| source.is::<Error>())
+    }
+
+    pub(crate) fn into_error(self, report: Report) -> Error {
+        let (kind, is_from_inner_layer) = (self.kind(), self.is_from_inner_layer());
+        let Inner {
+            source,
+            partial_body,
+            remark,
+            ..
+        } = *self.0;
+        let error = match source.map(|source| source.downcast::<Error>()) {
+            // Its report is part of ours, so it is not nested.
+            Some(Ok(inner)) if is_from_inner_layer => inner.with_report(report),
+            Some(Ok(other)) => Error::new(report, kind, Some(other)),
+            source => Error::new(report, kind, source.and_then(Result::err)),
+        };
+        let error = partial_body
+            .into_iter()
+            .fold(error, Error::with_partial_body);
+        remark.into_iter().fold(error, Error::with_remark)
+    }
+}

@@ -1,0 +1,161 @@
+//! The rules of gRFC A6.
+
+use std::time::Duration;
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use crate::classify::grpc::{code, retry_info, timeout};
+use crate::classify::{Safety, Wait};
+use crate::engine::Classification;
+use crate::limit::Scope;
+use crate::policy::Rules;
+use crate::time::{Instant, after};
+use crate::types::{Class, ErrorClass, ErrorKind, RequestHead};
+
+const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+
+/// What a gRPC call needs beyond its rules.
+pub(in crate::engine) struct Grpc {
+    /// The codes that the service config lists, if it has a policy for this method.
+    listed: Option<code::CodeSet>,
+    /// Whether the config's list permits a retry. The caller's `NotIdempotent` outranks it.
+    is_list_permission: bool,
+    has_timeout: bool,
+    #[cfg(feature = "tonic-0_14")]
+    pub(super) is_from_tonic: bool,
+}
+
+/// gRPC-Web, whose status is in the body, does not count.
+#[inline]
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    let split = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().split_at_checked(16));
+    split.is_some_and(|(name, rest)| {
+        name.eq_ignore_ascii_case(b"application/grpc")
+            && matches!(rest, [] | [b'+' | b';' | b' ', ..])
+    })
+}
+
+impl Grpc {
+    #[cold]
+    pub(super) fn new(
+        head: &RequestHead<'_>,
+        rules: &mut Rules,
+        scope: &mut Scope,
+        now: Instant,
+    ) -> Self {
+        // gRPC has no redirects, so the error of the last hop is the error of the only one.
+        rules.trusts_unsent = true;
+        // A stream may rightly wait long for its headers.
+        rules.has_default_timeouts = false;
+        scope.is_throttled = true;
+
+        let config = rules.grpc_method(head.path());
+        let policy = config.as_ref().and_then(|config| config.policy.as_ref());
+        let is_list_permission = rules.safety != Safety::Forbidden;
+        if let Some(policy) = policy {
+            let schedule = rules.schedule_mut();
+            schedule.max_attempts = policy.max_attempts;
+            schedule.backoff = policy.backoff.clone();
+            schedule.hedge_after = policy.hedging_delay;
+            rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
+        }
+        let configured = config.as_ref().and_then(|config| config.timeout);
+        let timeout = timeout::read(head.headers)
+            .into_iter()
+            .chain(configured)
+            .min();
+        if let Some(timeout) = timeout {
+            rules.add_deadline(after(now, timeout));
+        }
+        Self {
+            listed: policy.map(|policy| policy.codes),
+            is_list_permission,
+            has_timeout: timeout.is_some(),
+            #[cfg(feature = "tonic-0_14")]
+            is_from_tonic: super::tonic::is_caller(head),
+        }
+    }
+
+    pub(super) fn write_headers(
+        &self,
+        headers: &mut HeaderMap,
+        number: u32,
+        left: Option<Duration>,
+    ) {
+        if let Some(left) = left.filter(|_| self.has_timeout) {
+            timeout::write(headers, left);
+        }
+        if number > 1 {
+            // A full map is no reason to fail the call.
+            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (number - 1).into());
+        }
+    }
+
+    pub(super) fn classify_response(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        http_wait: impl FnOnce() -> Option<Duration>,
+    ) -> Classification {
+        let code = code::of_response(status, headers);
+        if code == code::OK {
+            return Classification::new(Class::Success);
+        }
+        let wait = retry_info::wait(headers).or_else(|| http_wait().map(Wait::AtLeast));
+        // Without a wait, RESOURCE_EXHAUSTED may as well mean that the message is too large.
+        let is_transient =
+            code == code::UNAVAILABLE || (code == code::RESOURCE_EXHAUSTED && wait.is_some());
+        Classification {
+            wait,
+            ..self.classify_code(code, is_transient)
+        }
+    }
+
+    pub(super) fn classify_error(&self, class: ErrorClass) -> Classification {
+        let grpc_code = code::of_error(class);
+        let never_connected = class.unsent && class.kind != ErrorKind::Refused;
+        match grpc_code {
+            Some(code) if class.transient && !never_connected => {
+                let is_transport = [
+                    code::UNAVAILABLE,
+                    code::DEADLINE_EXCEEDED,
+                    code::CANCELLED,
+                    code::INTERNAL,
+                ];
+                self.classify_code(code, is_transport.contains(&code))
+            }
+            // No config makes a bad certificate worth a retry, or a failed connect not worth one.
+            _ => Classification {
+                grpc_code,
+                ..Classification::new(Class::failure(class.transient))
+            },
+        }
+    }
+
+    /// A config's list of codes replaces our own opinion, and is its owner's permission too.
+    fn classify_code(&self, code: u8, is_transient: bool) -> Classification {
+        let is_listed = self.listed.map(|codes| codes.contains(code));
+        Classification {
+            grpc_code: Some(code),
+            permitted: is_listed == Some(true) && self.is_list_permission,
+            ..Classification::new(Class::failure(is_listed.unwrap_or(is_transient)))
+        }
+    }
+}
+
+/// At the deadline, a server cancels and a channel times out. Whoever is first, time has run out.
+///
+/// Returns whether `failure` is one of those, and then corrects its code.
+pub(super) fn blame_deadline(failure: &mut Classification) -> bool {
+    let is_caused = match failure.grpc_code {
+        Some(code::CANCELLED | code::DEADLINE_EXCEEDED) => true,
+        code => code.is_some() && failure.error.is_some(),
+    };
+    if is_caused {
+        failure.grpc_code = Some(code::DEADLINE_EXCEEDED);
+    }
+    is_caused
+}

@@ -1,0 +1,122 @@
+//! The only place where HTTP and gRPC differ.
+
+mod grpc;
+#[cfg(feature = "tonic-0_14")]
+mod tonic;
+
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+
+use self::grpc::Grpc;
+use crate::classify::{classify_conflict, classify_response};
+use crate::engine::{Classification, Failure};
+use crate::limit::Scope;
+use crate::message::Incoming;
+use crate::policy::Rules;
+use crate::time::Instant;
+use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead};
+
+/// The protocol of a call. The rest of the engine calls these methods, and never asks which it is.
+pub(super) enum Protocol {
+    Http,
+    Grpc(Grpc),
+}
+
+impl Protocol {
+    /// Finds the protocol of a request, and adds what it prescribes to the `rules` and the `scope`.
+    #[inline]
+    pub(super) fn detect(
+        head: &RequestHead<'_>,
+        rules: &mut Rules,
+        scope: &mut Scope,
+        now: Instant,
+    ) -> Self {
+        if grpc::is_grpc(head.headers) {
+            Self::Grpc(Grpc::new(head, rules, scope, now))
+        } else {
+            Self::Http
+        }
+    }
+
+    /// Whether an attempt that the server refused unseen is repeated once, whatever the policy.
+    #[inline]
+    pub(super) fn has_transparent_retry(&self) -> bool {
+        matches!(self, Self::Grpc(_))
+    }
+
+    /// Writes the headers that differ from attempt to attempt.
+    #[inline]
+    pub(super) fn write_headers(
+        &self,
+        headers: &mut HeaderMap,
+        number: u32,
+        time_left: impl FnOnce() -> Option<Duration>,
+    ) {
+        match self {
+            Self::Http => {}
+            Self::Grpc(grpc) => grpc.write_headers(headers, number, time_left()),
+        }
+    }
+
+    /// `may_conflict` says whether a 409 may be about another attempt of this call.
+    #[inline]
+    pub(super) fn classify_response(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        may_conflict: impl FnOnce() -> bool,
+        http_wait: impl FnOnce() -> Option<Duration>,
+    ) -> Classification {
+        match self {
+            Self::Http if status == StatusCode::CONFLICT && may_conflict() => {
+                Classification::new(classify_conflict(headers))
+            }
+            Self::Http => Classification::new(classify_response(status, headers)),
+            Self::Grpc(grpc) => grpc.classify_response(status, headers, http_wait),
+        }
+    }
+
+    pub(super) fn classify_error(&self, class: ErrorClass) -> Classification {
+        match self {
+            Self::Http => Classification::new(Class::failure(class.transient)),
+            Self::Grpc(grpc) => grpc.classify_error(class),
+        }
+    }
+
+    /// Marks a failure that comes at or after the deadline, if the deadline is what caused it.
+    pub(super) fn blame_deadline(&self, failure: &mut Classification) {
+        let is_caused = match self {
+            Self::Http => false,
+            Self::Grpc(_) => grpc::blame_deadline(failure),
+        };
+        if is_caused || (failure.expired && failure.ends.is_none()) {
+            failure.ends = Some(Outcome::DeadlineExceeded);
+        }
+    }
+
+    /// The result of the call in the form that its caller expects, with the `report` on it.
+    #[cold]
+    pub(super) fn attach_report<Res: Incoming>(
+        &self,
+        result: Result<Res, Failure>,
+        report: Report,
+    ) -> Result<Res, Error> {
+        let is_success = report.outcome == Outcome::Success;
+        let result = match self {
+            #[cfg(feature = "tonic-0_14")]
+            Self::Grpc(grpc) if !is_success => {
+                tonic::with_status(result, &report, grpc.is_from_tonic)
+            }
+            _ => result,
+        };
+        match result {
+            Ok(response) if is_success && report.history.len() == 1 => Ok(response),
+            Ok(mut response) => {
+                response.extensions_mut().insert(report);
+                Ok(response)
+            }
+            Err(failure) => Err(failure.into_error(report)),
+        }
+    }
+}

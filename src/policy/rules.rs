@@ -1,0 +1,188 @@
+//! The settings of one call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::RngExt;
+
+use super::settings::Settings;
+use super::{DefaultTimeouts, MethodConfig, Policy, Schedule, Timeout};
+use crate::classify::{IdempotencyRules, Safety};
+use crate::limit::{Limits, MemoryLease};
+use crate::sync::lock;
+use crate::time::{Instant, earlier};
+use crate::types::{AttemptResult, Class, Deadline, Event, RequestHead};
+
+/// Everything that the user has said about one call: in the policy, in a gRPC service config or on
+/// the request. The engine reads only this, so it does not know where a setting came from.
+///
+/// The rules are resolved before the first attempt and do not change afterwards. In the usual case
+/// they only point to the policy, and cost no allocation.
+pub(crate) struct Rules {
+    settings: Arc<Settings>,
+    custom: Option<Box<Custom>>,
+    pub(crate) safety: Safety,
+    /// Whether an error can prove that the request never arrived.
+    pub(crate) trusts_unsent: bool,
+    /// Whether the server's owner permits hedges of a request that is not known to be safe.
+    pub(crate) is_hedging_permitted: bool,
+    pub(crate) has_default_timeouts: bool,
+}
+
+/// The rules that most calls do not have.
+struct Custom {
+    /// Replaces the policy's.
+    schedule: Schedule,
+    /// The caller's own deadline.
+    deadline: Option<Instant>,
+}
+
+impl Rules {
+    /// The rules for a request to a layer that has the policy `layer`.
+    #[inline(always)]
+    pub(crate) fn for_request(layer: &Policy, head: &RequestHead<'_>) -> Self {
+        let settings = match head.extension::<Policy>() {
+            Some(own) => own.0.within(&layer.0),
+            None => layer.0.clone(),
+        };
+        let safety = settings.idempotency.assess(head);
+        let mut rules = Self::new(settings, safety);
+        if let Some(deadline) = head.extension::<Deadline>() {
+            rules.add_deadline(deadline.instant());
+        }
+        rules
+    }
+
+    /// The rules for an operation that the user guarantees to be safe to repeat.
+    pub(crate) fn for_operation(policy: &Policy) -> Self {
+        Self::new(policy.0.clone(), Safety::Repeatable)
+    }
+
+    #[inline]
+    fn new(settings: Arc<Settings>, safety: Safety) -> Self {
+        Self {
+            custom: None,
+            safety,
+            trusts_unsent: settings.retry_unsent,
+            is_hedging_permitted: false,
+            has_default_timeouts: true,
+            settings,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn schedule(&self) -> &Schedule {
+        self.custom
+            .as_ref()
+            .map_or(&self.settings.schedule, |custom| &custom.schedule)
+    }
+
+    /// For resolving the rules. The policy's own schedule is left alone.
+    pub(crate) fn schedule_mut(&mut self) -> &mut Schedule {
+        &mut self.custom().schedule
+    }
+
+    /// The caller's own deadline.
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.custom.as_ref()?.deadline
+    }
+
+    /// For resolving the rules. The earliest deadline counts.
+    pub(crate) fn add_deadline(&mut self, deadline: Instant) {
+        self.custom().deadline = earlier(self.deadline(), Some(deadline));
+    }
+
+    #[inline]
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.settings.limits
+    }
+
+    #[inline]
+    pub(crate) fn idempotency(&self) -> &IdempotencyRules {
+        &self.settings.idempotency
+    }
+
+    pub(crate) fn grpc_method(&self, path: &str) -> Option<Arc<MethodConfig>> {
+        self.settings.grpc.as_ref()?.for_path(path)
+    }
+
+    #[inline]
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.safety >= Safety::Repeatable
+    }
+
+    #[inline]
+    pub(crate) fn attempt_timeout(&self) -> Option<Timeout> {
+        self.schedule().timeouts.attempt(self.default_timeouts())
+    }
+
+    #[inline]
+    pub(crate) fn total_timeout(&self) -> Option<Timeout> {
+        self.schedule().timeouts.total(self.default_timeouts())
+    }
+
+    /// How long an attempt runs before it gets a parallel copy.
+    #[inline]
+    pub(crate) fn hedge_delay(&self) -> Option<Duration> {
+        let is_safe = self.safety == Safety::Hedgeable || self.is_hedging_permitted;
+        self.schedule().hedge_after.filter(|_| is_safe)
+    }
+
+    /// The memory in which the request's body may be recorded.
+    pub(crate) fn replay_memory(&self) -> MemoryLease {
+        MemoryLease::new(self.limits().memory.clone(), self.settings.replay_limit)
+    }
+
+    /// What the user's classifier says.
+    #[inline]
+    pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
+        self.settings.classifier.as_ref()?(result)
+    }
+
+    /// What the user's wait parsers say.
+    pub(crate) fn parse_wait(&self, result: &AttemptResult<'_>) -> Option<Duration> {
+        self.settings
+            .wait_parsers
+            .iter()
+            .find_map(|parse| parse(result))
+    }
+
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.settings.observer.is_some()
+    }
+
+    pub(crate) fn notify(&self, event: &Event<'_>) {
+        if let Some(observer) = &self.settings.observer {
+            observer(event);
+        }
+    }
+
+    /// A uniform random number from 0 up to 1.
+    pub(crate) fn draw(&self) -> f64 {
+        match &self.settings.seeded {
+            Some(generator) => lock(generator).random(),
+            None => rand::random(),
+        }
+    }
+
+    fn custom(&mut self) -> &mut Custom {
+        let schedule = &self.settings.schedule;
+        self.custom.get_or_insert_with(|| {
+            Box::new(Custom {
+                schedule: schedule.clone(),
+                deadline: None,
+            })
+        })
+    }
+
+    #[inline]
+    fn default_timeouts(&self) -> DefaultTimeouts {
+        match (self.has_default_timeouts, self.is_repeatable()) {
+            (false, _) => DefaultTimeouts::Neither,
+            (true, true) => DefaultTimeouts::Both,
+            (true, false) => DefaultTimeouts::TotalOnly,
+        }
+    }
+}

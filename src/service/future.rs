@@ -1,0 +1,265 @@
+//! The future of one call. It does the I/O, and its [`Call`] makes the decisions.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::{BoxError, Service};
+
+use super::in_flight::{Completed, InFlightSet};
+use super::sender::Sender;
+use crate::body::{RetryBody, UploadStatus};
+use crate::engine::{Action, AttemptInfo, Call, Failure};
+use crate::limit::Key;
+use crate::message::{Incoming, Outgoing};
+use crate::policy::Policy;
+use crate::time::{Instant, LazyNow, Timer};
+use crate::types::{Error, Outcome};
+
+pin_project! {
+    /// The future of [`SafeRetry`](crate::SafeRetry). It sleeps and retries in place and spawns
+    /// nothing, so dropping it ends the call.
+    ///
+    /// Name it as `<SafeRetry<S> as Service<Req>>::Future`. Its parameters are spelled out, rather
+    /// than projected from `S`, so that a task that holds it is `Send`.
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<S, Req, B, F, Res> {
+        #[pin]
+        attempts: InFlightSet<F, Res>,
+        // One timer serves every deadline. It is stopped whenever the call's state changes.
+        #[pin]
+        timer: Timer,
+        call: Call,
+        sender: Sender<S, Req, B>,
+        // What the call has last asked for.
+        action: Action,
+    }
+}
+
+impl<S, Req, B, F, Res> ResponseFuture<S, Req, B, F, Res>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    Req: Outgoing<Body = B>,
+    B: RetryBody,
+    Res: Incoming,
+{
+    /// Sends the first attempt on `service`, which is ready, unless the call has to wait or stop.
+    #[inline(never)] // Inlined, it copies the request and the future once more.
+    pub(super) fn start(
+        service: &mut S,
+        mut request: Req,
+        policy: &Policy,
+        service_key: Key,
+    ) -> Self {
+        let now = Instant::now();
+        let mut call = Call::for_request(&mut request, policy, service_key, now);
+        let may_resend = call.head().is_whole();
+
+        let ((body, source), mut saved, mut upload) = (request.body(), None, None);
+        if source.is_converted() {
+            let (saved, watch) = (
+                may_resend.then_some(&mut saved),
+                (&mut upload, call.rules()),
+            );
+            request = request.map_body(|body| source.convert(body, saved, Some(watch)));
+        } else if may_resend {
+            saved = source.saved(body);
+        }
+
+        let action = call.admit(now);
+        if action != Action::Send {
+            let sender = Sender::holding(service, saved, request, upload);
+            return Self {
+                attempts: InFlightSet::new(None),
+                timer: Timer::new(),
+                call,
+                sender,
+                action,
+            };
+        }
+        let info = call.start_attempt(request.headers_mut(), upload, now);
+        let attempts = InFlightSet::new(Some((service.call(request), info)));
+        // Cloned after the call, so that the permit stays with the first attempt.
+        let sender = Sender::new(may_resend.then(|| service.clone()), saved);
+        Self {
+            attempts,
+            timer: Timer::new(),
+            call,
+            sender,
+            action: Action::Wait,
+        }
+    }
+
+    /// Hands an attempt that has ended to the call. Returns the outcome if that stops it.
+    #[inline(always)]
+    fn complete(
+        mut self: Pin<&mut Self>,
+        completed: &mut Completed<Res>,
+        now: &LazyNow,
+    ) -> Option<Outcome> {
+        let Completed { info, result } = completed;
+        let mut this = self.as_mut().project();
+        let mut upload = UploadStatus::default();
+        if let Some(handle) = &info.upload {
+            upload = handle.hold();
+            // An evicted hedge fails for lack of its body, which says nothing about the server.
+            if info.is_evicted() {
+                let action = this.call.cancel_attempt(info, now.get());
+                self.set_action(action);
+                return None;
+            }
+            while let Some(evicted) = this.attempts.as_mut().cancel_one(AttemptInfo::is_evicted) {
+                // This attempt is still running, so the call cannot stop here.
+                let _ = this.call.cancel_attempt(&evicted, now.get());
+            }
+        }
+
+        let class = this.call.classifier(info).result(result, upload);
+        let action = this
+            .call
+            .end_attempt(info, class, || this.sender.is_replayable(), now);
+        let Action::Stop(outcome) = action else {
+            self.set_action(action);
+            return None;
+        };
+        // A response may come before the upload has ended, as in a duplex stream.
+        if let (Some(upload), Ok(_)) = (info.upload.take(), result) {
+            upload.release();
+        }
+        Some(outcome)
+    }
+
+    /// Sends the attempt that is due, once the inner service is ready.
+    #[cold]
+    fn poll_send(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Res, Error>>> {
+        let (this, now) = (self.as_mut().project(), LazyNow::default());
+        let action = match this.call.admit(now.get()) {
+            Action::Send => match ready!(this.sender.poll_ready(cx)) {
+                Ok(()) => match this.sender.send(this.call, now.get()) {
+                    Some((future, info)) => {
+                        this.attempts.add(future, info);
+                        Action::Wait
+                    }
+                    None => this.call.abandon_next(Outcome::BodyNotReplayable),
+                },
+                Err(error) => match this.call.service_failed() {
+                    Action::Stop(outcome) => {
+                        let failure = Failure::not_ready(error.into());
+                        return Poll::Ready(Some(self.finish(outcome, Err(failure), &now)));
+                    }
+                    action => action,
+                },
+            },
+            action => action,
+        };
+        self.set_action(action);
+        Poll::Ready(None)
+    }
+
+    #[cold]
+    fn timer_fired(mut self: Pin<&mut Self>) {
+        let this = self.as_mut().project();
+        let replayable = this.sender.is_replayable();
+        let action = this
+            .call
+            .timer_fired(this.attempts.infos(), replayable, Instant::now());
+        self.set_action(action);
+    }
+
+    #[cold]
+    fn set_action(self: Pin<&mut Self>, action: Action) {
+        let this = self.project();
+        this.timer.stop();
+        if let Action::TimeOut(number) = action {
+            return this.attempts.time_out(number);
+        }
+        // A call that waits holds no permit.
+        if *this.action == Action::Send && action != Action::Send {
+            this.sender.leave_queue();
+        }
+        *this.action = action;
+    }
+
+    /// Ends the call, and frees what it holds even if the caller keeps the future.
+    #[inline(always)]
+    fn finish(
+        self: Pin<&mut Self>,
+        outcome: Outcome,
+        result: Result<Res, Failure>,
+        now: &LazyNow,
+    ) -> Result<Res, Error> {
+        let mut this = self.project();
+        while !this.attempts.is_empty()
+            && let Some(loser) = this.attempts.as_mut().cancel_one(|_| true)
+        {
+            let _ = this.call.cancel_attempt(&loser, now.get());
+        }
+        this.timer.stop();
+        this.sender.close();
+        this.call.finish_with(outcome, result, now)
+    }
+}
+
+impl<S, Req, B, F, Res> Future for ResponseFuture<S, Req, B, F, Res>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    Req: Outgoing<Body = B>,
+    B: RetryBody,
+    Res: Incoming,
+{
+    type Output = Result<Res, Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            // Results come first, so that an answer which arrives at the deadline is not lost.
+            if let Some(mut completed) = self.as_mut().project().attempts.poll_completed(cx) {
+                let now = LazyNow::default();
+                if let Some(outcome) = self.as_mut().complete(&mut completed, &now) {
+                    return Poll::Ready(self.finish(outcome, completed.result, &now));
+                }
+                // A failed response is dropped before the sleep, so that it holds no connection.
+                drop(completed);
+                if self.action == Action::Send {
+                    // Yield, or a service that fails at once would keep the thread to itself.
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                continue;
+            }
+
+            match self.action {
+                Action::Stop(outcome) => {
+                    let failure = Failure::between_attempts(outcome);
+                    return Poll::Ready(self.finish(outcome, Err(failure), &LazyNow::default()));
+                }
+                Action::Send => match self.as_mut().poll_send(cx) {
+                    Poll::Ready(Some(result)) => return Poll::Ready(result),
+                    Poll::Ready(None) => continue,
+                    // The timeouts also apply to the wait for readiness.
+                    Poll::Pending => {}
+                },
+                Action::Wait | Action::TimeOut(_) => {}
+            }
+
+            let this = self.as_mut().project();
+            ready!(
+                this.timer
+                    .poll_until(|| this.call.wake_at(this.attempts.infos()), cx)
+            );
+            self.as_mut().timer_fired();
+        }
+    }
+}
+
+impl<S, Req, B, F, Res> fmt::Debug for ResponseFuture<S, Req, B, F, Res> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

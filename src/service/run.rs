@@ -1,0 +1,98 @@
+//! The same rules for an operation that is not a tower call.
+
+use std::future::pending;
+
+use http::HeaderMap;
+use tokio::task::yield_now;
+use tower::BoxError;
+
+use crate::engine::{Action, Call, Classification, Failure};
+use crate::policy::Policy;
+use crate::time::{Instant, LazyNow, run_until};
+use crate::types::{Class, Error, Outcome, Report};
+
+impl Policy {
+    /// Runs any async operation with this policy's attempts, timeouts, backoff and budget.
+    ///
+    /// Calling this is your word that the operation is safe to repeat. `is_transient` says which
+    /// of its errors may pass; an attempt that times out is dropped, and counts as transient. All
+    /// runs of a policy share one account in its budget. Hedging and the classifier do not apply.
+    ///
+    /// ```
+    /// use std::io::ErrorKind;
+    /// use tower_safe_retry::Policy;
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+    /// let read = || tokio::fs::read("Cargo.toml");
+    /// let (bytes, report) = Policy::new().run(read, |error| error.kind() == ErrorKind::ResourceBusy).await?;
+    /// assert_eq!(report.attempts(), 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// When it gives up. The last attempt's error is the source.
+    pub async fn run<T, E, Fut>(
+        &self,
+        mut operation: impl FnMut() -> Fut,
+        mut is_transient: impl FnMut(&E) -> bool,
+    ) -> Result<(T, Report), Error>
+    where
+        Fut: Future<Output = Result<T, E>>,
+        E: Into<BoxError>,
+    {
+        let mut call = Call::for_operation(self, Instant::now());
+        let mut action = Action::Send;
+        loop {
+            if let Err(outcome) = wait_to_send(&mut call, action).await {
+                let report = call.finish(outcome, Instant::now());
+                return Err(Failure::between_attempts(outcome).into_error(report));
+            }
+            let attempt = call.start_attempt(&mut HeaderMap::new(), None, Instant::now());
+            let (class, result) = match run_until(call.wake_at([&attempt]), operation()).await {
+                Some(Ok(value)) => (Class::Success, Ok(value)),
+                Some(Err(error)) => (
+                    Class::failure(is_transient(&error)),
+                    Err(Failure::new(error)),
+                ),
+                None => (Class::Transient, Err(Failure::timeout())),
+            };
+
+            let (mut result, now) = (result, LazyNow::default());
+            let class = match &mut result {
+                Ok(_) => Classification::new(class),
+                Err(failure) => call.classifier(&attempt).operation(failure, class),
+            };
+            action = call.end_attempt(&attempt, class, || true, &now);
+            if let Action::Stop(outcome) = action {
+                let report = call.finish(outcome, now.get());
+                return match result {
+                    Ok(value) => Ok((value, report)),
+                    Err(failure) => Err(failure.into_error(report)),
+                };
+            }
+        }
+    }
+}
+
+/// Carries out `action` and those that follow it, for a call that has no attempt running, until
+/// the next attempt may start or the call stops.
+pub(super) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<(), Outcome> {
+    // Yield, or an operation that fails at once would keep the thread to itself.
+    if action == Action::Send && call.next_number() > 1 {
+        yield_now().await;
+    }
+    loop {
+        action = match action {
+            Action::Stop(outcome) => return Err(outcome),
+            Action::Send => match call.admit(Instant::now()) {
+                Action::Send => return Ok(()),
+                action => action,
+            },
+            Action::Wait | Action::TimeOut(_) => {
+                run_until(call.wake_at([]), pending::<()>()).await;
+                call.timer_fired([], true, Instant::now())
+            }
+        };
+    }
+}
