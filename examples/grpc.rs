@@ -1,4 +1,4 @@
-//! A generated tonic client beneath the layer, against a server that is unavailable two times in three.
+//! A generated tonic client over the layer, against a server that is unavailable two times in three.
 //!
 //! ```sh
 //! cargo run --features tonic-0_14,grpc-config --example grpc

@@ -1,4 +1,4 @@
-//! reqwest beneath the layer, as a tower service and through reqwest-middleware.
+//! reqwest inside the layer, as a tower service and through reqwest-middleware.
 //!
 //! ```sh
 //! cargo run --features reqwest-middleware-0_5 --example reqwest

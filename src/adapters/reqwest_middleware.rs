@@ -17,8 +17,10 @@ use crate::service::SafeRetryLayer;
 use crate::sync::lock;
 use crate::types::{Attempt, FindReport, Report, RequestHead, UriText};
 
+/// Build the reqwest client with [the settings that the first promise needs](crate#reqwest).
+///
 /// Per-request settings come from `RequestBuilder::with_extension`. Each attempt gets a fresh copy
-/// of the extensions, and the middlewares above get those of the attempt that ended last.
+/// of the extensions, and outer middlewares get those of the attempt that ended last.
 #[async_trait::async_trait]
 impl Middleware for SafeRetryLayer {
     async fn handle(
@@ -49,7 +51,7 @@ impl FindReport for Error {
     }
 }
 
-/// The middlewares beneath, and the client.
+/// The inner middlewares, and the client.
 #[derive(Clone)]
 struct NextService<'a, 'e> {
     next: Next<'a>,

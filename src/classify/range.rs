@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 /// A date is a strong validator only if the object was this old when it was sent. The RFC asks for
 /// one second if both come from the same clock, and we cannot know that they do.
-const SETTLED: Duration = Duration::from_secs(60);
+const MIN_AGE: Duration = Duration::from_secs(60);
 
 /// The version of the object that a download began with, and the bytes of it that are still due.
 #[derive(Debug)]
@@ -131,7 +131,7 @@ fn validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
     Some((
         LAST_MODIFIED,
         only(headers, &LAST_MODIFIED)
-            .filter(|_| age >= SETTLED)?
+            .filter(|_| age >= MIN_AGE)?
             .clone(),
     ))
 }

@@ -1,4 +1,4 @@
-//! Which responses are failures, and which of those may pass.
+//! Which responses are failures, and which of those are transient.
 
 use http::{HeaderMap, StatusCode};
 

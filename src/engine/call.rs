@@ -285,7 +285,7 @@ impl Call {
         }
     }
 
-    /// Gives up the planned attempt, because it cannot be sent. The call goes on while others run.
+    /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
     #[cold]
     pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
         self.state().planned = None;
@@ -297,7 +297,7 @@ impl Call {
         }
     }
 
-    /// Gives up the planned attempt and all later ones, because the inner service has failed.
+    /// Cancels the planned attempt and all later ones, because the inner service has failed.
     pub(crate) fn service_failed(&mut self) -> Action {
         self.state().halted = Some(Outcome::PermanentFailure);
         self.abandon_next(Outcome::PermanentFailure)

@@ -240,7 +240,7 @@ mod tests {
     }
 
     #[test]
-    fn extreme_terms_do_not_overflow() {
+    fn extreme_settings_do_not_overflow() {
         let now = Instant::now();
         for (span, allowed) in [(Duration::ZERO, 10_000), (Duration::MAX, 10_000)] {
             let config = BudgetConfig {

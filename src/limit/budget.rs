@@ -39,7 +39,8 @@ struct BudgetState {
     pending: Sharded<Mutex<Option<PendingDeposit>>>,
 }
 
-/// One thread's run of successes at one origin, which its account has yet to hear of.
+/// One thread's run of successes at one origin that is not yet in its account. Collecting them
+/// keeps threads from waiting for the one lock of the accounts.
 struct PendingDeposit {
     key: Key,
     count: u64,

@@ -44,7 +44,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_number_of_threads_spread_over_the_lanes() {
+    fn any_number_of_threads_spread_over_the_shards() {
         let mut numbers = 0..;
         let sharded = Sharded::new(|| numbers.next());
         let own = |_| thread::scope(|scope| scope.spawn(|| *sharded.own()).join().unwrap());

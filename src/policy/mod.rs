@@ -130,9 +130,10 @@ impl Policy {
 impl Policy {
     /// Trusts errors that prove a request never arrived, and then retries it whatever its method.
     ///
-    /// This is your word that nothing beneath the layer follows redirects, resends, or reads the
+    /// You guarantee that no inner layer and no client follows redirects, resends, or reads the
     /// body on its own: a client that follows redirects reports a connect error for a POST that
-    /// its first hop has processed. Off by default; gRPC does not need it.
+    /// its first hop has processed. Off by default; gRPC does not need it. For reqwest, see
+    /// [the settings that this needs](crate#reqwest).
     pub fn retry_unsent(self, trusted: bool) -> Self {
         self.with(|settings| settings.retry_unsent = trusted)
     }
@@ -222,7 +223,7 @@ impl Policy {
     /// Sets a classifier that sees every response and error first, our own timeouts included.
     ///
     /// `None` leaves the answer to the built-in rules. A classifier cannot make an unsafe request
-    /// safe, revive a call that a layer beneath gave up on, or turn an error into a response: an
+    /// safe, revive a call that an inner layer gave up on, or turn an error into a response: an
     /// error classed as a success counts as permanent.
     ///
     /// ```

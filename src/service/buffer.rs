@@ -12,7 +12,7 @@ use tower::{Layer, Service};
 use crate::body::BufferedBody;
 use crate::message::{Incoming, Outgoing, Rebody};
 
-/// Lets the [`SafeRetryLayer`](crate::SafeRetryLayer) above it wait for the response body.
+/// Lets an outer [`SafeRetryLayer`](crate::SafeRetryLayer) wait for the response body.
 ///
 /// Both timeouts then cover the body, a body that breaks is a failed attempt like any other, and
 /// the [classifier](crate::Policy::classifier) can read it. Where the body of a failing status
@@ -20,7 +20,7 @@ use crate::message::{Incoming, Outgoing, Rebody};
 ///
 /// A body above the limit flows on as a stream, with nothing lost. Answers to HEAD, 204, 304,
 /// upgrades, gRPC and `text/event-stream` pass straight through, as does everything if there is no
-/// retry layer above.
+/// outer retry layer.
 ///
 /// ```
 /// use tower::ServiceBuilder;

@@ -14,8 +14,8 @@ use crate::types::{Class, Error, Outcome, Report};
 impl Policy {
     /// Runs any async operation with this policy's attempts, timeouts, backoff and budget.
     ///
-    /// Calling this is your word that the operation is safe to repeat. `is_transient` says which
-    /// of its errors may pass; an attempt that times out is dropped, and counts as transient. All
+    /// You guarantee that the operation is safe to repeat. `is_transient` says which
+    /// of its errors are transient; an attempt that times out is dropped, and counts as transient. All
     /// runs of a policy share one account in its budget. Hedging and the classifier do not apply.
     ///
     /// ```

@@ -66,7 +66,7 @@ where
             .map_or(Poll::Ready(Ok(())), |service| service.poll_ready(cx))
     }
 
-    /// Gives up any permit, or place in the queue for one, that `poll_ready` has taken.
+    /// Releases any permit, or place in the queue for one, that `poll_ready` has taken.
     pub(super) fn leave_queue(&mut self) {
         self.service = self.service.clone();
     }

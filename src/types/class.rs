@@ -8,7 +8,7 @@ use std::fmt;
 pub enum Class {
     /// The caller has its answer.
     Success,
-    /// The failure may pass. The request is retried if that is safe.
+    /// The failure is transient. The request is retried if that is safe.
     Transient,
     /// Another attempt would fail in the same way.
     Permanent,
@@ -48,9 +48,9 @@ pub enum ErrorKind {
     InvalidRequest,
     /// The request's own body failed.
     RequestBody,
-    /// A layer beneath shed the load.
+    /// An inner layer shed the load.
     Overloaded,
-    /// The service beneath has stopped for good.
+    /// The inner service has stopped for good.
     ServiceClosed,
     /// An error that this crate does not know.
     Other,

@@ -50,7 +50,7 @@ impl Error {
         self.0.bytes_received
     }
 
-    /// Gives up the report for the last attempt's error, to downcast it by value.
+    /// Consumes the error and returns its source, so that you can downcast it by value.
     pub fn into_source(self) -> Option<BoxError> {
         self.0.source
     }

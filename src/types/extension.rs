@@ -45,7 +45,7 @@ impl Deadline {
     }
 }
 
-/// The extension on each retry and hedge, for the layers beneath. A first attempt has none.
+/// The extension on each retry and hedge, for inner layers to read. A first attempt has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Attempt(pub(crate) u32);
 

@@ -6,7 +6,7 @@ use super::UriText;
 
 const CAPACITY: usize = 96;
 
-/// Tells the part of a request that may be logged. Inline, so that keeping it costs no allocation.
+/// The part of a request that may be logged. Inline, so that keeping it costs no allocation.
 #[derive(Clone)]
 pub(crate) struct RequestLabels {
     method: Option<Method>,
@@ -17,7 +17,7 @@ pub(crate) struct RequestLabels {
 }
 
 impl RequestLabels {
-    /// The target of an operation that is not HTTP.
+    /// The labels of an operation that is not HTTP.
     pub(crate) const NONE: Self = Self {
         method: None,
         text: [0; CAPACITY],
@@ -29,20 +29,20 @@ impl RequestLabels {
     #[inline]
     pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
         let is_foreign = !matches!(uri.scheme, "" | "http" | "https");
-        let mut target = Self {
+        let mut labels = Self {
             method: Some(method),
             is_foreign,
             ..Self::NONE
         };
         // Secrets are cut off on the way out, which is rare. But here the `@` might be lost.
-        target.push(if uri.authority.len() < CAPACITY / 2 {
+        labels.push(if uri.authority.len() < CAPACITY / 2 {
             uri.authority
         } else {
             uri.authority()
         });
-        target.path_start = target.end;
-        target.push(uri.rest);
-        target
+        labels.path_start = labels.end;
+        labels.push(uri.rest);
+        labels
     }
 
     pub(crate) fn method(&self) -> Option<&Method> {
@@ -102,13 +102,13 @@ mod tests {
     }
 
     #[test]
-    fn a_target_has_no_secrets_and_is_cut_between_characters() {
-        let target = RequestLabels::new(
+    fn labels_have_no_secrets_and_are_cut_between_characters() {
+        let labels = RequestLabels::new(
             Method::GET,
             get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri,
         );
         assert_eq!(
-            (target.host_and_port(), target.path()),
+            (labels.host_and_port(), labels.path()),
             (("[::1]", Some(8443)), "/a")
         );
         let long = RequestLabels::new(

@@ -7,7 +7,7 @@ use http::{HeaderValue, StatusCode};
 
 use super::{Error, ErrorKind};
 
-/// The account of one call: why it stopped, whether it may have been applied, and when to come back.
+/// The summary of one call: why it stopped, whether it may have been applied, and when to come back.
 ///
 /// ```
 /// use tower_safe_retry::Report;
@@ -115,7 +115,7 @@ pub enum Outcome {
     Success,
     /// Sending the request again would fail in the same way.
     PermanentFailure,
-    /// The failure may pass, but the request might be applied twice.
+    /// The failure is transient, but the request might be applied twice.
     NotIdempotent,
     /// The server named a longer wait than this call can afford. See [`Report::retry_after`].
     Deferred,
@@ -125,7 +125,7 @@ pub enum Outcome {
     BodyNotReplayable,
     /// The deadline passed, or would pass during the backoff.
     DeadlineExceeded,
-    /// Too many calls to this origin have been retried of late.
+    /// Too many calls to this origin have been retried recently.
     BudgetExhausted,
 }
 

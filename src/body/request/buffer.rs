@@ -13,9 +13,10 @@ const OVERHEAD: usize = 160;
 /// This much overhead is free, so that a body of exactly the limit fits if it has few frames.
 const ALLOWANCE: usize = 8 << 10;
 
-/// A frame below this size is often a slice that would store a far larger buffer alive.
+/// A frame below this size is often a slice that would keep a far larger buffer alive.
 const SMALL: usize = 1 << 10;
 
+/// The frames of a stream, in order. Its `lease` always covers what they cost.
 pub(super) struct ReplayBuffer {
     frames: Vec<SavedFrame>,
     lease: MemoryLease,

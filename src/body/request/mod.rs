@@ -104,10 +104,10 @@ impl<B> BodySource<B> {
         }))
     }
 
-    /// The first attempt's body. Fills in the `saved`, if one is wanted.
+    /// Returns the first attempt's body, and fills in `saved` if the body is wanted again.
     ///
-    /// A stream is touched only if there is a `watch` for its handle. It is then watched even when
-    /// it is not recorded, for its progress and its error.
+    /// Without `watch`, a stream is left alone. With it, a stream gets an [`UploadHandle`] even when
+    /// it is not recorded, because the call needs its progress and its error.
     #[inline(never)]
     pub(crate) fn convert(
         &self,

@@ -1,7 +1,7 @@
 //! One stream, read by several attempts, each at its own position.
 //!
 //! The transport owns an attempt's [`Reader`], and may go on polling it after the attempt has
-//! ended. So the call owns a [`UploadHandle`] for it, and a reader whose handle was dropped only fails.
+//! ended. So the call owns an [`UploadHandle`] for it, and a reader whose handle was dropped only fails.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -18,8 +18,8 @@ use crate::limit::MemoryLease;
 use crate::sync::lock;
 use crate::time::Instant;
 
-/// What is read this soon after the first poll only fills the transport's buffers. Were it taken
-/// for progress, each retry of a small body would start the total timeout afresh.
+/// What is read this soon after the first poll only fills the transport's buffers. If it counted
+/// as progress, each retry of a small body would start the total timeout afresh.
 const FIRST_BURST: Duration = Duration::from_millis(100);
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
@@ -52,6 +52,8 @@ pub(crate) struct UploadStatus {
     pub(crate) failure: Option<BoxError>,
 }
 
+/// The stream and its readers. While `buffer` is present it holds every frame that the source has
+/// given, so a new reader can start at the beginning. Without it, at most one reader can go on.
 struct SharedBody {
     source: Source,
     /// How many frames the source has given.
@@ -261,7 +263,7 @@ impl SharedBody {
 
     /// Reads from the source, for a reader that has seen all that was read before.
     fn pull(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
-        // Should the source panic, it stays failed: a frame may have been lost.
+        // If the source panics, it stays failed: a frame may have been lost.
         let mut source = match std::mem::replace(&mut self.source, Source::Failed(None)) {
             Source::Open(source) => source,
             Source::Ended => {
@@ -325,7 +327,7 @@ impl SharedBody {
         })
     }
 
-    /// Frees what no reader can ask for again, since a transport may store a dead one for long.
+    /// Frees what no reader can ask for again, since a transport may keep a dead one for long.
     fn free_unreachable(&mut self) {
         if self.recording {
             return;

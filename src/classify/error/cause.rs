@@ -1,4 +1,4 @@
-//! From the links of an error's chain to two answers: may it pass, and did the request arrive?
+//! From the causes of an error to two answers: is it transient, and did the request arrive?
 
 use std::io;
 
@@ -8,11 +8,11 @@ use crate::types::{ErrorClass, ErrorKind};
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
 pub(crate) enum Cause {
-    /// The links beneath happened while connecting.
+    /// The deeper causes happened while connecting.
     Connecting,
-    /// The classification, unless a link beneath knows better.
+    /// The classification, unless a deeper cause is more exact.
     Tentative(ErrorClass),
-    /// The classification. The links beneath may be another client's, and would mislead.
+    /// The classification. The deeper causes may be another client's, and would mislead.
     Final(ErrorClass),
     /// The server sent GOAWAY.
     GoAway,
@@ -29,7 +29,7 @@ pub(crate) struct Evidence {
     pub(crate) foreign_scheme: bool,
 }
 
-/// Weighs the causes of a chain, outermost first. What is not known to be unsent never is.
+/// Classifies a chain of causes, outermost first. Without proof, a request counts as sent.
 pub(crate) fn classify_causes(
     causes: impl IntoIterator<Item = Cause>,
     evidence: Evidence,
@@ -60,14 +60,14 @@ pub(crate) fn classify_causes(
     found.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
 }
 
-/// The classification on the links beneath a connect marker, given the one `above` it.
+/// Classifies the causes of a connect error. `outer` is what the errors around it showed.
 fn connecting(
     causes: impl Iterator<Item = Cause>,
-    above: Option<ErrorClass>,
+    outer: Option<ErrorClass>,
     evidence: Evidence,
 ) -> ErrorClass {
     const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
-    let (mut found, mut depth) = (above, 0);
+    let (mut found, mut depth) = (outer, 0);
     for cause in causes {
         depth += 1;
         found = match cause {
@@ -134,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn chains_are_weighed_from_the_outside() {
+    fn chains_are_read_from_the_outside() {
         let io = Cause::Io;
         for (causes, expected) in [
             (&[Unknown][..], "other permanent"),

@@ -15,7 +15,7 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
         Some(h2_cause(error))
     } else if link.is::<legacy::pool::Error>() {
         // HTTP/2 calls share one connect. When it fails, those that waited for it get this, and
-        // with no cause beneath it would look like a bad URI.
+        // with no cause of its own it would look like a bad URI.
         Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)))
     } else {
         link.downcast_ref().and_then(pool_cause)

@@ -27,7 +27,7 @@ use crate::types::{Error, ErrorClass, ErrorKind, FindReport, Report};
 /// One error in a chain of causes.
 type Link = dyn StdError + 'static;
 
-/// A chain of causes may be a circle.
+/// A chain of causes may be a cycle.
 const MAX_LINKS: usize = 64;
 
 const READERS: &[fn(&Link) -> Option<Cause>] = &[

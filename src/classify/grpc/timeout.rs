@@ -29,7 +29,7 @@ pub(crate) fn read(headers: &HeaderMap) -> Option<Duration> {
     Duration::from_nanos(unit).checked_mul(digits.parse().ok().filter(|_| is_valid)?)
 }
 
-/// Rounds up, so that a timer beneath us or at the server never fires before ours.
+/// Rounds up, so that the client's or the server's timer never fires before ours.
 pub(crate) fn write(headers: &mut HeaderMap, left: Duration) {
     let in_unit =
         |(letter, unit): &(char, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);

@@ -22,7 +22,7 @@ use crate::time::Instant;
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
 ///
-/// Place it above [`SafeRetryLayer`](crate::SafeRetryLayer) and beneath any decompression. It asks
+/// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer) and inside any decompression. It asks
 /// for the rest only if the response has a length and a strong validator, and appends the answer
 /// only if that is the same version at the right offset. Otherwise the body ends in an
 /// [`Error`](crate::Error), never in a clean end.
@@ -48,7 +48,7 @@ pub struct ResumeLayer {
 }
 
 impl ResumeLayer {
-    /// A layer that follows `policy`. The budget and the shared pause are left to the layer beneath.
+    /// A layer that follows `policy`. The budget and the shared pause are left to the inner retry layer.
     pub fn new(policy: Policy) -> Self {
         Self {
             policy: policy.without_limits(),
