@@ -88,7 +88,7 @@ impl Clients {
         let Ok(result) = timeout(DEADLINE + SCHEDULING, stack.oneshot(request)).await else {
             return ledger.breach(Breach::PastDeadline);
         };
-        let report = result.as_ref().map_or_else(Report::of, Report::of);
+        let report = Report::of(&result);
         let outcome = report.map_or(Outcome::Success, Report::outcome);
         ledger.count(format!("outcome {outcome}"));
         if report.is_some_and(|report| !report.may_have_applied()) {

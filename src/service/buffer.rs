@@ -62,7 +62,14 @@ pub struct BufferResponse<S> {
     limit: usize,
 }
 
-accessors!(BufferResponse);
+impl<S> BufferResponse<S> {
+    /// Wraps `inner`, as [`BufferResponseLayer::new`] would.
+    pub fn new(inner: S, limit: usize) -> Self {
+        BufferResponseLayer::new(limit).layer(inner)
+    }
+
+    accessors!();
+}
 
 impl<S, Req> Service<Req> for BufferResponse<S>
 where

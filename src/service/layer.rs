@@ -64,7 +64,14 @@ pub struct SafeRetry<S> {
     service_key: Key,
 }
 
-accessors!(SafeRetry);
+impl<S> SafeRetry<S> {
+    /// Wraps `inner`, as [`SafeRetryLayer::new`] would.
+    pub fn new(inner: S, policy: Policy) -> Self {
+        SafeRetryLayer::new(policy).layer(inner)
+    }
+
+    accessors!();
+}
 
 impl<S, Req> Service<Req> for SafeRetry<S>
 where

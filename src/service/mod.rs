@@ -2,22 +2,20 @@
 
 /// The three accessors that every tower middleware has.
 macro_rules! accessors {
-    ($service:ident) => {
-        impl<S> $service<S> {
-            /// The inner service.
-            pub fn get_ref(&self) -> &S {
-                &self.inner
-            }
+    () => {
+        /// Returns a reference to the inner service.
+        pub fn get_ref(&self) -> &S {
+            &self.inner
+        }
 
-            /// The inner service, mutably.
-            pub fn get_mut(&mut self) -> &mut S {
-                &mut self.inner
-            }
+        /// Returns a mutable reference to the inner service.
+        pub fn get_mut(&mut self) -> &mut S {
+            &mut self.inner
+        }
 
-            /// Unwraps the inner service.
-            pub fn into_inner(self) -> S {
-                self.inner
-            }
+        /// Consumes this service and returns the inner one.
+        pub fn into_inner(self) -> S {
+            self.inner
         }
     };
 }

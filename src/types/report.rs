@@ -28,7 +28,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// Finds the report on a response, an [`Error`], an error caused by one, or a tonic `Status`.
+    /// Finds the report on a response, an [`Error`], an error caused by one, a tonic `Status`, or a
+    /// `Result` of those.
     ///
     /// A call that succeeds at its first attempt has none, so `None` never means "not applied".
     pub fn of<T: HasReport + ?Sized>(carrier: &T) -> Option<&Report> {
@@ -207,7 +208,8 @@ impl AttemptRecord {
 /// The types that [`Report::of`] can search. Sealed.
 ///
 /// They are `http::Response`, [`Error`] and boxed or borrowed `dyn Error`; and with their
-/// features, the responses and errors of tonic, reqwest and reqwest-middleware.
+/// features, the responses and errors of tonic, reqwest and reqwest-middleware; and a `Result` of
+/// any of these, or of [`Policy::run`](crate::Policy::run).
 pub trait HasReport: FindReport {}
 
 impl<T: FindReport + ?Sized> HasReport for T {}
@@ -227,6 +229,19 @@ impl<T: FindReport + ?Sized> FindReport for &T {
 impl<T: FindReport + ?Sized> FindReport for Box<T> {
     fn find_report(&self) -> Option<&Report> {
         T::find_report(self)
+    }
+}
+
+impl<T: FindReport, E: FindReport> FindReport for Result<T, E> {
+    fn find_report(&self) -> Option<&Report> {
+        self.as_ref().map_or_else(E::find_report, T::find_report)
+    }
+}
+
+/// What [`Policy::run`](crate::Policy::run) returns.
+impl<T> FindReport for (T, Report) {
+    fn find_report(&self) -> Option<&Report> {
+        Some(&self.1)
     }
 }
 

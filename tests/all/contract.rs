@@ -14,7 +14,9 @@ use tower_safe_retry::Outcome::{
     DeadlineExceeded, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Backoff, Class, ReplayBody, SafeRetryLayer};
+use tower_safe_retry::{
+    Backoff, BufferResponse, Class, ReplayBody, Report, Resume, SafeRetry, SafeRetryLayer,
+};
 
 use crate::support::{busy, end, get, ms, post, report, steady, through, times};
 
@@ -249,4 +251,20 @@ async fn a_service_that_never_stops_working_still_times_out() {
         end(&through(steady().total_timeout(ms(20)), busy, get()).await),
         (DeadlineExceeded, 1)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_service_can_be_built_without_its_layer() {
+    let has_body = |result: &tower_safe_retry::AttemptResult<'_>| {
+        (result.body()? == b"again").then_some(Class::Transient)
+    };
+    let mock = Mock::new([
+        Step::ok().body("again"),
+        Step::ok().header("content-length", "9"),
+    ]);
+    let retry = SafeRetry::new(BufferResponse::new(mock, 5), steady().classifier(has_body));
+    let answer = Resume::new(retry, steady()).oneshot(get()).await;
+    assert_eq!(Report::of(&answer).map(Report::attempts), Some(2));
+    // Only the resuming layer notices that the body is shorter than its header says.
+    assert!(crate::support::drain(answer.unwrap()).await.1.is_some());
 }

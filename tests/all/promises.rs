@@ -174,7 +174,7 @@ async fn run(
     );
 
     // Never early, for each wait that the client was told.
-    let report = answer.as_ref().map_or_else(Report::of, Report::of);
+    let report = Report::of(&answer);
     for told in report
         .map_or(&[][..], Report::history)
         .iter()

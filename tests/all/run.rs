@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tower_safe_retry::Outcome::{
     BudgetExhausted, DeadlineExceeded, PermanentFailure, RetryExhausted, Success,
 };
-use tower_safe_retry::{Budget, Policy};
+use tower_safe_retry::{Budget, Policy, Report};
 
 use crate::support::{ms, steady};
 
@@ -26,7 +26,9 @@ async fn it_retries_what_the_caller_calls_transient() {
             Ok("done")
         })
     };
-    let (value, report) = steady().run(operation, is_busy).await.unwrap();
+    let result = steady().run(operation, is_busy).await;
+    assert_eq!(Report::of(&result).map(Report::attempts), Some(3));
+    let (value, report) = result.unwrap();
     assert_eq!(
         (value, report.outcome(), report.attempts()),
         ("done", Success, 3)

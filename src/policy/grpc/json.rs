@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::error::Error as StdError;
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -106,6 +107,15 @@ impl ServiceConfig {
 
     pub(crate) fn into_inner(self) -> Arc<GrpcConfig> {
         self.0
+    }
+}
+
+/// The same as [`ServiceConfig::from_json`].
+impl FromStr for ServiceConfig {
+    type Err = ConfigError;
+
+    fn from_str(json: &str) -> Result<Self> {
+        Self::from_json(json)
     }
 }
 

@@ -89,7 +89,14 @@ pub struct Resume<S> {
     layer: ResumeLayer,
 }
 
-accessors!(Resume);
+impl<S> Resume<S> {
+    /// Wraps `inner`, as [`ResumeLayer::new`] would.
+    pub fn new(inner: S, policy: Policy) -> Self {
+        ResumeLayer::new(policy).layer(inner)
+    }
+
+    accessors!();
+}
 
 impl<S, Req> Service<Req> for Resume<S>
 where

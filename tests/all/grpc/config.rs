@@ -175,3 +175,14 @@ fn an_invalid_config_is_refused_with_its_field_and_rule() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_config_can_be_parsed_from_a_string() {
+    let policy = steady().grpc(json(RETRY, "").parse().unwrap());
+    assert_eq!(result(policy, "14", hello()).await.1, 4);
+    assert_eq!(
+        "[]".parse::<ServiceConfig>().err(),
+        ServiceConfig::from_json("[]").err()
+    );
+    assert!("[]".parse::<ServiceConfig>().is_err());
+}

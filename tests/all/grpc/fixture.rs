@@ -232,10 +232,7 @@ pub fn code(answer: &Answer) -> Code {
 }
 
 pub fn end(answer: &Answer) -> (Outcome, u32) {
-    let report = answer
-        .as_ref()
-        .map_or_else(Report::of, Report::of)
-        .expect("a report");
+    let report = Report::of(answer).expect("a report");
     (report.outcome(), report.attempts())
 }
 

@@ -212,7 +212,7 @@ async fn no_undeclared_call_runs_twice_while_the_server_restarts() {
         assert!(ran.insert(id.clone()), "{id} ran twice");
     }
     for (id, answer) in answers {
-        let report = answer.as_ref().map_or_else(Report::of, Report::of);
+        let report = Report::of(&answer);
         assert!(report.is_none_or(Report::may_have_applied) || !ran.contains(&id));
         retried += usize::from(answer.is_ok() && report.is_some());
     }

@@ -108,10 +108,7 @@ pub fn times<B>(mock: &Mock<B>) -> Vec<u128> {
 }
 
 pub fn report<B>(answer: &Answer<B>) -> &Report {
-    answer
-        .as_ref()
-        .map_or_else(Report::of, Report::of)
-        .expect("a report")
+    Report::of(answer).expect("a report")
 }
 
 /// The outcome and the number of attempts. Only a status below 400 may lack a report.
