@@ -40,6 +40,22 @@
 //! extensions. Otherwise it returns an [`Error`]. All time is tokio's, so a call needs a runtime
 //! with its timer enabled, and `tokio::time::pause` controls it.
 //!
+//! The [manual] starts with [your client](manual::clients), [what is retried](manual::safety) and
+//! [the defaults](manual::defaults).
+//!
+//! # reqwest
+//!
+//! The first promise holds only if the client does not resend by itself. reqwest does: it repeats
+//! any method after an HTTP/2 GOAWAY, which can run a POST twice. So build it like this:
+//!
+//! ```
+//! let client = reqwest::Client::builder()
+//!     .retry(reqwest::retry::never())
+//!     .redirect(reqwest::redirect::Policy::none()) // needed with `Policy::retry_unsent`
+//!     .build()?;
+//! # Ok::<(), reqwest::Error>(())
+//! ```
+//!
 //! # Features
 //!
 //! | Feature | Adds |
@@ -63,13 +79,17 @@ mod engine;
 #[cfg(feature = "grpc-config")]
 pub mod grpc;
 mod limit;
-#[cfg(all(
-    doctest,
-    feature = "reqwest-middleware-0_5",
-    feature = "test-util",
-    feature = "tonic-0_14"
+// Its snippets use these features.
+#[cfg(any(
+    all(doc, not(doctest)),
+    all(
+        doctest,
+        feature = "reqwest-middleware-0_5",
+        feature = "test-util",
+        feature = "tonic-0_14"
+    )
 ))]
-mod manual;
+pub mod manual;
 mod message;
 mod policy;
 mod service;

@@ -15,7 +15,8 @@ use crate::types::{Error, Outcome, Report};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
 ///
-/// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too.
+/// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too. With
+/// reqwest, [turn its own retry off](crate#reqwest), or a POST can run twice.
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
     policy: Arc<Sharded<Policy>>,

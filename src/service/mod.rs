@@ -32,3 +32,4 @@ pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer
 pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};
 pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};
+pub(crate) use self::run::wait_to_send;

@@ -77,7 +77,7 @@ impl Policy {
 
 /// Carries out `action` and those that follow it, for a call that has no attempt running, until
 /// the next attempt may start or the call stops.
-pub(super) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<(), Outcome> {
+pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<(), Outcome> {
     // Yield, or an operation that fails at once would keep the thread to itself.
     if action == Action::Send && call.next_number() > 1 {
         yield_now().await;

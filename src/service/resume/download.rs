@@ -9,12 +9,12 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tower::{BoxError, Service};
 
-use super::super::run::wait_to_send;
 use crate::body::{DynBody, SavedBody};
 use crate::classify::{ObjectVersion, content_length};
 use crate::engine::{AttemptInfo, Call, Classification, Failure};
 use crate::message::{Outgoing, Rebody, SavedHead};
 use crate::policy::TimeoutSetting;
+use crate::service::wait_to_send;
 use crate::sync::lock;
 use crate::time::{Instant, LazyNow, run_until};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome};
