@@ -62,7 +62,7 @@
 //! |---|---|
 //! | `hyper` (default) | knows the errors of hyper, hyper-util and h2 |
 //! | `rustls` | knows the errors of rustls |
-//! | `axum-0_8` | axum's `Body`; [`Error`] as a 502 or 504 |
+//! | `axum-0_8` | axum's `Body`; [`Error`] as a 502, 503 or 504 |
 //! | `tonic-0_14` | tonic's `Body`, errors and `Status` |
 //! | `reqwest-0_13` | `reqwest::Client` as the inner service |
 //! | `reqwest-middleware-0_5` | [`SafeRetryLayer`] as a `Middleware` |
@@ -103,13 +103,13 @@ mod types;
 
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
-pub use crate::limit::Budget;
+pub use crate::limit::{Breaker, Budget, Endpoints};
 pub use crate::policy::{Backoff, Jitter, Policy};
 pub use crate::service::{
     BufferResponse, BufferResponseFuture, BufferResponseLayer, ResponseFuture, Resume,
     ResumeFuture, ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer,
 };
 pub use crate::types::{
-    Attempt, AttemptRecord, AttemptResult, Class, Deadline, Error, ErrorClass, ErrorKind, Event,
-    EventKind, HasReport, Idempotency, Outcome, Report, RequestHead,
+    Attempt, AttemptRecord, AttemptResult, Class, Deadline, EndpointError, Error, ErrorClass,
+    ErrorKind, Event, EventKind, HasReport, Idempotency, Outcome, Report, RequestHead,
 };

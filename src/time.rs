@@ -24,6 +24,12 @@ impl LazyNow {
     }
 }
 
+impl From<Instant> for LazyNow {
+    fn from(now: Instant) -> Self {
+        Self(now.into())
+    }
+}
+
 /// A time in the future, as a start and a span.
 ///
 /// Adding to an [`Instant`] is slow, and the timeouts of a first attempt share their start. In this

@@ -6,7 +6,7 @@ use http::StatusCode;
 use http::header::RETRY_AFTER;
 
 use crate::body::{BodySource, RetryBody};
-use crate::types::Error;
+use crate::types::{Error, Outcome};
 
 impl RetryBody for Body {
     fn source(&self) -> BodySource<Self> {
@@ -14,14 +14,16 @@ impl RetryBody for Body {
     }
 }
 
-/// An empty 504 for a timeout and an empty 502 otherwise, with the [`Report`](crate::Report) in
-/// its extensions and the upstream's wait, if any is left, in `Retry-After`.
+/// An empty 504 for a timeout, 503 for an open [`Breaker`](crate::Breaker), and otherwise 502.
+///
+/// It has the [`Report`](crate::Report) in its extensions, any wait that is left in `Retry-After`,
+/// and the header of [`Policy::mark_exhausted`](crate::Policy::mark_exhausted).
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let status = if self.is_timeout() {
-            StatusCode::GATEWAY_TIMEOUT
-        } else {
-            StatusCode::BAD_GATEWAY
+        let status = match self.report().outcome() {
+            Outcome::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
+            _ if self.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
+            _ => StatusCode::BAD_GATEWAY,
         };
         let mut response = status.into_response();
         if let Some(wait) = self.report().retry_after() {
@@ -30,6 +32,7 @@ impl IntoResponse for Error {
                 .saturating_add((wait.subsec_nanos() > 0).into());
             response.headers_mut().insert(RETRY_AFTER, seconds.into());
         }
+        response.headers_mut().extend(self.no_retry_header());
         response.extensions_mut().insert(self.report().clone());
         response
     }

@@ -14,7 +14,7 @@ use tower::BoxError;
 
 use crate::body::{BodySource, DynBody, ReplayBody, RetryBody, box_body};
 use crate::message::{Incoming, Outgoing, Rebody};
-use crate::types::{FindReport, Report, RequestHead, UriText};
+use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
 /// Stands in for a URL while it is converted, since `http` rejects some that reqwest accepts.
 const STAND_IN: &str = "http://a/";
@@ -81,6 +81,18 @@ impl Outgoing for Request {
         self.headers_mut()
     }
 
+    fn set_origin(&mut self, origin: &Origin) {
+        let rest = split(self.url()).rest;
+        // A host that `Url` rejects, such as `1.2.3.4.5`, must fail rather than go to the old one.
+        let urls = [
+            format!("{}{rest}", origin.as_str()),
+            format!("invalid:{rest}"),
+        ];
+        if let Some(url) = urls.iter().find_map(|url| Url::parse(url).ok()) {
+            *self.url_mut() = url;
+        }
+    }
+
     fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
         // Only a missing body is copied, so one that is there is never looked at.
         (&None, optional(self.body()))
@@ -141,6 +153,10 @@ impl Incoming for Response {
 
     fn headers(&self) -> &HeaderMap {
         self.headers()
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
     }
 
     fn extensions(&self) -> &Extensions {

@@ -15,7 +15,7 @@ use crate::body::BodySource;
 use crate::message::Outgoing;
 use crate::service::SafeRetryLayer;
 use crate::sync::lock;
-use crate::types::{Attempt, FindReport, Report, RequestHead, UriText};
+use crate::types::{Attempt, FindReport, Origin, Report, RequestHead, UriText};
 
 /// Build the reqwest client with [the settings that the first promise needs](crate#reqwest).
 ///
@@ -105,6 +105,10 @@ impl Outgoing for ExtendedRequest {
 
     fn headers_mut(&mut self) -> &mut HeaderMap {
         self.request.headers_mut()
+    }
+
+    fn set_origin(&mut self, origin: &Origin) {
+        self.request.set_origin(origin);
     }
 
     fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {

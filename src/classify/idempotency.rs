@@ -92,7 +92,7 @@ fn is_key(value: &[u8]) -> bool {
 }
 
 #[inline]
-fn only_reads(method: &Method) -> bool {
+pub(crate) fn only_reads(method: &Method) -> bool {
     matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method.as_str() == "QUERY"
 }
 

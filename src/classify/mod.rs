@@ -12,10 +12,10 @@ mod wait;
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
 pub(crate) use self::error::{Evidence, classify_with};
-pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety};
+pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads};
 pub(crate) use self::range::{ObjectVersion, content_length};
-pub(crate) use self::response::classify_conflict;
 pub use self::response::classify_response;
+pub(crate) use self::response::transient_unless_refused;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};
 pub(crate) use self::wait::{Wait, server_wait};

@@ -20,9 +20,8 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
     Class::failure(should_retry(headers).unwrap_or(transient))
 }
 
-/// The class of a 409 to a keyed request when another of its attempts may have been applied:
-/// the server is still working on that one, and will give its answer to a later retry.
-pub(crate) fn classify_conflict(headers: &HeaderMap) -> Class {
+/// The class of a failure that its circumstances make transient, unless its headers forbid a retry.
+pub(crate) fn transient_unless_refused(headers: &HeaderMap) -> Class {
     Class::failure(should_retry(headers).unwrap_or(true))
 }
 
@@ -70,9 +69,9 @@ mod tests {
         assert_eq!(class(503, "x-should-retry: maybe"), Class::Transient);
         assert_eq!(class(400, "x-should-retry: maybe"), Class::Permanent);
         assert_eq!(class(200, "x-should-retry: true"), Class::Success);
-        assert_eq!(classify_conflict(&headers("")), Class::Transient);
+        assert_eq!(transient_unless_refused(&headers("")), Class::Transient);
         assert_eq!(
-            classify_conflict(&headers("stripe-should-retry: false")),
+            transient_unless_refused(&headers("stripe-should-retry: false")),
             Class::Permanent
         );
     }

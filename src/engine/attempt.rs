@@ -1,6 +1,7 @@
 //! One running attempt, as the engine sees it.
 
 use crate::body::UploadHandle;
+use crate::limit::{Permit, Receipt};
 use crate::policy::Rules;
 use crate::time::{Expiry, Instant};
 
@@ -9,6 +10,8 @@ use crate::time::{Expiry, Instant};
 pub(crate) struct AttemptInfo {
     pub(crate) number: u32,
     pub(super) started: Instant,
+    pub(super) permit: Permit,
+    pub(super) receipt: Receipt,
     /// Present if the request's body is a stream.
     pub(crate) upload: Option<UploadHandle>,
 }

@@ -1,11 +1,10 @@
 //! The state machine of one call.
 
-use std::mem;
 use std::time::Duration;
 
-use http::{HeaderMap, Method};
+use http::Method;
 
-use super::classification::Classifier;
+use super::classification::{Classifier, Delivery};
 use super::decide::{Decision, ServerWait, Situation, TimeLeft, decide, decide_hold};
 use super::protocol::Protocol;
 use super::recorder::Recorder;
@@ -13,9 +12,9 @@ use super::state::{Planned, RetryState};
 use super::{AttemptInfo, Classification, Failure};
 use crate::body::UploadHandle;
 use crate::classify::{Safety, Wait};
-use crate::limit::{Key, Pause, Scope};
+use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Scope, Token};
 use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{Policy, Rules};
+use crate::policy::{Hedge, Policy, Rules};
 use crate::time::{Expiry, Instant, LazyNow, after, earlier};
 use crate::types::{Class, Error, ErrorKind, Outcome, Report, RequestHead};
 
@@ -92,7 +91,7 @@ impl Call {
         let (mut rules, mut scope) = (Rules::for_request(policy, head), Scope::default());
         let protocol = Protocol::detect(head, &mut rules, &mut scope, now);
         // Two requests for the same bytes would gain nothing.
-        rules.schedule_mut().hedge_after = None;
+        rules.schedule_mut().hedge = None;
         let may_resend = head.method == Method::GET && rules.is_repeatable();
         let head = SavedHead::new(head, may_resend, rules.idempotency());
         let mut call = Self::new(rules, protocol, scope, head, now);
@@ -140,42 +139,53 @@ impl Call {
         if self.is_late(now) {
             return self.abandon_next(Outcome::DeadlineExceeded);
         }
-        match self.rules.limits().pause(&self.scope, now) {
-            None => Action::Send,
-            Some(pause) => self.hold(pause, now),
+        if self.rules.limits().has_admission(&self.scope) {
+            self.ask_limits(now)
+        } else {
+            Action::Send
         }
     }
 
-    /// Counts an attempt that goes out now with these `headers`, and plans its hedge.
+    /// Counts an attempt that goes out now, completes its `request`, and plans its hedge.
     #[inline(always)]
     pub(crate) fn start_attempt(
         &mut self,
-        headers: &mut HeaderMap,
+        request: &mut impl Outgoing,
         upload: Option<UploadHandle>,
         now: Instant,
     ) -> AttemptInfo {
-        if let Some(state) = &mut self.state {
-            state.planned = None;
-            if let Some(token) = state.token.take() {
-                token.spend();
-            }
-        }
         let number = self.next_number();
         (self.attempts, self.running) = (number, self.running + 1);
-        self.protocol
-            .write_headers(headers, number, || Some(self.deadline()? - now));
-        if self.rules.is_observed() {
-            let (recorder, rules) = self.recorder();
-            recorder.attempt_started(rules, number);
+        let (mut permit, mut receipt) = Default::default();
+        if let Some(state) = &mut self.state {
+            state.planned = None;
+            permit = state.permit.take().unwrap_or_default();
+            receipt = state.token.take().map(Token::spend).unwrap_or_default();
+            state.route.visit(&permit, !self.rules.is_read);
         }
-        if let Some(delay) = self.rules.hedge_delay() {
-            self.state().planned = Some(Planned::Hedge(after(now, delay)));
-        }
-        AttemptInfo {
+        let attempt = AttemptInfo {
             number,
             started: now,
+            permit,
+            receipt,
             upload,
+        };
+
+        if let Some(origin) = attempt.permit.origin() {
+            request.set_origin(origin);
         }
+        self.protocol
+            .write_headers(request.headers_mut(), number, || {
+                Some(self.deadline()? - now)
+            });
+        if self.rules.is_observed() {
+            let (recorder, rules) = self.recorder();
+            recorder.attempt_started(rules, &attempt);
+        }
+        if let Some(hedge) = self.rules.hedge() {
+            self.plan_hedge(hedge, now);
+        }
+        attempt
     }
 
     /// Reads the result of `attempt`, for [`end_attempt`](Self::end_attempt).
@@ -186,6 +196,7 @@ impl Call {
             protocol: &self.protocol,
             head: &self.head,
             number: attempt.number,
+            has_endpoint: self.scope.is_balanced,
             other_may_have_applied: self.running > 1 || self.may_have_applied(),
         }
     }
@@ -202,12 +213,22 @@ impl Call {
         now: &LazyNow,
     ) -> Action {
         self.running -= 1;
+        if let Some(feedback) = result.feedback() {
+            self.rules.limits().record_health(
+                &self.scope,
+                &attempt.permit,
+                feedback,
+                attempt.started,
+                now,
+            );
+        }
         if result.class != Class::Success {
             return self.fail_attempt(attempt, result, replayable(), now.get());
         }
         self.rules
             .limits()
             .record_success(&self.scope, attempt.started, now);
+        self.record_latency(attempt, now);
         if self.recorder.is_some() {
             self.record_end(attempt, result, now.get());
         }
@@ -218,6 +239,8 @@ impl Call {
     #[cold]
     pub(crate) fn cancel_attempt(&mut self, attempt: &AttemptInfo, now: Instant) -> Action {
         self.running -= 1;
+        // Without the slow attempts that lose to their hedges, the percentile would drift down.
+        self.record_latency(attempt, &now.into());
         self.record_end(attempt, Classification::new(Class::Transient), now);
         match self.planned() {
             Some(Planned::Due) => Action::Send,
@@ -288,8 +311,7 @@ impl Call {
     /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
     #[cold]
     pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
-        self.state().planned = None;
-        self.state().token = None;
+        self.state().cancel_planned();
         if self.running == 0 {
             Action::Stop(outcome)
         } else {
@@ -330,10 +352,17 @@ impl Call {
     /// Ends the call, and returns its report.
     #[cold]
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
-        let state = mem::take(self.state());
+        let (outlook, state) = (self.outlook(now), self.state());
+        state.cancel_planned();
+        let last_wait = state.last_wait(now).filter(|_| outcome != Outcome::Success);
+        let wait = outlook.pause.or(last_wait).map(|pause| pause.left(now));
         let summary = Report {
             may_have_applied: state.may_have_applied,
-            retry_after: state.pause(now).map(|pause| pause.left(now)),
+            retry_after: wait.max(
+                outlook
+                    .rejection
+                    .filter(|_| outcome == Outcome::CircuitOpen),
+            ),
             elapsed: now - self.started,
             ..Report::unstarted(outcome)
         };
@@ -353,7 +382,7 @@ impl Call {
             Ok(response) if self.recorder.is_none() => Ok(response),
             result => {
                 let report = self.finish(outcome, now.get());
-                self.protocol.attach_report(result, report)
+                self.protocol.attach_report(result, report, &self.rules)
             }
         }
     }
@@ -391,54 +420,74 @@ impl Call {
         if self.is_late(now) {
             self.protocol.blame_deadline(&mut result);
         }
-        let (class, wait, ends, is_final) =
-            (result.class, result.wait, result.ends, result.is_final());
-        let is_refused = result.unsent && result.error == Some(ErrorKind::Refused);
-        let safe_to_repeat = self.rules.is_repeatable() || result.unsent || result.permitted;
-        self.record_end(attempt, result, now);
-        // This decision replaces any that a parallel attempt's failure led to.
-        self.state().token = None;
+        let Classification {
+            class,
+            wait,
+            ends,
+            delivery,
+            is_misdirected,
+            ..
+        } = result;
+        let is_final = result.is_final();
+        let is_refused =
+            delivery == Delivery::NotApplied && result.error == Some(ErrorKind::Refused);
+        let safe_to_repeat =
+            self.rules.is_repeatable() || !result.may_have_applied() || result.permitted;
+        self.record_failure(attempt, result, now);
 
-        if let Some(Wait::AtLeast(length) | Wait::Exactly(length)) = wait {
-            let pause = Pause { since: now, length };
-            self.rules.limits().record_wait(&self.scope, pause);
-            self.state().extend_pause(pause, now);
-        }
-        let forbidden = (wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
-        let state = self.state();
-        state.halted = ends.or(forbidden).or(state.halted);
-
-        let is_first_refusal = is_refused && !state.has_retried_transparently;
+        let is_first_refusal = is_refused && !self.state().has_retried_transparently;
         let mut situation = Situation {
             class,
             ends,
             may_retry_transparently: is_first_refusal && self.protocol.has_transparent_retry(),
             safe_to_repeat,
             replayable,
+            is_misdirected,
             ..self.situation(now)
         };
         if !situation.is_transparent() {
             // gRFC A6: the debit comes before the decision, also for the last attempt.
-            if class == Class::Transient || forbidden.is_some() {
+            if (class == Class::Transient || wait == Some(Wait::Never))
+                && delivery != Delivery::NotSent
+            {
                 self.rules.limits().record_failure(&self.scope, now);
             }
-            let state = self.state.get_or_insert_default();
-            match (wait, &mut situation.server_wait) {
-                (Some(Wait::Exactly(_)), Some(server_wait)) => {
-                    state.restart_backoff();
-                    server_wait.spread = Duration::ZERO;
-                }
-                _ if class == Class::Transient => {
-                    situation.backoff = state.next_backoff(&self.rules)
-                }
-                _ => {}
-            }
+            self.state
+                .get_or_insert_default()
+                .add_backoff(&mut situation, wait, &self.rules);
         }
         match self.retry(&situation, now) {
             Ok(action) => action,
             Err(outcome) if is_final => Action::Stop(outcome),
             Err(outcome) => self.abandon_next(outcome),
         }
+    }
+
+    /// Stores what a failed attempt has shown.
+    fn record_failure(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
+        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
+        // The decision that follows replaces any that a parallel attempt's failure led to.
+        state.cancel_planned();
+        if result.delivery == Delivery::NotSent {
+            state.unsent += 1;
+            limits.refund(&self.scope, attempt.receipt);
+        }
+        if !result.may_have_applied() && !state.may_have_applied && self.running == 0 {
+            state.route.unpin();
+        }
+        if let Some(Wait::AtLeast(length) | Wait::Exactly(length)) = result.wait {
+            let pause = *state.last_wait.insert(Pause { since: now, length });
+            limits.record_wait(
+                &self.scope,
+                &mut state.route,
+                &attempt.permit,
+                pause,
+                result.is_unavailable,
+            );
+        }
+        let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
+        state.halted = result.ends.or(forbidden).or(state.halted);
+        self.record_end(attempt, result, now);
     }
 
     /// Asks [`decide`] for a retry or a hedge, and plans it.
@@ -465,21 +514,67 @@ impl Call {
         Ok(self.plan(wait, now))
     }
 
-    /// Holds the attempt that is due for a pause that it shares with other calls.
-    #[cold]
-    fn hold(&mut self, pause: Pause, now: Instant) -> Action {
-        let state = self.state();
-        state.extend_pause(pause, now);
-        let holds = state.holds;
-        state.holds = holds.saturating_add(1);
-        match decide_hold(&self.situation(now), holds) {
+    /// Asks the limits for a permit, and decides what their answer means for the call.
+    #[inline(never)]
+    fn ask_limits(&mut self, now: Instant) -> Action {
+        let longest_wait = self
+            .time_left(now)
+            .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
+            .unwrap_or_default();
+        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
+        // An attempt keeps its permit while it waits for readiness, or it could lose its turn to probe.
+        state
+            .permit
+            .take_if(|permit| limits.is_revoked(&self.scope, &mut state.route, permit, now));
+        if state.permit.is_some() {
+            return Action::Send;
+        }
+
+        let candidate = Candidate {
+            is_repeatable: self.rules.is_repeatable(),
+            can_wait: !longest_wait.is_zero(),
+            draw: if self.scope.is_balanced {
+                self.rules.draw()
+            } else {
+                0.0
+            },
+        };
+        let wait = match limits.admit(&self.scope, &mut state.route, candidate, now) {
+            Admission::Go(permit) => {
+                state.permit = Some(permit);
+                return Action::Send;
+            }
+            Admission::Paused => {
+                let holds = state.holds;
+                state.holds = holds.saturating_add(1);
+                decide_hold(&self.situation(now), holds)
+            }
+            Admission::Held(until) => Ok((until - now).min(longest_wait)),
+            Admission::Rejected(length) => {
+                state.last_wait = Some(Pause { since: now, length });
+                Err(Outcome::CircuitOpen)
+            }
+        };
+        match wait {
             Ok(wait) => {
                 let (recorder, rules) = self.recorder();
                 recorder.waiting(rules, wait);
-                self.plan(wait, now)
+                // Never `Send`, since the attempt has no permit.
+                self.state().planned = Some(Planned::Send(after(now, wait)));
+                Action::Wait
             }
             Err(outcome) => self.abandon_next(outcome),
         }
+    }
+
+    fn plan_hedge(&mut self, hedge: Hedge, now: Instant) {
+        let delay = match hedge {
+            Hedge::After(delay) => Some(delay),
+            Hedge::AtPercentile(fraction) => {
+                self.rules.limits().latency(&self.scope, fraction, now)
+            }
+        };
+        self.state().planned = delay.map(|delay| Planned::Hedge(after(now, delay)));
     }
 
     fn plan(&mut self, wait: Duration, now: Instant) -> Action {
@@ -493,33 +588,60 @@ impl Call {
 
     /// The situation of an attempt that is safe, and that only limits and waits can stop.
     fn situation(&mut self, now: Instant) -> Situation {
-        let state = self.state.get_or_insert_default();
-        if let Some(shared) = self.rules.limits().pause(&self.scope, now) {
-            state.extend_pause(shared, now);
-        }
-        let (halted, pause, schedule) = (state.halted, state.pause(now), self.rules.schedule());
-        let since = self.last_progress().unwrap_or(self.started);
+        let (outlook, state) = (self.outlook(now), self.state());
+        let (halted, unsent, schedule) = (state.halted, state.unsent, self.rules.schedule());
         Situation {
             class: Class::Transient,
             ends: None,
             halted,
             may_retry_transparently: false,
             safe_to_repeat: true,
-            server_wait: pause.map(|pause| ServerWait::new(pause, self.rules.draw(), now)),
+            server_wait: outlook
+                .pause
+                .map(|pause| ServerWait::new(pause, self.rules.draw(), now)),
             max_retry_after: schedule.max_retry_after,
             attempt_left: self.attempts < schedule.max_attempts,
             replayable: true,
             backoff: Duration::ZERO,
-            time: self.deadline().map(|deadline| TimeLeft {
-                left: deadline - now,
-                total: deadline - since,
-            }),
+            has_untried_endpoint: outlook.has_untried_endpoint,
+            is_misdirected: false,
+            is_circuit_open: outlook.rejection.is_some(),
+            is_free: unsent == self.attempts,
+            time: self.time_left(now),
+        }
+    }
+
+    fn outlook(&mut self, now: Instant) -> Outlook {
+        let route = &mut self.state.get_or_insert_default().route;
+        self.rules.limits().outlook(&self.scope, route, now)
+    }
+
+    fn time_left(&self, now: Instant) -> Option<TimeLeft> {
+        let (deadline, since) = (
+            self.deadline()?,
+            self.last_progress().unwrap_or(self.started),
+        );
+        Some(TimeLeft {
+            left: deadline - now,
+            total: deadline - since,
+        })
+    }
+
+    /// Only first attempts are measured. A hedge that wins is by selection a quick one.
+    #[inline]
+    fn record_latency(&self, attempt: &AttemptInfo, now: &LazyNow) {
+        if attempt.number == 1
+            && matches!(self.rules.schedule().hedge, Some(Hedge::AtPercentile(_)))
+        {
+            self.rules
+                .limits()
+                .record_latency(&self.scope, attempt.started, now.get());
         }
     }
 
     #[cold]
     fn record_end(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        self.state().may_have_applied |= !result.unsent;
+        self.state().may_have_applied |= result.may_have_applied();
         let (recorder, rules) = self.recorder();
         recorder.attempt_ended(rules, attempt, result, now);
     }

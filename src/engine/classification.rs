@@ -3,13 +3,14 @@
 use std::time::Duration;
 use std::time::SystemTime;
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use tower::BoxError;
 
 use super::Failure;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, Filled, UploadStatus};
-use crate::classify::{Evidence, Wait, classify_error, server_wait};
+use crate::classify::{Evidence, Wait, classify_error, server_wait, transient_unless_refused};
+use crate::limit::Feedback;
 use crate::message::{Incoming, SavedHead};
 use crate::policy::Rules;
 use crate::types::{AttemptResult, Class, ErrorClass, ErrorKind, Outcome, Report};
@@ -22,8 +23,11 @@ pub(crate) struct Classification {
     pub(super) error: Option<ErrorKind>,
     /// What ran out was the time given to the request, not that of a connection.
     pub(super) expired: bool,
-    /// The attempt is proven never to have arrived.
-    pub(super) unsent: bool,
+    pub(super) delivery: Delivery,
+    /// The transport failed, or the server said that it is unavailable.
+    pub(super) is_unavailable: bool,
+    /// Only another endpoint can answer the request.
+    pub(super) is_misdirected: bool,
     /// A gRPC service config allows a retry of this failure.
     pub(super) permitted: bool,
     pub(super) wait: Option<Wait>,
@@ -31,6 +35,17 @@ pub(crate) struct Classification {
     pub(super) ends: Option<Outcome>,
     /// The report of an inner retry layer.
     pub(super) inner: Option<Box<Report>>,
+}
+
+/// What is proven of a failed attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Delivery {
+    /// It may have been applied.
+    Unknown,
+    /// It reached the server, which did not act on it.
+    NotApplied,
+    /// It never left, so it put no load on anyone.
+    NotSent,
 }
 
 impl Classification {
@@ -42,12 +57,33 @@ impl Classification {
             grpc_code: None,
             error: None,
             expired: false,
-            unsent: false,
+            delivery: Delivery::Unknown,
+            is_unavailable: false,
+            is_misdirected: false,
             permitted: false,
             wait: None,
             ends: None,
             inner: None,
         }
+    }
+
+    pub(super) fn may_have_applied(&self) -> bool {
+        self.delivery == Delivery::Unknown
+    }
+
+    /// What this shows of the origin's health. `None` for an error that is not the origin's.
+    #[inline]
+    pub(super) fn feedback(&self) -> Option<Feedback> {
+        // A hung gRPC server shows only in timeouts, which its config may not list as retryable.
+        let is_transient = self.class == Class::Transient || self.expired;
+        let is_gateway_error = self
+            .status
+            .is_some_and(|status| matches!(status.as_u16(), 502..=504 | 520..=524));
+        let shows_down = self.class != Class::Success && (self.is_unavailable || is_gateway_error);
+        (self.error.is_none() || is_transient || shows_down).then_some(Feedback {
+            is_transient,
+            shows_down,
+        })
     }
 
     /// Whether this result ends the call even while a hedge runs. A copy that the local stack
@@ -68,6 +104,7 @@ pub(crate) struct Classifier<'a> {
     pub(super) protocol: &'a Protocol,
     pub(super) head: &'a SavedHead,
     pub(super) number: u32,
+    pub(super) has_endpoint: bool,
     /// Whether another attempt of the call is running, or may have been applied.
     pub(super) other_may_have_applied: bool,
 }
@@ -116,6 +153,10 @@ impl Classifier<'_> {
             self.protocol
                 .classify_response(status, headers, || self.may_conflict(), named_wait);
         found.status = Some(status);
+        found.is_unavailable |= status == StatusCode::SERVICE_UNAVAILABLE;
+        if self.has_endpoint && status == StatusCode::MISDIRECTED_REQUEST {
+            self.misdirected(&mut found, headers);
+        }
         found.class = self.rules.classify(&result).unwrap_or(found.class);
         if found.class != Class::Success && found.wait.is_none() {
             found.wait = named_wait().map(Wait::AtLeast);
@@ -136,7 +177,12 @@ impl Classifier<'_> {
         let class = failure.classify(evidence);
         let mut found = self.protocol.classify_error(class);
         (found.error, found.expired) = (Some(class.kind), class.expired);
-        found.unsent = class.unsent && self.rules.trusts_unsent;
+        found.is_unavailable = class.transient;
+        found.delivery = match class.kind {
+            _ if !(class.unsent && self.rules.trusts_unsent) => Delivery::Unknown,
+            ErrorKind::Refused => Delivery::NotApplied,
+            _ => Delivery::NotSent,
+        };
         let error = failure.source().map(|error| (class.kind, error));
         let result = AttemptResult {
             number: self.number,
@@ -173,6 +219,7 @@ impl Classifier<'_> {
         (
             Classification {
                 status,
+                is_unavailable: false,
                 ..self.failure(&mut failure, false)
             },
             failure,
@@ -184,6 +231,7 @@ impl Classifier<'_> {
         let mut found = Classification::new(class);
         let error = failure.classify(Evidence::default());
         (found.error, found.expired) = (Some(error.kind), error.expired);
+        found.is_unavailable = error.transient;
         if let Some(report) = failure.report() {
             self.adopt(&mut found, report);
         }
@@ -220,10 +268,26 @@ impl Classifier<'_> {
         if inner.outcome != Outcome::Success && found.class != Class::Success {
             found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
             found.ends = Some(inner.outcome);
-            found.unsent = !inner.may_have_applied && self.rules.trusts_unsent;
+            let is_proven = !inner.may_have_applied && self.rules.trusts_unsent;
+            found.delivery = if is_proven {
+                Delivery::NotApplied
+            } else {
+                Delivery::Unknown
+            };
             found.wait = inner.retry_after.map(Wait::AtLeast);
         }
         found.inner = Some(Box::new(inner.clone()));
+    }
+
+    /// RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
+    /// 421. But a client that follows redirects may have got it from a later hop.
+    #[cold]
+    fn misdirected(&self, found: &mut Classification, headers: &HeaderMap) {
+        found.class = transient_unless_refused(headers);
+        found.is_misdirected = true;
+        if self.rules.trusts_unsent {
+            found.delivery = Delivery::NotApplied;
+        }
     }
 
     /// Whether a 409 may mean that the server is still working on another attempt with our key.

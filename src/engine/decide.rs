@@ -32,6 +32,13 @@ pub(super) struct Situation {
     pub(super) attempt_left: bool,
     pub(super) replayable: bool,
     pub(super) backoff: Duration,
+    /// The next attempt can go to an endpoint that this call has not tried.
+    pub(super) has_untried_endpoint: bool,
+    /// Only such an endpoint can answer.
+    pub(super) is_misdirected: bool,
+    pub(super) is_circuit_open: bool,
+    /// No attempt of this call has left yet, so the next adds no load beyond the first.
+    pub(super) is_free: bool,
     /// `None` if the call has no deadline.
     pub(super) time: Option<TimeLeft>,
 }
@@ -67,13 +74,15 @@ pub(super) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decisio
         (_, Some(outcome), _) => outcome,
         _ if now.is_transparent() => return Decision::RetryTransparently,
         (Class::Permanent, ..) => Outcome::PermanentFailure,
+        _ if now.is_misdirected && !now.has_untried_endpoint => Outcome::PermanentFailure,
         (.., Some(outcome)) => outcome,
         _ if !now.safe_to_repeat => Outcome::NotIdempotent,
         _ if !now.can_afford_server_wait() => Outcome::Deferred,
         _ if !now.attempt_left => Outcome::RetryExhausted,
         _ if !now.replayable => Outcome::BodyNotReplayable,
         _ if !now.has_time_for(now.backoff) => Outcome::DeadlineExceeded,
-        _ if !reserve() => Outcome::BudgetExhausted,
+        _ if now.is_circuit_open => Outcome::CircuitOpen,
+        _ if !now.is_free && !reserve() => Outcome::BudgetExhausted,
         _ => return Decision::RetryAfter(now.backoff.max(now.spread_server_wait())),
     })
 }
@@ -112,11 +121,16 @@ impl Situation {
         self.longest_wait().is_some_and(|longest| wait <= longest)
     }
 
-    /// The longest wait that leaves the next attempt enough time, or `None` if not even zero does.
     fn longest_wait(&self) -> Option<Duration> {
-        self.time.map_or(Some(Duration::MAX), |time| {
-            time.left.checked_sub(USEFUL_ATTEMPT.min(time.total / 10))
-        })
+        self.time
+            .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
+    }
+}
+
+impl TimeLeft {
+    /// The longest wait that leaves the next attempt enough time, or `None` if not even zero does.
+    pub(super) fn longest_wait(self) -> Option<Duration> {
+        self.left.checked_sub(USEFUL_ATTEMPT.min(self.total / 10))
     }
 }
 
@@ -146,6 +160,10 @@ mod tests {
         attempt_left: true,
         replayable: true,
         backoff: ms(500),
+        has_untried_endpoint: false,
+        is_misdirected: false,
+        is_circuit_open: false,
+        is_free: false,
         time: None,
     };
 

@@ -1,6 +1,7 @@
 //! Tells the observer, `tracing` and the report what happens in a call.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -10,7 +11,7 @@ use super::{AttemptInfo, Classification};
 use crate::message::SavedHead;
 use crate::policy::Rules;
 use crate::time::Instant;
-use crate::types::{AttemptRecord, Event, EventKind, Outcome, Report, RequestLabels};
+use crate::types::{AttemptRecord, Event, EventKind, Origin, Outcome, Report, RequestLabels};
 
 const MAX_HISTORY: usize = 32;
 
@@ -24,16 +25,16 @@ pub(super) struct Recorder {
     pub(super) reports_starts: bool,
 }
 
-/// An event about the last attempt. The names are OpenTelemetry's, where it has one.
+/// Logs an event about the `$last` attempt. The names are OpenTelemetry's, where it has one.
 macro_rules! trace {
-    ($level:expr, $labels:expr, $last:expr, $($more:tt)+) => {
+    ($level:expr, $event:expr, $last:expr, $($more:tt)+) => {
         tracing::event!(
             target: "tower_safe_retry",
             $level,
-            http.request.method = $labels.method().map(http::Method::as_str),
-            server.address = Some($labels.host_and_port().0).filter(|host| !host.is_empty()),
-            server.port = $labels.host_and_port().1,
-            url.path = Some($labels.path()).filter(|path| !path.is_empty()),
+            http.request.method = $event.method().map(http::Method::as_str),
+            server.address = Some($event.host_and_port().0).filter(|host| !host.is_empty()),
+            server.port = $event.host_and_port().1,
+            url.path = Some($event.path()).filter(|path| !path.is_empty()),
             http.response.status_code = $last.and_then(|last| last.status).map(|status| status.as_u16()),
             rpc.grpc.status_code = $last.and_then(|last| last.grpc_code),
             "error.type" = $last.and_then(|last| last.error).map(|kind| kind.as_str()),
@@ -54,9 +55,12 @@ impl Recorder {
         })
     }
 
-    pub(super) fn attempt_started(&self, rules: &Rules, number: u32) {
+    pub(super) fn attempt_started(&self, rules: &Rules, attempt: &AttemptInfo) {
         if self.reports_starts {
-            self.notify(rules, EventKind::AttemptStarted(number));
+            rules.notify(&self.event(
+                EventKind::AttemptStarted(attempt.number),
+                attempt.permit.origin(),
+            ));
         }
     }
 
@@ -70,13 +74,14 @@ impl Recorder {
     ) {
         let record = AttemptRecord {
             number: attempt.number,
+            endpoint: attempt.permit.origin().cloned(),
             status: result.status,
             grpc_code: result.grpc_code,
             error: result.error,
             elapsed: now - attempt.started,
             wait: None,
         };
-        self.notify(rules, EventKind::AttemptEnded(&record));
+        rules.notify(&self.event(EventKind::AttemptEnded(&record), record.endpoint.as_ref()));
         let count = result.inner.as_ref().map_or(1, |inner| inner.attempts);
         self.attempts = self.attempts.saturating_add(count);
         match result.inner {
@@ -102,10 +107,11 @@ impl Recorder {
 
     pub(super) fn retrying(&mut self, rules: &Rules, resend_count: u32, wait: Duration) {
         let wait_ms = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX);
+        let last = AttemptRecord::last_result(&self.history);
         trace!(
             Level::INFO,
-            self.labels,
-            AttemptRecord::last_result(&self.history),
+            self.event_after(EventKind::Waiting(wait), last),
+            last,
             http.request.resend_count = resend_count,
             wait_ms,
             "retrying"
@@ -117,7 +123,10 @@ impl Recorder {
         if let Some(last) = self.history.last_mut() {
             last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
         }
-        self.notify(rules, EventKind::Waiting(wait));
+        rules.notify(&self.event_after(
+            EventKind::Waiting(wait),
+            AttemptRecord::last_result(&self.history),
+        ));
     }
 
     /// Adds the attempts and the key to `summary`, which has the rest.
@@ -128,11 +137,12 @@ impl Recorder {
             key: self.key.clone(),
             ..summary
         };
+        let event = self.event_after(EventKind::Finished(&report), report.last_result());
         macro_rules! gave_up {
             ($level:expr) => {
                 trace!(
                     $level,
-                    self.labels,
+                    event,
                     report.last_result(),
                     http.request.resend_count = report.attempts.saturating_sub(1),
                     outcome = report.outcome.as_str(),
@@ -147,15 +157,24 @@ impl Recorder {
             Outcome::PermanentFailure if report.attempts == 1 => gave_up!(Level::DEBUG),
             _ => gave_up!(Level::WARN),
         }
-        self.notify(rules, EventKind::Finished(&report));
+        rules.notify(&event);
         report
     }
 
-    fn notify(&self, rules: &Rules, kind: EventKind<'_>) {
-        rules.notify(&Event {
+    fn event_after<'a>(
+        &'a self,
+        kind: EventKind<'a>,
+        last: Option<&'a AttemptRecord>,
+    ) -> Event<'a> {
+        self.event(kind, last.and_then(|last| last.endpoint.as_ref()))
+    }
+
+    fn event<'a>(&'a self, kind: EventKind<'a>, endpoint: Option<&'a Arc<Origin>>) -> Event<'a> {
+        Event {
             kind,
             labels: &self.labels,
+            endpoint: endpoint.map(Arc::as_ref),
             key: self.key.as_ref(),
-        });
+        }
     }
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use crate::limit::{Pause, Token};
+use super::decide::Situation;
+use crate::classify::Wait;
+use crate::limit::{Pause, Permit, Route, Token};
 use crate::policy::Rules;
 use crate::time::Instant;
-use crate::types::Outcome;
+use crate::types::{Class, Outcome};
 
 /// The part of a call's state that a success at the first attempt never needs.
 #[derive(Default)]
@@ -17,6 +19,13 @@ pub(super) struct RetryState {
     pub(super) halted: Option<Outcome>,
     /// Pays for the next attempt, from the decision to send it until it starts.
     pub(super) token: Option<Token>,
+    /// Lets the next attempt go, from its admission until it starts.
+    pub(super) permit: Option<Permit>,
+    pub(super) route: Route,
+    /// How many attempts provably never left.
+    pub(super) unsent: u32,
+    /// The wait that the report gives if no other applies: the last one named, or the breaker's.
+    pub(super) last_wait: Option<Pause>,
     /// How often a shared pause has held the call.
     pub(super) holds: u32,
     pub(super) has_retried_transparently: bool,
@@ -26,8 +35,6 @@ pub(super) struct RetryState {
     pub(super) downloaded: u64,
     /// How many sleeps the backoff has given.
     backoff_step: u32,
-    /// Of all waits that apply to this call, the one that ends last.
-    pause: Option<Pause>,
 }
 
 /// An attempt that waits for its time.
@@ -42,26 +49,45 @@ pub(super) enum Planned {
 }
 
 impl RetryState {
-    /// Keeps `pause`, unless the call already has to wait longer.
-    pub(super) fn extend_pause(&mut self, pause: Pause, now: Instant) {
-        self.pause = Some(pause.or_later(self.pause, now));
+    /// Drops the planned attempt, and frees all that was reserved for it.
+    pub(super) fn cancel_planned(&mut self) {
+        (self.planned, self.token, self.permit) = (None, None, None);
+        self.route.leave_hold();
     }
 
     /// A wait of zero still counts at the moment when it is named, so that the report has it.
-    pub(super) fn pause(&self, now: Instant) -> Option<Pause> {
-        self.pause
+    pub(super) fn last_wait(&self, now: Instant) -> Option<Pause> {
+        self.last_wait
             .filter(|pause| pause.since == now || !pause.left(now).is_zero())
     }
 
-    pub(super) fn next_backoff(&mut self, rules: &Rules) -> Duration {
-        self.backoff_step = self.backoff_step.saturating_add(1);
-        rules
-            .schedule()
-            .backoff
-            .delay(self.backoff_step, rules.draw())
-    }
-
-    pub(super) fn restart_backoff(&mut self) {
-        self.backoff_step = 0;
+    /// Adds the backoff to the `situation` after a failure, which may have named a `wait`.
+    pub(super) fn add_backoff(
+        &mut self,
+        situation: &mut Situation,
+        wait: Option<Wait>,
+        rules: &Rules,
+    ) {
+        // Another endpoint has no need of a rest.
+        if situation.class != Class::Transient || situation.has_untried_endpoint {
+            return;
+        }
+        if situation.server_wait.is_none() {
+            self.route.start_again();
+        }
+        if let Some(Wait::Exactly(_)) = wait {
+            // gRPC's pushback is waited exactly, and restarts the backoff.
+            self.backoff_step = 0;
+            situation
+                .server_wait
+                .iter_mut()
+                .for_each(|wait| wait.spread = Duration::ZERO);
+        } else {
+            self.backoff_step = self.backoff_step.saturating_add(1);
+            situation.backoff = rules
+                .schedule()
+                .backoff
+                .delay(self.backoff_step, rules.draw());
+        }
     }
 }

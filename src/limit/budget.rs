@@ -16,7 +16,8 @@ use crate::time::{Instant, after};
 ///
 /// Retries are earned by recent successes: by default one for every 5, kept for 10 s. A busy,
 /// healthy client has thus saved enough to ride out a blip, and earns nothing while an outage
-/// lasts. For new and quiet clients there is also a reserve of 250, which regains one a second.
+/// lasts. An attempt that provably never left costs nothing, and neither does the one that replaces
+/// it. For new and quiet clients there is also a reserve of 250, which regains one a second.
 ///
 /// Clones share their state, so one budget can serve several policies. A setter returns a budget
 /// with fresh state of its own. Up to 25,000 origins are tracked; further ones share one account
@@ -117,6 +118,12 @@ impl Budget {
         Some(Token(Some((self.clone(), key, source))))
     }
 
+    pub(super) fn refund(&self, key: Key, receipt: Receipt) {
+        if let (Some(source), Some(account)) = (receipt.0, lock(&self.0.accounts).get(key)) {
+            account.refund(&self.0.config, source);
+        }
+    }
+
     fn with_config(config: BudgetConfig) -> Self {
         let (accounts, pending) = (Mutex::new(Table::new()), Sharded::new(Mutex::default));
         Self(Arc::new(BudgetState {
@@ -188,18 +195,20 @@ impl fmt::Debug for Budget {
 #[derive(Debug, Default)]
 pub(crate) struct Token(Option<(Budget, Key, TokenSource)>);
 
+/// Shows that an attempt was paid for, so that it can be refunded if it turns out never to have left.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Receipt(Option<TokenSource>);
+
 impl Token {
-    pub(crate) fn spend(mut self) {
-        self.0 = None;
+    pub(crate) fn spend(mut self) -> Receipt {
+        Receipt(self.0.take().map(|(.., source)| source))
     }
 }
 
 impl Drop for Token {
     fn drop(&mut self) {
-        if let Some((Budget(state), key, source)) = &self.0
-            && let Some(account) = lock(&state.accounts).get(*key)
-        {
-            account.refund(&state.config, *source);
+        if let Some((budget, key, source)) = &self.0 {
+            budget.refund(*key, Receipt(Some(*source)));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use foldhash::fast::FixedState;
 use http::header::HOST;
 
-use crate::types::RequestHead;
+use crate::types::{RequestHead, UriText};
 
 /// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,10 +24,24 @@ impl Key {
         Self(rand::random())
     }
 
-    /// The key of the URI's origin (RFC 6454), or else of the `Host` header.
+    /// The key of the URI's origin, or else of the `Host` header.
     #[inline(always)]
     pub(crate) fn of_origin(head: &RequestHead<'_>) -> Option<Self> {
-        let is_secure = head.uri.scheme == "https";
+        let authority = match head.uri.authority {
+            "" => head.headers.get(HOST)?.as_bytes(),
+            authority => authority.as_bytes(),
+        };
+        Some(Self::of_authority(head.uri.scheme, authority))
+    }
+
+    pub(super) fn of_uri(uri: UriText<'_>) -> Self {
+        Self::of_authority(uri.scheme, uri.authority.as_bytes())
+    }
+
+    /// The same key for each spelling of an origin (RFC 6454, section 4).
+    #[inline(always)]
+    pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
+        let is_secure = scheme == "https";
         let key = |authority: &[u8]| {
             let bare = if is_secure {
                 authority.strip_suffix(b":443")
@@ -36,19 +50,15 @@ impl Key {
             };
             Self::of(&(is_secure, bare.unwrap_or(authority)))
         };
-        let authority = match head.uri.authority {
-            "" => head.headers.get(HOST)?.as_bytes(),
-            authority => authority.as_bytes(),
-        };
         // Capital letters and `@` lack this bit. Testing it in all bytes at once is the cheapest way.
         if authority.iter().fold(0x20, |common, byte| common & byte) != 0 {
-            return Some(key(authority));
+            return key(authority);
         }
-        authority
-            .to_ascii_lowercase()
+        let lower = authority.to_ascii_lowercase();
+        key(lower
             .rsplit(|byte| *byte == b'@')
             .next()
-            .map(key)
+            .unwrap_or_default())
     }
 }
 

@@ -1,22 +1,35 @@
 //! All state that calls share, behind one interface: [`Limits`].
 
 mod account;
+mod balancer;
+mod breaker;
 mod budget;
+mod endpoints;
+mod health;
 mod key;
+mod latency;
 mod memory;
 mod pause;
+mod route;
 mod sharded;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod throttle;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use self::balancer::{Constraints, Tier};
+pub use self::breaker::Breaker;
+use self::breaker::BreakerAnswer;
 pub use self::budget::Budget;
-pub(crate) use self::budget::Token;
+pub(crate) use self::budget::{Receipt, Token};
+pub use self::endpoints::Endpoints;
 pub(crate) use self::key::Key;
+use self::latency::Latencies;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
+pub(crate) use self::route::{Permit, Route};
 pub(crate) use self::sharded::Sharded;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::throttle::TOKEN;
@@ -26,46 +39,171 @@ use crate::types::{Hook, RequestHead};
 
 type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;
 
-/// The state that calls share. A call asks it whether an attempt may go and when, and tells it how
-/// the attempt ended.
+/// The state that calls share. A call asks it whether an attempt may go, where and when, and tells
+/// it how the attempt ended.
 ///
 /// Clones share all state. It answers questions and keeps counts, but never stops a call: the
-/// engine decides what an answer means.
+/// engine decides what an answer means. Where two locks are held, that of the endpoints comes first.
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
     pub(crate) budget: Option<Budget>,
     pub(crate) throttle: Option<Arc<Throttle>>,
     pub(crate) pauses: Option<Hook<SharedPauses>>,
+    pub(crate) endpoints: Option<Endpoints>,
+    pub(crate) breaker: Option<Breaker>,
     pub(crate) partition: Option<Hook<Partition>>,
     pub(crate) memory: Arc<ReplayMemory>,
+    pub(crate) latencies: Hook<Latencies>,
 }
 
 /// The part of the [`Limits`] that applies to one call.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Scope {
+    /// The key of the health and the latencies: the origin, or the set of endpoints.
+    origin: Key,
+    /// The key of the budget and the pause.
     partition: Key,
+    /// Whether the request is meant for the endpoints.
+    pub(crate) is_balanced: bool,
     /// Whether gRPC's throttle, if there is one, replaces the budget.
     pub(crate) is_throttled: bool,
+}
+
+/// An attempt that asks to go.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub(crate) is_repeatable: bool,
+    /// Whether its call has time to be held.
+    pub(crate) can_wait: bool,
+    /// A uniform number from 0 up to 1.
+    pub(crate) draw: f64,
+}
+
+pub(crate) enum Admission {
+    Go(Permit),
+    /// A server has named a wait that holds this call too.
+    Paused,
+    /// The breaker holds the attempt. Ask again at this time.
+    Held(Instant),
+    /// The breaker turns the attempt away. Its next probe is due after this long.
+    Rejected(Duration),
+}
+
+/// What another attempt would meet now.
+#[derive(Default)]
+pub(crate) struct Outlook {
+    /// The wait until any endpoint, or the only origin, may be asked.
+    pub(crate) pause: Option<Pause>,
+    pub(crate) has_untried_endpoint: bool,
+    /// If the breaker turns calls away, the time until its next probe.
+    pub(crate) rejection: Option<Duration>,
+}
+
+/// What the result of an attempt shows of its origin's health.
+#[derive(Clone, Copy)]
+pub(crate) struct Feedback {
+    /// The policy calls it a transient failure. This counts toward ejection.
+    pub(crate) is_transient: bool,
+    /// The origin did not answer, or said that it is unavailable. This counts toward the breaker.
+    pub(crate) shows_down: bool,
 }
 
 impl Limits {
     /// `service` is the key for requests that name no origin, as tonic's do not.
     #[inline(always)]
     pub(crate) fn scope(&self, head: &RequestHead<'_>, service: Key) -> Scope {
-        let partition = match self.partition.as_ref().and_then(|key| key(head)) {
-            Some(chosen) => chosen,
+        let set = self.endpoints.as_ref().and_then(|endpoints| {
+            let balancer = endpoints.lock();
+            balancer.covers(head.uri).then_some(balancer.key)
+        });
+        let origin = match set {
+            Some(set) => set,
             None => Key::of_origin(head).unwrap_or(service),
         };
+        let chosen = self.partition.as_ref().and_then(|key| key(head));
         Scope {
-            partition,
+            origin,
+            partition: chosen.unwrap_or(origin),
+            is_balanced: set.is_some(),
             is_throttled: false,
         }
     }
 
-    /// The wait that a server has named to another call, if that holds this one too.
+    /// Whether anything here can hold or direct an attempt. If not, there is no need to ask.
     #[inline]
-    pub(crate) fn pause(&self, scope: &Scope, now: Instant) -> Option<Pause> {
-        self.pauses.as_ref()?.current(scope.partition, now)
+    pub(crate) fn has_admission(&self, scope: &Scope) -> bool {
+        scope.is_balanced || self.breaker.is_some() || self.pauses.is_some()
+    }
+
+    /// Whether an attempt may go now, and where. A server's wait comes first, even for a probe.
+    pub(crate) fn admit(
+        &self,
+        scope: &Scope,
+        route: &mut Route,
+        request: Candidate,
+        now: Instant,
+    ) -> Admission {
+        if self.outlook(scope, route, now).pause.is_some() {
+            return Admission::Paused;
+        }
+        let mut balancer = self.endpoints(scope).map(Endpoints::lock);
+        let mut probe = None;
+        if let Some(breaker) = &self.breaker {
+            if let Some(balancer) = &balancer {
+                breaker.set_open(scope.origin, balancer.is_down(now), now);
+            }
+            probe = match breaker.admit(scope.origin, &mut route.hold, request, now) {
+                BreakerAnswer::Go(probe) => probe,
+                BreakerAnswer::Hold(until) => return Admission::Held(until),
+                BreakerAnswer::Open(next_probe) => return Admission::Rejected(next_probe),
+            };
+        }
+        let Some(balancer) = &mut balancer else {
+            return Admission::Go(Permit::new(None, probe));
+        };
+        let lease = match probe {
+            Some(_) => balancer.choose_probe(&route.constraints(now)),
+            None => balancer.choose(&route.constraints(now), request),
+        };
+        // Another thread may have recorded a wait since the first look.
+        lease.map_or(Admission::Paused, |lease| {
+            Admission::Go(Permit::new(Some(lease), probe))
+        })
+    }
+
+    /// Whether a wait has been named since `permit` was given, which holds its attempt.
+    pub(crate) fn is_revoked(
+        &self,
+        scope: &Scope,
+        route: &mut Route,
+        permit: &Permit,
+        now: Instant,
+    ) -> bool {
+        let constraints = self.constraints(scope, route, now);
+        let is_endpoint_paused =
+            |(endpoints, lease): (&Endpoints, _)| endpoints.lock().is_paused(lease, now);
+        constraints.pauses[permit.tier() as usize].is_some()
+            || self
+                .endpoints(scope)
+                .zip(permit.lease())
+                .is_some_and(is_endpoint_paused)
+    }
+
+    pub(crate) fn outlook(&self, scope: &Scope, route: &mut Route, now: Instant) -> Outlook {
+        let constraints = self.constraints(scope, route, now);
+        let rejection = || self.breaker.as_ref()?.rejection(scope.origin, now);
+        match self.endpoints(scope).map(Endpoints::lock) {
+            Some(balancer) => Outlook {
+                pause: balancer.pause(&constraints),
+                has_untried_endpoint: balancer.has_untried(&constraints),
+                rejection: rejection().filter(|_| balancer.is_down(now)),
+            },
+            None => Outlook {
+                pause: constraints.pauses[Tier::Primary as usize],
+                has_untried_endpoint: false,
+                rejection: rejection(),
+            },
+        }
     }
 
     /// Pays for one retry or hedge. `None` if the origin has had too many.
@@ -77,7 +215,14 @@ impl Limits {
         }
     }
 
-    /// Records the success of an attempt that `started` then.
+    /// Returns the payment for an attempt that never left.
+    pub(crate) fn refund(&self, scope: &Scope, receipt: Receipt) {
+        if let Some(budget) = &self.budget {
+            budget.refund(scope.partition, receipt);
+        }
+    }
+
+    /// Records the success of an attempt that `started` then, which earns retries.
     #[inline(always)]
     pub(crate) fn record_success(&self, scope: &Scope, started: Instant, now: &LazyNow) {
         match (self.throttle(scope), &self.budget) {
@@ -94,11 +239,82 @@ impl Limits {
         }
     }
 
-    /// Records a wait that the server has named.
-    pub(crate) fn record_wait(&self, scope: &Scope, pause: Pause) {
-        if let Some(pauses) = &self.pauses {
-            pauses.announce(scope.partition, pause);
+    /// Records what an attempt that `started` then has shown of its origin's health.
+    #[inline]
+    pub(crate) fn record_health(
+        &self,
+        scope: &Scope,
+        permit: &Permit,
+        feedback: Feedback,
+        started: Instant,
+        now: &LazyNow,
+    ) {
+        match (self.endpoints(scope).zip(permit.lease()), &self.breaker) {
+            (Some((endpoints, lease)), _) => {
+                endpoints.lock().record(lease, feedback, started, now.get())
+            }
+            (None, Some(breaker)) => {
+                breaker.record(scope.origin, feedback.shows_down, started, now)
+            }
+            (None, None) => {}
         }
+    }
+
+    /// Records a wait that a server has named.
+    ///
+    /// That of an endpoint which `is_unavailable` is its own. Any other is a quota, and holds for
+    /// the whole tier.
+    pub(crate) fn record_wait(
+        &self,
+        scope: &Scope,
+        route: &mut Route,
+        permit: &Permit,
+        pause: Pause,
+        is_unavailable: bool,
+    ) {
+        if is_unavailable
+            && let Some((endpoints, lease)) = self.endpoints(scope).zip(permit.lease())
+        {
+            return endpoints.lock().record_wait(lease, pause);
+        }
+        route.extend_pause(permit.tier(), pause, pause.since);
+        if let Some(pauses) = &self.pauses {
+            pauses.announce(scope.pause_key(permit.tier()), pause);
+        }
+    }
+
+    pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: Instant) {
+        self.latencies.record(scope.origin, now - started, now);
+    }
+
+    /// The latency that this `fraction` of recent attempts stayed below, if enough are known.
+    pub(crate) fn latency(&self, scope: &Scope, fraction: f64, now: Instant) -> Option<Duration> {
+        self.latencies.percentile(scope.origin, fraction, now)
+    }
+
+    /// Adds the shared pauses to the call's own, which it then keeps to even if they are forgotten.
+    fn constraints<'a>(
+        &self,
+        scope: &Scope,
+        route: &'a mut Route,
+        now: Instant,
+    ) -> Constraints<'a> {
+        let tiers = &[Tier::Primary, Tier::Fallback][..1 + usize::from(scope.is_balanced)];
+        for &tier in tiers {
+            if let Some(shared) = self
+                .pauses
+                .as_ref()
+                .and_then(|pauses| pauses.current(scope.pause_key(tier), now))
+            {
+                route.extend_pause(tier, shared, now);
+            }
+        }
+        route.constraints(now)
+    }
+
+    #[inline]
+    fn endpoints(&self, scope: &Scope) -> Option<&Endpoints> {
+        self.endpoints.as_ref().filter(|_| scope.is_balanced)
     }
 
     #[inline]
@@ -113,8 +329,20 @@ impl Default for Limits {
             budget: Some(Budget::new()),
             throttle: None,
             pauses: None,
+            endpoints: None,
+            breaker: None,
             partition: None,
             memory: ReplayMemory::new(64 << 20),
+            latencies: Hook(Arc::new(Latencies::new())),
+        }
+    }
+}
+
+impl Scope {
+    fn pause_key(&self, tier: Tier) -> Key {
+        match tier {
+            Tier::Primary => self.partition,
+            Tier::Fallback => Key::of(&self.partition),
         }
     }
 }

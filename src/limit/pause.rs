@@ -24,13 +24,13 @@ impl Pause {
     }
 
     /// Whichever of the two ends later.
-    pub(crate) fn or_later(self, other: Option<Self>, now: Instant) -> Self {
-        other
-            .filter(|other| other.left(now) > self.left(now))
-            .unwrap_or(self)
+    pub(super) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
+        // Of two that end together, the second wins.
+        a.into_iter().chain(b).max_by_key(|pause| pause.left(now))
     }
 
-    fn is_over(self, now: Instant) -> bool {
+    /// Whether it no longer holds calls other than the one that it was named to.
+    pub(super) fn is_over(self, now: Instant) -> bool {
         now.duration_since(self.since) >= self.length.min(LONGEST_SHARED_PAUSE)
     }
 }
@@ -46,7 +46,9 @@ impl SharedPauses {
     pub(crate) fn announce(&self, key: Key, pause: Pause) {
         let (now, mut pauses) = (pause.since, lock(&self.0));
         let current = pauses.entry(key, now, || pause, |other| other.is_over(now));
-        *current = pause.or_later(Some(*current).filter(|current| !current.is_over(now)), now);
+        if current.is_over(now) || current.left(now) <= pause.left(now) {
+            *current = pause;
+        }
     }
 
     pub(crate) fn current(&self, key: Key, now: Instant) -> Option<Pause> {

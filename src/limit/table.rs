@@ -43,18 +43,35 @@ impl<T> Table<T> {
         key: Key,
         now: Instant,
         fresh: impl FnOnce() -> T,
-        mut is_idle: impl FnMut(&mut T) -> bool,
+        is_idle: impl FnMut(&mut T) -> bool,
     ) -> &mut T {
+        self.sweep(now, is_idle);
+        if self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key) {
+            self.entries.entry(key).or_insert_with(fresh)
+        } else {
+            self.overflow.get_or_insert_with(fresh)
+        }
+    }
+
+    /// Like [`entry`](Self::entry), for state that must not be shared: beyond the limit, `None`.
+    pub(crate) fn own_entry(
+        &mut self,
+        key: Key,
+        now: Instant,
+        fresh: impl FnOnce() -> T,
+        is_idle: impl FnMut(&mut T) -> bool,
+    ) -> Option<&mut T> {
+        self.sweep(now, is_idle);
+        let has_room = self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key);
+        has_room.then(|| self.entries.entry(key).or_insert_with(fresh))
+    }
+
+    fn sweep(&mut self, now: Instant, mut is_idle: impl FnMut(&mut T) -> bool) {
         if self.next_sweep.is_none_or(|due| now >= due) {
             self.next_sweep = Some(after(now, SWEEP_INTERVAL));
             self.entries.retain(|_, entry| !is_idle(entry));
             self.entries.shrink_to_fit();
             self.overflow.take_if(is_idle);
-        }
-        if self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key) {
-            self.entries.entry(key).or_insert_with(fresh)
-        } else {
-            self.overflow.get_or_insert_with(fresh)
         }
     }
 
@@ -92,5 +109,18 @@ mod tests {
         assert_eq!(table.len(), 2);
         assert!(table.entries.capacity() < 8);
         assert_ne!(Key::unique(), Key::unique());
+    }
+
+    #[test]
+    fn an_origin_past_the_limit_gets_no_entry_of_its_own() {
+        let (mut table, now) = (Table::new(), Instant::now());
+        let mut has_entry = |origin: usize| {
+            table
+                .own_entry(Key::of(&origin), now, || 0, |_| false)
+                .is_some()
+        };
+        assert!((0..MAX_ORIGINS).all(&mut has_entry));
+        assert_eq!([MAX_ORIGINS, 7].map(has_entry), [false, true]);
+        assert_eq!(table.get(Key::unique()), None);
     }
 }

@@ -24,6 +24,7 @@ pages! {
     migrating = "../../docs/migrating.md",
     observing = "../../docs/observing.md",
     recipes = "../../docs/recipes.md",
+    replicas = "../../docs/replicas.md",
     safety = "../../docs/safety.md",
     uploads = "../../docs/uploads.md",
     waits = "../../docs/waits.md",

@@ -7,15 +7,17 @@ mod head;
 mod saved;
 
 use std::borrow::Cow;
+use std::mem;
 
 use bytes::Bytes;
+use http::uri::PathAndQuery;
 use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body;
 use tower::BoxError;
 
 pub(crate) use self::saved::SavedHead;
 use crate::body::{BodySource, DynBody, RetryBody, box_body};
-use crate::types::{RequestHead, UriText};
+use crate::types::{Origin, RequestHead, UriText};
 
 /// A request that can be taken apart and built again.
 #[diagnostic::on_unimplemented(
@@ -31,6 +33,9 @@ pub trait Outgoing: Sized {
     fn head(&mut self) -> RequestHead<'_>;
 
     fn headers_mut(&mut self) -> &mut HeaderMap;
+
+    /// Replaces the scheme and the authority of the URI.
+    fn set_origin(&mut self, origin: &Origin);
 
     /// The bound is here, and not on the impls, so that the compiler's error names the body.
     fn body(&self) -> (&Self::Body, BodySource<Self::Body>)
@@ -51,6 +56,7 @@ pub trait Outgoing: Sized {
 pub trait Incoming {
     fn status(&self) -> StatusCode;
     fn headers(&self) -> &HeaderMap;
+    fn headers_mut(&mut self) -> &mut HeaderMap;
     fn extensions(&self) -> &Extensions;
     fn extensions_mut(&mut self) -> &mut Extensions;
 }
@@ -96,6 +102,17 @@ impl<B> Outgoing for http::Request<B> {
         self.headers_mut()
     }
 
+    fn set_origin(&mut self, origin: &Origin) {
+        let mut parts = mem::take(self.uri_mut()).into_parts();
+        parts.scheme = Some(origin.scheme.clone());
+        parts.authority = Some(origin.authority.clone());
+        parts
+            .path_and_query
+            .get_or_insert_with(|| PathAndQuery::from_static("/"));
+        // It fails only if one of the three parts is missing.
+        *self.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
+    }
+
     #[inline]
     fn body(&self) -> (&B, BodySource<B>)
     where
@@ -131,6 +148,10 @@ impl<B> Incoming for http::Response<B> {
 
     fn headers(&self) -> &HeaderMap {
         self.headers()
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
     }
 
     fn extensions(&self) -> &Extensions {

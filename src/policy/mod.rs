@@ -21,11 +21,11 @@ pub use self::backoff::{Backoff, Jitter};
 pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig};
 pub(crate) use self::rules::Rules;
-pub(crate) use self::settings::Schedule;
 use self::settings::Settings;
+pub(crate) use self::settings::{Hedge, Schedule};
 pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
 use crate::classify::Methods;
-use crate::limit::{Budget, Key, Limits, ReplayMemory, Sharded, SharedPauses};
+use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses};
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 /// When, how often and for how long to retry.
@@ -34,8 +34,8 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 /// for the clock counts as 30 years.
 ///
 /// Put a `Policy` in a request's extensions to use it for that request. It replaces the layer's,
-/// except that the layer's budget, shared pause, partition and replay memory still apply, and so
-/// does the layer's observer unless the request's policy has its own.
+/// except that the layer's budget, shared pause, endpoints, breaker, partition and replay memory
+/// still apply, and so does the layer's observer unless the request's policy has its own.
 ///
 /// ```
 /// use std::time::Duration;
@@ -112,7 +112,25 @@ impl Policy {
     /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
     /// losing copy of a write could land after the caller's next write.
     pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.schedule.hedge_after = delay.into())
+        self.with(|settings| settings.schedule.hedge = delay.into().map(Hedge::After))
+    }
+
+    /// Hedges an attempt that has run longer than this share of its origin's recent successes.
+    ///
+    /// It replaces [`hedge_after`](Self::hedge_after), and follows the same rules. At 0.95, about
+    /// one call in 20 gets a copy. There is no hedge until enough latencies are known: 40 at 0.95.
+    /// A value above 1 is read as a percentage, and one that is neither turns hedging off.
+    pub fn hedge_at_percentile(self, percentile: f64) -> Self {
+        self.with(|settings| settings.schedule.hedge = Hedge::at_percentile(percentile))
+    }
+
+    /// Tells the callers of a proxy not to retry a call whose attempts or budget it has used up.
+    ///
+    /// The response, or our [`Error`](crate::Error) as an axum response, then has
+    /// `x-should-retry: false`, or for gRPC `grpc-retry-pushback-ms: -1`. This crate obeys both, so
+    /// a chain of proxies does not multiply the attempts. Off by default.
+    pub fn mark_exhausted(self, mark: bool) -> Self {
+        self.with(|settings| settings.mark_exhausted = mark)
     }
 
     /// Follows a gRPC service config for the methods that it covers.
@@ -190,6 +208,18 @@ impl Policy {
         self.with(|settings| settings.limits.budget = budget.into())
     }
 
+    /// Spreads the attempts over these replicas, and moves retries to another one.
+    ///
+    /// The whole set shares one budget, one pause for each tier, and one breaker.
+    pub fn endpoints(self, endpoints: impl Into<Option<Endpoints>>) -> Self {
+        self.with(|settings| settings.limits.endpoints = endpoints.into())
+    }
+
+    /// Holds calls while their origin is down. Off by default.
+    pub fn breaker(self, breaker: impl Into<Option<Breaker>>) -> Self {
+        self.with(|settings| settings.limits.breaker = breaker.into())
+    }
+
     /// Makes a wait named in one failure hold every call to that origin. Off by default.
     ///
     /// The held calls leave spread over a further tenth of the wait. One that cannot afford the
@@ -202,8 +232,8 @@ impl Policy {
 
     /// Chooses which calls share a budget and a pause, such as those of one tenant.
     ///
-    /// Where `key` gives `None`, the default applies: the URI's origin, else the `Host` header,
-    /// else the wrapped service. Only a hash of the key is kept.
+    /// Where `key` gives `None`, the default applies: the set of endpoints, else the URI's origin,
+    /// else the `Host` header, else the wrapped service. Only a hash of the key is kept.
     ///
     /// ```
     /// # use tower_safe_retry::Policy;

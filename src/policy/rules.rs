@@ -6,8 +6,8 @@ use std::time::Duration;
 use rand::RngExt;
 
 use super::settings::Settings;
-use super::{DefaultTimeouts, MethodConfig, Policy, Schedule, Timeout};
-use crate::classify::{IdempotencyRules, Safety};
+use super::{DefaultTimeouts, Hedge, MethodConfig, Policy, Schedule, Timeout};
+use crate::classify::{IdempotencyRules, Safety, only_reads};
 use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::time::{Instant, earlier};
@@ -22,6 +22,8 @@ pub(crate) struct Rules {
     settings: Arc<Settings>,
     custom: Option<Box<Custom>>,
     pub(crate) safety: Safety,
+    /// Whether the request changes nothing, so that it may go to any tier at any time.
+    pub(crate) is_read: bool,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
@@ -47,6 +49,7 @@ impl Rules {
         };
         let safety = settings.idempotency.assess(head);
         let mut rules = Self::new(settings, safety);
+        rules.is_read = safety == Safety::Hedgeable && only_reads(head.method);
         if let Some(deadline) = head.extension::<Deadline>() {
             rules.add_deadline(deadline.instant());
         }
@@ -63,6 +66,7 @@ impl Rules {
         Self {
             custom: None,
             safety,
+            is_read: false,
             trusts_unsent: settings.retry_unsent,
             is_hedging_permitted: false,
             has_default_timeouts: true,
@@ -122,11 +126,15 @@ impl Rules {
         self.schedule().timeouts.total(self.default_timeouts())
     }
 
-    /// How long an attempt runs before it gets a parallel copy.
+    /// When an attempt gets a parallel copy, if that is safe for this request.
     #[inline]
-    pub(crate) fn hedge_delay(&self) -> Option<Duration> {
+    pub(crate) fn hedge(&self) -> Option<Hedge> {
         let is_safe = self.safety == Safety::Hedgeable || self.is_hedging_permitted;
-        self.schedule().hedge_after.filter(|_| is_safe)
+        self.schedule().hedge.filter(|_| is_safe)
+    }
+
+    pub(crate) fn marks_exhausted(&self) -> bool {
+        self.settings.mark_exhausted
     }
 
     /// The memory in which the request's body may be recorded.

@@ -18,6 +18,7 @@ type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 pub(super) struct Settings {
     pub(super) schedule: Schedule,
     pub(super) retry_unsent: bool,
+    pub(super) mark_exhausted: bool,
     pub(super) idempotency: IdempotencyRules,
     pub(super) replay_limit: usize,
     pub(super) classifier: Option<Hook<Classifier>>,
@@ -37,7 +38,27 @@ pub(crate) struct Schedule {
     pub(crate) backoff: Backoff,
     pub(crate) timeouts: Timeouts,
     pub(crate) max_retry_after: Duration,
-    pub(crate) hedge_after: Option<Duration>,
+    pub(crate) hedge: Option<Hedge>,
+}
+
+/// When an attempt gets a parallel copy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Hedge {
+    After(Duration),
+    /// When it has run longer than this fraction of its origin's recent attempts.
+    AtPercentile(f64),
+}
+
+impl Hedge {
+    /// Reads a fraction such as 0.95, or a percentage such as 95.
+    pub(super) fn at_percentile(percentile: f64) -> Option<Self> {
+        let fraction = if percentile > 1.0 {
+            percentile / 100.0
+        } else {
+            percentile
+        };
+        (fraction > 0.0 && fraction <= 1.0).then_some(Self::AtPercentile(fraction))
+    }
 }
 
 impl Settings {
@@ -64,9 +85,10 @@ impl Default for Settings {
                 backoff: Backoff::default(),
                 timeouts: Timeouts::default(),
                 max_retry_after: Duration::from_secs(30),
-                hedge_after: None,
+                hedge: None,
             },
             retry_unsent: false,
+            mark_exhausted: false,
             idempotency: IdempotencyRules::default(),
             replay_limit: 1 << 20,
             classifier: None,

@@ -21,7 +21,7 @@ fn the_defaults_are_as_documented() {
         (settings.replay_limit, settings.limits.memory.limit()),
         (1_048_576, 67_108_864)
     );
-    assert!(!settings.retry_unsent && settings.schedule.hedge_after.is_none());
+    assert!(!settings.retry_unsent && settings.schedule.hedge.is_none());
     assert!(settings.limits.budget.is_some() && settings.limits.pauses.is_none());
 }
 
@@ -62,11 +62,8 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
         Some(Timeout::Fixed(secs(3)))
     );
     assert_eq!(
-        (
-            settings.schedule.max_retry_after,
-            settings.schedule.hedge_after
-        ),
-        (secs(4), Some(secs(5)))
+        (settings.schedule.max_retry_after, settings.schedule.hedge),
+        (secs(4), Some(Hedge::After(secs(5))))
     );
     assert_eq!(
         (

@@ -79,7 +79,7 @@ where
                 action,
             };
         }
-        let info = call.start_attempt(request.headers_mut(), upload, now);
+        let info = call.start_attempt(&mut request, upload, now);
         let attempts = InFlightSet::new(Some((service.call(request), info)));
         // Cloned after the call, so that the permit stays with the first attempt.
         let sender = Sender::new(may_resend.then(|| service.clone()), saved);

@@ -18,7 +18,8 @@ pin_project! {
         // Inline, so that only a hedge costs an allocation.
         #[pin]
         first: InFlight<F, Res>,
-        hedges: Vec<Pin<Box<InFlight<F, Res>>>>,
+        // Boxed only to keep the future small.
+        hedges: Option<Box<Hedges<F, Res>>>,
     }
 }
 
@@ -34,6 +35,8 @@ pin_project! {
     }
 }
 
+type Hedges<F, Res> = Vec<Pin<Box<InFlight<F, Res>>>>;
+
 /// An attempt that has ended.
 pub(super) struct Completed<Res> {
     pub(super) info: AttemptInfo,
@@ -45,7 +48,7 @@ impl<F, Res> InFlightSet<F, Res> {
     pub(super) fn new(first: Option<(F, AttemptInfo)>) -> Self {
         Self {
             first: InFlight::new(first),
-            hedges: Vec::new(),
+            hedges: None,
         }
     }
 
@@ -54,16 +57,14 @@ impl<F, Res> InFlightSet<F, Res> {
         if this.first.info.is_none() {
             this.first.set(attempt);
         } else {
-            this.hedges.push(Box::pin(attempt));
+            this.hedges.get_or_insert_default().push(Box::pin(attempt));
         }
     }
 
     #[inline]
     pub(super) fn infos(&self) -> impl Iterator<Item = &AttemptInfo> + Clone {
-        let hedges = self
-            .hedges
-            .iter()
-            .filter_map(|attempt| attempt.info.as_ref());
+        let hedges = self.hedges.as_deref().map_or(&[][..], Vec::as_slice);
+        let hedges = hedges.iter().filter_map(|attempt| attempt.info.as_ref());
         self.first.info.iter().chain(hedges)
     }
 
@@ -79,10 +80,9 @@ impl<F, Res> InFlightSet<F, Res> {
         E: Into<BoxError>,
     {
         let this = self.project();
-        if this.hedges.is_empty() {
-            this.first.poll(cx)
-        } else {
-            poll_all(this.first, this.hedges, cx)
+        match this.hedges {
+            None => this.first.poll(cx),
+            Some(hedges) => poll_all(this.first, hedges, cx),
         }
     }
 
@@ -128,7 +128,12 @@ impl<F, Res> InFlightSet<F, Res> {
 
     fn each(self: Pin<&mut Self>) -> impl Iterator<Item = Pin<&mut InFlight<F, Res>>> {
         let this = self.project();
-        iter::once(this.first).chain(this.hedges.iter_mut().map(Pin::as_mut))
+        iter::once(this.first).chain(
+            this.hedges
+                .iter_mut()
+                .flat_map(|hedges| hedges.iter_mut())
+                .map(Pin::as_mut),
+        )
     }
 }
 
@@ -200,7 +205,7 @@ impl<F, Res> InFlight<F, Res> {
 #[cold]
 fn poll_all<F, Res, E>(
     first: Pin<&mut InFlight<F, Res>>,
-    hedges: &mut Vec<Pin<Box<InFlight<F, Res>>>>,
+    hedges: &mut Hedges<F, Res>,
     cx: &mut Context<'_>,
 ) -> Option<Completed<Res>>
 where

@@ -2,7 +2,6 @@
 
 use std::future::pending;
 
-use http::HeaderMap;
 use tokio::task::yield_now;
 use tower::BoxError;
 
@@ -48,7 +47,7 @@ impl Policy {
                 let report = call.finish(outcome, Instant::now());
                 return Err(Failure::between_attempts(outcome).into_error(report));
             }
-            let attempt = call.start_attempt(&mut HeaderMap::new(), None, Instant::now());
+            let attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
             let (class, result) = match run_until(call.wake_at([&attempt]), operation()).await {
                 Some(Ok(value)) => (Class::Success, Ok(value)),
                 Some(Err(error)) => (

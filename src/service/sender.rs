@@ -88,7 +88,7 @@ where
                 (call.head().request::<Req>(body, attempt)?, upload)
             }
         };
-        let info = call.start_attempt(request.headers_mut(), upload, now);
+        let info = call.start_attempt(&mut request, upload, now);
         Some((service.call(request), info))
     }
 }

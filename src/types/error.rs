@@ -4,6 +4,7 @@ use std::error::Error as StdError;
 use std::{fmt, io};
 
 use bytes::Bytes;
+use http::{HeaderName, HeaderValue};
 use tower::BoxError;
 
 use super::{ErrorKind, Outcome, Report};
@@ -22,6 +23,8 @@ struct Inner {
     partial_body: Option<Bytes>,
     bytes_received: Option<u64>,
     remark: Option<&'static str>,
+    /// The header with which a proxy tells its own caller not to retry.
+    no_retry_header: Option<(HeaderName, HeaderValue)>,
 }
 
 impl Error {
@@ -63,6 +66,7 @@ impl Error {
             partial_body: None,
             bytes_received: None,
             remark: None,
+            no_retry_header: None,
         }))
     }
 
@@ -81,6 +85,16 @@ impl Error {
     pub(crate) fn with_remark(mut self, remark: &'static str) -> Self {
         self.0.remark = Some(remark);
         self
+    }
+
+    pub(crate) fn with_no_retry_header(mut self, header: (HeaderName, HeaderValue)) -> Self {
+        self.0.no_retry_header = Some(header);
+        self
+    }
+
+    #[cfg(feature = "axum-0_8")]
+    pub(crate) fn no_retry_header(&self) -> Option<(HeaderName, HeaderValue)> {
+        self.0.no_retry_header.clone()
     }
 
     pub(crate) fn with_report(mut self, report: Report) -> Self {
@@ -162,5 +176,6 @@ fn explain(outcome: Outcome) -> &'static str {
             "no time is left (see `Policy::total_timeout` and the request's own deadline)"
         }
         Outcome::BudgetExhausted => "the retry budget is spent (see `Policy::budget`)",
+        Outcome::CircuitOpen => "the origin is down (see `Policy::breaker`)",
     }
 }

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 
-use super::{AttemptRecord, Report, RequestLabels};
+use super::{AttemptRecord, Origin, Report, RequestLabels};
 
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
     pub(crate) labels: &'a RequestLabels,
+    pub(crate) endpoint: Option<&'a Origin>,
     pub(crate) key: Option<&'a HeaderValue>,
 }
 
@@ -25,9 +26,18 @@ impl<'a> Event<'a> {
         self.labels.method()
     }
 
-    /// The host and port in the request's URI, or an empty string.
+    /// The host and port of the [endpoint](Self::endpoint), or else those in the request's URI. An
+    /// empty string if there is neither.
     pub fn authority(&self) -> &'a str {
-        self.labels.authority()
+        self.endpoint.map_or(self.labels.authority(), |endpoint| {
+            endpoint.authority.as_str()
+        })
+    }
+
+    /// The [endpoint](crate::Endpoints) of the attempt that starts or ends, such as `http://a:80`.
+    /// In other events, that of the attempt that ended last.
+    pub fn endpoint(&self) -> Option<&'a str> {
+        self.endpoint.map(Origin::as_str)
     }
 
     /// The request's path, cut so that it fits in 96 bytes together with the authority.
@@ -38,6 +48,14 @@ impl<'a> Event<'a> {
     /// The request's idempotency key. A generated key can be saved here before it is first sent.
     pub fn idempotency_key(&self) -> Option<&'a HeaderValue> {
         self.key
+    }
+
+    pub(crate) fn host_and_port(&self) -> (&'a str, Option<u16>) {
+        let authority = self.authority();
+        let split = authority
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))));
+        split.unwrap_or((authority, None))
     }
 }
 
@@ -64,4 +82,34 @@ pub enum EventKind<'a> {
     Waiting(Duration),
     /// The call is over. A success at the first attempt has this event too.
     Finished(&'a Report),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::UriText;
+
+    #[test]
+    fn the_port_is_split_from_an_ipv6_address() {
+        for (authority, expected) in [
+            ("[::1]:8443", ("[::1]", Some(8443))),
+            ("[::1]", ("[::1]", None)),
+        ] {
+            let labels = &RequestLabels::new(
+                Method::GET,
+                UriText {
+                    scheme: "",
+                    authority,
+                    rest: "",
+                },
+            );
+            let event = Event {
+                kind: EventKind::AttemptStarted(1),
+                labels,
+                endpoint: None,
+                key: None,
+            };
+            assert_eq!(event.host_and_port(), expected);
+        }
+    }
 }

@@ -57,14 +57,6 @@ impl RequestLabels {
         self.uri().path()
     }
 
-    pub(crate) fn host_and_port(&self) -> (&str, Option<u16>) {
-        let authority = self.authority();
-        let split = authority
-            .rsplit_once(':')
-            .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))));
-        split.unwrap_or((authority, None))
-    }
-
     /// Whether the URI's scheme is neither `http` nor `https`.
     pub(crate) fn is_foreign(&self) -> bool {
         self.is_foreign
@@ -107,17 +99,11 @@ mod tests {
             Method::GET,
             get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri,
         );
-        assert_eq!(
-            (labels.host_and_port(), labels.path()),
-            (("[::1]", Some(8443)), "/a")
-        );
+        assert_eq!((labels.authority(), labels.path()), ("[::1]:8443", "/a"));
         let long = RequestLabels::new(
             Method::GET,
             get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri,
         );
-        assert_eq!(
-            (long.host_and_port(), long.path().len()),
-            (("[::1]", None), 90)
-        );
+        assert_eq!((long.authority(), long.path().len()), ("[::1]", 90));
     }
 }

@@ -7,6 +7,7 @@ mod extension;
 mod head;
 mod hook;
 mod labels;
+mod origin;
 mod report;
 mod result;
 
@@ -19,6 +20,8 @@ pub use self::head::RequestHead;
 pub(crate) use self::head::UriText;
 pub(crate) use self::hook::Hook;
 pub(crate) use self::labels::RequestLabels;
+pub use self::origin::EndpointError;
+pub(crate) use self::origin::{Origin, parse_authority};
 pub(crate) use self::report::FindReport;
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
 pub use self::result::AttemptResult;

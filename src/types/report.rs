@@ -1,11 +1,12 @@
 //! What a caller learns about a call: why it stopped, and what happened on the way.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 
-use super::{Error, ErrorKind};
+use super::{Error, ErrorKind, Origin};
 
 /// The summary of one call: why it stopped, whether it may have been applied, and when to come back.
 ///
@@ -128,6 +129,11 @@ pub enum Outcome {
     DeadlineExceeded,
     /// Too many calls to this origin have been retried recently.
     BudgetExhausted,
+    /// The [`Breaker`](crate::Breaker) has found the origin to be down, and turned the next
+    /// attempt away. [`Report::retry_after`] says when its next probe is due.
+    ///
+    /// It is given before `BudgetExhausted` where both hold.
+    CircuitOpen,
 }
 
 impl Outcome {
@@ -142,6 +148,7 @@ impl Outcome {
             Self::BodyNotReplayable => "body_not_replayable",
             Self::DeadlineExceeded => "deadline_exceeded",
             Self::BudgetExhausted => "budget_exhausted",
+            Self::CircuitOpen => "circuit_open",
         }
     }
 }
@@ -159,6 +166,7 @@ impl fmt::Display for Outcome {
 #[derive(Clone, Debug, Default)]
 pub struct AttemptRecord {
     pub(crate) number: u32,
+    pub(crate) endpoint: Option<Arc<Origin>>,
     pub(crate) status: Option<StatusCode>,
     pub(crate) grpc_code: Option<u8>,
     pub(crate) error: Option<ErrorKind>,
@@ -170,6 +178,11 @@ impl AttemptRecord {
     /// The attempt's number, counted from 1.
     pub fn number(&self) -> u32 {
         self.number
+    }
+
+    /// The [endpoint](crate::Endpoints) that the attempt went to, such as `http://a:80`.
+    pub fn endpoint(&self) -> Option<&str> {
+        self.endpoint.as_deref().map(Origin::as_str)
     }
 
     /// The HTTP status, if a response head arrived.

@@ -1,18 +1,13 @@
-//! The budget, alone and in the simulation.
-
-#[allow(dead_code, reason = "the benchmark uses the rest")]
-#[path = "../../benches/simulation/model.rs"]
-mod model;
+//! The budget.
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
 use tower::{Layer, ServiceExt};
-use tower_safe_retry::Outcome::BudgetExhausted;
+use tower_safe_retry::Outcome::{BudgetExhausted, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{Backoff, Budget, Policy, SafeRetryLayer};
 
-use self::model::{Client, Load, simulate};
-use crate::support::{RequestExt, end, get, ms, play, request, steady};
+use crate::support::{RequestExt, end, get, ms, play, request, steady, times};
 
 fn only(retries: u32) -> Budget {
     Budget::new()
@@ -100,26 +95,37 @@ async fn threads_never_overdraw_it() {
     assert_eq!(mock.received().len(), 3_000);
 }
 
-#[test]
-fn a_blip_is_ridden_out_and_an_outage_adds_little_load() {
-    assert!(simulate(Client::Ours, Load::Outage(1)).success >= 0.99);
-    assert!(simulate(Client::Ours, Load::Outage(60)).requests_per_call <= 1.05);
-}
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_never_left_costs_nothing() {
+    let run =
+        async |policy: Policy, script: &[Step]| end(&play(policy, script.to_vec(), get()).await.0);
+    let trusting = |retries| steady().retry_unsent(true).budget(only(retries));
+    let (refused, down) = (Step::refused(), Step::status(503));
 
-#[test]
-fn a_flaky_origin_is_mended_even_while_another_is_down() {
-    assert!(simulate(Client::Ours, Load::Flaky).success >= 0.999);
-    assert!(simulate(Client::Ours, Load::FlakyBesideOutage).success >= 0.999);
-}
-
-#[test]
-fn quiet_and_new_clients_get_their_retries() {
-    assert_eq!(simulate(Client::Ours, Load::Quiet).requests_per_call, 4.0);
-    assert_eq!(simulate(Client::Ours, Load::ColdStart).success, 1.0);
-}
-
-#[test]
-fn hedging_cuts_the_tail_cheaply() {
-    let figures = simulate(Client::Ours, Load::SlowTail);
-    assert!(figures.p99 < ms(50) && figures.requests_per_call <= 1.03);
+    assert_eq!(
+        run(trusting(0), &[refused.clone(), refused.clone(), Step::ok()]).await,
+        (Success, 3)
+    );
+    assert_eq!(
+        run(trusting(0), &[refused.clone(), down.clone()]).await,
+        (BudgetExhausted, 2)
+    );
+    // The attempts and the backoff still bound them.
+    let (answer, mock) = play(trusting(0), [refused.clone()], get()).await;
+    assert_eq!(
+        (end(&answer), times(&mock)),
+        ((RetryExhausted, 4), vec![0, 100, 200, 300])
+    );
+    // The one token pays for each retry in turn, and is still there for the next call.
+    let policy = trusting(1);
+    assert_eq!(
+        run(policy.clone(), &[down.clone(), refused.clone()]).await,
+        (RetryExhausted, 4)
+    );
+    assert_eq!(run(policy, &[down]).await, (BudgetExhausted, 2));
+    // Without `retry_unsent` nothing is proven.
+    assert_eq!(
+        run(steady().budget(only(0)), &[refused]).await,
+        (BudgetExhausted, 1)
+    );
 }

@@ -233,6 +233,7 @@ fn the_public_types_are_send_sync_and_debug() {
         ResumeFuture<()>,
         ResponseFuture<(), (), (), (), ()>,
     )>();
+    holds::<(Breaker, Endpoints, EndpointError)>();
     holds::<(Mock<std::rc::Rc<()>>, Step, test_util::Received)>();
     #[cfg(feature = "grpc-config")]
     holds::<(grpc::ServiceConfig, grpc::ConfigError)>();

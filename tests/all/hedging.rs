@@ -159,3 +159,30 @@ async fn a_stream_feeds_both_copies_or_the_one_that_is_ahead() {
         [&data]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_percentile_needs_enough_latencies_of_the_same_origin() {
+    for (percentile, expected) in [(0.95, 2), (95.0, 2), (f64::NAN, 1), (0.0, 1), (101.0, 1)] {
+        let policy = steady().hedge_at_percentile(percentile);
+        let copies = async |url| {
+            times(
+                &play(
+                    policy.clone(),
+                    [slow(), Step::ok()],
+                    request("GET", url, ""),
+                )
+                .await
+                .1,
+            )
+        };
+        assert_eq!(copies(URL).await, [0]);
+        for _ in 0..39 {
+            play(policy.clone(), [Step::ok().after(ms(20))], get())
+                .await
+                .0
+                .unwrap();
+        }
+        assert_eq!(copies(URL).await, [0, 22][..expected], "{percentile}");
+        assert_eq!(copies("http://other.test/").await, [0]);
+    }
+}

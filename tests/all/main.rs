@@ -2,6 +2,7 @@
 //!
 //! A test that needs a feature is compiled only with it. `--all-features` runs them all.
 
+mod breaker;
 mod budget;
 mod buffer;
 #[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
@@ -16,17 +17,20 @@ mod commands;
 mod composition;
 mod contract;
 mod cost;
+mod endpoints;
 mod faults;
 mod gate;
 #[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
 mod hedging;
+mod mark_exhausted;
 mod nginx;
 mod pause;
 mod promises;
 mod replay;
 mod resume;
 mod run;
+--
 #[cfg_attr(
     not(feature = "rustls"),
     allow(dead_code, reason = "some serve only gated tests")

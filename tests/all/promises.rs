@@ -194,7 +194,13 @@ async fn run(
 
     // Always ends, and never storms.
     assert!(started.elapsed() <= settings.timeouts.1);
-    assert!(received.len() <= settings.attempts.max(1).min(settings.reserve + 1) as usize);
+    assert!(received.len() <= settings.attempts.max(1) as usize);
+    let load = if settings.retry_unsent {
+        arrived
+    } else {
+        received.len()
+    };
+    assert!(load <= settings.reserve as usize + 1);
 
     // Says why.
     let (outcome, attempts) = end(&answer);

@@ -8,11 +8,13 @@ use std::time::Duration;
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 
 use crate::classify::Wait;
 
 pub(crate) const DETAILS: &str = "grpc-status-details-bin";
+
+pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &STANDARD,
@@ -29,7 +31,7 @@ pub(crate) fn details(headers: &HeaderMap) -> Option<Vec<u8>> {
 
 /// Negative, unreadable or repeated, it says not to retry.
 fn pushback(headers: &HeaderMap) -> Option<Wait> {
-    let mut values = headers.get_all("grpc-retry-pushback-ms").iter();
+    let mut values = headers.get_all(PUSHBACK).iter();
     let millis = values
         .next()?
         .to_str()

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::engine::Classification;
 use crate::limit::Scope;
-use crate::policy::Rules;
+use crate::policy::{Hedge, Rules};
 use crate::time::{Instant, after};
 use crate::types::{Class, ErrorClass, ErrorKind, RequestHead};
 
@@ -38,6 +38,10 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     })
 }
 
+/// A negative pushback means "do not retry".
+pub(super) const NO_RETRY: (HeaderName, HeaderValue) =
+    (retry_info::PUSHBACK, HeaderValue::from_static("-1"));
+
 impl Grpc {
     #[cold]
     pub(super) fn new(
@@ -59,7 +63,7 @@ impl Grpc {
             let schedule = rules.schedule_mut();
             schedule.max_attempts = policy.max_attempts;
             schedule.backoff = policy.backoff.clone();
-            schedule.hedge_after = policy.hedging_delay;
+            schedule.hedge = policy.hedging_delay.map(Hedge::After);
             rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
         }
         let configured = config.as_ref().and_then(|config| config.timeout);
@@ -108,8 +112,11 @@ impl Grpc {
         // Without a wait, RESOURCE_EXHAUSTED may as well mean that the message is too large.
         let is_transient =
             code == code::UNAVAILABLE || (code == code::RESOURCE_EXHAUSTED && wait.is_some());
+        // An HTTP 429 maps to UNAVAILABLE too, but it comes from a server that is up.
+        let is_unavailable = code == code::UNAVAILABLE && status != StatusCode::TOO_MANY_REQUESTS;
         Classification {
             wait,
+            is_unavailable,
             ..self.classify_code(code, is_transient)
         }
     }

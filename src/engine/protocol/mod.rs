@@ -6,16 +6,21 @@ mod tonic;
 
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use self::grpc::Grpc;
-use crate::classify::{classify_conflict, classify_response};
+use crate::classify::{classify_response, transient_unless_refused};
 use crate::engine::{Classification, Failure};
 use crate::limit::Scope;
 use crate::message::Incoming;
 use crate::policy::Rules;
 use crate::time::Instant;
 use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead};
+
+const HTTP_NO_RETRY: (HeaderName, HeaderValue) = (
+    HeaderName::from_static("x-should-retry"),
+    HeaderValue::from_static("false"),
+);
 
 /// The protocol of a call. The rest of the engine calls these methods, and never asks which it is.
 pub(super) enum Protocol {
@@ -69,8 +74,9 @@ impl Protocol {
         http_wait: impl FnOnce() -> Option<Duration>,
     ) -> Classification {
         match self {
+            // The server is still working on the other attempt, and will give its answer to a retry.
             Self::Http if status == StatusCode::CONFLICT && may_conflict() => {
-                Classification::new(classify_conflict(headers))
+                Classification::new(transient_unless_refused(headers))
             }
             Self::Http => Classification::new(classify_response(status, headers)),
             Self::Grpc(grpc) => grpc.classify_response(status, headers, http_wait),
@@ -99,14 +105,27 @@ impl Protocol {
     #[cold]
     pub(super) fn attach_report<Res: Incoming>(
         &self,
-        result: Result<Res, Failure>,
+        mut result: Result<Res, Failure>,
         report: Report,
+        rules: &Rules,
     ) -> Result<Res, Error> {
         let is_success = report.outcome == Outcome::Success;
+        let is_exhausted = matches!(
+            report.outcome,
+            Outcome::RetryExhausted | Outcome::BudgetExhausted
+        );
+        let no_retry = (is_exhausted && rules.marks_exhausted()).then(|| match self {
+            Self::Http => HTTP_NO_RETRY,
+            Self::Grpc(_) => grpc::NO_RETRY,
+        });
+        if let (Ok(response), Some((name, value))) = (&mut result, no_retry.clone()) {
+            // A full map is no reason to lose the response.
+            let _ = response.headers_mut().try_insert(name, value);
+        }
         let result = match self {
             #[cfg(feature = "tonic-0_14")]
             Self::Grpc(grpc) if !is_success => {
-                tonic::with_status(result, &report, grpc.is_from_tonic)
+                tonic::with_status(result, &report, grpc.is_from_tonic, no_retry.clone())
             }
             _ => result,
         };
@@ -116,7 +135,9 @@ impl Protocol {
                 response.extensions_mut().insert(report);
                 Ok(response)
             }
-            Err(failure) => Err(failure.into_error(report)),
+            Err(failure) => Err(no_retry
+                .into_iter()
+                .fold(failure.into_error(report), Error::with_no_retry_header)),
         }
     }
 }

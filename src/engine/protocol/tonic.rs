@@ -4,6 +4,8 @@
 //! connection and `Cancelled` for a deadline. But it takes a `Status` from among an error's causes
 //! as it is, and keeps that error as the source. So the caller has both the status and the report.
 
+use http::{HeaderName, HeaderValue};
+use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
 
 use crate::classify::grpc::code;
@@ -12,11 +14,12 @@ use crate::engine::Failure;
 use crate::message::Incoming;
 use crate::types::{ErrorKind, Outcome, Report, RequestHead};
 
-/// Gives a failed call a `Status`. A response stays one unless the call `is_from_tonic`.
+/// Gives a failed call a `Status`, with `header` in its metadata. A response stays one unless the call `is_from_tonic`.
 pub(super) fn with_status<Res: Incoming>(
     result: Result<Res, Failure>,
     report: &Report,
     is_from_tonic: bool,
+    header: Option<(HeaderName, HeaderValue)>,
 ) -> Result<Res, Failure> {
     let last = report.last_result();
     let failure = match (result, last.and_then(|last| last.grpc_code)) {
@@ -41,9 +44,11 @@ pub(super) fn with_status<Res: Incoming>(
         return Err(failure);
     };
     let kind = failure.kind().map_or("not sent", ErrorKind::as_str);
-    let mut status = Status::new(
+    let metadata = MetadataMap::from_headers(header.into_iter().collect());
+    let mut status = Status::with_metadata(
         Code::from_i32(code.into()),
         format!("{}: {kind}", report.outcome),
+        metadata,
     );
     Err(failure.wrap_source(|source| {
         if let Some(source) = source {

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use http::header::CONTENT_LENGTH;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderName, HeaderValue, StatusCode};
 use tower::{BoxError, Service};
 
 use crate::body::{DynBody, SavedBody};
@@ -84,7 +84,7 @@ impl Fetch {
 
 impl Download {
     pub(super) fn new(mut call: Call, fetch: Option<Fetch>, stall_timeout: TimeoutSetting) -> Self {
-        let attempt = call.start_attempt(&mut HeaderMap::new(), None, Instant::now());
+        let attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
         Self {
             call,
             fetch,
@@ -167,7 +167,7 @@ impl Download {
         }
         self.attempt = self
             .call
-            .start_attempt(&mut HeaderMap::new(), None, Instant::now());
+            .start_attempt(&mut http::Request::new(()), None, Instant::now());
         Ok(())
     }
 

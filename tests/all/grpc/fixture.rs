@@ -72,12 +72,17 @@ impl Fixture {
     }
 
     pub fn on_loopback(&self) -> Channel {
+        channel(self.listen())
+    }
+
+    /// Returns the URL.
+    pub fn listen(&self) -> String {
         let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap())
             .unwrap()
             .with_nodelay(Some(true));
         let url = format!("http://{}", incoming.local_addr().unwrap());
         tokio::spawn(Server::builder().serve_with_incoming(self.handler(), incoming));
-        channel(url)
+        url
     }
 
     pub fn arrivals(&self) -> Vec<Arrival> {

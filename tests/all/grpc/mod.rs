@@ -5,5 +5,6 @@ mod deadlines;
 mod fixture;
 mod grpcio;
 mod hedging;
+mod replicas;
 mod retries;
 mod transport;

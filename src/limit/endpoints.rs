@@ -1,0 +1,144 @@
+//! The user's list of endpoints.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::Key;
+use super::balancer::{Balancer, Tier};
+use crate::sync::lock;
+use crate::types::{EndpointError, Origin, parse_authority};
+
+/// Choosing an endpoint looks at each, so a list is bounded.
+const MAX_ENDPOINTS: usize = 4_096;
+
+/// The replicas of one service, for [`Policy::endpoints`](crate::Policy::endpoints).
+///
+/// The layer writes an endpoint's origin into the URI of each attempt. It does so for a request
+/// whose URI has no authority, or names a listed endpoint or the set's [name](Self::named). Any
+/// other request passes as it is, so its credentials never go to another host. A `Host` header that
+/// you set is kept.
+///
+/// Each attempt goes to the less busy of two random endpoints. A retry goes to one that the call has
+/// not tried, without a backoff. An endpoint that keeps failing is ejected, and probed until it has
+/// recovered. The [manual](crate::manual::replicas) has the exact rules.
+///
+/// Clones share the list and the health of its endpoints.
+///
+/// ```
+/// use tower_safe_retry::{Endpoints, Policy, SafeRetryLayer};
+///
+/// let endpoints = Endpoints::new(["http://a:80", "http://b:80"])?.fallback(["https://dr.example.test"])?;
+/// let layer = SafeRetryLayer::new(Policy::new().endpoints(endpoints.clone()));
+///
+/// // Later, from service discovery:
+/// endpoints.replace(["http://a:80", "http://c:80"])?;
+/// # Ok::<(), tower_safe_retry::EndpointError>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Endpoints(Arc<Mutex<Balancer>>);
+
+impl Endpoints {
+    /// A set of up to 4,096 primary endpoints, each written as `http://host:port` or `https://host`.
+    ///
+    /// An origin that is listed twice counts once.
+    ///
+    /// # Errors
+    ///
+    /// If the list is empty or too long, or an entry is not an HTTP origin.
+    pub fn new(origins: impl IntoIterator<Item: ToString>) -> Result<Self, EndpointError> {
+        let endpoints = Self(Arc::new(Mutex::new(Balancer::new())));
+        endpoints.replace(origins)?;
+        Ok(endpoints)
+    }
+
+    /// Sets the endpoints that a call uses only when no primary one is left for it.
+    ///
+    /// A write that may have been applied never moves between the two tiers, since another region
+    /// may not know its idempotency key.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn fallback(
+        self,
+        origins: impl IntoIterator<Item: ToString>,
+    ) -> Result<Self, EndpointError> {
+        self.set(Tier::Fallback, origins)?;
+        Ok(self)
+    }
+
+    /// Gives the set a logical name, such as `orders`, for use in URIs like `http://orders/path`.
+    ///
+    /// The name is never resolved. It suits clients that need an absolute URL, as reqwest does.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is not a host with an optional port.
+    pub fn named(self, name: &str) -> Result<Self, EndpointError> {
+        let host = match name.contains("://") {
+            true => Origin::parse(name)?.authority,
+            false => {
+                parse_authority(name.trim()).map_err(|rule| EndpointError::invalid(name, rule))?
+            }
+        };
+        self.lock().set_name(&host);
+        Ok(self)
+    }
+
+    /// Replaces the primary endpoints, for every layer that uses this set.
+    ///
+    /// An endpoint that stays keeps its health. Attempts that are running finish where they are.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new). The set is then unchanged.
+    pub fn replace(&self, origins: impl IntoIterator<Item: ToString>) -> Result<(), EndpointError> {
+        self.set(Tier::Primary, origins)
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Balancer> {
+        lock(&self.0)
+    }
+
+    fn set(
+        &self,
+        tier: Tier,
+        origins: impl IntoIterator<Item: ToString>,
+    ) -> Result<(), EndpointError> {
+        let origins = origins.into_iter().take(MAX_ENDPOINTS + 1);
+        let origins = origins.map(|text| Origin::parse(&text.to_string()));
+        let mut origins = origins.collect::<Result<Vec<_>, _>>()?;
+        let list = if tier == Tier::Primary {
+            "primary"
+        } else {
+            "fallback"
+        };
+        let invalid = |rule| {
+            Err(EndpointError::new(format!(
+                "the list of {list} endpoints {rule}"
+            )))
+        };
+        match origins.len() {
+            0 => return invalid("is empty"),
+            1..=MAX_ENDPOINTS => {}
+            _ => return invalid("has more than 4,096 entries"),
+        }
+        let mut seen = HashSet::new();
+        origins.retain(|origin| seen.insert(Key::of_uri(origin.uri())));
+        self.lock().replace(tier, origins);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Endpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let balancer = self.lock();
+        let list = |tier| balancer.origins(tier).collect::<Vec<_>>();
+        f.debug_struct("Endpoints")
+            .field("primary", &list(Tier::Primary))
+            .field("fallback", &list(Tier::Fallback))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,96 @@
+//! What one call and its attempts hold of the shared state.
+
+use std::sync::Arc;
+
+use super::balancer::{Constraints, EndpointLease, Tier};
+use super::breaker::Hold;
+use super::health::Probe;
+use super::{Key, Pause};
+use crate::time::Instant;
+use crate::types::Origin;
+
+/// Where a call has been, and where it may go next. A call without endpoints has one tier.
+#[derive(Default)]
+pub(crate) struct Route {
+    /// The endpoints of this round, at most one for each attempt.
+    tried: Vec<Key>,
+    /// The tier in which a write may have been applied.
+    only_tier: Option<Tier>,
+    /// For each tier, the longest wait that was named to this call.
+    pauses: [Option<Pause>; 2],
+    pub(super) hold: Option<Hold>,
+}
+
+/// Lets one attempt go. Dropping it frees its endpoint, and lets the next probe start.
+///
+/// It is empty, and costs nothing, unless there is an endpoint or a probe.
+#[derive(Default)]
+pub(crate) struct Permit(Option<Box<(Option<EndpointLease>, Option<Probe>)>>);
+
+impl Route {
+    /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
+    pub(crate) fn visit(&mut self, permit: &Permit, is_write: bool) {
+        if let Some(EndpointLease { endpoint, .. }) = permit.lease() {
+            if !self.tried.contains(&endpoint.key) {
+                self.tried.push(endpoint.key);
+            }
+            if is_write {
+                self.only_tier = Some(endpoint.tier);
+            }
+        }
+    }
+
+    /// Lets a write change its tier again, because none of its attempts was applied.
+    pub(crate) fn unpin(&mut self) {
+        self.only_tier = None;
+    }
+
+    /// Starts a new round, in which every endpoint counts as untried.
+    pub(crate) fn start_again(&mut self) {
+        self.tried.clear();
+    }
+
+    /// Gives up the call's place among those that a breaker holds.
+    pub(crate) fn leave_hold(&mut self) {
+        self.hold = None;
+    }
+
+    pub(super) fn extend_pause(&mut self, tier: Tier, pause: Pause, now: Instant) {
+        let own = &mut self.pauses[tier as usize];
+        *own = Pause::later(*own, Some(pause), now);
+    }
+
+    pub(super) fn constraints(&self, now: Instant) -> Constraints<'_> {
+        let pauses = self
+            .pauses
+            .map(|pause| pause.filter(|pause| !pause.left(now).is_zero()));
+        Constraints {
+            tried: &self.tried,
+            only_tier: self.only_tier,
+            pauses,
+            now,
+        }
+    }
+}
+
+impl Permit {
+    pub(super) fn new(lease: Option<EndpointLease>, probe: Option<Probe>) -> Self {
+        Self((lease.is_some() || probe.is_some()).then(|| Box::new((lease, probe))))
+    }
+
+    /// The endpoint that the attempt must go to.
+    #[inline]
+    pub(crate) fn origin(&self) -> Option<&Arc<Origin>> {
+        Some(&self.lease()?.endpoint.origin)
+    }
+
+    #[inline]
+    pub(super) fn lease(&self) -> Option<&EndpointLease> {
+        self.0.as_ref()?.0.as_ref()
+    }
+
+    pub(super) fn tier(&self) -> Tier {
+        self.lease()
+            .map_or(Tier::Primary, |lease| lease.endpoint.tier)
+    }
+}
