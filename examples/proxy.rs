@@ -4,6 +4,8 @@
 //! cargo run --features axum-0_8 --example proxy
 //! ```
 
+mod hop_headers;
+
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,14 +13,16 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
 use axum::response::Response;
-use http::header::{CONNECTION, HOST, TRANSFER_ENCODING, UPGRADE};
-use http::{HeaderMap, StatusCode, Uri};
+use http::header::HOST;
+use http::{StatusCode, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use tokio::net::{TcpListener, TcpSocket};
 use tower::{BoxError, Layer, ServiceExt};
 use tower_safe_retry::{Error, SafeRetry, SafeRetryLayer};
+
+use self::hop_headers::remove_hop_headers;
 
 #[derive(Clone)]
 struct Upstream {
@@ -55,24 +59,6 @@ async fn forward(
     let mut response = upstream.client.oneshot(request).await?;
     remove_hop_headers(response.headers_mut());
     Ok(response.map(Body::new))
-}
-
-/// RFC 9110, section 7.6.1.
-fn remove_hop_headers(headers: &mut HeaderMap) {
-    let listed = headers
-        .get_all(CONNECTION)
-        .iter()
-        .filter_map(|value| value.to_str().ok());
-    let listed: Vec<_> = listed
-        .flat_map(|names| names.split(','))
-        .filter_map(|name| name.trim().parse().ok())
-        .collect();
-    for name in listed
-        .into_iter()
-        .chain([CONNECTION, TRANSFER_ENCODING, UPGRADE])
-    {
-        headers.remove(name);
-    }
 }
 
 #[tokio::main]

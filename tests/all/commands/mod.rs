@@ -80,6 +80,7 @@ async fn each_story_ends_as_it_says() {
             "proxy",
             "200 OK b\"stored 13 bytes\"\nPOST to an upstream that is down: 502",
         ),
+        ("gateway", "400 calls, 0 failed, 0 writes applied twice"),
         (
             "reqwest",
             "Some((Success, 2))\nmiddleware, a plain POST: 503",

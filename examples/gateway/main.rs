@@ -1,0 +1,50 @@
+//! A reverse proxy over three replicas. One is killed under load, and no call fails.
+//!
+//! ```sh
+//! cargo run --features axum-0_8 --example gateway
+//! ```
+//!
+//! The calls are GETs and POSTs with a key. A POST without one fails if the replica dies while it
+//! has the request, since no proxy can know whether it was applied.
+
+#[allow(dead_code, reason = "the comparison with HAProxy uses the rest")]
+mod callers;
+mod proxy;
+#[allow(dead_code, reason = "the comparison with HAProxy uses the rest")]
+mod replica;
+
+use std::time::Duration;
+
+use tower::BoxError;
+use tower_safe_retry::Endpoints;
+
+use self::callers::{Kind, failed_calls};
+use self::replica::{Ledger, Mode, Replica};
+
+const CALLS: usize = 400;
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    let (ledger, mut replicas) = (Ledger::default(), Vec::new());
+    for _ in 0..3 {
+        replicas.push(Replica::start("127.0.0.1:0".parse()?, ledger.clone()).await?);
+    }
+    let origins = replicas
+        .iter()
+        .map(|replica| format!("http://{}", replica.address));
+    let gateway = proxy::start(Endpoints::new(origins)?).await?;
+
+    let kill = async {
+        tokio::time::sleep(Duration::from_millis(700)).await;
+        replicas[0].set(Mode::Killed).await;
+        println!("Killed {}", replicas[0].address);
+    };
+    let calls = failed_calls(gateway, CALLS, &[Kind::Get, Kind::KeyedPost]);
+    let (failed, ()) = tokio::join!(calls, kill);
+    println!(
+        "{CALLS} calls, {} failed, {} writes applied twice",
+        failed.len(),
+        ledger.applied_twice()
+    );
+    Ok(())
+}
