@@ -1,12 +1,17 @@
-//! How four clients behave under load. It runs on paused time with fixed seeds.
+//! How clients behave under load. It runs on paused time with fixed seeds.
 //!
-//! `cargo bench --bench simulation` prints the table and redraws `docs/load.svg`.
+//! `cargo bench --bench simulation` prints the tables of `docs/simulation.md` and redraws its plots.
 
+mod chart;
 mod model;
 
-use std::fmt::Write;
+use http::Method;
+use tower::BoxError;
 
-use self::model::{Client, Figures, HEALTHY_SECONDS, Load, simulate};
+use self::chart::Chart;
+use self::model::{
+    Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
+};
 
 const CLIENTS: [(Client, &str, &str); 4] = [
     (Client::NoRetry, "no retry", "#999999"),
@@ -34,7 +39,47 @@ const LOADS: [(Load, &str); 7] = [
     ),
 ];
 
-fn main() -> Result<(), tower::BoxError> {
+const FAULTS: [(Fault, &str); 5] = [
+    (Fault::Refuses, "refuses"),
+    (Fault::Unavailable, "answers 503 at once"),
+    (Fault::Hangs, "hangs"),
+    (Fault::FailsAThird, "fails a third of its requests"),
+    (Fault::AsksToWait, "says 503 and `Retry-After: 60`"),
+];
+
+const OUTAGES: [(Load, &str); 5] = [
+    (Load::Outage(1), "everything fails for 1 s"),
+    (Load::Outage(60), "everything fails for 60 s"),
+    (Load::Flaky, "10% of attempts fail"),
+    (Load::HalfFail, "50% of attempts fail"),
+    (
+        Load::StalledQueue,
+        "the minute after a queueing server stalls for 10 s",
+    ),
+];
+
+fn main() -> Result<(), BoxError> {
+    budgets()?;
+    replicas();
+    breaker()?;
+
+    println!(
+        "\n| Usual latency | p99 without hedging | p99 | Requests a call |\n|---|---|---|---|"
+    );
+    for usual in [10, 200] {
+        let [plain, hedged] = [Client::Ours, Client::Percentile]
+            .map(|client| simulate(client, Load::SlowTailAround(usual)));
+        println!(
+            "| {usual} ms | {:?} | {:?} | {:.3} |",
+            plain.p99, hedged.p99, hedged.requests_per_call
+        );
+    }
+    let [plain, marked] = [false, true].map(requests_through_three_proxies);
+    println!("\nThrough three proxies: {plain} requests, or {marked} with `mark_exhausted`.");
+    Ok(())
+}
+
+fn budgets() -> Result<(), BoxError> {
     println!(
         "| Load | {} |\n|---|---|---|---|---|",
         CLIENTS.map(|(_, name, _)| name).join(" | ")
@@ -43,69 +88,88 @@ fn main() -> Result<(), tower::BoxError> {
         let figures = CLIENTS.map(|(client, ..)| simulate(client, load));
         let cell = |figures: &Figures| match load {
             Load::SlowTail => format!("p99 {:?}, {:.3}", figures.p99, figures.requests_per_call),
-            _ => format!(
-                "{:.2}%, {:.3}",
-                figures.success * 100.0,
-                figures.requests_per_call
-            ),
+            _ => cell(figures),
         };
         println!("| {name} | {} |", figures.each_ref().map(cell).join(" | "));
         if load == Load::Outage(60) {
-            std::fs::write(
-                concat!(env!("CARGO_MANIFEST_DIR"), "/docs/load.svg"),
-                chart(&figures)?,
-            )?;
+            let title = "Requests a second at the upstream, for 1,000 calls a second and a 60 s outage (shaded)";
+            let chart = Chart {
+                title,
+                shown: 0..100_000,
+                shaded: load.measured(),
+                top: 5_000,
+            };
+            let series = CLIENTS.iter().zip(&figures);
+            let series =
+                series.map(|((_, name, colour), figures)| (*name, *colour, &figures.requests[..]));
+            save("load.svg", chart.draw(&series.collect::<Vec<_>>())?)?;
         }
     }
     Ok(())
 }
 
-fn chart(figures: &[Figures]) -> Result<String, std::fmt::Error> {
-    let x = |second: u64| 60 + second * 6;
-    let y = |requests: u32| 290 - requests / 20;
-    let mut svg = String::new();
-    writeln!(
-        svg,
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 330" font-family="sans-serif" font-size="13">"#
-    )?;
-    writeln!(svg, r#"<rect width="800" height="330" fill="white"/>"#)?;
-    writeln!(
-        svg,
-        r##"<rect x="{}" y="40" width="360" height="250" fill="#f4f4f4"/>"##,
-        x(HEALTHY_SECONDS)
-    )?;
-    writeln!(
-        svg,
-        r#"<text x="60" y="24">Requests a second at the upstream, for 1,000 calls a second and a 60 s outage (shaded)</text>"#
-    )?;
-    for requests in (0..=5_000).step_by(1_000) {
-        writeln!(
-            svg,
-            r##"<path d="M60 {0}H660" stroke="#ddd"/><text x="54" y="{0}" dy="4" text-anchor="end">{requests}</text>"##,
-            y(requests)
-        )?;
+fn replicas() {
+    println!(
+        "\n| One of three | GET | POST without a key | p99 | Traffic again after |\n|---|---|---|---|---|"
+    );
+    for (fault, name) in FAULTS {
+        let load = Load::Replica(fault);
+        let [get, post] = [Method::GET, Method::POST]
+            .map(|method| simulate_method(Client::Endpoints, load, &method));
+        let back = |figures: &Figures| {
+            let mut times = figures.requests_to_faulty.iter();
+            times.find_map(|time| time.checked_sub(load.measured().end))
+        };
+        let back = back(&get)
+            .zip(back(&post))
+            .map_or(f64::INFINITY, |(get, post)| get.max(post) as f64 / 1e3);
+        println!(
+            "| {name} | {} | {} | {:?} | {back:.1} s |",
+            cell(&get),
+            cell(&post),
+            get.p99.max(post.p99)
+        );
     }
-    for second in (0..=100).step_by(10) {
-        writeln!(
-            svg,
-            r#"<text x="{}" y="310" text-anchor="middle">{second} s</text>"#,
-            x(second)
-        )?;
+}
+
+fn breaker() -> Result<(), BoxError> {
+    println!(
+        "\n| Load | GET | with the breaker | POST without a key | with the breaker |\n|---|---|---|---|---|"
+    );
+    for (load, name) in OUTAGES {
+        let [gets, posts] = [Method::GET, Method::POST].map(|method| {
+            [Client::Ours, Client::Breaker].map(|client| simulate_method(client, load, &method))
+        });
+        let cells: Vec<_> = gets.iter().chain(&posts).map(cell).collect();
+        println!("| {name} | {} |", cells.join(" | "));
+        if load == Load::Outage(1) {
+            let title = "A blip of 1 s (shaded) at 1,000 calls a second: requests at the upstream and failed calls, each second";
+            let chart = Chart {
+                title,
+                shown: 28_000..38_000,
+                shaded: load.measured(),
+                top: 4_000,
+            };
+            let series = [
+                ("GET requests, no breaker", "#e69f00", &gets[0].requests[..]),
+                ("GET requests, breaker", "#0072b2", &gets[1].requests),
+                ("failed POSTs, no breaker", "#d55e00", &posts[0].failures),
+                ("failed POSTs, breaker", "#009e73", &posts[1].failures),
+            ];
+            save("blip.svg", chart.draw(&series)?)?;
+        }
     }
-    for (row, ((_, name, colour), figures)) in CLIENTS.iter().zip(figures).enumerate() {
-        let points = (0..100)
-            .zip(&figures.traffic)
-            .map(|(second, requests)| format!("{},{}", x(second), y(*requests)));
-        let points = points.collect::<Vec<_>>().join(" ");
-        writeln!(
-            svg,
-            r#"<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>"#
-        )?;
-        writeln!(
-            svg,
-            r#"<text x="672" y="{}" fill="{colour}">{name}</text>"#,
-            60 + row * 20
-        )?;
-    }
-    Ok(svg + "</svg>\n")
+    Ok(())
+}
+
+fn cell(figures: &Figures) -> String {
+    format!(
+        "{:.2}%, {:.3}",
+        figures.success * 100.0,
+        figures.requests_per_call
+    )
+}
+
+fn save(name: &str, svg: String) -> std::io::Result<()> {
+    std::fs::write(format!("{}/docs/{name}", env!("CARGO_MANIFEST_DIR")), svg)
 }

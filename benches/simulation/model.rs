@@ -1,22 +1,23 @@
 //! Loads on paused time, through the real layers, against a modelled upstream.
 
-use std::future::ready;
+#[path = "tower_policy.rs"]
+mod tower_policy;
+#[path = "upstream.rs"]
+mod upstream;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::{Request, Response};
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
+use http::{Method, Request, Response};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
-use tower::retry::budget::{Budget, TpsBudget};
+use tokio::time::{Instant, sleep_until};
 use tower::util::BoxCloneService;
-use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
-use tower_safe_retry::{Policy, SafeRetryLayer};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
+use tower_safe_retry::{Breaker, Endpoints, Policy, SafeRetryLayer};
 
-/// The loads that have a past begin after this long at 1,000 good calls a second to each origin.
-pub const HEALTHY_SECONDS: u64 = 30;
-const LATENCY: Duration = Duration::from_millis(10);
+use self::tower_policy::TowerPolicy;
+use self::upstream::{Counter, Upstream};
+pub use self::upstream::{Fault, Load};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Client {
@@ -24,22 +25,11 @@ pub enum Client {
     Unbudgeted,
     Tower,
     Ours,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Load {
-    /// Everything fails for this many seconds.
-    Outage(u64),
-    /// 10% of attempts fail.
-    Flaky,
-    /// The same, while another origin is down.
-    FlakyBesideOutage,
-    /// One call a minute for an hour, and all attempts fail.
-    Quiet,
-    /// 200 calls at once from a new client, which each fail once.
-    ColdStart,
-    /// 2% of attempts take a second. Ours hedges after 30 ms.
-    SlowTail,
+    /// Three endpoints, `retry_unsent`, and an attempt timeout of 1 s.
+    Endpoints,
+    Breaker,
+    /// Hedges at the 95th percentile.
+    Percentile,
 }
 
 /// The figures of the calls that began under the load, to the origin of interest.
@@ -47,102 +37,127 @@ pub struct Figures {
     pub success: f64,
     pub requests_per_call: f64,
     pub p99: Duration,
-    /// All requests that the upstream saw in each second.
-    pub traffic: Vec<u32>,
+    /// When each call that failed began, in milliseconds. Those after the load count too.
+    pub failures: Vec<u64>,
+    /// When each request reached the upstream, in milliseconds.
+    pub requests: Vec<u64>,
+    /// The same for the replica that has the fault.
+    pub requests_to_faulty: Vec<u64>,
 }
 
-/// Travels with all attempts of a call, and counts them.
-#[derive(Clone, Default)]
-struct Tally(Arc<Mutex<u32>>);
-
-struct Upstream {
-    load: Load,
-    started: Instant,
-    dice: SmallRng,
-    traffic: Vec<u32>,
+struct Ended {
+    started: u64,
+    is_ok: bool,
+    requests: u32,
+    took: Duration,
 }
 
 type Stack = BoxCloneService<Request<()>, Response<()>, BoxError>;
 
 pub fn simulate(client: Client, load: Load) -> Figures {
+    simulate_method(client, load, &Method::GET)
+}
+
+pub fn simulate_method(client: Client, load: Load, method: &Method) -> Figures {
+    on_paused_time(run(client, load, method))
+}
+
+/// How many requests one GET makes at an origin that is down, behind three proxies.
+pub fn requests_through_three_proxies(mark_exhausted: bool) -> u32 {
+    on_paused_time(async {
+        let mut stack = Upstream::service(Arc::new(Mutex::new(Upstream::new(Load::Quiet))));
+        for _ in 0..3 {
+            // No time limit ends the outer calls, so that only the mark makes a difference.
+            let policy = Policy::new().attempt_timeout(None).total_timeout(None);
+            let proxy = SafeRetryLayer::new(policy.mark_exhausted(mark_exhausted)).layer(stack);
+            stack = proxy
+                .map_response(over_the_wire)
+                .map_err(BoxError::from)
+                .boxed_clone();
+        }
+        call(stack, Method::GET, "http://api.test/", 0)
+            .await
+            .requests
+    })
+}
+
+/// The report is an extension, which no network carries.
+fn over_the_wire(mut response: Response<()>) -> Response<()> {
+    response.extensions_mut().clear();
+    response
+}
+
+fn on_paused_time<T>(future: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
         .build();
-    runtime.unwrap().block_on(run(client, load))
+    runtime.unwrap().block_on(future)
 }
 
-async fn run(client: Client, load: Load) -> Figures {
-    let started = Instant::now();
-    let upstream = Arc::new(Mutex::new(Upstream {
-        load,
-        started,
-        dice: SmallRng::seed_from_u64(1),
-        traffic: Vec::new(),
-    }));
-    let stack = stack(client, load, upstream.clone());
+async fn run(client: Client, load: Load, method: &Method) -> Figures {
+    let (started, upstream) = (Instant::now(), Arc::new(Mutex::new(Upstream::new(load))));
+    let stack = stack(client, load, Upstream::service(upstream.clone()));
 
     let mut calls = JoinSet::new();
-    for (millis, is_measured) in schedule(load) {
+    for millis in load.schedule() {
         sleep_until(started + Duration::from_millis(millis)).await;
         if load == Load::FlakyBesideOutage {
-            tokio::spawn(call(stack.clone(), "http://down.test/"));
+            tokio::spawn(call(
+                stack.clone(),
+                Method::GET,
+                "http://down.test/",
+                millis,
+            ));
         }
-        let call = call(stack.clone(), "http://api.test/");
-        if is_measured {
-            drop(calls.spawn(call))
-        } else {
-            drop(tokio::spawn(call))
-        }
+        calls.spawn(call(
+            stack.clone(),
+            method.clone(),
+            "http://api.test/",
+            millis,
+        ));
     }
 
     let mut calls = calls.join_all().await;
-    calls.sort_by_key(|(.., took)| *took);
+    let failures = calls
+        .iter()
+        .filter(|call| !call.is_ok)
+        .map(|call| call.started)
+        .collect();
+    calls.retain(|call| load.measured().contains(&call.started));
+    calls.sort_by_key(|call| call.took);
     let mean = |sum: u32| f64::from(sum) / calls.len() as f64;
+    let upstream = upstream.lock().unwrap();
     Figures {
-        success: mean(calls.iter().map(|(is_ok, ..)| u32::from(*is_ok)).sum()),
-        requests_per_call: mean(calls.iter().map(|(_, requests, _)| requests).sum()),
-        p99: calls[calls.len() * 99 / 100].2,
-        traffic: upstream.lock().unwrap().traffic.clone(),
+        success: mean(calls.iter().map(|call| u32::from(call.is_ok)).sum()),
+        requests_per_call: mean(calls.iter().map(|call| call.requests).sum()),
+        p99: calls[calls.len() * 99 / 100].took,
+        failures,
+        requests: upstream.requests.clone(),
+        requests_to_faulty: upstream.requests_to_faulty.clone(),
     }
 }
 
-/// When each call starts, and whether it counts.
-fn schedule(load: Load) -> Vec<(u64, bool)> {
-    let seconds = match load {
-        Load::Quiet => return (0..60).map(|minute| (minute * 60_000, true)).collect(),
-        Load::ColdStart => return vec![(0, true); 200],
-        Load::Outage(seconds) => seconds,
-        _ => 60,
-    };
-    let measured = HEALTHY_SECONDS * 1_000..(HEALTHY_SECONDS + seconds) * 1_000;
-    (0..measured.end + 10_000)
-        .map(|millis| (millis, measured.contains(&millis)))
-        .collect()
+async fn call(stack: Stack, method: Method, uri: &'static str, started: u64) -> Ended {
+    let (counter, now) = (Counter::default(), Instant::now());
+    let request = Request::builder()
+        .method(method)
+        .uri(uri)
+        .extension(counter.clone());
+    let response = stack.oneshot(request.body(()).unwrap()).await;
+    Ended {
+        started,
+        is_ok: response.is_ok_and(|response| response.status().is_success()),
+        requests: counter.get(),
+        took: now.elapsed(),
+    }
 }
 
-async fn call(stack: Stack, uri: &'static str) -> (bool, u32, Duration) {
-    let (tally, started) = (Tally::default(), Instant::now());
-    let response = stack
-        .oneshot(Request::get(uri).extension(tally.clone()).body(()).unwrap())
-        .await;
-    let requests = *tally.0.lock().unwrap();
-    (
-        response.is_ok_and(|response| response.status().is_success()),
-        requests,
-        started.elapsed(),
-    )
-}
-
-fn stack(client: Client, load: Load, upstream: Arc<Mutex<Upstream>>) -> Stack {
-    let upstream = service_fn(move |request| {
-        let (latency, fails) = upstream.lock().unwrap().answer(&request);
-        let response = Response::builder()
-            .status(if fails { 503 } else { 200 })
-            .body(());
-        futures_util::FutureExt::then(sleep(latency), |()| ready(response.map_err(BoxError::from)))
-    });
-    let policy = Policy::new().seed(1);
+fn stack(client: Client, load: Load, upstream: Stack) -> Stack {
+    let mut policy = Policy::new().seed(1);
+    if load == Load::StalledQueue || client == Client::Endpoints {
+        policy = policy.attempt_timeout(Duration::from_secs(1));
+    }
     let policy = match client {
         Client::NoRetry => policy.max_attempts(1),
         Client::Unbudgeted => policy.budget(None),
@@ -150,84 +165,22 @@ fn stack(client: Client, load: Load, upstream: Arc<Mutex<Upstream>>) -> Stack {
             policy.hedge_after((load == Load::SlowTail).then_some(Duration::from_millis(30)))
         }
         Client::Tower => {
-            let policy = TowerPolicy {
-                retries: 0,
-                budget: Arc::default(),
-                dice: Arc::new(Mutex::new(SmallRng::seed_from_u64(1))),
-            };
             return ServiceBuilder::new()
                 .boxed_clone()
-                .retry(policy)
+                .retry(TowerPolicy::new())
                 .service(upstream);
         }
+        Client::Endpoints => {
+            let replicas = ["http://api.test", "http://other.test", "http://faulty.test"];
+            policy
+                .endpoints(Endpoints::new(replicas).unwrap())
+                .retry_unsent(true)
+        }
+        Client::Breaker => policy.breaker(Breaker::new()),
+        Client::Percentile => policy.hedge_at_percentile(0.95),
     };
     SafeRetryLayer::new(policy)
         .layer(upstream)
         .map_err(BoxError::from)
         .boxed_clone()
-}
-
-impl Upstream {
-    /// How long the attempt takes, and whether it fails.
-    fn answer(&mut self, request: &Request<()>) -> (Duration, bool) {
-        let second = self.started.elapsed().as_secs();
-        self.traffic.resize(second as usize + 1, 0);
-        self.traffic[second as usize] += 1;
-        let mut attempt = request
-            .extensions()
-            .get::<Tally>()
-            .unwrap()
-            .0
-            .lock()
-            .unwrap();
-        *attempt += 1;
-
-        let fails = match self.load {
-            Load::Quiet => true,
-            Load::ColdStart => *attempt == 1,
-            _ if second < HEALTHY_SECONDS => false,
-            Load::Outage(seconds) => second < HEALTHY_SECONDS + seconds,
-            Load::Flaky | Load::FlakyBesideOutage => {
-                request.uri().host() == Some("down.test") || self.dice.random_bool(0.1)
-            }
-            Load::SlowTail if self.dice.random_bool(0.02) => {
-                return (Duration::from_secs(1), false);
-            }
-            Load::SlowTail => false,
-        };
-        (LATENCY, fails)
-    }
-}
-
-/// Our attempts and backoff with tower's default budget, which each call pays into.
-#[derive(Clone)]
-struct TowerPolicy {
-    retries: u32,
-    budget: Arc<TpsBudget>,
-    dice: Arc<Mutex<SmallRng>>,
-}
-
-impl tower::retry::Policy<Request<()>, Response<()>, BoxError> for TowerPolicy {
-    type Future = Sleep;
-
-    fn retry(
-        &mut self,
-        _: &mut Request<()>,
-        result: &mut Result<Response<()>, BoxError>,
-    ) -> Option<Sleep> {
-        if self.retries == 0 {
-            self.budget.deposit();
-        }
-        let has_failed = !result
-            .as_ref()
-            .is_ok_and(|response| response.status().is_success());
-        let millis = self.dice.lock().unwrap().random_range(250..=500) << self.retries;
-        self.retries += 1;
-        (has_failed && self.retries < 4 && self.budget.withdraw())
-            .then(|| sleep(Duration::from_millis(millis)))
-    }
-
-    fn clone_request(&mut self, request: &Request<()>) -> Option<Request<()>> {
-        Some(request.clone())
-    }
 }

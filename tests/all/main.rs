@@ -22,6 +22,8 @@ mod faults;
 mod gate;
 #[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
+#[cfg(feature = "axum-0_8")]
+mod haproxy;
 mod hedging;
 mod mark_exhausted;
 mod nginx;
@@ -30,7 +32,7 @@ mod promises;
 mod replay;
 mod resume;
 mod run;
---
+mod simulation;
 #[cfg_attr(
     not(feature = "rustls"),
     allow(dead_code, reason = "some serve only gated tests")
