@@ -1,6 +1,10 @@
-//! gRPC's service config, as gRFC A6 defines it.
+//! What the layer can be told about a gRPC service.
 //!
-//! The layer recognises gRPC by its content type and needs no config for that. A config is how a
-//! service's owner permits retries of methods that carry no key.
+//! It recognises gRPC by its content type, and needs none of this for that. But without a key, a call
+//! is retried only if its [`Methods`] or its service config permit it.
 
+#[cfg(feature = "grpc-descriptor")]
+pub use crate::policy::DescriptorError;
+pub use crate::policy::GrpcMethods as Methods;
+#[cfg(feature = "grpc-config")]
 pub use crate::policy::{ConfigError, ServiceConfig};

@@ -27,7 +27,7 @@
 //!
 //! 1. **No duplicate.** A request is sent again only if its method is idempotent, it has an
 //!    `Idempotency-Key`, the caller [declares](Idempotency) it safe, or it
-//!    [provably never arrived](Policy::retry_unsent).
+//!    [provably never arrived](Policy::retry_unsent) or [had no effect](Class::NotApplied).
 //! 2. **No wrong bytes.** A retry carries exactly the original request, [streams](ReplayBody)
 //!    included. A [resumed](ResumeLayer) download is never spliced from two versions.
 //! 3. **Never early.** No retry goes out before the time that the server named.
@@ -66,7 +66,9 @@
 //! | `tonic-0_14` | tonic's `Body`, errors and `Status` |
 //! | `reqwest-0_13` | `reqwest::Client` as the inner service |
 //! | `reqwest-middleware-0_5` | [`SafeRetryLayer`] as a `Middleware` |
-//! | `grpc-config` | the module `grpc`, for service configs |
+//! | `tower-http-0_7` | notices that an inner `FollowRedirect` has redirected |
+//! | `grpc-config` | gRPC service configs, in the module [`grpc`] |
+//! | `grpc-descriptor` | [`grpc::Methods`] from a `FileDescriptorSet` |
 //! | `test-util` | the module `test_util`, a scripted mock service |
 
 #![warn(missing_docs)]
@@ -76,7 +78,6 @@ mod adapters;
 mod body;
 mod classify;
 mod engine;
-#[cfg(feature = "grpc-config")]
 pub mod grpc;
 mod limit;
 // Its snippets use these features.
@@ -111,5 +112,6 @@ pub use crate::service::{
 };
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, Class, Deadline, EndpointError, Error, ErrorClass,
-    ErrorKind, Event, EventKind, HasReport, Idempotency, Outcome, Report, RequestHead,
+    ErrorKind, Event, EventKind, HasReport, Idempotency, NotSent, Outcome, Report, RequestHead,
+    RetryAfter,
 };

@@ -12,7 +12,7 @@ use http::{Method, Request, Response};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tower::util::BoxCloneService;
-use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::{Breaker, Endpoints, Policy, SafeRetryLayer};
 
 use self::tower_policy::TowerPolicy;
@@ -70,9 +70,7 @@ pub fn requests_through_three_proxies(mark_exhausted: bool) -> u32 {
             // No time limit ends the outer calls, so that only the mark makes a difference.
             let policy = Policy::new().attempt_timeout(None).total_timeout(None);
             let proxy = SafeRetryLayer::new(policy.mark_exhausted(mark_exhausted)).layer(stack);
-            stack = proxy
-                .map_response(over_the_wire)
-                .map_err(BoxError::from)
+            stack = service_fn(move |request| over_the_wire(proxy.clone().oneshot(request)))
                 .boxed_clone();
         }
         call(stack, Method::GET, "http://api.test/", 0)
@@ -81,10 +79,13 @@ pub fn requests_through_three_proxies(mark_exhausted: bool) -> u32 {
     })
 }
 
-/// The report is an extension, which no network carries.
-fn over_the_wire(mut response: Response<()>) -> Response<()> {
+/// As in another process: on a task of its own, and without the report, which is an extension.
+async fn over_the_wire(
+    call: impl Future<Output = Result<Response<()>, tower_safe_retry::Error>> + Send + 'static,
+) -> Result<Response<()>, BoxError> {
+    let mut response = tokio::spawn(call).await??;
     response.extensions_mut().clear();
-    response
+    Ok(response)
 }
 
 fn on_paused_time<T>(future: impl Future<Output = T>) -> T {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{Method, Request, Response, Uri};
+use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
@@ -21,8 +21,8 @@ use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::{
-    Attempt, Backoff, BufferResponseLayer, BufferedBody, Error, Outcome, Policy, ReplayBody,
-    Report, SafeRetryLayer,
+    Attempt, Backoff, BufferResponseLayer, BufferedBody, Class, Error, NotSent, Outcome, Policy,
+    ReplayBody, Report, SafeRetryLayer,
 };
 
 use crate::ledger::{Breach, Ledger};
@@ -72,6 +72,13 @@ impl Clients {
                 .clone()
                 .retry_unsent(index & 1 > 0)
                 .generate_keys(index & 14 == 14);
+            // The server answers 429 only before it commits.
+            let policy = match index & 12 {
+                0 => policy.not_applied_statuses([StatusCode::TOO_MANY_REQUESTS]),
+                4 => policy
+                    .classifier(|result| (result.status()? == 429).then_some(Class::NotApplied)),
+                _ => policy,
+            };
             stack(policy, index & 2 > 0, closed.clone(), ledger.clone(), index)
         };
         Ok(Self {
@@ -139,6 +146,7 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     let dice = Arc::new(Mutex::new(ledger.dice(("connect", index))));
+    let signer = ledger.clone();
     let connector = tcp.map_request(move |uri: Uri| {
         if dice.lock().unwrap().random_bool(0.85) {
             return uri;
@@ -161,15 +169,22 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
         request
             .headers_mut()
             .insert(NOT_BEFORE, seen.load(Relaxed).into());
-        let sending = hyper.request(request);
+        let is_signed = signer
+            .dice(("sign", request.uri().path(), attempt))
+            .random_bool(0.98);
+        if !is_signed {
+            signer.count("fault no token, so not sent");
+        }
+        let sending = is_signed.then(|| hyper.request(request));
         async move {
+            let sending = sending.ok_or_else(|| NotSent::new("no token"))?;
             let note = |response: &Response<Incoming>| {
                 seen.fetch_max(
                     number(response.headers(), NOT_BEFORE).unwrap_or_default(),
                     Relaxed,
                 );
             };
-            sending.await.inspect(note)
+            Ok::<_, BoxError>(sending.await.inspect(note)?)
         }
     });
     let layers = ServiceBuilder::new()

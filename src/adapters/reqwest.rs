@@ -166,6 +166,11 @@ impl Incoming for Response {
     fn extensions_mut(&mut self) -> &mut Extensions {
         self.extensions_mut()
     }
+
+    fn final_uri(&self) -> Option<UriText<'_>> {
+        // reqwest gives this host to a response that a middleware has made itself.
+        Some(split(self.url())).filter(|uri| uri.authority != "no.url.provided.local")
+    }
 }
 
 impl Rebody for Response {

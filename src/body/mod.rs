@@ -3,9 +3,11 @@
 mod boxed;
 mod buffered;
 mod request;
+mod scratch;
 
 pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
 pub(crate) use self::buffered::{BufferFiller, Filled};
 pub use self::request::{BodySource, ReplayBody, RetryBody};
 pub(crate) use self::request::{SavedBody, UploadHandle, UploadStatus};
+pub(crate) use self::scratch::Scratch;

@@ -9,6 +9,7 @@ pub(crate) struct IdempotencyRules {
     pub(crate) methods: Methods,
     pub(crate) key_headers: Vec<HeaderName>,
     pub(crate) generate_keys: bool,
+    pub(crate) quote_keys: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -48,17 +49,58 @@ impl IdempotencyRules {
 
     #[inline]
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        self.key_headers
+        let mut lines = self
+            .key_headers
             .iter()
-            .find_map(|name| headers.get(name).filter(|value| is_key(value.as_bytes())))
+            .flat_map(|name| headers.get_all(name));
+        lines.find(|value| is_key(value.as_bytes()))
+    }
+
+    /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.
+    #[inline]
+    pub(crate) fn needs_preparing(&self, headers: &HeaderMap, safety: Safety) -> bool {
+        match safety {
+            Safety::Unknown => self.generate_keys,
+            Safety::Repeatable => self
+                .key_headers
+                .iter()
+                .any(|name| has_empty_line_beside_key(headers, name)),
+            Safety::Forbidden | Safety::Hedgeable => false,
+        }
+    }
+
+    /// Gives the request one clear key, and returns its safety afterwards.
+    #[cold]
+    pub(crate) fn prepare_key(&self, headers: &mut HeaderMap, safety: Safety) -> Safety {
+        if safety == Safety::Unknown {
+            return if self.generate_key(headers) {
+                Safety::Repeatable
+            } else {
+                safety
+            };
+        }
+        // A server that reads only one line might take the empty one, and apply a retry again.
+        for name in &self.key_headers {
+            if has_empty_line_beside_key(headers, name) {
+                let keys = headers
+                    .get_all(name)
+                    .iter()
+                    .filter(|value| is_key(value.as_bytes()));
+                let keys: HeaderMap = keys.map(|key| (name.clone(), key.clone())).collect();
+                headers.remove(name);
+                headers.extend(keys);
+            }
+        }
+        safety
     }
 
     /// Adds a random key, if the policy asks for that and the headers have room.
-    pub(crate) fn generate_key(&self, headers: &mut HeaderMap) -> bool {
+    fn generate_key(&self, headers: &mut HeaderMap) -> bool {
         let name = self.key_headers.first().filter(|_| self.generate_keys);
         name.is_some_and(|name| {
-            HeaderValue::try_from(uuid(rand::random()))
-                .is_ok_and(|key| headers.try_insert(name, key).is_ok())
+            let quote = if self.quote_keys { "\"" } else { "" };
+            let key = HeaderValue::try_from(format!("{quote}{}{quote}", uuid(rand::random())));
+            key.is_ok_and(|key| headers.try_insert(name, key).is_ok())
         })
     }
 }
@@ -69,6 +111,7 @@ impl Default for IdempotencyRules {
             methods: Methods::Idempotent,
             key_headers: vec![HeaderName::from_static("idempotency-key")],
             generate_keys: false,
+            quote_keys: false,
         }
     }
 }
@@ -83,6 +126,18 @@ impl Methods {
             Self::ReadOnly => false,
         }
     }
+}
+
+#[inline]
+fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
+    // Counting is quicker than a look-up, and most requests repeat no header.
+    let has = |wanted| {
+        headers
+            .get_all(name)
+            .iter()
+            .any(|value| is_key(value.as_bytes()) == wanted)
+    };
+    headers.len() > headers.keys_len() && has(false) && has(true)
 }
 
 /// An unset variable in a template leaves an empty value, or an empty quoted string.

@@ -11,11 +11,11 @@ mod wait;
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
-pub(crate) use self::error::{Evidence, classify_with};
+pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads};
 pub(crate) use self::range::{ObjectVersion, content_length};
 pub use self::response::classify_response;
 pub(crate) use self::response::transient_unless_refused;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};
-pub(crate) use self::wait::{Wait, server_wait};
+pub(crate) use self::wait::{Wait, has_retry_after, server_wait};

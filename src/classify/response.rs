@@ -2,21 +2,29 @@
 
 use http::{HeaderMap, StatusCode};
 
+use super::has_retry_after;
 use crate::types::Class;
 
 const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
 
 /// The built-in class of an HTTP response, for use outside the layer.
 ///
-/// A status below 400 is a success. Of the rest, 408, 429, 500, 502, 503 and 504 are transient,
-/// unless `x-should-retry` or `Stripe-Should-Retry` says otherwise. This does not say whether the
-/// request is safe to repeat.
+/// A status below 400 is a success. Of the rest, 408, 425, 429, 500, 502, 503, 504, 520 to 524 and
+/// 529 are transient, and 413 if it names a wait. `x-should-retry` and `Stripe-Should-Retry`
+/// override that. This does not say whether the request is safe to repeat.
 #[inline]
 pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
     if status.as_u16() < 400 {
         return Class::Success;
     }
-    let transient = matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504);
+    let transient = match status.as_u16() {
+        408 | 425 | 429 | 500 | 502..=504 => true,
+        // Cloudflare could not reach the origin; Anthropic and others are overloaded.
+        520..=524 | 529 => true,
+        // RFC 9110, section 15.5.14: with a wait, the limit on the size is temporary.
+        413 => has_retry_after(headers),
+        _ => false,
+    };
     Class::failure(should_retry(headers).unwrap_or(transient))
 }
 
@@ -51,13 +59,24 @@ mod tests {
     }
 
     #[test]
-    fn six_statuses_are_transient_and_none_below_400_fails() {
+    fn the_listed_statuses_are_transient_and_none_below_400_fails() {
         let those = |wanted| {
             (100..1000)
                 .filter(|status| class(*status, "") == wanted)
                 .collect::<Vec<_>>()
         };
-        assert_eq!(those(Class::Transient), [408, 429, 500, 502, 503, 504]);
+        assert_eq!(
+            those(Class::Transient),
+            [
+                408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524, 529
+            ]
+        );
+        assert_eq!(class(413, "retry-after: 5"), Class::Transient);
+        assert_eq!(
+            class(413, "retry-after: Sun, 01 Mar 2026 10:00:05 GMT"),
+            Class::Transient
+        );
+        assert_eq!(class(413, "retry-after: soon"), Class::Permanent);
         assert_eq!(those(Class::Success), (100..400).collect::<Vec<_>>());
     }
 

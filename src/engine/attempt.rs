@@ -1,5 +1,6 @@
 //! One running attempt, as the engine sees it.
 
+use super::InnerCalls;
 use crate::body::UploadHandle;
 use crate::limit::{Permit, Receipt};
 use crate::policy::Rules;
@@ -12,6 +13,7 @@ pub(crate) struct AttemptInfo {
     pub(super) started: Instant,
     pub(super) permit: Permit,
     pub(super) receipt: Receipt,
+    pub(crate) inner: InnerCalls,
     /// Present if the request's body is a stream.
     pub(crate) upload: Option<UploadHandle>,
 }

@@ -4,19 +4,21 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::classification::{Classifier, Delivery};
+use super::classification::Delivery;
+use super::classifier::Classifier;
 use super::decide::{Decision, ServerWait, Situation, TimeLeft, decide, decide_hold};
+use super::nested::note_end;
 use super::protocol::Protocol;
 use super::recorder::Recorder;
 use super::state::{Planned, RetryState};
-use super::{AttemptInfo, Classification, Failure};
+use super::{AttemptInfo, Classification, Failure, InnerCalls};
 use crate::body::UploadHandle;
-use crate::classify::{Safety, Wait};
+use crate::classify::Wait;
 use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Scope, Token};
 use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{Hedge, Policy, Rules};
+use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::time::{Expiry, Instant, LazyNow, after, earlier};
-use crate::types::{Class, Error, ErrorKind, Outcome, Report, RequestHead};
+use crate::types::{Class, Error, Outcome, Report, RequestHead};
 
 /// This much progress of a download renews its attempts.
 const RENEWAL_BYTES: u64 = 64 << 10;
@@ -37,7 +39,7 @@ pub(crate) struct Call {
     scope: Scope,
     head: SavedHead,
     started: Instant,
-    /// How many attempts have started.
+    /// How many attempts have started, less one that was retried transparently.
     attempts: u32,
     running: u32,
     /// Absent while all goes well, which keeps the future small and saves an allocation.
@@ -73,16 +75,17 @@ impl Call {
         let mut rules = Rules::for_request(policy, &head);
         let mut scope = rules.limits().scope(&head, service);
         let protocol = Protocol::detect(&head, &mut rules, &mut scope, now);
-        if rules.safety == Safety::Unknown && rules.idempotency().generate_keys {
-            if rules.idempotency().generate_key(request.headers_mut()) {
-                rules.safety = Safety::Repeatable;
-            }
+        if rules
+            .idempotency()
+            .needs_preparing(head.headers, rules.safety)
+        {
+            rules.safety = rules
+                .idempotency()
+                .prepare_key(request.headers_mut(), rules.safety);
             head = request.head();
         }
-        let may_resend = protocol.has_transparent_retry()
-            || (rules.schedule().max_attempts > 1
-                && (rules.is_repeatable() || rules.trusts_unsent));
-        let head = SavedHead::new(&head, may_resend, rules.idempotency());
+        rules.resolve_replay(protocol.has_transparent_retry());
+        let head = SavedHead::new(&head, rules.replay);
         Self::new(rules, protocol, scope, head, now)
     }
 
@@ -92,8 +95,10 @@ impl Call {
         let protocol = Protocol::detect(head, &mut rules, &mut scope, now);
         // Two requests for the same bytes would gain nothing.
         rules.schedule_mut().hedge = None;
-        let may_resend = head.method == Method::GET && rules.is_repeatable();
-        let head = SavedHead::new(head, may_resend, rules.idempotency());
+        if head.method == Method::GET && rules.is_repeatable() {
+            rules.replay = Replay::Always;
+        }
+        let head = SavedHead::new(head, rules.replay);
         let mut call = Self::new(rules, protocol, scope, head, now);
         // The inner retry layer reports the start of each request.
         call.recorder().0.reports_starts = false;
@@ -107,7 +112,7 @@ impl Call {
             rules,
             Protocol::Http,
             Scope::default(),
-            SavedHead::NONE,
+            SavedHead::none(),
             now,
         );
         // Its caller gets a report even for a success at the first attempt.
@@ -155,10 +160,15 @@ impl Call {
         now: Instant,
     ) -> AttemptInfo {
         let number = self.next_number();
-        (self.attempts, self.running) = (number, self.running + 1);
+        let mut previous_attempts = self.attempts;
+        (self.attempts, self.running) = (self.attempts.saturating_add(1), self.running + 1);
         let (mut permit, mut receipt) = Default::default();
         if let Some(state) = &mut self.state {
             state.planned = None;
+            previous_attempts = state
+                .replaced
+                .take()
+                .map_or(previous_attempts, |number| number - 1);
             permit = state.permit.take().unwrap_or_default();
             receipt = state.token.take().map(Token::spend).unwrap_or_default();
             state.route.visit(&permit, !self.rules.is_read);
@@ -168,6 +178,7 @@ impl Call {
             started: now,
             permit,
             receipt,
+            inner: InnerCalls::default(),
             upload,
         };
 
@@ -175,7 +186,7 @@ impl Call {
             request.set_origin(origin);
         }
         self.protocol
-            .write_headers(request.headers_mut(), number, || {
+            .write_headers(request.headers_mut(), previous_attempts, || {
                 Some(self.deadline()? - now)
             });
         if self.rules.is_observed() {
@@ -190,13 +201,12 @@ impl Call {
 
     /// Reads the result of `attempt`, for [`end_attempt`](Self::end_attempt).
     #[inline]
-    pub(crate) fn classifier(&self, attempt: &AttemptInfo) -> Classifier<'_> {
+    pub(crate) fn classifier<'a>(&'a self, attempt: &'a AttemptInfo) -> Classifier<'a> {
         Classifier {
             rules: &self.rules,
             protocol: &self.protocol,
             head: &self.head,
-            number: attempt.number,
-            has_endpoint: self.scope.is_balanced,
+            attempt,
             other_may_have_applied: self.running > 1 || self.may_have_applied(),
         }
     }
@@ -367,7 +377,9 @@ impl Call {
             ..Report::unstarted(outcome)
         };
         let (recorder, rules) = self.recorder();
-        recorder.finished(rules, summary)
+        let report = recorder.finished(rules, summary);
+        note_end(&report);
+        report
     }
 
     /// Ends the call, and puts its report on the response or the error.
@@ -387,6 +399,11 @@ impl Call {
         }
     }
 
+    /// Whether a limit may still stop the call after it has decided on a retry.
+    pub(crate) fn may_be_turned_away(&self) -> bool {
+        self.rules.limits().has_admission(&self.scope)
+    }
+
     #[inline]
     pub(crate) fn rules(&self) -> &Rules {
         &self.rules
@@ -399,7 +416,8 @@ impl Call {
 
     #[inline]
     pub(crate) fn next_number(&self) -> u32 {
-        self.attempts.saturating_add(1)
+        let skipped = self.state.as_ref().map_or(0, |state| state.skipped_numbers);
+        self.attempts.saturating_add(skipped + 1)
     }
 
     /// When the call must end: at its total timeout or at the caller's deadline.
@@ -424,18 +442,16 @@ impl Call {
             class,
             wait,
             ends,
-            delivery,
             is_misdirected,
             ..
         } = result;
         let is_final = result.is_final();
-        let is_refused =
-            delivery == Delivery::NotApplied && result.error == Some(ErrorKind::Refused);
+        let (is_unseen, is_throttled) = (result.is_unseen, self.protocol.is_throttled(&result));
         let safe_to_repeat =
             self.rules.is_repeatable() || !result.may_have_applied() || result.permitted;
         self.record_failure(attempt, result, now);
 
-        let is_first_refusal = is_refused && !self.state().has_retried_transparently;
+        let is_first_refusal = is_unseen && !self.state().has_retried_transparently;
         let mut situation = Situation {
             class,
             ends,
@@ -445,11 +461,13 @@ impl Call {
             is_misdirected,
             ..self.situation(now)
         };
-        if !situation.is_transparent() {
+        if situation.is_transparent() {
+            let is_latest = attempt.number + 1 == self.next_number();
+            self.state()
+                .replace_transparently(attempt.number, is_latest);
+        } else {
             // gRFC A6: the debit comes before the decision, also for the last attempt.
-            if (class == Class::Transient || wait == Some(Wait::Never))
-                && delivery != Delivery::NotSent
-            {
+            if is_throttled {
                 self.rules.limits().record_failure(&self.scope, now);
             }
             self.state
@@ -501,7 +519,6 @@ impl Call {
             Decision::Stop(outcome) => return Err(outcome),
             Decision::RetryAfter(wait) => wait,
             Decision::RetryTransparently => {
-                self.state().has_retried_transparently = true;
                 self.attempts -= 1;
                 self.recorder().0.uncount_attempt();
                 Duration::ZERO

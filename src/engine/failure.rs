@@ -5,7 +5,8 @@ use std::error::Error as StdError;
 use bytes::Bytes;
 use tower::BoxError;
 
-use crate::classify::{Evidence, classify_error, classify_with};
+use crate::classify::{Evidence, classify_error, classify_with, find_cause};
+use crate::policy::Rules;
 use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report, timed_out};
 
 /// Why an attempt or a call ended without a response. It becomes the [`Error`] of the call.
@@ -38,12 +39,9 @@ impl Failure {
         Self::new(timed_out()).classified(ErrorClass::EXPIRED)
     }
 
-    /// The failure of a call that stops for this reason between attempts.
-    pub(crate) fn between_attempts(outcome: Outcome) -> Self {
-        match outcome {
-            Outcome::DeadlineExceeded => Self::timeout(),
-            _ => Self::default(),
-        }
+    /// The failure of a call that stops for this reason between attempts, if it has one of its own.
+    pub(crate) fn between_attempts(outcome: Outcome) -> Option<Self> {
+        (outcome == Outcome::DeadlineExceeded).then(Self::timeout)
     }
 
     pub(crate) fn not_ready(error: BoxError) -> Self {
@@ -76,10 +74,10 @@ impl Failure {
     }
 
     /// The built-in class of the source, unless the failure was given another.
-    pub(super) fn classify(&mut self, evidence: Evidence) -> ErrorClass {
+    pub(super) fn classify(&mut self, evidence: Evidence, rules: &Rules) -> ErrorClass {
         let Inner { source, class, .. } = &mut *self.0;
         *class.get_or_insert_with(|| match source {
-            Some(source) => classify_with(&**source, evidence),
+            Some(source) => classify_with(&**source, evidence, rules.unwrappers()),
             None => ErrorClass::permanent(ErrorKind::Other),
         })
     }
@@ -92,9 +90,9 @@ impl Failure {
         Some(self.0.source.as_deref()?)
     }
 
-    /// The report of another call among the causes.
-    pub(super) fn report(&self) -> Option<&Report> {
-        Report::of(self.source()?)
+    /// The outermost cause of type `T`.
+    pub(super) fn find<T: StdError + 'static>(&self, rules: &Rules) -> Option<&T> {
+        find_cause(self.source()?, rules.unwrappers())
     }
 
     /// Whether an inner retry layer gave up with this. A request body's error is another call's.

@@ -9,8 +9,10 @@
 mod attempt;
 mod call;
 mod classification;
+mod classifier;
 mod decide;
 mod failure;
+mod nested;
 mod protocol;
 mod recorder;
 mod state;
@@ -19,3 +21,4 @@ pub(crate) use self::attempt::AttemptInfo;
 pub(crate) use self::call::{Action, Call};
 pub(crate) use self::classification::Classification;
 pub(crate) use self::failure::Failure;
+pub(crate) use self::nested::InnerCalls;

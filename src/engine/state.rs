@@ -29,6 +29,10 @@ pub(super) struct RetryState {
     /// How often a shared pause has held the call.
     pub(super) holds: u32,
     pub(super) has_retried_transparently: bool,
+    /// The number of the attempt that the planned one replaces transparently.
+    pub(super) replaced: Option<u32>,
+    /// By how much the attempts' numbers are ahead of their count.
+    pub(super) skipped_numbers: u32,
     /// When an upload last made progress.
     pub(super) last_progress: Option<Instant>,
     /// The bytes that a download has received since its attempts were last renewed.
@@ -52,7 +56,15 @@ impl RetryState {
     /// Drops the planned attempt, and frees all that was reserved for it.
     pub(super) fn cancel_planned(&mut self) {
         (self.planned, self.token, self.permit) = (None, None, None);
+        self.replaced = None;
         self.route.leave_hold();
+    }
+
+    /// Plans a transparent retry. It takes the number of the refused attempt, unless a hedge has
+    /// taken a later one.
+    pub(super) fn replace_transparently(&mut self, number: u32, is_latest: bool) {
+        (self.has_retried_transparently, self.replaced) = (true, Some(number));
+        self.skipped_numbers += u32::from(!is_latest);
     }
 
     /// A wait of zero still counts at the moment when it is named, so that the report has it.

@@ -34,7 +34,7 @@ impl Key {
         Some(Self::of_authority(head.uri.scheme, authority))
     }
 
-    pub(super) fn of_uri(uri: UriText<'_>) -> Self {
+    pub(crate) fn of_uri(uri: UriText<'_>) -> Self {
         Self::of_authority(uri.scheme, uri.authority.as_bytes())
     }
 

@@ -65,8 +65,18 @@ pub(crate) struct Scope {
     partition: Key,
     /// Whether the request is meant for the endpoints.
     pub(crate) is_balanced: bool,
-    /// Whether gRPC's throttle, if there is one, replaces the budget.
-    pub(crate) is_throttled: bool,
+    pub(crate) throttling: Throttling,
+}
+
+/// How gRPC's throttle, if there is one, applies to a call.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Throttling {
+    #[default]
+    None,
+    /// No policy of the config covers the method. Its failures do not drain the throttle, so the
+    /// budget has to limit its retries too.
+    WithBudget,
+    Alone,
 }
 
 /// An attempt that asks to go.
@@ -125,7 +135,7 @@ impl Limits {
             origin,
             partition: chosen.unwrap_or(origin),
             is_balanced: set.is_some(),
-            is_throttled: false,
+            throttling: Throttling::None,
         }
     }
 
@@ -208,11 +218,15 @@ impl Limits {
 
     /// Pays for one retry or hedge. `None` if the origin has had too many.
     pub(crate) fn reserve(&self, scope: &Scope, now: Instant) -> Option<Token> {
-        match (self.throttle(scope), &self.budget) {
-            (Some(throttle), _) => throttle.allows(scope.partition).then(Token::default),
-            (None, Some(budget)) => budget.withdraw(scope.partition, now),
-            (None, None) => Some(Token::default()),
+        if self
+            .throttle(scope)
+            .is_some_and(|throttle| !throttle.allows(scope.partition))
+        {
+            return None;
         }
+        self.budget(scope).map_or(Some(Token::default()), |budget| {
+            budget.withdraw(scope.partition, now)
+        })
     }
 
     /// Returns the payment for an attempt that never left.
@@ -225,10 +239,11 @@ impl Limits {
     /// Records the success of an attempt that `started` then, which earns retries.
     #[inline(always)]
     pub(crate) fn record_success(&self, scope: &Scope, started: Instant, now: &LazyNow) {
-        match (self.throttle(scope), &self.budget) {
-            (Some(throttle), _) => throttle.credit(scope.partition),
-            (None, Some(budget)) => budget.deposit(scope.partition, started, || now.get()),
-            (None, None) => {}
+        if let Some(throttle) = self.throttle(scope) {
+            throttle.credit(scope.partition);
+        }
+        if let Some(budget) = self.budget(scope) {
+            budget.deposit(scope.partition, started, || now.get());
         }
     }
 
@@ -319,7 +334,16 @@ impl Limits {
 
     #[inline]
     fn throttle(&self, scope: &Scope) -> Option<&Throttle> {
-        self.throttle.as_deref().filter(|_| scope.is_throttled)
+        self.throttle
+            .as_deref()
+            .filter(|_| scope.throttling != Throttling::None)
+    }
+
+    #[inline]
+    fn budget(&self, scope: &Scope) -> Option<&Budget> {
+        self.budget
+            .as_ref()
+            .filter(|_| self.throttle.is_none() || scope.throttling != Throttling::Alone)
     }
 }
 

@@ -8,15 +8,20 @@ use std::borrow::Cow;
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
+use crate::body::Scratch;
+use crate::classify::IdempotencyRules;
+use crate::policy::Replay;
 use crate::types::{Attempt, RequestHead, RequestLabels, UriText};
 
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
-pub(crate) struct HeadBytes {
+/// The head of a request as the caller gave it. Every later attempt is built from this, so that
+/// inner layers sign and trace it afresh.
+pub(crate) struct SavedHead {
     /// Pairs of fields, each pair after its prefix: the URI's authority and the rest of it, and
     /// then each header's name and value.
-    bytes: Vec<u8>,
+    bytes: Scratch,
     // The usual values of these two need no copy.
     method: Cow<'static, str>,
     scheme: Cow<'static, str>,
@@ -24,9 +29,20 @@ pub(crate) struct HeadBytes {
     extensions: Extensions,
 }
 
-impl HeadBytes {
+impl SavedHead {
+    /// Stands in for the head of an operation that is not HTTP. It has no method.
+    pub(crate) fn none() -> Self {
+        Self {
+            bytes: Scratch::with_capacity(0, false),
+            method: "".into(),
+            scheme: "".into(),
+            version: Version::default(),
+            extensions: Extensions::new(),
+        }
+    }
+
     #[inline(always)]
-    pub(super) fn new(head: &RequestHead<'_>) -> Self {
+    pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
         let UriText {
             scheme,
             authority,
@@ -37,7 +53,7 @@ impl HeadBytes {
             size += name.as_str().len() + value.len();
         }
 
-        let mut bytes = Vec::with_capacity(size);
+        let mut bytes = Scratch::with_capacity(size, replay != Replay::Always);
         put(&mut bytes, authority, rest.as_bytes(), false);
         for (name, value) in head.headers {
             put(
@@ -66,11 +82,15 @@ impl HeadBytes {
                 other => other.to_owned().into(),
             },
             version: head.version,
-            extensions: Extensions::clone(&head.extensions),
+            extensions: if replay == Replay::Never {
+                Extensions::new()
+            } else {
+                Extensions::clone(&head.extensions)
+            },
         }
     }
 
-    pub(super) fn request<Req: Outgoing>(
+    pub(crate) fn request<Req: Outgoing>(
         &self,
         body: Req::Body,
         attempt: Option<Attempt>,
@@ -78,7 +98,7 @@ impl HeadBytes {
         let mut fields = Fields(&self.bytes);
         let uri = fields.uri(&self.scheme)?;
         let mut request = http::Request::new(body);
-        *request.method_mut() = self.method.parse().ok()?;
+        *request.method_mut() = self.method()?;
         *request.version_mut() = self.version;
         *request.headers_mut() = fields.headers(|_| true)?;
         *request.extensions_mut() = self.extensions.clone();
@@ -88,15 +108,30 @@ impl HeadBytes {
         Req::assemble(request, uri)
     }
 
-    pub(super) fn labels(&self) -> Option<RequestLabels> {
-        let uri = Fields(&self.bytes).uri(&self.scheme)?;
-        Some(RequestLabels::new(self.method.parse().ok()?, uri))
+    pub(crate) fn method(&self) -> Option<Method> {
+        self.method.parse().ok()
     }
 
-    pub(super) fn headers_named(&self, names: &[HeaderName]) -> Option<HeaderMap> {
+    pub(crate) fn uri(&self) -> UriText<'_> {
+        Fields(&self.bytes).uri(&self.scheme).unwrap_or_default()
+    }
+
+    pub(crate) fn labels(&self) -> RequestLabels {
+        self.method().map_or(RequestLabels::NONE, |method| {
+            RequestLabels::new(method, self.uri())
+        })
+    }
+
+    pub(crate) fn idempotency_key(&self, rules: &IdempotencyRules) -> Option<HeaderValue> {
         let mut fields = Fields(&self.bytes);
         fields.pair()?;
-        fields.headers(|found| names.iter().any(|name| name.as_str().as_bytes() == found))
+        let is_key = |found: &[u8]| {
+            rules
+                .key_headers
+                .iter()
+                .any(|name| name.as_str().as_bytes() == found)
+        };
+        rules.key(&fields.headers(is_key)?).cloned()
     }
 }
 
@@ -184,7 +219,7 @@ mod tests {
                         .append(HeaderName::try_from(name).unwrap(), value);
                 }
 
-                let snapshot = HeadBytes::new(&request.head());
+                let snapshot = SavedHead::new(&request.head(), Replay::Always);
                 let copy: http::Request<()> = snapshot.request((), None).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));

@@ -4,7 +4,6 @@
 //! and of reqwest; with two impls, turning a feature on would break a user's type inference.
 
 mod head;
-mod saved;
 
 use std::borrow::Cow;
 use std::mem;
@@ -15,7 +14,7 @@ use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body;
 use tower::BoxError;
 
-pub(crate) use self::saved::SavedHead;
+pub(crate) use self::head::SavedHead;
 use crate::body::{BodySource, DynBody, RetryBody, box_body};
 use crate::types::{Origin, RequestHead, UriText};
 
@@ -59,6 +58,9 @@ pub trait Incoming {
     fn headers_mut(&mut self) -> &mut HeaderMap;
     fn extensions(&self) -> &Extensions;
     fn extensions_mut(&mut self) -> &mut Extensions;
+
+    /// The URL that the response came from, if it shows that.
+    fn final_uri(&self) -> Option<UriText<'_>>;
 }
 
 /// A response whose body can be replaced.
@@ -84,14 +86,9 @@ impl<B> Outgoing for http::Request<B> {
 
     #[inline]
     fn head(&mut self) -> RequestHead<'_> {
-        let uri = self.uri();
         RequestHead {
             method: self.method(),
-            uri: UriText {
-                scheme: uri.scheme_str().unwrap_or_default(),
-                authority: uri.authority().map_or("", |authority| authority.as_str()),
-                rest: uri.path_and_query().map_or("", |rest| rest.as_str()),
-            },
+            uri: self.uri().into(),
             version: self.version(),
             headers: self.headers(),
             extensions: Cow::Borrowed(self.extensions()),
@@ -160,6 +157,14 @@ impl<B> Incoming for http::Response<B> {
 
     fn extensions_mut(&mut self) -> &mut Extensions {
         self.extensions_mut()
+    }
+
+    fn final_uri(&self) -> Option<UriText<'_>> {
+        #[cfg(feature = "tower-http-0_7")]
+        if let Some(tower_http::follow_redirect::RequestUri(uri)) = self.extensions().get() {
+            return Some(uri.into());
+        }
+        None
     }
 }
 

@@ -7,24 +7,28 @@ mod rules;
 mod settings;
 mod timeouts;
 
+use std::error::Error as StdError;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::{HeaderName, Method};
+use http::{HeaderName, Method, StatusCode};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
+#[cfg(feature = "grpc-descriptor")]
+pub use self::grpc::DescriptorError;
+pub use self::grpc::Methods as GrpcMethods;
 #[cfg(feature = "grpc-config")]
 pub use self::grpc::{ConfigError, ServiceConfig};
-pub(crate) use self::grpc::{GrpcConfig, MethodConfig};
-pub(crate) use self::rules::Rules;
+pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
+pub(crate) use self::rules::{Replay, Rules};
 use self::settings::Settings;
 pub(crate) use self::settings::{Hedge, Schedule};
 pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
-use crate::classify::Methods;
+use crate::classify::{Methods, Unwrapper};
 use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses};
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
@@ -156,6 +160,24 @@ impl Policy {
         self.with(|settings| settings.retry_unsent = trusted)
     }
 
+    /// Sets the statuses with which, as you guarantee, the server has not applied the request.
+    ///
+    /// Each is then a [`Class::NotApplied`], so that a POST is retried too. The server can still
+    /// forbid that with `x-should-retry: false`.
+    ///
+    /// ```
+    /// # use tower_safe_retry::Policy;
+    /// let policy = Policy::new().not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]);
+    /// ```
+    pub fn not_applied_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        self.with(|settings| settings.not_applied_statuses = statuses.into_iter().collect())
+    }
+
+    /// Says which gRPC methods are idempotent, and which take a single message.
+    pub fn grpc_methods(self, methods: GrpcMethods) -> Self {
+        self.with(|settings| settings.grpc_methods = Some(Arc::new(methods)))
+    }
+
     /// Sets the methods that may be repeated without a key.
     ///
     /// The default is GET, HEAD, OPTIONS, TRACE, QUERY, PUT and DELETE.
@@ -183,6 +205,11 @@ impl Policy {
     /// declared [`NotIdempotent`](crate::Idempotency::NotIdempotent) gets none.
     pub fn generate_keys(self, generate: bool) -> Self {
         self.with(|settings| settings.idempotency.generate_keys = generate)
+    }
+
+    /// Puts generated keys in double quotes, as the IETF's draft asks. Off by default, as Stripe asks.
+    pub fn quote_keys(self, quote: bool) -> Self {
+        self.with(|settings| settings.idempotency.quote_keys = quote)
     }
 
     /// Limits the memory that records one streamed request body. Default 1 MiB.
@@ -252,15 +279,16 @@ impl Policy {
 impl Policy {
     /// Sets a classifier that sees every response and error first, our own timeouts included.
     ///
-    /// `None` leaves the answer to the built-in rules. A classifier cannot make an unsafe request
-    /// safe, revive a call that an inner layer gave up on, or turn an error into a response: an
-    /// error classed as a success counts as permanent.
+    /// `None` leaves the answer to the built-in rules. Only [`Class::NotApplied`] permits a retry of an
+    /// unsafe request. A classifier cannot revive a call that an inner layer gave up on, or turn an
+    /// error into a response: an error classed as a success counts as permanent.
     ///
     /// ```
     /// use tower_safe_retry::{Class, Policy};
     ///
     /// let policy = Policy::new().classifier(|result| match result.status()?.as_u16() {
-    ///     529 => Some(Class::Transient),
+    ///     401 => Some(Class::NotApplied),
+    ///     404 if result.path().starts_with("/jobs/") => Some(Class::Transient),
     ///     _ => None,
     /// });
     /// ```
@@ -269,6 +297,32 @@ impl Policy {
         classify: impl Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync + 'static,
     ) -> Self {
         self.with(|settings| settings.classifier = Some(Hook(Arc::new(classify))))
+    }
+
+    /// Adds a way to look inside an error type of yours whose `source` hides its cause.
+    ///
+    /// A `#[error(transparent)]` variant does that: its `source` skips the error that it wraps.
+    ///
+    /// ```
+    /// #[derive(Debug, thiserror::Error)]
+    /// enum ApiError {
+    ///     #[error(transparent)]
+    ///     Http(reqwest::Error),
+    ///     #[error("not signed in")]
+    ///     NoToken,
+    /// }
+    ///
+    /// let policy = tower_safe_retry::Policy::new().unwrap_error(|error| match error {
+    ///     ApiError::Http(cause) => Some(cause),
+    ///     ApiError::NoToken => None,
+    /// });
+    /// ```
+    pub fn unwrap_error<E: StdError + 'static>(
+        self,
+        unwrap: impl Fn(&E) -> Option<&(dyn StdError + 'static)> + Send + Sync + 'static,
+    ) -> Self {
+        let unwrapper: Arc<Unwrapper> = Arc::new(move |error| unwrap(error.downcast_ref()?));
+        self.with(|settings| settings.unwrappers.push(Hook(unwrapper)))
     }
 
     /// Adds a way to read the server's wait from a failed response.

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::StatusCode;
 use rand::RngExt;
 
 use super::settings::Settings;
-use super::{DefaultTimeouts, Hedge, MethodConfig, Policy, Schedule, Timeout};
-use crate::classify::{IdempotencyRules, Safety, only_reads};
+use super::{DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout};
+use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::time::{Instant, earlier};
-use crate::types::{AttemptResult, Class, Deadline, Event, RequestHead};
+use crate::types::{AttemptResult, Class, Deadline, Event, Hook, RequestHead};
 
 /// Everything that the user has said about one call: in the policy, in a gRPC service config or on
 /// the request. The engine reads only this, so it does not know where a setting came from.
@@ -24,11 +25,22 @@ pub(crate) struct Rules {
     pub(crate) safety: Safety,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
+    pub(crate) replay: Replay,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
+}
+
+/// How much is spent on being able to send the request again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Replay {
+    Never,
+    /// Only a [`NotSent`](crate::NotSent) error could permit a retry. That comes before the body is
+    /// read, so a stream is not recorded.
+    IfCheap,
+    Always,
 }
 
 /// The rules that most calls do not have.
@@ -67,6 +79,7 @@ impl Rules {
             custom: None,
             safety,
             is_read: false,
+            replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
             is_hedging_permitted: false,
             has_default_timeouts: true,
@@ -107,6 +120,30 @@ impl Rules {
         &self.settings.idempotency
     }
 
+    /// For resolving the rules, once all else is known.
+    #[inline]
+    pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
+        let has_proofs = || {
+            self.trusts_unsent
+                || self.has_classifier()
+                || !self.settings.not_applied_statuses.is_empty()
+        };
+        self.replay = match self.schedule().max_attempts {
+            _ if has_transparent_retry => Replay::Always,
+            1 => Replay::Never,
+            _ if self.is_repeatable() || has_proofs() => Replay::Always,
+            _ => Replay::IfCheap,
+        };
+    }
+
+    pub(crate) fn grpc_method_kind(&self, path: &str) -> MethodKind {
+        self.settings
+            .grpc_methods
+            .as_ref()
+            .map(|methods| methods.for_path(path))
+            .unwrap_or_default()
+    }
+
     pub(crate) fn grpc_method(&self, path: &str) -> Option<Arc<MethodConfig>> {
         self.settings.grpc.as_ref()?.for_path(path)
     }
@@ -139,11 +176,29 @@ impl Rules {
 
     /// The memory in which the request's body may be recorded.
     pub(crate) fn replay_memory(&self) -> MemoryLease {
-        MemoryLease::new(self.limits().memory.clone(), self.settings.replay_limit)
+        let limit = if self.replay == Replay::Always {
+            self.settings.replay_limit
+        } else {
+            0
+        };
+        MemoryLease::new(self.limits().memory.clone(), limit)
+    }
+
+    #[inline]
+    pub(crate) fn is_not_applied(&self, status: StatusCode) -> bool {
+        self.settings.not_applied_statuses.contains(&status)
+    }
+
+    pub(crate) fn unwrappers(&self) -> &[Hook<Unwrapper>] {
+        &self.settings.unwrappers
+    }
+
+    #[inline]
+    pub(crate) fn has_classifier(&self) -> bool {
+        self.settings.classifier.is_some()
     }
 
     /// What the user's classifier says.
-    #[inline]
     pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
         self.settings.classifier.as_ref()?(result)
     }

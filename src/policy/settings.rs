@@ -3,10 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use http::StatusCode;
 use rand::rngs::SmallRng;
 
-use super::{Backoff, GrpcConfig, Timeouts};
-use crate::classify::IdempotencyRules;
+use super::{Backoff, GrpcConfig, GrpcMethods, Timeouts};
+use crate::classify::{IdempotencyRules, Unwrapper};
 use crate::limit::Limits;
 use crate::types::{AttemptResult, Class, Event, Hook};
 
@@ -18,6 +19,9 @@ type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 pub(super) struct Settings {
     pub(super) schedule: Schedule,
     pub(super) retry_unsent: bool,
+    pub(super) not_applied_statuses: Vec<StatusCode>,
+    pub(super) unwrappers: Vec<Hook<Unwrapper>>,
+    pub(super) grpc_methods: Option<Arc<GrpcMethods>>,
     pub(super) mark_exhausted: bool,
     pub(super) idempotency: IdempotencyRules,
     pub(super) replay_limit: usize,
@@ -89,6 +93,9 @@ impl Default for Settings {
             },
             retry_unsent: false,
             mark_exhausted: false,
+            not_applied_statuses: Vec::new(),
+            unwrappers: Vec::new(),
+            grpc_methods: None,
             idempotency: IdempotencyRules::default(),
             replay_limit: 1 << 20,
             classifier: None,

@@ -157,7 +157,7 @@ fn a_service_config_is_kept() {
     let json = r#"{"methodConfig": [{"name": [{"service": "a"}], "hedgingPolicy": {"maxAttempts": 3}}],
         "retryThrottling": {"maxTokens": 2, "tokenRatio": 1}}"#;
     let rules = Rules::for_operation(&Policy::new().grpc(ServiceConfig::from_json(json).unwrap()));
-    let attempts = |path| Some(rules.grpc_method(path)?.policy.as_ref()?.max_attempts);
+    let attempts = |path| rules.grpc_method(path)?.policy.as_ref()?.max_attempts;
     assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);
     assert!(rules.limits().throttle.is_some());
 }

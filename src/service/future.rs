@@ -9,7 +9,8 @@ use tower::{BoxError, Service};
 
 use super::in_flight::{Completed, InFlightSet};
 use super::sender::Sender;
-use crate::body::{RetryBody, UploadStatus};
+use crate::body::{BufferFiller, Filled, RetryBody};
+use crate::classify::content_length;
 use crate::engine::{Action, AttemptInfo, Call, Failure};
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
@@ -32,6 +33,8 @@ pin_project! {
         timer: Timer,
         call: Call,
         sender: Sender<S, Req, B>,
+        // What the caller gets if the planned attempt is never sent.
+        last_failure: Option<Box<Result<Res, Failure>>>,
         // What the call has last asked for.
         action: Action,
     }
@@ -55,17 +58,13 @@ where
     ) -> Self {
         let now = Instant::now();
         let mut call = Call::for_request(&mut request, policy, service_key, now);
-        let may_resend = call.head().is_whole();
 
         let ((body, source), mut saved, mut upload) = (request.body(), None, None);
         if source.is_converted() {
-            let (saved, watch) = (
-                may_resend.then_some(&mut saved),
-                (&mut upload, call.rules()),
-            );
-            request = request.map_body(|body| source.convert(body, saved, Some(watch)));
-        } else if may_resend {
-            saved = source.saved(body);
+            request = request
+                .map_body(|body| source.convert(body, call.rules(), &mut saved, Some(&mut upload)));
+        } else {
+            saved = source.save(body, call.rules());
         }
 
         let action = call.admit(now);
@@ -76,18 +75,20 @@ where
                 timer: Timer::new(),
                 call,
                 sender,
+                last_failure: None,
                 action,
             };
         }
         let info = call.start_attempt(&mut request, upload, now);
         let attempts = InFlightSet::new(Some((service.call(request), info)));
         // Cloned after the call, so that the permit stays with the first attempt.
-        let sender = Sender::new(may_resend.then(|| service.clone()), saved);
+        let sender = Sender::new(saved.is_some().then(|| service.clone()), saved);
         Self {
             attempts,
             timer: Timer::new(),
             call,
             sender,
+            last_failure: None,
             action: Action::Wait,
         }
     }
@@ -101,9 +102,9 @@ where
     ) -> Option<Outcome> {
         let Completed { info, result } = completed;
         let mut this = self.as_mut().project();
-        let mut upload = UploadStatus::default();
+        let mut upload = None;
         if let Some(handle) = &info.upload {
-            upload = handle.hold();
+            upload = Some(handle.hold());
             // An evicted hedge fails for lack of its body, which says nothing about the server.
             if info.is_evicted() {
                 let action = this.call.cancel_attempt(info, now.get());
@@ -131,6 +132,38 @@ where
         Some(outcome)
     }
 
+    /// Keeps a failure through the sleep, unless it would hold a connection for no reason.
+    #[cold]
+    fn keep_failure(self: Pin<&mut Self>, completed: Completed<Res>) {
+        let this = self.project();
+        let is_worth_keeping = match &completed.result {
+            Ok(response) => this.call.may_be_turned_away() || is_read_to_end(response),
+            Err(_) => true,
+        };
+        *this.last_failure = is_worth_keeping.then(|| Box::new(completed.result));
+    }
+
+    /// Ends a call that stops between attempts. `failure` is the reason, if that has an error.
+    #[cold]
+    fn give_up(
+        mut self: Pin<&mut Self>,
+        outcome: Outcome,
+        failure: Option<Failure>,
+    ) -> Result<Res, Error> {
+        let last = self
+            .as_mut()
+            .project()
+            .last_failure
+            .take()
+            .map(|last| *last);
+        let result = match (last, failure) {
+            (Some(Ok(response)), _) => Ok(response),
+            (_, Some(failure)) | (Some(Err(failure)), None) => Err(failure),
+            (None, None) => Err(Failure::default()),
+        };
+        self.finish(outcome, result, &LazyNow::default())
+    }
+
     /// Sends the attempt that is due, once the inner service is ready.
     #[cold]
     fn poll_send(
@@ -143,6 +176,7 @@ where
                 Ok(()) => match this.sender.send(this.call, now.get()) {
                     Some((future, info)) => {
                         this.attempts.add(future, info);
+                        *this.last_failure = None;
                         Action::Wait
                     }
                     None => this.call.abandon_next(Outcome::BodyNotReplayable),
@@ -150,7 +184,7 @@ where
                 Err(error) => match this.call.service_failed() {
                     Action::Stop(outcome) => {
                         let failure = Failure::not_ready(error.into());
-                        return Poll::Ready(Some(self.finish(outcome, Err(failure), &now)));
+                        return Poll::Ready(Some(self.give_up(outcome, Some(failure))));
                     }
                     action => action,
                 },
@@ -201,6 +235,7 @@ where
         }
         this.timer.stop();
         this.sender.close();
+        *this.last_failure = None;
         this.call.finish_with(outcome, result, now)
     }
 }
@@ -224,8 +259,7 @@ where
                 if let Some(outcome) = self.as_mut().complete(&mut completed, &now) {
                     return Poll::Ready(self.finish(outcome, completed.result, &now));
                 }
-                // A failed response is dropped before the sleep, so that it holds no connection.
-                drop(completed);
+                self.as_mut().keep_failure(completed);
                 if self.action == Action::Send {
                     // Yield, or a service that fails at once would keep the thread to itself.
                     cx.waker().wake_by_ref();
@@ -236,8 +270,7 @@ where
 
             match self.action {
                 Action::Stop(outcome) => {
-                    let failure = Failure::between_attempts(outcome);
-                    return Poll::Ready(self.finish(outcome, Err(failure), &LazyNow::default()));
+                    return Poll::Ready(self.give_up(outcome, Failure::between_attempts(outcome)));
                 }
                 Action::Send => match self.as_mut().poll_send(cx) {
                     Poll::Ready(Some(result)) => return Poll::Ready(result),
@@ -262,4 +295,11 @@ impl<S, Req, B, F, Res> fmt::Debug for ResponseFuture<S, Req, B, F, Res> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
     }
+}
+
+/// Whether nothing is left of the response's body on its connection.
+fn is_read_to_end(response: &impl Incoming) -> bool {
+    let is_buffered = |buffer: BufferFiller| matches!(buffer.filled(), Filled::Whole(_));
+    content_length(response.headers()) == Some(0)
+        || BufferFiller::of(response.extensions()).is_some_and(is_buffered)
 }

@@ -157,7 +157,7 @@ impl<F, Res> InFlight<F, Res> {
     {
         let mut this = self.project();
         if let Some(future) = this.future.as_mut().as_pin_mut() {
-            let Poll::Ready(result) = future.poll(cx) else {
+            let Poll::Ready(result) = this.info.as_mut()?.inner.watch(|| future.poll(cx)) else {
                 return None;
             };
             this.future.set(None);

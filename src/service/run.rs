@@ -1,6 +1,7 @@
 //! The same rules for an operation that is not a tower call.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
+use std::pin::pin;
 
 use tokio::task::yield_now;
 use tower::BoxError;
@@ -16,6 +17,9 @@ impl Policy {
     /// You guarantee that the operation is safe to repeat. `is_transient` says which
     /// of its errors are transient; an attempt that times out is dropped, and counts as transient. All
     /// runs of a policy share one account in its budget. Hedging and the classifier do not apply.
+    ///
+    /// An error can name a wait with [`RetryAfter`](crate::RetryAfter). If a retry layer or another `run` inside the
+    /// operation gives up, so does this one, so that their attempts do not multiply.
     ///
     /// ```
     /// use std::io::ErrorKind;
@@ -41,14 +45,24 @@ impl Policy {
         E: Into<BoxError>,
     {
         let mut call = Call::for_operation(self, Instant::now());
-        let mut action = Action::Send;
+        let (mut action, mut last_failure) = (Action::Send, None);
         loop {
             if let Err(outcome) = wait_to_send(&mut call, action).await {
                 let report = call.finish(outcome, Instant::now());
-                return Err(Failure::between_attempts(outcome).into_error(report));
+                let failure = Failure::between_attempts(outcome).or(last_failure);
+                return Err(failure.unwrap_or_default().into_error(report));
             }
-            let attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
-            let (class, result) = match run_until(call.wake_at([&attempt]), operation()).await {
+            last_failure.take();
+            let mut attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
+            let ended = {
+                let (expiry, mut running) = (call.wake_at([&attempt]), pin!(operation()));
+                run_until(
+                    expiry,
+                    poll_fn(|cx| attempt.inner.watch(|| running.as_mut().poll(cx))),
+                )
+                .await
+            };
+            let (class, mut result) = match ended {
                 Some(Ok(value)) => (Class::Success, Ok(value)),
                 Some(Err(error)) => (
                     Class::failure(is_transient(&error)),
@@ -57,7 +71,7 @@ impl Policy {
                 None => (Class::Transient, Err(Failure::timeout())),
             };
 
-            let (mut result, now) = (result, LazyNow::default());
+            let now = LazyNow::default();
             let class = match &mut result {
                 Ok(_) => Classification::new(class),
                 Err(failure) => call.classifier(&attempt).operation(failure, class),
@@ -70,6 +84,7 @@ impl Policy {
                     Err(failure) => Err(failure.into_error(report)),
                 };
             }
+            last_failure = result.err();
         }
     }
 }

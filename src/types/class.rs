@@ -12,6 +12,12 @@ pub enum Class {
     Transient,
     /// Another attempt would fail in the same way.
     Permanent,
+    /// The failure is transient, and you guarantee that this attempt had no effect.
+    ///
+    /// Any method is then retried. It says nothing of earlier attempts, and permits no hedge. If the
+    /// response shows that it came from another URL, the first hop of a redirect may have been
+    /// applied, so it counts as [`Transient`](Self::Transient).
+    NotApplied,
 }
 
 impl Class {
@@ -54,6 +60,8 @@ pub enum ErrorKind {
     ServiceClosed,
     /// An error that this crate does not know.
     Other,
+    /// The error stands for a failing status, as those of reqwest's `error_for_status` do.
+    Status,
 }
 
 impl ErrorKind {
@@ -72,6 +80,7 @@ impl ErrorKind {
             Self::Overloaded => "overloaded",
             Self::ServiceClosed => "service_closed",
             Self::Other => "other",
+            Self::Status => "status",
         }
     }
 }
@@ -88,6 +97,8 @@ pub struct ErrorClass {
     pub(crate) kind: ErrorKind,
     pub(crate) transient: bool,
     pub(crate) unsent: bool,
+    /// It is unsent because the user says so, which needs no `retry_unsent`.
+    pub(crate) guaranteed: bool,
     /// The HTTP/2 error code with which the server reset the stream.
     pub(crate) reset_code: Option<u32>,
     /// What ran out was the time given to the request, not a connection's.
@@ -123,6 +134,7 @@ impl ErrorClass {
             kind,
             transient: true,
             unsent: false,
+            guaranteed: false,
             reset_code: None,
             expired: false,
         }
@@ -133,13 +145,14 @@ impl ErrorClass {
             kind,
             transient: false,
             unsent: false,
+            guaranteed: false,
             reset_code: None,
             expired: false,
         }
     }
 
     pub(crate) const fn unsent_if(mut self, proven: bool) -> Self {
-        self.unsent = proven;
+        (self.unsent, self.guaranteed) = (proven, false);
         self
     }
 }

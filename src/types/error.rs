@@ -161,7 +161,8 @@ fn explain(outcome: Outcome) -> &'static str {
         }
         Outcome::NotIdempotent => {
             "repeating the request is not known to be safe \
-             (see `Idempotency-Key`, `Idempotency` and `Policy::retry_unsent`)"
+             (see `Idempotency-Key`, `Idempotency`, `Policy::retry_unsent` \
+             and `Policy::not_applied_statuses`)"
         }
         Outcome::Deferred => {
             "the server asked for too long a wait \

@@ -17,7 +17,7 @@ use crate::time::{Instant, after};
 pub enum Idempotency {
     /// Applying the request twice, even at the same time, does no more than applying it once.
     Idempotent,
-    /// The request is sent again only on proof that it never arrived.
+    /// The request is sent again only on proof that it had no effect.
     NotIdempotent,
 }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use http::{Extensions, HeaderMap, Method, Version};
+use http::{Extensions, HeaderMap, Method, Uri, Version};
 
 /// The head of a request, as given to [`Policy::partition_by`](crate::Policy::partition_by).
 pub struct RequestHead<'a> {
@@ -15,7 +15,7 @@ pub struct RequestHead<'a> {
 }
 
 /// A URI in three parts, each empty if absent.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[allow(
     missing_debug_implementations,
     reason = "it holds the query, and is public in name only"
@@ -57,16 +57,41 @@ impl<'a> RequestHead<'a> {
 }
 
 impl<'a> UriText<'a> {
+    /// Whether the scheme is one that no HTTP connector accepts.
+    pub(crate) fn is_foreign(self) -> bool {
+        !matches!(self.scheme, "" | "http" | "https")
+    }
+
     pub(crate) fn authority(self) -> &'a str {
         self.authority
             .rsplit_once('@')
             .map_or(self.authority, |(_, after)| after)
     }
 
+    /// The path and the query, without the first slash, which a URI may lack.
+    pub(crate) fn target(self) -> &'a str {
+        let target = self
+            .rest
+            .split_once('#')
+            .map_or(self.rest, |(before, _)| before);
+        target.strip_prefix('/').unwrap_or(target)
+    }
+
     pub(crate) fn path(self) -> &'a str {
         self.rest
             .split_once(['?', '#'])
             .map_or(self.rest, |(before, _)| before)
+    }
+}
+
+impl<'a> From<&'a Uri> for UriText<'a> {
+    #[inline]
+    fn from(uri: &'a Uri) -> Self {
+        Self {
+            scheme: uri.scheme_str().unwrap_or_default(),
+            authority: uri.authority().map_or("", |authority| authority.as_str()),
+            rest: uri.path_and_query().map_or("", |rest| rest.as_str()),
+        }
     }
 }
 

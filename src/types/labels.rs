@@ -6,14 +6,13 @@ use super::UriText;
 
 const CAPACITY: usize = 96;
 
-/// The part of a request that may be logged. Inline, so that keeping it costs no allocation.
+/// The part of a request that may be logged.
 #[derive(Clone)]
 pub(crate) struct RequestLabels {
     method: Option<Method>,
     text: [u8; CAPACITY],
     path_start: u8,
     end: u8,
-    is_foreign: bool,
 }
 
 impl RequestLabels {
@@ -23,25 +22,17 @@ impl RequestLabels {
         text: [0; CAPACITY],
         path_start: 0,
         end: 0,
-        is_foreign: false,
     };
 
     #[inline]
     pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
-        let is_foreign = !matches!(uri.scheme, "" | "http" | "https");
         let mut labels = Self {
             method: Some(method),
-            is_foreign,
             ..Self::NONE
         };
-        // Secrets are cut off on the way out, which is rare. But here the `@` might be lost.
-        labels.push(if uri.authority.len() < CAPACITY / 2 {
-            uri.authority
-        } else {
-            uri.authority()
-        });
+        labels.push(uri.authority());
         labels.path_start = labels.end;
-        labels.push(uri.rest);
+        labels.push(uri.path());
         labels
     }
 
@@ -50,25 +41,11 @@ impl RequestLabels {
     }
 
     pub(crate) fn authority(&self) -> &str {
-        self.uri().authority()
+        whole_characters(&self.text[..self.path_start.into()])
     }
 
     pub(crate) fn path(&self) -> &str {
-        self.uri().path()
-    }
-
-    /// Whether the URI's scheme is neither `http` nor `https`.
-    pub(crate) fn is_foreign(&self) -> bool {
-        self.is_foreign
-    }
-
-    fn uri(&self) -> UriText<'_> {
-        let (authority, rest) = self.text[..self.end.into()].split_at(self.path_start.into());
-        UriText {
-            scheme: "",
-            authority: whole_characters(authority),
-            rest: whole_characters(rest),
-        }
+        whole_characters(&self.text[self.path_start.into()..self.end.into()])
     }
 
     #[inline]

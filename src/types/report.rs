@@ -47,9 +47,11 @@ impl Report {
         self.attempts
     }
 
-    /// False only if every attempt is proven never to have reached the server's application.
+    /// False only if every attempt is proven to have had no effect.
     ///
-    /// Outside gRPC, nothing counts as proof without [`Policy::retry_unsent`](crate::Policy::retry_unsent).
+    /// Outside gRPC, an error of the client is proof only with
+    /// [`Policy::retry_unsent`](crate::Policy::retry_unsent). You can also
+    /// [give the proof yourself](crate::Class::NotApplied).
     pub fn may_have_applied(&self) -> bool {
         self.may_have_applied
     }

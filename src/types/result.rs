@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::fmt;
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, Method, StatusCode};
 
 use super::ErrorKind;
 
@@ -14,6 +14,9 @@ use super::ErrorKind;
 #[derive(Clone, Copy)]
 pub struct AttemptResult<'a> {
     pub(crate) number: u32,
+    pub(crate) method: Option<&'a Method>,
+    pub(crate) path: &'a str,
+    pub(crate) grpc_code: Option<u8>,
     pub(crate) head: Option<(StatusCode, &'a HeaderMap)>,
     pub(crate) body: Option<&'a [u8]>,
     pub(crate) error: Option<(ErrorKind, &'a (dyn StdError + 'static))>,
@@ -23,6 +26,21 @@ impl<'a> AttemptResult<'a> {
     /// The attempt's number, counted from 1.
     pub fn attempt(&self) -> u32 {
         self.number
+    }
+
+    /// The request's method. `None` under [`Policy::run`](crate::Policy::run).
+    pub fn method(&self) -> Option<&'a Method> {
+        self.method
+    }
+
+    /// The request's path, without its query. For gRPC that is `/service/method`.
+    pub fn path(&self) -> &'a str {
+        self.path
+    }
+
+    /// The gRPC status code that a failure of a gRPC call carries or maps to.
+    pub fn grpc_code(&self) -> Option<u8> {
+        self.grpc_code
     }
 
     /// The response's status.
@@ -71,6 +89,9 @@ mod tests {
         let error = std::io::Error::other("s3cret");
         let result = AttemptResult {
             number: 3,
+            method: None,
+            path: "/s3cret",
+            grpc_code: None,
             head: Some((StatusCode::IM_A_TEAPOT, &headers)),
             body: Some(b"s3cret"),
             error: Some((ErrorKind::Other, &error)),

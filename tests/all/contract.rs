@@ -115,6 +115,14 @@ async fn a_service_that_fails_its_readiness_ends_the_call_with_what_is_known() {
         answer.unwrap_err().into_source().unwrap().to_string(),
         "gone"
     );
+
+    // A response with nothing left to read holds no connection, so it is kept through the sleep.
+    let empty = Step::status(503).header("content-length", "0");
+    let answer = through(steady(), OnlyTheOriginal(true, Mock::new([empty])), get()).await;
+    assert_eq!(
+        (end(&answer), answer.unwrap().status().as_u16()),
+        ((PermanentFailure, 1), 503)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -233,7 +241,14 @@ fn the_public_types_are_send_sync_and_debug() {
         ResumeFuture<()>,
         ResponseFuture<(), (), (), (), ()>,
     )>();
-    holds::<(Breaker, Endpoints, EndpointError)>();
+    holds::<(
+        Breaker,
+        Endpoints,
+        EndpointError,
+        NotSent,
+        RetryAfter,
+        grpc::Methods,
+    )>();
     holds::<(Mock<std::rc::Rc<()>>, Step, test_util::Received)>();
     #[cfg(feature = "grpc-config")]
     holds::<(grpc::ServiceConfig, grpc::ConfigError)>();

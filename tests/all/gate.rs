@@ -244,3 +244,47 @@ async fn a_retry_is_the_original_with_its_number() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_conflict_that_names_a_wait_is_transient_for_a_keyed_request() {
+    let script = || [Step::status(409).header("retry-after", "2"), Step::ok()];
+    let (answer, mock) = play(steady(), script(), post().keyed()).await;
+    assert!(end(&answer) == (Success, 2) && mock.received()[1].at() >= ms(2_000));
+    assert_eq!(
+        end(&play(steady(), script(), request("PUT", URL, "")).await.0),
+        (PermanentFailure, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_callers_key_counts_beside_an_empty_line_and_a_generated_one_may_be_quoted() {
+    let keys = async |policy, request| {
+        let received = play(policy, [Step::status(503)], request)
+            .await
+            .1
+            .received();
+        let lines = received[3].head().headers.get_all("idempotency-key").iter();
+        lines
+            .map(|line| line.to_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    for generate in [true, false] {
+        let policy = || steady().generate_keys(generate);
+        assert_eq!(
+            keys(policy(), post().header("idempotency-key", "").keyed()).await,
+            ["order-17"]
+        );
+        assert_eq!(
+            keys(policy(), post().keyed().header("idempotency-key", "\"\"")).await,
+            ["order-17"]
+        );
+    }
+    let quoted = keys(steady().generate_keys(true).quote_keys(true), post())
+        .await
+        .remove(0);
+    assert!(quoted.len() == 38 && quoted.starts_with('"') && quoted.ends_with('"'));
+    assert_eq!(
+        keys(steady().generate_keys(true), post()).await[0].len(),
+        36
+    );
+}

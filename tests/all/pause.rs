@@ -8,7 +8,7 @@ use tower::limit::ConcurrencyLimit;
 use tower::{Layer, ServiceExt};
 use tower_safe_retry::Outcome::{Deferred, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Deadline, SafeRetryLayer};
+use tower_safe_retry::{Deadline, ErrorKind, SafeRetryLayer};
 
 use crate::support::{RequestExt, busy, end, get, ms, play, post, report, request, steady, times};
 
@@ -111,5 +111,24 @@ async fn a_pause_that_keeps_growing_holds_a_call_only_so_long() {
             client.clone().oneshot(post()).await
         };
         assert_eq!(end(&join(join_all(in_flight), held).await.1), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_a_pause_stops_in_its_backoff_returns_its_last_failure() {
+    for first in [Step::status(503).body("down"), Step::applied_then_lost()] {
+        let policy = steady().shared_pause(true);
+        let other = play(policy.clone(), [busy("60").after(ms(50))], post());
+        let answer = join(play(policy, [first], get()), other).await.0.0;
+        assert_eq!(
+            (end(&answer), report(&answer).retry_after()),
+            ((Deferred, 1), Some(ms(59_950)))
+        );
+        match answer {
+            Ok(response) => assert_eq!(crate::support::drain(response).await.0, b"down"),
+            Err(error) => assert!(
+                error.kind() == Some(ErrorKind::ConnectionLost) && error.into_source().is_some()
+            ),
+        }
     }
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use proptest::option;
 use proptest::prelude::*;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Budget, Error, Idempotency, Jitter, Outcome, Policy, Report};
+use tower_safe_retry::{
+    AttemptRecord, Backoff, Budget, Class, Error, ErrorKind, Idempotency, Jitter, NotSent, Outcome,
+    Policy, Report,
+};
 
 use crate::support::{RequestExt, URL, blob, check, chunked, end, ms, play, request, times};
 
@@ -13,6 +16,7 @@ use crate::support::{RequestExt, URL, blob, check, chunked, end, ms, play, reque
 enum Reply {
     Status(u16, Option<u64>),
     Refused,
+    NotSent,
     Lost,
     Unknown,
     Hang,
@@ -29,6 +33,8 @@ struct Settings {
     replay_limit: usize,
     retry_unsent: bool,
     shared_pause: bool,
+    /// Whether the user guarantees that a 429 and a 401 have had no effect.
+    has_proofs: bool,
 }
 
 fn span() -> impl Strategy<Value = Duration> {
@@ -49,11 +55,11 @@ fn settings() -> impl Strategy<Value = Settings> {
         span(),
         option::weighted(0.3, span()),
     );
-    (limits, times, any::<[bool; 2]>()).prop_map(
+    (limits, times, any::<[bool; 3]>()).prop_map(
         |(
             (attempts, reserve, replay_limit),
             (backoff, timeouts, max_retry_after, hedge_after),
-            [retry_unsent, shared_pause],
+            [retry_unsent, shared_pause, has_proofs],
         )| {
             Settings {
                 attempts,
@@ -65,6 +71,7 @@ fn settings() -> impl Strategy<Value = Settings> {
                 replay_limit,
                 retry_unsent,
                 shared_pause,
+                has_proofs,
             }
         },
     )
@@ -72,16 +79,16 @@ fn settings() -> impl Strategy<Value = Settings> {
 
 fn replies() -> impl Strategy<Value = Vec<(Reply, u64)>> {
     let status = (
-        prop::sample::select(vec![200, 404, 409, 429, 503, 503]),
+        prop::sample::select(vec![200, 401, 404, 409, 429, 503, 503]),
         option::of(0..4_000u64),
     );
-    let reply = prop_oneof![6 => status.prop_map(|(status, wait)| Reply::Status(status, wait)), 3 => Just(Reply::Refused), 2 => Just(Reply::Lost), 1 => Just(Reply::Unknown), 1 => Just(Reply::Hang)];
+    let reply = prop_oneof![6 => status.prop_map(|(status, wait)| Reply::Status(status, wait)), 3 => Just(Reply::Refused), 1 => Just(Reply::NotSent), 2 => Just(Reply::Lost), 1 => Just(Reply::Unknown), 1 => Just(Reply::Hang)];
     prop::collection::vec((reply, 0..300u64), 1..8)
 }
 
 impl Settings {
     fn policy(&self) -> Policy {
-        Policy::new()
+        let policy = Policy::new()
             .seed(1)
             .max_attempts(self.attempts)
             .backoff(Backoff::exponential(self.backoff.0, self.backoff.1).jitter(self.backoff.2))
@@ -96,7 +103,22 @@ impl Settings {
             )
             .replay_limit(self.replay_limit)
             .retry_unsent(self.retry_unsent)
-            .shared_pause(self.shared_pause)
+            .shared_pause(self.shared_pause);
+        if !self.has_proofs {
+            return policy;
+        }
+        let policy = policy.not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]);
+        policy.classifier(|result| (result.status()? == 401).then_some(Class::NotApplied))
+    }
+
+    /// Whether the client can know that this attempt never left.
+    fn proves_unsent(&self, reply: Reply) -> bool {
+        reply == Reply::NotSent || (reply == Reply::Refused && self.retry_unsent)
+    }
+
+    fn proves_not_applied(&self, reply: Reply) -> bool {
+        self.proves_unsent(reply)
+            || (self.has_proofs && matches!(reply, Reply::Status(401 | 429, _)))
     }
 }
 
@@ -105,6 +127,7 @@ fn step((reply, delay): (Reply, u64)) -> Step {
         Reply::Status(status, None) => Step::status(status),
         Reply::Status(status, Some(wait)) => Step::status(status).header("retry-after-ms", wait),
         Reply::Refused => Step::refused(),
+        Reply::NotSent => Step::error(|| NotSent::new("no token")),
         Reply::Lost => Step::applied_then_lost(),
         Reply::Unknown => Step::error(|| "unknown"),
         Reply::Hang => Step::hang(),
@@ -160,12 +183,17 @@ async fn run(
     let (answer, mock) = play(policy, replies.iter().copied().map(step), request).await;
     let received = mock.received();
     let played = |index: usize| replies[index.min(replies.len() - 1)];
-    let arrived = (0..received.len())
-        .filter(|index| played(*index).0 != Reply::Refused)
-        .count();
+    let count = |is_counted: &dyn Fn(Reply) -> bool| {
+        (0..received.len())
+            .filter(|index| is_counted(played(*index).0))
+            .count()
+    };
+    let in_doubt = count(&|reply| !settings.proves_not_applied(reply));
 
-    // No duplicate, and no wrong bytes.
-    assert!(is_safe || (arrived <= 1 && (settings.retry_unsent || received.len() <= 1)));
+    // No duplicate, and no wrong bytes. Only the last attempt of an unsafe request may be in doubt.
+    assert!(
+        is_safe || (1..received.len()).all(|next| settings.proves_not_applied(played(next - 1).0))
+    );
     assert!(
         received
             .iter()
@@ -195,11 +223,7 @@ async fn run(
     // Always ends, and never storms.
     assert!(started.elapsed() <= settings.timeouts.1);
     assert!(received.len() <= settings.attempts.max(1) as usize);
-    let load = if settings.retry_unsent {
-        arrived
-    } else {
-        received.len()
-    };
+    let load = count(&|reply| !settings.proves_unsent(reply));
     assert!(load <= settings.reserve as usize + 1);
 
     // Says why.
@@ -211,7 +235,19 @@ async fn run(
             .as_ref()
             .is_ok_and(|response| response.status() == 200)
     );
-    assert!(arrived == 0 || report.is_none_or(Report::may_have_applied));
+    assert!(in_doubt == 0 || report.is_none_or(Report::may_have_applied));
+    // An attempt that was cut or cancelled has not delivered its proof.
+    if let Some(report) = report.filter(|_| in_doubt == 0) {
+        let has_proof = |attempt: &AttemptRecord| {
+            attempt.status().is_some()
+                || attempt
+                    .error()
+                    .is_some_and(|kind| kind != ErrorKind::Timeout)
+        };
+        let is_complete =
+            report.history().len() == received.len() && report.history().iter().all(has_proof);
+        assert!(!is_complete || !report.may_have_applied());
+    }
     assert!(outcome != Outcome::Deferred || report.unwrap().retry_after().is_some());
     assert!(outcome != Outcome::RetryExhausted || attempts == settings.attempts.max(1));
 

@@ -5,9 +5,9 @@ use std::io;
 
 use tokio::time::Instant;
 use tower_safe_retry::Outcome::{
-    BudgetExhausted, DeadlineExceeded, PermanentFailure, RetryExhausted, Success,
+    BudgetExhausted, DeadlineExceeded, Deferred, PermanentFailure, RetryExhausted, Success,
 };
-use tower_safe_retry::{Budget, Policy, Report};
+use tower_safe_retry::{Budget, NotSent, Policy, Report, RetryAfter};
 
 use crate::support::{ms, steady};
 
@@ -98,4 +98,36 @@ async fn nested_runs_do_not_multiply() {
         .await
         .unwrap_err();
     assert_eq!((calls.get(), error.report().attempts()), (4, 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_can_name_a_wait_or_say_that_nothing_was_sent() {
+    let busy =
+        |seconds: u64| move || ready(Err::<(), _>(RetryAfter::new(ms(seconds * 1_000), "busy")));
+    let error = steady()
+        .max_attempts(2)
+        .run(busy(5), |_| true)
+        .await
+        .unwrap_err();
+    assert!((ms(5_000)..=ms(5_500)).contains(&error.report().elapsed()));
+    let report = steady()
+        .run(busy(60), |_| true)
+        .await
+        .unwrap_err()
+        .report()
+        .clone();
+    assert_eq!(
+        (report.outcome(), report.retry_after()),
+        (Deferred, Some(ms(60_000)))
+    );
+
+    let unsent = || ready(Err::<(), _>(NotSent::new("no token")));
+    assert!(
+        !steady()
+            .run(unsent, |_| true)
+            .await
+            .unwrap_err()
+            .report()
+            .may_have_applied()
+    );
 }

@@ -18,7 +18,12 @@ use self::replay::Kind;
 pub use self::replay::ReplayBody;
 use self::shared::ReplayHandle;
 pub(crate) use self::shared::{UploadHandle, UploadStatus};
-use crate::policy::Rules;
+use super::scratch::MAX_SIZE;
+use crate::body::Scratch;
+use crate::policy::{Replay, Rules};
+
+/// A `String` or `Vec` above this size is copied only for a request that is likely to be sent again.
+const MAX_CHEAP_COPY: usize = 64 << 10;
 
 /// A request body that the layer can send again.
 ///
@@ -57,6 +62,8 @@ type Wrap<B> = fn(ReplayBody) -> B;
 
 enum Source<B> {
     Copied(Copy<B>),
+    /// Bytes that the body owns, so that cloning it copies them.
+    Owned(fn(&B) -> &[u8], Wrap<B>),
     /// A stream that has ended already. Wrapping it for the first attempt would cost a box.
     Empty(Wrap<B>),
     Converted(fn(B) -> ReplayBody, Wrap<B>),
@@ -95,47 +102,58 @@ impl<B> BodySource<B> {
         matches!(self.0, Source::Converted(..))
     }
 
+    /// Saves a body that is not converted, as far as the `rules` ask for that.
     #[inline]
-    pub(crate) fn saved(&self, body: &B) -> Option<SavedBody<B>> {
-        Some(SavedBody(match self.0 {
-            Source::Copied(copy) => Saved::Copied(copy(body)?, copy),
-            Source::Empty(wrap) => Saved::Whole(Bytes::new(), wrap),
-            Source::Converted(..) => return None,
+    pub(crate) fn save(&self, body: &B, rules: &Rules) -> Option<SavedBody<B>> {
+        Some(SavedBody(match (&self.0, rules.replay) {
+            (Source::Converted(..), _) | (_, Replay::Never) => return None,
+            (&Source::Copied(copy), _) => Saved::Copied(copy(body)?, copy),
+            (&Source::Empty(wrap), _) => Saved::Whole(Bytes::new(), wrap),
+            (&Source::Owned(view, wrap), replay) => match view(body) {
+                bytes if replay == Replay::IfCheap && bytes.len() > MAX_CHEAP_COPY => return None,
+                bytes => Saved::copy_of(bytes, wrap, replay),
+            },
         }))
     }
 
-    /// Returns the first attempt's body, and fills in `saved` if the body is wanted again.
+    /// Returns the first attempt's body, and fills in `saved` as far as the `rules` ask for that.
     ///
-    /// Without `watch`, a stream is left alone. With it, a stream gets an [`UploadHandle`] even when
-    /// it is not recorded, because the call needs its progress and its error.
+    /// Without `upload`, a stream is left alone. With it, a stream gets an [`UploadHandle`] even
+    /// when it is not recorded, because the call needs its progress and its error.
     #[inline(never)]
     pub(crate) fn convert(
         &self,
         body: B,
-        saved: Option<&mut Option<SavedBody<B>>>,
-        watch: Option<(&mut Option<UploadHandle>, &Rules)>,
+        rules: &Rules,
+        saved: &mut Option<SavedBody<B>>,
+        upload: Option<&mut Option<UploadHandle>>,
     ) -> B {
         let Source::Converted(unwrap, wrap) = self.0 else {
             return body;
         };
-        let (body, (handle, rules)) = match (unwrap(body).into_bytes(), watch) {
+        let (body, upload) = match (unwrap(body).into_bytes(), upload) {
             (Ok(bytes), _) => {
-                if let Some(saved) = saved {
-                    *saved = Some(SavedBody(Saved::Whole(bytes.clone(), wrap)));
-                }
+                *saved = match rules.replay {
+                    Replay::Never => None,
+                    // The first clone of a `Bytes` may allocate.
+                    Replay::IfCheap if bytes.len() <= MAX_SIZE => {
+                        Some(SavedBody(Saved::copy_of(&bytes, wrap, rules.replay)))
+                    }
+                    _ => Some(SavedBody(Saved::Whole(bytes.clone(), wrap))),
+                };
                 return wrap(bytes.into());
             }
             (Err(stream), None) => return wrap(stream),
-            (Err(stream), Some(watch)) => (stream, watch),
+            (Err(stream), Some(upload)) => (stream, upload),
         };
         let (reader, reopen) = body.into_unread();
-        *handle = Some(reader.watch());
-        if let Some(saved) = saved {
-            *saved = Some(SavedBody(match reopen {
+        *upload = Some(reader.watch());
+        *saved = (rules.replay != Replay::Never).then(|| {
+            SavedBody(match reopen {
                 Some(reopen) => Saved::Reopened(reopen, wrap),
                 None => Saved::Recorded(reader.buffer(rules.replay_memory()), wrap),
-            }));
-        }
+            })
+        });
         wrap(ReplayBody(Kind::Stream(reader, None)))
     }
 }
@@ -152,8 +170,17 @@ pub(crate) struct SavedBody<B>(Saved<B>);
 enum Saved<B> {
     Copied(B, Copy<B>),
     Whole(Bytes, Wrap<B>),
+    Owned(Scratch, Wrap<B>),
     Recorded(ReplayHandle, Wrap<B>),
     Reopened(Reopen, Wrap<B>),
+}
+
+impl<B> Saved<B> {
+    fn copy_of(bytes: &[u8], wrap: Wrap<B>, replay: Replay) -> Self {
+        let mut copy = Scratch::with_capacity(bytes.len(), replay == Replay::IfCheap);
+        copy.extend_from_slice(bytes);
+        Self::Owned(copy, wrap)
+    }
 }
 
 impl<B> SavedBody<B> {
@@ -168,6 +195,7 @@ impl<B> SavedBody<B> {
         let (reader, wrap) = match &self.0 {
             Saved::Copied(body, copy) => return Some((copy(body)?, None)),
             Saved::Whole(bytes, wrap) => return Some((wrap(bytes.clone().into()), None)),
+            Saved::Owned(bytes, wrap) => return Some((wrap(bytes.to_vec().into()), None)),
             Saved::Recorded(recording, wrap) => (recording.reader()?, wrap),
             Saved::Reopened(reopen, wrap) => (reopen.reader(), wrap),
         };
@@ -208,7 +236,27 @@ macro_rules! impl_by_clone {
     )*};
 }
 
-impl_by_clone!((), String, &str, Vec<u8>, Bytes);
+impl_by_clone!((), &str, Bytes);
+
+impl RetryBody for String {
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        // The bytes came from a string, so nothing is lost.
+        let rebuild = |body: ReplayBody| {
+            String::from_utf8_lossy(&body.into_bytes().unwrap_or_default()).into_owned()
+        };
+        BodySource(Source::Owned(String::as_bytes, rebuild))
+    }
+}
+
+impl RetryBody for Vec<u8> {
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        BodySource(Source::Owned(Vec::as_slice, |body| {
+            body.into_bytes().unwrap_or_default().into()
+        }))
+    }
+}
 
 impl<E: From<io::Error> + Into<BoxError> + 'static> RetryBody for BoxBody<Bytes, E> {
     fn source(&self) -> BodySource<Self> {

@@ -46,7 +46,6 @@ pub(super) struct ReplayHandle {
 }
 
 /// What became of an attempt's body.
-#[derive(Default)]
 pub(crate) struct UploadStatus {
     pub(crate) polled: bool,
     pub(crate) failure: Option<BoxError>,

@@ -4,6 +4,22 @@ use std::io;
 
 use crate::types::{ErrorClass, ErrorKind};
 
+pub(super) const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
+
+pub(super) const NETWORK_FAILURES: [(io::ErrorKind, ErrorKind); 11] = [
+    (io::ErrorKind::TimedOut, ErrorKind::Timeout),
+    (io::ErrorKind::ConnectionRefused, ErrorKind::Connect),
+    (io::ErrorKind::AddrNotAvailable, ErrorKind::Connect),
+    (io::ErrorKind::HostUnreachable, ErrorKind::Connect),
+    (io::ErrorKind::NetworkUnreachable, ErrorKind::Connect),
+    (io::ErrorKind::NetworkDown, ErrorKind::Connect),
+    (io::ErrorKind::ConnectionReset, ErrorKind::ConnectionLost),
+    (io::ErrorKind::ConnectionAborted, ErrorKind::ConnectionLost),
+    (io::ErrorKind::BrokenPipe, ErrorKind::ConnectionLost),
+    (io::ErrorKind::NotConnected, ErrorKind::ConnectionLost),
+    (io::ErrorKind::UnexpectedEof, ErrorKind::ConnectionLost),
+];
+
 /// What one link of an error's chain shows.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
@@ -14,6 +30,10 @@ pub(crate) enum Cause {
     Tentative(ErrorClass),
     /// The classification. The deeper causes may be another client's, and would mislead.
     Final(ErrorClass),
+    /// The user guarantees that nothing was sent.
+    NotSent,
+    /// TLS records made no sense. In a handshake the peer speaks no TLS; later it is damage.
+    GarbledTls,
     /// The server sent GOAWAY.
     GoAway,
     Io(io::ErrorKind),
@@ -31,16 +51,23 @@ pub(crate) struct Evidence {
 
 /// Classifies a chain of causes, outermost first. Without proof, a request counts as sent.
 pub(crate) fn classify_causes(
-    causes: impl IntoIterator<Item = Cause>,
+    causes: &mut dyn Iterator<Item = Cause>,
     evidence: Evidence,
 ) -> ErrorClass {
     let mut found = None;
-    let mut causes = causes.into_iter();
     while let Some(cause) = causes.next() {
         match cause {
             // A body that was read went somewhere: to the first hop of a redirect.
             Cause::Connecting => {
                 return connecting(causes, found, evidence).unsent_if(!evidence.body_polled);
+            }
+            Cause::NotSent => {
+                let deeper = classify_causes(causes, Evidence::default());
+                return ErrorClass {
+                    unsent: true,
+                    guaranteed: true,
+                    ..ErrorClass::transient(deeper.kind)
+                };
             }
             Cause::Final(class) => return class,
             // hyper also reports GOAWAY for a stream whose head it has already queued, but then
@@ -49,9 +76,10 @@ pub(crate) fn classify_causes(
                 return ErrorClass::transient(ErrorKind::Refused).unsent_if(evidence.body_polled);
             }
             Cause::Tentative(class) => found = Some(class),
-            // rustls's errors travel as `InvalidData`, and h2 keeps nothing of them but that.
+            Cause::GarbledTls => found = Some(ErrorClass::transient(ErrorKind::Tls)),
+            // rustls's errors travel as `InvalidData`. One that refuses us is a deeper cause.
             Cause::Io(io::ErrorKind::InvalidData) if found.is_some() => {
-                found = Some(ErrorClass::permanent(ErrorKind::Tls));
+                found = Some(ErrorClass::transient(ErrorKind::Tls));
             }
             Cause::Io(kind) => found = network_failure(kind).map(ErrorClass::transient).or(found),
             Cause::Unknown => {}
@@ -66,10 +94,8 @@ fn connecting(
     outer: Option<ErrorClass>,
     evidence: Evidence,
 ) -> ErrorClass {
-    const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
-    let (mut found, mut depth) = (outer, 0);
+    let mut found = outer;
     for cause in causes {
-        depth += 1;
         found = match cause {
             // The request never left, so this is the connector's own traffic, to a proxy or a resolver.
             Cause::Final(class) => {
@@ -79,33 +105,27 @@ fn connecting(
                 };
             }
             Cause::Tentative(class) => Some(class),
-            Cause::Io(io::ErrorKind::InvalidData) => Some(ErrorClass::permanent(ErrorKind::Tls)),
+            Cause::Io(io::ErrorKind::InvalidData) | Cause::GarbledTls => {
+                Some(ErrorClass::permanent(ErrorKind::Tls))
+            }
             Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
             Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
             Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
-            Cause::Connecting | Cause::Unknown => found,
+            Cause::Connecting | Cause::NotSent | Cause::Unknown => found,
         };
     }
-    // Connectors reject a URI with an error that has no cause. A custom resolver's error, whose
-    // type we cannot know either, lies one link deeper.
-    found.unwrap_or(if depth > 1 {
-        ErrorClass::transient(ErrorKind::Connect)
-    } else {
+    let unknown = if evidence.foreign_scheme {
         BAD_URI
-    })
+    } else {
+        ErrorClass::transient(ErrorKind::Connect)
+    };
+    found.unwrap_or(unknown)
 }
 
 fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
-    use io::ErrorKind::*;
-    match kind {
-        TimedOut => Some(ErrorKind::Timeout),
-        ConnectionRefused | AddrNotAvailable | HostUnreachable | NetworkUnreachable
-        | NetworkDown => Some(ErrorKind::Connect),
-        ConnectionReset | ConnectionAborted | BrokenPipe | NotConnected | UnexpectedEof => {
-            Some(ErrorKind::ConnectionLost)
-        }
-        _ => None,
-    }
+    NETWORK_FAILURES
+        .iter()
+        .find_map(|(known, failure)| (*known == kind).then_some(*failure))
 }
 
 #[cfg(test)]
@@ -120,7 +140,7 @@ mod tests {
     const CLOSED: Cause = Final(ErrorClass::permanent(ErrorKind::ServiceClosed));
 
     fn describe(causes: &[Cause], evidence: Evidence) -> String {
-        let class = classify_causes(causes.iter().copied(), evidence);
+        let class = classify_causes(&mut causes.iter().copied(), evidence);
         let lasting = if class.is_transient() {
             "transient"
         } else {
@@ -146,7 +166,10 @@ mod tests {
             ),
             (&[LOST, io(Io::TimedOut)], "timeout transient"),
             (&[LOST, io(Io::Other)], "connection_lost transient"),
-            (&[LOST, io(Io::InvalidData)], "tls permanent"),
+            (&[LOST, io(Io::InvalidData)], "tls transient"),
+            (&[Cause::NotSent, Unknown], "other transient unsent"),
+            (&[Cause::NotSent, CLOSED], "service_closed transient unsent"),
+            (&[CLOSED, Cause::NotSent], "service_closed permanent"),
             (&[LOST, GoAway], "refused transient"),
             (
                 &[CLOSED, Connecting, io(Io::ConnectionRefused)],
@@ -165,7 +188,11 @@ mod tests {
                 "tls permanent unsent",
             ),
             (&[Connecting, io(Io::Other)], "connect transient unsent"),
-            (&[Connecting, Unknown], "invalid_request permanent unsent"),
+            (&[Connecting, Unknown], "connect transient unsent"),
+            (
+                &[Connecting, Final(BAD_URI)],
+                "invalid_request permanent unsent",
+            ),
             (&[Connecting, Unknown, Unknown], "connect transient unsent"),
             (
                 &[Connecting, CLOSED, LOST],
@@ -211,8 +238,9 @@ mod tests {
 
     #[test]
     fn only_a_requests_own_timeout_counts_as_expired() {
-        let expired =
-            |causes: &[Cause]| classify_causes(causes.iter().copied(), Evidence::default()).expired;
+        let expired = |causes: &[Cause]| {
+            classify_causes(&mut causes.iter().copied(), Evidence::default()).expired
+        };
         assert!(expired(&[Tentative(ErrorClass::EXPIRED)]) && !expired(&[TIMEOUT]));
     }
 
@@ -223,7 +251,11 @@ mod tests {
             ..ErrorClass::transient(ErrorKind::Reset)
         };
         assert_eq!(
-            classify_causes([Connecting, Final(reset)], Evidence::default()).reset_code,
+            classify_causes(
+                &mut [Connecting, Final(reset)].into_iter(),
+                Evidence::default()
+            )
+            .reset_code,
             None
         );
     }

@@ -3,27 +3,35 @@
 use std::error::Error as _;
 
 use h2::Reason;
-use hyper_util::client::legacy;
+use http::Uri;
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use tower::Service;
 
-use super::{Cause, Link};
+use super::cause::BAD_URI;
+use super::{Cause, Link, downcast, opaque};
 use crate::types::{ErrorClass, ErrorKind};
 
+/// hyper-util does not export this type.
+pub(super) type ConnectError = <HttpConnector as Service<Uri>>::Error;
+
 pub(super) fn cause(link: &Link) -> Option<Cause> {
-    if let Some(error) = link.downcast_ref() {
+    if let Some(error) = downcast(link) {
         Some(hyper_cause(error))
-    } else if let Some(error) = link.downcast_ref() {
+    } else if let Some(error) = downcast(link) {
         Some(h2_cause(error))
-    } else if link.is::<legacy::pool::Error>() {
-        // HTTP/2 calls share one connect. When it fails, those that waited for it get this, and
-        // with no cause of its own it would look like a bad URI.
-        Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)))
+    } else if let Some(error) = downcast::<ConnectError>(link) {
+        // The connector gives no cause only where it rejects the URI.
+        Some(match error.source() {
+            Some(_) => Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)),
+            None => Cause::Final(BAD_URI),
+        })
     } else {
-        link.downcast_ref().and_then(pool_cause)
+        downcast(link).and_then(pool_cause)
     }
 }
 
 pub(super) fn unwrap(link: &Link) -> Option<&Link> {
-    Some(link.downcast_ref::<h2::Error>()?.get_io()?)
+    Some(downcast::<h2::Error>(link)?.get_io()?)
 }
 
 fn pool_cause(error: &legacy::Error) -> Option<Cause> {
@@ -40,7 +48,7 @@ fn pool_cause(error: &legacy::Error) -> Option<Cause> {
 }
 
 fn hyper_cause(error: &hyper::Error) -> Cause {
-    if error.is_user() {
+    if error.is_user() && !opaque::is_dispatch_gone(error) {
         let has_cause = error.source().is_some();
         let kind = if has_cause {
             ErrorKind::RequestBody

@@ -1,12 +1,15 @@
 //! Classifies an error by its chain of causes, with one file for each crate that we know.
 //!
-//! Errors are recognised by type, never by their text.
+//! Errors are recognised by type. `opaque` has the few whose type cannot be reached.
 
 mod cause;
 #[cfg(feature = "hyper")]
 mod hyper;
 #[cfg(feature = "test-util")]
 mod mock;
+mod opaque;
+#[cfg(feature = "hyper")]
+mod proxy;
 #[cfg(feature = "reqwest-0_13")]
 mod reqwest;
 #[cfg(feature = "rustls")]
@@ -16,25 +19,36 @@ mod tonic;
 mod tower;
 
 use std::error::Error as StdError;
+use std::sync::Arc;
 use std::{io, iter};
+
+use http::{HeaderMap, StatusCode};
 
 pub(crate) use self::cause::Evidence;
 use self::cause::{Cause, classify_causes};
 #[cfg(feature = "test-util")]
 pub(crate) use self::mock::MockRefused;
-use crate::types::{Error, ErrorClass, ErrorKind, FindReport, Report};
+use crate::classify::classify_response;
+use crate::types::{Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report};
 
 /// One error in a chain of causes.
 type Link = dyn StdError + 'static;
+
+/// A function of the user's that returns what one of their errors wraps.
+pub(crate) type Unwrapper = dyn Fn(&Link) -> Option<&Link> + Send + Sync;
 
 /// A chain of causes may be a cycle.
 const MAX_LINKS: usize = 64;
 
 const READERS: &[fn(&Link) -> Option<Cause>] = &[
     own_cause,
+    opaque::tls_message,
+    io_cause,
     tower::cause,
     #[cfg(feature = "hyper")]
     hyper::cause,
+    #[cfg(feature = "hyper")]
+    proxy::cause,
     #[cfg(feature = "reqwest-0_13")]
     reqwest::cause,
     #[cfg(feature = "rustls")]
@@ -43,21 +57,26 @@ const READERS: &[fn(&Link) -> Option<Cause>] = &[
     tonic::cause,
     #[cfg(feature = "test-util")]
     mock::cause,
+    opaque::cause,
 ];
 
 /// The errors whose `source` skips what they wrap, or hides it.
 const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
-    |link| Some(link.downcast_ref::<io::Error>()?.get_ref()?),
+    |link| Some(&**link.downcast_ref::<Arc<dyn StdError + Send + Sync>>()?),
+    |link| Some(downcast::<io::Error>(link)?.get_ref()?),
     #[cfg(feature = "hyper")]
     hyper::unwrap,
+    #[cfg(feature = "hyper")]
+    proxy::unwrap,
     #[cfg(feature = "reqwest-middleware-0_5")]
     reqwest::unwrap_middleware,
 ];
 
-/// The built-in class on an error, for use outside the layer.
+/// The built-in class of an error, for use outside the layer.
 ///
 /// It knows the errors of std's I/O and of tower's timeout, buffer and load-shed; and with their
-/// features, those of hyper, hyper-util, h2, rustls, reqwest and tonic. Any other is permanent.
+/// features, those of hyper, hyper-util, h2, rustls, reqwest and tonic. It looks through
+/// `source`, `Arc`, `Box` and `anyhow`. Any other error is permanent, unless it came while connecting.
 ///
 /// ```
 /// use std::io;
@@ -68,41 +87,72 @@ const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
 /// assert!(class.is_transient() && !class.is_unsent());
 /// ```
 pub fn classify_error(error: &(dyn StdError + 'static)) -> ErrorClass {
-    classify_with(error, Evidence::default())
+    classify_with(error, Evidence::default(), &[])
 }
 
-pub(crate) fn classify_with(error: &Link, evidence: Evidence) -> ErrorClass {
+pub(crate) fn classify_with(
+    error: &Link,
+    evidence: Evidence,
+    unwrappers: &[Hook<Unwrapper>],
+) -> ErrorClass {
     let cause = |link| {
         READERS
             .iter()
             .find_map(|read| read(link))
             .unwrap_or(Cause::Unknown)
     };
-    classify_causes(chain(error).map(cause), evidence)
+    classify_causes(&mut chain(error, unwrappers).map(cause), evidence)
 }
 
-pub(crate) fn chain(error: &Link) -> impl Iterator<Item = &Link> {
-    let links = iter::successors(Some(error), |&link| {
-        UNWRAPPERS
-            .iter()
-            .find_map(|unwrap| unwrap(link))
+/// The outermost cause of type `T`.
+pub(crate) fn find_cause<'a, T: StdError + 'static>(
+    error: &'a Link,
+    unwrappers: &[Hook<Unwrapper>],
+) -> Option<&'a T> {
+    chain(error, unwrappers).find_map(downcast)
+}
+
+fn chain<'a>(error: &'a Link, unwrappers: &[Hook<Unwrapper>]) -> impl Iterator<Item = &'a Link> {
+    let deeper = move |&link: &&'a Link| {
+        let users = unwrappers.iter().find_map(|unwrap| unwrap(link));
+        users
+            .or_else(|| UNWRAPPERS.iter().find_map(|unwrap| unwrap(link)))
             .or_else(|| link.source())
-    });
-    links.take(MAX_LINKS)
+    };
+    iter::successors(Some(error), deeper).take(MAX_LINKS)
+}
+
+/// `Arc<T>` and `Box<T>` are errors of their own, whose `source` skips the `T`.
+fn downcast<T: StdError + 'static>(link: &Link) -> Option<&T> {
+    let shared = || link.downcast_ref::<Arc<T>>().map(Arc::as_ref);
+    let boxed = || link.downcast_ref::<Box<T>>().map(Box::as_ref);
+    link.downcast_ref().or_else(shared).or_else(boxed)
 }
 
 fn own_cause(link: &Link) -> Option<Cause> {
-    if let Some(gave_up) = link.downcast_ref::<Error>() {
-        return Some(Cause::Final(ErrorClass::permanent(
-            gave_up.kind().unwrap_or(ErrorKind::Other),
-        )));
+    if downcast::<NotSent>(link).is_some() {
+        return Some(Cause::NotSent);
     }
-    link.downcast_ref().map(io::Error::kind).map(Cause::Io)
+    let kind = downcast::<Error>(link)?.kind().unwrap_or(ErrorKind::Other);
+    Some(Cause::Final(ErrorClass::permanent(kind)))
+}
+
+fn io_cause(link: &Link) -> Option<Cause> {
+    downcast(link).map(io::Error::kind).map(Cause::Io)
+}
+
+/// The cause of an error that stands for this HTTP status.
+fn status_cause(status: StatusCode) -> Cause {
+    let transient = classify_response(status, &HeaderMap::new()) == Class::Transient;
+    Cause::Final(ErrorClass {
+        transient,
+        ..ErrorClass::permanent(ErrorKind::Status)
+    })
 }
 
 impl FindReport for dyn StdError {
     fn find_report(&self) -> Option<&Report> {
-        chain(self).find_map(|link| link.downcast_ref().map(Error::report))
+        find_cause(self, &[]).map(Error::report)
     }
 }
 

@@ -1,17 +1,25 @@
 //! The errors of rustls.
 
-use rustls::AlertDescription::{BadRecordMac, InternalError};
-use rustls::Error::{AlertReceived, DecryptError};
+use rustls::AlertDescription::{
+    BadRecordMac, DecodeError, InternalError, RecordOverflow, UnexpectedMessage,
+};
+use rustls::Error;
 
-use super::{Cause, Link};
+use super::{Cause, Link, downcast};
 use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {
-    Some(Cause::Final(match link.downcast_ref()? {
+    Some(match downcast(link)? {
         // The server's own trouble, or damage on the way.
-        AlertReceived(InternalError | BadRecordMac) | DecryptError => {
-            ErrorClass::transient(ErrorKind::Tls)
+        Error::AlertReceived(InternalError | BadRecordMac) | Error::DecryptError => {
+            Cause::Final(ErrorClass::transient(ErrorKind::Tls))
         }
-        _ => ErrorClass::permanent(ErrorKind::Tls),
-    }))
+        Error::InvalidMessage(_)
+        | Error::InappropriateMessage { .. }
+        | Error::PeerSentOversizedRecord
+        | Error::AlertReceived(DecodeError | RecordOverflow | UnexpectedMessage) => {
+            Cause::GarbledTls
+        }
+        _ => Cause::Final(ErrorClass::permanent(ErrorKind::Tls)),
+    })
 }

@@ -1,15 +1,21 @@
 //! The errors of tonic.
 
-use tonic::{ConnectError, TimeoutExpired};
+use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
-use super::{Cause, Link};
-use crate::types::ErrorClass;
+use super::{Cause, Link, downcast};
+use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {
-    if link.is::<ConnectError>() {
+    if downcast::<ConnectError>(link).is_some() {
         Some(Cause::Connecting)
+    } else if let Some(status) = downcast::<Status>(link) {
+        // Its source, if it has one, is a transport's error and more exact.
+        let transient = status.code() == Code::Unavailable;
+        Some(Cause::Tentative(ErrorClass {
+            transient,
+            ..ErrorClass::permanent(ErrorKind::Status)
+        }))
     } else {
-        link.is::<TimeoutExpired>()
-            .then_some(Cause::Final(ErrorClass::EXPIRED))
+        downcast::<TimeoutExpired>(link).map(|_| Cause::Final(ErrorClass::EXPIRED))
     }
 }

@@ -71,6 +71,7 @@ pub(crate) fn of_error(class: ErrorClass) -> Option<u8> {
             ErrorKind::InvalidRequest
             | ErrorKind::RequestBody
             | ErrorKind::ServiceClosed
+            | ErrorKind::Status
             | ErrorKind::Other,
         ) => return None,
         _ => UNAVAILABLE,

@@ -26,9 +26,25 @@ const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 /// In a reset header, which often holds a Unix time, every number from here on is one.
 const FIRST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
 
-const RESET_HEADERS: [(&str, &str); 2] = [
-    ("ratelimit-reset", "ratelimit-remaining"),
-    ("x-ratelimit-reset", "x-ratelimit-remaining"),
+/// These name a wait in milliseconds: OpenAI's and Azure's, Azure's, and that of AWS.
+const MILLISECOND_HEADERS: [&str; 3] =
+    ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
+
+/// When a quota is restored, and the header that says how much of it remains. In order of rank.
+const RESET_HEADERS: [&[(&str, &str)]; 5] = [
+    &[("ratelimit-reset", "ratelimit-remaining")],
+    // Discord sends this beside a Unix time, and it needs no clock.
+    &[("x-ratelimit-reset-after", "x-ratelimit-remaining")],
+    &[("x-ratelimit-reset", "x-ratelimit-remaining")],
+    &[("x-rate-limit-reset", "x-rate-limit-remaining")],
+    // OpenAI has two quotas at once.
+    &[
+        (
+            "x-ratelimit-reset-requests",
+            "x-ratelimit-remaining-requests",
+        ),
+        ("x-ratelimit-reset-tokens", "x-ratelimit-remaining-tokens"),
+    ],
 ];
 
 /// The wait in a failed response, from the header of highest rank that has one.
@@ -37,27 +53,79 @@ pub(crate) fn server_wait(
     headers: &HeaderMap,
     local: SystemTime,
 ) -> Option<Duration> {
-    // Measuring from the server's own clock makes a wrong clock on either side harmless.
-    let stated = values(headers, DATE.as_str()).next().and_then(date::parse);
-    let clock = Clock {
-        now: stated.unwrap_or(local),
-        local,
+    let clock = Clock::new(headers, local);
+    let is_limited = status == StatusCode::TOO_MANY_REQUESTS;
+    let quota = |(reset, remaining): &(&str, &str)| Quota {
+        reset: members(headers, reset)
+            .filter_map(|value| clock.reset(value))
+            .max(),
+        is_spent: members(headers, remaining).filter_map(is_spent).max(),
     };
-    let longest = |name, read: &dyn Fn(&str) -> Option<Duration>| {
-        members(headers, name).filter_map(read).max()
-    };
+    let from_resets = |group: &[_]| Quota::wait(group.iter().map(quota), is_limited);
+    retry_after(headers, clock)
+        .or_else(|| Quota::wait(rate_limit::quotas(values(headers, "ratelimit")), is_limited))
+        .or_else(|| RESET_HEADERS.into_iter().find_map(from_resets))
+}
 
-    let reset = |(reset, remaining)| {
-        let spent = || {
-            members(headers, remaining).any(|count| decimal(count, SECOND) == Some(Duration::ZERO))
-        };
-        let applies = status == StatusCode::TOO_MANY_REQUESTS || spent();
-        longest(reset, &|value| clock.reset(value)).filter(|_| applies)
+/// Whether the response has a `Retry-After` that can be read, or one of its variants.
+#[cold]
+pub(crate) fn has_retry_after(headers: &HeaderMap) -> bool {
+    // Measured from 1970, a date counts whatever our own clock says.
+    retry_after(
+        headers,
+        Clock {
+            now: UNIX_EPOCH,
+            local: UNIX_EPOCH,
+        },
+    )
+    .is_some()
+}
+
+fn retry_after(headers: &HeaderMap, clock: Clock) -> Option<Duration> {
+    let millis = |name| {
+        members(headers, name)
+            .filter_map(|value| decimal(value, MILLISECOND))
+            .max()
     };
-    longest("retry-after-ms", &|value| decimal(value, MILLISECOND))
-        .or_else(|| longest(RETRY_AFTER.as_str(), &|value| clock.retry_after(value)))
-        .or_else(|| rate_limit::wait(values(headers, "ratelimit")))
-        .or_else(|| RESET_HEADERS.into_iter().find_map(reset))
+    let standard = || {
+        members(headers, RETRY_AFTER.as_str())
+            .filter_map(|value| clock.retry_after(value))
+            .max()
+    };
+    MILLISECOND_HEADERS
+        .into_iter()
+        .find_map(millis)
+        .or_else(standard)
+}
+
+/// Whether less than one request remains. Some servers count on below zero.
+fn is_spent(remaining: &str) -> Option<bool> {
+    let count = decimal(remaining.strip_prefix('-').unwrap_or(remaining), SECOND)?;
+    Some(remaining.starts_with('-') || count.as_secs() == 0)
+}
+
+/// What a response says of one quota.
+#[derive(Clone, Copy)]
+struct Quota {
+    reset: Option<Duration>,
+    is_spent: Option<bool>,
+}
+
+impl Quota {
+    /// A reset is a wait only if its quota is spent, or on a 429 that does not say what remains.
+    fn wait(quotas: impl Iterator<Item = Self>, is_limited: bool) -> Option<Duration> {
+        let (mut spent, mut any, mut says_what_remains) = (None, None, false);
+        for Self { reset, is_spent } in quotas {
+            spent = spent.max(reset.filter(|_| is_spent == Some(true)));
+            any = any.max(reset);
+            says_what_remains |= is_spent.is_some();
+        }
+        if is_limited && !says_what_remains {
+            any
+        } else {
+            spent
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +135,15 @@ struct Clock {
 }
 
 impl Clock {
+    /// Measuring from the server's own clock makes a wrong clock on either side harmless.
+    fn new(headers: &HeaderMap, local: SystemTime) -> Self {
+        let stated = values(headers, DATE.as_str()).next().and_then(date::parse);
+        Self {
+            now: stated.unwrap_or(local),
+            local,
+        }
+    }
+
     /// RFC 9110, section 10.2.3, and the other forms that real servers send.
     fn retry_after(self, value: &str) -> Option<Duration> {
         match decimal(value, SECOND) {

@@ -230,6 +230,75 @@ fn only_a_spent_quota_names_a_wait() {
 }
 
 #[test]
+fn the_waits_of_large_services_are_read() {
+    let openai = |requests, tokens| {
+        format!(
+            "x-ratelimit-remaining-requests: {requests}\nx-ratelimit-reset-requests: 1s\nx-ratelimit-remaining-tokens: {tokens}\nx-ratelimit-reset-tokens: 6m0s"
+        )
+    };
+    for (status, fields, expected) in [
+        (429, "x-ms-retry-after-ms: 10000\nretry-after: 11", 10_000),
+        (503, "x-amz-retry-after: 1500", 1_500),
+        (429, &format!("x-rate-limit-reset: {}", NOW + 20), 20_000),
+        (
+            503,
+            &format!(
+                "x-rate-limit-reset: {}\nx-rate-limit-remaining: 0",
+                NOW + 20
+            ),
+            20_000,
+        ),
+        (
+            429,
+            &format!(
+                "x-ratelimit-reset-after: 1.25\nx-ratelimit-reset: {}",
+                NOW + 2
+            ),
+            1_250,
+        ),
+        (
+            429,
+            r#"ratelimit: "default";a=0;w=20, "daily";a=7;w=9000"#,
+            20_000,
+        ),
+        (429, &openai(0, 9), 1_000),
+        (429, &openai(0, 0), 360_000),
+    ] {
+        assert_eq!(millis(status, fields), Some(expected), "{fields}");
+    }
+}
+
+#[test]
+fn on_a_429_a_reset_is_a_wait_unless_something_is_said_to_remain() {
+    for (reset, remaining) in RESET_HEADERS.into_iter().flatten() {
+        let wait = |status, left| millis(status, &format!("{reset}: 3000\n{remaining}: {left}"));
+        assert_eq!(
+            ["4000", "1"].map(|left| wait(429, left)),
+            [None; 2],
+            "{reset}"
+        );
+        assert_eq!(
+            ["0", "0.4", "-1", "", "few", "9, 0"].map(|left| wait(429, left)),
+            [Some(3_000_000); 6]
+        );
+        assert_eq!(
+            ["0", ""].map(|left| wait(503, left)),
+            [Some(3_000_000), None]
+        );
+    }
+    for silent in [
+        r#"ratelimit: "a";t=7"#,
+        r#"ratelimit: "a";w=7"#,
+        "ratelimit: limit=9, reset=7",
+    ] {
+        assert_eq!(
+            [429, 503].map(|status| millis(status, silent)),
+            [Some(7_000), None]
+        );
+    }
+}
+
+#[test]
 fn a_reset_is_seconds_or_a_unix_time() {
     let reset = |value| millis(429, &format!("x-ratelimit-reset: {value}"));
     assert_eq!(

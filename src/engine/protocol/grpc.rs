@@ -8,10 +8,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::engine::Classification;
-use crate::limit::Scope;
+use crate::limit::{Scope, Throttling};
 use crate::policy::{Hedge, Rules};
 use crate::time::{Instant, after};
-use crate::types::{Class, ErrorClass, ErrorKind, RequestHead};
+use crate::types::{Class, ErrorClass, ErrorKind, Idempotency, RequestHead};
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
@@ -22,6 +22,7 @@ pub(in crate::engine) struct Grpc {
     /// Whether the config's list permits a retry. The caller's `NotIdempotent` outranks it.
     is_list_permission: bool,
     has_timeout: bool,
+    pub(super) takes_single_message: bool,
     #[cfg(feature = "tonic-0_14")]
     pub(super) is_from_tonic: bool,
 }
@@ -54,14 +55,27 @@ impl Grpc {
         rules.trusts_unsent = true;
         // A stream may rightly wait long for its headers.
         rules.has_default_timeouts = false;
-        scope.is_throttled = true;
+
+        let kind = rules.grpc_method_kind(head.path());
+        if head.extension::<Idempotency>().is_none() {
+            if kind.has_no_side_effects {
+                (rules.safety, rules.is_read) = (Safety::Hedgeable, true);
+            } else if kind.is_idempotent {
+                rules.safety = rules.safety.max(Safety::Repeatable);
+            }
+        }
 
         let config = rules.grpc_method(head.path());
         let policy = config.as_ref().and_then(|config| config.policy.as_ref());
         let is_list_permission = rules.safety != Safety::Forbidden;
+        scope.throttling = if policy.is_some() {
+            Throttling::Alone
+        } else {
+            Throttling::WithBudget
+        };
         if let Some(policy) = policy {
             let schedule = rules.schedule_mut();
-            schedule.max_attempts = policy.max_attempts;
+            schedule.max_attempts = policy.max_attempts.unwrap_or(schedule.max_attempts);
             schedule.backoff = policy.backoff.clone();
             schedule.hedge = policy.hedging_delay.map(Hedge::After);
             rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
@@ -78,6 +92,7 @@ impl Grpc {
             listed: policy.map(|policy| policy.codes),
             is_list_permission,
             has_timeout: timeout.is_some(),
+            takes_single_message: kind.takes_single_message,
             #[cfg(feature = "tonic-0_14")]
             is_from_tonic: super::tonic::is_caller(head),
         }
@@ -86,15 +101,15 @@ impl Grpc {
     pub(super) fn write_headers(
         &self,
         headers: &mut HeaderMap,
-        number: u32,
+        previous_attempts: u32,
         left: Option<Duration>,
     ) {
         if let Some(left) = left.filter(|_| self.has_timeout) {
             timeout::write(headers, left);
         }
-        if number > 1 {
+        if previous_attempts > 0 {
             // A full map is no reason to fail the call.
-            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, (number - 1).into());
+            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
         }
     }
 
@@ -104,10 +119,9 @@ impl Grpc {
         headers: &HeaderMap,
         http_wait: impl FnOnce() -> Option<Duration>,
     ) -> Classification {
-        let code = code::of_response(status, headers);
-        if code == code::OK {
+        let Some(code) = failure_code(status, headers) else {
             return Classification::new(Class::Success);
-        }
+        };
         let wait = retry_info::wait(headers).or_else(|| http_wait().map(Wait::AtLeast));
         // Without a wait, RESOURCE_EXHAUSTED may as well mean that the message is too large.
         let is_transient =
@@ -123,9 +137,9 @@ impl Grpc {
 
     pub(super) fn classify_error(&self, class: ErrorClass) -> Classification {
         let grpc_code = code::of_error(class);
-        let never_connected = class.unsent && class.kind != ErrorKind::Refused;
+        let never_left = class.guaranteed || (class.unsent && class.kind != ErrorKind::Refused);
         match grpc_code {
-            Some(code) if class.transient && !never_connected => {
+            Some(code) if class.transient && !never_left => {
                 let is_transport = [
                     code::UNAVAILABLE,
                     code::DEADLINE_EXCEEDED,
@@ -142,15 +156,24 @@ impl Grpc {
         }
     }
 
+    /// `None` if no policy of the service config covers the method.
+    pub(super) fn is_listed(&self, code: u8) -> Option<bool> {
+        self.listed.map(|codes| codes.contains(code))
+    }
+
     /// A config's list of codes replaces our own opinion, and is its owner's permission too.
     fn classify_code(&self, code: u8, is_transient: bool) -> Classification {
-        let is_listed = self.listed.map(|codes| codes.contains(code));
+        let is_listed = self.is_listed(code);
         Classification {
             grpc_code: Some(code),
             permitted: is_listed == Some(true) && self.is_list_permission,
             ..Classification::new(Class::failure(is_listed.unwrap_or(is_transient)))
         }
     }
+}
+
+pub(super) fn failure_code(status: StatusCode, headers: &HeaderMap) -> Option<u8> {
+    Some(code::of_response(status, headers)).filter(|code| *code != code::OK)
 }
 
 /// At the deadline, a server cancels and a channel times out. Whoever is first, time has run out.

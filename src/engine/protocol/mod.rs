@@ -9,7 +9,8 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use self::grpc::Grpc;
-use crate::classify::{classify_response, transient_unless_refused};
+use super::classification::Delivery;
+use crate::classify::{Wait, classify_response};
 use crate::engine::{Classification, Failure};
 use crate::limit::Scope;
 use crate::message::Incoming;
@@ -50,36 +51,62 @@ impl Protocol {
         matches!(self, Self::Grpc(_))
     }
 
+    /// Whether a failure counts toward gRPC's throttle: its code is one that the config lists, or the
+    /// server has forbidden a retry (gRFC A6).
+    pub(super) fn is_throttled(&self, failure: &Classification) -> bool {
+        let is_listed = match self {
+            Self::Http => false,
+            Self::Grpc(grpc) => failure
+                .grpc_code
+                .is_some_and(|code| grpc.is_listed(code) == Some(true)),
+        };
+        (is_listed && failure.delivery != Delivery::NotSent) || failure.wait == Some(Wait::Never)
+    }
+
     /// Writes the headers that differ from attempt to attempt.
     #[inline]
     pub(super) fn write_headers(
         &self,
         headers: &mut HeaderMap,
-        number: u32,
+        previous_attempts: u32,
         time_left: impl FnOnce() -> Option<Duration>,
     ) {
         match self {
             Self::Http => {}
-            Self::Grpc(grpc) => grpc.write_headers(headers, number, time_left()),
+            Self::Grpc(grpc) => grpc.write_headers(headers, previous_attempts, time_left()),
         }
     }
 
-    /// `may_conflict` says whether a 409 may be about another attempt of this call.
+    /// `http_wait` reads a wait from the headers of HTTP.
     #[inline]
     pub(super) fn classify_response(
         &self,
         status: StatusCode,
         headers: &HeaderMap,
-        may_conflict: impl FnOnce() -> bool,
         http_wait: impl FnOnce() -> Option<Duration>,
     ) -> Classification {
         match self {
-            // The server is still working on the other attempt, and will give its answer to a retry.
-            Self::Http if status == StatusCode::CONFLICT && may_conflict() => {
-                Classification::new(transient_unless_refused(headers))
-            }
             Self::Http => Classification::new(classify_response(status, headers)),
             Self::Grpc(grpc) => grpc.classify_response(status, headers, http_wait),
+        }
+    }
+
+    /// The gRPC code of a response that is a failure.
+    pub(super) fn failure_code(&self, status: StatusCode, headers: &HeaderMap) -> Option<u8> {
+        match self {
+            Self::Http => None,
+            Self::Grpc(_) => grpc::failure_code(status, headers),
+        }
+    }
+
+    /// Marks an error as unsent if the handler needs a body that `is_unread`.
+    pub(super) fn prove_unread(&self, class: ErrorClass, is_unread: bool) -> ErrorClass {
+        match self {
+            Self::Grpc(grpc) if grpc.takes_single_message && is_unread && !class.unsent => {
+                class.unsent_if(true)
+            }
+            // An HTTP handler may act on the head alone, and that may have left.
+            _ => class,
         }
     }
 

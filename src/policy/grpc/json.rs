@@ -72,6 +72,12 @@ pub struct ConfigError {
     pub(super) rule: String,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Strict,
+    Lenient,
+}
+
 pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
 impl ServiceConfig {
@@ -84,6 +90,20 @@ impl ServiceConfig {
     ///
     /// If the text is too long, is not JSON, or breaks a rule of gRFC A6.
     pub fn from_json(json: &str) -> std::result::Result<Self, ConfigError> {
+        Self::read(json, Mode::Strict)
+    }
+
+    /// Like [`from_json`](Self::from_json), but a policy may lack `maxAttempts`, as many of Google's
+    /// own configs do. [`Policy::max_attempts`](crate::Policy::max_attempts) then applies.
+    ///
+    /// # Errors
+    ///
+    /// If the text is too long, is not JSON, or breaks any other rule of gRFC A6.
+    pub fn from_json_lenient(json: &str) -> std::result::Result<Self, ConfigError> {
+        Self::read(json, Mode::Lenient)
+    }
+
+    fn read(json: &str, mode: Mode) -> Result<Self> {
         let whole = |rule| ConfigError {
             field: String::new(),
             rule,
@@ -100,7 +120,7 @@ impl ServiceConfig {
             .map(throttle)
             .transpose()?;
         Ok(Self(Arc::new(GrpcConfig {
-            methods: methods(&root)?,
+            methods: methods(&root, mode)?,
             throttle: throttle.map(Arc::new),
         })))
     }
@@ -140,10 +160,10 @@ impl fmt::Display for ConfigError {
 
 impl StdError for ConfigError {}
 
-fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
+fn methods(root: &Field<'_>, mode: Mode) -> Result<HashMap<String, Arc<MethodConfig>>> {
     let mut methods = HashMap::new();
     for config in root.list("methodConfig")? {
-        let rule = Arc::new(method_config(&config)?);
+        let rule = Arc::new(method_config(&config, mode)?);
         for name in config.list("name")? {
             let part = |key| name.optional(key)?.map_or(Ok(""), |part| part.text());
             let key = match (part("service")?, part("method")?) {
@@ -159,7 +179,7 @@ fn methods(root: &Field<'_>) -> Result<HashMap<String, Arc<MethodConfig>>> {
     Ok(methods)
 }
 
-fn method_config(config: &Field<'_>) -> Result<MethodConfig> {
+fn method_config(config: &Field<'_>, mode: Mode) -> Result<MethodConfig> {
     let policy = match (
         config.optional("retryPolicy")?,
         config.optional("hedgingPolicy")?,
@@ -167,8 +187,8 @@ fn method_config(config: &Field<'_>) -> Result<MethodConfig> {
         (Some(_), Some(_)) => {
             return Err(config.breaks("must not have both retryPolicy and hedgingPolicy"));
         }
-        (Some(policy), None) => Some(retry_policy(&policy)?),
-        (None, Some(policy)) => Some(hedging_policy(&policy)?),
+        (Some(policy), None) => Some(retry_policy(&policy, mode)?),
+        (None, Some(policy)) => Some(hedging_policy(&policy, mode)?),
         (None, None) => None,
     };
     let timeout = config
@@ -181,14 +201,14 @@ fn method_config(config: &Field<'_>) -> Result<MethodConfig> {
     })
 }
 
-fn retry_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
+fn retry_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
     let positive = |key| {
         let field = policy.required(key)?;
         Some(field.duration()?)
             .filter(|span| !span.is_zero())
             .ok_or_else(|| field.breaks("must be above 0"))
     };
-    let max_attempts = max_attempts(policy)?;
+    let max_attempts = max_attempts(policy, mode)?;
     let backoff = Backoff::exponential(positive("initialBackoff")?, positive("maxBackoff")?)
         .factor(
             policy
@@ -213,13 +233,13 @@ fn retry_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
     })
 }
 
-fn hedging_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
+fn hedging_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
     let delay = policy
         .optional("hedgingDelay")?
         .map(|delay| delay.duration())
         .transpose()?;
     Ok(MethodPolicy {
-        max_attempts: max_attempts(policy)?,
+        max_attempts: max_attempts(policy, mode)?,
         // A non-fatal code sends the next copy at once.
         backoff: Backoff::constant(Duration::ZERO),
         hedging_delay: Some(delay.unwrap_or_default()),
@@ -231,12 +251,15 @@ fn hedging_policy(policy: &Field<'_>) -> Result<MethodPolicy> {
     })
 }
 
-fn max_attempts(policy: &Field<'_>) -> Result<u32> {
+fn max_attempts(policy: &Field<'_>, mode: Mode) -> Result<Option<u32>> {
+    if mode == Mode::Lenient && policy.optional("maxAttempts")?.is_none() {
+        return Ok(None);
+    }
     let is_valid = |count: f64| count > 1.0 && count.fract() == 0.0;
-    Ok(policy
+    let count = policy
         .required("maxAttempts")?
-        .number("that is whole and above 1", is_valid)?
-        .min(MAX_ATTEMPTS) as u32)
+        .number("that is whole and above 1", is_valid)?;
+    Ok(Some(count.min(MAX_ATTEMPTS) as u32))
 }
 
 fn code(field: &Field<'_>) -> Result<u8> {

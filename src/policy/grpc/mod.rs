@@ -1,16 +1,23 @@
-//! What a service config says, in the form that calls use.
+//! What a service config or a descriptor says of gRPC methods, in the form that calls use.
 
+#[cfg(feature = "grpc-descriptor")]
+mod descriptor;
 #[cfg(feature = "grpc-config")]
 mod field;
 #[cfg(feature = "grpc-config")]
 mod json;
+mod methods;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "grpc-descriptor")]
+pub use self::descriptor::DescriptorError;
 #[cfg(feature = "grpc-config")]
 pub use self::json::{ConfigError, ServiceConfig};
+pub(crate) use self::methods::MethodKind;
+pub use self::methods::Methods;
 use crate::classify::grpc::code::CodeSet;
 use crate::limit::Throttle;
 use crate::policy::Backoff;
@@ -31,7 +38,8 @@ pub(crate) struct MethodConfig {
 /// A `retryPolicy` or a `hedgingPolicy`.
 #[derive(Debug)]
 pub(crate) struct MethodPolicy {
-    pub(crate) max_attempts: u32,
+    /// Absent only in a config that was read leniently. The policy's own then applies.
+    pub(crate) max_attempts: Option<u32>,
     pub(crate) backoff: Backoff,
     pub(crate) hedging_delay: Option<Duration>,
     /// The retryable or non-fatal codes.
@@ -39,13 +47,18 @@ pub(crate) struct MethodPolicy {
 }
 
 impl GrpcConfig {
-    /// The most exact rule for a path, which may have a prefix before `/service/method`.
+    /// The most exact config for a path.
     pub(crate) fn for_path(&self, path: &str) -> Option<Arc<MethodConfig>> {
-        let (before, _) = path.rsplit_once('/').unwrap_or_default();
-        let start = before.rfind('/').map_or(0, |slash| slash + 1);
-        [&path[start..], &before[start..], ""]
+        names(path)
             .iter()
             .find_map(|name| self.methods.get(*name))
             .cloned()
     }
+}
+
+/// `service/method`, `service` and the empty name, for a path that may have a prefix before them.
+fn names(path: &str) -> [&str; 3] {
+    let (before, _) = path.rsplit_once('/').unwrap_or_default();
+    let start = before.rfind('/').map_or(0, |slash| slash + 1);
+    [&path[start..], &before[start..], ""]
 }

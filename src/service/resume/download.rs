@@ -186,7 +186,7 @@ impl Download {
         Err((
             self.call
                 .classifier(&self.attempt)
-                .failure(&mut failure, false),
+                .failure(&mut failure, None),
             failure,
         ))
     }

@@ -17,7 +17,7 @@ use self::download::{Download, Fetch};
 use crate::body::RetryBody;
 use crate::engine::Call;
 use crate::message::{Outgoing, Rebody};
-use crate::policy::{Policy, TimeoutSetting};
+use crate::policy::{Policy, Replay, TimeoutSetting};
 use crate::time::Instant;
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
@@ -123,11 +123,11 @@ where
         }
         let call = Call::for_download(&request.head(), &self.layer.policy, Instant::now());
         let mut fetch = None;
-        if call.head().is_whole() {
+        if call.rules().replay == Replay::Always {
             // A stream is not recorded, so a GET with a streamed body is not resumed.
             let (body, source) = request.body();
-            let mut saved = source.saved(body);
-            request = request.map_body(|body| source.convert(body, Some(&mut saved), None));
+            let mut saved = source.save(body, call.rules());
+            request = request.map_body(|body| source.convert(body, call.rules(), &mut saved, None));
             fetch = saved.map(|body| Fetch::new::<S, Req>(self.inner.clone(), body));
         }
         let download = Some(Box::new(Download::new(

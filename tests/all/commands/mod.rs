@@ -112,6 +112,7 @@ async fn a_short_chaos_run_finds_no_breach() {
     assert!(
         status == 0
             && output.contains("outcome success")
+            && output.contains("fault no token")
             && output.contains("fault reset after the commit"),
         "{output}{log}"
     );

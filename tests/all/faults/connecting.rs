@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use futures_util::future::join_all;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tower::service_fn;
@@ -156,4 +156,28 @@ async fn a_uri_that_the_client_cannot_use_is_permanent() {
         verdict(Authority::new("ours").client(Protocol::Http1), &ftp).await,
         Permanent(InvalidRequest)
     );
+    // This connector speaks only TLS, and a certificate cannot have this name.
+    for url in [ftp.replacen("ftp", "http", 1), "https://a..b/".to_owned()] {
+        assert_eq!(
+            verdict(Authority::new("ours").client(Protocol::Http1), &url).await,
+            Permanent(InvalidRequest),
+            "{url}"
+        );
+    }
+}
+
+/// As native-tls fails when the peer closes during the handshake: with a type of its own, and no cause.
+#[tokio::test]
+async fn an_unknown_error_while_connecting_is_transient_at_any_depth() {
+    #[derive(Debug, thiserror::Error)]
+    #[error("the handshake failed")]
+    struct Handshake(#[source] Option<Box<Handshake>>);
+
+    for depth in 0..3 {
+        let error =
+            move || (0..depth).fold(Handshake(None), |cause, _| Handshake(Some(cause.into())));
+        let connector = service_fn(move |_| ready(Err::<TokioIo<TcpStream>, _>(error())));
+        let client = Client::builder(TokioExecutor::new()).build(connector);
+        assert_eq!(verdict(client, "https://api.test/").await, Unsent(Connect));
+    }
 }

@@ -12,7 +12,7 @@ use tower_safe_retry::Outcome;
 use super::Verdict::{Doubtful, Permanent};
 use super::verdict;
 use crate::support::server::Protocol::Http1;
-use crate::support::server::{PROTOCOLS, client, raw, read_head, replying};
+use crate::support::server::{PROTOCOLS, client, raw, read_head, replying, respond, serve};
 use crate::support::tls::{Authority, Identity, secure};
 use crate::support::{drain, end, ms, quick, report, request, through};
 
@@ -117,8 +117,87 @@ async fn an_aborted_connection_task_is_not_taken_for_proof() {
         request("POST", &url.await, ""),
     )
     .await;
-    assert_eq!(end(&answer), (Outcome::PermanentFailure, 1));
+    assert_eq!(end(&answer), (Outcome::NotIdempotent, 1));
     assert!(report(&answer).may_have_applied());
+}
+
+#[test]
+fn a_get_on_a_connection_whose_runtime_ends_is_retried() {
+    let runtime = || {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap()
+    };
+    let (first, second, client) = (runtime(), runtime(), client(Http1));
+    let arrived = Arc::new(Notify::new());
+    let tell = arrived.clone();
+    let url = second.block_on(serve(move |number, _| {
+        let tell = tell.clone();
+        async move {
+            if number == 1 {
+                tell.notify_one();
+                std::future::pending::<()>().await;
+            }
+            respond(200, "")
+        }
+    }));
+    first
+        .block_on(client.request(request("GET", &url, "")))
+        .unwrap();
+    let answer = second.block_on(async {
+        // The connection returns to the pool on the first runtime.
+        tokio::time::sleep(ms(100)).await;
+        let end_first = async {
+            arrived.notified().await;
+            first.shutdown_background();
+        };
+        tokio::join!(
+            through(quick(), client, request("GET", &url, "")),
+            end_first
+        )
+        .0
+    });
+    assert_eq!(end(&answer), (Outcome::Success, 2));
+    assert_eq!(report(&answer).history()[0].error(), Some(ConnectionLost));
+}
+
+#[tokio::test]
+async fn damage_to_a_tls_record_after_the_handshake_is_transient() {
+    let authority = Authority::new("ours");
+    // In the record's type, which TLS 1.3 authenticates too, and in its content.
+    for (protocol, offset) in PROTOCOLS
+        .into_iter()
+        .flat_map(|protocol| [(protocol, 0), (protocol, 9)])
+    {
+        let acceptor = authority.acceptor(Identity::Valid);
+        let url = raw(move |_, stream| {
+            let accepting = acceptor.accept(stream);
+            async move {
+                let mut stream = accepting.await?;
+                if protocol == Http1 {
+                    read_head(&mut stream).await;
+                } else {
+                    crate::support::frames::Peer::accept(&mut stream)
+                        .await?
+                        .request()
+                        .await?;
+                }
+                let ((mut tcp, mut session), mut record) = (stream.into_inner(), Vec::new());
+                std::io::Write::write_all(&mut session.writer(), OK)?;
+                session.write_tls(&mut record)?;
+                record[offset] ^= 0x40;
+                tcp.write_all(&record).await?;
+                tcp.read_to_end(&mut Vec::new()).await
+            }
+        });
+        assert_eq!(
+            verdict(authority.client(protocol), &secure(url.await)).await,
+            Doubtful(Tls),
+            "{protocol:?} {offset}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -3,7 +3,9 @@
 mod connecting;
 mod http1;
 mod http2;
+mod proxies;
 mod stack;
+mod wrappers;
 
 use http::{Request, Response};
 use tower::{BoxError, Service};

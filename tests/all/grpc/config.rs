@@ -186,3 +186,20 @@ async fn a_config_can_be_parsed_from_a_string() {
     );
     assert!("[]".parse::<ServiceConfig>().is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_the_lenient_mode_reads_a_policy_without_max_attempts() {
+    let lacking = json(&RETRY.replace(r#""maxAttempts": 4,"#, ""), "");
+    assert_eq!(
+        ServiceConfig::from_json(&lacking).unwrap_err().field(),
+        "methodConfig[0].retryPolicy.maxAttempts"
+    );
+    let lenient = |json: &str| {
+        steady()
+            .max_attempts(3)
+            .grpc(ServiceConfig::from_json_lenient(json).unwrap())
+    };
+    assert_eq!(result(lenient(&lacking), "14", hello()).await.1, 3);
+    assert_eq!(result(lenient(&json(RETRY, "")), "14", hello()).await.1, 4);
+    assert!(ServiceConfig::from_json_lenient(&json(&RETRY.replace(": 4", ": 1"), "")).is_err());
+}

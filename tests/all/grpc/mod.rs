@@ -2,9 +2,11 @@
 
 mod config;
 mod deadlines;
+mod etcd;
 mod fixture;
 mod grpcio;
 mod hedging;
+mod methods;
 mod replicas;
 mod retries;
 mod transport;

@@ -369,3 +369,47 @@ async fn a_generated_client_takes_the_layer_also_with_an_interceptor() {
         .unwrap();
     assert_eq!(Report::of(&response).unwrap().attempts(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_method_without_a_policy_does_not_drain_the_throttle_and_keeps_to_the_budget() {
+    let policy = configured(
+        RETRY,
+        r#", "retryThrottling": {"maxTokens": 4, "tokenRatio": 1}"#,
+    )
+    .budget(Budget::new().reserve(5));
+    let fixture = Fixture::new("14");
+    let mut client = client(policy, fixture.in_memory()).await;
+    let mut attempts = async |path| {
+        client.ready().await.unwrap();
+        end(&client
+            .unary(
+                declared(),
+                http::uri::PathAndQuery::from_static(path),
+                Codec::default(),
+            )
+            .await)
+        .1
+    };
+    for expected in [4, 3, 1] {
+        assert_eq!(attempts("/other.Service/Say").await, expected);
+    }
+    assert_eq!(attempts("/test.Echo/Say").await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_a_pause_stops_after_a_failure_has_the_servers_status() {
+    let (policy, fixture) = (
+        steady().shared_pause(true),
+        Fixture::new("14, push=60000 14"),
+    );
+    let layered = client(policy, fixture.in_memory()).await;
+    let call = async |delay| {
+        let mut client = layered.clone();
+        tokio::time::sleep(ms(delay)).await;
+        client.ready().await.unwrap();
+        client.unary(declared(), PATH, Codec::default()).await
+    };
+    let answer = tokio::join!(call(0), call(50)).0;
+    assert_eq!(end(&answer), (Outcome::Deferred, 1));
+    assert_eq!(answer.unwrap_err().message(), "as scripted, 100%");
+}

@@ -219,3 +219,62 @@ async fn no_undeclared_call_runs_twice_while_the_server_restarts() {
     println!("{} calls ran, {retried} of them after a retry", ran.len());
     assert!(restarts == 100 && retried > 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_transparent_retry_beside_a_hedge_has_a_number_of_its_own() {
+    use tower_safe_retry::test_util::{Mock, Step};
+
+    use crate::support::{RequestExt, request, through};
+
+    // Only a real connection makes this error, so one is fetched from a server in memory.
+    let (near, far) = tokio::io::duplex(1 << 16);
+    tokio::spawn(async {
+        let mut peer = crate::support::frames::Peer::accept(far).await?;
+        let stream = peer.request().await?;
+        tokio::io::AsyncWriteExt::write_all(&mut peer.0, &reset(stream, REFUSED_STREAM)).await?;
+        peer.request().await
+    });
+    let (mut sender, connection) = h2::client::handshake(near).await.unwrap();
+    tokio::spawn(connection);
+    let sent = sender
+        .send_request(request("GET", "http://api.test/", "").map(drop), true)
+        .unwrap();
+    let refusal = Arc::new(sent.0.await.unwrap_err());
+
+    let mock = Mock::new([
+        Step::error(move || refusal.clone()).after(ms(150)),
+        Step::hang(),
+        Step::hang(),
+        Step::ok(),
+    ]);
+    let policy = configured(
+        r#""hedgingPolicy": {"maxAttempts": 3, "hedgingDelay": "0.1s"}"#,
+        "",
+    );
+    let call = request("POST", "/test.Echo/Say", "").header("content-type", "application/grpc");
+    let answer = through(policy, mock.clone(), call).await;
+    let mut numbers: Vec<_> = Report::of(&answer)
+        .unwrap()
+        .history()
+        .iter()
+        .map(|attempt| attempt.number())
+        .collect();
+    numbers.sort();
+    assert_eq!(
+        (numbers, Report::of(&answer).unwrap().attempts()),
+        (vec![1, 2, 3, 4], 3)
+    );
+    let previous = |seen: &tower_safe_retry::test_util::Received| {
+        seen.head()
+            .headers
+            .get("grpc-previous-rpc-attempts")
+            .cloned()
+    };
+    assert_eq!(
+        format!(
+            "{:?}",
+            mock.received().iter().map(previous).collect::<Vec<_>>()
+        ),
+        r#"[None, Some("1"), None, Some("2")]"#
+    );
+}

@@ -1,0 +1,130 @@
+//! Calls inside calls.
+
+use http_body::Frame;
+use tower::{BoxError, ServiceExt, service_fn};
+use tower_safe_retry::Outcome::{Deferred, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::{ErrorKind, Report, SafeRetry};
+
+use crate::support::{
+    URL, busy, end, get, ms, paced, play, post, report, request, steady, streamed, through,
+};
+
+#[tokio::test(start_paused = true)]
+async fn a_run_learns_of_an_inner_call_whose_report_is_lost() {
+    for (script, outcome, requests) in [
+        (vec![Step::status(503)], RetryExhausted, 4),
+        (vec![Step::applied_then_lost()], RetryExhausted, 4),
+        (vec![busy("60")], Deferred, 1),
+        (
+            vec![Step::status(503), Step::status(404)],
+            PermanentFailure,
+            2,
+        ),
+        // One request for each attempt multiplies nothing, so the outer code decides.
+        (vec![Step::status(404)], RetryExhausted, 4),
+        (vec![Step::ok()], RetryExhausted, 4),
+    ] {
+        let mock = Mock::new(script);
+        let operation = || async {
+            let _ = through(steady(), mock.clone(), get()).await;
+            Err::<(), _>("it failed")
+        };
+        let error = steady().run(operation, |_| true).await.unwrap_err();
+        assert_eq!(
+            (error.report().outcome(), mock.received().len()),
+            (outcome, requests)
+        );
+        assert_eq!(
+            error.report().retry_after(),
+            (outcome == Deferred).then_some(ms(60_000))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_learns_of_it_too_and_a_call_beside_it_does_not() {
+    let mock = Mock::new([Step::status(503)]);
+    let forgetful =
+        SafeRetry::new(mock.clone(), steady()).map_response(|mut response: http::Response<_>| {
+            response.extensions_mut().clear();
+            response
+        });
+    let neighbour = play(
+        steady(),
+        [Step::status(503).after(ms(300)), Step::ok()],
+        get(),
+    );
+    let (answer, (neighbour, _)) = tokio::join!(through(steady(), forgetful, get()), neighbour);
+    assert_eq!(
+        (end(&answer), mock.received().len()),
+        ((RetryExhausted, 4), 4)
+    );
+    assert_eq!(end(&neighbour), (Success, 2));
+}
+
+#[cfg(feature = "reqwest-middleware-0_5")]
+#[tokio::test]
+async fn a_run_around_reqwest_makes_four_requests() {
+    use crate::support::quick;
+    use crate::support::server::{reqwest, scripted};
+
+    let layer = tower_safe_retry::SafeRetryLayer::new(quick());
+    let client = reqwest_middleware::ClientBuilder::new(reqwest())
+        .with(layer)
+        .build();
+    let (url, record) = scripted(&[503]).await;
+    let operation = || async { anyhow::Ok(client.get(&url).send().await?.error_for_status()?) };
+    let result = quick().run(operation, |_| true).await;
+    assert_eq!(
+        (Report::of(&result).unwrap().attempts(), record.all().len()),
+        (4, 4)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_call_that_was_unsent_says_nothing_of_the_operation_around_it() {
+    let policy = steady().retry_unsent(true);
+    let operation = || async { play(policy.clone(), [Step::refused()], post()).await.0 };
+    assert!(Report::of(&operation().await).is_some_and(|report| !report.may_have_applied()));
+    assert!(
+        policy
+            .run(operation, |_| true)
+            .await
+            .unwrap_err()
+            .report()
+            .may_have_applied()
+    );
+
+    // Nor does one whose report was lost, which may have been for some other request.
+    let service = service_fn(|_| async { operation().await.map_err(|_| BoxError::from("lost")) });
+    assert!(report(&through(policy.clone(), service, post()).await).may_have_applied());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_outer_report_has_the_inner_attempts_when_the_request_body_fails() {
+    // The first attempt is answered before the body fails.
+    let inner = service_fn(
+        |request: http::Request<tower_safe_retry::ReplayBody>| async {
+            match request.extensions().get::<tower_safe_retry::Attempt>() {
+                None => Ok(http::Response::builder()
+                    .status(503)
+                    .body(Default::default())?),
+                Some(_) => Mock::new([]).oneshot(request).await,
+            }
+        },
+    );
+    let frames = vec![Ok(Frame::data("a".into())), Err("the disk is gone".into())];
+    let upload = request("POST", URL, streamed(paced(frames, ms(10))));
+    let answer = through(
+        steady(),
+        SafeRetry::new(inner, steady().generate_keys(true)),
+        upload,
+    )
+    .await;
+    assert_eq!(end(&answer), (PermanentFailure, 2));
+    assert!(report(&answer).idempotency_key().is_some());
+    let error = answer.unwrap_err();
+    assert_eq!(error.kind(), Some(ErrorKind::RequestBody));
+    assert_eq!(error.into_source().unwrap().to_string(), "the disk is gone");
+}
