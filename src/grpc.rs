@@ -1,6 +1,6 @@
-//! What the layer can be told about a gRPC service.
+//! What the layer can be told about a gRPC service, and a layer for the end of a response.
 //!
-//! It recognises gRPC by its content type, and needs none of this for that. But without a key, a call
+//! The retry layer recognises gRPC by its content type, and needs none of this for that. But without a key, a call
 //! is retried only if its [`Methods`] or its service config permit it.
 
 #[cfg(feature = "grpc-descriptor")]
@@ -8,3 +8,4 @@ pub use crate::policy::DescriptorError;
 pub use crate::policy::GrpcMethods as Methods;
 #[cfg(feature = "grpc-config")]
 pub use crate::policy::{ConfigError, ServiceConfig};
+pub use crate::service::{Trailers, TrailersBody, TrailersFuture, TrailersLayer};

@@ -6,6 +6,7 @@ use http::StatusCode;
 use http::header::RETRY_AFTER;
 
 use crate::body::{BodySource, RetryBody};
+use crate::classify::grpc::code::STATUS;
 use crate::types::{Error, Outcome};
 
 impl RetryBody for Body {
@@ -16,11 +17,15 @@ impl RetryBody for Body {
 
 /// An empty 504 for a timeout, 503 for an open [`Breaker`](crate::Breaker), and otherwise 502.
 ///
+/// A gRPC call that timed out gets DEADLINE_EXCEEDED instead, since its caller would retry a 504.
+///
 /// It has the [`Report`](crate::Report) in its extensions, any wait that is left in `Retry-After`,
 /// and the header of [`Policy::mark_exhausted`](crate::Policy::mark_exhausted).
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
+        let headers = self.proxy_headers();
         let status = match self.report().outcome() {
+            _ if headers.contains_key(STATUS) => StatusCode::OK,
             Outcome::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
             _ if self.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::BAD_GATEWAY,
@@ -32,7 +37,7 @@ impl IntoResponse for Error {
                 .saturating_add((wait.subsec_nanos() > 0).into());
             response.headers_mut().insert(RETRY_AFTER, seconds.into());
         }
-        response.headers_mut().extend(self.no_retry_header());
+        response.headers_mut().extend(headers);
         response.extensions_mut().insert(self.report().clone());
         response
     }

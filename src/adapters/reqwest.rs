@@ -74,6 +74,7 @@ impl Outgoing for Request {
             version,
             headers,
             extensions,
+            timeout: self.timeout().copied(),
         }
     }
 

@@ -35,8 +35,8 @@ pub(crate) enum Safety {
 
 impl IdempotencyRules {
     #[inline(always)]
-    pub(crate) fn assess(&self, head: &RequestHead<'_>) -> Safety {
-        match head.extension() {
+    pub(crate) fn assess(&self, head: &RequestHead<'_>, declared: Option<Idempotency>) -> Safety {
+        match declared {
             Some(Idempotency::Idempotent) => Safety::Hedgeable,
             Some(Idempotency::NotIdempotent) => Safety::Forbidden,
             None if !self.methods.contains(head.method) && self.key(head.headers).is_none() => {
@@ -178,8 +178,7 @@ mod tests {
     ) -> Safety {
         let mut request = http::Request::builder().method(method).body(()).unwrap();
         *request.headers_mut() = headers(fields);
-        declared.map(|declared| request.extensions_mut().insert(declared));
-        idempotency.assess(&request.head())
+        idempotency.assess(&request.head(), declared)
     }
 
     #[test]

@@ -8,8 +8,8 @@ mod range;
 mod response;
 mod wait;
 
-#[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
+#[cfg(feature = "test-util")]
 pub use self::error::classify_error;
 pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads};
@@ -18,4 +18,4 @@ pub use self::response::classify_response;
 pub(crate) use self::response::transient_unless_refused;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};
-pub(crate) use self::wait::{Wait, has_retry_after, server_wait};
+pub(crate) use self::wait::{Wait, has_retry_after, milliseconds, server_wait};

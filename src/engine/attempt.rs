@@ -3,8 +3,7 @@
 use super::InnerCalls;
 use crate::body::UploadHandle;
 use crate::limit::{Permit, Receipt};
-use crate::policy::Rules;
-use crate::time::{Expiry, Instant};
+use crate::time::Instant;
 
 /// What the engine knows of a running attempt. The service keeps it beside the attempt's future,
 /// and hands it back when the attempt ends.
@@ -19,25 +18,9 @@ pub(crate) struct AttemptInfo {
 }
 
 impl AttemptInfo {
-    /// When the upload last made progress.
-    #[inline]
-    pub(super) fn last_progress(&self) -> Option<Instant> {
-        self.upload.as_ref()?.last_progress()
-    }
-
     /// Whether this is a hedge that fell behind when the recorded body overflowed.
     #[inline]
     pub(crate) fn is_evicted(&self) -> bool {
         self.upload.as_ref().is_some_and(UploadHandle::is_evicted)
-    }
-
-    /// When the attempt timeout ends this attempt.
-    #[inline]
-    pub(super) fn expiry(&self, rules: &Rules) -> Option<Expiry> {
-        Some(
-            rules
-                .attempt_timeout()?
-                .expiry(self.started, self.last_progress()),
-        )
     }
 }

@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
-use http::Method;
+use http::{Method, StatusCode};
 
 use super::classification::Delivery;
 use super::classifier::Classifier;
-use super::decide::{Decision, ServerWait, Situation, TimeLeft, decide, decide_hold};
-use super::nested::note_end;
+use super::deadlines::Deadlines;
+use super::decide::{
+    Decision, ServerWait, Situation, TimeLeft, decide, decide_hold, wait_for_ready,
+};
+use super::nested::{self, Running};
 use super::protocol::Protocol;
 use super::recorder::Recorder;
 use super::state::{Planned, RetryState};
 use super::{AttemptInfo, Classification, Failure, InnerCalls};
-use crate::body::UploadHandle;
-use crate::classify::Wait;
+use crate::body::Upload;
+use crate::classify::{Safety, Wait};
 use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Scope, Token};
 use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{Hedge, Policy, Replay, Rules};
+use crate::policy::{Hedge, Policy, Replay, Rules, Timeout};
 use crate::time::{Expiry, Instant, LazyNow, after, earlier};
 use crate::types::{Class, Error, Outcome, Report, RequestHead};
 
@@ -39,7 +42,9 @@ pub(crate) struct Call {
     scope: Scope,
     head: SavedHead,
     started: Instant,
-    /// How many attempts have started, less one that was retried transparently.
+    /// The length of a body in memory, for which the default timeouts allow.
+    body_length: u64,
+    /// How many attempts have started, less those that gRPC does not count.
     attempts: u32,
     running: u32,
     /// Absent while all goes well, which keeps the future small and saves an allocation.
@@ -72,9 +77,11 @@ impl Call {
         now: Instant,
     ) -> Self {
         let mut head = request.head();
-        let mut rules = Rules::for_request(policy, &head);
-        let mut scope = rules.limits().scope(&head, service);
-        let protocol = Protocol::detect(&head, &mut rules, &mut scope, now);
+        let mut scope = Scope::default();
+        let (mut rules, protocol) = Rules::for_request(policy, &head, |rules| {
+            scope = rules.limits().scope(&head, service);
+            Protocol::detect(&head, rules, &mut scope, now)
+        });
         if rules
             .idempotency()
             .needs_preparing(head.headers, rules.safety)
@@ -91,8 +98,9 @@ impl Call {
 
     /// The call of a download, whose attempts are the requests for its parts.
     pub(crate) fn for_download(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
-        let (mut rules, mut scope) = (Rules::for_request(policy, head), Scope::default());
-        let protocol = Protocol::detect(head, &mut rules, &mut scope, now);
+        let mut scope = Scope::default();
+        let detect = |rules: &mut Rules| Protocol::detect(head, rules, &mut scope, now);
+        let (mut rules, protocol) = Rules::for_request(policy, head, detect);
         // Two requests for the same bytes would gain nothing.
         rules.schedule_mut().hedge = None;
         if head.method == Method::GET && rules.is_repeatable() {
@@ -128,9 +136,9 @@ impl Call {
             scope,
             head,
             started: now,
+            body_length: 0,
             attempts: 0,
             running: 0,
-
             state: None,
             recorder: None,
         }
@@ -144,7 +152,8 @@ impl Call {
         if self.is_late(now) {
             return self.abandon_next(Outcome::DeadlineExceeded);
         }
-        if self.rules.limits().has_admission(&self.scope) {
+        // A call that has state may have been named a wait of its own.
+        if self.state.is_some() || self.rules.limits().has_admission(&self.scope) {
             self.ask_limits(now)
         } else {
             Action::Send
@@ -156,9 +165,16 @@ impl Call {
     pub(crate) fn start_attempt(
         &mut self,
         request: &mut impl Outgoing,
-        upload: Option<UploadHandle>,
+        upload: Upload,
         now: Instant,
     ) -> AttemptInfo {
+        let upload = match upload {
+            Upload::Streamed(upload) => Some(upload),
+            Upload::InMemory(length) => {
+                self.body_length = self.body_length.max(length);
+                None
+            }
+        };
         let number = self.next_number();
         let mut previous_attempts = self.attempts;
         (self.attempts, self.running) = (self.attempts.saturating_add(1), self.running + 1);
@@ -185,10 +201,9 @@ impl Call {
         if let Some(origin) = attempt.permit.origin() {
             request.set_origin(origin);
         }
+        let limit = || self.deadlines().limit(&attempt);
         self.protocol
-            .write_headers(request.headers_mut(), previous_attempts, || {
-                Some(self.deadline()? - now)
-            });
+            .write_headers(request.headers_mut(), &self.rules, previous_attempts, limit);
         if self.rules.is_observed() {
             let (recorder, rules) = self.recorder();
             recorder.attempt_started(rules, &attempt);
@@ -197,6 +212,26 @@ impl Call {
             self.plan_hedge(hedge, now);
         }
         attempt
+    }
+
+    /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
+    #[inline(always)]
+    pub(crate) fn poll_attempt<T>(
+        &mut self,
+        attempt: &mut AttemptInfo,
+        poll: impl FnOnce() -> T,
+    ) -> T {
+        let _shared = self
+            .state
+            .as_ref()
+            .map(|state| state.inner_attempts.share(attempt.number));
+        let polled = attempt.inner.watch(poll);
+        if attempt.inner.has_notes() {
+            self.state()
+                .inner_attempts
+                .update(attempt.number, &attempt.inner);
+        }
+        polled
     }
 
     /// Reads the result of `attempt`, for [`end_attempt`](Self::end_attempt).
@@ -208,6 +243,33 @@ impl Call {
             head: &self.head,
             attempt,
             other_may_have_applied: self.running > 1 || self.may_have_applied(),
+        }
+    }
+
+    /// Records the wait in the head of a `response` whose body is still to come.
+    ///
+    /// It holds from now on, whatever becomes of the attempt.
+    #[cold]
+    pub(crate) fn head_arrived(
+        &mut self,
+        attempt: &AttemptInfo,
+        response: &impl Incoming,
+        now: Instant,
+    ) {
+        let (status, wait) = (
+            response.status(),
+            self.classifier(attempt).head_wait(response),
+        );
+        if let Some(wait) = wait {
+            self.record_wait(
+                attempt,
+                wait,
+                status == StatusCode::SERVICE_UNAVAILABLE,
+                now,
+            );
+        }
+        if wait.is_some() || status.as_u16() >= 400 {
+            self.state().failing_heads.push((attempt.number, wait));
         }
     }
 
@@ -223,15 +285,7 @@ impl Call {
         now: &LazyNow,
     ) -> Action {
         self.running -= 1;
-        if let Some(feedback) = result.feedback() {
-            self.rules.limits().record_health(
-                &self.scope,
-                &attempt.permit,
-                feedback,
-                attempt.started,
-                now,
-            );
-        }
+        self.record_health(attempt, &result, now);
         if result.class != Class::Success {
             return self.fail_attempt(attempt, result, replayable(), now.get());
         }
@@ -251,12 +305,39 @@ impl Call {
         self.running -= 1;
         // Without the slow attempts that lose to their hedges, the percentile would drift down.
         self.record_latency(attempt, &now.into());
-        self.record_end(attempt, Classification::new(Class::Transient), now);
+        // An attempt that has hung and lost to its successor counts as the timeout that it was.
+        if attempt.number == 1 && self.state().is_overdue(attempt) {
+            self.record_health(attempt, &Classification::timeout(), &now.into());
+        }
+        self.record_dropped(attempt, Classification::new(Class::Transient), now);
         match self.planned() {
             Some(Planned::Due) => Action::Send,
             // A running call cancels only hedges whose body has overflowed.
             None | Some(Planned::Hedge(_)) => self.abandon_next(Outcome::BodyNotReplayable),
             Some(Planned::Send(_)) => Action::Wait,
+        }
+    }
+
+    /// Whether `attempt` must give way to the next one, for which the inner service is not ready.
+    pub(crate) fn needs_permit_of(&self, attempt: &AttemptInfo) -> bool {
+        let is_in_the_way = |state: &RetryState| !state.was_cut && state.is_overdue(attempt);
+        self.state.as_deref().is_some_and(is_in_the_way) && attempt.inner.running().is_none()
+    }
+
+    /// Records that such an attempt was dropped. The next one stays planned.
+    #[cold]
+    pub(crate) fn displace_attempt(&mut self, attempt: &AttemptInfo, now: Instant) {
+        self.running -= 1;
+        self.state().was_cut = true;
+        self.record_health(attempt, &Classification::timeout(), &now.into());
+        self.record_dropped(attempt, Classification::timeout(), now);
+    }
+
+    /// Tells an outer call, if one is polling this one, that it goes on with its `running` attempts.
+    #[inline(always)]
+    pub(crate) fn note_pending<'a>(&mut self, running: impl IntoIterator<Item = &'a AttemptInfo>) {
+        if nested::is_watched() {
+            self.note_running(&mut running.into_iter(), Instant::now());
         }
     }
 
@@ -270,9 +351,14 @@ impl Call {
             Some(Planned::Hedge(at) | Planned::Send(at)) => Some(at),
             None | Some(Planned::Due) => None,
         };
-        let mut wake = self.expiry();
+        let deadlines = self.deadlines();
+        let mut wake = if self.running == 0 {
+            deadlines.call()
+        } else {
+            None
+        };
         for attempt in running {
-            wake = Expiry::earlier(wake, attempt.expiry(&self.rules));
+            wake = Expiry::earlier(wake, deadlines.next(attempt));
         }
         earlier(planned, wake.map(Expiry::instant))
     }
@@ -285,35 +371,37 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) -> Action {
+        // The layer cannot measure a body of the user's own type.
+        self.body_length = self
+            .body_length
+            .max(self.head.content_length().unwrap_or_default());
+        let mut is_inner_retrying = false;
         for attempt in running.clone() {
-            self.record_upload_progress(attempt);
+            self.record_progress(attempt, now);
+            if let Some(inner) = attempt.inner.running() {
+                is_inner_retrying |= inner.is_retrying;
+                if let Some(wait) = inner.report.retry_after {
+                    self.record_wait(attempt, wait, false, now);
+                }
+            }
         }
-        let expiry = |attempt: &AttemptInfo| {
-            Some((
-                Expiry::earlier(attempt.expiry(&self.rules), self.expiry())?.instant(),
-                attempt.number,
-            ))
-        };
-        if let Some((_, number)) = running
-            .into_iter()
-            .filter_map(expiry)
-            .min()
-            .filter(|(at, _)| *at <= now)
-        {
-            return Action::TimeOut(number);
+        for attempt in running {
+            if let Some(action) = self.check_timeouts(attempt, replayable, now) {
+                return action;
+            }
         }
         match self.planned() {
-            _ if self.is_late(now) => Action::Stop(Outcome::DeadlineExceeded),
+            _ if self.running == 0 && self.is_late(now) => Action::Stop(Outcome::DeadlineExceeded),
             Some(Planned::Due) => Action::Send,
             Some(Planned::Send(at)) if at <= now => self.plan(Duration::ZERO, now),
-            Some(Planned::Hedge(at)) if at <= now => {
-                let situation = Situation {
-                    replayable,
-                    ..self.situation(now)
-                };
-                self.retry(&situation, now)
-                    .unwrap_or_else(|outcome| self.abandon_next(outcome))
+            // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
+            Some(Planned::Hedge(at))
+                if at <= now && (is_inner_retrying || self.head.is_upgrade()) =>
+            {
+                self.state().planned = None;
+                Action::Wait
             }
+            Some(Planned::Hedge(at)) if at <= now => self.hedge(replayable, now),
             _ => Action::Wait,
         }
     }
@@ -345,13 +433,13 @@ impl Call {
         bytes: u64,
         now: Instant,
     ) {
-        if bytes > 0 || self.state.is_none() {
+        if bytes > 0 || !self.may_have_applied() {
             self.started = now;
         }
         let state = self.state();
         state.downloaded = state.downloaded.saturating_add(bytes);
         if state.downloaded >= RENEWAL_BYTES {
-            *state = RetryState::default();
+            state.renew();
             (self.attempts, attempt.number) = (1, 1);
             self.recorder().0.forget_attempts();
         }
@@ -362,23 +450,11 @@ impl Call {
     /// Ends the call, and returns its report.
     #[cold]
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
-        let (outlook, state) = (self.outlook(now), self.state());
-        state.cancel_planned();
-        let last_wait = state.last_wait(now).filter(|_| outcome != Outcome::Success);
-        let wait = outlook.pause.or(last_wait).map(|pause| pause.left(now));
-        let summary = Report {
-            may_have_applied: state.may_have_applied,
-            retry_after: wait.max(
-                outlook
-                    .rejection
-                    .filter(|_| outcome == Outcome::CircuitOpen),
-            ),
-            elapsed: now - self.started,
-            ..Report::unstarted(outcome)
-        };
+        self.state().cancel_planned();
+        let summary = self.summary(outcome, now);
         let (recorder, rules) = self.recorder();
         let report = recorder.finished(rules, summary);
-        note_end(&report);
+        nested::note_end(&report);
         report
     }
 
@@ -423,7 +499,65 @@ impl Call {
     /// When the call must end: at its total timeout or at the caller's deadline.
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.expiry().map(Expiry::instant)
+        self.deadlines().call().map(Expiry::instant)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_late(&self, now: Instant) -> bool {
+        self.deadlines().is_late(now)
+    }
+
+    /// Deals with the timeouts of one running attempt. `None` if they call for nothing.
+    fn check_timeouts(
+        &mut self,
+        attempt: &AttemptInfo,
+        replayable: bool,
+        now: Instant,
+    ) -> Option<Action> {
+        let has_passed =
+            |expiry: Option<Expiry>| expiry.is_some_and(|expiry| expiry.has_passed(now));
+        if has_passed(self.deadlines().total(attempt)) {
+            return Some(Action::TimeOut(attempt.number));
+        }
+        if !has_passed(self.deadlines().attempt(attempt)) {
+            return None;
+        }
+        if matches!(self.rules.attempt_timeout(), Some(Timeout::Fixed(_)))
+            || self.state().has_failing_head(attempt)
+        {
+            return Some(Action::TimeOut(attempt.number));
+        }
+
+        // The default timeout is only a guess that the connection is dead, so it must not end a call
+        // that works. An inner retry layer makes that guess itself.
+        self.state().overdue.push(attempt.number);
+        if attempt.inner.running().is_some() {
+            return None;
+        }
+        if self.rules.safety == Safety::Hedgeable && !self.head.is_upgrade() {
+            let is_planned = matches!(self.planned(), Some(Planned::Send(_) | Planned::Due));
+            return (!is_planned).then(|| self.hedge(replayable, now));
+        }
+        // Two copies of this request must not run at once, so it is cut, but only for a retry.
+        let situation = Situation {
+            replayable,
+            ..self.situation(now)
+        };
+        let can_pay = || self.rules.limits().reserve(&self.scope, now).is_some();
+        if let Decision::Stop(_) = decide(&situation, can_pay) {
+            return None;
+        }
+        self.state().was_cut = true;
+        Some(Action::TimeOut(attempt.number))
+    }
+
+    fn hedge(&mut self, replayable: bool, now: Instant) -> Action {
+        let situation = Situation {
+            replayable,
+            ..self.situation(now)
+        };
+        self.retry(&situation, now)
+            .unwrap_or_else(|outcome| self.abandon_next(outcome))
     }
 
     #[cold]
@@ -434,15 +568,26 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) -> Action {
-        self.record_upload_progress(attempt);
+        self.record_progress(attempt, now);
+        result.add_cut_call(attempt);
         if self.is_late(now) {
             self.protocol.blame_deadline(&mut result);
+        } else if self
+            .deadlines()
+            .attempt(attempt)
+            .is_some_and(|expiry| expiry.has_passed(now))
+        {
+            self.protocol.blame_attempt_timeout(&mut result);
         }
+        let is_waiting_for_ready = self.rules.waits_for_ready
+            && result.delivery == Delivery::NotSent
+            && result.is_unavailable;
         let Classification {
             class,
             wait,
             ends,
             is_misdirected,
+            delivery,
             ..
         } = result;
         let is_final = result.is_final();
@@ -470,9 +615,19 @@ impl Call {
             if is_throttled {
                 self.rules.limits().record_failure(&self.scope, now);
             }
-            self.state
-                .get_or_insert_default()
-                .add_backoff(&mut situation, wait, &self.rules);
+            self.state.get_or_insert_default().add_backoff(
+                &mut situation,
+                wait,
+                delivery,
+                &self.rules,
+            );
+            if is_waiting_for_ready {
+                wait_for_ready(&mut situation, now - self.started);
+                let state = self.state();
+                (state.unsent, state.skipped_numbers) =
+                    (state.unsent - 1, state.skipped_numbers + 1);
+                self.attempts -= 1;
+            }
         }
         match self.retry(&situation, now) {
             Ok(action) => action,
@@ -493,19 +648,87 @@ impl Call {
         if !result.may_have_applied() && !state.may_have_applied && self.running == 0 {
             state.route.unpin();
         }
-        if let Some(Wait::AtLeast(length) | Wait::Exactly(length)) = result.wait {
-            let pause = *state.last_wait.insert(Pause { since: now, length });
-            limits.record_wait(
-                &self.scope,
-                &mut state.route,
-                &attempt.permit,
-                pause,
-                result.is_unavailable,
-            );
-        }
         let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
         state.halted = result.ends.or(forbidden).or(state.halted);
+        self.record_dropped(attempt, result, now);
+    }
+
+    /// Stores what is to be learnt from any attempt that did not succeed.
+    fn record_dropped(&mut self, attempt: &AttemptInfo, mut result: Classification, now: Instant) {
+        result.add_cut_call(attempt);
+        let state = self.state();
+        // A wait that was in the head is already running.
+        let from_head = state.forget(attempt);
+        if let Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) = result.wait
+            && from_head < Some(wait)
+        {
+            self.record_wait(attempt, wait, result.is_unavailable, now);
+        }
         self.record_end(attempt, result, now);
+    }
+
+    fn record_wait(
+        &mut self,
+        attempt: &AttemptInfo,
+        length: Duration,
+        is_unavailable: bool,
+        now: Instant,
+    ) {
+        let state = self.state.get_or_insert_default();
+        let pause = *state.last_wait.insert(Pause { since: now, length });
+        self.rules.limits().record_wait(
+            &self.scope,
+            &mut state.route,
+            &attempt.permit,
+            pause,
+            is_unavailable,
+        );
+    }
+
+    #[inline(always)]
+    fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
+        if let Some(feedback) = result.feedback() {
+            self.rules.limits().record_health(
+                &self.scope,
+                &attempt.permit,
+                feedback,
+                attempt.started,
+                now,
+            );
+        }
+    }
+
+    /// The parts of the report that the recorder does not know.
+    fn summary(&mut self, outcome: Outcome, now: Instant) -> Report {
+        let (outlook, state) = (self.outlook(now), self.state());
+        let last_wait = state.last_wait(now).filter(|_| outcome != Outcome::Success);
+        let wait = outlook.pause.or(last_wait).map(|pause| pause.left(now));
+        Report {
+            may_have_applied: state.may_have_applied,
+            retry_after: wait.max(
+                outlook
+                    .rejection
+                    .filter(|_| outcome == Outcome::CircuitOpen),
+            ),
+            elapsed: now - self.started,
+            ..Report::unstarted(outcome)
+        }
+    }
+
+    #[cold]
+    fn note_running(&mut self, running: &mut dyn Iterator<Item = &AttemptInfo>, now: Instant) {
+        let mut is_retrying = self.attempts > 1 || self.planned().is_some();
+        let (mut summary, mut attempts) = (self.summary(Outcome::Success, now), self.running);
+        for inner in running.filter_map(|attempt| attempt.inner.running()) {
+            is_retrying |= inner.is_retrying;
+            attempts = attempts.saturating_add(inner.report.attempts.saturating_sub(1));
+            summary.retry_after = summary.retry_after.max(inner.report.retry_after);
+        }
+        let report = self.recorder().0.so_far(attempts, summary);
+        nested::note_running(Running {
+            report,
+            is_retrying,
+        });
     }
 
     /// Asks [`decide`] for a retry or a hedge, and plans it.
@@ -534,7 +757,12 @@ impl Call {
     /// Asks the limits for a permit, and decides what their answer means for the call.
     #[inline(never)]
     fn ask_limits(&mut self, now: Instant) -> Action {
+        // An inner call may have used the attempt since it was planned.
+        if !self.has_attempt_left() {
+            return self.abandon_next(Outcome::RetryExhausted);
+        }
         let longest_wait = self
+            .deadlines()
             .time_left(now)
             .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
             .unwrap_or_default();
@@ -606,7 +834,8 @@ impl Call {
     /// The situation of an attempt that is safe, and that only limits and waits can stop.
     fn situation(&mut self, now: Instant) -> Situation {
         let (outlook, state) = (self.outlook(now), self.state());
-        let (halted, unsent, schedule) = (state.halted, state.unsent, self.rules.schedule());
+        let (halted, unsent) = (state.halted, state.unsent);
+        let schedule = self.rules.schedule();
         Situation {
             class: Class::Transient,
             ends: None,
@@ -617,31 +846,31 @@ impl Call {
                 .pause
                 .map(|pause| ServerWait::new(pause, self.rules.draw(), now)),
             max_retry_after: schedule.max_retry_after,
-            attempt_left: self.attempts < schedule.max_attempts,
+            attempt_left: self.has_attempt_left(),
             replayable: true,
             backoff: Duration::ZERO,
             has_untried_endpoint: outlook.has_untried_endpoint,
             is_misdirected: false,
             is_circuit_open: outlook.rejection.is_some(),
             is_free: unsent == self.attempts,
-            time: self.time_left(now),
+            time: self.deadlines().time_left(now),
         }
+    }
+
+    /// Layers that are stacked share their attempts.
+    fn has_attempt_left(&self) -> bool {
+        let inside = self
+            .state
+            .as_ref()
+            .map_or(0, |state| state.inner_attempts.further());
+        let others = inside.saturating_add(nested::spent_outside());
+        self.attempts == 0
+            || self.attempts.saturating_add(others) < self.rules.schedule().max_attempts
     }
 
     fn outlook(&mut self, now: Instant) -> Outlook {
         let route = &mut self.state.get_or_insert_default().route;
         self.rules.limits().outlook(&self.scope, route, now)
-    }
-
-    fn time_left(&self, now: Instant) -> Option<TimeLeft> {
-        let (deadline, since) = (
-            self.deadline()?,
-            self.last_progress().unwrap_or(self.started),
-        );
-        Some(TimeLeft {
-            left: deadline - now,
-            total: deadline - since,
-        })
     }
 
     /// Only first attempts are measured. A hedge that wins is by selection a quick one.
@@ -663,25 +892,19 @@ impl Call {
         recorder.attempt_ended(rules, attempt, result, now);
     }
 
-    fn record_upload_progress(&mut self, attempt: &AttemptInfo) {
-        if let Some(progress) = attempt.last_progress() {
-            let state = self.state();
-            state.last_progress = state.last_progress.max(Some(progress));
-        }
-    }
-
-    #[inline]
-    fn is_late(&self, now: Instant) -> bool {
-        self.expiry().is_some_and(|expiry| expiry.has_passed(now))
+    fn record_progress(&mut self, attempt: &AttemptInfo, now: Instant) {
+        let progress = self.deadlines().progress(attempt);
+        self.state().record_progress(attempt, progress, now);
     }
 
     #[inline(always)]
-    fn expiry(&self) -> Option<Expiry> {
-        let total = self
-            .rules
-            .total_timeout()
-            .map(|total| total.expiry(self.started, self.last_progress()));
-        Expiry::earlier(total, self.rules.deadline().map(Expiry::at))
+    fn deadlines(&self) -> Deadlines<'_> {
+        Deadlines {
+            rules: &self.rules,
+            started: self.started,
+            body_length: self.body_length,
+            state: self.state.as_deref(),
+        }
     }
 
     #[inline]
@@ -694,11 +917,6 @@ impl Call {
         self.state
             .as_ref()
             .is_some_and(|state| state.may_have_applied)
-    }
-
-    #[inline]
-    fn last_progress(&self) -> Option<Instant> {
-        self.state.as_ref()?.last_progress
     }
 
     fn state(&mut self) -> &mut RetryState {

@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 
+use super::AttemptInfo;
 use crate::classify::Wait;
 use crate::limit::Feedback;
 use crate::types::{Class, ErrorKind, Outcome, Report};
@@ -29,6 +30,8 @@ pub(crate) struct Classification {
     pub(super) ends: Option<Outcome>,
     /// The report of an inner retry layer.
     pub(super) inner: Option<Box<Report>>,
+    /// The inner call was dropped while it ran, so its report lacks the last attempt.
+    pub(super) is_inner_cut: bool,
 }
 
 /// What is proven of a failed attempt.
@@ -59,6 +62,25 @@ impl Classification {
             wait: None,
             ends: None,
             inner: None,
+            is_inner_cut: false,
+        }
+    }
+
+    /// An attempt that our own timer has ended.
+    pub(super) fn timeout() -> Self {
+        Self {
+            error: Some(ErrorKind::Timeout),
+            expired: true,
+            is_unavailable: true,
+            ..Self::new(Class::Transient)
+        }
+    }
+
+    /// Adds what is known of an inner call that was still running when `attempt` was dropped.
+    pub(super) fn add_cut_call(&mut self, attempt: &AttemptInfo) {
+        if let Some(running) = attempt.inner.running().filter(|_| self.inner.is_none()) {
+            self.wait = running.report.retry_after.map(Wait::AtLeast).or(self.wait);
+            (self.inner, self.is_inner_cut) = (Some(Box::new(running.report.clone())), true);
         }
     }
 

@@ -134,6 +134,14 @@ impl Classifier<'_> {
         found
     }
 
+    /// The wait in the head of a response whose body has not arrived.
+    pub(super) fn head_wait(&self, response: &impl Incoming) -> Option<Duration> {
+        let (status, headers) = (response.status(), response.headers());
+        let inner = response.extensions().get().and_then(Report::retry_after);
+        inner
+            .or_else(|| (status.as_u16() >= 400).then(|| self.named_wait(status, headers, None))?)
+    }
+
     /// Classifies the error of a response body.
     pub(crate) fn broken_body(
         &self,
@@ -314,8 +322,9 @@ impl Classifier<'_> {
         if inner.outcome != Outcome::Success && found.class != Class::Success {
             found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
             found.ends = Some(inner.outcome);
-            found.wait = inner.retry_after.map(Wait::AtLeast).or(found.wait);
         }
+        // Even a success has a wait, if the server named one to a hedge that lost.
+        found.wait = inner.retry_after.map(Wait::AtLeast).or(found.wait);
         // Our own proof is about the inner call's last attempt, and an earlier one may have arrived.
         if is_our_request && !inner.may_have_applied && self.rules.trusts_unsent {
             found.delivery = Delivery::NotApplied;

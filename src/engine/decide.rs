@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::limit::Pause;
-use crate::policy::fraction_of;
+use crate::policy::{DEFAULT_TOTAL_TIMEOUT, fraction_of};
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
 
@@ -15,6 +15,9 @@ const SPREAD: f64 = 0.1;
 
 /// Ends a call without a deadline whose origin keeps extending the shared pause.
 const MAX_HOLDS: u32 = 8;
+
+/// The shortest and the longest time between the connects of a call that waits for its server.
+const RECONNECT: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
 /// Everything that bears on whether another attempt goes out.
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +98,17 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
         return Err(Outcome::Deferred);
     }
     Ok(now.spread_server_wait())
+}
+
+/// Adapts the situation after a failed connect of a call that waits for its server to come up. That
+/// call has run for `elapsed`.
+pub(super) fn wait_for_ready(now: &mut Situation, elapsed: Duration) {
+    // Without a deadline it must still end.
+    now.attempt_left = now.time.is_some() || elapsed < DEFAULT_TOTAL_TIMEOUT;
+    if !now.has_untried_endpoint {
+        let longest = now.longest_wait().unwrap_or_default().min(RECONNECT[1]);
+        now.backoff = now.backoff.min(longest).max(RECONNECT[0]);
+    }
 }
 
 impl Situation {

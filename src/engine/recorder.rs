@@ -82,11 +82,15 @@ impl Recorder {
             wait: None,
         };
         rules.notify(&self.event(EventKind::AttemptEnded(&record), record.endpoint.as_ref()));
-        let count = result.inner.as_ref().map_or(1, |inner| inner.attempts);
+        let count = result
+            .inner
+            .as_ref()
+            .map_or(1, |inner| inner.attempts.max(result.is_inner_cut.into()));
         self.attempts = self.attempts.saturating_add(count);
         match result.inner {
             Some(inner) => {
                 self.history.extend(inner.history);
+                self.history.extend(result.is_inner_cut.then_some(record));
                 self.key = self.key.take().or(inner.key);
             }
             None => self.history.push(record),
@@ -127,6 +131,20 @@ impl Recorder {
             EventKind::Waiting(wait),
             AttemptRecord::last_result(&self.history),
         ));
+    }
+
+    /// The report so far, with the attempts that are still `running`.
+    pub(super) fn so_far(&self, running: u32, summary: Report) -> Report {
+        Report {
+            attempts: self.attempts.saturating_add(running),
+            history: self.history.clone(),
+            key: self.key.clone(),
+            ..summary
+        }
+    }
+
+    pub(super) fn grpc_status(&self, rules: &Rules, code: u8) {
+        rules.notify(&self.event(EventKind::GrpcStatus(code), None));
     }
 
     /// Adds the attempts and the key to `summary`, which has the rest.

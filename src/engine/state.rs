@@ -1,8 +1,13 @@
 //! What a call has to remember once something has gone wrong.
 
+use std::mem;
 use std::time::Duration;
 
+use super::AttemptInfo;
+use super::classification::Delivery;
 use super::decide::Situation;
+use super::nested::InnerAttempts;
+use crate::body::Progress;
 use crate::classify::Wait;
 use crate::limit::{Pause, Permit, Route, Token};
 use crate::policy::Rules;
@@ -33,8 +38,17 @@ pub(super) struct RetryState {
     pub(super) replaced: Option<u32>,
     /// By how much the attempts' numbers are ahead of their count.
     pub(super) skipped_numbers: u32,
-    /// When an upload last made progress.
+    /// When an upload last sent bytes that no attempt had sent before.
     pub(super) last_progress: Option<Instant>,
+    /// The number of the attempt that has sent the most, and its bytes.
+    furthest_upload: (u32, u64),
+    /// The running attempts that have passed the default attempt timeout and were left to run.
+    pub(super) overdue: Vec<u32>,
+    /// Whether the default attempt timeout has ended an attempt.
+    pub(super) was_cut: bool,
+    /// The attempts that are buffering a response whose head is a failure, with the wait that it names.
+    pub(super) failing_heads: Vec<(u32, Option<Duration>)>,
+    pub(super) inner_attempts: InnerAttempts,
     /// The bytes that a download has received since its attempts were last renewed.
     pub(super) downloaded: u64,
     /// How many sleeps the backoff has given.
@@ -53,6 +67,14 @@ pub(super) enum Planned {
 }
 
 impl RetryState {
+    /// Forgets all attempts, but not the waits that they were named.
+    pub(super) fn renew(&mut self) {
+        *self = Self {
+            route: mem::take(&mut self.route),
+            ..Self::default()
+        };
+    }
+
     /// Drops the planned attempt, and frees all that was reserved for it.
     pub(super) fn cancel_planned(&mut self) {
         (self.planned, self.token, self.permit) = (None, None, None);
@@ -67,6 +89,41 @@ impl RetryState {
         self.skipped_numbers += u32::from(!is_latest);
     }
 
+    pub(super) fn is_overdue(&self, attempt: &AttemptInfo) -> bool {
+        self.overdue.contains(&attempt.number)
+    }
+
+    pub(super) fn has_failing_head(&self, attempt: &AttemptInfo) -> bool {
+        self.failing_heads
+            .iter()
+            .any(|(number, _)| *number == attempt.number)
+    }
+
+    pub(super) fn record_progress(
+        &mut self,
+        attempt: &AttemptInfo,
+        progress: Progress,
+        now: Instant,
+    ) {
+        let (number, bytes) = self.furthest_upload;
+        if progress.bytes > bytes || attempt.number == number {
+            self.furthest_upload = (attempt.number, progress.bytes);
+            self.last_progress = self
+                .last_progress
+                .max(progress.latest().map(|latest| latest.min(now)));
+        }
+    }
+
+    /// Forgets an attempt that has ended. Returns the wait that its head had named.
+    pub(super) fn forget(&mut self, attempt: &AttemptInfo) -> Option<Duration> {
+        self.overdue.retain(|number| *number != attempt.number);
+        self.inner_attempts.end(attempt.number);
+        let named = self
+            .failing_heads
+            .extract_if(.., |(number, _)| *number == attempt.number);
+        named.last()?.1
+    }
+
     /// A wait of zero still counts at the moment when it is named, so that the report has it.
     pub(super) fn last_wait(&self, now: Instant) -> Option<Pause> {
         self.last_wait
@@ -78,6 +135,7 @@ impl RetryState {
         &mut self,
         situation: &mut Situation,
         wait: Option<Wait>,
+        delivery: Delivery,
         rules: &Rules,
     ) {
         // Another endpoint has no need of a rest.
@@ -94,7 +152,7 @@ impl RetryState {
                 .server_wait
                 .iter_mut()
                 .for_each(|wait| wait.spread = Duration::ZERO);
-        } else {
+        } else if !rules.skips_backoff || delivery == Delivery::NotSent {
             self.backoff_step = self.backoff_step.saturating_add(1);
             situation.backoff = rules
                 .schedule()

@@ -170,7 +170,7 @@ impl Balancer {
         let is_healthy_untried = !best.is_ejected && !best.is_tried;
         for member in &mut self.members {
             let may_probe = call.rank(member).is_some_and(|rank| {
-                let is_needed = !is_healthy_untried || rank.is_fallback < best.is_fallback;
+                let is_needed = !is_healthy_untried || (best.is_fallback && !rank.is_fallback);
                 !rank.is_tried
                     && rank.is_fallback <= best.is_fallback
                     && (call.tried.is_empty() || is_needed)

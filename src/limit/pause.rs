@@ -45,8 +45,14 @@ impl SharedPauses {
 
     pub(crate) fn announce(&self, key: Key, pause: Pause) {
         let (now, mut pauses) = (pause.since, lock(&self.0));
-        let current = pauses.entry(key, now, || pause, |other| other.is_over(now));
-        if current.is_over(now) || current.left(now) <= pause.left(now) {
+        let is_over = |other: &mut Pause| other.is_over(now);
+        // An entry for all further origins would hold calls that no server has asked to wait.
+        if pauses.own_entry(key, now, || pause, is_over).is_none() {
+            pauses.evict(|other| other.left(now) < pause.length);
+        }
+        if let Some(current) = pauses.own_entry(key, now, || pause, is_over)
+            && (current.is_over(now) || current.left(now) <= pause.length)
+        {
             *current = pause;
         }
     }
@@ -86,6 +92,27 @@ mod tests {
         assert_eq!(announce(4, 9), Some((9, 9)));
         assert_eq!(pauses.current(Key::unique(), start), None);
         assert_eq!(pauses.current(key, start + secs(13)), None);
+    }
+
+    #[test]
+    fn a_full_table_keeps_the_longer_pauses_and_holds_no_other_origin() {
+        let (pauses, since) = (SharedPauses::new(), Instant::now());
+        let announce = |origin: u32, length| {
+            pauses.announce(
+                Key::of(&origin),
+                Pause {
+                    since,
+                    length: secs(length),
+                },
+            )
+        };
+        (0..25_000).for_each(|origin| announce(origin, 5));
+        announce(25_000, 3_600);
+        announce(25_001, 1);
+        let is_held =
+            |origin: u32, at| pauses.current(Key::of(&origin), since + secs(at)).is_some();
+        assert!(is_held(25_000, 600) && !is_held(25_001, 0));
+        assert!(!is_held(25_002, 0) && !is_held(25_002, 600));
     }
 
     #[test]

@@ -13,6 +13,8 @@ use crate::time::{Instant, after};
 /// Evicting instead would let a flood of new origins wipe out the debt of one that is down.
 const MAX_ORIGINS: usize = 25_000;
 
+const EVICTION_SAMPLE: usize = 16;
+
 /// A sweep visits every entry, so it runs at most this often.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -34,7 +36,10 @@ impl<T> Table<T> {
 
     /// The entry that `key` would be given, if it exists.
     pub(crate) fn get(&mut self, key: Key) -> Option<&mut T> {
-        self.entries.get_mut(&key).or(self.overflow.as_mut())
+        let is_full = self.entries.len() >= MAX_ORIGINS;
+        self.entries
+            .get_mut(&key)
+            .or(self.overflow.as_mut().filter(|_| is_full))
     }
 
     /// The entry for `key`. `is_idle` tells which entries are no different from a `fresh` one.
@@ -64,6 +69,18 @@ impl<T> Table<T> {
         self.sweep(now, is_idle);
         let has_room = self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key);
         has_room.then(|| self.entries.entry(key).or_insert_with(fresh))
+    }
+
+    /// Makes room in a full table by removing an entry that `is_less_needed`, if one is quick to find.
+    pub(crate) fn evict(&mut self, is_less_needed: impl Fn(&T) -> bool) {
+        let found = self
+            .entries
+            .iter()
+            .take(EVICTION_SAMPLE)
+            .find(|(_, entry)| is_less_needed(entry));
+        if let Some((&key, _)) = found {
+            self.entries.remove(&key);
+        }
     }
 
     fn sweep(&mut self, now: Instant, mut is_idle: impl FnMut(&mut T) -> bool) {

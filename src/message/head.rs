@@ -5,11 +5,12 @@
 
 use std::borrow::Cow;
 
+use http::header::{CONTENT_LENGTH, UPGRADE};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use crate::body::Scratch;
-use crate::classify::IdempotencyRules;
+use crate::classify::{IdempotencyRules, content_length};
 use crate::policy::Replay;
 use crate::types::{Attempt, RequestHead, RequestLabels, UriText};
 
@@ -123,15 +124,25 @@ impl SavedHead {
     }
 
     pub(crate) fn idempotency_key(&self, rules: &IdempotencyRules) -> Option<HeaderValue> {
+        rules.key(&self.headers_named(&rules.key_headers)?).cloned()
+    }
+
+    pub(crate) fn content_length(&self) -> Option<u64> {
+        content_length(&self.headers_named(&[CONTENT_LENGTH])?)
+    }
+
+    /// Whether the request asks for a WebSocket or another tunnel.
+    pub(crate) fn is_upgrade(&self) -> bool {
+        self.method == "CONNECT"
+            || self
+                .headers_named(&[UPGRADE])
+                .is_some_and(|found| !found.is_empty())
+    }
+
+    fn headers_named(&self, names: &[HeaderName]) -> Option<HeaderMap> {
         let mut fields = Fields(&self.bytes);
         fields.pair()?;
-        let is_key = |found: &[u8]| {
-            rules
-                .key_headers
-                .iter()
-                .any(|name| name.as_str().as_bytes() == found)
-        };
-        rules.key(&fields.headers(is_key)?).cloned()
+        fields.headers(|found| names.iter().any(|name| name.as_str().as_bytes() == found))
     }
 }
 

@@ -92,6 +92,7 @@ impl<B> Outgoing for http::Request<B> {
             version: self.version(),
             headers: self.headers(),
             extensions: Cow::Borrowed(self.extensions()),
+            timeout: None,
         }
     }
 

@@ -3,6 +3,7 @@
 mod backoff;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
+mod overrides;
 mod rules;
 mod settings;
 mod timeouts;
@@ -24,10 +25,14 @@ pub use self::grpc::Methods as GrpcMethods;
 #[cfg(feature = "grpc-config")]
 pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
+pub use self::overrides::Overrides;
 pub(crate) use self::rules::{Replay, Rules};
 use self::settings::Settings;
 pub(crate) use self::settings::{Hedge, Schedule};
-pub(crate) use self::timeouts::{DefaultTimeouts, Timeout, TimeoutSetting, Timeouts};
+pub(crate) use self::timeouts::{
+    DEFAULT_ATTEMPT_TIMEOUT, DEFAULT_TOTAL_TIMEOUT, DefaultTimeouts, Timeout, TimeoutSetting,
+    Timeouts,
+};
 use crate::classify::{Methods, Unwrapper};
 use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses};
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
@@ -37,9 +42,10 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 /// A policy is cheap to clone, and clones share the budget. No setter panics; a duration too long
 /// for the clock counts as 30 years.
 ///
-/// Put a `Policy` in a request's extensions to use it for that request. It replaces the layer's,
-/// except that the layer's budget, shared pause, endpoints, breaker, partition and replay memory
-/// still apply, and so does the layer's observer unless the request's policy has its own.
+/// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
+/// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
+/// budget, shared pause, endpoints, breaker, partition and replay memory still apply then, and its
+/// observers unless the request's policy has its own.
 ///
 /// ```
 /// use std::time::Duration;
@@ -84,8 +90,8 @@ impl Policy {
     /// Limits each attempt, up to its response head. `None` turns the limit off.
     ///
     /// A value set here applies to every request as given; with zero, an attempt times out unless
-    /// it is ready at once. The default of 15 s applies only to requests that may be repeated,
-    /// starts afresh while a streamed upload moves, and does not apply to gRPC.
+    /// it is ready at once. The default of 15 s only starts another attempt where that can help: see
+    /// [the defaults](crate::manual::defaults#timeouts).
     pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| {
             settings.schedule.timeouts.attempt = TimeoutSetting::Set(timeout.into())
@@ -95,8 +101,8 @@ impl Policy {
     /// Limits the whole call, sleeps included. `None` turns the limit off.
     ///
     /// A value set here applies to every request as given; with zero, nothing is sent. The default
-    /// is 45 s or three attempt timeouts, whichever is longer. It starts afresh while a streamed
-    /// upload moves, and does not apply to gRPC.
+    /// is 45 s or three attempt timeouts, whichever is longer. It allows for the time of an upload,
+    /// and does not apply to gRPC.
     pub fn total_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.schedule.timeouts.total = TimeoutSetting::Set(timeout.into()))
     }
@@ -114,7 +120,8 @@ impl Policy {
     /// The first final answer wins and the others are cancelled. Copies count toward the attempts,
     /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
     /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
-    /// losing copy of a write could land after the caller's next write.
+    /// losing copy of a write could land after the caller's next write. An upgrade, such as a
+    /// WebSocket handshake, is not.
     pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.schedule.hedge = delay.into().map(Hedge::After))
     }
@@ -135,6 +142,39 @@ impl Policy {
     /// a chain of proxies does not multiply the attempts. Off by default.
     pub fn mark_exhausted(self, mark: bool) -> Self {
         self.with(|settings| settings.mark_exhausted = mark)
+    }
+
+    /// Applies `overrides` to the requests that `matches` picks. The first route that matches counts.
+    ///
+    /// ```
+    /// use tower_safe_retry::{Idempotency, Overrides, Policy};
+    ///
+    /// let search = Overrides::new().idempotency(Idempotency::Idempotent).max_attempts(2);
+    /// let policy = Policy::new().route(|head| head.path() == "/search", search);
+    /// ```
+    pub fn route(
+        self,
+        matches: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
+        overrides: Overrides,
+    ) -> Self {
+        self.with(|settings| settings.routes.push((Hook(Arc::new(matches)), overrides)))
+    }
+
+    /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.
+    ///
+    /// A request's value acts as a [`Deadline`](crate::Deadline), and one that cannot be read is
+    /// ignored. Each attempt then carries the shortest limit that applies to it. Envoy's header for
+    /// this is `x-envoy-expected-rq-timeout-ms`; gRPC has its own, and needs no setting.
+    pub fn deadline_header(self, name: impl Into<Option<HeaderName>>) -> Self {
+        self.with(|settings| settings.deadline_header = name.into())
+    }
+
+    /// Waits for the inner service's readiness inside the call, so that the deadline covers the wait.
+    ///
+    /// The layer is then always ready, and passes no backpressure to its caller. Off by default. Only
+    /// the layer's own policy can set this, since readiness comes before the request.
+    pub fn ready_in_call(self, inside: bool) -> Self {
+        self.with(|settings| settings.ready_in_call = inside)
     }
 
     /// Follows a gRPC service config for the methods that it covers.
@@ -277,7 +317,7 @@ impl Policy {
 
 /// Hooks. They run inside the call's future, so they should be quick.
 impl Policy {
-    /// Sets a classifier that sees every response and error first, our own timeouts included.
+    /// Sets the only classifier. It sees every response and error first, our own timeouts included.
     ///
     /// `None` leaves the answer to the built-in rules. Only [`Class::NotApplied`] permits a retry of an
     /// unsafe request. A classifier cannot revive a call that an inner layer gave up on, or turn an
@@ -296,7 +336,16 @@ impl Policy {
         self,
         classify: impl Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|settings| settings.classifier = Some(Hook(Arc::new(classify))))
+        self.with(|settings| settings.classifiers.clear())
+            .add_classifier(classify)
+    }
+
+    /// Adds a [classifier](Self::classifier), which is asked before those that the policy has.
+    pub fn add_classifier(
+        self,
+        classify: impl Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.classifiers.push(Hook(Arc::new(classify))))
     }
 
     /// Adds a way to look inside an error type of yours whose `source` hides its cause.
@@ -336,7 +385,7 @@ impl Policy {
         self.with(|settings| settings.wait_parsers.push(Hook(Arc::new(parse))))
     }
 
-    /// Sets a function that sees each attempt, each wait and the result of every call.
+    /// Sets the only observer. It sees each attempt, each wait and the result of every call.
     ///
     /// ```
     /// use tower_safe_retry::{EventKind, Policy};
@@ -348,11 +397,21 @@ impl Policy {
     /// });
     /// ```
     pub fn observer(self, observe: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
-        self.with(|settings| settings.observer = Some(Hook(Arc::new(observe))))
+        self.with(|settings| settings.observers.clear())
+            .add_observer(observe)
+    }
+
+    /// Adds an [observer](Self::observer) to those that the policy has. Each sees every event.
+    pub fn add_observer(self, observe: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+        self.with(|settings| settings.observers.push(Hook(Arc::new(observe))))
     }
 }
 
 impl Policy {
+    pub(crate) fn is_ready_in_call(&self) -> bool {
+        self.0.ready_in_call
+    }
+
     /// This policy for each thread of one layer, with replay memory that no other layer draws on.
     ///
     /// Every call takes a reference to its policy, and so writes to the reference count.

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
 use rand::RngExt;
 
 use super::settings::Settings;
-use super::{DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout};
+use super::{
+    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
+};
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
@@ -31,6 +33,10 @@ pub(crate) struct Rules {
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
+    /// Whether a failure that reached the server is followed by the next attempt at once.
+    pub(crate) skips_backoff: bool,
+    /// Whether failed connects are repeated until the deadline, and do not count as attempts.
+    pub(crate) waits_for_ready: bool,
 }
 
 /// How much is spent on being able to send the request again.
@@ -53,19 +59,52 @@ struct Custom {
 
 impl Rules {
     /// The rules for a request to a layer that has the policy `layer`.
+    ///
+    /// `protocol` adds what the request's protocol prescribes. That outranks the policy, and is
+    /// outranked by a route and then by the request's own overrides.
     #[inline(always)]
-    pub(crate) fn for_request(layer: &Policy, head: &RequestHead<'_>) -> Self {
-        let settings = match head.extension::<Policy>() {
+    pub(crate) fn for_request<P>(
+        layer: &Policy,
+        head: &RequestHead<'_>,
+        protocol: impl FnOnce(&mut Self) -> P,
+    ) -> (Self, P) {
+        let own = head.extension::<Policy>();
+        let route = own
+            .unwrap_or(layer)
+            .0
+            .routes
+            .iter()
+            .find(|(matches, _)| matches(head));
+        let overrides = [route.map(|(_, overrides)| overrides), head.extension()];
+        let declared = || {
+            overrides
+                .into_iter()
+                .flatten()
+                .filter_map(|overrides| overrides.idempotency)
+                .next_back()
+        };
+        let declared = head.extension().copied().or_else(declared);
+
+        let settings = match own {
             Some(own) => own.0.within(&layer.0),
             None => layer.0.clone(),
         };
-        let safety = settings.idempotency.assess(head);
+        let safety = settings.idempotency.assess(head, declared);
         let mut rules = Self::new(settings, safety);
         rules.is_read = safety == Safety::Hedgeable && only_reads(head.method);
         if let Some(deadline) = head.extension::<Deadline>() {
             rules.add_deadline(deadline.instant());
         }
-        rules
+        let protocol = protocol(&mut rules);
+        for overrides in overrides.into_iter().flatten() {
+            overrides.apply(rules.schedule_mut());
+        }
+        if let (Some(timeout), TimeoutSetting::Default) =
+            (head.timeout, rules.schedule().timeouts.attempt)
+        {
+            rules.schedule_mut().timeouts.attempt = TimeoutSetting::Client(timeout);
+        }
+        (rules, protocol)
     }
 
     /// The rules for an operation that the user guarantees to be safe to repeat.
@@ -83,6 +122,8 @@ impl Rules {
             trusts_unsent: settings.retry_unsent,
             is_hedging_permitted: false,
             has_default_timeouts: true,
+            skips_backoff: false,
+            waits_for_ready: false,
             settings,
         }
     }
@@ -170,6 +211,11 @@ impl Rules {
         self.schedule().hedge.filter(|_| is_safe)
     }
 
+    #[inline]
+    pub(crate) fn deadline_header(&self) -> Option<&HeaderName> {
+        self.settings.deadline_header.as_ref()
+    }
+
     pub(crate) fn marks_exhausted(&self) -> bool {
         self.settings.mark_exhausted
     }
@@ -195,12 +241,16 @@ impl Rules {
 
     #[inline]
     pub(crate) fn has_classifier(&self) -> bool {
-        self.settings.classifier.is_some()
+        !self.settings.classifiers.is_empty()
     }
 
-    /// What the user's classifier says.
+    /// What the user's classifiers say. The one added last is asked first.
     pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
-        self.settings.classifier.as_ref()?(result)
+        self.settings
+            .classifiers
+            .iter()
+            .rev()
+            .find_map(|classify| classify(result))
     }
 
     /// What the user's wait parsers say.
@@ -213,11 +263,11 @@ impl Rules {
 
     #[inline]
     pub(crate) fn is_observed(&self) -> bool {
-        self.settings.observer.is_some()
+        !self.settings.observers.is_empty()
     }
 
     pub(crate) fn notify(&self, event: &Event<'_>) {
-        if let Some(observer) = &self.settings.observer {
+        for observer in &self.settings.observers {
             observer(event);
         }
     }

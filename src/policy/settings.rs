@@ -3,21 +3,25 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
-use super::{Backoff, GrpcConfig, GrpcMethods, Timeouts};
+use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
 use crate::classify::{IdempotencyRules, Unwrapper};
 use crate::limit::Limits;
-use crate::types::{AttemptResult, Class, Event, Hook};
+use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 type Classifier = dyn Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync;
 type WaitParser = dyn Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync;
+type Matcher = dyn Fn(&RequestHead<'_>) -> bool + Send + Sync;
 type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) schedule: Schedule,
+    pub(super) routes: Vec<(Hook<Matcher>, Overrides)>,
+    pub(super) deadline_header: Option<HeaderName>,
+    pub(super) ready_in_call: bool,
     pub(super) retry_unsent: bool,
     pub(super) not_applied_statuses: Vec<StatusCode>,
     pub(super) unwrappers: Vec<Hook<Unwrapper>>,
@@ -25,9 +29,9 @@ pub(super) struct Settings {
     pub(super) mark_exhausted: bool,
     pub(super) idempotency: IdempotencyRules,
     pub(super) replay_limit: usize,
-    pub(super) classifier: Option<Hook<Classifier>>,
+    pub(super) classifiers: Vec<Hook<Classifier>>,
     pub(super) wait_parsers: Vec<Hook<WaitParser>>,
-    pub(super) observer: Option<Hook<Observer>>,
+    pub(super) observers: Vec<Hook<Observer>>,
     /// Shared by clones, so that they draw different numbers from the one seed.
     pub(super) seeded: Option<Hook<Mutex<SmallRng>>>,
     pub(super) grpc: Option<Arc<GrpcConfig>>,
@@ -75,7 +79,12 @@ impl Settings {
                 throttle: self.limits.throttle.clone(),
                 ..layer.limits.clone()
             },
-            observer: self.observer.clone().or_else(|| layer.observer.clone()),
+            observers: if self.observers.is_empty() {
+                &layer.observers
+            } else {
+                &self.observers
+            }
+            .clone(),
             ..self.clone()
         })
     }
@@ -98,9 +107,12 @@ impl Default for Settings {
             grpc_methods: None,
             idempotency: IdempotencyRules::default(),
             replay_limit: 1 << 20,
-            classifier: None,
+            classifiers: Vec::new(),
             wait_parsers: Vec::new(),
-            observer: None,
+            observers: Vec::new(),
+            routes: Vec::new(),
+            deadline_header: None,
+            ready_in_call: false,
             seeded: None,
             grpc: None,
             limits: Limits::default(),

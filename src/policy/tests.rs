@@ -75,9 +75,9 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
     );
     assert!(settings.retry_unsent && settings.idempotency.generate_keys);
     assert!(limits.budget.is_none() && limits.pauses.is_some());
-    assert!(settings.classifier.is_some() && settings.observer.is_some());
+    assert!(settings.classifiers.len() == 1 && settings.observers.len() == 1);
     let debugged = format!("{settings:?}");
-    assert!(debugged.contains("Custom(..)") && debugged.contains("observer: Some(..)"));
+    assert!(debugged.contains("Custom(..)") && debugged.contains("observers: [..]"));
 
     let partition = limits.partition.as_ref().unwrap();
     let key = |name, value| {
@@ -96,7 +96,7 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
 fn the_gates_setters_change_what_it_admits() {
     let put = |policy: Policy| {
         head(http::Request::put("/").header("x-key", "7"), |head| {
-            policy.0.idempotency.assess(head)
+            policy.0.idempotency.assess(head, None)
         })
     };
     assert_eq!(put(Policy::new().read_only()), Safety::Unknown);
@@ -108,7 +108,7 @@ fn the_gates_setters_change_what_it_admits() {
         head(http::Request::post("/").header("x-key", "7"), |head| keyed
             .0
             .idempotency
-            .assess(head)),
+            .assess(head, None)),
         Safety::Repeatable
     );
 }
@@ -141,7 +141,7 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
     );
     assert!(format!("{sharded:?}").contains("max_attempts: 7"));
 
-    let of = |request| head(request, |head| Rules::for_request(layer, head));
+    let of = |request| head(request, |head| Rules::for_request(layer, head, |_| ()).0);
     assert_eq!(of(http::Request::get("/")).schedule().max_attempts, 7);
     let own = of(http::Request::get("/").extension(Policy::new().max_attempts(2)));
     assert!(

@@ -1,11 +1,9 @@
-//! Which timeouts apply to a call. The user's always do; the defaults never break a call that works.
+//! Which timeouts apply to a call. The user's always do, and the defaults only where they suit.
 
 use std::time::Duration;
 
-use crate::time::{Expiry, Instant};
-
-const DEFAULT_ATTEMPT: Duration = Duration::from_secs(15);
-const DEFAULT_TOTAL: Duration = Duration::from_secs(45);
+pub(crate) const DEFAULT_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const DEFAULT_TOTAL_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Timeouts {
@@ -18,6 +16,8 @@ pub(crate) enum TimeoutSetting {
     #[default]
     Default,
     Set(Option<Duration>),
+    /// The client limits each attempt to this itself, so the default does not apply.
+    Client(Duration),
 }
 
 /// Which of the default timeouts suit a call.
@@ -33,9 +33,9 @@ pub(crate) enum DefaultTimeouts {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Timeout {
-    /// Counted from the start.
+    /// The user's, which is counted from the start and always ends what it limits.
     Fixed(Duration),
-    /// Counted from the last progress of an upload.
+    /// A default, which is counted from the last progress of an upload.
     Idle(Duration),
 }
 
@@ -44,9 +44,21 @@ impl Timeouts {
     pub(crate) fn attempt(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match self.attempt {
             TimeoutSetting::Set(span) => span.map(Timeout::Fixed),
-            TimeoutSetting::Default => {
-                (defaults == DefaultTimeouts::Both).then_some(Timeout::Idle(DEFAULT_ATTEMPT))
-            }
+            TimeoutSetting::Client(_) => None,
+            TimeoutSetting::Default => (defaults == DefaultTimeouts::Both)
+                .then_some(Timeout::Idle(DEFAULT_ATTEMPT_TIMEOUT)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn total(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
+        match (self.total, self.attempt) {
+            (TimeoutSetting::Set(span), _) => span.map(Timeout::Fixed),
+            _ if defaults == DefaultTimeouts::Neither => None,
+            (_, TimeoutSetting::Set(Some(attempt)) | TimeoutSetting::Client(attempt)) => Some(
+                Timeout::Idle(DEFAULT_TOTAL_TIMEOUT.max(attempt.saturating_mul(3))),
+            ),
+            _ => Some(Timeout::Idle(DEFAULT_TOTAL_TIMEOUT)),
         }
     }
 
@@ -56,29 +68,8 @@ impl Timeouts {
     pub(crate) fn stall(&self, stall: TimeoutSetting, has_length: bool) -> Option<Duration> {
         match (stall, self.attempt) {
             (TimeoutSetting::Set(span), _) | (_, TimeoutSetting::Set(span)) => span,
-            _ => has_length.then_some(DEFAULT_ATTEMPT),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn total(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
-        match (self.total, self.attempt) {
-            (TimeoutSetting::Set(span), _) => span.map(Timeout::Fixed),
-            _ if defaults == DefaultTimeouts::Neither => None,
-            (_, TimeoutSetting::Set(Some(attempt))) => {
-                Some(Timeout::Idle(DEFAULT_TOTAL.max(attempt.saturating_mul(3))))
-            }
-            _ => Some(Timeout::Idle(DEFAULT_TOTAL)),
-        }
-    }
-}
-
-impl Timeout {
-    #[inline]
-    pub(crate) fn expiry(self, started: Instant, last_progress: Option<Instant>) -> Expiry {
-        match self {
-            Self::Fixed(span) => Expiry::after(started, span),
-            Self::Idle(span) => Expiry::after(last_progress.unwrap_or(started), span),
+            (_, TimeoutSetting::Client(_)) => None,
+            _ => has_length.then_some(DEFAULT_ATTEMPT_TIMEOUT),
         }
     }
 }
@@ -138,17 +129,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_default_starts_afresh() {
-        let start = Instant::now();
-        let last_progress = Some(start + secs(100));
+    fn the_clients_own_timeout_displaces_the_defaults() {
+        let client = TimeoutSetting::Client(secs(120));
         assert_eq!(
-            Idle(secs(5)).expiry(start, last_progress).instant(),
-            start + secs(105)
-        );
-        assert_eq!(Idle(secs(5)).expiry(start, None).instant(), start + secs(5));
-        assert_eq!(
-            Fixed(secs(5)).expiry(start, last_progress).instant(),
-            start + secs(5)
+            both(client, TimeoutSetting::Default, DefaultTimeouts::Both),
+            [None, Some(Idle(secs(360)))]
         );
     }
 }

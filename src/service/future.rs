@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
@@ -14,7 +14,7 @@ use crate::classify::content_length;
 use crate::engine::{Action, AttemptInfo, Call, Failure};
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::Policy;
+use crate::policy::{Policy, TimeoutSetting};
 use crate::time::{Instant, LazyNow, Timer};
 use crate::types::{Error, Outcome};
 
@@ -35,6 +35,8 @@ pin_project! {
         sender: Sender<S, Req, B>,
         // What the caller gets if the planned attempt is never sent.
         last_failure: Option<Box<Result<Res, Failure>>>,
+        // Whether the first poll has to check the total timeout, before a lazy client sends anything.
+        may_start_late: bool,
         // What the call has last asked for.
         action: Action,
     }
@@ -59,7 +61,8 @@ where
         let now = Instant::now();
         let mut call = Call::for_request(&mut request, policy, service_key, now);
 
-        let ((body, source), mut saved, mut upload) = (request.body(), None, None);
+        let ((body, source), mut saved) = (request.body(), None);
+        let mut upload = source.upload();
         if source.is_converted() {
             request = request
                 .map_body(|body| source.convert(body, call.rules(), &mut saved, Some(&mut upload)));
@@ -67,18 +70,33 @@ where
             saved = source.save(body, call.rules());
         }
 
-        let action = call.admit(now);
-        if action != Action::Send {
-            let sender = Sender::holding(service, saved, request, upload);
+        // A future may be first polled long after it was made. Where the caller has a deadline, the
+        // first attempt waits for that poll, so that nothing is sent late.
+        let is_deferred = policy.is_ready_in_call() || call.rules().deadline().is_some();
+        let action = if is_deferred {
+            Action::Send
+        } else {
+            call.admit(now)
+        };
+        if is_deferred || action != Action::Send {
+            let mut sender = Sender::holding(service, saved, request, upload);
+            if action != Action::Send {
+                sender.leave_queue();
+            }
             return Self {
                 attempts: InFlightSet::new(None),
                 timer: Timer::new(),
                 call,
                 sender,
                 last_failure: None,
+                may_start_late: false,
                 action,
             };
         }
+        let may_start_late = matches!(
+            call.rules().schedule().timeouts.total,
+            TimeoutSetting::Set(Some(_))
+        );
         let info = call.start_attempt(&mut request, upload, now);
         let attempts = InFlightSet::new(Some((service.call(request), info)));
         // Cloned after the call, so that the permit stays with the first attempt.
@@ -89,6 +107,7 @@ where
             call,
             sender,
             last_failure: None,
+            may_start_late,
             action: Action::Wait,
         }
     }
@@ -170,10 +189,10 @@ where
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Res, Error>>> {
-        let (this, now) = (self.as_mut().project(), LazyNow::default());
-        let action = match this.call.admit(now.get()) {
-            Action::Send => match ready!(this.sender.poll_ready(cx)) {
-                Ok(()) => match this.sender.send(this.call, now.get()) {
+        let (this, now) = (self.as_mut().project(), Instant::now());
+        let action = match this.call.admit(now) {
+            Action::Send => match this.sender.poll_ready(cx) {
+                Poll::Ready(Ok(())) => match this.sender.send(this.call, now) {
                     Some((future, info)) => {
                         this.attempts.add(future, info);
                         *this.last_failure = None;
@@ -181,18 +200,36 @@ where
                     }
                     None => this.call.abandon_next(Outcome::BodyNotReplayable),
                 },
-                Err(error) => match this.call.service_failed() {
+                Poll::Ready(Err(error)) => match this.call.service_failed() {
                     Action::Stop(outcome) => {
                         let failure = Failure::not_ready(error.into());
                         return Poll::Ready(Some(self.give_up(outcome, Some(failure))));
                     }
                     action => action,
                 },
+                Poll::Pending => {
+                    let overdue = this
+                        .attempts
+                        .cancel_one(|attempt| this.call.needs_permit_of(attempt));
+                    let Some(overdue) = overdue else {
+                        return Poll::Pending;
+                    };
+                    this.call.displace_attempt(&overdue, now);
+                    *this.last_failure = Some(Box::new(Err(Failure::timeout())));
+                    Action::Send
+                }
             },
             action => action,
         };
         self.set_action(action);
         Poll::Ready(None)
+    }
+
+    fn check_late_start(mut self: Pin<&mut Self>) {
+        *self.as_mut().project().may_start_late = false;
+        if self.call.is_late(Instant::now()) {
+            self.timer_fired();
+        }
     }
 
     #[cold]
@@ -252,9 +289,13 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.may_start_late {
+            self.as_mut().check_late_start();
+        }
         loop {
             // Results come first, so that an answer which arrives at the deadline is not lost.
-            if let Some(mut completed) = self.as_mut().project().attempts.poll_completed(cx) {
+            let this = self.as_mut().project();
+            if let Some(mut completed) = this.attempts.poll_completed(this.call, cx) {
                 let now = LazyNow::default();
                 if let Some(outcome) = self.as_mut().complete(&mut completed, &now) {
                     return Poll::Ready(self.finish(outcome, completed.result, &now));
@@ -263,7 +304,7 @@ where
                 if self.action == Action::Send {
                     // Yield, or a service that fails at once would keep the thread to itself.
                     cx.waker().wake_by_ref();
-                    return Poll::Pending;
+                    break;
                 }
                 continue;
             }
@@ -282,12 +323,18 @@ where
             }
 
             let this = self.as_mut().project();
-            ready!(
-                this.timer
-                    .poll_until(|| this.call.wake_at(this.attempts.infos()), cx)
-            );
+            if this
+                .timer
+                .poll_until(|| this.call.wake_at(this.attempts.infos()), cx)
+                .is_pending()
+            {
+                break;
+            }
             self.as_mut().timer_fired();
         }
+        let this = self.project();
+        this.call.note_pending(this.attempts.infos());
+        Poll::Pending
     }
 }
 

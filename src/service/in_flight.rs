@@ -8,8 +8,9 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use crate::body::BufferFiller;
-use crate::engine::{AttemptInfo, Failure};
+use crate::engine::{AttemptInfo, Call, Failure};
 use crate::message::Incoming;
+use crate::time::Instant;
 use crate::types::timed_out;
 
 pin_project! {
@@ -72,6 +73,7 @@ impl<F, Res> InFlightSet<F, Res> {
     #[inline(always)]
     pub(super) fn poll_completed<E>(
         self: Pin<&mut Self>,
+        call: &mut Call,
         cx: &mut Context<'_>,
     ) -> Option<Completed<Res>>
     where
@@ -81,8 +83,8 @@ impl<F, Res> InFlightSet<F, Res> {
     {
         let this = self.project();
         match this.hedges {
-            None => this.first.poll(cx),
-            Some(hedges) => poll_all(this.first, hedges, cx),
+            None => this.first.poll(call, cx),
+            Some(hedges) => poll_all(this.first, hedges, call, cx),
         }
     }
 
@@ -149,7 +151,11 @@ impl<F, Res> InFlight<F, Res> {
     }
 
     #[inline(always)]
-    fn poll<E>(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Completed<Res>>
+    fn poll<E>(
+        self: Pin<&mut Self>,
+        call: &mut Call,
+        cx: &mut Context<'_>,
+    ) -> Option<Completed<Res>>
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
@@ -157,7 +163,8 @@ impl<F, Res> InFlight<F, Res> {
     {
         let mut this = self.project();
         if let Some(future) = this.future.as_mut().as_pin_mut() {
-            let Poll::Ready(result) = this.info.as_mut()?.inner.watch(|| future.poll(cx)) else {
+            let Poll::Ready(result) = call.poll_attempt(this.info.as_mut()?, || future.poll(cx))
+            else {
                 return None;
             };
             this.future.set(None);
@@ -165,6 +172,7 @@ impl<F, Res> InFlight<F, Res> {
                 // Under `BufferResponseLayer`, the attempt lasts until the body has arrived.
                 Ok(response) => match BufferFiller::of(response.extensions()) {
                     Some(buffer) => {
+                        call.head_arrived(this.info.as_ref()?, &response, Instant::now());
                         *this.buffering = Some(Box::new((response, buffer)));
                         return Self::poll_buffer(this.buffering, this.info, cx);
                     }
@@ -206,6 +214,7 @@ impl<F, Res> InFlight<F, Res> {
 fn poll_all<F, Res, E>(
     first: Pin<&mut InFlight<F, Res>>,
     hedges: &mut Hedges<F, Res>,
+    call: &mut Call,
     cx: &mut Context<'_>,
 ) -> Option<Completed<Res>>
 where
@@ -214,7 +223,7 @@ where
     E: Into<BoxError>,
 {
     let mut all = iter::once(first).chain(hedges.iter_mut().map(Pin::as_mut));
-    let completed = all.find_map(|attempt| attempt.poll(cx));
+    let completed = all.find_map(|attempt| attempt.poll(call, cx));
     hedges.retain(|attempt| attempt.info.is_some());
     completed
 }

@@ -45,6 +45,7 @@ impl<S> Layer<S> for SafeRetryLayer {
             inner,
             policy: self.policy.clone(),
             service_key: Key::unique(),
+            ready_in_call: self.policy.own().is_ready_in_call(),
         }
     }
 }
@@ -63,6 +64,7 @@ pub struct SafeRetry<S> {
     policy: Arc<Sharded<Policy>>,
     /// The budget's key for requests that name no origin, as tonic's do not.
     service_key: Key,
+    ready_in_call: bool,
 }
 
 impl<S> SafeRetry<S> {
@@ -88,6 +90,9 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.ready_in_call {
+            return Poll::Ready(Ok(()));
+        }
         self.inner
             .poll_ready(cx)
             .map_err(|error| not_ready(error.into()))

@@ -1,14 +1,16 @@
 //! The same rules for an operation that is not a tower call.
 
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::pin::pin;
+use std::task::Poll;
 
 use tokio::task::yield_now;
 use tower::BoxError;
 
-use crate::engine::{Action, Call, Classification, Failure};
+use crate::body::Upload;
+use crate::engine::{Action, AttemptInfo, Call, Classification, Failure};
 use crate::policy::Policy;
-use crate::time::{Instant, LazyNow, run_until};
+use crate::time::{Instant, LazyNow, Timer};
 use crate::types::{Class, Error, Outcome, Report};
 
 impl Policy {
@@ -53,15 +55,12 @@ impl Policy {
                 return Err(failure.unwrap_or_default().into_error(report));
             }
             last_failure.take();
-            let mut attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
-            let ended = {
-                let (expiry, mut running) = (call.wake_at([&attempt]), pin!(operation()));
-                run_until(
-                    expiry,
-                    poll_fn(|cx| attempt.inner.watch(|| running.as_mut().poll(cx))),
-                )
-                .await
-            };
+            let mut attempt = call.start_attempt(
+                &mut http::Request::new(()),
+                Upload::InMemory(0),
+                Instant::now(),
+            );
+            let ended = run_attempt(&mut call, &mut attempt, operation()).await;
             let (class, mut result) = match ended {
                 Some(Ok(value)) => (Class::Success, Ok(value)),
                 Some(Err(error)) => (
@@ -89,6 +88,33 @@ impl Policy {
     }
 }
 
+/// Runs one attempt of an operation. Returns `None` if it times out.
+async fn run_attempt<F: Future>(
+    call: &mut Call,
+    attempt: &mut AttemptInfo,
+    operation: F,
+) -> Option<F::Output> {
+    let (mut operation, mut timer) = (pin!(operation), pin!(Timer::new()));
+    poll_fn(|cx| {
+        if let Poll::Ready(result) = call.poll_attempt(attempt, || operation.as_mut().poll(cx)) {
+            return Poll::Ready(Some(result));
+        }
+        while timer
+            .as_mut()
+            .poll_until(|| call.wake_at([&*attempt]), cx)
+            .is_ready()
+        {
+            timer.as_mut().stop();
+            if let Action::TimeOut(_) = call.timer_fired([&*attempt], true, Instant::now()) {
+                return Poll::Ready(None);
+            }
+        }
+        call.note_pending([&*attempt]);
+        Poll::Pending
+    })
+    .await
+}
+
 /// Carries out `action` and those that follow it, for a call that has no attempt running, until
 /// the next attempt may start or the call stops.
 pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<(), Outcome> {
@@ -104,7 +130,15 @@ pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<
                 action => action,
             },
             Action::Wait | Action::TimeOut(_) => {
-                run_until(call.wake_at([]), pending::<()>()).await;
+                let mut timer = pin!(Timer::new());
+                poll_fn(|cx| {
+                    let fired = timer.as_mut().poll_until(|| call.wake_at([]), cx);
+                    if fired.is_pending() {
+                        call.note_pending([]);
+                    }
+                    fired
+                })
+                .await;
                 call.timer_fired([], true, Instant::now())
             }
         };

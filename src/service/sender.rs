@@ -1,10 +1,11 @@
 //! Sends the attempts that do not go out at once.
 
+use std::mem;
 use std::task::{Context, Poll};
 
 use tower::Service;
 
-use crate::body::{RetryBody, SavedBody, UploadHandle};
+use crate::body::{RetryBody, SavedBody, Upload};
 use crate::engine::{AttemptInfo, Call};
 use crate::message::Outgoing;
 use crate::time::Instant;
@@ -15,7 +16,7 @@ pub(super) struct Sender<S, Req, B> {
     service: Option<S>,
     body: Option<SavedBody<B>>,
     /// A first attempt that has to wait.
-    held: Option<Box<(Req, Option<UploadHandle>)>>,
+    held: Option<Box<(Req, Upload)>>,
 }
 
 impl<S, Req, B> Sender<S, Req, B>
@@ -33,19 +34,17 @@ where
         }
     }
 
-    /// Keeps the first attempt for later.
-    ///
-    /// The caller has polled `service` ready, so it may hold a permit. Replacing it frees that.
+    /// Keeps the first attempt for later, and takes `service` with any permit that it holds.
     #[cold]
     pub(super) fn holding(
         service: &mut S,
         body: Option<SavedBody<B>>,
         first: Req,
-        upload: Option<UploadHandle>,
+        upload: Upload,
     ) -> Self {
-        *service = service.clone();
+        let ready = mem::replace(service, service.clone());
         Self {
-            service: Some(service.clone()),
+            service: Some(ready),
             body,
             held: Some(Box::new((first, upload))),
         }
@@ -85,7 +84,10 @@ where
                 let attempt = Some(call.next_number())
                     .filter(|number| *number > 1)
                     .map(Attempt);
-                (call.head().request::<Req>(body, attempt)?, upload)
+                (
+                    call.head().request::<Req>(body, attempt)?,
+                    upload.map_or(Upload::InMemory(0), Upload::Streamed),
+                )
             }
         };
         let info = call.start_attempt(&mut request, upload, now);

@@ -23,8 +23,8 @@ struct Inner {
     partial_body: Option<Bytes>,
     bytes_received: Option<u64>,
     remark: Option<&'static str>,
-    /// The header with which a proxy tells its own caller not to retry.
-    no_retry_header: Option<(HeaderName, HeaderValue)>,
+    /// What a proxy tells its own caller: not to retry, or the status of a gRPC call.
+    proxy_headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Error {
@@ -41,6 +41,7 @@ impl Error {
     /// Whether the last attempt timed out or the call ran out of time.
     pub fn is_timeout(&self) -> bool {
         self.0.kind == Some(ErrorKind::Timeout)
+            || self.0.report.outcome == Outcome::DeadlineExceeded
     }
 
     /// What [`BufferResponseLayer`](crate::BufferResponseLayer) had of the last body when it broke.
@@ -66,7 +67,7 @@ impl Error {
             partial_body: None,
             bytes_received: None,
             remark: None,
-            no_retry_header: None,
+            proxy_headers: Vec::new(),
         }))
     }
 
@@ -87,14 +88,21 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_no_retry_header(mut self, header: (HeaderName, HeaderValue)) -> Self {
-        self.0.no_retry_header = Some(header);
+    pub(crate) fn with_proxy_headers(
+        mut self,
+        headers: impl IntoIterator<Item = (HeaderName, HeaderValue)>,
+    ) -> Self {
+        self.0.proxy_headers.extend(headers);
         self
     }
 
     #[cfg(feature = "axum-0_8")]
-    pub(crate) fn no_retry_header(&self) -> Option<(HeaderName, HeaderValue)> {
-        self.0.no_retry_header.clone()
+    pub(crate) fn proxy_headers(&self) -> http::HeaderMap {
+        let mut headers = http::HeaderMap::new();
+        for (name, value) in &self.0.proxy_headers {
+            headers.insert(name, value.clone());
+        }
+        headers
     }
 
     pub(crate) fn with_report(mut self, report: Report) -> Self {

@@ -82,6 +82,9 @@ pub enum EventKind<'a> {
     Waiting(Duration),
     /// The call is over. A success at the first attempt has this event too.
     Finished(&'a Report),
+    /// A gRPC call has ended with this status code. It follows `Finished`, which comes
+    /// with the response's headers, and only under a [`TrailersLayer`](crate::grpc::TrailersLayer).
+    GrpcStatus(u8),
 }
 
 #[cfg(test)]

@@ -2,16 +2,20 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::time::Duration;
 
 use http::{Extensions, HeaderMap, Method, Uri, Version};
 
-/// The head of a request, as given to [`Policy::partition_by`](crate::Policy::partition_by).
+/// The head of a request, as given to [`Policy::route`](crate::Policy::route) and
+/// [`Policy::partition_by`](crate::Policy::partition_by).
 pub struct RequestHead<'a> {
     pub(crate) method: &'a Method,
     pub(crate) uri: UriText<'a>,
     pub(crate) version: Version,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) extensions: Cow<'a, Extensions>,
+    /// A limit that the client itself puts on each attempt of this request.
+    pub(crate) timeout: Option<Duration>,
 }
 
 /// A URI in three parts, each empty if absent.

@@ -13,14 +13,15 @@ use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{
     DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
+use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
     BufferResponseLayer, BufferedBody, Class, Policy, ReplayBody, SafeRetryLayer,
 };
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
 use crate::support::{
-    Answer, URL, blob, chunked, drain, end, get, ms, paced, pieces, post, quick, report, request,
-    steady, streamed, through, trailers,
+    Answer, URL, blob, busy, chunked, drain, end, get, ms, paced, pieces, post, quick, report,
+    request, steady, streamed, through, times, trailers,
 };
 
 const LIMIT: usize = 100;
@@ -100,10 +101,13 @@ async fn a_failing_status_decides_although_its_body_breaks_or_stalls() {
             (PermanentFailure, 1)
         );
         let answer = buffered(steady(), get(), (429, "retry-after", "60"), |_| bad()).await;
+        // The wait has run since the head arrived.
+        let left = ms(60_000) - report(&answer).elapsed();
         assert_eq!(
             (end(&answer), report(&answer).retry_after()),
-            ((Deferred, 1), Some(ms(60_000)))
+            ((Deferred, 1), Some(left))
         );
+        assert!(left >= ms(45_000));
         let (bytes, error) = drain(answer.unwrap()).await;
         assert!(bytes == b"half" && error.is_some());
     }
@@ -215,5 +219,28 @@ async fn a_cut_body_is_fetched_again_by_hyper_and_by_reqwest() {
             (2, &*url, Some(5))
         );
         assert_eq!(response.text().await.unwrap(), "whole");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_counts_from_the_head_while_the_body_is_still_to_come() {
+    for policy in [steady(), steady().hedge_after(ms(50))] {
+        let mock = Mock::new([busy("10"), Step::ok()]);
+        let slow_body = mock.clone().map_response(|response: Response<_>| {
+            let delay = if response.status() == 429 { 2_000 } else { 0 };
+            response.map(|_| streamed(paced(pieces(&"wait".into(), 4), ms(delay))))
+        });
+        let answer = through(
+            policy,
+            BufferResponseLayer::new(LIMIT).layer(slow_body),
+            get(),
+        )
+        .await;
+        assert_eq!(end(&answer), (Success, 2));
+        assert!(
+            (10_000..=11_000).contains(&times(&mock)[1]),
+            "{:?}",
+            times(&mock)
+        );
     }
 }

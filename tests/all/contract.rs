@@ -235,6 +235,11 @@ fn the_public_types_are_send_sync_and_debug() {
         BufferResponseFuture<()>,
     )>();
     holds::<(
+        tower_safe_retry::Overrides,
+        tower_safe_retry::grpc::TrailersLayer,
+        tower_safe_retry::grpc::Trailers<()>,
+        tower_safe_retry::grpc::TrailersFuture<()>,
+        tower_safe_retry::grpc::TrailersBody<()>,
         ResumeLayer,
         Resume<()>,
         ResumedBody,

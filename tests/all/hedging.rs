@@ -186,3 +186,26 @@ async fn a_percentile_needs_enough_latencies_of_the_same_origin() {
         assert_eq!(copies("http://other.test/").await, [0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_is_never_hedged() {
+    let handshake = || {
+        get()
+            .header("connection", "keep-alive, Upgrade")
+            .header("upgrade", "websocket")
+    };
+    let slow = [Step::status(101).after(ms(140))];
+    assert_eq!(
+        times(
+            &play(steady().hedge_after(ms(50)), slow, handshake())
+                .await
+                .1
+        ),
+        [0]
+    );
+    // It is still retried, one attempt after the other.
+    assert_eq!(
+        times(&play(steady(), [Step::hang()], handshake()).await.1),
+        [0, 15_100]
+    );
+}

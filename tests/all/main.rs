@@ -8,6 +8,7 @@ mod buffer;
 #[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
 mod clients;
 // It builds the examples with all features, which would be a second build of everything.
+mod combinations;
 #[cfg(all(
     feature = "reqwest-middleware-0_5",
     feature = "rustls",
@@ -17,6 +18,8 @@ mod commands;
 mod composition;
 mod contract;
 mod cost;
+mod deadlines;
+mod default_timeouts;
 mod endpoints;
 mod faults;
 mod gate;
@@ -28,6 +31,7 @@ mod hedging;
 mod mark_exhausted;
 mod nested;
 mod nginx;
+mod overrides;
 mod pause;
 mod promises;
 mod proofs;

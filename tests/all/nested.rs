@@ -7,7 +7,8 @@ use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{ErrorKind, Report, SafeRetry};
 
 use crate::support::{
-    URL, busy, end, get, ms, paced, play, post, report, request, steady, streamed, through,
+    RequestExt, URL, busy, end, get, ms, paced, play, post, report, request, steady, streamed,
+    through, times,
 };
 
 #[tokio::test(start_paused = true)]
@@ -127,4 +128,45 @@ async fn the_outer_report_has_the_inner_attempts_when_the_request_body_fails() {
     let error = answer.unwrap_err();
     assert_eq!(error.kind(), Some(ErrorKind::RequestBody));
     assert_eq!(error.into_source().unwrap().to_string(), "the disk is gone");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_layer_lets_an_inner_one_sleep() {
+    for outer in [
+        steady(),
+        steady().hedge_after(ms(50)),
+        steady().attempt_timeout(ms(5_000)),
+    ] {
+        for request in [get(), post().keyed(), get().extension(steady())] {
+            let mock = Mock::new([busy("20"), Step::ok()]);
+            let answer = through(
+                outer.clone(),
+                SafeRetry::new(mock.clone(), steady()),
+                request,
+            )
+            .await;
+            assert_eq!(end(&answer), (Success, 2));
+            assert!(
+                (20_000..=24_000).contains(&times(&mock)[1]),
+                "{:?}",
+                times(&mock)
+            );
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_layers_send_no_more_to_a_silent_server_than_one() {
+    for (request, expected) in [
+        (get(), &[0, 15_000, 30_000][..]),
+        (post().keyed(), &[0, 15_100]),
+    ] {
+        let mock = Mock::new([Step::hang()]);
+        let answer = through(steady(), SafeRetry::new(mock.clone(), steady()), request).await;
+        assert_eq!(
+            (&times(&mock)[..], report(&answer).elapsed()),
+            (expected, ms(45_000))
+        );
+        assert_eq!(report(&answer).attempts() as usize, expected.len());
+    }
 }

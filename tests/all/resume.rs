@@ -406,3 +406,37 @@ async fn it_resumes_for_reqwest_unless_that_has_decompressed() {
         (PermanentFailure, 1)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_resume_waits_as_long_as_a_losing_hedge_was_told() {
+    let (origin, started) = (
+        Origin::new(blob(SIZE, 1), &[cut(9_000), Act::default()]),
+        Instant::now(),
+    );
+    let server = service_fn(move |request: Request<ReplayBody>| {
+        let origin = origin.clone();
+        async move {
+            let attempt = request.extensions().get::<tower_safe_retry::Attempt>();
+            if request.headers().contains_key("range") {
+                assert!(
+                    (ms(20_050)..=ms(22_050)).contains(&started.elapsed()),
+                    "{:?}",
+                    started.elapsed()
+                );
+            } else if attempt.is_some() {
+                return Ok(Response::builder()
+                    .status(429)
+                    .header("retry-after", 20)
+                    .body("".into())?);
+            } else {
+                sleep(ms(80)).await;
+            }
+            origin.answer(request.headers())
+        }
+    });
+    let stack = ServiceBuilder::new()
+        .layer(ResumeLayer::new(steady()))
+        .layer(SafeRetryLayer::new(steady().hedge_after(ms(50))))
+        .service(server);
+    assert!(drain(stack.oneshot(get()).await.unwrap()).await.0 == blob(SIZE, 1));
+}

@@ -1,6 +1,7 @@
 //! How each type of request body is sent again.
 
 mod buffer;
+mod progress;
 mod reopen;
 mod replay;
 mod shared;
@@ -13,6 +14,7 @@ use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 use tower::BoxError;
 
+pub(crate) use self::progress::Progress;
 use self::reopen::Reopen;
 use self::replay::Kind;
 pub use self::replay::ReplayBody;
@@ -55,7 +57,11 @@ pub trait RetryBody: Sized {
 }
 
 /// The way to get a request body again. See [`RetryBody`].
-pub struct BodySource<B>(Source<B>);
+pub struct BodySource<B> {
+    source: Source<B>,
+    /// The length of a body in memory that is not converted, or else zero.
+    length: usize,
+}
 
 type Copy<B> = fn(&B) -> Option<B>;
 type Wrap<B> = fn(ReplayBody) -> B;
@@ -72,10 +78,11 @@ enum Source<B> {
 impl<B> BodySource<B> {
     /// A body in memory. Each `copy` must yield the same bytes, whatever is done to the others.
     ///
-    /// If `copy` gives `None`, the request is sent but not retried.
+    /// If `copy` gives `None`, the request is sent but not retried. Give a large body a
+    /// `Content-Length` header, so that the default timeouts allow for its size.
     #[inline]
     pub fn copied(copy: fn(&B) -> Option<B>) -> Self {
-        Self(Source::Copied(copy))
+        Self::new(Source::Copied(copy), 0)
     }
 
     /// A stream, recorded as it is sent. `wrap` makes a `B` of each attempt's reader.
@@ -85,7 +92,7 @@ impl<B> BodySource<B> {
         B: Body<Error: Into<BoxError>> + Send + 'static,
     {
         if body.is_end_stream() {
-            Self(Source::Empty(wrap))
+            Self::new(Source::Empty(wrap), 0)
         } else {
             Self::converted(ReplayBody::new, wrap)
         }
@@ -93,19 +100,30 @@ impl<B> BodySource<B> {
 
     /// A body that `unwrap` may turn into bytes as well as into a stream.
     pub(crate) fn converted(unwrap: fn(B) -> ReplayBody, wrap: Wrap<B>) -> Self {
-        Self(Source::Converted(unwrap, wrap))
+        Self::new(Source::Converted(unwrap, wrap), 0)
+    }
+
+    #[inline]
+    fn new(source: Source<B>, length: usize) -> Self {
+        Self { source, length }
     }
 
     /// Whether the body has to go through [`convert`](Self::convert). Otherwise it is left alone.
     #[inline]
     pub(crate) fn is_converted(&self) -> bool {
-        matches!(self.0, Source::Converted(..))
+        matches!(self.source, Source::Converted(..))
+    }
+
+    /// The upload of a body that is not converted.
+    #[inline]
+    pub(crate) fn upload(&self) -> Upload {
+        Upload::InMemory(self.length as u64)
     }
 
     /// Saves a body that is not converted, as far as the `rules` ask for that.
     #[inline]
     pub(crate) fn save(&self, body: &B, rules: &Rules) -> Option<SavedBody<B>> {
-        Some(SavedBody(match (&self.0, rules.replay) {
+        Some(SavedBody(match (&self.source, rules.replay) {
             (Source::Converted(..), _) | (_, Replay::Never) => return None,
             (&Source::Copied(copy), _) => Saved::Copied(copy(body)?, copy),
             (&Source::Empty(wrap), _) => Saved::Whole(Bytes::new(), wrap),
@@ -126,13 +144,16 @@ impl<B> BodySource<B> {
         body: B,
         rules: &Rules,
         saved: &mut Option<SavedBody<B>>,
-        upload: Option<&mut Option<UploadHandle>>,
+        upload: Option<&mut Upload>,
     ) -> B {
-        let Source::Converted(unwrap, wrap) = self.0 else {
+        let Source::Converted(unwrap, wrap) = self.source else {
             return body;
         };
         let (body, upload) = match (unwrap(body).into_bytes(), upload) {
-            (Ok(bytes), _) => {
+            (Ok(bytes), upload) => {
+                if let Some(upload) = upload {
+                    *upload = Upload::InMemory(bytes.len() as u64);
+                }
                 *saved = match rules.replay {
                     Replay::Never => None,
                     // The first clone of a `Bytes` may allocate.
@@ -147,7 +168,7 @@ impl<B> BodySource<B> {
             (Err(stream), Some(upload)) => (stream, upload),
         };
         let (reader, reopen) = body.into_unread();
-        *upload = Some(reader.watch());
+        *upload = Upload::Streamed(reader.watch());
         *saved = (rules.replay != Replay::Never).then(|| {
             SavedBody(match reopen {
                 Some(reopen) => Saved::Reopened(reopen, wrap),
@@ -162,6 +183,13 @@ impl<B> fmt::Debug for BodySource<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BodySource").finish_non_exhaustive()
     }
+}
+
+/// The body of one attempt, as its call sees it.
+pub(crate) enum Upload {
+    /// This many bytes, or zero if the length is unknown.
+    InMemory(u64),
+    Streamed(UploadHandle),
 }
 
 /// What a call keeps in order to send its body again.
@@ -221,22 +249,31 @@ impl<D> RetryBody for Empty<D> {
 impl<D: Buf + Clone> RetryBody for Full<D> {
     #[inline]
     fn source(&self) -> BodySource<Self> {
-        BodySource::copied(|body| Some(body.clone()))
+        let length = usize::try_from(self.size_hint().lower()).unwrap_or(usize::MAX);
+        BodySource::new(Source::Copied(|body| Some(body.clone())), length)
     }
 }
 
-macro_rules! impl_by_clone {
-    ($($body:ty),*) => {$(
-        impl RetryBody for $body {
-            #[inline]
-            fn source(&self) -> BodySource<Self> {
-                BodySource::copied(|body| Some(body.clone()))
-            }
-        }
-    )*};
+impl RetryBody for () {
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        BodySource::copied(|()| Some(()))
+    }
 }
 
-impl_by_clone!((), &str, Bytes);
+impl RetryBody for &str {
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        BodySource::new(Source::Copied(|body| Some(*body)), self.len())
+    }
+}
+
+impl RetryBody for Bytes {
+    #[inline]
+    fn source(&self) -> BodySource<Self> {
+        BodySource::new(Source::Copied(|body| Some(body.clone())), self.len())
+    }
+}
 
 impl RetryBody for String {
     #[inline]
@@ -245,16 +282,15 @@ impl RetryBody for String {
         let rebuild = |body: ReplayBody| {
             String::from_utf8_lossy(&body.into_bytes().unwrap_or_default()).into_owned()
         };
-        BodySource(Source::Owned(String::as_bytes, rebuild))
+        BodySource::new(Source::Owned(String::as_bytes, rebuild), self.len())
     }
 }
 
 impl RetryBody for Vec<u8> {
     #[inline]
     fn source(&self) -> BodySource<Self> {
-        BodySource(Source::Owned(Vec::as_slice, |body| {
-            body.into_bytes().unwrap_or_default().into()
-        }))
+        let rebuild = |body: ReplayBody| body.into_bytes().unwrap_or_default().into();
+        BodySource::new(Source::Owned(Vec::as_slice, rebuild), self.len())
     }
 }
 

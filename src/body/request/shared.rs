@@ -6,21 +6,17 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use tower::BoxError;
 
 use super::buffer::ReplayBuffer;
+use super::progress::Progress;
 use crate::body::{DynBody, consume};
 use crate::limit::MemoryLease;
 use crate::sync::lock;
 use crate::time::Instant;
-
-/// What is read this soon after the first poll only fills the transport's buffers. If it counted
-/// as progress, each retry of a small body would start the total timeout afresh.
-const FIRST_BURST: Duration = Duration::from_millis(100);
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -77,7 +73,7 @@ struct Slot {
     state: State,
     position: usize,
     first_polled: Option<Instant>,
-    last_progress: Option<Instant>,
+    progress: Progress,
     waker: Option<Waker>,
 }
 
@@ -160,8 +156,11 @@ impl Reader {
 }
 
 impl UploadHandle {
-    pub(crate) fn last_progress(&self) -> Option<Instant> {
-        lock(&self.shared).slot(self.id)?.last_progress
+    pub(crate) fn progress(&self) -> Progress {
+        lock(&self.shared)
+            .slot(self.id)
+            .map(|slot| slot.progress)
+            .unwrap_or_default()
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
@@ -249,9 +248,8 @@ impl SharedBody {
             (Poll::Pending, Some(slot)) => slot.waker = Some(cx.waker().clone()),
             (Poll::Ready(Some(Ok(frame))), Some(slot)) => {
                 slot.position += 1;
-                let is_empty = frame.data_ref().is_some_and(Bytes::is_empty);
-                if !is_empty && now.duration_since(first_polled) >= FIRST_BURST {
-                    slot.last_progress = Some(now);
+                if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
+                    slot.progress.record(data.len(), first_polled, now);
                 }
                 self.free_unreachable();
             }

@@ -1,12 +1,14 @@
 //! Status codes, and what a response or an error maps to.
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 
 use crate::types::{ErrorClass, ErrorKind};
 
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+
 pub(crate) const OK: u8 = 0;
 pub(crate) const CANCELLED: u8 = 1;
-const UNKNOWN: u8 = 2;
+pub(crate) const UNKNOWN: u8 = 2;
 pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
 const PERMISSION_DENIED: u8 = 7;
 pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
@@ -33,7 +35,7 @@ impl FromIterator<u8> for CodeSet {
 
 /// The status of a Trailers-Only response.
 pub(crate) fn stated(headers: &HeaderMap) -> Option<u8> {
-    let text = headers.get("grpc-status")?.to_str().unwrap_or_default();
+    let text = headers.get(STATUS)?.to_str().unwrap_or_default();
     Some(
         text.parse()
             .ok()

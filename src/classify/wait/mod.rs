@@ -81,12 +81,16 @@ pub(crate) fn has_retry_after(headers: &HeaderMap) -> bool {
     .is_some()
 }
 
+/// The values of a header that holds milliseconds.
+pub(crate) fn milliseconds<'a>(
+    headers: &'a HeaderMap,
+    name: &str,
+) -> impl Iterator<Item = Duration> + use<'a> {
+    members(headers, name).filter_map(|value| decimal(value, MILLISECOND))
+}
+
 fn retry_after(headers: &HeaderMap, clock: Clock) -> Option<Duration> {
-    let millis = |name| {
-        members(headers, name)
-            .filter_map(|value| decimal(value, MILLISECOND))
-            .max()
-    };
+    let millis = |name| milliseconds(headers, name).max();
     let standard = || {
         members(headers, RETRY_AFTER.as_str())
             .filter_map(|value| clock.retry_after(value))

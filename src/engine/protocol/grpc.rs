@@ -11,7 +11,7 @@ use crate::engine::Classification;
 use crate::limit::{Scope, Throttling};
 use crate::policy::{Hedge, Rules};
 use crate::time::{Instant, after};
-use crate::types::{Class, ErrorClass, ErrorKind, Idempotency, RequestHead};
+use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
@@ -21,22 +21,39 @@ pub(in crate::engine) struct Grpc {
     listed: Option<code::CodeSet>,
     /// Whether the config's list permits a retry. The caller's `NotIdempotent` outranks it.
     is_list_permission: bool,
-    has_timeout: bool,
+    pub(super) framing: Framing,
     pub(super) takes_single_message: bool,
     #[cfg(feature = "tonic-0_14")]
     pub(super) is_from_tonic: bool,
 }
 
-/// gRPC-Web, whose status is in the body, does not count.
-#[inline]
-pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
-    let split = headers
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.as_bytes().split_at_checked(16));
-    split.is_some_and(|(name, rest)| {
-        name.eq_ignore_ascii_case(b"application/grpc")
-            && matches!(rest, [] | [b'+' | b';' | b' ', ..])
-    })
+/// How the status of a response with messages is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::engine) enum Framing {
+    /// In HTTP trailers.
+    Native,
+    /// In the body, as gRPC-Web does. A status in the headers is the same in both.
+    Web,
+}
+
+impl Framing {
+    /// `None` if the request is not gRPC.
+    #[inline]
+    pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
+        let (name, rest) = headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
+        if !name.eq_ignore_ascii_case(b"application/grpc") {
+            return None;
+        }
+        match &*rest
+            .split(|byte| b"+; ".contains(byte))
+            .next()?
+            .to_ascii_lowercase()
+        {
+            b"" => Some(Self::Native),
+            b"-web" | b"-web-text" => Some(Self::Web),
+            _ => None,
+        }
+    }
 }
 
 /// A negative pushback means "do not retry".
@@ -46,18 +63,20 @@ pub(super) const NO_RETRY: (HeaderName, HeaderValue) =
 impl Grpc {
     #[cold]
     pub(super) fn new(
+        framing: Framing,
         head: &RequestHead<'_>,
         rules: &mut Rules,
         scope: &mut Scope,
         now: Instant,
     ) -> Self {
-        // gRPC has no redirects, so the error of the last hop is the error of the only one.
-        rules.trusts_unsent = true;
+        // gRPC has no redirects, so the error of the last hop is the error of the only one. But
+        // gRPC-Web goes over any HTTP client.
+        rules.trusts_unsent |= framing == Framing::Native;
         // A stream may rightly wait long for its headers.
         rules.has_default_timeouts = false;
 
         let kind = rules.grpc_method_kind(head.path());
-        if head.extension::<Idempotency>().is_none() {
+        if rules.safety != Safety::Forbidden {
             if kind.has_no_side_effects {
                 (rules.safety, rules.is_read) = (Safety::Hedgeable, true);
             } else if kind.is_idempotent {
@@ -76,10 +95,15 @@ impl Grpc {
         if let Some(policy) = policy {
             let schedule = rules.schedule_mut();
             schedule.max_attempts = policy.max_attempts.unwrap_or(schedule.max_attempts);
-            schedule.backoff = policy.backoff.clone();
+            if let Some(backoff) = &policy.backoff {
+                schedule.backoff = backoff.clone();
+            }
             schedule.hedge = policy.hedging_delay.map(Hedge::After);
             rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
         }
+        // In a hedging policy, a non-fatal code sends the next copy at once.
+        rules.skips_backoff = policy.is_some_and(|policy| policy.backoff.is_none());
+        rules.waits_for_ready = config.as_ref().is_some_and(|config| config.wait_for_ready);
         let configured = config.as_ref().and_then(|config| config.timeout);
         let timeout = timeout::read(head.headers)
             .into_iter()
@@ -91,25 +115,10 @@ impl Grpc {
         Self {
             listed: policy.map(|policy| policy.codes),
             is_list_permission,
-            has_timeout: timeout.is_some(),
+            framing,
             takes_single_message: kind.takes_single_message,
             #[cfg(feature = "tonic-0_14")]
             is_from_tonic: super::tonic::is_caller(head),
-        }
-    }
-
-    pub(super) fn write_headers(
-        &self,
-        headers: &mut HeaderMap,
-        previous_attempts: u32,
-        left: Option<Duration>,
-    ) {
-        if let Some(left) = left.filter(|_| self.has_timeout) {
-            timeout::write(headers, left);
-        }
-        if previous_attempts > 0 {
-            // A full map is no reason to fail the call.
-            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
         }
     }
 
@@ -170,6 +179,40 @@ impl Grpc {
             ..Classification::new(Class::failure(is_listed.unwrap_or(is_transient)))
         }
     }
+}
+
+pub(super) fn write_headers(
+    headers: &mut HeaderMap,
+    previous_attempts: u32,
+    limit: Option<Duration>,
+) {
+    if let Some(limit) = limit {
+        timeout::write(headers, limit);
+    }
+    if previous_attempts > 0 {
+        // A full map is no reason to fail the call.
+        let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
+    }
+}
+
+/// The headers with which a proxy answers a call that has timed out. A 504 would mean UNAVAILABLE.
+pub(super) fn timeout_status(
+    framing: Framing,
+    error: &Error,
+) -> Option<[(HeaderName, HeaderValue); 2]> {
+    let last_code = error.report().last_result().and_then(|last| last.grpc_code);
+    let is_late = error.kind() == Some(ErrorKind::Timeout)
+        && error.report().outcome == Outcome::DeadlineExceeded;
+    let content_type = match framing {
+        Framing::Native => "application/grpc",
+        Framing::Web => "application/grpc-web",
+    };
+    (is_late || last_code == Some(code::DEADLINE_EXCEEDED)).then(|| {
+        [
+            (CONTENT_TYPE, HeaderValue::from_static(content_type)),
+            (code::STATUS, u16::from(code::DEADLINE_EXCEEDED).into()),
+        ]
+    })
 }
 
 pub(super) fn failure_code(status: StatusCode, headers: &HeaderMap) -> Option<u8> {

@@ -2,20 +2,21 @@
 
 mod grpc;
 #[cfg(feature = "tonic-0_14")]
-mod tonic;
+pub(super) mod tonic;
 
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
+pub(super) use self::grpc::Framing;
 use self::grpc::Grpc;
 use super::classification::Delivery;
-use crate::classify::{Wait, classify_response};
+use crate::classify::{Wait, classify_response, milliseconds};
 use crate::engine::{Classification, Failure};
 use crate::limit::Scope;
 use crate::message::Incoming;
 use crate::policy::Rules;
-use crate::time::Instant;
+use crate::time::{Instant, after};
 use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead};
 
 const HTTP_NO_RETRY: (HeaderName, HeaderValue) = (
@@ -38,10 +39,14 @@ impl Protocol {
         scope: &mut Scope,
         now: Instant,
     ) -> Self {
-        if grpc::is_grpc(head.headers) {
-            Self::Grpc(Grpc::new(head, rules, scope, now))
-        } else {
-            Self::Http
+        if let Some(name) = rules.deadline_header()
+            && let Some(left) = milliseconds(head.headers, name.as_str()).min()
+        {
+            rules.add_deadline(after(now, left));
+        }
+        match Framing::of(head.headers) {
+            Some(framing) => Self::Grpc(Grpc::new(framing, head, rules, scope, now)),
+            None => Self::Http,
         }
     }
 
@@ -63,17 +68,33 @@ impl Protocol {
         (is_listed && failure.delivery != Delivery::NotSent) || failure.wait == Some(Wait::Never)
     }
 
-    /// Writes the headers that differ from attempt to attempt.
-    #[inline]
+    /// Writes the headers that differ from attempt to attempt. `limit` is the time that it has.
+    #[inline(always)]
     pub(super) fn write_headers(
         &self,
         headers: &mut HeaderMap,
+        rules: &Rules,
         previous_attempts: u32,
-        time_left: impl FnOnce() -> Option<Duration>,
+        limit: impl Fn() -> Option<Duration>,
     ) {
+        if let Some(name) = rules.deadline_header()
+            && let Some(limit) = limit()
+        {
+            // Rounded up, so that the server's timer never fires before ours.
+            let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+            let _ = headers.try_insert(name, millis.into());
+        }
         match self {
             Self::Http => {}
-            Self::Grpc(grpc) => grpc.write_headers(headers, previous_attempts, time_left()),
+            Self::Grpc(_) => grpc::write_headers(headers, previous_attempts, limit()),
+        }
+    }
+
+    /// Where the status of a response comes, if that is after its headers.
+    pub(super) fn framing(&self) -> Option<Framing> {
+        match self {
+            Self::Http => None,
+            Self::Grpc(grpc) => Some(grpc.framing),
         }
     }
 
@@ -117,6 +138,19 @@ impl Protocol {
         }
     }
 
+    /// Makes a timeout of a failure that comes at the attempt timeout, if the server has only
+    /// enforced the limit that it was told.
+    pub(super) fn blame_attempt_timeout(&self, failure: &mut Classification) {
+        if let Self::Grpc(grpc) = self
+            && failure.error.is_none()
+            && grpc::blame_deadline(failure)
+        {
+            let timeout = grpc.classify_error(ErrorClass::EXPIRED);
+            (failure.class, failure.permitted, failure.expired) =
+                (timeout.class, timeout.permitted, true);
+        }
+    }
+
     /// Marks a failure that comes at or after the deadline, if the deadline is what caused it.
     pub(super) fn blame_deadline(&self, failure: &mut Classification) {
         let is_caused = match self {
@@ -141,7 +175,7 @@ impl Protocol {
             report.outcome,
             Outcome::RetryExhausted | Outcome::BudgetExhausted
         );
-        let no_retry = (is_exhausted && rules.marks_exhausted()).then(|| match self {
+        let no_retry = (is_exhausted && rules.marks_exhausted()).then_some(match self {
             Self::Http => HTTP_NO_RETRY,
             Self::Grpc(_) => grpc::NO_RETRY,
         });
@@ -162,9 +196,14 @@ impl Protocol {
                 response.extensions_mut().insert(report);
                 Ok(response)
             }
-            Err(failure) => Err(no_retry
-                .into_iter()
-                .fold(failure.into_error(report), Error::with_no_retry_header)),
+            Err(failure) => {
+                let error = failure.into_error(report);
+                let status = self
+                    .framing()
+                    .and_then(|framing| grpc::timeout_status(framing, &error));
+                Err(error
+                    .with_proxy_headers(no_retry.into_iter().chain(status.into_iter().flatten())))
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ use http::{HeaderName, HeaderValue};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
 
+use crate::classify::find_cause;
 use crate::classify::grpc::code;
 use crate::classify::grpc::retry_info::{DETAILS, details};
 use crate::engine::Failure;
@@ -79,6 +80,12 @@ fn of_response(response: &impl Incoming, code: u8) -> Status {
 }
 
 /// Whether the request comes from a generated client, rather than through a proxy.
-pub(super) fn is_caller(head: &RequestHead<'_>) -> bool {
+pub(in crate::engine) fn is_caller(head: &RequestHead<'_>) -> bool {
     head.extension::<tonic::GrpcMethod<'static>>().is_some()
+}
+
+/// The code of the first `Status` among `error` and its causes.
+pub(in crate::engine) fn code_in(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
+    let status = find_cause::<Status>(error, &[])?;
+    Some(status.code() as u8)
 }

@@ -75,6 +75,13 @@ impl<'a> Field<'a> {
             .ok_or_else(|| self.breaks("must be a string"))
     }
 
+    pub(super) fn is_true(&self) -> bool {
+        self.value == true
+            || self
+                .text()
+                .is_ok_and(|text| text.eq_ignore_ascii_case("true"))
+    }
+
     pub(super) fn number(&self, rule: &str, is_valid: impl Fn(f64) -> bool) -> Result<f64> {
         let number = self
             .value

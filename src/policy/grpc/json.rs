@@ -5,7 +5,6 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::field::Field;
 use super::{GrpcConfig, MethodConfig, MethodPolicy};
@@ -39,7 +38,7 @@ const CODES: [&str; 17] = [
 
 /// The retry settings of a gRPC service config, for [`Policy::grpc`](crate::Policy::grpc).
 ///
-/// It holds each method's `retryPolicy` or `hedgingPolicy` and its `timeout`, and
+/// It holds each method's `retryPolicy` or `hedgingPolicy`, its `timeout` and `waitForReady`, and
 /// `retryThrottling`. Clones share the throttle's counts.
 ///
 /// ```
@@ -195,7 +194,12 @@ fn method_config(config: &Field<'_>, mode: Mode) -> Result<MethodConfig> {
         .optional("timeout")?
         .map(|timeout| timeout.duration())
         .transpose()?;
+    // Anything but `true` is off, and no error.
+    let wait_for_ready = config
+        .optional("waitForReady")
+        .is_ok_and(|field| field.is_some_and(|field| field.is_true()));
     Ok(MethodConfig {
+        wait_for_ready,
         timeout: timeout.filter(|timeout| !timeout.is_zero()),
         policy,
     })
@@ -227,7 +231,7 @@ fn retry_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
     }
     Ok(MethodPolicy {
         max_attempts,
-        backoff,
+        backoff: Some(backoff),
         hedging_delay: None,
         codes: codes.into_iter().collect(),
     })
@@ -240,8 +244,7 @@ fn hedging_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
         .transpose()?;
     Ok(MethodPolicy {
         max_attempts: max_attempts(policy, mode)?,
-        // A non-fatal code sends the next copy at once.
-        backoff: Backoff::constant(Duration::ZERO),
+        backoff: None,
         hedging_delay: Some(delay.unwrap_or_default()),
         codes: policy
             .list("nonFatalStatusCodes")?

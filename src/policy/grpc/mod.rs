@@ -32,6 +32,7 @@ pub(crate) struct GrpcConfig {
 #[derive(Debug)]
 pub(crate) struct MethodConfig {
     pub(crate) timeout: Option<Duration>,
+    pub(crate) wait_for_ready: bool,
     pub(crate) policy: Option<MethodPolicy>,
 }
 
@@ -40,7 +41,8 @@ pub(crate) struct MethodConfig {
 pub(crate) struct MethodPolicy {
     /// Absent only in a config that was read leniently. The policy's own then applies.
     pub(crate) max_attempts: Option<u32>,
-    pub(crate) backoff: Backoff,
+    /// Absent in a `hedgingPolicy`.
+    pub(crate) backoff: Option<Backoff>,
     pub(crate) hedging_delay: Option<Duration>,
     /// The retryable or non-fatal codes.
     pub(crate) codes: CodeSet,

@@ -9,7 +9,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, StatusCode};
 use tower::{BoxError, Service};
 
-use crate::body::{DynBody, SavedBody};
+use crate::body::{DynBody, SavedBody, Upload};
 use crate::classify::{ObjectVersion, content_length};
 use crate::engine::{AttemptInfo, Call, Classification, Failure};
 use crate::message::{Outgoing, Rebody, SavedHead};
@@ -84,7 +84,11 @@ impl Fetch {
 
 impl Download {
     pub(super) fn new(mut call: Call, fetch: Option<Fetch>, stall_timeout: TimeoutSetting) -> Self {
-        let attempt = call.start_attempt(&mut http::Request::new(()), None, Instant::now());
+        let attempt = call.start_attempt(
+            &mut http::Request::new(()),
+            Upload::InMemory(0),
+            Instant::now(),
+        );
         Self {
             call,
             fetch,
@@ -107,6 +111,8 @@ impl Download {
         self.part_end = self.length;
         self.status = Some(status);
         self.version = ObjectVersion::of(status, headers);
+        self.call
+            .head_arrived(&self.attempt, response, Instant::now());
     }
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
@@ -165,9 +171,11 @@ impl Download {
         if let Err(outcome) = wait_to_send(&mut self.call, action).await {
             return Err(self.give_up(outcome, failure));
         }
-        self.attempt = self
-            .call
-            .start_attempt(&mut http::Request::new(()), None, Instant::now());
+        self.attempt = self.call.start_attempt(
+            &mut http::Request::new(()),
+            Upload::InMemory(0),
+            Instant::now(),
+        );
         Ok(())
     }
 
@@ -221,6 +229,8 @@ impl Download {
         {
             Ok(length) => {
                 self.part_end = Some(self.received + length);
+                self.call
+                    .head_arrived(&self.attempt, &response, Instant::now());
                 Ok(response.into_body())
             }
             Err(reason) => Err(self.reject(reason)),

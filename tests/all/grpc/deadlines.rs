@@ -1,11 +1,20 @@
 //! One deadline for all attempts.
 
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body::Frame;
 use tokio::time::Instant;
 use tonic::Code::{DeadlineExceeded, Ok as Done, Unavailable};
-use tower_safe_retry::{Idempotency, Outcome};
+use tonic::client::Grpc;
+use tower::service_fn;
+use tower_safe_retry::grpc::Trailers;
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Deadline, EventKind, Idempotency, Outcome, SafeRetry};
 
 use super::fixture::*;
-use crate::support::{ms, steady};
+use crate::support::{self, RequestExt, ms, post, steady, streamed};
 
 #[tokio::test(start_paused = true)]
 async fn each_attempt_is_told_what_is_left_of_the_earlier_timeout() {
@@ -105,5 +114,148 @@ async fn our_default_timeouts_do_not_apply_but_the_users_do() {
     assert_eq!(
         result(steady().attempt_timeout(ms(50)), "sleep=99 ok, ok", hello()).await,
         (DeadlineExceeded, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_server_is_told_the_shortest_limit() {
+    for (policy, request, expected) in [
+        (
+            steady().attempt_timeout(ms(100)),
+            within(ms(5_000), hello()),
+            "100000u",
+        ),
+        (
+            steady().total_timeout(ms(700)),
+            within(ms(5_000), hello()),
+            "700000u",
+        ),
+        (
+            steady().attempt_timeout(ms(900)),
+            within(ms(500), hello()),
+            "500000u",
+        ),
+        (
+            steady(),
+            marked(hello(), Deadline::after(ms(300))),
+            "300000u",
+        ),
+    ] {
+        let arrivals = play(policy, "ok", request).await.1.arrivals();
+        assert_eq!(arrivals[0].timeout.as_deref(), Some(expected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_holds_until_the_trailers_and_observers_learn_the_status() {
+    for (script, expected, took) in [
+        ("stall", DeadlineExceeded, 500),
+        ("sleep=100 14, stall", DeadlineExceeded, 500),
+        ("headers 14", Unavailable, 0),
+        ("5", tonic::Code::NotFound, 0),
+        ("sleep=900 ok", DeadlineExceeded, 500),
+        ("ok", Done, 0),
+    ] {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let statuses = seen.clone();
+        let policy = configured(RETRY, "").observer(move |event| {
+            if let EventKind::GrpcStatus(code) = event.kind() {
+                statuses.lock().unwrap().push(code);
+            }
+        });
+        let retrying = SafeRetry::new(Fixture::new(script).in_memory(), policy.clone());
+        let mut client = Grpc::new(Trailers::new(retrying, policy));
+        client.ready().await.unwrap();
+        let started = Instant::now();
+        let answer = client
+            .unary(within(ms(500), hello()), PATH, Codec::default())
+            .await;
+        assert_eq!((code(&answer), started.elapsed()), (expected, ms(took)));
+        assert_eq!(*seen.lock().unwrap(), [expected as u8]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_in_the_middle_of_a_message_is_deadline_exceeded_too() {
+    let server = service_fn(|_: http::Request<tonic::body::Body>| async {
+        let half = Ok(Frame::data(Bytes::from_static(b"\0\0\0\0\x09half")));
+        http::Response::builder()
+            .header("content-type", "application/grpc")
+            .body(streamed(stream::iter([half]).chain(stream::pending())))
+    });
+    let mut client = Grpc::new(Trailers::new(server, steady()));
+    let answer = client
+        .unary(within(ms(500), hello()), PATH, Codec::default())
+        .await;
+    assert_eq!(code(&answer), DeadlineExceeded);
+}
+
+#[tokio::test(start_paused = true)]
+async fn grpc_web_has_the_deadline_of_grpc() {
+    let request = post()
+        .header("content-type", "application/grpc-web+proto")
+        .header("grpc-timeout", "300S");
+    let (answer, _) = support::play(steady(), [Step::hang()], request).await;
+    assert_eq!(support::report(&answer).elapsed(), ms(300_000));
+}
+
+#[cfg(feature = "axum-0_8")]
+#[tokio::test(start_paused = true)]
+async fn a_proxy_answers_its_own_timeout_with_a_grpc_status() {
+    use axum::response::IntoResponse;
+
+    for (content_type, expected) in [
+        ("application/grpc", (200, Some("4"))),
+        ("text/plain", (504, None)),
+    ] {
+        let request = post().header("content-type", content_type);
+        let (answer, _) =
+            support::play(steady().total_timeout(ms(300)), [Step::hang()], request).await;
+        let response = answer.unwrap_err().into_response();
+        let status = response
+            .headers()
+            .get("grpc-status")
+            .map(|value| value.to_str().unwrap());
+        assert_eq!((response.status().as_u16(), status), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn wait_for_ready_tries_until_the_deadline() {
+    for (up_at, expected) in [(4_500, Done), (9_000, Unavailable)] {
+        let fixture = Fixture::new("ok");
+        let policy = configured(r#""waitForReady": true, "timeout": "7s""#, "");
+        let started = Instant::now();
+        let answer = say(policy, fixture.in_memory_after(ms(up_at)), hello()).await;
+        assert_eq!(
+            (code(&answer), fixture.arrivals().len()),
+            (expected, usize::from(expected == Done))
+        );
+        let window = if expected == Done {
+            ms(4_500)..=ms(5_500)
+        } else {
+            ms(5_000)..=ms(7_000)
+        };
+        assert!(
+            window.contains(&started.elapsed()),
+            "{:?}",
+            started.elapsed()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hedging_policy_backs_off_after_a_refused_connect() {
+    let hedging = r#""hedgingPolicy": {"maxAttempts": 4, "hedgingDelay": "1s", "nonFatalStatusCodes": ["UNAVAILABLE"]}"#;
+    let fixture = Fixture::new("ok");
+    let answer = say(
+        configured(hedging, ""),
+        fixture.in_memory_after(ms(250)),
+        hello(),
+    )
+    .await;
+    assert_eq!(
+        (end(&answer), fixture.times()),
+        ((Outcome::Success, 4), vec![300])
     );
 }

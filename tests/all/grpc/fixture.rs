@@ -2,9 +2,11 @@
 //!
 //! A script has a step for each attempt, the last one repeating. A step is words in order: `ok` echoes
 //! the request, a number fails with that code, and `sleep=MS`, `push=TEXT`, `info=MS`, `http=STATUS`
-//! and `headers` come before either.
+//! and `headers` come before either. `stall` sends the headers and then nothing.
 
 use std::convert::Infallible;
+use std::future::ready;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -61,12 +63,20 @@ impl Fixture {
 
     /// HTTP/2 over a pipe in memory, where paused time is exact.
     pub fn in_memory(&self) -> Channel {
-        let handler = self.handler();
+        self.in_memory_after(Duration::ZERO)
+    }
+
+    /// The same, but connections are refused until the fixture is as old as `down`.
+    pub fn in_memory_after(&self, down: Duration) -> Channel {
+        let (handler, started) = (self.handler(), self.started);
         let connect = service_fn(move |_| {
+            if started.elapsed() < down {
+                return ready(Err(io::Error::from(io::ErrorKind::ConnectionRefused)));
+            }
             let (near, far) = tokio::io::duplex(1 << 20);
             let incoming = stream::iter([Ok::<_, Infallible>(far)]).chain(stream::pending());
             tokio::spawn(Server::builder().serve_with_incoming(handler.clone(), incoming));
-            async { Ok::<_, Infallible>(TokioIo::new(near)) }
+            ready(Ok(TokioIo::new(near)))
         });
         Endpoint::from_static("http://api.test").connect_with_connector_lazy(connect)
     }
@@ -154,6 +164,7 @@ impl Fixture {
                 Some((_, text)) => pushback.push(text),
                 None if word == "headers" => is_committed = true,
                 None if word == "ok" => break,
+                None if word == "stall" => return Ok(Response::new(stream::pending().boxed())),
                 None => {
                     let mut status = Status::with_error_details(
                         Code::from_i32(word.parse().unwrap()),

@@ -223,16 +223,14 @@ async fn proxied_grpc_stays_a_response_and_bad_details_do_no_harm() {
         ),
         (4, &b"14"[..])
     );
-    assert!(
-        Report::of(
-            &client
-                .clone()
-                .oneshot(call("application/grpc-web"))
-                .await
-                .unwrap()
-        )
-        .is_none()
-    );
+    for (content_type, attempts) in [
+        ("application/grpc-web", Some(4)),
+        ("application/grpc-web-text+proto", Some(4)),
+        ("application/grpcx", None),
+    ] {
+        let response = client.clone().oneshot(call(content_type)).await.unwrap();
+        assert_eq!(Report::of(&response).map(Report::attempts), attempts);
+    }
     let error = client
         .oneshot(call("application/grpc").extension(tonic::GrpcMethod::new("a", "b")))
         .await

@@ -1,0 +1,196 @@
+//! The default timeouts end a silent call, and spare one that works.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use tokio::time::{Instant, sleep};
+use tower::limit::ConcurrencyLimit;
+use tower::{BoxError, service_fn};
+use tower_safe_retry::Outcome::{DeadlineExceeded, RetryExhausted, Success};
+use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::{Outcome, Policy, ReplayBody};
+
+use crate::support::{
+    RequestExt, URL, chunked, end, get, ms, paced, pieces, play, post, report, request, steady,
+    streamed, through, times,
+};
+
+fn slow(millis: u64) -> [Step; 1] {
+    [Step::ok().after(ms(millis))]
+}
+
+/// The outcome, when the requests arrived, and how long the call took.
+async fn schedule(
+    policy: Policy,
+    script: impl IntoIterator<Item = Step>,
+    request: Request<ReplayBody>,
+) -> (Outcome, Vec<u128>, u128) {
+    let started = Instant::now();
+    let (answer, mock) = play(policy, script, request).await;
+    (end(&answer).0, times(&mock), started.elapsed().as_millis())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_read_keeps_running_beside_its_successors() {
+    assert_eq!(
+        schedule(steady(), slow(20_000), get()).await,
+        (Success, vec![0, 15_000], 20_000)
+    );
+    assert_eq!(
+        schedule(steady(), slow(44_900), get()).await,
+        (Success, vec![0, 15_000, 30_000], 44_900)
+    );
+    assert_eq!(
+        schedule(steady(), [Step::hang(), Step::ok()], get()).await,
+        (Success, vec![0, 15_000], 15_000)
+    );
+
+    // Nor does it end because its successors fail, or because there can be none.
+    let script = [Step::ok().after(ms(40_000)), Step::status(503)];
+    assert_eq!(
+        schedule(steady(), script, get()).await,
+        (Success, vec![0, 15_000, 15_100, 15_200], 40_000)
+    );
+    assert_eq!(
+        schedule(steady().max_attempts(1), slow(40_000), get()).await,
+        (Success, vec![0], 40_000)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_read_gives_up_its_permit_once() {
+    for (permits, took) in [(1, 35_000), (2, 20_000)] {
+        let mock = Mock::new(slow(20_000));
+        let answer = through(
+            steady(),
+            ConcurrencyLimit::new(mock.clone(), permits),
+            get(),
+        )
+        .await;
+        assert_eq!(
+            (end(&answer), report(&answer).elapsed()),
+            ((Success, 2), ms(took))
+        );
+        assert_eq!(times(&mock), [0, 15_000]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeatable_write_is_cut_once_and_only_for_a_retry() {
+    for write in [|| request("PUT", URL, "a"), || post().keyed()] {
+        assert_eq!(
+            schedule(steady(), slow(29_000), write()).await,
+            (Success, vec![0, 15_100], 44_100)
+        );
+        assert_eq!(
+            schedule(steady(), [Step::hang()], write()).await,
+            (DeadlineExceeded, vec![0, 15_100], 45_000)
+        );
+        assert_eq!(
+            schedule(steady().max_attempts(1), slow(40_000), write()).await,
+            (Success, vec![0], 40_000)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_timeout_that_the_user_set_cuts_every_attempt() {
+    let policy = steady().attempt_timeout(ms(15_000)).total_timeout(None);
+    assert_eq!(
+        schedule(policy, slow(20_000), get()).await,
+        (RetryExhausted, vec![0, 15_100, 30_200, 45_300], 60_300)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_at_64_kib_a_second_is_never_cut() {
+    const SIZE: usize = 16 << 20;
+    let data = Bytes::from(vec![7; SIZE]);
+    let bodies: [&dyn Fn() -> ReplayBody; 4] = [
+        &|| data.clone().into(),
+        &|| ReplayBody::new(Full::new(data.clone())),
+        &|| chunked(&data, SIZE),
+        &|| chunked(&data, 16 << 10),
+    ];
+    for (body, rate) in bodies
+        .into_iter()
+        .flat_map(|body| [(body, 64 << 10), (body, 640 << 10)])
+    {
+        for method in ["PUT", "POST"] {
+            let count = AtomicUsize::new(0);
+            // As a transport does, it takes a frame whole, and then needs time to write it.
+            let link = service_fn(|mut request: Request<ReplayBody>| {
+                count.fetch_add(1, SeqCst);
+                async move {
+                    let (started, mut sent) = (Instant::now(), 0);
+                    while let Some(frame) = request.frame().await {
+                        sent += frame?.into_data().unwrap().len() as u64;
+                        tokio::time::sleep_until(started + ms(sent * 1_000 / rate)).await;
+                    }
+                    Ok::<_, BoxError>(Response::new(sent))
+                }
+            });
+            let answer = through(steady(), link, request(method, URL, body())).await;
+            assert_eq!(
+                (answer.unwrap().into_body(), count.into_inner()),
+                (SIZE as u64, 1)
+            );
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_server_ends_a_large_upload_after_the_time_for_its_bytes() {
+    let upload = request("POST", URL, Bytes::from(vec![7; 4 << 20]));
+    assert_eq!(
+        schedule(steady(), [Step::hang()], upload).await,
+        (DeadlineExceeded, vec![0], 64_000 + 45_000)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn bytes_that_are_sent_again_do_not_prolong_a_call() {
+    let server = service_fn(|mut request: Request<ReplayBody>| async move {
+        while request.frame().await.is_some() {
+            sleep(ms(100)).await;
+        }
+        Response::builder().status(503).body(())
+    });
+    let body = streamed(paced(pieces(&"ab".into(), 1), Duration::ZERO));
+    let policy = steady().max_attempts(u32::MAX).budget(None);
+    let answer = through(policy, server, request("PUT", URL, body)).await;
+    assert_eq!(end(&answer).0, DeadlineExceeded);
+    assert!(
+        (ms(43_000)..=ms(45_200)).contains(&report(&answer).elapsed()),
+        "{:?}",
+        report(&answer).elapsed()
+    );
+}
+
+#[cfg(feature = "reqwest-0_13")]
+#[tokio::test(start_paused = true)]
+async fn the_timeout_of_a_reqwest_request_displaces_the_defaults() {
+    use tower::ServiceExt;
+
+    for method in [http::Method::POST, http::Method::PUT, http::Method::GET] {
+        let count = AtomicUsize::new(0);
+        let client = service_fn(|_: reqwest::Request| async {
+            count.fetch_add(1, SeqCst);
+            sleep(ms(50_000)).await;
+            Ok::<_, BoxError>(reqwest::Response::from(Response::new("")))
+        });
+        let mut request = reqwest::Request::new(method, URL.parse().unwrap());
+        *request.timeout_mut() = Some(ms(120_000));
+        let response = tower_safe_retry::SafeRetry::new(client, steady())
+            .oneshot(request)
+            .await;
+        assert_eq!(
+            (response.unwrap().status().as_u16(), count.into_inner()),
+            (200, 1)
+        );
+    }
+}
