@@ -8,8 +8,8 @@ mod range;
 mod response;
 mod wait;
 
-pub(crate) use self::error::MockRefused;
 #[cfg(feature = "test-util")]
+pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
 pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads};

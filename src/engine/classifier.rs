@@ -1,7 +1,6 @@
 //! From the result of an attempt to a [`Classification`].
 
-use std::time::Duration;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, Method, StatusCode};
 use tower::BoxError;

@@ -7,8 +7,8 @@ mod budget;
 mod buffer;
 #[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
 mod clients;
-// It builds the examples with all features, which would be a second build of everything.
 mod combinations;
+// It builds the examples with all features, which would be a second build of everything.
 #[cfg(all(
     feature = "reqwest-middleware-0_5",
     feature = "rustls",
