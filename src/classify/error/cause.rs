@@ -33,6 +33,7 @@ pub(crate) enum Cause {
     /// The user guarantees that nothing was sent.
     NotSent,
     /// TLS records made no sense. In a handshake the peer speaks no TLS; later it is damage.
+    #[cfg_attr(not(feature = "rustls"), allow(dead_code))]
     GarbledTls,
     /// The server sent GOAWAY.
     GoAway,
