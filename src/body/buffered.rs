@@ -12,10 +12,13 @@ use http_body_util::Empty;
 use tower::BoxError;
 
 use super::{DynBody, box_body, consume, cut_short};
+use crate::classify::Stream;
 use crate::sync::lock;
 
 /// A source that is always ready must not keep the timers, or other tasks, from running.
 const FRAMES_PER_POLL: usize = 64;
+/// Each frame starts the search for the first event anew, so it ends after this many bytes.
+const MAX_FIRST_EVENT: usize = 16 << 10;
 
 /// The body of a response from [`BufferResponse`](crate::BufferResponse): what was buffered, and
 /// then whatever is left.
@@ -36,17 +39,28 @@ struct Buffer {
 #[derive(Clone)]
 pub(crate) struct Handle {
     buffer: Weak<Mutex<Buffer>>,
+    extent: Extent,
     limit: usize,
 }
 
 /// The retry layer's access to a buffer.
 pub(crate) struct BufferFiller {
     buffer: Arc<Mutex<Buffer>>,
+    extent: Extent,
     limit: usize,
+}
+
+/// How much of a body is buffered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Whole,
+    FirstEvent(Stream),
 }
 
 pub(crate) enum Filled {
     Whole(Bytes),
+    /// The first event of a stream, and whatever came with it.
+    Start(Bytes),
     AboveLimit,
     /// What arrived before the error.
     Broken(Bytes),
@@ -64,11 +78,12 @@ impl BufferedBody {
         })))
     }
 
-    /// `None` if the body is known to be above the limit.
-    pub(crate) fn handle(&self, limit: usize) -> Option<Handle> {
-        let fits = lock(&self.0).hint.lower() <= limit as u64;
+    /// `None` if the whole body is wanted, and is known to be above the limit.
+    pub(crate) fn handle(&self, extent: Extent, limit: usize) -> Option<Handle> {
+        let fits = extent != Extent::Whole || lock(&self.0).hint.lower() <= limit as u64;
         fits.then(|| Handle {
             buffer: Arc::downgrade(&self.0),
+            extent,
             limit,
         })
     }
@@ -77,10 +92,11 @@ impl BufferedBody {
 impl BufferFiller {
     #[inline]
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
-        let Handle { buffer, limit } = extensions.get()?;
+        let handle: &Handle = extensions.get()?;
         Some(Self {
-            buffer: buffer.upgrade()?,
-            limit: *limit,
+            buffer: handle.buffer.upgrade()?,
+            extent: handle.extent,
+            limit: handle.limit,
         })
     }
 
@@ -92,7 +108,7 @@ impl BufferFiller {
                 return Poll::Ready(());
             };
             match std::task::ready!(source.as_mut().poll_frame(cx)) {
-                Some(Ok(frame)) => buffer.add(frame, self.limit),
+                Some(Ok(frame)) => buffer.add(frame, self.extent, self.limit),
                 Some(Err(error)) => buffer.end(Some(Err(error))),
                 None => buffer.end(None),
             }
@@ -111,8 +127,14 @@ impl BufferFiller {
         match (&buffer.next, &buffer.source) {
             (Some(Err(_)), _) => Filled::Broken(buffer.frozen.clone()),
             (_, None) => Filled::Whole(buffer.frozen.clone()),
-            (_, Some(_)) => Filled::AboveLimit,
+            (None, Some(_)) => Filled::Start(buffer.frozen.clone()),
+            (Some(Ok(_)), Some(_)) => Filled::AboveLimit,
         }
+    }
+
+    /// Whether `start` is that of a stream whose first event was awaited, and is an error.
+    pub(crate) fn opens_with_error(&self, start: &[u8]) -> bool {
+        matches!(self.extent, Extent::FirstEvent(stream) if stream.opens_with_error(start))
     }
 
     /// Takes the error of a broken body, whose response must then be dropped.
@@ -126,7 +148,7 @@ impl BufferFiller {
 }
 
 impl Buffer {
-    fn add(&mut self, frame: Frame<Bytes>, limit: usize) {
+    fn add(&mut self, frame: Frame<Bytes>, extent: Extent, limit: usize) {
         let Some(data) = frame.data_ref() else {
             return self.end(Some(Ok(frame)));
         };
@@ -135,6 +157,11 @@ impl Buffer {
             return self.freeze(Some(Ok(frame)));
         }
         self.data.extend_from_slice(data);
+        if let Extent::FirstEvent(stream) = extent
+            && (self.data.len() >= MAX_FIRST_EVENT || stream.first_event(&self.data).is_some())
+        {
+            self.freeze(None);
+        }
     }
 
     /// Doubles, but never past the limit or the stated length.
@@ -193,6 +220,10 @@ impl Body for BufferedBody {
                 .as_mut()
                 .map_or(Poll::Ready(None), |source| source.as_mut().poll_frame(cx))
         };
+        // Some sources repeat their error for ever.
+        if let Poll::Ready(Some(Err(_))) = polled {
+            buffer.source = None;
+        }
         consume(&mut buffer.hint, &polled);
         polled
     }

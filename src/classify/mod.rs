@@ -6,6 +6,7 @@ pub(crate) mod grpc;
 mod idempotency;
 mod range;
 mod response;
+mod stream;
 mod wait;
 
 #[cfg(feature = "test-util")]
@@ -16,6 +17,7 @@ pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads
 pub(crate) use self::range::{ObjectVersion, content_length};
 pub use self::response::classify_response;
 pub(crate) use self::response::transient_unless_refused;
+pub(crate) use self::stream::{Stream, asks_for_stream};
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};
 pub(crate) use self::wait::{Wait, has_retry_after, milliseconds, server_wait};

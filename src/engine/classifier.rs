@@ -46,7 +46,7 @@ impl Classifier<'_> {
         }
         match result {
             Ok(response) => match BufferFiller::of(response.extensions()) {
-                None => self.response(response, None),
+                None => self.response(response),
                 Some(buffer) => {
                     self.buffered(response, &buffer)
                         .unwrap_or_else(|(class, failure)| {
@@ -60,12 +60,26 @@ impl Classifier<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn response(&self, response: &impl Incoming, body: Option<&[u8]>) -> Classification {
+    pub(crate) fn response(&self, response: &impl Incoming) -> Classification {
+        self.response_with(response, None, false)
+    }
+
+    /// `is_error_event` says that `body` is a stream that opens with an error.
+    #[inline(always)]
+    fn response_with(
+        &self,
+        response: &impl Incoming,
+        body: Option<&[u8]>,
+        is_error_event: bool,
+    ) -> Classification {
         let (status, headers) = (response.status(), response.headers());
         let mut found = self
             .protocol
             .classify_response(status, headers, || self.named_wait(status, headers, body));
         found.status = Some(status);
+        if is_error_event {
+            found.class = transient_unless_refused(headers);
+        }
         let is_in_question = found.class != Class::Success
             || self.rules.has_classifier()
             || self.rules.is_not_applied(status);
@@ -287,13 +301,16 @@ impl Classifier<'_> {
         buffer: &BufferFiller,
     ) -> Result<Classification, (Classification, Failure)> {
         let partial_body = match buffer.filled() {
-            Filled::Whole(body) => return Ok(self.response(response, Some(&body))),
-            Filled::AboveLimit => return Ok(self.response(response, None)),
+            Filled::Whole(body) | Filled::Start(body) => {
+                let has_failed = response.status().is_success() && buffer.opens_with_error(&body);
+                return Ok(self.response_with(response, Some(&body), has_failed));
+            }
+            Filled::AboveLimit => return Ok(self.response(response)),
             Filled::Broken(partial_body) => partial_body,
         };
         // A failing status and its wait still decide, although the body is broken.
         if response.status().as_u16() >= 400 {
-            let found = self.response(response, None);
+            let found = self.response(response);
             if found.class != Class::Success {
                 return Ok(found);
             }

@@ -179,6 +179,10 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
             return Poll::Ready(None);
         };
         let polled = body.poll_frame(cx).map_err(Into::into);
+        // Some bodies repeat their error for ever.
+        if let Poll::Ready(Some(Err(_))) = polled {
+            this.body.set(None);
+        }
         let Some(Open { watch, timer }) = this.open else {
             return polled;
         };

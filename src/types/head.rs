@@ -81,6 +81,10 @@ impl<'a> UriText<'a> {
         target.strip_prefix('/').unwrap_or(target)
     }
 
+    pub(crate) fn query(self) -> &'a str {
+        self.target().split_once('?').map_or("", |(_, query)| query)
+    }
+
     pub(crate) fn path(self) -> &'a str {
         self.rest
             .split_once(['?', '#'])

@@ -54,6 +54,8 @@ impl<'a> AttemptResult<'a> {
     }
 
     /// The response's body, if [`BufferResponseLayer`](crate::BufferResponseLayer) has all of it.
+    ///
+    /// With [`first_frame`](crate::BufferResponseLayer::first_frame), a success has only its start.
     pub fn body(&self) -> Option<&'a [u8]> {
         self.body
     }

@@ -20,8 +20,8 @@ use tower_safe_retry::{
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
 use crate::support::{
-    Answer, URL, blob, busy, chunked, drain, end, get, ms, paced, pieces, post, quick, report,
-    request, steady, streamed, through, times, trailers,
+    Answer, RequestExt, URL, blob, busy, chunked, drain, end, get, ms, paced, pieces, post, quick,
+    report, request, steady, streamed, through, times, trailers,
 };
 
 const LIMIT: usize = 100;
@@ -47,6 +47,16 @@ async fn buffered(
     head: (u16, &str, &str),
     body: impl Fn(usize) -> ReplayBody,
 ) -> Answer<BufferedBody> {
+    under(BufferResponseLayer::new(LIMIT), policy, request, head, body).await
+}
+
+async fn under(
+    layer: BufferResponseLayer,
+    policy: Policy,
+    request: Request<ReplayBody>,
+    head: (u16, &str, &str),
+    body: impl Fn(usize) -> ReplayBody,
+) -> Answer<BufferedBody> {
     let count = AtomicUsize::new(0);
     let server = service_fn(|_| {
         ready(
@@ -56,12 +66,7 @@ async fn buffered(
                 .body(body(count.fetch_add(1, SeqCst))),
         )
     });
-    through(
-        policy,
-        BufferResponseLayer::new(LIMIT).layer(server),
-        request,
-    )
-    .await
+    through(policy, layer.layer(server), request).await
 }
 
 const OK: (u16, &str, &str) = (200, "content-type", "text/plain");
@@ -243,4 +248,122 @@ async fn a_wait_counts_from_the_head_while_the_body_is_still_to_come() {
             times(&mock)
         );
     }
+}
+
+const EVENTS: (u16, &str, &str) = (200, "content-type", "text/event-stream");
+
+/// These frames 5 ms apart, and then silence.
+fn live(frames: &[&'static str]) -> ReplayBody {
+    let frames = frames.iter().map(|text| Ok(Frame::data((*text).into())));
+    streamed(paced(frames.collect(), ms(5)).chain(stream::pending()))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_live_stream_flows_at_once() {
+    let json = ("content-type", "application/json");
+    let typed = |name| ("/", ("content-type", name), true);
+    for (target, (name, value), flows) in [
+        typed("application/x-ndjson"),
+        typed("Application/NDJSON ; charset=utf-8"),
+        typed("application/jsonl"),
+        typed("application/x-jsonlines"),
+        typed("application/json-seq"),
+        typed("application/stream+json"),
+        typed("application/json;stream=watch"),
+        typed("application/vnd.kubernetes.protobuf; stream=watch"),
+        typed("application/vnd.amazon.eventstream"),
+        typed("application/connect+proto"),
+        typed("multipart/x-mixed-replace; boundary=frame"),
+        ("/", ("x-accel-buffering", "No"), true),
+        ("/api/v1/pods?limit=5&watch=true", json, true),
+        ("/api/v1/pods?watch=1", json, true),
+        ("/api/v1/watch/pods", json, true),
+        ("/api/v1/namespaces/a/pods/b/log?follow=true", json, true),
+        ("/api/v1/pods?watch=false", json, false),
+        ("/shop?stopwatch=1", json, false),
+        ("/?watch=true", ("content-length", "50"), false),
+    ] {
+        let request = request("GET", target, "");
+        let answer = buffered(steady(), request, (200, name, value), |_| stalled()).await;
+        assert_eq!(end(&answer) == (Success, 1), flows, "{target} {value}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mode_chooses_the_responses_whose_body_the_classifier_sees() {
+    let layer = BufferResponseLayer::new(LIMIT);
+    let orders = layer.when(|result| result.path() == "/orders" && result.attempt() == 1);
+    let others = layer.when(|result| result.path() != "/orders");
+    for (layer, head, seen) in [
+        (layer.failures_only(), OK, None),
+        (layer.failures_only(), (404, "x", ""), Some("ab")),
+        (orders, EVENTS, Some("ab")),
+        (others, OK, None),
+        (layer.first_frame(), OK, Some("a")),
+        (layer.first_frame(), (404, "x", ""), Some("ab")),
+        (orders.first_frame(), OK, Some("ab")),
+        (others.first_frame(), OK, Some("a")),
+    ] {
+        let policy = steady().classifier(move |result| {
+            assert_eq!(result.body(), seen.map(str::as_bytes), "{head:?}");
+            None
+        });
+        let answer = under(layer, policy, get(), head, |_| chunked(&"ab".into(), 1)).await;
+        assert_eq!(drain(answer.unwrap()).await.0, b"ab");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_fails_before_its_first_event_is_retried_if_that_is_safe() {
+    let layer = BufferResponseLayer::new(LIMIT).first_frame();
+    let policy = steady().attempt_timeout(ms(1_000));
+    let bad_starts: [fn() -> ReplayBody; 5] = [
+        || live(&[]),
+        || live(&["", ": thinking\n\n", "data: ha"]),
+        broken,
+        || live(&["event: err", "or\ndata: {}\n", "\n"]),
+        || "data: {\"error\":{\"code\":\"overloaded\"}}\n\n".into(),
+    ];
+    for bad in bad_starts {
+        let bodies = |number| match number {
+            0 => bad(),
+            _ => live(&["data: 1\n", "\n", "data: 2\n\n"]),
+        };
+        let answer = under(layer, policy.clone(), post().keyed(), EVENTS, bodies).await;
+        assert_eq!(end(&answer), (Success, 2));
+        let mut body = answer.unwrap().into_body();
+        for event in ["data: 1\n\n", "data: 2\n\n"] {
+            let frame = body.frame().await.unwrap().unwrap();
+            assert_eq!(frame.into_data().unwrap(), event);
+        }
+        let answer = under(layer, policy.clone(), post(), EVENTS, bodies).await;
+        assert_eq!(end(&answer), (NotIdempotent, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_error_event_reaches_the_caller_and_a_classifier_outranks_it() {
+    let (layer, event) = (
+        BufferResponseLayer::new(LIMIT).first_frame(),
+        "event: error\n\n",
+    );
+    let strict = steady().classifier(|_| Some(Class::Permanent));
+    for (policy, expected) in [
+        (steady(), (RetryExhausted, 4)),
+        (strict, (PermanentFailure, 1)),
+    ] {
+        let answer = under(layer, policy, get(), EVENTS, |_| event.into()).await;
+        assert_eq!(end(&answer), expected);
+        assert_eq!(drain(answer.unwrap()).await.0, event.as_bytes());
+    }
+    let watch = request("GET", "/api/v1/pods?watch=true", "");
+    let answer = under(layer, steady(), watch, OK, |_| live(&[])).await;
+    assert_eq!(end(&answer), (Success, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_fails_after_the_call_gives_one_error_and_ends() {
+    let failing = |_| streamed(stream::repeat_with(|| Err("broken".into())));
+    let mut body = buffered(steady(), get(), EVENTS, failing).await.unwrap();
+    assert!(body.frame().await.unwrap().is_err() && body.frame().await.is_none());
 }

@@ -208,10 +208,7 @@ impl Download {
     fn accept(&mut self, response: http::Response<DynBody>, left: u64) -> Result<DynBody, Failed> {
         let (status, headers) = (response.status(), response.headers());
         self.status = Some(status);
-        let class = self
-            .call
-            .classifier(&self.attempt)
-            .response(&response, None);
+        let class = self.call.classifier(&self.attempt).response(&response);
         if class.class == Class::Transient {
             return Err((class, Failure::default()));
         }

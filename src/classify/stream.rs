@@ -1,0 +1,181 @@
+//! Which responses are live streams, and where the first event of one ends.
+
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+
+/// The media types of streams that are not told by their suffix.
+const OTHER_STREAMS: [&str; 5] = [
+    "application/vnd.amazon.eventstream",
+    "application/vnd.docker.multiplexed-stream",
+    "application/vnd.docker.raw-stream",
+    "application/cbor-seq",
+    "multipart/x-mixed-replace",
+];
+/// How the media types end that have one JSON value on each line.
+const JSON_LINES: [&str; 7] = [
+    "ndjson",
+    "jsonl",
+    "jsonlines",
+    "json-lines",
+    "json-seq",
+    "json-stream",
+    "stream+json",
+];
+
+/// The format of a response body that may go on for as long as the server likes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stream {
+    /// Server-sent events.
+    Events,
+    /// One value on each line.
+    Lines,
+    Grpc,
+    Other,
+}
+
+impl Stream {
+    /// `None` if the headers do not show the body to be a stream.
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        let content_type = headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
+        let content_type = String::from_utf8_lossy(content_type.unwrap_or_default()).to_lowercase();
+        let mut parts = content_type.split([';', ',']).map(str::trim);
+        let name = parts.next()?;
+        if name.starts_with("application/grpc") {
+            return Some(Self::Grpc);
+        }
+        if name.starts_with("text/event-stream") {
+            return Some(Self::Events);
+        }
+        if JSON_LINES.iter().any(|suffix| name.ends_with(suffix)) {
+            return Some(Self::Lines);
+        }
+        // With this header, a server tells nginx not to hold its response back.
+        let is_unbuffered = headers
+            .get("x-accel-buffering")
+            .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"no"));
+        let is_stream = is_unbuffered
+            || OTHER_STREAMS.contains(&name)
+            || name.starts_with("application/connect+")
+            || parts.any(|parameter| parameter.starts_with("stream="));
+        is_stream.then_some(Self::Other)
+    }
+
+    /// The first event in `start`, once all of it has arrived.
+    ///
+    /// Blank lines and comments only keep the connection alive, so they are no event.
+    pub(crate) fn first_event(self, start: &[u8]) -> Option<&[u8]> {
+        match self {
+            Self::Events => {
+                let (mut from, mut to) = (None, 0);
+                for line in lines(start) {
+                    match (line.first(), from) {
+                        (Some(b'\r' | b'\n'), Some(from)) => return Some(&start[from..to]),
+                        (Some(b'\r' | b'\n' | b':'), _) => {}
+                        _ => from = from.or(Some(to)),
+                    }
+                    to += line.len();
+                }
+                None
+            }
+            Self::Lines => start
+                .split_inclusive(|byte| *byte == b'\n')
+                .find(|line| line.ends_with(b"\n") && !line.trim_ascii().is_empty()),
+            Self::Grpc | Self::Other => (!start.is_empty()).then_some(start),
+        }
+    }
+
+    /// Whether the stream opens with an event named `error`, or with `{"error": ...}`.
+    pub(crate) fn opens_with_error(self, start: &[u8]) -> bool {
+        let event = self.first_event(start).unwrap_or(start);
+        match self {
+            Self::Events => lines(event).any(|line| {
+                let field = |name: &[u8]| line.strip_prefix(name).map(<[u8]>::trim_ascii);
+                field(b"event:") == Some(b"error") || field(b"data:").is_some_and(is_json_error)
+            }),
+            Self::Lines => is_json_error(event),
+            Self::Grpc | Self::Other => false,
+        }
+    }
+}
+
+/// Whether a request asks for a stream that is served as plain JSON or text, as Kubernetes serves
+/// a watch or a log that is followed.
+pub(crate) fn asks_for_stream(path: &str, query: &str) -> bool {
+    let is_on = |pair: &str| {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        matches!(name, "watch" | "follow") && value != "0" && !value.eq_ignore_ascii_case("false")
+    };
+    // The older form of a watch, such as `/api/v1/watch/pods`.
+    let is_watch_path = path.starts_with("/api") && path.contains("/watch/");
+    is_watch_path || query.split('&').any(is_on)
+}
+
+/// The lines of an event stream, each with its CRLF, LF or CR.
+fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.chunk_by(|&byte, &next| byte != b'\n' && (byte != b'\r' || next == b'\n'))
+}
+
+/// Whether `json` is an object whose first member is an `error` with something in it.
+fn is_json_error(json: &[u8]) -> bool {
+    let tokens: [&[u8]; 3] = [b"{", b"\"error\"", b":"];
+    let value = tokens
+        .iter()
+        .try_fold(json, |rest, token| rest.trim_ascii().strip_prefix(*token));
+    match value.map(<[u8]>::trim_ascii) {
+        Some([b'{', rest @ ..]) => !rest.trim_ascii().starts_with(b"}"),
+        Some([b'"', rest @ ..]) => !rest.starts_with(b"\""),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_counts_once_it_has_ended() {
+        for (stream, start, event) in [
+            (Stream::Events, "data: 1\n", None),
+            (Stream::Events, "data: 1\r\n", None),
+            (Stream::Events, ": wait\n\n\n", None),
+            (Stream::Events, ": wait\n\ndata: 1\n\nda", Some("data: 1\n")),
+            (
+                Stream::Events,
+                "id: 1\r\ndata\r\n\r",
+                Some("id: 1\r\ndata\r\n"),
+            ),
+            (Stream::Events, "data: 1\r\r", Some("data: 1\r")),
+            (Stream::Lines, "\r\n{}", None),
+            (Stream::Lines, "\n{}\n{", Some("{}\n")),
+            (Stream::Other, "", None),
+            (Stream::Other, "{", Some("{")),
+        ] {
+            let found = stream.first_event(start.as_bytes());
+            assert_eq!(found, event.map(str::as_bytes), "{start:?}");
+        }
+    }
+
+    #[test]
+    fn only_an_error_in_the_first_event_counts() {
+        for (stream, start, is_error) in [
+            (Stream::Events, "event: error\ndata: {}\n\n", true),
+            (Stream::Events, ": hi\r\n\r\nevent:error\r\n\r\n", true),
+            (
+                Stream::Events,
+                "data: { \"error\" : {\"code\":1}}\n\n",
+                true,
+            ),
+            (Stream::Events, "event: errors\n\n", false),
+            (Stream::Events, "data: event: error\n\n", false),
+            (Stream::Events, "data: 1\n\nevent: error\n\n", false),
+            (Stream::Lines, "{\"error\":\"busy\"}", true),
+            (Stream::Lines, "{\"error\":null}\n", false),
+            (Stream::Lines, "{\"error\":\"\"}\n", false),
+            (Stream::Lines, "{\"error\":{ }}\n", false),
+            (Stream::Other, "{\"error\":\"busy\"}", false),
+        ] {
+            let found = stream.opens_with_error(start.as_bytes());
+            assert_eq!(found, is_error, "{start:?}");
+        }
+    }
+}
