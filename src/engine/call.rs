@@ -25,6 +25,10 @@ use crate::types::{Class, Error, Outcome, Report, RequestHead};
 
 /// This much progress of a download renews its attempts.
 const RENEWAL_BYTES: u64 = 64 << 10;
+/// A server may answer with less than was asked for this often, and once more for each of these
+/// many bytes that it sends. Further short answers count as failures.
+const FREE_SHORT_PARTS: u64 = 8;
+const BYTES_PER_SHORT_PART: u64 = 1 << 10;
 
 /// One call, from its request to its result.
 ///
@@ -445,6 +449,13 @@ impl Call {
         }
         // Whatever becomes of the later requests, the first was answered.
         self.state().may_have_applied = true;
+    }
+
+    /// Whether a download whose last answer was whole, but short, may ask for more at once.
+    pub(crate) fn admit_short_part(&mut self) -> bool {
+        let state = self.state();
+        state.short_parts += 1;
+        state.short_parts <= FREE_SHORT_PARTS + state.downloaded / BYTES_PER_SHORT_PART
     }
 
     /// Ends the call, and returns its report.

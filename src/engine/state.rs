@@ -51,6 +51,8 @@ pub(super) struct RetryState {
     pub(super) inner_attempts: InnerAttempts,
     /// The bytes that a download has received since its attempts were last renewed.
     pub(super) downloaded: u64,
+    /// How many of its answers since then held less than was asked for.
+    pub(super) short_parts: u64,
     /// How many sleeps the backoff has given.
     backoff_step: u32,
 }

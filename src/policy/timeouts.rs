@@ -64,12 +64,12 @@ impl Timeouts {
 
     /// How long a read of a response body may wait, where the user's own choice is `stall`.
     ///
-    /// A body of unknown length may be an event stream, so it has no default limit.
-    pub(crate) fn stall(&self, stall: TimeoutSetting, has_length: bool) -> Option<Duration> {
+    /// A body that is not known to be finite may be an event stream, so it has no default limit.
+    pub(crate) fn stall(&self, stall: TimeoutSetting, is_finite: bool) -> Option<Duration> {
         match (stall, self.attempt) {
             (TimeoutSetting::Set(span), _) | (_, TimeoutSetting::Set(span)) => span,
             (_, TimeoutSetting::Client(_)) => None,
-            _ => has_length.then_some(DEFAULT_ATTEMPT_TIMEOUT),
+            _ => is_finite.then_some(DEFAULT_ATTEMPT_TIMEOUT),
         }
     }
 }

@@ -155,10 +155,8 @@ async fn download(policy: Policy, acts: &[Act]) -> (Vec<String>, Option<Error>) 
             .map_or(Some(SIZE as u64), Error::bytes_received),
         Some(bytes.len() as u64)
     );
-    assert_eq!(
-        body.frame().await.is_some_and(|again| again.is_err()),
-        error.is_some()
-    );
+    assert!(body.frame().await.is_none(), "one error, and then the end");
+    assert_eq!(http_body::Body::is_end_stream(&body), error.is_none());
     (origin.asked(), error)
 }
 
@@ -223,7 +221,15 @@ async fn what_is_not_the_rest_of_the_same_version_is_never_appended() {
     for second in [
         Act {
             status: Some(200),
-            ..Act::default()
+            ..with("etag", "\"v2\"")
+        },
+        Act {
+            status: Some(200),
+            ..with("etag", "")
+        },
+        Act {
+            status: Some(200),
+            ..with("content-encoding", "gzip")
         },
         Act {
             status: Some(416),

@@ -13,9 +13,9 @@ use super::download::Download;
 use crate::body::{DynBody, consume, cut_short};
 use crate::sync::lock;
 use crate::time::{Instant, Timer, after};
-use crate::types::{Error, Report, timed_out};
+use crate::types::{Error, timed_out};
 
-/// The body of a response from [`Resume`](crate::Resume). It keeps no data of its own.
+/// The body of a response from [`Resume`](crate::Resume). It buffers nothing.
 pub struct ResumedBody {
     // Only for `Sync`, which reqwest asks of a body.
     state: Mutex<State>,
@@ -30,8 +30,8 @@ enum State {
     Resuming(Resuming),
     #[default]
     Ended,
-    /// Polled again after its error, it must still not look complete.
-    Failed(Report),
+    /// It has given its error. It gives nothing more, but does not claim to be complete.
+    Failed,
 }
 
 struct Reading {
@@ -46,7 +46,8 @@ enum Read {
     End,
     /// The response has no more to give: it was short, or it broke with this error.
     Stop(Option<BoxError>),
-    Overrun,
+    /// The response must not be trusted, for this reason.
+    Wrong(&'static str),
 }
 
 impl ResumedBody {
@@ -55,6 +56,7 @@ impl ResumedBody {
             return Self::default();
         };
         let hint = download
+            .position
             .length
             .map_or_else(|| source.size_hint(), SizeHint::with_exact);
         Self {
@@ -71,18 +73,17 @@ impl State {
                 Self::Reading(reading) => match ready!(reading.poll(cx)) {
                     Read::Frame(frame) => return Poll::Ready(Some(Ok(frame))),
                     Read::End => *self = Self::Ended,
-                    Read::Overrun => break reading.download.overrun(),
+                    Read::Wrong(reason) => break reading.download.abort(reason),
                     Read::Stop(error) => self.resume(error),
                 },
                 Self::Resuming(resuming) => match ready!(resuming.as_mut().poll(cx)) {
                     Ok(reading) => *self = Self::Reading(reading),
                     Err(error) => break error,
                 },
-                Self::Ended => return Poll::Ready(None),
-                Self::Failed(report) => break Error::new(report.clone(), None, None),
+                Self::Ended | Self::Failed => return Poll::Ready(None),
             }
         };
-        *self = Self::Failed(error.report().clone());
+        *self = Self::Failed;
         Poll::Ready(Some(Err(error)))
     }
 
@@ -106,6 +107,9 @@ impl Reading {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Read> {
+        if self.download.position.is_at_surplus() {
+            return Poll::Ready(Read::End);
+        }
         let polled = match self.source.as_mut().poll_frame(cx) {
             Poll::Ready(polled) => polled,
             Poll::Pending => {
@@ -114,30 +118,26 @@ impl Reading {
                 Some(Err(timed_out()))
             }
         };
-        let Download {
-            length,
-            received,
-            part_end,
-            ..
-        } = &mut *self.download;
-        let is_whole = *length == Some(*received);
-        let is_part_whole = *part_end == Some(*received);
-        Poll::Ready(match polled {
-            Some(Ok(frame)) if frame.is_data() => {
-                let count = frame.data_ref().map_or(0, Bytes::len) as u64;
-                if part_end.is_some_and(|end| count > end - *received) {
-                    return Poll::Ready(Read::Overrun);
-                }
-                *received += count;
-                if count > 0 {
+        let position = &mut self.download.position;
+        Poll::Ready(match polled.map(|polled| polled.map(Frame::into_data)) {
+            Some(Ok(Ok(data))) => {
+                if !data.is_empty() {
                     self.stall.as_mut().stop();
                 }
-                Read::Frame(frame)
+                match position.advance(data) {
+                    // Skipping may take long, so other tasks get their turn.
+                    Ok(data) if data.is_empty() => {
+                        cx.waker().wake_by_ref();
+                        return Poll::Pending;
+                    }
+                    Ok(data) => Read::Frame(Frame::data(data)),
+                    Err(reason) => Read::Wrong(reason),
+                }
             }
-            Some(Ok(trailers)) if is_whole || length.is_none() => Read::Frame(trailers),
-            None if length.is_none() => Read::End,
-            _ if is_whole => Read::End,
-            _ if is_part_whole => Read::Stop(None),
+            Some(Ok(Err(trailers))) if position.may_end() => Read::Frame(trailers),
+            None if position.may_end() => Read::End,
+            _ if position.is_whole() => Read::End,
+            _ if position.is_part_whole() => Read::Stop(None),
             Some(Err(error)) => Read::Stop(Some(error)),
             _ => Read::Stop(Some(cut_short())),
         })
@@ -165,12 +165,7 @@ impl Body for ResumedBody {
         match &*lock(&self.state) {
             State::Reading(Reading {
                 source, download, ..
-            }) => {
-                download
-                    .length
-                    .is_none_or(|length| length == download.received)
-                    && source.is_end_stream()
-            }
+            }) => download.position.may_end() && source.is_end_stream(),
             state => matches!(state, State::Ended),
         }
     }

@@ -9,8 +9,9 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, StatusCode};
 use tower::{BoxError, Service};
 
+use super::position::Position;
 use crate::body::{DynBody, SavedBody, Upload};
-use crate::classify::{ObjectVersion, content_length};
+use crate::classify::{ObjectVersion, Part, content_length};
 use crate::engine::{AttemptInfo, Call, Classification, Failure};
 use crate::message::{Outgoing, Rebody, SavedHead};
 use crate::policy::TimeoutSetting;
@@ -20,8 +21,6 @@ use crate::time::{Instant, LazyNow, run_until};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome};
 
 /// The state of one download. Each request for a part of it is an attempt of its [`Call`].
-///
-/// `received` never passes `part_end`, and `part_end` never passes `length`.
 pub(super) struct Download {
     call: Call,
     /// Absent if the request cannot be sent again.
@@ -29,11 +28,11 @@ pub(super) struct Download {
     /// Absent if the response does not identify its version.
     version: Option<ObjectVersion>,
     stall_timeout: TimeoutSetting,
-    pub(super) length: Option<u64>,
-    pub(super) received: u64,
-    /// The value of `received` at which the current response ends.
-    pub(super) part_end: Option<u64>,
-    /// The value of `received` at which it began.
+    wants_identity: bool,
+    /// Whether the first response had no length.
+    is_chunked: bool,
+    pub(super) position: Position,
+    /// How many bytes had been received when the current response began.
     part_start: u64,
     attempt: AttemptInfo,
     status: Option<StatusCode>,
@@ -83,7 +82,12 @@ impl Fetch {
 }
 
 impl Download {
-    pub(super) fn new(mut call: Call, fetch: Option<Fetch>, stall_timeout: TimeoutSetting) -> Self {
+    pub(super) fn new(
+        mut call: Call,
+        fetch: Option<Fetch>,
+        stall_timeout: TimeoutSetting,
+        wants_identity: bool,
+    ) -> Self {
         let attempt = call.start_attempt(
             &mut http::Request::new(()),
             Upload::InMemory(0),
@@ -94,9 +98,9 @@ impl Download {
             fetch,
             version: None,
             stall_timeout,
-            length: None,
-            received: 0,
-            part_end: None,
+            wants_identity,
+            is_chunked: false,
+            position: Position::default(),
             part_start: 0,
             attempt,
             status: None,
@@ -107,32 +111,41 @@ impl Download {
     pub(super) fn begin<B>(&mut self, response: &http::Response<B>) {
         let (status, headers) = (response.status(), response.headers());
         let has_body = status.as_u16() >= 200 && !matches!(status.as_u16(), 204 | 304);
-        self.length = content_length(headers).filter(|_| has_body);
-        self.part_end = self.length;
-        self.status = Some(status);
-        self.version = ObjectVersion::of(status, headers);
+        let length = content_length(headers).filter(|_| has_body);
+        let whole = Part {
+            end: length,
+            ..Part::default()
+        };
+        self.position.begin_part(whole, length);
+        (self.status, self.is_chunked) = (Some(status), length.is_none());
+        self.version = ObjectVersion::of(status, headers, self.wants_identity);
         self.call
             .head_arrived(&self.attempt, response, Instant::now());
     }
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
+        let is_finite = self.position.length.is_some() || self.version.is_some();
         self.call
             .rules()
             .schedule()
             .timeouts
-            .stall(self.stall_timeout, self.length.is_some())
+            .stall(self.stall_timeout, is_finite)
     }
 
     /// The next part of the body. `broke` is `None` if the last part was whole, only short.
     pub(super) async fn resume(&mut self, broke: Option<BoxError>) -> Result<DynBody, Error> {
-        let bytes = self.received - self.part_start;
+        let bytes = self.position.received - self.part_start;
         self.call
             .record_download_progress(&mut self.attempt, bytes, Instant::now());
-        let mut failed = broke.map(|error| {
-            self.call
-                .classifier(&self.attempt)
-                .broken_body(self.status, error)
-        });
+        let mut failed = match broke {
+            Some(error) => Some(
+                self.call
+                    .classifier(&self.attempt)
+                    .broken_body(self.status, error),
+            ),
+            None if self.call.admit_short_part() => None,
+            None => Some(self.fail(Class::Transient, "the server sends too few bytes at a time")),
+        };
         loop {
             if let Some((class, failure)) = failed {
                 self.retry(class, failure).await?;
@@ -144,9 +157,9 @@ impl Download {
         }
     }
 
-    /// Ends a download whose server has sent more than it stated.
-    pub(super) fn overrun(&mut self) -> Error {
-        let (class, failure) = self.reject("the server sent more bytes than it stated");
+    /// Ends a download whose current response has shown itself to be wrong.
+    pub(super) fn abort(&mut self, reason: &'static str) -> Error {
+        let (class, failure) = self.reject(reason);
         let _ = self
             .call
             .end_attempt(&self.attempt, class, || false, &LazyNow::default());
@@ -162,7 +175,8 @@ impl Download {
         if self.call.rules().is_repeatable() && (self.fetch.is_none() || self.version.is_none()) {
             class.class = Class::Permanent;
             failure = failure.with_remark(
-                "only a GET whose response has a length and a strong validator can be resumed",
+                "only a GET whose response has a strong validator can be resumed, and only with a \
+ length or `Accept-Encoding: identity`",
             );
         }
         let action = self
@@ -180,14 +194,13 @@ impl Download {
     }
 
     async fn request_rest(&mut self) -> Result<DynBody, Failed> {
-        (self.part_start, self.status) = (self.received, None);
-        let left = self.length.unwrap_or_default() - self.received;
-        let Some(fetching) = self.send(left) else {
+        (self.part_start, self.status) = (self.position.received, None);
+        let Some(fetching) = self.send() else {
             return Err(self.reject("the request for the rest could not be made"));
         };
         // The inner retry layer applies the attempt timeout.
         let mut failure = match run_until(self.call.deadline(), fetching).await {
-            Some(Ok(response)) => return self.accept(response, left),
+            Some(Ok(response)) => return self.accept(response),
             Some(Err(error)) => Failure::new(error),
             None => Failure::timeout(),
         };
@@ -199,33 +212,57 @@ impl Download {
         ))
     }
 
-    fn send(&self, left: u64) -> Option<Fetching> {
-        let range = self.version.as_ref()?.range_headers(left)?;
+    fn send(&self) -> Option<Fetching> {
+        let from = self.position.received - self.overlap();
+        let range = self.version.as_ref()?.range_headers(from)?;
         lock(&self.fetch.as_ref()?.send)(self.call.head(), range)
     }
 
+    /// How many bytes the next answer must repeat.
+    ///
+    /// A client may have decompressed a chunked response, leaving no sign. The repeated bytes then
+    /// show whether its offsets are the server's.
+    fn overlap(&self) -> u64 {
+        if self.may_decode() && self.is_chunked {
+            self.position.checkable()
+        } else {
+            0
+        }
+    }
+
+    fn may_decode(&self) -> bool {
+        self.fetch.as_ref().is_some_and(|fetch| fetch.may_decode)
+    }
+
     /// The body of `response`, if it continues the download.
-    fn accept(&mut self, response: http::Response<DynBody>, left: u64) -> Result<DynBody, Failed> {
+    fn accept(&mut self, response: http::Response<DynBody>) -> Result<DynBody, Failed> {
         let (status, headers) = (response.status(), response.headers());
         self.status = Some(status);
-        let class = self.call.classifier(&self.attempt).response(&response);
+        let mut class = self.call.classifier(&self.attempt).response(&response);
         if class.class == Class::Transient {
             return Err((class, Failure::default()));
         }
-        if self.fetch.as_ref().is_some_and(|fetch| fetch.may_decode)
-            && !headers.contains_key(CONTENT_LENGTH)
-        {
+        if !matches!(status, StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
+            class.class = Class::Permanent;
+            let remark = "the server did not send the rest";
+            return Err((class, Failure::default().with_remark(remark)));
+        }
+        if self.may_decode() && !headers.contains_key(CONTENT_LENGTH) {
             return Err(
                 self.reject("the rest has no length, so the client may have decompressed it")
             );
         }
-        match self
-            .version
-            .as_ref()
-            .map_or(Err(""), |version| version.check(left, status, headers))
-        {
-            Ok(length) => {
-                self.part_end = Some(self.received + length);
+        let (overlap, received) = (self.overlap(), self.position.received);
+        let accept = |version: &mut ObjectVersion| {
+            let part = version.accept(received, status, headers)?;
+            Ok((part, version.length()))
+        };
+        match self.version.as_mut().map_or(Err(""), accept) {
+            Ok((part, _)) if part.skip < overlap => {
+                Err(self.reject("the server sent another range than was asked for"))
+            }
+            Ok((part, length)) => {
+                self.position.begin_part(part, length);
                 self.call
                     .head_arrived(&self.attempt, &response, Instant::now());
                 Ok(response.into_body())
@@ -235,7 +272,11 @@ impl Download {
     }
 
     fn reject(&self, reason: &'static str) -> Failed {
-        let mut class = Classification::new(Class::Permanent);
+        self.fail(Class::Permanent, reason)
+    }
+
+    fn fail(&self, class: Class, reason: &'static str) -> Failed {
+        let mut class = Classification::new(class);
         class.status = self.status;
         let failure = Failure::new(reason).classified(ErrorClass::permanent(ErrorKind::Protocol));
         (class, failure.with_remark(reason))
@@ -245,6 +286,6 @@ impl Download {
         let report = self.call.finish(outcome, Instant::now());
         failure
             .into_error(report)
-            .with_bytes_received(self.received)
+            .with_bytes_received(self.position.received)
     }
 }

@@ -2,6 +2,7 @@
 
 mod body;
 mod download;
+mod position;
 
 use std::fmt;
 use std::pin::Pin;
@@ -15,6 +16,7 @@ use tower::{BoxError, Layer, Service};
 pub use self::body::ResumedBody;
 use self::download::{Download, Fetch};
 use crate::body::RetryBody;
+use crate::classify::wants_identity;
 use crate::engine::Call;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
@@ -22,10 +24,10 @@ use crate::time::Instant;
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
 ///
-/// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer) and inside any decompression. It asks
-/// for the rest only if the response has a length and a strong validator, and appends the answer
-/// only if that is the same version at the right offset. Otherwise the body ends in an
-/// [`Error`](crate::Error), never in a clean end.
+/// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer) and any redirects, and inside any
+/// decompression. It asks for the rest only if the response has a strong validator, and appends only
+/// an answer that shows the same version: the manual has [the rules](crate::manual::downloads#resuming).
+/// Otherwise the body ends in an [`Error`](crate::Error).
 ///
 /// The policy's attempts and backoff limit the breaks, and 64 KiB of progress renews them. Its
 /// total timeout limits the time without progress. Its observer sees each break as the end of an
@@ -59,7 +61,8 @@ impl ResumeLayer {
     /// Sets how long a read of any response body may wait for data. `None` turns the limit off.
     ///
     /// The default is the policy's attempt timeout. If that is not set either, it is 15 s for a body
-    /// of known length and no limit for others, such as event streams. A slow reader is no stall.
+    /// that has a length or can be resumed, and no limit for others, such as event streams.
+    /// A slow reader is no stall.
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self {
             stall_timeout: TimeoutSetting::Set(timeout.into()),
@@ -121,7 +124,9 @@ where
                 download: None,
             };
         }
-        let call = Call::for_download(&request.head(), &self.layer.policy, Instant::now());
+        let head = request.head();
+        let call = Call::for_download(&head, &self.layer.policy, Instant::now());
+        let wants_identity = wants_identity(head.headers);
         let mut fetch = None;
         if call.rules().replay == Replay::Always {
             // A stream is not recorded, so a GET with a streamed body is not resumed.
@@ -134,6 +139,7 @@ where
             call,
             fetch,
             self.layer.stall_timeout,
+            wants_identity,
         )));
         ResumeFuture {
             future: self.inner.call(request),
