@@ -15,11 +15,11 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Request, Response, StatusCode};
 use http_body::Frame;
-use http_body_util::StreamBody;
+use http_body_util::{BodyExt, StreamBody};
 use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
-use tokio_util::io::ReaderStream;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::{Attempt, Backoff, Policy, ReplayBody, Report, SafeRetryLayer};
 
@@ -36,7 +36,12 @@ async fn main() -> Result<(), BoxError> {
         Some("file") => {
             let file = tempfile::NamedTempFile::new()?;
             file.as_file().set_len(UPLOAD)?;
-            upload("2 GiB file, sent twice", reopened(file.path()).await?, 2).await?;
+            upload("2 GiB file, sent twice", ReplayBody::file(&file).await?, 2).await?;
+        }
+        Some("incoming") => {
+            for piece in [1, 100, 1_023, 1_024, 4_096, 5_000, 16_384, 100_000] {
+                incoming(piece).await?;
+            }
         }
         Some("origins") => origins().await?,
         Some("sleepers") => {
@@ -45,7 +50,7 @@ async fn main() -> Result<(), BoxError> {
             }
         }
         _ => {
-            for case in ["stream", "file", "origins", "sleepers"] {
+            for case in ["stream", "file", "incoming", "origins", "sleepers"] {
                 assert!(
                     Command::new(std::env::current_exe()?)
                         .arg(case)
@@ -64,22 +69,6 @@ fn stream() -> ReplayBody {
     ReplayBody::new(StreamBody::new(
         frames.take((UPLOAD / FRAME as u64) as usize),
     ))
-}
-
-async fn reopened(path: &std::path::Path) -> std::io::Result<ReplayBody> {
-    let path = path.to_owned();
-    ReplayBody::reopen(move || {
-        let opening = tokio::fs::File::open(path.clone());
-        async {
-            Ok((
-                StreamBody::new(
-                    ReaderStream::with_capacity(opening.await?, FRAME).map_ok(Frame::data),
-                ),
-                UPLOAD,
-            ))
-        }
-    })
-    .await
 }
 
 /// The server is in this process, and fails until it has read the body `attempts` times.
@@ -111,6 +100,58 @@ async fn upload(name: &str, body: ReplayBody, attempts: u64) -> Result<(), BoxEr
         mib(HEAP.max_allocated()),
         resident.trim()
     );
+    Ok(())
+}
+
+/// What the record of a proxied upload holds at most, when hyper reads it in pieces of this size.
+///
+/// That is the peak of the heap while it is read, less the peak with no record.
+async fn incoming(piece: usize) -> Result<(), BoxError> {
+    const LIMIT: usize = 1 << 20;
+    let mut peaks = Vec::new();
+    for limit in [0, LIMIT] {
+        let read = service_fn(|request: Request<ReplayBody>| async {
+            let (mut body, mut peak) = (request.into_body(), 0);
+            while body.frame().await.transpose()?.is_some() {
+                peak = peak.max(HEAP.allocated());
+            }
+            Ok::<_, BoxError>(Response::new(peak))
+        });
+        let proxy = SafeRetryLayer::new(Policy::new().replay_limit(limit)).layer(read);
+        let (sender, mut peak) = tokio::sync::mpsc::unbounded_channel();
+        let forward = hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
+            let (call, sender) = (
+                proxy.clone().oneshot(request.map(ReplayBody::new)),
+                sender.clone(),
+            );
+            async move {
+                sender.send(*call.await?.body())?;
+                Ok::<_, BoxError>(Response::new(String::new()))
+            }
+        });
+        // The pipe holds one piece, so hyper reads no more than that at a time.
+        let (mut near, far) = tokio::io::duplex(piece);
+        let length = (2 * LIMIT).min(20_000 * piece);
+        let upload = [
+            format!("PUT / HTTP/1.1\r\ncontent-length: {length}\r\n\r\n").into_bytes(),
+            vec![7; length],
+        ]
+        .concat();
+        let before = HEAP.allocated();
+        let server =
+            hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(far), forward);
+        tokio::select! {
+            ended = server => return Err(format!("the server has ended: {ended:?}").into()),
+            peak = async { near.write_all(&upload).await.ok()?; peak.recv().await } => {
+                peaks.push(peak.ok_or("no answer")?.saturating_sub(before));
+            }
+        }
+    }
+    let ratio = peaks[1].saturating_sub(peaks[0]) as f64 / LIMIT as f64;
+    println!(
+        "an `Incoming` in pieces of {piece} bytes: the record holds {ratio:.2} times its limit"
+    );
+    assert!(ratio <= 2.0);
     Ok(())
 }
 

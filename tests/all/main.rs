@@ -22,6 +22,7 @@ mod deadlines;
 mod default_timeouts;
 mod endpoints;
 mod faults;
+mod files;
 mod gate;
 #[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
@@ -37,6 +38,7 @@ mod promises;
 mod proofs;
 mod replay;
 mod resume;
+mod resume_servers;
 mod run;
 mod simulation;
 #[cfg_attr(

@@ -307,8 +307,16 @@ fn the_limit_counts_the_memory_that_is_really_kept() {
         buffer.resize(2_000, 1);
         Bytes::from(buffer)
     };
+    // As hyper's are: when the frame is read, its buffer has another owner.
+    let shared_with_the_connection = || {
+        thread_local!(static READ_BUFFER: std::cell::Cell<Bytes> = const { std::cell::Cell::new(Bytes::new()) });
+        let buffer = Bytes::from(vec![1; 64 << 10]);
+        READ_BUFFER.set(buffer.clone());
+        buffer.slice(..1_024)
+    };
     for (frame, count) in [
-        (tiny as fn() -> Bytes, 1_000_000),
+        (shared_with_the_connection as fn() -> Bytes, 2_000),
+        (tiny, 1_000_000),
         (slice_of_a_large_buffer, 2_000),
         (end_of_a_large_buffer, 2_000),
         (mostly_unused, 2_000),
@@ -427,4 +435,28 @@ async fn boxed_bodies_are_replayed_as_their_own_type() {
             .iter()
             .all(|seen| seen.body() == Some(&data) && seen.trailers() == Some(&trailers()))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_winning_hedge_keeps_its_upload_although_the_loser_reads_on_as_it_lands() {
+    let (transport, attempts) = by_hand();
+    let loser = attempts.clone();
+    // The classifier runs while the call decides, as a transport on another thread may.
+    let policy = steady()
+        .max_attempts(2)
+        .hedge_after(ms(0))
+        .replay_limit(10)
+        .classifier(move |_| {
+            let mut cx = std::task::Context::from_waker(std::task::Waker::noop());
+            let _ = Pin::new(&mut loser.lock().unwrap()[0].0).poll_frame(&mut cx);
+            None
+        });
+    let request = put(chunked(&blob(5_000, 1), 1_000)).extension(Idempotency::Idempotent);
+    let mut call = pin!(SafeRetryLayer::new(policy).layer(transport).call(request));
+    assert!(poll!(&mut call).is_pending());
+    let (winner, answer) = attempts.lock().unwrap().pop_front().unwrap();
+    answer.send(200).unwrap();
+    assert_eq!(end(&call.await), (Success, 2));
+    let (bytes, error) = drain(winner).await;
+    assert!(error.is_none() && bytes == blob(5_000, 1));
 }

@@ -1,7 +1,7 @@
 //! The frames of a stream that are kept for a retry, and what they cost.
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
 use http_body::Frame;
 
 use crate::limit::MemoryLease;
@@ -13,7 +13,7 @@ const OVERHEAD: usize = 160;
 /// This much overhead is free, so that a body of exactly the limit fits if it has few frames.
 const ALLOWANCE: usize = 8 << 10;
 
-/// A frame below this size is often a slice that would keep a far larger buffer alive.
+/// A frame below this size is quicker to copy than to examine.
 const SMALL: usize = 1 << 10;
 
 /// The frames of a stream, in order. Its `lease` always covers what they cost.
@@ -45,26 +45,29 @@ impl ReplayBuffer {
     }
 
     /// Keeps `frame`, unless that would pass a limit.
-    pub(super) fn push(&mut self, frame: &mut Frame<Bytes>) -> bool {
+    ///
+    /// A slice keeps its whole buffer alive, so it is copied unless that is known to be little more.
+    pub(super) fn push(&mut self, frame: &mut Frame<Bytes>, is_in_memory: bool) -> bool {
         let saved = if let Some(data) = frame.data_mut() {
-            let capacity = capacity(data);
-            let compact = data.len() < SMALL || capacity / 2 > data.len();
-            let store = || {
-                if compact {
-                    Bytes::copy_from_slice(data)
-                } else {
-                    data.clone()
-                }
+            let length = data.len();
+            let kept = match length {
+                ..SMALL => None,
+                _ => capacity(data).or(is_in_memory.then_some(length)),
             };
-            let cost = if compact { data.len() } else { capacity };
-            self.reserve(cost, 1).then(store).map(SavedFrame::Data)
+            match kept.filter(|capacity| capacity / 2 <= length) {
+                Some(capacity) => self.reserve(capacity, 1).then(|| data.clone()),
+                None => self
+                    .reserve(length, 1)
+                    .then(|| Bytes::copy_from_slice(data)),
+            }
+            .map(SavedFrame::Data)
         } else {
             frame.trailers_ref().and_then(|trailers| {
                 let fields = trailers
                     .iter()
                     .map(|(name, value)| name.as_str().len() + value.len());
                 let fits = self.reserve(fields.sum(), 1 + trailers.len());
-                fits.then(|| SavedFrame::Trailers(Box::new(trailers.clone())))
+                fits.then(|| SavedFrame::Trailers(Box::new(copy(trailers))))
             })
         };
         saved.map(|saved| self.frames.push(saved)).is_some()
@@ -79,15 +82,27 @@ impl ReplayBuffer {
 }
 
 /// The size of the buffer behind `data`, which only its sole owner can learn.
-fn capacity(data: &mut Bytes) -> usize {
+fn capacity(data: &mut Bytes) -> Option<usize> {
     let capacity;
     (capacity, *data) = match std::mem::take(data).try_into_mut() {
         Ok(mut unique) => {
             // Room before the data shows only once it is reclaimed, which fails if there is little.
             let _ = unique.try_reclaim(unique.len() + 2);
-            (unique.capacity(), unique.freeze())
+            (Some(unique.capacity()), unique.freeze())
         }
-        Err(shared) => (shared.len(), shared),
+        Err(shared) => (None, shared),
     };
     capacity
+}
+
+/// Trailers whose values share no buffer with the original.
+fn copy(trailers: &HeaderMap) -> HeaderMap {
+    let mut trailers = trailers.clone();
+    for value in trailers.values_mut() {
+        if let Ok(mut own) = HeaderValue::from_bytes(value.as_bytes()) {
+            own.set_sensitive(value.is_sensitive());
+            *value = own;
+        }
+    }
+    trailers
 }

@@ -1,11 +1,12 @@
 //! A body that each attempt reads afresh from its source.
 
-use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::{io, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 use tower::BoxError;
 
 use super::shared::Reader;
@@ -53,22 +54,34 @@ impl Reopen {
 }
 
 /// Yields exactly the promised length, or an error.
+///
+/// HTTP/1 stops reading at the stated length. So the last bytes are held back until the source has
+/// shown that it ends there.
 struct ExactLength {
     state: State,
+    /// How many bytes the source has still to give.
     left: u64,
+    last: Bytes,
 }
 
 enum State {
     Opening(Opening),
     Open(DynBody),
+    /// With the trailers, until they are read.
+    Ended(Option<Frame<Bytes>>),
 }
 
 impl ExactLength {
-    fn reader(state: State, length: u64) -> Reader {
-        Reader::new(Box::pin(Self {
+    fn new(state: State, length: u64) -> Self {
+        Self {
             state,
             left: length,
-        }))
+            last: Bytes::new(),
+        }
+    }
+
+    fn reader(state: State, length: u64) -> Reader {
+        Reader::new(Box::pin(Self::new(state, length)))
     }
 }
 
@@ -77,31 +90,51 @@ impl Body for ExactLength {
     type Error = BoxError;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = loop {
-            match &mut self.state {
-                State::Open(body) => break ready!(body.as_mut().poll_frame(cx)).transpose()?,
+        let Self { state, left, last } = self.get_mut();
+        loop {
+            match state {
                 State::Opening(opening) => match ready!(opening.as_mut().poll(cx))? {
-                    (body, length) if length == self.left => self.state = State::Open(body),
+                    (body, length) if length == *left => *state = State::Open(body),
                     _ => return Poll::Ready(Some(Err(changed()))),
                 },
+                State::Open(body) => {
+                    let frame = ready!(body.as_mut().poll_frame(cx)).transpose()?;
+                    match frame.map(Frame::into_data) {
+                        Some(Ok(data)) => {
+                            *left = left.checked_sub(data.len() as u64).ok_or_else(changed)?;
+                            if *left > 0 || data.is_empty() {
+                                return Poll::Ready(Some(Ok(Frame::data(data))));
+                            }
+                            *last = data;
+                        }
+                        _ if *left > 0 => return Poll::Ready(Some(Err(changed()))),
+                        end => *state = State::Ended(end.and_then(Result::err)),
+                    }
+                }
+                State::Ended(trailers) if last.is_empty() => {
+                    return Poll::Ready(trailers.take().map(Ok));
+                }
+                State::Ended(_) => return Poll::Ready(Some(Ok(Frame::data(mem::take(last))))),
             }
-        };
-        let left = match frame.as_ref().and_then(Frame::data_ref) {
-            Some(data) => self.left.checked_sub(data.len() as u64),
-            None => Some(0).filter(|_| self.left == 0),
-        };
-        self.left = left.ok_or_else(changed)?;
-        Poll::Ready(frame.map(Ok))
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.left)
+        SizeHint::with_exact(self.left + self.last.len() as u64)
     }
 }
 
+/// Checks a source whose stated length is zero, since a transport would never read it.
+pub(super) async fn check_empty(source: DynBody) -> Result<(), BoxError> {
+    ExactLength::new(State::Open(source), 0)
+        .collect()
+        .await
+        .map(drop)
+}
+
 fn changed() -> BoxError {
-    io::Error::other("the length of the request body's source has changed").into()
+    io::Error::other("the request body's source does not have the length that it stated").into()
 }

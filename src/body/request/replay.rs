@@ -1,21 +1,25 @@
 //! The body type that any other can be turned into.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::ops::RangeBounds;
+use std::path::Path;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::{fmt, mem};
+use std::{fmt, io, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::Full;
 use tower::BoxError;
 
-use super::reopen::Reopen;
+use super::file;
+use super::reopen::{Reopen, check_empty};
 use super::shared::Reader;
 use crate::body::box_body;
 
 /// A request body that can be sent again, made from any other.
 ///
-/// A stream is recorded while the first attempt sends it, and never read ahead. RetryState
+/// A stream is recorded while the first attempt sends it, and never read ahead. Past
 /// [`Policy::replay_limit`](crate::Policy::replay_limit) it is still sent whole, but not retried;
 /// [`reopen`](Self::reopen) has no such limit. The reader of an abandoned attempt ends in an error,
 /// so a server never takes part of an upload for the whole.
@@ -49,7 +53,11 @@ impl ReplayBody {
         }
         let stream = body.filter(|body| !body.is_end_stream());
         stream.map_or_else(Self::default, |body| {
-            Self(Kind::Stream(Reader::new(box_body(body)), None))
+            let reader = Reader::new(box_body(body));
+            if TypeId::of::<B>() == TypeId::of::<Full<Bytes>>() {
+                reader.mark_in_memory();
+            }
+            Self(Kind::Stream(reader, None))
         })
     }
 
@@ -58,23 +66,20 @@ impl ReplayBody {
     /// `open` gives the body and its length. It is called here for the first attempt, and again
     /// when a later one starts to read. If the length has changed, or the body is not of that
     /// length, the call fails. To catch a change that keeps the length, have `open` check a
-    /// modification time or a version.
+    /// version, as [`file`](Self::file) does.
     ///
     /// Pass the result to the layer as it is: inside another body it is just a stream.
     ///
-    /// ```no_run
-    /// use futures_util::TryStreamExt;
-    /// use http_body::Frame;
-    /// use http_body_util::StreamBody;
-    /// use tokio_util::io::ReaderStream;
+    /// ```
+    /// use http_body_util::Full;
     /// use tower_safe_retry::ReplayBody;
     ///
+    /// # async fn load(_: &str) -> std::io::Result<bytes::Bytes> { Ok("blob".into()) }
     /// # async fn upload() -> std::io::Result<()> {
     /// let body = ReplayBody::reopen(|| async {
-    ///     let file = tokio::fs::File::open("backup.tar").await?;
-    ///     let length = file.metadata().await?.len();
-    ///     let frames = ReaderStream::new(file).map_ok(Frame::data);
-    ///     std::io::Result::Ok((StreamBody::new(frames), length))
+    ///     let blob = load("sha256:0a1b").await?;
+    ///     let length = blob.len() as u64;
+    ///     std::io::Result::Ok((Full::new(blob), length))
     /// })
     /// .await?;
     /// # Ok(()) }
@@ -92,8 +97,48 @@ impl ReplayBody {
         E: Into<BoxError>,
     {
         let (body, length) = open().await?;
-        let (reader, reopen) = Reopen::new(box_body(body), length, open);
+        let mut first = box_body(body);
+        if length == 0 {
+            if let Err(error) = check_empty(first).await {
+                return Ok(Self(Kind::Stream(Reader::failed(error), None)));
+            }
+            first = box_body(Self::default());
+        }
+        let (reader, reopen) = Reopen::new(first, length, open);
         Ok(Self(Kind::Stream(reader, Some(reopen))))
+    }
+
+    /// A file of any size, which each attempt reads afresh.
+    ///
+    /// If the file is written to or replaced after this, the call fails rather than send other
+    /// bytes. The file's length, times and identity show that, and are checked after each read.
+    ///
+    /// ```no_run
+    /// # async fn upload() -> Result<(), tower::BoxError> {
+    /// let body = tower_safe_retry::ReplayBody::file("backup.tar").await?;
+    /// let request = http::Request::put("http://localhost/backup.tar").body(body)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be opened, or is not a regular file.
+    pub async fn file(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::file_range(path, ..).await
+    }
+
+    /// A range of the bytes of a [`file`](Self::file), such as one part of a multipart upload.
+    ///
+    /// # Errors
+    ///
+    /// As for `file`, and if the range does not lie within the file.
+    pub async fn file_range(
+        path: impl AsRef<Path>,
+        range: impl RangeBounds<u64>,
+    ) -> io::Result<Self> {
+        let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
+        let source = file::Source::find(path.as_ref(), bounds).await?;
+        Self::reopen(move || source.clone().open()).await
     }
 
     pub(crate) fn into_bytes(self) -> Result<Bytes, Self> {

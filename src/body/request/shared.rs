@@ -56,6 +56,8 @@ struct SharedBody {
     /// Every one of those frames, or nothing.
     buffer: Option<ReplayBuffer>,
     recording: bool,
+    /// Whether the frames are the caller's own bytes, and not slices of a transport's buffer.
+    is_in_memory: bool,
     slots: Vec<Slot>,
     last_id: u64,
 }
@@ -82,22 +84,32 @@ enum State {
     #[default]
     New,
     Watched,
-    /// Paused while the call decides, so that the buffer cannot overflow after it was found whole.
+    /// The call decides on this attempt. All readers pause, so that the buffer cannot overflow
+    /// after it was found whole.
     Held,
     /// Its call is over, and it reads on alone.
     Released,
-    /// A hedge that was behind when the buffer overflowed.
+    /// A hedge that has lost, or was behind when the buffer overflowed.
     Evicted,
 }
 
 impl Reader {
     pub(super) fn new(source: DynBody) -> Self {
-        let hint = source.size_hint();
+        Self::of(source.size_hint(), Source::Open(source))
+    }
+
+    /// A reader of a source that has failed already. Its call fails even if nothing reads it.
+    pub(super) fn failed(error: BoxError) -> Self {
+        Self::of(SizeHint::new(), Source::Failed(Some(error)))
+    }
+
+    fn of(hint: SizeHint, source: Source) -> Self {
         let shared = SharedBody {
-            source: Source::Open(source),
+            source,
             length: 0,
             buffer: None,
             recording: false,
+            is_in_memory: false,
             slots: vec![Slot::default()],
             last_id: 0,
         };
@@ -106,6 +118,10 @@ impl Reader {
             id: 0,
             hint,
         }
+    }
+
+    pub(super) fn mark_in_memory(&self) {
+        lock(&self.shared).is_in_memory = true;
     }
 
     pub(super) fn is_new(&self) -> bool {
@@ -169,7 +185,7 @@ impl UploadHandle {
             .is_some_and(|slot| slot.state == State::Evicted)
     }
 
-    /// Pauses the reader until this handle is released or dropped.
+    /// Pauses the readers until this handle is released or dropped.
     pub(crate) fn hold(&self) -> UploadStatus {
         let mut shared = lock(&self.shared);
         shared.set_state(self.id, State::Held);
@@ -185,7 +201,10 @@ impl UploadHandle {
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
     pub(crate) fn release(self) {
-        lock(&self.shared).set_state(self.id, State::Released);
+        let mut shared = lock(&self.shared);
+        shared.set_state(self.id, State::Released);
+        // Otherwise a hedge that has lost could still overflow the buffer, and evict the winner.
+        shared.evict_all_but(self.id);
     }
 }
 
@@ -237,12 +256,13 @@ impl SharedBody {
         };
         let first_polled = *slot.first_polled.get_or_insert(now);
         let position = slot.position;
-        let polled = match slot.state {
-            State::Held => Poll::Pending,
-            _ => match self.buffer.as_ref().and_then(|buffer| buffer.get(position)) {
+        let polled = if self.slots.iter().any(|slot| slot.state == State::Held) {
+            Poll::Pending
+        } else {
+            match self.buffer.as_ref().and_then(|buffer| buffer.get(position)) {
                 Some(frame) => Poll::Ready(Some(Ok(frame))),
                 None => self.pull(id, cx),
-            },
+            }
         };
         match (&polled, self.slot(id)) {
             (Poll::Pending, Some(slot)) => slot.waker = Some(cx.waker().clone()),
@@ -306,12 +326,16 @@ impl SharedBody {
         if !self
             .buffer
             .as_mut()
-            .is_some_and(|buffer| buffer.push(frame))
+            .is_some_and(|buffer| buffer.push(frame, self.is_in_memory))
         {
             self.buffer = None;
-            let others = self.slots.iter_mut().filter(|slot| slot.id != id);
-            others.for_each(|slot| slot.state = State::Evicted);
+            self.evict_all_but(id);
         }
+    }
+
+    fn evict_all_but(&mut self, id: u64) {
+        let others = self.slots.iter_mut().filter(|slot| slot.id != id);
+        others.for_each(|slot| slot.state = State::Evicted);
     }
 
     /// A source remembers one waker, and that reader's transport may be too busy to poll again.
