@@ -1,5 +1,7 @@
 //! What the two commands share: the retry options, the log's form, and signals.
 
+pub mod signals;
+
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
@@ -85,36 +87,4 @@ pub fn log_wait(wait: Duration) {
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
-}
-
-/// Runs `job` for its exit status. A signal drops it, so that its destructors clean up.
-#[cfg(unix)]
-pub async fn until_signal(job: impl Future<Output = u8>) -> io::Result<u8> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let mut signals = Vec::new();
-    for kind in [
-        SignalKind::interrupt(),
-        SignalKind::terminate(),
-        SignalKind::hangup(),
-        SignalKind::quit(),
-    ] {
-        let mut stream = signal(kind)?;
-        signals.push(Box::pin(async move {
-            stream.recv().await;
-            128 + kind.as_raw_value() as u8
-        }));
-    }
-    tokio::select! {
-        status = job => Ok(status),
-        (status, ..) = futures_util::future::select_all(signals) => Ok(status),
-    }
-}
-
-#[cfg(not(unix))]
-pub async fn until_signal(job: impl Future<Output = u8>) -> io::Result<u8> {
-    tokio::select! {
-        status = job => Ok(status),
-        interrupted = tokio::signal::ctrl_c() => interrupted.map(|()| 130),
-    }
 }

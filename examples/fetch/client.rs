@@ -1,6 +1,7 @@
 //! The stack: resume or buffer, retry, hyper and rustls.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, Uri};
@@ -9,7 +10,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
@@ -28,7 +29,12 @@ const BUFFER_LIMIT: usize = 64 << 20;
 pub type ResponseBody = UnsyncBoxBody<Bytes, BoxError>;
 type Stack = BoxService<Request<ReplayBody>, Response<ResponseBody>, Error>;
 
-pub fn build(options: &Options, uri: &Uri, log: &Log) -> Result<Stack, BoxError> {
+pub fn build(
+    options: &Options,
+    uri: &Uri,
+    is_for_file: bool,
+    log: &Log,
+) -> Result<Stack, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -37,6 +43,9 @@ pub fn build(options: &Options, uri: &Uri, log: &Log) -> Result<Stack, BoxError>
         .with_tls_config(tls(options, uri)?)
         .https_or_http();
     let hyper = Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .http2_keep_alive_interval(Duration::from_secs(5))
+        .http2_keep_alive_timeout(Duration::from_secs(5))
         .build(connector.enable_all_versions().wrap_connector(tcp));
     let heads = log.clone();
     let hyper = hyper.map_response(move |response| heads.note_head(response));
@@ -53,10 +62,17 @@ pub fn build(options: &Options, uri: &Uri, log: &Log) -> Result<Stack, BoxError>
             .service(hyper)
             .boxed()
     } else {
+        // A file appears only when it is whole, so for it even a stream is worth buffering.
+        let buffer = BufferResponseLayer::new(BUFFER_LIMIT);
+        let buffer = if is_for_file {
+            buffer.when(|_| true)
+        } else {
+            buffer
+        };
         ServiceBuilder::new()
             .map_response(|response: Response<BufferedBody>| response.map(BodyExt::boxed_unsync))
             .layer(retry)
-            .layer(BufferResponseLayer::new(BUFFER_LIMIT))
+            .layer(buffer)
             .service(hyper)
             .boxed()
     })

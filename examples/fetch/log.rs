@@ -24,6 +24,7 @@ struct Shared {
     first_call: Mutex<Option<Report>>,
     last_head: Mutex<Option<Vec<u8>>>,
     attempts: Mutex<u64>,
+    is_buffered: Mutex<bool>,
 }
 
 /// What the last line says.
@@ -55,10 +56,16 @@ impl Log {
             first_call: Mutex::default(),
             last_head: Mutex::default(),
             attempts: Mutex::default(),
+            is_buffered: Mutex::default(),
         }))
     }
 
     pub fn watch_calls(&self, policy: Policy) -> Policy {
+        let log = self.clone();
+        let policy = policy.add_classifier(move |result| {
+            *log.0.is_buffered.lock().unwrap() = result.body().is_some();
+            None
+        });
         let log = self.clone();
         policy.observer(move |event| match event.kind() {
             EventKind::AttemptStarted(_) => *log.0.attempts.lock().unwrap() += 1,
@@ -86,6 +93,11 @@ impl Log {
         head.extend(b"\r\n");
         *self.0.last_head.lock().unwrap() = Some(head);
         response
+    }
+
+    /// Whether all of the last response's body is in memory.
+    pub fn is_buffered(&self) -> bool {
+        *self.0.is_buffered.lock().unwrap()
     }
 
     pub fn last_head(&self) -> Option<Vec<u8>> {

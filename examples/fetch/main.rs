@@ -19,6 +19,7 @@ use clap::Parser;
 use http::{Method, Response, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
+use tokio::task::yield_now;
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, ServiceExt};
 use tower_safe_retry::{Error, Outcome, Report, classify_error};
@@ -36,12 +37,15 @@ const TRY_AGAIN: u8 = 75;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> std::io::Result<()> {
     let options = Options::parse();
-    let status = cli::until_signal(async {
-        fetch(&options).await.unwrap_or_else(|error| {
-            cli::log(format_args!("fetch: {error}"));
-            USAGE
-        })
-    });
+    let status = cli::signals::until_signal(
+        async {
+            fetch(&options).await.unwrap_or_else(|error| {
+                cli::log(format_args!("fetch: {error}"));
+                USAGE
+            })
+        },
+        Duration::from_secs(1),
+    );
     // Returning would wait for a read of standard input that may never end.
     std::process::exit(status.await?.into())
 }
@@ -49,14 +53,10 @@ async fn main() -> std::io::Result<()> {
 /// An error means that nothing was sent.
 async fn fetch(options: &Options) -> Result<u8, BoxError> {
     let request = request::build(options).await?;
-    let mut output = Output::open(options.output.as_deref())?;
-    let head_output = options
-        .dump_header
-        .as_deref()
-        .map(|path| Output::open(Some(path)))
-        .transpose()?;
+    let (body_path, head_path) = (options.output.as_deref(), options.dump_header.as_deref());
+    let (mut output, head_output) = Output::open_both(body_path, head_path).await?;
     let log = Log::new(request.uri(), options);
-    let client = client::build(options, request.uri(), &log)?;
+    let client = client::build(options, request.uri(), output.is_staged(), &log)?;
 
     let method = request.method();
     let is_read = method.is_safe() || method.as_str() == "QUERY";
@@ -78,22 +78,23 @@ async fn fetch(options: &Options) -> Result<u8, BoxError> {
                 .max_time
                 .saturating_sub(ending.elapsed)
                 .min(time_left);
-            let limit = if options.resume { Duration::MAX } else { limit };
+            // A body that has arrived waits for as long as its reader likes.
+            let is_unlimited = options.resume || log.is_buffered();
+            let limit = if is_unlimited { Duration::MAX } else { limit };
             save(response, output, limit, &log, &mut ending).await
         }
         Err(error) => match error.partial_body() {
-            Some(partial) if options.output.is_some() => {
-                output.write(partial).and_then(|()| output.keep_as_failed())
-            }
+            Some(partial) if options.output.is_some() => output
+                .write(partial)
+                .await
+                .and_then(|()| output.keep_as_failed()),
             _ => Ok(()),
         },
     };
-    let saved_head = head_output
-        .zip(log.last_head())
-        .map_or(Ok(()), |(mut file, head)| {
-            file.write(&head)?;
-            file.keep()
-        });
+    let saved_head = match head_output.zip(log.last_head()) {
+        Some((mut file, head)) => file.write(&head).await.and_then(|()| file.keep()),
+        None => Ok(()),
+    };
     if let Err(error) = saved.and(saved_head) {
         log.line(format_args!("fetch: cannot write the output: {error}"));
         ending.outcome = Outcome::PermanentFailure;
@@ -121,20 +122,24 @@ async fn save(
     log: &Log,
     ending: &mut Ending,
 ) -> std::io::Result<()> {
-    let (status, mut body, started) = (response.status(), response.into_body(), Instant::now());
+    let (status, mut body) = (response.status(), response.into_body());
     log.begin_download(body.size_hint().exact());
-    let broke = loop {
-        match timeout(limit.saturating_sub(started.elapsed()), body.frame()).await {
-            Ok(None) => break None,
-            Ok(Some(Ok(frame))) => {
-                let data = frame.into_data().unwrap_or_default();
-                output.write(&data)?;
-                log.advance(data.len());
-            }
-            Ok(Some(Err(error))) => break Some(error),
-            Err(elapsed) => break Some(elapsed.into()),
+    let copy = async {
+        while let Some(frame) = body.frame().await {
+            let data = match frame {
+                Ok(frame) => frame.into_data().unwrap_or_default(),
+                Err(error) => return Ok(Some(error)),
+            };
+            output.write(&data).await?;
+            log.advance(data.len());
+            // Otherwise a body that is always ready would keep out the time limit and signals.
+            yield_now().await;
         }
+        std::io::Result::Ok(None)
     };
+    let broke = timeout(limit, copy)
+        .await
+        .unwrap_or_else(|elapsed| Ok(Some(elapsed.into())))?;
     if let Some(error) = broke.filter(|_| ending.outcome == Outcome::Success) {
         ending.error = error
             .downcast_ref()
@@ -145,7 +150,7 @@ async fn save(
                 (ending.outcome, ending.retry_after) = (report.outcome(), report.retry_after());
             }
             None => {
-                log.line("fetch: a body above 64 MiB is not fetched again; use --resume");
+                log.line("fetch: a live stream, or a body above 64 MiB, is not fetched again; see --resume");
                 (ending.outcome, ending.is_cut) = (Outcome::RetryExhausted, true);
             }
         }

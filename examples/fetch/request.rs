@@ -96,19 +96,7 @@ async fn upload(path: &Path) -> io::Result<ReplayBody> {
     if !first.is_file() || first.len() == 0 && !fs::read(path).await?.is_empty() {
         return Ok(ReplayBody::new(frames(File::open(path).await?)));
     }
-    let (path, modified) = (path.to_owned(), first.modified().ok());
-    ReplayBody::reopen(move || {
-        let opening = File::open(path.clone());
-        async move {
-            let file = opening.await?;
-            let now = file.metadata().await?;
-            if now.modified().ok() != modified {
-                return Err(io::Error::other("the file has changed"));
-            }
-            Ok((frames(file), now.len()))
-        }
-    })
-    .await
+    ReplayBody::file(path).await
 }
 
 fn frames(

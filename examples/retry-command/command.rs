@@ -27,6 +27,9 @@ pub struct Options {
     #[arg(long, value_name = "CODES", value_delimiter = ',')]
     retry_on: Option<Vec<u8>>,
 
+    #[arg(long, hide = true)]
+    pub delegated: bool,
+
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }

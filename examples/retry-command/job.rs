@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{fs, io, thread};
 
@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 const GRACE_STEPS: u32 = 100;
 const STEP: Duration = Duration::from_millis(10);
 
-/// The exit status, as a shell gives it.
+/// Runs the command for its exit status. All children of this process count as the command's.
 pub async fn run(words: &[OsString]) -> io::Result<u8> {
     // Orphans become our children, so even one that leaves the process group can be found.
     #[cfg(target_os = "linux")]
@@ -28,13 +28,17 @@ pub async fn run(words: &[OsString]) -> io::Result<u8> {
     let _group = Group(Pid::from_child(&child));
     loop {
         if let Some(status) = child.try_wait()? {
-            return Ok(status
-                .code()
-                .unwrap_or_else(|| 128 + status.signal().unwrap_or_default())
-                as u8);
+            return Ok(exit_status(status));
         }
         exits.recv().await;
     }
+}
+
+/// The status as a shell gives it.
+pub fn exit_status(status: ExitStatus) -> u8 {
+    status
+        .code()
+        .unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8
 }
 
 struct Group(Pid);

@@ -10,6 +10,8 @@ mod cli;
 #[cfg(unix)]
 mod command;
 #[cfg(unix)]
+mod delegate;
+#[cfg(unix)]
 mod job;
 
 use std::io;
@@ -18,7 +20,15 @@ use std::process::ExitCode;
 #[cfg(unix)]
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> io::Result<ExitCode> {
-    cli::until_signal(command::run(clap::Parser::parse()))
+    let options: command::Options = clap::Parser::parse();
+    if options.delegated {
+        delegate::follow_parent()?;
+    } else if delegate::has_inherited_children() {
+        return delegate::run().await.map(ExitCode::from);
+    }
+    // Longer than it takes to end a command that ignores SIGTERM.
+    let grace = std::time::Duration::from_secs(4);
+    cli::signals::until_signal(command::run(options), grace)
         .await
         .map(ExitCode::from)
 }

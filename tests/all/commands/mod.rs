@@ -3,6 +3,8 @@
 mod fetch;
 #[cfg(target_os = "linux")]
 mod retry_command;
+#[cfg(target_os = "linux")]
+mod scripts;
 
 use std::path::PathBuf;
 use std::process::Stdio;
