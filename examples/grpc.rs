@@ -5,6 +5,7 @@
 //! ```
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use tonic::service::InterceptorLayer;
 use tonic::transport::server::TcpIncoming;
@@ -31,7 +32,9 @@ const CONFIG: &str = r#"{"methodConfig": [{
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse()?)?;
-    let endpoint = Endpoint::from_shared(format!("http://{}", incoming.local_addr()?))?;
+    let endpoint = Endpoint::from_shared(format!("http://{}", incoming.local_addr()?))?
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .keep_alive_timeout(Duration::from_secs(5));
     let (_reporter, health) = tonic_health::server::health_reporter();
     let server = Server::builder()
         .layer(InterceptorLayer::new(mostly_down))

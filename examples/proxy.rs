@@ -8,6 +8,7 @@ mod hop_headers;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
@@ -17,7 +18,7 @@ use http::header::HOST;
 use http::{StatusCode, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::net::{TcpListener, TcpSocket};
 use tower::{BoxError, Layer, ServiceExt};
 use tower_safe_retry::{Error, SafeRetry, SafeRetryLayer};
@@ -31,8 +32,13 @@ struct Upstream {
 }
 
 fn proxy(address: SocketAddr) -> Router {
-    let client =
-        SafeRetryLayer::default().layer(Client::builder(TokioExecutor::new()).build_http());
+    let client = SafeRetryLayer::default().layer(
+        Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .http2_keep_alive_interval(Duration::from_secs(5))
+            .http2_keep_alive_timeout(Duration::from_secs(5))
+            .build_http(),
+    );
     Router::new()
         .fallback(forward)
         .with_state(Upstream { client, address })

@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use http::{Request, StatusCode};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::net::TcpListener;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 use tower_safe_retry::{Report, SafeRetryLayer};
@@ -26,10 +26,15 @@ async fn main() -> Result<(), BoxError> {
     let app = axum::Router::new().fallback(serve).with_state(shop.clone());
     tokio::spawn(axum::serve(listener, app).into_future());
 
-    // A connect timeout lets a dead address fail long before the attempt timeout.
+    // A connect timeout lets a dead address fail long before the attempt timeout, and pings do the
+    // same for a dead HTTP/2 connection.
     let mut connector = HttpConnector::new();
     connector.set_connect_timeout(Some(Duration::from_secs(5)));
-    let hyper = Client::builder(TokioExecutor::new()).build(connector);
+    let hyper = Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .http2_keep_alive_interval(Duration::from_secs(5))
+        .http2_keep_alive_timeout(Duration::from_secs(5))
+        .build(connector);
     let client = ServiceBuilder::new()
         .layer(SafeRetryLayer::default())
         .service(hyper);

@@ -5,6 +5,7 @@
 //! ```
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use http::StatusCode;
 use reqwest::multipart::Form;
@@ -21,6 +22,8 @@ async fn main() -> Result<(), BoxError> {
     let reqwest = reqwest::Client::builder()
         .retry(reqwest::retry::never())
         .redirect(reqwest::redirect::Policy::none())
+        .http2_keep_alive_interval(Duration::from_secs(5))
+        .http2_keep_alive_timeout(Duration::from_secs(5))
         .no_proxy()
         .build()?;
 

@@ -3,12 +3,15 @@
 //! ```no_run
 //! use bytes::Bytes;
 //! use http_body_util::Full;
-//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use hyper_util::{client::legacy::Client, rt::{TokioExecutor, TokioTimer}};
 //! use tower::{ServiceBuilder, ServiceExt};
 //! use tower_safe_retry::{Report, SafeRetryLayer};
 //!
 //! # #[tokio::main] async fn main() -> Result<(), tower::BoxError> {
-//! let hyper = Client::builder(TokioExecutor::new()).build_http();
+//! let hyper = Client::builder(TokioExecutor::new())
+//!     .timer(TokioTimer::new())
+//!     .http2_keep_alive_interval(std::time::Duration::from_secs(5)) // finds a dead connection
+//!     .build_http();
 //! let client = ServiceBuilder::new().layer(SafeRetryLayer::default()).service(hyper);
 //!
 //! let payment = http::Request::post("http://localhost:8080/payments")
@@ -52,6 +55,7 @@
 //! let client = reqwest::Client::builder()
 //!     .retry(reqwest::retry::never())
 //!     .redirect(reqwest::redirect::Policy::none()) // needed with `Policy::retry_unsent`
+//!     .http2_keep_alive_interval(std::time::Duration::from_secs(5))
 //!     .build()?;
 //! # Ok::<(), reqwest::Error>(())
 //! ```

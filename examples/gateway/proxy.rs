@@ -13,7 +13,7 @@ use axum::response::Response;
 use http::Uri;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::net::TcpListener;
 use tower::ServiceExt;
 use tower_safe_retry::{Backoff, Breaker, Endpoints, Error, Policy, SafeRetry};
@@ -39,7 +39,11 @@ pub async fn start(replicas: Endpoints) -> std::io::Result<SocketAddr> {
     connector.set_connect_timeout(Some(Duration::from_millis(500)));
     connector.set_nodelay(true);
     let upstream = SafeRetry::new(
-        Client::builder(TokioExecutor::new()).build(connector),
+        Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .http2_keep_alive_interval(Duration::from_secs(5))
+            .http2_keep_alive_timeout(Duration::from_secs(5))
+            .build(connector),
         policy,
     );
 

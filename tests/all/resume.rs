@@ -76,7 +76,7 @@ impl Origin {
         self.asked.lock().unwrap().clone()
     }
 
-    fn answer(&self, request: &HeaderMap) -> Result<Response<ReplayBody>, BoxError> {
+    pub fn answer(&self, request: &HeaderMap) -> Result<Response<ReplayBody>, BoxError> {
         let range = request
             .get("range")
             .map_or(Ok(""), |range| range.to_str())?
