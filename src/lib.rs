@@ -108,7 +108,7 @@ mod types;
 
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
-pub use crate::limit::{Breaker, Budget, Endpoints};
+pub use crate::limit::{Breaker, Budget, Endpoints, Shutdown};
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::service::{
     BufferResponse, BufferResponseFuture, BufferResponseLayer, ResponseFuture, Resume,

@@ -15,7 +15,7 @@ impl RetryBody for Body {
     }
 }
 
-/// An empty 504 for a timeout, 503 for an open [`Breaker`](crate::Breaker), and otherwise 502.
+/// An empty 504 for a timeout, 503 for an open [`Breaker`](crate::Breaker) or a shutdown, and otherwise 502.
 ///
 /// A gRPC call that timed out gets DEADLINE_EXCEEDED instead, since its caller would retry a 504.
 ///
@@ -26,7 +26,7 @@ impl IntoResponse for Error {
         let headers = self.proxy_headers();
         let status = match self.report().outcome() {
             _ if headers.contains_key(STATUS) => StatusCode::OK,
-            Outcome::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
+            Outcome::CircuitOpen | Outcome::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             _ if self.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::BAD_GATEWAY,
         };

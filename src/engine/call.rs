@@ -1,5 +1,6 @@
 //! The state machine of one call.
 
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::{Method, StatusCode};
@@ -155,6 +156,9 @@ impl Call {
     pub(crate) fn admit(&mut self, now: Instant) -> Action {
         if self.is_late(now) {
             return self.abandon_next(Outcome::DeadlineExceeded);
+        }
+        if self.rules.limits().is_shutting_down() {
+            return self.abandon_next(Outcome::ShuttingDown);
         }
         // A call that has state may have been named a wait of its own.
         if self.state.is_some() || self.rules.limits().has_admission(&self.scope) {
@@ -410,6 +414,23 @@ impl Call {
         }
     }
 
+    /// Stops a call that is between attempts once a shutdown has begun.
+    #[inline]
+    pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
+        let Some(shutdown) = self
+            .rules
+            .limits()
+            .shutdown
+            .as_ref()
+            .filter(|_| self.running == 0)
+        else {
+            return Poll::Pending;
+        };
+        let listener = &mut self.state.get_or_insert_default().shutdown_listener;
+        ready!(shutdown.poll_begun(listener, cx));
+        Poll::Ready(self.abandon_next(Outcome::ShuttingDown))
+    }
+
     /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
     #[cold]
     pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
@@ -456,6 +477,7 @@ impl Call {
         let state = self.state();
         state.short_parts += 1;
         state.short_parts <= FREE_SHORT_PARTS + state.downloaded / BYTES_PER_SHORT_PART
+            && !self.rules.limits().is_shutting_down()
     }
 
     /// Ends the call, and returns its report.
@@ -863,6 +885,7 @@ impl Call {
             has_untried_endpoint: outlook.has_untried_endpoint,
             is_misdirected: false,
             is_circuit_open: outlook.rejection.is_some(),
+            is_shutting_down: self.rules.limits().is_shutting_down(),
             is_free: unsent == self.attempts,
             time: self.deadlines().time_left(now),
         }

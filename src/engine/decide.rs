@@ -40,6 +40,7 @@ pub(super) struct Situation {
     /// Only such an endpoint can answer.
     pub(super) is_misdirected: bool,
     pub(super) is_circuit_open: bool,
+    pub(super) is_shutting_down: bool,
     /// No attempt of this call has left yet, so the next adds no load beyond the first.
     pub(super) is_free: bool,
     /// `None` if the call has no deadline.
@@ -83,6 +84,7 @@ pub(super) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decisio
         _ if !now.can_afford_server_wait() => Outcome::Deferred,
         _ if !now.attempt_left => Outcome::RetryExhausted,
         _ if !now.replayable => Outcome::BodyNotReplayable,
+        _ if now.is_shutting_down => Outcome::ShuttingDown,
         _ if !now.has_time_for(now.backoff) => Outcome::DeadlineExceeded,
         _ if now.is_circuit_open => Outcome::CircuitOpen,
         _ if !now.is_free && !reserve() => Outcome::BudgetExhausted,
@@ -115,7 +117,7 @@ impl Situation {
     /// Not even a transparent retry goes out before the time that the server named to a hedge.
     pub(super) fn is_transparent(&self) -> bool {
         let is_free_to_go = self.ends.or(self.halted).is_none() && self.server_wait.is_none();
-        self.may_retry_transparently && self.replayable && is_free_to_go
+        self.may_retry_transparently && self.replayable && is_free_to_go && !self.is_shutting_down
     }
 
     fn can_afford_server_wait(&self) -> bool {
@@ -177,6 +179,7 @@ mod tests {
         has_untried_endpoint: false,
         is_misdirected: false,
         is_circuit_open: false,
+        is_shutting_down: false,
         is_free: false,
         time: None,
     };

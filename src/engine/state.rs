@@ -9,7 +9,7 @@ use super::decide::Situation;
 use super::nested::InnerAttempts;
 use crate::body::Progress;
 use crate::classify::Wait;
-use crate::limit::{Pause, Permit, Route, Token};
+use crate::limit::{Pause, Permit, Route, ShutdownListener, Token};
 use crate::policy::Rules;
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
@@ -27,6 +27,7 @@ pub(super) struct RetryState {
     /// Lets the next attempt go, from its admission until it starts.
     pub(super) permit: Option<Permit>,
     pub(super) route: Route,
+    pub(super) shutdown_listener: ShutdownListener,
     /// How many attempts provably never left.
     pub(super) unsent: u32,
     /// The wait that the report gives if no other applies: the last one named, or the breaker's.

@@ -12,6 +12,7 @@ mod memory;
 mod pause;
 mod route;
 mod sharded;
+mod shutdown;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod throttle;
@@ -31,6 +32,8 @@ pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
 pub(crate) use self::route::{Permit, Route};
 pub(crate) use self::sharded::Sharded;
+pub use self::shutdown::Shutdown;
+pub(crate) use self::shutdown::ShutdownListener;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::throttle::TOKEN;
 pub(crate) use self::throttle::Throttle;
@@ -54,6 +57,7 @@ pub(crate) struct Limits {
     pub(crate) partition: Option<Hook<Partition>>,
     pub(crate) memory: Arc<ReplayMemory>,
     pub(crate) latencies: Hook<Latencies>,
+    pub(crate) shutdown: Option<Shutdown>,
 }
 
 /// The part of the [`Limits`] that applies to one call.
@@ -137,6 +141,11 @@ impl Limits {
             is_balanced: set.is_some(),
             throttling: Throttling::None,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        self.shutdown.as_ref().is_some_and(Shutdown::has_begun)
     }
 
     /// Whether anything here can hold or direct an attempt. If not, there is no need to ask.
@@ -358,6 +367,7 @@ impl Default for Limits {
             partition: None,
             memory: ReplayMemory::new(64 << 20),
             latencies: Hook(Arc::new(Latencies::new())),
+            shutdown: None,
         }
     }
 }

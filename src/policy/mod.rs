@@ -34,7 +34,9 @@ pub(crate) use self::timeouts::{
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
-use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses};
+use crate::limit::{
+    Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses, Shutdown,
+};
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 /// When, how often and for how long to retry.
@@ -44,7 +46,7 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 ///
 /// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
 /// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
-/// budget, shared pause, endpoints, breaker, partition and replay memory still apply then, and its
+/// budget, shared pause, endpoints, breaker, partition, shutdown and replay memory still apply then, and its
 /// observers unless the request's policy has its own.
 ///
 /// ```
@@ -297,6 +299,11 @@ impl Policy {
         self.with(|settings| settings.limits.pauses = pauses)
     }
 
+    /// Ends calls gracefully once `signal` has begun. It covers [`run`](Self::run) and resuming too.
+    pub fn shutdown(self, signal: Shutdown) -> Self {
+        self.with(|settings| settings.limits.shutdown = Some(signal))
+    }
+
     /// Chooses which calls share a budget and a pause, such as those of one tenant.
     ///
     /// Where `key` gives `None`, the default applies: the set of endpoints, else the URI's origin,
@@ -426,6 +433,7 @@ impl Policy {
         self.with(|settings| {
             settings.limits = Limits {
                 budget: None,
+                shutdown: settings.limits.shutdown.take(),
                 ..Limits::default()
             }
         })

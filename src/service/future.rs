@@ -322,6 +322,10 @@ where
                 Action::Wait | Action::TimeOut(_) => {}
             }
 
+            if let Poll::Ready(action) = self.as_mut().project().call.poll_shutdown(cx) {
+                self.as_mut().set_action(action);
+                continue;
+            }
             let this = self.as_mut().project();
             if this
                 .timer

@@ -132,14 +132,20 @@ pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<
             Action::Wait | Action::TimeOut(_) => {
                 let mut timer = pin!(Timer::new());
                 poll_fn(|cx| {
-                    let fired = timer.as_mut().poll_until(|| call.wake_at([]), cx);
-                    if fired.is_pending() {
-                        call.note_pending([]);
+                    if let Poll::Ready(action) = call.poll_shutdown(cx) {
+                        return Poll::Ready(action);
                     }
-                    fired
+                    if timer
+                        .as_mut()
+                        .poll_until(|| call.wake_at([]), cx)
+                        .is_pending()
+                    {
+                        call.note_pending([]);
+                        return Poll::Pending;
+                    }
+                    Poll::Ready(call.timer_fired([], true, Instant::now()))
                 })
-                .await;
-                call.timer_fired([], true, Instant::now())
+                .await
             }
         };
     }

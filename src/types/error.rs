@@ -186,5 +186,6 @@ fn explain(outcome: Outcome) -> &'static str {
         }
         Outcome::BudgetExhausted => "the retry budget is spent (see `Policy::budget`)",
         Outcome::CircuitOpen => "the origin is down (see `Policy::breaker`)",
+        Outcome::ShuttingDown => "a shutdown has begun",
     }
 }

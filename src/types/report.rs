@@ -136,6 +136,10 @@ pub enum Outcome {
     ///
     /// It is given before `BudgetExhausted` where both hold.
     CircuitOpen,
+    /// A [`Shutdown`](crate::Shutdown) has begun.
+    ///
+    /// It is given before `DeadlineExceeded` and the later reasons, where they hold too.
+    ShuttingDown,
 }
 
 impl Outcome {
@@ -151,6 +155,7 @@ impl Outcome {
             Self::DeadlineExceeded => "deadline_exceeded",
             Self::BudgetExhausted => "budget_exhausted",
             Self::CircuitOpen => "circuit_open",
+            Self::ShuttingDown => "shutting_down",
         }
     }
 }

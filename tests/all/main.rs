@@ -40,6 +40,7 @@ mod replay;
 mod resume;
 mod resume_servers;
 mod run;
+mod shutdown;
 mod simulation;
 #[cfg_attr(
     not(feature = "rustls"),

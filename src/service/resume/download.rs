@@ -144,7 +144,10 @@ impl Download {
                     .broken_body(self.status, error),
             ),
             None if self.call.admit_short_part() => None,
-            None => Some(self.fail(Class::Transient, "the server sends too few bytes at a time")),
+            None => Some(self.fail(
+                Class::Transient,
+                "the server has sent only a part of the rest",
+            )),
         };
         loop {
             if let Some((class, failure)) = failed {
