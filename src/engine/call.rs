@@ -77,7 +77,7 @@ impl Call {
     #[inline(always)]
     pub(crate) fn for_request(
         request: &mut impl Outgoing,
-        policy: &Policy,
+        policy: Policy,
         service: Key,
         now: Instant,
     ) -> Self {
@@ -105,7 +105,7 @@ impl Call {
     pub(crate) fn for_download(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
         let mut scope = Scope::default();
         let detect = |rules: &mut Rules| Protocol::detect(head, rules, &mut scope, now);
-        let (mut rules, protocol) = Rules::for_request(policy, head, detect);
+        let (mut rules, protocol) = Rules::for_request(policy.clone(), head, detect);
         // Two requests for the same bytes would gain nothing.
         rules.schedule_mut().hedge = None;
         if head.method == Method::GET && rules.is_repeatable() {

@@ -31,7 +31,7 @@ impl TrailersWatch {
     /// `None` if the request is not gRPC.
     pub(crate) fn new(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Option<Self> {
         let detect = |rules: &mut Rules| Protocol::detect(head, rules, &mut Scope::default(), now);
-        let (rules, protocol) = Rules::for_request(policy, head, detect);
+        let (rules, protocol) = Rules::for_request(policy.clone(), head, detect);
         let framing = protocol.framing()?;
         let deadlines = Deadlines {
             rules: &rules,

@@ -30,6 +30,8 @@ pub(super) enum TokenSource {
 pub(super) struct Account {
     /// Unspent units, newest first.
     earned: [u64; SLOTS as usize],
+    /// How many of those units a retry cost when they were last counted. A reload may change it.
+    price: u32,
     slot_start: Instant,
     /// Tokens missing from the reserve.
     borrowed: u32,
@@ -46,6 +48,7 @@ impl Account {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             earned: [0; SLOTS as usize],
+            price: 1,
             slot_start: now,
             borrowed: 0,
             refilled: now,
@@ -81,10 +84,10 @@ impl Account {
         }
     }
 
-    pub(super) fn refund(&mut self, config: &BudgetConfig, source: TokenSource) {
+    pub(super) fn refund(&mut self, source: TokenSource) {
         match source {
             TokenSource::Earnings => {
-                self.earned[0] = self.earned[0].saturating_add(config.successes.into())
+                self.earned[0] = self.earned[0].saturating_add(self.price.into())
             }
             TokenSource::Reserve => self.borrowed = self.borrowed.saturating_sub(1),
         }
@@ -102,6 +105,11 @@ impl Account {
     }
 
     fn advance(&mut self, config: &BudgetConfig, now: Instant) {
+        if self.price != config.successes {
+            let repriced =
+                |units: u64| units.saturating_mul(config.successes.into()) / u64::from(self.price);
+            (self.earned, self.price) = (self.earned.map(repriced), config.successes);
+        }
         let expired = take_periods(&mut self.slot_start, config.slot(), SLOTS, now) as usize;
         self.earned.rotate_right(expired);
         self.earned[..expired].fill(0);
@@ -215,7 +223,7 @@ mod tests {
         account.deposit(config, 3, now);
         for source in [TokenSource::Earnings, TokenSource::Reserve] {
             assert_eq!(account.withdraw(config, now), Some(source));
-            account.refund(config, source);
+            account.refund(source);
             assert_eq!(account.withdraw(config, now), Some(source));
         }
         assert_eq!(account.withdraw(config, now), None);

@@ -40,6 +40,7 @@ pub(crate) enum Tier {
 }
 
 /// The state of one set of [`Endpoints`](crate::Endpoints). Neither tier becomes empty again.
+#[derive(Clone)]
 pub(super) struct Balancer {
     /// Stands for the whole set in the budget, the pauses and the breaker.
     pub(super) key: Key,
@@ -47,8 +48,10 @@ pub(super) struct Balancer {
     names: Option<[Key; 2]>,
     members: Vec<Member>,
     last_repeatable: Option<Instant>,
+    is_used: bool,
 }
 
+#[derive(Clone)]
 struct Member {
     endpoint: Arc<Endpoint>,
     health: Health,
@@ -96,6 +99,7 @@ impl Balancer {
             names: None,
             members: Vec::new(),
             last_repeatable: None,
+            is_used: false,
         }
     }
 
@@ -115,6 +119,32 @@ impl Balancer {
                 old.remove(&key)
                     .unwrap_or_else(|| Member::new(origin, key, tier)),
             );
+        }
+    }
+
+    /// Takes the place of the set `old`, unless this one has been used already. An endpoint that is
+    /// in both keeps its health.
+    pub(super) fn inherit(&mut self, old: Self) {
+        if self.is_used {
+            return;
+        }
+        self.key = old.key;
+        let old = old.members.into_iter();
+        let old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
+        for member in &mut self.members {
+            if let Some(same) = old.get(&member.endpoint.key) {
+                let has_moved = same.endpoint.tier != member.endpoint.tier;
+                let endpoint = if has_moved {
+                    &member.endpoint
+                } else {
+                    &same.endpoint
+                }
+                .clone();
+                *member = Member {
+                    endpoint,
+                    ..same.clone()
+                };
+            }
         }
     }
 
@@ -165,6 +195,7 @@ impl Balancer {
         call: &Constraints<'_>,
         request: Candidate,
     ) -> Option<EndpointLease> {
+        self.is_used = true;
         let best = self.best_rank(call)?;
         // A retry has few attempts left, so it probes only in a tier that has nothing better.
         let is_healthy_untried = !best.is_ejected && !best.is_tried;

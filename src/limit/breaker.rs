@@ -1,7 +1,7 @@
 //! The circuit breaker, which holds calls while their origin is down.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::health::{Health, Probe, ProbeConfig};
@@ -54,7 +54,8 @@ pub struct Breaker(Arc<BreakerState>);
 
 struct BreakerState {
     config: BreakerConfig,
-    circuits: Mutex<Table<Circuit>>,
+    /// Made at the first use, so that a breaker from a reload can take over those of the old one.
+    circuits: OnceLock<Arc<Mutex<Table<Circuit>>>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -157,7 +158,7 @@ impl Breaker {
         request: Candidate,
         now: Instant,
     ) -> BreakerAnswer {
-        let answer = match lock(&self.0.circuits).get(key) {
+        let answer = match lock(self.circuits()).get(key) {
             Some(circuit) if circuit.health.is_down() => {
                 circuit.admit_open(&self.0.config, hold, request, now)
             }
@@ -172,7 +173,7 @@ impl Breaker {
 
     /// If it is turning calls away, how long it is until the next probe.
     pub(super) fn rejection(&self, key: Key, now: Instant) -> Option<Duration> {
-        let mut circuits = lock(&self.0.circuits);
+        let mut circuits = lock(self.circuits());
         let circuit = circuits
             .get(key)
             .filter(|circuit| circuit.holds_until(&self.0.config) <= now)?;
@@ -197,6 +198,17 @@ impl Breaker {
         });
     }
 
+    /// Takes over the circuits of `old`, unless this breaker has been used already.
+    pub(super) fn inherit(&self, old: &Self) {
+        let _ = self.0.circuits.set(old.circuits().clone());
+    }
+
+    fn circuits(&self) -> &Arc<Mutex<Table<Circuit>>> {
+        self.0
+            .circuits
+            .get_or_init(|| Arc::new(Mutex::new(Table::new())))
+    }
+
     /// Applies `change`, which returns whether the breaker is to be open.
     fn update(
         &self,
@@ -205,7 +217,7 @@ impl Breaker {
         now: &LazyNow,
         change: impl FnOnce(&mut Health, Instant) -> bool,
     ) {
-        let mut circuits = lock(&self.0.circuits);
+        let mut circuits = lock(self.circuits());
         let circuit = if is_failure {
             let now = now.get();
             circuits.own_entry(key, now, || Circuit::new(now), |other| other.is_idle(now))
@@ -227,7 +239,7 @@ impl Breaker {
     fn with_config(config: BreakerConfig) -> Self {
         Self(Arc::new(BreakerState {
             config,
-            circuits: Mutex::new(Table::new()),
+            circuits: OnceLock::new(),
         }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Key;
@@ -36,6 +36,11 @@ pub struct Budget(Arc<BudgetState>);
 
 struct BudgetState {
     config: BudgetConfig,
+    /// Made at the first use, so that a budget from a reload can take over that of the old one.
+    ledger: OnceLock<Arc<Ledger>>,
+}
+
+struct Ledger {
     accounts: Mutex<Table<Account>>,
     pending: Sharded<Mutex<Option<PendingDeposit>>>,
 }
@@ -100,7 +105,7 @@ impl Budget {
     /// a look at the `clock`. That can only make their earnings expire sooner.
     #[inline(always)]
     pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
-        match &mut *lock(self.0.pending.own()) {
+        match &mut *lock(self.ledger().pending.own()) {
             Some(deposit) if deposit.key == key && deposit.starts.contains(&started) => {
                 deposit.count += 1
             }
@@ -110,27 +115,44 @@ impl Budget {
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
-        for deposit in self.0.pending.all() {
-            self.flush(lock(deposit).take());
-        }
+        self.flush_all();
         let source =
             self.with_account(key, now, |account, config| account.withdraw(config, now))?;
         Some(Token(Some((self.clone(), key, source))))
     }
 
     pub(super) fn refund(&self, key: Key, receipt: Receipt) {
-        if let (Some(source), Some(account)) = (receipt.0, lock(&self.0.accounts).get(key)) {
-            account.refund(&self.0.config, source);
+        if let (Some(source), Some(account)) = (receipt.0, lock(&self.ledger().accounts).get(key)) {
+            account.refund(source);
         }
     }
 
+    /// Takes over the accounts of `old`, unless this budget has been used already.
+    pub(super) fn inherit(&self, old: &Self) {
+        let _ = self.0.ledger.set(old.ledger().clone());
+    }
+
     fn with_config(config: BudgetConfig) -> Self {
-        let (accounts, pending) = (Mutex::new(Table::new()), Sharded::new(Mutex::default));
         Self(Arc::new(BudgetState {
             config,
-            accounts,
-            pending,
+            ledger: OnceLock::new(),
         }))
+    }
+
+    #[inline]
+    fn ledger(&self) -> &Arc<Ledger> {
+        self.0.ledger.get_or_init(|| {
+            Arc::new(Ledger {
+                accounts: Mutex::new(Table::new()),
+                pending: Sharded::new(Mutex::default),
+            })
+        })
+    }
+
+    fn flush_all(&self) {
+        for deposit in self.ledger().pending.all() {
+            self.flush(lock(deposit).take());
+        }
     }
 
     /// Flushes the `pending` successes, and starts a new run with one.
@@ -168,9 +190,7 @@ impl Budget {
         now: Instant,
         act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
     ) -> T {
-        let BudgetState {
-            config, accounts, ..
-        } = &*self.0;
+        let (config, accounts) = (&self.0.config, &self.ledger().accounts);
         let is_idle = |account: &mut Account| account.is_idle(config, now);
         act(
             lock(accounts).entry(key, now, || Account::new(now), is_idle),
@@ -281,9 +301,9 @@ mod tests {
         for origin in 0..1_000 {
             budget.withdraw(Key::of(&origin), now).unwrap().spend();
         }
-        assert_eq!(lock(&budget.0.accounts).len(), 1_000);
+        assert_eq!(lock(&budget.ledger().accounts).len(), 1_000);
         let _token = budget.withdraw(Key::unique(), now + 2 * SECOND);
-        assert_eq!(lock(&budget.0.accounts).len(), 1);
+        assert_eq!(lock(&budget.ledger().accounts).len(), 1);
     }
 
     #[test]

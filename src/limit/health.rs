@@ -12,7 +12,7 @@ const RELAPSE: Duration = Duration::from_secs(30);
 ///
 /// Only attempts that began in the current state count. A slow success from before an outage is no
 /// sign of recovery, and timeouts from during an outage are no sign of a new one.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Health {
     failures_in_a_row: u32,
     /// When it last went down or came back.
@@ -23,7 +23,7 @@ pub(super) struct Health {
     probing: Option<Probing>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Probing {
     /// When the last probe began, or else when the origin went down.
     last: Instant,

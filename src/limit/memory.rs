@@ -7,14 +7,23 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Debug)]
 pub(crate) struct ReplayMemory {
     limit: usize,
-    used: AtomicUsize,
+    /// Shared with the memory that this one has replaced in a reload.
+    used: Arc<AtomicUsize>,
 }
 
 impl ReplayMemory {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self {
             limit,
-            used: AtomicUsize::new(0),
+            used: Arc::default(),
+        })
+    }
+
+    /// The same memory under another limit.
+    pub(super) fn with_limit(&self, limit: usize) -> Arc<Self> {
+        Arc::new(Self {
+            limit,
+            used: self.used.clone(),
         })
     }
 

@@ -123,6 +123,32 @@ pub(crate) struct Feedback {
 }
 
 impl Limits {
+    /// Takes over the state of the `old` limits, which these replace in a reload.
+    pub(crate) fn inherit(&mut self, old: &Self) {
+        if let Some((new, old)) = self.budget.as_ref().zip(old.budget.as_ref()) {
+            new.inherit(old);
+        }
+        if let Some((new, old)) = self.breaker.as_ref().zip(old.breaker.as_ref()) {
+            new.inherit(old);
+        }
+        if let Some((new, old)) = self.endpoints.as_ref().zip(old.endpoints.as_ref()) {
+            // Copied first, since both may be the same set.
+            let old = old.lock().clone();
+            new.lock().inherit(old);
+        }
+        if let Some((new, old)) = self.pauses.as_mut().zip(old.pauses.as_ref()) {
+            new.clone_from(old);
+        }
+        if let Some((new, old)) = self.throttle.as_mut().zip(old.throttle.as_ref())
+            && new.has_terms_of(old)
+        {
+            new.clone_from(old);
+        }
+        self.memory = old.memory.with_limit(self.memory.limit());
+        self.latencies = old.latencies.clone();
+        self.shutdown = self.shutdown.take().or_else(|| old.shutdown.clone());
+    }
+
     /// `service` is the key for requests that name no origin, as tonic's do not.
     #[inline(always)]
     pub(crate) fn scope(&self, head: &RequestHead<'_>, service: Key) -> Scope {

@@ -1,10 +1,9 @@
 //! One copy of something for each thread, so that threads do not fight over a cache line.
 
-use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Threads beyond this many share sharded, which costs only time.
+/// Threads beyond this many share shards, which costs only time.
 const SHARDS: usize = 8;
 
 pub(crate) struct Sharded<T>([Padded<T>; SHARDS]);
@@ -27,12 +26,6 @@ impl<T> Sharded<T> {
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &T> {
         self.0.iter().map(|shard| &shard.0)
-    }
-}
-
-impl<T: fmt::Debug> fmt::Debug for Sharded<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.own().fmt(f)
     }
 }
 

@@ -37,6 +37,10 @@ impl Throttle {
         }
     }
 
+    pub(super) fn has_terms_of(&self, other: &Self) -> bool {
+        (self.max, self.ratio) == (other.max, other.ratio)
+    }
+
     pub(crate) fn debit(&self, key: Key, now: Instant) {
         let is_idle =
             |debt: &mut Debt| debt.missing == 0 || now - debt.last_failure >= FORGET_AFTER;

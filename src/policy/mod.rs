@@ -1,6 +1,7 @@
 //! The builders of the settings, and how they resolve to the [`Rules`] of one request.
 
 mod backoff;
+mod current;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
 mod overrides;
@@ -19,6 +20,7 @@ use rand::rngs::SmallRng;
 
 pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
+pub(crate) use self::current::CurrentPolicy;
 #[cfg(feature = "grpc-descriptor")]
 pub use self::grpc::DescriptorError;
 pub use self::grpc::Methods as GrpcMethods;
@@ -27,16 +29,14 @@ pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
 pub use self::overrides::Overrides;
 pub(crate) use self::rules::{Replay, Rules};
-use self::settings::Settings;
 pub(crate) use self::settings::{Hedge, Schedule};
+use self::settings::{RouteRule, Settings};
 pub(crate) use self::timeouts::{
     DEFAULT_ATTEMPT_TIMEOUT, DEFAULT_TOTAL_TIMEOUT, DefaultTimeouts, Timeout, TimeoutSetting,
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
-use crate::limit::{
-    Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, Sharded, SharedPauses, Shutdown,
-};
+use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, SharedPauses, Shutdown};
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 /// When, how often and for how long to retry.
@@ -159,7 +159,8 @@ impl Policy {
         matches: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
         overrides: Overrides,
     ) -> Self {
-        self.with(|settings| settings.routes.push((Hook(Arc::new(matches)), overrides)))
+        let matches = Hook(Arc::new(matches) as _);
+        self.with(|settings| settings.routes.push(RouteRule { matches, overrides }))
     }
 
     /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.
@@ -415,19 +416,6 @@ impl Policy {
 }
 
 impl Policy {
-    pub(crate) fn is_ready_in_call(&self) -> bool {
-        self.0.ready_in_call
-    }
-
-    /// This policy for each thread of one layer, with replay memory that no other layer draws on.
-    ///
-    /// Every call takes a reference to its policy, and so writes to the reference count.
-    pub(crate) fn for_layer(self) -> Sharded<Self> {
-        let limit = self.0.limits.memory.limit();
-        let Self(settings) = self.total_replay_limit(limit);
-        Sharded::new(|| Self(Arc::new(Settings::clone(&settings))))
-    }
-
     /// This policy without the state that calls share, for a layer that leaves it to an inner one.
     pub(crate) fn without_limits(self) -> Self {
         self.with(|settings| {

@@ -8,7 +8,8 @@ use rand::RngExt;
 
 use super::settings::Settings;
 use super::{
-    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
+    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
+    TimeoutSetting,
 };
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
@@ -64,31 +65,23 @@ impl Rules {
     /// outranked by a route and then by the request's own overrides.
     #[inline(always)]
     pub(crate) fn for_request<P>(
-        layer: &Policy,
+        layer: Policy,
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self) -> P,
     ) -> (Self, P) {
         let own = head.extension::<Policy>();
-        let route = own
-            .unwrap_or(layer)
-            .0
-            .routes
-            .iter()
-            .find(|(matches, _)| matches(head));
-        let overrides = [route.map(|(_, overrides)| overrides), head.extension()];
-        let declared = || {
-            overrides
-                .into_iter()
-                .flatten()
-                .filter_map(|overrides| overrides.idempotency)
-                .next_back()
-        };
-        let declared = head.extension().copied().or_else(declared);
-
         let settings = match own {
             Some(own) => own.0.within(&layer.0),
-            None => layer.0.clone(),
+            None => layer.0,
         };
+        let route = settings
+            .routes
+            .iter()
+            .position(|route| (route.matches)(head));
+        let overrides = head.extension::<Overrides>();
+        let declared = head.extension().copied();
+        let declared = declared.or_else(|| overrides?.idempotency);
+        let declared = declared.or_else(|| settings.routes[route?].overrides.idempotency);
         let safety = settings.idempotency.assess(head, declared);
         let mut rules = Self::new(settings, safety);
         rules.is_read = safety == Safety::Hedgeable && only_reads(head.method);
@@ -96,7 +89,13 @@ impl Rules {
             rules.add_deadline(deadline.instant());
         }
         let protocol = protocol(&mut rules);
-        for overrides in overrides.into_iter().flatten() {
+        if let Some(route) = route {
+            let custom = Custom::of(&mut rules.custom, &rules.settings);
+            rules.settings.routes[route]
+                .overrides
+                .apply(&mut custom.schedule);
+        }
+        if let Some(overrides) = overrides {
             overrides.apply(rules.schedule_mut());
         }
         if let (Some(timeout), TimeoutSetting::Default) =
@@ -281,13 +280,7 @@ impl Rules {
     }
 
     fn custom(&mut self) -> &mut Custom {
-        let schedule = &self.settings.schedule;
-        self.custom.get_or_insert_with(|| {
-            Box::new(Custom {
-                schedule: schedule.clone(),
-                deadline: None,
-            })
-        })
+        Custom::of(&mut self.custom, &self.settings)
     }
 
     #[inline]
@@ -297,5 +290,16 @@ impl Rules {
             (true, true) => DefaultTimeouts::Both,
             (true, false) => DefaultTimeouts::TotalOnly,
         }
+    }
+}
+
+impl Custom {
+    fn of<'a>(custom: &'a mut Option<Box<Self>>, settings: &Settings) -> &'a mut Self {
+        custom.get_or_insert_with(|| {
+            Box::new(Self {
+                schedule: settings.schedule.clone(),
+                deadline: None,
+            })
+        })
     }
 }

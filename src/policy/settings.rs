@@ -19,7 +19,7 @@ type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) schedule: Schedule,
-    pub(super) routes: Vec<(Hook<Matcher>, Overrides)>,
+    pub(super) routes: Vec<RouteRule>,
     pub(super) deadline_header: Option<HeaderName>,
     pub(super) ready_in_call: bool,
     pub(super) retry_unsent: bool,
@@ -37,6 +37,13 @@ pub(super) struct Settings {
     pub(super) grpc: Option<Arc<GrpcConfig>>,
     /// A request's own policy takes these from the layer's.
     pub(super) limits: Limits,
+}
+
+/// The settings for the requests that a route picks.
+#[derive(Clone, Debug)]
+pub(super) struct RouteRule {
+    pub(super) matches: Hook<Matcher>,
+    pub(super) overrides: Overrides,
 }
 
 /// How often and for how long to try: the settings that may differ between the requests of a policy.
@@ -70,6 +77,11 @@ impl Hedge {
 }
 
 impl Settings {
+    /// Takes over the state of the `old` settings, which these replace in a reload.
+    pub(super) fn inherit(&mut self, old: &Self) {
+        self.limits.inherit(&old.limits);
+    }
+
     /// These settings as a request's own, under a layer that has the settings `layer`.
     #[cold]
     pub(super) fn within(&self, layer: &Self) -> Arc<Self> {

@@ -129,19 +129,21 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
         .max_attempts(7)
         .total_replay_limit(9)
         .observer(|_| ());
-    let sharded = policy.clone().for_layer();
-    let (layer, memory) = (sharded.own(), &sharded.own().0.limits.memory);
+    let current = CurrentPolicy::new(policy.clone());
+    let layer = &current.get();
+    let memory = &layer.0.limits.memory;
     assert!(memory.limit() == 9 && !Arc::ptr_eq(memory, &policy.0.limits.memory));
-    assert_eq!(
-        sharded
-            .all()
-            .filter(|shard| Arc::ptr_eq(&shard.0.limits.memory, memory))
-            .count(),
-        8
-    );
-    assert!(format!("{sharded:?}").contains("max_attempts: 7"));
+    for _ in 0..8 {
+        let on_a_thread = std::thread::scope(|scope| scope.spawn(|| current.get()).join().unwrap());
+        assert!(Arc::ptr_eq(&on_a_thread.0.limits.memory, memory));
+    }
+    assert!(format!("{current:?}").contains("max_attempts: 7"));
 
-    let of = |request| head(request, |head| Rules::for_request(layer, head, |_| ()).0);
+    let of = |request| {
+        head(request, |head| {
+            Rules::for_request(layer.clone(), head, |_| ()).0
+        })
+    };
     assert_eq!(of(http::Request::get("/")).schedule().max_attempts, 7);
     let own = of(http::Request::get("/").extension(Policy::new().max_attempts(2)));
     assert!(

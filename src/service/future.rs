@@ -55,8 +55,9 @@ where
     pub(super) fn start(
         service: &mut S,
         mut request: Req,
-        policy: &Policy,
+        policy: Policy,
         service_key: Key,
+        ready_in_call: bool,
     ) -> Self {
         let now = Instant::now();
         let mut call = Call::for_request(&mut request, policy, service_key, now);
@@ -72,7 +73,7 @@ where
 
         // A future may be first polled long after it was made. Where the caller has a deadline, the
         // first attempt waits for that poll, so that nothing is sent late.
-        let is_deferred = policy.is_ready_in_call() || call.rules().deadline().is_some();
+        let is_deferred = ready_in_call || call.rules().deadline().is_some();
         let action = if is_deferred {
             Action::Send
         } else {

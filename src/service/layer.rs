@@ -8,9 +8,9 @@ use tower::{BoxError, Layer, Service};
 use super::ResponseFuture;
 use crate::body::RetryBody;
 use crate::engine::Failure;
-use crate::limit::{Key, Sharded};
+use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::Policy;
+use crate::policy::{CurrentPolicy, Policy};
 use crate::types::{Error, Outcome, Report};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
@@ -19,15 +19,31 @@ use crate::types::{Error, Outcome, Report};
 /// reqwest, [turn its own retry off](crate#reqwest), or a POST can run twice.
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
-    policy: Arc<Sharded<Policy>>,
+    policy: Arc<CurrentPolicy>,
 }
 
 impl SafeRetryLayer {
     /// A layer that follows `policy`.
     pub fn new(policy: Policy) -> Self {
         Self {
-            policy: Arc::new(policy.for_layer()),
+            policy: Arc::new(CurrentPolicy::new(policy)),
         }
+    }
+
+    /// Replaces the policy of this layer, of its clones, and of every service made from them.
+    ///
+    /// Calls in progress keep their rules. The new policy takes over the state of the old one's
+    /// budget, pauses, breaker and endpoints, wherever it has an unused one of its own. It keeps the
+    /// old [`Shutdown`](crate::Shutdown) if it has none. All else is replaced, hooks included.
+    ///
+    /// ```
+    /// use tower_safe_retry::{Policy, SafeRetryLayer};
+    ///
+    /// let layer = SafeRetryLayer::default();
+    /// layer.reload(Policy::new().max_attempts(2));
+    /// ```
+    pub fn reload(&self, policy: Policy) {
+        self.policy.replace(policy);
     }
 }
 
@@ -45,7 +61,7 @@ impl<S> Layer<S> for SafeRetryLayer {
             inner,
             policy: self.policy.clone(),
             service_key: Key::unique(),
-            ready_in_call: self.policy.own().is_ready_in_call(),
+            ready_in_call: self.policy.is_ready_in_call(),
         }
     }
 }
@@ -61,9 +77,10 @@ impl<S> Layer<S> for SafeRetryLayer {
 #[derive(Clone, Debug)]
 pub struct SafeRetry<S> {
     inner: S,
-    policy: Arc<Sharded<Policy>>,
+    policy: Arc<CurrentPolicy>,
     /// The budget's key for requests that name no origin, as tonic's do not.
     service_key: Key,
+    /// As of the last `poll_ready`, so that the call agrees with it even across a reload.
     ready_in_call: bool,
 }
 
@@ -90,6 +107,7 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.ready_in_call = self.policy.is_ready_in_call();
         if self.ready_in_call {
             return Poll::Ready(Ok(()));
         }
@@ -103,8 +121,9 @@ where
         ResponseFuture::start(
             &mut self.inner,
             request,
-            self.policy.own(),
+            self.policy.get(),
             self.service_key,
+            self.ready_in_call,
         )
     }
 }

@@ -36,6 +36,7 @@ mod overrides;
 mod pause;
 mod promises;
 mod proofs;
+mod reload;
 mod replay;
 mod resume;
 mod resume_servers;
