@@ -99,6 +99,7 @@ mod message;
 mod policy;
 mod service;
 mod sync;
+mod telemetry;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 #[cfg(test)]

@@ -9,6 +9,8 @@ use crate::time::Instant;
 /// and hands it back when the attempt ends.
 pub(crate) struct AttemptInfo {
     pub(crate) number: u32,
+    /// Whether another attempt was running when it started.
+    pub(super) is_hedge: bool,
     pub(super) started: Instant,
     pub(super) permit: Permit,
     pub(super) receipt: Receipt,

@@ -4,6 +4,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::{Method, StatusCode};
+use tracing::span::Entered;
 
 use super::classification::Delivery;
 use super::classifier::Classifier;
@@ -114,7 +115,7 @@ impl Call {
         let head = SavedHead::new(head, rules.replay);
         let mut call = Self::new(rules, protocol, scope, head, now);
         // The inner retry layer reports the start of each request.
-        call.recorder().0.reports_starts = false;
+        call.recorder().0.is_open = false;
         call
     }
 
@@ -199,6 +200,7 @@ impl Call {
         }
         let attempt = AttemptInfo {
             number,
+            is_hedge: self.running > 1,
             started: now,
             permit,
             receipt,
@@ -213,13 +215,20 @@ impl Call {
         self.protocol
             .write_headers(request.headers_mut(), &self.rules, previous_attempts, limit);
         if self.rules.is_observed() {
+            let rpc_system = self.protocol.rpc_system();
             let (recorder, rules) = self.recorder();
-            recorder.attempt_started(rules, &attempt);
+            recorder.attempt_started(rules, &attempt, rpc_system);
         }
         if let Some(hedge) = self.rules.hedge() {
             self.plan_hedge(hedge, now);
         }
         attempt
+    }
+
+    /// Enters the span of `attempt`, if it has one.
+    #[inline]
+    pub(crate) fn enter_span(&self, attempt: &AttemptInfo) -> Option<Entered<'_>> {
+        Some(self.recorder.as_ref()?.span(attempt.number)?.enter())
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
@@ -233,7 +242,9 @@ impl Call {
             .state
             .as_ref()
             .map(|state| state.inner_attempts.share(attempt.number));
+        let span = self.enter_span(attempt);
         let polled = attempt.inner.watch(poll);
+        drop(span);
         if attempt.inner.has_notes() {
             self.state()
                 .inner_attempts
@@ -836,7 +847,7 @@ impl Call {
         match wait {
             Ok(wait) => {
                 let (recorder, rules) = self.recorder();
-                recorder.waiting(rules, wait);
+                recorder.held(rules, wait);
                 // Never `Send`, since the attempt has no permit.
                 self.state().planned = Some(Planned::Send(after(now, wait)));
                 Action::Wait
@@ -958,9 +969,25 @@ impl Call {
     }
 
     fn recorder(&mut self) -> (&mut Recorder, &Rules) {
-        let recorder = self
-            .recorder
-            .get_or_insert_with(|| Recorder::new(&self.head, &self.rules));
+        let recorder = self.recorder.get_or_insert_with(|| {
+            #[cfg_attr(not(feature = "metrics-0_25"), expect(unused_mut))]
+            let mut recorder = Recorder::new(&self.head, &self.rules);
+            #[cfg(feature = "metrics-0_25")]
+            if let Some(metrics) = self.rules.telemetry().metrics.clone() {
+                let metrics = crate::telemetry::CallMetrics::new(metrics, self.scope, self.started);
+                recorder.metrics = Some(Box::new(metrics));
+            }
+            recorder
+        });
         (recorder, &self.rules)
+    }
+}
+
+impl Drop for Call {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.is_open) {
+            recorder.dropped(&self.rules);
+        }
     }
 }

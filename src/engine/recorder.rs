@@ -1,67 +1,109 @@
-//! Tells the observer, `tracing` and the report what happens in a call.
+//! Tells the observers, the telemetry and the report what happens in a call.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{mem, thread};
 
 use http::HeaderValue;
-use tracing::Level;
+use tracing::Span;
 
 use super::{AttemptInfo, Classification};
 use crate::message::SavedHead;
 use crate::policy::Rules;
+#[cfg(feature = "metrics-0_25")]
+use crate::telemetry::CallMetrics;
+use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
-use crate::types::{AttemptRecord, Event, EventKind, Origin, Outcome, Report, RequestLabels};
+use crate::types::{
+    AttemptRecord, CallId, Class, Event, EventKind, Origin, Outcome, Report, RequestLabels,
+};
 
 const MAX_HISTORY: usize = 32;
 
 /// The log of one call. The engine only writes to it: no decision depends on what it holds.
 pub(super) struct Recorder {
+    id: CallId,
     labels: RequestLabels,
     key: Option<HeaderValue>,
     /// Those of an inner retry layer included.
     attempts: u32,
     history: Vec<AttemptRecord>,
-    pub(super) reports_starts: bool,
+    /// The attempts whose start was reported and whose end was not. The first needs no allocation.
+    first_open: Option<OpenAttempt>,
+    more_open: Vec<OpenAttempt>,
+    /// False once the call has ended, and for a download, which reports only its breaks.
+    pub(super) is_open: bool,
+    #[cfg(feature = "metrics-0_25")]
+    pub(super) metrics: Option<Box<CallMetrics>>,
 }
 
-/// Logs an event about the `$last` attempt. The names are OpenTelemetry's, where it has one.
-macro_rules! trace {
-    ($level:expr, $event:expr, $last:expr, $($more:tt)+) => {
-        tracing::event!(
-            target: "tower_safe_retry",
-            $level,
-            http.request.method = $event.method().map(http::Method::as_str),
-            server.address = Some($event.host_and_port().0).filter(|host| !host.is_empty()),
-            server.port = $event.host_and_port().1,
-            url.path = Some($event.path()).filter(|path| !path.is_empty()),
-            http.response.status_code = $last.and_then(|last| last.status).map(|status| status.as_u16()),
-            rpc.grpc.status_code = $last.and_then(|last| last.grpc_code),
-            "error.type" = $last.and_then(|last| last.error).map(|kind| kind.as_str()),
-            $($more)+
-        )
-    };
+struct OpenAttempt {
+    number: u32,
+    is_hedge: bool,
+    started: Instant,
+    endpoint: Option<Arc<Origin>>,
+    span: Option<Span>,
 }
 
 impl Recorder {
-    #[cold]
     pub(super) fn new(head: &SavedHead, rules: &Rules) -> Box<Self> {
+        let mut labels = head.labels();
+        if rules.telemetry().hides_paths {
+            labels.hide_path();
+        }
         Box::new(Self {
-            labels: head.labels(),
+            id: head.call_id().unwrap_or_else(|| CallId(rand::random())),
+            labels,
             key: head.idempotency_key(rules.idempotency()),
             attempts: 0,
             history: Vec::new(),
-            reports_starts: true,
+            first_open: None,
+            more_open: Vec::new(),
+            is_open: true,
+            #[cfg(feature = "metrics-0_25")]
+            metrics: None,
         })
     }
 
-    pub(super) fn attempt_started(&self, rules: &Rules, attempt: &AttemptInfo) {
-        if self.reports_starts {
-            rules.notify(&self.event(
-                EventKind::AttemptStarted(attempt.number),
-                attempt.permit.origin(),
-            ));
+    pub(super) fn id(&self) -> CallId {
+        self.id
+    }
+
+    pub(super) fn attempt_started(
+        &mut self,
+        rules: &Rules,
+        attempt: &AttemptInfo,
+        rpc_system: Option<&'static str>,
+    ) {
+        if !self.is_open {
+            return;
         }
+        let (kind, endpoint) = (
+            EventKind::AttemptStarted(attempt.number),
+            attempt.permit.origin(),
+        );
+        let span = || {
+            start_span(
+                &self.event(kind, endpoint, attempt.is_hedge),
+                attempt.number,
+                rpc_system,
+            )
+        };
+        let open = OpenAttempt {
+            number: attempt.number,
+            is_hedge: attempt.is_hedge,
+            started: attempt.started,
+            endpoint: endpoint.cloned(),
+            span: rules.telemetry().has_spans.then(span),
+        };
+        self.more_open.extend(self.first_open.replace(open));
+        self.notify(rules, kind, endpoint, attempt.is_hedge);
+    }
+
+    /// The span of a running attempt.
+    pub(super) fn span(&self, number: u32) -> Option<&Span> {
+        let mut open = self.first_open.iter().chain(&self.more_open);
+        open.find(|open| open.number == number)?.span.as_ref()
     }
 
     /// Where an inner retry layer has made attempts of its own, the report lists those.
@@ -74,6 +116,7 @@ impl Recorder {
     ) {
         let record = AttemptRecord {
             number: attempt.number,
+            is_hedge: attempt.is_hedge,
             endpoint: attempt.permit.origin().cloned(),
             status: result.status,
             grpc_code: result.grpc_code,
@@ -81,7 +124,11 @@ impl Recorder {
             elapsed: now - attempt.started,
             wait: None,
         };
-        rules.notify(&self.event(EventKind::AttemptEnded(&record), record.endpoint.as_ref()));
+        if let Some(span) = self.close(attempt.number).and_then(|open| open.span) {
+            end_span(span, &record, result.class != Class::Success);
+        }
+        self.notify_end(rules, &record);
+
         let count = result
             .inner
             .as_ref()
@@ -95,8 +142,9 @@ impl Recorder {
             }
             None => self.history.push(record),
         }
-        self.history
-            .drain(..self.history.len().saturating_sub(MAX_HISTORY));
+        if self.history.len() > MAX_HISTORY {
+            self.history.drain(..self.history.len() - MAX_HISTORY);
+        }
     }
 
     /// An attempt that is retried transparently stays in the history, but is not counted.
@@ -110,27 +158,19 @@ impl Recorder {
     }
 
     pub(super) fn retrying(&mut self, rules: &Rules, resend_count: u32, wait: Duration) {
-        let wait_ms = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX);
         let last = AttemptRecord::last_result(&self.history);
-        trace!(
-            Level::INFO,
-            self.event_after(EventKind::Waiting(wait), last),
-            last,
-            http.request.resend_count = resend_count,
-            wait_ms,
-            "retrying"
-        );
+        let event = self.event(EventKind::Waiting(wait), endpoint_of(last), false);
+        log_retry(&event, last, resend_count, wait);
         self.waiting(rules, wait);
     }
 
-    pub(super) fn waiting(&mut self, rules: &Rules, wait: Duration) {
-        if let Some(last) = self.history.last_mut() {
-            last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
+    /// Records a wait that a pause or the breaker has put before an attempt.
+    pub(super) fn held(&mut self, rules: &Rules, wait: Duration) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(metrics) = &mut self.metrics {
+            metrics.hold();
         }
-        rules.notify(&self.event_after(
-            EventKind::Waiting(wait),
-            AttemptRecord::last_result(&self.history),
-        ));
+        self.waiting(rules, wait);
     }
 
     /// The report so far, with the attempts that are still `running`.
@@ -143,8 +183,8 @@ impl Recorder {
         }
     }
 
-    pub(super) fn grpc_status(&self, rules: &Rules, code: u8) {
-        rules.notify(&self.event(EventKind::GrpcStatus(code), None));
+    pub(super) fn grpc_status(&mut self, rules: &Rules, code: u8) {
+        self.notify(rules, EventKind::GrpcStatus(code), None, false);
     }
 
     /// Adds the attempts and the key to `summary`, which has the rest.
@@ -155,44 +195,98 @@ impl Recorder {
             key: self.key.clone(),
             ..summary
         };
-        let event = self.event_after(EventKind::Finished(&report), report.last_result());
-        macro_rules! gave_up {
-            ($level:expr) => {
-                trace!(
-                    $level,
-                    event,
-                    report.last_result(),
-                    http.request.resend_count = report.attempts.saturating_sub(1),
-                    outcome = report.outcome.as_str(),
-                    may_have_applied = report.may_have_applied,
-                    "giving up"
-                )
-            };
+        let (kind, endpoint) = (
+            EventKind::Finished(&report),
+            endpoint_of(report.last_result()),
+        );
+        if report.outcome != Outcome::Success {
+            log_giving_up(&self.event(kind, endpoint, false), &report);
         }
-        match report.outcome {
-            Outcome::Success => {}
-            // A 404 is everyday traffic, and the caller's business.
-            Outcome::PermanentFailure if report.attempts == 1 => gave_up!(Level::DEBUG),
-            _ => gave_up!(Level::WARN),
-        }
-        rules.notify(&event);
+        self.is_open = false;
+        self.notify(rules, kind, endpoint, false);
+        #[cfg(feature = "metrics-0_25")]
+        drop(self.metrics.take());
         report
     }
 
-    fn event_after<'a>(
-        &'a self,
-        kind: EventKind<'a>,
-        last: Option<&'a AttemptRecord>,
-    ) -> Event<'a> {
-        self.event(kind, last.and_then(|last| last.endpoint.as_ref()))
+    /// Reports the end of a call that has not finished, and of its attempts.
+    #[cold]
+    pub(super) fn dropped(&mut self, rules: &Rules) {
+        // The panic may be an observer's, and a second one would abort the process.
+        if thread::panicking() {
+            return;
+        }
+        while let Some(open) = self.first_open.take().or_else(|| self.more_open.pop()) {
+            let record = AttemptRecord {
+                number: open.number,
+                is_hedge: open.is_hedge,
+                endpoint: open.endpoint,
+                elapsed: open.started.elapsed(),
+                ..AttemptRecord::default()
+            };
+            self.notify_end(rules, &record);
+        }
+        self.notify(rules, EventKind::Dropped, None, false);
     }
 
-    fn event<'a>(&'a self, kind: EventKind<'a>, endpoint: Option<&'a Arc<Origin>>) -> Event<'a> {
+    fn waiting(&mut self, rules: &Rules, wait: Duration) {
+        if let Some(last) = self.history.last_mut() {
+            last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
+        }
+        let endpoint = endpoint_of(AttemptRecord::last_result(&self.history)).cloned();
+        self.notify(rules, EventKind::Waiting(wait), endpoint.as_ref(), false);
+    }
+
+    fn close(&mut self, number: u32) -> Option<OpenAttempt> {
+        let is_it = |open: &mut OpenAttempt| open.number == number;
+        self.first_open
+            .take_if(is_it)
+            .or_else(|| self.more_open.extract_if(.., is_it).next())
+    }
+
+    fn notify_end(&mut self, rules: &Rules, record: &AttemptRecord) {
+        self.notify(
+            rules,
+            EventKind::AttemptEnded(record),
+            record.endpoint.as_ref(),
+            record.is_hedge,
+        );
+    }
+
+    #[inline]
+    fn notify(
+        &mut self,
+        rules: &Rules,
+        kind: EventKind<'_>,
+        endpoint: Option<&Arc<Origin>>,
+        is_hedge: bool,
+    ) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(mut metrics) = self.metrics.take() {
+            metrics.record(&self.event(kind, endpoint, is_hedge), rules.limits());
+            self.metrics = Some(metrics);
+        }
+        rules.notify(&self.event(kind, endpoint, is_hedge));
+    }
+
+    #[inline]
+    fn event<'a>(
+        &'a self,
+        kind: EventKind<'a>,
+        endpoint: Option<&'a Arc<Origin>>,
+        is_hedge: bool,
+    ) -> Event<'a> {
         Event {
             kind,
+            call_id: self.id.0,
+            is_hedge,
             labels: &self.labels,
             endpoint: endpoint.map(Arc::as_ref),
             key: self.key.as_ref(),
         }
     }
+}
+
+fn endpoint_of(attempt: Option<&AttemptRecord>) -> Option<&Arc<Origin>> {
+    attempt?.endpoint.as_ref()
 }

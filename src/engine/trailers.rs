@@ -12,7 +12,7 @@ use crate::limit::Scope;
 use crate::message::SavedHead;
 use crate::policy::{Policy, Replay, Rules};
 use crate::time::{Expiry, Instant};
-use crate::types::{RequestHead, timed_out};
+use crate::types::{CallId, RequestHead, timed_out};
 
 const EXPIRED: &str = "the deadline passed during the response";
 
@@ -51,6 +51,11 @@ impl TrailersWatch {
             #[cfg(feature = "tonic-0_14")]
             is_from_tonic: super::protocol::tonic::is_caller(head),
         })
+    }
+
+    /// The id that the retry layer's events of this call are to have, if anyone observes it.
+    pub(crate) fn call_id(&self) -> Option<CallId> {
+        self.recorder.as_deref().map(Recorder::id)
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -111,7 +116,7 @@ impl TrailersWatch {
     }
 
     fn report(&mut self, code: u8) {
-        if let Some(recorder) = self.recorder.take() {
+        if let Some(mut recorder) = self.recorder.take() {
             recorder.grpc_status(&self.rules, code);
         }
     }

@@ -93,6 +93,13 @@ impl Account {
         }
     }
 
+    #[cfg(feature = "metrics-0_25")]
+    pub(super) fn retries_left(&mut self, config: &BudgetConfig, now: Instant) -> u64 {
+        self.advance(config, now);
+        let reserve = config.reserve.saturating_sub(self.borrowed);
+        (self.balance() / u64::from(self.price)).saturating_add(reserve.into())
+    }
+
     pub(super) fn is_idle(&mut self, config: &BudgetConfig, now: Instant) -> bool {
         self.advance(config, now);
         self.borrowed == 0 && self.balance() == 0

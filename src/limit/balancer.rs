@@ -155,6 +155,12 @@ impl Balancer {
             .map(|endpoint| &*endpoint.origin)
     }
 
+    #[cfg(feature = "metrics-0_25")]
+    pub(super) fn health(&self) -> Vec<(Arc<Origin>, bool)> {
+        let health = |member: &Member| (member.endpoint.origin.clone(), !member.health.is_down());
+        self.members.iter().map(health).collect()
+    }
+
     /// Whether a request to `uri` is meant for this set.
     pub(super) fn covers(&self, uri: UriText<'_>) -> bool {
         match (uri.scheme, uri.authority) {

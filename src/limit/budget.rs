@@ -127,6 +127,14 @@ impl Budget {
         }
     }
 
+    #[cfg(feature = "metrics-0_25")]
+    pub(super) fn balance(&self, key: Key, now: Instant) -> u64 {
+        self.flush_all();
+        self.with_account(key, now, |account, config| {
+            account.retries_left(config, now)
+        })
+    }
+
     /// Takes over the accounts of `old`, unless this budget has been used already.
     pub(super) fn inherit(&self, old: &Self) {
         let _ = self.0.ledger.set(old.ledger().clone());

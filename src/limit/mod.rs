@@ -342,6 +342,21 @@ impl Limits {
         self.latencies.percentile(scope.origin, fraction, now)
     }
 
+    /// How many retries the budget would allow now.
+    #[cfg(feature = "metrics-0_25")]
+    pub(crate) fn balance(&self, scope: &Scope, now: Instant) -> Option<u64> {
+        Some(self.budget(scope)?.balance(scope.partition, now))
+    }
+
+    /// Each endpoint, and whether it is in use rather than ejected.
+    #[cfg(feature = "metrics-0_25")]
+    pub(crate) fn health(&self) -> Vec<(Arc<crate::types::Origin>, bool)> {
+        self.endpoints
+            .as_ref()
+            .map(|endpoints| endpoints.lock().health())
+            .unwrap_or_default()
+    }
+
     /// Adds the shared pauses to the call's own, which it then keeps to even if they are forgotten.
     fn constraints<'a>(
         &self,

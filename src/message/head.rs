@@ -12,7 +12,7 @@ use super::Outgoing;
 use crate::body::Scratch;
 use crate::classify::{IdempotencyRules, content_length};
 use crate::policy::Replay;
-use crate::types::{Attempt, RequestHead, RequestLabels, UriText};
+use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
 
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
@@ -115,6 +115,10 @@ impl SavedHead {
 
     pub(crate) fn uri(&self) -> UriText<'_> {
         Fields(&self.bytes).uri(&self.scheme).unwrap_or_default()
+    }
+
+    pub(crate) fn call_id(&self) -> Option<CallId> {
+        self.extensions.get().copied()
     }
 
     pub(crate) fn labels(&self) -> RequestLabels {

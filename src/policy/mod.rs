@@ -37,6 +37,7 @@ pub(crate) use self::timeouts::{
 };
 use crate::classify::{Methods, Unwrapper};
 use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, SharedPauses, Shutdown};
+use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 /// When, how often and for how long to retry.
@@ -46,7 +47,8 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 ///
 /// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
 /// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
-/// budget, shared pause, endpoints, breaker, partition, shutdown and replay memory still apply then, and its
+/// budget, shared pause, endpoints, breaker, partition, shutdown, replay memory, spans and metrics still
+/// apply then, and its
 /// observers unless the request's policy has its own.
 ///
 /// ```
@@ -415,15 +417,42 @@ impl Policy {
     }
 }
 
+/// What is reported. The manual has [the names](crate::manual::observing).
 impl Policy {
-    /// This policy without the state that calls share, for a layer that leaves it to an inner one.
+    /// Gives each attempt a `tracing` span, with OpenTelemetry's names. Off by default.
+    ///
+    /// Inner layers run inside it, so one that propagates the trace context sends that of the attempt.
+    pub fn attempt_spans(self, enabled: bool) -> Self {
+        self.with(|settings| settings.telemetry.has_spans = enabled)
+    }
+
+    /// Keeps the request's path out of logs, spans and [`Event`]s, for APIs that put a token there.
+    pub fn hide_paths(self, hide: bool) -> Self {
+        self.with(|settings| settings.telemetry.hides_paths = hide)
+    }
+
+    /// Records metrics through the `metrics` facade, each with the label `client` set to this name.
+    #[cfg(feature = "metrics-0_25")]
+    pub fn metrics(self, client: &str) -> Self {
+        self.with(|settings| {
+            settings.telemetry.metrics = Some(crate::telemetry::Metrics::new(client))
+        })
+    }
+}
+
+impl Policy {
+    /// This policy for an outer layer, which leaves the shared state, spans and metrics to the retry layer.
     pub(crate) fn without_limits(self) -> Self {
         self.with(|settings| {
             settings.limits = Limits {
                 budget: None,
                 shutdown: settings.limits.shutdown.take(),
                 ..Limits::default()
-            }
+            };
+            settings.telemetry = Telemetry {
+                hides_paths: settings.telemetry.hides_paths,
+                ..Telemetry::default()
+            };
         })
     }
 

@@ -14,6 +14,7 @@ use super::{
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
+use crate::telemetry::Telemetry;
 use crate::time::{Instant, earlier};
 use crate::types::{AttemptResult, Class, Deadline, Event, Hook, RequestHead};
 
@@ -262,7 +263,12 @@ impl Rules {
 
     #[inline]
     pub(crate) fn is_observed(&self) -> bool {
-        !self.settings.observers.is_empty()
+        !self.settings.observers.is_empty() || self.telemetry().sees_every_call()
+    }
+
+    #[inline]
+    pub(crate) fn telemetry(&self) -> &Telemetry {
+        &self.settings.telemetry
     }
 
     pub(crate) fn notify(&self, event: &Event<'_>) {

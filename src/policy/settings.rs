@@ -9,6 +9,7 @@ use rand::rngs::SmallRng;
 use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
 use crate::classify::{IdempotencyRules, Unwrapper};
 use crate::limit::Limits;
+use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
 type Classifier = dyn Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync;
@@ -32,6 +33,8 @@ pub(super) struct Settings {
     pub(super) classifiers: Vec<Hook<Classifier>>,
     pub(super) wait_parsers: Vec<Hook<WaitParser>>,
     pub(super) observers: Vec<Hook<Observer>>,
+    /// A request's own policy takes these from the layer's.
+    pub(super) telemetry: Telemetry,
     /// Shared by clones, so that they draw different numbers from the one seed.
     pub(super) seeded: Option<Hook<Mutex<SmallRng>>>,
     pub(super) grpc: Option<Arc<GrpcConfig>>,
@@ -80,6 +83,13 @@ impl Settings {
     /// Takes over the state of the `old` settings, which these replace in a reload.
     pub(super) fn inherit(&mut self, old: &Self) {
         self.limits.inherit(&old.limits);
+        // The labels that were used stay counted toward their limit.
+        #[cfg(feature = "metrics-0_25")]
+        if let (Some(new), Some(old)) = (&mut self.telemetry.metrics, &old.telemetry.metrics)
+            && new.client() == old.client()
+        {
+            new.clone_from(old);
+        }
     }
 
     /// These settings as a request's own, under a layer that has the settings `layer`.
@@ -97,6 +107,7 @@ impl Settings {
                 &self.observers
             }
             .clone(),
+            telemetry: layer.telemetry.clone(),
             ..self.clone()
         })
     }
@@ -122,6 +133,7 @@ impl Default for Settings {
             classifiers: Vec::new(),
             wait_parsers: Vec::new(),
             observers: Vec::new(),
+            telemetry: Telemetry::default(),
             routes: Vec::new(),
             deadline_header: None,
             ready_in_call: false,

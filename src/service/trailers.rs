@@ -85,6 +85,9 @@ where
 
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
         let watch = TrailersWatch::new(&request.head(), &self.policy, Instant::now());
+        if let Some(id) = watch.as_ref().and_then(TrailersWatch::call_id) {
+            request.extensions_mut().insert(id);
+        }
         TrailersFuture {
             future: self.inner.call(request),
             watch,

@@ -10,6 +10,8 @@ use super::{AttemptRecord, Origin, Report, RequestLabels};
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
+    pub(crate) call_id: u64,
+    pub(crate) is_hedge: bool,
     pub(crate) labels: &'a RequestLabels,
     pub(crate) endpoint: Option<&'a Origin>,
     pub(crate) key: Option<&'a HeaderValue>,
@@ -19,6 +21,16 @@ impl<'a> Event<'a> {
     /// What happened.
     pub fn kind(&self) -> EventKind<'a> {
         self.kind
+    }
+
+    /// A random number that is the same in all events of one call.
+    pub fn call_id(&self) -> u64 {
+        self.call_id
+    }
+
+    /// Whether the attempt that starts or ends is a copy of one that was still running.
+    pub fn is_hedge(&self) -> bool {
+        self.is_hedge
     }
 
     /// The request's method. `None` under [`Policy::run`](crate::Policy::run).
@@ -40,7 +52,8 @@ impl<'a> Event<'a> {
         self.endpoint.map(Origin::as_str)
     }
 
-    /// The request's path, cut so that it fits in 96 bytes together with the authority.
+    /// The request's path, cut so that it fits in 96 bytes together with the authority. Empty
+    /// under [`Policy::hide_paths`](crate::Policy::hide_paths).
     pub fn path(&self) -> &'a str {
         self.labels.path()
     }
@@ -57,12 +70,19 @@ impl<'a> Event<'a> {
             .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))));
         split.unwrap_or((authority, None))
     }
+
+    pub(crate) fn scheme(&self) -> Option<&'a str> {
+        self.endpoint
+            .map(|endpoint| endpoint.scheme.as_str())
+            .or(self.labels.scheme())
+    }
 }
 
 impl fmt::Debug for Event<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Event")
             .field("kind", &self.kind)
+            .field("call_id", &self.call_id)
             .field("method", &self.method())
             .field("authority", &self.authority())
             .field("path", &self.path())
@@ -70,7 +90,9 @@ impl fmt::Debug for Event<'_> {
     }
 }
 
-/// The steps of a call. One that its caller drops has no last event.
+/// The steps of a call.
+///
+/// Each attempt that starts also ends, and each call that has an event ends in `Finished` or `Dropped`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum EventKind<'a> {
@@ -85,6 +107,8 @@ pub enum EventKind<'a> {
     /// A gRPC call has ended with this status code. It follows `Finished`, which comes
     /// with the response's headers, and only under a [`TrailersLayer`](crate::grpc::TrailersLayer).
     GrpcStatus(u8),
+    /// The caller has dropped the call before it finished.
+    Dropped,
 }
 
 #[cfg(test)]
@@ -107,6 +131,8 @@ mod tests {
                 },
             );
             let event = Event {
+                call_id: 1,
+                is_hedge: false,
                 kind: EventKind::AttemptStarted(1),
                 labels,
                 endpoint: None,

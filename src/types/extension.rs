@@ -55,3 +55,7 @@ impl Attempt {
         self.0
     }
 }
+
+/// Gives the events of a call the id that an outer layer has chosen for it.
+#[derive(Clone, Copy)]
+pub(crate) struct CallId(pub(crate) u64);

@@ -10,6 +10,7 @@ const CAPACITY: usize = 96;
 #[derive(Clone)]
 pub(crate) struct RequestLabels {
     method: Option<Method>,
+    scheme: Option<&'static str>,
     text: [u8; CAPACITY],
     path_start: u8,
     end: u8,
@@ -19,6 +20,7 @@ impl RequestLabels {
     /// The labels of an operation that is not HTTP.
     pub(crate) const NONE: Self = Self {
         method: None,
+        scheme: None,
         text: [0; CAPACITY],
         path_start: 0,
         end: 0,
@@ -28,6 +30,9 @@ impl RequestLabels {
     pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
         let mut labels = Self {
             method: Some(method),
+            scheme: ["http", "https"]
+                .into_iter()
+                .find(|scheme| *scheme == uri.scheme),
             ..Self::NONE
         };
         labels.push(uri.authority());
@@ -38,6 +43,14 @@ impl RequestLabels {
 
     pub(crate) fn method(&self) -> Option<&Method> {
         self.method.as_ref()
+    }
+
+    pub(crate) fn scheme(&self) -> Option<&'static str> {
+        self.scheme
+    }
+
+    pub(crate) fn hide_path(&mut self) {
+        self.end = self.path_start;
     }
 
     pub(crate) fn authority(&self) -> &str {

@@ -16,6 +16,7 @@ pub use self::class::{Class, ErrorClass, ErrorKind};
 pub use self::error::Error;
 pub(crate) use self::error::timed_out;
 pub use self::event::{Event, EventKind};
+pub(crate) use self::extension::CallId;
 pub use self::extension::{Attempt, Deadline, Idempotency};
 pub use self::head::RequestHead;
 pub(crate) use self::head::UriText;

@@ -173,6 +173,7 @@ impl fmt::Display for Outcome {
 #[derive(Clone, Debug, Default)]
 pub struct AttemptRecord {
     pub(crate) number: u32,
+    pub(crate) is_hedge: bool,
     pub(crate) endpoint: Option<Arc<Origin>>,
     pub(crate) status: Option<StatusCode>,
     pub(crate) grpc_code: Option<u8>,
@@ -185,6 +186,11 @@ impl AttemptRecord {
     /// The attempt's number, counted from 1.
     pub fn number(&self) -> u32 {
         self.number
+    }
+
+    /// Whether it began while another attempt was still running.
+    pub fn is_hedge(&self) -> bool {
+        self.is_hedge
     }
 
     /// The [endpoint](crate::Endpoints) that the attempt went to, such as `http://a:80`.

@@ -30,6 +30,8 @@ mod grpc;
 mod haproxy;
 mod hedging;
 mod mark_exhausted;
+#[cfg(feature = "metrics-0_25")]
+mod metrics;
 mod nested;
 mod nginx;
 mod overrides;
@@ -43,6 +45,7 @@ mod resume_servers;
 mod run;
 mod shutdown;
 mod simulation;
+mod spans;
 #[cfg_attr(
     not(feature = "rustls"),
     allow(dead_code, reason = "some serve only gated tests")

@@ -154,3 +154,72 @@ async fn events_have_opentelemetrys_names_and_nothing_holds_a_secret() {
     );
     assert!(!ours.contains("s3cret"), "{ours}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn events_name_their_call_and_its_hedges_and_a_dropped_call_ends_all_it_began() {
+    let events = Arc::<Mutex<Vec<_>>>::default();
+    let seen = events.clone();
+    let policy = steady()
+        .max_attempts(2)
+        .hedge_after(ms(10))
+        .hide_paths(true)
+        .observer(move |event| {
+            assert_eq!(event.path(), "");
+            let kind = match event.kind() {
+                EventKind::AttemptStarted(number) => format!("start {number}"),
+                EventKind::AttemptEnded(attempt) => {
+                    format!("end {} {:?}", attempt.number(), attempt.elapsed())
+                }
+                EventKind::Waiting(_) => return,
+                EventKind::Finished(_) => "finished".into(),
+                other => format!("{other:?}"),
+            };
+            let hedge = if event.is_hedge() { " hedge" } else { "" };
+            seen.lock().unwrap().push((event.call_id(), kind + hedge));
+        });
+    let dropped =
+        |script, request| tokio::time::timeout(ms(30), play(policy.clone(), [script], request));
+    let _ = tokio::join!(
+        dropped(Step::hang(), get()),
+        dropped(Step::status(503), post().keyed()),
+        dropped(Step::ok().after(ms(5)), get()),
+    );
+
+    let events = events.lock().unwrap();
+    let of_call = |(id, _): &(u64, String)| {
+        let own = events.iter().filter(|(other, _)| other == id);
+        own.map(|(_, line)| &**line).collect::<Vec<_>>().join(", ")
+    };
+    assert_eq!(
+        events
+            .iter()
+            .filter(|(_, line)| line == "start 1")
+            .map(of_call)
+            .collect::<Vec<_>>(),
+        [
+            "start 1, start 2 hedge, end 2 20ms hedge, end 1 30ms, Dropped",
+            "start 1, end 1 0ns, Dropped",
+            "start 1, end 1 5ms, finished",
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_final_grpc_status_belongs_to_the_same_call() {
+    use tower::{ServiceBuilder, ServiceExt};
+    use tower_safe_retry::{SafeRetryLayer, grpc::TrailersLayer, test_util::Mock};
+
+    let ids = Arc::<Mutex<Vec<_>>>::default();
+    let seen = ids.clone();
+    let policy = steady().observer(move |event| seen.lock().unwrap().push(event.call_id()));
+    let stack = ServiceBuilder::new()
+        .layer(TrailersLayer::new(policy.clone()))
+        .layer(SafeRetryLayer::new(policy))
+        .service(Mock::new([Step::ok().header("grpc-status", "0")]));
+    stack
+        .oneshot(post().header("content-type", "application/grpc"))
+        .await
+        .unwrap();
+    let ids = ids.lock().unwrap();
+    assert_eq!(*ids, [ids[0]; 4]);
+}

@@ -17,6 +17,27 @@ pub(crate) const INTERNAL: u8 = 13;
 pub(crate) const UNAVAILABLE: u8 = 14;
 pub(crate) const UNAUTHENTICATED: u8 = 16;
 
+/// The name of each code, in the order of their numbers.
+pub(crate) const NAMES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
 /// A set of status codes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CodeSet(u32);
@@ -31,6 +52,10 @@ impl FromIterator<u8> for CodeSet {
     fn from_iter<I: IntoIterator<Item = u8>>(codes: I) -> Self {
         Self(codes.into_iter().fold(0, |set, code| set | 1 << code))
     }
+}
+
+pub(crate) fn name(code: u8) -> &'static str {
+    NAMES.get(usize::from(code)).unwrap_or(&"UNKNOWN")
 }
 
 /// The status of a Trailers-Only response.

@@ -90,6 +90,11 @@ impl Protocol {
         }
     }
 
+    /// OpenTelemetry's name for it, unless it is plain HTTP.
+    pub(super) fn rpc_system(&self) -> Option<&'static str> {
+        matches!(self, Self::Grpc(_)).then_some("grpc")
+    }
+
     /// Where the status of a response comes, if that is after its headers.
     pub(super) fn framing(&self) -> Option<Framing> {
         match self {

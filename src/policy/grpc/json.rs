@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::field::Field;
 use super::{GrpcConfig, MethodConfig, MethodPolicy};
+use crate::classify::grpc::code::NAMES;
 use crate::limit::{TOKEN, Throttle};
 use crate::policy::{Backoff, Jitter};
 
@@ -15,26 +16,6 @@ const MAX_BYTES: usize = 1 << 20;
 
 /// gRFC A6 has clients treat more as this many.
 const MAX_ATTEMPTS: f64 = 5.0;
-
-const CODES: [&str; 17] = [
-    "OK",
-    "CANCELLED",
-    "UNKNOWN",
-    "INVALID_ARGUMENT",
-    "DEADLINE_EXCEEDED",
-    "NOT_FOUND",
-    "ALREADY_EXISTS",
-    "PERMISSION_DENIED",
-    "RESOURCE_EXHAUSTED",
-    "FAILED_PRECONDITION",
-    "ABORTED",
-    "OUT_OF_RANGE",
-    "UNIMPLEMENTED",
-    "INTERNAL",
-    "UNAVAILABLE",
-    "DATA_LOSS",
-    "UNAUTHENTICATED",
-];
 
 /// The retry settings of a gRPC service config, for [`Policy::grpc`](crate::Policy::grpc).
 ///
@@ -273,7 +254,7 @@ fn code(field: &Field<'_>) -> Result<u8> {
     let is_it = |(code, known): &(u8, &str)| {
         known.eq_ignore_ascii_case(name) || number == Some((*code).into())
     };
-    let found = (0..).zip(CODES).find(is_it).map(|(code, _)| code);
+    let found = (0..).zip(NAMES).find(is_it).map(|(code, _)| code);
     found.ok_or_else(|| field.breaks("must be a status code's name, or its number from 0 to 16"))
 }
 

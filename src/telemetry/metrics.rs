@@ -1,0 +1,181 @@
+//! Metrics through the `metrics` facade.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use metrics::{Gauge, counter, gauge, histogram};
+
+use crate::classify::grpc::code;
+use crate::limit::{Limits, Scope};
+use crate::sync::lock;
+use crate::time::{Instant, after};
+use crate::types::{AttemptRecord, Event, EventKind};
+
+/// Origins come from the traffic and endpoints from discovery, so only this many of each get a gauge.
+const MAX_LABELS: usize = 100;
+/// A look at all endpoints takes their lock, so a success causes one at most this often.
+const REFRESH: Duration = Duration::from_secs(1);
+
+/// The metrics of one client.
+#[derive(Debug)]
+pub(crate) struct Metrics {
+    client: Arc<str>,
+    labels: Mutex<Labels>,
+}
+
+/// The values that have been used as labels.
+#[derive(Debug, Default)]
+struct Labels {
+    origins: HashSet<Arc<str>>,
+    endpoints: HashSet<Arc<str>>,
+    next_refresh: Option<Instant>,
+}
+
+/// One call's part in the metrics. However the call ends, dropping this lowers its gauges.
+pub(crate) struct CallMetrics {
+    metrics: Arc<Metrics>,
+    scope: Scope,
+    started: Instant,
+    _in_flight: Counted,
+    held: Option<Counted>,
+}
+
+struct Counted(Gauge);
+
+impl Metrics {
+    pub(crate) fn new(client: &str) -> Arc<Self> {
+        Arc::new(Self {
+            client: client.into(),
+            labels: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn client(&self) -> Arc<str> {
+        self.client.clone()
+    }
+
+    /// Sets the gauge of each endpoint. One that is no longer listed counts as down.
+    fn publish_health(&self, limits: &Limits, has_failed: bool) {
+        let (mut labels, now) = (lock(&self.labels), Instant::now());
+        if !has_failed && labels.next_refresh.is_some_and(|due| now < due) {
+            return;
+        }
+        labels.next_refresh = Some(after(now, REFRESH));
+        let mut up = HashSet::new();
+        for (origin, is_up) in limits.health() {
+            up.extend(label(&mut labels.endpoints, origin.as_str()).filter(|_| is_up));
+        }
+        for endpoint in &labels.endpoints {
+            gauge!("safe_retry_endpoint_up", "client" => self.client(), "endpoint" => endpoint.clone())
+                .set(u8::from(up.contains(endpoint)));
+        }
+    }
+}
+
+impl CallMetrics {
+    pub(crate) fn new(metrics: Arc<Metrics>, scope: Scope, started: Instant) -> Self {
+        let in_flight = gauge!("safe_retry_calls_in_flight", "client" => metrics.client());
+        Self {
+            metrics,
+            scope,
+            started,
+            _in_flight: Counted::new(in_flight),
+            held: None,
+        }
+    }
+
+    /// Counts the call as held, until its next attempt starts.
+    pub(crate) fn hold(&mut self) {
+        let gauge = || gauge!("safe_retry_calls_held", "client" => self.metrics.client());
+        self.held.get_or_insert_with(|| Counted::new(gauge()));
+    }
+
+    pub(crate) fn record(&mut self, event: &Event<'_>, limits: &Limits) {
+        let client = self.metrics.client();
+        match event.kind() {
+            EventKind::AttemptStarted(number) => {
+                self.held = None;
+                if event.is_hedge() {
+                    counter!("safe_retry_hedges_total", "client" => client).increment(1);
+                } else if number > 1 {
+                    counter!("safe_retry_retries_total", "client" => client).increment(1);
+                }
+            }
+            EventKind::AttemptEnded(attempt) => {
+                let result = result_label(attempt);
+                counter!("safe_retry_attempts_total", "client" => client.clone(), "result" => result).increment(1);
+                histogram!("safe_retry_attempt_duration_seconds", "client" => client)
+                    .record(attempt.elapsed());
+                if self.scope.is_balanced {
+                    self.metrics.publish_health(limits, result != "2xx");
+                }
+            }
+            EventKind::Waiting(wait) if !wait.is_zero() => {
+                histogram!("safe_retry_wait_seconds", "client" => client).record(wait);
+            }
+            EventKind::Finished(report) => self.end(event, report.outcome().as_str(), limits),
+            EventKind::Dropped => self.end(event, "dropped", limits),
+            EventKind::Waiting(_) | EventKind::GrpcStatus(_) => {}
+        }
+    }
+
+    fn end(&self, event: &Event<'_>, outcome: &'static str, limits: &Limits) {
+        let (client, now) = (self.metrics.client(), Instant::now());
+        counter!("safe_retry_calls_total", "client" => client.clone(), "outcome" => outcome)
+            .increment(1);
+        histogram!("safe_retry_call_duration_seconds", "client" => client.clone())
+            .record(now - self.started);
+        // All endpoints share one budget.
+        let origin = if self.scope.is_balanced {
+            "endpoints"
+        } else {
+            event.authority()
+        };
+        let origin = label(&mut lock(&self.metrics.labels).origins, origin);
+        if let Some(origin) = origin
+            && let Some(balance) = limits.balance(&self.scope, now)
+        {
+            gauge!("safe_retry_budget_balance", "client" => client, "origin" => origin)
+                .set(balance as f64);
+        }
+    }
+}
+
+impl Counted {
+    fn new(gauge: Gauge) -> Self {
+        gauge.increment(1);
+        Self(gauge)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}
+
+/// `None` if `value` is new and there is no room for it.
+fn label(known: &mut HashSet<Arc<str>>, value: &str) -> Option<Arc<str>> {
+    if known.len() < MAX_LABELS && !known.contains(value) {
+        known.insert(value.into());
+    }
+    known.get(value).cloned()
+}
+
+fn result_label(attempt: &AttemptRecord) -> &'static str {
+    match (attempt.error, attempt.grpc_code, attempt.status) {
+        (Some(kind), ..) => kind.as_str(),
+        (_, Some(grpc_code), _) => code::name(grpc_code),
+        (.., Some(status)) => match status.as_u16() {
+            ..200 => "1xx",
+            200..300 => "2xx",
+            300..400 => "3xx",
+            429 => "429",
+            400..500 => "4xx",
+            _ => "5xx",
+        },
+        // It was cancelled, or it is a success of `Policy::run`.
+        (None, None, None) => "none",
+    }
+}
