@@ -6,6 +6,7 @@ pub(crate) mod grpc;
 mod idempotency;
 mod range;
 mod response;
+mod services;
 mod stream;
 mod wait;
 
@@ -17,6 +18,7 @@ pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, only_reads
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
 pub(crate) use self::response::transient_unless_refused;
+pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};

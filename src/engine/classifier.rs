@@ -203,7 +203,8 @@ impl Classifier<'_> {
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = self.rules.is_not_applied(status);
-        if is_listed || found.is_misdirected || self.is_key_in_use(found, headers) {
+        let is_transient = is_listed || found.is_misdirected || self.rules.is_transient(status);
+        if is_transient || self.is_key_in_use(found, headers) {
             found.class = transient_unless_refused(headers);
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a

@@ -23,6 +23,7 @@ pages! {
     load = "../../docs/load.md",
     migrating = "../../docs/migrating.md",
     observing = "../../docs/observing.md",
+    presets = "../../docs/presets.md",
     recipes = "../../docs/recipes.md",
     replicas = "../../docs/replicas.md",
     safety = "../../docs/safety.md",

@@ -5,6 +5,7 @@ mod current;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
 mod overrides;
+mod presets;
 mod rules;
 mod settings;
 mod timeouts;
@@ -28,6 +29,7 @@ pub use self::grpc::Methods as GrpcMethods;
 pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
 pub use self::overrides::Overrides;
+use self::presets::Preset;
 pub(crate) use self::rules::{Replay, Rules};
 pub(crate) use self::settings::{Hedge, Schedule};
 use self::settings::{RouteRule, Settings};
@@ -193,6 +195,51 @@ impl Policy {
     }
 }
 
+/// Presets. Each is a plain policy that can be changed further, and your classifiers outrank its
+/// rules. The manual has [their settings and sources](crate::manual::presets).
+impl Policy {
+    /// For calls inside a service mesh: a short backoff, the breaker and
+    /// [`mark_exhausted`](Self::mark_exhausted). What Envoy has shed or limited is not retried.
+    pub fn mesh() -> Self {
+        Preset::Mesh.apply(Self::new())
+    }
+
+    /// For GitHub's REST API. A rate limit pauses every call, for as long as GitHub asks.
+    ///
+    /// A secondary limit may show only in the body, so add
+    /// [`BufferResponseLayer::failures_only`](crate::BufferResponseLayer::failures_only).
+    pub fn github() -> Self {
+        Preset::GitHub.apply(Self::new())
+    }
+
+    /// For Stripe. A POST without a key gets one, as in Stripe's own libraries.
+    pub fn stripe() -> Self {
+        Preset::Stripe.apply(Self::new())
+    }
+
+    /// For OpenAI. An attempt may take 10 minutes, and a POST is repeated only if you allow that.
+    ///
+    /// A spent quota shows only in the body, so add a [`BufferResponseLayer`](crate::BufferResponseLayer).
+    pub fn openai() -> Self {
+        Preset::OpenAi.apply(Self::new())
+    }
+
+    /// For Anthropic. An attempt may take 10 minutes, and a POST is repeated only if you allow that.
+    pub fn anthropic() -> Self {
+        Preset::Anthropic.apply(Self::new())
+    }
+
+    /// For S3. Its error codes are in the body, so add a [`BufferResponseLayer`](crate::BufferResponseLayer).
+    pub fn s3() -> Self {
+        Preset::S3.apply(Self::new())
+    }
+
+    /// For the Kubernetes API. Only reads are repeated.
+    pub fn kubernetes() -> Self {
+        Preset::Kubernetes.apply(Self::new())
+    }
+}
+
 /// What is safe to repeat.
 impl Policy {
     /// Trusts errors that prove a request never arrived, and then retries it whatever its method.
@@ -216,6 +263,13 @@ impl Policy {
     /// ```
     pub fn not_applied_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
         self.with(|settings| settings.not_applied_statuses = statuses.into_iter().collect())
+    }
+
+    /// Sets further statuses of 400 or above that are transient. A retry must still be safe.
+    ///
+    /// The server can forbid it with `x-should-retry: false`.
+    pub fn transient_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        self.with(|settings| settings.transient_statuses = statuses.into_iter().collect())
     }
 
     /// Says which gRPC methods are idempotent, and which take a single message.
@@ -454,6 +508,11 @@ impl Policy {
                 ..Telemetry::default()
             };
         })
+    }
+
+    /// Lengthens the default total timeout, which unlike one that is set allows for an upload.
+    fn default_total_timeout(self, timeout: Duration) -> Self {
+        self.with(|settings| settings.schedule.timeouts.default_total = timeout)
     }
 
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {

@@ -1,7 +1,7 @@
 //! The settings of one call.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use http::{HeaderName, StatusCode};
 use rand::RngExt;
@@ -166,7 +166,7 @@ impl Rules {
     pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
         let has_proofs = || {
             self.trusts_unsent
-                || self.has_classifier()
+                || !self.settings.classifiers.is_empty()
                 || !self.settings.not_applied_statuses.is_empty()
         };
         self.replay = match self.schedule().max_attempts {
@@ -235,30 +235,36 @@ impl Rules {
         self.settings.not_applied_statuses.contains(&status)
     }
 
+    pub(crate) fn is_transient(&self, status: StatusCode) -> bool {
+        status.as_u16() >= 400 && self.settings.transient_statuses.contains(&status)
+    }
+
     pub(crate) fn unwrappers(&self) -> &[Hook<Unwrapper>] {
         &self.settings.unwrappers
     }
 
     #[inline]
     pub(crate) fn has_classifier(&self) -> bool {
-        !self.settings.classifiers.is_empty()
+        !self.settings.classifiers.is_empty() || self.settings.service.is_some()
     }
 
-    /// What the user's classifiers say. The one added last is asked first.
+    /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.
     pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
         self.settings
             .classifiers
             .iter()
             .rev()
             .find_map(|classify| classify(result))
+            .or_else(|| self.settings.service?.classify(result))
     }
 
-    /// What the user's wait parsers say.
+    /// What the user's wait parsers say, or else a preset's rules.
     pub(crate) fn parse_wait(&self, result: &AttemptResult<'_>) -> Option<Duration> {
         self.settings
             .wait_parsers
             .iter()
             .find_map(|parse| parse(result))
+            .or_else(|| self.settings.service?.wait(result, SystemTime::now()))
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
 use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
-use crate::classify::{IdempotencyRules, Unwrapper};
+use crate::classify::{IdempotencyRules, KnownService, Unwrapper};
 use crate::limit::Limits;
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
@@ -25,6 +25,8 @@ pub(super) struct Settings {
     pub(super) ready_in_call: bool,
     pub(super) retry_unsent: bool,
     pub(super) not_applied_statuses: Vec<StatusCode>,
+    pub(super) transient_statuses: Vec<StatusCode>,
+    pub(super) service: Option<KnownService>,
     pub(super) unwrappers: Vec<Hook<Unwrapper>>,
     pub(super) grpc_methods: Option<Arc<GrpcMethods>>,
     pub(super) mark_exhausted: bool,
@@ -126,6 +128,8 @@ impl Default for Settings {
             retry_unsent: false,
             mark_exhausted: false,
             not_applied_statuses: Vec::new(),
+            transient_statuses: Vec::new(),
+            service: None,
             unwrappers: Vec::new(),
             grpc_methods: None,
             idempotency: IdempotencyRules::default(),

@@ -5,10 +5,12 @@ use std::time::Duration;
 pub(crate) const DEFAULT_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const DEFAULT_TOTAL_TIMEOUT: Duration = Duration::from_secs(45);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
     pub(crate) attempt: TimeoutSetting,
     pub(crate) total: TimeoutSetting,
+    /// A preset may have a longer one than ours.
+    pub(crate) default_total: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,6 +41,16 @@ pub(crate) enum Timeout {
     Idle(Duration),
 }
 
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            attempt: TimeoutSetting::Default,
+            total: TimeoutSetting::Default,
+            default_total: DEFAULT_TOTAL_TIMEOUT,
+        }
+    }
+}
+
 impl Timeouts {
     #[inline]
     pub(crate) fn attempt(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
@@ -56,9 +68,9 @@ impl Timeouts {
             (TimeoutSetting::Set(span), _) => span.map(Timeout::Fixed),
             _ if defaults == DefaultTimeouts::Neither => None,
             (_, TimeoutSetting::Set(Some(attempt)) | TimeoutSetting::Client(attempt)) => Some(
-                Timeout::Idle(DEFAULT_TOTAL_TIMEOUT.max(attempt.saturating_mul(3))),
+                Timeout::Idle(self.default_total.max(attempt.saturating_mul(3))),
             ),
-            _ => Some(Timeout::Idle(DEFAULT_TOTAL_TIMEOUT)),
+            _ => Some(Timeout::Idle(self.default_total)),
         }
     }
 
@@ -85,7 +97,11 @@ mod tests {
         total: TimeoutSetting,
         defaults: DefaultTimeouts,
     ) -> [Option<Timeout>; 2] {
-        let timeouts = Timeouts { attempt, total };
+        let timeouts = Timeouts {
+            attempt,
+            total,
+            ..Timeouts::default()
+        };
         [timeouts.attempt(defaults), timeouts.total(defaults)]
     }
 

@@ -36,6 +36,7 @@ mod nested;
 mod nginx;
 mod overrides;
 mod pause;
+mod presets;
 mod promises;
 mod proofs;
 mod reload;

@@ -1,0 +1,137 @@
+//! What the answers of some well-known services mean, beyond their status.
+//!
+//! The manual's page on presets names the source of each rule.
+
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, Method, StatusCode};
+
+use super::{has_retry_after, server_wait, transient_unless_refused};
+use crate::types::{AttemptResult, Class};
+
+/// The error codes of S3 that are transient whatever the status, besides those of throttling.
+const S3_TRANSIENT: [&str; 5] = [
+    "InternalError",
+    "PriorRequestNotComplete",
+    "RequestTimeout",
+    "ServiceUnavailable",
+    "SlowDown",
+];
+/// An error document is short, so no more of a body than this is searched.
+const SEARCHED: usize = 16 << 10;
+
+/// A service with rules of its own. None of them makes a request safe to repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KnownService {
+    Envoy,
+    GitHub,
+    Stripe,
+    /// Anthropic's rules are the same.
+    OpenAi,
+    S3,
+    Kubernetes,
+}
+
+impl KnownService {
+    /// The class of a response. `None` leaves it to the general rules.
+    pub(crate) fn classify(self, result: &AttemptResult<'_>) -> Option<Class> {
+        let (status, headers) = result.head?;
+        let transient_if = |holds: bool| holds.then(|| transient_unless_refused(headers));
+        let is_conflict_or_fault = status == StatusCode::CONFLICT || status.is_server_error();
+        match self {
+            Self::Envoy => {
+                let has_failed = status.as_u16() >= 400 || result.grpc_code.is_some();
+                let is_shed = ["x-envoy-overloaded", "x-envoy-ratelimited"]
+                    .iter()
+                    .any(|name| headers.contains_key(*name));
+                (has_failed && is_shed).then_some(Class::Permanent)
+            }
+            Self::GitHub => transient_if(is_github_limit(result)),
+            // Each retry would get the same saved answer.
+            Self::Stripe
+                if status.is_server_error() && is(headers, "idempotent-replayed", "true") =>
+            {
+                (!is(headers, "stripe-should-retry", "true")).then_some(Class::Permanent)
+            }
+            Self::OpenAi
+                if status == StatusCode::TOO_MANY_REQUESTS
+                    && mentions(result, "insufficient_quota") =>
+            {
+                (!is(headers, "x-should-retry", "true")).then_some(Class::Permanent)
+            }
+            Self::Stripe | Self::OpenAi => transient_if(is_conflict_or_fault),
+            Self::S3 => match s3_error_code(result)? {
+                code if S3_TRANSIENT.contains(&code) || code.starts_with("Throttl") => {
+                    transient_if(true)
+                }
+                _ => status.is_success().then_some(Class::Permanent),
+            },
+            Self::Kubernetes => transient_if(status.is_server_error() && has_retry_after(headers)),
+        }
+    }
+
+    /// The wait after a failure. `None` leaves it to the general rules.
+    pub(crate) fn wait(self, result: &AttemptResult<'_>, now: SystemTime) -> Option<Duration> {
+        let (status, headers) = result.head?;
+        if self != Self::GitHub || !is_github_limit(result) {
+            return None;
+        }
+        let is_named = has_retry_after(headers) || is(headers, "x-ratelimit-remaining", "0");
+        // A secondary limit without a wait needs a minute, and more each time.
+        let unnamed = Duration::from_secs(60 << result.number.saturating_sub(1).min(10));
+        server_wait(status, headers, now)
+            .filter(|_| is_named)
+            .or(Some(unnamed))
+    }
+}
+
+fn is_github_limit(result: &AttemptResult<'_>) -> bool {
+    match result.head {
+        Some((StatusCode::FORBIDDEN, headers)) => {
+            has_retry_after(headers)
+                || is(headers, "x-ratelimit-remaining", "0")
+                || mentions(result, "secondary rate limit")
+                || mentions(result, "abuse detection")
+        }
+        _ => result.status() == Some(StatusCode::TOO_MANY_REQUESTS),
+    }
+}
+
+/// The code in an error document. A write can fail after its 200 was sent, but the body of a
+/// successful GET is the user's object, whatever it looks like.
+fn s3_error_code<'a>(result: &AttemptResult<'a>) -> Option<&'a str> {
+    let is_write = matches!(result.method?, &Method::PUT | &Method::POST);
+    if result.status()?.as_u16() < 400 && !is_write {
+        return None;
+    }
+    // It sends spaces to keep the connection open while it works.
+    let mut text = result.body?.trim_ascii_start();
+    if text.starts_with(b"<?xml") {
+        text = text
+            .splitn(2, |byte| *byte == b'>')
+            .nth(1)?
+            .trim_ascii_start();
+    }
+    let text = searched(text).strip_prefix("<Error")?;
+    Some(text.split_once("<Code>")?.1.split_once('<')?.0.trim())
+}
+
+fn is(headers: &HeaderMap, name: &str, value: &str) -> bool {
+    headers.get(name).is_some_and(|found| {
+        found
+            .as_bytes()
+            .trim_ascii()
+            .eq_ignore_ascii_case(value.as_bytes())
+    })
+}
+
+fn mentions(result: &AttemptResult<'_>, words: &str) -> bool {
+    searched(result.body.unwrap_or_default())
+        .to_ascii_lowercase()
+        .contains(words)
+}
+
+fn searched(body: &[u8]) -> &str {
+    let mut chunks = body[..body.len().min(SEARCHED)].utf8_chunks();
+    chunks.next().map_or("", |chunk| chunk.valid())
+}
