@@ -73,6 +73,8 @@
 //! | `tower-http-0_7` | notices that an inner `FollowRedirect` has redirected |
 //! | `grpc-config` | gRPC service configs, in the module [`grpc`] |
 //! | `grpc-descriptor` | [`grpc::Methods`] from a `FileDescriptorSet` |
+//! | `serde` | [`PolicyConfig`], for config files |
+//! | `metrics-0_25` | [`Policy::metrics`] |
 //! | `test-util` | the module `test_util`, a scripted mock service |
 
 #![warn(missing_docs)]
@@ -90,6 +92,8 @@ mod limit;
     all(
         doctest,
         feature = "reqwest-middleware-0_5",
+        feature = "metrics-0_25",
+        feature = "serde",
         feature = "test-util",
         feature = "tonic-0_14"
     )
@@ -110,6 +114,8 @@ mod types;
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
 pub use crate::limit::{Breaker, Budget, Endpoints, Shutdown};
+#[cfg(feature = "serde")]
+pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::service::{
     BufferResponse, BufferResponseFuture, BufferResponseLayer, ResponseFuture, Resume,

@@ -16,6 +16,7 @@ macro_rules! pages {
 
 pages! {
     clients = "../../docs/clients.md",
+    config = "../../docs/config.md",
     defaults = "../../docs/defaults.md",
     downloads = "../../docs/downloads.md",
     grpc = "../../docs/grpc.md",

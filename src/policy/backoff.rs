@@ -91,6 +91,30 @@ impl Backoff {
         self
     }
 
+    /// An exponential backoff that takes what is not given from this one, or from the default.
+    #[cfg(feature = "serde")]
+    pub(super) fn with_steps(
+        &self,
+        base: Option<Duration>,
+        cap: Option<Duration>,
+        factor: Option<f64>,
+    ) -> Self {
+        let Steps::Exponential {
+            base: old_base,
+            cap: old_cap,
+            factor: old_factor,
+        } = self.steps
+        else {
+            return Self::default()
+                .jitter(self.jitter)
+                .with_steps(base, cap, factor);
+        };
+        let base = base.unwrap_or(old_base);
+        Self::exponential(base, cap.unwrap_or(old_cap.max(base)))
+            .factor(factor.unwrap_or(old_factor))
+            .jitter(self.jitter)
+    }
+
     /// The sleep before retry number `retry`, given a uniform `draw` between 0 and 1.
     pub(crate) fn delay(&self, retry: u32, draw: f64) -> Duration {
         let step = match &self.steps {

@@ -1,6 +1,8 @@
 //! The builders of the settings, and how they resolve to the [`Rules`] of one request.
 
 mod backoff;
+#[cfg(feature = "serde")]
+mod config;
 mod current;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
@@ -21,6 +23,8 @@ use rand::rngs::SmallRng;
 
 pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
+#[cfg(feature = "serde")]
+pub use self::config::PolicyConfig;
 pub(crate) use self::current::CurrentPolicy;
 #[cfg(feature = "grpc-descriptor")]
 pub use self::grpc::DescriptorError;
@@ -73,6 +77,12 @@ impl Policy {
     /// The default policy.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Applies the keys that `config` has, and leaves all other settings and the hooks as they are.
+    #[cfg(feature = "serde")]
+    pub fn with_config(self, config: &PolicyConfig) -> Self {
+        config.apply(self)
     }
 
     /// Sets the most attempts of one call, the first included. Default 4; zero counts as 1.
@@ -164,7 +174,13 @@ impl Policy {
         overrides: Overrides,
     ) -> Self {
         let matches = Hook(Arc::new(matches) as _);
-        self.with(|settings| settings.routes.push(RouteRule { matches, overrides }))
+        self.with(|settings| {
+            settings.routes.push(RouteRule {
+                matches,
+                overrides,
+                is_from_config: false,
+            })
+        })
     }
 
     /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.

@@ -49,6 +49,8 @@ pub(super) struct Settings {
 pub(super) struct RouteRule {
     pub(super) matches: Hook<Matcher>,
     pub(super) overrides: Overrides,
+    #[cfg_attr(not(feature = "serde"), expect(dead_code))]
+    pub(super) is_from_config: bool,
 }
 
 /// How often and for how long to try: the settings that may differ between the requests of a policy.

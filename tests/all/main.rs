@@ -16,6 +16,8 @@ mod combinations;
 ))]
 mod commands;
 mod composition;
+#[cfg(feature = "serde")]
+mod config;
 mod contract;
 mod cost;
 mod deadlines;

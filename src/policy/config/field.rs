@@ -1,0 +1,286 @@
+//! Reads one key of a config as the type that it needs, or says which rule it breaks.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use http::{HeaderName, Method, StatusCode};
+
+use super::value::{Value, normalize};
+
+/// The error is a message with the key and the rule.
+pub(super) type Result<T> = std::result::Result<T, String>;
+
+const BYTE_UNITS: [(&str, f64); 8] = [
+    ("kib", 1_024.0),
+    ("mib", 1_048_576.0),
+    ("gib", 1_073_741_824.0),
+    ("kb", 1e3),
+    ("mb", 1e6),
+    ("gb", 1e9),
+    ("b", 1.0),
+    ("", 1.0),
+];
+
+/// A value, and the path of its key.
+pub(super) struct Field {
+    key: String,
+    value: Value,
+}
+
+/// The entries of a table that have not been read yet.
+pub(super) struct Table {
+    key: String,
+    entries: Vec<(String, Value)>,
+    known: Vec<&'static str>,
+}
+
+impl Field {
+    pub(super) fn root(value: Value) -> Self {
+        Self {
+            key: String::new(),
+            value,
+        }
+    }
+
+    pub(super) fn error(&self, rule: impl Display) -> String {
+        error(&self.key, rule)
+    }
+
+    /// Whether this is a table, and not one that stands for a list.
+    pub(super) fn has_named_keys(&self) -> bool {
+        matches!(&self.value, Value::Table(entries) if entries.iter().any(|(key, _)| key.parse::<u32>().is_err()))
+    }
+
+    pub(super) fn text(&self) -> Result<&str> {
+        match &self.value {
+            Value::Text(text) if !text.trim().is_empty() => Ok(text.trim()),
+            Value::Null | Value::Text(_) => Err(self.error("has no value")),
+            _ => Err(self.error("must be a single value")),
+        }
+    }
+
+    /// The value of a name among `choices`.
+    pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
+        let name = normalize(self.text()?);
+        let found = choices.iter().find(|(other, _)| *other == name);
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            self.error(format_args!("must be one of {}", names.join(", ")))
+        })
+    }
+
+    pub(super) fn flag(self) -> Result<bool> {
+        match &*normalize(self.text()?) {
+            "true" | "on" | "yes" | "1" => Ok(true),
+            "false" | "off" | "no" | "0" => Ok(false),
+            _ => Err(self.error("must be true or false")),
+        }
+    }
+
+    /// `None` for "off", which YAML 1.1 reads as false.
+    pub(super) fn or_off<T>(self, read: impl FnOnce(Self) -> Result<T>) -> Result<Option<T>> {
+        let is_off = self
+            .text()
+            .is_ok_and(|text| matches!(&*normalize(text), "off" | "false"));
+        if is_off {
+            Ok(None)
+        } else {
+            read(self).map(Some)
+        }
+    }
+
+    pub(super) fn number<T: FromStr + PartialOrd + Display>(
+        &self,
+        range: RangeInclusive<T>,
+    ) -> Result<T> {
+        let number = self
+            .text()?
+            .parse()
+            .ok()
+            .filter(|number| range.contains(number));
+        let kind = if "0.5".parse::<T>().is_ok() {
+            "number"
+        } else {
+            "whole number"
+        };
+        number.ok_or_else(|| {
+            self.error(format_args!(
+                "must be a {kind} from {} to {}",
+                range.start(),
+                range.end()
+            ))
+        })
+    }
+
+    /// A share such as 0.2 or "20%".
+    pub(super) fn fraction(&self) -> Option<f64> {
+        let text = self.text().ok()?;
+        let share = match text.strip_suffix('%') {
+            Some(percent) => percent.trim().parse::<f64>().ok()? / 100.0,
+            None => text.parse().ok()?,
+        };
+        (0.0..=1.0).contains(&share).then_some(share)
+    }
+
+    pub(super) fn duration(self) -> Result<Duration> {
+        // In capitals, "1M" would be a month.
+        let text = self.text()?.to_ascii_lowercase();
+        let duration = humantime::parse_duration(&text)
+            .ok()
+            .filter(|_| text.ends_with(char::is_alphabetic));
+        duration.ok_or_else(|| {
+            self.error(r#"must be a duration with a unit, such as "250ms" or "1m 30s""#)
+        })
+    }
+
+    /// A duration of more than zero.
+    pub(super) fn timeout(self) -> Result<Duration> {
+        let zero = self.error(r#"must be more than zero; "off" turns a limit off"#);
+        Some(self.duration()?)
+            .filter(|span| !span.is_zero())
+            .ok_or(zero)
+    }
+
+    pub(super) fn bytes(self) -> Result<usize> {
+        let text = self.text()?.to_ascii_lowercase();
+        let in_unit = |(name, size): &(&str, f64)| {
+            Some(text.strip_suffix(name)?.trim().parse::<f64>().ok()? * size)
+        };
+        let bytes = BYTE_UNITS.iter().find_map(in_unit);
+        let bytes = bytes.filter(|bytes| (0.0..=usize::MAX as f64).contains(bytes));
+        let rule = r#"must be a number of bytes, or a size such as "512KiB""#;
+        bytes
+            .map(|bytes| bytes as usize)
+            .ok_or_else(|| self.error(rule))
+    }
+
+    pub(super) fn status(self) -> Result<StatusCode> {
+        StatusCode::from_u16(self.number(400..=599)?).map_err(|error| self.error(error))
+    }
+
+    pub(super) fn method(self) -> Result<Method> {
+        let method = self
+            .text()?
+            .to_ascii_uppercase()
+            .parse()
+            .ok()
+            .filter(|method: &Method| method != "*");
+        method.ok_or_else(|| self.error("must be an HTTP method, such as POST"))
+    }
+
+    pub(super) fn header_name(self) -> Result<HeaderName> {
+        self.text()?
+            .parse()
+            .map_err(|_| self.error("must be the name of a header"))
+    }
+
+    pub(super) fn string(self) -> Result<String> {
+        self.text().map(str::to_owned)
+    }
+
+    /// Environment variables give a list as text with commas or spaces, or as a table whose keys are numbers.
+    pub(super) fn list<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        let items = match self.value {
+            Value::Null => Vec::new(),
+            Value::List(items) => items,
+            Value::Text(text) => {
+                let bracketed = text
+                    .trim()
+                    .strip_prefix('[')
+                    .and_then(|text| text.strip_suffix(']'));
+                let words = bracketed
+                    .unwrap_or(&text)
+                    .split(|c: char| c == ',' || c.is_whitespace());
+                let words = words
+                    .map(|word| word.trim_matches(['"', '\'']))
+                    .filter(|word| !word.is_empty());
+                words.map(|word| Value::Text(word.to_owned())).collect()
+            }
+            Value::Table(entries) => {
+                let numbered = entries
+                    .into_iter()
+                    .map(|(key, value)| Some((key.parse::<u32>().ok()?, value)));
+                let mut numbered: Vec<_> = numbered
+                    .collect::<Option<_>>()
+                    .ok_or_else(|| error(&self.key, "must be a list"))?;
+                numbered.sort_by_key(|(number, _)| *number);
+                numbered.into_iter().map(|(_, value)| value).collect()
+            }
+        };
+        let item = |(index, value)| {
+            read(Self {
+                key: format!("{}[{index}]", self.key),
+                value,
+            })
+        };
+        items.into_iter().enumerate().map(item).collect()
+    }
+
+    /// Reads a table, and refuses it if `read` has not asked for one of its keys.
+    pub(super) fn table<T>(self, read: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
+        let entries = match self.value {
+            Value::Null => Vec::new(),
+            Value::Table(entries) => entries,
+            _ => return Err(self.error("must be a table")),
+        };
+        let mut table = Table {
+            key: self.key,
+            entries,
+            known: Vec::new(),
+        };
+        let value = read(&mut table)?;
+        table.refuse_unknown_keys()?;
+        Ok(value)
+    }
+}
+
+impl Table {
+    /// `None` if the key is absent.
+    pub(super) fn get<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(Field) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.known.push(name);
+        let key = self.path(name);
+        let mut values = self.entries.extract_if(.., |(key, _)| key == name);
+        match (values.next(), values.next()) {
+            (None, _) => Ok(None),
+            (Some((_, value)), None) => read(Field { key, value }).map(Some),
+            _ => Err(error(&key, "is given twice")),
+        }
+    }
+
+    pub(super) fn error(&self, name: &str, rule: &str) -> String {
+        error(&self.path(name), rule)
+    }
+
+    /// Call this before a missing key is refused, since that may only be misspelt.
+    pub(super) fn refuse_unknown_keys(&self) -> Result<()> {
+        let Some((key, _)) = self.entries.first() else {
+            return Ok(());
+        };
+        let key: String = key.chars().take(64).flat_map(char::escape_debug).collect();
+        Err(self.error(
+            &key,
+            &format!("is not one of the keys {}", self.known.join(", ")),
+        ))
+    }
+
+    fn path(&self, name: &str) -> String {
+        if self.key.is_empty() {
+            name.to_owned()
+        } else {
+            format!("{}.{name}", self.key)
+        }
+    }
+}
+
+fn error(key: &str, rule: impl Display) -> String {
+    match key {
+        "" => format!("the policy config {rule}"),
+        key => format!("`{key}` {rule}"),
+    }
+}

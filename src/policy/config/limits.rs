@@ -1,0 +1,167 @@
+//! The keys of the budget, the breaker and the endpoints.
+//!
+//! Each is built when the config is applied, so that two policies from one config share no state.
+
+use std::time::Duration;
+
+use super::field::{Field, Result, Table};
+use crate::limit::{Breaker, Budget, Endpoints};
+use crate::policy::Policy;
+use crate::types::EndpointError;
+
+#[derive(Clone, Default)]
+pub(super) struct BudgetConfig {
+    ratio: Option<(u32, u32)>,
+    window: Option<Duration>,
+    reserve: Option<u32>,
+    refill_every: Option<Duration>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct BreakerConfig {
+    failures: Option<u32>,
+    probe_interval: Option<(Duration, Duration)>,
+    hold_for: Option<Duration>,
+    max_held: Option<usize>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct EndpointsConfig {
+    primary: Vec<String>,
+    fallback: Vec<String>,
+    named: Option<String>,
+}
+
+pub(super) fn read_budget(field: Field) -> Result<Option<BudgetConfig>> {
+    switch_or_table(field, |table| {
+        Ok(BudgetConfig {
+            ratio: table.get("ratio", ratio)?,
+            window: table.get("window", Field::duration)?,
+            reserve: table.get("reserve", |field| field.number(0..=u32::MAX))?,
+            refill_every: table.get("refill_every", Field::duration)?,
+        })
+    })
+}
+
+pub(super) fn set_budget(policy: Policy, config: Option<BudgetConfig>) -> Policy {
+    let budget = config.map(|config| {
+        let budget = policy.0.limits.budget.clone().unwrap_or_default();
+        let budget = set(budget, config.ratio, |budget, (retries, successes)| {
+            budget.ratio(retries, successes)
+        });
+        let budget = set(budget, config.window, Budget::window);
+        let budget = set(budget, config.reserve, Budget::reserve);
+        set(budget, config.refill_every, Budget::refill_every)
+    });
+    policy.budget(budget)
+}
+
+pub(super) fn read_breaker(field: Field) -> Result<Option<BreakerConfig>> {
+    switch_or_table(field, |table| {
+        Ok(BreakerConfig {
+            failures: table.get("failures", |field| field.number(1..=u32::MAX))?,
+            probe_interval: table.get("probe_interval", probe_interval)?,
+            hold_for: table.get("hold_for", Field::duration)?,
+            max_held: table.get("max_held", |field| field.number(0..=usize::MAX))?,
+        })
+    })
+}
+
+pub(super) fn set_breaker(policy: Policy, config: Option<BreakerConfig>) -> Policy {
+    let breaker = config.map(|config| {
+        let breaker = policy.0.limits.breaker.clone().unwrap_or_default();
+        let breaker = set(breaker, config.failures, Breaker::failures);
+        let breaker = set(breaker, config.probe_interval, |breaker, (first, max)| {
+            breaker.probe_interval(first, max)
+        });
+        let breaker = set(breaker, config.hold_for, Breaker::hold_for);
+        set(breaker, config.max_held, Breaker::max_held)
+    });
+    policy.breaker(breaker)
+}
+
+/// Reads a list of origins, or a table that has one.
+pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
+    let (origins, refused) = (
+        |field: Field| field.list(Field::string),
+        field.error("is refused"),
+    );
+    let config = field.or_off(|field| {
+        if !field.has_named_keys() {
+            return Ok(EndpointsConfig {
+                primary: origins(field)?,
+                ..EndpointsConfig::default()
+            });
+        }
+        field.table(|table| {
+            Ok(EndpointsConfig {
+                primary: table.get("primary", origins)?.unwrap_or_default(),
+                fallback: table.get("fallback", origins)?.unwrap_or_default(),
+                named: table.get("named", Field::string)?,
+            })
+        })
+    })?;
+    match config.as_ref().map(EndpointsConfig::build) {
+        Some(Err(error)) => Err(format!("{refused}: {error}")),
+        _ => Ok(config),
+    }
+}
+
+pub(super) fn set_endpoints(policy: Policy, config: Option<EndpointsConfig>) -> Policy {
+    policy.endpoints(config.and_then(|config| config.build().ok()))
+}
+
+impl EndpointsConfig {
+    fn build(&self) -> std::result::Result<Endpoints, EndpointError> {
+        let mut endpoints = Endpoints::new(&self.primary)?;
+        if !self.fallback.is_empty() {
+            endpoints = endpoints.fallback(&self.fallback)?;
+        }
+        self.named
+            .iter()
+            .try_fold(endpoints, |endpoints, name| endpoints.named(name))
+    }
+}
+
+/// A table of settings, or just on or off. `None` is off.
+fn switch_or_table<T: Default>(
+    field: Field,
+    read: fn(&mut Table) -> Result<T>,
+) -> Result<Option<T>> {
+    if field.text().is_err() {
+        return field.table(read).map(Some);
+    }
+    let error = field.error("must be a table, true or false");
+    Ok(field.flag().or(Err(error))?.then(T::default))
+}
+
+/// Reads "1/5", 0.2 or "20%".
+fn ratio(field: Field) -> Result<(u32, u32)> {
+    const PARTS: u32 = 10_000;
+    let pair = |(retries, successes): (&str, &str)| {
+        Some((retries.trim().parse().ok()?, successes.trim().parse().ok()?))
+    };
+    let of_share = field
+        .fraction()
+        .map(|share| ((share * f64::from(PARTS)).round() as u32, PARTS));
+    let ratio = field.text()?.split_once('/').and_then(pair).or(of_share);
+    ratio
+        .filter(|(_, successes)| *successes > 0)
+        .ok_or_else(|| {
+            field.error(r#"must be retries over successes, such as "1/5", or a share up to 1"#)
+        })
+}
+
+fn probe_interval(field: Field) -> Result<(Duration, Duration)> {
+    let error =
+        field.error(r#"must be the first interval and the longest, such as ["50ms", "500ms"]"#);
+    match field.list(Field::duration)?[..] {
+        [only] if !only.is_zero() => Ok((only, only)),
+        [first, max] if !first.is_zero() && first <= max => Ok((first, max)),
+        _ => Err(error),
+    }
+}
+
+fn set<T, V>(target: T, value: Option<V>, setter: impl FnMut(T, V) -> T) -> T {
+    value.into_iter().fold(target, setter)
+}
