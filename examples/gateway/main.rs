@@ -1,7 +1,8 @@
-//! A reverse proxy over three replicas. One is killed under load, and no call fails.
+//! A reverse proxy over three replicas. One is killed under load, and no call fails. It serves
+//! its metrics at `/metrics`.
 //!
 //! ```sh
-//! cargo run --features axum-0_8 --example gateway
+//! cargo run --features axum-0_8,metrics-0_25 --example gateway
 //! ```
 //!
 //! The calls are GETs and POSTs with a key. A POST without one fails if the replica dies while it
@@ -15,8 +16,11 @@ mod replica;
 
 use std::time::Duration;
 
+use axum::Router;
+use axum::routing::get;
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::BoxError;
-use tower_safe_retry::Endpoints;
+use tower_safe_retry::{Endpoints, Policy};
 
 use self::callers::{Kind, failed_calls};
 use self::replica::{Ledger, Mode, Replica};
@@ -32,7 +36,12 @@ async fn main() -> Result<(), BoxError> {
     let origins = replicas
         .iter()
         .map(|replica| format!("http://{}", replica.address));
-    let gateway = proxy::start(Endpoints::new(origins)?).await?;
+    let policy = Policy::mesh()
+        .endpoints(Endpoints::new(origins)?)
+        .metrics("gateway");
+    let metrics = PrometheusBuilder::new().install_recorder()?;
+    let own = Router::new().route("/metrics", get(async move || metrics.render()));
+    let gateway = proxy::start(policy, own).await?;
 
     let kill = async {
         tokio::time::sleep(Duration::from_millis(700)).await;
@@ -46,5 +55,19 @@ async fn main() -> Result<(), BoxError> {
         failed.len(),
         ledger.applied_twice()
     );
+
+    let page = reqwest::Client::builder()
+        .no_proxy()
+        .build()?
+        .get(format!("http://{gateway}/metrics"))
+        .send();
+    let page = page.await?.text().await?;
+    let shown = ["safe_retry_calls_total", "safe_retry_endpoint_up"];
+    for line in page
+        .lines()
+        .filter(|line| shown.iter().any(|name| line.starts_with(name)))
+    {
+        println!("{line}");
+    }
     Ok(())
 }

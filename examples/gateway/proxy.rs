@@ -16,24 +16,17 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::net::TcpListener;
 use tower::ServiceExt;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, Error, Policy, SafeRetry};
+use tower_safe_retry::{Error, Policy, SafeRetry};
 
 use self::hop_headers::remove_hop_headers;
 
 type Upstream = SafeRetry<Client<HttpConnector, Body>>;
 
-/// Starts a gateway to `replicas` on a free port.
-pub async fn start(replicas: Endpoints) -> std::io::Result<SocketAddr> {
-    let policy = Policy::new()
-        .endpoints(replicas)
-        .breaker(Breaker::new())
-        .backoff(Backoff::exponential(
-            Duration::from_millis(25),
-            Duration::from_millis(250),
-        ))
+/// Starts a gateway on a free port. `policy` has its endpoints, and `own` the paths that it serves itself.
+pub async fn start(policy: Policy, own: Router) -> std::io::Result<SocketAddr> {
+    let policy = policy
         .attempt_timeout(Duration::from_secs(1))
-        .retry_unsent(true) // hyper follows no redirects
-        .mark_exhausted(true);
+        .retry_unsent(true); // hyper follows no redirects
     let mut connector = HttpConnector::new();
     // Shorter than the attempt timeout, because only this one proves that nothing was sent.
     connector.set_connect_timeout(Some(Duration::from_millis(500)));
@@ -49,7 +42,10 @@ pub async fn start(replicas: Endpoints) -> std::io::Result<SocketAddr> {
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr();
-    let app = Router::new().fallback(forward).with_state(upstream);
+    let app = Router::new()
+        .fallback(forward)
+        .with_state(upstream)
+        .merge(own);
     tokio::spawn(axum::serve(listener, app).into_future());
     address
 }

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
-use tower_safe_retry::Endpoints;
+use tower_safe_retry::{Endpoints, Policy};
 
 use self::callers::{Kind, failed_calls};
 use self::replica::{Ledger, Mode, Replica};
@@ -114,9 +114,12 @@ async fn the_gateway_fails_no_more_calls_than_haproxy_and_repeats_no_write() {
         let origins = replicas
             .iter()
             .map(|replica| format!("http://{}", replica.address));
-        let gateway = proxy::start(Endpoints::new(origins).unwrap())
-            .await
-            .unwrap();
+        let gateway = proxy::start(
+            Policy::mesh().endpoints(Endpoints::new(origins).unwrap()),
+            axum::Router::new(),
+        )
+        .await
+        .unwrap();
         let (haproxy, _process) = start_haproxy(&replicas).await;
 
         let calls = |proxy| failed_calls(proxy, CALLS, &[Kind::Get, Kind::KeyedPost, Kind::Post]);

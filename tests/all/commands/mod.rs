@@ -84,6 +84,10 @@ async fn each_story_ends_as_it_says() {
         ),
         ("gateway", "400 calls, 0 failed, 0 writes applied twice"),
         (
+            "gateway",
+            r#"safe_retry_calls_total{client="gateway",outcome="success"} 400"#,
+        ),
+        (
             "reqwest",
             "Some((Success, 2))\nmiddleware, a plain POST: 503",
         ),
@@ -102,6 +106,32 @@ async fn each_story_ends_as_it_says() {
             "{name}: {output}{log}"
         );
     }
+}
+
+#[tokio::test]
+async fn the_payments_client_is_short_and_charges_each_order_once() {
+    assert!(
+        include_str!("../../../examples/payments/client.rs")
+            .lines()
+            .count()
+            <= 60
+    );
+    let Ran {
+        status,
+        output,
+        log,
+    } = run(&mut example("payments")).await;
+    for line in [
+        "20 of 20 paid, in 20 charges",
+        "At the shutdown: in doubt; after it: not sent",
+        r#"safe_retry_calls_total{client="payments",outcome="shutting_down"} 2"#,
+    ] {
+        assert!(status == 0 && output.contains(line), "{output}{log}");
+    }
+    assert!(
+        log.contains("attempt{") && log.contains("status_code=401"),
+        "{log}"
+    );
 }
 
 #[tokio::test]
