@@ -1,4 +1,4 @@
-//! reqwest inside the layer, as a tower service and through reqwest-middleware.
+//! The layer with plain reqwest, with reqwest as a tower service, and with reqwest-middleware.
 //!
 //! ```sh
 //! cargo run --features reqwest-middleware-0_5 --example reqwest
@@ -10,6 +10,7 @@ use std::time::Duration;
 use http::StatusCode;
 use reqwest::multipart::Form;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower_safe_retry::reqwest_0_13::{RequestBuilderExt, configure};
 use tower_safe_retry::{Idempotency, Report, SafeRetryLayer};
 
 #[tokio::main]
@@ -18,14 +19,13 @@ async fn main() -> Result<(), BoxError> {
     let url = format!("http://{}/search", listener.local_addr()?);
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(every_other)).into_future());
 
-    // reqwest's own retry can run a POST twice, and behind a redirect no error proves anything.
-    let reqwest = reqwest::Client::builder()
-        .retry(reqwest::retry::never())
-        .redirect(reqwest::redirect::Policy::none())
+    let builder = reqwest::Client::builder()
         .http2_keep_alive_interval(Duration::from_secs(5))
-        .http2_keep_alive_timeout(Duration::from_secs(5))
-        .no_proxy()
-        .build()?;
+        .http2_keep_alive_timeout(Duration::from_secs(5));
+    let reqwest = configure(builder.no_proxy()).build()?;
+
+    let plain = reqwest.get(&url).with_retry(&SafeRetryLayer::default());
+    show("plain reqwest, a GET", &plain.send().await?);
 
     let service = ServiceBuilder::new()
         .layer(SafeRetryLayer::default())

@@ -49,7 +49,8 @@
 //! # reqwest
 //!
 //! The first promise holds only if the client does not resend by itself. reqwest does: it repeats
-//! any method after an HTTP/2 GOAWAY, which can run a POST twice. So build it like this:
+//! any method after an HTTP/2 GOAWAY, which can run a POST twice. So build it with
+//! [`configure`](reqwest_0_13::configure), or like this:
 //!
 //! ```
 //! let client = reqwest::Client::builder()
@@ -68,14 +69,16 @@
 //! | `rustls` | knows the errors of rustls |
 //! | `axum-0_8` | axum's `Body`; [`Error`] as a 502, 503 or 504 |
 //! | `tonic-0_14` | tonic's `Body`, errors and `Status` |
-//! | `reqwest-0_13` | `reqwest::Client` as the inner service |
-//! | `reqwest-middleware-0_5` | [`SafeRetryLayer`] as a `Middleware` |
+//! | `native-tls` | knows the errors of native-tls |
+//! | `reqwest-0_13`, `reqwest-0_12` | reqwest's types, and the modules [`reqwest_0_13`] and [`reqwest_0_12`] |
+//! | `reqwest-middleware-0_5`, `reqwest-middleware-0_4` | the layers as a `Middleware` |
 //! | `tower-http-0_7` | notices that an inner `FollowRedirect` has redirected |
 //! | `grpc-config` | gRPC service configs, in the module [`grpc`] |
 //! | `grpc-descriptor` | [`grpc::Methods`] from a `FileDescriptorSet` |
 //! | `serde` | [`PolicyConfig`], for config files |
 //! | `metrics-0_25` | [`Policy::metrics`] |
 //! | `test-util` | the module `test_util`, a scripted mock service |
+//! | `full` | all but `native-tls`, which on Linux needs OpenSSL's headers |
 
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -87,17 +90,7 @@ mod engine;
 pub mod grpc;
 mod limit;
 // Its snippets use these features.
-#[cfg(any(
-    all(doc, not(doctest)),
-    all(
-        doctest,
-        feature = "reqwest-middleware-0_5",
-        feature = "metrics-0_25",
-        feature = "serde",
-        feature = "test-util",
-        feature = "tonic-0_14"
-    )
-))]
+#[cfg(any(all(doc, not(doctest)), all(doctest, feature = "full")))]
 pub mod manual;
 mod message;
 mod policy;
@@ -111,6 +104,7 @@ mod testing;
 mod time;
 mod types;
 
+pub use crate::adapters::{FixedBody, FixedBodyLayer};
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
 pub use crate::limit::{Breaker, Budget, Endpoints, Shutdown};
@@ -126,3 +120,21 @@ pub use crate::types::{
     ErrorKind, Event, EventKind, HasReport, Idempotency, NotSent, Outcome, Report, RequestHead,
     RetryAfter,
 };
+
+/// For reqwest 0.13 and reqwest-middleware 0.5. The manual has [examples](crate::manual::clients#reqwest).
+#[cfg(feature = "reqwest-0_13")]
+pub mod reqwest_0_13 {
+    pub use crate::adapters::reqwest_0_13::error::ErrorExt;
+    pub use crate::adapters::reqwest_0_13::plain::{RequestBuilderExt, RetryRequest, configure};
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    pub use crate::adapters::reqwest_0_13::{resume::ResumeMiddleware, upload::ReplayBodyExt};
+}
+
+/// For reqwest 0.12 and reqwest-middleware 0.4. The manual has [examples](crate::manual::clients#reqwest).
+#[cfg(feature = "reqwest-0_12")]
+pub mod reqwest_0_12 {
+    pub use crate::adapters::reqwest_0_12::error::ErrorExt;
+    pub use crate::adapters::reqwest_0_12::plain::{RequestBuilderExt, RetryRequest, configure};
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};
+}

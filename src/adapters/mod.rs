@@ -1,12 +1,57 @@
-//! Connects the layers to other crates, with one file for each.
+//! Connects the layers to other crates, with one file or folder for each.
 
 #[cfg(feature = "axum-0_8")]
 mod axum;
+mod fixed_body;
 #[cfg(feature = "test-util")]
 pub(crate) mod mock;
-#[cfg(feature = "reqwest-0_13")]
-mod reqwest;
-#[cfg(feature = "reqwest-middleware-0_5")]
-mod reqwest_middleware;
 #[cfg(feature = "tonic-0_14")]
 mod tonic;
+
+pub use self::fixed_body::{FixedBody, FixedBodyLayer};
+
+#[cfg(feature = "reqwest-0_13")]
+#[path = "reqwest"]
+#[allow(
+    clippy::duplicate_mod,
+    reason = "each version of reqwest gets the same files"
+)]
+pub(crate) mod reqwest_0_13 {
+    use ::reqwest;
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    use ::reqwest_middleware;
+
+    pub(crate) mod error;
+    mod extended;
+    mod message;
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    mod middleware;
+    pub(crate) mod plain;
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    pub(crate) mod resume;
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    pub(crate) mod upload;
+}
+
+#[cfg(feature = "reqwest-0_12")]
+#[path = "reqwest"]
+#[allow(
+    clippy::duplicate_mod,
+    reason = "each version of reqwest gets the same files"
+)]
+pub(crate) mod reqwest_0_12 {
+    use ::reqwest_0_12 as reqwest;
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    use ::reqwest_middleware_0_4 as reqwest_middleware;
+
+    pub(crate) mod error;
+    mod extended;
+    mod message;
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    mod middleware;
+    pub(crate) mod plain;
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    pub(crate) mod resume;
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    pub(crate) mod upload;
+}

@@ -101,6 +101,13 @@ impl Failure {
             && self.source().is_some_and(|source| source.is::<Error>())
     }
 
+    /// The error of a call that could not begin.
+    pub(crate) fn before_call(mut self) -> Error {
+        let Inner { source, class, .. } = &mut *self.0;
+        *class = class.or(source.as_deref().map(|source| classify_error(source)));
+        self.into_error(Report::unstarted(Outcome::PermanentFailure))
+    }
+
     pub(crate) fn into_error(self, report: Report) -> Error {
         let (kind, is_from_inner_layer) = (self.kind(), self.is_from_inner_layer());
         let Inner {

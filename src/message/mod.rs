@@ -21,7 +21,7 @@ use crate::types::{Origin, RequestHead, UriText};
 /// A request that can be taken apart and built again.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a request that tower-safe-retry can send",
-    note = "use `http::Request`, or `reqwest::Request` with the feature `reqwest-0_13`"
+    note = "use `http::Request`, or `reqwest::Request` with the feature `reqwest-0_13` or `reqwest-0_12`"
 )]
 pub trait Outgoing: Sized {
     type Body;
@@ -50,7 +50,7 @@ pub trait Outgoing: Sized {
 /// A response whose head can be read.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a response that tower-safe-retry can read",
-    note = "use `http::Response`, or `reqwest::Response` with the feature `reqwest-0_13`"
+    note = "use `http::Response`, or `reqwest::Response` with the feature `reqwest-0_13` or `reqwest-0_12`"
 )]
 pub trait Incoming {
     fn status(&self) -> StatusCode;

@@ -11,11 +11,11 @@ use crate::engine::Failure;
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{CurrentPolicy, Policy};
-use crate::types::{Error, Outcome, Report};
+use crate::types::Error;
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
 ///
-/// With the feature `reqwest-middleware-0_5` it is a `reqwest_middleware::Middleware` too. With
+/// With a feature for reqwest-middleware it is a `reqwest_middleware::Middleware` too. With
 /// reqwest, [turn its own retry off](crate#reqwest), or a POST can run twice.
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
@@ -45,6 +45,20 @@ impl SafeRetryLayer {
     pub fn reload(&self, policy: Policy) {
         self.policy.replace(policy);
     }
+
+    /// Makes one call to a `service` that is always ready, for requests that name their origin.
+    #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
+    pub(crate) fn call_ready<S, Req>(
+        &self,
+        service: &mut S,
+        request: Req,
+    ) -> ResponseFuture<S, Req, Req::Body, S::Future, S::Response>
+    where
+        S: Service<Req, Response: Incoming, Error: Into<BoxError>> + Clone,
+        Req: Outgoing<Body: RetryBody>,
+    {
+        ResponseFuture::start(service, request, self.policy.get(), Key::default(), false)
+    }
 }
 
 impl Default for SafeRetryLayer {
@@ -68,8 +82,8 @@ impl<S> Layer<S> for SafeRetryLayer {
 
 /// The service of [`SafeRetryLayer`]. It keeps the request and response types of the one it wraps.
 ///
-/// It takes an `http::Request` whose body is a [`RetryBody`], or with the
-/// feature `reqwest-0_13` a `reqwest::Request`.
+/// It takes an `http::Request` whose body is a [`RetryBody`], or with a
+/// feature for reqwest a `reqwest::Request`.
 ///
 /// The inner service must be `Clone`, because a retry is sent from inside the future. The first
 /// attempt goes to the instance that was polled ready; each later one waits for a clone's
@@ -93,9 +107,20 @@ impl<S> SafeRetry<S> {
     accessors!();
 }
 
+/// `Clone`, with advice for a service that lacks it. Public in name only.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not `Clone`, so the retry layer cannot send a second attempt through it",
+    note = "put `tower::buffer::Buffer` between the two, or box it as a `BoxCloneSyncService`",
+    note = "for the stack of a client such as kube, use `FixedBodyLayer`"
+)]
+pub trait CloneService: Clone {}
+
+#[diagnostic::do_not_recommend]
+impl<S: Clone> CloneService for S {}
+
 impl<S, Req> Service<Req> for SafeRetry<S>
 where
-    S: Service<Req> + Clone,
+    S: Service<Req> + CloneService,
     S::Response: Incoming,
     S::Error: Into<BoxError>,
     Req: Outgoing,
@@ -129,5 +154,5 @@ where
 }
 
 fn not_ready(error: BoxError) -> Error {
-    Failure::not_ready(error).into_error(Report::unstarted(Outcome::PermanentFailure))
+    Failure::not_ready(error).before_call()
 }

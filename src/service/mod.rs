@@ -29,6 +29,7 @@ mod run;
 mod sender;
 mod trailers;
 
+pub(crate) use self::buffer::BufferPlan;
 pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
 pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};

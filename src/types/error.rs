@@ -71,6 +71,20 @@ impl Error {
         }))
     }
 
+    /// What `unwrap` makes of the source. If it gives that back, the error stays whole.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn try_unwrap_source<T>(
+        mut self,
+        unwrap: fn(BoxError) -> Result<T, BoxError>,
+    ) -> Result<T, Self> {
+        match self.0.source.take().map(unwrap) {
+            Some(Ok(unwrapped)) => return Ok(unwrapped),
+            Some(Err(source)) => self.0.source = Some(source),
+            None => {}
+        }
+        Err(self)
+    }
+
     pub(crate) fn with_partial_body(mut self, body: Bytes) -> Self {
         self.0.bytes_received = Some(body.len() as u64);
         self.0.partial_body = Some(body);

@@ -1,19 +1,18 @@
 //! The integration tests, in one binary because each binary costs a link.
 //!
-//! A test that needs a feature is compiled only with it. `--all-features` runs them all.
+//! A test that needs a feature is compiled only with it. `--all-features` runs them all, and
+//! `--features full` all but those of native-tls.
 
+#[cfg(feature = "full")]
+mod advice;
+#[cfg(feature = "axum-0_8")]
+mod axum_proxy;
 mod breaker;
 mod budget;
 mod buffer;
-#[cfg(all(feature = "axum-0_8", feature = "reqwest-middleware-0_5"))]
-mod clients;
 mod combinations;
 // It builds the examples with all features, which would be a second build of everything.
-#[cfg(all(
-    feature = "reqwest-middleware-0_5",
-    feature = "rustls",
-    feature = "tonic-0_14"
-))]
+#[cfg(feature = "full")]
 mod commands;
 mod composition;
 #[cfg(feature = "serde")]
@@ -25,6 +24,7 @@ mod default_timeouts;
 mod endpoints;
 mod faults;
 mod files;
+mod fixed_body;
 mod gate;
 #[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
@@ -43,6 +43,8 @@ mod promises;
 mod proofs;
 mod reload;
 mod replay;
+#[path = "reqwest/mod.rs"]
+mod reqwest_versions;
 mod resume;
 mod resume_servers;
 mod run;

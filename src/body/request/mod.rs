@@ -50,7 +50,8 @@ const MAX_CHEAP_COPY: usize = 64 << 10;
 #[diagnostic::on_unimplemented(
     message = "a body of type `{Self}` cannot be sent again: wrap it in `ReplayBody::new`",
     note = "`tower_safe_retry::ReplayBody` is then the client's body type",
-    note = "for the bodies of axum, tonic and reqwest, turn on the feature `axum-0_8`, `tonic-0_14` or `reqwest-0_13`"
+    note = "for the bodies of axum, tonic and reqwest, turn on the feature `axum-0_8`, `tonic-0_14`, `reqwest-0_13` or `reqwest-0_12`",
+    note = "if the client's body type is fixed, as kube's is, use `FixedBodyLayer`"
 )]
 pub trait RetryBody: Sized {
     /// Says how to get this body for each attempt.
@@ -97,6 +98,11 @@ impl<B> BodySource<B> {
         } else {
             Self::converted(ReplayBody::new, wrap)
         }
+    }
+
+    /// Lets the default timeouts allow for a body in memory of this length.
+    pub(crate) fn with_length(self, length: usize) -> Self {
+        Self { length, ..self }
     }
 
     /// A body that `unwrap` may turn into bytes as well as into a stream.

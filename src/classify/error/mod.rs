@@ -7,10 +7,12 @@ mod cause;
 mod hyper;
 #[cfg(feature = "test-util")]
 mod mock;
+#[cfg(feature = "native-tls")]
+mod native_tls;
 mod opaque;
 #[cfg(feature = "hyper")]
 mod proxy;
-#[cfg(feature = "reqwest-0_13")]
+#[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 mod reqwest;
 #[cfg(feature = "rustls")]
 mod rustls;
@@ -49,8 +51,10 @@ const READERS: &[fn(&Link) -> Option<Cause>] = &[
     hyper::cause,
     #[cfg(feature = "hyper")]
     proxy::cause,
-    #[cfg(feature = "reqwest-0_13")]
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
     reqwest::cause,
+    #[cfg(feature = "native-tls")]
+    native_tls::cause,
     #[cfg(feature = "rustls")]
     rustls::cause,
     #[cfg(feature = "tonic-0_14")]
@@ -68,14 +72,14 @@ const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
     hyper::unwrap,
     #[cfg(feature = "hyper")]
     proxy::unwrap,
-    #[cfg(feature = "reqwest-middleware-0_5")]
+    #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
     reqwest::unwrap_middleware,
 ];
 
 /// The built-in class of an error, for use outside the layer.
 ///
 /// It knows the errors of std's I/O and of tower's timeout, buffer and load-shed; and with their
-/// features, those of hyper, hyper-util, h2, rustls, reqwest and tonic. It looks through
+/// features, those of hyper, hyper-util, h2, rustls, native-tls, reqwest and tonic. It looks through
 /// `source`, `Arc`, `Box` and `anyhow`. Any other error is permanent, unless it came while connecting.
 ///
 /// ```

@@ -1,26 +1,48 @@
-//! The errors of reqwest and reqwest-middleware.
+//! The errors of reqwest and reqwest-middleware, which are the same in each version.
 
 use super::{Cause, Link, downcast, status_cause};
 use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {
-    // Not `is_connect`: it searches the whole chain, into the error of a request body.
-    match downcast::<reqwest::Error>(link)? {
-        error if error.is_builder() => Some(Cause::Final(ErrorClass::permanent(
-            ErrorKind::InvalidRequest,
-        ))),
-        error if error.is_timeout() => {
-            Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Timeout)))
-        }
-        error => error.status().map(status_cause),
+    macro_rules! read {
+        ($reqwest:ident) => {
+            // Not `is_connect`: it searches the whole chain, into the error of a request body.
+            match downcast::<$reqwest::Error>(link) {
+                Some(error) if error.is_builder() => {
+                    return Some(Cause::Final(ErrorClass::permanent(
+                        ErrorKind::InvalidRequest,
+                    )));
+                }
+                Some(error) if error.is_timeout() => {
+                    return Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Timeout)));
+                }
+                Some(error) => return error.status().map(status_cause),
+                None => {}
+            }
+        };
     }
+    #[cfg(feature = "reqwest-0_13")]
+    read!(reqwest);
+    #[cfg(feature = "reqwest-0_12")]
+    read!(reqwest_0_12);
+    None
 }
 
 /// reqwest-middleware's error is transparent, so its `source` skips what it wraps.
-#[cfg(feature = "reqwest-middleware-0_5")]
+#[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(super) fn unwrap_middleware(link: &Link) -> Option<&Link> {
-    Some(match downcast(link)? {
-        reqwest_middleware::Error::Middleware(error) => &**error,
-        reqwest_middleware::Error::Reqwest(error) => error,
-    })
+    macro_rules! unwrap {
+        ($middleware:ident) => {
+            match downcast(link) {
+                Some($middleware::Error::Middleware(error)) => return Some(&**error),
+                Some($middleware::Error::Reqwest(error)) => return Some(error),
+                None => {}
+            }
+        };
+    }
+    #[cfg(feature = "reqwest-middleware-0_5")]
+    unwrap!(reqwest_middleware);
+    #[cfg(feature = "reqwest-middleware-0_4")]
+    unwrap!(reqwest_middleware_0_4);
+    None
 }

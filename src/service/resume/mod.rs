@@ -4,10 +4,10 @@ mod body;
 mod download;
 mod position;
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use std::{fmt, mem};
 
 use http::Method;
 use pin_project_lite::pin_project;
@@ -69,6 +69,33 @@ impl ResumeLayer {
             ..self
         }
     }
+
+    /// Saves what is needed to ask `service` for the rest of the answer to `request`.
+    pub(crate) fn plan<S, Req>(&self, mut request: Req, service: &S) -> (Req, ResumePlan)
+    where
+        S: Service<Req, Response: Rebody, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+        Req: Outgoing<Body: RetryBody + Send> + Send + 'static,
+    {
+        if request.method() == Method::HEAD {
+            return (request, ResumePlan(None));
+        }
+        let head = request.head();
+        let call = Call::for_download(&head, &self.policy, Instant::now());
+        let wants_identity = wants_identity(head.headers);
+        let mut fetch = None;
+        if call.rules().replay == Replay::Always {
+            // A stream is not recorded, so a GET with a streamed body is not resumed.
+            let (body, source) = request.body();
+            let mut saved = source.save(body, call.rules());
+            request = request.map_body(|body| source.convert(body, call.rules(), &mut saved, None));
+            fetch = saved.map(|body| Fetch::new::<S, Req>(service.clone(), body));
+        }
+        let download = Download::new(call, fetch, self.stall_timeout, wants_identity);
+        (request, ResumePlan(Some(Box::new(download))))
+    }
 }
 
 impl<S> Layer<S> for ResumeLayer {
@@ -117,34 +144,26 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: Req) -> Self::Future {
-        if request.method() == Method::HEAD {
-            return ResumeFuture {
-                future: self.inner.call(request),
-                download: None,
-            };
-        }
-        let head = request.head();
-        let call = Call::for_download(&head, &self.layer.policy, Instant::now());
-        let wants_identity = wants_identity(head.headers);
-        let mut fetch = None;
-        if call.rules().replay == Replay::Always {
-            // A stream is not recorded, so a GET with a streamed body is not resumed.
-            let (body, source) = request.body();
-            let mut saved = source.save(body, call.rules());
-            request = request.map_body(|body| source.convert(body, call.rules(), &mut saved, None));
-            fetch = saved.map(|body| Fetch::new::<S, Req>(self.inner.clone(), body));
-        }
-        let download = Some(Box::new(Download::new(
-            call,
-            fetch,
-            self.layer.stall_timeout,
-            wants_identity,
-        )));
+    fn call(&mut self, request: Req) -> Self::Future {
+        let (request, plan) = self.layer.plan(request, &self.inner);
         ResumeFuture {
             future: self.inner.call(request),
-            download,
+            plan,
         }
+    }
+}
+
+/// The download of one request, until its response arrives. An answer to HEAD has none.
+#[derive(Default)]
+pub(crate) struct ResumePlan(Option<Box<Download>>);
+
+impl ResumePlan {
+    pub(crate) fn apply<Res: Rebody>(mut self, response: Res) -> Res::With<ResumedBody> {
+        let response = response.open();
+        if let Some(download) = &mut self.0 {
+            download.begin(&response);
+        }
+        Res::close(response.map(|body| ResumedBody::new(body, self.0)))
     }
 }
 
@@ -154,7 +173,7 @@ pin_project! {
     pub struct ResumeFuture<F> {
         #[pin]
         future: F,
-        download: Option<Box<Download>>,
+        plan: ResumePlan,
     }
 }
 
@@ -167,14 +186,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let response = ready!(this.future.poll(cx))?.open();
-        let mut download = this.download.take();
-        if let Some(download) = &mut download {
-            download.begin(&response);
-        }
-        Poll::Ready(Ok(Res::close(
-            response.map(|body| ResumedBody::new(body, download)),
-        )))
+        let response = ready!(this.future.poll(cx))?;
+        Poll::Ready(Ok(mem::take(this.plan).apply(response)))
     }
 }
 

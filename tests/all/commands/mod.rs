@@ -18,7 +18,8 @@ use crate::support::ms;
 static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut build = std::process::Command::new(env!("CARGO"));
     build
-        .args(["build", "--quiet", "--examples", "--all-features"])
+        .args(["build", "--quiet", "--examples", "--features=full"])
+        .args(cfg!(feature = "native-tls").then_some("--all-features"))
         .args(cfg!(not(debug_assertions)).then_some("--release"));
     // ring's build script watches these, and would rebuild half the tree when it sees ours.
     for (name, _) in std::env::vars_os() {

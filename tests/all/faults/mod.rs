@@ -3,6 +3,8 @@
 mod connecting;
 mod http1;
 mod http2;
+#[cfg(feature = "native-tls")]
+mod native;
 mod proxies;
 mod stack;
 mod wrappers;

@@ -1,7 +1,6 @@
 //! reqwest's requests and responses.
 
 use std::borrow::Cow;
-use std::error::Error as StdError;
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
@@ -9,9 +8,9 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body as HttpBody;
-use reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use tower::BoxError;
 
+use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use crate::body::{BodySource, DynBody, ReplayBody, RetryBody, box_body};
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
@@ -42,7 +41,7 @@ fn optional(body: Option<&Body>) -> BodySource<Option<Body>> {
     }
 }
 
-fn to_replay(mut body: Body) -> ReplayBody {
+pub(super) fn to_replay(mut body: Body) -> ReplayBody {
     if body.as_bytes().is_none() {
         return ReplayBody::new(body);
     }
@@ -54,7 +53,7 @@ fn to_replay(mut body: Body) -> ReplayBody {
 }
 
 /// Bytes stay bytes: reqwest follows a 307 or 308 only with a body that it can clone.
-fn from_replay(body: ReplayBody) -> Body {
+pub(super) fn from_replay(body: ReplayBody) -> Body {
     body.into_bytes().map_or_else(Body::wrap, Body::from)
 }
 
@@ -198,11 +197,5 @@ impl Rebody for Response {
 impl FindReport for Response {
     fn find_report(&self) -> Option<&Report> {
         self.extensions().get()
-    }
-}
-
-impl FindReport for reqwest::Error {
-    fn find_report(&self) -> Option<&Report> {
-        <dyn StdError>::find_report(self)
     }
 }

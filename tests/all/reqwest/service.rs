@@ -1,65 +1,39 @@
-//! axum and reqwest, each with no adapter. tonic is in `grpc`.
+//! reqwest as a tower service, and the layer as a middleware.
 
 use std::sync::{Arc, Mutex};
 
-use axum::response::IntoResponse;
 use futures_util::future::BoxFuture;
 use http::Extensions;
-use reqwest::multipart::Form;
-use reqwest_middleware::{ClientBuilder, Next};
-use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower::{ServiceBuilder, ServiceExt};
 use tower_safe_retry::Outcome::{NotIdempotent, PermanentFailure, RetryExhausted, Success};
 use tower_safe_retry::{
     Attempt, Error, ErrorKind, Idempotency, Outcome, Policy, Report, SafeRetryLayer,
 };
 
-use crate::support::server::Protocol::Http1;
-use crate::support::server::{client, closed_port, reqwest, scripted, serve};
-use crate::support::{blob, chunked, ms, quick, request};
+use super::reqwest::multipart::Form;
+use super::reqwest_middleware::{ClientBuilder, Next};
+use super::{reqwest, reqwest_middleware};
+use crate::support::server::{closed_port, scripted, serve};
+use crate::support::{blob, chunked, ms, quick};
+
+pub fn client() -> reqwest::Client {
+    reqwest::Client::builder()
+        .retry(reqwest::retry::never())
+        .no_proxy()
+        .build()
+        .unwrap()
+}
 
 async fn send(policy: Policy, request: reqwest::Request) -> Result<reqwest::Response, Error> {
     ServiceBuilder::new()
         .layer(SafeRetryLayer::new(policy))
-        .service(reqwest())
+        .service(client())
         .oneshot(request)
         .await
 }
 
-fn end(carrier: &impl tower_safe_retry::HasReport) -> Option<(Outcome, u32)> {
+pub fn end(carrier: &impl tower_safe_retry::HasReport) -> Option<(Outcome, u32)> {
     Report::of(carrier).map(|report| (report.outcome(), report.attempts()))
-}
-
-#[tokio::test]
-async fn an_axum_proxy_replays_incoming_bodies_and_answers_502_or_504() {
-    let through_proxy = async |upstream: String, policy| {
-        let upstream_client = SafeRetryLayer::new(policy).layer(client::<axum::body::Body>(Http1));
-        let forward = move |mut request: axum::extract::Request| async move {
-            *request.uri_mut() = upstream.parse().unwrap();
-            upstream_client.oneshot(request).await.into_response()
-        };
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/", listener.local_addr().unwrap());
-        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(forward)).into_future());
-        client(Http1)
-            .request(request("PUT", &url, chunked(&blob(20_000, 1), 999)))
-            .await
-            .unwrap()
-            .status()
-    };
-    let (flaky, record) = scripted(&[503, 200]).await;
-    assert_eq!(through_proxy(flaky, quick()).await, 200);
-    assert_eq!(record.bodies(), [blob(20_000, 1), blob(20_000, 1)]);
-
-    let (closed, _socket) = closed_port();
-    assert_eq!(through_proxy(closed, quick()).await, 502);
-    assert_eq!(
-        through_proxy(
-            serve(|_, _| std::future::pending()).await,
-            quick().total_timeout(ms(100))
-        )
-        .await,
-        504
-    );
 }
 
 #[tokio::test]
@@ -81,8 +55,8 @@ async fn reqwest_repeats_each_kind_of_body_exactly() {
     for kind in kinds {
         let (url, record) = scripted(&[200, 503, 200]).await;
         let url = format!("{url}a?b=c");
-        kind(reqwest().put(&url)).send().await.unwrap();
-        let response = send(quick(), kind(reqwest().put(&url)).build().unwrap())
+        kind(client().put(&url)).send().await.unwrap();
+        let response = send(quick(), kind(client().put(&url)).build().unwrap())
             .await
             .unwrap();
 
@@ -108,7 +82,7 @@ async fn reqwest_still_follows_a_307_with_a_body_in_memory() {
     let (url, record) = scripted(&[307, 503, 308, 200]).await;
     let response = send(
         quick(),
-        reqwest().put(url).body("amount=10").build().unwrap(),
+        client().put(url).body("amount=10").build().unwrap(),
     )
     .await
     .unwrap();
@@ -124,7 +98,7 @@ async fn reqwest_keeps_a_requests_timeout_and_the_extensions_of_a_converted_one(
     let silent = serve(|_, _| std::future::pending()).await;
     let error = send(
         quick(),
-        reqwest().get(silent).timeout(ms(20)).build().unwrap(),
+        client().get(silent).timeout(ms(20)).build().unwrap(),
     )
     .await
     .unwrap_err();
@@ -149,7 +123,7 @@ async fn reqwests_errors_are_known_by_type() {
     let (closed, _socket) = closed_port();
     let error = send(
         quick().retry_unsent(true),
-        reqwest().post(&closed).build().unwrap(),
+        client().post(&closed).build().unwrap(),
     )
     .await
     .unwrap_err();
@@ -200,7 +174,7 @@ async fn as_a_middleware_it_reads_extensions_and_runs_the_rest_for_each_attempt(
         next.run(request, extensions)
     }
 
-    let client = ClientBuilder::new(reqwest())
+    let client = ClientBuilder::new(client())
         .with(SafeRetryLayer::new(quick()))
         .with(note)
         .build();

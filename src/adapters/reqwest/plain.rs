@@ -1,0 +1,138 @@
+//! A plain `RequestBuilder` through the layers.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::Extensions;
+use tower::{Layer, ServiceExt, service_fn};
+
+use super::extended::ExtendedRequest;
+use super::reqwest::{self, ClientBuilder, RequestBuilder, Response};
+use crate::body::ReplayBody;
+use crate::engine::Failure;
+use crate::message::Outgoing;
+use crate::policy::Overrides;
+use crate::service::{BufferPlan, BufferResponseLayer, ResumeLayer, SafeRetryLayer};
+use crate::types::{Error, Idempotency};
+
+/// Gives a client the settings on which the promises depend.
+///
+/// - Its own retry is off, since that can run a POST twice.
+/// - It follows no redirects, so that its errors are proof for
+///   [`Policy::retry_unsent`](crate::Policy::retry_unsent). Without that setting you may turn them on again.
+/// - A connect ends after 5 s, well before the attempt timeout.
+///
+/// With reqwest's feature `http2`, set `http2_keep_alive_interval` too.
+pub fn configure(builder: ClientBuilder) -> ClientBuilder {
+    builder
+        .retry(reqwest::retry::never())
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(5))
+}
+
+/// Sends a request of reqwest's through a [`SafeRetryLayer`].
+pub trait RequestBuilderExt: sealed::Sealed {
+    /// Use this last, before `send`. The client must be one from [`configure`].
+    fn with_retry(self, layer: &SafeRetryLayer) -> RetryRequest;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+impl sealed::Sealed for RequestBuilder {}
+
+impl RequestBuilderExt for RequestBuilder {
+    fn with_retry(self, layer: &SafeRetryLayer) -> RetryRequest {
+        RetryRequest {
+            builder: self,
+            retry: layer.clone(),
+            extensions: Extensions::new(),
+            body: None,
+            buffer: None,
+            resume: None,
+        }
+    }
+}
+
+/// A request that is ready to be sent with retries. See [`RequestBuilderExt`].
+#[must_use = "a request does nothing until it is sent"]
+pub struct RetryRequest {
+    builder: RequestBuilder,
+    retry: SafeRetryLayer,
+    extensions: Extensions,
+    body: Option<ReplayBody>,
+    buffer: Option<BufferResponseLayer>,
+    resume: Option<ResumeLayer>,
+}
+
+impl RetryRequest {
+    /// Changes some settings of the policy for this request.
+    pub fn overrides(self, overrides: Overrides) -> Self {
+        self.extension(overrides)
+    }
+
+    /// Says whether this request may be repeated.
+    pub fn idempotency(self, idempotency: Idempotency) -> Self {
+        self.extension(idempotency)
+    }
+
+    /// Adds any other extension, such as a [`Deadline`](crate::Deadline).
+    pub fn extension(mut self, value: impl Clone + Send + Sync + 'static) -> Self {
+        self.extensions.insert(value);
+        self
+    }
+
+    /// Sets a body that each attempt reads afresh, such as [`ReplayBody::file`].
+    pub fn replay_body(mut self, body: ReplayBody) -> Self {
+        self.body = Some(body);
+        self
+    }
+
+    /// Makes each attempt wait for the response body.
+    pub fn buffer(mut self, layer: BufferResponseLayer) -> Self {
+        self.buffer = Some(layer);
+        self
+    }
+
+    /// Continues the download if its body breaks.
+    pub fn resume(mut self, layer: ResumeLayer) -> Self {
+        self.resume = Some(layer);
+        self
+    }
+
+    /// Sends the request.
+    ///
+    /// # Errors
+    ///
+    /// If the request cannot be built, or the call ends without a response. [`ErrorExt`](super::error::ErrorExt)
+    /// finds reqwest's own error in it.
+    pub async fn send(self) -> Result<Response, Error> {
+        let (client, request) = self.builder.build_split();
+        let request = request.map_err(|error| Failure::new(error).before_call())?;
+        let request = ExtendedRequest::new(request, self.extensions, self.body);
+        let buffer = self.buffer;
+        let attempt = service_fn(move |mut request: ExtendedRequest| {
+            let plan = buffer.map(|layer| BufferPlan::new(layer, &request.head()));
+            let sending = client.execute(request.into_parts().0);
+            async move {
+                let response = sending.await?;
+                Ok::<_, reqwest::Error>(
+                    plan.iter()
+                        .fold(response, |response, plan| plan.apply(response)),
+                )
+            }
+        });
+        let retry = self.retry.layer(attempt);
+        match self.resume {
+            Some(resume) => resume.layer(retry).oneshot(request).await,
+            None => retry.oneshot(request).await,
+        }
+    }
+}
+
+impl fmt::Debug for RetryRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RetryRequest").finish_non_exhaustive()
+    }
+}
