@@ -1,6 +1,7 @@
 //! kube against a real API server.
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::path::Path;
 use std::time::Duration;
 
@@ -91,12 +92,18 @@ async fn no_object_is_created_twice_every_list_succeeds_and_a_watch_stays_open()
 
     // The first GET through any relay is cut, so a list takes that fault.
     let watched = config_maps(&clean, Policy::kubernetes());
-    watched.list(&ListParams::default()).await.unwrap();
+    let listed = watched.list(&ListParams::default()).await.unwrap().metadata;
     let watch = watched
-        .watch(&WatchParams::default().labels("kind=late"), "0")
+        .watch(
+            &WatchParams::default().labels("kind=late"),
+            &listed.resource_version.unwrap(),
+        )
         .await
         .unwrap();
     let opened = Instant::now();
+    let mut changes =
+        Box::pin(watch.try_filter(|event| ready(!matches!(event, WatchEvent::Bookmark(_)))));
+    let first_change = tokio::spawn(async move { (changes.try_next().await, opened.elapsed()) });
 
     let quick = Policy::kubernetes()
         .max_attempts(6)
@@ -149,15 +156,13 @@ async fn no_object_is_created_twice_every_list_succeeds_and_a_watch_stays_open()
     api.create(&PostParams::default(), &config_map("late", 1))
         .await
         .ok();
-    let mut added = Box::pin(
-        watch.try_filter(|event| std::future::ready(matches!(event, WatchEvent::Added(_)))),
-    );
+    let change = timeout(Duration::from_secs(10), first_change)
+        .await
+        .unwrap()
+        .unwrap();
     assert!(
-        timeout(Duration::from_secs(10), added.try_next())
-            .await
-            .unwrap()
-            .unwrap()
-            .is_some()
+        matches!(change, (Ok(Some(WatchEvent::Added(_))), _)),
+        "{change:?}"
     );
     assert_eq!(
         clean
