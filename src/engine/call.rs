@@ -3,8 +3,7 @@
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::{Method, StatusCode};
-use tracing::span::Entered;
+use http::Method;
 
 use super::classification::Delivery;
 use super::classifier::Classifier;
@@ -225,10 +224,15 @@ impl Call {
         attempt
     }
 
-    /// Enters the span of `attempt`, if it has one.
-    #[inline]
-    pub(crate) fn enter_span(&self, attempt: &AttemptInfo) -> Option<Entered<'_>> {
-        Some(self.recorder.as_ref()?.span(attempt.number)?.enter())
+    /// Runs inner code for `attempt`: inside its span, and in view of the call's other attempts.
+    #[inline(always)]
+    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> impl Sized + use<'_> {
+        let span = || Some(self.recorder.as_ref()?.span(attempt.number)?.enter());
+        let shared = self.state.as_ref().and_then(|state| {
+            nested::note_pin(state.route.pin(&self.scope));
+            state.inner_attempts.share(attempt.number, self.running)
+        });
+        (span(), shared)
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
@@ -238,17 +242,13 @@ impl Call {
         attempt: &mut AttemptInfo,
         poll: impl FnOnce() -> T,
     ) -> T {
-        let _shared = self
-            .state
-            .as_ref()
-            .map(|state| state.inner_attempts.share(attempt.number));
-        let span = self.enter_span(attempt);
+        let entered = self.enter(attempt);
         let polled = attempt.inner.watch(poll);
-        drop(span);
+        drop(entered);
         if attempt.inner.has_notes() {
             self.state()
                 .inner_attempts
-                .update(attempt.number, &attempt.inner);
+                .update(attempt.number, &attempt.inner, Instant::now());
         }
         polled
     }
@@ -275,19 +275,18 @@ impl Call {
         response: &impl Incoming,
         now: Instant,
     ) {
-        let (status, wait) = (
-            response.status(),
-            self.classifier(attempt).head_wait(response),
+        let classifier = self.classifier(attempt);
+        let (wait, has_failed) = (
+            classifier.head_wait(response),
+            classifier.is_failing_head(response),
         );
         if let Some(wait) = wait {
-            self.record_wait(
-                attempt,
-                wait,
-                status == StatusCode::SERVICE_UNAVAILABLE,
-                now,
-            );
+            let is_unavailable = self
+                .protocol
+                .is_unavailable(response.status(), response.headers());
+            self.record_wait(attempt, wait, is_unavailable, now);
         }
-        if wait.is_some() || status.as_u16() >= 400 {
+        if wait.is_some() || has_failed {
             self.state().failing_heads.push((attempt.number, wait));
         }
     }
@@ -328,7 +327,20 @@ impl Call {
         if attempt.number == 1 && self.state().is_overdue(attempt) {
             self.record_health(attempt, &Classification::timeout(), &now.into());
         }
-        self.record_dropped(attempt, Classification::new(Class::Transient), now);
+        let mut result = Classification::new(Class::Transient);
+        let ended = attempt
+            .inner
+            .gave_up()
+            .filter(|_| attempt.inner.running().is_none());
+        result.inner = ended.cloned().map(Box::new);
+        if attempt.inner.has_notes() && attempt.inner.running().is_none() && ended.is_none() {
+            // The inner call has ended at its first attempt, which leaves no note.
+            let report = Report::unstarted(Outcome::PermanentFailure);
+            self.state()
+                .inner_attempts
+                .end(attempt.number, Some(&report), now);
+        }
+        self.record_dropped(attempt, result, now);
         match self.planned() {
             Some(Planned::Due) => Action::Send,
             // A running call cancels only hedges whose body has overflowed.
@@ -484,11 +496,11 @@ impl Call {
     }
 
     /// Whether a download whose last answer was whole, but short, may ask for more at once.
-    pub(crate) fn admit_short_part(&mut self) -> bool {
+    pub(crate) fn admit_short_part(&mut self, now: Instant) -> bool {
+        let is_held = self.outlook(now).pause.is_some() || self.rules.limits().is_shutting_down();
         let state = self.state();
         state.short_parts += 1;
-        state.short_parts <= FREE_SHORT_PARTS + state.downloaded / BYTES_PER_SHORT_PART
-            && !self.rules.limits().is_shutting_down()
+        !is_held && state.short_parts <= FREE_SHORT_PARTS + state.downloaded / BYTES_PER_SHORT_PART
     }
 
     /// Ends the call, and returns its report.
@@ -701,6 +713,9 @@ impl Call {
     fn record_dropped(&mut self, attempt: &AttemptInfo, mut result: Classification, now: Instant) {
         result.add_cut_call(attempt);
         let state = self.state();
+        state
+            .inner_attempts
+            .end(attempt.number, result.inner.as_deref(), now);
         // A wait that was in the head is already running.
         let from_head = state.forget(attempt);
         if let Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) = result.wait
@@ -745,8 +760,12 @@ impl Call {
     /// The parts of the report that the recorder does not know.
     fn summary(&mut self, outcome: Outcome, now: Instant) -> Report {
         let (outlook, state) = (self.outlook(now), self.state());
-        let last_wait = state.last_wait(now).filter(|_| outcome != Outcome::Success);
-        let wait = outlook.pause.or(last_wait).map(|pause| pause.left(now));
+        let wait = match outcome {
+            // An outer layer may follow up with another request, which could go to any tier.
+            Outcome::Success => Pause::later(outlook.pause, state.route.longest_pause(now), now),
+            _ => outlook.pause.or(state.last_wait(now)),
+        };
+        let wait = wait.map(|pause| pause.left(now));
         Report {
             may_have_applied: state.may_have_applied,
             retry_after: wait.max(
@@ -811,6 +830,7 @@ impl Call {
             .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
             .unwrap_or_default();
         let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
+        state.follow_others(&self.rules, &self.scope, now);
         // An attempt keeps its permit while it waits for readiness, or it could lose its turn to probe.
         state
             .permit
@@ -879,6 +899,7 @@ impl Call {
     fn situation(&mut self, now: Instant) -> Situation {
         let (outlook, state) = (self.outlook(now), self.state());
         let (halted, unsent) = (state.halted, state.unsent);
+        let attempt_left = self.has_attempt_left();
         let schedule = self.rules.schedule();
         Situation {
             class: Class::Transient,
@@ -890,7 +911,7 @@ impl Call {
                 .pause
                 .map(|pause| ServerWait::new(pause, self.rules.draw(), now)),
             max_retry_after: schedule.max_retry_after,
-            attempt_left: self.has_attempt_left(),
+            attempt_left,
             replayable: true,
             backoff: Duration::ZERO,
             has_untried_endpoint: outlook.has_untried_endpoint,
@@ -903,19 +924,18 @@ impl Call {
     }
 
     /// Layers that are stacked share their attempts.
-    fn has_attempt_left(&self) -> bool {
-        let inside = self
-            .state
-            .as_ref()
-            .map_or(0, |state| state.inner_attempts.further());
-        let others = inside.saturating_add(nested::spent_outside());
+    fn has_attempt_left(&mut self) -> bool {
+        let others = self.state().inner_attempts.others().attempts;
         self.attempts == 0
             || self.attempts.saturating_add(others) < self.rules.schedule().max_attempts
     }
 
     fn outlook(&mut self, now: Instant) -> Outlook {
-        let route = &mut self.state.get_or_insert_default().route;
-        self.rules.limits().outlook(&self.scope, route, now)
+        let state = self.state.get_or_insert_default();
+        state.follow_others(&self.rules, &self.scope, now);
+        self.rules
+            .limits()
+            .outlook(&self.scope, &mut state.route, now)
     }
 
     /// Only first attempts are measured. A hedge that wins is by selection a quick one.

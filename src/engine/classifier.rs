@@ -151,8 +151,20 @@ impl Classifier<'_> {
     pub(super) fn head_wait(&self, response: &impl Incoming) -> Option<Duration> {
         let (status, headers) = (response.status(), response.headers());
         let inner = response.extensions().get().and_then(Report::retry_after);
-        inner
-            .or_else(|| (status.as_u16() >= 400).then(|| self.named_wait(status, headers, None))?)
+        if inner.is_some() || !self.is_failing_head(response) {
+            return inner;
+        }
+        let named = || self.named_wait(status, headers, None);
+        match self.protocol.classify_response(status, headers, named).wait {
+            Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) => Some(wait),
+            _ => named(),
+        }
+    }
+
+    /// Whether the head alone shows a failure, whatever the body is.
+    pub(super) fn is_failing_head(&self, response: &impl Incoming) -> bool {
+        let (status, headers) = (response.status(), response.headers());
+        status.as_u16() >= 400 || self.protocol.failure_code(status, headers).is_some()
     }
 
     /// Classifies the error of a response body.
@@ -199,7 +211,7 @@ impl Classifier<'_> {
         body: Option<&[u8]>,
     ) {
         let (status, headers) = (response.status(), response.headers());
-        found.is_unavailable |= status == StatusCode::SERVICE_UNAVAILABLE;
+        found.is_unavailable = self.protocol.is_unavailable(status, headers);
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = self.rules.is_not_applied(status);
@@ -310,7 +322,7 @@ impl Classifier<'_> {
             Filled::Broken(partial_body) => partial_body,
         };
         // A failing status and its wait still decide, although the body is broken.
-        if response.status().as_u16() >= 400 {
+        if self.is_failing_head(response) {
             let found = self.response(response);
             if found.class != Class::Success {
                 return Ok(found);

@@ -5,18 +5,20 @@
 //! outer call would then retry what the inner one has given up on, or is waiting to retry itself.
 //!
 //! So while an outer call polls an attempt, inner calls leave notes on the thread, and the outer one
-//! takes them afterwards. In turn, the outer call says how many attempts its earlier inner calls have
-//! made, which count toward those of the next. A spawned task is out of its sight.
+//! takes them afterwards. In turn, the outer call tells each inner call of the others: their attempts
+//! count toward its own, their waits hold it too, and a write stays in their tier. A spawned task is out of its sight.
 
 use std::cell::Cell;
 
+use crate::limit::{Pause, TierPin};
+use crate::time::Instant;
 use crate::types::{Outcome, Report};
 
 thread_local! {
     /// Whether an attempt is being polled, and what has been noted during that poll.
     static WATCH: Cell<Watch> = const { Cell::new(Watch::Off) };
-    /// The attempts that other inner calls of the enclosing calls have made.
-    static SPENT: Cell<u32> = const { Cell::new(0) };
+    /// The other inner calls of the enclosing calls.
+    static SIBLINGS: Cell<Spent> = const { Cell::new(Spent { attempts: 0, wait: None, pin: None }) };
     /// Empty unless the watch is `Noted`.
     static NOTES: Cell<Option<Box<Notes>>> = const { Cell::new(None) };
 }
@@ -38,6 +40,8 @@ struct Notes {
     gave_up: Option<Report>,
     /// The call that was still running at the last poll.
     running: Option<Running>,
+    /// Where a write was last sent.
+    pin: Option<TierPin>,
 }
 
 /// An inner call that has not ended.
@@ -52,56 +56,138 @@ pub(super) struct Running {
 /// Restores the watch of the enclosing attempt, even after a panic.
 struct Enclosing(Watch, Option<Box<Notes>>);
 
-/// The attempts of the inner calls that are running, or that the outer call has cut short.
+/// The attempts of some calls, the latest wait that was named to them, and the tier of their write.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spent {
+    pub(super) attempts: u32,
+    pub(super) wait: Option<Pause>,
+    pub(super) pin: Option<TierPin>,
+}
+
+/// The inner calls of one outer call.
 #[derive(Default)]
 pub(super) struct InnerAttempts {
-    cut_calls: u32,
-    cut_attempts: u32,
-    /// The number of the outer attempt, and how many its inner call has made.
-    running: Vec<(u32, u32)>,
+    ended_calls: u32,
+    ended: Spent,
+    /// With the number of their outer attempt.
+    running: Vec<(u32, Spent)>,
+    /// That of the first outer attempt to send a write, with its number.
+    pin: Option<(u32, TierPin)>,
+}
+
+/// Restores the siblings of the enclosing attempt.
+pub(super) struct Shared(Spent);
+
+impl Spent {
+    fn of(report: &Report, now: Instant) -> Self {
+        let wait = report
+            .retry_after
+            .map(|length| Pause { since: now, length });
+        Self {
+            attempts: report.attempts.max(1),
+            wait,
+            pin: None,
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        let latest = self
+            .wait
+            .iter()
+            .chain(&other.wait)
+            .map(|wait| wait.since)
+            .max();
+        Self {
+            attempts: self.attempts.saturating_add(other.attempts),
+            wait: latest.and_then(|now| Pause::later(self.wait, other.wait, now)),
+            pin: self.pin.or(other.pin),
+        }
+    }
 }
 
 impl InnerAttempts {
-    pub(super) fn update(&mut self, number: u32, inner: &InnerCalls) {
+    pub(super) fn update(&mut self, number: u32, inner: &InnerCalls, now: Instant) {
+        if let Some(pin) = inner.0.as_ref().and_then(|notes| notes.pin) {
+            self.pin = self
+                .pin
+                .filter(|(first, _)| *first != number)
+                .or(Some((number, pin)));
+            note_pin(Some(pin));
+        }
         self.running.retain(|(other, _)| *other != number);
         self.running.extend(
             inner
                 .running()
-                .map(|running| (number, running.report.attempts.max(1))),
+                .map(|running| (number, Spent::of(&running.report, now))),
         );
     }
 
-    /// Records that the outer attempt has ended. If its inner call was running, that is cut.
-    pub(super) fn end(&mut self, number: u32) {
-        for (_, attempts) in self.running.extract_if(.., |(other, _)| *other == number) {
-            self.cut_calls = self.cut_calls.saturating_add(1);
-            self.cut_attempts = self.cut_attempts.saturating_add(attempts);
+    /// Records that an outer attempt has ended, with the `report` of any call inside it.
+    pub(super) fn end(&mut self, number: u32, report: Option<&Report>, now: Instant) {
+        // The report of a call that was cut is that of its last poll.
+        let cut = self
+            .running
+            .extract_if(.., |(other, _)| *other == number)
+            .last();
+        if let Some(spent) = cut
+            .map(|(_, spent)| spent)
+            .or(report.map(|report| Spent::of(report, now)))
+        {
+            self.ended_calls = self.ended_calls.saturating_add(1);
+            self.ended = self.ended.plus(spent);
         }
     }
 
-    /// The attempts beyond one for each outer attempt.
-    pub(super) fn further(&self) -> u32 {
-        let running = self.running.iter().map(|(_, attempts)| attempts - 1);
-        running.fold(self.cut_attempts - self.cut_calls, u32::saturating_add)
+    /// What the calls inside and beside the outer call add to its own attempts and waits.
+    pub(super) fn others(&self) -> Spent {
+        let all = self.spent_except(None);
+        // The outer call has counted the first attempt of each itself.
+        let calls = self.ended_calls.saturating_add(self.running.len() as u32);
+        Spent {
+            attempts: all.attempts.saturating_sub(calls),
+            ..all
+        }
     }
 
-    /// Shows the inner call of this outer attempt what the others have made, until the guard is dropped.
-    #[cold]
-    pub(super) fn share(&self, number: u32) -> Shared {
-        let others = self.running.iter().filter(|(other, _)| *other != number);
-        let spent = others.fold(self.cut_attempts, |sum, (_, attempts)| {
-            sum.saturating_add(*attempts)
-        });
-        Shared(SPENT.replace(spent.saturating_add(SPENT.get())))
+    /// Shows the inner call of this outer attempt what the others have met, until the guard is dropped.
+    ///
+    /// Of the `running` outer attempts, one that has not been polled yet counts as one.
+    #[inline]
+    pub(super) fn share(&self, number: u32, running: u32) -> Option<Shared> {
+        if running == 1 && self.ended_calls == 0 && self.pin.is_none() {
+            return None;
+        }
+        let mut spent = self.spent_except(Some(number));
+        let known = self
+            .running
+            .iter()
+            .filter(|(other, _)| *other != number)
+            .count();
+        spent.attempts = spent
+            .attempts
+            .saturating_add(running.saturating_sub(1 + known as u32));
+        Some(Shared(SIBLINGS.replace(spent)))
+    }
+
+    fn spent_except(&self, number: Option<u32>) -> Spent {
+        let running = self
+            .running
+            .iter()
+            .filter(|(other, _)| Some(*other) != number);
+        let pin = self.pin.filter(|(other, _)| Some(*other) != number);
+        let ended = Spent {
+            pin: pin.map(|(_, pin)| pin),
+            ..self.ended
+        };
+        running.fold(SIBLINGS.get().plus(ended), |sum, (_, spent)| {
+            sum.plus(*spent)
+        })
     }
 }
 
-/// Restores the count of the enclosing attempt.
-pub(super) struct Shared(u32);
-
 impl Drop for Shared {
     fn drop(&mut self) {
-        SPENT.set(self.0);
+        SIBLINGS.set(self.0);
     }
 }
 
@@ -162,9 +248,11 @@ pub(super) fn is_watched() -> bool {
     WATCH.get() != Watch::Off
 }
 
-/// The attempts that count toward the current call's, although other calls have made them.
-pub(super) fn spent_outside() -> u32 {
-    SPENT.get()
+#[inline]
+pub(super) fn note_pin(pin: Option<TierPin>) {
+    if pin.is_some() && is_watched() {
+        note(|notes| notes.pin = pin);
+    }
 }
 
 pub(super) fn note_running(running: Running) {

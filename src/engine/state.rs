@@ -9,7 +9,7 @@ use super::decide::Situation;
 use super::nested::InnerAttempts;
 use crate::body::Progress;
 use crate::classify::Wait;
-use crate::limit::{Pause, Permit, Route, ShutdownListener, Token};
+use crate::limit::{Pause, Permit, Route, Scope, ShutdownListener, Token};
 use crate::policy::Rules;
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
@@ -120,11 +120,21 @@ impl RetryState {
     /// Forgets an attempt that has ended. Returns the wait that its head had named.
     pub(super) fn forget(&mut self, attempt: &AttemptInfo) -> Option<Duration> {
         self.overdue.retain(|number| *number != attempt.number);
-        self.inner_attempts.end(attempt.number);
         let named = self
             .failing_heads
             .extract_if(.., |(number, _)| *number == attempt.number);
         named.last()?.1
+    }
+
+    /// Takes on the waits of the other calls of the stack, and for a write their tier.
+    pub(super) fn follow_others(&mut self, rules: &Rules, scope: &Scope, now: Instant) {
+        let others = self.inner_attempts.others();
+        if let Some(wait) = others.wait {
+            self.route.hold_for(wait, now);
+        }
+        if let Some(pin) = others.pin.filter(|_| !rules.is_read) {
+            self.route.follow(pin, scope);
+        }
     }
 
     /// A wait of zero still counts at the moment when it is named, so that the report has it.

@@ -1,15 +1,16 @@
 //! Chooses the endpoint of each attempt, and ejects those that fail.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::uri::Authority;
 
 use super::health::{Health, Probe, ProbeConfig};
 use super::{Candidate, Feedback, Key, Pause};
+use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Origin, UriText};
 
@@ -58,8 +59,6 @@ struct Member {
     recent: RecentResults,
     /// Whether its last failure showed it to be down, and not only busy or faulty.
     is_unreachable: bool,
-    /// The wait that it has named on a 503.
-    pause: Option<Pause>,
 }
 
 /// The part of an endpoint that its attempts keep, even after it has been replaced.
@@ -68,6 +67,11 @@ pub(super) struct Endpoint {
     pub(super) key: Key,
     pub(super) tier: Tier,
     in_flight: AtomicUsize,
+    /// The wait that it has named on a 503. It is kept here, so that calls from before and after a
+    /// reload see each other's.
+    pause: Mutex<Option<Pause>>,
+    /// False while there surely is none, which spares the lock.
+    has_pause: AtomicBool,
 }
 
 /// One attempt's use of an endpoint, which counts as in flight until this is dropped.
@@ -122,8 +126,8 @@ impl Balancer {
         }
     }
 
-    /// Takes the place of the set `old`, unless this one has been used already. An endpoint that is
-    /// in both keeps its health.
+    /// Takes the place of the set `old`, unless this one has been used already. An endpoint that
+    /// stays in its tier keeps its health.
     pub(super) fn inherit(&mut self, old: Self) {
         if self.is_used {
             return;
@@ -132,18 +136,9 @@ impl Balancer {
         let old = old.members.into_iter();
         let old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
         for member in &mut self.members {
-            if let Some(same) = old.get(&member.endpoint.key) {
-                let has_moved = same.endpoint.tier != member.endpoint.tier;
-                let endpoint = if has_moved {
-                    &member.endpoint
-                } else {
-                    &same.endpoint
-                }
-                .clone();
-                *member = Member {
-                    endpoint,
-                    ..same.clone()
-                };
+            let same = old.get(&member.endpoint.key);
+            if let Some(same) = same.filter(|same| same.endpoint.tier == member.endpoint.tier) {
+                member.clone_from(same);
             }
         }
     }
@@ -192,7 +187,7 @@ impl Balancer {
         let is_down = |member: &Member| member.health.is_down() && member.is_unreachable;
         self.members
             .iter()
-            .all(|member| is_down(member) || member.pause(now).is_some())
+            .all(|member| is_down(member) || member.endpoint.pause(now).is_some())
     }
 
     /// Chooses the endpoint of an attempt. `None` if each has named a wait.
@@ -300,18 +295,6 @@ impl Balancer {
         }
     }
 
-    pub(super) fn is_paused(&mut self, lease: &EndpointLease, now: Instant) -> bool {
-        self.member(lease)
-            .is_some_and(|member| member.pause(now).is_some())
-    }
-
-    /// Keeps all calls away from the endpoint for a wait that it has named.
-    pub(super) fn record_wait(&mut self, lease: &EndpointLease, pause: Pause) {
-        if let Some(member) = self.member(lease) {
-            member.pause = Pause::later(member.pause(pause.since), Some(pause), pause.since);
-        }
-    }
-
     /// Whether `own` is a failure rate far above that of the other endpoints in the tier.
     fn is_outlier(&self, lease: &EndpointLease, own: RecentResults) -> bool {
         let Endpoint { key, tier, .. } = *lease.endpoint;
@@ -369,7 +352,7 @@ impl Constraints<'_> {
     fn pause(&self, member: &Member) -> Option<Pause> {
         Pause::later(
             self.pauses[member.endpoint.tier as usize],
-            member.pause(self.now),
+            member.endpoint.pause(self.now),
             self.now,
         )
     }
@@ -382,18 +365,15 @@ impl Member {
             key,
             tier,
             in_flight: AtomicUsize::new(0),
+            pause: Mutex::new(None),
+            has_pause: AtomicBool::new(false),
         };
         Self {
             endpoint: Arc::new(endpoint),
             health: Health::default(),
             recent: RecentResults::default(),
             is_unreachable: false,
-            pause: None,
         }
-    }
-
-    fn pause(&self, now: Instant) -> Option<Pause> {
-        self.pause.filter(|pause| !pause.is_over(now))
     }
 
     fn lease(&self, probe: Option<Probe>) -> EndpointLease {
@@ -402,6 +382,27 @@ impl Member {
             endpoint: self.endpoint.clone(),
             _probe: probe,
         }
+    }
+}
+
+impl Endpoint {
+    #[inline]
+    pub(super) fn pause(&self, now: Instant) -> Option<Pause> {
+        if !self.has_pause.load(Relaxed) {
+            return None;
+        }
+        let mut pause = lock(&self.pause);
+        pause.take_if(|pause| pause.is_over(now));
+        self.has_pause.store(pause.is_some(), Relaxed);
+        *pause
+    }
+
+    /// Keeps all calls away for a wait that it has named.
+    pub(super) fn record_wait(&self, new: Pause) {
+        let mut pause = lock(&self.pause);
+        let old = pause.filter(|old| !old.is_over(new.since));
+        *pause = Pause::later(old, Some(new), new.since);
+        self.has_pause.store(true, Relaxed);
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) use self::key::Key;
 use self::latency::Latencies;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
-pub(crate) use self::route::{Permit, Route};
+pub(crate) use self::route::{Permit, Route, TierPin};
 pub(crate) use self::sharded::Sharded;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
@@ -225,13 +225,10 @@ impl Limits {
         now: Instant,
     ) -> bool {
         let constraints = self.constraints(scope, route, now);
-        let is_endpoint_paused =
-            |(endpoints, lease): (&Endpoints, _)| endpoints.lock().is_paused(lease, now);
         constraints.pauses[permit.tier() as usize].is_some()
-            || self
-                .endpoints(scope)
-                .zip(permit.lease())
-                .is_some_and(is_endpoint_paused)
+            || permit
+                .lease()
+                .is_some_and(|lease| lease.endpoint.pause(now).is_some())
     }
 
     pub(crate) fn outlook(&self, scope: &Scope, route: &mut Route, now: Instant) -> Outlook {
@@ -322,10 +319,8 @@ impl Limits {
         pause: Pause,
         is_unavailable: bool,
     ) {
-        if is_unavailable
-            && let Some((endpoints, lease)) = self.endpoints(scope).zip(permit.lease())
-        {
-            return endpoints.lock().record_wait(lease, pause);
+        if is_unavailable && let Some(lease) = permit.lease() {
+            return lease.endpoint.record_wait(pause);
         }
         route.extend_pause(permit.tier(), pause, pause.since);
         if let Some(pauses) = &self.pauses {

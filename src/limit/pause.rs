@@ -24,7 +24,7 @@ impl Pause {
     }
 
     /// Whichever of the two ends later.
-    pub(super) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
+    pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
         // Of two that end together, the second wins.
         a.into_iter().chain(b).max_by_key(|pause| pause.left(now))
     }

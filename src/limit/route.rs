@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::balancer::{Constraints, EndpointLease, Tier};
 use super::breaker::Hold;
 use super::health::Probe;
-use super::{Key, Pause};
+use super::{Key, Pause, Scope};
 use crate::time::Instant;
 use crate::types::Origin;
 
@@ -19,6 +19,13 @@ pub(crate) struct Route {
     /// For each tier, the longest wait that was named to this call.
     pauses: [Option<Pause>; 2],
     pub(super) hold: Option<Hold>,
+}
+
+/// The tier of a set of endpoints in which a write may have been applied.
+#[derive(Clone, Copy)]
+pub(crate) struct TierPin {
+    set: Key,
+    tier: Tier,
 }
 
 /// Lets one attempt go. Dropping it frees its endpoint, and lets the next probe start.
@@ -40,6 +47,20 @@ impl Route {
         }
     }
 
+    pub(crate) fn pin(&self, scope: &Scope) -> Option<TierPin> {
+        Some(TierPin {
+            set: scope.origin,
+            tier: self.only_tier?,
+        })
+    }
+
+    /// Keeps a write in the tier where another call of its stack has sent it.
+    pub(crate) fn follow(&mut self, pin: TierPin, scope: &Scope) {
+        if pin.set == scope.origin {
+            self.only_tier = Some(pin.tier);
+        }
+    }
+
     /// Lets a write change its tier again, because none of its attempts was applied.
     pub(crate) fn unpin(&mut self) {
         self.only_tier = None;
@@ -53,6 +74,19 @@ impl Route {
     /// Gives up the call's place among those that a breaker holds.
     pub(crate) fn leave_hold(&mut self) {
         self.hold = None;
+    }
+
+    /// The longest wait that still holds in any tier.
+    pub(crate) fn longest_pause(&self, now: Instant) -> Option<Pause> {
+        let [primary, fallback] = self.constraints(now).pauses;
+        Pause::later(primary, fallback, now)
+    }
+
+    /// Keeps the call from every tier for a wait that was named to another call of its stack.
+    pub(crate) fn hold_for(&mut self, pause: Pause, now: Instant) {
+        for tier in [Tier::Primary, Tier::Fallback] {
+            self.extend_pause(tier, pause, now);
+        }
     }
 
     pub(super) fn extend_pause(&mut self, tier: Tier, pause: Pause, now: Instant) {

@@ -99,9 +99,9 @@ where
             TimeoutSetting::Set(Some(_))
         );
         let info = call.start_attempt(&mut request, upload, now);
-        let span = call.enter_span(&info);
+        let entered = call.enter(&info);
         let attempts = InFlightSet::new(Some((service.call(request), info)));
-        drop(span);
+        drop(entered);
         // Cloned after the call, so that the permit stays with the first attempt.
         let sender = Sender::new(saved.is_some().then(|| service.clone()), saved);
         Self {

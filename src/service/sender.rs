@@ -91,7 +91,7 @@ where
             }
         };
         let info = call.start_attempt(&mut request, upload, now);
-        let _span = call.enter_span(&info);
+        let _entered = call.enter(&info);
         Some((service.call(request), info))
     }
 }

@@ -15,7 +15,7 @@ use tower_safe_retry::Outcome::{
 };
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    BufferResponseLayer, BufferedBody, Class, Policy, ReplayBody, SafeRetryLayer,
+    BufferResponseLayer, BufferedBody, Class, Idempotency, Policy, ReplayBody, SafeRetryLayer,
 };
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
@@ -366,4 +366,33 @@ async fn a_body_that_fails_after_the_call_gives_one_error_and_ends() {
     let failing = |_| streamed(stream::repeat_with(|| Err("broken".into())));
     let mut body = buffered(steady(), get(), EVENTS, failing).await.unwrap();
     assert!(body.frame().await.unwrap().is_err() && body.frame().await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_pushback_counts_although_the_body_breaks_or_stalls() {
+    for (bad, status) in [(broken as fn() -> ReplayBody, 200), (stalled, 429)] {
+        let failure = Step::status(status)
+            .header("grpc-status", "14")
+            .header("grpc-retry-pushback-ms", "5000");
+        let mock = Mock::new([failure]);
+        let server = mock
+            .clone()
+            .map_response(|response: Response<_>| response.map(|_| bad()));
+        let request = post()
+            .extension(Idempotency::Idempotent)
+            .header("content-type", "application/grpc");
+        let policy = steady()
+            .max_attempts(2)
+            .hedge_after(ms(50))
+            .attempt_timeout(ms(1_000));
+        drop(
+            through(
+                policy,
+                BufferResponseLayer::new(LIMIT).layer(server),
+                request,
+            )
+            .await,
+        );
+        assert!(times(&mock)[1] >= 5_000, "{:?}", times(&mock));
+    }
 }

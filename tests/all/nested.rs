@@ -1,10 +1,10 @@
 //! Calls inside calls.
 
 use http_body::Frame;
-use tower::{BoxError, ServiceExt, service_fn};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{Deferred, PermanentFailure, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{ErrorKind, Report, SafeRetry};
+use tower_safe_retry::{Endpoints, ErrorKind, Report, SafeRetry, SafeRetryLayer};
 
 use crate::support::{
     RequestExt, URL, busy, end, get, ms, paced, play, post, report, request, steady, streamed,
@@ -169,4 +169,42 @@ async fn two_layers_send_no_more_to_a_silent_server_than_one() {
         );
         assert_eq!(report(&answer).attempts() as usize, expected.len());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_inner_calls_of_outer_hedges_share_their_waits_and_attempts() {
+    let mock = Mock::new([
+        Step::status(503).after(ms(20)),
+        busy("5").after(ms(10)),
+        Step::status(503),
+    ]);
+    let inner = SafeRetryLayer::new(steady()).layer(mock.clone());
+    let answer = through(steady().max_attempts(2).hedge_after(ms(1)), inner, get()).await;
+    assert_eq!(end(&answer).1, 4);
+    assert!(
+        times(&mock).len() == 4 && times(&mock)[2] >= 5_011,
+        "{:?}",
+        times(&mock)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_in_doubt_stays_in_its_tier_when_the_outer_layer_retries() {
+    let endpoints = Endpoints::new(["http://api.test"])
+        .unwrap()
+        .fallback(["http://dr"])
+        .unwrap();
+    let mock = Mock::new([Step::refused(), Step::hang(), Step::ok()]);
+    let inner =
+        SafeRetryLayer::new(steady().retry_unsent(true).endpoints(endpoints)).layer(mock.clone());
+    let answer = through(steady().attempt_timeout(ms(50)), inner, post().keyed()).await;
+    let hosts: Vec<_> = mock
+        .received()
+        .iter()
+        .map(|sent| sent.head().uri.host().unwrap().to_owned())
+        .collect();
+    assert!(
+        answer.is_ok() && hosts == ["api.test", "dr", "dr"],
+        "{hosts:?}"
+    );
 }

@@ -115,3 +115,20 @@ async fn the_shutdown_signal_outlives_a_reload() {
         (ShuttingDown, 0)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_named_to_a_call_from_before_the_reload_holds_later_calls() {
+    let policy = || {
+        steady()
+            .max_attempts(1)
+            .endpoints(Endpoints::new(["http://api.test"]).unwrap())
+    };
+    let layer = SafeRetryLayer::new(policy());
+    let mut client = layer.layer(Mock::new([Step::status(503)
+        .header("retry-after", "600")
+        .after(ms(10))]));
+    let running = client.call(get());
+    layer.reload(policy());
+    running.await.unwrap();
+    assert_eq!(end(&client.oneshot(get()).await), (Deferred, 0));
+}

@@ -117,6 +117,14 @@ impl Protocol {
         }
     }
 
+    /// Whether a response says that its server is unavailable, rather than that a quota is spent.
+    pub(super) fn is_unavailable(&self, status: StatusCode, headers: &HeaderMap) -> bool {
+        status == StatusCode::SERVICE_UNAVAILABLE
+            || self
+                .classify_response(status, headers, || None)
+                .is_unavailable
+    }
+
     /// The gRPC code of a response that is a failure.
     pub(super) fn failure_code(&self, status: StatusCode, headers: &HeaderMap) -> Option<u8> {
         match self {

@@ -143,7 +143,7 @@ impl Download {
                     .classifier(&self.attempt)
                     .broken_body(self.status, error),
             ),
-            None if self.call.admit_short_part() => None,
+            None if self.call.admit_short_part(Instant::now()) => None,
             None => Some(self.fail(
                 Class::Transient,
                 "the server has sent only a part of the rest",
