@@ -136,6 +136,49 @@ async fn the_payments_client_is_short_and_charges_each_order_once() {
 }
 
 #[tokio::test]
+async fn a_short_simulation_finds_no_breach_and_repeats_exactly() {
+    let simulate = async |options: &[&str]| run(example("torture").args(options)).await;
+    let (first, again) = (
+        simulate(&["--seeds=60"]).await,
+        simulate(&["--seeds=60", "--threads=3"]).await,
+    );
+    assert!(
+        first.status == 0 && first.output == again.output,
+        "{}{}",
+        first.output,
+        first.log
+    );
+    for what in [
+        "resumed: ",
+        "dropped: ",
+        "circuit_open: ",
+        "shutting_down: ",
+        "body_not_replayable: ",
+    ] {
+        assert!(first.output.contains(what), "{what}");
+    }
+}
+
+#[tokio::test]
+async fn the_simulation_catches_a_breach_of_each_promise() {
+    for (sabotage, breach) in [
+        ("duplicate", "AppliedTwice"),
+        ("wrong-bytes", "AlteredRequest"),
+        ("early", "EarlyRetry"),
+        ("endless", "EndedLate"),
+        ("endless", "TooManyAttempts"),
+        ("false-report", "AppliedButDenied"),
+    ] {
+        let ran = run(example("torture").args(["--seeds=6", "--sabotage", sabotage])).await;
+        assert!(
+            ran.status == 1 && ran.output.contains(&format!("breach {breach}: ")),
+            "{sabotage}: {}",
+            ran.output
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_short_chaos_run_finds_no_breach() {
     let Ran {
         status,

@@ -1,0 +1,286 @@
+//! One call, and what its caller can check.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody};
+use rand::RngExt;
+use rand::rngs::SmallRng;
+use tokio::time::{Instant, sleep, timeout};
+use tower::{BoxError, Service, ServiceExt};
+use tower_safe_retry::{Deadline, Idempotency, Outcome, Overrides, ReplayBody, Report};
+
+use crate::ledger::{Breach, Entry, noise};
+use crate::server::object;
+use crate::settings::{MOST_ATTEMPTS, Schedule, millis, pick};
+use crate::stack::{ResponseBody, Stack};
+use crate::world::World;
+
+/// tokio's timers round up to this.
+const TICK: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+enum Kind {
+    Get,
+    Put,
+    Post,
+    KeyedPost,
+    DeclaredPost,
+    Rpc,
+    KeyedRpc,
+    RetriedRpc,
+    HedgedRpc,
+}
+
+/// What a call may take at most.
+struct Bounds {
+    attempts: u32,
+    time: Duration,
+}
+
+pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
+    stack.ready().await.expect("the servers are always ready");
+    let (call, request, bounds) = prepare(&world, &mut dice).await;
+    let patience = if dice.random_bool(0.1) {
+        millis(&mut dice, &[0, 4, 60, 900])
+    } else {
+        bounds.time + 2 * TICK
+    };
+    let result = timeout(patience, stack.call(request)).await;
+    drop(stack);
+
+    let response = {
+        let ledger = &mut *world.ledger();
+        ledger.count("calls");
+        let requests = ledger.entries[call].requests;
+        ledger.check(call, requests <= bounds.attempts, Breach::TooManyAttempts);
+        let Ok(result) = result else {
+            ledger.step(call, "dropped");
+            ledger.count("dropped");
+            return ledger.check(call, patience <= bounds.time, Breach::EndedLate);
+        };
+        let is_good = result
+            .as_ref()
+            .is_ok_and(|ok| ok.status().is_success() && !ok.headers().contains_key("grpc-status"));
+        let report = Report::of(&result);
+        let (outcome, attempts) = report.map_or((Outcome::Success, 1), |report| {
+            (report.outcome(), report.attempts())
+        });
+        ledger.step(call, (outcome, attempts));
+        ledger.count(outcome.as_str());
+        let entry = &mut ledger.entries[call];
+        entry.is_denied = report.is_some_and(|report| !report.may_have_applied());
+        let is_applied = entry.applied != [0, 0];
+        ledger.check(
+            call,
+            is_good == (outcome == Outcome::Success),
+            Breach::NoReport,
+        );
+        ledger.check(call, is_applied || !is_good, Breach::SucceededButNotApplied);
+        // An outer attempt counts even if the inner layer has not yet sent anything for it.
+        let is_counted =
+            attempts == requests || (world.features.outer.is_some() && attempts > requests);
+        ledger.check(call, is_counted, Breach::AttemptsMiscounted);
+        result.ok().filter(|_| is_good)
+    };
+    if let Some(response) = response {
+        read(&world, call, response).await;
+    }
+}
+
+async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<ReplayBody>, Bounds) {
+    use Kind::*;
+
+    let kind = pick(
+        dice,
+        &[
+            Get,
+            Get,
+            Get,
+            Put,
+            Post,
+            Post,
+            KeyedPost,
+            KeyedPost,
+            DeclaredPost,
+            Rpc,
+            KeyedRpc,
+            RetriedRpc,
+            HedgedRpc,
+        ],
+    );
+    let length = if kind == Get {
+        0
+    } else {
+        pick(dice, &[0, 30, 30, 2_500, 9_000])
+    };
+    let payload = noise(dice.random_range(0..500), length);
+    let body = body(world, dice, payload.clone()).await;
+
+    let mut ledger = world.ledger();
+    let call = ledger.entries.len();
+    let (method, uri) = match kind {
+        Get => ("GET", "http://a/object"),
+        Put => ("PUT", "http://a/object"),
+        Post | KeyedPost | DeclaredPost => ("POST", "http://a/orders"),
+        Rpc | KeyedRpc => ("POST", "http://a/shop.Orders/Create"),
+        RetriedRpc => ("POST", "http://a/shop.Retried/Set"),
+        HedgedRpc => ("POST", "http://a/shop.Hedged/Get"),
+    };
+    let mut request = Request::builder()
+        .method(method)
+        .uri(http::Uri::from_static(uri))
+        .header("x-call", call);
+    match kind {
+        KeyedPost | KeyedRpc => request = request.header("idempotency-key", call),
+        DeclaredPost => request = request.extension(Idempotency::Idempotent),
+        _ => {}
+    }
+
+    let mut schedule = world.features.outer.unwrap_or(world.schedule());
+    let mut attempts = if world.features.outer.is_some() {
+        MOST_ATTEMPTS
+    } else {
+        schedule.attempts
+    };
+    if dice.random_bool(0.05) {
+        schedule = Schedule::draw(dice);
+        attempts = schedule.attempts;
+        request = request.extension(world.features.safety(schedule.policy()));
+    }
+    if matches!(kind, RetriedRpc | HedgedRpc) {
+        attempts = 4;
+    }
+    if dice.random_bool(0.1) {
+        (attempts, schedule.total_timeout) = (
+            dice.random_range(1..=MOST_ATTEMPTS),
+            Some(millis(dice, &[50, 8_000])),
+        );
+        request = request.extension(
+            Overrides::new()
+                .max_attempts(attempts)
+                .total_timeout(schedule.total_timeout),
+        );
+    }
+
+    let mut limit = schedule.total_timeout;
+    let mut shorten = |span: Duration| limit = Some(limit.map_or(span, |limit| limit.min(span)));
+    if matches!(kind, Rpc | KeyedRpc | RetriedRpc | HedgedRpc) {
+        let span = millis(dice, &[100, 2_000, 20_000]);
+        request = request
+            .header("content-type", "application/grpc")
+            .header("grpc-timeout", format!("{}m", span.as_millis()));
+        shorten(span);
+    }
+    if dice.random_bool(0.1) {
+        let span = millis(dice, &[0, 25, 1_500]);
+        request = request.extension(Deadline::at(Instant::now() + span));
+        shorten(span);
+    }
+    // The default of 45 s counts from the last progress of an upload, which a retry may bring.
+    let is_streamed = length > 0;
+    let time = limit.unwrap_or(Duration::from_secs(if is_streamed {
+        45 * u64::from(attempts + 1)
+    } else {
+        45
+    }));
+    let deadline = Some(ledger.now() + time);
+    ledger.step(call, (kind, length, attempts, time));
+    ledger.entries.push(Entry {
+        payload,
+        is_idempotent: matches!(kind, Get | Put | DeclaredPost | RetriedRpc | HedgedRpc),
+        may_overlap: matches!(kind, Get | DeclaredPost | HedgedRpc),
+        deadline,
+        ..Entry::default()
+    });
+    (call, request.body(body).unwrap(), Bounds { attempts, time })
+}
+
+async fn body(world: &Arc<World>, dice: &mut SmallRng, payload: Bytes) -> ReplayBody {
+    let length = payload.len();
+    match dice.random_range(0..5) {
+        _ if length == 0 => payload.into(),
+        0 | 1 => payload.into(),
+        2 => {
+            let open = move || {
+                ready(Ok::<_, BoxError>((
+                    Full::new(payload.clone()),
+                    length as u64,
+                )))
+            };
+            ReplayBody::reopen(open).await.unwrap()
+        }
+        _ => {
+            let (size, pause, world) = (
+                length.div_ceil(pick(dice, &[1, 3])),
+                millis(dice, &[0, 0, 7, 120]),
+                world.clone(),
+            );
+            let frames = stream::iter((0..length).step_by(size)).then(move |start| {
+                // A body that is never dropped shows as a world that is never dropped.
+                let (_world, data) = (&world, payload.slice(start..length.min(start + size)));
+                async move {
+                    if !pause.is_zero() {
+                        sleep(pause).await;
+                    }
+                    Ok::<_, BoxError>(Frame::data(data))
+                }
+            });
+            ReplayBody::new(StreamBody::new(frames))
+        }
+    }
+}
+
+/// The body must be that of the version in its head, whole or up to an error.
+async fn read(world: &World, call: usize, response: Response<ResponseBody>) {
+    let version = response.headers()["etag"]
+        .to_str()
+        .unwrap()
+        .trim_matches('"')
+        .parse()
+        .unwrap();
+    let (mut left, mut body) = (object(call, version), response.into_body());
+    let before = world.ledger().entries[call].requests;
+    let is_right = async {
+        while let Some(frame) = body.frame().await {
+            let Ok(frame) = frame else {
+                return true;
+            };
+            let data = frame.into_data().unwrap();
+            if !left.starts_with(&data) {
+                return false;
+            }
+            left = left.slice(data.len()..);
+        }
+        left.is_empty()
+    };
+    // Only the resuming layer ends a body that stalls.
+    let resumes = world.features.resumes;
+    let is_right = timeout(
+        Duration::from_secs(if resumes { 3_600 } else { 1 }),
+        is_right,
+    )
+    .await;
+
+    let ledger = &mut *world.ledger();
+    let further = ledger.entries[call].requests - before;
+    ledger.step(call, ("read", left.len()));
+    if further > 0 {
+        ledger.count("resumed");
+    }
+    ledger.check(call, is_right != Ok(false), Breach::AlteredResponse);
+    ledger.check(call, is_right.is_ok() || !resumes, Breach::EndedLate);
+    // Each 64 KiB allows 4 breaks and 8 short parts, each KiB one more, and each of those is retried.
+    let length = object(call, version).len() as u32;
+    let parts = 12 * (1 + length / 65_536) + length / 1_024;
+    ledger.check(
+        call,
+        further <= parts * MOST_ATTEMPTS,
+        Breach::TooManyAttempts,
+    );
+}
