@@ -10,11 +10,13 @@ use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
-use http_body::Body;
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use tower::retry::Retry;
 use tower::retry::budget::{Budget as _, TpsBudget};
+use tower::timeout::Timeout;
 use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
-use tower_safe_retry::{Backoff, Budget, Policy, RetryBody, SafeRetryLayer};
+use tower_safe_retry::{Policy, SafeRetryLayer};
 
 use crate::shapes::Upstream;
 
@@ -31,13 +33,26 @@ pub const NAMES: [&str; 6] = [
 pub type Contender = Box<dyn Fn(usize) -> BoxFuture<'static, ()>>;
 
 type Whole = Request<Full<Bytes>>;
+pub type Stream = UnsyncBoxBody<Bytes, BoxError>;
 
+/// Every contender, ours under `policy`.
 pub fn cloning(
     request: impl Fn() -> Whole + Clone + Send + Sync + 'static,
+    policy: Policy,
     is_flaky: bool,
 ) -> Vec<Contender> {
-    let mut all = towers(request.clone(), |request| Some(request.clone()), is_flaky);
     let upstream = Upstream { is_flaky };
+    let (equal_features, retry_alone) = towers(upstream);
+    let mut all = vec![
+        calling(upstream, request.clone(), is_flaky),
+        calling(
+            SafeRetryLayer::new(policy).layer(upstream),
+            request.clone(),
+            false,
+        ),
+        calling(equal_features, request.clone(), false),
+        calling(retry_alone, request.clone(), false),
+    ];
 
     let make = request.clone();
     all.push(Box::new(move |calls| {
@@ -58,48 +73,68 @@ pub fn cloning(
     all
 }
 
-/// backon and tower-resilience-retry need a request that they can clone.
-pub fn streaming<B: RetryBody + Body + Unpin + Send + 'static>(
-    request: fn() -> Request<B>,
+/// To retry a stream, tower's users collect it first.
+pub fn streaming(
+    request: impl Fn() -> Request<Stream> + Clone + Send + Sync + 'static,
 ) -> Vec<Contender> {
-    towers(request, |_| None, false)
+    let upstream = Upstream { is_flaky: false };
+    let (equal_features, retry_alone) = towers(upstream);
+    vec![
+        calling(upstream, request.clone(), false),
+        calling(
+            SafeRetryLayer::default().layer(upstream),
+            request.clone(),
+            false,
+        ),
+        collecting(equal_features, request.clone()),
+        collecting(retry_alone, request),
+    ]
 }
 
-fn towers<B: RetryBody + Body + Unpin + Send + 'static>(
-    request: impl Fn() -> Request<B> + Clone + Send + 'static,
-    copy: fn(&Request<B>) -> Option<Request<B>>,
-    is_flaky: bool,
-) -> Vec<Contender> {
-    let upstream = Upstream { is_flaky };
-    let mut ours = SafeRetryLayer::default();
-    let mut budget = TpsBudget::default();
-    if is_flaky {
-        ours = SafeRetryLayer::new(
-            Policy::new()
-                .backoff(Backoff::constant(Duration::ZERO))
-                .budget(Budget::new().ratio(2, 1)),
-        );
-        budget = TpsBudget::new(Duration::from_secs(10), 10, 2.0);
-    }
+/// `Retry` with a budget and two timeouts, and `Retry` alone.
+fn towers(
+    upstream: Upstream,
+) -> (
+    Timeout<Retry<TowerPolicy, Timeout<Upstream>>>,
+    Retry<TowerPolicy, Upstream>,
+) {
+    let budget = if upstream.is_flaky {
+        TpsBudget::new(Duration::from_secs(10), 10, 2.0)
+    } else {
+        TpsBudget::default()
+    };
     let policy = |budget| TowerPolicy {
         retries_left: 3,
         budget,
-        copy,
     };
     let equal_features = ServiceBuilder::new()
         .timeout(Duration::from_secs(45))
         .retry(policy(Some(Arc::new(budget))))
         .timeout(Duration::from_secs(15));
-    vec![
-        calling(upstream, request.clone(), is_flaky),
-        calling(ours.layer(upstream), request.clone(), false),
-        calling(equal_features.service(upstream), request.clone(), false),
-        calling(
-            ServiceBuilder::new().retry(policy(None)).service(upstream),
-            request,
-            false,
-        ),
-    ]
+    (
+        equal_features.service(upstream),
+        Retry::new(policy(None), upstream),
+    )
+}
+
+fn collecting<S>(
+    service: S,
+    request: impl Fn() -> Request<Stream> + Clone + Send + 'static,
+) -> Contender
+where
+    S: Service<Whole, Response = Response<()>, Future: Send> + Clone + Send + 'static,
+{
+    Box::new(move |calls| {
+        let (mut service, request) = (service.clone(), request.clone());
+        Box::pin(async move {
+            for _ in 0..calls {
+                let (head, body) = request().into_parts();
+                let body = Full::new(body.collect().await.unwrap().to_bytes());
+                assert!(service.ready().await.is_ok());
+                assert!(service.call(Request::from_parts(head, body)).await.is_ok());
+            }
+        })
+    })
 }
 
 fn calling<S, B: 'static>(
@@ -152,27 +187,18 @@ fn is_transient(response: &Response<()>) -> bool {
     matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504)
 }
 
-struct TowerPolicy<B> {
+#[derive(Clone)]
+struct TowerPolicy {
     retries_left: u32,
     budget: Option<Arc<TpsBudget>>,
-    copy: fn(&Request<B>) -> Option<Request<B>>,
 }
 
-impl<B> Clone for TowerPolicy<B> {
-    fn clone(&self) -> Self {
-        Self {
-            budget: self.budget.clone(),
-            ..*self
-        }
-    }
-}
-
-impl<B> tower::retry::Policy<Request<B>, Response<()>, BoxError> for TowerPolicy<B> {
+impl tower::retry::Policy<Whole, Response<()>, BoxError> for TowerPolicy {
     type Future = Ready<()>;
 
     fn retry(
         &mut self,
-        _: &mut Request<B>,
+        _: &mut Whole,
         result: &mut Result<Response<()>, BoxError>,
     ) -> Option<Ready<()>> {
         if result
@@ -189,7 +215,7 @@ impl<B> tower::retry::Policy<Request<B>, Response<()>, BoxError> for TowerPolicy
             .then(|| ready(()))
     }
 
-    fn clone_request(&mut self, request: &Request<B>) -> Option<Request<B>> {
-        is_safe(request).then(|| (self.copy)(request))?
+    fn clone_request(&mut self, request: &Whole) -> Option<Whole> {
+        is_safe(request).then(|| request.clone())
     }
 }

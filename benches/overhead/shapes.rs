@@ -1,19 +1,25 @@
 //! The requests, and the service that answers them.
 
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
+use http::{
+    Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri,
+};
 use http_body::{Body, Frame};
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use tower::{BoxError, Service};
+use tower_safe_retry::{
+    Backoff, Breaker, Budget, Class, Deadline, Endpoints, EventKind, Overrides, Policy,
+};
 
-use crate::peers::{Contender, cloning, streaming};
+use crate::peers::{Contender, Stream, cloning, streaming};
 
 pub struct Shape {
     pub name: &'static str,
@@ -66,19 +72,111 @@ pub fn all() -> Vec<Shape> {
         })
     };
 
+    let plain = |request| cloning(request, Policy::new(), false);
+    let under = |policy| cloning(get(shared.clone()), policy, false);
+    let carrying = |extend: Arc<dyn Fn(&mut Extensions) + Send + Sync>| {
+        let get = get(shared.clone());
+        let request = move || {
+            let mut request = get();
+            extend(request.extensions_mut());
+            request
+        };
+        cloning(request, Policy::new(), false)
+    };
+    let (minute, own_policy) = (Duration::from_secs(60), Policy::new().max_attempts(3));
+    let (deadline, overrides) = (
+        Deadline::after(60 * minute),
+        Overrides::new().max_attempts(3),
+    );
+
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let counting = Policy::new().observer(|event| {
+        if let EventKind::Finished(_) = event.kind() {
+            CALLS.fetch_add(1, Relaxed);
+        }
+    });
+    let classifying =
+        Policy::new().classifier(|result| (result.status()? == 404).then_some(Class::Transient));
+    let replicas =
+        Endpoints::new(["http://orders.test", "http://b.test", "http://c.test"]).unwrap();
+    let mesh = Policy::new()
+        .endpoints(replicas)
+        .breaker(Breaker::new())
+        .route(|head| head.path() == "/v1/orders", overrides.clone());
+    let sleepless = Policy::new()
+        .backoff(Backoff::constant(Duration::ZERO))
+        .budget(Budget::new().ratio(2, 1));
+    let mut grpc = shared.clone();
+    grpc.insert("content-type", HeaderValue::from_static("application/grpc"));
+    grpc.insert("grpc-timeout", HeaderValue::from_static("5S"));
+    grpc.insert("idempotency-key", HeaderValue::from_static("order-17"));
+
     vec![
-        shape("GET, no headers", 1, cloning(get(HeaderMap::new()), false)),
+        shape("GET, no headers", 1, plain(get(HeaderMap::new()))),
+        shape("GET, 8 shared headers", 1, plain(get(shared.clone()))),
         shape(
-            "GET, 8 shared headers",
+            "GET, 8 fresh headers",
             1,
-            cloning(get(shared.clone()), false),
+            cloning(fresh, Policy::new(), false),
         ),
-        shape("GET, 8 fresh headers", 1, cloning(fresh, false)),
-        shape("POST, no key", 1, cloning(post(shared.clone()), false)),
-        shape("POST, keyed, 1 KiB", 1, cloning(post(keyed), false)),
-        shape("PUT, streamed, 4 KiB", 1, streaming(streamed)),
-        shape("GET, one retry", 1, cloning(get(shared), true)),
-        shape("two threads, 8 shared", 2, cloning(own, false)),
+        shape(
+            "POST, no key",
+            1,
+            cloning(post(shared.clone()), Policy::new(), false),
+        ),
+        shape(
+            "POST, keyed, 1 KiB",
+            1,
+            cloning(post(keyed), Policy::new(), false),
+        ),
+        shape("an observer", 1, under(counting)),
+        shape("a classifier", 1, under(classifying)),
+        shape(
+            "hedging on",
+            1,
+            under(Policy::new().hedge_after(Duration::from_secs(1))),
+        ),
+        shape(
+            "a Deadline",
+            1,
+            carrying(Arc::new(move |all| _ = all.insert(deadline))),
+        ),
+        shape(
+            "its own Policy",
+            1,
+            carrying(Arc::new(move |all| _ = all.insert(own_policy.clone()))),
+        ),
+        shape(
+            "its own Overrides",
+            1,
+            carrying(Arc::new(move |all| _ = all.insert(overrides.clone()))),
+        ),
+        shape(
+            "16 origins in turn",
+            1,
+            cloning(in_turn(shared.clone()), Policy::new(), false),
+        ),
+        shape("endpoints, breaker, route", 1, under(mesh)),
+        shape(
+            "PUT, streamed, 256 bytes",
+            1,
+            streaming(streamed(Method::PUT, shared.clone())),
+        ),
+        shape(
+            "the same as gRPC",
+            1,
+            streaming(streamed(Method::POST, grpc)),
+        ),
+        shape(
+            "GET, one retry",
+            1,
+            cloning(get(shared.clone()), sleepless, true),
+        ),
+        shape(
+            "two threads, 8 shared",
+            2,
+            cloning(own, Policy::new(), false),
+        ),
     ]
 }
 
@@ -102,15 +200,31 @@ fn fresh_headers() -> HeaderMap {
     HEADERS.into_iter().map(fresh).collect()
 }
 
-fn streamed() -> Request<UnsyncBoxBody<Bytes, BoxError>> {
-    let frames = stream::iter([(); 4].map(|()| Ok(Frame::data(KIB.clone()))));
-    let uri = Uri::from_static("http://orders.test/v1/blob");
-    request(
-        Method::PUT,
-        uri,
-        HeaderMap::new(),
-        StreamBody::new(frames).boxed_unsync(),
-    )
+fn in_turn(headers: HeaderMap) -> impl Fn() -> Request<Full<Bytes>> + Clone {
+    let uri = |number| {
+        format!("http://orders{number}.test/v1/orders?page=2")
+            .parse()
+            .unwrap()
+    };
+    let uris: [Uri; 16] = std::array::from_fn(uri);
+    move || {
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        let uri = uris[TURN.fetch_add(1, Relaxed) % 16].clone();
+        request(Method::GET, uri, headers.clone(), Full::default())
+    }
+}
+
+fn streamed(method: Method, headers: HeaderMap) -> impl Fn() -> Request<Stream> + Clone {
+    let uri = fresh_uri();
+    move || {
+        let frames = stream::iter([Ok(Frame::data(KIB.slice(..256)))]);
+        request(
+            method.clone(),
+            uri.clone(),
+            headers.clone(),
+            StreamBody::new(frames).boxed_unsync(),
+        )
+    }
 }
 
 /// Reads the body, is pending once, and answers. A flaky one answers 503 every other time.
