@@ -40,10 +40,15 @@ pub fn listen() -> io::Result<impl Future<Output = u8>> {
         SignalKind::hangup(),
         SignalKind::quit(),
     ];
+    // A shell's `&` ignores these two, to shield a job from the keyboard. Without a terminal there is
+    // none, so whoever sends one means it.
+    let keyboard = [SignalKind::interrupt(), SignalKind::quit()];
+    let is_headless_job = keyboard.iter().all(|kind| is_ignored(kind.as_raw_value())) && std::fs::File::open("/dev/tty").is_err();
+    let is_heard = |kind: &SignalKind| !is_ignored(kind.as_raw_value()) || (is_headless_job && keyboard.contains(kind));
     let mut streams = Vec::new();
     for kind in kinds
         .into_iter()
-        .filter(|kind| !is_ignored(kind.as_raw_value()))
+        .filter(is_heard)
     {
         streams.push((signal(kind)?, 128 + kind.as_raw_value() as u8));
     }
@@ -65,7 +70,7 @@ pub fn listen() -> io::Result<impl Future<Output = u8>> {
     })
 }
 
-/// Whether the parent has set this signal to be ignored, as `nohup` and a shell's `&` do. Only
+/// Whether the parent has set this signal to be ignored, as `nohup` does. Only
 /// Linux's `/proc` tells.
 #[cfg(unix)]
 fn is_ignored(number: i32) -> bool {
