@@ -1,7 +1,7 @@
 //! The time and the allocations that each retry layer adds to a bare in-memory service.
 //!
 //! `cargo bench --bench overhead [-- SHAPE]`. For a profiler, `-- SHAPE --only N` makes a million
-//! calls through the contender in column N, counted from 0 for the bare service.
+//! calls, or `$CALLS`, through the contender in column N, counted from 0 for the bare service.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -36,7 +36,8 @@ fn main() {
             .find(wanted)
             .expect("no such shape");
         let contender = &shape.contenders[column.parse::<usize>().expect("not a column")];
-        return runtime(1).block_on(async { tokio::spawn(contender(1_000_000)).await.unwrap() });
+        let calls = std::env::var("CALLS").map_or(1_000_000, |calls| calls.parse().unwrap());
+        return runtime(1).block_on(async { tokio::spawn(contender(calls)).await.unwrap() });
     }
 
     println!(

@@ -32,6 +32,7 @@ pub const NAMES: [&str; 6] = [
 /// Makes so many calls, one after another.
 pub type Contender = Box<dyn Fn(usize) -> BoxFuture<'static, ()>>;
 
+type EqualFeatures = Timeout<Retry<TowerPolicy, Timeout<Upstream>>>;
 type Whole = Request<Full<Bytes>>;
 pub type Stream = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -92,12 +93,7 @@ pub fn streaming(
 }
 
 /// `Retry` with a budget and two timeouts, and `Retry` alone.
-fn towers(
-    upstream: Upstream,
-) -> (
-    Timeout<Retry<TowerPolicy, Timeout<Upstream>>>,
-    Retry<TowerPolicy, Upstream>,
-) {
+fn towers(upstream: Upstream) -> (EqualFeatures, Retry<TowerPolicy, Upstream>) {
     let budget = if upstream.is_flaky {
         TpsBudget::new(Duration::from_secs(10), 10, 2.0)
     } else {

@@ -43,13 +43,13 @@ pub fn listen() -> io::Result<impl Future<Output = u8>> {
     // A shell's `&` ignores these two, to shield a job from the keyboard. Without a terminal there is
     // none, so whoever sends one means it.
     let keyboard = [SignalKind::interrupt(), SignalKind::quit()];
-    let is_headless_job = keyboard.iter().all(|kind| is_ignored(kind.as_raw_value())) && std::fs::File::open("/dev/tty").is_err();
-    let is_heard = |kind: &SignalKind| !is_ignored(kind.as_raw_value()) || (is_headless_job && keyboard.contains(kind));
+    let is_headless_job = keyboard.iter().all(|kind| is_ignored(kind.as_raw_value()))
+        && std::fs::File::open("/dev/tty").is_err();
+    let is_heard = |kind: &SignalKind| {
+        !is_ignored(kind.as_raw_value()) || (is_headless_job && keyboard.contains(kind))
+    };
     let mut streams = Vec::new();
-    for kind in kinds
-        .into_iter()
-        .filter(is_heard)
-    {
+    for kind in kinds.into_iter().filter(is_heard) {
         streams.push((signal(kind)?, 128 + kind.as_raw_value() as u8));
     }
     Ok(std::future::poll_fn(move |cx| {

@@ -91,6 +91,11 @@ impl BufferedBody {
 
 impl BufferFiller {
     #[inline]
+    pub(crate) fn is_in(extensions: &Extensions) -> bool {
+        extensions.get::<Handle>().is_some()
+    }
+
+    #[inline]
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
         let handle: &Handle = extensions.get()?;
         Some(Self {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::mem;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 /// A thread keeps at most this many free buffers, of at most this size: 256 KiB in all.
 const MAX_FREE: usize = 32;
@@ -22,19 +22,26 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    #[inline]
-    pub(crate) fn with_capacity(size: usize, may_borrow: bool) -> Self {
+    /// The `size` bytes that `fill` appends to an empty buffer.
+    #[inline(always)]
+    pub(crate) fn new(size: usize, may_borrow: bool, fill: impl FnOnce(&mut Vec<u8>)) -> Self {
         let is_borrowed = may_borrow && size <= MAX_SIZE;
-        let bytes = if is_borrowed {
-            let free = FREE.try_with(|free| free.borrow_mut().pop());
-            let mut bytes = free.ok().flatten().unwrap_or_default();
-            bytes.reserve_exact(size);
-            bytes
+        let mut bytes = if is_borrowed {
+            borrow(size)
         } else {
             Vec::with_capacity(size)
         };
+        fill(&mut bytes);
         Self { bytes, is_borrowed }
     }
+}
+
+#[inline]
+fn borrow(size: usize) -> Vec<u8> {
+    let free = FREE.try_with(|free| free.borrow_mut().pop()).ok().flatten();
+    // Rounded up, so that heads and bodies of similar sizes can use each other's buffers.
+    free.filter(|bytes| bytes.capacity() >= size)
+        .unwrap_or_else(|| Vec::with_capacity(size.next_power_of_two()))
 }
 
 impl Deref for Scratch {
@@ -42,12 +49,6 @@ impl Deref for Scratch {
 
     fn deref(&self) -> &Vec<u8> {
         &self.bytes
-    }
-}
-
-impl DerefMut for Scratch {
-    fn deref_mut(&mut self) -> &mut Vec<u8> {
-        &mut self.bytes
     }
 }
 

@@ -142,7 +142,7 @@ fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
 
 /// An unset variable in a template leaves an empty value, or an empty quoted string.
 #[inline]
-fn is_key(value: &[u8]) -> bool {
+pub(crate) fn is_key(value: &[u8]) -> bool {
     !matches!(value.trim_ascii(), b"" | b"\"\"")
 }
 

@@ -4,6 +4,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::Method;
+use tracing::Span;
 
 use super::classification::Delivery;
 use super::classifier::Classifier;
@@ -13,7 +14,7 @@ use super::decide::{
 };
 use super::nested::{self, Running};
 use super::protocol::Protocol;
-use super::recorder::Recorder;
+use super::recorder::{Recorder, Subject};
 use super::state::{Planned, RetryState};
 use super::{AttemptInfo, Classification, Failure, InnerCalls};
 use crate::body::Upload;
@@ -52,6 +53,8 @@ pub(crate) struct Call {
     /// How many attempts have started, less those that gRPC does not count.
     attempts: u32,
     running: u32,
+    /// Whether any attempt that has ended may have reached the server's application.
+    may_have_applied: bool,
     /// Absent while all goes well, which keeps the future small and saves an allocation.
     state: Option<Box<RetryState>>,
     /// Absent until there is something to report, for the same reasons.
@@ -70,6 +73,12 @@ pub(crate) enum Action {
     TimeOut(u32),
     /// Cancel what is running, and finish the call.
     Stop(Outcome),
+}
+
+/// The guard of [`Call::enter`].
+pub(crate) struct Entered<'a> {
+    _span: Option<tracing::span::Entered<'a>>,
+    _shared: Option<nested::Shared>,
 }
 
 impl Call {
@@ -144,6 +153,7 @@ impl Call {
             body_length: 0,
             attempts: 0,
             running: 0,
+            may_have_applied: false,
             state: None,
             recorder: None,
         }
@@ -215,8 +225,8 @@ impl Call {
             .write_headers(request.headers_mut(), &self.rules, previous_attempts, limit);
         if self.rules.is_observed() {
             let rpc_system = self.protocol.rpc_system();
-            let (recorder, rules) = self.recorder();
-            recorder.attempt_started(rules, &attempt, rpc_system);
+            let (recorder, call) = self.recorder();
+            recorder.attempt_started(call, &attempt, rpc_system);
         }
         if let Some(hedge) = self.rules.hedge() {
             self.plan_hedge(hedge, now);
@@ -224,15 +234,14 @@ impl Call {
         attempt
     }
 
-    /// Runs inner code for `attempt`: inside its span, and in view of the call's other attempts.
+    /// Enters the span of `attempt`, and lets calls inside it see the other attempts. Both last until
+    /// the guard is dropped.
     #[inline(always)]
-    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> impl Sized + use<'_> {
-        let span = || Some(self.recorder.as_ref()?.span(attempt.number)?.enter());
-        let shared = self.state.as_ref().and_then(|state| {
-            nested::note_pin(state.route.pin(&self.scope));
-            state.inner_attempts.share(attempt.number, self.running)
-        });
-        (span(), shared)
+    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Option<Box<Entered<'_>>> {
+        if self.state.is_none() && !self.rules.telemetry().has_spans {
+            return None;
+        }
+        self.enter_with_state(attempt)
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
@@ -246,9 +255,7 @@ impl Call {
         let polled = attempt.inner.watch(poll);
         drop(entered);
         if attempt.inner.has_notes() {
-            self.state()
-                .inner_attempts
-                .update(attempt.number, &attempt.inner, Instant::now());
+            self.record_inner(attempt);
         }
         polled
     }
@@ -261,7 +268,7 @@ impl Call {
             protocol: &self.protocol,
             head: &self.head,
             attempt,
-            other_may_have_applied: self.running > 1 || self.may_have_applied(),
+            other_may_have_applied: self.running > 1 || self.may_have_applied,
         }
     }
 
@@ -302,11 +309,24 @@ impl Call {
         replayable: impl FnOnce() -> bool,
         now: &LazyNow,
     ) -> Action {
+        if result.class == Class::Success {
+            return Action::Stop(self.succeed(attempt, result, now));
+        }
         self.running -= 1;
         self.record_health(attempt, &result, now);
-        if result.class != Class::Success {
-            return self.fail_attempt(attempt, result, replayable(), now.get());
-        }
+        self.fail_attempt(attempt, result, replayable(), now.get())
+    }
+
+    /// The part of [`end_attempt`](Self::end_attempt) for a `result` that is a success.
+    #[inline(always)]
+    pub(crate) fn succeed(
+        &mut self,
+        attempt: &AttemptInfo,
+        result: Classification,
+        now: &LazyNow,
+    ) -> Outcome {
+        self.running -= 1;
+        self.record_health(attempt, &result, now);
         self.rules
             .limits()
             .record_success(&self.scope, attempt.started, now);
@@ -314,7 +334,7 @@ impl Call {
         if self.recorder.is_some() {
             self.record_end(attempt, result, now.get());
         }
-        Action::Stop(Outcome::Success)
+        Outcome::Success
     }
 
     /// Records an attempt that was dropped while it ran.
@@ -366,18 +386,30 @@ impl Call {
 
     /// Tells an outer call, if one is polling this one, that it goes on with its `running` attempts.
     #[inline(always)]
-    pub(crate) fn note_pending<'a>(&mut self, running: impl IntoIterator<Item = &'a AttemptInfo>) {
+    pub(crate) fn note_pending<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
+        &mut self,
+        running: impl FnOnce() -> I,
+    ) {
         if nested::is_watched() {
-            self.note_running(&mut running.into_iter(), Instant::now());
+            self.note_running(&mut running().into_iter(), Instant::now());
         }
     }
 
     /// When [`timer_fired`](Self::timer_fired) is next needed, given the `running` attempts.
     #[inline(always)]
-    pub(crate) fn wake_at<'a>(
+    pub(crate) fn wake_at<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
         &self,
-        running: impl IntoIterator<Item = &'a AttemptInfo>,
+        running: impl FnOnce() -> I,
     ) -> Option<Instant> {
+        match self.state {
+            // Most calls end long before any timeout, so a time that is not too late will do.
+            None => self.deadlines().earliest(),
+            Some(_) => self.wake_exactly_at(&mut running().into_iter()),
+        }
+    }
+
+    #[inline(never)]
+    fn wake_exactly_at(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
         let planned = match self.planned() {
             Some(Planned::Hedge(at) | Planned::Send(at)) => Some(at),
             None | Some(Planned::Due) => None,
@@ -402,6 +434,8 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) -> Action {
+        // With state, the next time to wake is an exact one.
+        self.state();
         // The layer cannot measure a body of the user's own type.
         self.body_length = self
             .body_length
@@ -481,7 +515,7 @@ impl Call {
         bytes: u64,
         now: Instant,
     ) {
-        if bytes > 0 || !self.may_have_applied() {
+        if bytes > 0 || !self.may_have_applied {
             self.started = now;
         }
         let state = self.state();
@@ -492,7 +526,7 @@ impl Call {
             self.recorder().0.forget_attempts();
         }
         // Whatever becomes of the later requests, the first was answered.
-        self.state().may_have_applied = true;
+        self.may_have_applied = true;
     }
 
     /// Whether a download whose last answer was whole, but short, may ask for more at once.
@@ -504,12 +538,13 @@ impl Call {
     }
 
     /// Ends the call, and returns its report.
-    #[cold]
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
-        self.state().cancel_planned();
+        if let Some(state) = &mut self.state {
+            state.cancel_planned();
+        }
         let summary = self.summary(outcome, now);
-        let (recorder, rules) = self.recorder();
-        let report = recorder.finished(rules, summary);
+        let (recorder, call) = self.recorder();
+        let report = recorder.finished(call, summary);
         nested::note_end(&report);
         report
     }
@@ -524,10 +559,24 @@ impl Call {
     ) -> Result<Res, Error> {
         match result {
             Ok(response) if self.recorder.is_none() => Ok(response),
-            result => {
-                let report = self.finish(outcome, now.get());
-                self.protocol.attach_report(result, report, &self.rules)
+            result => self.finish_recorded(outcome, result, now.get()),
+        }
+    }
+
+    #[inline(never)]
+    fn finish_recorded<Res: Incoming>(
+        &mut self,
+        outcome: Outcome,
+        result: Result<Res, Failure>,
+        now: Instant,
+    ) -> Result<Res, Error> {
+        let report = self.finish(outcome, now);
+        match result {
+            // A success at the first attempt carries no report, even if an observer has seen one.
+            Ok(response) if outcome == Outcome::Success && report.history.len() == 1 => {
+                Ok(response)
             }
+            result => self.protocol.attach_report(result, report, &self.rules),
         }
     }
 
@@ -561,6 +610,31 @@ impl Call {
     #[inline(always)]
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         self.deadlines().is_late(now)
+    }
+
+    #[inline(never)]
+    fn enter_with_state(&self, attempt: &AttemptInfo) -> Option<Box<Entered<'_>>> {
+        let span = self
+            .recorder
+            .as_ref()
+            .and_then(|recorder| recorder.span(attempt.number));
+        let shared = self.state.as_ref().and_then(|state| {
+            nested::note_pin(state.route.pin(&self.scope));
+            state.inner_attempts.share(attempt.number, self.running)
+        });
+        (span.is_some() || shared.is_some()).then(|| {
+            Box::new(Entered {
+                _span: span.map(Span::enter),
+                _shared: shared,
+            })
+        })
+    }
+
+    #[cold]
+    fn record_inner(&mut self, attempt: &AttemptInfo) {
+        self.state()
+            .inner_attempts
+            .update(attempt.number, &attempt.inner, Instant::now());
     }
 
     /// Deals with the timeouts of one running attempt. `None` if they call for nothing.
@@ -701,7 +775,7 @@ impl Call {
             state.unsent += 1;
             limits.refund(&self.scope, attempt.receipt);
         }
-        if !result.may_have_applied() && !state.may_have_applied && self.running == 0 {
+        if !result.may_have_applied() && !self.may_have_applied && self.running == 0 {
             state.route.unpin();
         }
         let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
@@ -746,7 +820,9 @@ impl Call {
 
     #[inline(always)]
     fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
-        if let Some(feedback) = result.feedback() {
+        if self.rules.limits().tracks_health(&self.scope)
+            && let Some(feedback) = result.feedback()
+        {
             self.rules.limits().record_health(
                 &self.scope,
                 &attempt.permit,
@@ -758,24 +834,32 @@ impl Call {
     }
 
     /// The parts of the report that the recorder does not know.
+    #[inline]
     fn summary(&mut self, outcome: Outcome, now: Instant) -> Report {
+        Report {
+            may_have_applied: self.may_have_applied,
+            retry_after: self
+                .state
+                .is_some()
+                .then(|| self.wait_left(outcome, now))
+                .flatten(),
+            elapsed: now - self.started,
+            ..Report::unstarted(outcome)
+        }
+    }
+
+    /// When the caller may come back.
+    fn wait_left(&mut self, outcome: Outcome, now: Instant) -> Option<Duration> {
         let (outlook, state) = (self.outlook(now), self.state());
         let wait = match outcome {
             // An outer layer may follow up with another request, which could go to any tier.
             Outcome::Success => Pause::later(outlook.pause, state.route.longest_pause(now), now),
             _ => outlook.pause.or(state.last_wait(now)),
         };
-        let wait = wait.map(|pause| pause.left(now));
-        Report {
-            may_have_applied: state.may_have_applied,
-            retry_after: wait.max(
-                outlook
-                    .rejection
-                    .filter(|_| outcome == Outcome::CircuitOpen),
-            ),
-            elapsed: now - self.started,
-            ..Report::unstarted(outcome)
-        }
+        let rejection = outlook
+            .rejection
+            .filter(|_| outcome == Outcome::CircuitOpen);
+        wait.map(|pause| pause.left(now)).max(rejection)
     }
 
     #[cold]
@@ -812,8 +896,8 @@ impl Call {
         };
         self.state().token = token;
         let resend_count = self.attempts;
-        let (recorder, rules) = self.recorder();
-        recorder.retrying(rules, resend_count, wait);
+        let (recorder, call) = self.recorder();
+        recorder.retrying(call, resend_count, wait);
         Ok(self.plan(wait, now))
     }
 
@@ -866,8 +950,8 @@ impl Call {
         };
         match wait {
             Ok(wait) => {
-                let (recorder, rules) = self.recorder();
-                recorder.held(rules, wait);
+                let (recorder, call) = self.recorder();
+                recorder.held(call, wait);
                 // Never `Send`, since the attempt has no permit.
                 self.state().planned = Some(Planned::Send(after(now, wait)));
                 Action::Wait
@@ -950,11 +1034,11 @@ impl Call {
         }
     }
 
-    #[cold]
+    #[inline(never)]
     fn record_end(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        self.state().may_have_applied |= result.may_have_applied();
-        let (recorder, rules) = self.recorder();
-        recorder.attempt_ended(rules, attempt, result, now);
+        self.may_have_applied |= result.may_have_applied();
+        let (recorder, call) = self.recorder();
+        recorder.attempt_ended(call, attempt, result, now);
     }
 
     fn record_progress(&mut self, attempt: &AttemptInfo, now: Instant) {
@@ -977,21 +1061,18 @@ impl Call {
         self.state.as_ref()?.planned
     }
 
-    #[inline]
-    fn may_have_applied(&self) -> bool {
-        self.state
-            .as_ref()
-            .is_some_and(|state| state.may_have_applied)
-    }
-
     fn state(&mut self) -> &mut RetryState {
         self.state.get_or_insert_default()
     }
 
-    fn recorder(&mut self) -> (&mut Recorder, &Rules) {
+    fn recorder(&mut self) -> (&mut Recorder, Subject<'_>) {
+        let call = Subject {
+            rules: &self.rules,
+            head: &self.head,
+        };
         let recorder = self.recorder.get_or_insert_with(|| {
             #[cfg_attr(not(feature = "metrics-0_25"), expect(unused_mut))]
-            let mut recorder = Recorder::new(&self.head, &self.rules);
+            let mut recorder = Recorder::new(call);
             #[cfg(feature = "metrics-0_25")]
             if let Some(metrics) = self.rules.telemetry().metrics.clone() {
                 let metrics = crate::telemetry::CallMetrics::new(metrics, self.scope, self.started);
@@ -999,7 +1080,7 @@ impl Call {
             }
             recorder
         });
-        (recorder, &self.rules)
+        (recorder, call)
     }
 }
 
@@ -1007,7 +1088,10 @@ impl Drop for Call {
     #[inline]
     fn drop(&mut self) {
         if let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.is_open) {
-            recorder.dropped(&self.rules);
+            recorder.dropped(Subject {
+                rules: &self.rules,
+                head: &self.head,
+            });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, StatusCode};
 use tower::BoxError;
 
 use super::classification::Delivery;
@@ -31,10 +31,28 @@ pub(crate) struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
+    /// The classification of a success that nothing else has a say in, as most are.
+    #[inline(always)]
+    pub(crate) fn plain_success(&self, response: &impl Incoming) -> Option<Classification> {
+        let status = response.status();
+        let class = self
+            .protocol
+            .classify_response(status, response.headers(), || None)
+            .class;
+        let extensions = response.extensions();
+        let is_plain = !self.is_in_question(class, status)
+            && !BufferFiller::is_in(extensions)
+            && extensions.get::<Report>().is_none();
+        is_plain.then(|| Classification {
+            status: Some(status),
+            ..Classification::new(class)
+        })
+    }
+
     /// Classifies what the inner service returned. `upload` is present if the body is a stream.
     ///
     /// `result` becomes a failure if the request's body or the buffered response body failed.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn result<Res: Incoming>(
         &self,
         result: &mut Result<Res, Failure>,
@@ -80,23 +98,16 @@ impl Classifier<'_> {
         if is_error_event {
             found.class = transient_unless_refused(headers);
         }
-        let is_in_question = found.class != Class::Success
-            || self.rules.has_classifier()
-            || self.rules.is_not_applied(status);
-        if is_in_question {
-            self.review_response(&mut found, response, body);
+        if self.is_in_question(found.class, status) {
+            found = self.review_response(found, response, body);
         }
-        if let Some(report) = response.extensions().get() {
-            self.adopt(&mut found, report, true);
-        } else if let Some(report) = self
-            .attempt
-            .inner
-            .gave_up()
-            .filter(|_| found.class != Class::Success)
-        {
-            self.adopt(&mut found, report, false);
+        match (response.extensions().get(), self.attempt.inner.gave_up()) {
+            (Some(report), _) => self.adopt(found, report, true),
+            (None, Some(report)) if found.class != Class::Success => {
+                self.adopt(found, report, false)
+            }
+            _ => found,
         }
-        found
     }
 
     /// `body_polled` says whether the transport has read from this attempt's body, if it is a stream.
@@ -126,10 +137,9 @@ impl Classifier<'_> {
         }
 
         let error = failure.source().map(|error| (class.kind, error));
-        let method = self.head.method();
         let result = AttemptResult {
             error,
-            ..self.attempt_result(method.as_ref(), found.grpc_code)
+            ..self.attempt_result(found.grpc_code)
         };
         match self.rules.classify(&result) {
             Some(Class::NotApplied) => {
@@ -142,7 +152,7 @@ impl Classifier<'_> {
         }
         // The report on a failed request body is that of some other call, such as a download.
         if class.kind != ErrorKind::RequestBody {
-            self.adopt_from(&mut found, failure, !class.guaranteed);
+            found = self.adopt_from(found, failure, !class.guaranteed);
         }
         found
     }
@@ -198,25 +208,29 @@ impl Classifier<'_> {
         );
         self.describe_error(&mut found, failure, error);
         // The operation may have done anything before the inner call, so that one proves nothing.
-        self.adopt_from(&mut found, failure, false);
-        found
+        self.adopt_from(found, failure, false)
+    }
+
+    #[inline(always)]
+    fn is_in_question(&self, class: Class, status: StatusCode) -> bool {
+        class != Class::Success || self.rules.has_classifier() || self.rules.is_not_applied(status)
     }
 
     /// Applies the rules that depend on the call, and then the user's.
     #[inline(never)]
     fn review_response(
         &self,
-        found: &mut Classification,
+        mut found: Classification,
         response: &impl Incoming,
         body: Option<&[u8]>,
-    ) {
+    ) -> Classification {
         let (status, headers) = (response.status(), response.headers());
         found.is_unavailable = self.protocol.is_unavailable(status, headers);
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = self.rules.is_not_applied(status);
         let is_transient = is_listed || found.is_misdirected || self.rules.is_transient(status);
-        if is_transient || self.is_key_in_use(found, headers) {
+        if is_transient || self.is_key_in_use(&found, headers) {
             found.class = transient_unless_refused(headers);
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
@@ -224,11 +238,10 @@ impl Classifier<'_> {
         let mut is_proven = is_listed || (found.is_misdirected && self.rules.trusts_unsent);
 
         if self.rules.has_classifier() {
-            let method = self.head.method();
             let result = AttemptResult {
                 head: Some((status, headers)),
                 body,
-                ..self.attempt_result(method.as_ref(), found.grpc_code)
+                ..self.attempt_result(found.grpc_code)
             };
             match self.rules.classify(&result) {
                 Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
@@ -237,7 +250,7 @@ impl Classifier<'_> {
             }
         }
         if found.class == Class::Success {
-            return;
+            return found;
         }
         // After a redirect, the proof is about the last hop, and the first may have been applied.
         if is_proven && !self.was_redirected(response) {
@@ -246,6 +259,7 @@ impl Classifier<'_> {
         if found.wait.is_none() {
             found.wait = self.named_wait(status, headers, body).map(Wait::AtLeast);
         }
+        found
     }
 
     /// Whether this is a 409 with which the server says that it is still working on our key: for
@@ -335,11 +349,19 @@ impl Classifier<'_> {
     }
 
     /// Adopts the report among the causes of `failure`, or else one that was lost on its way out.
-    fn adopt_from(&self, found: &mut Classification, failure: &Failure, is_our_request: bool) {
-        if let Some(error) = failure.find::<Error>(self.rules) {
-            self.adopt(found, error.report(), is_our_request);
-        } else if let Some(report) = self.attempt.inner.gave_up() {
-            self.adopt(found, report, false);
+    fn adopt_from(
+        &self,
+        found: Classification,
+        failure: &Failure,
+        is_our_request: bool,
+    ) -> Classification {
+        match (
+            failure.find::<Error>(self.rules),
+            self.attempt.inner.gave_up(),
+        ) {
+            (Some(error), _) => self.adopt(found, error.report(), is_our_request),
+            (None, Some(report)) => self.adopt(found, report, false),
+            (None, None) => found,
         }
     }
 
@@ -347,7 +369,12 @@ impl Classifier<'_> {
     ///
     /// Only if the inner call `is_our_request` does it know whether that was applied.
     #[cold]
-    fn adopt(&self, found: &mut Classification, inner: &Report, is_our_request: bool) {
+    fn adopt(
+        &self,
+        mut found: Classification,
+        inner: &Report,
+        is_our_request: bool,
+    ) -> Classification {
         if inner.outcome != Outcome::Success && found.class != Class::Success {
             found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
             found.ends = Some(inner.outcome);
@@ -361,6 +388,7 @@ impl Classifier<'_> {
             found.delivery = Delivery::Unknown;
         }
         found.inner = Some(Box::new(inner.clone()));
+        found
     }
 
     #[cold]
@@ -370,14 +398,11 @@ impl Classifier<'_> {
         headers: &HeaderMap,
         body: Option<&[u8]>,
     ) -> Option<Duration> {
-        let (method, grpc_code) = (
-            self.head.method(),
-            self.protocol.failure_code(status, headers),
-        );
+        let grpc_code = self.protocol.failure_code(status, headers);
         let result = AttemptResult {
             head: Some((status, headers)),
             body,
-            ..self.attempt_result(method.as_ref(), grpc_code)
+            ..self.attempt_result(grpc_code)
         };
         self.rules
             .parse_wait(&result)
@@ -385,15 +410,13 @@ impl Classifier<'_> {
     }
 
     /// What the user's functions see of the request.
-    fn attempt_result<'a>(
-        &'a self,
-        method: Option<&'a Method>,
-        grpc_code: Option<u8>,
-    ) -> AttemptResult<'a> {
+    #[inline]
+    fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
+        let labels = self.head.labels();
         AttemptResult {
             number: self.attempt.number,
-            method,
-            path: self.head.uri().path(),
+            method: labels.method,
+            path: labels.rest,
             grpc_code,
             head: None,
             body: None,

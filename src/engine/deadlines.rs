@@ -7,7 +7,7 @@ use super::decide::TimeLeft;
 use super::state::RetryState;
 use crate::body::Progress;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
-use crate::time::{Expiry, Instant, after};
+use crate::time::{Expiry, Instant, after, earlier};
 
 /// A view of a call's timeouts.
 ///
@@ -41,6 +41,19 @@ impl Deadlines<'_> {
             left: deadline - now,
             total: deadline - self.last_progress(),
         })
+    }
+
+    /// No timeout expires before this.
+    #[inline(always)]
+    pub(super) fn earliest(self) -> Option<Instant> {
+        let span = match (self.rules.attempt_timeout(), self.rules.total_timeout()) {
+            (Some(attempt), Some(total)) => Some(attempt.span().min(total.span())),
+            (attempt, total) => attempt.or(total).map(Timeout::span),
+        };
+        earlier(
+            span.map(|span| after(self.started, span)),
+            self.rules.deadline(),
+        )
     }
 
     /// When the call's time is up for a running `attempt`.

@@ -8,7 +8,7 @@
 //! takes them afterwards. In turn, the outer call tells each inner call of the others: their attempts
 //! count toward its own, their waits hold it too, and a write stays in their tier. A spawned task is out of its sight.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use crate::limit::{Pause, TierPin};
 use crate::time::Instant;
@@ -21,6 +21,8 @@ thread_local! {
     static SIBLINGS: Cell<Spent> = const { Cell::new(Spent { attempts: 0, wait: None, pin: None }) };
     /// Empty unless the watch is `Noted`.
     static NOTES: Cell<Option<Box<Notes>>> = const { Cell::new(None) };
+    /// Those of the enclosing attempts, at most one for each level of nesting.
+    static ASIDE: RefCell<Vec<Option<Box<Notes>>>> = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +56,7 @@ pub(super) struct Running {
 }
 
 /// Restores the watch of the enclosing attempt, even after a panic.
-struct Enclosing(Watch, Option<Box<Notes>>);
+struct Enclosing(Watch);
 
 /// The attempts of some calls, the latest wait that was named to them, and the tier of their write.
 #[derive(Clone, Copy, Default)]
@@ -196,18 +198,15 @@ impl InnerCalls {
     #[inline(always)]
     pub(super) fn watch<T>(&mut self, poll: impl FnOnce() -> T) -> T {
         let outer = WATCH.replace(Watch::On);
-        let _enclosing = Enclosing(
-            outer,
-            if outer == Watch::Noted {
-                swap_notes(None)
-            } else {
-                None
-            },
-        );
+        if outer == Watch::Noted {
+            set_notes_aside();
+        }
+        let enclosing = Enclosing(outer);
         let polled = poll();
         if WATCH.get() == Watch::Noted || self.0.is_some() {
             self.take_notes();
         }
+        drop(enclosing);
         polled
     }
 
@@ -236,10 +235,22 @@ impl InnerCalls {
 impl Drop for Enclosing {
     #[inline(always)]
     fn drop(&mut self) {
-        if WATCH.replace(self.0) == Watch::Noted || self.1.is_some() {
-            swap_notes(self.1.take());
+        if WATCH.replace(self.0) == Watch::Noted || self.0 == Watch::Noted {
+            restore_notes(self.0);
         }
     }
+}
+
+/// Keeps what the enclosing attempt has been told so far out of the way.
+#[cold]
+fn set_notes_aside() {
+    let _ = ASIDE.try_with(|aside| aside.borrow_mut().push(swap_notes(None)));
+}
+
+#[cold]
+fn restore_notes(outer: Watch) {
+    let aside = || ASIDE.try_with(|aside| aside.borrow_mut().pop()).ok()??;
+    swap_notes((outer == Watch::Noted).then(aside).flatten());
 }
 
 /// Whether the current call is inside an attempt of another.

@@ -14,16 +14,13 @@ use crate::policy::Rules;
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
-use crate::types::{
-    AttemptRecord, CallId, Class, Event, EventKind, Origin, Outcome, Report, RequestLabels,
-};
+use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Origin, Outcome, Report};
 
 const MAX_HISTORY: usize = 32;
 
 /// The log of one call. The engine only writes to it: no decision depends on what it holds.
 pub(super) struct Recorder {
     id: CallId,
-    labels: RequestLabels,
     key: Option<HeaderValue>,
     /// Those of an inner retry layer included.
     attempts: u32,
@@ -37,24 +34,30 @@ pub(super) struct Recorder {
     pub(super) metrics: Option<Box<CallMetrics>>,
 }
 
+/// The call that is recorded.
+#[derive(Clone, Copy)]
+pub(super) struct Subject<'a> {
+    pub(super) rules: &'a Rules,
+    pub(super) head: &'a SavedHead,
+}
+
 struct OpenAttempt {
     number: u32,
     is_hedge: bool,
     started: Instant,
     endpoint: Option<Arc<Origin>>,
-    span: Option<Span>,
+    /// Boxed, since it is large and rare.
+    span: Option<Box<Span>>,
 }
 
 impl Recorder {
-    pub(super) fn new(head: &SavedHead, rules: &Rules) -> Box<Self> {
-        let mut labels = head.labels();
-        if rules.telemetry().hides_paths {
-            labels.hide_path();
-        }
+    pub(super) fn new(call: Subject<'_>) -> Box<Self> {
         Box::new(Self {
-            id: head.call_id().unwrap_or_else(|| CallId(rand::random())),
-            labels,
-            key: head.idempotency_key(rules.idempotency()),
+            id: call
+                .head
+                .call_id()
+                .unwrap_or_else(|| CallId(rand::random())),
+            key: call.head.idempotency_key(call.rules.idempotency()),
             attempts: 0,
             history: Vec::new(),
             first_open: None,
@@ -71,7 +74,7 @@ impl Recorder {
 
     pub(super) fn attempt_started(
         &mut self,
-        rules: &Rules,
+        call: Subject<'_>,
         attempt: &AttemptInfo,
         rpc_system: Option<&'static str>,
     ) {
@@ -84,7 +87,7 @@ impl Recorder {
         );
         let span = || {
             start_span(
-                &self.event(kind, endpoint, attempt.is_hedge),
+                &self.event(call, kind, endpoint, attempt.is_hedge),
                 attempt.number,
                 rpc_system,
             )
@@ -94,22 +97,25 @@ impl Recorder {
             is_hedge: attempt.is_hedge,
             started: attempt.started,
             endpoint: endpoint.cloned(),
-            span: rules.telemetry().has_spans.then(span),
+            span: call.rules.telemetry().has_spans.then(|| Box::new(span())),
         };
-        self.more_open.extend(self.first_open.replace(open));
-        self.notify(rules, kind, endpoint, attempt.is_hedge);
+        match self.first_open {
+            None => self.first_open = Some(open),
+            Some(_) => self.more_open.push(open),
+        }
+        self.notify(call, kind, endpoint, attempt.is_hedge);
     }
 
     /// The span of a running attempt.
     pub(super) fn span(&self, number: u32) -> Option<&Span> {
         let mut open = self.first_open.iter().chain(&self.more_open);
-        open.find(|open| open.number == number)?.span.as_ref()
+        open.find(|open| open.number == number)?.span.as_deref()
     }
 
     /// Where an inner retry layer has made attempts of its own, the report lists those.
     pub(super) fn attempt_ended(
         &mut self,
-        rules: &Rules,
+        call: Subject<'_>,
         attempt: &AttemptInfo,
         result: Classification,
         now: Instant,
@@ -125,9 +131,9 @@ impl Recorder {
             wait: None,
         };
         if let Some(span) = self.close(attempt.number).and_then(|open| open.span) {
-            end_span(span, &record, result.class != Class::Success);
+            end_span(*span, &record, result.class != Class::Success);
         }
-        self.notify_end(rules, &record);
+        self.notify_end(call, &record);
 
         let count = result
             .inner
@@ -157,20 +163,20 @@ impl Recorder {
         self.history.clear();
     }
 
-    pub(super) fn retrying(&mut self, rules: &Rules, resend_count: u32, wait: Duration) {
+    pub(super) fn retrying(&mut self, call: Subject<'_>, resend_count: u32, wait: Duration) {
         let last = AttemptRecord::last_result(&self.history);
-        let event = self.event(EventKind::Waiting(wait), endpoint_of(last), false);
+        let event = self.event(call, EventKind::Waiting(wait), endpoint_of(last), false);
         log_retry(&event, last, resend_count, wait);
-        self.waiting(rules, wait);
+        self.waiting(call, wait);
     }
 
     /// Records a wait that a pause or the breaker has put before an attempt.
-    pub(super) fn held(&mut self, rules: &Rules, wait: Duration) {
+    pub(super) fn held(&mut self, call: Subject<'_>, wait: Duration) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = &mut self.metrics {
             metrics.hold();
         }
-        self.waiting(rules, wait);
+        self.waiting(call, wait);
     }
 
     /// The report so far, with the attempts that are still `running`.
@@ -183,12 +189,12 @@ impl Recorder {
         }
     }
 
-    pub(super) fn grpc_status(&mut self, rules: &Rules, code: u8) {
-        self.notify(rules, EventKind::GrpcStatus(code), None, false);
+    pub(super) fn grpc_status(&mut self, call: Subject<'_>, code: u8) {
+        self.notify(call, EventKind::GrpcStatus(code), None, false);
     }
 
     /// Adds the attempts and the key to `summary`, which has the rest.
-    pub(super) fn finished(&mut self, rules: &Rules, summary: Report) -> Report {
+    pub(super) fn finished(&mut self, call: Subject<'_>, summary: Report) -> Report {
         let report = Report {
             attempts: self.attempts,
             history: mem::take(&mut self.history),
@@ -200,10 +206,10 @@ impl Recorder {
             endpoint_of(report.last_result()),
         );
         if report.outcome != Outcome::Success {
-            log_giving_up(&self.event(kind, endpoint, false), &report);
+            log_giving_up(&self.event(call, kind, endpoint, false), &report);
         }
         self.is_open = false;
-        self.notify(rules, kind, endpoint, false);
+        self.notify(call, kind, endpoint, false);
         #[cfg(feature = "metrics-0_25")]
         drop(self.metrics.take());
         report
@@ -211,12 +217,12 @@ impl Recorder {
 
     /// Reports the end of a call that has not finished, and of its attempts.
     #[cold]
-    pub(super) fn dropped(&mut self, rules: &Rules) {
+    pub(super) fn dropped(&mut self, call: Subject<'_>) {
         // The panic may be an observer's, and a second one would abort the process.
         if thread::panicking() {
             return;
         }
-        while let Some(open) = self.first_open.take().or_else(|| self.more_open.pop()) {
+        while let Some(open) = self.more_open.pop().or_else(|| self.first_open.take()) {
             let record = AttemptRecord {
                 number: open.number,
                 is_hedge: open.is_hedge,
@@ -224,17 +230,17 @@ impl Recorder {
                 elapsed: open.started.elapsed(),
                 ..AttemptRecord::default()
             };
-            self.notify_end(rules, &record);
+            self.notify_end(call, &record);
         }
-        self.notify(rules, EventKind::Dropped, None, false);
+        self.notify(call, EventKind::Dropped, None, false);
     }
 
-    fn waiting(&mut self, rules: &Rules, wait: Duration) {
+    fn waiting(&mut self, call: Subject<'_>, wait: Duration) {
         if let Some(last) = self.history.last_mut() {
             last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
         }
         let endpoint = endpoint_of(AttemptRecord::last_result(&self.history)).cloned();
-        self.notify(rules, EventKind::Waiting(wait), endpoint.as_ref(), false);
+        self.notify(call, EventKind::Waiting(wait), endpoint.as_ref(), false);
     }
 
     fn close(&mut self, number: u32) -> Option<OpenAttempt> {
@@ -244,9 +250,9 @@ impl Recorder {
             .or_else(|| self.more_open.extract_if(.., is_it).next())
     }
 
-    fn notify_end(&mut self, rules: &Rules, record: &AttemptRecord) {
+    fn notify_end(&mut self, call: Subject<'_>, record: &AttemptRecord) {
         self.notify(
-            rules,
+            call,
             EventKind::AttemptEnded(record),
             record.endpoint.as_ref(),
             record.is_hedge,
@@ -256,31 +262,40 @@ impl Recorder {
     #[inline]
     fn notify(
         &mut self,
-        rules: &Rules,
+        call: Subject<'_>,
         kind: EventKind<'_>,
         endpoint: Option<&Arc<Origin>>,
         is_hedge: bool,
     ) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(mut metrics) = self.metrics.take() {
-            metrics.record(&self.event(kind, endpoint, is_hedge), rules.limits());
+            metrics.record(
+                &self.event(call, kind, endpoint, is_hedge),
+                call.rules.limits(),
+            );
             self.metrics = Some(metrics);
         }
-        rules.notify(&self.event(kind, endpoint, is_hedge));
+        call.rules
+            .notify(&self.event(call, kind, endpoint, is_hedge));
     }
 
     #[inline]
     fn event<'a>(
         &'a self,
+        call: Subject<'a>,
         kind: EventKind<'a>,
         endpoint: Option<&'a Arc<Origin>>,
         is_hedge: bool,
     ) -> Event<'a> {
+        let mut labels = call.head.labels();
+        if call.rules.telemetry().hides_paths {
+            labels.rest = &[];
+        }
         Event {
             kind,
             call_id: self.id.0,
             is_hedge,
-            labels: &self.labels,
+            labels,
             endpoint: endpoint.map(Arc::as_ref),
             key: self.key.as_ref(),
         }

@@ -18,8 +18,6 @@ use crate::types::{Class, Outcome};
 #[derive(Default)]
 pub(super) struct RetryState {
     pub(super) planned: Option<Planned>,
-    /// Whether any attempt that has ended may have reached the server's application.
-    pub(super) may_have_applied: bool,
     /// Why no further attempt may start, whatever the running ones return.
     pub(super) halted: Option<Outcome>,
     /// Pays for the next attempt, from the decision to send it until it starts.

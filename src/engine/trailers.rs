@@ -5,7 +5,7 @@ use tower::BoxError;
 
 use super::deadlines::Deadlines;
 use super::protocol::{Framing, Protocol};
-use super::recorder::Recorder;
+use super::recorder::{Recorder, Subject};
 use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
 use crate::limit::Scope;
@@ -20,7 +20,7 @@ const EXPIRED: &str = "the deadline passed during the response";
 pub(crate) struct TrailersWatch {
     rules: Rules,
     /// Absent once the status is known, and if nobody observes the call.
-    recorder: Option<Box<Recorder>>,
+    recorder: Option<(Box<Recorder>, SavedHead)>,
     framing: Framing,
     deadline: Option<Instant>,
     #[cfg(feature = "tonic-0_14")]
@@ -40,9 +40,16 @@ impl TrailersWatch {
             state: None,
         };
         let deadline = deadlines.call().map(Expiry::instant);
-        let recorder = rules
-            .is_observed()
-            .then(|| Recorder::new(&SavedHead::new(head, Replay::Never), &rules));
+        let recorder = rules.is_observed().then(|| {
+            let head = SavedHead::new(head, Replay::Never);
+            (
+                Recorder::new(Subject {
+                    rules: &rules,
+                    head: &head,
+                }),
+                head,
+            )
+        });
         Some(Self {
             rules,
             recorder,
@@ -55,7 +62,7 @@ impl TrailersWatch {
 
     /// The id that the retry layer's events of this call are to have, if anyone observes it.
     pub(crate) fn call_id(&self) -> Option<CallId> {
-        self.recorder.as_deref().map(Recorder::id)
+        Some(self.recorder.as_ref()?.0.id())
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -116,8 +123,14 @@ impl TrailersWatch {
     }
 
     fn report(&mut self, code: u8) {
-        if let Some(mut recorder) = self.recorder.take() {
-            recorder.grpc_status(&self.rules, code);
+        if let Some((mut recorder, head)) = self.recorder.take() {
+            recorder.grpc_status(
+                Subject {
+                    rules: &self.rules,
+                    head: &head,
+                },
+                code,
+            );
         }
     }
 }

@@ -12,6 +12,9 @@ use super::table::Table;
 use crate::sync::lock;
 use crate::time::{Instant, after};
 
+/// A thread collects the successes of this many origins at a time.
+const MAX_PENDING: usize = 32;
+
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///
 /// Retries are earned by recent successes: by default one for every 5, kept for 10 s. A busy,
@@ -42,7 +45,7 @@ struct BudgetState {
 
 struct Ledger {
     accounts: Mutex<Table<Account>>,
-    pending: Sharded<Mutex<Option<PendingDeposit>>>,
+    pending: Sharded<Mutex<Vec<PendingDeposit>>>,
 }
 
 /// One thread's run of successes at one origin that is not yet in its account. Collecting them
@@ -105,17 +108,16 @@ impl Budget {
     /// a look at the `clock`. That can only make their earnings expire sooner.
     #[inline(always)]
     pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
-        match &mut *lock(self.ledger().pending.own()) {
-            Some(deposit) if deposit.key == key && deposit.starts.contains(&started) => {
-                deposit.count += 1
-            }
-            other => self.restart(other, key, started, clock()),
+        let pending = &mut *lock(self.ledger().pending.own());
+        match pending.iter_mut().find(|deposit| deposit.key == key) {
+            Some(deposit) if deposit.starts.contains(&started) => deposit.count += 1,
+            _ => self.restart(pending, key, started, clock()),
         }
     }
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
-        self.flush_all();
+        self.flush_all(key);
         let source =
             self.with_account(key, now, |account, config| account.withdraw(config, now))?;
         Some(Token(Some((self.clone(), key, source))))
@@ -129,7 +131,7 @@ impl Budget {
 
     #[cfg(feature = "metrics-0_25")]
     pub(super) fn balance(&self, key: Key, now: Instant) -> u64 {
-        self.flush_all();
+        self.flush_all(key);
         self.with_account(key, now, |account, config| {
             account.retries_left(config, now)
         })
@@ -157,28 +159,29 @@ impl Budget {
         })
     }
 
-    fn flush_all(&self) {
-        for deposit in self.ledger().pending.all() {
-            self.flush(lock(deposit).take());
+    fn flush_all(&self, key: Key) {
+        for pending in self.ledger().pending.all() {
+            let deposit = lock(pending)
+                .extract_if(.., |deposit| deposit.key == key)
+                .next();
+            self.flush(deposit);
         }
     }
 
-    /// Flushes the `pending` successes, and starts a new run with one.
+    /// Starts a new run of successes with one. It flushes the origin's last run, or else the oldest
+    /// if there is no room.
     #[cold]
-    fn restart(
-        &self,
-        pending: &mut Option<PendingDeposit>,
-        key: Key,
-        started: Instant,
-        now: Instant,
-    ) {
+    fn restart(&self, pending: &mut Vec<PendingDeposit>, key: Key, started: Instant, now: Instant) {
+        let own = pending.iter().position(|deposit| deposit.key == key);
+        let old = own.or((pending.len() == MAX_PENDING).then_some(0));
+        self.flush(old.map(|index| pending.remove(index)));
         let starts = started..after(started, self.0.config.slot() / 10);
-        self.flush(pending.replace(PendingDeposit {
+        pending.push(PendingDeposit {
             key,
             count: 1,
             since: now,
             starts,
-        }));
+        });
     }
 
     fn flush(&self, deposit: Option<PendingDeposit>) {

@@ -1,12 +1,15 @@
 //! The keys under which calls share state.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::LazyLock;
 
 use foldhash::fast::FixedState;
 use http::header::HOST;
 
 use crate::types::{RequestHead, UriText};
+
+/// Secret, so that nobody can choose a name that shares another origin's budget.
+static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
 /// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -15,8 +18,6 @@ pub(crate) struct Key(u64);
 impl Key {
     #[inline]
     pub(crate) fn of(value: &impl Hash) -> Self {
-        // Secret, so that nobody can choose a name that shares another origin's budget.
-        static SEED: LazyLock<u64> = LazyLock::new(rand::random);
         Self(FixedState::with_seed(*SEED).hash_one(value))
     }
 
@@ -48,10 +49,11 @@ impl Key {
             } else {
                 authority.strip_suffix(b":80")
             };
-            Self::of(&(is_secure, bare.unwrap_or(authority)))
+            let mut hasher = FixedState::with_seed(*SEED ^ u64::from(is_secure)).build_hasher();
+            hasher.write(bare.unwrap_or(authority));
+            Self(hasher.finish())
         };
-        // Capital letters and `@` lack this bit. Testing it in all bytes at once is the cheapest way.
-        if authority.iter().fold(0x20, |common, byte| common & byte) != 0 {
+        if is_surely_plain(authority) {
             return key(authority);
         }
         let lower = authority.to_ascii_lowercase();
@@ -60,6 +62,20 @@ impl Key {
             .next()
             .unwrap_or_default())
     }
+}
+
+/// Whether each byte has the bit that capital letters and `@` lack. It tests eight at a time.
+#[inline(always)]
+fn is_surely_plain(authority: &[u8]) -> bool {
+    const BITS: u64 = 0x2020_2020_2020_2020;
+    let Some(last) = authority.last_chunk() else {
+        return authority.iter().all(|byte| byte & 0x20 != 0);
+    };
+    let words = authority.as_chunks().0.iter();
+    words.fold(u64::from_ne_bytes(*last), |common, word| {
+        common & u64::from_ne_bytes(*word)
+    }) & BITS
+        == BITS
 }
 
 #[cfg(test)]

@@ -286,6 +286,11 @@ impl Limits {
         }
     }
 
+    #[inline]
+    pub(crate) fn tracks_health(&self, scope: &Scope) -> bool {
+        scope.is_balanced || self.breaker.is_some()
+    }
+
     /// Records what an attempt that `started` then has shown of its origin's health.
     #[inline]
     pub(crate) fn record_health(

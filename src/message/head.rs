@@ -4,18 +4,24 @@
 //! each fresh header; copying its bytes costs one in all, and only a retry pays to parse them.
 
 use std::borrow::Cow;
+use std::iter;
 
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, UPGRADE};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use crate::body::Scratch;
-use crate::classify::{IdempotencyRules, content_length};
+use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
 
 /// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
+
+static GET: Method = Method::GET;
+static POST: Method = Method::POST;
+static PUT: Method = Method::PUT;
 
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
@@ -24,7 +30,7 @@ pub(crate) struct SavedHead {
     /// then each header's name and value.
     bytes: Scratch,
     // The usual values of these two need no copy.
-    method: Cow<'static, str>,
+    method: Option<Cow<'static, Method>>,
     scheme: Cow<'static, str>,
     version: Version,
     extensions: Extensions,
@@ -34,8 +40,8 @@ impl SavedHead {
     /// Stands in for the head of an operation that is not HTTP. It has no method.
     pub(crate) fn none() -> Self {
         Self {
-            bytes: Scratch::with_capacity(0, false),
-            method: "".into(),
+            bytes: Scratch::new(0, false, |_| {}),
+            method: None,
             scheme: "".into(),
             version: Version::default(),
             extensions: Extensions::new(),
@@ -54,28 +60,25 @@ impl SavedHead {
             size += name.as_str().len() + value.len();
         }
 
-        let mut bytes = Scratch::with_capacity(size, replay != Replay::Always);
-        put(&mut bytes, authority, rest.as_bytes(), false);
-        for (name, value) in head.headers {
-            put(
-                &mut bytes,
-                name.as_str(),
-                value.as_bytes(),
-                value.is_sensitive(),
-            );
-        }
+        let bytes = Scratch::new(
+            size,
+            replay != Replay::Always,
+            #[inline(always)]
+            |bytes| {
+                put(bytes, authority, rest.as_bytes(), false);
+                for (name, value) in head.headers {
+                    put(bytes, name.as_str(), value.as_bytes(), value.is_sensitive());
+                }
+            },
+        );
         Self {
             bytes,
-            method: match *head.method {
-                Method::GET => "GET".into(),
-                Method::POST => "POST".into(),
-                Method::PUT => "PUT".into(),
-                Method::DELETE => "DELETE".into(),
-                Method::PATCH => "PATCH".into(),
-                Method::HEAD => "HEAD".into(),
-                Method::OPTIONS => "OPTIONS".into(),
-                _ => head.method.as_str().to_owned().into(),
-            },
+            method: Some(match *head.method {
+                Method::GET => Cow::Borrowed(&GET),
+                Method::POST => Cow::Borrowed(&POST),
+                Method::PUT => Cow::Borrowed(&PUT),
+                _ => Cow::Owned(head.method.clone()),
+            }),
             scheme: match scheme {
                 "" => "".into(),
                 "http" => "http".into(),
@@ -96,21 +99,19 @@ impl SavedHead {
         body: Req::Body,
         attempt: Option<Attempt>,
     ) -> Option<Req> {
-        let mut fields = Fields(&self.bytes);
+        // All values share this one copy.
+        let bytes = Bytes::copy_from_slice(&self.bytes);
+        let mut fields = Fields(&bytes);
         let uri = fields.uri(&self.scheme)?;
         let mut request = http::Request::new(body);
-        *request.method_mut() = self.method()?;
+        *request.method_mut() = self.method.as_deref()?.clone();
         *request.version_mut() = self.version;
-        *request.headers_mut() = fields.headers(|_| true)?;
+        *request.headers_mut() = fields.headers(&bytes)?;
         *request.extensions_mut() = self.extensions.clone();
         if let Some(attempt) = attempt {
             request.extensions_mut().insert(attempt);
         }
         Req::assemble(request, uri)
-    }
-
-    pub(crate) fn method(&self) -> Option<Method> {
-        self.method.parse().ok()
     }
 
     pub(crate) fn uri(&self) -> UriText<'_> {
@@ -121,33 +122,56 @@ impl SavedHead {
         self.extensions.get().copied()
     }
 
-    pub(crate) fn labels(&self) -> RequestLabels {
-        self.method().map_or(RequestLabels::NONE, |method| {
-            RequestLabels::new(method, self.uri())
-        })
+    #[inline]
+    pub(crate) fn labels(&self) -> RequestLabels<'_> {
+        let (authority, rest, _) = Fields(&self.bytes).pair().unwrap_or_default();
+        RequestLabels {
+            method: self.method.as_deref(),
+            scheme: &self.scheme,
+            authority,
+            rest,
+        }
     }
 
     pub(crate) fn idempotency_key(&self, rules: &IdempotencyRules) -> Option<HeaderValue> {
-        rules.key(&self.headers_named(&rules.key_headers)?).cloned()
+        let lines = rules.key_headers.iter().flat_map(|name| self.values(name));
+        lines
+            .filter(|(value, _)| is_key(value))
+            .find_map(|(value, is_sensitive)| {
+                header_value(Bytes::copy_from_slice(value), is_sensitive)
+            })
     }
 
     pub(crate) fn content_length(&self) -> Option<u64> {
-        content_length(&self.headers_named(&[CONTENT_LENGTH])?)
+        let mut headers = HeaderMap::new();
+        for (value, _) in self.values(&CONTENT_LENGTH) {
+            headers
+                .try_append(CONTENT_LENGTH, HeaderValue::from_bytes(value).ok()?)
+                .ok()?;
+        }
+        content_length(&headers)
     }
 
     /// Whether the request asks for a WebSocket or another tunnel.
     pub(crate) fn is_upgrade(&self) -> bool {
-        self.method == "CONNECT"
-            || self
-                .headers_named(&[UPGRADE])
-                .is_some_and(|found| !found.is_empty())
+        self.method.as_deref() == Some(&Method::CONNECT) || self.values(&UPGRADE).next().is_some()
     }
 
-    fn headers_named(&self, names: &[HeaderName]) -> Option<HeaderMap> {
-        let mut fields = Fields(&self.bytes);
-        fields.pair()?;
-        fields.headers(|found| names.iter().any(|name| name.as_str().as_bytes() == found))
+    /// Each value of a header, and whether it is sensitive.
+    #[inline]
+    fn values<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = (&'a [u8], bool)> {
+        let (mut fields, name) = (Fields(&self.bytes), name.as_str().as_bytes());
+        let headers = iter::from_fn(move || fields.pair()).skip(1);
+        headers.filter_map(move |(other, value, is_sensitive)| {
+            (other == name).then_some((value, is_sensitive))
+        })
     }
+}
+
+fn header_value(bytes: Bytes, is_sensitive: bool) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_maybe_shared(bytes).ok()?;
+    value.set_sensitive(is_sensitive);
+    Some(value)
 }
 
 #[inline(always)]
@@ -170,22 +194,27 @@ impl<'a> Fields<'a> {
         })
     }
 
-    fn headers(mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderMap> {
-        let mut headers = HeaderMap::new();
+    /// `bytes` is the buffer that these fields are in.
+    fn headers(mut self, bytes: &Bytes) -> Option<HeaderMap> {
+        let mut rest = Self(self.0);
+        let count = iter::from_fn(|| rest.pair()).count();
+        // Repeated names take less room than their count, which may be above the map's limit.
+        let mut headers = HeaderMap::try_with_capacity(count).unwrap_or_default();
         while !self.0.is_empty() {
             let (name, value, is_sensitive) = self.pair()?;
-            if is_wanted(name) {
-                // Each of the two admits a character that the other does not.
-                let name =
-                    HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
-                let mut value = HeaderValue::from_bytes(value).ok()?;
-                value.set_sensitive(is_sensitive);
-                headers.try_append(name.ok()?, value).ok()?;
-            }
+            // Each of the two admits a character that the other does not.
+            let name = HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
+            headers
+                .try_append(
+                    name.ok()?,
+                    header_value(bytes.slice_ref(value), is_sensitive)?,
+                )
+                .ok()?;
         }
         Some(headers)
     }
 
+    #[inline]
     fn pair(&mut self) -> Option<(&'a [u8], &'a [u8], bool)> {
         let ([first, second], _) = self.0.split_off(..PREFIX)?.as_chunks() else {
             return None;

@@ -34,7 +34,7 @@ impl CurrentPolicy {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self) -> Policy {
         lock(self.copies.own()).clone()
     }

@@ -219,7 +219,7 @@ impl BufferPlan {
             Some(predicate) => predicate(&AttemptResult {
                 number: self.number,
                 method: Some(&self.method),
-                path: &self.path,
+                path: self.path.as_bytes(),
                 grpc_code: None,
                 head: Some((status, headers)),
                 body: None,

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
-use super::in_flight::{Completed, InFlightSet};
+use super::in_flight::InFlightSet;
 use super::sender::Sender;
 use crate::body::{BufferFiller, Filled, RetryBody};
 use crate::classify::content_length;
@@ -119,10 +119,27 @@ where
     #[inline(always)]
     fn complete(
         mut self: Pin<&mut Self>,
-        completed: &mut Completed<Res>,
+        info: &mut AttemptInfo,
+        result: &mut Result<Res, Failure>,
         now: &LazyNow,
     ) -> Option<Outcome> {
-        let Completed { info, result } = completed;
+        let this = self.as_mut().project();
+        let plain = result.as_ref().ok().filter(|_| info.upload.is_none());
+        if let Some(class) =
+            plain.and_then(|response| this.call.classifier(info).plain_success(response))
+        {
+            return Some(this.call.succeed(info, class, now));
+        }
+        self.complete_any(info, result, now)
+    }
+
+    #[inline(never)]
+    fn complete_any(
+        mut self: Pin<&mut Self>,
+        info: &mut AttemptInfo,
+        result: &mut Result<Res, Failure>,
+        now: &LazyNow,
+    ) -> Option<Outcome> {
         let mut this = self.as_mut().project();
         let mut upload = None;
         if let Some(handle) = &info.upload {
@@ -156,13 +173,13 @@ where
 
     /// Keeps a failure through the sleep, unless it would hold a connection for no reason.
     #[cold]
-    fn keep_failure(self: Pin<&mut Self>, completed: Completed<Res>) {
+    fn keep_failure(self: Pin<&mut Self>, result: Result<Res, Failure>) {
         let this = self.project();
-        let is_worth_keeping = match &completed.result {
+        let is_worth_keeping = match &result {
             Ok(response) => this.call.may_be_turned_away() || is_read_to_end(response),
             Err(_) => true,
         };
-        *this.last_failure = is_worth_keeping.then(|| Box::new(completed.result));
+        *this.last_failure = is_worth_keeping.then(|| Box::new(result));
     }
 
     /// Ends a call that stops between attempts. `failure` is the reason, if that has an error.
@@ -298,12 +315,15 @@ where
         loop {
             // Results come first, so that an answer which arrives at the deadline is not lost.
             let this = self.as_mut().project();
-            if let Some(mut completed) = this.attempts.poll_completed(this.call, cx) {
+            let mut result = None;
+            if let Some(mut info) = this.attempts.poll_completed(this.call, &mut result, cx)
+                && let Some(mut result) = result
+            {
                 let now = LazyNow::default();
-                if let Some(outcome) = self.as_mut().complete(&mut completed, &now) {
-                    return Poll::Ready(self.finish(outcome, completed.result, &now));
+                if let Some(outcome) = self.as_mut().complete(&mut info, &mut result, &now) {
+                    return Poll::Ready(self.finish(outcome, result, &now));
                 }
-                self.as_mut().keep_failure(completed);
+                self.as_mut().keep_failure(result);
                 if self.action == Action::Send {
                     // Yield, or a service that fails at once would keep the thread to itself.
                     cx.waker().wake_by_ref();
@@ -332,7 +352,7 @@ where
             let this = self.as_mut().project();
             if this
                 .timer
-                .poll_until(|| this.call.wake_at(this.attempts.infos()), cx)
+                .poll_until(|| this.call.wake_at(|| this.attempts.infos()), cx)
                 .is_pending()
             {
                 break;
@@ -340,7 +360,7 @@ where
             self.as_mut().timer_fired();
         }
         let this = self.project();
-        this.call.note_pending(this.attempts.infos());
+        this.call.note_pending(|| this.attempts.infos());
         Poll::Pending
     }
 }

@@ -38,12 +38,6 @@ pin_project! {
 
 type Hedges<F, Res> = Vec<Pin<Box<InFlight<F, Res>>>>;
 
-/// An attempt that has ended.
-pub(super) struct Completed<Res> {
-    pub(super) info: AttemptInfo,
-    pub(super) result: Result<Res, Failure>,
-}
-
 impl<F, Res> InFlightSet<F, Res> {
     #[inline]
     pub(super) fn new(first: Option<(F, AttemptInfo)>) -> Self {
@@ -69,23 +63,25 @@ impl<F, Res> InFlightSet<F, Res> {
         self.first.info.iter().chain(hedges)
     }
 
-    /// Polls each attempt, and takes out the first that has ended.
+    /// Polls each attempt, and takes out the first that has ended. Its `result` is written in place,
+    /// since a response is large.
     #[inline(always)]
     pub(super) fn poll_completed<E>(
         self: Pin<&mut Self>,
         call: &mut Call,
+        result: &mut Option<Result<Res, Failure>>,
         cx: &mut Context<'_>,
-    ) -> Option<Completed<Res>>
+    ) -> Option<AttemptInfo>
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
         E: Into<BoxError>,
     {
-        let this = self.project();
-        match this.hedges {
-            None => this.first.poll(call, cx),
-            Some(hedges) => poll_all(this.first, hedges, call, cx),
+        let mut this = self.project();
+        if this.first.as_mut().poll(call, result, cx) {
+            return this.first.project().info.take();
         }
+        poll_hedges(this.hedges.as_mut()?, call, result, cx)
     }
 
     /// Stops the attempt of this `number`. The next poll returns it as timed out.
@@ -150,80 +146,92 @@ impl<F, Res> InFlight<F, Res> {
         }
     }
 
+    /// Returns whether the attempt has ended, and then fills in its `result`.
     #[inline(always)]
     fn poll<E>(
         self: Pin<&mut Self>,
         call: &mut Call,
+        result: &mut Option<Result<Res, Failure>>,
         cx: &mut Context<'_>,
-    ) -> Option<Completed<Res>>
+    ) -> bool
     where
         F: Future<Output = Result<Res, E>>,
         Res: Incoming,
         E: Into<BoxError>,
     {
         let mut this = self.project();
+        let Some(info) = this.info else {
+            return false;
+        };
         if let Some(future) = this.future.as_mut().as_pin_mut() {
-            let Poll::Ready(result) = call.poll_attempt(this.info.as_mut()?, || future.poll(cx))
-            else {
-                return None;
-            };
-            this.future.set(None);
-            let result = match result {
-                // Under `BufferResponseLayer`, the attempt lasts until the body has arrived.
-                Ok(response) => match BufferFiller::of(response.extensions()) {
-                    Some(buffer) => {
-                        call.head_arrived(this.info.as_ref()?, &response, Instant::now());
-                        *this.buffering = Some(Box::new((response, buffer)));
-                        return Self::poll_buffer(this.buffering, this.info, cx);
-                    }
-                    None => Ok(response),
-                },
-                Err(error) => Err(Failure::new(error)),
-            };
-            return Some(Completed {
-                info: this.info.take()?,
-                result,
+            call.poll_attempt(info, || {
+                if let Poll::Ready(ready) = future.poll(cx) {
+                    *result = Some(ready.map_err(Failure::new));
+                }
             });
+            match result {
+                None => return false,
+                Some(Ok(response)) if BufferFiller::is_in(response.extensions()) => {
+                    this.future.set(None)
+                }
+                Some(_) => {
+                    this.future.set(None);
+                    return true;
+                }
+            }
         }
-        Self::poll_buffer(this.buffering, this.info, cx)
-    }
-
-    /// Polls an attempt whose future is gone. With no response to buffer, it has timed out.
-    #[cold]
-    fn poll_buffer(
-        buffering: &mut Option<Box<(Res, BufferFiller)>>,
-        info: &mut Option<AttemptInfo>,
-        cx: &mut Context<'_>,
-    ) -> Option<Completed<Res>> {
-        if buffering
-            .as_ref()
-            .is_some_and(|buffering| buffering.1.poll_fill(cx).is_pending())
-        {
-            return None;
-        }
-        let info = info.take()?;
-        let result = buffering
-            .take()
-            .map(|buffering| buffering.0)
-            .ok_or_else(Failure::timeout);
-        Some(Completed { info, result })
+        poll_buffer(this.buffering, info, call, result, cx)
     }
 }
 
+/// Polls an attempt whose future is gone. Under `BufferResponseLayer`, it lasts until the body has
+/// arrived. With no response to buffer, it has timed out.
+#[inline(never)]
+fn poll_buffer<Res: Incoming>(
+    buffering: &mut Option<Box<(Res, BufferFiller)>>,
+    info: &AttemptInfo,
+    call: &mut Call,
+    result: &mut Option<Result<Res, Failure>>,
+    cx: &mut Context<'_>,
+) -> bool {
+    if let Some(Ok(response)) = result.take() {
+        let Some(buffer) = BufferFiller::of(response.extensions()) else {
+            *result = Some(Ok(response));
+            return true;
+        };
+        call.head_arrived(info, &response, Instant::now());
+        *buffering = Some(Box::new((response, buffer)));
+    }
+    if buffering
+        .as_ref()
+        .is_some_and(|buffering| buffering.1.poll_fill(cx).is_pending())
+    {
+        return false;
+    }
+    *result = Some(
+        buffering
+            .take()
+            .map(|buffering| buffering.0)
+            .ok_or_else(Failure::timeout),
+    );
+    true
+}
+
 #[cold]
-fn poll_all<F, Res, E>(
-    first: Pin<&mut InFlight<F, Res>>,
+fn poll_hedges<F, Res, E>(
     hedges: &mut Hedges<F, Res>,
     call: &mut Call,
+    result: &mut Option<Result<Res, Failure>>,
     cx: &mut Context<'_>,
-) -> Option<Completed<Res>>
+) -> Option<AttemptInfo>
 where
     F: Future<Output = Result<Res, E>>,
     Res: Incoming,
     E: Into<BoxError>,
 {
-    let mut all = iter::once(first).chain(hedges.iter_mut().map(Pin::as_mut));
-    let completed = all.find_map(|attempt| attempt.poll(call, cx));
     hedges.retain(|attempt| attempt.info.is_some());
-    completed
+    let ended = hedges
+        .iter_mut()
+        .position(|attempt| attempt.as_mut().poll(call, result, cx))?;
+    hedges.remove(ended).as_mut().project().info.take()
 }

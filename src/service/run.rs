@@ -101,7 +101,7 @@ async fn run_attempt<F: Future>(
         }
         while timer
             .as_mut()
-            .poll_until(|| call.wake_at([&*attempt]), cx)
+            .poll_until(|| call.wake_at(|| [&*attempt]), cx)
             .is_ready()
         {
             timer.as_mut().stop();
@@ -109,7 +109,7 @@ async fn run_attempt<F: Future>(
                 return Poll::Ready(None);
             }
         }
-        call.note_pending([&*attempt]);
+        call.note_pending(|| [&*attempt]);
         Poll::Pending
     })
     .await
@@ -137,10 +137,10 @@ pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<
                     }
                     if timer
                         .as_mut()
-                        .poll_until(|| call.wake_at([]), cx)
+                        .poll_until(|| call.wake_at(|| []), cx)
                         .is_pending()
                     {
-                        call.note_pending([]);
+                        call.note_pending(|| []);
                         return Poll::Pending;
                     }
                     Poll::Ready(call.timer_fired([], true, Instant::now()))

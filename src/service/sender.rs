@@ -52,7 +52,9 @@ where
 
     #[inline]
     pub(super) fn close(&mut self) {
-        (self.service, self.body, self.held) = (None, None, None);
+        self.service = None;
+        self.body = None;
+        self.held = None;
     }
 
     pub(super) fn is_replayable(&self) -> bool {

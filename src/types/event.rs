@@ -12,7 +12,7 @@ pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
     pub(crate) call_id: u64,
     pub(crate) is_hedge: bool,
-    pub(crate) labels: &'a RequestLabels,
+    pub(crate) labels: RequestLabels<'a>,
     pub(crate) endpoint: Option<&'a Origin>,
     pub(crate) key: Option<&'a HeaderValue>,
 }
@@ -35,15 +35,16 @@ impl<'a> Event<'a> {
 
     /// The request's method. `None` under [`Policy::run`](crate::Policy::run).
     pub fn method(&self) -> Option<&'a Method> {
-        self.labels.method()
+        self.labels.method
     }
 
     /// The host and port of the [endpoint](Self::endpoint), or else those in the request's URI. An
     /// empty string if there is neither.
     pub fn authority(&self) -> &'a str {
-        self.endpoint.map_or(self.labels.authority(), |endpoint| {
-            endpoint.authority.as_str()
-        })
+        self.endpoint.map_or_else(
+            || self.labels.authority(),
+            |endpoint| endpoint.authority.as_str(),
+        )
     }
 
     /// The [endpoint](crate::Endpoints) of the attempt that starts or ends, such as `http://a:80`.
@@ -114,7 +115,6 @@ pub enum EventKind<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::UriText;
 
     #[test]
     fn the_port_is_split_from_an_ipv6_address() {
@@ -122,14 +122,10 @@ mod tests {
             ("[::1]:8443", ("[::1]", Some(8443))),
             ("[::1]", ("[::1]", None)),
         ] {
-            let labels = &RequestLabels::new(
-                Method::GET,
-                UriText {
-                    scheme: "",
-                    authority,
-                    rest: "",
-                },
-            );
+            let labels = RequestLabels {
+                authority: authority.as_bytes(),
+                ..RequestLabels::default()
+            };
             let event = Event {
                 call_id: 1,
                 is_hedge: false,

@@ -7,67 +7,48 @@ use super::UriText;
 const CAPACITY: usize = 96;
 
 /// The part of a request that may be logged.
-#[derive(Clone)]
-pub(crate) struct RequestLabels {
-    method: Option<Method>,
-    scheme: Option<&'static str>,
-    text: [u8; CAPACITY],
-    path_start: u8,
-    end: u8,
+///
+/// Most observers ask for little, so it holds the saved bytes and finds each part only on demand.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RequestLabels<'a> {
+    /// Absent for an operation that is not HTTP.
+    pub(crate) method: Option<&'a Method>,
+    pub(crate) scheme: &'a str,
+    /// With its user info.
+    pub(crate) authority: &'a [u8],
+    /// With the query. Empty if the path is hidden.
+    pub(crate) rest: &'a [u8],
 }
 
-impl RequestLabels {
-    /// The labels of an operation that is not HTTP.
-    pub(crate) const NONE: Self = Self {
-        method: None,
-        scheme: None,
-        text: [0; CAPACITY],
-        path_start: 0,
-        end: 0,
-    };
+impl<'a> RequestLabels<'a> {
+    pub(crate) fn scheme(&self) -> Option<&'a str> {
+        Some(self.scheme).filter(|scheme| matches!(*scheme, "http" | "https"))
+    }
 
-    #[inline]
-    pub(crate) fn new(method: Method, uri: UriText<'_>) -> Self {
-        let mut labels = Self {
-            method: Some(method),
-            scheme: ["http", "https"]
-                .into_iter()
-                .find(|scheme| *scheme == uri.scheme),
-            ..Self::NONE
+    pub(crate) fn authority(&self) -> &'a str {
+        let uri = UriText {
+            authority: whole_characters(self.authority),
+            ..UriText::default()
         };
-        labels.push(uri.authority());
-        labels.path_start = labels.end;
-        labels.push(uri.path());
-        labels
+        cut(uri.authority(), CAPACITY)
     }
 
-    pub(crate) fn method(&self) -> Option<&Method> {
-        self.method.as_ref()
+    pub(crate) fn path(&self) -> &'a str {
+        cut(path_of(self.rest), CAPACITY - self.authority().len())
     }
+}
 
-    pub(crate) fn scheme(&self) -> Option<&'static str> {
-        self.scheme
+/// The path in the bytes of a path and a query.
+pub(super) fn path_of(rest: &[u8]) -> &str {
+    UriText {
+        rest: whole_characters(rest),
+        ..UriText::default()
     }
+    .path()
+}
 
-    pub(crate) fn hide_path(&mut self) {
-        self.end = self.path_start;
-    }
-
-    pub(crate) fn authority(&self) -> &str {
-        whole_characters(&self.text[..self.path_start.into()])
-    }
-
-    pub(crate) fn path(&self) -> &str {
-        whole_characters(&self.text[self.path_start.into()..self.end.into()])
-    }
-
-    #[inline]
-    fn push(&mut self, text: &str) {
-        let room = &mut self.text[self.end.into()..];
-        let count = room.len().min(text.len());
-        room[..count].copy_from_slice(&text.as_bytes()[..count]);
-        self.end += count as u8;
-    }
+fn cut(text: &str, most: usize) -> &str {
+    whole_characters(&text.as_bytes()[..text.len().min(most)])
 }
 
 fn whole_characters(bytes: &[u8]) -> &str {
@@ -77,23 +58,21 @@ fn whole_characters(bytes: &[u8]) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::Outgoing;
 
-    fn get(uri: &str) -> http::Request<()> {
-        http::Request::get(uri).body(()).unwrap()
+    fn labels<'a>(authority: &'a str, rest: &'a str) -> RequestLabels<'a> {
+        RequestLabels {
+            authority: authority.as_bytes(),
+            rest: rest.as_bytes(),
+            ..RequestLabels::default()
+        }
     }
 
     #[test]
     fn labels_have_no_secrets_and_are_cut_between_characters() {
-        let labels = RequestLabels::new(
-            Method::GET,
-            get("https://me:s3cret@[::1]:8443/a?s3cret").head().uri,
-        );
-        assert_eq!((labels.authority(), labels.path()), ("[::1]:8443", "/a"));
-        let long = RequestLabels::new(
-            Method::GET,
-            get(&format!("http://[::1]/a{}", "é".repeat(60))).head().uri,
-        );
+        let secret = labels("me:s3cret@[::1]:8443", "/a?s3cret");
+        assert_eq!((secret.authority(), secret.path()), ("[::1]:8443", "/a"));
+        let path = format!("/a{}", "é".repeat(60));
+        let long = labels("[::1]", &path);
         assert_eq!((long.authority(), long.path().len()), ("[::1]", 90));
     }
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use http::{HeaderMap, Method, StatusCode};
 
 use super::ErrorKind;
+use super::labels::path_of;
 
 /// The result of one attempt: a response or an error.
 ///
@@ -15,7 +16,8 @@ use super::ErrorKind;
 pub struct AttemptResult<'a> {
     pub(crate) number: u32,
     pub(crate) method: Option<&'a Method>,
-    pub(crate) path: &'a str,
+    /// It may have the query too. Most classifiers never ask, so it is cut only on demand.
+    pub(crate) path: &'a [u8],
     pub(crate) grpc_code: Option<u8>,
     pub(crate) head: Option<(StatusCode, &'a HeaderMap)>,
     pub(crate) body: Option<&'a [u8]>,
@@ -35,7 +37,7 @@ impl<'a> AttemptResult<'a> {
 
     /// The request's path, without its query. For gRPC that is `/service/method`.
     pub fn path(&self) -> &'a str {
-        self.path
+        path_of(self.path)
     }
 
     /// The gRPC status code that a failure of a gRPC call carries or maps to.
@@ -92,7 +94,7 @@ mod tests {
         let result = AttemptResult {
             number: 3,
             method: None,
-            path: "/s3cret",
+            path: b"/s3cret",
             grpc_code: None,
             head: Some((StatusCode::IM_A_TEAPOT, &headers)),
             body: Some(b"s3cret"),

@@ -212,8 +212,9 @@ enum Saved<B> {
 
 impl<B> Saved<B> {
     fn copy_of(bytes: &[u8], wrap: Wrap<B>, replay: Replay) -> Self {
-        let mut copy = Scratch::with_capacity(bytes.len(), replay == Replay::IfCheap);
-        copy.extend_from_slice(bytes);
+        let copy = Scratch::new(bytes.len(), replay == Replay::IfCheap, |copy| {
+            copy.extend_from_slice(bytes)
+        });
         Self::Owned(copy, wrap)
     }
 }

@@ -183,7 +183,6 @@ impl Protocol {
         report: Report,
         rules: &Rules,
     ) -> Result<Res, Error> {
-        let is_success = report.outcome == Outcome::Success;
         let is_exhausted = matches!(
             report.outcome,
             Outcome::RetryExhausted | Outcome::BudgetExhausted
@@ -198,13 +197,12 @@ impl Protocol {
         }
         let result = match self {
             #[cfg(feature = "tonic-0_14")]
-            Self::Grpc(grpc) if !is_success => {
+            Self::Grpc(grpc) if report.outcome != Outcome::Success => {
                 tonic::with_status(result, &report, grpc.is_from_tonic, no_retry.clone())
             }
             _ => result,
         };
         match result {
-            Ok(response) if is_success && report.history.len() == 1 => Ok(response),
             Ok(mut response) => {
                 response.extensions_mut().insert(report);
                 Ok(response)

@@ -147,7 +147,9 @@ async fn a_signal_that_the_parent_ignores_stays_ignored() {
         "fetch $URL",
         "retry-command -- sh -c 'kill -HUP $$; sleep 1; printf done'",
     ] {
-        let script = format!("set -m; trap '' INT; nohup {command} & sleep 0.5; kill -HUP $!; kill -INT $!; wait $!");
+        let script = format!(
+            "set -m; trap '' INT; nohup {command} & sleep 0.5; kill -HUP $!; kill -INT $!; wait $!"
+        );
         let ran = bash(&script, &url).await;
         assert_eq!((ran.status, &*ran.output), (0, "done"), "{command}");
     }
