@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use http::header::CONTENT_TYPE;
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
@@ -21,12 +22,12 @@ use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::{
-    Attempt, Backoff, BufferResponseLayer, BufferedBody, Class, Error, NotSent, Outcome, Policy,
-    ReplayBody, Report, SafeRetryLayer,
+    Attempt, AttemptRecord, Backoff, Breaker, BufferResponseLayer, BufferedBody, Class, Endpoints,
+    Error, NotSent, Outcome, Policy, ReplayBody, Report, SafeRetryLayer,
 };
 
 use crate::ledger::{Breach, Ledger};
-use crate::server::{ATTEMPT, NOT_BEFORE, number};
+use crate::server::{ATTEMPT, GRPC, NOT_BEFORE, number};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(300);
 const DEADLINE: Duration = Duration::from_millis(500);
@@ -35,9 +36,9 @@ const SCHEDULING: Duration = Duration::from_secs(2);
 
 type Stack = BoxCloneSyncService<Request<ReplayBody>, Response<BufferedBody>, Error>;
 
-/// A request extension that all attempts of one call share.
+/// A request extension that all attempts of one call share. It has a time for each of the two relays.
 #[derive(Clone, Default)]
-struct NotBefore(Arc<AtomicU64>);
+struct NotBefore(Arc<[AtomicU64; 2]>);
 
 pub struct Clients {
     stacks: Vec<Stack>,
@@ -48,7 +49,7 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(
-        relay: SocketAddr,
+        relays: [SocketAddr; 2],
         ledger: Arc<Ledger>,
         retry_everything: bool,
     ) -> Result<Self, BoxError> {
@@ -79,11 +80,25 @@ impl Clients {
                     .classifier(|result| (result.status()? == 429).then_some(Class::NotApplied)),
                 _ => policy,
             };
-            stack(policy, index & 2 > 0, closed.clone(), ledger.clone(), index)
+            let origins = relays
+                .iter()
+                .map(|relay| format!("http://{relay}"))
+                .chain([closed.to_string()]);
+            let policy = policy
+                .endpoints((index & 16 > 0).then(|| Endpoints::new(origins).unwrap()))
+                .hedge_after((index & 32 > 0).then_some(Duration::from_millis(30)))
+                .breaker((index & 64 > 0).then(|| Breaker::new().failures(2)));
+            stack(
+                policy,
+                closed.clone(),
+                relays[1].port(),
+                ledger.clone(),
+                index,
+            )
         };
         Ok(Self {
-            stacks: (0..16).map(variant).collect(),
-            relay,
+            stacks: (0..128).map(variant).collect(),
+            relay: relays[0],
             ledger,
             _closed_port: closed_port,
         })
@@ -98,6 +113,9 @@ impl Clients {
         let report = Report::of(&result);
         let outcome = report.map_or(Outcome::Success, Report::outcome);
         ledger.count(format!("outcome {outcome}"));
+        if report.is_some_and(|report| report.history().iter().any(AttemptRecord::is_hedge)) {
+            ledger.count("hedged calls");
+        }
         if report.is_some_and(|report| !report.may_have_applied()) {
             ledger.deny(id);
         }
@@ -105,11 +123,12 @@ impl Clients {
             if !ledger.is_applied(id) {
                 ledger.breach(Breach::SucceededButNotApplied);
             }
-            if response
+            // A gRPC response is not buffered, so it may still break.
+            let may_break = response.headers().contains_key(CONTENT_TYPE);
+            if !response
                 .collect()
                 .await
-                .ok()
-                .is_none_or(|answer| answer.to_bytes() != payload)
+                .map_or(may_break, |answer| answer.to_bytes() == payload)
             {
                 ledger.breach(Breach::AlteredBody);
             }
@@ -126,7 +145,17 @@ impl Clients {
         let request = Request::builder()
             .uri(format!("http://{}/{id}", self.relay))
             .extension(NotBefore::default());
-        let request = match dice.random_range(0..5) {
+        let (stack, kind) = (
+            dice.random_range(0..self.stacks.len()),
+            dice.random_range(0..5),
+        );
+        let request = if is_http2(stack) && kind >= 2 && dice.random() {
+            self.ledger.count("gRPC calls");
+            request.header(CONTENT_TYPE, GRPC)
+        } else {
+            request
+        };
+        let request = match kind {
             0 => request.body(ReplayBody::default()),
             1 => request.method(Method::PUT).body(body),
             2 => request
@@ -135,14 +164,21 @@ impl Clients {
                 .body(body),
             _ => request.method(Method::POST).body(body),
         };
-        (
-            self.stacks[dice.random_range(0..self.stacks.len())].clone(),
-            request.unwrap(),
-        )
+        (self.stacks[stack].clone(), request.unwrap())
     }
 }
 
-fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: usize) -> Stack {
+fn is_http2(stack: usize) -> bool {
+    stack & 2 > 0
+}
+
+fn stack(
+    policy: Policy,
+    closed: Uri,
+    second_relay: u16,
+    ledger: Arc<Ledger>,
+    index: usize,
+) -> Stack {
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     let dice = Arc::new(Mutex::new(ledger.dice(("connect", index))));
@@ -155,12 +191,13 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
         closed.clone()
     });
     let hyper = Client::builder(TokioExecutor::new())
-        .http2_only(http2)
+        .http2_only(is_http2(index))
         .build(connector);
 
     // Tells the server which of its waits this call has seen, since some answers are lost.
     let witness = service_fn(move |mut request: Request<ReplayBody>| {
         let NotBefore(seen) = request.extensions().get().cloned().unwrap_or_default();
+        let relay = usize::from(request.uri().port_u16() == Some(second_relay));
         let attempt = request
             .extensions()
             .get()
@@ -168,7 +205,7 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
         request.headers_mut().insert(ATTEMPT, attempt.into());
         request
             .headers_mut()
-            .insert(NOT_BEFORE, seen.load(Relaxed).into());
+            .insert(NOT_BEFORE, seen[relay].load(Relaxed).into());
         let is_signed = signer
             .dice(("sign", request.uri().path(), attempt))
             .random_bool(0.98);
@@ -179,10 +216,12 @@ fn stack(policy: Policy, http2: bool, closed: Uri, ledger: Arc<Ledger>, index: u
         async move {
             let sending = sending.ok_or_else(|| NotSent::new("no token"))?;
             let note = |response: &Response<Incoming>| {
-                seen.fetch_max(
-                    number(response.headers(), NOT_BEFORE).unwrap_or_default(),
-                    Relaxed,
-                );
+                let time = number(response.headers(), NOT_BEFORE).unwrap_or_default();
+                seen[relay].fetch_max(time, Relaxed);
+                // A quota holds for every endpoint, and any other wait for the one that named it.
+                if response.status() == StatusCode::TOO_MANY_REQUESTS {
+                    seen[1 - relay].fetch_max(time, Relaxed);
+                }
             };
             Ok::<_, BoxError>(sending.await.inspect(note)?)
         }

@@ -50,11 +50,15 @@ struct Options {
 async fn main() -> Result<ExitCode, BoxError> {
     let options = Options::parse();
     let ledger = Arc::new(Ledger::new(options.calls, options.seed));
-    let relay = relay::start(server::start(ledger.clone()).await?, ledger.clone()).await?;
+    let server = server::start(ledger.clone()).await?;
+    let relays = [
+        relay::start(server, ledger.clone()).await?,
+        relay::start(server, ledger.clone()).await?,
+    ];
     let (before, started) = (Resources::now(), Instant::now());
 
     let clients = Arc::new(Clients::new(
-        relay,
+        relays,
         ledger.clone(),
         options.retry_everything,
     )?);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, Method, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -24,6 +25,7 @@ pub const ATTEMPT: &str = "x-attempt";
 /// The ledger's time before which no retry may come. The client sends back what it has seen.
 pub const NOT_BEFORE: &str = "x-not-before";
 
+pub const GRPC: &str = "application/grpc";
 /// Longer than any call's deadline.
 const STALL: Duration = Duration::from_secs(3);
 
@@ -70,11 +72,25 @@ async fn answer(
     let mut dice = ledger.dice(("server", id, number(&head.headers, ATTEMPT)));
     let (roll, wait) = (dice.random_range(0..1_000), dice.random_range(10..40));
     let fault = |name: &str| ledger.count(format!("fault {name}"));
+    let is_grpc = head.headers.contains_key(CONTENT_TYPE);
+    let ok = || {
+        is_grpc
+            .then_some(GRPC)
+            .into_iter()
+            .fold(Response::builder(), |ok, grpc| {
+                ok.header(CONTENT_TYPE, grpc)
+            })
+    };
     let busy = |status| {
         fault("429 or 503 with a wait");
-        let response = Response::builder()
-            .status(status)
-            .header("retry-after-ms", wait);
+        let response = match status {
+            503 if is_grpc => ok()
+                .header("grpc-status", 14)
+                .header("grpc-retry-pushback-ms", wait),
+            _ => Response::builder()
+                .status(status)
+                .header("retry-after-ms", wait),
+        };
         Ok(response
             .header(NOT_BEFORE, ledger.micros() + wait * 1_000)
             .body(Full::default())?)
@@ -115,5 +131,5 @@ async fn answer(
         }
         _ => {}
     }
-    Ok(Response::new(Full::new(payload)))
+    Ok(ok().body(Full::new(payload))?)
 }

@@ -189,6 +189,7 @@ async fn a_short_chaos_run_finds_no_breach() {
         status == 0
             && output.contains("outcome success")
             && output.contains("fault no token")
+            && output.contains("gRPC calls")
             && output.contains("fault reset after the commit"),
         "{output}{log}"
     );
