@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
+use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream;
 use tonic::transport::server::TcpIncoming;
@@ -180,6 +181,14 @@ fn short_lived_connections() -> (Channel, Runs) {
         .unwrap()
         .with_nodelay(Some(true));
     let url = format!("http://{}", incoming.local_addr().unwrap());
+    // tonic closes a socket without reading it empty. The kernel then resets the connection, and answers
+    // on their way are lost, which no client can mend. A second handle makes the close a lingering one.
+    let mut handles = Vec::new();
+    let incoming = incoming.map(move |stream| {
+        let stream = stream?.into_std()?;
+        handles.push(stream.try_clone()?);
+        tokio::net::TcpStream::from_std(stream)
+    });
     tokio::spawn(
         Server::builder()
             .max_connection_age(ms(200))
