@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::mem;
 use std::ops::Deref;
 
-/// A thread keeps at most this many free buffers, of at most this size: 256 KiB in all.
-const MAX_FREE: usize = 32;
+/// A thread keeps at most this many free buffers, of at most this size: 48 KiB in all.
+const MAX_FREE: usize = 6;
 pub(super) const MAX_SIZE: usize = 8 << 10;
 
 thread_local! {
