@@ -22,6 +22,13 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
+    #[inline]
+    pub(crate) fn copy_of(bytes: &[u8], may_borrow: bool) -> Self {
+        Self::new(bytes.len(), may_borrow, |copy| {
+            copy.extend_from_slice(bytes)
+        })
+    }
+
     /// The `size` bytes that `fill` appends to an empty buffer.
     #[inline(always)]
     pub(crate) fn new(size: usize, may_borrow: bool, fill: impl FnOnce(&mut Vec<u8>)) -> Self {

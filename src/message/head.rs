@@ -1,95 +1,49 @@
-//! A request's head in one buffer.
+//! A request's head, kept for its later attempts.
 //!
 //! Most calls succeed at once and never need their head again. Cloning it costs an allocation for
 //! each fresh header; copying its bytes costs one in all, and only a retry pays to parse them.
 
-use std::borrow::Cow;
-use std::iter;
-
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, UPGRADE};
-use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
+use super::extensions::SavedExtensions;
+use super::fields::{self, Fields, Pair};
 use crate::body::Scratch;
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
 
-/// The lengths of a pair of fields. The first is doubled, and odd if the pair is sensitive.
-const PREFIX: usize = 2 * size_of::<usize>();
-
-static GET: Method = Method::GET;
-static POST: Method = Method::POST;
-static PUT: Method = Method::PUT;
-
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
 pub(crate) struct SavedHead {
-    /// Pairs of fields, each pair after its prefix: the URI's authority and the rest of it, and
-    /// then each header's name and value.
-    bytes: Scratch,
-    // The usual values of these two need no copy.
-    method: Option<Cow<'static, Method>>,
-    scheme: Cow<'static, str>,
+    fields: Scratch,
+    method: Option<Method>,
     version: Version,
-    extensions: Extensions,
+    extensions: SavedExtensions,
 }
 
 impl SavedHead {
     /// Stands in for the head of an operation that is not HTTP. It has no method.
     pub(crate) fn none() -> Self {
         Self {
-            bytes: Scratch::new(0, false, |_| {}),
+            fields: Scratch::copy_of(&[], false),
             method: None,
-            scheme: "".into(),
             version: Version::default(),
-            extensions: Extensions::new(),
+            extensions: SavedExtensions::default(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
-        let UriText {
-            scheme,
-            authority,
-            rest,
-        } = head.uri;
-        let mut size = (1 + head.headers.len()) * PREFIX + authority.len() + rest.len();
-        for (name, value) in head.headers {
-            size += name.as_str().len() + value.len();
-        }
-
-        let bytes = Scratch::new(
-            size,
-            replay != Replay::Always,
-            #[inline(always)]
-            |bytes| {
-                put(bytes, authority, rest.as_bytes(), false);
-                for (name, value) in head.headers {
-                    put(bytes, name.as_str(), value.as_bytes(), value.is_sensitive());
-                }
-            },
-        );
         Self {
-            bytes,
-            method: Some(match *head.method {
-                Method::GET => Cow::Borrowed(&GET),
-                Method::POST => Cow::Borrowed(&POST),
-                Method::PUT => Cow::Borrowed(&PUT),
-                _ => Cow::Owned(head.method.clone()),
-            }),
-            scheme: match scheme {
-                "" => "".into(),
-                "http" => "http".into(),
-                "https" => "https".into(),
-                other => other.to_owned().into(),
-            },
+            fields: fields::save(head, replay != Replay::Always),
+            method: Some(head.method.clone()),
             version: head.version,
-            extensions: if replay == Replay::Never {
-                Extensions::new()
-            } else {
-                Extensions::clone(&head.extensions)
+            extensions: match replay {
+                Replay::Never => SavedExtensions::default(),
+                _ => SavedExtensions::new(&head.extensions),
             },
         }
     }
@@ -99,15 +53,15 @@ impl SavedHead {
         body: Req::Body,
         attempt: Option<Attempt>,
     ) -> Option<Req> {
-        // All values share this one copy.
-        let bytes = Bytes::copy_from_slice(&self.bytes);
+        // The URI and all values share this one copy.
+        let bytes = Bytes::copy_from_slice(&self.fields);
         let mut fields = Fields(&bytes);
-        let uri = fields.uri(&self.scheme)?;
+        let uri = fields.uri_bytes()?.map(|part| bytes.slice_ref(part));
         let mut request = http::Request::new(body);
-        *request.method_mut() = self.method.as_deref()?.clone();
+        *request.method_mut() = self.method.clone()?;
         *request.version_mut() = self.version;
-        *request.headers_mut() = fields.headers(&bytes)?;
-        *request.extensions_mut() = self.extensions.clone();
+        *request.headers_mut() = header_map(fields, &bytes)?;
+        *request.extensions_mut() = self.extensions.restore();
         if let Some(attempt) = attempt {
             request.extensions_mut().insert(attempt);
         }
@@ -115,38 +69,37 @@ impl SavedHead {
     }
 
     pub(crate) fn uri(&self) -> UriText<'_> {
-        Fields(&self.bytes).uri(&self.scheme).unwrap_or_default()
+        Fields(&self.fields).uri().unwrap_or_default()
     }
 
+    #[inline]
     pub(crate) fn call_id(&self) -> Option<CallId> {
-        self.extensions.get().copied()
+        self.extensions.map()?.get().copied()
     }
 
     #[inline]
     pub(crate) fn labels(&self) -> RequestLabels<'_> {
-        let (authority, rest, _) = Fields(&self.bytes).pair().unwrap_or_default();
+        let [scheme, authority, rest] = Fields(&self.fields).uri_bytes().unwrap_or_default();
         RequestLabels {
-            method: self.method.as_deref(),
-            scheme: &self.scheme,
+            method: self.method.as_ref(),
+            scheme,
             authority,
             rest,
         }
     }
 
     pub(crate) fn idempotency_key(&self, rules: &IdempotencyRules) -> Option<HeaderValue> {
-        let lines = rules.key_headers.iter().flat_map(|name| self.values(name));
-        lines
-            .filter(|(value, _)| is_key(value))
-            .find_map(|(value, is_sensitive)| {
-                header_value(Bytes::copy_from_slice(value), is_sensitive)
-            })
+        rules.key_headers.iter().find_map(|name| {
+            let line = self.lines(name).find(|line| is_key(line.value))?;
+            header_value(Bytes::copy_from_slice(line.value), line.is_sensitive)
+        })
     }
 
     pub(crate) fn content_length(&self) -> Option<u64> {
         let mut headers = HeaderMap::new();
-        for (value, _) in self.values(&CONTENT_LENGTH) {
+        for line in self.lines(&CONTENT_LENGTH) {
             headers
-                .try_append(CONTENT_LENGTH, HeaderValue::from_bytes(value).ok()?)
+                .try_append(CONTENT_LENGTH, HeaderValue::from_bytes(line.value).ok()?)
                 .ok()?;
         }
         content_length(&headers)
@@ -154,78 +107,36 @@ impl SavedHead {
 
     /// Whether the request asks for a WebSocket or another tunnel.
     pub(crate) fn is_upgrade(&self) -> bool {
-        self.method.as_deref() == Some(&Method::CONNECT) || self.values(&UPGRADE).next().is_some()
+        self.method == Some(Method::CONNECT) || self.lines(&UPGRADE).next().is_some()
     }
 
-    /// Each value of a header, and whether it is sensitive.
+    /// Each line of a header.
     #[inline]
-    fn values<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = (&'a [u8], bool)> {
-        let (mut fields, name) = (Fields(&self.bytes), name.as_str().as_bytes());
-        let headers = iter::from_fn(move || fields.pair()).skip(1);
-        headers.filter_map(move |(other, value, is_sensitive)| {
-            (other == name).then_some((value, is_sensitive))
-        })
+    fn lines<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = Pair<'a>> {
+        let (mut fields, name) = (Fields(&self.fields), name.as_str().as_bytes());
+        fields.uri_bytes();
+        fields.filter(move |line| line.name == name)
     }
+}
+
+/// `bytes` is the buffer that the `lines` are in.
+fn header_map(lines: Fields<'_>, bytes: &Bytes) -> Option<HeaderMap> {
+    // Repeated names take less room than their count, which may be above the map's limit.
+    let mut headers = HeaderMap::try_with_capacity(lines.clone().count()).unwrap_or_default();
+    for line in lines {
+        // Each of the two admits a character that the other does not.
+        let name =
+            HeaderName::from_lowercase(line.name).or_else(|_| HeaderName::from_bytes(line.name));
+        let value = header_value(bytes.slice_ref(line.value), line.is_sensitive)?;
+        headers.try_append(name.ok()?, value).ok()?;
+    }
+    Some(headers)
 }
 
 fn header_value(bytes: Bytes, is_sensitive: bool) -> Option<HeaderValue> {
     let mut value = HeaderValue::from_maybe_shared(bytes).ok()?;
     value.set_sensitive(is_sensitive);
     Some(value)
-}
-
-#[inline(always)]
-fn put(bytes: &mut Vec<u8>, first: &str, second: &[u8], is_sensitive: bool) {
-    let lengths = [first.len() * 2 + usize::from(is_sensitive), second.len()];
-    bytes.extend_from_slice(lengths.map(usize::to_ne_bytes).as_flattened());
-    bytes.extend_from_slice(first.as_bytes());
-    bytes.extend_from_slice(second);
-}
-
-struct Fields<'a>(&'a [u8]);
-
-impl<'a> Fields<'a> {
-    fn uri(&mut self, scheme: &'a str) -> Option<UriText<'a>> {
-        let (authority, rest, _) = self.pair()?;
-        Some(UriText {
-            scheme,
-            authority: str::from_utf8(authority).ok()?,
-            rest: str::from_utf8(rest).ok()?,
-        })
-    }
-
-    /// `bytes` is the buffer that these fields are in.
-    fn headers(mut self, bytes: &Bytes) -> Option<HeaderMap> {
-        let mut rest = Self(self.0);
-        let count = iter::from_fn(|| rest.pair()).count();
-        // Repeated names take less room than their count, which may be above the map's limit.
-        let mut headers = HeaderMap::try_with_capacity(count).unwrap_or_default();
-        while !self.0.is_empty() {
-            let (name, value, is_sensitive) = self.pair()?;
-            // Each of the two admits a character that the other does not.
-            let name = HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
-            headers
-                .try_append(
-                    name.ok()?,
-                    header_value(bytes.slice_ref(value), is_sensitive)?,
-                )
-                .ok()?;
-        }
-        Some(headers)
-    }
-
-    #[inline]
-    fn pair(&mut self) -> Option<(&'a [u8], &'a [u8], bool)> {
-        let ([first, second], _) = self.0.split_off(..PREFIX)?.as_chunks() else {
-            return None;
-        };
-        let (first, second) = (usize::from_ne_bytes(*first), usize::from_ne_bytes(*second));
-        Some((
-            self.0.split_off(..first / 2)?,
-            self.0.split_off(..second)?,
-            first % 2 == 1,
-        ))
-    }
 }
 
 #[cfg(test)]

@@ -3,13 +3,15 @@
 //! These traits are public in name only. They let one `Service` impl cover the types of `http`
 //! and of reqwest; with two impls, turning a feature on would break a user's type inference.
 
+mod extensions;
+mod fields;
 mod head;
 
 use std::borrow::Cow;
 use std::mem;
 
 use bytes::Bytes;
-use http::uri::PathAndQuery;
+use http::uri::{Authority, Parts, PathAndQuery, Scheme};
 use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
 use http_body::Body;
 use tower::BoxError;
@@ -43,8 +45,9 @@ pub trait Outgoing: Sized {
 
     fn map_body(self, map: impl FnOnce(Self::Body) -> Self::Body) -> Self;
 
-    /// `request` has everything but its URI.
-    fn assemble(request: http::Request<Self::Body>, uri: UriText<'_>) -> Option<Self>;
+    /// `request` has everything but its URI. That comes as its scheme, its authority and the rest,
+    /// each empty if absent.
+    fn assemble(request: http::Request<Self::Body>, uri: [Bytes; 3]) -> Option<Self>;
 }
 
 /// A response whose head can be read.
@@ -123,18 +126,18 @@ impl<B> Outgoing for http::Request<B> {
         self.map(map)
     }
 
-    fn assemble(mut request: Self, text: UriText<'_>) -> Option<Self> {
-        let mut uri = Uri::builder();
-        if !text.scheme.is_empty() {
-            uri = uri.scheme(text.scheme);
+    fn assemble(mut request: Self, [scheme, authority, rest]: [Bytes; 3]) -> Option<Self> {
+        let mut uri = Parts::default();
+        if !scheme.is_empty() {
+            uri.scheme = Some(Scheme::try_from(&*scheme).ok()?);
         }
-        if !text.authority.is_empty() {
-            uri = uri.authority(text.authority);
+        if !authority.is_empty() {
+            uri.authority = Some(Authority::from_maybe_shared(authority).ok()?);
         }
-        if !text.rest.is_empty() {
-            uri = uri.path_and_query(text.rest);
+        if !rest.is_empty() {
+            uri.path_and_query = Some(PathAndQuery::from_maybe_shared(rest).ok()?);
         }
-        *request.uri_mut() = uri.build().ok()?;
+        *request.uri_mut() = Uri::from_parts(uri).ok()?;
         Some(request)
     }
 }

@@ -13,7 +13,7 @@ const CAPACITY: usize = 96;
 pub(crate) struct RequestLabels<'a> {
     /// Absent for an operation that is not HTTP.
     pub(crate) method: Option<&'a Method>,
-    pub(crate) scheme: &'a str,
+    pub(crate) scheme: &'a [u8],
     /// With its user info.
     pub(crate) authority: &'a [u8],
     /// With the query. Empty if the path is hidden.
@@ -22,7 +22,9 @@ pub(crate) struct RequestLabels<'a> {
 
 impl<'a> RequestLabels<'a> {
     pub(crate) fn scheme(&self) -> Option<&'a str> {
-        Some(self.scheme).filter(|scheme| matches!(*scheme, "http" | "https"))
+        ["http", "https"]
+            .into_iter()
+            .find(|scheme| scheme.as_bytes() == self.scheme)
     }
 
     pub(crate) fn authority(&self) -> &'a str {

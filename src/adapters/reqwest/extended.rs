@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
 use http::{Extensions, HeaderMap, Method};
 
 use super::message::{from_replay, to_replay};
 use super::reqwest::Request;
 use crate::body::{BodySource, ReplayBody, RetryBody};
 use crate::message::Outgoing;
-use crate::types::{Origin, RequestHead, UriText};
+use crate::types::{Origin, RequestHead};
 
 /// `request` has no body. Inside one of reqwest's, a body that can be reopened would be just a stream.
 pub(super) struct ExtendedRequest {
@@ -88,7 +89,7 @@ impl Outgoing for ExtendedRequest {
         }
     }
 
-    fn assemble(request: http::Request<OptionalBody>, uri: UriText<'_>) -> Option<Self> {
+    fn assemble(request: http::Request<OptionalBody>, uri: [Bytes; 3]) -> Option<Self> {
         let (head, body) = request.into_parts();
         Some(Self {
             extensions: head.extensions.clone(),

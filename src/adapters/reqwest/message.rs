@@ -103,12 +103,8 @@ impl Outgoing for Request {
         self
     }
 
-    fn assemble(request: http::Request<Option<Body>>, uri: UriText<'_>) -> Option<Self> {
-        let UriText {
-            scheme,
-            authority,
-            rest,
-        } = uri;
+    fn assemble(request: http::Request<Option<Body>>, uri: [Bytes; 3]) -> Option<Self> {
+        let [scheme, authority, rest] = uri.each_ref().map(|part| String::from_utf8_lossy(part));
         let slashes = if authority.is_empty() { "" } else { "//" };
         let (mut head, body) = request.into_parts();
         head.uri = Uri::from_static(STAND_IN);

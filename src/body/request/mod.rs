@@ -212,10 +212,7 @@ enum Saved<B> {
 
 impl<B> Saved<B> {
     fn copy_of(bytes: &[u8], wrap: Wrap<B>, replay: Replay) -> Self {
-        let copy = Scratch::new(bytes.len(), replay == Replay::IfCheap, |copy| {
-            copy.extend_from_slice(bytes)
-        });
-        Self::Owned(copy, wrap)
+        Self::Owned(Scratch::copy_of(bytes, replay == Replay::IfCheap), wrap)
     }
 }
 
