@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
+use super::may_have;
 use crate::types::{Idempotency, RequestHead};
 
 #[derive(Clone, Debug)]
@@ -49,11 +50,15 @@ impl IdempotencyRules {
 
     #[inline]
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let mut lines = self
-            .key_headers
-            .iter()
-            .flat_map(|name| headers.get_all(name));
-        lines.find(|value| is_key(value.as_bytes()))
+        let names = self.key_headers.iter();
+        names
+            .filter(|name| may_have(headers, name))
+            .find_map(|name| {
+                headers
+                    .get_all(name)
+                    .iter()
+                    .find(|value| is_key(value.as_bytes()))
+            })
     }
 
     /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.

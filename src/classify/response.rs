@@ -1,11 +1,15 @@
 //! Which responses are failures, and which of those are transient.
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::has_retry_after;
+use super::header::lines;
 use crate::types::Class;
 
-const SHOULD_RETRY: [&str; 2] = ["x-should-retry", "stripe-should-retry"];
+static SHOULD_RETRY: [HeaderName; 2] = [
+    HeaderName::from_static("x-should-retry"),
+    HeaderName::from_static("stripe-should-retry"),
+];
 
 /// The built-in class of an HTTP response, for use outside the layer.
 ///
@@ -35,9 +39,7 @@ pub(crate) fn transient_unless_refused(headers: &HeaderMap) -> Class {
 
 /// Where the headers disagree, "do not retry" wins.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
-    let values = SHOULD_RETRY
-        .into_iter()
-        .flat_map(|name| headers.get_all(name));
+    let values = SHOULD_RETRY.iter().flat_map(|name| lines(headers, name));
     let words = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     let read = |word: &[u8]| match word.trim_ascii() {
         word if word.eq_ignore_ascii_case(b"true") => Some(true),

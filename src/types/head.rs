@@ -86,9 +86,11 @@ impl<'a> UriText<'a> {
     }
 
     pub(crate) fn path(self) -> &'a str {
-        self.rest
-            .split_once(['?', '#'])
-            .map_or(self.rest, |(before, _)| before)
+        let end = self
+            .rest
+            .bytes()
+            .position(|byte| matches!(byte, b'?' | b'#'));
+        &self.rest[..end.unwrap_or(self.rest.len())]
     }
 }
 

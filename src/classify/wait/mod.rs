@@ -7,9 +7,10 @@ mod rate_limit;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::header::{DATE, RETRY_AFTER};
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
+use super::header::lines;
 
 /// When the server wants the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,25 +28,41 @@ const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 const FIRST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
 
 /// These name a wait in milliseconds: OpenAI's and Azure's, Azure's, and that of AWS.
-const MILLISECOND_HEADERS: [&str; 3] =
-    ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
+static MILLISECOND_HEADERS: [HeaderName; 3] = [
+    name("retry-after-ms"),
+    name("x-ms-retry-after-ms"),
+    name("x-amz-retry-after"),
+];
 
 /// When a quota is restored, and the header that says how much of it remains. In order of rank.
-const RESET_HEADERS: [&[(&str, &str)]; 5] = [
-    &[("ratelimit-reset", "ratelimit-remaining")],
+static RESET_HEADERS: [(HeaderName, HeaderName); 4] = [
+    (name("ratelimit-reset"), name("ratelimit-remaining")),
     // Discord sends this beside a Unix time, and it needs no clock.
-    &[("x-ratelimit-reset-after", "x-ratelimit-remaining")],
-    &[("x-ratelimit-reset", "x-ratelimit-remaining")],
-    &[("x-rate-limit-reset", "x-rate-limit-remaining")],
-    // OpenAI has two quotas at once.
-    &[
-        (
-            "x-ratelimit-reset-requests",
-            "x-ratelimit-remaining-requests",
-        ),
-        ("x-ratelimit-reset-tokens", "x-ratelimit-remaining-tokens"),
-    ],
+    (
+        name("x-ratelimit-reset-after"),
+        name("x-ratelimit-remaining"),
+    ),
+    (name("x-ratelimit-reset"), name("x-ratelimit-remaining")),
+    (name("x-rate-limit-reset"), name("x-rate-limit-remaining")),
 ];
+
+/// The same for OpenAI, which has two quotas at once. They rank last.
+static JOINT_RESET_HEADERS: [(HeaderName, HeaderName); 2] = [
+    (
+        name("x-ratelimit-reset-requests"),
+        name("x-ratelimit-remaining-requests"),
+    ),
+    (
+        name("x-ratelimit-reset-tokens"),
+        name("x-ratelimit-remaining-tokens"),
+    ),
+];
+
+static RATE_LIMIT: HeaderName = name("ratelimit");
+
+const fn name(text: &'static str) -> HeaderName {
+    HeaderName::from_static(text)
+}
 
 /// The wait in a failed response, from the header of highest rank that has one.
 pub(crate) fn server_wait(
@@ -55,7 +72,7 @@ pub(crate) fn server_wait(
 ) -> Option<Duration> {
     let clock = Clock::new(headers, local);
     let is_limited = status == StatusCode::TOO_MANY_REQUESTS;
-    let quota = |(reset, remaining): &(&str, &str)| Quota {
+    let quota = |(reset, remaining): &(HeaderName, HeaderName)| Quota {
         reset: members(headers, reset)
             .filter_map(|value| clock.reset(value))
             .max(),
@@ -63,8 +80,9 @@ pub(crate) fn server_wait(
     };
     let from_resets = |group: &[_]| Quota::wait(group.iter().map(quota), is_limited);
     retry_after(headers, clock)
-        .or_else(|| Quota::wait(rate_limit::quotas(values(headers, "ratelimit")), is_limited))
-        .or_else(|| RESET_HEADERS.into_iter().find_map(from_resets))
+        .or_else(|| Quota::wait(rate_limit::quotas(values(headers, &RATE_LIMIT)), is_limited))
+        .or_else(|| RESET_HEADERS.chunks(1).find_map(from_resets))
+        .or_else(|| from_resets(&JOINT_RESET_HEADERS))
 }
 
 /// Whether the response has a `Retry-After` that can be read, or one of its variants.
@@ -84,7 +102,7 @@ pub(crate) fn has_retry_after(headers: &HeaderMap) -> bool {
 /// The values of a header that holds milliseconds.
 pub(crate) fn milliseconds<'a>(
     headers: &'a HeaderMap,
-    name: &str,
+    name: &HeaderName,
 ) -> impl Iterator<Item = Duration> + use<'a> {
     members(headers, name).filter_map(|value| decimal(value, MILLISECOND))
 }
@@ -92,12 +110,12 @@ pub(crate) fn milliseconds<'a>(
 fn retry_after(headers: &HeaderMap, clock: Clock) -> Option<Duration> {
     let millis = |name| milliseconds(headers, name).max();
     let standard = || {
-        members(headers, RETRY_AFTER.as_str())
+        members(headers, &RETRY_AFTER)
             .filter_map(|value| clock.retry_after(value))
             .max()
     };
     MILLISECOND_HEADERS
-        .into_iter()
+        .iter()
         .find_map(millis)
         .or_else(standard)
 }
@@ -141,7 +159,7 @@ struct Clock {
 impl Clock {
     /// Measuring from the server's own clock makes a wrong clock on either side harmless.
     fn new(headers: &HeaderMap, local: SystemTime) -> Self {
-        let stated = values(headers, DATE.as_str()).next().and_then(date::parse);
+        let stated = values(headers, &DATE).next().and_then(date::parse);
         Self {
             now: stated.unwrap_or(local),
             local,
@@ -188,15 +206,18 @@ fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-fn values<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok())
+fn values<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    lines(headers, name).filter_map(|value| value.to_str().ok())
 }
 
 /// The values of a header that a proxy may have joined with commas. The comma in a date stays.
-fn members<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+fn members<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     values(headers, name).flat_map(|value| {
         let mut rest = Some(value);
         std::iter::from_fn(move || {

@@ -6,7 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::classify::grpc::{code, retry_info, timeout};
-use crate::classify::{Safety, Wait};
+use crate::classify::{Safety, Wait, may_have};
 use crate::engine::Classification;
 use crate::limit::{Scope, Throttling};
 use crate::policy::{Hedge, Rules};
@@ -40,7 +40,8 @@ impl Framing {
     /// `None` if the request is not gRPC.
     #[inline]
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
-        let (name, rest) = headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
+        let value = may_have(headers, &CONTENT_TYPE).then(|| headers.get(CONTENT_TYPE))??;
+        let (name, rest) = value.as_bytes().split_at_checked(16)?;
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
         }

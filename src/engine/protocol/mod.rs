@@ -40,7 +40,7 @@ impl Protocol {
         now: Instant,
     ) -> Self {
         if let Some(name) = rules.deadline_header()
-            && let Some(left) = milliseconds(head.headers, name.as_str()).min()
+            && let Some(left) = milliseconds(head.headers, name).min()
         {
             rules.add_deadline(after(now, left));
         }
