@@ -4,46 +4,50 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
 
-const HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
+static HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
 
 const MAX_DIGITS: u32 = 8;
 
 /// Each unit's letter and nanoseconds, finest first.
-const UNITS: [(char, u64); 6] = [
-    ('n', 1),
-    ('u', 1_000),
-    ('m', 1_000_000),
-    ('S', 1_000_000_000),
-    ('M', 60_000_000_000),
-    ('H', 3_600_000_000_000),
+const UNITS: [(u8, u64); 6] = [
+    (b'n', 1),
+    (b'u', 1_000),
+    (b'm', 1_000_000),
+    (b'S', 1_000_000_000),
+    (b'M', 60_000_000_000),
+    (b'H', 3_600_000_000_000),
 ];
+
+/// Timers are no finer than this.
+const TOLERANCE: Duration = Duration::from_millis(1);
 
 /// A value that cannot be read counts as absent.
 pub(crate) fn read(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(HEADER)?.to_str().ok()?;
-    let (digits, unit) = UNITS
-        .iter()
-        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))?;
+    let (letter, digits) = headers.get(&HEADER)?.as_bytes().split_last()?;
+    let (_, unit) = UNITS.iter().find(|(other, _)| other == letter)?;
     let is_valid =
-        digits.len() <= MAX_DIGITS as usize && digits.bytes().all(|digit| digit.is_ascii_digit());
-    Duration::from_nanos(unit).checked_mul(digits.parse().ok().filter(|_| is_valid)?)
+        (1..=MAX_DIGITS as usize).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
+    let count = |count: u32, digit: &u8| count * 10 + u32::from(digit - b'0');
+    Duration::from_nanos(*unit).checked_mul(is_valid.then(|| digits.iter().fold(0, count))?)
 }
 
-/// Rounds up, so that the client's or the server's timer never fires before ours.
+/// Rounds up, so that the client's or the server's timer never fires before ours. A header that is
+/// less than a millisecond too long is left as it is.
 pub(crate) fn write(headers: &mut HeaderMap, left: Duration) {
-    let in_unit =
-        |(letter, unit): &(char, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);
+    let excess = read(headers).and_then(|stated| stated.checked_sub(left));
+    if excess.is_some_and(|excess| excess < TOLERANCE) {
+        return;
+    }
+    let in_unit = |(letter, unit): &(u8, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);
     let limit = 10u128.pow(MAX_DIGITS);
     let (count, letter) = UNITS
         .iter()
         .map(in_unit)
         .find(|(count, _)| *count < limit)
-        .unwrap_or((limit - 1, 'H'));
-    if read(headers) != Some(left)
-        && let Ok(value) = format!("{count}{letter}").try_into()
-    {
+        .unwrap_or((limit - 1, b'H'));
+    if let Ok(value) = format!("{count}{}", char::from(letter)).try_into() {
         // In a full map the header stays as it was, and our own timer still holds.
-        let _ = headers.try_insert(HEADER, value);
+        let _ = headers.try_insert(&HEADER, value);
     }
 }
 
