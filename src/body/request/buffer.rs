@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use http_body::Frame;
+use smallvec::SmallVec;
 
 use crate::limit::MemoryLease;
 
@@ -18,7 +19,7 @@ const SMALL: usize = 1 << 10;
 
 /// The frames of a stream, in order. Its `lease` always covers what they cost.
 pub(super) struct ReplayBuffer {
-    frames: Vec<SavedFrame>,
+    frames: SmallVec<[SavedFrame; 1]>,
     lease: MemoryLease,
     allowance: usize,
 }
@@ -31,7 +32,7 @@ enum SavedFrame {
 impl ReplayBuffer {
     pub(super) fn new(lease: MemoryLease) -> Self {
         Self {
-            frames: Vec::new(),
+            frames: SmallVec::new(),
             lease,
             allowance: ALLOWANCE,
         }

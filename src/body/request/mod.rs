@@ -145,6 +145,7 @@ impl<B> BodySource<B> {
     ///
     /// Without `upload`, a stream is left alone. With it, a stream gets an [`UploadHandle`] even
     /// when it is not recorded, because the call needs its progress and its error.
+    #[cold]
     #[inline(never)]
     pub(crate) fn convert(
         &self,

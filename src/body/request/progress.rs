@@ -42,7 +42,7 @@ impl Progress {
     pub(super) fn record(&mut self, bytes: usize, first_polled: Instant, now: Instant) {
         let bytes = bytes as u64;
         self.bytes = self.bytes.saturating_add(bytes);
-        if bytes > 0 && now - first_polled >= FIRST_BURST {
+        if bytes > 0 && now != first_polled && now - first_polled >= FIRST_BURST {
             self.last_read = Some(now);
         }
         let backlog = self.sent_by.map_or(Duration::ZERO, |sent_by| sent_by - now);

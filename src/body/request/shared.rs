@@ -9,6 +9,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
+use smallvec::SmallVec;
 use tower::BoxError;
 
 use super::buffer::ReplayBuffer;
@@ -16,7 +17,7 @@ use super::progress::Progress;
 use crate::body::{DynBody, consume};
 use crate::limit::MemoryLease;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::time::{Instant, LazyNow};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -44,6 +45,7 @@ pub(super) struct ReplayHandle {
 /// What became of an attempt's body.
 pub(crate) struct UploadStatus {
     pub(crate) polled: bool,
+    pub(crate) is_evicted: bool,
     pub(crate) failure: Option<BoxError>,
 }
 
@@ -58,7 +60,7 @@ struct SharedBody {
     recording: bool,
     /// Whether the frames are the caller's own bytes, and not slices of a transport's buffer.
     is_in_memory: bool,
-    slots: Vec<Slot>,
+    slots: SmallVec<[Slot; 1]>,
     last_id: u64,
 }
 
@@ -110,7 +112,7 @@ impl Reader {
             buffer: None,
             recording: false,
             is_in_memory: false,
-            slots: vec![Slot::default()],
+            slots: SmallVec::from_buf([Slot::default()]),
             last_id: 0,
         };
         Self {
@@ -193,10 +195,14 @@ impl UploadHandle {
             Source::Failed(error) => error.take(),
             _ => None,
         };
-        let polled = shared
-            .slot(self.id)
-            .is_some_and(|slot| slot.first_polled.is_some());
-        UploadStatus { polled, failure }
+        let slot = shared.slot(self.id);
+        UploadStatus {
+            polled: slot
+                .as_ref()
+                .is_some_and(|slot| slot.first_polled.is_some()),
+            is_evicted: slot.is_some_and(|slot| slot.state == State::Evicted),
+            failure,
+        }
     }
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
@@ -250,11 +256,11 @@ impl Drop for ReplayHandle {
 
 impl SharedBody {
     fn read(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
-        let now = Instant::now();
+        let now = LazyNow::default();
         let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) else {
             return fail("this attempt's request body was superseded");
         };
-        let first_polled = *slot.first_polled.get_or_insert(now);
+        let first_polled = *slot.first_polled.get_or_insert_with(|| now.get());
         let position = slot.position;
         let polled = if self.slots.iter().any(|slot| slot.state == State::Held) {
             Poll::Pending
@@ -269,7 +275,7 @@ impl SharedBody {
             (Poll::Ready(Some(Ok(frame))), Some(slot)) => {
                 slot.position += 1;
                 if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                    slot.progress.record(data.len(), first_polled, now);
+                    slot.progress.record(data.len(), first_polled, now.get());
                 }
                 self.free_unreachable();
             }
@@ -341,11 +347,10 @@ impl SharedBody {
     /// A source remembers one waker, and that reader's transport may be too busy to poll again.
     fn shared_waker(&self, id: u64, own: &Waker) -> Option<Waker> {
         let others = self.slots.iter().filter(|slot| slot.id != id);
-        let mut wakers: Vec<_> = others.filter_map(|slot| slot.waker.clone()).collect();
-        (!wakers.is_empty()).then(|| {
-            wakers.push(own.clone());
-            Arc::new(WakeAll(wakers)).into()
-        })
+        let mut wakers = others.filter_map(|slot| slot.waker.as_ref()).peekable();
+        wakers.peek()?;
+        let wakers = wakers.chain([own]).cloned().collect();
+        Some(Arc::new(WakeAll(wakers)).into())
     }
 
     /// Frees what no reader can ask for again, since a transport may keep a dead one for long.
