@@ -15,12 +15,12 @@ pub(super) enum SavedExtensions {
 }
 
 impl SavedExtensions {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(extensions: &Extensions) -> Self {
-        match extensions.len() {
-            0 => Self::default(),
-            1 => Self::only_setting(extensions).unwrap_or_else(|| Self::Map(extensions.clone())),
-            _ => Self::Map(extensions.clone()),
+        if extensions.is_empty() {
+            Self::default()
+        } else {
+            Self::copy_of(extensions)
         }
     }
 
@@ -44,11 +44,16 @@ impl SavedExtensions {
         }
     }
 
-    fn only_setting(extensions: &Extensions) -> Option<Self> {
-        let policy = || extensions.get().cloned().map(Self::Policy);
-        let overrides = || extensions.get().cloned().map(Box::new).map(Self::Overrides);
-        let deadline = extensions.get().copied().map(Self::Deadline);
-        deadline.or_else(policy).or_else(overrides)
+    #[inline(never)]
+    fn copy_of(extensions: &Extensions) -> Self {
+        let setting = || {
+            let policy = || extensions.get().cloned().map(Self::Policy);
+            let overrides = || extensions.get().cloned().map(Box::new).map(Self::Overrides);
+            let deadline = extensions.get().copied().map(Self::Deadline);
+            deadline.or_else(policy).or_else(overrides)
+        };
+        let only = (extensions.len() == 1).then(setting).flatten();
+        only.unwrap_or_else(|| Self::Map(extensions.clone()))
     }
 }
 

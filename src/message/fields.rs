@@ -3,14 +3,18 @@
 //! The buffer is a list of pairs, each after its two lengths: the scheme and nothing, the authority
 //! and the rest of the URI, and then each header's name and value.
 
+use std::cell::RefCell;
+
 use crate::body::Scratch;
 use crate::types::{RequestHead, UriText};
 
 /// The lengths of a pair. The first is doubled, and odd if the pair is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
-/// A head up to this size is written to the stack first, which is quicker than measuring it.
-const USUAL_SIZE: usize = 1 << 10;
+thread_local! {
+    /// A head that fits is written here first, which is quicker than measuring it.
+    static DRAFT: RefCell<[u8; 2 << 10]> = const { RefCell::new([0; 2 << 10]) };
+}
 
 /// The pairs that are still to be read.
 #[derive(Clone)]
@@ -23,13 +27,11 @@ pub(super) struct Pair<'a> {
 }
 
 /// Copies the URI and the headers of `head`.
-#[inline]
 pub(super) fn save(head: &RequestHead<'_>, may_borrow: bool) -> Scratch {
-    let mut usual = [0; USUAL_SIZE];
-    match write(head, &mut usual) {
-        Some(size) => Scratch::copy_of(&usual[..size], may_borrow),
+    DRAFT.with_borrow_mut(|draft| match write(head, draft) {
+        Some(size) => Scratch::copy_of(&draft[..size], may_borrow),
         None => save_large(head, may_borrow),
-    }
+    })
 }
 
 #[cold]
@@ -45,6 +47,7 @@ fn save_large(head: &RequestHead<'_>, may_borrow: bool) -> Scratch {
 }
 
 /// Returns how much of `buffer` it has filled, or `None` if that is too small.
+#[inline(always)]
 fn write(head: &RequestHead<'_>, buffer: &mut [u8]) -> Option<usize> {
     let (size, mut rest) = (buffer.len(), buffer);
     rest = put(rest, head.uri.scheme, &[], false)?;
@@ -69,30 +72,31 @@ fn put<'a>(
     append(append(rest, name.as_bytes())?, value)
 }
 
-/// Most fields are so short that a call of `memcpy` costs more than the copy. Two moves of a fixed
-/// size, which may overlap, need no call.
+/// Most fields are so short that a call of `memcpy` costs more than the copy.
 #[inline(always)]
 fn append<'a>(buffer: &'a mut [u8], bytes: &[u8]) -> Option<&'a mut [u8]> {
-    #[inline(always)]
-    fn copy_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..][..N].copy_from_slice(&from[last..][..N]);
-    }
     let (to, rest) = buffer.split_at_mut_checked(bytes.len())?;
-    let length = bytes.len();
-    if length > 32 {
+    if bytes.len() > 32 {
         to.copy_from_slice(bytes);
-    } else if length >= 16 {
-        copy_ends::<16>(to, bytes);
-    } else if length >= 8 {
-        copy_ends::<8>(to, bytes);
-    } else if length >= 4 {
-        copy_ends::<4>(to, bytes);
-    } else {
+    } else if bytes.len() >= 16 {
+        copy_ends::<16>(to, bytes)?;
+    } else if bytes.len() >= 8 {
+        copy_ends::<8>(to, bytes)?;
+    } else if bytes.len() >= 4 {
+        copy_ends::<4>(to, bytes)?;
+    } else if !bytes.is_empty() {
         to.copy_from_slice(bytes);
     }
     Some(rest)
+}
+
+/// Copies between `N` and `2 * N` bytes with two moves, which may overlap.
+#[inline(always)]
+fn copy_ends<const N: usize>(to: &mut [u8], from: &[u8]) -> Option<()> {
+    let (first, last): ([u8; N], [u8; N]) = (*from.first_chunk()?, *from.last_chunk()?);
+    *to.first_chunk_mut()? = first;
+    *to.last_chunk_mut()? = last;
+    Some(())
 }
 
 impl<'a> Fields<'a> {
