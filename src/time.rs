@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
-use tokio::task::unconstrained;
+use tokio::task::coop::{has_budget_remaining, unconstrained};
 pub(crate) use tokio::time::Instant;
 use tokio::time::{Sleep, sleep_until};
 
@@ -106,16 +106,23 @@ impl Timer {
         {
             sleep.set(Some(sleep_until(expiry)));
         }
-        // A service that uses up the task's cooperative budget in each poll must not starve the timer.
-        sleep.as_pin_mut().map_or(Poll::Pending, |sleep| {
-            Pin::new(&mut unconstrained(sleep)).poll(cx)
-        })
+        match sleep.as_pin_mut() {
+            Some(sleep) if has_budget_remaining() => sleep.poll(cx),
+            // A service that uses up the task's cooperative budget in each poll must not starve the timer.
+            Some(sleep) => poll_unconstrained(sleep, cx),
+            None => Poll::Pending,
+        }
     }
 
     #[inline]
     pub(crate) fn stop(self: Pin<&mut Self>) {
         self.project().sleep.set(None);
     }
+}
+
+#[cold]
+fn poll_unconstrained(sleep: Pin<&mut Sleep>, cx: &mut Context<'_>) -> Poll<()> {
+    Pin::new(&mut unconstrained(sleep)).poll(cx)
 }
 
 /// Runs `future` until `expiry`, where `None` is never. Returns `None` if time ran out.
@@ -129,7 +136,12 @@ pub(crate) async fn run_until<F: Future>(expiry: Option<Instant>, future: F) -> 
 /// `start + span`, saturating.
 #[inline]
 pub(crate) fn after(start: Instant, span: Duration) -> Instant {
-    start + span.min(FOREVER)
+    start
+        + if span.as_secs() < FOREVER.as_secs() {
+            span
+        } else {
+            FOREVER
+        }
 }
 
 /// The earlier of two instants, where `None` is never.

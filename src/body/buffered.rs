@@ -91,12 +91,12 @@ impl BufferedBody {
 
 impl BufferFiller {
     #[inline]
-    pub(crate) fn is_in(extensions: &Extensions) -> bool {
-        extensions.get::<Handle>().is_some()
+    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
+        (!extensions.is_empty()).then(|| Self::find(extensions))?
     }
 
-    #[inline]
-    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
+    #[inline(never)]
+    fn find(extensions: &Extensions) -> Option<Self> {
         let handle: &Handle = extensions.get()?;
         Some(Self {
             buffer: handle.buffer.upgrade()?,

@@ -48,7 +48,7 @@ impl IdempotencyRules {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
         let names = self.key_headers.iter();
         names
@@ -66,10 +66,8 @@ impl IdempotencyRules {
     pub(crate) fn needs_preparing(&self, headers: &HeaderMap, safety: Safety) -> bool {
         match safety {
             Safety::Unknown => self.generate_keys,
-            Safety::Repeatable => self
-                .key_headers
-                .iter()
-                .any(|name| has_empty_line_beside_key(headers, name)),
+            // Counting is quicker than a look-up, and most requests repeat no header.
+            Safety::Repeatable => headers.len() > headers.keys_len() && self.has_empty_key(headers),
             Safety::Forbidden | Safety::Hedgeable => false,
         }
     }
@@ -99,6 +97,12 @@ impl IdempotencyRules {
         safety
     }
 
+    #[cold]
+    fn has_empty_key(&self, headers: &HeaderMap) -> bool {
+        let mut names = self.key_headers.iter();
+        names.any(|name| has_empty_line_beside_key(headers, name))
+    }
+
     /// Adds a random key, if the policy asks for that and the headers have room.
     fn generate_key(&self, headers: &mut HeaderMap) -> bool {
         let name = self.key_headers.first().filter(|_| self.generate_keys);
@@ -125,7 +129,7 @@ impl Methods {
     #[inline]
     fn contains(&self, method: &Method) -> bool {
         match self {
-            Self::Only(methods) => methods.contains(method),
+            Self::Only(methods) => is_among(method, methods),
             _ if only_reads(method) || method == Method::TRACE => true,
             Self::Idempotent => matches!(*method, Method::PUT | Method::DELETE),
             Self::ReadOnly => false,
@@ -133,16 +137,19 @@ impl Methods {
     }
 }
 
-#[inline]
+#[cold]
+fn is_among(method: &Method, methods: &[Method]) -> bool {
+    methods.contains(method)
+}
+
 fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
-    // Counting is quicker than a look-up, and most requests repeat no header.
     let has = |wanted| {
         headers
             .get_all(name)
             .iter()
             .any(|value| is_key(value.as_bytes()) == wanted)
     };
-    headers.len() > headers.keys_len() && has(false) && has(true)
+    has(false) && has(true)
 }
 
 /// An unset variable in a template leaves an empty value, or an empty quoted string.
@@ -153,7 +160,16 @@ pub(crate) fn is_key(value: &[u8]) -> bool {
 
 #[inline]
 pub(crate) fn only_reads(method: &Method) -> bool {
-    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method.as_str() == "QUERY"
+    match *method {
+        Method::GET | Method::HEAD | Method::OPTIONS => true,
+        Method::POST | Method::PUT => false,
+        _ => is_query(method),
+    }
+}
+
+#[cold]
+fn is_query(method: &Method) -> bool {
+    method.as_str() == "QUERY"
 }
 
 /// Version 4, as RFC 9562 lays it out.

@@ -15,15 +15,15 @@ use super::decide::{
 use super::nested::{self, Running};
 use super::protocol::Protocol;
 use super::recorder::{Recorder, Subject};
-use super::state::{Planned, RetryState};
+use super::state::RetryState;
 use super::{AttemptInfo, Classification, Failure, InnerCalls};
 use crate::body::Upload;
 use crate::classify::{Safety, Wait};
-use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Scope, Token};
+use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Permit, Receipt, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules, Timeout};
 use crate::time::{Expiry, Instant, LazyNow, after, earlier};
-use crate::types::{Class, Error, Outcome, Report, RequestHead};
+use crate::types::{Class, Error, Outcome, Rare, Report, RequestHead};
 
 /// This much progress of a download renews its attempts.
 const RENEWAL_BYTES: u64 = 64 << 10;
@@ -55,10 +55,13 @@ pub(crate) struct Call {
     running: u32,
     /// Whether any attempt that has ended may have reached the server's application.
     may_have_applied: bool,
+    planned: Option<Planned>,
+    /// Whether its timer has ever fired.
+    has_woken: bool,
     /// Absent while all goes well, which keeps the future small and saves an allocation.
-    state: Option<Box<RetryState>>,
+    state: Rare<RetryState>,
     /// Absent until there is something to report, for the same reasons.
-    recorder: Option<Box<Recorder>>,
+    recorder: Rare<Recorder>,
 }
 
 /// What the service must do next.
@@ -75,8 +78,19 @@ pub(crate) enum Action {
     Stop(Outcome),
 }
 
-/// The guard of [`Call::enter`].
-pub(crate) struct Entered<'a> {
+/// An attempt that waits for its time.
+#[derive(Clone, Copy)]
+enum Planned {
+    /// A parallel copy, if the rules allow one when the time has come.
+    Hedge(Instant),
+    /// An attempt that is decided on and paid for.
+    Send(Instant),
+    /// The same, when its time has come.
+    Due,
+}
+
+/// What [`Call::within`] has set up for an attempt. Dropping it undoes that.
+struct Entered<'a> {
     _span: Option<tracing::span::Entered<'a>>,
     _shared: Option<nested::Shared>,
 }
@@ -154,8 +168,10 @@ impl Call {
             attempts: 0,
             running: 0,
             may_have_applied: false,
-            state: None,
-            recorder: None,
+            planned: Some(Planned::Due),
+            has_woken: false,
+            state: Rare::default(),
+            recorder: Rare::default(),
         }
     }
 
@@ -196,37 +212,29 @@ impl Call {
         let number = self.next_number();
         let mut previous_attempts = self.attempts;
         (self.attempts, self.running) = (self.attempts.saturating_add(1), self.running + 1);
-        let (mut permit, mut receipt) = Default::default();
-        if let Some(state) = &mut self.state {
-            state.planned = None;
-            previous_attempts = state
-                .replaced
-                .take()
-                .map_or(previous_attempts, |number| number - 1);
-            permit = state.permit.take().unwrap_or_default();
-            receipt = state.token.take().map(Token::spend).unwrap_or_default();
-            state.route.visit(&permit, !self.rules.is_read);
-        }
-        let attempt = AttemptInfo {
+        self.planned = None;
+        let mut attempt = AttemptInfo {
             number,
             is_hedge: self.running > 1,
             started: now,
-            permit,
-            receipt,
+            permit: Permit::default(),
+            receipt: Receipt::default(),
             inner: InnerCalls::default(),
             upload,
         };
-
-        if let Some(origin) = attempt.permit.origin() {
-            request.set_origin(origin);
+        if let Some(state) = &mut *self.state {
+            let replaced = state.start_planned(&mut attempt, &self.rules);
+            previous_attempts = replaced.map_or(previous_attempts, |number| number - 1);
+            if let Some(origin) = attempt.permit.origin() {
+                request.set_origin(origin);
+            }
         }
+
         let limit = || self.deadlines().limit(&attempt);
         self.protocol
             .write_headers(request.headers_mut(), &self.rules, previous_attempts, limit);
         if self.rules.is_observed() {
-            let rpc_system = self.protocol.rpc_system();
-            let (recorder, call) = self.recorder();
-            recorder.attempt_started(call, &attempt, rpc_system);
+            self.record_start(&attempt);
         }
         if let Some(hedge) = self.rules.hedge() {
             self.plan_hedge(hedge, now);
@@ -234,14 +242,15 @@ impl Call {
         attempt
     }
 
-    /// Enters the span of `attempt`, and lets calls inside it see the other attempts. Both last until
-    /// the guard is dropped.
+    /// Calls `run` inside the span of the attempt of this `number`, and
+    /// lets calls inside it see the other attempts.
     #[inline(always)]
-    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Option<Box<Entered<'_>>> {
-        if self.state.is_none() && !self.rules.telemetry().has_spans {
-            return None;
+    pub(crate) fn within<T>(&self, number: u32, run: impl FnOnce() -> T) -> T {
+        let _entered;
+        if self.state.is_some() || self.rules.telemetry().has_spans {
+            _entered = self.enter(number);
         }
-        self.enter_with_state(attempt)
+        run()
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
@@ -251,9 +260,11 @@ impl Call {
         attempt: &mut AttemptInfo,
         poll: impl FnOnce() -> T,
     ) -> T {
-        let entered = self.enter(attempt);
-        let polled = attempt.inner.watch(poll);
-        drop(entered);
+        let polled = self.within(
+            attempt.number,
+            #[inline(always)]
+            || attempt.inner.watch(poll),
+        );
         if attempt.inner.has_notes() {
             self.record_inner(attempt);
         }
@@ -272,7 +283,7 @@ impl Call {
         }
     }
 
-    /// Records the wait in the head of a `response` whose body is still to come.
+    /// Records the wait in the head of a `response` whose body is still to come, or is not wanted.
     ///
     /// It holds from now on, whatever becomes of the attempt.
     #[cold]
@@ -282,20 +293,20 @@ impl Call {
         response: &impl Incoming,
         now: Instant,
     ) {
-        let classifier = self.classifier(attempt);
-        let (wait, has_failed) = (
-            classifier.head_wait(response),
-            classifier.is_failing_head(response),
-        );
-        if let Some(wait) = wait {
-            let is_unavailable = self
-                .protocol
-                .is_unavailable(response.status(), response.headers());
-            self.record_wait(attempt, wait, is_unavailable, now);
+        let is_new = !self
+            .state
+            .as_ref()
+            .is_some_and(|state| state.has_failing_head(attempt));
+        let Some(head) = is_new
+            .then(|| self.classifier(attempt).head(response))
+            .flatten()
+        else {
+            return;
+        };
+        if let Some(wait) = head.wait {
+            self.record_wait(attempt, wait, head.is_unavailable, now);
         }
-        if wait.is_some() || has_failed {
-            self.state().failing_heads.push((attempt.number, wait));
-        }
+        self.state().failing_heads.push((attempt.number, head.wait));
     }
 
     /// Records how an attempt ended, and decides what follows.
@@ -309,24 +320,11 @@ impl Call {
         replayable: impl FnOnce() -> bool,
         now: &LazyNow,
     ) -> Action {
-        if result.class == Class::Success {
-            return Action::Stop(self.succeed(attempt, result, now));
+        self.running -= 1;
+        self.record_health(attempt, &result, now);
+        if result.class != Class::Success {
+            return self.fail_attempt(attempt, result, replayable(), now.get());
         }
-        self.running -= 1;
-        self.record_health(attempt, &result, now);
-        self.fail_attempt(attempt, result, replayable(), now.get())
-    }
-
-    /// The part of [`end_attempt`](Self::end_attempt) for a `result` that is a success.
-    #[inline(always)]
-    pub(crate) fn succeed(
-        &mut self,
-        attempt: &AttemptInfo,
-        result: Classification,
-        now: &LazyNow,
-    ) -> Outcome {
-        self.running -= 1;
-        self.record_health(attempt, &result, now);
         self.rules
             .limits()
             .record_success(&self.scope, attempt.started, now);
@@ -334,7 +332,7 @@ impl Call {
         if self.recorder.is_some() {
             self.record_end(attempt, result, now.get());
         }
-        Outcome::Success
+        Action::Stop(Outcome::Success)
     }
 
     /// Records an attempt that was dropped while it ran.
@@ -348,20 +346,10 @@ impl Call {
             self.record_health(attempt, &Classification::timeout(), &now.into());
         }
         let mut result = Classification::new(Class::Transient);
-        let ended = attempt
-            .inner
-            .gave_up()
-            .filter(|_| attempt.inner.running().is_none());
-        result.inner = ended.cloned().map(Box::new);
-        if attempt.inner.has_notes() && attempt.inner.running().is_none() && ended.is_none() {
-            // The inner call has ended at its first attempt, which leaves no note.
-            let report = Report::unstarted(Outcome::PermanentFailure);
-            self.state()
-                .inner_attempts
-                .end(attempt.number, Some(&report), now);
-        }
+        result.inner = attempt.inner.gave_up_for_good().cloned().into();
+        self.state().inner_attempts.cancel(&attempt.inner);
         self.record_dropped(attempt, result, now);
-        match self.planned() {
+        match self.planned {
             Some(Planned::Due) => Action::Send,
             // A running call cancels only hedges whose body has overflowed.
             None | Some(Planned::Hedge(_)) => self.abandon_next(Outcome::BodyNotReplayable),
@@ -401,19 +389,20 @@ impl Call {
         &self,
         running: impl FnOnce() -> I,
     ) -> Option<Instant> {
-        match self.state {
-            // Most calls end long before any timeout, so a time that is not too late will do.
-            None => self.deadlines().earliest(),
-            Some(_) => self.wake_exactly_at(&mut running().into_iter()),
-        }
-    }
-
-    #[inline(never)]
-    fn wake_exactly_at(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
-        let planned = match self.planned() {
+        let planned = match self.planned {
             Some(Planned::Hedge(at) | Planned::Send(at)) => Some(at),
             None | Some(Planned::Due) => None,
         };
+        let timeout = match self.has_woken {
+            // Most calls end long before any timeout, so a time that is not too late will do.
+            false => self.deadlines().earliest(),
+            true => self.next_timeout(&mut running().into_iter()),
+        };
+        earlier(planned, timeout)
+    }
+
+    #[cold]
+    fn next_timeout(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
         let deadlines = self.deadlines();
         let mut wake = if self.running == 0 {
             deadlines.call()
@@ -423,7 +412,7 @@ impl Call {
         for attempt in running {
             wake = Expiry::earlier(wake, deadlines.next(attempt));
         }
-        earlier(planned, wake.map(Expiry::instant))
+        wake.map(Expiry::instant)
     }
 
     /// Finds what is due now. That may be nothing, if an upload has moved the timeouts.
@@ -434,8 +423,7 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) -> Action {
-        // With state, the next time to wake is an exact one.
-        self.state();
+        self.has_woken = true;
         // The layer cannot measure a body of the user's own type.
         self.body_length = self
             .body_length
@@ -455,7 +443,7 @@ impl Call {
                 return action;
             }
         }
-        match self.planned() {
+        match self.planned {
             _ if self.running == 0 && self.is_late(now) => Action::Stop(Outcome::DeadlineExceeded),
             Some(Planned::Due) => Action::Send,
             Some(Planned::Send(at)) if at <= now => self.plan(Duration::ZERO, now),
@@ -463,7 +451,7 @@ impl Call {
             Some(Planned::Hedge(at))
                 if at <= now && (is_inner_retrying || self.head.is_upgrade()) =>
             {
-                self.state().planned = None;
+                self.planned = None;
                 Action::Wait
             }
             Some(Planned::Hedge(at)) if at <= now => self.hedge(replayable, now),
@@ -472,15 +460,18 @@ impl Call {
     }
 
     /// Stops a call that is between attempts once a shutdown has begun.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
-        let Some(shutdown) = self
-            .rules
-            .limits()
-            .shutdown
-            .as_ref()
-            .filter(|_| self.running == 0)
-        else {
+        if self.running > 0 {
+            Poll::Pending
+        } else {
+            self.listen_for_shutdown(cx)
+        }
+    }
+
+    #[cold]
+    fn listen_for_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
+        let Some(shutdown) = &self.rules.limits().shutdown else {
             return Poll::Pending;
         };
         let listener = &mut self.state.get_or_insert_default().shutdown_listener;
@@ -491,7 +482,7 @@ impl Call {
     /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
     #[cold]
     pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
-        self.state().cancel_planned();
+        self.cancel_planned();
         if self.running == 0 {
             Action::Stop(outcome)
         } else {
@@ -522,7 +513,7 @@ impl Call {
         state.downloaded = state.downloaded.saturating_add(bytes);
         if state.downloaded >= RENEWAL_BYTES {
             state.renew();
-            (self.attempts, attempt.number) = (1, 1);
+            (self.attempts, attempt.number, self.planned) = (1, 1, None);
             self.recorder().0.forget_attempts();
         }
         // Whatever becomes of the later requests, the first was answered.
@@ -538,13 +529,12 @@ impl Call {
     }
 
     /// Ends the call, and returns its report.
+    #[inline]
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
-        if let Some(state) = &mut self.state {
-            state.cancel_planned();
-        }
-        let summary = self.summary(outcome, now);
+        self.cancel_planned();
+        let mut report = self.summary(outcome, now);
         let (recorder, call) = self.recorder();
-        let report = recorder.finished(call, summary);
+        recorder.finished(call, &mut report);
         nested::note_end(&report);
         report
     }
@@ -563,6 +553,7 @@ impl Call {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn finish_recorded<Res: Incoming>(
         &mut self,
@@ -612,22 +603,19 @@ impl Call {
         self.deadlines().is_late(now)
     }
 
+    #[cold]
     #[inline(never)]
-    fn enter_with_state(&self, attempt: &AttemptInfo) -> Option<Box<Entered<'_>>> {
-        let span = self
-            .recorder
-            .as_ref()
-            .and_then(|recorder| recorder.span(attempt.number));
+    fn enter(&self, number: u32) -> Entered<'_> {
+        let recorder = self.recorder.as_ref();
+        let span = recorder.and_then(|recorder| recorder.span(number));
         let shared = self.state.as_ref().and_then(|state| {
             nested::note_pin(state.route.pin(&self.scope));
-            state.inner_attempts.share(attempt.number, self.running)
+            state.inner_attempts.share(number, self.running)
         });
-        (span.is_some() || shared.is_some()).then(|| {
-            Box::new(Entered {
-                _span: span.map(Span::enter),
-                _shared: shared,
-            })
-        })
+        Entered {
+            _span: span.map(Span::enter),
+            _shared: shared,
+        }
     }
 
     #[cold]
@@ -665,7 +653,7 @@ impl Call {
             return None;
         }
         if self.rules.safety == Safety::Hedgeable && !self.head.is_upgrade() {
-            let is_planned = matches!(self.planned(), Some(Planned::Send(_) | Planned::Due));
+            let is_planned = matches!(self.planned, Some(Planned::Send(_) | Planned::Due));
             return (!is_planned).then(|| self.hedge(replayable, now));
         }
         // Two copies of this request must not run at once, so it is cut, but only for a retry.
@@ -768,9 +756,9 @@ impl Call {
 
     /// Stores what a failed attempt has shown.
     fn record_failure(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
         // The decision that follows replaces any that a parallel attempt's failure led to.
-        state.cancel_planned();
+        self.cancel_planned();
+        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
         if result.delivery == Delivery::NotSent {
             state.unsent += 1;
             limits.refund(&self.scope, attempt.receipt);
@@ -820,16 +808,16 @@ impl Call {
 
     #[inline(always)]
     fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
-        if self.rules.limits().tracks_health(&self.scope)
-            && let Some(feedback) = result.feedback()
-        {
-            self.rules.limits().record_health(
-                &self.scope,
-                &attempt.permit,
-                feedback,
-                attempt.started,
-                now,
-            );
+        if self.rules.limits().tracks_health(&self.scope) {
+            self.give_feedback(attempt, result, now);
+        }
+    }
+
+    #[cold]
+    fn give_feedback(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
+        if let Some(feedback) = result.feedback() {
+            let (limits, permit) = (self.rules.limits(), &attempt.permit);
+            limits.record_health(&self.scope, permit, feedback, attempt.started, now);
         }
     }
 
@@ -864,7 +852,7 @@ impl Call {
 
     #[cold]
     fn note_running(&mut self, running: &mut dyn Iterator<Item = &AttemptInfo>, now: Instant) {
-        let mut is_retrying = self.attempts > 1 || self.planned().is_some();
+        let mut is_retrying = self.attempts > 1 || self.planned.is_some();
         let (mut summary, mut attempts) = (self.summary(Outcome::Success, now), self.running);
         for inner in running.filter_map(|attempt| attempt.inner.running()) {
             is_retrying |= inner.is_retrying;
@@ -902,7 +890,7 @@ impl Call {
     }
 
     /// Asks the limits for a permit, and decides what their answer means for the call.
-    #[inline(never)]
+    #[cold]
     fn ask_limits(&mut self, now: Instant) -> Action {
         // An inner call may have used the attempt since it was planned.
         if !self.has_attempt_left() {
@@ -953,13 +941,14 @@ impl Call {
                 let (recorder, call) = self.recorder();
                 recorder.held(call, wait);
                 // Never `Send`, since the attempt has no permit.
-                self.state().planned = Some(Planned::Send(after(now, wait)));
+                self.planned = Some(Planned::Send(after(now, wait)));
                 Action::Wait
             }
             Err(outcome) => self.abandon_next(outcome),
         }
     }
 
+    #[inline(never)]
     fn plan_hedge(&mut self, hedge: Hedge, now: Instant) {
         let delay = match hedge {
             Hedge::After(delay) => Some(delay),
@@ -967,7 +956,7 @@ impl Call {
                 self.rules.limits().latency(&self.scope, fraction, now)
             }
         };
-        self.state().planned = delay.map(|delay| Planned::Hedge(after(now, delay)));
+        self.planned = delay.map(|delay| Planned::Hedge(after(now, delay)));
     }
 
     fn plan(&mut self, wait: Duration, now: Instant) -> Action {
@@ -975,7 +964,7 @@ impl Call {
             Duration::ZERO => (Planned::Due, Action::Send),
             wait => (Planned::Send(after(now, wait)), Action::Wait),
         };
-        self.state().planned = Some(next);
+        self.planned = Some(next);
         action
     }
 
@@ -1030,11 +1019,18 @@ impl Call {
         {
             self.rules
                 .limits()
-                .record_latency(&self.scope, attempt.started, now.get());
+                .record_latency(&self.scope, attempt.started, now);
         }
     }
 
-    #[inline(never)]
+    #[cold]
+    fn record_start(&mut self, attempt: &AttemptInfo) {
+        let rpc_system = self.protocol.rpc_system();
+        let (recorder, call) = self.recorder();
+        recorder.attempt_started(call, attempt, rpc_system);
+    }
+
+    #[cold]
     fn record_end(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
         self.may_have_applied |= result.may_have_applied();
         let (recorder, call) = self.recorder();
@@ -1056,9 +1052,12 @@ impl Call {
         }
     }
 
-    #[inline]
-    fn planned(&self) -> Option<Planned> {
-        self.state.as_ref()?.planned
+    /// Drops the planned attempt, and frees all that was reserved for it.
+    fn cancel_planned(&mut self) {
+        self.planned = None;
+        if let Some(state) = &mut *self.state {
+            state.release_planned();
+        }
     }
 
     fn state(&mut self) -> &mut RetryState {

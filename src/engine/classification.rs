@@ -5,7 +5,7 @@ use http::StatusCode;
 use super::AttemptInfo;
 use crate::classify::Wait;
 use crate::limit::Feedback;
-use crate::types::{Class, ErrorKind, Outcome, Report};
+use crate::types::{Class, ErrorKind, Outcome, Rare, Report};
 
 /// What the result of an attempt means for the call.
 pub(crate) struct Classification {
@@ -29,7 +29,7 @@ pub(crate) struct Classification {
     /// An end that no rule can change: the deadline has passed, or an inner retry layer gave up.
     pub(super) ends: Option<Outcome>,
     /// The report of an inner retry layer.
-    pub(super) inner: Option<Box<Report>>,
+    pub(super) inner: Rare<Report>,
     /// The inner call was dropped while it ran, so its report lacks the last attempt.
     pub(super) is_inner_cut: bool,
 }
@@ -61,7 +61,7 @@ impl Classification {
             permitted: false,
             wait: None,
             ends: None,
-            inner: None,
+            inner: Rare::default(),
             is_inner_cut: false,
         }
     }
@@ -80,7 +80,7 @@ impl Classification {
     pub(super) fn add_cut_call(&mut self, attempt: &AttemptInfo) {
         if let Some(running) = attempt.inner.running().filter(|_| self.inner.is_none()) {
             self.wait = running.report.retry_after.map(Wait::AtLeast).or(self.wait);
-            (self.inner, self.is_inner_cut) = (Some(Box::new(running.report.clone())), true);
+            (self.inner, self.is_inner_cut) = (Some(running.report.clone()).into(), true);
         }
     }
 

@@ -1,8 +1,9 @@
 //! From the result of an attempt to a [`Classification`].
 
+use std::cell::LazyCell;
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, StatusCode};
+use http::{Extensions, HeaderMap, StatusCode};
 use tower::BoxError;
 
 use super::classification::Delivery;
@@ -30,29 +31,17 @@ pub(crate) struct Classifier<'a> {
     pub(super) other_may_have_applied: bool,
 }
 
-impl Classifier<'_> {
-    /// The classification of a success that nothing else has a say in, as most are.
-    #[inline(always)]
-    pub(crate) fn plain_success(&self, response: &impl Incoming) -> Option<Classification> {
-        let status = response.status();
-        let class = self
-            .protocol
-            .classify_response(status, response.headers(), || None)
-            .class;
-        let extensions = response.extensions();
-        let is_plain = !self.is_in_question(class, status)
-            && !BufferFiller::is_in(extensions)
-            && extensions.get::<Report>().is_none();
-        is_plain.then(|| Classification {
-            status: Some(status),
-            ..Classification::new(class)
-        })
-    }
+/// The head of a response that is a failure, whatever its body will be.
+pub(super) struct FailingHead {
+    pub(super) wait: Option<Duration>,
+    pub(super) is_unavailable: bool,
+}
 
+impl Classifier<'_> {
     /// Classifies what the inner service returned. `upload` is present if the body is a stream.
     ///
     /// `result` becomes a failure if the request's body or the buffered response body failed.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn result<Res: Incoming>(
         &self,
         result: &mut Result<Res, Failure>,
@@ -66,7 +55,7 @@ impl Classifier<'_> {
             Ok(response) => match BufferFiller::of(response.extensions()) {
                 None => self.response(response),
                 Some(buffer) => {
-                    self.buffered(response, &buffer)
+                    self.buffered(response, buffer)
                         .unwrap_or_else(|(class, failure)| {
                             *result = Err(failure);
                             class
@@ -94,20 +83,16 @@ impl Classifier<'_> {
         let mut found = self
             .protocol
             .classify_response(status, headers, || self.named_wait(status, headers, body));
-        found.status = Some(status);
         if is_error_event {
             found.class = transient_unless_refused(headers);
         }
-        if self.is_in_question(found.class, status) {
-            found = self.review_response(found, response, body);
+        if found.class != Class::Success || self.rules.may_overrule_success() {
+            self.review_response(&mut found, response, body);
         }
-        match (response.extensions().get(), self.attempt.inner.gave_up()) {
-            (Some(report), _) => self.adopt(found, report, true),
-            (None, Some(report)) if found.class != Class::Success => {
-                self.adopt(found, report, false)
-            }
-            _ => found,
+        if !response.extensions().is_empty() || self.attempt.inner.has_notes() {
+            self.adopt_from_response(&mut found, response.extensions());
         }
+        found
     }
 
     /// `body_polled` says whether the transport has read from this attempt's body, if it is a stream.
@@ -152,27 +137,33 @@ impl Classifier<'_> {
         }
         // The report on a failed request body is that of some other call, such as a download.
         if class.kind != ErrorKind::RequestBody {
-            found = self.adopt_from(found, failure, !class.guaranteed);
+            self.adopt_from_error(&mut found, failure, !class.guaranteed);
         }
         found
     }
 
-    /// The wait in the head of a response whose body has not arrived.
-    pub(super) fn head_wait(&self, response: &impl Incoming) -> Option<Duration> {
+    /// What the head of a `response` shows before its body has arrived. `None` if it is no failure and
+    /// names no wait.
+    pub(super) fn head(&self, response: &impl Incoming) -> Option<FailingHead> {
         let (status, headers) = (response.status(), response.headers());
         let inner = response.extensions().get().and_then(Report::retry_after);
-        if inner.is_some() || !self.is_failing_head(response) {
-            return inner;
+        if inner.is_none() && !self.is_failing_head(response) {
+            return None;
         }
-        let named = || self.named_wait(status, headers, None);
-        match self.protocol.classify_response(status, headers, named).wait {
+        let named = LazyCell::new(|| self.named_wait(status, headers, None));
+        let found = self.protocol.classify_response(status, headers, || *named);
+        let wait = inner.or_else(|| match found.wait {
             Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) => Some(wait),
-            _ => named(),
-        }
+            _ => *named,
+        });
+        Some(FailingHead {
+            wait,
+            is_unavailable: found.is_unavailable,
+        })
     }
 
     /// Whether the head alone shows a failure, whatever the body is.
-    pub(super) fn is_failing_head(&self, response: &impl Incoming) -> bool {
+    fn is_failing_head(&self, response: &impl Incoming) -> bool {
         let (status, headers) = (response.status(), response.headers());
         status.as_u16() >= 400 || self.protocol.failure_code(status, headers).is_some()
     }
@@ -208,29 +199,25 @@ impl Classifier<'_> {
         );
         self.describe_error(&mut found, failure, error);
         // The operation may have done anything before the inner call, so that one proves nothing.
-        self.adopt_from(found, failure, false)
-    }
-
-    #[inline(always)]
-    fn is_in_question(&self, class: Class, status: StatusCode) -> bool {
-        class != Class::Success || self.rules.has_classifier() || self.rules.is_not_applied(status)
+        self.adopt_from_error(&mut found, failure, false);
+        found
     }
 
     /// Applies the rules that depend on the call, and then the user's.
+    #[cold]
     #[inline(never)]
     fn review_response(
         &self,
-        mut found: Classification,
+        found: &mut Classification,
         response: &impl Incoming,
         body: Option<&[u8]>,
-    ) -> Classification {
+    ) {
         let (status, headers) = (response.status(), response.headers());
-        found.is_unavailable = self.protocol.is_unavailable(status, headers);
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = self.rules.is_not_applied(status);
         let is_transient = is_listed || found.is_misdirected || self.rules.is_transient(status);
-        if is_transient || self.is_key_in_use(&found, headers) {
+        if is_transient || self.is_key_in_use(found, headers) {
             found.class = transient_unless_refused(headers);
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
@@ -250,7 +237,7 @@ impl Classifier<'_> {
             }
         }
         if found.class == Class::Success {
-            return found;
+            return;
         }
         // After a redirect, the proof is about the last hop, and the first may have been applied.
         if is_proven && !self.was_redirected(response) {
@@ -259,7 +246,6 @@ impl Classifier<'_> {
         if found.wait.is_none() {
             found.wait = self.named_wait(status, headers, body).map(Wait::AtLeast);
         }
-        found
     }
 
     /// Whether this is a 409 with which the server says that it is still working on our key: for
@@ -313,7 +299,7 @@ impl Classifier<'_> {
             Ok(response) => response.extensions().get(),
             Err(failure) => failure.find(self.rules).map(Error::report),
         };
-        let inner = inner.map(|report| Box::new(report.clone()));
+        let inner = inner.cloned().into();
         let mut failure =
             Failure::new(error).classified(ErrorClass::permanent(ErrorKind::RequestBody));
         let found = self.failure(&mut failure, None);
@@ -325,7 +311,7 @@ impl Classifier<'_> {
     fn buffered(
         &self,
         response: &impl Incoming,
-        buffer: &BufferFiller,
+        buffer: BufferFiller,
     ) -> Result<Classification, (Classification, Failure)> {
         let partial_body = match buffer.filled() {
             Filled::Whole(body) | Filled::Start(body) => {
@@ -348,20 +334,32 @@ impl Classifier<'_> {
         Err((found, failure.with_partial_body(partial_body)))
     }
 
+    /// Adopts the report on a response, or else one that was lost on its way out.
+    #[inline(never)]
+    fn adopt_from_response(&self, found: &mut Classification, extensions: &Extensions) {
+        match (extensions.get(), self.attempt.inner.gave_up()) {
+            (Some(report), _) => self.adopt(found, report, true),
+            (None, Some(report)) if found.class != Class::Success => {
+                self.adopt(found, report, false)
+            }
+            _ => {}
+        }
+    }
+
     /// Adopts the report among the causes of `failure`, or else one that was lost on its way out.
-    fn adopt_from(
+    fn adopt_from_error(
         &self,
-        found: Classification,
+        found: &mut Classification,
         failure: &Failure,
         is_our_request: bool,
-    ) -> Classification {
+    ) {
         match (
             failure.find::<Error>(self.rules),
             self.attempt.inner.gave_up(),
         ) {
             (Some(error), _) => self.adopt(found, error.report(), is_our_request),
             (None, Some(report)) => self.adopt(found, report, false),
-            (None, None) => found,
+            (None, None) => {}
         }
     }
 
@@ -369,12 +367,7 @@ impl Classifier<'_> {
     ///
     /// Only if the inner call `is_our_request` does it know whether that was applied.
     #[cold]
-    fn adopt(
-        &self,
-        mut found: Classification,
-        inner: &Report,
-        is_our_request: bool,
-    ) -> Classification {
+    fn adopt(&self, found: &mut Classification, inner: &Report, is_our_request: bool) {
         if inner.outcome != Outcome::Success && found.class != Class::Success {
             found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
             found.ends = Some(inner.outcome);
@@ -387,8 +380,7 @@ impl Classifier<'_> {
         } else if inner.attempts > 1 && inner.may_have_applied && !found.is_local() {
             found.delivery = Delivery::Unknown;
         }
-        found.inner = Some(Box::new(inner.clone()));
-        found
+        found.inner = Some(inner.clone()).into();
     }
 
     #[cold]

@@ -12,7 +12,7 @@ use std::cell::{Cell, RefCell};
 
 use crate::limit::{Pause, TierPin};
 use crate::time::Instant;
-use crate::types::{Outcome, Report};
+use crate::types::{Outcome, Rare, Report};
 
 thread_local! {
     /// Whether an attempt is being polled, and what has been noted during that poll.
@@ -34,7 +34,7 @@ enum Watch {
 
 /// What an attempt has learnt of the calls inside it.
 #[derive(Default)]
-pub(crate) struct InnerCalls(Option<Box<Notes>>);
+pub(crate) struct InnerCalls(Rare<Notes>);
 
 #[derive(Default)]
 struct Notes {
@@ -92,13 +92,10 @@ impl Spent {
         }
     }
 
+    #[inline]
     fn plus(self, other: Self) -> Self {
-        let latest = self
-            .wait
-            .iter()
-            .chain(&other.wait)
-            .map(|wait| wait.since)
-            .max();
+        let since = |spent: Self| spent.wait.map(|wait| wait.since);
+        let latest = since(self).max(since(other));
         Self {
             attempts: self.attempts.saturating_add(other.attempts),
             wait: latest.and_then(|now| Pause::later(self.wait, other.wait, now)),
@@ -135,12 +132,23 @@ impl InnerAttempts {
             .map(|(_, spent)| spent)
             .or(report.map(|report| Spent::of(report, now)))
         {
-            self.ended_calls = self.ended_calls.saturating_add(1);
-            self.ended = self.ended.plus(spent);
+            self.add_ended(spent);
+        }
+    }
+
+    /// Counts the call inside an outer attempt that is cancelled, if that call has ended at its first
+    /// attempt. It has then left no report for [`end`](Self::end).
+    pub(super) fn cancel(&mut self, inner: &InnerCalls) {
+        if inner.has_notes() && inner.running().is_none() && inner.gave_up().is_none() {
+            self.add_ended(Spent {
+                attempts: 1,
+                ..Spent::default()
+            });
         }
     }
 
     /// What the calls inside and beside the outer call add to its own attempts and waits.
+    #[inline]
     pub(super) fn others(&self) -> Spent {
         let all = self.spent_except(None);
         // The outer call has counted the first attempt of each itself.
@@ -171,7 +179,21 @@ impl InnerAttempts {
         Some(Shared(SIBLINGS.replace(spent)))
     }
 
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.ended_calls == 0 && self.running.is_empty() && self.pin.is_none()
+    }
+
+    fn add_ended(&mut self, call: Spent) {
+        self.ended_calls = self.ended_calls.saturating_add(1);
+        self.ended = self.ended.plus(call);
+    }
+
+    #[inline]
     fn spent_except(&self, number: Option<u32>) -> Spent {
+        if self.is_empty() {
+            return SIBLINGS.get();
+        }
         let running = self
             .running
             .iter()
@@ -215,6 +237,11 @@ impl InnerCalls {
         self.0.as_ref()?.gave_up.as_ref()
     }
 
+    /// The report of a call that gave up, unless another has begun since.
+    pub(super) fn gave_up_for_good(&self) -> Option<&Report> {
+        self.gave_up().filter(|_| self.running().is_none())
+    }
+
     #[inline]
     pub(super) fn has_notes(&self) -> bool {
         self.0.is_some()
@@ -228,7 +255,7 @@ impl InnerCalls {
     fn take_notes(&mut self) {
         let mut notes = swap_notes(None).unwrap_or_default();
         notes.gave_up = notes.gave_up.take().or_else(|| self.0.take()?.gave_up);
-        self.0 = Some(notes);
+        *self.0 = Some(notes);
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use http::HeaderValue;
+use smallvec::SmallVec;
 use tracing::Span;
 
 use super::{AttemptInfo, Classification};
@@ -14,7 +15,9 @@ use crate::policy::Rules;
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
-use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Origin, Outcome, Report};
+use crate::types::{
+    AttemptRecord, CallId, Class, Event, EventKind, History, Origin, Outcome, Report,
+};
 
 const MAX_HISTORY: usize = 32;
 
@@ -24,10 +27,9 @@ pub(super) struct Recorder {
     key: Option<HeaderValue>,
     /// Those of an inner retry layer included.
     attempts: u32,
-    history: Vec<AttemptRecord>,
-    /// The attempts whose start was reported and whose end was not. The first needs no allocation.
-    first_open: Option<OpenAttempt>,
-    more_open: Vec<OpenAttempt>,
+    history: History,
+    /// The attempts whose start was reported and whose end was not.
+    open: SmallVec<[OpenAttempt; 1]>,
     /// False once the call has ended, and for a download, which reports only its breaks.
     pub(super) is_open: bool,
     #[cfg(feature = "metrics-0_25")]
@@ -59,9 +61,8 @@ impl Recorder {
                 .unwrap_or_else(|| CallId(rand::random())),
             key: call.head.idempotency_key(call.rules.idempotency()),
             attempts: 0,
-            history: Vec::new(),
-            first_open: None,
-            more_open: Vec::new(),
+            history: History::new(),
+            open: SmallVec::new(),
             is_open: true,
             #[cfg(feature = "metrics-0_25")]
             metrics: None,
@@ -99,16 +100,13 @@ impl Recorder {
             endpoint: endpoint.cloned(),
             span: call.rules.telemetry().has_spans.then(|| Box::new(span())),
         };
-        match self.first_open {
-            None => self.first_open = Some(open),
-            Some(_) => self.more_open.push(open),
-        }
+        self.open.push(open);
         self.notify(call, kind, endpoint, attempt.is_hedge);
     }
 
     /// The span of a running attempt.
     pub(super) fn span(&self, number: u32) -> Option<&Span> {
-        let mut open = self.first_open.iter().chain(&self.more_open);
+        let mut open = self.open.iter();
         open.find(|open| open.number == number)?.span.as_deref()
     }
 
@@ -117,7 +115,7 @@ impl Recorder {
         &mut self,
         call: Subject<'_>,
         attempt: &AttemptInfo,
-        result: Classification,
+        mut result: Classification,
         now: Instant,
     ) {
         let record = AttemptRecord {
@@ -140,7 +138,7 @@ impl Recorder {
             .as_ref()
             .map_or(1, |inner| inner.attempts.max(result.is_inner_cut.into()));
         self.attempts = self.attempts.saturating_add(count);
-        match result.inner {
+        match result.inner.take() {
             Some(inner) => {
                 self.history.extend(inner.history);
                 self.history.extend(result.is_inner_cut.then_some(record));
@@ -193,26 +191,21 @@ impl Recorder {
         self.notify(call, EventKind::GrpcStatus(code), None, false);
     }
 
-    /// Adds the attempts and the key to `summary`, which has the rest.
-    pub(super) fn finished(&mut self, call: Subject<'_>, summary: Report) -> Report {
-        let report = Report {
-            attempts: self.attempts,
-            history: mem::take(&mut self.history),
-            key: self.key.clone(),
-            ..summary
-        };
+    /// Adds the attempts and the key to `report`, which has the rest.
+    pub(super) fn finished(&mut self, call: Subject<'_>, report: &mut Report) {
+        mem::swap(&mut report.history, &mut self.history);
+        (report.attempts, report.key) = (self.attempts, self.key.clone());
         let (kind, endpoint) = (
-            EventKind::Finished(&report),
+            EventKind::Finished(report),
             endpoint_of(report.last_result()),
         );
         if report.outcome != Outcome::Success {
-            log_giving_up(&self.event(call, kind, endpoint, false), &report);
+            log_giving_up(&self.event(call, kind, endpoint, false), report);
         }
         self.is_open = false;
         self.notify(call, kind, endpoint, false);
         #[cfg(feature = "metrics-0_25")]
         drop(self.metrics.take());
-        report
     }
 
     /// Reports the end of a call that has not finished, and of its attempts.
@@ -222,7 +215,7 @@ impl Recorder {
         if thread::panicking() {
             return;
         }
-        while let Some(open) = self.more_open.pop().or_else(|| self.first_open.take()) {
+        while let Some(open) = self.open.pop() {
             let record = AttemptRecord {
                 number: open.number,
                 is_hedge: open.is_hedge,
@@ -244,10 +237,8 @@ impl Recorder {
     }
 
     fn close(&mut self, number: u32) -> Option<OpenAttempt> {
-        let is_it = |open: &mut OpenAttempt| open.number == number;
-        self.first_open
-            .take_if(is_it)
-            .or_else(|| self.more_open.extract_if(.., is_it).next())
+        let index = self.open.iter().position(|open| open.number == number)?;
+        Some(self.open.swap_remove(index))
     }
 
     fn notify_end(&mut self, call: Subject<'_>, record: &AttemptRecord) {

@@ -17,7 +17,6 @@ use crate::types::{Class, Outcome};
 /// The part of a call's state that a success at the first attempt never needs.
 #[derive(Default)]
 pub(super) struct RetryState {
-    pub(super) planned: Option<Planned>,
     /// Why no further attempt may start, whatever the running ones return.
     pub(super) halted: Option<Outcome>,
     /// Pays for the next attempt, from the decision to send it until it starts.
@@ -56,17 +55,6 @@ pub(super) struct RetryState {
     backoff_step: u32,
 }
 
-/// An attempt that waits for its time.
-#[derive(Clone, Copy)]
-pub(super) enum Planned {
-    /// A parallel copy, if the rules allow one when the time has come.
-    Hedge(Instant),
-    /// An attempt that is decided on and paid for.
-    Send(Instant),
-    /// The same, when its time has come.
-    Due,
-}
-
 impl RetryState {
     /// Forgets all attempts, but not the waits that they were named.
     pub(super) fn renew(&mut self) {
@@ -76,9 +64,23 @@ impl RetryState {
         };
     }
 
-    /// Drops the planned attempt, and frees all that was reserved for it.
-    pub(super) fn cancel_planned(&mut self) {
-        (self.planned, self.token, self.permit) = (None, None, None);
+    /// Hands all that was reserved to the `attempt` that starts. Returns the number of the attempt that
+    /// it replaces transparently.
+    #[cold]
+    pub(super) fn start_planned(
+        &mut self,
+        attempt: &mut AttemptInfo,
+        rules: &Rules,
+    ) -> Option<u32> {
+        attempt.permit = self.permit.take().unwrap_or_default();
+        attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
+        self.route.visit(&attempt.permit, !rules.is_read);
+        self.replaced.take()
+    }
+
+    /// Frees all that was reserved for the planned attempt.
+    pub(super) fn release_planned(&mut self) {
+        (self.token, self.permit) = (None, None);
         self.replaced = None;
         self.route.leave_hold();
     }

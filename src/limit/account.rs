@@ -118,18 +118,21 @@ impl Account {
             (self.earned, self.price) = (self.earned.map(repriced), config.successes);
         }
         let expired = take_periods(&mut self.slot_start, config.slot(), SLOTS, now) as usize;
-        self.earned.rotate_right(expired);
-        self.earned[..expired].fill(0);
+        if expired > 0 {
+            self.earned.rotate_right(expired);
+            self.earned[..expired].fill(0);
+        }
         self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now);
     }
 }
 
 /// Counts the whole periods from `since` to `now`, up to `most`, and moves `since` past them.
 fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) -> u32 {
-    let periods = now
-        .duration_since(*since)
-        .as_nanos()
-        .checked_div(period.as_nanos());
+    let elapsed = now.duration_since(*since);
+    if most > 0 && elapsed < period {
+        return 0;
+    }
+    let periods = elapsed.as_nanos().checked_div(period.as_nanos());
     match periods.and_then(|periods| u32::try_from(periods).ok()) {
         Some(periods) if periods < most => {
             *since += period * periods;

@@ -169,14 +169,6 @@ impl Balancer {
         }
     }
 
-    /// The shortest wait of any endpoint that the call may use, if each of them has one.
-    pub(super) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
-        let allowed = self.members.iter().filter(|member| call.allows(member));
-        allowed
-            .map(|member| call.pause(member))
-            .min_by_key(|pause| pause.map(|pause| pause.left(call.now)))?
-    }
-
     /// Whether the next attempt could go now to an endpoint that the call has not tried.
     pub(super) fn has_untried(&self, call: &Constraints<'_>) -> bool {
         self.best_rank(call).is_some_and(|rank| !rank.is_tried)
@@ -200,7 +192,11 @@ impl Balancer {
         let best = self.best_rank(call)?;
         // A retry has few attempts left, so it probes only in a tier that has nothing better.
         let is_healthy_untried = !best.is_ejected && !best.is_tried;
-        for member in &mut self.members {
+        for member in self
+            .members
+            .iter_mut()
+            .filter(|member| member.health.is_down())
+        {
             let may_probe = call.rank(member).is_some_and(|rank| {
                 let is_needed = !is_healthy_untried || (best.is_fallback && !rank.is_fallback);
                 !rank.is_tried
@@ -335,7 +331,23 @@ struct Rank {
 }
 
 impl Constraints<'_> {
+    /// The wait until the only origin, or any of the endpoints of a `balancer`, may be asked.
+    pub(super) fn pause_in(&self, balancer: Option<&Balancer>) -> Option<Pause> {
+        let Some(balancer) = balancer else {
+            return self.pauses[Tier::Primary as usize];
+        };
+        let mut shortest: Option<Pause> = None;
+        for member in balancer.members.iter().filter(|member| self.allows(member)) {
+            let pause = self.pause(member)?;
+            if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
+                shortest = Some(pause);
+            }
+        }
+        shortest
+    }
+
     /// `None` if the call must not use this endpoint now.
+    #[inline]
     fn rank(&self, member: &Member) -> Option<Rank> {
         (self.allows(member) && self.pause(member).is_none()).then(|| Rank {
             is_ejected: member.health.is_down(),
@@ -349,6 +361,7 @@ impl Constraints<'_> {
             .is_none_or(|tier| tier == member.endpoint.tier)
     }
 
+    #[inline]
     fn pause(&self, member: &Member) -> Option<Pause> {
         Pause::later(
             self.pauses[member.endpoint.tier as usize],
@@ -388,9 +401,13 @@ impl Member {
 impl Endpoint {
     #[inline]
     pub(super) fn pause(&self, now: Instant) -> Option<Pause> {
-        if !self.has_pause.load(Relaxed) {
-            return None;
-        }
+        self.has_pause
+            .load(Relaxed)
+            .then(|| self.locked_pause(now))?
+    }
+
+    #[cold]
+    fn locked_pause(&self, now: Instant) -> Option<Pause> {
         let mut pause = lock(&self.pause);
         pause.take_if(|pause| pause.is_over(now));
         self.has_pause.store(pause.is_some(), Relaxed);

@@ -161,9 +161,9 @@ impl Budget {
 
     fn flush_all(&self, key: Key) {
         for pending in self.ledger().pending.all() {
-            let deposit = lock(pending)
-                .extract_if(.., |deposit| deposit.key == key)
-                .next();
+            let mut pending = lock(pending);
+            let own = pending.iter().position(|deposit| deposit.key == key);
+            let deposit = own.map(|index| pending.remove(index));
             self.flush(deposit);
         }
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::Key;
 use super::balancer::{Balancer, Tier};
 use crate::sync::lock;
-use crate::types::{EndpointError, Origin, parse_authority};
+use crate::types::{EndpointError, Origin, UriText, parse_authority};
 
 /// Choosing an endpoint looks at each, so a list is bounded.
 const MAX_ENDPOINTS: usize = 4_096;
@@ -96,6 +96,13 @@ impl Endpoints {
     /// As for [`new`](Self::new). The set is then unchanged.
     pub fn replace(&self, origins: impl IntoIterator<Item: ToString>) -> Result<(), EndpointError> {
         self.set(Tier::Primary, origins)
+    }
+
+    /// The key of the set, if a request to `uri` is meant for it.
+    #[cold]
+    pub(super) fn key_for(&self, uri: UriText<'_>) -> Option<Key> {
+        let balancer = self.lock();
+        balancer.covers(uri).then_some(balancer.key)
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Balancer> {

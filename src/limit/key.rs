@@ -26,7 +26,6 @@ impl Key {
     }
 
     /// The key of the URI's origin, or else of the `Host` header.
-    #[inline(always)]
     pub(crate) fn of_origin(head: &RequestHead<'_>) -> Option<Self> {
         let authority = match head.uri.authority {
             "" => head.headers.get(HOST)?.as_bytes(),
@@ -43,24 +42,31 @@ impl Key {
     #[inline(always)]
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
         let is_secure = scheme == "https";
-        let key = |authority: &[u8]| {
-            let bare = if is_secure {
-                authority.strip_suffix(b":443")
-            } else {
-                authority.strip_suffix(b":80")
-            };
-            let mut hasher = FixedState::with_seed(*SEED ^ u64::from(is_secure)).build_hasher();
-            hasher.write(bare.unwrap_or(authority));
-            Self(hasher.finish())
-        };
         if is_surely_plain(authority) {
-            return key(authority);
+            Self::of_plain(is_secure, authority)
+        } else {
+            Self::of_any_spelling(is_secure, authority)
         }
+    }
+
+    /// `authority` is in lower case, and has no user info.
+    #[inline(always)]
+    fn of_plain(is_secure: bool, authority: &[u8]) -> Self {
+        let bare = if is_secure {
+            authority.strip_suffix(b":443")
+        } else {
+            authority.strip_suffix(b":80")
+        };
+        let mut hasher = FixedState::with_seed(*SEED ^ u64::from(is_secure)).build_hasher();
+        hasher.write(bare.unwrap_or(authority));
+        Self(hasher.finish())
+    }
+
+    #[cold]
+    fn of_any_spelling(is_secure: bool, authority: &[u8]) -> Self {
         let lower = authority.to_ascii_lowercase();
-        key(lower
-            .rsplit(|byte| *byte == b'@')
-            .next()
-            .unwrap_or_default())
+        let host = lower.rsplit(|byte| *byte == b'@').next();
+        Self::of_plain(is_secure, host.unwrap_or_default())
     }
 }
 

@@ -20,7 +20,7 @@ mod throttle;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::balancer::{Constraints, Tier};
+use self::balancer::Tier;
 pub use self::breaker::Breaker;
 use self::breaker::BreakerAnswer;
 pub use self::budget::Budget;
@@ -152,10 +152,10 @@ impl Limits {
     /// `service` is the key for requests that name no origin, as tonic's do not.
     #[inline(always)]
     pub(crate) fn scope(&self, head: &RequestHead<'_>, service: Key) -> Scope {
-        let set = self.endpoints.as_ref().and_then(|endpoints| {
-            let balancer = endpoints.lock();
-            balancer.covers(head.uri).then_some(balancer.key)
-        });
+        let set = self
+            .endpoints
+            .as_ref()
+            .and_then(|endpoints| endpoints.key_for(head.uri));
         let origin = match set {
             Some(set) => set,
             None => Key::of_origin(head).unwrap_or(service),
@@ -188,10 +188,15 @@ impl Limits {
         request: Candidate,
         now: Instant,
     ) -> Admission {
-        if self.outlook(scope, route, now).pause.is_some() {
+        self.add_shared_pauses(scope, route, now);
+        let mut balancer = self.endpoints(scope).map(Endpoints::lock);
+        if route
+            .constraints(now)
+            .pause_in(balancer.as_deref())
+            .is_some()
+        {
             return Admission::Paused;
         }
-        let mut balancer = self.endpoints(scope).map(Endpoints::lock);
         let mut probe = None;
         if let Some(breaker) = &self.breaker {
             if let Some(balancer) = &balancer {
@@ -210,7 +215,7 @@ impl Limits {
             Some(_) => balancer.choose_probe(&route.constraints(now)),
             None => balancer.choose(&route.constraints(now), request),
         };
-        // Another thread may have recorded a wait since the first look.
+        // Another thread may have recorded an endpoint's wait since the first look.
         lease.map_or(Admission::Paused, |lease| {
             Admission::Go(Permit::new(Some(lease), probe))
         })
@@ -224,27 +229,26 @@ impl Limits {
         permit: &Permit,
         now: Instant,
     ) -> bool {
-        let constraints = self.constraints(scope, route, now);
-        constraints.pauses[permit.tier() as usize].is_some()
+        self.add_shared_pauses(scope, route, now);
+        route.constraints(now).pauses[permit.tier() as usize].is_some()
             || permit
                 .lease()
                 .is_some_and(|lease| lease.endpoint.pause(now).is_some())
     }
 
     pub(crate) fn outlook(&self, scope: &Scope, route: &mut Route, now: Instant) -> Outlook {
-        let constraints = self.constraints(scope, route, now);
-        let rejection = || self.breaker.as_ref()?.rejection(scope.origin, now);
-        match self.endpoints(scope).map(Endpoints::lock) {
-            Some(balancer) => Outlook {
-                pause: balancer.pause(&constraints),
-                has_untried_endpoint: balancer.has_untried(&constraints),
-                rejection: rejection().filter(|_| balancer.is_down(now)),
-            },
-            None => Outlook {
-                pause: constraints.pauses[Tier::Primary as usize],
-                has_untried_endpoint: false,
-                rejection: rejection(),
-            },
+        self.add_shared_pauses(scope, route, now);
+        let (call, balancer) = (
+            route.constraints(now),
+            self.endpoints(scope).map(Endpoints::lock),
+        );
+        let balancer = balancer.as_deref();
+        let breaker = self.breaker.as_ref();
+        let breaker = breaker.filter(|_| balancer.is_none_or(|balancer| balancer.is_down(now)));
+        Outlook {
+            pause: call.pause_in(balancer),
+            has_untried_endpoint: balancer.is_some_and(|balancer| balancer.has_untried(&call)),
+            rejection: breaker.and_then(|breaker| breaker.rejection(scope.origin, now)),
         }
     }
 
@@ -292,7 +296,6 @@ impl Limits {
     }
 
     /// Records what an attempt that `started` then has shown of its origin's health.
-    #[inline]
     pub(crate) fn record_health(
         &self,
         scope: &Scope,
@@ -333,7 +336,9 @@ impl Limits {
         }
     }
 
-    pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: Instant) {
+    #[cold]
+    pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: &LazyNow) {
+        let now = now.get();
         self.latencies.record(scope.origin, now - started, now);
     }
 
@@ -358,23 +363,16 @@ impl Limits {
     }
 
     /// Adds the shared pauses to the call's own, which it then keeps to even if they are forgotten.
-    fn constraints<'a>(
-        &self,
-        scope: &Scope,
-        route: &'a mut Route,
-        now: Instant,
-    ) -> Constraints<'a> {
-        let tiers = &[Tier::Primary, Tier::Fallback][..1 + usize::from(scope.is_balanced)];
-        for &tier in tiers {
-            if let Some(shared) = self
-                .pauses
-                .as_ref()
-                .and_then(|pauses| pauses.current(scope.pause_key(tier), now))
-            {
+    #[inline]
+    fn add_shared_pauses(&self, scope: &Scope, route: &mut Route, now: Instant) {
+        let Some(pauses) = &self.pauses else {
+            return;
+        };
+        for &tier in &[Tier::Primary, Tier::Fallback][..1 + usize::from(scope.is_balanced)] {
+            if let Some(shared) = pauses.current(scope.pause_key(tier), now) {
                 route.extend_pause(tier, shared, now);
             }
         }
-        route.constraints(now)
     }
 
     #[inline]

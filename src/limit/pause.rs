@@ -24,9 +24,13 @@ impl Pause {
     }
 
     /// Whichever of the two ends later.
+    #[inline]
     pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
-        // Of two that end together, the second wins.
-        a.into_iter().chain(b).max_by_key(|pause| pause.left(now))
+        match (a, b) {
+            (Some(a), Some(b)) if a.left(now) > b.left(now) => Some(a),
+            // Of two that end together, the second wins.
+            _ => b.or(a),
+        }
     }
 
     /// Whether it no longer holds calls other than the one that it was named to.

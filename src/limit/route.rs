@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::balancer::{Constraints, EndpointLease, Tier};
 use super::breaker::Hold;
 use super::health::Probe;
 use super::{Key, Pause, Scope};
 use crate::time::Instant;
-use crate::types::Origin;
+use crate::types::{Origin, Rare};
 
 /// Where a call has been, and where it may go next. A call without endpoints has one tier.
 #[derive(Default)]
 pub(crate) struct Route {
     /// The endpoints of this round, at most one for each attempt.
-    tried: Vec<Key>,
+    tried: SmallVec<[Key; 2]>,
     /// The tier in which a write may have been applied.
     only_tier: Option<Tier>,
     /// For each tier, the longest wait that was named to this call.
@@ -32,7 +34,7 @@ pub(crate) struct TierPin {
 ///
 /// It is empty, and costs nothing, unless there is an endpoint or a probe.
 #[derive(Default)]
-pub(crate) struct Permit(Option<Box<(Option<EndpointLease>, Option<Probe>)>>);
+pub(crate) struct Permit(Rare<(Option<EndpointLease>, Option<Probe>)>);
 
 impl Route {
     /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
@@ -94,10 +96,10 @@ impl Route {
         *own = Pause::later(*own, Some(pause), now);
     }
 
+    #[inline]
     pub(super) fn constraints(&self, now: Instant) -> Constraints<'_> {
-        let pauses = self
-            .pauses
-            .map(|pause| pause.filter(|pause| !pause.left(now).is_zero()));
+        let holds = |pause: &Pause| !pause.left(now).is_zero();
+        let pauses = [self.pauses[0].filter(holds), self.pauses[1].filter(holds)];
         Constraints {
             tried: &self.tried,
             only_tier: self.only_tier,
@@ -109,7 +111,11 @@ impl Route {
 
 impl Permit {
     pub(super) fn new(lease: Option<EndpointLease>, probe: Option<Probe>) -> Self {
-        Self((lease.is_some() || probe.is_some()).then(|| Box::new((lease, probe))))
+        Self(
+            (lease.is_some() || probe.is_some())
+                .then_some((lease, probe))
+                .into(),
+        )
     }
 
     /// The endpoint that the attempt must go to.

@@ -1,12 +1,13 @@
 //! The settings of one call.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::{HeaderName, StatusCode};
 use rand::RngExt;
 
-use super::settings::Settings;
+use super::settings::{Observer, Settings};
 use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
     TimeoutSetting,
@@ -16,7 +17,7 @@ use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::time::{Instant, earlier};
-use crate::types::{AttemptResult, Class, Deadline, Event, Hook, RequestHead};
+use crate::types::{AttemptResult, Class, Deadline, Event, Hook, Idempotency, Rare, RequestHead};
 
 /// Everything that the user has said about one call: in the policy, in a gRPC service config or on
 /// the request. The engine reads only this, so it does not know where a setting came from.
@@ -24,8 +25,14 @@ use crate::types::{AttemptResult, Class, Deadline, Event, Hook, RequestHead};
 /// The rules are resolved before the first attempt and do not change afterwards. In the usual case
 /// they only point to the policy, and cost no allocation.
 pub(crate) struct Rules {
+    /// The request's own policy, or else the layer's.
     settings: Arc<Settings>,
-    custom: Option<Box<Custom>>,
+    /// The layer's policy, if the request has its own. Limits and telemetry are always the layer's.
+    layer: Option<Arc<Settings>>,
+    /// Replaces that of the `settings`.
+    schedule: Rare<Schedule>,
+    /// The caller's own deadline.
+    deadline: Option<Instant>,
     pub(crate) safety: Safety,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
@@ -51,12 +58,13 @@ pub(crate) enum Replay {
     Always,
 }
 
-/// The rules that most calls do not have.
-struct Custom {
-    /// Replaces the policy's.
-    schedule: Schedule,
-    /// The caller's own deadline.
-    deadline: Option<Instant>,
+/// What a request's extensions and its route say.
+#[derive(Default)]
+struct Custom<'a> {
+    /// The index of the first route that matches.
+    route: Option<usize>,
+    overrides: Option<&'a Overrides>,
+    idempotency: Option<Idempotency>,
 }
 
 impl Rules {
@@ -70,34 +78,18 @@ impl Rules {
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self) -> P,
     ) -> (Self, P) {
-        let own = head.extension::<Policy>();
-        let settings = match own {
-            Some(own) => own.0.within(&layer.0),
-            None => layer.0,
+        let mut rules = Self::new(layer.0);
+        let is_customised = !head.extensions.is_empty() || !rules.settings.routes.is_empty();
+        let custom = if is_customised {
+            rules.customise(head)
+        } else {
+            Custom::default()
         };
-        let route = settings
-            .routes
-            .iter()
-            .position(|route| (route.matches)(head));
-        let overrides = head.extension::<Overrides>();
-        let declared = head.extension().copied();
-        let declared = declared.or_else(|| overrides?.idempotency);
-        let declared = declared.or_else(|| settings.routes[route?].overrides.idempotency);
-        let safety = settings.idempotency.assess(head, declared);
-        let mut rules = Self::new(settings, safety);
-        rules.is_read = safety == Safety::Hedgeable && only_reads(head.method);
-        if let Some(deadline) = head.extension::<Deadline>() {
-            rules.add_deadline(deadline.instant());
-        }
+        rules.safety = rules.idempotency().assess(head, custom.idempotency);
+        rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
-        if let Some(route) = route {
-            let custom = Custom::of(&mut rules.custom, &rules.settings);
-            rules.settings.routes[route]
-                .overrides
-                .apply(&mut custom.schedule);
-        }
-        if let Some(overrides) = overrides {
-            overrides.apply(rules.schedule_mut());
+        if custom.route.is_some() || custom.overrides.is_some() {
+            rules.apply_overrides(custom.route, custom.overrides);
         }
         if let (Some(timeout), TimeoutSetting::Default) =
             (head.timeout, rules.schedule().timeouts.attempt)
@@ -109,14 +101,19 @@ impl Rules {
 
     /// The rules for an operation that the user guarantees to be safe to repeat.
     pub(crate) fn for_operation(policy: &Policy) -> Self {
-        Self::new(policy.0.clone(), Safety::Repeatable)
+        Self {
+            safety: Safety::Repeatable,
+            ..Self::new(policy.0.clone())
+        }
     }
 
-    #[inline]
-    fn new(settings: Arc<Settings>, safety: Safety) -> Self {
+    #[inline(always)]
+    fn new(settings: Arc<Settings>) -> Self {
         Self {
-            custom: None,
-            safety,
+            layer: None,
+            schedule: Rare::default(),
+            deadline: None,
+            safety: Safety::Unknown,
             is_read: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
@@ -128,32 +125,59 @@ impl Rules {
         }
     }
 
+    /// Takes on the request's own policy and deadline, and finds what else is said of it.
+    #[cold]
+    fn customise<'a>(&mut self, head: &'a RequestHead<'_>) -> Custom<'a> {
+        if let Some(own) = head.extension::<Policy>() {
+            let layer = mem::replace(&mut self.settings, own.0.clone());
+            (self.layer, self.trusts_unsent) = (Some(own.0.under(layer)), own.0.retry_unsent);
+        }
+        self.deadline = head.extension().copied().map(Deadline::instant);
+        let routes = &self.settings.routes;
+        let route = routes.iter().position(|route| (route.matches)(head));
+        let overrides = head.extension::<Overrides>();
+        let idempotency = head.extension().copied();
+        let idempotency = idempotency.or_else(|| overrides?.idempotency);
+        Custom {
+            route,
+            overrides,
+            idempotency: idempotency.or_else(|| routes[route?].overrides.idempotency),
+        }
+    }
+
+    #[cold]
+    fn apply_overrides(&mut self, route: Option<usize>, own: Option<&Overrides>) {
+        let schedule = self.settings.schedule.copy_into(&mut self.schedule);
+        let routed = route.map(|route| &self.settings.routes[route].overrides);
+        for overrides in routed.into_iter().chain(own) {
+            overrides.apply(schedule);
+        }
+    }
+
     #[inline]
     pub(crate) fn schedule(&self) -> &Schedule {
-        self.custom
-            .as_ref()
-            .map_or(&self.settings.schedule, |custom| &custom.schedule)
+        self.schedule.as_deref().unwrap_or(&self.settings.schedule)
     }
 
     /// For resolving the rules. The policy's own schedule is left alone.
     pub(crate) fn schedule_mut(&mut self) -> &mut Schedule {
-        &mut self.custom().schedule
+        self.settings.schedule.copy_into(&mut self.schedule)
     }
 
     /// The caller's own deadline.
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.custom.as_ref()?.deadline
+        self.deadline
     }
 
     /// For resolving the rules. The earliest deadline counts.
     pub(crate) fn add_deadline(&mut self, deadline: Instant) {
-        self.custom().deadline = earlier(self.deadline(), Some(deadline));
+        self.deadline = earlier(self.deadline, Some(deadline));
     }
 
     #[inline]
     pub(crate) fn limits(&self) -> &Limits {
-        &self.settings.limits
+        &self.layer().limits
     }
 
     #[inline]
@@ -248,6 +272,12 @@ impl Rules {
         !self.settings.classifiers.is_empty() || self.settings.service.is_some()
     }
 
+    /// Whether the user's settings could make a failure of any response.
+    #[inline]
+    pub(crate) fn may_overrule_success(&self) -> bool {
+        self.has_classifier() || !self.settings.not_applied_statuses.is_empty()
+    }
+
     /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.
     pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
         self.settings
@@ -269,16 +299,16 @@ impl Rules {
 
     #[inline]
     pub(crate) fn is_observed(&self) -> bool {
-        !self.settings.observers.is_empty() || self.telemetry().sees_every_call()
+        !self.observers().is_empty() || self.telemetry().sees_every_call()
     }
 
     #[inline]
     pub(crate) fn telemetry(&self) -> &Telemetry {
-        &self.settings.telemetry
+        &self.layer().telemetry
     }
 
     pub(crate) fn notify(&self, event: &Event<'_>) {
-        for observer in &self.settings.observers {
+        for observer in self.observers() {
             observer(event);
         }
     }
@@ -291,8 +321,18 @@ impl Rules {
         }
     }
 
-    fn custom(&mut self) -> &mut Custom {
-        Custom::of(&mut self.custom, &self.settings)
+    #[inline]
+    fn layer(&self) -> &Settings {
+        self.layer.as_ref().unwrap_or(&self.settings)
+    }
+
+    /// A request's own policy that has no observers keeps the layer's.
+    #[inline]
+    fn observers(&self) -> &[Hook<Observer>] {
+        match &*self.settings.observers {
+            [] => &self.layer().observers,
+            own => own,
+        }
     }
 
     #[inline]
@@ -302,16 +342,5 @@ impl Rules {
             (true, true) => DefaultTimeouts::Both,
             (true, false) => DefaultTimeouts::TotalOnly,
         }
-    }
-}
-
-impl Custom {
-    fn of<'a>(custom: &'a mut Option<Box<Self>>, settings: &Settings) -> &'a mut Self {
-        custom.get_or_insert_with(|| {
-            Box::new(Self {
-                schedule: settings.schedule.clone(),
-                deadline: None,
-            })
-        })
     }
 }

@@ -15,7 +15,7 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 type Classifier = dyn Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync;
 type WaitParser = dyn Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync;
 type Matcher = dyn Fn(&RequestHead<'_>) -> bool + Send + Sync;
-type Observer = dyn Fn(&Event<'_>) + Send + Sync;
+pub(super) type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -71,6 +71,14 @@ pub(crate) enum Hedge {
     AtPercentile(f64),
 }
 
+impl Schedule {
+    /// The schedule in `slot`, which is first filled with a copy of this one if it is empty.
+    #[cold]
+    pub(super) fn copy_into<'a>(&self, slot: &'a mut Option<Box<Self>>) -> &'a mut Self {
+        slot.get_or_insert_with(|| Box::new(self.clone()))
+    }
+}
+
 impl Hedge {
     /// Reads a fraction such as 0.95, or a percentage such as 95.
     pub(super) fn at_percentile(percentile: f64) -> Option<Self> {
@@ -96,24 +104,15 @@ impl Settings {
         }
     }
 
-    /// These settings as a request's own, under a layer that has the settings `layer`.
+    /// The settings of the `layer`, for a request that has these as its own.
     #[cold]
-    pub(super) fn within(&self, layer: &Self) -> Arc<Self> {
-        Arc::new(Self {
-            // The throttle belongs to the service config, which is the request's own.
-            limits: Limits {
-                throttle: self.limits.throttle.clone(),
-                ..layer.limits.clone()
-            },
-            observers: if self.observers.is_empty() {
-                &layer.observers
-            } else {
-                &self.observers
-            }
-            .clone(),
-            telemetry: layer.telemetry.clone(),
-            ..self.clone()
-        })
+    pub(super) fn under(&self, mut layer: Arc<Self>) -> Arc<Self> {
+        // The throttle belongs to the service config, which is the request's own.
+        let throttle = |settings: &Self| settings.limits.throttle.as_ref().map(Arc::as_ptr);
+        if throttle(self) != throttle(&layer) {
+            Arc::make_mut(&mut layer).limits.throttle = self.limits.throttle.clone();
+        }
+        layer
     }
 }
 

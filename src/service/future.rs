@@ -9,7 +9,7 @@ use tower::{BoxError, Service};
 
 use super::in_flight::InFlightSet;
 use super::sender::Sender;
-use crate::body::{BufferFiller, Filled, RetryBody};
+use crate::body::{BufferFiller, Filled, RetryBody, UploadHandle, UploadStatus};
 use crate::classify::content_length;
 use crate::engine::{Action, AttemptInfo, Call, Failure};
 use crate::limit::Key;
@@ -99,9 +99,8 @@ where
             TimeoutSetting::Set(Some(_))
         );
         let info = call.start_attempt(&mut request, upload, now);
-        let entered = call.enter(&info);
-        let attempts = InFlightSet::new(Some((service.call(request), info)));
-        drop(entered);
+        let future = call.within(info.number, || service.call(request));
+        let attempts = InFlightSet::new(Some((future, info)));
         // Cloned after the call, so that the permit stays with the first attempt.
         let sender = Sender::new(saved.is_some().then(|| service.clone()), saved);
         Self {
@@ -123,39 +122,13 @@ where
         result: &mut Result<Res, Failure>,
         now: &LazyNow,
     ) -> Option<Outcome> {
-        let this = self.as_mut().project();
-        let plain = result.as_ref().ok().filter(|_| info.upload.is_none());
-        if let Some(class) =
-            plain.and_then(|response| this.call.classifier(info).plain_success(response))
+        let upload = info.upload.as_ref().map(UploadHandle::hold);
+        if let Some(upload) = &upload
+            && !self.as_mut().cancel_evicted(info, result, upload, now)
         {
-            return Some(this.call.succeed(info, class, now));
+            return None;
         }
-        self.complete_any(info, result, now)
-    }
-
-    #[inline(never)]
-    fn complete_any(
-        mut self: Pin<&mut Self>,
-        info: &mut AttemptInfo,
-        result: &mut Result<Res, Failure>,
-        now: &LazyNow,
-    ) -> Option<Outcome> {
-        let mut this = self.as_mut().project();
-        let mut upload = None;
-        if let Some(handle) = &info.upload {
-            upload = Some(handle.hold());
-            // An evicted hedge fails for lack of its body, which says nothing about the server.
-            if info.is_evicted() {
-                let action = this.call.cancel_attempt(info, now.get());
-                self.set_action(action);
-                return None;
-            }
-            while let Some(evicted) = this.attempts.as_mut().cancel_one(AttemptInfo::is_evicted) {
-                // This attempt is still running, so the call cannot stop here.
-                let _ = this.call.cancel_attempt(&evicted, now.get());
-            }
-        }
-
+        let this = self.as_mut().project();
         let class = this.call.classifier(info).result(result, upload);
         let action = this
             .call
@@ -169,6 +142,34 @@ where
             upload.release();
         }
         Some(outcome)
+    }
+
+    /// Cancels each hedge that was evicted from the recorded body. Returns false if the attempt that
+    /// has `ended` is one of them: it lacked its body, so its result does not count.
+    #[cold]
+    #[inline(never)]
+    fn cancel_evicted(
+        mut self: Pin<&mut Self>,
+        ended: &AttemptInfo,
+        result: &Result<Res, Failure>,
+        upload: &UploadStatus,
+        now: &LazyNow,
+    ) -> bool {
+        let mut this = self.as_mut().project();
+        if upload.is_evicted {
+            // A server may name a wait without reading the body.
+            if let Ok(response) = result {
+                this.call.head_arrived(ended, response, now.get());
+            }
+            let action = this.call.cancel_attempt(ended, now.get());
+            self.set_action(action);
+            return false;
+        }
+        while let Some(evicted) = this.attempts.as_mut().cancel_one(AttemptInfo::is_evicted) {
+            // The attempt that has ended still counts as running, so the call cannot stop here.
+            let _ = this.call.cancel_attempt(&evicted, now.get());
+        }
+        true
     }
 
     /// Keeps a failure through the sleep, unless it would hold a connection for no reason.
@@ -245,6 +246,7 @@ where
         Poll::Ready(None)
     }
 
+    #[cold]
     fn check_late_start(mut self: Pin<&mut Self>) {
         *self.as_mut().project().may_start_late = false;
         if self.call.is_late(Instant::now()) {
@@ -285,9 +287,7 @@ where
         now: &LazyNow,
     ) -> Result<Res, Error> {
         let mut this = self.project();
-        while !this.attempts.is_empty()
-            && let Some(loser) = this.attempts.as_mut().cancel_one(|_| true)
-        {
+        while let Some(loser) = this.attempts.as_mut().cancel_one(|_| true) {
             let _ = this.call.cancel_attempt(&loser, now.get());
         }
         this.timer.stop();

@@ -103,8 +103,17 @@ impl<F, Res> InFlightSet<F, Res> {
     }
 
     /// Drops one attempt for which `matches` is true, and returns its info.
-    #[cold]
+    #[inline]
     pub(super) fn cancel_one(
+        self: Pin<&mut Self>,
+        matches: impl Fn(&AttemptInfo) -> bool,
+    ) -> Option<AttemptInfo> {
+        let is_empty = self.first.info.is_none() && self.hedges.is_none();
+        (!is_empty).then(|| self.cancel_first_of(matches))?
+    }
+
+    #[cold]
+    fn cancel_first_of(
         self: Pin<&mut Self>,
         matches: impl Fn(&AttemptInfo) -> bool,
     ) -> Option<AttemptInfo> {
@@ -117,11 +126,6 @@ impl<F, Res> InFlightSet<F, Res> {
             attempt.set(InFlight::new(None));
             Some(info)
         })
-    }
-
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.infos().next().is_none()
     }
 
     fn each(self: Pin<&mut Self>) -> impl Iterator<Item = Pin<&mut InFlight<F, Res>>> {
@@ -164,44 +168,54 @@ impl<F, Res> InFlight<F, Res> {
             return false;
         };
         if let Some(future) = this.future.as_mut().as_pin_mut() {
-            call.poll_attempt(info, || {
-                if let Poll::Ready(ready) = future.poll(cx) {
-                    *result = Some(ready.map_err(Failure::new));
-                }
-            });
-            match result {
-                None => return false,
-                Some(Ok(response)) if BufferFiller::is_in(response.extensions()) => {
-                    this.future.set(None)
-                }
-                Some(_) => {
-                    this.future.set(None);
-                    return true;
-                }
+            call.poll_attempt(
+                info,
+                #[inline(always)]
+                || {
+                    if let Poll::Ready(ready) = future.poll(cx) {
+                        *result = Some(ready.map_err(Failure::new));
+                    }
+                },
+            );
+            let Some(ready) = result else {
+                return false;
+            };
+            this.future.set(None);
+            match ready
+                .as_ref()
+                .ok()
+                .and_then(|response| BufferFiller::of(response.extensions()))
+            {
+                Some(buffer) => *this.buffering = start_buffering(result, buffer, info, call),
+                None => return true,
             }
         }
-        poll_buffer(this.buffering, info, call, result, cx)
+        poll_buffer(this.buffering, result, cx)
     }
+}
+
+/// Takes the response out of `result`, until its body has arrived.
+#[cold]
+fn start_buffering<Res: Incoming>(
+    result: &mut Option<Result<Res, Failure>>,
+    buffer: BufferFiller,
+    info: &AttemptInfo,
+    call: &mut Call,
+) -> Option<Box<(Res, BufferFiller)>> {
+    let response = result.take()?.ok()?;
+    call.head_arrived(info, &response, Instant::now());
+    Some(Box::new((response, buffer)))
 }
 
 /// Polls an attempt whose future is gone. Under `BufferResponseLayer`, it lasts until the body has
 /// arrived. With no response to buffer, it has timed out.
+#[cold]
 #[inline(never)]
-fn poll_buffer<Res: Incoming>(
+fn poll_buffer<Res>(
     buffering: &mut Option<Box<(Res, BufferFiller)>>,
-    info: &AttemptInfo,
-    call: &mut Call,
     result: &mut Option<Result<Res, Failure>>,
     cx: &mut Context<'_>,
 ) -> bool {
-    if let Some(Ok(response)) = result.take() {
-        let Some(buffer) = BufferFiller::of(response.extensions()) else {
-            *result = Some(Ok(response));
-            return true;
-        };
-        call.head_arrived(info, &response, Instant::now());
-        *buffering = Some(Box::new((response, buffer)));
-    }
     if buffering
         .as_ref()
         .is_some_and(|buffering| buffering.1.poll_fill(cx).is_pending())

@@ -141,7 +141,7 @@ where
             .map_err(|error| not_ready(error.into()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         ResponseFuture::start(
             &mut self.inner,

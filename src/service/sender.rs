@@ -54,7 +54,9 @@ where
     pub(super) fn close(&mut self) {
         self.service = None;
         self.body = None;
-        self.held = None;
+        if self.held.is_some() {
+            self.held = None;
+        }
     }
 
     pub(super) fn is_replayable(&self) -> bool {
@@ -93,7 +95,6 @@ where
             }
         };
         let info = call.start_attempt(&mut request, upload, now);
-        let _entered = call.enter(&info);
-        Some((service.call(request), info))
+        Some((call.within(info.number, || service.call(request)), info))
     }
 }

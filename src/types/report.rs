@@ -5,8 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
+use smallvec::SmallVec;
 
 use super::{Error, ErrorKind, Origin};
+
+/// Most calls make one attempt, and its record needs no allocation.
+pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
 
 /// The summary of one call: why it stopped, whether it may have been applied, and when to come back.
 ///
@@ -24,7 +28,7 @@ pub struct Report {
     pub(crate) may_have_applied: bool,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) elapsed: Duration,
-    pub(crate) history: Vec<AttemptRecord>,
+    pub(crate) history: History,
     pub(crate) key: Option<HeaderValue>,
 }
 
@@ -89,7 +93,7 @@ impl Report {
             may_have_applied: false,
             retry_after: None,
             elapsed: Duration::ZERO,
-            history: Vec::new(),
+            history: History::new(),
             key: None,
         }
     }

@@ -38,10 +38,14 @@ pub(in crate::engine) enum Framing {
 
 impl Framing {
     /// `None` if the request is not gRPC.
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
-        let value = may_have(headers, &CONTENT_TYPE).then(|| headers.get(CONTENT_TYPE))??;
-        let (name, rest) = value.as_bytes().split_at_checked(16)?;
+        may_have(headers, &CONTENT_TYPE).then(|| Self::of_content_type(headers))?
+    }
+
+    #[inline(never)]
+    fn of_content_type(headers: &HeaderMap) -> Option<Self> {
+        let (name, rest) = headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
         }
@@ -76,7 +80,8 @@ impl Grpc {
         // A stream may rightly wait long for its headers.
         rules.has_default_timeouts = false;
 
-        let kind = rules.grpc_method_kind(head.path());
+        let path = head.path();
+        let kind = rules.grpc_method_kind(path);
         if rules.safety != Safety::Forbidden {
             if kind.has_no_side_effects {
                 (rules.safety, rules.is_read) = (Safety::Hedgeable, true);
@@ -85,7 +90,7 @@ impl Grpc {
             }
         }
 
-        let config = rules.grpc_method(head.path());
+        let config = rules.grpc_method(path);
         let policy = config.as_ref().and_then(|config| config.policy.as_ref());
         let is_list_permission = rules.safety != Safety::Forbidden;
         scope.throttling = if policy.is_some() {
@@ -123,6 +128,7 @@ impl Grpc {
         }
     }
 
+    #[cold]
     pub(super) fn classify_response(
         &self,
         status: StatusCode,
@@ -182,12 +188,13 @@ impl Grpc {
     }
 }
 
+#[cold]
 pub(super) fn write_headers(
     headers: &mut HeaderMap,
     previous_attempts: u32,
-    limit: Option<Duration>,
+    limit: &dyn Fn() -> Option<Duration>,
 ) {
-    if let Some(limit) = limit {
+    if let Some(limit) = limit() {
         timeout::write(headers, limit);
     }
     if previous_attempts > 0 {

@@ -32,17 +32,15 @@ pub(super) enum Protocol {
 
 impl Protocol {
     /// Finds the protocol of a request, and adds what it prescribes to the `rules` and the `scope`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn detect(
         head: &RequestHead<'_>,
         rules: &mut Rules,
         scope: &mut Scope,
         now: Instant,
     ) -> Self {
-        if let Some(name) = rules.deadline_header()
-            && let Some(left) = milliseconds(head.headers, name).min()
-        {
-            rules.add_deadline(after(now, left));
+        if rules.deadline_header().is_some() {
+            read_deadline_header(head.headers, rules, now);
         }
         match Framing::of(head.headers) {
             Some(framing) => Self::Grpc(Grpc::new(framing, head, rules, scope, now)),
@@ -77,16 +75,12 @@ impl Protocol {
         previous_attempts: u32,
         limit: impl Fn() -> Option<Duration>,
     ) {
-        if let Some(name) = rules.deadline_header()
-            && let Some(limit) = limit()
-        {
-            // Rounded up, so that the server's timer never fires before ours.
-            let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-            let _ = headers.try_insert(name, millis.into());
+        if let Some(name) = rules.deadline_header() {
+            write_deadline_header(headers, name, &limit);
         }
         match self {
             Self::Http => {}
-            Self::Grpc(_) => grpc::write_headers(headers, previous_attempts, limit()),
+            Self::Grpc(_) => grpc::write_headers(headers, previous_attempts, &limit),
         }
     }
 
@@ -111,18 +105,13 @@ impl Protocol {
         headers: &HeaderMap,
         http_wait: impl FnOnce() -> Option<Duration>,
     ) -> Classification {
-        match self {
+        let mut found = match self {
             Self::Http => Classification::new(classify_response(status, headers)),
             Self::Grpc(grpc) => grpc.classify_response(status, headers, http_wait),
-        }
-    }
-
-    /// Whether a response says that its server is unavailable, rather than that a quota is spent.
-    pub(super) fn is_unavailable(&self, status: StatusCode, headers: &HeaderMap) -> bool {
-        status == StatusCode::SERVICE_UNAVAILABLE
-            || self
-                .classify_response(status, headers, || None)
-                .is_unavailable
+        };
+        found.status = Some(status);
+        found.is_unavailable |= status == StatusCode::SERVICE_UNAVAILABLE;
+        found
     }
 
     /// The gRPC code of a response that is a failure.
@@ -216,5 +205,26 @@ impl Protocol {
                     .with_proxy_headers(no_retry.into_iter().chain(status.into_iter().flatten())))
             }
         }
+    }
+}
+
+#[cold]
+fn read_deadline_header(headers: &HeaderMap, rules: &mut Rules, now: Instant) {
+    let name = rules.deadline_header();
+    if let Some(left) = name.and_then(|name| milliseconds(headers, name).min()) {
+        rules.add_deadline(after(now, left));
+    }
+}
+
+#[cold]
+fn write_deadline_header(
+    headers: &mut HeaderMap,
+    name: &HeaderName,
+    limit: &dyn Fn() -> Option<Duration>,
+) {
+    if let Some(limit) = limit() {
+        // Rounded up, so that the server's timer never fires before ours.
+        let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+        let _ = headers.try_insert(name, millis.into());
     }
 }
