@@ -89,8 +89,8 @@ enum Planned {
     Due,
 }
 
-/// What [`Call::within`] has set up for an attempt. Dropping it undoes that.
-struct Entered<'a> {
+/// The guard of [`Call::enter`].
+pub(crate) struct Entered<'a> {
     _span: Option<tracing::span::Entered<'a>>,
     _shared: Option<nested::Shared>,
 }
@@ -242,15 +242,14 @@ impl Call {
         attempt
     }
 
-    /// Calls `run` inside the span of the attempt of this `number`, and
-    /// lets calls inside it see the other attempts.
+    /// Enters the span of `attempt`, and lets calls inside it see the other attempts. Both last until
+    /// the guard is dropped.
     #[inline(always)]
-    pub(crate) fn within<T>(&self, number: u32, run: impl FnOnce() -> T) -> T {
-        let _entered;
-        if self.state.is_some() || self.rules.telemetry().has_spans {
-            _entered = self.enter(number);
+    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Rare<Entered<'_>> {
+        if self.state.is_none() && !self.rules.telemetry().has_spans {
+            return Rare::default();
         }
-        run()
+        self.enter_with_state(attempt.number)
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
@@ -260,11 +259,9 @@ impl Call {
         attempt: &mut AttemptInfo,
         poll: impl FnOnce() -> T,
     ) -> T {
-        let polled = self.within(
-            attempt.number,
-            #[inline(always)]
-            || attempt.inner.watch(poll),
-        );
+        let entered = self.enter(attempt);
+        let polled = attempt.inner.watch(poll);
+        drop(entered);
         if attempt.inner.has_notes() {
             self.record_inner(attempt);
         }
@@ -605,17 +602,18 @@ impl Call {
 
     #[cold]
     #[inline(never)]
-    fn enter(&self, number: u32) -> Entered<'_> {
+    fn enter_with_state(&self, number: u32) -> Rare<Entered<'_>> {
         let recorder = self.recorder.as_ref();
         let span = recorder.and_then(|recorder| recorder.span(number));
         let shared = self.state.as_ref().and_then(|state| {
             nested::note_pin(state.route.pin(&self.scope));
             state.inner_attempts.share(number, self.running)
         });
-        Entered {
+        let entered = (span.is_some() || shared.is_some()).then(|| Entered {
             _span: span.map(Span::enter),
             _shared: shared,
-        }
+        });
+        entered.into()
     }
 
     #[cold]

@@ -99,7 +99,9 @@ where
             TimeoutSetting::Set(Some(_))
         );
         let info = call.start_attempt(&mut request, upload, now);
-        let future = call.within(info.number, || service.call(request));
+        let entered = call.enter(&info);
+        let future = service.call(request);
+        drop(entered);
         let attempts = InFlightSet::new(Some((future, info)));
         // Cloned after the call, so that the permit stays with the first attempt.
         let sender = Sender::new(saved.is_some().then(|| service.clone()), saved);

@@ -95,6 +95,7 @@ where
             }
         };
         let info = call.start_attempt(&mut request, upload, now);
-        Some((call.within(info.number, || service.call(request)), info))
+        let _entered = call.enter(&info);
+        Some((service.call(request), info))
     }
 }
