@@ -18,7 +18,7 @@ const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 pub(crate) struct LazyNow(OnceCell<Instant>);
 
 impl LazyNow {
-    #[inline]
+    #[inline(never)]
     pub(crate) fn get(&self) -> Instant {
         *self.0.get_or_init(Instant::now)
     }

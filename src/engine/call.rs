@@ -399,6 +399,7 @@ impl Call {
     }
 
     #[cold]
+    #[inline(never)]
     fn next_timeout(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
         let deadlines = self.deadlines();
         let mut wake = if self.running == 0 {
@@ -457,18 +458,9 @@ impl Call {
     }
 
     /// Stops a call that is between attempts once a shutdown has begun.
-    #[inline(always)]
     pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
-        if self.running > 0 {
-            Poll::Pending
-        } else {
-            self.listen_for_shutdown(cx)
-        }
-    }
-
-    #[cold]
-    fn listen_for_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
-        let Some(shutdown) = &self.rules.limits().shutdown else {
+        let shutdown = self.rules.limits().shutdown.as_ref();
+        let Some(shutdown) = shutdown.filter(|_| self.is_between_attempts()) else {
             return Poll::Pending;
         };
         let listener = &mut self.state.get_or_insert_default().shutdown_listener;
@@ -571,6 +563,11 @@ impl Call {
     /// Whether a limit may still stop the call after it has decided on a retry.
     pub(crate) fn may_be_turned_away(&self) -> bool {
         self.rules.limits().has_admission(&self.scope)
+    }
+
+    #[inline]
+    pub(crate) fn is_between_attempts(&self) -> bool {
+        self.running == 0
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
@@ -80,19 +80,11 @@ where
             call.admit(now)
         };
         if is_deferred || action != Action::Send {
-            let mut sender = Sender::holding(service, saved, request, upload);
-            if action != Action::Send {
-                sender.leave_queue();
-            }
-            return Self {
-                attempts: InFlightSet::new(None),
-                timer: Timer::new(),
+            return Self::holding(
                 call,
-                sender,
-                last_failure: None,
-                may_start_late: false,
+                Sender::holding(service, saved, request, upload),
                 action,
-            };
+            );
         }
         let may_start_late = matches!(
             call.rules().schedule().timeouts.total,
@@ -113,6 +105,24 @@ where
             last_failure: None,
             may_start_late,
             action: Action::Wait,
+        }
+    }
+
+    /// A future whose `sender` holds the first attempt.
+    #[cold]
+    #[inline(never)]
+    fn holding(call: Call, mut sender: Sender<S, Req, B>, action: Action) -> Self {
+        if action != Action::Send {
+            sender.leave_queue();
+        }
+        Self {
+            attempts: InFlightSet::new(None),
+            timer: Timer::new(),
+            call,
+            sender,
+            last_failure: None,
+            may_start_late: false,
+            action,
         }
     }
 
@@ -203,7 +213,35 @@ where
             (_, Some(failure)) | (Some(Err(failure)), None) => Err(failure),
             (None, None) => Err(Failure::default()),
         };
-        self.finish(outcome, result, &LazyNow::default())
+        let now = LazyNow::default();
+        self.as_mut().close(&now);
+        self.project().call.finish_with(outcome, result, &now)
+    }
+
+    /// Carries out what the call has asked for, and listens for a shutdown. Returns the result if
+    /// the call ends, and `None` if it has asked for something else.
+    #[cold]
+    #[inline(never)]
+    fn poll_action(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Res, Error>>> {
+        match self.action {
+            Action::Stop(outcome) => {
+                return Poll::Ready(Some(
+                    self.give_up(outcome, Failure::between_attempts(outcome)),
+                ));
+            }
+            Action::Send => {
+                if let Poll::Ready(result) = self.as_mut().poll_send(cx) {
+                    return Poll::Ready(result);
+                }
+            }
+            Action::Wait | Action::TimeOut(_) => {}
+        }
+        let action = ready!(self.as_mut().project().call.poll_shutdown(cx));
+        self.set_action(action);
+        Poll::Ready(None)
     }
 
     /// Sends the attempt that is due, once the inner service is ready.
@@ -280,14 +318,9 @@ where
         *this.action = action;
     }
 
-    /// Ends the call, and frees what it holds even if the caller keeps the future.
+    /// Frees what a call that has stopped still holds, even if the caller keeps the future.
     #[inline(always)]
-    fn finish(
-        self: Pin<&mut Self>,
-        outcome: Outcome,
-        result: Result<Res, Failure>,
-        now: &LazyNow,
-    ) -> Result<Res, Error> {
+    fn close(self: Pin<&mut Self>, now: &LazyNow) {
         let mut this = self.project();
         while let Some(loser) = this.attempts.as_mut().cancel_one(|_| true) {
             let _ = this.call.cancel_attempt(&loser, now.get());
@@ -295,7 +328,6 @@ where
         this.timer.stop();
         this.sender.close();
         *this.last_failure = None;
-        this.call.finish_with(outcome, result, now)
     }
 }
 
@@ -318,12 +350,13 @@ where
             // Results come first, so that an answer which arrives at the deadline is not lost.
             let this = self.as_mut().project();
             let mut result = None;
-            if let Some(mut info) = this.attempts.poll_completed(this.call, &mut result, cx)
+            if let Some(info) = &mut this.attempts.poll_completed(this.call, &mut result, cx)
                 && let Some(mut result) = result
             {
                 let now = LazyNow::default();
-                if let Some(outcome) = self.as_mut().complete(&mut info, &mut result, &now) {
-                    return Poll::Ready(self.finish(outcome, result, &now));
+                if let Some(outcome) = self.as_mut().complete(info, &mut result, &now) {
+                    self.as_mut().close(&now);
+                    return Poll::Ready(self.project().call.finish_with(outcome, result, &now));
                 }
                 self.as_mut().keep_failure(result);
                 if self.action == Action::Send {
@@ -334,22 +367,13 @@ where
                 continue;
             }
 
-            match self.action {
-                Action::Stop(outcome) => {
-                    return Poll::Ready(self.give_up(outcome, Failure::between_attempts(outcome)));
-                }
-                Action::Send => match self.as_mut().poll_send(cx) {
+            if self.action != Action::Wait || self.call.is_between_attempts() {
+                match self.as_mut().poll_action(cx) {
                     Poll::Ready(Some(result)) => return Poll::Ready(result),
                     Poll::Ready(None) => continue,
                     // The timeouts also apply to the wait for readiness.
                     Poll::Pending => {}
-                },
-                Action::Wait | Action::TimeOut(_) => {}
-            }
-
-            if let Poll::Ready(action) = self.as_mut().project().call.poll_shutdown(cx) {
-                self.as_mut().set_action(action);
-                continue;
+                }
             }
             let this = self.as_mut().project();
             if this

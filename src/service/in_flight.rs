@@ -113,6 +113,7 @@ impl<F, Res> InFlightSet<F, Res> {
     }
 
     #[cold]
+    #[inline(never)]
     fn cancel_first_of(
         self: Pin<&mut Self>,
         matches: impl Fn(&AttemptInfo) -> bool,
