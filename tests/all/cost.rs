@@ -1,28 +1,56 @@
-//! The exact costs of a call that succeeds at once. Times are in the benchmarks.
+//! The exact allocations and sizes of calls. Times are in the benchmarks.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::Poll;
 
 use bytes::Bytes;
-use http::{Request, Response};
-use http_body_util::{BodyExt, Empty, Full};
+use futures_util::stream;
+use http::{Request, Response, StatusCode};
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_safe_retry::test_util::Mock;
-use tower_safe_retry::{Policy, ReplayBody, RetryBody, SafeRetry, SafeRetryLayer};
+use tower_safe_retry::{
+    Attempt, Breaker, Deadline, Endpoints, Overrides, Policy, ReplayBody, RetryBody, SafeRetry,
+    SafeRetryLayer,
+};
 
-use crate::support::{RequestExt, URL};
+use crate::support::{RequestExt, URL, ms, steady};
 
-/// The allocations of one call to a service that is pending once and allocates nothing itself.
-fn allocations<B: RetryBody>(policy: Policy, request: impl Fn() -> Request<B>) -> u64 {
-    let service = service_fn(|_| {
+/// The allocations of one call to a service that reads the body, is pending once and allocates
+/// nothing itself.
+fn allocations<B>(policy: Policy, request: impl Fn() -> Request<B>) -> u64
+where
+    B: RetryBody + Body + Unpin,
+{
+    allocations_after(1, StatusCode::OK, policy, request)
+}
+
+/// The same after so many `earlier` calls, where each first attempt gets this `status`.
+fn allocations_after<B>(
+    earlier: usize,
+    status: StatusCode,
+    policy: Policy,
+    request: impl Fn() -> Request<B>,
+) -> u64
+where
+    B: RetryBody + Body + Unpin,
+{
+    let service = service_fn(|mut request: Request<B>| {
         let mut is_ready = false;
         poll_fn(move |cx| {
+            while let Poll::Ready(Some(_)) = Pin::new(request.body_mut()).poll_frame(cx) {}
             cx.waker().wake_by_ref();
-            if std::mem::replace(&mut is_ready, true) {
-                Poll::Ready(Ok::<_, BoxError>(Response::new(())))
-            } else {
-                Poll::Pending
+            if !std::mem::replace(&mut is_ready, true) {
+                return Poll::Pending;
             }
+            let mut response = Response::new(());
+            if request.extensions().get::<Attempt>().is_none() {
+                *response.status_mut() = status;
+            }
+            Poll::Ready(Ok::<_, BoxError>(response))
         })
     });
     let client = SafeRetryLayer::new(policy).layer(service);
@@ -31,13 +59,15 @@ fn allocations<B: RetryBody>(policy: Policy, request: impl Fn() -> Request<B>) -
         .start_paused(true)
         .build()
         .unwrap();
-    // The first call opens the origin's account.
-    let counts = [request(), request()].map(|request| {
+    let measure = |request| {
         allocation_counter::measure(|| {
             drop(runtime.block_on(client.clone().oneshot(request)).unwrap())
         })
-    });
-    counts[1].count_total
+    };
+    // The first call to an origin opens its account.
+    let requests: Vec<_> = (0..=earlier).map(|_| request()).collect();
+    let counts: Vec<_> = requests.into_iter().map(measure).collect();
+    counts[earlier].count_total
 }
 
 fn fresh<B>(method: &str, body: B) -> Request<B> {
@@ -96,6 +126,73 @@ fn a_first_try_costs_one_allocation_or_none() {
     assert_eq!(
         allocations(Policy::new().max_attempts(1), || fresh("GET", shared())),
         0
+    );
+}
+
+#[test]
+fn each_feature_costs_its_stated_allocations() {
+    let get = || fresh("GET", Empty::<Bytes>::new());
+    let under = |policy| allocations(policy, get);
+    assert_eq!(under(Policy::new().observer(|_| {})), 2);
+    assert_eq!(under(Policy::new().classifier(|_| None)), 1);
+    assert_eq!(under(Policy::new().hedge_after(ms(1_000))), 1);
+
+    let (own_policy, overrides) = (
+        Policy::new().max_attempts(3),
+        Overrides::new().max_attempts(3),
+    );
+    let deadline = Deadline::after(ms(3_600_000));
+    assert_eq!(allocations(Policy::new(), || get().extension(deadline)), 2);
+    assert_eq!(
+        allocations(Policy::new(), || get().extension(own_policy.clone())),
+        1
+    );
+    assert_eq!(
+        allocations(Policy::new(), || get().extension(overrides.clone())),
+        3
+    );
+
+    let replicas = Endpoints::new(["http://api.test", "http://b.test", "http://c.test"]).unwrap();
+    let mesh = Policy::new().endpoints(replicas).breaker(Breaker::new());
+    assert_eq!(under(mesh.route(|_| true, overrides)), 4);
+}
+
+#[test]
+fn a_call_to_one_of_16_origins_costs_no_more() {
+    let turns = RefCell::new((0..16).cycle());
+    let request = || {
+        let uri = format!("http://orders{}.test/", turns.borrow_mut().next().unwrap());
+        Request::get(uri).body(Empty::<Bytes>::new()).unwrap()
+    };
+    assert_eq!(
+        allocations_after(16, StatusCode::OK, Policy::new(), request),
+        1
+    );
+}
+
+#[test]
+fn a_stream_of_one_frame_costs_five_allocations_and_six_as_grpc() {
+    let body = || {
+        let frame = Ok::<_, BoxError>(Frame::data(Bytes::from_static(&[0; 256])));
+        StreamBody::new(stream::iter([frame])).boxed_unsync()
+    };
+    assert_eq!(allocations(Policy::new(), || fresh("PUT", body())), 5);
+    let grpc = || {
+        let request = fresh("POST", body()).keyed();
+        request
+            .header("content-type", "application/grpc")
+            .header("grpc-timeout", "5S")
+    };
+    assert_eq!(allocations(Policy::new(), grpc), 6);
+}
+
+#[test]
+fn a_retry_costs_its_stated_allocations() {
+    let get = || fresh("GET", Empty::<Bytes>::new());
+    // One more for each header whose name is not a standard one.
+    assert_eq!(
+        allocations_after(1, StatusCode::SERVICE_UNAVAILABLE, steady(), get),
+        15
     );
 }
 
