@@ -20,3 +20,20 @@ pub(super) fn lines<'a>(
     let lines = may_have(headers, name).then(|| headers.get_all(name));
     lines.into_iter().flatten()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_is_found_among_few_and_among_many() {
+        let name = |number| HeaderName::try_from(format!("x-{number}")).unwrap();
+        for count in [1, FEW, FEW + 1] {
+            let mut headers: HeaderMap =
+                (0..count).map(|number| (name(number), 1.into())).collect();
+            headers.append(name(count - 1), 2.into());
+            assert!(lines(&headers, &name(count - 1)).eq(["1", "2"]));
+            assert_eq!(lines(&headers, &name(count)).count(), 0);
+        }
+    }
+}

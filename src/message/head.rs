@@ -152,7 +152,7 @@ mod tests {
         let uri = r"\*|[a-z]{1,9}:[0-9]{1,4}|((https?|HTTP|ws|unix)://(u:p@)?([a-zA-Z.]{1,9}|\[::1\])(:[0-9]{1,4})?)?(/[a-z%/é{}]{0,20})?(\?[a-z=&?/]{0,9})?";
         let header = (
             "host|cookie|[a-c]|[a-z0-9!#$%&'*+.^_`|~-]{1,80}",
-            "[ -~\té]{0,40}",
+            "[ -~\té]{0,40}|[ -~]{500}",
             any::<bool>(),
         );
         let version =
@@ -185,5 +185,21 @@ mod tests {
                 assert_eq!(copy.extensions().get(), Some(&7u8));
             },
         );
+    }
+
+    #[test]
+    fn a_head_of_each_size_around_that_of_the_draft_comes_back() {
+        for length in (0..40).chain(1_950..2_100).chain([9_000]) {
+            let value: String = ('a'..='z').cycle().take(length).collect();
+            let mut request = http::Request::post("/a")
+                .header("x", &value)
+                .body(())
+                .unwrap();
+            for replay in [Replay::Always, Replay::IfCheap] {
+                let saved = SavedHead::new(&request.head(), replay);
+                let copy: http::Request<()> = saved.request((), None).unwrap();
+                assert_eq!(copy.headers(), request.headers());
+            }
+        }
     }
 }

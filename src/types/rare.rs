@@ -52,3 +52,19 @@ impl<T> Drop for Rare<T> {
 fn clear<T>(slot: &mut Option<T>) {
     *slot = None;
 }
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use super::*;
+
+    #[test]
+    fn its_value_is_dropped_with_it() {
+        let counted = Rc::new(());
+        let rare = Rare::from(Some(counted.clone()));
+        assert_eq!(Rc::strong_count(&counted), 2);
+        drop(rare);
+        assert_eq!(Rc::strong_count(&counted), 1);
+    }
+}

@@ -143,3 +143,17 @@ async fn other_tasks_run_between_attempts_that_fail_at_once() {
         assert!(has_run.load(SeqCst));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_first_attempt_may_wait_for_readiness_past_the_attempt_timeout() {
+    for policy in [steady(), steady().attempt_timeout(ms(1_000))] {
+        let mock = Mock::new([Step::ok().after(ms(20_000)), Step::ok()]);
+        let mut limited = ConcurrencyLimit::new(mock.clone(), 1);
+        tokio::spawn(limited.ready().await.unwrap().call(get()));
+        let answer = through(policy.ready_in_call(true), limited, get()).await;
+        assert_eq!(
+            (end(&answer), times(&mock)),
+            ((Success, 1), vec![0, 20_000])
+        );
+    }
+}

@@ -6,7 +6,7 @@ use tower_safe_retry::Outcome::{
     DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Class, EventKind, Idempotency, Overrides, Policy};
+use tower_safe_retry::{Backoff, Class, Deadline, EventKind, Idempotency, Overrides, Policy};
 
 use crate::support::{RequestExt, URL, busy, end, get, ms, play, post, request, steady, times};
 
@@ -168,4 +168,35 @@ async fn every_added_observer_sees_every_event() {
         );
     }
     assert_eq!(*seen.lock().unwrap(), "ababcc");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_carries_the_settings_on_its_request() {
+    async fn on_retry<T: Clone + Send + Sync + 'static>(setting: T) -> T {
+        let mut kept = None;
+        for request in [get().extension(7u8), get()] {
+            let (request, script) = (
+                request.extension(setting.clone()),
+                [Step::status(503), Step::ok()],
+            );
+            let count = request.extensions().len();
+            let (_, mock) = play(steady(), script, request).await;
+            let extensions = mock.received()[1].head().extensions.clone();
+            // The one more is its `Attempt`.
+            assert_eq!(extensions.len(), count + 1);
+            kept = extensions.get::<T>().cloned();
+        }
+        kept.unwrap()
+    }
+    let deadline = Deadline::after(ms(60_000));
+    assert_eq!(on_retry(deadline).await, deadline);
+    let (overrides, policy) = (Overrides::new().max_attempts(7), steady().max_attempts(7));
+    assert_eq!(
+        format!("{:?}", on_retry(overrides.clone()).await),
+        format!("{overrides:?}")
+    );
+    assert_eq!(
+        format!("{:?}", on_retry(policy.clone()).await),
+        format!("{policy:?}")
+    );
 }

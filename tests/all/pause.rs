@@ -3,14 +3,18 @@
 use std::collections::HashSet;
 
 use futures_util::future::{join, join_all};
+use http::{Request, Response};
+use http_body_util::Full;
 use tokio::time::sleep;
 use tower::limit::ConcurrencyLimit;
-use tower::{Layer, ServiceExt};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{Deferred, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Deadline, ErrorKind, SafeRetryLayer};
+use tower_safe_retry::{Attempt, Deadline, ErrorKind, Idempotency, ReplayBody, SafeRetryLayer};
 
-use crate::support::{RequestExt, busy, end, get, ms, play, post, report, request, steady, times};
+use crate::support::{
+    RequestExt, URL, blob, busy, chunked, end, get, ms, play, post, report, request, steady, times,
+};
 
 #[tokio::test(start_paused = true)]
 async fn none_of_200_calls_comes_back_early_and_they_leave_spread_out() {
@@ -131,4 +135,31 @@ async fn a_call_that_a_pause_stops_in_its_backoff_returns_its_last_failure() {
             ),
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_counts_even_from_a_hedge_that_has_lost_its_body() {
+    // The first attempt reads nothing, so it is evicted when the second passes the replay limit.
+    let mock = Mock::new([Step::ok().after(ms(100))]);
+    let server = service_fn(|request: Request<ReplayBody>| {
+        let mock = mock.clone();
+        async move {
+            if request.method() == "GET" || request.extensions().get::<Attempt>().is_some() {
+                return mock.oneshot(request).await;
+            }
+            sleep(ms(50)).await;
+            let busy = Response::builder().status(429).header("retry-after", "4");
+            Ok(busy.body(Full::default())?)
+        }
+    });
+    let policy = steady().shared_pause(true).hedge_after(ms(10));
+    let client = SafeRetryLayer::new(policy.max_attempts(2).replay_limit(100)).layer(server);
+
+    let search = request("POST", URL, chunked(&blob(9_000, 1), 1_000));
+    let search = client
+        .clone()
+        .oneshot(search.extension(Idempotency::Idempotent));
+    assert_eq!(end(&search.await), (Success, 2));
+    assert_eq!(end(&client.oneshot(get()).await).0, Success);
+    assert!(times(&mock)[1] >= 4_050, "{:?}", times(&mock));
 }

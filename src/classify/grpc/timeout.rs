@@ -93,6 +93,19 @@ mod tests {
     }
 
     #[test]
+    fn a_header_stays_only_if_it_is_less_than_a_millisecond_too_long() {
+        let after_writing = |micros| {
+            let mut headers = headers("grpc-timeout: 5S");
+            write(&mut headers, Duration::from_micros(micros));
+            headers[&HEADER].clone()
+        };
+        assert_eq!(
+            [5_000_001, 5_000_000, 4_999_001, 4_999_000].map(after_writing),
+            ["5000001u", "5S", "5S", "4999000u"]
+        );
+    }
+
+    #[test]
     fn what_is_written_is_never_less_and_hardly_more() {
         check((0u32..64, 1u64..u64::MAX), |(shift, nanos)| {
             let (mut headers, left) = (HeaderMap::new(), Duration::from_nanos(nanos >> shift));

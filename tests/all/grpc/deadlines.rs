@@ -1,14 +1,16 @@
 //! One deadline for all attempts.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
 use tokio::time::Instant;
 use tonic::Code::{DeadlineExceeded, Ok as Done, Unavailable};
 use tonic::client::Grpc;
-use tower::service_fn;
+use tower::{ServiceExt, service_fn};
 use tower_safe_retry::grpc::Trailers;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{Deadline, EventKind, Idempotency, Outcome, SafeRetry};
@@ -188,6 +190,23 @@ async fn a_deadline_in_the_middle_of_a_message_is_deadline_exceeded_too() {
         .unary(within(ms(500), hello()), PATH, Codec::default())
         .await;
     assert_eq!(code(&answer), DeadlineExceeded);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_repeats_its_error_ends_after_the_first() {
+    let server = service_fn(|_| async {
+        http::Response::builder().body(StreamBody::new(stream::repeat_with(|| {
+            Err::<Frame<Bytes>, _>(std::io::Error::other("reset"))
+        })))
+    });
+    let request = post().header("content-type", "application/grpc");
+    let response = Trailers::new(server, steady()).oneshot(request).await;
+    let mut body = pin!(response.unwrap().into_body());
+    assert_eq!(
+        body.frame().await.unwrap().unwrap_err().to_string(),
+        "reset"
+    );
+    assert!(body.frame().await.is_none());
 }
 
 #[tokio::test(start_paused = true)]
