@@ -154,7 +154,9 @@ fn each_feature_costs_its_stated_allocations() {
 
     let replicas = Endpoints::new(["http://api.test", "http://b.test", "http://c.test"]).unwrap();
     let mesh = Policy::new().endpoints(replicas).breaker(Breaker::new());
-    assert_eq!(under(mesh.route(|_| true, overrides)), 4);
+    // The first request to each endpoint makes its name shareable.
+    let mesh = mesh.route(|_| true, overrides).seed(1);
+    assert_eq!(allocations_after(16, StatusCode::OK, mesh, get), 4);
 }
 
 #[test]
