@@ -327,7 +327,7 @@ impl Call {
             .record_success(&self.scope, attempt.started, now);
         self.record_latency(attempt, now);
         if self.recorder.is_some() {
-            self.record_end(attempt, result, now.get());
+            self.record_success(attempt, result, now.get());
         }
         Action::Stop(Outcome::Success)
     }
@@ -749,6 +749,18 @@ impl Call {
         }
     }
 
+    /// Stores a success that will be reported. Our report replaces that of an inner call, so it takes
+    /// over any wait that was named to that one.
+    #[cold]
+    fn record_success(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
+        if let Some(length) = result.inner.as_ref().and_then(|inner| inner.retry_after) {
+            self.state()
+                .route
+                .hold_for(Pause { since: now, length }, now);
+        }
+        self.record_end(attempt, result, now);
+    }
+
     /// Stores what a failed attempt has shown.
     fn record_failure(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
         // The decision that follows replaces any that a parallel attempt's failure led to.
@@ -1025,7 +1037,6 @@ impl Call {
         recorder.attempt_started(call, attempt, rpc_system);
     }
 
-    #[cold]
     fn record_end(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
         self.may_have_applied |= result.may_have_applied();
         let (recorder, call) = self.recorder();

@@ -208,3 +208,16 @@ async fn a_write_in_doubt_stays_in_its_tier_when_the_outer_layer_retries() {
         "{hosts:?}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_success_keeps_the_wait_that_another_tier_named_to_the_inner_layer() {
+    let endpoints = Endpoints::new(["http://api.test"]).unwrap();
+    let endpoints = endpoints.fallback(["http://dr"]).unwrap();
+    let mock = Mock::new([Step::hang(), busy("5"), Step::ok().after(ms(10))]);
+    let inner = SafeRetryLayer::new(steady().endpoints(endpoints)).layer(mock);
+    let answer = through(steady().attempt_timeout(ms(50)), inner, get()).await;
+    assert_eq!(
+        (end(&answer), report(&answer).retry_after()),
+        ((Success, 3), Some(ms(4_990)))
+    );
+}
