@@ -264,3 +264,13 @@ async fn extreme_settings_neither_overflow_nor_hang() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_turned_away_says_when_the_next_probe_is_due() {
+    let breaker = Breaker::new().failures(1).hold_for(Duration::ZERO);
+    let (answer, _) = play(steady().breaker(breaker), [Step::status(503)], get()).await;
+    assert_eq!(
+        (end(&answer), report(&answer).retry_after()),
+        ((CircuitOpen, 1), Some(ms(50)))
+    );
+}

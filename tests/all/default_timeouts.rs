@@ -12,7 +12,7 @@ use tower::limit::ConcurrencyLimit;
 use tower::{BoxError, service_fn};
 use tower_safe_retry::Outcome::{DeadlineExceeded, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Outcome, Policy, ReplayBody};
+use tower_safe_retry::{ErrorKind, Outcome, Policy, ReplayBody};
 
 use crate::support::{
     RequestExt, URL, chunked, end, get, ms, paced, pieces, play, post, report, request, steady,
@@ -76,6 +76,9 @@ async fn a_slow_read_gives_up_its_permit_once() {
             ((Success, 2), ms(took))
         );
         assert_eq!(times(&mock), [0, 15_000]);
+        let history = report(&answer).history().iter();
+        let timeouts = history.filter(|attempt| attempt.error() == Some(ErrorKind::Timeout));
+        assert_eq!(timeouts.count(), usize::from(permits == 1));
     }
 }
 

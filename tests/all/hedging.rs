@@ -1,7 +1,9 @@
 //! Hedging.
 
 use tower::ServiceBuilder;
-use tower_safe_retry::Outcome::{DeadlineExceeded, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::Outcome::{
+    BodyNotReplayable, DeadlineExceeded, PermanentFailure, RetryExhausted, Success,
+};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{Attempt, Budget, Idempotency, Policy};
 
@@ -157,6 +159,17 @@ async fn a_stream_feeds_both_copies_or_the_one_that_is_ahead() {
             .filter_map(|seen| seen.body())
             .collect::<Vec<_>>(),
         [&data]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_ends_when_the_only_copy_that_kept_its_body_fails() {
+    let frames = paced(pieces(&blob(10_000, 1), 1_000), ms(10));
+    let query = request("QUERY", URL, streamed(frames));
+    let (answer, _) = play(hedged().replay_limit(5_000), [Step::status(503)], query).await;
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((BodyNotReplayable, 2), ms(100))
     );
 }
 

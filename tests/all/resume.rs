@@ -345,6 +345,19 @@ async fn neither_a_slow_reader_nor_the_total_timeout_cuts_a_download_that_moves(
     assert!(bytes == blob(SIZE, 1) && origin.asked().len() == 5);
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_total_timeout_counts_from_the_first_break_until_there_is_progress() {
+    let policy = steady().max_attempts(100).total_timeout(ms(1_000));
+    let (body, origin) = open(ResumeLayer::new(policy), &[cut(0)], get()).await;
+    sleep(ms(60_000)).await;
+    let error = drain(body).await.1.unwrap();
+    // Each break takes 20 ms, and a backoff of 100 ms must leave a tenth of the timeout.
+    assert_eq!(
+        (error.report().outcome(), origin.asked().len()),
+        (Outcome::DeadlineExceeded, 8)
+    );
+}
+
 #[tokio::test]
 async fn it_resumes_encoded_bytes_over_real_sockets() {
     let layers = ServiceBuilder::new()

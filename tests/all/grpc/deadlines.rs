@@ -13,7 +13,9 @@ use tonic::client::Grpc;
 use tower::{ServiceExt, service_fn};
 use tower_safe_retry::grpc::Trailers;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Deadline, EventKind, Idempotency, Outcome, SafeRetry};
+use tower_safe_retry::{
+    AttemptRecord, Deadline, EventKind, Idempotency, Outcome, Report, SafeRetry,
+};
 
 use super::fixture::*;
 use crate::support::{self, RequestExt, ms, post, steady, streamed};
@@ -250,6 +252,13 @@ async fn wait_for_ready_tries_until_the_deadline() {
             (code(&answer), fixture.arrivals().len()),
             (expected, usize::from(expected == Done))
         );
+        if let Err(status) = &answer {
+            // Each try has a number of its own, though none counts against `maxAttempts`.
+            let report = Report::of(status).unwrap();
+            let numbers: Vec<_> = report.history().iter().map(AttemptRecord::number).collect();
+            let last = report.attempts();
+            assert_eq!(numbers, Vec::from_iter(last - 31..=last));
+        }
         let window = if expected == Done {
             ms(4_500)..=ms(5_500)
         } else {
