@@ -79,6 +79,10 @@ async fn a_slow_read_gives_up_its_permit_once() {
         let history = report(&answer).history().iter();
         let timeouts = history.filter(|attempt| attempt.error() == Some(ErrorKind::Timeout));
         assert_eq!(timeouts.count(), usize::from(permits == 1));
+        // An attempt that takes the place of another runs alone.
+        let history = report(&answer).history().iter();
+        let hedges = history.filter(|attempt| attempt.is_hedge());
+        assert_eq!(hedges.count(), usize::from(permits == 2));
     }
 }
 

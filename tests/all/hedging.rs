@@ -1,11 +1,12 @@
 //! Hedging.
 
-use tower::ServiceBuilder;
+use http::Request;
+use tower::{ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{
     BodyNotReplayable, DeadlineExceeded, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Attempt, Budget, Idempotency, Policy};
+use tower_safe_retry::{Attempt, Budget, Idempotency, Policy, ReplayBody};
 
 use crate::support::{
     RequestExt, URL, blob, busy, drain, end, get, ms, paced, pieces, play, report, request, steady,
@@ -170,6 +171,40 @@ async fn a_call_ends_when_the_only_copy_that_kept_its_body_fails() {
     assert_eq!(
         (end(&answer), report(&answer).elapsed()),
         ((BodyNotReplayable, 2), ms(100))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_does_not_wait_for_a_copy_that_has_lost_its_body() {
+    // The first attempt reads nothing and never ends.
+    let mock = Mock::new([Step::status(503)]);
+    let server = service_fn(move |request: Request<ReplayBody>| {
+        let mock = mock.clone();
+        async move {
+            if request.extensions().get::<Attempt>().is_none() {
+                return std::future::pending().await;
+            }
+            mock.oneshot(request).await
+        }
+    });
+    let frames = paced(pieces(&blob(10_000, 1), 1_000), ms(1));
+    let query = request("QUERY", URL, streamed(frames));
+    let answer = through(hedged().replay_limit(5_000), server, query).await;
+    assert_eq!(
+        (end(&answer), report(&answer).elapsed()),
+        ((BodyNotReplayable, 2), ms(40))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_an_upload_has_moved_does_not_bring_the_hedge_forward() {
+    // This body moves the default attempt timeout from 15 s to 25 s.
+    let query = request("QUERY", URL, blob(640 * 1024, 1));
+    let policy = steady().hedge_after(ms(20_000));
+    let (answer, mock) = play(policy, [Step::hang(), Step::ok()], query).await;
+    assert_eq!(
+        (times(&mock), end(&answer)),
+        (vec![0, 20_000], (Success, 2))
     );
 }
 
