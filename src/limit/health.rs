@@ -160,3 +160,28 @@ impl Health {
         !self.is_down() && self.failures_in_a_row == 0 && is_settled
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    #[test]
+    fn it_is_idle_only_while_it_remembers_nothing() {
+        let config = ProbeConfig {
+            first_interval: ms(1),
+            max_interval: ms(1),
+            patience: ms(1),
+        };
+        let (mut health, start) = (Health::default(), Instant::now());
+        assert!(health.is_idle(start));
+        health.record(true, start, start);
+        assert!(!health.is_idle(start + RELAPSE));
+        health.record(false, start, start);
+        health.mark_down(&config, start);
+        assert!(!health.is_idle(start + RELAPSE));
+        health.mark_up(start);
+        assert!(!health.is_idle(start + RELAPSE - ms(1)));
+        assert!(health.is_idle(start + RELAPSE));
+    }
+}

@@ -69,6 +69,19 @@ async fn twenty_failures_in_a_row_that_show_the_origin_down_open_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hung_read_that_gives_up_its_permit_shows_the_origin_down() {
+    let policy = steady().breaker(Breaker::new().failures(1).hold_for(ms(0)));
+    let limited = ConcurrencyLimit::new(Mock::new([Step::hang()]), 1);
+    let post_at = async |at| {
+        sleep(ms(at)).await;
+        end(&play(policy.clone(), [], post()).await.0)
+    };
+    let read = through(policy.clone(), limited, get());
+    let (_, after) = join(read, post_at(15_010)).await;
+    assert_eq!(after, (CircuitOpen, 0));
+}
+
+#[tokio::test(start_paused = true)]
 async fn single_probes_go_ever_slower_and_after_three_seconds_the_rest_is_turned_away() {
     let (policy, mock) = (
         opened(Breaker::new()).await,

@@ -290,6 +290,24 @@ async fn five_failures_eject_an_endpoint_and_single_probes_bring_it_back() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_endpoint_that_fails_far_more_than_its_peer_is_ejected() {
+    // `a` fails every second request, so it never has five failures in a row.
+    for (peer_period, is_ejected) in [(usize::MAX, true), (20, true), (5, false)] {
+        let fleet = Fleet::new(steady().max_attempts(1).endpoints(set("ab")));
+        let mut hosts = String::new();
+        for _ in 0..400 {
+            for (host, period) in [("a", 2), ("b", peer_period)] {
+                let fails = (hosts.matches(host).count() + 1) % period == 0;
+                fleet.set(host, Step::status(if fails { 500 } else { 200 }));
+            }
+            fleet.get().await.unwrap();
+            hosts += &fleet.take().0;
+        }
+        assert_eq!(!hosts[200..].contains('a'), is_ejected, "{hosts}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_permanent_failure_a_lost_hedge_and_a_dropped_call_do_not_eject() {
     let fleet = Fleet::new(with_fallback("a"));
     fleet.set("a", Step::status(404)).load("GET", 10).await;
@@ -412,6 +430,21 @@ async fn the_wait_on_a_503_is_one_endpoints_and_holds_every_call() {
         (end(&unsent), report(&unsent).retry_after()),
         ((Deferred, 0), Some(ms(40_000)))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_call_reports_an_endpoints_wait_only_while_it_lasts() {
+    for (took, left) in [(10, Some(ms(4_990))), (6_000, None)] {
+        let fleet = Fleet::new(with_fallback("a").max_attempts(2));
+        fleet
+            .set("a", Step::status(503).header("retry-after", "5"))
+            .set("z", Step::status(500).after(ms(took)));
+        let answer = fleet.get().await;
+        assert_eq!(
+            (end(&answer), report(&answer).retry_after()),
+            ((RetryExhausted, 2), left)
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]

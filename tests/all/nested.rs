@@ -172,6 +172,33 @@ async fn two_layers_send_no_more_to_a_silent_server_than_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_attempts_of_an_inner_call_that_was_cut_still_count() {
+    let mock = Mock::new([Step::status(503), Step::hang()]);
+    let inner = SafeRetry::new(mock.clone(), steady());
+    let answer = through(steady().attempt_timeout(ms(150)), inner, get()).await;
+    assert_eq!((end(&answer), times(&mock).len()), ((RetryExhausted, 4), 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_call_that_ended_in_a_losing_hedge_still_counts() {
+    let mock = Mock::new([Step::ok().after(ms(1)), Step::status(503), Step::ok()]);
+    let inner = SafeRetry::new(mock.clone(), steady());
+    // The first answer gets stuck between the layers.
+    let between = service_fn(|request| {
+        let (inner, is_first) = (inner.clone(), mock.received().is_empty());
+        async move {
+            let answer = inner.oneshot(request).await;
+            if is_first {
+                std::future::pending::<()>().await;
+            }
+            answer
+        }
+    });
+    let answer = through(steady().hedge_after(ms(200)), between, get()).await;
+    assert_eq!((end(&answer), times(&mock).len()), ((Success, 3), 3));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_inner_calls_of_outer_hedges_share_their_waits_and_attempts() {
     let mock = Mock::new([
         Step::status(503).after(ms(20)),

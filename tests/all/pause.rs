@@ -52,6 +52,24 @@ async fn none_of_200_calls_comes_back_early_and_they_leave_spread_out() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pause_that_keeps_growing_ends_only_a_call_without_a_deadline() {
+    for (total, answers, expected) in [
+        (None, 3, (Success, 1)),
+        (None, 25, (Deferred, 0)),
+        (Some(ms(60_000)), 25, (Success, 1)),
+    ] {
+        let policy = steady().shared_pause(true).total_timeout(total);
+        let extend = |turn: u64| play(policy.clone(), [busy("2").after(ms(1_500 * turn))], post());
+        let held = async {
+            sleep(ms(1_600)).await;
+            play(policy.clone(), [], post()).await.0
+        };
+        let (_, held) = join(join_all((1..=answers).map(extend)), held).await;
+        assert_eq!(end(&held), expected, "{total:?}, {answers}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_that_cannot_afford_the_pause_is_deferred_unsent() {
     let policy = steady().shared_pause(true);
     play(policy.clone(), [busy("20")], post()).await.0.unwrap();

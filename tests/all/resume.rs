@@ -301,6 +301,7 @@ async fn a_body_that_ends_cleanly_at_the_wrong_length_is_an_error() {
 async fn only_64_kib_of_progress_renews_the_attempts() {
     assert_eq!(failure(&[cut(100), cut(0)]).await, (RetryExhausted, 4));
     assert_eq!(failure(&[cut(16_383)]).await, (RetryExhausted, 4));
+    assert_eq!(failure(&[cut(65_536), cut(0)]).await, (RetryExhausted, 4));
     assert_eq!(
         failure(&[Act {
             stall_after: Some(0),

@@ -267,6 +267,27 @@ async fn the_throttle_replaces_the_budget_and_debits_first() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_throttle_outlives_a_reload_unless_its_terms_change() {
+    let throttled = |tokens| {
+        let terms = format!(r#", "retryThrottling": {{"maxTokens": {tokens}, "tokenRatio": 1}}"#);
+        configured(RETRY, &terms)
+    };
+    for (tokens, attempts) in [(4, 1), (6, 3)] {
+        let (layer, fixture) = (SafeRetryLayer::new(throttled(4)), Fixture::new("14"));
+        let mut client = tonic::client::Grpc::new(layer.layer(fixture.in_memory()));
+        let mut call = async || {
+            let before = fixture.arrivals().len();
+            client.ready().await.unwrap();
+            let _ = client.unary(hello(), PATH, Codec::default()).await;
+            fixture.arrivals().len() - before
+        };
+        assert_eq!(call().await, 2);
+        layer.reload(throttled(tokens));
+        assert_eq!(call().await, attempts);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn each_server_has_its_own_tokens_between_zero_and_the_most() {
     let policy = configured(
         RETRY,
