@@ -325,3 +325,26 @@ fn note(change: impl FnOnce(&mut Notes)) {
 fn swap_notes(notes: Option<Box<Notes>>) -> Option<Box<Notes>> {
     NOTES.try_with(|cell| cell.replace(notes)).ok().flatten()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_ended_inside_a_cancelled_attempt_counts_for_the_next_one() {
+        let mut inner = InnerCalls::default();
+        inner.watch(|| {
+            note_running(Running {
+                report: Report::unstarted(Outcome::Success),
+                is_retrying: false,
+            });
+        });
+        // At this poll it ends, and leaves no note.
+        inner.watch(|| ());
+
+        let mut outer = InnerAttempts::default();
+        outer.cancel(&inner);
+        let _shared = outer.share(2, 1);
+        assert_eq!(InnerAttempts::default().others().attempts, 1);
+    }
+}

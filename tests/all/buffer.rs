@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::{StreamExt, stream};
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
@@ -15,7 +15,8 @@ use tower_safe_retry::Outcome::{
 };
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    BufferResponseLayer, BufferedBody, Class, Idempotency, Policy, ReplayBody, SafeRetryLayer,
+    Breaker, BufferResponseLayer, BufferedBody, Class, Idempotency, Policy, ReplayBody,
+    SafeRetryLayer,
 };
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
@@ -70,6 +71,14 @@ async fn under(
 }
 
 const OK: (u16, &str, &str) = (200, "content-type", "text/plain");
+
+#[tokio::test(start_paused = true)]
+async fn a_broken_body_keeps_its_status_and_does_not_open_the_breaker() {
+    let policy = steady().breaker(Breaker::new().failures(1).hold_for(ms(0)));
+    let answer = buffered(policy, get(), OK, |_| broken()).await;
+    assert_eq!(end(&answer), (RetryExhausted, 4));
+    assert_eq!(report(&answer).history()[0].status(), Some(StatusCode::OK));
+}
 
 #[tokio::test(start_paused = true)]
 async fn a_broken_or_stalled_body_is_a_failed_attempt_under_the_usual_gate() {

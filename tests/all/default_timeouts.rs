@@ -15,8 +15,8 @@ use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{ErrorKind, Outcome, Policy, ReplayBody};
 
 use crate::support::{
-    RequestExt, URL, chunked, end, get, ms, paced, pieces, play, post, report, request, steady,
-    streamed, through, times,
+    RequestExt, URL, blob, chunked, end, get, ms, paced, pieces, play, post, report, request,
+    steady, streamed, through, times,
 };
 
 fn slow(millis: u64) -> [Step; 1] {
@@ -102,6 +102,15 @@ async fn a_repeatable_write_is_cut_once_and_only_for_a_retry() {
             (Success, vec![0], 40_000)
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_whose_body_cannot_be_sent_again_is_not_cut() {
+    let upload = request("PUT", URL, chunked(&blob(1_000, 1), 100));
+    assert_eq!(
+        schedule(steady().replay_limit(500), slow(29_000), upload).await,
+        (Success, vec![0], 29_000)
+    );
 }
 
 #[tokio::test(start_paused = true)]

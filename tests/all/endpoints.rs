@@ -256,6 +256,25 @@ async fn events_and_the_report_name_the_endpoint_of_each_attempt() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_attempt_of_a_dropped_call_ends_with_its_endpoint() {
+    let ended = Arc::<Mutex<Vec<_>>>::default();
+    let seen = ended.clone();
+    let fleet = Fleet::new(with_fallback("a").observer(move |event| {
+        if let EventKind::AttemptEnded(attempt) = event.kind() {
+            seen.lock()
+                .unwrap()
+                .extend(attempt.endpoint().map(str::to_owned));
+        }
+    }));
+    assert!(
+        timeout(ms(10), fleet.set("a", Step::hang()).get())
+            .await
+            .is_err()
+    );
+    assert_eq!(*ended.lock().unwrap(), ["http://a:80"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_less_busy_endpoint_gets_the_request_and_a_fallback_gets_none() {
     let fleet = Fleet::new(with_fallback("abc"));
     fleet.load("GET", 300).await;

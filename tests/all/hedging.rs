@@ -6,11 +6,11 @@ use tower_safe_retry::Outcome::{
     BodyNotReplayable, DeadlineExceeded, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Attempt, Budget, Idempotency, Policy, ReplayBody};
+use tower_safe_retry::{Attempt, Budget, EventKind, Idempotency, Policy, ReplayBody};
 
 use crate::support::{
-    RequestExt, URL, blob, busy, drain, end, get, ms, paced, pieces, play, report, request, steady,
-    streamed, through, times,
+    RequestExt, URL, blob, busy, chunked, drain, end, get, ms, paced, pieces, play, report,
+    request, steady, streamed, through, times,
 };
 
 fn hedged() -> Policy {
@@ -161,6 +161,16 @@ async fn a_stream_feeds_both_copies_or_the_one_that_is_ahead() {
             .collect::<Vec<_>>(),
         [&data]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_hedge_is_planned_for_a_body_that_cannot_be_sent_again() {
+    let policy = hedged().replay_limit(500).observer(|event| {
+        assert!(!matches!(event.kind(), EventKind::Waiting(_)));
+    });
+    let query = request("QUERY", URL, chunked(&blob(1_000, 1), 100));
+    let (answer, mock) = play(policy, [slow()], query).await;
+    assert_eq!((times(&mock), end(&answer)), (vec![0], (Success, 1)));
 }
 
 #[tokio::test(start_paused = true)]

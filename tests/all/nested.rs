@@ -1,5 +1,6 @@
 //! Calls inside calls.
 
+use http::StatusCode;
 use http_body::Frame;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{Deferred, PermanentFailure, RetryExhausted, Success};
@@ -174,9 +175,18 @@ async fn two_layers_send_no_more_to_a_silent_server_than_one() {
 #[tokio::test(start_paused = true)]
 async fn the_attempts_of_an_inner_call_that_was_cut_still_count() {
     let mock = Mock::new([Step::status(503), Step::hang()]);
-    let inner = SafeRetry::new(mock.clone(), steady());
-    let answer = through(steady().attempt_timeout(ms(150)), inner, get()).await;
+    let inner = SafeRetry::new(mock.clone(), steady().generate_keys(true));
+    let answer = through(steady().attempt_timeout(ms(150)), inner.clone(), get()).await;
     assert_eq!((end(&answer), times(&mock).len()), ((RetryExhausted, 4), 4));
+    let first = &report(&answer).history()[0];
+    assert_eq!(first.status(), Some(StatusCode::SERVICE_UNAVAILABLE));
+
+    // The caller needs the inner call's key to resolve the doubt.
+    let answer = through(steady().attempt_timeout(ms(150)), inner, post()).await;
+    assert_eq!(
+        report(&answer).idempotency_key(),
+        Some(&mock.received()[4].head().headers["idempotency-key"])
+    );
 }
 
 #[tokio::test(start_paused = true)]
