@@ -1,10 +1,10 @@
-//! Memory under large uploads, many origins and many sleeping calls.
+//! Memory under large uploads, many origins, and many calls that sleep or are held.
 //!
 //! `cargo bench --bench memory`. Each case runs in a process of its own, so that its peak is its own.
 
 use std::alloc::System;
 use std::convert::Infallible;
-use std::future::ready;
+use std::future::{pending, poll_fn, ready};
 use std::process::Command;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,7 +21,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_safe_retry::{Attempt, Backoff, Policy, ReplayBody, Report, SafeRetryLayer};
+use tower_safe_retry::{Attempt, Backoff, Breaker, Policy, ReplayBody, Report, SafeRetryLayer};
 
 #[global_allocator]
 static HEAP: cap::Cap<System> = cap::Cap::new(System, usize::MAX);
@@ -49,8 +49,9 @@ async fn main() -> Result<(), BoxError> {
                 sleepers(calls).await;
             }
         }
+        Some("held") => held(100_000).await?,
         _ => {
-            for case in ["stream", "file", "incoming", "origins", "sleepers"] {
+            for case in ["stream", "file", "incoming", "origins", "sleepers", "held"] {
                 assert!(
                     Command::new(std::env::current_exe()?)
                         .arg(case)
@@ -221,6 +222,36 @@ async fn sleepers(calls: usize) {
         held / calls,
         best.as_nanos() / calls as u128
     );
+}
+
+/// Each call is a task that an open breaker holds. No probe is due, so no call leaves.
+async fn held(calls: usize) -> Result<(), BoxError> {
+    const HOUR: Duration = Duration::from_secs(3_600);
+    static POLLS: AtomicU64 = AtomicU64::new(0);
+    tokio::time::pause();
+    let breaker = Breaker::new().failures(1).probe_interval(HOUR, HOUR);
+    let layer = SafeRetryLayer::new(Policy::new().breaker(breaker.hold_for(HOUR).max_held(calls)));
+    let post = || Request::post("http://orders.test/v1/orders").body(());
+    layer.layer(service_fn(flaky)).oneshot(post()?).await?;
+
+    let client = layer.layer(service_fn(|_| pending::<Result<Response<()>, BoxError>>()));
+    let before = HEAP.allocated();
+    for _ in 0..calls {
+        let mut call = Box::pin(tower::Service::call(&mut client.clone(), post()?));
+        tokio::spawn(poll_fn(move |cx| {
+            POLLS.fetch_add(1, Relaxed);
+            call.as_mut().poll(cx)
+        }));
+    }
+    sleep(Duration::from_millis(1)).await;
+    let (bytes, polls) = (HEAP.allocated() - before, POLLS.load(Relaxed));
+    sleep(Duration::from_secs(10)).await;
+    println!(
+        "{calls} calls held: {} bytes each, and {} wake-ups in 10 s",
+        bytes / calls,
+        POLLS.load(Relaxed) - polls
+    );
+    Ok(())
 }
 
 fn mib(bytes: usize) -> f64 {
