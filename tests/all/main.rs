@@ -41,6 +41,8 @@ mod pause;
 mod presets;
 mod promises;
 mod proofs;
+#[cfg(all(feature = "serde", feature = "grpc-config", feature = "metrics-0_25"))]
+mod released;
 mod reload;
 mod replay;
 #[path = "reqwest/mod.rs"]
