@@ -11,7 +11,7 @@ use tower_safe_retry::{
     Backoff, Breaker, Budget, Endpoints, Jitter, Policy, PolicyConfig, SafeRetryLayer, grpc,
 };
 
-use crate::support::{end, get, ms, play, request, steady, times};
+use crate::support::{RequestExt, end, get, logged, ms, play, request, steady, times};
 
 /// Has every key that needs no further feature. It must keep loading in every later release.
 const EVERY_KEY: &str = include_str!("config.toml");
@@ -419,4 +419,117 @@ fn the_keys_of_other_features_are_read_with_them() {
     );
     let error = toml::from_str::<PolicyConfig>("grpc = '[]'").unwrap_err();
     assert!(error.message().starts_with("`grpc` is refused"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_word_for_on_or_off_is_not_the_name_of_a_key_header() {
+    for value in ["'off'", "false", "'None'", "['no']", "0", "true", "'on'"] {
+        let text = format!("preset = 'stripe'\nkey_headers = {value}");
+        let policy = steady().with_config(&from_toml(&text));
+        let post = request("POST", "/pay", "").keyed();
+        let (answer, mock) = play(policy, [Step::applied_then_lost()], post).await;
+        assert_eq!(end(&answer), (NotIdempotent, 1), "{value}");
+        assert_eq!(mock.received()[0].head().headers.len(), 1, "{value}");
+        let has_warned = logged(|| drop(from_toml(&text))).contains("`key_headers`");
+        assert_eq!(has_warned, ["true", "'on'"].contains(&value), "{value}");
+    }
+    assert_means(&from_toml("deadline_header = 'none'"), Policy::new());
+}
+
+async fn is_repeated(route: &str, method: &str, path: &str) -> bool {
+    let policy = steady().with_config(&from_toml(&format!("[[routes]]\n{route}")));
+    let request = request(method, &format!("http://a{path}"), "");
+    end(&play(policy, [Step::status(503)], request).await.0).1 > 1
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_forbids_retries_matches_all_that_it_might_mean() {
+    for (key, value, warns, covered, other) in [
+        ("methods", "PUT|DELETE", false, "DELETE /", Some("GET /")),
+        ("methods", "put | delete", false, "PUT /", Some("GET /")),
+        ("methods", "ALL", true, "GET /", None),
+        ("methods", "PUT+DELETE", true, "PUT /", None),
+        (
+            "path_prefix",
+            "/users/:id/",
+            true,
+            "PUT /users/7/mail",
+            Some("PUT /teams/7/mail"),
+        ),
+        (
+            "path_prefix",
+            "/a/<id>/pay",
+            true,
+            "PUT /a/7/pay",
+            Some("PUT /a/7/name"),
+        ),
+        (
+            "path_prefix",
+            "/a/(b/c|d)/e",
+            true,
+            "PUT /a/b/c/e",
+            Some("PUT /b"),
+        ),
+        ("path_prefix", "/a,/b", true, "PUT /b", None),
+        (
+            "path_prefix",
+            "/café",
+            false,
+            "PUT /caf%C3%A9/1",
+            Some("PUT /cafe"),
+        ),
+        (
+            "path_prefix",
+            "/caf%C3%A9",
+            false,
+            "PUT /café",
+            Some("PUT /cafe"),
+        ),
+        (
+            "path_prefix",
+            "/pay",
+            false,
+            "PUT //pay",
+            Some("PUT /payer"),
+        ),
+        (
+            "path_prefix",
+            "/pay",
+            false,
+            "PUT /./%70AY;v=1",
+            Some("PUT /a/pay"),
+        ),
+        ("path_prefix", "//pay/", false, "PUT /pay", Some("PUT /")),
+    ] {
+        let route = format!("{key} = '{value}'\nidempotent = false");
+        for (line, expected) in [(Some(covered), false), (other, true)] {
+            let Some((method, path)) = line.and_then(|line| line.split_once(' ')) else {
+                continue;
+            };
+            assert_eq!(
+                is_repeated(&route, method, path).await,
+                expected,
+                "{value}: {path}"
+            );
+        }
+        let log = logged(|| drop(from_toml(&format!("[[routes]]\n{route}"))));
+        assert_eq!(
+            log.contains(&format!("`routes[0].{key}`")),
+            warns,
+            "{value}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_permits_retries_matches_only_what_it_surely_means() {
+    for (prefix, path, expected) in [
+        ("/users/:id/", "/users/7/pay", false),
+        ("/search", "//search", false),
+        ("/search/", "/search", false),
+        ("/café", "/caf%c3%a9/1", true),
+    ] {
+        let route = format!("path_prefix = '{prefix}'\nidempotent = true");
+        assert_eq!(is_repeated(&route, "POST", path).await, expected, "{path}");
+    }
 }

@@ -12,6 +12,11 @@ use super::value::{Value, normalize};
 /// The error is a message with the key and the rule.
 pub(super) type Result<T> = std::result::Result<T, String>;
 
+const ON: [&str; 4] = ["true", "on", "yes", "1"];
+const OFF: [&str; 4] = ["false", "off", "no", "0"];
+/// Further words that people write for "no header".
+const NOTHING: [&str; 5] = ["none", "null", "nil", "disabled", "-"];
+
 const BYTE_UNITS: [(&str, f64); 8] = [
     ("kib", 1_024.0),
     ("mib", 1_048_576.0),
@@ -73,8 +78,8 @@ impl Field {
 
     pub(super) fn flag(self) -> Result<bool> {
         match &*normalize(self.text()?) {
-            "true" | "on" | "yes" | "1" => Ok(true),
-            "false" | "off" | "no" | "0" => Ok(false),
+            word if ON.contains(&word) => Ok(true),
+            word if OFF.contains(&word) => Ok(false),
             _ => Err(self.error("must be true or false")),
         }
     }
@@ -160,20 +165,45 @@ impl Field {
         StatusCode::from_u16(self.number(400..=599)?).map_err(|error| self.error(error))
     }
 
-    pub(super) fn method(self) -> Result<Method> {
-        let method = self
-            .text()?
-            .to_ascii_uppercase()
-            .parse()
-            .ok()
-            .filter(|method: &Method| method != "*");
-        method.ok_or_else(|| self.error("must be an HTTP method, such as POST"))
+    pub(super) fn methods(self) -> Result<Vec<Method>> {
+        self.tokens("must be an HTTP method, such as POST", |word| {
+            word.to_ascii_uppercase()
+                .parse()
+                .ok()
+                .filter(|_| word != "*")
+        })
     }
 
-    pub(super) fn header_name(self) -> Result<HeaderName> {
-        self.text()?
-            .parse()
-            .map_err(|_| self.error("must be the name of a header"))
+    /// A list of header names, which is empty if it says "off".
+    pub(super) fn header_names(self) -> Result<Vec<HeaderName>> {
+        let misread = self.error("must name a header, so a value such as true counts as off");
+        let mut names: Vec<HeaderName> =
+            self.tokens("must be the name of a header", |word| word.parse().ok())?;
+        if names.iter().any(|name| ON.contains(&name.as_str())) {
+            warn(misread);
+        }
+        names.retain(|name| !ON.contains(&name.as_str()) && !is_no_header(name));
+        Ok(names)
+    }
+
+    /// `None` for "off".
+    pub(super) fn header_name(self) -> Result<Option<HeaderName>> {
+        match self.text()?.parse() {
+            Ok(name) => Ok(Some(name).filter(|name| !is_no_header(name))),
+            Err(_) => Err(self.error("must be the name of a header")),
+        }
+    }
+
+    /// A list of methods or header names. HTTP allows `|` inside those, but people mean it as "or".
+    fn tokens<T>(self, rule: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let lists = self.list(|item| {
+            let words = item.text()?.split('|').map(str::trim);
+            let tokens = words.filter(|word| !word.is_empty()).map(&parse);
+            tokens
+                .collect::<Option<Vec<_>>>()
+                .ok_or_else(|| item.error(rule))
+        })?;
+        Ok(lists.into_iter().flatten().collect())
     }
 
     pub(super) fn string(self) -> Result<String> {
@@ -276,6 +306,15 @@ impl Table {
             format!("{}.{name}", self.key)
         }
     }
+}
+
+/// Logs that a value was loaded with another meaning than its author may expect.
+pub(super) fn warn(message: String) {
+    tracing::warn!(target: "tower_safe_retry", "in the policy config, {message}");
+}
+
+fn is_no_header(name: &HeaderName) -> bool {
+    OFF.contains(&name.as_str()) || NOTHING.contains(&name.as_str())
 }
 
 fn error(key: &str, rule: impl Display) -> String {

@@ -2,6 +2,7 @@
 
 mod field;
 mod limits;
+mod path;
 mod route;
 mod schedule;
 mod value;
@@ -100,7 +101,7 @@ impl Reader<'_> {
         let is_read_only = self.key("read_only", Field::flag, set_read_only)?;
         let methods = self.key(
             "idempotent_methods",
-            |field| field.list(Field::method),
+            Field::methods,
             Policy::idempotent_methods,
         )?;
         if is_read_only == Some(true) && methods.is_some() {
@@ -108,11 +109,7 @@ impl Reader<'_> {
                 .table
                 .error("read_only", "cannot be true beside `idempotent_methods`"));
         }
-        self.key(
-            "key_headers",
-            |field| field.list(Field::header_name),
-            Policy::key_headers,
-        )?;
+        self.key("key_headers", Field::header_names, Policy::key_headers)?;
         self.key("generate_keys", Field::flag, Policy::generate_keys)?;
         self.key("quote_keys", Field::flag, Policy::quote_keys)?;
         self.key("replay_limit", Field::bytes, Policy::replay_limit)?;
@@ -142,7 +139,7 @@ impl Reader<'_> {
         self.key("mark_exhausted", Field::flag, Policy::mark_exhausted)?;
         self.key(
             "deadline_header",
-            |field| field.or_off(Field::header_name),
+            Field::header_name,
             Policy::deadline_header,
         )?;
         self.key("ready_in_call", Field::flag, Policy::ready_in_call)?;

@@ -4,58 +4,90 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::field::{Field, Result, Table};
+use super::field::{Field, Result, Table, warn};
+use super::path::{Prefix, climbs};
 use super::schedule::ScheduleConfig;
 use crate::policy::{Policy, RouteRule};
 use crate::types::{Hook, Idempotency, RequestHead};
 
+/// The methods of HTTP, of WebDAV and of caches. Any other word may be a misspelling, or mean "all".
+const KNOWN_METHODS: [&str; 20] = [
+    "CONNECT",
+    "COPY",
+    "DELETE",
+    "GET",
+    "HEAD",
+    "LOCK",
+    "MKCOL",
+    "MOVE",
+    "OPTIONS",
+    "PATCH",
+    "POST",
+    "PROPFIND",
+    "PROPPATCH",
+    "PURGE",
+    "PUT",
+    "QUERY",
+    "REPORT",
+    "SEARCH",
+    "TRACE",
+    "UNLOCK",
+];
+
 #[derive(Clone)]
 pub(super) struct RouteConfig {
     methods: Option<Vec<Method>>,
-    path_prefix: Option<String>,
+    path_prefix: Option<Prefix>,
     is_idempotent: Option<bool>,
     schedule: ScheduleConfig,
 }
 
 impl RouteConfig {
     pub(super) fn read(table: &mut Table) -> Result<Self> {
-        let route = Self {
-            methods: table.get("methods", |field| field.list(Field::method))?,
+        let mut route = Self {
+            methods: table.get("methods", Field::methods)?,
             path_prefix: table.get("path_prefix", path_prefix)?,
             is_idempotent: table.get("idempotent", Field::flag)?,
             schedule: ScheduleConfig::read(table)?,
         };
         table.refuse_unknown_keys()?;
         match (route.methods.as_deref(), &route.path_prefix) {
-            (Some([]), _) => Err(table.error("methods", "must not be empty")),
-            (None, None) => Err(table.error(
-                "path_prefix",
-                r#"or `methods` is needed; "/" matches every path"#,
-            )),
-            _ => Ok(route),
+            (Some([]), _) => return Err(table.error("methods", "must not be empty")),
+            (None, None) => {
+                let rule = r#"or `methods` is needed; "/" matches every path"#;
+                return Err(table.error("path_prefix", rule));
+            }
+            _ => {}
+        }
+        if route.is_idempotent == Some(false) {
+            route.widen(table);
+        }
+        Ok(route)
+    }
+
+    /// A route that forbids retries and misses a request would let that request run twice.
+    fn widen(&mut self, table: &Table) {
+        let is_unknown = |method: &Method| !KNOWN_METHODS.contains(&method.as_str());
+        if self.methods.iter().flatten().any(is_unknown) {
+            self.methods = None;
+            let remark = "has an unknown method, so the route forbids retries of every method";
+            warn(table.error("methods", remark));
+        }
+        if let Some(Prefix::Exact(text)) = &self.path_prefix {
+            let (prefix, is_exact) = Prefix::wide(text);
+            self.path_prefix = Some(prefix);
+            if !is_exact {
+                let remark = "looks like a pattern, so the route forbids retries of every path \
+                              that it might mean";
+                warn(table.error("path_prefix", remark));
+            }
         }
     }
 
     fn matches(&self, head: &RequestHead<'_>) -> bool {
-        let covers = |prefix: &String| {
-            let path = if head.path().is_empty() {
-                "/"
-            } else {
-                head.path()
-            };
-            // Such a path may lead anywhere, so only a route that forbids retries takes it.
-            if climbs(path) {
-                return self.is_idempotent == Some(false);
-            }
-            let rest = path.strip_prefix(prefix);
-            rest.is_some_and(|rest| {
-                rest.is_empty() || rest.starts_with('/') || prefix.ends_with('/')
-            })
-        };
-        self.methods
-            .as_ref()
-            .is_none_or(|methods| methods.contains(head.method))
-            && self.path_prefix.as_ref().is_none_or(covers)
+        let (methods, prefix) = (self.methods.as_ref(), self.path_prefix.as_ref());
+        methods.is_none_or(|methods| methods.contains(head.method))
+            && prefix.is_none_or(|prefix| prefix.covers(head.path()))
     }
 }
 
@@ -81,7 +113,7 @@ pub(super) fn replace(policy: Policy, routes: Vec<RouteConfig>) -> Policy {
     })
 }
 
-fn path_prefix(field: Field) -> Result<String> {
+fn path_prefix(field: Field) -> Result<Prefix> {
     let prefix = field.text()?;
     let is_foreign = |c: char| c.is_whitespace() || "?#*{}".contains(c);
     if !prefix.starts_with('/') || prefix.contains(is_foreign) || climbs(prefix) {
@@ -89,24 +121,5 @@ fn path_prefix(field: Field) -> Result<String> {
             field.error("must start with a slash, and have no query, wildcard, space or `..`")
         );
     }
-    field.string()
-}
-
-/// Whether some server would find a `..` segment in `path`.
-fn climbs(path: &str) -> bool {
-    if !path.contains("..") && !path.contains('%') {
-        return false;
-    }
-    // `%25` comes first, for proxies that decode a path before the server does.
-    let escapes = [
-        ("%25", "%"),
-        ("%2e", "."),
-        ("%2f", "/"),
-        ("%5c", "/"),
-        ("%3b", ";"),
-    ];
-    let decode = |path: String, (escape, plain): &(&str, &str)| path.replace(escape, plain);
-    let path = escapes.iter().fold(path.to_ascii_lowercase(), decode);
-    path.split(['/', '\\'])
-        .any(|segment| segment.split(';').next() == Some(".."))
+    field.string().map(Prefix::Exact)
 }

@@ -191,3 +191,14 @@ pub fn check<S: Strategy>(cases: u32, inputs: S, test: impl AsyncFn(S::Value)) {
     };
     TestRunner::new(config).run(&inputs, case).unwrap();
 }
+
+/// What is logged on this thread while `run` runs.
+#[cfg(feature = "serde")]
+pub fn logged(run: impl FnOnce()) -> String {
+    // With two subscribers alive, tracing asks each thread's own, whatever other tests have cached.
+    let _other = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_writer(file.reopen().unwrap());
+    tracing::subscriber::with_default(subscriber.finish(), run);
+    std::fs::read_to_string(file).unwrap()
+}
