@@ -39,7 +39,8 @@ struct Buffer {
 #[derive(Clone)]
 pub(crate) struct Handle {
     buffer: Weak<Mutex<Buffer>>,
-    extent: Extent,
+    /// `None` if the body is buffered only for a policy that cannot do without it.
+    extent: Option<Extent>,
     limit: usize,
 }
 
@@ -78,10 +79,19 @@ impl BufferedBody {
         })))
     }
 
-    /// `None` if the whole body is wanted, and is known to be above the limit.
-    pub(crate) fn handle(&self, extent: Extent, limit: usize) -> Option<Handle> {
-        let fits = extent != Extent::Whole || lock(&self.0).hint.lower() <= limit as u64;
-        fits.then(|| Handle {
+    /// The handle that lets the retry layer wait for this `extent` of the body, unless that is known
+    /// to be above the limit. A body that `may_be_needed` always has one.
+    pub(crate) fn handle(
+        &self,
+        extent: Option<Extent>,
+        limit: usize,
+        may_be_needed: bool,
+    ) -> Option<Handle> {
+        let fits = |extent: &Extent| {
+            *extent != Extent::Whole || lock(&self.0).hint.lower() <= limit as u64
+        };
+        let extent = extent.filter(fits);
+        (extent.is_some() || may_be_needed).then(|| Handle {
             buffer: Arc::downgrade(&self.0),
             extent,
             limit,
@@ -90,17 +100,12 @@ impl BufferedBody {
 }
 
 impl BufferFiller {
-    #[inline]
-    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
-        (!extensions.is_empty()).then(|| Self::find(extensions))?
-    }
-
-    #[inline(never)]
-    fn find(extensions: &Extensions) -> Option<Self> {
+    /// The buffer of a response, if the attempt waits for it. A body that `is_needed` is awaited whole.
+    pub(crate) fn of(extensions: &Extensions, is_needed: bool) -> Option<Self> {
         let handle: &Handle = extensions.get()?;
         Some(Self {
             buffer: handle.buffer.upgrade()?,
-            extent: handle.extent,
+            extent: is_needed.then_some(Extent::Whole).or(handle.extent)?,
             limit: handle.limit,
         })
     }
@@ -135,6 +140,13 @@ impl BufferFiller {
             (None, Some(_)) => Filled::Start(buffer.frozen.clone()),
             (Some(Ok(_)), Some(_)) => Filled::AboveLimit,
         }
+    }
+
+    /// All that has arrived of a body that is above the limit.
+    pub(crate) fn start(&self) -> Vec<u8> {
+        let buffer = lock(&self.buffer);
+        let next = buffer.next.iter().flatten().find_map(Frame::data_ref);
+        [&buffer.frozen[..], next.map_or(&[], |data| data)].concat()
     }
 
     /// Whether `start` is that of a stream whose first event was awaited, and is an error.

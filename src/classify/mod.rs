@@ -7,6 +7,7 @@ mod header;
 mod idempotency;
 mod range;
 mod response;
+mod s3;
 mod services;
 mod stream;
 mod wait;
@@ -20,6 +21,7 @@ pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, on
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
 pub(crate) use self::response::transient_unless_refused;
+pub(crate) use self::s3::has_failed_late;
 pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};
 #[cfg(feature = "grpc-config")]

@@ -4,10 +4,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use http::header::UPGRADE;
 use http::{HeaderMap, Method, StatusCode};
 
-use super::{has_retry_after, server_wait, transient_unless_refused};
-use crate::types::{AttemptResult, Class};
+use super::{has_retry_after, s3, server_wait, transient_unless_refused};
+use crate::types::{AttemptResult, Class, RequestHead};
 
 /// The error codes of S3 that are transient whatever the status, besides those of throttling.
 const S3_TRANSIENT: [&str; 5] = [
@@ -33,6 +34,27 @@ pub(crate) enum KnownService {
 }
 
 impl KnownService {
+    /// Whether the request must not be repeated, whatever its method and its key.
+    pub(crate) fn forbids_repeating(self, head: &RequestHead<'_>) -> bool {
+        let mut segments = head.path().split('/').filter(|segment| !segment.is_empty());
+        match self {
+            // OAuth takes no key, and a second use of a code revokes the connection.
+            Self::Stripe => head.method == Method::POST && segments.any(|name| name == "oauth"),
+            // These are GETs, but they run a command or open a session in the pod.
+            Self::Kubernetes => {
+                let [action, _, kind] = [(); 3].map(|()| segments.next_back());
+                let is_session = matches!(action, Some("exec" | "attach" | "portforward"));
+                (kind == Some("pods") && is_session) || head.headers.contains_key(UPGRADE)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether only its body shows if a 200 to this request is a success.
+    pub(crate) fn may_fail_late(self, head: &RequestHead<'_>) -> bool {
+        self == Self::S3 && s3::may_fail_late(head)
+    }
+
     /// The class of a response. `None` leaves it to the general rules.
     pub(crate) fn classify(self, result: &AttemptResult<'_>) -> Option<Class> {
         let (status, headers) = result.head?;
@@ -97,23 +119,10 @@ fn is_github_limit(result: &AttemptResult<'_>) -> bool {
     }
 }
 
-/// The code in an error document. A write can fail after its 200 was sent, but the body of a
-/// successful GET is the user's object, whatever it looks like.
+/// The code in an error document.
 fn s3_error_code<'a>(result: &AttemptResult<'a>) -> Option<&'a str> {
-    let is_write = matches!(result.method?, &Method::PUT | &Method::POST);
-    if result.status()?.as_u16() < 400 && !is_write {
-        return None;
-    }
-    // It sends spaces to keep the connection open while it works.
-    let mut text = result.body?.trim_ascii_start();
-    if text.starts_with(b"<?xml") {
-        text = text
-            .splitn(2, |byte| *byte == b'>')
-            .nth(1)?
-            .trim_ascii_start();
-    }
-    let text = searched(text).strip_prefix("<Error")?;
-    Some(text.split_once("<Code>")?.1.split_once('<')?.0.trim())
+    let may_be_error = result.status()?.as_u16() >= 400 || s3::is_write(result.method?);
+    s3::error_code(result.body.filter(|_| may_be_error)?)
 }
 
 fn is(headers: &HeaderMap, name: &str, value: &str) -> bool {

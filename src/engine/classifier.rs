@@ -11,7 +11,8 @@ use super::protocol::Protocol;
 use super::{AttemptInfo, Classification, Failure};
 use crate::body::{BufferFiller, Filled, UploadStatus};
 use crate::classify::{
-    Evidence, Wait, classify_with, has_retry_after, server_wait, transient_unless_refused,
+    Evidence, Wait, classify_with, has_failed_late, has_retry_after, server_wait,
+    transient_unless_refused,
 };
 use crate::limit::Key;
 use crate::message::{Incoming, SavedHead};
@@ -52,7 +53,7 @@ impl Classifier<'_> {
             return self.failed_upload(result, error);
         }
         match result {
-            Ok(response) => match BufferFiller::of(response.extensions()) {
+            Ok(response) => match self.buffer(response) {
                 None => self.response(response),
                 Some(buffer) => {
                     self.buffered(response, buffer)
@@ -64,6 +65,15 @@ impl Classifier<'_> {
             },
             Err(failure) => self.failure(failure, body_polled),
         }
+    }
+
+    /// The buffer of `response`, if the attempt lasts until that is filled.
+    pub(crate) fn buffer(&self, response: &impl Incoming) -> Option<BufferFiller> {
+        BufferFiller::of(response.extensions(), self.may_fail_late(response))
+    }
+
+    fn may_fail_late(&self, response: &impl Incoming) -> bool {
+        self.rules.may_fail_late && response.status() == StatusCode::OK
     }
 
     #[inline(always)]
@@ -315,10 +325,15 @@ impl Classifier<'_> {
     ) -> Result<Classification, (Classification, Failure)> {
         let partial_body = match buffer.filled() {
             Filled::Whole(body) | Filled::Start(body) => {
-                let has_failed = response.status().is_success() && buffer.opens_with_error(&body);
+                let has_failed = (response.status().is_success() && buffer.opens_with_error(&body))
+                    || (self.may_fail_late(response) && has_failed_late(&body, true));
                 return Ok(self.response_with(response, Some(&body), has_failed));
             }
-            Filled::AboveLimit => return Ok(self.response(response)),
+            Filled::AboveLimit => {
+                let has_failed =
+                    self.may_fail_late(response) && has_failed_late(&buffer.start(), false);
+                return Ok(self.response_with(response, None, has_failed));
+            }
             Filled::Broken(partial_body) => partial_body,
         };
         // A failing status and its wait still decide, although the body is broken.

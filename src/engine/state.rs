@@ -165,7 +165,7 @@ impl RetryState {
                 .server_wait
                 .iter_mut()
                 .for_each(|wait| wait.spread = Duration::ZERO);
-        } else if !rules.skips_backoff || delivery == Delivery::NotSent {
+        } else if !rules.schedule().skips_backoff || delivery == Delivery::NotSent {
             self.backoff_step = self.backoff_step.saturating_add(1);
             situation.backoff = rules
                 .schedule()

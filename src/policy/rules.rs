@@ -36,14 +36,14 @@ pub(crate) struct Rules {
     pub(crate) safety: Safety,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
+    /// Whether only its body shows if a 200 is a success.
+    pub(crate) may_fail_late: bool,
     pub(crate) replay: Replay,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
-    /// Whether a failure that reached the server is followed by the next attempt at once.
-    pub(crate) skips_backoff: bool,
     /// Whether failed connects are repeated until the deadline, and do not count as attempts.
     pub(crate) waits_for_ready: bool,
 }
@@ -85,7 +85,13 @@ impl Rules {
         } else {
             Custom::default()
         };
-        rules.safety = rules.idempotency().assess(head, custom.idempotency);
+        let service = rules.settings.service;
+        let is_forbidden = service.is_some_and(|service| service.forbids_repeating(head));
+        let declared = custom
+            .idempotency
+            .or(is_forbidden.then_some(Idempotency::NotIdempotent));
+        rules.safety = rules.idempotency().assess(head, declared);
+        rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
         if custom.route.is_some() || custom.overrides.is_some() {
@@ -115,11 +121,11 @@ impl Rules {
             deadline: None,
             safety: Safety::Unknown,
             is_read: false,
+            may_fail_late: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
             is_hedging_permitted: false,
             has_default_timeouts: true,
-            skips_backoff: false,
             waits_for_ready: false,
             settings,
         }

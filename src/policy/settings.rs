@@ -58,6 +58,8 @@ pub(super) struct RouteRule {
 pub(crate) struct Schedule {
     pub(crate) max_attempts: u32,
     pub(crate) backoff: Backoff,
+    /// Whether a failure that reached the server is followed by the next attempt at once.
+    pub(crate) skips_backoff: bool,
     pub(crate) timeouts: Timeouts,
     pub(crate) max_retry_after: Duration,
     pub(crate) hedge: Option<Hedge>,
@@ -122,6 +124,7 @@ impl Default for Settings {
             schedule: Schedule {
                 max_attempts: 4,
                 backoff: Backoff::default(),
+                skips_backoff: false,
                 timeouts: Timeouts::default(),
                 max_retry_after: Duration::from_secs(30),
                 hedge: None,

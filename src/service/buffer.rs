@@ -198,7 +198,10 @@ impl BufferPlan {
         let (mut head, body) = response.open().into_parts();
         let body = BufferedBody::new(body);
         // The retry layer does the waiting, so that it still has the head when its timer fires.
-        if let Some(handle) = extent.and_then(|extent| body.handle(extent, self.layer.limit)) {
+        // Some services report a failed write in the body of a 200.
+        let may_be_needed =
+            head.status == StatusCode::OK && matches!(self.method, Method::PUT | Method::POST);
+        if let Some(handle) = body.handle(extent, self.layer.limit, may_be_needed) {
             head.extensions.insert(handle);
         }
         Res::close(http::Response::from_parts(head, body))

@@ -401,5 +401,5 @@ impl<S, Req, B, F, Res> fmt::Debug for ResponseFuture<S, Req, B, F, Res> {
 fn is_read_to_end(response: &impl Incoming) -> bool {
     let is_buffered = |buffer: BufferFiller| matches!(buffer.filled(), Filled::Whole(_));
     content_length(response.headers()) == Some(0)
-        || BufferFiller::of(response.extensions()).is_some_and(is_buffered)
+        || BufferFiller::of(response.extensions(), false).is_some_and(is_buffered)
 }

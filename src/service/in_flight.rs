@@ -185,7 +185,7 @@ impl<F, Res> InFlight<F, Res> {
             match ready
                 .as_ref()
                 .ok()
-                .and_then(|response| BufferFiller::of(response.extensions()))
+                .and_then(|response| call.classifier(info).buffer(response))
             {
                 Some(buffer) => *this.buffering = start_buffering(result, buffer, info, call),
                 None => return true,

@@ -9,7 +9,7 @@ use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{BufferResponseLayer, Class, Outcome, Policy, ReplayBody, SafeRetryLayer};
 
 use crate::support::{
-    RequestExt, URL, busy, end, get, ms, play, post, report, request, steady, through, times,
+    RequestExt, URL, busy, drain, end, get, ms, play, post, report, request, steady, through, times,
 };
 
 /// How a call ends whose first answer is `first` and whose second is 200, and when that is asked for.
@@ -283,4 +283,74 @@ async fn a_further_transient_status_is_retried_only_where_that_is_safe() {
         after(policy(), refused, get()).await,
         (PermanentFailure, None)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kubernetes_command_that_may_have_run_is_not_repeated() {
+    let pods = "https://k8s.test/api/v1/namespaces/shop/pods";
+    let to = |path| request("GET", &format!("{pods}{path}"), "");
+    for (request, outcome) in [
+        (
+            to("/a/exec?command=ls").header("upgrade", "websocket"),
+            NotIdempotent,
+        ),
+        (
+            to("/a/proxy/shell").header("upgrade", "SPDY/3.1"),
+            NotIdempotent,
+        ),
+        (to("/a/exec?command=ls"), NotIdempotent),
+        (to("/a/attach/"), NotIdempotent),
+        (to("/a/portforward"), NotIdempotent),
+        (to("/a/log"), Success),
+        // A pod of that name.
+        (to("/exec"), Success),
+    ] {
+        let uri = request.uri().clone();
+        let ended = after(Policy::kubernetes(), Step::applied_then_lost(), request).await;
+        assert_eq!(ended.0, outcome, "{uri}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn stripes_oauth_requests_are_sent_once_even_with_a_key() {
+    let to = |path| request("POST", &format!("https://connect.stripe.test{path}"), "");
+    for request in [
+        to("/oauth/token"),
+        to("/oauth/token").keyed(),
+        to("/oauth/deauthorize"),
+    ] {
+        let ended = after(Policy::stripe(), Step::applied_then_lost(), request).await;
+        assert_eq!(ended, (NotIdempotent, None));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_s3_write_succeeds_only_if_the_body_of_its_200_says_so() {
+    const XML: &str = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n";
+    let error = "<Error><Code>InternalError</Code></Error>";
+    let result = "<CopyObjectResult xmlns=\"s3\"><ETag>1</ETag></CopyObjectResult>";
+    let spaces = |count| " ".repeat(count);
+    let whole = BufferResponseLayer::new(64 << 10);
+    for (body, is_success) in [
+        (format!("{XML}{error}"), false),
+        (format!("{XML}{}{error}", spaces(50_000)), false),
+        (format!("{}{error}", spaces(100_000)), false),
+        (format!("{XML}{}", spaces(100_000)), false),
+        (format!("{XML}<Error><Co"), false),
+        (format!("{XML}{}", &result[..30]), false),
+        (XML[..9].to_owned(), false),
+        (spaces(3), false),
+        (format!("{XML}{}{result}\n", spaces(50_000)), true),
+        (format!("{XML}{}{result}", spaces(100_000)), true),
+        (format!("{XML}<DeleteResult xmlns=\"s3\"/>"), true),
+        (String::new(), true),
+    ] {
+        for buffer in [whole, whole.failures_only(), whole.first_frame()] {
+            let mock = Mock::new([Step::ok().body(body.clone())]);
+            let complete = request("POST", "http://s3.test/key?uploadId=1", "");
+            let answer = through(Policy::s3(), buffer.layer(mock), complete).await;
+            assert_eq!(end(&answer).0 == Success, is_success, "{:?}", body.trim());
+            assert_eq!(drain(answer.unwrap()).await.0, body.as_bytes());
+        }
+    }
 }

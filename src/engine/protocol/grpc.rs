@@ -104,11 +104,11 @@ impl Grpc {
             if let Some(backoff) = &policy.backoff {
                 schedule.backoff = backoff.clone();
             }
+            // In a hedging policy, a non-fatal code sends the next copy at once.
+            schedule.skips_backoff = policy.backoff.is_none();
             schedule.hedge = policy.hedging_delay.map(Hedge::After);
             rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
         }
-        // In a hedging policy, a non-fatal code sends the next copy at once.
-        rules.skips_backoff = policy.is_some_and(|policy| policy.backoff.is_none());
         rules.waits_for_ready = config.as_ref().is_some_and(|config| config.wait_for_ready);
         let configured = config.as_ref().and_then(|config| config.timeout);
         let timeout = timeout::read(head.headers)
