@@ -3,11 +3,9 @@
 mod boxed;
 mod buffered;
 mod request;
-mod scratch;
 
 pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
 pub(crate) use self::buffered::{BufferFiller, Extent, Filled};
 pub use self::request::{BodySource, ReplayBody, RetryBody};
 pub(crate) use self::request::{Progress, SavedBody, Upload, UploadHandle, UploadStatus};
-pub(crate) use self::scratch::Scratch;

@@ -2,7 +2,6 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use super::may_have;
 use crate::types::{Idempotency, RequestHead};
 
 #[derive(Clone, Debug)]
@@ -35,7 +34,6 @@ pub(crate) enum Safety {
 }
 
 impl IdempotencyRules {
-    #[inline(always)]
     pub(crate) fn assess(&self, head: &RequestHead<'_>, declared: Option<Idempotency>) -> Safety {
         match declared {
             Some(Idempotency::Idempotent) => Safety::Hedgeable,
@@ -48,32 +46,27 @@ impl IdempotencyRules {
         }
     }
 
-    #[inline(never)]
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let names = self.key_headers.iter();
-        names
-            .filter(|name| may_have(headers, name))
-            .find_map(|name| {
-                headers
-                    .get_all(name)
-                    .iter()
-                    .find(|value| is_key(value.as_bytes()))
-            })
+        let mut lines = self
+            .key_headers
+            .iter()
+            .flat_map(|name| headers.get_all(name));
+        lines.find(|value| is_key(value.as_bytes()))
     }
 
     /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.
-    #[inline]
     pub(crate) fn needs_preparing(&self, headers: &HeaderMap, safety: Safety) -> bool {
         match safety {
             Safety::Unknown => self.generate_keys,
-            // Counting is quicker than a look-up, and most requests repeat no header.
-            Safety::Repeatable => headers.len() > headers.keys_len() && self.has_empty_key(headers),
+            Safety::Repeatable => {
+                let mut names = self.key_headers.iter();
+                names.any(|name| has_empty_line_beside_key(headers, name))
+            }
             Safety::Forbidden | Safety::Hedgeable => false,
         }
     }
 
     /// Gives the request one clear key, and returns its safety afterwards.
-    #[cold]
     pub(crate) fn prepare_key(&self, headers: &mut HeaderMap, safety: Safety) -> Safety {
         if safety == Safety::Unknown {
             return if self.generate_key(headers) {
@@ -95,12 +88,6 @@ impl IdempotencyRules {
             }
         }
         safety
-    }
-
-    #[cold]
-    fn has_empty_key(&self, headers: &HeaderMap) -> bool {
-        let mut names = self.key_headers.iter();
-        names.any(|name| has_empty_line_beside_key(headers, name))
     }
 
     /// Adds a random key, if the policy asks for that and the headers have room.
@@ -126,20 +113,14 @@ impl Default for IdempotencyRules {
 }
 
 impl Methods {
-    #[inline]
     fn contains(&self, method: &Method) -> bool {
         match self {
-            Self::Only(methods) => is_among(method, methods),
+            Self::Only(methods) => methods.contains(method),
             _ if only_reads(method) || method == Method::TRACE => true,
             Self::Idempotent => matches!(*method, Method::PUT | Method::DELETE),
             Self::ReadOnly => false,
         }
     }
-}
-
-#[cold]
-fn is_among(method: &Method, methods: &[Method]) -> bool {
-    methods.contains(method)
 }
 
 fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
@@ -153,23 +134,12 @@ fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
 }
 
 /// An unset variable in a template leaves an empty value, or an empty quoted string.
-#[inline]
 pub(crate) fn is_key(value: &[u8]) -> bool {
     !matches!(value.trim_ascii(), b"" | b"\"\"")
 }
 
-#[inline]
 pub(crate) fn only_reads(method: &Method) -> bool {
-    match *method {
-        Method::GET | Method::HEAD | Method::OPTIONS => true,
-        Method::POST | Method::PUT => false,
-        _ => is_query(method),
-    }
-}
-
-#[cold]
-fn is_query(method: &Method) -> bool {
-    method.as_str() == "QUERY"
+    matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS" | "QUERY")
 }
 
 /// Version 4, as RFC 9562 lays it out.

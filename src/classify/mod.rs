@@ -3,7 +3,6 @@
 
 mod error;
 pub(crate) mod grpc;
-mod header;
 mod idempotency;
 mod range;
 mod response;
@@ -16,7 +15,6 @@ mod wait;
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
 pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause};
-pub(crate) use self::header::may_have;
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;

@@ -3,7 +3,6 @@
 use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::has_retry_after;
-use super::header::lines;
 use crate::types::Class;
 
 static SHOULD_RETRY: [HeaderName; 2] = [
@@ -16,7 +15,6 @@ static SHOULD_RETRY: [HeaderName; 2] = [
 /// A status below 400 is a success. Of the rest, 408, 425, 429, 500, 502, 503, 504, 520 to 524 and
 /// 529 are transient, and 413 if it names a wait. `x-should-retry` and `Stripe-Should-Retry`
 /// override that. This does not say whether the request is safe to repeat.
-#[inline]
 pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
     if status.as_u16() < 400 {
         return Class::Success;
@@ -24,7 +22,6 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
     classify_failure(status, headers)
 }
 
-#[cold]
 fn classify_failure(status: StatusCode, headers: &HeaderMap) -> Class {
     let transient = match status.as_u16() {
         408 | 425 | 429 | 500 | 502..=504 => true,
@@ -44,7 +41,7 @@ pub(crate) fn transient_unless_refused(headers: &HeaderMap) -> Class {
 
 /// Where the headers disagree, "do not retry" wins.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
-    let values = SHOULD_RETRY.iter().flat_map(|name| lines(headers, name));
+    let values = SHOULD_RETRY.iter().flat_map(|name| headers.get_all(name));
     let words = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     let read = |word: &[u8]| match word.trim_ascii() {
         word if word.eq_ignore_ascii_case(b"true") => Some(true),

@@ -21,7 +21,6 @@ pub(crate) struct AttemptInfo {
 
 impl AttemptInfo {
     /// Whether this is a hedge that fell behind when the recorded body overflowed.
-    #[inline]
     pub(crate) fn is_evicted(&self) -> bool {
         self.upload.as_ref().is_some_and(UploadHandle::is_evicted)
     }

@@ -22,8 +22,8 @@ use crate::classify::{Safety, Wait};
 use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Permit, Receipt, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules, Timeout};
-use crate::time::{Expiry, Instant, LazyNow, after, earlier};
-use crate::types::{Class, Error, Outcome, Rare, Report, RequestHead};
+use crate::time::{Instant, after, earlier};
+use crate::types::{Class, Error, Outcome, Report, RequestHead};
 
 /// This much progress of a download renews its attempts.
 const RENEWAL_BYTES: u64 = 64 << 10;
@@ -59,9 +59,9 @@ pub(crate) struct Call {
     /// Whether its timer has ever fired.
     has_woken: bool,
     /// Absent while all goes well, which keeps the future small and saves an allocation.
-    state: Rare<RetryState>,
+    state: Option<Box<RetryState>>,
     /// Absent until there is something to report, for the same reasons.
-    recorder: Rare<Recorder>,
+    recorder: Option<Box<Recorder>>,
 }
 
 /// What the service must do next.
@@ -97,7 +97,6 @@ pub(crate) struct Entered<'a> {
 
 impl Call {
     /// The call of a request to the retry layer. It adds an idempotency key if the policy says so.
-    #[inline(always)]
     pub(crate) fn for_request(
         request: &mut impl Outgoing,
         policy: Policy,
@@ -156,7 +155,6 @@ impl Call {
         call
     }
 
-    #[inline(always)]
     fn new(rules: Rules, protocol: Protocol, scope: Scope, head: SavedHead, now: Instant) -> Self {
         Self {
             rules,
@@ -170,15 +168,14 @@ impl Call {
             may_have_applied: false,
             planned: Some(Planned::Due),
             has_woken: false,
-            state: Rare::default(),
-            recorder: Rare::default(),
+            state: None,
+            recorder: None,
         }
     }
 
     /// Decides whether the attempt that is due may go now.
     ///
     /// Ask again just before sending, since another call may have been told to wait meanwhile.
-    #[inline(always)]
     pub(crate) fn admit(&mut self, now: Instant) -> Action {
         if self.is_late(now) {
             return self.abandon_next(Outcome::DeadlineExceeded);
@@ -195,7 +192,6 @@ impl Call {
     }
 
     /// Counts an attempt that goes out now, completes its `request`, and plans its hedge.
-    #[inline(always)]
     pub(crate) fn start_attempt(
         &mut self,
         request: &mut impl Outgoing,
@@ -222,7 +218,7 @@ impl Call {
             inner: InnerCalls::default(),
             upload,
         };
-        if let Some(state) = &mut *self.state {
+        if let Some(state) = &mut self.state {
             let replaced = state.start_planned(&mut attempt, &self.rules);
             previous_attempts = replaced.map_or(previous_attempts, |number| number - 1);
             if let Some(origin) = attempt.permit.origin() {
@@ -244,16 +240,14 @@ impl Call {
 
     /// Enters the span of `attempt`, and lets calls inside it see the other attempts. Both last until
     /// the guard is dropped.
-    #[inline(always)]
-    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Rare<Entered<'_>> {
+    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Option<Entered<'_>> {
         if self.state.is_none() && !self.rules.telemetry().has_spans {
-            return Rare::default();
+            return None;
         }
         self.enter_with_state(attempt.number)
     }
 
     /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
-    #[inline(always)]
     pub(crate) fn poll_attempt<T>(
         &mut self,
         attempt: &mut AttemptInfo,
@@ -269,7 +263,6 @@ impl Call {
     }
 
     /// Reads the result of `attempt`, for [`end_attempt`](Self::end_attempt).
-    #[inline]
     pub(crate) fn classifier<'a>(&'a self, attempt: &'a AttemptInfo) -> Classifier<'a> {
         Classifier {
             rules: &self.rules,
@@ -283,7 +276,6 @@ impl Call {
     /// Records the wait in the head of a `response` whose body is still to come, or is not wanted.
     ///
     /// It holds from now on, whatever becomes of the attempt.
-    #[cold]
     pub(crate) fn head_arrived(
         &mut self,
         attempt: &AttemptInfo,
@@ -309,41 +301,37 @@ impl Call {
     /// Records how an attempt ended, and decides what follows.
     ///
     /// `replayable` says whether the request's body can be sent again.
-    #[inline(always)]
     pub(crate) fn end_attempt(
         &mut self,
         attempt: &AttemptInfo,
         result: Classification,
         replayable: impl FnOnce() -> bool,
-        now: &LazyNow,
+        now: Instant,
     ) -> Action {
         self.running -= 1;
         self.record_health(attempt, &result, now);
         if result.class != Class::Success {
-            return self.fail_attempt(attempt, result, replayable(), now.get());
+            return self.fail_attempt(attempt, result, replayable(), now);
         }
-        self.rules
-            .limits()
-            .record_success(&self.scope, attempt.started, now);
+        self.rules.limits().record_success(&self.scope, now);
         self.record_latency(attempt, now);
         if self.recorder.is_some() {
-            self.record_success(attempt, result, now.get());
+            self.record_success(attempt, result, now);
         }
         Action::Stop(Outcome::Success)
     }
 
     /// Records an attempt that was dropped while it ran.
-    #[cold]
     pub(crate) fn cancel_attempt(&mut self, attempt: &AttemptInfo, now: Instant) -> Action {
         self.running -= 1;
         // Without the slow attempts that lose to their hedges, the percentile would drift down.
-        self.record_latency(attempt, &now.into());
+        self.record_latency(attempt, now);
         // An attempt that has hung and lost to its successor counts as the timeout that it was.
         if attempt.number == 1 && self.state().is_overdue(attempt) {
-            self.record_health(attempt, &Classification::timeout(), &now.into());
+            self.record_health(attempt, &Classification::timeout(), now);
         }
         let mut result = Classification::new(Class::Transient);
-        result.inner = attempt.inner.gave_up_for_good().cloned().into();
+        result.inner = attempt.inner.gave_up_for_good().cloned().map(Box::new);
         self.state().inner_attempts.cancel(&attempt.inner);
         self.record_dropped(attempt, result, now);
         match self.planned {
@@ -361,16 +349,14 @@ impl Call {
     }
 
     /// Records that such an attempt was dropped. The next one stays planned.
-    #[cold]
     pub(crate) fn displace_attempt(&mut self, attempt: &AttemptInfo, now: Instant) {
         self.running -= 1;
         self.state().was_cut = true;
-        self.record_health(attempt, &Classification::timeout(), &now.into());
+        self.record_health(attempt, &Classification::timeout(), now);
         self.record_dropped(attempt, Classification::timeout(), now);
     }
 
     /// Tells an outer call, if one is polling this one, that it goes on with its `running` attempts.
-    #[inline(always)]
     pub(crate) fn note_pending<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
         &mut self,
         running: impl FnOnce() -> I,
@@ -381,7 +367,6 @@ impl Call {
     }
 
     /// When [`timer_fired`](Self::timer_fired) is next needed, given the `running` attempts.
-    #[inline(always)]
     pub(crate) fn wake_at<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
         &self,
         running: impl FnOnce() -> I,
@@ -398,8 +383,6 @@ impl Call {
         earlier(planned, timeout)
     }
 
-    #[cold]
-    #[inline(never)]
     fn next_timeout(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
         let deadlines = self.deadlines();
         let mut wake = if self.running == 0 {
@@ -408,13 +391,12 @@ impl Call {
             None
         };
         for attempt in running {
-            wake = Expiry::earlier(wake, deadlines.next(attempt));
+            wake = earlier(wake, deadlines.next(attempt));
         }
-        wake.map(Expiry::instant)
+        wake
     }
 
     /// Finds what is due now. That may be nothing, if an upload has moved the timeouts.
-    #[cold]
     pub(crate) fn timer_fired<'a>(
         &mut self,
         running: impl IntoIterator<Item = &'a AttemptInfo> + Clone,
@@ -469,7 +451,6 @@ impl Call {
     }
 
     /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
-    #[cold]
     pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
         self.cancel_planned();
         if self.running == 0 {
@@ -518,7 +499,6 @@ impl Call {
     }
 
     /// Ends the call, and returns its report.
-    #[inline]
     pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
         self.cancel_planned();
         let mut report = self.summary(outcome, now);
@@ -529,21 +509,18 @@ impl Call {
     }
 
     /// Ends the call, and puts its report on the response or the error.
-    #[inline(always)]
     pub(crate) fn finish_with<Res: Incoming>(
         &mut self,
         outcome: Outcome,
         result: Result<Res, Failure>,
-        now: &LazyNow,
+        now: Instant,
     ) -> Result<Res, Error> {
         match result {
             Ok(response) if self.recorder.is_none() => Ok(response),
-            result => self.finish_recorded(outcome, result, now.get()),
+            result => self.finish_recorded(outcome, result, now),
         }
     }
 
-    #[cold]
-    #[inline(never)]
     fn finish_recorded<Res: Incoming>(
         &mut self,
         outcome: Outcome,
@@ -565,55 +542,45 @@ impl Call {
         self.rules.limits().has_admission(&self.scope)
     }
 
-    #[inline]
     pub(crate) fn is_between_attempts(&self) -> bool {
         self.running == 0
     }
 
-    #[inline]
     pub(crate) fn rules(&self) -> &Rules {
         &self.rules
     }
 
-    #[inline]
     pub(crate) fn head(&self) -> &SavedHead {
         &self.head
     }
 
-    #[inline]
     pub(crate) fn next_number(&self) -> u32 {
         let skipped = self.state.as_ref().map_or(0, |state| state.skipped_numbers);
         self.attempts.saturating_add(skipped + 1)
     }
 
     /// When the call must end: at its total timeout or at the caller's deadline.
-    #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.deadlines().call().map(Expiry::instant)
+        self.deadlines().call()
     }
 
-    #[inline(always)]
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         self.deadlines().is_late(now)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn enter_with_state(&self, number: u32) -> Rare<Entered<'_>> {
+    fn enter_with_state(&self, number: u32) -> Option<Entered<'_>> {
         let recorder = self.recorder.as_ref();
         let span = recorder.and_then(|recorder| recorder.span(number));
         let shared = self.state.as_ref().and_then(|state| {
             nested::note_pin(state.route.pin(&self.scope));
             state.inner_attempts.share(number, self.running)
         });
-        let entered = (span.is_some() || shared.is_some()).then(|| Entered {
+        (span.is_some() || shared.is_some()).then(|| Entered {
             _span: span.map(Span::enter),
             _shared: shared,
-        });
-        entered.into()
+        })
     }
 
-    #[cold]
     fn record_inner(&mut self, attempt: &AttemptInfo) {
         self.state()
             .inner_attempts
@@ -627,8 +594,7 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) -> Option<Action> {
-        let has_passed =
-            |expiry: Option<Expiry>| expiry.is_some_and(|expiry| expiry.has_passed(now));
+        let has_passed = |expiry: Option<Instant>| expiry.is_some_and(|expiry| expiry <= now);
         if has_passed(self.deadlines().total(attempt)) {
             return Some(Action::TimeOut(attempt.number));
         }
@@ -673,7 +639,6 @@ impl Call {
             .unwrap_or_else(|outcome| self.abandon_next(outcome))
     }
 
-    #[cold]
     fn fail_attempt(
         &mut self,
         attempt: &AttemptInfo,
@@ -688,7 +653,7 @@ impl Call {
         } else if self
             .deadlines()
             .attempt(attempt)
-            .is_some_and(|expiry| expiry.has_passed(now))
+            .is_some_and(|expiry| expiry <= now)
         {
             self.protocol.blame_attempt_timeout(&mut result);
         }
@@ -751,7 +716,6 @@ impl Call {
 
     /// Stores a success that will be reported. Our report replaces that of an inner call, so it takes
     /// over any wait that was named to that one.
-    #[cold]
     fn record_success(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
         if let Some(length) = result.inner.as_ref().and_then(|inner| inner.retry_after) {
             self.state()
@@ -813,15 +777,13 @@ impl Call {
         );
     }
 
-    #[inline(always)]
-    fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
+    fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
         if self.rules.limits().tracks_health(&self.scope) {
             self.give_feedback(attempt, result, now);
         }
     }
 
-    #[cold]
-    fn give_feedback(&self, attempt: &AttemptInfo, result: &Classification, now: &LazyNow) {
+    fn give_feedback(&self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
         if let Some(feedback) = result.feedback() {
             let (limits, permit) = (self.rules.limits(), &attempt.permit);
             limits.record_health(&self.scope, permit, feedback, attempt.started, now);
@@ -829,7 +791,6 @@ impl Call {
     }
 
     /// The parts of the report that the recorder does not know.
-    #[inline]
     fn summary(&mut self, outcome: Outcome, now: Instant) -> Report {
         Report {
             may_have_applied: self.may_have_applied,
@@ -857,7 +818,6 @@ impl Call {
         wait.map(|pause| pause.left(now)).max(rejection)
     }
 
-    #[cold]
     fn note_running(&mut self, running: &mut dyn Iterator<Item = &AttemptInfo>, now: Instant) {
         let mut is_retrying = self.attempts > 1 || self.planned.is_some();
         let (mut summary, mut attempts) = (self.summary(Outcome::Success, now), self.running);
@@ -897,7 +857,6 @@ impl Call {
     }
 
     /// Asks the limits for a permit, and decides what their answer means for the call.
-    #[cold]
     fn ask_limits(&mut self, now: Instant) -> Action {
         // An inner call may have used the attempt since it was planned.
         if !self.has_attempt_left() {
@@ -955,7 +914,6 @@ impl Call {
         }
     }
 
-    #[inline(never)]
     fn plan_hedge(&mut self, hedge: Hedge, now: Instant) {
         let delay = match hedge {
             Hedge::After(delay) => Some(delay),
@@ -1019,8 +977,7 @@ impl Call {
     }
 
     /// Only first attempts are measured. A hedge that wins is by selection a quick one.
-    #[inline]
-    fn record_latency(&self, attempt: &AttemptInfo, now: &LazyNow) {
+    fn record_latency(&self, attempt: &AttemptInfo, now: Instant) {
         if attempt.number == 1
             && matches!(self.rules.schedule().hedge, Some(Hedge::AtPercentile(_)))
         {
@@ -1030,7 +987,6 @@ impl Call {
         }
     }
 
-    #[cold]
     fn record_start(&mut self, attempt: &AttemptInfo) {
         let rpc_system = self.protocol.rpc_system();
         let (recorder, call) = self.recorder();
@@ -1048,7 +1004,6 @@ impl Call {
         self.state().record_progress(attempt, progress, now);
     }
 
-    #[inline(always)]
     fn deadlines(&self) -> Deadlines<'_> {
         Deadlines {
             rules: &self.rules,
@@ -1061,7 +1016,7 @@ impl Call {
     /// Drops the planned attempt, and frees all that was reserved for it.
     fn cancel_planned(&mut self) {
         self.planned = None;
-        if let Some(state) = &mut *self.state {
+        if let Some(state) = &mut self.state {
             state.release_planned();
         }
     }
@@ -1090,7 +1045,6 @@ impl Call {
 }
 
 impl Drop for Call {
-    #[inline]
     fn drop(&mut self) {
         if let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.is_open) {
             recorder.dropped(Subject {

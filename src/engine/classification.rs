@@ -5,7 +5,7 @@ use http::StatusCode;
 use super::AttemptInfo;
 use crate::classify::Wait;
 use crate::limit::Feedback;
-use crate::types::{Class, ErrorKind, Outcome, Rare, Report};
+use crate::types::{Class, ErrorKind, Outcome, Report};
 
 /// What the result of an attempt means for the call.
 pub(crate) struct Classification {
@@ -29,7 +29,7 @@ pub(crate) struct Classification {
     /// An end that no rule can change: the deadline has passed, or an inner retry layer gave up.
     pub(super) ends: Option<Outcome>,
     /// The report of an inner retry layer.
-    pub(super) inner: Rare<Report>,
+    pub(super) inner: Option<Box<Report>>,
     /// The inner call was dropped while it ran, so its report lacks the last attempt.
     pub(super) is_inner_cut: bool,
 }
@@ -46,7 +46,6 @@ pub(super) enum Delivery {
 }
 
 impl Classification {
-    #[inline]
     pub(crate) fn new(class: Class) -> Self {
         Self {
             class,
@@ -61,7 +60,7 @@ impl Classification {
             permitted: false,
             wait: None,
             ends: None,
-            inner: Rare::default(),
+            inner: None,
             is_inner_cut: false,
         }
     }
@@ -80,7 +79,7 @@ impl Classification {
     pub(super) fn add_cut_call(&mut self, attempt: &AttemptInfo) {
         if let Some(running) = attempt.inner.running().filter(|_| self.inner.is_none()) {
             self.wait = running.report.retry_after.map(Wait::AtLeast).or(self.wait);
-            (self.inner, self.is_inner_cut) = (Some(running.report.clone()).into(), true);
+            (self.inner, self.is_inner_cut) = (Some(Box::new(running.report.clone())), true);
         }
     }
 
@@ -89,13 +88,11 @@ impl Classification {
     }
 
     /// Whether the attempt failed in this process, before it tried to reach the origin.
-    #[inline]
     pub(super) fn is_local(&self) -> bool {
         self.delivery == Delivery::NotSent && !self.is_unavailable
     }
 
     /// What this shows of the origin's health. `None` for an error that is not the origin's.
-    #[inline]
     pub(super) fn feedback(&self) -> Option<Feedback> {
         // A hung gRPC server shows only in timeouts, which its config may not list as retryable.
         let is_transient = self.class == Class::Transient || self.expired;

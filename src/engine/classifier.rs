@@ -42,7 +42,6 @@ impl Classifier<'_> {
     /// Classifies what the inner service returned. `upload` is present if the body is a stream.
     ///
     /// `result` becomes a failure if the request's body or the buffered response body failed.
-    #[inline(always)]
     pub(crate) fn result<Res: Incoming>(
         &self,
         result: &mut Result<Res, Failure>,
@@ -76,13 +75,11 @@ impl Classifier<'_> {
         self.rules.may_fail_late && response.status() == StatusCode::OK
     }
 
-    #[inline(always)]
     pub(crate) fn response(&self, response: &impl Incoming) -> Classification {
         self.response_with(response, None, false)
     }
 
     /// `is_error_event` says that `body` is a stream that opens with an error.
-    #[inline(always)]
     fn response_with(
         &self,
         response: &impl Incoming,
@@ -106,7 +103,6 @@ impl Classifier<'_> {
     }
 
     /// `body_polled` says whether the transport has read from this attempt's body, if it is a stream.
-    #[cold]
     pub(crate) fn failure(
         &self,
         failure: &mut Failure,
@@ -214,8 +210,6 @@ impl Classifier<'_> {
     }
 
     /// Applies the rules that depend on the call, and then the user's.
-    #[cold]
-    #[inline(never)]
     fn review_response(
         &self,
         found: &mut Classification,
@@ -299,7 +293,6 @@ impl Classifier<'_> {
     }
 
     /// The transport's error is only a consequence of the body's, and HTTP/2 loses the cause.
-    #[cold]
     fn failed_upload<Res: Incoming>(
         &self,
         result: &mut Result<Res, Failure>,
@@ -309,7 +302,7 @@ impl Classifier<'_> {
             Ok(response) => response.extensions().get(),
             Err(failure) => failure.find(self.rules).map(Error::report),
         };
-        let inner = inner.cloned().into();
+        let inner = inner.cloned().map(Box::new);
         let mut failure =
             Failure::new(error).classified(ErrorClass::permanent(ErrorKind::RequestBody));
         let found = self.failure(&mut failure, None);
@@ -317,7 +310,6 @@ impl Classifier<'_> {
         Classification { inner, ..found }
     }
 
-    #[cold]
     fn buffered(
         &self,
         response: &impl Incoming,
@@ -350,7 +342,6 @@ impl Classifier<'_> {
     }
 
     /// Adopts the report on a response, or else one that was lost on its way out.
-    #[inline(never)]
     fn adopt_from_response(&self, found: &mut Classification, extensions: &Extensions) {
         match (extensions.get(), self.attempt.inner.gave_up()) {
             (Some(report), _) => self.adopt(found, report, true),
@@ -381,7 +372,6 @@ impl Classifier<'_> {
     /// Where an inner call has given up, this one does too, so that retries do not multiply.
     ///
     /// Only if the inner call `is_our_request` does it know whether that was applied.
-    #[cold]
     fn adopt(&self, found: &mut Classification, inner: &Report, is_our_request: bool) {
         if inner.outcome != Outcome::Success && found.class != Class::Success {
             found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
@@ -395,10 +385,9 @@ impl Classifier<'_> {
         } else if inner.attempts > 1 && inner.may_have_applied && !found.is_local() {
             found.delivery = Delivery::Unknown;
         }
-        found.inner = Some(inner.clone()).into();
+        found.inner = Some(Box::new(inner.clone()));
     }
 
-    #[cold]
     fn named_wait(
         &self,
         status: StatusCode,
@@ -417,7 +406,6 @@ impl Classifier<'_> {
     }
 
     /// What the user's functions see of the request.
-    #[inline]
     fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
         let labels = self.head.labels();
         AttemptResult {

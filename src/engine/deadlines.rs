@@ -7,7 +7,7 @@ use super::decide::TimeLeft;
 use super::state::RetryState;
 use crate::body::Progress;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
-use crate::time::{Expiry, Instant, after, earlier};
+use crate::time::{Instant, after, earlier};
 
 /// A view of a call's timeouts.
 ///
@@ -25,18 +25,16 @@ pub(super) struct Deadlines<'a> {
 
 impl Deadlines<'_> {
     /// From when no attempt may start: the total timeout or the caller's deadline.
-    #[inline(always)]
-    pub(super) fn call(self) -> Option<Expiry> {
+    pub(super) fn call(self) -> Option<Instant> {
         self.total_with(None)
     }
 
-    #[inline(always)]
     pub(super) fn is_late(self, now: Instant) -> bool {
-        self.call().is_some_and(|expiry| expiry.has_passed(now))
+        self.call().is_some_and(|expiry| expiry <= now)
     }
 
     pub(super) fn time_left(self, now: Instant) -> Option<TimeLeft> {
-        let deadline = self.call()?.instant();
+        let deadline = self.call()?;
         Some(TimeLeft {
             left: deadline - now,
             total: deadline - self.last_progress(),
@@ -44,7 +42,6 @@ impl Deadlines<'_> {
     }
 
     /// No timeout expires before this.
-    #[inline(always)]
     pub(super) fn earliest(self) -> Option<Instant> {
         let span = match (self.rules.attempt_timeout(), self.rules.total_timeout()) {
             (Some(attempt), Some(total)) => Some(attempt.span().min(total.span())),
@@ -57,20 +54,19 @@ impl Deadlines<'_> {
     }
 
     /// When the call's time is up for a running `attempt`.
-    pub(super) fn total(self, attempt: &AttemptInfo) -> Option<Expiry> {
+    pub(super) fn total(self, attempt: &AttemptInfo) -> Option<Instant> {
         self.total_with(self.progress(attempt).sent_by())
     }
 
     /// When the attempt timeout of `attempt` expires, unless that has been dealt with.
-    pub(super) fn attempt(self, attempt: &AttemptInfo) -> Option<Expiry> {
+    pub(super) fn attempt(self, attempt: &AttemptInfo) -> Option<Instant> {
         self.attempt_with(attempt, self.progress(attempt).latest())
     }
 
     /// The earlier of [`total`](Self::total) and [`attempt`](Self::attempt).
-    #[inline(always)]
-    pub(super) fn next(self, attempt: &AttemptInfo) -> Option<Expiry> {
+    pub(super) fn next(self, attempt: &AttemptInfo) -> Option<Instant> {
         let progress = self.progress(attempt);
-        Expiry::earlier(
+        earlier(
             self.total_with(progress.sent_by()),
             self.attempt_with(attempt, progress.latest()),
         )
@@ -83,7 +79,7 @@ impl Deadlines<'_> {
         let total = if may_move {
             self.rules.deadline()
         } else {
-            self.total(attempt).map(Expiry::instant)
+            self.total(attempt)
         };
         let total = total.map(|total| total - attempt.started);
         match self.rules.schedule().timeouts.attempt {
@@ -94,7 +90,6 @@ impl Deadlines<'_> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn progress(self, attempt: &AttemptInfo) -> Progress {
         match &attempt.upload {
             Some(upload) => upload.progress(),
@@ -102,24 +97,22 @@ impl Deadlines<'_> {
         }
     }
 
-    #[inline(always)]
-    fn total_with(self, sent_by: Option<Instant>) -> Option<Expiry> {
+    fn total_with(self, sent_by: Option<Instant>) -> Option<Instant> {
         let total = self.rules.total_timeout().map(|total| match total {
-            Timeout::Fixed(span) => Expiry::after(self.started, span),
+            Timeout::Fixed(span) => after(self.started, span),
             Timeout::Idle(span) => {
-                let idle = Expiry::after(self.last_progress(), span);
+                let idle = after(self.last_progress(), span);
                 sent_by.map_or(idle, |sent_by| {
-                    Expiry::at(idle.instant().max(after(sent_by, DEFAULT_ATTEMPT_TIMEOUT)))
+                    idle.max(after(sent_by, DEFAULT_ATTEMPT_TIMEOUT))
                 })
             }
         });
-        Expiry::earlier(total, self.rules.deadline().map(Expiry::at))
+        earlier(total, self.rules.deadline())
     }
 
-    #[inline(always)]
-    fn attempt_with(self, attempt: &AttemptInfo, progress: Option<Instant>) -> Option<Expiry> {
+    fn attempt_with(self, attempt: &AttemptInfo, progress: Option<Instant>) -> Option<Instant> {
         match self.rules.attempt_timeout()? {
-            Timeout::Fixed(span) => Some(Expiry::after(attempt.started, span)),
+            Timeout::Fixed(span) => Some(after(attempt.started, span)),
             // The server may just be slow, so after one cut the next attempt gets all the time.
             Timeout::Idle(_)
                 if self
@@ -128,11 +121,10 @@ impl Deadlines<'_> {
             {
                 None
             }
-            Timeout::Idle(span) => Some(Expiry::after(progress.unwrap_or(attempt.started), span)),
+            Timeout::Idle(span) => Some(after(progress.unwrap_or(attempt.started), span)),
         }
     }
 
-    #[inline(always)]
     fn last_progress(self) -> Instant {
         self.state
             .and_then(|state| state.last_progress)

@@ -26,7 +26,6 @@ struct Inner {
 }
 
 impl Failure {
-    #[cold]
     pub(crate) fn new(error: impl Into<BoxError>) -> Self {
         Self(Box::new(Inner {
             source: Some(error.into()),

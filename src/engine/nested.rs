@@ -12,7 +12,7 @@ use std::cell::{Cell, RefCell};
 
 use crate::limit::{Pause, TierPin};
 use crate::time::Instant;
-use crate::types::{Outcome, Rare, Report};
+use crate::types::{Outcome, Report};
 
 thread_local! {
     /// Whether an attempt is being polled, and what has been noted during that poll.
@@ -34,7 +34,7 @@ enum Watch {
 
 /// What an attempt has learnt of the calls inside it.
 #[derive(Default)]
-pub(crate) struct InnerCalls(Rare<Notes>);
+pub(crate) struct InnerCalls(Option<Box<Notes>>);
 
 #[derive(Default)]
 struct Notes {
@@ -92,7 +92,6 @@ impl Spent {
         }
     }
 
-    #[inline]
     fn plus(self, other: Self) -> Self {
         let since = |spent: Self| spent.wait.map(|wait| wait.since);
         let latest = since(self).max(since(other));
@@ -148,7 +147,6 @@ impl InnerAttempts {
     }
 
     /// What the calls inside and beside the outer call add to its own attempts and waits.
-    #[inline]
     pub(super) fn others(&self) -> Spent {
         let all = self.spent_except(None);
         // The outer call has counted the first attempt of each itself.
@@ -162,7 +160,6 @@ impl InnerAttempts {
     /// Shows the inner call of this outer attempt what the others have met, until the guard is dropped.
     ///
     /// Of the `running` outer attempts, one that has not been polled yet counts as one.
-    #[inline]
     pub(super) fn share(&self, number: u32, running: u32) -> Option<Shared> {
         if running == 1 && self.ended_calls == 0 && self.pin.is_none() {
             return None;
@@ -179,7 +176,6 @@ impl InnerAttempts {
         Some(Shared(SIBLINGS.replace(spent)))
     }
 
-    #[inline]
     fn is_empty(&self) -> bool {
         self.ended_calls == 0 && self.running.is_empty() && self.pin.is_none()
     }
@@ -189,7 +185,6 @@ impl InnerAttempts {
         self.ended = self.ended.plus(call);
     }
 
-    #[inline]
     fn spent_except(&self, number: Option<u32>) -> Spent {
         if self.is_empty() {
             return SIBLINGS.get();
@@ -217,7 +212,6 @@ impl Drop for Shared {
 
 impl InnerCalls {
     /// Runs `poll`, and keeps the notes that calls leave meanwhile.
-    #[inline(always)]
     pub(super) fn watch<T>(&mut self, poll: impl FnOnce() -> T) -> T {
         let outer = WATCH.replace(Watch::On);
         if outer == Watch::Noted {
@@ -232,7 +226,6 @@ impl InnerCalls {
         polled
     }
 
-    #[inline]
     pub(super) fn gave_up(&self) -> Option<&Report> {
         self.0.as_ref()?.gave_up.as_ref()
     }
@@ -242,7 +235,6 @@ impl InnerCalls {
         self.gave_up().filter(|_| self.running().is_none())
     }
 
-    #[inline]
     pub(super) fn has_notes(&self) -> bool {
         self.0.is_some()
     }
@@ -251,16 +243,14 @@ impl InnerCalls {
         self.0.as_ref()?.running.as_ref()
     }
 
-    #[cold]
     fn take_notes(&mut self) {
         let mut notes = swap_notes(None).unwrap_or_default();
         notes.gave_up = notes.gave_up.take().or_else(|| self.0.take()?.gave_up);
-        *self.0 = Some(notes);
+        self.0 = Some(notes);
     }
 }
 
 impl Drop for Enclosing {
-    #[inline(always)]
     fn drop(&mut self) {
         if WATCH.replace(self.0) == Watch::Noted || self.0 == Watch::Noted {
             restore_notes(self.0);
@@ -269,24 +259,20 @@ impl Drop for Enclosing {
 }
 
 /// Keeps what the enclosing attempt has been told so far out of the way.
-#[cold]
 fn set_notes_aside() {
     let _ = ASIDE.try_with(|aside| aside.borrow_mut().push(swap_notes(None)));
 }
 
-#[cold]
 fn restore_notes(outer: Watch) {
     let aside = || ASIDE.try_with(|aside| aside.borrow_mut().pop()).ok()??;
     swap_notes((outer == Watch::Noted).then(aside).flatten());
 }
 
 /// Whether the current call is inside an attempt of another.
-#[inline]
 pub(super) fn is_watched() -> bool {
     WATCH.get() != Watch::Off
 }
 
-#[inline]
 pub(super) fn note_pin(pin: Option<TierPin>) {
     if pin.is_some() && is_watched() {
         note(|notes| notes.pin = pin);
@@ -321,7 +307,6 @@ fn note(change: impl FnOnce(&mut Notes)) {
     WATCH.set(Watch::Noted);
 }
 
-#[cold]
 fn swap_notes(notes: Option<Box<Notes>>) -> Option<Box<Notes>> {
     NOTES.try_with(|cell| cell.replace(notes)).ok().flatten()
 }

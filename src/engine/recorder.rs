@@ -209,7 +209,6 @@ impl Recorder {
     }
 
     /// Reports the end of a call that has not finished, and of its attempts.
-    #[cold]
     pub(super) fn dropped(&mut self, call: Subject<'_>) {
         // The panic may be an observer's, and a second one would abort the process.
         if thread::panicking() {
@@ -250,7 +249,6 @@ impl Recorder {
         );
     }
 
-    #[inline]
     fn notify(
         &mut self,
         call: Subject<'_>,
@@ -270,7 +268,6 @@ impl Recorder {
             .notify(&self.event(call, kind, endpoint, is_hedge));
     }
 
-    #[inline]
     fn event<'a>(
         &'a self,
         call: Subject<'a>,

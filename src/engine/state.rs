@@ -66,7 +66,6 @@ impl RetryState {
 
     /// Hands all that was reserved to the `attempt` that starts. Returns the number of the attempt that
     /// it replaces transparently.
-    #[cold]
     pub(super) fn start_planned(
         &mut self,
         attempt: &mut AttemptInfo,

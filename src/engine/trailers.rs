@@ -11,7 +11,7 @@ use crate::classify::{Evidence, classify_with};
 use crate::limit::Scope;
 use crate::message::SavedHead;
 use crate::policy::{Policy, Replay, Rules};
-use crate::time::{Expiry, Instant};
+use crate::time::Instant;
 use crate::types::{CallId, RequestHead, timed_out};
 
 const EXPIRED: &str = "the deadline passed during the response";
@@ -39,7 +39,7 @@ impl TrailersWatch {
             body_length: 0,
             state: None,
         };
-        let deadline = deadlines.call().map(Expiry::instant);
+        let deadline = deadlines.call();
         let recorder = rules.is_observed().then(|| {
             let head = SavedHead::new(head, Replay::Never);
             (

@@ -347,7 +347,6 @@ impl Constraints<'_> {
     }
 
     /// `None` if the call must not use this endpoint now.
-    #[inline]
     fn rank(&self, member: &Member) -> Option<Rank> {
         (self.allows(member) && self.pause(member).is_none()).then(|| Rank {
             is_ejected: member.health.is_down(),
@@ -361,7 +360,6 @@ impl Constraints<'_> {
             .is_none_or(|tier| tier == member.endpoint.tier)
     }
 
-    #[inline]
     fn pause(&self, member: &Member) -> Option<Pause> {
         Pause::later(
             self.pauses[member.endpoint.tier as usize],
@@ -399,14 +397,12 @@ impl Member {
 }
 
 impl Endpoint {
-    #[inline]
     pub(super) fn pause(&self, now: Instant) -> Option<Pause> {
         self.has_pause
             .load(Relaxed)
             .then(|| self.locked_pause(now))?
     }
 
-    #[cold]
     fn locked_pause(&self, now: Instant) -> Option<Pause> {
         let mut pause = lock(&self.pause);
         pause.take_if(|pause| pause.is_over(now));

@@ -8,7 +8,7 @@ use super::health::{Health, Probe, ProbeConfig};
 use super::table::Table;
 use super::{Candidate, Key};
 use crate::sync::lock;
-use crate::time::{Instant, LazyNow, after};
+use crate::time::{Instant, after};
 
 /// Held calls leave at this fraction of the rate at which they came.
 const RELEASE_SLOWDOWN: u32 = 5;
@@ -181,7 +181,7 @@ impl Breaker {
     }
 
     /// Records whether an attempt that `started` then found its origin to be down.
-    pub(super) fn record(&self, key: Key, is_down: bool, started: Instant, now: &LazyNow) {
+    pub(super) fn record(&self, key: Key, is_down: bool, started: Instant, now: Instant) {
         self.update(key, is_down, now, |health, now| {
             health.record(is_down, started, now);
             health.failures_in_a_row() >= self.0.config.failures
@@ -190,7 +190,7 @@ impl Breaker {
 
     /// Opens or closes the breaker of a set of endpoints, which keep their own health.
     pub(super) fn set_open(&self, key: Key, is_open: bool, now: Instant) {
-        self.update(key, is_open, &now.into(), |health, now| {
+        self.update(key, is_open, now, |health, now| {
             if !is_open {
                 health.mark_up(now);
             }
@@ -214,12 +214,11 @@ impl Breaker {
         &self,
         key: Key,
         is_failure: bool,
-        now: &LazyNow,
+        now: Instant,
         change: impl FnOnce(&mut Health, Instant) -> bool,
     ) {
         let mut circuits = lock(self.circuits());
         let circuit = if is_failure {
-            let now = now.get();
             circuits.own_entry(key, now, || Circuit::new(now), |other| other.is_idle(now))
         } else {
             circuits.get(key)
@@ -227,7 +226,7 @@ impl Breaker {
         let Some(circuit) = circuit else {
             return;
         };
-        let (was_open, now) = (circuit.health.is_down(), now.get());
+        let was_open = circuit.health.is_down();
         circuit.last_call = now;
         if change(&mut circuit.health, now) && !was_open {
             circuit.open(&self.0.config, now);

@@ -1,7 +1,6 @@
 //! The limit on extra load, which all calls to one origin share.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use super::account::{Account, BudgetConfig, TokenSource};
 use super::sharded::Sharded;
 use super::table::Table;
 use crate::sync::lock;
-use crate::time::{Instant, after};
+use crate::time::Instant;
 
 /// A thread collects the successes of this many origins at a time.
 const MAX_PENDING: usize = 32;
@@ -54,7 +53,6 @@ struct PendingDeposit {
     key: Key,
     count: u64,
     since: Instant,
-    starts: Range<Instant>,
 }
 
 impl Budget {
@@ -102,17 +100,24 @@ impl Budget {
         })
     }
 
-    /// Credits the success of a call that `started` then.
-    ///
-    /// Calls that started together are credited as of the first one's end, which spares the others
-    /// a look at the `clock`. That can only make their earnings expire sooner.
-    #[inline(always)]
-    pub(crate) fn deposit(&self, key: Key, started: Instant, clock: impl FnOnce() -> Instant) {
+    /// Credits a success. A run of them counts as of its first, so their earnings only expire sooner.
+    pub(crate) fn deposit(&self, key: Key, now: Instant) {
         let pending = &mut *lock(self.ledger().pending.own());
-        match pending.iter_mut().find(|deposit| deposit.key == key) {
-            Some(deposit) if deposit.starts.contains(&started) => deposit.count += 1,
-            _ => self.restart(pending, key, started, clock()),
+        let own = pending.iter().position(|deposit| deposit.key == key);
+        if let Some(deposit) = own.map(|index| &mut pending[index])
+            && now - deposit.since < self.0.config.slot() / 10
+        {
+            deposit.count += 1;
+            return;
         }
+        // The origin's last run makes room for the new one, or else the oldest.
+        let old = own.or((pending.len() == MAX_PENDING).then_some(0));
+        self.flush(old.map(|index| pending.remove(index)));
+        pending.push(PendingDeposit {
+            key,
+            count: 1,
+            since: now,
+        });
     }
 
     /// Checks and debits in one step.
@@ -149,7 +154,6 @@ impl Budget {
         }))
     }
 
-    #[inline]
     fn ledger(&self) -> &Arc<Ledger> {
         self.0.ledger.get_or_init(|| {
             Arc::new(Ledger {
@@ -168,27 +172,8 @@ impl Budget {
         }
     }
 
-    /// Starts a new run of successes with one. It flushes the origin's last run, or else the oldest
-    /// if there is no room.
-    #[cold]
-    fn restart(&self, pending: &mut Vec<PendingDeposit>, key: Key, started: Instant, now: Instant) {
-        let own = pending.iter().position(|deposit| deposit.key == key);
-        let old = own.or((pending.len() == MAX_PENDING).then_some(0));
-        self.flush(old.map(|index| pending.remove(index)));
-        let starts = started..after(started, self.0.config.slot() / 10);
-        pending.push(PendingDeposit {
-            key,
-            count: 1,
-            since: now,
-            starts,
-        });
-    }
-
     fn flush(&self, deposit: Option<PendingDeposit>) {
-        if let Some(PendingDeposit {
-            key, count, since, ..
-        }) = deposit
-        {
+        if let Some(PendingDeposit { key, count, since }) = deposit {
             self.with_account(key, since, |account, config| {
                 account.deposit(config, count, since)
             });
@@ -262,7 +247,7 @@ mod tests {
     #[test]
     fn the_defaults_are_as_documented() {
         let (budget, key, now) = (Budget::default(), Key::unique(), Instant::now());
-        (0..100).for_each(|_| budget.deposit(key, now, || now));
+        (0..100).for_each(|_| budget.deposit(key, now));
         assert_eq!(drain(&budget, key, now + 9 * SECOND), 270);
         assert_eq!(drain(&budget, key, now + 12 * SECOND), 3);
         assert_eq!(drain(&budget, Key::unique(), now), 250);
@@ -277,9 +262,9 @@ mod tests {
             .reserve(3)
             .refill_every(4 * SECOND);
         let (key, now) = (Key::unique(), Instant::now());
-        budget.deposit(key, now, || now);
+        budget.deposit(key, now);
         assert_eq!(drain(&budget, key, now), 5);
-        budget.deposit(key, now, || now);
+        budget.deposit(key, now);
         assert_eq!(drain(&budget, key, now + 4 * SECOND), 1);
     }
 
@@ -287,13 +272,15 @@ mod tests {
     fn a_success_is_credited_to_its_own_origin_as_of_its_end() {
         let (budget, start) = (Budget::new().ratio(1, 1).reserve(0), Instant::now());
         let ([ours, other], end) = ([(); 2].map(|()| Key::unique()), start + 60 * SECOND);
-        budget.deposit(ours, start, || start);
-        budget.deposit(other, start, || end);
-        budget.deposit(ours, start, || start);
-        budget.deposit(ours, start + SECOND / 10, || end);
-        budget.deposit(ours, start + SECOND / 7, || {
-            unreachable!("it joins the deposit")
-        });
+        for (key, at) in [
+            (ours, start),
+            (other, end),
+            (ours, start),
+            (ours, end),
+            (ours, end),
+        ] {
+            budget.deposit(key, at);
+        }
         assert_eq!([ours, other].map(|key| drain(&budget, key, end)), [2, 1]);
     }
 
@@ -322,7 +309,7 @@ mod tests {
         let (budget, key, now) = (Budget::new().reserve(100), Key::unique(), Instant::now());
         let earn_and_spend = || {
             let once = |_| {
-                budget.deposit(key, now, || now);
+                budget.deposit(key, now);
                 drain(&budget, key, now)
             };
             (0..5_000).map(once).sum::<usize>()

@@ -99,7 +99,6 @@ impl Endpoints {
     }
 
     /// The key of the set, if a request to `uri` is meant for it.
-    #[cold]
     pub(super) fn key_for(&self, uri: UriText<'_>) -> Option<Key> {
         let balancer = self.lock();
         balancer.covers(uri).then_some(balancer.key)

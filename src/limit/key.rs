@@ -16,7 +16,6 @@ static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 pub(crate) struct Key(u64);
 
 impl Key {
-    #[inline]
     pub(crate) fn of(value: &impl Hash) -> Self {
         Self(FixedState::with_seed(*SEED).hash_one(value))
     }
@@ -39,49 +38,17 @@ impl Key {
     }
 
     /// The same key for each spelling of an origin (RFC 6454, section 4).
-    #[inline(always)]
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
         let is_secure = scheme == "https";
-        if is_surely_plain(authority) {
-            Self::of_plain(is_secure, authority)
-        } else {
-            Self::of_any_spelling(is_secure, authority)
-        }
-    }
-
-    /// `authority` is in lower case, and has no user info.
-    #[inline(always)]
-    fn of_plain(is_secure: bool, authority: &[u8]) -> Self {
-        let bare = if is_secure {
-            authority.strip_suffix(b":443")
-        } else {
-            authority.strip_suffix(b":80")
-        };
+        let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
+        let host = authority.rsplit(|byte| *byte == b'@').next();
+        let host = host.unwrap_or_default();
         let mut hasher = FixedState::with_seed(*SEED ^ u64::from(is_secure)).build_hasher();
-        hasher.write(bare.unwrap_or(authority));
+        for byte in host.strip_suffix(default_port).unwrap_or(host) {
+            hasher.write_u8(byte.to_ascii_lowercase());
+        }
         Self(hasher.finish())
     }
-
-    #[cold]
-    fn of_any_spelling(is_secure: bool, authority: &[u8]) -> Self {
-        let lower = authority.to_ascii_lowercase();
-        let host = lower.rsplit(|byte| *byte == b'@').next();
-        Self::of_plain(is_secure, host.unwrap_or_default())
-    }
-}
-
-/// Whether each byte has the bit that capital letters and `@` lack. It tests eight at a time.
-#[inline(always)]
-fn is_surely_plain(authority: &[u8]) -> bool {
-    const BITS: u64 = 0x2020_2020_2020_2020;
-    let Some(last) = authority.last_chunk() else {
-        return authority.iter().all(|byte| byte & 0x20 != 0);
-    };
-    let words = authority.as_chunks().0.iter();
-    words.fold(u64::from_ne_bytes(*last), |common, word| {
-        common & u64::from_ne_bytes(*word)
-    }) & BITS
-        == BITS
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ pub(crate) use self::shutdown::ShutdownListener;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::throttle::TOKEN;
 pub(crate) use self::throttle::Throttle;
-use crate::time::{Instant, LazyNow};
+use crate::time::Instant;
 use crate::types::{Hook, RequestHead};
 
 type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;
@@ -150,7 +150,6 @@ impl Limits {
     }
 
     /// `service` is the key for requests that name no origin, as tonic's do not.
-    #[inline(always)]
     pub(crate) fn scope(&self, head: &RequestHead<'_>, service: Key) -> Scope {
         let set = self
             .endpoints
@@ -169,13 +168,11 @@ impl Limits {
         }
     }
 
-    #[inline]
     pub(crate) fn is_shutting_down(&self) -> bool {
         self.shutdown.as_ref().is_some_and(Shutdown::has_begun)
     }
 
     /// Whether anything here can hold or direct an attempt. If not, there is no need to ask.
-    #[inline]
     pub(crate) fn has_admission(&self, scope: &Scope) -> bool {
         scope.is_balanced || self.breaker.is_some() || self.pauses.is_some()
     }
@@ -272,14 +269,13 @@ impl Limits {
         }
     }
 
-    /// Records the success of an attempt that `started` then, which earns retries.
-    #[inline(always)]
-    pub(crate) fn record_success(&self, scope: &Scope, started: Instant, now: &LazyNow) {
+    /// Records the success of an attempt, which earns retries.
+    pub(crate) fn record_success(&self, scope: &Scope, now: Instant) {
         if let Some(throttle) = self.throttle(scope) {
             throttle.credit(scope.partition);
         }
         if let Some(budget) = self.budget(scope) {
-            budget.deposit(scope.partition, started, || now.get());
+            budget.deposit(scope.partition, now);
         }
     }
 
@@ -290,7 +286,6 @@ impl Limits {
         }
     }
 
-    #[inline]
     pub(crate) fn tracks_health(&self, scope: &Scope) -> bool {
         scope.is_balanced || self.breaker.is_some()
     }
@@ -302,12 +297,10 @@ impl Limits {
         permit: &Permit,
         feedback: Feedback,
         started: Instant,
-        now: &LazyNow,
+        now: Instant,
     ) {
         match (self.endpoints(scope).zip(permit.lease()), &self.breaker) {
-            (Some((endpoints, lease)), _) => {
-                endpoints.lock().record(lease, feedback, started, now.get())
-            }
+            (Some((endpoints, lease)), _) => endpoints.lock().record(lease, feedback, started, now),
             (None, Some(breaker)) => {
                 breaker.record(scope.origin, feedback.shows_down, started, now)
             }
@@ -336,9 +329,7 @@ impl Limits {
         }
     }
 
-    #[cold]
-    pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: &LazyNow) {
-        let now = now.get();
+    pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: Instant) {
         self.latencies.record(scope.origin, now - started, now);
     }
 
@@ -363,7 +354,6 @@ impl Limits {
     }
 
     /// Adds the shared pauses to the call's own, which it then keeps to even if they are forgotten.
-    #[inline]
     fn add_shared_pauses(&self, scope: &Scope, route: &mut Route, now: Instant) {
         let Some(pauses) = &self.pauses else {
             return;
@@ -375,19 +365,16 @@ impl Limits {
         }
     }
 
-    #[inline]
     fn endpoints(&self, scope: &Scope) -> Option<&Endpoints> {
         self.endpoints.as_ref().filter(|_| scope.is_balanced)
     }
 
-    #[inline]
     fn throttle(&self, scope: &Scope) -> Option<&Throttle> {
         self.throttle
             .as_deref()
             .filter(|_| scope.throttling != Throttling::None)
     }
 
-    #[inline]
     fn budget(&self, scope: &Scope) -> Option<&Budget> {
         self.budget
             .as_ref()

@@ -24,7 +24,6 @@ impl Pause {
     }
 
     /// Whichever of the two ends later.
-    #[inline]
     pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
         match (a, b) {
             (Some(a), Some(b)) if a.left(now) > b.left(now) => Some(a),

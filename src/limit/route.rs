@@ -9,7 +9,7 @@ use super::breaker::Hold;
 use super::health::Probe;
 use super::{Key, Pause, Scope};
 use crate::time::Instant;
-use crate::types::{Origin, Rare};
+use crate::types::Origin;
 
 /// Where a call has been, and where it may go next. A call without endpoints has one tier.
 #[derive(Default)]
@@ -34,7 +34,7 @@ pub(crate) struct TierPin {
 ///
 /// It is empty, and costs nothing, unless there is an endpoint or a probe.
 #[derive(Default)]
-pub(crate) struct Permit(Rare<(Option<EndpointLease>, Option<Probe>)>);
+pub(crate) struct Permit(Option<Box<(Option<EndpointLease>, Option<Probe>)>>);
 
 impl Route {
     /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
@@ -96,7 +96,6 @@ impl Route {
         *own = Pause::later(*own, Some(pause), now);
     }
 
-    #[inline]
     pub(super) fn constraints(&self, now: Instant) -> Constraints<'_> {
         let holds = |pause: &Pause| !pause.left(now).is_zero();
         let pauses = [self.pauses[0].filter(holds), self.pauses[1].filter(holds)];
@@ -111,20 +110,14 @@ impl Route {
 
 impl Permit {
     pub(super) fn new(lease: Option<EndpointLease>, probe: Option<Probe>) -> Self {
-        Self(
-            (lease.is_some() || probe.is_some())
-                .then_some((lease, probe))
-                .into(),
-        )
+        Self((lease.is_some() || probe.is_some()).then(|| Box::new((lease, probe))))
     }
 
     /// The endpoint that the attempt must go to.
-    #[inline]
     pub(crate) fn origin(&self) -> Option<&Arc<Origin>> {
         Some(&self.lease()?.endpoint.origin)
     }
 
-    #[inline]
     pub(super) fn lease(&self) -> Option<&EndpointLease> {
         self.0.as_ref()?.0.as_ref()
     }

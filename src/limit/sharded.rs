@@ -17,7 +17,6 @@ impl<T> Sharded<T> {
         Self(std::array::from_fn(|_| Padded(make())))
     }
 
-    #[inline]
     pub(crate) fn own(&self) -> &T {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));

@@ -47,7 +47,6 @@ impl Shutdown {
         self.begins.notify_waiters();
     }
 
-    #[inline]
     pub(crate) fn has_begun(&self) -> bool {
         self.has_begun.load(SeqCst)
     }

@@ -15,15 +15,6 @@ pub(super) enum SavedExtensions {
 }
 
 impl SavedExtensions {
-    #[inline(always)]
-    pub(super) fn new(extensions: &Extensions) -> Self {
-        if extensions.is_empty() {
-            Self::default()
-        } else {
-            Self::copy_of(extensions)
-        }
-    }
-
     pub(super) fn restore(&self) -> Extensions {
         let mut extensions = Extensions::new();
         match self {
@@ -36,7 +27,6 @@ impl SavedExtensions {
     }
 
     /// The extensions, unless the only one is a setting.
-    #[inline]
     pub(super) fn map(&self) -> Option<&Extensions> {
         match self {
             Self::Map(map) => Some(map),
@@ -44,8 +34,7 @@ impl SavedExtensions {
         }
     }
 
-    #[inline(never)]
-    fn copy_of(extensions: &Extensions) -> Self {
+    pub(super) fn new(extensions: &Extensions) -> Self {
         let setting = || {
             let policy = || extensions.get().cloned().map(Self::Policy);
             let overrides = || extensions.get().cloned().map(Box::new).map(Self::Overrides);
@@ -58,7 +47,6 @@ impl SavedExtensions {
 }
 
 impl Default for SavedExtensions {
-    #[inline]
     fn default() -> Self {
         Self::Map(Extensions::new())
     }

@@ -10,7 +10,6 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Version};
 use super::Outgoing;
 use super::extensions::SavedExtensions;
 use super::fields::{self, Fields, Pair};
-use crate::body::Scratch;
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
@@ -18,7 +17,7 @@ use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
 pub(crate) struct SavedHead {
-    fields: Scratch,
+    fields: Box<[u8]>,
     method: Option<Method>,
     version: Version,
     extensions: SavedExtensions,
@@ -28,17 +27,16 @@ impl SavedHead {
     /// Stands in for the head of an operation that is not HTTP. It has no method.
     pub(crate) fn none() -> Self {
         Self {
-            fields: Scratch::copy_of(&[], false),
+            fields: Box::default(),
             method: None,
             version: Version::default(),
             extensions: SavedExtensions::default(),
         }
     }
 
-    #[inline(always)]
     pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
         Self {
-            fields: fields::save(head, replay != Replay::Always),
+            fields: fields::save(head),
             method: Some(head.method.clone()),
             version: head.version,
             extensions: match replay {
@@ -72,12 +70,10 @@ impl SavedHead {
         Fields(&self.fields).uri().unwrap_or_default()
     }
 
-    #[inline]
     pub(crate) fn call_id(&self) -> Option<CallId> {
         self.extensions.map()?.get().copied()
     }
 
-    #[inline]
     pub(crate) fn labels(&self) -> RequestLabels<'_> {
         let [scheme, authority, rest] = Fields(&self.fields).uri_bytes().unwrap_or_default();
         RequestLabels {
@@ -111,7 +107,6 @@ impl SavedHead {
     }
 
     /// Each line of a header.
-    #[inline]
     fn lines<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = Pair<'a>> {
         let (mut fields, name) = (Fields(&self.fields), name.as_str().as_bytes());
         fields.uri_bytes();
@@ -188,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn a_head_of_each_size_around_that_of_the_draft_comes_back() {
+    fn a_head_of_any_size_comes_back() {
         for length in (0..40).chain(1_950..2_100).chain([9_000]) {
             let value: String = ('a'..='z').cycle().take(length).collect();
             let mut request = http::Request::post("/a")

@@ -87,7 +87,6 @@ impl<B> Outgoing for http::Request<B> {
         self.method()
     }
 
-    #[inline]
     fn head(&mut self) -> RequestHead<'_> {
         RequestHead {
             method: self.method(),
@@ -114,7 +113,6 @@ impl<B> Outgoing for http::Request<B> {
         *self.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
     }
 
-    #[inline]
     fn body(&self) -> (&B, BodySource<B>)
     where
         B: RetryBody,

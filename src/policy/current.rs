@@ -34,12 +34,10 @@ impl CurrentPolicy {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn get(&self) -> Policy {
         lock(self.copies.own()).clone()
     }
 
-    #[inline]
     pub(crate) fn is_ready_in_call(&self) -> bool {
         self.ready_in_call.load(Relaxed)
     }

@@ -17,7 +17,7 @@ use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::time::{Instant, earlier};
-use crate::types::{AttemptResult, Class, Deadline, Event, Hook, Idempotency, Rare, RequestHead};
+use crate::types::{AttemptResult, Class, Deadline, Event, Hook, Idempotency, RequestHead};
 
 /// Everything that the user has said about one call: in the policy, in a gRPC service config or on
 /// the request. The engine reads only this, so it does not know where a setting came from.
@@ -30,7 +30,7 @@ pub(crate) struct Rules {
     /// The layer's policy, if the request has its own. Limits and telemetry are always the layer's.
     layer: Option<Arc<Settings>>,
     /// Replaces that of the `settings`.
-    schedule: Rare<Schedule>,
+    schedule: Option<Box<Schedule>>,
     /// The caller's own deadline.
     deadline: Option<Instant>,
     pub(crate) safety: Safety,
@@ -59,7 +59,6 @@ pub(crate) enum Replay {
 }
 
 /// What a request's extensions and its route say.
-#[derive(Default)]
 struct Custom<'a> {
     /// The index of the first route that matches.
     route: Option<usize>,
@@ -72,19 +71,13 @@ impl Rules {
     ///
     /// `protocol` adds what the request's protocol prescribes. That outranks the policy, and is
     /// outranked by a route and then by the request's own overrides.
-    #[inline(always)]
     pub(crate) fn for_request<P>(
         layer: Policy,
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self) -> P,
     ) -> (Self, P) {
         let mut rules = Self::new(layer.0);
-        let is_customised = !head.extensions.is_empty() || !rules.settings.routes.is_empty();
-        let custom = if is_customised {
-            rules.customise(head)
-        } else {
-            Custom::default()
-        };
+        let custom = rules.customise(head);
         let service = rules.settings.service;
         let is_forbidden = service.is_some_and(|service| service.forbids_repeating(head));
         let declared = custom
@@ -113,11 +106,10 @@ impl Rules {
         }
     }
 
-    #[inline(always)]
     fn new(settings: Arc<Settings>) -> Self {
         Self {
             layer: None,
-            schedule: Rare::default(),
+            schedule: None,
             deadline: None,
             safety: Safety::Unknown,
             is_read: false,
@@ -132,7 +124,6 @@ impl Rules {
     }
 
     /// Takes on the request's own policy and deadline, and finds what else is said of it.
-    #[cold]
     fn customise<'a>(&mut self, head: &'a RequestHead<'_>) -> Custom<'a> {
         if let Some(own) = head.extension::<Policy>() {
             let layer = mem::replace(&mut self.settings, own.0.clone());
@@ -151,7 +142,6 @@ impl Rules {
         }
     }
 
-    #[cold]
     fn apply_overrides(&mut self, route: Option<usize>, own: Option<&Overrides>) {
         let schedule = self.settings.schedule.copy_into(&mut self.schedule);
         let routed = route.map(|route| &self.settings.routes[route].overrides);
@@ -160,7 +150,6 @@ impl Rules {
         }
     }
 
-    #[inline]
     pub(crate) fn schedule(&self) -> &Schedule {
         self.schedule.as_deref().unwrap_or(&self.settings.schedule)
     }
@@ -171,7 +160,6 @@ impl Rules {
     }
 
     /// The caller's own deadline.
-    #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
@@ -181,18 +169,15 @@ impl Rules {
         self.deadline = earlier(self.deadline, Some(deadline));
     }
 
-    #[inline]
     pub(crate) fn limits(&self) -> &Limits {
         &self.layer().limits
     }
 
-    #[inline]
     pub(crate) fn idempotency(&self) -> &IdempotencyRules {
         &self.settings.idempotency
     }
 
     /// For resolving the rules, once all else is known.
-    #[inline]
     pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
         let has_proofs = || {
             self.trusts_unsent
@@ -219,29 +204,24 @@ impl Rules {
         self.settings.grpc.as_ref()?.for_path(path)
     }
 
-    #[inline]
     pub(crate) fn is_repeatable(&self) -> bool {
         self.safety >= Safety::Repeatable
     }
 
-    #[inline]
     pub(crate) fn attempt_timeout(&self) -> Option<Timeout> {
         self.schedule().timeouts.attempt(self.default_timeouts())
     }
 
-    #[inline]
     pub(crate) fn total_timeout(&self) -> Option<Timeout> {
         self.schedule().timeouts.total(self.default_timeouts())
     }
 
     /// When an attempt gets a parallel copy, if that is safe for this request.
-    #[inline]
     pub(crate) fn hedge(&self) -> Option<Hedge> {
         let is_safe = self.safety == Safety::Hedgeable || self.is_hedging_permitted;
         self.schedule().hedge.filter(|_| is_safe)
     }
 
-    #[inline]
     pub(crate) fn deadline_header(&self) -> Option<&HeaderName> {
         self.settings.deadline_header.as_ref()
     }
@@ -260,7 +240,6 @@ impl Rules {
         MemoryLease::new(self.limits().memory.clone(), limit)
     }
 
-    #[inline]
     pub(crate) fn is_not_applied(&self, status: StatusCode) -> bool {
         self.settings.not_applied_statuses.contains(&status)
     }
@@ -273,13 +252,11 @@ impl Rules {
         &self.settings.unwrappers
     }
 
-    #[inline]
     pub(crate) fn has_classifier(&self) -> bool {
         !self.settings.classifiers.is_empty() || self.settings.service.is_some()
     }
 
     /// Whether the user's settings could make a failure of any response.
-    #[inline]
     pub(crate) fn may_overrule_success(&self) -> bool {
         self.has_classifier() || !self.settings.not_applied_statuses.is_empty()
     }
@@ -303,12 +280,10 @@ impl Rules {
             .or_else(|| self.settings.service?.wait(result, SystemTime::now()))
     }
 
-    #[inline]
     pub(crate) fn is_observed(&self) -> bool {
         !self.observers().is_empty() || self.telemetry().sees_every_call()
     }
 
-    #[inline]
     pub(crate) fn telemetry(&self) -> &Telemetry {
         &self.layer().telemetry
     }
@@ -327,13 +302,11 @@ impl Rules {
         }
     }
 
-    #[inline]
     fn layer(&self) -> &Settings {
         self.layer.as_ref().unwrap_or(&self.settings)
     }
 
     /// A request's own policy that has no observers keeps the layer's.
-    #[inline]
     fn observers(&self) -> &[Hook<Observer>] {
         match &*self.settings.observers {
             [] => &self.layer().observers,
@@ -341,7 +314,6 @@ impl Rules {
         }
     }
 
-    #[inline]
     fn default_timeouts(&self) -> DefaultTimeouts {
         match (self.has_default_timeouts, self.is_repeatable()) {
             (false, _) => DefaultTimeouts::Neither,

@@ -75,7 +75,6 @@ pub(crate) enum Hedge {
 
 impl Schedule {
     /// The schedule in `slot`, which is first filled with a copy of this one if it is empty.
-    #[cold]
     pub(super) fn copy_into<'a>(&self, slot: &'a mut Option<Box<Self>>) -> &'a mut Self {
         slot.get_or_insert_with(|| Box::new(self.clone()))
     }
@@ -107,7 +106,6 @@ impl Settings {
     }
 
     /// The settings of the `layer`, for a request that has these as its own.
-    #[cold]
     pub(super) fn under(&self, mut layer: Arc<Self>) -> Arc<Self> {
         // The throttle belongs to the service config, which is the request's own.
         let throttle = |settings: &Self| settings.limits.throttle.as_ref().map(Arc::as_ptr);

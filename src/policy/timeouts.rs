@@ -42,7 +42,6 @@ pub(crate) enum Timeout {
 }
 
 impl Timeout {
-    #[inline]
     pub(crate) fn span(self) -> Duration {
         let (Self::Fixed(span) | Self::Idle(span)) = self;
         span
@@ -60,7 +59,6 @@ impl Default for Timeouts {
 }
 
 impl Timeouts {
-    #[inline]
     pub(crate) fn attempt(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match self.attempt {
             TimeoutSetting::Set(span) => span.map(Timeout::Fixed),
@@ -70,7 +68,6 @@ impl Timeouts {
         }
     }
 
-    #[inline]
     pub(crate) fn total(&self, defaults: DefaultTimeouts) -> Option<Timeout> {
         match (self.total, self.attempt) {
             (TimeoutSetting::Set(span), _) => span.map(Timeout::Fixed),

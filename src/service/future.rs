@@ -15,7 +15,7 @@ use crate::engine::{Action, AttemptInfo, Call, Failure};
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{Policy, TimeoutSetting};
-use crate::time::{Instant, LazyNow, Timer};
+use crate::time::{Instant, Timer};
 use crate::types::{Error, Outcome};
 
 pin_project! {
@@ -51,7 +51,6 @@ where
     Res: Incoming,
 {
     /// Sends the first attempt on `service`, which is ready, unless the call has to wait or stop.
-    #[inline(never)] // Inlined, it copies the request and the future once more.
     pub(super) fn start(
         service: &mut S,
         mut request: Req,
@@ -109,8 +108,6 @@ where
     }
 
     /// A future whose `sender` holds the first attempt.
-    #[cold]
-    #[inline(never)]
     fn holding(call: Call, mut sender: Sender<S, Req, B>, action: Action) -> Self {
         if action != Action::Send {
             sender.leave_queue();
@@ -127,12 +124,11 @@ where
     }
 
     /// Hands an attempt that has ended to the call. Returns the outcome if that stops it.
-    #[inline(always)]
     fn complete(
         mut self: Pin<&mut Self>,
         info: &mut AttemptInfo,
         result: &mut Result<Res, Failure>,
-        now: &LazyNow,
+        now: Instant,
     ) -> Option<Outcome> {
         let upload = info.upload.as_ref().map(UploadHandle::hold);
         if let Some(upload) = &upload
@@ -158,34 +154,31 @@ where
 
     /// Cancels each hedge that was evicted from the recorded body. Returns false if the attempt that
     /// has `ended` is one of them: it lacked its body, so its result does not count.
-    #[cold]
-    #[inline(never)]
     fn cancel_evicted(
         mut self: Pin<&mut Self>,
         ended: &AttemptInfo,
         result: &Result<Res, Failure>,
         upload: &UploadStatus,
-        now: &LazyNow,
+        now: Instant,
     ) -> bool {
         let mut this = self.as_mut().project();
         if upload.is_evicted {
             // A server may name a wait without reading the body.
             if let Ok(response) = result {
-                this.call.head_arrived(ended, response, now.get());
+                this.call.head_arrived(ended, response, now);
             }
-            let action = this.call.cancel_attempt(ended, now.get());
+            let action = this.call.cancel_attempt(ended, now);
             self.set_action(action);
             return false;
         }
         while let Some(evicted) = this.attempts.as_mut().cancel_one(AttemptInfo::is_evicted) {
             // The attempt that has ended still counts as running, so the call cannot stop here.
-            let _ = this.call.cancel_attempt(&evicted, now.get());
+            let _ = this.call.cancel_attempt(&evicted, now);
         }
         true
     }
 
     /// Keeps a failure through the sleep, unless it would hold a connection for no reason.
-    #[cold]
     fn keep_failure(self: Pin<&mut Self>, result: Result<Res, Failure>) {
         let this = self.project();
         let is_worth_keeping = match &result {
@@ -196,7 +189,6 @@ where
     }
 
     /// Ends a call that stops between attempts. `failure` is the reason, if that has an error.
-    #[cold]
     fn give_up(
         mut self: Pin<&mut Self>,
         outcome: Outcome,
@@ -213,15 +205,13 @@ where
             (_, Some(failure)) | (Some(Err(failure)), None) => Err(failure),
             (None, None) => Err(Failure::default()),
         };
-        let now = LazyNow::default();
-        self.as_mut().close(&now);
-        self.project().call.finish_with(outcome, result, &now)
+        let now = Instant::now();
+        self.as_mut().close(now);
+        self.project().call.finish_with(outcome, result, now)
     }
 
     /// Carries out what the call has asked for, and listens for a shutdown. Returns the result if
     /// the call ends, and `None` if it has asked for something else.
-    #[cold]
-    #[inline(never)]
     fn poll_action(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -245,7 +235,6 @@ where
     }
 
     /// Sends the attempt that is due, once the inner service is ready.
-    #[cold]
     fn poll_send(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -286,7 +275,6 @@ where
         Poll::Ready(None)
     }
 
-    #[cold]
     fn check_late_start(mut self: Pin<&mut Self>) {
         *self.as_mut().project().may_start_late = false;
         if self.call.is_late(Instant::now()) {
@@ -294,7 +282,6 @@ where
         }
     }
 
-    #[cold]
     fn timer_fired(mut self: Pin<&mut Self>) {
         let this = self.as_mut().project();
         let replayable = this.sender.is_replayable();
@@ -304,7 +291,6 @@ where
         self.set_action(action);
     }
 
-    #[cold]
     fn set_action(self: Pin<&mut Self>, action: Action) {
         let this = self.project();
         this.timer.stop();
@@ -319,11 +305,10 @@ where
     }
 
     /// Frees what a call that has stopped still holds, even if the caller keeps the future.
-    #[inline(always)]
-    fn close(self: Pin<&mut Self>, now: &LazyNow) {
+    fn close(self: Pin<&mut Self>, now: Instant) {
         let mut this = self.project();
         while let Some(loser) = this.attempts.as_mut().cancel_one(|_| true) {
-            let _ = this.call.cancel_attempt(&loser, now.get());
+            let _ = this.call.cancel_attempt(&loser, now);
         }
         this.timer.stop();
         this.sender.close();
@@ -341,7 +326,6 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         if self.may_start_late {
             self.as_mut().check_late_start();
@@ -353,10 +337,10 @@ where
             if let Some(info) = &mut this.attempts.poll_completed(this.call, &mut result, cx)
                 && let Some(mut result) = result
             {
-                let now = LazyNow::default();
-                if let Some(outcome) = self.as_mut().complete(info, &mut result, &now) {
-                    self.as_mut().close(&now);
-                    return Poll::Ready(self.project().call.finish_with(outcome, result, &now));
+                let now = Instant::now();
+                if let Some(outcome) = self.as_mut().complete(info, &mut result, now) {
+                    self.as_mut().close(now);
+                    return Poll::Ready(self.project().call.finish_with(outcome, result, now));
                 }
                 self.as_mut().keep_failure(result);
                 if self.action == Action::Send {

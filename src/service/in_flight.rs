@@ -39,7 +39,6 @@ pin_project! {
 type Hedges<F, Res> = Vec<Pin<Box<InFlight<F, Res>>>>;
 
 impl<F, Res> InFlightSet<F, Res> {
-    #[inline]
     pub(super) fn new(first: Option<(F, AttemptInfo)>) -> Self {
         Self {
             first: InFlight::new(first),
@@ -56,7 +55,6 @@ impl<F, Res> InFlightSet<F, Res> {
         }
     }
 
-    #[inline]
     pub(super) fn infos(&self) -> impl Iterator<Item = &AttemptInfo> + Clone {
         let hedges = self.hedges.as_deref().map_or(&[][..], Vec::as_slice);
         let hedges = hedges.iter().filter_map(|attempt| attempt.info.as_ref());
@@ -65,7 +63,6 @@ impl<F, Res> InFlightSet<F, Res> {
 
     /// Polls each attempt, and takes out the first that has ended. Its `result` is written in place,
     /// since a response is large.
-    #[inline(always)]
     pub(super) fn poll_completed<E>(
         self: Pin<&mut Self>,
         call: &mut Call,
@@ -85,7 +82,6 @@ impl<F, Res> InFlightSet<F, Res> {
     }
 
     /// Stops the attempt of this `number`. The next poll returns it as timed out.
-    #[cold]
     pub(super) fn time_out(self: Pin<&mut Self>, number: u32) {
         for attempt in self.each() {
             let mut attempt = attempt.project();
@@ -103,7 +99,6 @@ impl<F, Res> InFlightSet<F, Res> {
     }
 
     /// Drops one attempt for which `matches` is true, and returns its info.
-    #[inline]
     pub(super) fn cancel_one(
         self: Pin<&mut Self>,
         matches: impl Fn(&AttemptInfo) -> bool,
@@ -112,8 +107,6 @@ impl<F, Res> InFlightSet<F, Res> {
         (!is_empty).then(|| self.cancel_first_of(matches))?
     }
 
-    #[cold]
-    #[inline(never)]
     fn cancel_first_of(
         self: Pin<&mut Self>,
         matches: impl Fn(&AttemptInfo) -> bool,
@@ -141,7 +134,6 @@ impl<F, Res> InFlightSet<F, Res> {
 }
 
 impl<F, Res> InFlight<F, Res> {
-    #[inline]
     fn new(attempt: Option<(F, AttemptInfo)>) -> Self {
         let (future, info) = attempt.unzip();
         Self {
@@ -152,7 +144,6 @@ impl<F, Res> InFlight<F, Res> {
     }
 
     /// Returns whether the attempt has ended, and then fills in its `result`.
-    #[inline(always)]
     fn poll<E>(
         self: Pin<&mut Self>,
         call: &mut Call,
@@ -169,15 +160,11 @@ impl<F, Res> InFlight<F, Res> {
             return false;
         };
         if let Some(future) = this.future.as_mut().as_pin_mut() {
-            call.poll_attempt(
-                info,
-                #[inline(always)]
-                || {
-                    if let Poll::Ready(ready) = future.poll(cx) {
-                        *result = Some(ready.map_err(Failure::new));
-                    }
-                },
-            );
+            call.poll_attempt(info, || {
+                if let Poll::Ready(ready) = future.poll(cx) {
+                    *result = Some(ready.map_err(Failure::new));
+                }
+            });
             let Some(ready) = result else {
                 return false;
             };
@@ -196,7 +183,6 @@ impl<F, Res> InFlight<F, Res> {
 }
 
 /// Takes the response out of `result`, until its body has arrived.
-#[cold]
 fn start_buffering<Res: Incoming>(
     result: &mut Option<Result<Res, Failure>>,
     buffer: BufferFiller,
@@ -210,8 +196,6 @@ fn start_buffering<Res: Incoming>(
 
 /// Polls an attempt whose future is gone. Under `BufferResponseLayer`, it lasts until the body has
 /// arrived. With no response to buffer, it has timed out.
-#[cold]
-#[inline(never)]
 fn poll_buffer<Res>(
     buffering: &mut Option<Box<(Res, BufferFiller)>>,
     result: &mut Option<Result<Res, Failure>>,
@@ -232,7 +216,6 @@ fn poll_buffer<Res>(
     true
 }
 
-#[cold]
 fn poll_hedges<F, Res, E>(
     hedges: &mut Hedges<F, Res>,
     call: &mut Call,

@@ -130,7 +130,6 @@ where
     type Error = Error;
     type Future = ResponseFuture<S, Req, Req::Body, S::Future, S::Response>;
 
-    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.ready_in_call = self.policy.is_ready_in_call();
         if self.ready_in_call {
@@ -141,7 +140,6 @@ where
             .map_err(|error| not_ready(error.into()))
     }
 
-    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         ResponseFuture::start(
             &mut self.inner,

@@ -10,7 +10,7 @@ use tower::BoxError;
 use crate::body::Upload;
 use crate::engine::{Action, AttemptInfo, Call, Classification, Failure};
 use crate::policy::Policy;
-use crate::time::{Instant, LazyNow, Timer};
+use crate::time::{Instant, Timer};
 use crate::types::{Class, Error, Outcome, Report};
 
 impl Policy {
@@ -70,14 +70,14 @@ impl Policy {
                 None => (Class::Transient, Err(Failure::timeout())),
             };
 
-            let now = LazyNow::default();
+            let now = Instant::now();
             let class = match &mut result {
                 Ok(_) => Classification::new(class),
                 Err(failure) => call.classifier(&attempt).operation(failure, class),
             };
-            action = call.end_attempt(&attempt, class, || true, &now);
+            action = call.end_attempt(&attempt, class, || true, now);
             if let Action::Stop(outcome) = action {
-                let report = call.finish(outcome, now.get());
+                let report = call.finish(outcome, now);
                 return match result {
                     Ok(value) => Ok((value, report)),
                     Err(failure) => Err(failure.into_error(report)),

@@ -25,7 +25,6 @@ where
     Req: Outgoing<Body = B>,
     B: RetryBody,
 {
-    #[inline]
     pub(super) fn new(service: Option<S>, body: Option<SavedBody<B>>) -> Self {
         Self {
             service,
@@ -35,7 +34,6 @@ where
     }
 
     /// Keeps the first attempt for later, and takes `service` with any permit that it holds.
-    #[cold]
     pub(super) fn holding(
         service: &mut S,
         body: Option<SavedBody<B>>,
@@ -50,7 +48,6 @@ where
         }
     }
 
-    #[inline]
     pub(super) fn close(&mut self) {
         self.service = None;
         self.body = None;

@@ -21,7 +21,6 @@ pub(crate) struct Telemetry {
 
 impl Telemetry {
     /// Whether even a success at the first attempt is reported.
-    #[inline]
     pub(crate) fn sees_every_call(&self) -> bool {
         #[cfg(feature = "metrics-0_25")]
         if self.metrics.is_some() {

@@ -54,7 +54,6 @@ impl<'a> RequestHead<'a> {
     }
 
     /// The extension of type `T`.
-    #[inline]
     pub fn extension<T: Send + Sync + 'static>(&self) -> Option<&T> {
         self.extensions.get()
     }
@@ -95,7 +94,6 @@ impl<'a> UriText<'a> {
 }
 
 impl<'a> From<&'a Uri> for UriText<'a> {
-    #[inline]
     fn from(uri: &'a Uri) -> Self {
         Self {
             scheme: uri.scheme_str().unwrap_or_default(),

@@ -9,7 +9,6 @@ mod hook;
 mod labels;
 mod marker;
 mod origin;
-mod rare;
 mod report;
 mod result;
 
@@ -26,7 +25,6 @@ pub(crate) use self::labels::RequestLabels;
 pub use self::marker::{NotSent, RetryAfter};
 pub use self::origin::EndpointError;
 pub(crate) use self::origin::{Origin, parse_authority};
-pub(crate) use self::rare::Rare;
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
 pub(crate) use self::report::{FindReport, History};
 pub use self::result::AttemptResult;

@@ -21,8 +21,6 @@ use self::replay::Kind;
 pub use self::replay::ReplayBody;
 use self::shared::ReplayHandle;
 pub(crate) use self::shared::{UploadHandle, UploadStatus};
-use super::scratch::MAX_SIZE;
-use crate::body::Scratch;
 use crate::policy::{Replay, Rules};
 
 /// A `String` or `Vec` above this size is copied only for a request that is likely to be sent again.
@@ -82,13 +80,11 @@ impl<B> BodySource<B> {
     ///
     /// If `copy` gives `None`, the request is sent but not retried. Give a large body a
     /// `Content-Length` header, so that the default timeouts allow for its size.
-    #[inline]
     pub fn copied(copy: fn(&B) -> Option<B>) -> Self {
         Self::new(Source::Copied(copy), 0)
     }
 
     /// A stream, recorded as it is sent. `wrap` makes a `B` of each attempt's reader.
-    #[inline]
     pub fn streamed(body: &B, wrap: fn(ReplayBody) -> B) -> Self
     where
         B: Body<Error: Into<BoxError>> + Send + 'static,
@@ -110,25 +106,21 @@ impl<B> BodySource<B> {
         Self::new(Source::Converted(unwrap, wrap), 0)
     }
 
-    #[inline]
     fn new(source: Source<B>, length: usize) -> Self {
         Self { source, length }
     }
 
     /// Whether the body has to go through [`convert`](Self::convert). Otherwise it is left alone.
-    #[inline]
     pub(crate) fn is_converted(&self) -> bool {
         matches!(self.source, Source::Converted(..))
     }
 
     /// The upload of a body that is not converted.
-    #[inline]
     pub(crate) fn upload(&self) -> Upload {
         Upload::InMemory(self.length as u64)
     }
 
     /// Saves a body that is not converted, as far as the `rules` ask for that.
-    #[inline]
     pub(crate) fn save(&self, body: &B, rules: &Rules) -> Option<SavedBody<B>> {
         Some(SavedBody(match (&self.source, rules.replay) {
             (Source::Converted(..), _) | (_, Replay::Never) => return None,
@@ -136,7 +128,7 @@ impl<B> BodySource<B> {
             (&Source::Empty(wrap), _) => Saved::Whole(Bytes::new(), wrap),
             (&Source::Owned(view, wrap), replay) => match view(body) {
                 bytes if replay == Replay::IfCheap && bytes.len() > MAX_CHEAP_COPY => return None,
-                bytes => Saved::copy_of(bytes, wrap, replay),
+                bytes => Saved::Whole(Bytes::copy_from_slice(bytes), wrap),
             },
         }))
     }
@@ -145,8 +137,6 @@ impl<B> BodySource<B> {
     ///
     /// Without `upload`, a stream is left alone. With it, a stream gets an [`UploadHandle`] even
     /// when it is not recorded, because the call needs its progress and its error.
-    #[cold]
-    #[inline(never)]
     pub(crate) fn convert(
         &self,
         body: B,
@@ -162,14 +152,8 @@ impl<B> BodySource<B> {
                 if let Some(upload) = upload {
                     *upload = Upload::InMemory(bytes.len() as u64);
                 }
-                *saved = match rules.replay {
-                    Replay::Never => None,
-                    // The first clone of a `Bytes` may allocate.
-                    Replay::IfCheap if bytes.len() <= MAX_SIZE => {
-                        Some(SavedBody(Saved::copy_of(&bytes, wrap, rules.replay)))
-                    }
-                    _ => Some(SavedBody(Saved::Whole(bytes.clone(), wrap))),
-                };
+                *saved = (rules.replay != Replay::Never)
+                    .then(|| SavedBody(Saved::Whole(bytes.clone(), wrap)));
                 return wrap(bytes.into());
             }
             (Err(stream), None) => return wrap(stream),
@@ -206,15 +190,8 @@ pub(crate) struct SavedBody<B>(Saved<B>);
 enum Saved<B> {
     Copied(B, Copy<B>),
     Whole(Bytes, Wrap<B>),
-    Owned(Scratch, Wrap<B>),
     Recorded(ReplayHandle, Wrap<B>),
     Reopened(Reopen, Wrap<B>),
-}
-
-impl<B> Saved<B> {
-    fn copy_of(bytes: &[u8], wrap: Wrap<B>, replay: Replay) -> Self {
-        Self::Owned(Scratch::copy_of(bytes, replay == Replay::IfCheap), wrap)
-    }
 }
 
 impl<B> SavedBody<B> {
@@ -229,7 +206,6 @@ impl<B> SavedBody<B> {
         let (reader, wrap) = match &self.0 {
             Saved::Copied(body, copy) => return Some((copy(body)?, None)),
             Saved::Whole(bytes, wrap) => return Some((wrap(bytes.clone().into()), None)),
-            Saved::Owned(bytes, wrap) => return Some((wrap(bytes.to_vec().into()), None)),
             Saved::Recorded(recording, wrap) => (recording.reader()?, wrap),
             Saved::Reopened(reopen, wrap) => (reopen.reader(), wrap),
         };
@@ -239,21 +215,18 @@ impl<B> SavedBody<B> {
 }
 
 impl RetryBody for ReplayBody {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         BodySource::streamed(self, |body| body)
     }
 }
 
 impl<D> RetryBody for Empty<D> {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         BodySource::copied(|_| Some(Self::new()))
     }
 }
 
 impl<D: Buf + Clone> RetryBody for Full<D> {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         let length = usize::try_from(self.size_hint().lower()).unwrap_or(usize::MAX);
         BodySource::new(Source::Copied(|body| Some(body.clone())), length)
@@ -261,28 +234,24 @@ impl<D: Buf + Clone> RetryBody for Full<D> {
 }
 
 impl RetryBody for () {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         BodySource::copied(|()| Some(()))
     }
 }
 
 impl RetryBody for &str {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         BodySource::new(Source::Copied(|body| Some(*body)), self.len())
     }
 }
 
 impl RetryBody for Bytes {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         BodySource::new(Source::Copied(|body| Some(body.clone())), self.len())
     }
 }
 
 impl RetryBody for String {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         // The bytes came from a string, so nothing is lost.
         let rebuild = |body: ReplayBody| {
@@ -293,7 +262,6 @@ impl RetryBody for String {
 }
 
 impl RetryBody for Vec<u8> {
-    #[inline]
     fn source(&self) -> BodySource<Self> {
         let rebuild = |body: ReplayBody| body.into_bytes().unwrap_or_default().into();
         BodySource::new(Source::Owned(Vec::as_slice, rebuild), self.len())

@@ -29,7 +29,6 @@ pub(crate) struct Progress {
 
 impl Progress {
     /// The progress of a body in memory, which the transport takes whole.
-    #[inline]
     pub(crate) fn in_memory(bytes: u64, started: Instant) -> Self {
         let sent_by = (bytes >= SLOWEST_RATE).then(|| after(started, time_to_send(bytes)));
         Self {
@@ -53,13 +52,11 @@ impl Progress {
     }
 
     /// Until when a body of at least 64 KiB may still be on its way. Smaller ones get no extra time.
-    #[inline]
     pub(crate) fn sent_by(self) -> Option<Instant> {
         self.sent_by.filter(|_| self.bytes >= SLOWEST_RATE)
     }
 
     /// The last time at which the upload has moved, or is assumed to move.
-    #[inline]
     pub(crate) fn latest(self) -> Option<Instant> {
         self.last_read.max(self.sent_by())
     }

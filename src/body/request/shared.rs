@@ -17,7 +17,7 @@ use super::progress::Progress;
 use crate::body::{DynBody, consume};
 use crate::limit::MemoryLease;
 use crate::sync::lock;
-use crate::time::{Instant, LazyNow};
+use crate::time::Instant;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -256,11 +256,11 @@ impl Drop for ReplayHandle {
 
 impl SharedBody {
     fn read(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
-        let now = LazyNow::default();
+        let now = Instant::now();
         let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) else {
             return fail("this attempt's request body was superseded");
         };
-        let first_polled = *slot.first_polled.get_or_insert_with(|| now.get());
+        let first_polled = *slot.first_polled.get_or_insert(now);
         let position = slot.position;
         let polled = if self.slots.iter().any(|slot| slot.state == State::Held) {
             Poll::Pending
@@ -275,7 +275,7 @@ impl SharedBody {
             (Poll::Ready(Some(Ok(frame))), Some(slot)) => {
                 slot.position += 1;
                 if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                    slot.progress.record(data.len(), first_polled, now.get());
+                    slot.progress.record(data.len(), first_polled, now);
                 }
                 self.free_unreachable();
             }

@@ -10,7 +10,6 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, StatusCode};
 
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
-use super::header::lines;
 
 /// When the server wants the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +85,6 @@ pub(crate) fn server_wait(
 }
 
 /// Whether the response has a `Retry-After` that can be read, or one of its variants.
-#[cold]
 pub(crate) fn has_retry_after(headers: &HeaderMap) -> bool {
     // Measured from 1970, a date counts whatever our own clock says.
     retry_after(
@@ -210,7 +208,10 @@ fn values<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a str> + use<'a> {
-    lines(headers, name).filter_map(|value| value.to_str().ok())
+    headers
+        .get_all(name)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok())
 }
 
 /// The values of a header that a proxy may have joined with commas. The comma in a date stays.

@@ -6,7 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::classify::grpc::{code, retry_info, timeout};
-use crate::classify::{Safety, Wait, may_have};
+use crate::classify::{Safety, Wait};
 use crate::engine::Classification;
 use crate::limit::{Scope, Throttling};
 use crate::policy::{Hedge, Rules};
@@ -38,13 +38,7 @@ pub(in crate::engine) enum Framing {
 
 impl Framing {
     /// `None` if the request is not gRPC.
-    #[inline(always)]
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
-        may_have(headers, &CONTENT_TYPE).then(|| Self::of_content_type(headers))?
-    }
-
-    #[inline(never)]
-    fn of_content_type(headers: &HeaderMap) -> Option<Self> {
         let (name, rest) = headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
@@ -66,7 +60,6 @@ pub(super) const NO_RETRY: (HeaderName, HeaderValue) =
     (retry_info::PUSHBACK, HeaderValue::from_static("-1"));
 
 impl Grpc {
-    #[cold]
     pub(super) fn new(
         framing: Framing,
         head: &RequestHead<'_>,
@@ -128,7 +121,6 @@ impl Grpc {
         }
     }
 
-    #[cold]
     pub(super) fn classify_response(
         &self,
         status: StatusCode,
@@ -188,7 +180,6 @@ impl Grpc {
     }
 }
 
-#[cold]
 pub(super) fn write_headers(
     headers: &mut HeaderMap,
     previous_attempts: u32,

@@ -32,7 +32,6 @@ pub(super) enum Protocol {
 
 impl Protocol {
     /// Finds the protocol of a request, and adds what it prescribes to the `rules` and the `scope`.
-    #[inline(always)]
     pub(super) fn detect(
         head: &RequestHead<'_>,
         rules: &mut Rules,
@@ -49,7 +48,6 @@ impl Protocol {
     }
 
     /// Whether an attempt that the server refused unseen is repeated once, whatever the policy.
-    #[inline]
     pub(super) fn has_transparent_retry(&self) -> bool {
         matches!(self, Self::Grpc(_))
     }
@@ -67,7 +65,6 @@ impl Protocol {
     }
 
     /// Writes the headers that differ from attempt to attempt. `limit` is the time that it has.
-    #[inline(always)]
     pub(super) fn write_headers(
         &self,
         headers: &mut HeaderMap,
@@ -98,7 +95,6 @@ impl Protocol {
     }
 
     /// `http_wait` reads a wait from the headers of HTTP.
-    #[inline]
     pub(super) fn classify_response(
         &self,
         status: StatusCode,
@@ -165,7 +161,6 @@ impl Protocol {
     }
 
     /// The result of the call in the form that its caller expects, with the `report` on it.
-    #[cold]
     pub(super) fn attach_report<Res: Incoming>(
         &self,
         mut result: Result<Res, Failure>,
@@ -208,7 +203,6 @@ impl Protocol {
     }
 }
 
-#[cold]
 fn read_deadline_header(headers: &HeaderMap, rules: &mut Rules, now: Instant) {
     let name = rules.deadline_header();
     if let Some(left) = name.and_then(|name| milliseconds(headers, name).min()) {
@@ -216,7 +210,6 @@ fn read_deadline_header(headers: &HeaderMap, rules: &mut Rules, now: Instant) {
     }
 }
 
-#[cold]
 fn write_deadline_header(
     headers: &mut HeaderMap,
     name: &HeaderName,

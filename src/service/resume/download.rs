@@ -17,7 +17,7 @@ use crate::message::{Outgoing, Rebody, SavedHead};
 use crate::policy::TimeoutSetting;
 use crate::service::wait_to_send;
 use crate::sync::lock;
-use crate::time::{Instant, LazyNow, run_until};
+use crate::time::{Instant, run_until};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome};
 
 /// The state of one download. Each request for a part of it is an attempt of its [`Call`].
@@ -165,7 +165,7 @@ impl Download {
         let (class, failure) = self.reject(reason);
         let _ = self
             .call
-            .end_attempt(&self.attempt, class, || false, &LazyNow::default());
+            .end_attempt(&self.attempt, class, || false, Instant::now());
         self.give_up(Outcome::PermanentFailure, failure)
     }
 
@@ -184,7 +184,7 @@ impl Download {
         }
         let action = self
             .call
-            .end_attempt(&self.attempt, class, || true, &LazyNow::default());
+            .end_attempt(&self.attempt, class, || true, Instant::now());
         if let Err(outcome) = wait_to_send(&mut self.call, action).await {
             return Err(self.give_up(outcome, failure));
         }
