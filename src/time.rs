@@ -1,10 +1,11 @@
 //! The clock and the timer. All time is tokio's, so that paused time controls the whole crate.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
+use tokio::runtime::Handle;
 use tokio::task::coop::unconstrained;
 pub(crate) use tokio::time::Instant;
 use tokio::time::{Sleep, sleep_until};
@@ -47,6 +48,29 @@ impl Timer {
 
     pub(crate) fn stop(self: Pin<&mut Self>) {
         self.project().sleep.set(None);
+    }
+}
+
+/// A timer that calls a waker, so that no task has to poll it.
+pub(crate) struct Alarm(Pin<Box<Sleep>>);
+
+impl Alarm {
+    /// `None` if `at` has passed, or if there is no runtime or it is shutting down.
+    pub(crate) fn set(at: Instant, waker: &Waker) -> Option<Self> {
+        Handle::try_current().ok()?;
+        let mut sleep = Box::pin(sleep_until(at));
+        // On a runtime that is shutting down, a poll panics, whereas a reset marks it as elapsed.
+        sleep.as_mut().reset(at);
+        if sleep.is_elapsed() {
+            return None;
+        }
+        let polled = Pin::new(&mut unconstrained(&mut sleep)).poll(&mut Context::from_waker(waker));
+        polled.is_pending().then_some(Self(sleep))
+    }
+
+    /// Whether it is still to ring, after `now` and by `latest`.
+    pub(crate) fn rings_between(&self, now: Instant, latest: Instant) -> bool {
+        !self.0.is_elapsed() && now < self.0.deadline() && self.0.deadline() <= latest
     }
 }
 

@@ -19,7 +19,7 @@ use super::state::RetryState;
 use super::{AttemptInfo, Classification, Failure, InnerCalls};
 use crate::body::Upload;
 use crate::classify::{Safety, Wait};
-use crate::limit::{Admission, Candidate, Key, Outlook, Pause, Permit, Receipt, Scope};
+use crate::limit::{Admission, CallLimits, Candidate, Key, Outlook, Pause, Permit, Receipt, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules, Timeout};
 use crate::time::{Instant, after, earlier};
@@ -45,7 +45,7 @@ const BYTES_PER_SHORT_PART: u64 = 1 << 10;
 pub(crate) struct Call {
     rules: Rules,
     protocol: Protocol,
-    scope: Scope,
+    limits: Box<CallLimits>,
     head: SavedHead,
     started: Instant,
     /// The length of a body in memory, for which the default timeouts allow.
@@ -85,6 +85,8 @@ enum Planned {
     Hedge(Instant),
     /// An attempt that is decided on and paid for.
     Send(Instant),
+    /// The same, in a queue until it is offered the turn or until this time.
+    Queued(Instant),
     /// The same, when its time has come.
     Due,
 }
@@ -157,9 +159,14 @@ impl Call {
 
     fn new(rules: Rules, protocol: Protocol, scope: Scope, head: SavedHead, now: Instant) -> Self {
         Self {
+            limits: Box::new(CallLimits::new(
+                rules.limits(),
+                scope,
+                rules.is_repeatable(),
+                now,
+            )),
             rules,
             protocol,
-            scope,
             head,
             started: now,
             body_length: 0,
@@ -176,7 +183,7 @@ impl Call {
     /// Decides whether the attempt that is due may go now.
     ///
     /// Ask again just before sending, since another call may have been told to wait meanwhile.
-    pub(crate) fn admit(&mut self, now: Instant) -> Action {
+    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Action {
         if self.is_late(now) {
             return self.abandon_next(Outcome::DeadlineExceeded);
         }
@@ -184,8 +191,8 @@ impl Call {
             return self.abandon_next(Outcome::ShuttingDown);
         }
         // A call that has state may have been named a wait of its own.
-        if self.state.is_some() || self.rules.limits().has_admission(&self.scope) {
-            self.ask_limits(now)
+        if self.state.is_some() || self.limits.may_reject(self.rules.limits()) {
+            self.ask_limits(is_ready, now)
         } else {
             Action::Send
         }
@@ -219,7 +226,7 @@ impl Call {
             upload,
         };
         if let Some(state) = &mut self.state {
-            let replaced = state.start_planned(&mut attempt, &self.rules);
+            let replaced = state.start_planned(&mut attempt, &self.rules, &mut self.limits);
             previous_attempts = replaced.map_or(previous_attempts, |number| number - 1);
             if let Some(origin) = attempt.permit.origin() {
                 request.set_origin(origin);
@@ -313,7 +320,7 @@ impl Call {
         if result.class != Class::Success {
             return self.fail_attempt(attempt, result, replayable(), now);
         }
-        self.rules.limits().record_success(&self.scope, now);
+        self.rules.limits().record_success(&self.limits.scope, now);
         self.record_latency(attempt, now);
         if self.recorder.is_some() {
             self.record_success(attempt, result, now);
@@ -338,7 +345,7 @@ impl Call {
             Some(Planned::Due) => Action::Send,
             // A running call cancels only hedges whose body has overflowed.
             None | Some(Planned::Hedge(_)) => self.abandon_next(Outcome::BodyNotReplayable),
-            Some(Planned::Send(_)) => Action::Wait,
+            Some(Planned::Send(_) | Planned::Queued(_)) => Action::Wait,
         }
     }
 
@@ -372,7 +379,7 @@ impl Call {
         running: impl FnOnce() -> I,
     ) -> Option<Instant> {
         let planned = match self.planned {
-            Some(Planned::Hedge(at) | Planned::Send(at)) => Some(at),
+            Some(Planned::Hedge(at) | Planned::Send(at) | Planned::Queued(at)) => Some(at),
             None | Some(Planned::Due) => None,
         };
         let timeout = match self.has_woken {
@@ -426,7 +433,9 @@ impl Call {
         match self.planned {
             _ if self.running == 0 && self.is_late(now) => Action::Stop(Outcome::DeadlineExceeded),
             Some(Planned::Due) => Action::Send,
-            Some(Planned::Send(at)) if at <= now => self.plan(Duration::ZERO, now),
+            Some(Planned::Send(at) | Planned::Queued(at)) if at <= now => {
+                self.plan(Duration::ZERO, now)
+            }
             // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
             Some(Planned::Hedge(at))
                 if at <= now && (is_inner_retrying || self.head.is_upgrade()) =>
@@ -441,6 +450,11 @@ impl Call {
 
     /// Stops a call that is between attempts once a shutdown has begun.
     pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
+        if matches!(self.planned, Some(Planned::Queued(_))) && self.limits.poll_turn(cx).is_ready()
+        {
+            self.planned = Some(Planned::Due);
+            return Poll::Ready(Action::Send);
+        }
         let shutdown = self.rules.limits().shutdown.as_ref();
         let Some(shutdown) = shutdown.filter(|_| self.is_between_attempts()) else {
             return Poll::Pending;
@@ -539,7 +553,7 @@ impl Call {
 
     /// Whether a limit may still stop the call after it has decided on a retry.
     pub(crate) fn may_be_turned_away(&self) -> bool {
-        self.rules.limits().has_admission(&self.scope)
+        self.limits.may_reject(self.rules.limits())
     }
 
     pub(crate) fn is_between_attempts(&self) -> bool {
@@ -572,7 +586,7 @@ impl Call {
         let recorder = self.recorder.as_ref();
         let span = recorder.and_then(|recorder| recorder.span(number));
         let shared = self.state.as_ref().and_then(|state| {
-            nested::note_pin(state.route.pin(&self.scope));
+            nested::note_pin(self.limits.pin());
             state.inner_attempts.share(number, self.running)
         });
         (span.is_some() || shared.is_some()).then(|| Entered {
@@ -622,7 +636,12 @@ impl Call {
             replayable,
             ..self.situation(now)
         };
-        let can_pay = || self.rules.limits().reserve(&self.scope, now).is_some();
+        let can_pay = || {
+            self.rules
+                .limits()
+                .reserve(&self.limits.scope, now)
+                .is_some()
+        };
         if let Decision::Stop(_) = decide(&situation, can_pay) {
             return None;
         }
@@ -691,13 +710,14 @@ impl Call {
         } else {
             // gRFC A6: the debit comes before the decision, also for the last attempt.
             if is_throttled {
-                self.rules.limits().record_failure(&self.scope, now);
+                self.rules.limits().record_failure(&self.limits.scope, now);
             }
             self.state.get_or_insert_default().add_backoff(
                 &mut situation,
                 wait,
                 delivery,
                 &self.rules,
+                &mut self.limits,
             );
             if is_waiting_for_ready {
                 wait_for_ready(&mut situation, now - self.started);
@@ -718,9 +738,10 @@ impl Call {
     /// over any wait that was named to that one.
     fn record_success(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
         if let Some(length) = result.inner.as_ref().and_then(|inner| inner.retry_after) {
-            self.state()
-                .route
-                .hold_for(Pause { since: now, length }, now);
+            self.state();
+            self.limits
+                .waits_mut()
+                .hold_all(Pause { since: now, length }, now);
         }
         self.record_end(attempt, result, now);
     }
@@ -732,10 +753,10 @@ impl Call {
         let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
         if result.delivery == Delivery::NotSent {
             state.unsent += 1;
-            limits.refund(&self.scope, attempt.receipt);
+            limits.refund(&self.limits.scope, attempt.receipt);
         }
         if !result.may_have_applied() && !self.may_have_applied && self.running == 0 {
-            state.route.unpin();
+            self.limits.unpin();
         }
         let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
         state.halted = result.ends.or(forbidden).or(state.halted);
@@ -768,25 +789,15 @@ impl Call {
     ) {
         let state = self.state.get_or_insert_default();
         let pause = *state.last_wait.insert(Pause { since: now, length });
-        self.rules.limits().record_wait(
-            &self.scope,
-            &mut state.route,
-            &attempt.permit,
-            pause,
-            is_unavailable,
-        );
+        self.limits
+            .record_wait(self.rules.limits(), &attempt.permit, pause, is_unavailable);
     }
 
-    fn record_health(&self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
-        if self.rules.limits().tracks_health(&self.scope) {
-            self.give_feedback(attempt, result, now);
-        }
-    }
-
-    fn give_feedback(&self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
+    fn record_health(&mut self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
         if let Some(feedback) = result.feedback() {
             let (limits, permit) = (self.rules.limits(), &attempt.permit);
-            limits.record_health(&self.scope, permit, feedback, attempt.started, now);
+            self.limits
+                .record_health(limits, permit, feedback, attempt.started, now);
         }
     }
 
@@ -806,10 +817,11 @@ impl Call {
 
     /// When the caller may come back.
     fn wait_left(&mut self, outcome: Outcome, now: Instant) -> Option<Duration> {
-        let (outlook, state) = (self.outlook(now), self.state());
+        let (outlook, longest) = (self.outlook(now), self.limits.waits().longest(now));
+        let state = self.state();
         let wait = match outcome {
             // An outer layer may follow up with another request, which could go to any tier.
-            Outcome::Success => Pause::later(outlook.pause, state.route.longest_pause(now), now),
+            Outcome::Success => Pause::later(outlook.pause, longest, now),
             _ => outlook.pause.or(state.last_wait(now)),
         };
         let rejection = outlook
@@ -837,7 +849,7 @@ impl Call {
     fn retry(&mut self, situation: &Situation, now: Instant) -> Result<Action, Outcome> {
         let mut token = None;
         let reserve = || {
-            token = self.rules.limits().reserve(&self.scope, now);
+            token = self.rules.limits().reserve(&self.limits.scope, now);
             token.is_some()
         };
         let wait = match decide(situation, reserve) {
@@ -857,7 +869,7 @@ impl Call {
     }
 
     /// Asks the limits for a permit, and decides what their answer means for the call.
-    fn ask_limits(&mut self, now: Instant) -> Action {
+    fn ask_limits(&mut self, is_ready: bool, now: Instant) -> Action {
         // An inner call may have used the attempt since it was planned.
         if !self.has_attempt_left() {
             return self.abandon_next(Outcome::RetryExhausted);
@@ -868,35 +880,40 @@ impl Call {
             .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
             .unwrap_or_default();
         let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
-        state.follow_others(&self.rules, &self.scope, now);
-        // An attempt keeps its permit while it waits for readiness, or it could lose its turn to probe.
-        state
-            .permit
-            .take_if(|permit| limits.is_revoked(&self.scope, &mut state.route, permit, now));
-        if state.permit.is_some() {
-            return Action::Send;
-        }
-
+        state.follow_others(&self.rules, &mut self.limits, now);
         let candidate = Candidate {
             is_repeatable: self.rules.is_repeatable(),
-            can_wait: !longest_wait.is_zero(),
-            draw: if self.scope.is_balanced {
-                self.rules.draw()
+            is_ready,
+            // A hedge never queues.
+            wait_until: if self.running == 0 {
+                after(now, longest_wait)
             } else {
-                0.0
+                now
             },
         };
-        let wait = match limits.admit(&self.scope, &mut state.route, candidate, now) {
+        let wait = match self
+            .limits
+            .admit(limits, candidate, || self.rules.draw(), now)
+        {
             Admission::Go(permit) => {
                 state.permit = Some(permit);
                 return Action::Send;
             }
+            Admission::WhenReady => return Action::Send,
+            Admission::NoEndpoint => Err(Outcome::NotIdempotent),
             Admission::Paused => {
                 let holds = state.holds;
                 state.holds = holds.saturating_add(1);
                 decide_hold(&self.situation(now), holds)
             }
-            Admission::Held(until) => Ok((until - now).min(longest_wait)),
+            Admission::Queued(until) => {
+                if !std::mem::replace(&mut state.is_queued, true) {
+                    let (recorder, call) = self.recorder();
+                    recorder.held(call, until - now);
+                }
+                self.planned = Some(Planned::Queued(until));
+                return Action::Wait;
+            }
             Admission::Rejected(length) => {
                 state.last_wait = Some(Pause { since: now, length });
                 Err(Outcome::CircuitOpen)
@@ -918,7 +935,9 @@ impl Call {
         let delay = match hedge {
             Hedge::After(delay) => Some(delay),
             Hedge::AtPercentile(fraction) => {
-                self.rules.limits().latency(&self.scope, fraction, now)
+                self.rules
+                    .limits()
+                    .latency(&self.limits.scope, fraction, now)
             }
         };
         self.planned = delay.map(|delay| Planned::Hedge(after(now, delay)));
@@ -970,10 +989,8 @@ impl Call {
 
     fn outlook(&mut self, now: Instant) -> Outlook {
         let state = self.state.get_or_insert_default();
-        state.follow_others(&self.rules, &self.scope, now);
-        self.rules
-            .limits()
-            .outlook(&self.scope, &mut state.route, now)
+        state.follow_others(&self.rules, &mut self.limits, now);
+        self.limits.outlook(self.rules.limits(), now)
     }
 
     /// Only first attempts are measured. A hedge that wins is by selection a quick one.
@@ -983,7 +1000,7 @@ impl Call {
         {
             self.rules
                 .limits()
-                .record_latency(&self.scope, attempt.started, now);
+                .record_latency(&self.limits.scope, attempt.started, now);
         }
     }
 
@@ -1015,6 +1032,7 @@ impl Call {
 
     /// Drops the planned attempt, and frees all that was reserved for it.
     fn cancel_planned(&mut self) {
+        self.limits.leave_queue();
         self.planned = None;
         if let Some(state) = &mut self.state {
             state.release_planned();
@@ -1035,7 +1053,8 @@ impl Call {
             let mut recorder = Recorder::new(call);
             #[cfg(feature = "metrics-0_25")]
             if let Some(metrics) = self.rules.telemetry().metrics.clone() {
-                let metrics = crate::telemetry::CallMetrics::new(metrics, self.scope, self.started);
+                let metrics =
+                    crate::telemetry::CallMetrics::new(metrics, self.limits.scope, self.started);
                 recorder.metrics = Some(Box::new(metrics));
             }
             recorder

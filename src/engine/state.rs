@@ -1,6 +1,5 @@
 //! What a call has to remember once something has gone wrong.
 
-use std::mem;
 use std::time::Duration;
 
 use super::AttemptInfo;
@@ -9,7 +8,7 @@ use super::decide::Situation;
 use super::nested::InnerAttempts;
 use crate::body::Progress;
 use crate::classify::Wait;
-use crate::limit::{Pause, Permit, Route, Scope, ShutdownListener, Token};
+use crate::limit::{CallLimits, Pause, Permit, ShutdownListener, Token};
 use crate::policy::Rules;
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
@@ -23,7 +22,8 @@ pub(super) struct RetryState {
     pub(super) token: Option<Token>,
     /// Lets the next attempt go, from its admission until it starts.
     pub(super) permit: Option<Permit>,
-    pub(super) route: Route,
+    /// Whether this stay in a queue has been reported.
+    pub(super) is_queued: bool,
     pub(super) shutdown_listener: ShutdownListener,
     /// How many attempts provably never left.
     pub(super) unsent: u32,
@@ -58,10 +58,7 @@ pub(super) struct RetryState {
 impl RetryState {
     /// Forgets all attempts, but not the waits that they were named.
     pub(super) fn renew(&mut self) {
-        *self = Self {
-            route: mem::take(&mut self.route),
-            ..Self::default()
-        };
+        *self = Self::default();
     }
 
     /// Hands all that was reserved to the `attempt` that starts. Returns the number of the attempt that
@@ -70,10 +67,12 @@ impl RetryState {
         &mut self,
         attempt: &mut AttemptInfo,
         rules: &Rules,
+        limits: &mut CallLimits,
     ) -> Option<u32> {
         attempt.permit = self.permit.take().unwrap_or_default();
         attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
-        self.route.visit(&attempt.permit, !rules.is_read);
+        self.is_queued = false;
+        limits.visit(&attempt.permit, !rules.is_read);
         self.replaced.take()
     }
 
@@ -81,7 +80,6 @@ impl RetryState {
     pub(super) fn release_planned(&mut self) {
         (self.token, self.permit) = (None, None);
         self.replaced = None;
-        self.route.leave_hold();
     }
 
     /// Plans a transparent retry. It takes the number of the refused attempt, unless a hedge has
@@ -126,13 +124,13 @@ impl RetryState {
     }
 
     /// Takes on the waits of the other calls of the stack, and for a write their tier.
-    pub(super) fn follow_others(&mut self, rules: &Rules, scope: &Scope, now: Instant) {
+    pub(super) fn follow_others(&mut self, rules: &Rules, limits: &mut CallLimits, now: Instant) {
         let others = self.inner_attempts.others();
         if let Some(wait) = others.wait {
-            self.route.hold_for(wait, now);
+            limits.waits_mut().hold_all(wait, now);
         }
         if let Some(pin) = others.pin.filter(|_| !rules.is_read) {
-            self.route.follow(pin, scope);
+            limits.follow(vec![pin]);
         }
     }
 
@@ -149,13 +147,14 @@ impl RetryState {
         wait: Option<Wait>,
         delivery: Delivery,
         rules: &Rules,
+        limits: &mut CallLimits,
     ) {
         // Another endpoint has no need of a rest.
         if situation.class != Class::Transient || situation.has_untried_endpoint {
             return;
         }
         if situation.server_wait.is_none() {
-            self.route.start_again();
+            limits.start_round();
         }
         if let Some(Wait::Exactly(_)) = wait {
             // gRPC's pushback is waited exactly, and restarts the backoff.

@@ -1,18 +1,22 @@
 //! Chooses the endpoint of each attempt, and ejects those that fail.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::uri::Authority;
 
+use super::circuit::Circuit;
+use super::gate::Gate;
 use super::health::{Health, Probe, ProbeConfig};
-use super::{Candidate, Feedback, Key, Pause};
-use crate::sync::lock;
+use super::{Feedback, Key, Pause, Waits};
 use crate::time::Instant;
 use crate::types::{Origin, UriText};
+
+/// At this many waits, those of endpoints that have left are forgotten.
+const MAX_WAITS: usize = 10_000;
 
 const FAILURES_TO_EJECT: u32 = 5;
 
@@ -40,6 +44,14 @@ pub(crate) enum Tier {
     Fallback,
 }
 
+/// Where a write may have been applied.
+#[derive(Clone, Copy)]
+pub(crate) struct TierPin {
+    set: Key,
+    tier: Tier,
+    endpoint: Key,
+}
+
 /// The state of one set of [`Endpoints`](crate::Endpoints). Neither tier becomes empty again.
 #[derive(Clone)]
 pub(super) struct Balancer {
@@ -48,6 +60,10 @@ pub(super) struct Balancer {
     /// The keys of the logical name, with either scheme.
     names: Option<[Key; 2]>,
     members: Vec<Member>,
+    /// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
+    waits: HashMap<Key, Pause>,
+    /// The circuits that it has opened, which a new list must close.
+    circuits: Vec<Weak<Gate<Circuit>>>,
     last_repeatable: Option<Instant>,
     is_used: bool,
 }
@@ -67,11 +83,6 @@ pub(super) struct Endpoint {
     pub(super) key: Key,
     pub(super) tier: Tier,
     in_flight: AtomicUsize,
-    /// The wait that it has named on a 503. It is kept here, so that calls from before and after a
-    /// reload see each other's.
-    pause: Mutex<Option<Pause>>,
-    /// False while there surely is none, which spares the lock.
-    has_pause: AtomicBool,
 }
 
 /// One attempt's use of an endpoint, which counts as in flight until this is dropped.
@@ -90,9 +101,9 @@ struct RecentResults {
 /// What one call may use.
 pub(super) struct Constraints<'a> {
     pub(super) tried: &'a [Key],
-    pub(super) only_tier: Option<Tier>,
-    /// The waits that hold for a whole tier.
-    pub(super) pauses: [Option<Pause>; 2],
+    /// Whether it may use each tier.
+    pub(super) tiers: [bool; 2],
+    pub(super) waits: &'a Waits,
     pub(super) now: Instant,
 }
 
@@ -102,6 +113,8 @@ impl Balancer {
             key: Key::unique(),
             names: None,
             members: Vec::new(),
+            waits: HashMap::new(),
+            circuits: Vec::new(),
             last_repeatable: None,
             is_used: false,
         }
@@ -124,15 +137,19 @@ impl Balancer {
                     .unwrap_or_else(|| Member::new(origin, key, tier)),
             );
         }
+        self.close_circuits();
     }
 
-    /// Takes the place of the set `old`, unless this one has been used already. An endpoint that
-    /// stays in its tier keeps its health.
-    pub(super) fn inherit(&mut self, old: Self) {
-        if self.is_used {
-            return;
+    /// Takes the place of the set `old`, unless this one has been used already or has another name.
+    /// Returns whether it has that place. An endpoint that stays in its tier keeps its health.
+    pub(super) fn inherit(&mut self, old: Self) -> bool {
+        for (key, pause) in old.waits {
+            self.record_wait(key, pause);
         }
-        self.key = old.key;
+        if self.is_used || old.names.is_some_and(|names| self.names != Some(names)) {
+            return self.key == old.key;
+        }
+        (self.key, self.circuits) = (old.key, old.circuits);
         let old = old.members.into_iter();
         let old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
         for member in &mut self.members {
@@ -141,6 +158,18 @@ impl Balancer {
                 member.clone_from(same);
             }
         }
+        self.close_circuits();
+        true
+    }
+
+    /// The tier that holds the write of `pin` now. `None` if the write went to another set.
+    pub(super) fn tier_of(&self, pin: &TierPin) -> Option<Tier> {
+        let endpoints = self.members.iter().map(|member| &member.endpoint);
+        let listed = endpoints.filter(|endpoint| endpoint.key == pin.endpoint);
+        let tier = listed
+            .map(|endpoint| endpoint.tier)
+            .min_by_key(|tier| *tier != pin.tier);
+        tier.or((pin.set == self.key).then_some(pin.tier))
     }
 
     pub(super) fn origins(&self, tier: Tier) -> impl Iterator<Item = &Origin> {
@@ -179,45 +208,81 @@ impl Balancer {
         let is_down = |member: &Member| member.health.is_down() && member.is_unreachable;
         self.members
             .iter()
-            .all(|member| is_down(member) || member.endpoint.pause(now).is_some())
+            .all(|member| is_down(member) || self.wait_of(member, now).is_some())
+    }
+
+    /// The same, and if so, it remembers to close `circuit` when it is given a new list.
+    pub(super) fn watch(&mut self, circuit: &Arc<Gate<Circuit>>, now: Instant) -> bool {
+        let is_down = self.is_down(now);
+        if is_down {
+            let is_other = |other: &Weak<_>| other.as_ptr() != Arc::as_ptr(circuit);
+            self.circuits
+                .retain(|other| other.strong_count() > 0 && is_other(other));
+            self.circuits.push(Arc::downgrade(circuit));
+        }
+        is_down
+    }
+
+    /// The wait until any endpoint may be asked.
+    pub(super) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
+        let mut shortest: Option<Pause> = None;
+        for member in self.members.iter().filter(|member| call.allows(member)) {
+            let pause = self.pause_of(member, call)?;
+            if shortest.is_none_or(|other| pause.left(call.now) < other.left(call.now)) {
+                shortest = Some(pause);
+            }
+        }
+        shortest
+    }
+
+    /// Keeps all calls away from an endpoint that has asked for a wait.
+    pub(super) fn record_wait(&mut self, endpoint: Key, pause: Pause) {
+        let now = Instant::now();
+        self.waits.retain(|_, other| !other.is_over(now));
+        if self.waits.len() >= MAX_WAITS {
+            let listed: HashSet<_> = self
+                .members
+                .iter()
+                .map(|member| member.endpoint.key)
+                .collect();
+            self.waits.retain(|key, _| listed.contains(key));
+        }
+        let longer = Pause::later(self.waits.get(&endpoint).copied(), Some(pause), now);
+        self.waits.extend(longer.map(|pause| (endpoint, pause)));
     }
 
     /// Chooses the endpoint of an attempt. `None` if each has named a wait.
     pub(super) fn choose(
         &mut self,
         call: &Constraints<'_>,
-        request: Candidate,
+        is_repeatable: bool,
+        draw: f64,
     ) -> Option<EndpointLease> {
         self.is_used = true;
         let best = self.best_rank(call)?;
         // A retry has few attempts left, so it probes only in a tier that has nothing better.
         let is_healthy_untried = !best.is_ejected && !best.is_tried;
-        for member in self
-            .members
-            .iter_mut()
-            .filter(|member| member.health.is_down())
-        {
-            let may_probe = call.rank(member).is_some_and(|rank| {
+        for index in 0..self.members.len() {
+            let rank = self.rank(&self.members[index], call);
+            let may_probe = rank.filter(|rank| rank.is_ejected).is_some_and(|rank| {
                 let is_needed = !is_healthy_untried || (best.is_fallback && !rank.is_fallback);
                 !rank.is_tried
                     && rank.is_fallback <= best.is_fallback
                     && (call.tried.is_empty() || is_needed)
             });
+            let member = &mut self.members[index];
             if may_probe
-                && let Some(probe) =
-                    member
-                        .health
-                        .try_probe(&PROBES, request.is_repeatable, call.now)
+                && let Some(probe) = member.health.try_probe(&PROBES, is_repeatable, call.now)
             {
                 return Some(member.lease(Some(probe)));
             }
         }
 
         // A failure costs a request that cannot be repeated its call, so it lets the others find out.
-        if request.is_repeatable {
+        if is_repeatable {
             self.last_repeatable = Some(call.now);
         }
-        let is_wary = !request.is_repeatable
+        let is_wary = !is_repeatable
             && self
                 .last_repeatable
                 .is_some_and(|last| call.now - last < REPEATABLE_GAP);
@@ -232,10 +297,10 @@ impl Balancer {
         let candidates = || {
             self.members
                 .iter()
-                .filter(|member| call.rank(member) == Some(best))
+                .filter(|member| self.rank(member, call) == Some(best))
         };
         let count = candidates().count();
-        let scaled = request.draw * count as f64;
+        let scaled = draw * count as f64;
         let first = (scaled as usize).min(count - 1);
         let second = (first + 1 + (scaled.fract() * (count - 1) as f64) as usize) % count;
         let pair = [first, second]
@@ -246,11 +311,10 @@ impl Balancer {
 
     /// Chooses the endpoint of the breaker's probe: the one that has waited longest for one.
     pub(super) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
-        let usable = self
-            .members
-            .iter_mut()
-            .filter(|member| call.rank(member).is_some());
-        let member = usable.min_by_key(|member| member.health.last_probe())?;
+        let usable = (0..self.members.len())
+            .filter(|index| self.rank(&self.members[*index], call).is_some());
+        let index = usable.min_by_key(|index| self.members[*index].health.last_probe())?;
+        let member = &mut self.members[index];
         let probe = member.health.start_probe(&PROBES, call.now);
         Some(member.lease(probe))
     }
@@ -311,8 +375,38 @@ impl Balancer {
     fn best_rank(&self, call: &Constraints<'_>) -> Option<Rank> {
         self.members
             .iter()
-            .filter_map(|member| call.rank(member))
+            .filter_map(|member| self.rank(member, call))
             .min()
+    }
+
+    /// `None` if the call must not use this endpoint now.
+    fn rank(&self, member: &Member, call: &Constraints<'_>) -> Option<Rank> {
+        (call.allows(member) && self.pause_of(member, call).is_none()).then(|| Rank {
+            is_ejected: member.health.is_down(),
+            is_tried: call.tried.contains(&member.endpoint.key),
+            is_fallback: member.endpoint.tier == Tier::Fallback,
+        })
+    }
+
+    fn pause_of(&self, member: &Member, call: &Constraints<'_>) -> Option<Pause> {
+        let own = call
+            .waits
+            .of(member.endpoint.tier, member.endpoint.key, call.now);
+        Pause::later(own, self.wait_of(member, call.now), call.now)
+    }
+
+    fn wait_of(&self, member: &Member, now: Instant) -> Option<Pause> {
+        let wait = self.waits.get(&member.endpoint.key).copied();
+        wait.filter(|pause| !pause.is_over(now))
+    }
+
+    fn close_circuits(&mut self) {
+        let now = Instant::now();
+        if !self.is_down(now) {
+            for gate in self.circuits.drain(..).filter_map(|gate| gate.upgrade()) {
+                gate.update(|circuit, queue| circuit.close(queue, now));
+            }
+        }
     }
 
     fn member(&mut self, lease: &EndpointLease) -> Option<&mut Member> {
@@ -331,41 +425,14 @@ struct Rank {
 }
 
 impl Constraints<'_> {
-    /// The wait until the only origin, or any of the endpoints of a `balancer`, may be asked.
-    pub(super) fn pause_in(&self, balancer: Option<&Balancer>) -> Option<Pause> {
-        let Some(balancer) = balancer else {
-            return self.pauses[Tier::Primary as usize];
-        };
-        let mut shortest: Option<Pause> = None;
-        for member in balancer.members.iter().filter(|member| self.allows(member)) {
-            let pause = self.pause(member)?;
-            if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
-                shortest = Some(pause);
-            }
-        }
-        shortest
-    }
-
-    /// `None` if the call must not use this endpoint now.
-    fn rank(&self, member: &Member) -> Option<Rank> {
-        (self.allows(member) && self.pause(member).is_none()).then(|| Rank {
-            is_ejected: member.health.is_down(),
-            is_tried: self.tried.contains(&member.endpoint.key),
-            is_fallback: member.endpoint.tier == Tier::Fallback,
-        })
-    }
-
     fn allows(&self, member: &Member) -> bool {
-        self.only_tier
-            .is_none_or(|tier| tier == member.endpoint.tier)
+        self.tiers[member.endpoint.tier as usize]
     }
+}
 
-    fn pause(&self, member: &Member) -> Option<Pause> {
-        Pause::later(
-            self.pauses[member.endpoint.tier as usize],
-            member.endpoint.pause(self.now),
-            self.now,
-        )
+impl TierPin {
+    pub(crate) fn is_same_tier(&self, other: &Self) -> bool {
+        (self.set, self.tier) == (other.set, other.tier)
     }
 }
 
@@ -376,8 +443,6 @@ impl Member {
             key,
             tier,
             in_flight: AtomicUsize::new(0),
-            pause: Mutex::new(None),
-            has_pause: AtomicBool::new(false),
         };
         Self {
             endpoint: Arc::new(endpoint),
@@ -396,26 +461,13 @@ impl Member {
     }
 }
 
-impl Endpoint {
-    pub(super) fn pause(&self, now: Instant) -> Option<Pause> {
-        self.has_pause
-            .load(Relaxed)
-            .then(|| self.locked_pause(now))?
-    }
-
-    fn locked_pause(&self, now: Instant) -> Option<Pause> {
-        let mut pause = lock(&self.pause);
-        pause.take_if(|pause| pause.is_over(now));
-        self.has_pause.store(pause.is_some(), Relaxed);
-        *pause
-    }
-
-    /// Keeps all calls away for a wait that it has named.
-    pub(super) fn record_wait(&self, new: Pause) {
-        let mut pause = lock(&self.pause);
-        let old = pause.filter(|old| !old.is_over(new.since));
-        *pause = Pause::later(old, Some(new), new.since);
-        self.has_pause.store(true, Relaxed);
+impl EndpointLease {
+    pub(super) fn pin(&self, set: Key) -> TierPin {
+        TierPin {
+            set,
+            tier: self.endpoint.tier,
+            endpoint: self.endpoint.key,
+        }
     }
 }
 

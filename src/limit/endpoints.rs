@@ -104,6 +104,10 @@ impl Endpoints {
         balancer.covers(uri).then_some(balancer.key)
     }
 
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(super) fn lock(&self) -> MutexGuard<'_, Balancer> {
         lock(&self.0)
     }

@@ -54,11 +54,16 @@ impl Health {
         self.failures_in_a_row
     }
 
+    /// Whether an attempt that `started` then began in the current state.
+    pub(super) fn is_current(&self, started: Instant) -> bool {
+        self.changed.is_none_or(|changed| changed <= started)
+    }
+
     /// Records the result of an attempt that `started` then. Returns whether it counts.
     ///
     /// A success brings an origin that is down back up.
     pub(super) fn record(&mut self, has_failed: bool, started: Instant, now: Instant) -> bool {
-        if self.changed.is_some_and(|changed| started < changed) {
+        if !self.is_current(started) {
             return false;
         }
         if has_failed {
@@ -102,12 +107,6 @@ impl Health {
         Some(self.probing.as_ref()?.last)
     }
 
-    /// When the running probe began, if there is one.
-    pub(super) fn running_probe(&self) -> Option<Instant> {
-        let probing = self.probing.as_ref()?;
-        (probing.running.strong_count() > 0).then_some(probing.last)
-    }
-
     /// When a request of this kind may next be a probe. `None` if the origin is up.
     ///
     /// A failed probe costs a request that cannot be repeated its call. So while repeatable ones
@@ -115,7 +114,7 @@ impl Health {
     pub(super) fn next_probe(&self, config: &ProbeConfig, is_repeatable: bool) -> Option<Instant> {
         let probing = self.probing.as_ref()?;
         let mut wait = self.interval;
-        if self.running_probe().is_some() {
+        if probing.running.strong_count() > 0 {
             wait = wait.max(config.patience);
         }
         if !is_repeatable && probing.has_seen_repeatable {
@@ -134,13 +133,21 @@ impl Health {
         if self.next_probe(config, is_repeatable)? <= now {
             return self.start_probe(config, now);
         }
-        self.probing.as_mut()?.has_seen_repeatable |= is_repeatable;
+        self.note_request(is_repeatable);
         None
+    }
+
+    /// Records a request that came while no probe was due.
+    pub(super) fn note_request(&mut self, is_repeatable: bool) {
+        if let Some(probing) = &mut self.probing {
+            probing.has_seen_repeatable |= is_repeatable;
+        }
     }
 
     /// Starts a probe, due or not.
     pub(super) fn start_probe(&mut self, config: &ProbeConfig, now: Instant) -> Option<Probe> {
-        let (probing, token) = (self.probing.as_mut()?, Arc::new(()));
+        let probing = self.probing.as_mut()?;
+        let token = Arc::new(());
         *probing = Probing {
             last: now,
             running: Arc::downgrade(&token),

@@ -23,6 +23,10 @@ impl Pause {
         self.length.saturating_sub(now.duration_since(self.since))
     }
 
+    pub(crate) fn holds(self, now: Instant) -> bool {
+        !self.left(now).is_zero()
+    }
+
     /// Whichever of the two ends later.
     pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
         match (a, b) {

@@ -24,9 +24,7 @@ pub(crate) struct CurrentPolicy {
 
 impl CurrentPolicy {
     pub(crate) fn new(policy: Policy) -> Self {
-        // No other layer draws on this one's replay memory.
-        let limit = policy.0.limits.memory.limit();
-        let policy = policy.total_replay_limit(limit);
+        let policy = policy.with(|settings| settings.limits.detach());
         Self {
             copies: Sharded::new(|| Mutex::new(copy(&policy))),
             ready_in_call: policy.0.ready_in_call.into(),

@@ -76,7 +76,7 @@ where
         let action = if is_deferred {
             Action::Send
         } else {
-            call.admit(now)
+            call.admit(true, now)
         };
         if is_deferred || action != Action::Send {
             return Self::holding(
@@ -240,8 +240,9 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Res, Error>>> {
         let (this, now) = (self.as_mut().project(), Instant::now());
-        let action = match this.call.admit(now) {
-            Action::Send => match this.sender.poll_ready(cx) {
+        let ready = this.sender.poll_ready(cx);
+        let action = match this.call.admit(matches!(ready, Poll::Ready(Ok(()))), now) {
+            Action::Send => match ready {
                 Poll::Ready(Ok(())) => match this.sender.send(this.call, now) {
                     Some((future, info)) => {
                         this.attempts.add(future, info);

@@ -125,7 +125,7 @@ pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<
     loop {
         action = match action {
             Action::Stop(outcome) => return Err(outcome),
-            Action::Send => match call.admit(Instant::now()) {
+            Action::Send => match call.admit(true, Instant::now()) {
                 Action::Send => return Ok(()),
                 action => action,
             },

@@ -1,0 +1,291 @@
+//! The queue in which unsent attempts wait, and the rule that lets them out.
+//!
+//! The gate *offers* the turn to one waiter by taking it off the queue and waking it. That waiter
+//! first waits for the inner service's readiness, and then asks the rule again. So an offer reserves
+//! nothing, and a waiter that is too late goes back to its old place.
+//!
+//! These invariants hold whenever the lock is free:
+//!
+//! - If the rule has a turn for a waiter, then either an offer is less than [`OFFER_TIME`] old, or
+//!   the timer is set for that turn. So no waiter has to ask again by itself.
+//! - `Queue::places` counts the seats that are not [`Standing::Outside`].
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use crate::sync::lock;
+use crate::time::{Alarm, Instant, after};
+
+/// An offer that nobody has taken after this long also goes to the next waiter.
+const OFFER_TIME: Duration = Duration::from_millis(50);
+
+/// A state machine without I/O that says when an attempt may go.
+pub(super) trait Rule: Send + 'static {
+    /// What the rule needs to know of an attempt.
+    type Request<'a>;
+    /// What an attempt holds while it runs.
+    type Pass;
+
+    /// Whether the next attempt will be a probe, so that a good probe leaves before the head.
+    fn is_probing(&self) -> bool;
+
+    /// When a waiter may next go. [`admit`](Self::admit) must not make it wait after that time.
+    fn next_turn(&self, is_good_probe: bool) -> Instant;
+
+    fn admit(
+        &mut self,
+        request: &Self::Request<'_>,
+        standing: Standing,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Answer<Self::Pass>;
+}
+
+pub(super) enum Answer<Pass> {
+    Go(Pass),
+    /// It could go, if the inner service were ready. Nothing is reserved for it.
+    WhenReady,
+    /// Wait for an offer, and ask again at this time if none has come.
+    Wait(Instant),
+    /// The call is rejected. It is worth coming back after this long.
+    Reject(Duration),
+}
+
+/// Where a call stands with a gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Standing {
+    Outside,
+    /// It has a place, but has not been polled since, so the gate cannot wake it.
+    Reserved,
+    Queued,
+    Offered,
+}
+
+pub(super) struct Gate<R>(Mutex<State<R>>);
+
+struct State<R> {
+    rule: R,
+    queue: Queue,
+    /// Its waker is the gate's own, so it works while no waiter is polled.
+    timer: Option<Alarm>,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    /// The waiters in order of arrival. The second map has those that make good probes.
+    waiters: [BTreeMap<Ticket, Waker>; 2],
+    places: usize,
+    /// The latest offer, and when it expires.
+    offer: Option<(Ticket, Instant)>,
+    /// Woken once the lock is free.
+    to_wake: Vec<Waker>,
+}
+
+/// One call's link to a gate. It keeps its ticket between attempts, so a retry keeps its place.
+pub(super) struct Seat<R: Rule> {
+    gate: Arc<Gate<R>>,
+    ticket: Ticket,
+    standing: Standing,
+    is_good_probe: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ticket(u64);
+
+struct TimerWaker<R>(Weak<Gate<R>>);
+
+impl<R: Rule> Gate<R> {
+    pub(super) fn new(rule: R) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State {
+            rule,
+            queue: Queue::default(),
+            timer: None,
+        })))
+    }
+
+    /// Applies `change`, and then makes whatever offer the rule allows.
+    pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut R, &mut Queue) -> T) -> T {
+        let mut guard = lock(&self.0);
+        let state = &mut *guard;
+        let value = change(&mut state.rule, &mut state.queue);
+        state.advance(self);
+        let to_wake = mem::take(&mut state.queue.to_wake);
+        drop(guard);
+        to_wake.into_iter().for_each(Waker::wake);
+        value
+    }
+}
+
+impl<R: Rule> State<R> {
+    fn advance(&mut self, gate: &Arc<Gate<R>>) {
+        while let Some((ticket, is_good_probe)) = self.queue.next(self.rule.is_probing()) {
+            let (turn, now) = (self.rule.next_turn(is_good_probe), Instant::now());
+            let due = self
+                .queue
+                .offer
+                .map_or(turn, |(_, expiry)| turn.max(expiry));
+            if due <= now {
+                let waker = self.queue.waiters[usize::from(is_good_probe)].remove(&ticket);
+                self.queue.to_wake.extend(waker);
+                self.queue.offer = Some((ticket, after(now, OFFER_TIME)));
+            } else if self.set_timer(gate, due, now) {
+                return;
+            } else if Instant::now() < due {
+                // This runtime has stopped. A waiter on another one will set the timer there.
+                self.queue.offer_all();
+            }
+        }
+        self.timer = None;
+    }
+
+    /// Returns whether the timer will fire by `due`.
+    fn set_timer(&mut self, gate: &Arc<Gate<R>>, due: Instant, now: Instant) -> bool {
+        if !self
+            .timer
+            .as_ref()
+            .is_some_and(|timer| timer.rings_between(now, due))
+        {
+            self.timer = Alarm::set(due, &Arc::new(TimerWaker(Arc::downgrade(gate))).into());
+        }
+        self.timer.is_some()
+    }
+}
+
+impl Queue {
+    /// How many calls have a place.
+    pub(super) fn len(&self) -> usize {
+        self.places
+    }
+
+    /// Makes every waiter ask the rule again, because the terms of its wait have changed.
+    pub(super) fn offer_all(&mut self) {
+        let waiters = mem::take(&mut self.waiters);
+        self.to_wake
+            .extend(waiters.into_iter().flat_map(BTreeMap::into_values));
+    }
+
+    /// The waiter whose turn is next, and whether it is a good probe.
+    fn next(&self, is_probing: bool) -> Option<(Ticket, bool)> {
+        let [other, probe] = [false, true].map(|is_good_probe| {
+            let (ticket, _) = self.waiters[usize::from(is_good_probe)].first_key_value()?;
+            Some((*ticket, is_good_probe))
+        });
+        let head = other.into_iter().chain(probe).min();
+        probe.filter(|_| is_probing).or(head)
+    }
+}
+
+impl<R: Rule> Seat<R> {
+    pub(super) fn new(gate: Arc<Gate<R>>, is_good_probe: bool) -> Self {
+        Self {
+            gate,
+            ticket: Ticket::next(),
+            standing: Standing::Outside,
+            is_good_probe,
+        }
+    }
+
+    pub(super) fn gate(&self) -> &Arc<Gate<R>> {
+        &self.gate
+    }
+
+    /// Asks the rule whether an attempt may go, and takes or gives up a place to match.
+    pub(super) fn admit(&mut self, request: &R::Request<'_>, now: Instant) -> Answer<R::Pass> {
+        self.update(|place, rule, queue| {
+            let answer = rule.admit(request, *place.standing, queue, now);
+            match answer {
+                Answer::WhenReady => {}
+                Answer::Wait(_) => place.stand(Standing::Reserved, queue),
+                Answer::Go(_) | Answer::Reject(_) => place.stand(Standing::Outside, queue),
+            }
+            answer
+        })
+    }
+
+    /// Waits for an offer, after [`Answer::Wait`].
+    pub(super) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.update(|place, _, queue| {
+            debug_assert_ne!(*place.standing, Standing::Outside);
+            if *place.standing == Standing::Offered {
+                return Poll::Ready(());
+            }
+            queue.waiters[place.list].insert(place.ticket, cx.waker().clone());
+            *place.standing = Standing::Queued;
+            Poll::Pending
+        })
+    }
+
+    /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
+    pub(super) fn leave(&mut self) {
+        if self.standing != Standing::Outside {
+            self.update(|place, _, queue| place.stand(Standing::Outside, queue));
+        }
+    }
+
+    /// Puts a call whose probe has failed behind all others, so that it cannot keep the gate shut.
+    pub(super) fn go_to_back(&mut self) {
+        self.leave();
+        (self.ticket, self.is_good_probe) = (Ticket::next(), false);
+    }
+
+    fn update<T>(&mut self, change: impl FnOnce(&mut Place<'_>, &mut R, &mut Queue) -> T) -> T {
+        let mut place = Place {
+            ticket: self.ticket,
+            list: self.is_good_probe.into(),
+            standing: &mut self.standing,
+        };
+        self.gate.update(|rule, queue| {
+            if *place.standing == Standing::Queued
+                && !queue.waiters[place.list].contains_key(&place.ticket)
+            {
+                *place.standing = Standing::Offered;
+            }
+            change(&mut place, rule, queue)
+        })
+    }
+}
+
+/// A seat while its gate is locked.
+struct Place<'a> {
+    ticket: Ticket,
+    /// The index in `Queue::waiters`.
+    list: usize,
+    standing: &'a mut Standing,
+}
+
+impl Place<'_> {
+    /// Takes the call off the queue, and ends any offer that it has.
+    fn stand(&mut self, standing: Standing, queue: &mut Queue) {
+        queue.waiters[self.list].remove(&self.ticket);
+        queue.offer.take_if(|(ticket, _)| *ticket == self.ticket);
+        let old = mem::replace(self.standing, standing);
+        queue.places += usize::from(standing != Standing::Outside);
+        queue.places -= usize::from(old != Standing::Outside);
+    }
+}
+
+impl<R: Rule> Drop for Seat<R> {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl Ticket {
+    fn next() -> Self {
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(ISSUED.fetch_add(1, Relaxed))
+    }
+}
+
+impl<R: Rule> Wake for TimerWaker<R> {
+    fn wake(self: Arc<Self>) {
+        if let Some(gate) = self.0.upgrade() {
+            gate.update(|_, _| ());
+        }
+    }
+}
