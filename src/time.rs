@@ -27,17 +27,21 @@ impl Timer {
         Self { sleep: None }
     }
 
-    /// Waits until `expiry`, which is read only if the timer is not running. `None` is never.
+    /// The time that it was last polled for, unless it was stopped since.
+    pub(crate) fn expiry(&self) -> Option<Instant> {
+        self.sleep.as_ref().map(Sleep::deadline)
+    }
+
+    /// Waits until `expiry`, where `None` is never.
     pub(crate) fn poll_until(
         self: Pin<&mut Self>,
-        expiry: impl FnOnce() -> Option<Instant>,
+        expiry: Option<Instant>,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
+        let has_changed = self.expiry() != expiry;
         let mut sleep = self.project().sleep;
-        if sleep.is_none()
-            && let Some(expiry) = expiry()
-        {
-            sleep.set(Some(sleep_until(expiry)));
+        if has_changed {
+            sleep.set(expiry.map(sleep_until));
         }
         match sleep.as_pin_mut() {
             // A service that uses up the task's cooperative budget in each poll must not starve the timer.
@@ -71,14 +75,6 @@ impl Alarm {
     /// Whether it is still to ring, after `now` and by `latest`.
     pub(crate) fn rings_between(&self, now: Instant, latest: Instant) -> bool {
         !self.0.is_elapsed() && now < self.0.deadline() && self.0.deadline() <= latest
-    }
-}
-
-/// Runs `future` until `expiry`, where `None` is never. Returns `None` if time ran out.
-pub(crate) async fn run_until<F: Future>(expiry: Option<Instant>, future: F) -> Option<F::Output> {
-    match expiry {
-        Some(expiry) => tokio::time::timeout_at(expiry, future).await.ok(),
-        None => Some(future.await),
     }
 }
 

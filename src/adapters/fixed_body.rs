@@ -11,6 +11,7 @@ use http::{Request, Response};
 use http_body::Body;
 use http_body_util::BodyExt;
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 use tower::{BoxError, Layer, Service};
 
 use crate::body::{BodySource, BufferedBody, RetryBody, box_body};
@@ -18,7 +19,6 @@ use crate::engine::Failure;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::DEFAULT_TOTAL_TIMEOUT;
 use crate::service::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer};
-use crate::time::{Instant, after, run_until};
 use crate::types::{Error, ErrorClass, ErrorKind};
 
 const MAX_BODY: u64 = 64 << 20;
@@ -176,12 +176,11 @@ impl<S> fmt::Debug for FixedBody<S> {
 }
 
 async fn read(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> Result<Bytes, Error> {
-    let deadline = after(Instant::now(), DEFAULT_TOTAL_TIMEOUT);
-    let failure = match run_until(Some(deadline), box_body(body).collect()).await {
-        Some(Ok(body)) if body.trailers().is_none() => return Ok(body.to_bytes()),
-        Some(Ok(_)) => Failure::new("the client's body type cannot be given trailers again"),
-        Some(Err(error)) => Failure::new(error),
-        None => Failure::timeout(),
+    let failure = match timeout(DEFAULT_TOTAL_TIMEOUT, box_body(body).collect()).await {
+        Ok(Ok(body)) if body.trailers().is_none() => return Ok(body.to_bytes()),
+        Ok(Ok(_)) => Failure::new("the client's body type cannot be given trailers again"),
+        Ok(Err(error)) => Failure::new(error),
+        Err(_) => Failure::timeout(),
     };
     Err(failure
         .classified(ErrorClass::permanent(ErrorKind::RequestBody))

@@ -113,7 +113,7 @@ impl Default for IdempotencyRules {
 }
 
 impl Methods {
-    fn contains(&self, method: &Method) -> bool {
+    pub(crate) fn contains(&self, method: &Method) -> bool {
         match self {
             Self::Only(methods) => methods.contains(method),
             _ if only_reads(method) || method == Method::TRACE => true,

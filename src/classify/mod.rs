@@ -14,7 +14,7 @@ mod wait;
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
-pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause};
+pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, named_uri};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;

@@ -1,27 +1,126 @@
-//! One running attempt, as the engine sees it.
+//! One running attempt, and what the shared limits learn from it.
 
-use super::InnerCalls;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::classification::Delivery;
+use super::{Classification, Subject};
 use crate::body::UploadHandle;
-use crate::limit::{Permit, Receipt};
+use crate::limit::{CallLimits, Pause, Permit, Receipt};
+use crate::policy::Hedge;
 use crate::time::Instant;
+use crate::types::{AttemptRecord, Class};
 
-/// What the engine knows of a running attempt. The service keeps it beside the attempt's future,
-/// and hands it back when the attempt ends.
-pub(crate) struct AttemptInfo {
-    pub(crate) number: u32,
+/// What the call knows of a running attempt. The transport has its future.
+pub(super) struct RunningAttempt {
+    /// Unlike the number, it is never used twice in a call.
+    pub(super) id: u32,
+    pub(super) number: u32,
     /// Whether another attempt was running when it started.
     pub(super) is_hedge: bool,
     pub(super) started: Instant,
     pub(super) permit: Permit,
     pub(super) receipt: Receipt,
-    pub(crate) inner: InnerCalls,
     /// Present if the request's body is a stream.
-    pub(crate) upload: Option<UploadHandle>,
+    pub(super) upload: Option<UploadHandle>,
+    /// Boxed, since it is large and rare.
+    pub(super) span: Option<Box<Span>>,
+    /// It has passed the default attempt timeout, and was left to run.
+    pub(super) is_overdue: bool,
+    /// The head of its response is a failure, and the body is still being buffered.
+    pub(super) has_failing_head: bool,
+    /// The wait that has been recorded for it.
+    pub(super) wait: Option<Duration>,
 }
 
-impl AttemptInfo {
+impl RunningAttempt {
+    pub(super) fn new(
+        id: u32,
+        number: u32,
+        is_hedge: bool,
+        permit: Permit,
+        receipt: Receipt,
+        upload: Option<UploadHandle>,
+        started: Instant,
+    ) -> Self {
+        Self {
+            id,
+            number,
+            is_hedge,
+            started,
+            permit,
+            receipt,
+            upload,
+            span: None,
+            is_overdue: false,
+            has_failing_head: false,
+            wait: None,
+        }
+    }
+
     /// Whether this is a hedge that fell behind when the recorded body overflowed.
-    pub(crate) fn is_evicted(&self) -> bool {
+    pub(super) fn is_evicted(&self) -> bool {
         self.upload.as_ref().is_some_and(UploadHandle::is_evicted)
+    }
+
+    /// Records the wait in `result`, unless one as long is already running since its head arrived.
+    pub(super) fn record_wait(
+        &mut self,
+        result: &Classification,
+        subject: &Subject,
+        limits: &mut CallLimits,
+        now: Instant,
+    ) {
+        let pause = |length| Pause { since: now, length };
+        if let Some(length) = result.inner_wait {
+            limits.waits_mut().hold_all(pause(length), now);
+        }
+        if let Some(length) = result
+            .wait_length()
+            .filter(|length| Some(*length) > self.wait)
+        {
+            self.wait = Some(length);
+            let shared = subject.rules.limits();
+            limits.record_wait(shared, &self.permit, pause(length), result.is_unavailable);
+        }
+    }
+
+    /// Tells the shared limits how it has ended.
+    pub(super) fn settle(
+        &mut self,
+        result: &Classification,
+        subject: &Subject,
+        limits: &mut CallLimits,
+        now: Instant,
+    ) {
+        let (shared, scope) = (subject.rules.limits(), &subject.scope);
+        self.record_wait(result, subject, limits, now);
+        if let Some(feedback) = result.feedback() {
+            limits.record_health(shared, &self.permit, feedback, self.started, now);
+        }
+        if result.class == Class::Success {
+            shared.record_success(scope, now);
+        } else if result.delivery == Delivery::NotSent {
+            shared.refund(scope, self.receipt);
+        }
+        // Only first attempts are measured, since a hedge that wins is by selection a quick one.
+        // Without the slow attempts that lose to their hedges, the percentile would drift down.
+        let is_measured = result.class == Class::Success || result.is_cancelled;
+        let hedge = subject.rules.schedule().hedge;
+        if is_measured && self.number == 1 && matches!(hedge, Some(Hedge::AtPercentile(_))) {
+            shared.record_latency(scope, self.started, now);
+        }
+    }
+
+    /// Its line in the history, without a result.
+    pub(super) fn record(&self, now: Instant) -> AttemptRecord {
+        AttemptRecord {
+            number: self.number,
+            is_hedge: self.is_hedge,
+            endpoint: self.permit.origin().cloned(),
+            elapsed: now - self.started,
+            ..AttemptRecord::default()
+        }
     }
 }

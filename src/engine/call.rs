@@ -1,1075 +1,638 @@
-//! The state machine of one call.
+//! The life of one call. The methods come in the order in which a retried call meets them.
 
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::Method;
-use tracing::Span;
+use http::Extensions;
+use smallvec::SmallVec;
 
-use super::classification::Delivery;
-use super::classifier::Classifier;
-use super::deadlines::Deadlines;
-use super::decide::{
-    Decision, ServerWait, Situation, TimeLeft, decide, decide_hold, wait_for_ready,
-};
-use super::nested::{self, Running};
-use super::protocol::Protocol;
-use super::recorder::{Recorder, Subject};
-use super::state::RetryState;
-use super::{AttemptInfo, Classification, Failure, InnerCalls};
-use crate::body::Upload;
-use crate::classify::{Safety, Wait};
-use crate::limit::{Admission, CallLimits, Candidate, Key, Outlook, Pause, Permit, Receipt, Scope};
-use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{Hedge, Policy, Replay, Rules, Timeout};
-use crate::time::{Instant, after, earlier};
-use crate::types::{Class, Error, Outcome, Report, RequestHead};
+use super::attempt::RunningAttempt;
+use super::deadlines::{Deadlines, Expired};
+use super::decide::{Decision, Situation, decide, decide_hold};
+use super::nested::{Known, Nesting, Stage};
+use super::recorder::Recorder;
+use super::retries::Retries;
+use super::tally::Tally;
+use super::{Arrived, Classification, Classifier, Failure, Subject, Transport};
+use crate::body::{Upload, UploadHandle};
+use crate::classify::Safety;
+use crate::limit::{Admission, CallLimits, Candidate, Permit, ShutdownListener};
+use crate::message::{Incoming, Outgoing};
+use crate::time::{Instant, Timer, after, earlier};
+use crate::types::{Attempt, Class, Error, Outcome, Report};
 
-/// This much progress of a download renews its attempts.
-const RENEWAL_BYTES: u64 = 64 << 10;
-/// A server may answer with less than was asked for this often, and once more for each of these
-/// many bytes that it sends. Further short answers count as failures.
-const FREE_SHORT_PARTS: u64 = 8;
-const BYTES_PER_SHORT_PART: u64 = 1 << 10;
-
-/// One call, from its request to its result.
+/// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
-/// It does no I/O. The layer's future, [`Policy::run`] and a resumed download tell it what has
-/// happened, and carry out the [`Action`] that it returns. These invariants hold:
-///
-/// - An attempt starts only after [`Action::Send`].
-/// - Each [`AttemptInfo`] comes back once, to `end_attempt` or `cancel_attempt`, unless the call is
-///   dropped.
-/// - Until it stops, the call has an attempt that is running or planned, so it cannot hang.
-/// - A budget token is held only while an attempt is planned, and is refunded if that never starts.
+/// - Until it stops, it has an attempt that is running or planned, so it cannot hang.
+/// - It holds a budget token only while an attempt is planned, and a permit only while one runs.
 pub(crate) struct Call {
-    rules: Rules,
-    protocol: Protocol,
-    limits: Box<CallLimits>,
-    head: SavedHead,
-    started: Instant,
-    /// The length of a body in memory, for which the default timeouts allow.
-    body_length: u64,
-    /// How many attempts have started, less those that gRPC does not count.
-    attempts: u32,
-    running: u32,
-    /// Whether any attempt that has ended may have reached the server's application.
-    may_have_applied: bool,
-    planned: Option<Planned>,
-    /// Whether its timer has ever fired.
-    has_woken: bool,
-    /// Absent while all goes well, which keeps the future small and saves an allocation.
-    state: Option<Box<RetryState>>,
-    /// Absent until there is something to report, for the same reasons.
-    recorder: Option<Box<Recorder>>,
+    pub(crate) subject: Subject,
+    next: Next,
+    running: SmallVec<[RunningAttempt; 1]>,
+    next_id: u32,
+    limits: CallLimits,
+    deadlines: Deadlines,
+    retries: Retries,
+    tally: Tally,
+    recorder: Recorder,
+    nesting: Nesting,
+    shutdown: ShutdownListener,
 }
 
-/// What the service must do next.
+/// What comes next, besides the end of a running attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub(crate) enum Action {
-    /// Send an attempt as soon as the inner service is ready.
-    Send,
-    /// Wait until a running attempt ends, or until [`Call::wake_at`].
-    Wait,
-    /// Drop the attempt of this number, whose time is up, and end it as timed out.
-    TimeOut(u32),
-    /// Cancel what is running, and finish the call.
+enum Next {
+    Nothing,
+    /// A parallel copy, if the rules allow one at this time.
+    Hedge(Instant),
+    /// An attempt that is decided on and paid for sleeps until this time.
+    Backoff(Instant),
+    /// It waits in a queue for its turn, or until this time.
+    Queue(Instant),
+    /// It goes as soon as the inner service is ready.
+    Readiness,
     Stop(Outcome),
 }
 
-/// An attempt that waits for its time.
-#[derive(Clone, Copy)]
-enum Planned {
-    /// A parallel copy, if the rules allow one when the time has come.
-    Hedge(Instant),
-    /// An attempt that is decided on and paid for.
-    Send(Instant),
-    /// The same, in a queue until it is offered the turn or until this time.
-    Queued(Instant),
-    /// The same, when its time has come.
-    Due,
-}
-
-/// The guard of [`Call::enter`].
-pub(crate) struct Entered<'a> {
-    _span: Option<tracing::span::Entered<'a>>,
-    _shared: Option<nested::Shared>,
-}
-
 impl Call {
-    /// The call of a request to the retry layer. It adds an idempotency key if the policy says so.
-    pub(crate) fn for_request(
-        request: &mut impl Outgoing,
-        policy: Policy,
-        service: Key,
-        now: Instant,
-    ) -> Self {
-        let mut head = request.head();
-        let mut scope = Scope::default();
-        let (mut rules, protocol) = Rules::for_request(policy, &head, |rules| {
-            scope = rules.limits().scope(&head, service);
-            Protocol::detect(&head, rules, &mut scope, now)
-        });
-        if rules
-            .idempotency()
-            .needs_preparing(head.headers, rules.safety)
-        {
-            rules.safety = rules
-                .idempotency()
-                .prepare_key(request.headers_mut(), rules.safety);
-            head = request.head();
+    pub(crate) fn new(subject: Subject, now: Instant) -> Self {
+        let rules = &subject.rules;
+        let mut nesting = Nesting::default();
+        if subject.target.is_some() {
+            nesting.join(&subject);
         }
-        rules.resolve_replay(protocol.has_transparent_retry());
-        let head = SavedHead::new(&head, rules.replay);
-        Self::new(rules, protocol, scope, head, now)
-    }
-
-    /// The call of a download, whose attempts are the requests for its parts.
-    pub(crate) fn for_download(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
-        let mut scope = Scope::default();
-        let detect = |rules: &mut Rules| Protocol::detect(head, rules, &mut scope, now);
-        let (mut rules, protocol) = Rules::for_request(policy.clone(), head, detect);
-        // Two requests for the same bytes would gain nothing.
-        rules.schedule_mut().hedge = None;
-        if head.method == Method::GET && rules.is_repeatable() {
-            rules.replay = Replay::Always;
-        }
-        let head = SavedHead::new(head, rules.replay);
-        let mut call = Self::new(rules, protocol, scope, head, now);
-        // The inner retry layer reports the start of each request.
-        call.recorder().0.is_open = false;
-        call
-    }
-
-    /// The call of [`Policy::run`].
-    pub(crate) fn for_operation(policy: &Policy, now: Instant) -> Self {
-        let rules = Rules::for_operation(policy);
-        let mut call = Self::new(
-            rules,
-            Protocol::Http,
-            Scope::default(),
-            SavedHead::none(),
-            now,
-        );
-        // Its caller gets a report even for a success at the first attempt.
-        call.recorder();
-        call
-    }
-
-    fn new(rules: Rules, protocol: Protocol, scope: Scope, head: SavedHead, now: Instant) -> Self {
         Self {
-            limits: Box::new(CallLimits::new(
-                rules.limits(),
-                scope,
-                rules.is_repeatable(),
-                now,
-            )),
-            rules,
-            protocol,
-            head,
-            started: now,
-            body_length: 0,
-            attempts: 0,
-            running: 0,
-            may_have_applied: false,
-            planned: Some(Planned::Due),
-            has_woken: false,
-            state: None,
-            recorder: None,
+            next: Next::Readiness,
+            running: SmallVec::new(),
+            next_id: 0,
+            limits: CallLimits::new(rules.limits(), subject.scope, rules.is_repeatable(), now),
+            deadlines: Deadlines::new(now),
+            retries: Retries::default(),
+            tally: Tally::default(),
+            recorder: Recorder::new(&subject),
+            nesting,
+            shutdown: ShutdownListener::default(),
+            subject,
         }
     }
 
-    /// Decides whether the attempt that is due may go now.
-    ///
-    /// Ask again just before sending, since another call may have been told to wait meanwhile.
-    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Action {
-        if self.is_late(now) {
-            return self.abandon_next(Outcome::DeadlineExceeded);
-        }
-        if self.rules.limits().is_shutting_down() {
-            return self.abandon_next(Outcome::ShuttingDown);
-        }
-        // A call that has state may have been named a wait of its own.
-        if self.state.is_some() || self.limits.may_reject(self.rules.limits()) {
-            self.ask_limits(is_ready, now)
-        } else {
-            Action::Send
-        }
-    }
-
-    /// Counts an attempt that goes out now, completes its `request`, and plans its hedge.
-    pub(crate) fn start_attempt(
+    /// The loop. When it returns an outcome, nothing is running, and the call must be finished.
+    pub(crate) fn poll(
         &mut self,
-        request: &mut impl Outgoing,
-        upload: Upload,
-        now: Instant,
-    ) -> AttemptInfo {
-        let upload = match upload {
-            Upload::Streamed(upload) => Some(upload),
-            Upload::InMemory(length) => {
-                self.body_length = self.body_length.max(length);
-                None
+        transport: &mut impl Transport,
+        mut timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
+        self.nesting.join(&self.subject);
+        if self.deadlines.is_first_polled_late(&self.subject.rules) {
+            self.timer_fired(transport);
+        }
+        loop {
+            debug_assert!(self.next != Next::Nothing || !self.running.is_empty());
+            if let Next::Stop(outcome) = self.next {
+                while !self.running.is_empty() {
+                    self.cancel_attempt(0, transport, Classification::cancelled());
+                }
+                timer.stop();
+                return Poll::Ready(outcome);
             }
-        };
-        let number = self.next_number();
-        let mut previous_attempts = self.attempts;
-        (self.attempts, self.running) = (self.attempts.saturating_add(1), self.running + 1);
-        self.planned = None;
-        let mut attempt = AttemptInfo {
-            number,
-            is_hedge: self.running > 1,
-            started: now,
-            permit: Permit::default(),
-            receipt: Receipt::default(),
-            inner: InnerCalls::default(),
-            upload,
-        };
-        if let Some(state) = &mut self.state {
-            let replaced = state.start_planned(&mut attempt, &self.rules, &mut self.limits);
-            previous_attempts = replaced.map_or(previous_attempts, |number| number - 1);
-            if let Some(origin) = attempt.permit.origin() {
-                request.set_origin(origin);
+            // Results come first, so that an answer which arrives at the deadline is not lost.
+            if let Poll::Ready(index) = self.poll_attempts(transport, cx) {
+                self.end_attempt(index, transport);
+                if self.next == Next::Readiness {
+                    // Yield, or a service that fails at once would keep the thread to itself.
+                    cx.waker().wake_by_ref();
+                    break;
+                }
+            } else if self.poll_next(transport, cx).is_pending() {
+                if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
+                    break;
+                }
+                self.timer_fired(transport);
             }
         }
-
-        let limit = || self.deadlines().limit(&attempt);
-        self.protocol
-            .write_headers(request.headers_mut(), &self.rules, previous_attempts, limit);
-        if self.rules.is_observed() {
-            self.record_start(&attempt);
+        if self.next != Next::Readiness {
+            transport.release_readiness();
         }
-        if let Some(hedge) = self.rules.hedge() {
-            self.plan_hedge(hedge, now);
-        }
-        attempt
+        self.publish_progress();
+        Poll::Pending
     }
 
-    /// Enters the span of `attempt`, and lets calls inside it see the other attempts. Both last until
-    /// the guard is dropped.
-    pub(crate) fn enter(&self, attempt: &AttemptInfo) -> Option<Entered<'_>> {
-        if self.state.is_none() && !self.rules.telemetry().has_spans {
-            return None;
-        }
-        self.enter_with_state(attempt.number)
-    }
-
-    /// Runs `poll` for `attempt`, and learns of the retrying calls inside it.
-    pub(crate) fn poll_attempt<T>(
-        &mut self,
-        attempt: &mut AttemptInfo,
-        poll: impl FnOnce() -> T,
-    ) -> T {
-        let entered = self.enter(attempt);
-        let polled = attempt.inner.watch(poll);
-        drop(entered);
-        if attempt.inner.has_notes() {
-            self.record_inner(attempt);
+    /// Moves the planned attempt on, and listens for a shutdown.
+    fn poll_next(&mut self, transport: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+        let polled = match self.next {
+            Next::Queue(_) => self
+                .limits
+                .poll_turn(cx)
+                .map(|()| self.next = Next::Readiness),
+            Next::Readiness => self.poll_send(transport, cx),
+            _ => Poll::Pending,
+        };
+        if polled.is_pending() && self.running.is_empty() {
+            ready!(self.shutdown.poll(self.subject.rules.limits(), cx));
+            self.give_up(Outcome::ShuttingDown);
+            return Poll::Ready(());
         }
         polled
     }
 
-    /// Reads the result of `attempt`, for [`end_attempt`](Self::end_attempt).
-    pub(crate) fn classifier<'a>(&'a self, attempt: &'a AttemptInfo) -> Classifier<'a> {
-        Classifier {
-            rules: &self.rules,
-            protocol: &self.protocol,
-            head: &self.head,
-            attempt,
-            other_may_have_applied: self.running > 1 || self.may_have_applied,
+    fn poll_send(&mut self, transport: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+        let (readiness, now) = (transport.poll_ready(cx), Instant::now());
+        let permit = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now);
+        match (permit, readiness) {
+            (Some(permit), _) => match transport.request(&self.subject.head, self.extensions()) {
+                Some(request) => self.start_attempt(permit, request, now, |id, request| {
+                    transport.send(id, request)
+                }),
+                None => self.give_up(Outcome::BodyNotReplayable),
+            },
+            _ if self.next != Next::Readiness => {}
+            (None, Poll::Ready(Err(error))) => {
+                self.retries.halted = Some(Outcome::PermanentFailure);
+                self.tally.failure = Some(Failure::not_ready(error));
+                self.give_up(Outcome::PermanentFailure);
+            }
+            (None, _) => return self.make_room(transport),
         }
+        Poll::Ready(())
     }
 
-    /// Records the wait in the head of a `response` whose body is still to come, or is not wanted.
+    /// Lets the attempt that is due go, or else says in `next` what it waits for.
     ///
-    /// It holds from now on, whatever becomes of the attempt.
-    pub(crate) fn head_arrived(
-        &mut self,
-        attempt: &AttemptInfo,
-        response: &impl Incoming,
-        now: Instant,
-    ) {
-        let is_new = !self
-            .state
-            .as_ref()
-            .is_some_and(|state| state.has_failing_head(attempt));
-        let Some(head) = is_new
-            .then(|| self.classifier(attempt).head(response))
-            .flatten()
-        else {
-            return;
-        };
-        if let Some(wait) = head.wait {
-            self.record_wait(attempt, wait, head.is_unavailable, now);
-        }
-        self.state().failing_heads.push((attempt.number, head.wait));
-    }
-
-    /// Records how an attempt ended, and decides what follows.
-    ///
-    /// `replayable` says whether the request's body can be sent again.
-    pub(crate) fn end_attempt(
-        &mut self,
-        attempt: &AttemptInfo,
-        result: Classification,
-        replayable: impl FnOnce() -> bool,
-        now: Instant,
-    ) -> Action {
-        self.running -= 1;
-        self.record_health(attempt, &result, now);
-        if result.class != Class::Success {
-            return self.fail_attempt(attempt, result, replayable(), now);
-        }
-        self.rules.limits().record_success(&self.limits.scope, now);
-        self.record_latency(attempt, now);
-        if self.recorder.is_some() {
-            self.record_success(attempt, result, now);
-        }
-        Action::Stop(Outcome::Success)
-    }
-
-    /// Records an attempt that was dropped while it ran.
-    pub(crate) fn cancel_attempt(&mut self, attempt: &AttemptInfo, now: Instant) -> Action {
-        self.running -= 1;
-        // Without the slow attempts that lose to their hedges, the percentile would drift down.
-        self.record_latency(attempt, now);
-        // An attempt that has hung and lost to its successor counts as the timeout that it was.
-        if attempt.number == 1 && self.state().is_overdue(attempt) {
-            self.record_health(attempt, &Classification::timeout(), now);
-        }
-        let mut result = Classification::new(Class::Transient);
-        result.inner = attempt.inner.gave_up_for_good().cloned().map(Box::new);
-        self.state().inner_attempts.cancel(&attempt.inner);
-        self.record_dropped(attempt, result, now);
-        match self.planned {
-            Some(Planned::Due) => Action::Send,
-            // A running call cancels only hedges whose body has overflowed.
-            None | Some(Planned::Hedge(_)) => self.abandon_next(Outcome::BodyNotReplayable),
-            Some(Planned::Send(_) | Planned::Queued(_)) => Action::Wait,
-        }
-    }
-
-    /// Whether `attempt` must give way to the next one, for which the inner service is not ready.
-    pub(crate) fn needs_permit_of(&self, attempt: &AttemptInfo) -> bool {
-        let is_in_the_way = |state: &RetryState| !state.was_cut && state.is_overdue(attempt);
-        self.state.as_deref().is_some_and(is_in_the_way) && attempt.inner.running().is_none()
-    }
-
-    /// Records that such an attempt was dropped. The next one stays planned.
-    pub(crate) fn displace_attempt(&mut self, attempt: &AttemptInfo, now: Instant) {
-        self.running -= 1;
-        self.state().was_cut = true;
-        self.record_health(attempt, &Classification::timeout(), now);
-        self.record_dropped(attempt, Classification::timeout(), now);
-    }
-
-    /// Tells an outer call, if one is polling this one, that it goes on with its `running` attempts.
-    pub(crate) fn note_pending<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
-        &mut self,
-        running: impl FnOnce() -> I,
-    ) {
-        if nested::is_watched() {
-            self.note_running(&mut running().into_iter(), Instant::now());
-        }
-    }
-
-    /// When [`timer_fired`](Self::timer_fired) is next needed, given the `running` attempts.
-    pub(crate) fn wake_at<'a, I: IntoIterator<Item = &'a AttemptInfo>>(
-        &self,
-        running: impl FnOnce() -> I,
-    ) -> Option<Instant> {
-        let planned = match self.planned {
-            Some(Planned::Hedge(at) | Planned::Send(at) | Planned::Queued(at)) => Some(at),
-            None | Some(Planned::Due) => None,
-        };
-        let timeout = match self.has_woken {
-            // Most calls end long before any timeout, so a time that is not too late will do.
-            false => self.deadlines().earliest(),
-            true => self.next_timeout(&mut running().into_iter()),
-        };
-        earlier(planned, timeout)
-    }
-
-    fn next_timeout(&self, running: &mut dyn Iterator<Item = &AttemptInfo>) -> Option<Instant> {
-        let deadlines = self.deadlines();
-        let mut wake = if self.running == 0 {
-            deadlines.call()
+    /// It is asked at the last moment, since another call may have been told to wait meanwhile.
+    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Permit> {
+        let (others, rules) = (self.follow_others(now), &self.subject.rules);
+        let outcome = if self.deadlines.is_late(rules, now) {
+            self.tally.failure = Some(Failure::timeout());
+            Outcome::DeadlineExceeded
+        } else if rules.limits().is_shutting_down() {
+            Outcome::ShuttingDown
+        } else if others.forbids_sending() {
+            Outcome::NotIdempotent
+        } else if !self.retries.has_attempt_left(&self.subject, &others) {
+            Outcome::RetryExhausted
         } else {
-            None
+            // A hedge never queues.
+            let wait_until = if self.running.is_empty() {
+                self.deadlines.wait_until(rules, now)
+            } else {
+                now
+            };
+            let candidate = Candidate {
+                is_repeatable: rules.is_repeatable(),
+                is_ready,
+                wait_until,
+            };
+            match self
+                .limits
+                .admit(rules.limits(), candidate, || rules.draw(), now)
+            {
+                Admission::Go(permit) => return Some(permit),
+                Admission::WhenReady => return None,
+                Admission::Queued(until) => {
+                    if self.tally.join_queue(now) {
+                        self.recorder.held(&self.subject, &self.tally, until - now);
+                    }
+                    self.next = Next::Queue(until);
+                    return None;
+                }
+                Admission::Paused => self.sleep_through_pause(now).err()?,
+                Admission::Rejected => Outcome::CircuitOpen,
+                Admission::NoEndpoint => Outcome::NotIdempotent,
+            }
         };
-        for attempt in running {
-            wake = earlier(wake, deadlines.next(attempt));
-        }
-        wake
+        self.give_up(outcome);
+        None
     }
 
-    /// Finds what is due now. That may be nothing, if an upload has moved the timeouts.
-    pub(crate) fn timer_fired<'a>(
+    fn sleep_through_pause(&mut self, now: Instant) -> Result<(), Outcome> {
+        let wait = decide_hold(&self.situation(true, now), self.retries.holds)?;
+        self.retries.holds = self.retries.holds.saturating_add(1);
+        self.tally.leave_queue(now);
+        self.tally.add_wait(wait);
+        self.recorder.held(&self.subject, &self.tally, wait);
+        self.next = Next::Backoff(after(now, wait));
+        Ok(())
+    }
+
+    /// The inner service is not ready, perhaps for a permit that this very call holds.
+    fn make_room(&mut self, transport: &mut impl Transport) -> Poll<()> {
+        transport.drop_response();
+        let is_in_the_way = |attempt: &RunningAttempt| {
+            attempt.is_overdue && self.nesting.stage_inside(attempt.id) == Stage::Ended
+        };
+        match self.running.iter().position(is_in_the_way) {
+            Some(index) if !self.deadlines.has_timed_out => {
+                self.deadlines.has_timed_out = true;
+                self.cancel_attempt(index, transport, Classification::timeout());
+                return Poll::Ready(());
+            }
+            None if self.running.is_empty() => {
+                self.recorder.awaits_readiness(&self.subject, &self.tally)
+            }
+            _ => {}
+        }
+        Poll::Pending
+    }
+
+    /// Completes the `request` of an attempt, lets `send` start it, and plans its hedge.
+    pub(crate) fn start_attempt<Req: Outgoing, T>(
         &mut self,
-        running: impl IntoIterator<Item = &'a AttemptInfo> + Clone,
-        replayable: bool,
+        permit: Permit,
+        (mut request, upload): (Req, Upload),
         now: Instant,
-    ) -> Action {
-        self.has_woken = true;
-        // The layer cannot measure a body of the user's own type.
-        self.body_length = self
-            .body_length
-            .max(self.head.content_length().unwrap_or_default());
-        let mut is_inner_retrying = false;
-        for attempt in running.clone() {
-            self.record_progress(attempt, now);
-            if let Some(inner) = attempt.inner.running() {
-                is_inner_retrying |= inner.is_retrying;
-                if let Some(wait) = inner.report.retry_after {
-                    self.record_wait(attempt, wait, false, now);
+        send: impl FnOnce(u32, Req) -> T,
+    ) -> T {
+        let (id, number) = (self.next_id, self.retries.next_number());
+        let ((previous, receipt), rules) = (self.retries.start(), &self.subject.rules);
+        let (upload, is_hedge) = (self.deadlines.watch(upload), !self.running.is_empty());
+        let mut attempt = RunningAttempt::new(id, number, is_hedge, permit, receipt, upload, now);
+        if let Some(origin) = attempt.permit.origin() {
+            request.set_origin(origin);
+        }
+        let limit = || self.deadlines.limit(rules, &attempt);
+        self.subject
+            .protocol
+            .write_headers(request.headers_mut(), rules, previous, limit);
+
+        self.limits.visit(&attempt.permit, !rules.is_read);
+        self.tally.leave_queue(now);
+        self.recorder.attempt_started(&self.subject, &mut attempt);
+        self.running.push(attempt);
+        self.next_id = id.wrapping_add(1);
+        let delay = self.subject.hedge_delay(now);
+        self.next = delay.map_or(Next::Nothing, |delay| Next::Hedge(after(now, delay)));
+        self.publish_progress();
+        self.enter(self.running.len() - 1, |id, _| send(id, request))
+    }
+
+    /// Polls each running attempt, and returns the index of the first that has ended.
+    fn poll_attempts(
+        &mut self,
+        transport: &mut impl Transport,
+        cx: &mut Context<'_>,
+    ) -> Poll<usize> {
+        for index in 0..self.running.len() {
+            loop {
+                let transport = &mut *transport;
+                match self.enter(index, |id, subject| transport.poll_attempt(id, subject, cx)) {
+                    Poll::Ready(Arrived::End) => return Poll::Ready(index),
+                    Poll::Ready(Arrived::Head(response)) => self.head_arrived(index, response),
+                    Poll::Pending => break,
                 }
             }
         }
-        for attempt in running {
-            if let Some(action) = self.check_timeouts(attempt, replayable, now) {
-                return action;
-            }
-        }
-        match self.planned {
-            _ if self.running == 0 && self.is_late(now) => Action::Stop(Outcome::DeadlineExceeded),
-            Some(Planned::Due) => Action::Send,
-            Some(Planned::Send(at) | Planned::Queued(at)) if at <= now => {
-                self.plan(Duration::ZERO, now)
-            }
-            // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
-            Some(Planned::Hedge(at))
-                if at <= now && (is_inner_retrying || self.head.is_upgrade()) =>
-            {
-                self.planned = None;
-                Action::Wait
-            }
-            Some(Planned::Hedge(at)) if at <= now => self.hedge(replayable, now),
-            _ => Action::Wait,
-        }
+        Poll::Pending
     }
 
-    /// Stops a call that is between attempts once a shutdown has begun.
-    pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<Action> {
-        if matches!(self.planned, Some(Planned::Queued(_))) && self.limits.poll_turn(cx).is_ready()
+    /// The wait in a response's head holds from now on, whatever becomes of its body.
+    pub(crate) fn head_arrived(&mut self, index: usize, response: &dyn Incoming) {
+        let attempt = &mut self.running[index];
+        let head = Classifier::new(&self.subject, attempt).head(response);
+        attempt.has_failing_head = self.subject.protocol.is_failing_head(response);
+        attempt.record_wait(&head, &self.subject, &mut self.limits, Instant::now());
+    }
+
+    /// Classifies an attempt that has ended, and decides what follows.
+    fn end_attempt(&mut self, index: usize, transport: &mut impl Transport) {
+        let (mut attempt, now) = (self.running.remove(index), Instant::now());
+        let upload = attempt.upload.as_ref().map(UploadHandle::hold);
+        let mut result = transport.classify(Classifier {
+            upload,
+            inner: self.nesting.end(attempt.id),
+            other_may_have_applied: !self.running.is_empty() || self.tally.may_have_applied,
+            ..Classifier::new(&self.subject, &attempt)
+        });
+        // Hedges that fell behind a body too large to record can never finish.
+        while let Some(evicted) = self.running.iter().position(RunningAttempt::is_evicted)
+            && !result.is_cancelled
         {
-            self.planned = Some(Planned::Due);
-            return Poll::Ready(Action::Send);
+            self.cancel_attempt(evicted, transport, Classification::cancelled());
         }
-        let shutdown = self.rules.limits().shutdown.as_ref();
-        let Some(shutdown) = shutdown.filter(|_| self.is_between_attempts()) else {
-            return Poll::Pending;
-        };
-        let listener = &mut self.state.get_or_insert_default().shutdown_listener;
-        ready!(shutdown.poll_begun(listener, cx));
-        Poll::Ready(self.abandon_next(Outcome::ShuttingDown))
-    }
+        if result.class != Class::Success {
+            self.deadlines
+                .blame(&self.subject, &attempt, &mut result, now);
+        }
+        let has_response = result.failure.is_none();
+        self.record(&mut attempt, &mut result, now);
 
-    /// Cancels the planned attempt, because it cannot be sent. The call goes on while others run.
-    pub(crate) fn abandon_next(&mut self, outcome: Outcome) -> Action {
-        self.cancel_planned();
-        if self.running == 0 {
-            Action::Stop(outcome)
-        } else {
-            Action::Wait
+        if result.class == Class::Success {
+            self.next = Next::Stop(Outcome::Success);
+        } else if !result.is_cancelled {
+            self.retry(attempt.number, &result, transport.is_replayable(), now);
+        } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
+            self.give_up(Outcome::BodyNotReplayable);
+        }
+        match (self.next, attempt.upload) {
+            // A response may come before the upload has ended, as in a duplex stream.
+            (Next::Stop(_), Some(upload)) if has_response => upload.release(),
+            (Next::Stop(_), _) => {}
+            _ => transport.keep_response(self.limits.may_reject(self.subject.rules.limits())),
         }
     }
 
-    /// Cancels the planned attempt and all later ones, because the inner service has failed.
-    pub(crate) fn service_failed(&mut self) -> Action {
-        self.state().halted = Some(Outcome::PermanentFailure);
-        self.abandon_next(Outcome::PermanentFailure)
-    }
-
-    /// Records that the running attempt of a download has received `bytes` and stopped.
-    ///
-    /// The total timeout limits only the time without progress, and enough progress renews the
-    /// attempts. The time until the first stop is the caller's own, who may be slow to read.
-    pub(crate) fn record_download_progress(
+    fn cancel_attempt(
         &mut self,
-        attempt: &mut AttemptInfo,
-        bytes: u64,
-        now: Instant,
+        index: usize,
+        transport: &mut impl Transport,
+        mut result: Classification,
     ) {
-        if bytes > 0 || !self.may_have_applied {
-            self.started = now;
+        let mut attempt = self.running.remove(index);
+        transport.cancel(attempt.id);
+        let inner = self.nesting.end(attempt.id);
+        Classifier {
+            inner,
+            ..Classifier::new(&self.subject, &attempt)
         }
-        let state = self.state();
-        state.downloaded = state.downloaded.saturating_add(bytes);
-        if state.downloaded >= RENEWAL_BYTES {
-            state.renew();
-            (self.attempts, attempt.number, self.planned) = (1, 1, None);
-            self.recorder().0.forget_attempts();
+        .dropped(&mut result);
+        self.record(&mut attempt, &mut result, Instant::now());
+    }
+
+    fn record(&mut self, attempt: &mut RunningAttempt, result: &mut Classification, now: Instant) {
+        let record = result.describe(attempt.record(now));
+        attempt.settle(result, &self.subject, &mut self.limits, now);
+        self.retries.count(result);
+        self.recorder.attempt_ended(
+            &self.subject,
+            attempt,
+            &record,
+            result.class != Class::Success,
+        );
+        self.tally.add(record, result);
+        if !self.tally.may_have_applied && self.running.is_empty() {
+            self.limits.unpin();
         }
-        // Whatever becomes of the later requests, the first was answered.
-        self.may_have_applied = true;
     }
 
-    /// Whether a download whose last answer was whole, but short, may ask for more at once.
-    pub(crate) fn admit_short_part(&mut self, now: Instant) -> bool {
-        let is_held = self.outlook(now).pause.is_some() || self.rules.limits().is_shutting_down();
-        let state = self.state();
-        state.short_parts += 1;
-        !is_held && state.short_parts <= FREE_SHORT_PARTS + state.downloaded / BYTES_PER_SHORT_PART
+    /// Decides what follows a failure. This replaces any plan that an earlier one has led to.
+    fn retry(&mut self, number: u32, result: &Classification, replayable: bool, now: Instant) {
+        self.retries.cancel_next();
+        let (mut situation, elapsed) = (
+            self.situation(replayable, now),
+            now - self.deadlines.started,
+        );
+        self.retries.add_failure(
+            &mut situation,
+            (number, result),
+            &self.subject,
+            &mut self.limits,
+            elapsed,
+        );
+        // An attempt that is retried transparently stays in the history, but is not counted.
+        self.tally.attempts = self
+            .tally
+            .attempts
+            .saturating_sub(situation.is_transparent().into());
+        match self.plan(&situation, now) {
+            Ok(()) => {}
+            Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
+            Err(outcome) => self.give_up(outcome),
+        }
     }
 
-    /// Ends the call, and returns its report.
-    pub(crate) fn finish(&mut self, outcome: Outcome, now: Instant) -> Report {
-        self.cancel_planned();
-        let mut report = self.summary(outcome, now);
-        let (recorder, call) = self.recorder();
-        recorder.finished(call, &mut report);
-        nested::note_end(&report);
-        report
+    fn plan(&mut self, situation: &Situation, now: Instant) -> Result<(), Outcome> {
+        let wait = self.retries.decide(situation, &self.subject, now)?;
+        self.tally.add_wait(wait);
+        self.recorder
+            .retrying(&self.subject, &self.tally, self.retries.attempts, wait);
+        self.next = match wait {
+            Duration::ZERO => Next::Readiness,
+            wait => Next::Backoff(after(now, wait)),
+        };
+        Ok(())
     }
 
-    /// Ends the call, and puts its report on the response or the error.
+    /// Drops the planned attempt. The call stops, unless another attempt is still running.
+    fn give_up(&mut self, outcome: Outcome) {
+        self.retries.cancel_next();
+        self.limits.leave_queue();
+        self.next = if self.running.is_empty() {
+            Next::Stop(outcome)
+        } else {
+            Next::Nothing
+        };
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        let planned = match self.next {
+            Next::Hedge(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
+            Next::Nothing | Next::Readiness | Next::Stop(_) => None,
+        };
+        earlier(
+            planned,
+            self.deadlines.next(&self.subject.rules, &self.running),
+        )
+    }
+
+    /// Does what is due now. That may be nothing, if an upload has moved the timeouts.
+    fn timer_fired(&mut self, transport: &mut impl Transport) {
+        let (now, replayable) = (Instant::now(), transport.is_replayable());
+        for attempt in &self.running {
+            self.deadlines.record_progress(&self.subject, attempt, now);
+        }
+        for index in 0..self.running.len() {
+            match self
+                .deadlines
+                .expired(&self.subject.rules, &self.running[index], now)
+            {
+                Some(Expired::Guess) if !self.attempt_overdue(index, replayable, now) => return,
+                Some(_) => return transport.time_out(self.running[index].id),
+                None => {}
+            }
+        }
+        let is_late = self.running.is_empty() && self.deadlines.is_late(&self.subject.rules, now);
+        match self.next {
+            Next::Backoff(at) | Next::Queue(at) if at <= now || is_late => {
+                self.next = Next::Readiness
+            }
+            Next::Hedge(at) if at <= now => self.hedge(replayable, now),
+            _ => {}
+        }
+    }
+
+    /// Deals with the default attempt timeout, which must not end a call that works. Returns whether
+    /// the attempt times out.
+    fn attempt_overdue(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
+        self.running[index].is_overdue = true;
+        // An inner retry layer makes that guess itself.
+        if self.nesting.stage_inside(self.running[index].id) != Stage::Ended {
+            return false;
+        }
+        if self.subject.rules.safety == Safety::Hedgeable && !self.subject.head.is_upgrade() {
+            if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
+                self.hedge(replayable, now);
+            }
+            return false;
+        }
+        // Two copies of this request must not run at once, so it times out, but only for a retry.
+        let situation = self.situation(replayable, now);
+        let can_pay = || {
+            self.subject
+                .rules
+                .limits()
+                .reserve(&self.subject.scope, now)
+                .is_some()
+        };
+        self.deadlines.has_timed_out = !matches!(decide(&situation, can_pay), Decision::Stop(_));
+        self.deadlines.has_timed_out
+    }
+
+    fn hedge(&mut self, replayable: bool, now: Instant) {
+        // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
+        let is_retrying =
+            |attempt: &RunningAttempt| self.nesting.stage_inside(attempt.id) == Stage::Retrying;
+        let is_needless = self.subject.head.is_upgrade() || self.running.iter().any(is_retrying);
+        let situation = self.situation(replayable, now);
+        if is_needless || self.plan(&situation, now).is_err() {
+            self.next = Next::Nothing;
+        }
+    }
+
+    /// Ends the call, and puts its report on the `response`, or else on the last error.
     pub(crate) fn finish_with<Res: Incoming>(
         &mut self,
         outcome: Outcome,
-        result: Result<Res, Failure>,
-        now: Instant,
+        response: Option<Res>,
     ) -> Result<Res, Error> {
-        match result {
-            Ok(response) if self.recorder.is_none() => Ok(response),
-            result => self.finish_recorded(outcome, result, now),
-        }
-    }
-
-    fn finish_recorded<Res: Incoming>(
-        &mut self,
-        outcome: Outcome,
-        result: Result<Res, Failure>,
-        now: Instant,
-    ) -> Result<Res, Error> {
-        let report = self.finish(outcome, now);
-        match result {
-            // A success at the first attempt carries no report, even if an observer has seen one.
-            Ok(response) if outcome == Outcome::Success && report.history.len() == 1 => {
-                Ok(response)
-            }
-            result => self.protocol.attach_report(result, report, &self.rules),
-        }
-    }
-
-    /// Whether a limit may still stop the call after it has decided on a retry.
-    pub(crate) fn may_be_turned_away(&self) -> bool {
-        self.limits.may_reject(self.rules.limits())
-    }
-
-    pub(crate) fn is_between_attempts(&self) -> bool {
-        self.running == 0
-    }
-
-    pub(crate) fn rules(&self) -> &Rules {
-        &self.rules
-    }
-
-    pub(crate) fn head(&self) -> &SavedHead {
-        &self.head
-    }
-
-    pub(crate) fn next_number(&self) -> u32 {
-        let skipped = self.state.as_ref().map_or(0, |state| state.skipped_numbers);
-        self.attempts.saturating_add(skipped + 1)
-    }
-
-    /// When the call must end: at its total timeout or at the caller's deadline.
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.deadlines().call()
-    }
-
-    pub(crate) fn is_late(&self, now: Instant) -> bool {
-        self.deadlines().is_late(now)
-    }
-
-    fn enter_with_state(&self, number: u32) -> Option<Entered<'_>> {
-        let recorder = self.recorder.as_ref();
-        let span = recorder.and_then(|recorder| recorder.span(number));
-        let shared = self.state.as_ref().and_then(|state| {
-            nested::note_pin(self.limits.pin());
-            state.inner_attempts.share(number, self.running)
-        });
-        (span.is_some() || shared.is_some()).then(|| Entered {
-            _span: span.map(Span::enter),
-            _shared: shared,
-        })
-    }
-
-    fn record_inner(&mut self, attempt: &AttemptInfo) {
-        self.state()
-            .inner_attempts
-            .update(attempt.number, &attempt.inner, Instant::now());
-    }
-
-    /// Deals with the timeouts of one running attempt. `None` if they call for nothing.
-    fn check_timeouts(
-        &mut self,
-        attempt: &AttemptInfo,
-        replayable: bool,
-        now: Instant,
-    ) -> Option<Action> {
-        let has_passed = |expiry: Option<Instant>| expiry.is_some_and(|expiry| expiry <= now);
-        if has_passed(self.deadlines().total(attempt)) {
-            return Some(Action::TimeOut(attempt.number));
-        }
-        if !has_passed(self.deadlines().attempt(attempt)) {
-            return None;
-        }
-        if matches!(self.rules.attempt_timeout(), Some(Timeout::Fixed(_)))
-            || self.state().has_failing_head(attempt)
-        {
-            return Some(Action::TimeOut(attempt.number));
-        }
-
-        // The default timeout is only a guess that the connection is dead, so it must not end a call
-        // that works. An inner retry layer makes that guess itself.
-        self.state().overdue.push(attempt.number);
-        if attempt.inner.running().is_some() {
-            return None;
-        }
-        if self.rules.safety == Safety::Hedgeable && !self.head.is_upgrade() {
-            let is_planned = matches!(self.planned, Some(Planned::Send(_) | Planned::Due));
-            return (!is_planned).then(|| self.hedge(replayable, now));
-        }
-        // Two copies of this request must not run at once, so it is cut, but only for a retry.
-        let situation = Situation {
-            replayable,
-            ..self.situation(now)
-        };
-        let can_pay = || {
-            self.rules
-                .limits()
-                .reserve(&self.limits.scope, now)
-                .is_some()
-        };
-        if let Decision::Stop(_) = decide(&situation, can_pay) {
-            return None;
-        }
-        self.state().was_cut = true;
-        Some(Action::TimeOut(attempt.number))
-    }
-
-    fn hedge(&mut self, replayable: bool, now: Instant) -> Action {
-        let situation = Situation {
-            replayable,
-            ..self.situation(now)
-        };
-        self.retry(&situation, now)
-            .unwrap_or_else(|outcome| self.abandon_next(outcome))
-    }
-
-    fn fail_attempt(
-        &mut self,
-        attempt: &AttemptInfo,
-        mut result: Classification,
-        replayable: bool,
-        now: Instant,
-    ) -> Action {
-        self.record_progress(attempt, now);
-        result.add_cut_call(attempt);
-        if self.is_late(now) {
-            self.protocol.blame_deadline(&mut result);
-        } else if self
-            .deadlines()
-            .attempt(attempt)
-            .is_some_and(|expiry| expiry <= now)
-        {
-            self.protocol.blame_attempt_timeout(&mut result);
-        }
-        let is_waiting_for_ready = self.rules.waits_for_ready
-            && result.delivery == Delivery::NotSent
-            && result.is_unavailable;
-        let Classification {
-            class,
-            wait,
-            ends,
-            is_misdirected,
-            delivery,
-            ..
-        } = result;
-        let is_final = result.is_final();
-        let (is_unseen, is_throttled) = (result.is_unseen, self.protocol.is_throttled(&result));
-        let safe_to_repeat =
-            self.rules.is_repeatable() || !result.may_have_applied() || result.permitted;
-        self.record_failure(attempt, result, now);
-
-        let is_first_refusal = is_unseen && !self.state().has_retried_transparently;
-        let mut situation = Situation {
-            class,
-            ends,
-            may_retry_transparently: is_first_refusal && self.protocol.has_transparent_retry(),
-            safe_to_repeat,
-            replayable,
-            is_misdirected,
-            ..self.situation(now)
-        };
-        if situation.is_transparent() {
-            let is_latest = attempt.number + 1 == self.next_number();
-            self.state()
-                .replace_transparently(attempt.number, is_latest);
-        } else {
-            // gRFC A6: the debit comes before the decision, also for the last attempt.
-            if is_throttled {
-                self.rules.limits().record_failure(&self.limits.scope, now);
-            }
-            self.state.get_or_insert_default().add_backoff(
-                &mut situation,
-                wait,
-                delivery,
-                &self.rules,
-                &mut self.limits,
-            );
-            if is_waiting_for_ready {
-                wait_for_ready(&mut situation, now - self.started);
-                let state = self.state();
-                (state.unsent, state.skipped_numbers) =
-                    (state.unsent - 1, state.skipped_numbers + 1);
-                self.attempts -= 1;
+        // A success at the first attempt carries no report, even if an observer sees one.
+        let is_plain = outcome == Outcome::Success && self.tally.history.len() == 1;
+        let is_watched = self.recorder.id().is_some() || self.nesting.is_inner();
+        let report = (!is_plain || is_watched).then(|| self.finish(outcome, response.is_none()));
+        match (response, report.filter(|_| !is_plain)) {
+            (Some(response), None) => Ok(response),
+            (response, report) => {
+                let result = response.ok_or_else(|| self.take_failure());
+                let report = report.unwrap_or_else(|| Report::unstarted(outcome));
+                self.subject
+                    .protocol
+                    .attach_report(result, report, &self.subject.rules)
             }
         }
-        match self.retry(&situation, now) {
-            Ok(action) => action,
-            Err(outcome) if is_final => Action::Stop(outcome),
-            Err(outcome) => self.abandon_next(outcome),
+    }
+
+    /// Ends the call, and returns its report.
+    pub(crate) fn finish(&mut self, outcome: Outcome, has_error: bool) -> Report {
+        let now = Instant::now();
+        self.retries.cancel_next();
+        self.tally.leave_queue(now);
+        let report = self.report(outcome, now);
+        self.recorder.finished(&self.subject, &report);
+        if self.nesting.is_inner() {
+            self.nesting
+                .publish(Stage::Ended, report.clone(), has_error, &self.limits);
         }
+        report
     }
 
-    /// Stores a success that will be reported. Our report replaces that of an inner call, so it takes
-    /// over any wait that was named to that one.
-    fn record_success(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        if let Some(length) = result.inner.as_ref().and_then(|inner| inner.retry_after) {
-            self.state();
-            self.limits
-                .waits_mut()
-                .hold_all(Pause { since: now, length }, now);
-        }
-        self.record_end(attempt, result, now);
+    pub(crate) fn take_failure(&mut self) -> Failure {
+        self.tally.failure.take().unwrap_or_default()
     }
 
-    /// Stores what a failed attempt has shown.
-    fn record_failure(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        // The decision that follows replaces any that a parallel attempt's failure led to.
-        self.cancel_planned();
-        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
-        if result.delivery == Delivery::NotSent {
-            state.unsent += 1;
-            limits.refund(&self.limits.scope, attempt.receipt);
-        }
-        if !result.may_have_applied() && !self.may_have_applied && self.running == 0 {
-            self.limits.unpin();
-        }
-        let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
-        state.halted = result.ends.or(forbidden).or(state.halted);
-        self.record_dropped(attempt, result, now);
-    }
-
-    /// Stores what is to be learnt from any attempt that did not succeed.
-    fn record_dropped(&mut self, attempt: &AttemptInfo, mut result: Classification, now: Instant) {
-        result.add_cut_call(attempt);
-        let state = self.state();
-        state
-            .inner_attempts
-            .end(attempt.number, result.inner.as_deref(), now);
-        // A wait that was in the head is already running.
-        let from_head = state.forget(attempt);
-        if let Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) = result.wait
-            && from_head < Some(wait)
-        {
-            self.record_wait(attempt, wait, result.is_unavailable, now);
-        }
-        self.record_end(attempt, result, now);
-    }
-
-    fn record_wait(
-        &mut self,
-        attempt: &AttemptInfo,
-        length: Duration,
-        is_unavailable: bool,
-        now: Instant,
-    ) {
-        let state = self.state.get_or_insert_default();
-        let pause = *state.last_wait.insert(Pause { since: now, length });
-        self.limits
-            .record_wait(self.rules.limits(), &attempt.permit, pause, is_unavailable);
-    }
-
-    fn record_health(&mut self, attempt: &AttemptInfo, result: &Classification, now: Instant) {
-        if let Some(feedback) = result.feedback() {
-            let (limits, permit) = (self.rules.limits(), &attempt.permit);
-            self.limits
-                .record_health(limits, permit, feedback, attempt.started, now);
-        }
-    }
-
-    /// The parts of the report that the recorder does not know.
-    fn summary(&mut self, outcome: Outcome, now: Instant) -> Report {
-        Report {
-            may_have_applied: self.may_have_applied,
-            retry_after: self
-                .state
-                .is_some()
-                .then(|| self.wait_left(outcome, now))
-                .flatten(),
-            elapsed: now - self.started,
-            ..Report::unstarted(outcome)
-        }
-    }
-
-    /// When the caller may come back.
-    fn wait_left(&mut self, outcome: Outcome, now: Instant) -> Option<Duration> {
-        let (outlook, longest) = (self.outlook(now), self.limits.waits().longest(now));
-        let state = self.state();
-        let wait = match outcome {
-            // An outer layer may follow up with another request, which could go to any tier.
-            Outcome::Success => Pause::later(outlook.pause, longest, now),
-            _ => outlook.pause.or(state.last_wait(now)),
-        };
-        let rejection = outlook
-            .rejection
-            .filter(|_| outcome == Outcome::CircuitOpen);
-        wait.map(|pause| pause.left(now)).max(rejection)
-    }
-
-    fn note_running(&mut self, running: &mut dyn Iterator<Item = &AttemptInfo>, now: Instant) {
-        let mut is_retrying = self.attempts > 1 || self.planned.is_some();
-        let (mut summary, mut attempts) = (self.summary(Outcome::Success, now), self.running);
-        for inner in running.filter_map(|attempt| attempt.inner.running()) {
-            is_retrying |= inner.is_retrying;
-            attempts = attempts.saturating_add(inner.report.attempts.saturating_sub(1));
-            summary.retry_after = summary.retry_after.max(inner.report.retry_after);
-        }
-        let report = self.recorder().0.so_far(attempts, summary);
-        nested::note_running(Running {
-            report,
-            is_retrying,
-        });
-    }
-
-    /// Asks [`decide`] for a retry or a hedge, and plans it.
-    fn retry(&mut self, situation: &Situation, now: Instant) -> Result<Action, Outcome> {
-        let mut token = None;
-        let reserve = || {
-            token = self.rules.limits().reserve(&self.limits.scope, now);
-            token.is_some()
-        };
-        let wait = match decide(situation, reserve) {
-            Decision::Stop(outcome) => return Err(outcome),
-            Decision::RetryAfter(wait) => wait,
-            Decision::RetryTransparently => {
-                self.attempts -= 1;
-                self.recorder().0.uncount_attempt();
-                Duration::ZERO
-            }
-        };
-        self.state().token = token;
-        let resend_count = self.attempts;
-        let (recorder, call) = self.recorder();
-        recorder.retrying(call, resend_count, wait);
-        Ok(self.plan(wait, now))
-    }
-
-    /// Asks the limits for a permit, and decides what their answer means for the call.
-    fn ask_limits(&mut self, is_ready: bool, now: Instant) -> Action {
-        // An inner call may have used the attempt since it was planned.
-        if !self.has_attempt_left() {
-            return self.abandon_next(Outcome::RetryExhausted);
-        }
-        let longest_wait = self
-            .deadlines()
-            .time_left(now)
-            .map_or(Some(Duration::MAX), TimeLeft::longest_wait)
-            .unwrap_or_default();
-        let (limits, state) = (self.rules.limits(), self.state.get_or_insert_default());
-        state.follow_others(&self.rules, &mut self.limits, now);
-        let candidate = Candidate {
-            is_repeatable: self.rules.is_repeatable(),
-            is_ready,
-            // A hedge never queues.
-            wait_until: if self.running == 0 {
-                after(now, longest_wait)
-            } else {
-                now
-            },
-        };
-        let wait = match self
+    fn report(&mut self, outcome: Outcome, now: Instant) -> Report {
+        self.follow_others(now);
+        let retry_after = self
             .limits
-            .admit(limits, candidate, || self.rules.draw(), now)
-        {
-            Admission::Go(permit) => {
-                state.permit = Some(permit);
-                return Action::Send;
-            }
-            Admission::WhenReady => return Action::Send,
-            Admission::NoEndpoint => Err(Outcome::NotIdempotent),
-            Admission::Paused => {
-                let holds = state.holds;
-                state.holds = holds.saturating_add(1);
-                decide_hold(&self.situation(now), holds)
-            }
-            Admission::Queued(until) => {
-                if !std::mem::replace(&mut state.is_queued, true) {
-                    let (recorder, call) = self.recorder();
-                    recorder.held(call, until - now);
-                }
-                self.planned = Some(Planned::Queued(until));
-                return Action::Wait;
-            }
-            Admission::Rejected(length) => {
-                state.last_wait = Some(Pause { since: now, length });
-                Err(Outcome::CircuitOpen)
-            }
-        };
-        match wait {
-            Ok(wait) => {
-                let (recorder, call) = self.recorder();
-                recorder.held(call, wait);
-                // Never `Send`, since the attempt has no permit.
-                self.planned = Some(Planned::Send(after(now, wait)));
-                Action::Wait
-            }
-            Err(outcome) => self.abandon_next(outcome),
+            .retry_after(self.subject.rules.limits(), outcome, now);
+        let running = self.running.len() as u32 + self.nesting.further_attempts();
+        let mut report = self.tally.report(
+            &self.subject,
+            outcome,
+            running,
+            retry_after,
+            now - self.deadlines.started,
+        );
+        report.target = report.target.filter(|_| !self.nesting.is_side_call());
+        report
+    }
+
+    fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
+        let (others, rules) = (self.follow_others(now), &self.subject.rules);
+        let (outlook, time) = (
+            self.limits.outlook(rules.limits(), now),
+            self.deadlines.time_left(rules, now),
+        );
+        self.retries
+            .situation(&self.subject, &outlook, &others, time, replayable, now)
+    }
+
+    /// Runs `work` in the span of a running attempt, and lets the calls inside it find this one.
+    fn enter<T>(&mut self, index: usize, work: impl FnOnce(u32, &Subject) -> T) -> T {
+        let (RunningAttempt { id, span, .. }, subject) = (&self.running[index], &self.subject);
+        let _entered = span.as_ref().map(|span| span.enter());
+        self.nesting
+            .enter(subject, *id, self.retries.spent(), || work(*id, subject))
+    }
+
+    /// What the layers inside learn of the next attempt.
+    fn extensions(&self) -> Extensions {
+        let (mut extensions, number) = (Extensions::new(), self.retries.next_number());
+        if number > 1 {
+            extensions.insert(Attempt(number));
+        }
+        if let Some(attempt) = self.nesting.extension(self.next_id) {
+            extensions.insert(attempt);
+        }
+        extensions
+    }
+
+    fn follow_others(&mut self, now: Instant) -> Known {
+        self.nesting
+            .follow_others(&mut self.limits, self.subject.rules.is_read, now)
+    }
+
+    fn publish_progress(&mut self) {
+        if self.nesting.is_inner() {
+            let is_first = self.retries.attempts == 1 && self.next == Next::Nothing;
+            let stage = if is_first {
+                Stage::FirstAttempt
+            } else {
+                Stage::Retrying
+            };
+            let report = self.report(Outcome::Success, Instant::now());
+            self.nesting.publish(stage, report, false, &self.limits);
         }
     }
+}
 
-    fn plan_hedge(&mut self, hedge: Hedge, now: Instant) {
-        let delay = match hedge {
-            Hedge::After(delay) => Some(delay),
-            Hedge::AtPercentile(fraction) => {
-                self.rules
-                    .limits()
-                    .latency(&self.limits.scope, fraction, now)
-            }
-        };
-        self.planned = delay.map(|delay| Planned::Hedge(after(now, delay)));
+/// A download is one call, whose running attempt is the response that is being read.
+impl Call {
+    /// The call of a download, whose first request the layer sends itself.
+    pub(crate) fn for_download(subject: Subject, now: Instant) -> Self {
+        let mut call = Self::new(subject, now);
+        // The inner retry layer reports the start of each request.
+        call.recorder.is_open = false;
+        let request = (http::Request::new(()), Upload::InMemory(0));
+        call.start_attempt(Permit::default(), request, now, |_, _| ());
+        call
     }
 
-    fn plan(&mut self, wait: Duration, now: Instant) -> Action {
-        let (next, action) = match wait {
-            Duration::ZERO => (Planned::Due, Action::Send),
-            wait => (Planned::Send(after(now, wait)), Action::Wait),
-        };
-        self.planned = Some(next);
-        action
-    }
-
-    /// The situation of an attempt that is safe, and that only limits and waits can stop.
-    fn situation(&mut self, now: Instant) -> Situation {
-        let (outlook, state) = (self.outlook(now), self.state());
-        let (halted, unsent) = (state.halted, state.unsent);
-        let attempt_left = self.has_attempt_left();
-        let schedule = self.rules.schedule();
-        Situation {
-            class: Class::Transient,
-            ends: None,
-            halted,
-            may_retry_transparently: false,
-            safe_to_repeat: true,
-            server_wait: outlook
-                .pause
-                .map(|pause| ServerWait::new(pause, self.rules.draw(), now)),
-            max_retry_after: schedule.max_retry_after,
-            attempt_left,
-            replayable: true,
-            backoff: Duration::ZERO,
-            has_untried_endpoint: outlook.has_untried_endpoint,
-            is_misdirected: false,
-            is_circuit_open: outlook.rejection.is_some(),
-            is_shutting_down: self.rules.limits().is_shutting_down(),
-            is_free: unsent == self.attempts,
-            time: self.deadlines().time_left(now),
+    /// Lets the total timeout count from now. With `is_renewed`, the attempts start again too.
+    pub(crate) fn restart(&mut self, is_renewed: bool) {
+        self.deadlines = Deadlines::new(Instant::now());
+        if is_renewed {
+            (self.retries, self.tally) = (Retries::default(), Tally::default());
+            self.running[0].number = self.retries.next_number();
+            self.retries.start();
         }
+        // Whatever becomes of the later requests, the first was answered.
+        self.tally.may_have_applied = true;
     }
 
-    /// Layers that are stacked share their attempts.
-    fn has_attempt_left(&mut self) -> bool {
-        let others = self.state().inner_attempts.others().attempts;
-        self.attempts == 0
-            || self.attempts.saturating_add(others) < self.rules.schedule().max_attempts
+    pub(crate) fn classify(&self, response: &dyn Incoming) -> Classification {
+        Classifier::new(&self.subject, &self.running[0]).response(response)
     }
 
-    fn outlook(&mut self, now: Instant) -> Outlook {
-        let state = self.state.get_or_insert_default();
-        state.follow_others(&self.rules, &mut self.limits, now);
-        self.limits.outlook(self.rules.limits(), now)
-    }
-
-    /// Only first attempts are measured. A hedge that wins is by selection a quick one.
-    fn record_latency(&self, attempt: &AttemptInfo, now: Instant) {
-        if attempt.number == 1
-            && matches!(self.rules.schedule().hedge, Some(Hedge::AtPercentile(_)))
-        {
-            self.rules
-                .limits()
-                .record_latency(&self.limits.scope, attempt.started, now);
-        }
-    }
-
-    fn record_start(&mut self, attempt: &AttemptInfo) {
-        let rpc_system = self.protocol.rpc_system();
-        let (recorder, call) = self.recorder();
-        recorder.attempt_started(call, attempt, rpc_system);
-    }
-
-    fn record_end(&mut self, attempt: &AttemptInfo, result: Classification, now: Instant) {
-        self.may_have_applied |= result.may_have_applied();
-        let (recorder, call) = self.recorder();
-        recorder.attempt_ended(call, attempt, result, now);
-    }
-
-    fn record_progress(&mut self, attempt: &AttemptInfo, now: Instant) {
-        let progress = self.deadlines().progress(attempt);
-        self.state().record_progress(attempt, progress, now);
-    }
-
-    fn deadlines(&self) -> Deadlines<'_> {
-        Deadlines {
-            rules: &self.rules,
-            started: self.started,
-            body_length: self.body_length,
-            state: self.state.as_deref(),
-        }
-    }
-
-    /// Drops the planned attempt, and frees all that was reserved for it.
-    fn cancel_planned(&mut self) {
-        self.limits.leave_queue();
-        self.planned = None;
-        if let Some(state) = &mut self.state {
-            state.release_planned();
-        }
-    }
-
-    fn state(&mut self) -> &mut RetryState {
-        self.state.get_or_insert_default()
-    }
-
-    fn recorder(&mut self) -> (&mut Recorder, Subject<'_>) {
-        let call = Subject {
-            rules: &self.rules,
-            head: &self.head,
-        };
-        let recorder = self.recorder.get_or_insert_with(|| {
-            #[cfg_attr(not(feature = "metrics-0_25"), expect(unused_mut))]
-            let mut recorder = Recorder::new(call);
-            #[cfg(feature = "metrics-0_25")]
-            if let Some(metrics) = self.rules.telemetry().metrics.clone() {
-                let metrics =
-                    crate::telemetry::CallMetrics::new(metrics, self.limits.scope, self.started);
-                recorder.metrics = Some(Box::new(metrics));
-            }
-            recorder
-        });
-        (recorder, call)
+    /// Whether the running attempt may make a further request at once, with no wait to keep to.
+    pub(crate) fn may_continue(&mut self) -> bool {
+        let mut situation = self.situation(true, Instant::now());
+        situation.may_retry_transparently = true;
+        situation.is_transparent()
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.is_open) {
-            recorder.dropped(Subject {
-                rules: &self.rules,
-                head: &self.head,
-            });
-        }
+        self.recorder.dropped(&self.subject, &mut self.running);
     }
 }

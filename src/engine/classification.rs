@@ -1,11 +1,13 @@
 //! What the result of an attempt means for its call.
 
-use http::StatusCode;
+use std::time::Duration;
 
-use super::AttemptInfo;
+use http::{HeaderValue, StatusCode};
+
+use super::Failure;
 use crate::classify::Wait;
 use crate::limit::Feedback;
-use crate::types::{Class, ErrorKind, Outcome, Report};
+use crate::types::{AttemptRecord, Class, ErrorKind, Outcome, Report};
 
 /// What the result of an attempt means for the call.
 pub(crate) struct Classification {
@@ -28,10 +30,18 @@ pub(crate) struct Classification {
     pub(super) wait: Option<Wait>,
     /// An end that no rule can change: the deadline has passed, or an inner retry layer gave up.
     pub(super) ends: Option<Outcome>,
-    /// The report of an inner retry layer.
+    /// The error, if there is no response.
+    pub(crate) failure: Option<Failure>,
+    /// It lost to another attempt or lost its body, so its result does not count.
+    pub(super) is_cancelled: bool,
+    /// The report of the inner call whose attempts count in place of this one.
     pub(super) inner: Option<Box<Report>>,
-    /// The inner call was dropped while it ran, so its report lacks the last attempt.
-    pub(super) is_inner_cut: bool,
+    /// That report does not end with this result, as when the inner call was still running.
+    pub(super) follows_inner: bool,
+    /// What is left of the waits of that call.
+    pub(super) inner_wait: Option<Duration>,
+    /// The key that an inner layer has given the same request.
+    pub(super) inner_key: Option<Box<HeaderValue>>,
 }
 
 /// What is proven of a failed attempt.
@@ -60,8 +70,12 @@ impl Classification {
             permitted: false,
             wait: None,
             ends: None,
+            failure: None,
+            is_cancelled: false,
             inner: None,
-            is_inner_cut: false,
+            follows_inner: false,
+            inner_wait: None,
+            inner_key: None,
         }
     }
 
@@ -71,15 +85,40 @@ impl Classification {
             error: Some(ErrorKind::Timeout),
             expired: true,
             is_unavailable: true,
+            failure: Some(Failure::timeout()),
             ..Self::new(Class::Transient)
         }
     }
 
-    /// Adds what is known of an inner call that was still running when `attempt` was dropped.
-    pub(super) fn add_cut_call(&mut self, attempt: &AttemptInfo) {
-        if let Some(running) = attempt.inner.running().filter(|_| self.inner.is_none()) {
-            self.wait = running.report.retry_after.map(Wait::AtLeast).or(self.wait);
-            (self.inner, self.is_inner_cut) = (Some(Box::new(running.report.clone())), true);
+    pub(super) fn cancelled() -> Self {
+        Self {
+            is_cancelled: true,
+            ..Self::new(Class::Transient)
+        }
+    }
+
+    /// How many attempts it stands for. An inner call may have ended before its first.
+    pub(super) fn attempts(&self) -> u32 {
+        let least = self.follows_inner.into();
+        self.inner
+            .as_ref()
+            .map_or(1, |inner| inner.attempts.max(least))
+    }
+
+    /// Adds the result to an attempt's line in the history.
+    pub(super) fn describe(&self, record: AttemptRecord) -> AttemptRecord {
+        AttemptRecord {
+            status: self.status,
+            grpc_code: self.grpc_code,
+            error: self.error,
+            ..record
+        }
+    }
+
+    pub(super) fn wait_length(&self) -> Option<Duration> {
+        match self.wait? {
+            Wait::AtLeast(length) | Wait::Exactly(length) => Some(length),
+            Wait::Never => None,
         }
     }
 
@@ -88,12 +127,15 @@ impl Classification {
     }
 
     /// Whether the attempt failed in this process, before it tried to reach the origin.
-    pub(super) fn is_local(&self) -> bool {
+    fn is_local(&self) -> bool {
         self.delivery == Delivery::NotSent && !self.is_unavailable
     }
 
     /// What this shows of the origin's health. `None` for an error that is not the origin's.
     pub(super) fn feedback(&self) -> Option<Feedback> {
+        if self.is_cancelled && !self.expired {
+            return None;
+        }
         // A hung gRPC server shows only in timeouts, which its config may not list as retryable.
         let is_transient = self.class == Class::Transient || self.expired;
         let is_gateway_error = self

@@ -3,122 +3,123 @@
 use std::cell::LazyCell;
 use std::time::{Duration, SystemTime};
 
-use http::{Extensions, HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode};
 use tower::BoxError;
 
+use super::attempt::RunningAttempt;
 use super::classification::Delivery;
-use super::protocol::Protocol;
-use super::{AttemptInfo, Classification, Failure};
-use crate::body::{BufferFiller, Filled, UploadStatus};
+use super::inner::InnerCalls;
+use super::nested::Notes;
+use super::{Classification, Failure, Subject};
+use crate::body::{Filled, UploadStatus};
 use crate::classify::{
-    Evidence, Wait, classify_with, has_failed_late, has_retry_after, server_wait,
+    Evidence, Wait, classify_with, has_failed_late, has_retry_after, named_uri, server_wait,
     transient_unless_refused,
 };
 use crate::limit::Key;
-use crate::message::{Incoming, SavedHead};
-use crate::policy::Rules;
+use crate::message::Incoming;
 use crate::types::{
-    AttemptResult, Class, Error, ErrorClass, ErrorKind, Outcome, Report, RetryAfter,
+    AttemptResult, Class, Error, ErrorClass, ErrorKind, Report, RetryAfter, UriText,
 };
 
 /// Classifies the result of one attempt: first by the protocol's rules, then by the user's
-/// settings, and last by the report of an inner call. Each outranks the one before.
+/// settings, and last by what inner calls have done. Each outranks the one before.
 pub(crate) struct Classifier<'a> {
-    pub(super) rules: &'a Rules,
-    pub(super) protocol: &'a Protocol,
-    pub(super) head: &'a SavedHead,
-    pub(super) attempt: &'a AttemptInfo,
+    pub(super) subject: &'a Subject,
+    pub(super) attempt: &'a RunningAttempt,
+    /// Present if the request's body is a stream.
+    pub(super) upload: Option<UploadStatus>,
+    /// Present if the attempt has made calls through this crate.
+    pub(super) inner: Option<Notes>,
     /// Whether another attempt of the call is running, or may have been applied.
     pub(super) other_may_have_applied: bool,
 }
 
-/// The head of a response that is a failure, whatever its body will be.
-pub(super) struct FailingHead {
-    pub(super) wait: Option<Duration>,
-    pub(super) is_unavailable: bool,
+/// What is known of a response's body.
+#[derive(Clone, Copy, Default)]
+struct Body<'a> {
+    bytes: Option<&'a [u8]>,
+    /// It shows a failure, whatever the status says.
+    has_failed: bool,
 }
 
-impl Classifier<'_> {
-    /// Classifies what the inner service returned. `upload` is present if the body is a stream.
-    ///
-    /// `result` becomes a failure if the request's body or the buffered response body failed.
+impl<'a> Classifier<'a> {
+    pub(super) fn new(subject: &'a Subject, attempt: &'a RunningAttempt) -> Self {
+        Self {
+            subject,
+            attempt,
+            upload: None,
+            inner: None,
+            other_may_have_applied: false,
+        }
+    }
+
+    /// Classifies what the inner service returned. The response comes back, unless the request's
+    /// body or the buffered response body has failed.
     pub(crate) fn result<Res: Incoming>(
-        &self,
-        result: &mut Result<Res, Failure>,
-        upload: Option<UploadStatus>,
-    ) -> Classification {
-        let body_polled = upload.as_ref().map(|upload| upload.polled);
-        if let Some(error) = upload.and_then(|upload| upload.failure) {
-            return self.failed_upload(result, error);
+        mut self,
+        result: Result<Res, Failure>,
+    ) -> (Classification, Option<Res>) {
+        let body_error = self
+            .upload
+            .as_mut()
+            .and_then(|upload| upload.failure.take());
+        let (found, response) = match (result, body_error) {
+            // The transport's error is only a consequence of the body's, and HTTP/2 loses the cause.
+            (_, Some(error)) => {
+                let class = ErrorClass::permanent(ErrorKind::RequestBody);
+                (self.failure(Failure::new(error).classified(class)), None)
+            }
+            (Ok(response), None) => {
+                let found = self.buffered(&response);
+                let response = found.failure.is_none().then_some(response);
+                (found, response)
+            }
+            (Err(failure), None) => (self.failure(failure), None),
+        };
+        if !self.upload.as_ref().is_some_and(|upload| upload.is_evicted) {
+            return (found, response);
         }
-        match result {
-            Ok(response) => match self.buffer(response) {
-                None => self.response(response),
-                Some(buffer) => {
-                    self.buffered(response, buffer)
-                        .unwrap_or_else(|(class, failure)| {
-                            *result = Err(failure);
-                            class
-                        })
-                }
-            },
-            Err(failure) => self.failure(failure, body_polled),
-        }
+        // It lacked its body. But a server may ask for a wait without reading that.
+        let mut cancelled = Classification::cancelled();
+        (cancelled.wait, cancelled.is_unavailable) = (found.wait, found.is_unavailable);
+        cancelled.failure = found.failure;
+        self.dropped(&mut cancelled);
+        (cancelled, response)
     }
 
-    /// The buffer of `response`, if the attempt lasts until that is filled.
-    pub(crate) fn buffer(&self, response: &impl Incoming) -> Option<BufferFiller> {
-        BufferFiller::of(response.extensions(), self.may_fail_late(response))
+    pub(crate) fn response(&self, response: &dyn Incoming) -> Classification {
+        self.response_with(response, Body::default())
     }
 
-    fn may_fail_late(&self, response: &impl Incoming) -> bool {
-        self.rules.may_fail_late && response.status() == StatusCode::OK
-    }
-
-    pub(crate) fn response(&self, response: &impl Incoming) -> Classification {
-        self.response_with(response, None, false)
-    }
-
-    /// `is_error_event` says that `body` is a stream that opens with an error.
-    fn response_with(
-        &self,
-        response: &impl Incoming,
-        body: Option<&[u8]>,
-        is_error_event: bool,
-    ) -> Classification {
-        let (status, headers) = (response.status(), response.headers());
-        let mut found = self
-            .protocol
-            .classify_response(status, headers, || self.named_wait(status, headers, body));
-        if is_error_event {
-            found.class = transient_unless_refused(headers);
-        }
-        if found.class != Class::Success || self.rules.may_overrule_success() {
-            self.review_response(&mut found, response, body);
-        }
-        if !response.extensions().is_empty() || self.attempt.inner.has_notes() {
-            self.adopt_from_response(&mut found, response.extensions());
-        }
+    /// The waits that the head of a `response` shows, before its body has arrived.
+    pub(super) fn head(&self, response: &dyn Incoming) -> Classification {
+        let is_failure = self.subject.protocol.is_failing_head(response);
+        let mut found = self.by_protocol(response, None, |_| is_failure);
+        found.inner_wait = response.extensions().get().and_then(Report::retry_after);
         found
     }
 
-    /// `body_polled` says whether the transport has read from this attempt's body, if it is a stream.
-    pub(crate) fn failure(
-        &self,
-        failure: &mut Failure,
-        body_polled: Option<bool>,
-    ) -> Classification {
+    pub(crate) fn failure(&self, mut failure: Failure) -> Classification {
+        let Subject {
+            rules,
+            protocol,
+            head,
+            ..
+        } = self.subject;
+        let body_polled = self.upload.as_ref().map(|upload| upload.polled);
         let evidence = Evidence {
             body_polled: body_polled == Some(true),
-            foreign_scheme: self.head.uri().is_foreign(),
+            foreign_scheme: head.uri().is_foreign(),
         };
-        let class = failure.classify(evidence, self.rules);
-        let class = self
-            .protocol
-            .prove_unread(class, body_polled == Some(false));
-        let mut found = self.protocol.classify_error(class);
-        self.describe_error(&mut found, failure, class);
-        if class.unsent && self.rules.trusts_unsent && !class.guaranteed {
+        let mut class = failure.classify(evidence, rules);
+        class.unsent &= class.guaranteed || !self.may_be_of_other_request(&failure);
+        // An error of the body says nothing of whether the server has read it.
+        let is_unread = body_polled == Some(false) && class.kind != ErrorKind::RequestBody;
+        let class = protocol.prove_unread(class, is_unread);
+        let mut found = protocol.classify_error(class);
+        self.describe_error(&mut found, &failure, class);
+        if class.unsent && rules.trusts_unsent && !class.guaranteed {
             // With these two there was a connection, so the server can take the call at once.
             found.is_unseen = matches!(class.kind, ErrorKind::Refused | ErrorKind::ConnectionLost);
             found.delivery = match class.kind {
@@ -127,12 +128,11 @@ impl Classifier<'_> {
             };
         }
 
-        let error = failure.source().map(|error| (class.kind, error));
         let result = AttemptResult {
-            error,
+            error: failure.source().map(|error| (class.kind, error)),
             ..self.attempt_result(found.grpc_code)
         };
-        match self.rules.classify(&result) {
+        match rules.classify(&result) {
             Some(Class::NotApplied) => {
                 found.class = Class::Transient;
                 found.delivery = found.delivery.max(Delivery::NotApplied);
@@ -141,37 +141,7 @@ impl Classifier<'_> {
             Some(class) => found.class = Class::failure(class == Class::Transient),
             None => {}
         }
-        // The report on a failed request body is that of some other call, such as a download.
-        if class.kind != ErrorKind::RequestBody {
-            self.adopt_from_error(&mut found, failure, !class.guaranteed);
-        }
-        found
-    }
-
-    /// What the head of a `response` shows before its body has arrived. `None` if it is no failure and
-    /// names no wait.
-    pub(super) fn head(&self, response: &impl Incoming) -> Option<FailingHead> {
-        let (status, headers) = (response.status(), response.headers());
-        let inner = response.extensions().get().and_then(Report::retry_after);
-        if inner.is_none() && !self.is_failing_head(response) {
-            return None;
-        }
-        let named = LazyCell::new(|| self.named_wait(status, headers, None));
-        let found = self.protocol.classify_response(status, headers, || *named);
-        let wait = inner.or_else(|| match found.wait {
-            Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) => Some(wait),
-            _ => *named,
-        });
-        Some(FailingHead {
-            wait,
-            is_unavailable: found.is_unavailable,
-        })
-    }
-
-    /// Whether the head alone shows a failure, whatever the body is.
-    fn is_failing_head(&self, response: &impl Incoming) -> bool {
-        let (status, headers) = (response.status(), response.headers());
-        status.as_u16() >= 400 || self.protocol.failure_code(status, headers).is_some()
+        self.with_failure(found, failure, class)
     }
 
     /// Classifies the error of a response body.
@@ -179,104 +149,193 @@ impl Classifier<'_> {
         &self,
         status: Option<StatusCode>,
         error: BoxError,
-    ) -> (Classification, Failure) {
+    ) -> Classification {
         // The server has answered, so nothing was unsent, and what broke is most likely the network.
-        let class = match classify_with(&*error, Evidence::default(), self.rules.unwrappers()) {
+        let unwrappers = self.subject.rules.unwrappers();
+        let class = match classify_with(&*error, Evidence::default(), unwrappers) {
             class if class.transient => class.unsent_if(false),
             _ => ErrorClass::transient(ErrorKind::ConnectionLost),
         };
-        let mut failure = Failure::new(error).classified(class);
-        let found = self.failure(&mut failure, None);
-        (
-            Classification {
-                status,
-                is_unavailable: false,
-                ..found
-            },
-            failure,
-        )
+        let answered = Self {
+            upload: None,
+            inner: None,
+            ..*self
+        };
+        let mut found = answered.failure(Failure::new(error).classified(class));
+        (found.status, found.is_unavailable) = (status, false);
+        if found.inner.is_none() {
+            self.inner_calls(None).add_attempts(&mut found);
+        }
+        found
     }
 
     /// Classifies a failure of [`Policy::run`](crate::Policy::run), whose user gives the `class`.
-    pub(crate) fn operation(&self, failure: &mut Failure, class: Class) -> Classification {
-        let (mut found, error) = (
-            Classification::new(class),
-            failure.classify(Evidence::default(), self.rules),
-        );
-        self.describe_error(&mut found, failure, error);
-        // The operation may have done anything before the inner call, so that one proves nothing.
-        self.adopt_from_error(&mut found, failure, false);
+    pub(crate) fn operation(&self, mut failure: Failure, class: Class) -> Classification {
+        let mut found = Classification::new(class);
+        let error = failure.classify(Evidence::default(), &self.subject.rules);
+        self.describe_error(&mut found, &failure, error);
+        let mut found = self.with_failure(found, failure, error);
+        // An operation has no server of its own, so a shared pause is that of its inner calls.
+        found.wait = found.inner_wait.map(Wait::AtLeast).or(found.wait);
+        found
+    }
+
+    /// Completes the `result` of an attempt that was dropped while it ran.
+    pub(super) fn dropped(&self, result: &mut Classification) {
+        // An attempt that has hung and lost to its successor counts as the timeout that it was.
+        if self.attempt.is_overdue && self.attempt.number == 1 {
+            (result.expired, result.is_unavailable) = (true, true);
+        }
+        self.inner_calls(None).add_attempts(result);
+    }
+
+    /// Classifies a response by as much of its body as has been buffered.
+    fn buffered(&self, response: &dyn Incoming) -> Classification {
+        let Some(buffer) = self.subject.buffer(response) else {
+            return self.response(response);
+        };
+        let may_fail_late = self.subject.may_fail_late(response);
+        let partial_body = match buffer.filled() {
+            Filled::Whole(bytes) | Filled::Start(bytes) => {
+                let has_failed = (response.status().is_success()
+                    && buffer.opens_with_error(&bytes))
+                    || (may_fail_late && has_failed_late(&bytes, true));
+                return self.response_with(
+                    response,
+                    Body {
+                        bytes: Some(&bytes),
+                        has_failed,
+                    },
+                );
+            }
+            Filled::AboveLimit => {
+                let has_failed = may_fail_late && has_failed_late(&buffer.start(), false);
+                return self.response_with(
+                    response,
+                    Body {
+                        bytes: None,
+                        has_failed,
+                    },
+                );
+            }
+            Filled::Broken(partial_body) => partial_body,
+        };
+        // A failing status and its wait still decide, although the body is broken.
+        if self.subject.protocol.is_failing_head(response) {
+            let found = self.response(response);
+            if found.class != Class::Success {
+                return found;
+            }
+        }
+        let mut found = self.broken_body(Some(response.status()), buffer.take_error());
+        // Our timer ends the buffering with a plain timeout error.
+        found.expired |= found.error == Some(ErrorKind::Timeout);
+        found.failure = found
+            .failure
+            .map(|failure| failure.with_partial_body(partial_body));
+        found
+    }
+
+    fn response_with(&self, response: &dyn Incoming, body: Body<'_>) -> Classification {
+        let mut found = self.by_protocol(response, body.bytes, |found| {
+            self.review(found, response, body);
+            found.class != Class::Success
+        });
+        self.inner_calls(response.extensions().get())
+            .overrule(&mut found, None);
+        found
+    }
+
+    /// Applies the protocol's rules and then `review`, which says whether the response is a failure.
+    /// Only a failure has a wait.
+    fn by_protocol(
+        &self,
+        response: &dyn Incoming,
+        body: Option<&[u8]>,
+        review: impl FnOnce(&mut Classification) -> bool,
+    ) -> Classification {
+        let (status, headers) = (response.status(), response.headers());
+        let wait = LazyCell::new(|| self.server_wait(status, headers, body));
+        let mut found = self
+            .subject
+            .protocol
+            .classify_response(status, headers, || *wait);
+        found.wait = match review(&mut found) {
+            true => found.wait.or_else(|| wait.map(Wait::AtLeast)),
+            false => None,
+        };
         found
     }
 
     /// Applies the rules that depend on the call, and then the user's.
-    fn review_response(
-        &self,
-        found: &mut Classification,
-        response: &impl Incoming,
-        body: Option<&[u8]>,
-    ) {
-        let (status, headers) = (response.status(), response.headers());
+    fn review(&self, found: &mut Classification, response: &dyn Incoming, body: Body<'_>) {
+        let (rules, status, headers) = (&self.subject.rules, response.status(), response.headers());
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
-        let is_listed = self.rules.is_not_applied(status);
-        let is_transient = is_listed || found.is_misdirected || self.rules.is_transient(status);
-        if is_transient || self.is_key_in_use(found, headers) {
+        let is_listed = rules.is_not_applied(status);
+        let is_transient = is_listed || found.is_misdirected || rules.is_transient(status);
+        if is_transient || body.has_failed || self.is_key_in_use(found, headers) {
             found.class = transient_unless_refused(headers);
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
         // 421. Like an error of the client, that is proof only if nothing follows redirects.
-        let mut is_proven = is_listed || (found.is_misdirected && self.rules.trusts_unsent);
+        let mut is_proven = is_listed || (found.is_misdirected && rules.trusts_unsent);
 
-        if self.rules.has_classifier() {
-            let result = AttemptResult {
-                head: Some((status, headers)),
-                body,
-                ..self.attempt_result(found.grpc_code)
-            };
-            match self.rules.classify(&result) {
-                Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
-                Some(class) => found.class = class,
-                None => {}
-            }
-        }
-        if found.class == Class::Success {
-            return;
+        let result = AttemptResult {
+            head: Some((status, headers)),
+            body: body.bytes,
+            ..self.attempt_result(found.grpc_code)
+        };
+        match rules.classify(&result) {
+            Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
+            Some(class) => found.class = class,
+            None => {}
         }
         // After a redirect, the proof is about the last hop, and the first may have been applied.
-        if is_proven && !self.was_redirected(response) {
+        let is_first_hop = || {
+            response
+                .final_uri()
+                .is_none_or(|uri| self.is_own(uri, UriText::target))
+        };
+        if found.class != Class::Success && is_proven && is_first_hop() {
             found.delivery = Delivery::NotApplied;
-        }
-        if found.wait.is_none() {
-            found.wait = self.named_wait(status, headers, body).map(Wait::AtLeast);
         }
     }
 
     /// Whether this is a 409 with which the server says that it is still working on our key: for
-    /// another attempt of this call, or if it names a wait, for an earlier call.
+    /// another attempt of this call, or if it asks for a wait, for an earlier call.
     fn is_key_in_use(&self, found: &Classification, headers: &HeaderMap) -> bool {
+        let Subject { rules, head, .. } = self.subject;
         (found.status, found.grpc_code) == (Some(StatusCode::CONFLICT), None)
             && (self.other_may_have_applied || has_retry_after(headers))
-            && self
-                .head
-                .idempotency_key(self.rules.idempotency())
-                .is_some()
+            && head.idempotency_key(rules.idempotency()).is_some()
     }
 
-    fn was_redirected(&self, response: &impl Incoming) -> bool {
-        let Some(answered) = response.final_uri() else {
-            return false;
-        };
-        let asked = self.head.uri();
-        let origin = self
-            .attempt
-            .permit
-            .origin()
-            .map_or(asked, |origin| origin.uri());
+    /// Whether an error may come from some other request that the inner service has made.
+    fn may_be_of_other_request(&self, failure: &Failure) -> bool {
+        let unwrappers = self.subject.rules.unwrappers();
+        match failure
+            .source()
+            .and_then(|error| named_uri(error, unwrappers))
+        {
+            // An inner layer may add to the query, as one that signs does.
+            Some(uri) => !self.is_own(uri, |uri| uri.path().trim_start_matches('/')),
+            None => self
+                .inner
+                .as_ref()
+                .is_some_and(|notes| notes.has_side_error),
+        }
+    }
+
+    /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its `part`.
+    fn is_own<'u>(&'u self, uri: UriText<'u>, part: fn(UriText<'u>) -> &'u str) -> bool {
+        let asked = self.subject.head.uri();
+        let endpoint = self.attempt.permit.origin().map(|origin| origin.uri());
+        let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
         // Where the request names no origin, an inner layer has chosen it.
-        let is_same_origin =
-            origin.authority.is_empty() || Key::of_uri(origin) == Key::of_uri(answered);
-        !is_same_origin || asked.target() != answered.target()
+        let is_chosen_inside = endpoint.is_none() && asked.authority.is_empty();
+        (is_chosen_inside || is_at(asked) || endpoint.is_some_and(is_at))
+            && part(asked) == part(uri)
     }
 
     /// Adds what an error says of itself, whoever has classified it.
@@ -285,129 +344,52 @@ impl Classifier<'_> {
         found.is_unavailable =
             class.transient && !class.guaranteed && class.kind != ErrorKind::Status;
         found.wait = failure
-            .find(self.rules)
+            .find(&self.subject.rules)
             .map(|error: &RetryAfter| Wait::AtLeast(error.wait));
         if class.guaranteed {
             found.delivery = Delivery::NotSent;
         }
     }
 
-    /// The transport's error is only a consequence of the body's, and HTTP/2 loses the cause.
-    fn failed_upload<Res: Incoming>(
+    fn with_failure(
         &self,
-        result: &mut Result<Res, Failure>,
-        error: BoxError,
+        mut found: Classification,
+        failure: Failure,
+        class: ErrorClass,
     ) -> Classification {
-        let inner = match result {
-            Ok(response) => response.extensions().get(),
-            Err(failure) => failure.find(self.rules).map(Error::report),
-        };
-        let inner = inner.cloned().map(Box::new);
-        let mut failure =
-            Failure::new(error).classified(ErrorClass::permanent(ErrorKind::RequestBody));
-        let found = self.failure(&mut failure, None);
-        *result = Err(failure);
-        Classification { inner, ..found }
+        if class.kind == ErrorKind::RequestBody {
+            // The report on a failed request body is that of some other call, such as a download.
+            self.inner_calls(None).add_attempts(&mut found);
+        } else {
+            let carried = failure.find(&self.subject.rules).map(Error::report);
+            self.inner_calls(carried).overrule(&mut found, Some(class));
+        }
+        found.failure = Some(failure);
+        found
     }
 
-    fn buffered(
-        &self,
-        response: &impl Incoming,
-        buffer: BufferFiller,
-    ) -> Result<Classification, (Classification, Failure)> {
-        let partial_body = match buffer.filled() {
-            Filled::Whole(body) | Filled::Start(body) => {
-                let has_failed = (response.status().is_success() && buffer.opens_with_error(&body))
-                    || (self.may_fail_late(response) && has_failed_late(&body, true));
-                return Ok(self.response_with(response, Some(&body), has_failed));
-            }
-            Filled::AboveLimit => {
-                let has_failed =
-                    self.may_fail_late(response) && has_failed_late(&buffer.start(), false);
-                return Ok(self.response_with(response, None, has_failed));
-            }
-            Filled::Broken(partial_body) => partial_body,
-        };
-        // A failing status and its wait still decide, although the body is broken.
-        if self.is_failing_head(response) {
-            let found = self.response(response);
-            if found.class != Class::Success {
-                return Ok(found);
-            }
-        }
-        let (mut found, failure) = self.broken_body(Some(response.status()), buffer.take_error());
-        // Our timer ends the buffering with a plain timeout error.
-        found.expired |= found.error == Some(ErrorKind::Timeout);
-        Err((found, failure.with_partial_body(partial_body)))
+    fn inner_calls<'r>(&'r self, carried: Option<&'r Report>) -> InnerCalls<'r> {
+        InnerCalls::new(self.subject, self.inner.as_ref(), carried)
     }
 
-    /// Adopts the report on a response, or else one that was lost on its way out.
-    fn adopt_from_response(&self, found: &mut Classification, extensions: &Extensions) {
-        match (extensions.get(), self.attempt.inner.gave_up()) {
-            (Some(report), _) => self.adopt(found, report, true),
-            (None, Some(report)) if found.class != Class::Success => {
-                self.adopt(found, report, false)
-            }
-            _ => {}
-        }
-    }
-
-    /// Adopts the report among the causes of `failure`, or else one that was lost on its way out.
-    fn adopt_from_error(
-        &self,
-        found: &mut Classification,
-        failure: &Failure,
-        is_our_request: bool,
-    ) {
-        match (
-            failure.find::<Error>(self.rules),
-            self.attempt.inner.gave_up(),
-        ) {
-            (Some(error), _) => self.adopt(found, error.report(), is_our_request),
-            (None, Some(report)) => self.adopt(found, report, false),
-            (None, None) => {}
-        }
-    }
-
-    /// Where an inner call has given up, this one does too, so that retries do not multiply.
-    ///
-    /// Only if the inner call `is_our_request` does it know whether that was applied.
-    fn adopt(&self, found: &mut Classification, inner: &Report, is_our_request: bool) {
-        if inner.outcome != Outcome::Success && found.class != Class::Success {
-            found.class = Class::failure(inner.outcome != Outcome::PermanentFailure);
-            found.ends = Some(inner.outcome);
-        }
-        // Even a success has a wait, if the server named one to a hedge that lost.
-        found.wait = inner.retry_after.map(Wait::AtLeast).or(found.wait);
-        // Our own proof is about the inner call's last attempt, and an earlier one may have arrived.
-        if is_our_request && !inner.may_have_applied && self.rules.trusts_unsent {
-            found.delivery = Delivery::NotApplied;
-        } else if inner.attempts > 1 && inner.may_have_applied && !found.is_local() {
-            found.delivery = Delivery::Unknown;
-        }
-        found.inner = Some(Box::new(inner.clone()));
-    }
-
-    fn named_wait(
+    fn server_wait(
         &self,
         status: StatusCode,
         headers: &HeaderMap,
         body: Option<&[u8]>,
     ) -> Option<Duration> {
-        let grpc_code = self.protocol.failure_code(status, headers);
         let result = AttemptResult {
             head: Some((status, headers)),
             body,
-            ..self.attempt_result(grpc_code)
+            ..self.attempt_result(self.subject.protocol.failure_code(status, headers))
         };
-        self.rules
-            .parse_wait(&result)
-            .or_else(|| server_wait(status, headers, SystemTime::now()))
+        let parsed = self.subject.rules.parse_wait(&result);
+        parsed.or_else(|| server_wait(status, headers, SystemTime::now()))
     }
 
     /// What the user's functions see of the request.
     fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
-        let labels = self.head.labels();
+        let labels = self.subject.head.labels();
         AttemptResult {
             number: self.attempt.number,
             method: labels.method,

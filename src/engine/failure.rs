@@ -38,11 +38,6 @@ impl Failure {
         Self::new(timed_out()).classified(ErrorClass::EXPIRED)
     }
 
-    /// The failure of a call that stops for this reason between attempts, if it has one of its own.
-    pub(crate) fn between_attempts(outcome: Outcome) -> Option<Self> {
-        (outcome == Outcome::DeadlineExceeded).then(Self::timeout)
-    }
-
     pub(crate) fn not_ready(error: BoxError) -> Self {
         let class = classify_error(&*error);
         Self::new(error)
@@ -116,8 +111,12 @@ impl Failure {
             ..
         } = *self.0;
         let error = match source.map(|source| source.downcast::<Error>()) {
-            // Its report is part of ours, so it is not nested.
-            Some(Ok(inner)) if is_from_inner_layer => inner.with_report(report),
+            // Its report is part of ours, so it is not nested, unless a side call's key would be lost.
+            Some(Ok(inner))
+                if is_from_inner_layer && [&None, &report.key].contains(&&inner.report().key) =>
+            {
+                inner.with_report(report)
+            }
             Some(Ok(other)) => Error::new(report, kind, Some(other)),
             source => Error::new(report, kind, source.and_then(Result::err)),
         };

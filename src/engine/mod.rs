@@ -1,10 +1,6 @@
 //! One call without I/O. Every rule of stopping, waiting and retrying is here.
 //!
-//! ```text
-//! admit -> start_attempt -> end_attempt -+-> finish
-//!   ^                                    |
-//!   +------------ timer_fired <----------+
-//! ```
+//! Start with [`Call`], which has the loop.
 
 mod attempt;
 mod call;
@@ -13,15 +9,22 @@ mod classifier;
 mod deadlines;
 mod decide;
 mod failure;
+mod inner;
 mod nested;
 mod protocol;
 mod recorder;
-mod state;
+mod retries;
+mod subject;
+mod tally;
 mod trailers;
+mod transport;
 
-pub(crate) use self::attempt::AttemptInfo;
-pub(crate) use self::call::{Action, Call};
+pub(crate) use self::call::Call;
 pub(crate) use self::classification::Classification;
+pub(crate) use self::classifier::Classifier;
 pub(crate) use self::failure::Failure;
-pub(crate) use self::nested::InnerCalls;
+#[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
+pub(crate) use self::nested::OuterAttempt;
+pub(crate) use self::subject::Subject;
 pub(crate) use self::trailers::TrailersWatch;
+pub(crate) use self::transport::{Arrived, Transport};

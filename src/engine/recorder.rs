@@ -1,84 +1,63 @@
-//! Tells the observers, the telemetry and the report what happens in a call.
+//! Tells the observers and the telemetry what happens in a call. No decision depends on it.
 
 use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
 use http::HeaderValue;
-use smallvec::SmallVec;
-use tracing::Span;
 
-use super::{AttemptInfo, Classification};
-use crate::message::SavedHead;
-use crate::policy::Rules;
+use super::Subject;
+use super::attempt::RunningAttempt;
+use super::tally::Tally;
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
-use crate::types::{
-    AttemptRecord, CallId, Class, Event, EventKind, History, Origin, Outcome, Report,
-};
+use crate::types::{AttemptRecord, CallId, Event, EventKind, Origin, Outcome, Report};
 
-const MAX_HISTORY: usize = 32;
-
-/// The log of one call. The engine only writes to it: no decision depends on what it holds.
 pub(super) struct Recorder {
-    id: CallId,
-    key: Option<HeaderValue>,
-    /// Those of an inner retry layer included.
-    attempts: u32,
-    history: History,
-    /// The attempts whose start was reported and whose end was not.
-    open: SmallVec<[OpenAttempt; 1]>,
+    /// Absent if only the log listens.
+    observed: Option<Box<Observed>>,
     /// False once the call has ended, and for a download, which reports only its breaks.
     pub(super) is_open: bool,
+    /// Whether a wait has been reported since the last attempt started.
+    is_waiting: bool,
+}
+
+struct Observed {
+    id: CallId,
+    key: Option<HeaderValue>,
     #[cfg(feature = "metrics-0_25")]
-    pub(super) metrics: Option<Box<CallMetrics>>,
-}
-
-/// The call that is recorded.
-#[derive(Clone, Copy)]
-pub(super) struct Subject<'a> {
-    pub(super) rules: &'a Rules,
-    pub(super) head: &'a SavedHead,
-}
-
-struct OpenAttempt {
-    number: u32,
-    is_hedge: bool,
-    started: Instant,
-    endpoint: Option<Arc<Origin>>,
-    /// Boxed, since it is large and rare.
-    span: Option<Box<Span>>,
+    metrics: Option<CallMetrics>,
 }
 
 impl Recorder {
-    pub(super) fn new(call: Subject<'_>) -> Box<Self> {
-        Box::new(Self {
-            id: call
-                .head
-                .call_id()
+    pub(super) fn new(subject: &Subject) -> Self {
+        let Subject { rules, head, .. } = subject;
+        let observed = || Observed {
+            id: head
+                .extension()
+                .copied()
                 .unwrap_or_else(|| CallId(rand::random())),
-            key: call.head.idempotency_key(call.rules.idempotency()),
-            attempts: 0,
-            history: History::new(),
-            open: SmallVec::new(),
-            is_open: true,
+            key: head.idempotency_key(rules.idempotency()),
             #[cfg(feature = "metrics-0_25")]
-            metrics: None,
-        })
+            metrics: (rules.telemetry().metrics.clone())
+                .map(|metrics| CallMetrics::new(metrics, subject.scope)),
+        };
+        Self {
+            observed: rules.is_observed().then(|| Box::new(observed())),
+            is_open: true,
+            is_waiting: false,
+        }
     }
 
-    pub(super) fn id(&self) -> CallId {
-        self.id
+    /// `None` if nobody observes the call.
+    pub(super) fn id(&self) -> Option<CallId> {
+        Some(self.observed.as_ref()?.id)
     }
 
-    pub(super) fn attempt_started(
-        &mut self,
-        call: Subject<'_>,
-        attempt: &AttemptInfo,
-        rpc_system: Option<&'static str>,
-    ) {
+    pub(super) fn attempt_started(&mut self, subject: &Subject, attempt: &mut RunningAttempt) {
+        self.is_waiting = false;
         if !self.is_open {
             return;
         }
@@ -86,207 +65,146 @@ impl Recorder {
             EventKind::AttemptStarted(attempt.number),
             attempt.permit.origin(),
         );
-        let span = || {
-            start_span(
-                &self.event(call, kind, endpoint, attempt.is_hedge),
-                attempt.number,
-                rpc_system,
-            )
-        };
-        let open = OpenAttempt {
-            number: attempt.number,
-            is_hedge: attempt.is_hedge,
-            started: attempt.started,
-            endpoint: endpoint.cloned(),
-            span: call.rules.telemetry().has_spans.then(|| Box::new(span())),
-        };
-        self.open.push(open);
-        self.notify(call, kind, endpoint, attempt.is_hedge);
+        if subject.rules.telemetry().has_spans {
+            let event = event(subject, kind, endpoint, attempt.is_hedge);
+            let span = start_span(&event, attempt.number, subject.protocol.rpc_system());
+            attempt.span = Some(Box::new(span));
+        }
+        self.notify(subject, kind, endpoint, attempt.is_hedge);
     }
 
-    /// The span of a running attempt.
-    pub(super) fn span(&self, number: u32) -> Option<&Span> {
-        let mut open = self.open.iter();
-        open.find(|open| open.number == number)?.span.as_deref()
-    }
-
-    /// Where an inner retry layer has made attempts of its own, the report lists those.
     pub(super) fn attempt_ended(
         &mut self,
-        call: Subject<'_>,
-        attempt: &AttemptInfo,
-        mut result: Classification,
-        now: Instant,
+        subject: &Subject,
+        attempt: &mut RunningAttempt,
+        record: &AttemptRecord,
+        has_failed: bool,
     ) {
-        let record = AttemptRecord {
-            number: attempt.number,
-            is_hedge: attempt.is_hedge,
-            endpoint: attempt.permit.origin().cloned(),
-            status: result.status,
-            grpc_code: result.grpc_code,
-            error: result.error,
-            elapsed: now - attempt.started,
-            wait: None,
-        };
-        if let Some(span) = self.close(attempt.number).and_then(|open| open.span) {
-            end_span(*span, &record, result.class != Class::Success);
+        if let Some(span) = attempt.span.take() {
+            end_span(*span, record, has_failed);
         }
-        self.notify_end(call, &record);
-
-        let count = result
-            .inner
-            .as_ref()
-            .map_or(1, |inner| inner.attempts.max(result.is_inner_cut.into()));
-        self.attempts = self.attempts.saturating_add(count);
-        match result.inner.take() {
-            Some(inner) => {
-                self.history.extend(inner.history);
-                self.history.extend(result.is_inner_cut.then_some(record));
-                self.key = self.key.take().or(inner.key);
-            }
-            None => self.history.push(record),
-        }
-        if self.history.len() > MAX_HISTORY {
-            self.history.drain(..self.history.len() - MAX_HISTORY);
-        }
+        let kind = EventKind::AttemptEnded(record);
+        self.notify(subject, kind, record.endpoint.as_ref(), record.is_hedge);
     }
 
-    /// An attempt that is retried transparently stays in the history, but is not counted.
-    pub(super) fn uncount_attempt(&mut self) {
-        self.attempts = self.attempts.saturating_sub(1);
-    }
-
-    pub(super) fn forget_attempts(&mut self) {
-        self.attempts = 0;
-        self.history.clear();
-    }
-
-    pub(super) fn retrying(&mut self, call: Subject<'_>, resend_count: u32, wait: Duration) {
-        let last = AttemptRecord::last_result(&self.history);
-        let event = self.event(call, EventKind::Waiting(wait), endpoint_of(last), false);
+    pub(super) fn retrying(
+        &mut self,
+        subject: &Subject,
+        tally: &Tally,
+        resend_count: u32,
+        wait: Duration,
+    ) {
+        let last = AttemptRecord::last_result(&tally.history);
+        let event = event(subject, EventKind::Waiting(wait), endpoint_of(last), false);
         log_retry(&event, last, resend_count, wait);
-        self.waiting(call, wait);
+        self.waiting(subject, tally, wait);
     }
 
-    /// Records a wait that a pause or the breaker has put before an attempt.
-    pub(super) fn held(&mut self, call: Subject<'_>, wait: Duration) {
-        #[cfg(feature = "metrics-0_25")]
-        if let Some(metrics) = &mut self.metrics {
-            metrics.hold();
-        }
-        self.waiting(call, wait);
+    /// Records that a pause or a queue holds the next attempt, for this long at most.
+    pub(super) fn held(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
+        self.count_as_held();
+        self.waiting(subject, tally, wait);
     }
 
-    /// The report so far, with the attempts that are still `running`.
-    pub(super) fn so_far(&self, running: u32, summary: Report) -> Report {
-        Report {
-            attempts: self.attempts.saturating_add(running),
-            history: self.history.clone(),
-            key: self.key.clone(),
-            ..summary
+    /// Records a wait for the inner service, whose length nobody knows.
+    pub(super) fn awaits_readiness(&mut self, subject: &Subject, tally: &Tally) {
+        self.count_as_held();
+        if !self.is_waiting {
+            self.waiting(subject, tally, Duration::ZERO);
         }
     }
 
-    pub(super) fn grpc_status(&mut self, call: Subject<'_>, code: u8) {
-        self.notify(call, EventKind::GrpcStatus(code), None, false);
+    pub(super) fn grpc_status(&mut self, subject: &Subject, code: u8) {
+        self.notify(subject, EventKind::GrpcStatus(code), None, false);
     }
 
-    /// Adds the attempts and the key to `report`, which has the rest.
-    pub(super) fn finished(&mut self, call: Subject<'_>, report: &mut Report) {
-        mem::swap(&mut report.history, &mut self.history);
-        (report.attempts, report.key) = (self.attempts, self.key.clone());
+    pub(super) fn finished(&mut self, subject: &Subject, report: &Report) {
         let (kind, endpoint) = (
             EventKind::Finished(report),
             endpoint_of(report.last_result()),
         );
         if report.outcome != Outcome::Success {
-            log_giving_up(&self.event(call, kind, endpoint, false), report);
+            log_giving_up(&event(subject, kind, endpoint, false), report);
+        }
+        if let Some(observed) = &mut self.observed {
+            observed.key.clone_from(&report.key);
         }
         self.is_open = false;
-        self.notify(call, kind, endpoint, false);
-        #[cfg(feature = "metrics-0_25")]
-        drop(self.metrics.take());
+        self.notify(subject, kind, endpoint, false);
+        self.observed = None;
     }
 
-    /// Reports the end of a call that has not finished, and of its attempts.
-    pub(super) fn dropped(&mut self, call: Subject<'_>) {
+    /// Reports the end of a call that has not finished, and of its `running` attempts.
+    pub(super) fn dropped(&mut self, subject: &Subject, running: &mut [RunningAttempt]) {
         // The panic may be an observer's, and a second one would abort the process.
-        if thread::panicking() {
+        if !mem::take(&mut self.is_open) || self.observed.is_none() || thread::panicking() {
             return;
         }
-        while let Some(open) = self.open.pop() {
-            let record = AttemptRecord {
-                number: open.number,
-                is_hedge: open.is_hedge,
-                endpoint: open.endpoint,
-                elapsed: open.started.elapsed(),
-                ..AttemptRecord::default()
-            };
-            self.notify_end(call, &record);
+        for attempt in running.iter_mut().rev() {
+            let record = attempt.record(Instant::now());
+            self.attempt_ended(subject, attempt, &record, false);
         }
-        self.notify(call, EventKind::Dropped, None, false);
+        self.notify(subject, EventKind::Dropped, None, false);
     }
 
-    fn waiting(&mut self, call: Subject<'_>, wait: Duration) {
-        if let Some(last) = self.history.last_mut() {
-            last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
+    fn count_as_held(&mut self) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(metrics) = self
+            .observed
+            .as_mut()
+            .and_then(|call| call.metrics.as_mut())
+        {
+            metrics.hold();
         }
-        let endpoint = endpoint_of(AttemptRecord::last_result(&self.history)).cloned();
-        self.notify(call, EventKind::Waiting(wait), endpoint.as_ref(), false);
     }
 
-    fn close(&mut self, number: u32) -> Option<OpenAttempt> {
-        let index = self.open.iter().position(|open| open.number == number)?;
-        Some(self.open.swap_remove(index))
-    }
-
-    fn notify_end(&mut self, call: Subject<'_>, record: &AttemptRecord) {
-        self.notify(
-            call,
-            EventKind::AttemptEnded(record),
-            record.endpoint.as_ref(),
-            record.is_hedge,
-        );
+    fn waiting(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
+        self.is_waiting = true;
+        let endpoint = endpoint_of(AttemptRecord::last_result(&tally.history));
+        self.notify(subject, EventKind::Waiting(wait), endpoint, false);
     }
 
     fn notify(
         &mut self,
-        call: Subject<'_>,
+        subject: &Subject,
         kind: EventKind<'_>,
         endpoint: Option<&Arc<Origin>>,
         is_hedge: bool,
     ) {
+        let Some(observed) = self.observed.as_deref_mut() else {
+            return;
+        };
+        let event = Event {
+            call_id: observed.id.0,
+            key: observed.key.as_ref(),
+            ..event(subject, kind, endpoint, is_hedge)
+        };
         #[cfg(feature = "metrics-0_25")]
-        if let Some(mut metrics) = self.metrics.take() {
-            metrics.record(
-                &self.event(call, kind, endpoint, is_hedge),
-                call.rules.limits(),
-            );
-            self.metrics = Some(metrics);
+        if let Some(metrics) = &mut observed.metrics {
+            metrics.record(&event, subject.rules.limits());
         }
-        call.rules
-            .notify(&self.event(call, kind, endpoint, is_hedge));
+        subject.rules.notify(&event);
     }
+}
 
-    fn event<'a>(
-        &'a self,
-        call: Subject<'a>,
-        kind: EventKind<'a>,
-        endpoint: Option<&'a Arc<Origin>>,
-        is_hedge: bool,
-    ) -> Event<'a> {
-        let mut labels = call.head.labels();
-        if call.rules.telemetry().hides_paths {
-            labels.rest = &[];
-        }
-        Event {
-            kind,
-            call_id: self.id.0,
-            is_hedge,
-            labels,
-            endpoint: endpoint.map(Arc::as_ref),
-            key: self.key.as_ref(),
-        }
+/// An event without what only observers see.
+fn event<'a>(
+    subject: &'a Subject,
+    kind: EventKind<'a>,
+    endpoint: Option<&'a Arc<Origin>>,
+    is_hedge: bool,
+) -> Event<'a> {
+    let mut labels = subject.head.labels();
+    if subject.rules.telemetry().hides_paths {
+        labels.rest = &[];
+    }
+    Event {
+        kind,
+        call_id: 0,
+        is_hedge,
+        labels,
+        endpoint: endpoint.map(Arc::as_ref),
+        key: None,
     }
 }
 

@@ -3,14 +3,13 @@
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tower::BoxError;
 
+use super::Subject;
 use super::deadlines::Deadlines;
-use super::protocol::{Framing, Protocol};
-use super::recorder::{Recorder, Subject};
+use super::protocol::Framing;
+use super::recorder::Recorder;
 use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
-use crate::limit::Scope;
-use crate::message::SavedHead;
-use crate::policy::{Policy, Replay, Rules};
+use crate::policy::Policy;
 use crate::time::Instant;
 use crate::types::{CallId, RequestHead, timed_out};
 
@@ -18,9 +17,9 @@ const EXPIRED: &str = "the deadline passed during the response";
 
 /// The deadline of a gRPC response, and the means to report its status. It reports at most once.
 pub(crate) struct TrailersWatch {
-    rules: Rules,
-    /// Absent once the status is known, and if nobody observes the call.
-    recorder: Option<(Box<Recorder>, SavedHead)>,
+    subject: Subject,
+    /// Absent once the status is known.
+    recorder: Option<Recorder>,
     framing: Framing,
     deadline: Option<Instant>,
     #[cfg(feature = "tonic-0_14")]
@@ -30,29 +29,12 @@ pub(crate) struct TrailersWatch {
 impl TrailersWatch {
     /// `None` if the request is not gRPC.
     pub(crate) fn new(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Option<Self> {
-        let detect = |rules: &mut Rules| Protocol::detect(head, rules, &mut Scope::default(), now);
-        let (rules, protocol) = Rules::for_request(policy.clone(), head, detect);
-        let framing = protocol.framing()?;
-        let deadlines = Deadlines {
-            rules: &rules,
-            started: now,
-            body_length: 0,
-            state: None,
-        };
-        let deadline = deadlines.call();
-        let recorder = rules.is_observed().then(|| {
-            let head = SavedHead::new(head, Replay::Never);
-            (
-                Recorder::new(Subject {
-                    rules: &rules,
-                    head: &head,
-                }),
-                head,
-            )
-        });
+        let framing = Framing::of(head.headers)?;
+        let subject = Subject::of_response(head, policy, now);
+        let deadline = Deadlines::new(now).call(&subject.rules);
         Some(Self {
-            rules,
-            recorder,
+            recorder: Some(Recorder::new(&subject)),
+            subject,
             framing,
             deadline,
             #[cfg(feature = "tonic-0_14")]
@@ -62,7 +44,7 @@ impl TrailersWatch {
 
     /// The id that the retry layer's events of this call are to have, if anyone observes it.
     pub(crate) fn call_id(&self) -> Option<CallId> {
-        Some(self.recorder.as_ref()?.0.id())
+        self.recorder.as_ref()?.id()
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -94,7 +76,7 @@ impl TrailersWatch {
         if let Some(code) = super::protocol::tonic::code_in(error) {
             return self.report(code);
         }
-        let class = classify_with(error, Evidence::default(), self.rules.unwrappers());
+        let class = classify_with(error, Evidence::default(), self.subject.rules.unwrappers());
         self.report(code::of_error(class).unwrap_or(code::UNKNOWN));
     }
 
@@ -123,14 +105,8 @@ impl TrailersWatch {
     }
 
     fn report(&mut self, code: u8) {
-        if let Some((mut recorder, head)) = self.recorder.take() {
-            recorder.grpc_status(
-                Subject {
-                    rules: &self.rules,
-                    head: &head,
-                },
-                code,
-            );
+        if let Some(mut recorder) = self.recorder.take() {
+            recorder.grpc_status(&self.subject, code);
         }
     }
 }

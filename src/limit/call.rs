@@ -11,14 +11,14 @@ use super::circuit::{self, Circuit, ProbePass};
 use super::gate::{Answer, Seat};
 use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, Waits};
 use crate::time::Instant;
-use crate::types::Origin;
+use crate::types::{Origin, Outcome};
 
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.
 ///
 /// It never stops the call: the engine decides what an answer means. A call without endpoints has
 /// one tier. Where two locks are held, that of the endpoints comes before that of the gate.
 pub(crate) struct CallLimits {
-    pub(crate) scope: Scope,
+    scope: Scope,
     endpoints: Option<Endpoints>,
     circuit: Option<Seat<Circuit>>,
     /// The endpoints of this round, at most one for each attempt.
@@ -49,8 +49,8 @@ pub(crate) enum Admission {
     Paused,
     /// It has a place in a queue. Ask again when it is offered the turn, or at this time.
     Queued(Instant),
-    /// The breaker rejects the attempt. Its next probe is due after this long.
-    Rejected(Duration),
+    /// The breaker rejects the attempt.
+    Rejected,
     /// The write may have been applied in a tier that has no endpoints now, or in both tiers.
     NoEndpoint,
 }
@@ -120,7 +120,10 @@ impl CallLimits {
                 Answer::Go(probe) => probe.map(|probe| ProbePass::new(probe, seat.gate().clone())),
                 Answer::WhenReady => return Admission::WhenReady,
                 Answer::Wait(until) => return Admission::Queued(until),
-                Answer::Reject(next_probe) => return Admission::Rejected(next_probe),
+                Answer::Reject(length) => {
+                    self.waits_mut().last = Some(Pause { since: now, length });
+                    return Admission::Rejected;
+                }
             };
         }
         if !candidate.is_ready {
@@ -203,6 +206,7 @@ impl CallLimits {
     ) {
         self.follow_reload(limits, pause.since);
         let (waits, mut tier) = (self.waits.get_or_insert_default(), Tier::Primary);
+        waits.last = Some(pause);
         if let Some((lease, endpoints)) = permit.lease.as_ref().zip(self.endpoints.as_ref()) {
             waits.hold_origin(lease.endpoint.key, pause, pause.since);
             let mut balancer = endpoints.lock();
@@ -234,6 +238,32 @@ impl CallLimits {
                 gate.update(|circuit, _| circuit.rejection(breaker.config(), now))
             }),
         }
+    }
+
+    /// When the caller may come back, after a call that ends with this `outcome`.
+    pub(crate) fn retry_after(
+        &mut self,
+        limits: &Limits,
+        outcome: Outcome,
+        now: Instant,
+    ) -> Option<Duration> {
+        if outcome == Outcome::Success && self.waits.is_none() {
+            return None;
+        }
+        let (outlook, waits) = (self.outlook(limits, now), self.waits());
+        // The report has a wait of zero too.
+        let last = waits
+            .last
+            .filter(|pause| pause.length.is_zero() || pause.holds(now));
+        let wait = match outcome {
+            // An outer layer may follow up with another request, which could go to any tier.
+            Outcome::Success => Pause::later(outlook.pause, waits.longest(now), now),
+            _ => outlook.pause.or(last),
+        };
+        let rejection = outlook
+            .rejection
+            .filter(|_| outcome == Outcome::CircuitOpen);
+        wait.map(|pause| pause.left(now)).max(rejection)
     }
 
     /// Whether a limit may still stop the call after it has decided on a retry.

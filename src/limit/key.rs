@@ -51,6 +51,12 @@ impl Key {
     }
 }
 
+impl From<Key> for u64 {
+    fn from(key: Key) -> Self {
+        key.0
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

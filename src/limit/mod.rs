@@ -74,7 +74,7 @@ pub(crate) struct Scope {
     partition: Key,
     /// Whether the request is meant for the endpoints.
     pub(crate) is_balanced: bool,
-    pub(crate) throttling: Throttling,
+    throttling: Throttling,
 }
 
 /// How gRPC's throttle, if there is one, applies to a call.
@@ -135,7 +135,12 @@ impl Limits {
     }
 
     /// `service` is the key for requests that name no origin, as tonic's do not.
-    pub(crate) fn scope(&self, head: &RequestHead<'_>, service: Key) -> Scope {
+    pub(crate) fn scope(
+        &self,
+        head: &RequestHead<'_>,
+        service: Key,
+        throttling: Throttling,
+    ) -> Scope {
         let set = self
             .endpoints
             .as_ref()
@@ -149,7 +154,7 @@ impl Limits {
             origin,
             partition: chosen.unwrap_or(origin),
             is_balanced: set.is_some(),
-            throttling: Throttling::None,
+            throttling,
         }
     }
 

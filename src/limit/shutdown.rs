@@ -1,5 +1,6 @@
 //! The user's signal to stop retrying.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,6 +9,8 @@ use std::task::{Context, Poll};
 
 use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
+
+use super::Limits;
 
 /// A signal that ends calls gracefully, for [`Policy::shutdown`](crate::Policy::shutdown).
 ///
@@ -32,8 +35,9 @@ pub struct Shutdown {
     begins: Arc<Notify>,
 }
 
-/// One call's place among those that a shutdown wakes.
-pub(crate) type ShutdownListener = Option<Pin<Box<OwnedNotified>>>;
+/// A place among those that a shutdown wakes. A clone has none yet.
+#[derive(Debug, Default)]
+pub(crate) struct ShutdownListener(Option<Pin<Box<OwnedNotified>>>);
 
 impl Shutdown {
     /// A signal that has not been given.
@@ -50,18 +54,30 @@ impl Shutdown {
     pub(crate) fn has_begun(&self) -> bool {
         self.has_begun.load(SeqCst)
     }
+}
 
-    pub(crate) fn poll_begun(
-        &self,
-        listener: &mut ShutdownListener,
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
+impl ShutdownListener {
+    /// Waits for the shutdown of these `limits`, if they have one.
+    pub(crate) fn poll(&mut self, limits: &Limits, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(signal) = &limits.shutdown else {
+            return Poll::Pending;
+        };
         // Made before the flag is read, so that a signal in between is not missed.
-        let listener =
-            listener.get_or_insert_with(|| Box::pin(self.begins.clone().notified_owned()));
-        if self.has_begun() {
+        let begins = || Box::pin(signal.begins.clone().notified_owned());
+        let notified = self.0.get_or_insert_with(begins);
+        if signal.has_begun() {
             return Poll::Ready(());
         }
-        listener.as_mut().poll(cx)
+        notified.as_mut().poll(cx)
     }
 }
+
+impl Clone for ShutdownListener {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+// A panic cannot leave it half changed.
+impl UnwindSafe for ShutdownListener {}
+impl RefUnwindSafe for ShutdownListener {}

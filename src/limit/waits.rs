@@ -12,12 +12,15 @@ const MAX_ORIGINS: usize = 64;
 pub(crate) struct Waits {
     tiers: [Option<Pause>; 2],
     origins: Vec<(Key, Pause)>,
+    /// What the report gives if no other applies: the last one asked for, or the breaker's.
+    pub(super) last: Option<Pause>,
 }
 
 impl Waits {
     pub(super) const NONE: &Self = &Self {
         tiers: [None; 2],
         origins: Vec::new(),
+        last: None,
     };
 
     pub(crate) fn is_empty(&self) -> bool {

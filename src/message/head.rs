@@ -5,14 +5,14 @@
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, UPGRADE};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Version};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use super::extensions::SavedExtensions;
 use super::fields::{self, Fields, Pair};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
-use crate::types::{Attempt, CallId, RequestHead, RequestLabels, UriText};
+use crate::types::{RequestHead, RequestLabels, UriText};
 
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
@@ -46,10 +46,11 @@ impl SavedHead {
         }
     }
 
+    /// Builds the request again, with these further `extensions`.
     pub(crate) fn request<Req: Outgoing>(
         &self,
         body: Req::Body,
-        attempt: Option<Attempt>,
+        extensions: Extensions,
     ) -> Option<Req> {
         // The URI and all values share this one copy.
         let bytes = Bytes::copy_from_slice(&self.fields);
@@ -60,9 +61,7 @@ impl SavedHead {
         *request.version_mut() = self.version;
         *request.headers_mut() = header_map(fields, &bytes)?;
         *request.extensions_mut() = self.extensions.restore();
-        if let Some(attempt) = attempt {
-            request.extensions_mut().insert(attempt);
-        }
+        request.extensions_mut().extend(extensions);
         Req::assemble(request, uri)
     }
 
@@ -70,8 +69,9 @@ impl SavedHead {
         Fields(&self.fields).uri().unwrap_or_default()
     }
 
-    pub(crate) fn call_id(&self) -> Option<CallId> {
-        self.extensions.map()?.get().copied()
+    /// An extension that is not one of the layer's settings.
+    pub(crate) fn extension<T: Send + Sync + 'static>(&self) -> Option<&T> {
+        self.extensions.map()?.get()
     }
 
     pub(crate) fn labels(&self) -> RequestLabels<'_> {
@@ -170,7 +170,7 @@ mod tests {
                 }
 
                 let snapshot = SavedHead::new(&request.head(), Replay::Always);
-                let copy: http::Request<()> = snapshot.request((), None).unwrap();
+                let copy: http::Request<()> = snapshot.request((), Extensions::new()).unwrap();
                 // `Debug` shows the order of the headers and which are sensitive; `==` shows the rest.
                 assert_eq!(format!("{copy:?}"), format!("{request:?}"));
                 assert_eq!(
@@ -192,7 +192,7 @@ mod tests {
                 .unwrap();
             for replay in [Replay::Always, Replay::IfCheap] {
                 let saved = SavedHead::new(&request.head(), replay);
-                let copy: http::Request<()> = saved.request((), None).unwrap();
+                let copy: http::Request<()> = saved.request((), Extensions::new()).unwrap();
                 assert_eq!(copy.headers(), request.headers());
             }
         }

@@ -526,6 +526,10 @@ impl Policy {
         })
     }
 
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
     /// Lengthens the default total timeout, which unlike one that is set allows for an upload.
     fn default_total_timeout(self, timeout: Duration) -> Self {
         self.with(|settings| settings.schedule.timeouts.default_total = timeout)

@@ -159,6 +159,18 @@ impl Rules {
         self.settings.schedule.copy_into(&mut self.schedule)
     }
 
+    /// For a download, whose requests an inner retry layer times and hedges.
+    pub(crate) fn leave_attempts_to_inner_layer(&mut self) {
+        let total = self.total_timeout();
+        let Schedule {
+            timeouts, hedge, ..
+        } = self.schedule_mut();
+        if let Some(Timeout::Idle(span)) = total {
+            timeouts.default_total = span;
+        }
+        (timeouts.attempt, *hedge) = (TimeoutSetting::Set(None), None);
+    }
+
     /// The caller's own deadline.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         self.deadline
@@ -250,15 +262,6 @@ impl Rules {
 
     pub(crate) fn unwrappers(&self) -> &[Hook<Unwrapper>] {
         &self.settings.unwrappers
-    }
-
-    pub(crate) fn has_classifier(&self) -> bool {
-        !self.settings.classifiers.is_empty() || self.settings.service.is_some()
-    }
-
-    /// Whether the user's settings could make a failure of any response.
-    pub(crate) fn may_overrule_success(&self) -> bool {
-        self.has_classifier() || !self.settings.not_applied_statuses.is_empty()
     }
 
     /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.

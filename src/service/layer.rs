@@ -1,14 +1,14 @@
 //! The layer and its service.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tower::{BoxError, Layer, Service};
 
 use super::ResponseFuture;
 use crate::body::RetryBody;
 use crate::engine::Failure;
-use crate::limit::Key;
+use crate::limit::{Key, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{CurrentPolicy, Policy};
 use crate::types::Error;
@@ -57,7 +57,7 @@ impl SafeRetryLayer {
         S: Service<Req, Response: Incoming, Error: Into<BoxError>> + Clone,
         Req: Outgoing<Body: RetryBody>,
     {
-        ResponseFuture::start(service, request, self.policy.get(), Key::default(), false)
+        ResponseFuture::start(service, true, request, self.policy.get(), Key::default())
     }
 }
 
@@ -75,7 +75,8 @@ impl<S> Layer<S> for SafeRetryLayer {
             inner,
             policy: self.policy.clone(),
             service_key: Key::unique(),
-            ready_in_call: self.policy.is_ready_in_call(),
+            is_inner_ready: !self.policy.is_ready_in_call(),
+            shutdown: ShutdownListener::default(),
         }
     }
 }
@@ -95,7 +96,8 @@ pub struct SafeRetry<S> {
     /// The budget's key for requests that name no origin, as tonic's do not.
     service_key: Key,
     /// As of the last `poll_ready`, so that the call agrees with it even across a reload.
-    ready_in_call: bool,
+    is_inner_ready: bool,
+    shutdown: ShutdownListener,
 }
 
 impl<S> SafeRetry<S> {
@@ -131,26 +133,24 @@ where
     type Future = ResponseFuture<S, Req, Req::Body, S::Future, S::Response>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.ready_in_call = self.policy.is_ready_in_call();
-        if self.ready_in_call {
-            return Poll::Ready(Ok(()));
+        // Made anew, since a reload may have brought another signal.
+        self.shutdown = ShutdownListener::default();
+        self.is_inner_ready = !self.policy.is_ready_in_call();
+        if self.is_inner_ready {
+            if let Poll::Ready(ready) = self.inner.poll_ready(cx) {
+                return Poll::Ready(
+                    ready.map_err(|error| Failure::not_ready(error.into()).before_call()),
+                );
+            }
+            // At a shutdown the call ends unsent, so it needs no readiness.
+            ready!(self.shutdown.poll(self.policy.get().limits(), cx));
+            self.is_inner_ready = false;
         }
-        self.inner
-            .poll_ready(cx)
-            .map_err(|error| not_ready(error.into()))
+        Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::start(
-            &mut self.inner,
-            request,
-            self.policy.get(),
-            self.service_key,
-            self.ready_in_call,
-        )
+        let (policy, key) = (self.policy.get(), self.service_key);
+        ResponseFuture::start(&mut self.inner, self.is_inner_ready, request, policy, key)
     }
-}
-
-fn not_ready(error: BoxError) -> Error {
-    Failure::not_ready(error).before_call()
 }

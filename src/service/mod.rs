@@ -26,13 +26,12 @@ mod in_flight;
 mod layer;
 mod resume;
 mod run;
-mod sender;
 mod trailers;
+mod transport;
 
 pub(crate) use self::buffer::BufferPlan;
 pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
 pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};
 pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};
-pub(crate) use self::run::wait_to_send;
 pub use self::trailers::{Trailers, TrailersBody, TrailersFuture, TrailersLayer};

@@ -1,17 +1,27 @@
 //! The same rules for an operation that is not a tower call.
 
 use std::future::poll_fn;
-use std::pin::pin;
-use std::task::Poll;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
 
-use tokio::task::yield_now;
+use http::{Extensions, Request};
 use tower::BoxError;
 
 use crate::body::Upload;
-use crate::engine::{Action, AttemptInfo, Call, Classification, Failure};
+use crate::engine::{Arrived, Call, Classification, Classifier, Failure, Subject, Transport};
+use crate::message::SavedHead;
 use crate::policy::Policy;
 use crate::time::{Instant, Timer};
-use crate::types::{Class, Error, Outcome, Report};
+use crate::types::{Class, Error, Report};
+
+/// The transport of [`Policy::run`] during one poll.
+struct Operation<'a, Start, Judge, Fut: Future> {
+    start: &'a mut Start,
+    is_transient: &'a mut Judge,
+    /// Absent once the attempt has ended or timed out.
+    running: Pin<&'a mut Option<Fut>>,
+    ended: Option<Fut::Output>,
+}
 
 impl Policy {
     /// Runs any async operation with this policy's attempts, timeouts, backoff and budget.
@@ -20,8 +30,9 @@ impl Policy {
     /// of its errors are transient; an attempt that times out is dropped, and counts as transient. All
     /// runs of a policy share one account in its budget. Hedging and the classifier do not apply.
     ///
-    /// An error can name a wait with [`RetryAfter`](crate::RetryAfter). If a retry layer or another `run` inside the
-    /// operation gives up, so does this one, so that their attempts do not multiply.
+    /// An error can ask for a wait with [`RetryAfter`](crate::RetryAfter). If the operation fails
+    /// after a retry layer or another `run` inside it gave up, this one gives up too, so that their
+    /// attempts do not multiply. The manual has [the rules](crate::manual::layers#calls-inside-calls).
     ///
     /// ```
     /// use std::io::ErrorKind;
@@ -46,107 +57,65 @@ impl Policy {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        let mut call = Call::for_operation(self, Instant::now());
-        let (mut action, mut last_failure) = (Action::Send, None);
-        loop {
-            if let Err(outcome) = wait_to_send(&mut call, action).await {
-                let report = call.finish(outcome, Instant::now());
-                let failure = Failure::between_attempts(outcome).or(last_failure);
-                return Err(failure.unwrap_or_default().into_error(report));
-            }
-            last_failure.take();
-            let mut attempt = call.start_attempt(
-                &mut http::Request::new(()),
-                Upload::InMemory(0),
-                Instant::now(),
-            );
-            let ended = run_attempt(&mut call, &mut attempt, operation()).await;
-            let (class, mut result) = match ended {
-                Some(Ok(value)) => (Class::Success, Ok(value)),
-                Some(Err(error)) => (
-                    Class::failure(is_transient(&error)),
-                    Err(Failure::new(error)),
-                ),
-                None => (Class::Transient, Err(Failure::timeout())),
+        let mut call = Call::new(Subject::of_operation(self), Instant::now());
+        let (mut running, mut timer) = (pin!(None), pin!(Timer::new()));
+        poll_fn(|cx| {
+            let mut transport = Operation {
+                start: &mut operation,
+                is_transient: &mut is_transient,
+                running: running.as_mut(),
+                ended: None,
             };
-
-            let now = Instant::now();
-            let class = match &mut result {
-                Ok(_) => Classification::new(class),
-                Err(failure) => call.classifier(&attempt).operation(failure, class),
-            };
-            action = call.end_attempt(&attempt, class, || true, now);
-            if let Action::Stop(outcome) = action {
-                let report = call.finish(outcome, now);
-                return match result {
-                    Ok(value) => Ok((value, report)),
-                    Err(failure) => Err(failure.into_error(report)),
-                };
-            }
-            last_failure = result.err();
-        }
+            let outcome = ready!(call.poll(&mut transport, timer.as_mut(), cx));
+            Poll::Ready(match transport.ended {
+                Some(Ok(value)) => Ok((value, call.finish(outcome, false))),
+                _ => Err(call.take_failure().into_error(call.finish(outcome, true))),
+            })
+        })
+        .await
     }
 }
 
-/// Runs one attempt of an operation. Returns `None` if it times out.
-async fn run_attempt<F: Future>(
-    call: &mut Call,
-    attempt: &mut AttemptInfo,
-    operation: F,
-) -> Option<F::Output> {
-    let (mut operation, mut timer) = (pin!(operation), pin!(Timer::new()));
-    poll_fn(|cx| {
-        if let Poll::Ready(result) = call.poll_attempt(attempt, || operation.as_mut().poll(cx)) {
-            return Poll::Ready(Some(result));
-        }
-        while timer
-            .as_mut()
-            .poll_until(|| call.wake_at(|| [&*attempt]), cx)
-            .is_ready()
-        {
-            timer.as_mut().stop();
-            if let Action::TimeOut(_) = call.timer_fired([&*attempt], true, Instant::now()) {
-                return Poll::Ready(None);
-            }
-        }
-        call.note_pending(|| [&*attempt]);
-        Poll::Pending
-    })
-    .await
-}
+impl<Start, Judge, Fut, T, E> Transport for Operation<'_, Start, Judge, Fut>
+where
+    Start: FnMut() -> Fut,
+    Judge: FnMut(&E) -> bool,
+    Fut: Future<Output = Result<T, E>>,
+    E: Into<BoxError>,
+{
+    type Request = Request<()>;
 
-/// Carries out `action` and those that follow it, for a call that has no attempt running, until
-/// the next attempt may start or the call stops.
-pub(crate) async fn wait_to_send(call: &mut Call, mut action: Action) -> Result<(), Outcome> {
-    // Yield, or an operation that fails at once would keep the thread to itself.
-    if action == Action::Send && call.next_number() > 1 {
-        yield_now().await;
+    fn request(&mut self, _: &SavedHead, _: Extensions) -> Option<(Request<()>, Upload)> {
+        Some((Request::new(()), Upload::InMemory(0)))
     }
-    loop {
-        action = match action {
-            Action::Stop(outcome) => return Err(outcome),
-            Action::Send => match call.admit(true, Instant::now()) {
-                Action::Send => return Ok(()),
-                action => action,
-            },
-            Action::Wait | Action::TimeOut(_) => {
-                let mut timer = pin!(Timer::new());
-                poll_fn(|cx| {
-                    if let Poll::Ready(action) = call.poll_shutdown(cx) {
-                        return Poll::Ready(action);
-                    }
-                    if timer
-                        .as_mut()
-                        .poll_until(|| call.wake_at(|| []), cx)
-                        .is_pending()
-                    {
-                        call.note_pending(|| []);
-                        return Poll::Pending;
-                    }
-                    Poll::Ready(call.timer_fired([], true, Instant::now()))
-                })
-                .await
+
+    fn send(&mut self, _: u32, _: Request<()>) {
+        self.running.set(Some((self.start)()));
+    }
+
+    fn poll_attempt(&mut self, _: u32, _: &Subject, cx: &mut Context<'_>) -> Poll<Arrived<'_>> {
+        if let Some(running) = self.running.as_mut().as_pin_mut() {
+            self.ended = Some(ready!(running.poll(cx)));
+            self.running.set(None);
+        }
+        Poll::Ready(Arrived::End)
+    }
+
+    fn classify(&mut self, classifier: Classifier<'_>) -> Classification {
+        match self.ended.take() {
+            Some(Err(error)) => {
+                let class = Class::failure((self.is_transient)(&error));
+                classifier.operation(Failure::new(error), class)
             }
-        };
+            None => classifier.operation(Failure::timeout(), Class::Transient),
+            value => {
+                self.ended = value;
+                Classification::new(Class::Success)
+            }
+        }
+    }
+
+    fn time_out(&mut self, _: u32) {
+        self.running.set(None);
     }
 }

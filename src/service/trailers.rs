@@ -195,10 +195,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
                 .is_some_and(|deadline| deadline <= Instant::now())
         };
         let has_expired = match &polled {
-            Poll::Pending => timer
-                .as_mut()
-                .poll_until(|| watch.deadline(), cx)
-                .is_ready(),
+            Poll::Pending => timer.as_mut().poll_until(watch.deadline(), cx).is_ready(),
             // A status that has arrived is the truth, even if the caller reads it late.
             Poll::Ready(Some(Ok(frame))) => frame.is_data() && is_late(),
             // At the deadline, a server resets the stream.

@@ -38,7 +38,8 @@ pub(crate) struct CallMetrics {
     scope: Scope,
     started: Instant,
     _in_flight: Counted,
-    held: Option<Counted>,
+    /// With the time since which the call is held.
+    held: Option<(Counted, Instant)>,
 }
 
 struct Counted(Gauge);
@@ -74,12 +75,12 @@ impl Metrics {
 }
 
 impl CallMetrics {
-    pub(crate) fn new(metrics: Arc<Metrics>, scope: Scope, started: Instant) -> Self {
+    pub(crate) fn new(metrics: Arc<Metrics>, scope: Scope) -> Self {
         let in_flight = gauge!("safe_retry_calls_in_flight", "client" => metrics.client());
         Self {
             metrics,
             scope,
-            started,
+            started: Instant::now(),
             _in_flight: Counted::new(in_flight),
             held: None,
         }
@@ -88,14 +89,22 @@ impl CallMetrics {
     /// Counts the call as held, until its next attempt starts.
     pub(crate) fn hold(&mut self) {
         let gauge = || gauge!("safe_retry_calls_held", "client" => self.metrics.client());
-        self.held.get_or_insert_with(|| Counted::new(gauge()));
+        self.held
+            .get_or_insert_with(|| (Counted::new(gauge()), Instant::now()));
     }
 
     pub(crate) fn record(&mut self, event: &Event<'_>, limits: &Limits) {
         let client = self.metrics.client();
+        // How long a call is held is known only afterwards.
+        let wait = match event.kind() {
+            EventKind::Waiting(wait) => self.held.is_none().then_some(wait),
+            _ => self.held.take().map(|(_, since)| since.elapsed()),
+        };
+        if let Some(wait) = wait.filter(|wait| !wait.is_zero()) {
+            histogram!("safe_retry_wait_seconds", "client" => client.clone()).record(wait);
+        }
         match event.kind() {
             EventKind::AttemptStarted(number) => {
-                self.held = None;
                 if event.is_hedge() {
                     counter!("safe_retry_hedges_total", "client" => client).increment(1);
                 } else if number > 1 {
@@ -110,9 +119,6 @@ impl CallMetrics {
                 if self.scope.is_balanced {
                     self.metrics.publish_health(limits, result != "2xx");
                 }
-            }
-            EventKind::Waiting(wait) if !wait.is_zero() => {
-                histogram!("safe_retry_wait_seconds", "client" => client).record(wait);
             }
             EventKind::Finished(report) => self.end(event, report.outcome().as_str(), limits),
             EventKind::Dropped => self.end(event, "dropped", limits),

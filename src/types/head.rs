@@ -60,6 +60,20 @@ impl<'a> RequestHead<'a> {
 }
 
 impl<'a> UriText<'a> {
+    /// The parts of a URL that has been parsed and written out, as reqwest's are.
+    pub(crate) fn split(url: &'a str) -> Self {
+        let (scheme, rest) = url.split_once(':').unwrap_or_default();
+        let (authority, rest) = match rest.strip_prefix("//") {
+            Some(rest) => rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len())),
+            None => ("", rest),
+        };
+        Self {
+            scheme,
+            authority,
+            rest,
+        }
+    }
+
     /// Whether the scheme is one that no HTTP connector accepts.
     pub(crate) fn is_foreign(self) -> bool {
         !matches!(self.scheme, "" | "http" | "https")

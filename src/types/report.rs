@@ -30,6 +30,8 @@ pub struct Report {
     pub(crate) elapsed: Duration,
     pub(crate) history: History,
     pub(crate) key: Option<HeaderValue>,
+    /// Tells an outer layer whether this is about its own request. A side call has none.
+    pub(crate) target: Option<u64>,
 }
 
 impl Report {
@@ -85,6 +87,16 @@ impl Report {
         AttemptRecord::last_result(&self.history)
     }
 
+    /// Whether an outer retry would multiply attempts, or ignore a reason to stop. A first attempt
+    /// that fails for good, such as a 404, is the outer code's own business.
+    pub(crate) fn has_given_up(&self) -> bool {
+        match self.outcome {
+            Outcome::Success => false,
+            Outcome::PermanentFailure => self.attempts > 1,
+            _ => true,
+        }
+    }
+
     /// The report of a call that ended before any attempt.
     pub(crate) fn unstarted(outcome: Outcome) -> Self {
         Self {
@@ -95,6 +107,7 @@ impl Report {
             elapsed: Duration::ZERO,
             history: History::new(),
             key: None,
+            target: None,
         }
     }
 }

@@ -69,7 +69,7 @@ impl Outgoing for Request {
         let (method, version, headers) = (Request::method(self), self.version(), self.headers());
         RequestHead {
             method,
-            uri: split(self.url()),
+            uri: UriText::split(self.url().as_str()),
             version,
             headers,
             extensions,
@@ -82,7 +82,7 @@ impl Outgoing for Request {
     }
 
     fn set_origin(&mut self, origin: &Origin) {
-        let rest = split(self.url()).rest;
+        let rest = UriText::split(self.url().as_str()).rest;
         // A host that `Url` rejects, such as `1.2.3.4.5`, must fail rather than go to the old one.
         let urls = [
             format!("{}{rest}", origin.as_str()),
@@ -129,19 +129,6 @@ fn extensions(request: &mut Request) -> Option<Extensions> {
     Some(converted?.into_parts().0.extensions)
 }
 
-fn split(url: &Url) -> UriText<'_> {
-    let (scheme, authority) = (url.scheme(), url.authority());
-    let slashes = if authority.is_empty() { ":" } else { "://" };
-    let rest = url
-        .as_str()
-        .get(scheme.len() + slashes.len() + authority.len()..);
-    UriText {
-        scheme,
-        authority,
-        rest: rest.unwrap_or_default(),
-    }
-}
-
 impl Incoming for Response {
     fn status(&self) -> StatusCode {
         self.status()
@@ -165,7 +152,8 @@ impl Incoming for Response {
 
     fn final_uri(&self) -> Option<UriText<'_>> {
         // reqwest gives this host to a response that a middleware has made itself.
-        Some(split(self.url())).filter(|uri| uri.authority != "no.url.provided.local")
+        Some(UriText::split(self.url().as_str()))
+            .filter(|uri| uri.authority != "no.url.provided.local")
     }
 }
 

@@ -12,6 +12,7 @@ use super::reqwest::{self, Request, Response};
 use super::reqwest_middleware::{Error, Middleware, Next};
 use super::upload::take_replay_body;
 use crate::classify::find_cause;
+use crate::engine::OuterAttempt;
 use crate::message::Outgoing;
 use crate::service::{BufferPlan, BufferResponseLayer, SafeRetryLayer};
 use crate::sync::lock;
@@ -36,6 +37,7 @@ impl Middleware for SafeRetryLayer {
             let (request, mut extensions) = request.into_parts();
             let result = next.clone().run(request, &mut extensions).await;
             extensions.remove::<Attempt>();
+            extensions.remove::<OuterAttempt>();
             **lock(shared) = extensions;
             result
         });

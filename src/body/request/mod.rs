@@ -110,11 +110,6 @@ impl<B> BodySource<B> {
         Self { source, length }
     }
 
-    /// Whether the body has to go through [`convert`](Self::convert). Otherwise it is left alone.
-    pub(crate) fn is_converted(&self) -> bool {
-        matches!(self.source, Source::Converted(..))
-    }
-
     /// The upload of a body that is not converted.
     pub(crate) fn upload(&self) -> Upload {
         Upload::InMemory(self.length as u64)

@@ -31,7 +31,9 @@ use self::cause::{Cause, classify_causes};
 #[cfg(feature = "test-util")]
 pub(crate) use self::mock::MockRefused;
 use crate::classify::classify_response;
-use crate::types::{Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report};
+use crate::types::{
+    Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, UriText,
+};
 
 /// One error in a chain of causes.
 type Link = dyn StdError + 'static;
@@ -114,6 +116,19 @@ pub(crate) fn find_cause<'a, T: StdError + 'static>(
     unwrappers: &[Hook<Unwrapper>],
 ) -> Option<&'a T> {
     chain(error, unwrappers).find_map(downcast)
+}
+
+/// The URL that an error says it is about. Only reqwest's errors say that.
+pub(crate) fn named_uri<'a>(
+    error: &'a Link,
+    unwrappers: &[Hook<Unwrapper>],
+) -> Option<UriText<'a>> {
+    const READERS: &[fn(&Link) -> Option<&str>] = &[
+        #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+        reqwest::url,
+    ];
+    let url = |link| READERS.iter().find_map(|read| read(link));
+    chain(error, unwrappers).find_map(url).map(UriText::split)
 }
 
 fn chain<'a>(error: &'a Link, unwrappers: &[Hook<Unwrapper>]) -> impl Iterator<Item = &'a Link> {

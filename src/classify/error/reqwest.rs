@@ -28,6 +28,18 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
     None
 }
 
+pub(super) fn url(link: &Link) -> Option<&str> {
+    #[cfg(feature = "reqwest-0_13")]
+    if let Some(error) = downcast::<reqwest::Error>(link) {
+        return error.url().map(|url| url.as_str());
+    }
+    #[cfg(feature = "reqwest-0_12")]
+    if let Some(error) = downcast::<reqwest_0_12::Error>(link) {
+        return error.url().map(|url| url.as_str());
+    }
+    None
+}
+
 /// reqwest-middleware's error is transparent, so its `source` skips what it wraps.
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(super) fn unwrap_middleware(link: &Link) -> Option<&Link> {

@@ -8,7 +8,6 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::engine::Classification;
-use crate::limit::{Scope, Throttling};
 use crate::policy::{Hedge, Rules};
 use crate::time::{Instant, after};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
@@ -38,7 +37,7 @@ pub(in crate::engine) enum Framing {
 
 impl Framing {
     /// `None` if the request is not gRPC.
-    pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
+    pub(in crate::engine) fn of(headers: &HeaderMap) -> Option<Self> {
         let (name, rest) = headers.get(CONTENT_TYPE)?.as_bytes().split_at_checked(16)?;
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
@@ -64,7 +63,6 @@ impl Grpc {
         framing: Framing,
         head: &RequestHead<'_>,
         rules: &mut Rules,
-        scope: &mut Scope,
         now: Instant,
     ) -> Self {
         // gRPC has no redirects, so the error of the last hop is the error of the only one. But
@@ -86,11 +84,6 @@ impl Grpc {
         let config = rules.grpc_method(path);
         let policy = config.as_ref().and_then(|config| config.policy.as_ref());
         let is_list_permission = rules.safety != Safety::Forbidden;
-        scope.throttling = if policy.is_some() {
-            Throttling::Alone
-        } else {
-            Throttling::WithBudget
-        };
         if let Some(policy) = policy {
             let schedule = rules.schedule_mut();
             schedule.max_attempts = policy.max_attempts.unwrap_or(schedule.max_attempts);
@@ -162,6 +155,10 @@ impl Grpc {
                 ..Classification::new(Class::failure(class.transient))
             },
         }
+    }
+
+    pub(super) fn has_policy(&self) -> bool {
+        self.listed.is_some()
     }
 
     /// `None` if no policy of the service config covers the method.

@@ -13,7 +13,7 @@ use self::grpc::Grpc;
 use super::classification::Delivery;
 use crate::classify::{Wait, classify_response, milliseconds};
 use crate::engine::{Classification, Failure};
-use crate::limit::Scope;
+use crate::limit::Throttling;
 use crate::message::Incoming;
 use crate::policy::Rules;
 use crate::time::{Instant, after};
@@ -31,20 +31,30 @@ pub(super) enum Protocol {
 }
 
 impl Protocol {
-    /// Finds the protocol of a request, and adds what it prescribes to the `rules` and the `scope`.
-    pub(super) fn detect(
-        head: &RequestHead<'_>,
-        rules: &mut Rules,
-        scope: &mut Scope,
-        now: Instant,
-    ) -> Self {
-        if rules.deadline_header().is_some() {
-            read_deadline_header(head.headers, rules, now);
+    /// Finds the protocol of a request, and adds what it prescribes to the `rules`.
+    pub(super) fn detect(head: &RequestHead<'_>, rules: &mut Rules, now: Instant) -> Self {
+        let name = rules.deadline_header();
+        if let Some(left) = name.and_then(|name| milliseconds(head.headers, name).min()) {
+            rules.add_deadline(after(now, left));
         }
         match Framing::of(head.headers) {
-            Some(framing) => Self::Grpc(Grpc::new(framing, head, rules, scope, now)),
+            Some(framing) => Self::Grpc(Grpc::new(framing, head, rules, now)),
             None => Self::Http,
         }
+    }
+
+    pub(super) fn throttling(&self) -> Throttling {
+        match self {
+            Self::Http => Throttling::None,
+            Self::Grpc(grpc) if grpc.has_policy() => Throttling::Alone,
+            Self::Grpc(_) => Throttling::WithBudget,
+        }
+    }
+
+    /// Whether the head alone shows a failure, whatever the body is.
+    pub(super) fn is_failing_head(&self, response: &dyn Incoming) -> bool {
+        let (status, headers) = (response.status(), response.headers());
+        status.as_u16() >= 400 || self.failure_code(status, headers).is_some()
     }
 
     /// Whether an attempt that the server refused unseen is repeated once, whatever the policy.
@@ -200,13 +210,6 @@ impl Protocol {
                     .with_proxy_headers(no_retry.into_iter().chain(status.into_iter().flatten())))
             }
         }
-    }
-}
-
-fn read_deadline_header(headers: &HeaderMap, rules: &mut Rules, now: Instant) {
-    let name = rules.deadline_header();
-    if let Some(left) = name.and_then(|name| milliseconds(headers, name).min()) {
-        rules.add_deadline(after(now, left));
     }
 }
 

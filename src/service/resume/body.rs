@@ -7,9 +7,8 @@ use std::{fmt, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use tower::BoxError;
 
-use super::download::Download;
+use super::download::{Download, Stop};
 use crate::body::{DynBody, consume, cut_short};
 use crate::sync::lock;
 use crate::time::{Instant, Timer, after};
@@ -44,10 +43,7 @@ struct Reading {
 enum Read {
     Frame(Frame<Bytes>),
     End,
-    /// The response has no more to give: it was short, or it broke with this error.
-    Stop(Option<BoxError>),
-    /// The response must not be trusted, for this reason.
-    Wrong(&'static str),
+    Stop(Stop),
 }
 
 impl ResumedBody {
@@ -73,8 +69,7 @@ impl State {
                 Self::Reading(reading) => match ready!(reading.poll(cx)) {
                     Read::Frame(frame) => return Poll::Ready(Some(Ok(frame))),
                     Read::End => *self = Self::Ended,
-                    Read::Wrong(reason) => break reading.download.abort(reason),
-                    Read::Stop(error) => self.resume(error),
+                    Read::Stop(stop) => self.resume(stop),
                 },
                 Self::Resuming(resuming) => match ready!(resuming.as_mut().poll(cx)) {
                     Ok(reading) => *self = Self::Reading(reading),
@@ -87,10 +82,10 @@ impl State {
         Poll::Ready(Some(Err(error)))
     }
 
-    fn resume(&mut self, broke: Option<BoxError>) {
+    fn resume(&mut self, stop: Stop) {
         if let Self::Reading(Reading { mut download, .. }) = mem::take(self) {
             *self = Self::Resuming(Box::pin(async move {
-                let source = download.resume(broke).await?;
+                let source = download.resume(stop).await?;
                 Ok(Reading::new(source, download))
             }));
         }
@@ -113,7 +108,8 @@ impl Reading {
         let polled = match self.source.as_mut().poll_frame(cx) {
             Poll::Ready(polled) => polled,
             Poll::Pending => {
-                let expiry = || Some(after(Instant::now(), self.download.stall_timeout()?));
+                let from_now = || Some(after(Instant::now(), self.download.stall_timeout()?));
+                let expiry = self.stall.expiry().or_else(from_now);
                 ready!(self.stall.as_mut().poll_until(expiry, cx));
                 Some(Err(timed_out()))
             }
@@ -131,15 +127,15 @@ impl Reading {
                         return Poll::Pending;
                     }
                     Ok(data) => Read::Frame(Frame::data(data)),
-                    Err(reason) => Read::Wrong(reason),
+                    Err(reason) => Read::Stop(Stop::Wrong(reason)),
                 }
             }
             Some(Ok(Err(trailers))) if position.may_end() => Read::Frame(trailers),
             None if position.may_end() => Read::End,
             _ if position.is_whole() => Read::End,
-            _ if position.is_part_whole() => Read::Stop(None),
-            Some(Err(error)) => Read::Stop(Some(error)),
-            _ => Read::Stop(Some(cut_short())),
+            _ if position.is_part_whole() => Read::Stop(Stop::Short),
+            Some(Err(error)) => Read::Stop(Stop::Broke(error)),
+            _ => Read::Stop(Stop::Broke(cut_short())),
         })
     }
 }

@@ -1,24 +1,29 @@
 //! One download: how far it has come, and how it gets the rest after a break.
 
 use std::future::poll_fn;
-use std::pin::Pin;
-use std::sync::Mutex;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use http::header::CONTENT_LENGTH;
-use http::{HeaderName, HeaderValue, StatusCode};
-use tower::{BoxError, Service};
+use http::{Response, StatusCode};
+use tower::BoxError;
 
 use super::position::Position;
-use crate::body::{DynBody, SavedBody, Upload};
+use super::rest::{Fetch, Rest, Stage};
+use crate::body::DynBody;
 use crate::classify::{ObjectVersion, Part, content_length};
-use crate::engine::{AttemptInfo, Call, Classification, Failure};
-use crate::message::{Outgoing, Rebody, SavedHead};
-use crate::policy::TimeoutSetting;
-use crate::service::wait_to_send;
-use crate::sync::lock;
-use crate::time::{Instant, run_until};
-use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome};
+use crate::engine::{Call, Failure, Subject};
+use crate::policy::{TimeoutSetting, Timeouts};
+use crate::time::{Instant, Timer};
+use crate::types::{Class, Error};
+
+/// This much progress renews the attempts.
+const RENEWAL_BYTES: u64 = 64 << 10;
+/// A server may answer with less than was asked for this often, and once more for each of these
+/// many bytes that it sends. Further short answers count as failures.
+const FREE_SHORT_PARTS: u64 = 8;
+const BYTES_PER_SHORT_PART: u64 = 1 << 10;
 
 /// The state of one download. Each request for a part of it is an attempt of its [`Call`].
 pub(super) struct Download {
@@ -27,88 +32,58 @@ pub(super) struct Download {
     fetch: Option<Fetch>,
     /// Absent if the response does not identify its version.
     version: Option<ObjectVersion>,
+    /// The policy's, from which that of a stall follows.
+    timeouts: Timeouts,
     stall_timeout: TimeoutSetting,
     wants_identity: bool,
     /// Whether the first response had no length.
     is_chunked: bool,
     pub(super) position: Position,
-    /// How many bytes had been received when the current response began.
-    part_start: u64,
-    attempt: AttemptInfo,
+    /// The status of the current response.
     status: Option<StatusCode>,
+    /// How many bytes had been received when the body last stopped, if it has.
+    stopped_at: Option<u64>,
+    /// The same for when the attempts were last renewed, and the short answers since then.
+    renewed_at: u64,
+    short_parts: u64,
 }
 
-type RangeHeaders = [(HeaderName, HeaderValue); 2];
-type SendFn = dyn Fn(&SavedHead, RangeHeaders) -> Option<Fetching> + Send;
-type Fetching = Pin<Box<dyn Future<Output = Result<http::Response<DynBody>, BoxError>> + Send>>;
-type Failed = (Classification, Failure);
-
-/// Sends the original request with some headers replaced.
-pub(super) struct Fetch {
-    // Only for `Sync`, so that the service need not be.
-    send: Mutex<Box<SendFn>>,
-    may_decode: bool,
-}
-
-impl Fetch {
-    pub(super) fn new<S, Req>(service: S, body: SavedBody<Req::Body>) -> Self
-    where
-        S: Service<Req, Response: Rebody, Error: Into<BoxError>, Future: Send>
-            + Clone
-            + Send
-            + 'static,
-        Req: Outgoing<Body: Send> + Send + 'static,
-    {
-        let send = move |head: &SavedHead, range: RangeHeaders| -> Option<Fetching> {
-            let mut request = head.request::<Req>(body.body()?.0, None)?;
-            for (name, value) in range {
-                request.headers_mut().try_insert(name, value).ok()?;
-            }
-            let mut service = service.clone();
-            Some(Box::pin(async move {
-                poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await?;
-                service
-                    .call(request)
-                    .await
-                    .map(Rebody::open)
-                    .map_err(Into::into)
-            }))
-        };
-        Self {
-            send: Mutex::new(Box::new(send)),
-            may_decode: S::Response::MAY_DECODE,
-        }
-    }
+/// Why a response has no more to give.
+pub(super) enum Stop {
+    /// It was whole, but held less than the rest.
+    Short,
+    Broke(BoxError),
+    /// It must not be trusted, for this reason.
+    Wrong(&'static str),
 }
 
 impl Download {
     pub(super) fn new(
-        mut call: Call,
+        mut subject: Subject,
         fetch: Option<Fetch>,
         stall_timeout: TimeoutSetting,
         wants_identity: bool,
     ) -> Self {
-        let attempt = call.start_attempt(
-            &mut http::Request::new(()),
-            Upload::InMemory(0),
-            Instant::now(),
-        );
+        let timeouts = subject.rules.schedule().timeouts;
+        subject.rules.leave_attempts_to_inner_layer();
         Self {
-            call,
+            call: Call::for_download(subject, Instant::now()),
             fetch,
             version: None,
+            timeouts,
             stall_timeout,
             wants_identity,
             is_chunked: false,
             position: Position::default(),
-            part_start: 0,
-            attempt,
             status: None,
+            stopped_at: None,
+            renewed_at: 0,
+            short_parts: 0,
         }
     }
 
     /// Reads the head of the first response.
-    pub(super) fn begin<B>(&mut self, response: &http::Response<B>) {
+    pub(super) fn begin<B>(&mut self, response: &Response<B>) {
         let (status, headers) = (response.status(), response.headers());
         let has_body = status.as_u16() >= 200 && !matches!(status.as_u16(), 204 | 304);
         let length = content_length(headers).filter(|_| has_body);
@@ -119,106 +94,80 @@ impl Download {
         self.position.begin_part(whole, length);
         (self.status, self.is_chunked) = (Some(status), length.is_none());
         self.version = ObjectVersion::of(status, headers, self.wants_identity);
-        self.call
-            .head_arrived(&self.attempt, response, Instant::now());
+        self.call.head_arrived(0, response);
     }
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
         let is_finite = self.position.length.is_some() || self.version.is_some();
-        self.call
-            .rules()
-            .schedule()
-            .timeouts
-            .stall(self.stall_timeout, is_finite)
+        self.timeouts.stall(self.stall_timeout, is_finite)
     }
 
-    /// The next part of the body. `broke` is `None` if the last part was whole, only short.
-    pub(super) async fn resume(&mut self, broke: Option<BoxError>) -> Result<DynBody, Error> {
-        let bytes = self.position.received - self.part_start;
-        self.call
-            .record_download_progress(&mut self.attempt, bytes, Instant::now());
-        let mut failed = match broke {
-            Some(error) => Some(
-                self.call
-                    .classifier(&self.attempt)
-                    .broken_body(self.status, error),
-            ),
-            None if self.call.admit_short_part(Instant::now()) => None,
-            None => Some(self.fail(
-                Class::Transient,
-                "the server has sent only a part of the rest",
-            )),
+    /// The next part of the body.
+    pub(super) async fn resume(&mut self, stop: Stop) -> Result<DynBody, Error> {
+        self.record_progress();
+        let mut stage = match stop {
+            Stop::Broke(error) => Stage::Broke(self.status, error),
+            Stop::Wrong(reason) => Stage::faulty(Class::Permanent, self.status, reason),
+            Stop::Short if self.may_follow_short_part() => Stage::Idle,
+            Stop::Short => {
+                let reason = "the server has sent only a part of the rest";
+                Stage::faulty(Class::Transient, self.status, reason)
+            }
         };
         loop {
-            if let Some((class, failure)) = failed {
-                self.retry(class, failure).await?;
-            }
-            failed = match self.request_rest().await {
-                Ok(body) => return Ok(body),
-                Err(failed) => Some(failed),
+            let response = self.request_rest(stage).await?;
+            stage = match self.accept(&response) {
+                None => return Ok(response.into_body()),
+                Some(end) => end,
             };
         }
     }
 
-    /// Ends a download whose current response has shown itself to be wrong.
-    pub(super) fn abort(&mut self, reason: &'static str) -> Error {
-        let (class, failure) = self.reject(reason);
-        let _ = self
-            .call
-            .end_attempt(&self.attempt, class, || false, Instant::now());
-        self.give_up(Outcome::PermanentFailure, failure)
-    }
-
-    /// Ends the current attempt, and starts the next when its time has come.
-    async fn retry(
-        &mut self,
-        mut class: Classification,
-        mut failure: Failure,
-    ) -> Result<(), Error> {
-        if self.call.rules().is_repeatable() && (self.fetch.is_none() || self.version.is_none()) {
-            class.class = Class::Permanent;
-            failure = failure.with_remark(
-                "only a GET whose response has a strong validator can be resumed, and only with a \
- length or `Accept-Encoding: identity`",
-            );
+    /// The total timeout limits only the time without progress, and enough progress renews the
+    /// attempts. The time until the first stop is the caller's own, who may be slow to read.
+    fn record_progress(&mut self) {
+        let received = self.position.received;
+        let is_renewed = received - self.renewed_at >= RENEWAL_BYTES;
+        if self.stopped_at.replace(received) != Some(received) {
+            self.call.restart(is_renewed);
         }
-        let action = self
-            .call
-            .end_attempt(&self.attempt, class, || true, Instant::now());
-        if let Err(outcome) = wait_to_send(&mut self.call, action).await {
-            return Err(self.give_up(outcome, failure));
+        if is_renewed {
+            (self.renewed_at, self.short_parts) = (received, 0);
         }
-        self.attempt = self.call.start_attempt(
-            &mut http::Request::new(()),
-            Upload::InMemory(0),
-            Instant::now(),
-        );
-        Ok(())
     }
 
-    async fn request_rest(&mut self) -> Result<DynBody, Failed> {
-        (self.part_start, self.status) = (self.position.received, None);
-        let Some(fetching) = self.send() else {
-            return Err(self.reject("the request for the rest could not be made"));
-        };
-        // The inner retry layer applies the attempt timeout.
-        let mut failure = match run_until(self.call.deadline(), fetching).await {
-            Some(Ok(response)) => return self.accept(response),
-            Some(Err(error)) => Failure::new(error),
-            None => Failure::timeout(),
-        };
-        Err((
-            self.call
-                .classifier(&self.attempt)
-                .failure(&mut failure, None),
-            failure,
-        ))
+    fn may_follow_short_part(&mut self) -> bool {
+        let earned = (self.position.received - self.renewed_at) / BYTES_PER_SHORT_PART;
+        self.short_parts += 1;
+        self.short_parts <= FREE_SHORT_PARTS + earned && self.call.may_continue()
     }
 
-    fn send(&self) -> Option<Fetching> {
+    /// Runs the call from this `stage` of its attempt, until a response arrives or the call stops.
+    async fn request_rest(&mut self, stage: Stage) -> Result<Response<DynBody>, Error> {
         let from = self.position.received - self.overlap();
-        let range = self.version.as_ref()?.range_headers(from)?;
-        lock(&self.fetch.as_ref()?.send)(self.call.head(), range)
+        let range = self
+            .version
+            .as_ref()
+            .and_then(|version| version.range_headers(from));
+        let (call, mut timer) = (&mut self.call, pin!(Timer::new()));
+        let mut rest = Rest {
+            request: self.fetch.as_ref().zip(range),
+            is_repeatable: call.subject.rules.is_repeatable(),
+            stage,
+        };
+        if let Stage::Idle = rest.stage {
+            rest.fetch(&call.subject.head);
+        }
+        let response = poll_fn(|cx| match call.poll(&mut rest, timer.as_mut(), cx) {
+            Poll::Ready(outcome) => Poll::Ready(Err(outcome)),
+            Poll::Pending => rest
+                .take_response()
+                .map_or(Poll::Pending, |response| Poll::Ready(Ok(response))),
+        });
+        response.await.map_err(|outcome| {
+            let error = call.take_failure().into_error(call.finish(outcome, true));
+            error.with_bytes_received(self.position.received)
+        })
     }
 
     /// How many bytes the next answer must repeat.
@@ -237,23 +186,22 @@ impl Download {
         self.fetch.as_ref().is_some_and(|fetch| fetch.may_decode)
     }
 
-    /// The body of `response`, if it continues the download.
-    fn accept(&mut self, response: http::Response<DynBody>) -> Result<DynBody, Failed> {
+    /// Goes on with `response` if it continues the download. Otherwise returns how its attempt ends.
+    fn accept(&mut self, response: &Response<DynBody>) -> Option<Stage> {
         let (status, headers) = (response.status(), response.headers());
         self.status = Some(status);
-        let mut class = self.call.classifier(&self.attempt).response(&response);
-        if class.class == Class::Transient {
-            return Err((class, Failure::default()));
+        let mut found = self.call.classify(response);
+        if found.class == Class::Transient {
+            return Some(Stage::Judged(found));
         }
         if !matches!(status, StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
-            class.class = Class::Permanent;
-            let remark = "the server did not send the rest";
-            return Err((class, Failure::default().with_remark(remark)));
+            let failure = Failure::default().with_remark("the server did not send the rest");
+            (found.class, found.failure) = (Class::Permanent, Some(failure));
+            return Some(Stage::Judged(found));
         }
+        let reject = |reason| Some(Stage::faulty(Class::Permanent, Some(status), reason));
         if self.may_decode() && !headers.contains_key(CONTENT_LENGTH) {
-            return Err(
-                self.reject("the rest has no length, so the client may have decompressed it")
-            );
+            return reject("the rest has no length, so the client may have decompressed it");
         }
         let (overlap, received) = (self.overlap(), self.position.received);
         let accept = |version: &mut ObjectVersion| {
@@ -262,33 +210,14 @@ impl Download {
         };
         match self.version.as_mut().map_or(Err(""), accept) {
             Ok((part, _)) if part.skip < overlap => {
-                Err(self.reject("the server sent another range than was asked for"))
+                reject("the server sent another range than was asked for")
             }
             Ok((part, length)) => {
                 self.position.begin_part(part, length);
-                self.call
-                    .head_arrived(&self.attempt, &response, Instant::now());
-                Ok(response.into_body())
+                self.call.head_arrived(0, response);
+                None
             }
-            Err(reason) => Err(self.reject(reason)),
+            Err(reason) => reject(reason),
         }
-    }
-
-    fn reject(&self, reason: &'static str) -> Failed {
-        self.fail(Class::Permanent, reason)
-    }
-
-    fn fail(&self, class: Class, reason: &'static str) -> Failed {
-        let mut class = Classification::new(class);
-        class.status = self.status;
-        let failure = Failure::new(reason).classified(ErrorClass::permanent(ErrorKind::Protocol));
-        (class, failure.with_remark(reason))
-    }
-
-    fn give_up(&mut self, outcome: Outcome, failure: Failure) -> Error {
-        let report = self.call.finish(outcome, Instant::now());
-        failure
-            .into_error(report)
-            .with_bytes_received(self.position.received)
     }
 }

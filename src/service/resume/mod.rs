@@ -3,6 +3,7 @@
 mod body;
 mod download;
 mod position;
+mod rest;
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,10 +15,11 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 pub use self::body::ResumedBody;
-use self::download::{Download, Fetch};
+use self::download::Download;
+use self::rest::Fetch;
 use crate::body::RetryBody;
 use crate::classify::wants_identity;
-use crate::engine::Call;
+use crate::engine::Subject;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
 use crate::time::Instant;
@@ -83,17 +85,18 @@ impl ResumeLayer {
             return (request, ResumePlan(None));
         }
         let head = request.head();
-        let call = Call::for_download(&head, &self.policy, Instant::now());
+        let subject = Subject::of_response(&head, &self.policy, Instant::now());
         let wants_identity = wants_identity(head.headers);
         let mut fetch = None;
-        if call.rules().replay == Replay::Always {
+        if subject.rules.replay == Replay::Always {
             // A stream is not recorded, so a GET with a streamed body is not resumed.
             let (body, source) = request.body();
-            let mut saved = source.save(body, call.rules());
-            request = request.map_body(|body| source.convert(body, call.rules(), &mut saved, None));
+            let mut saved = source.save(body, &subject.rules);
+            request =
+                request.map_body(|body| source.convert(body, &subject.rules, &mut saved, None));
             fetch = saved.map(|body| Fetch::new::<S, Req>(service.clone(), body));
         }
-        let download = Download::new(call, fetch, self.stall_timeout, wants_identity);
+        let download = Download::new(subject, fetch, self.stall_timeout, wants_identity);
         (request, ResumePlan(Some(Box::new(download))))
     }
 }

@@ -1,0 +1,198 @@
+//! The counts on which a retry depends, and how a failure changes them.
+
+use std::time::Duration;
+
+use super::classification::Delivery;
+use super::decide::{Decision, ServerWait, Situation, TimeLeft, decide, wait_for_ready};
+use super::nested::Known;
+use super::{Classification, Subject};
+use crate::classify::Wait;
+use crate::limit::{CallLimits, Outlook, Receipt, Token};
+use crate::time::Instant;
+use crate::types::{Class, Outcome};
+
+#[derive(Default)]
+pub(super) struct Retries {
+    /// How many attempts have started, less those that gRPC does not count.
+    pub(super) attempts: u32,
+    /// The further attempts that inner calls made inside those that have ended.
+    inner_attempts: u32,
+    /// How many attempts provably never left.
+    unsent: u32,
+    /// By how much the attempts' numbers are ahead of their count.
+    skipped_numbers: u32,
+    has_retried_transparently: bool,
+    /// The number of the attempt that the next one replaces transparently.
+    replaced: Option<u32>,
+    /// How many sleeps the backoff has given.
+    backoff_step: u32,
+    /// How often a shared pause has held the call.
+    pub(super) holds: u32,
+    /// Why no further attempt may start, whatever the running ones return.
+    pub(super) halted: Option<Outcome>,
+    /// Pays for the next attempt, from the decision to send it until it starts.
+    token: Option<Token>,
+}
+
+impl Retries {
+    pub(super) fn next_number(&self) -> u32 {
+        self.attempts.saturating_add(self.skipped_numbers + 1)
+    }
+
+    /// The attempts that count toward `max_attempts`. Layers that are stacked share theirs.
+    pub(super) fn spent(&self) -> u32 {
+        self.attempts.saturating_add(self.inner_attempts)
+    }
+
+    pub(super) fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
+        let spent = self.spent().saturating_add(others.attempts);
+        self.attempts == 0 || spent < subject.rules.schedule().max_attempts
+    }
+
+    /// Counts an attempt that starts. Returns how many the server is told have gone before it.
+    pub(super) fn start(&mut self) -> (u32, Receipt) {
+        let previous = self
+            .replaced
+            .take()
+            .map_or(self.attempts, |number| number - 1);
+        self.attempts = self.attempts.saturating_add(1);
+        (
+            previous,
+            self.token.take().map(Token::spend).unwrap_or_default(),
+        )
+    }
+
+    /// Refunds the next attempt, because it will not be sent.
+    pub(super) fn cancel_next(&mut self) {
+        (self.token, self.replaced) = (None, None);
+    }
+
+    /// Counts what an attempt that has ended has shown.
+    pub(super) fn count(&mut self, result: &Classification) {
+        let further = result.attempts().saturating_sub(1);
+        self.inner_attempts = self.inner_attempts.saturating_add(further);
+        self.unsent += u32::from(result.delivery == Delivery::NotSent);
+        let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
+        self.halted = result.ends.or(forbidden).or(self.halted);
+    }
+
+    /// The situation of a further attempt before any failure is known, as a hedge meets it.
+    pub(super) fn situation(
+        &self,
+        subject: &Subject,
+        outlook: &Outlook,
+        others: &Known,
+        time: Option<TimeLeft>,
+        replayable: bool,
+        now: Instant,
+    ) -> Situation {
+        let rules = &subject.rules;
+        Situation {
+            class: Class::Transient,
+            ends: None,
+            halted: self.halted,
+            may_retry_transparently: false,
+            safe_to_repeat: !others.forbids_repeating,
+            server_wait: outlook
+                .pause
+                .map(|pause| ServerWait::new(pause, rules.draw(), now)),
+            max_retry_after: rules.schedule().max_retry_after,
+            attempt_left: self.has_attempt_left(subject, others),
+            replayable,
+            backoff: Duration::ZERO,
+            has_untried_endpoint: outlook.has_untried_endpoint,
+            is_misdirected: false,
+            is_circuit_open: outlook.rejection.is_some(),
+            is_shutting_down: rules.limits().is_shutting_down(),
+            is_free: self.unsent == self.attempts,
+            time,
+        }
+    }
+
+    /// Adds to the `situation` that the attempt of this `number` has failed with `result`.
+    pub(super) fn add_failure(
+        &mut self,
+        situation: &mut Situation,
+        (number, result): (u32, &Classification),
+        subject: &Subject,
+        limits: &mut CallLimits,
+        elapsed: Duration,
+    ) {
+        let Subject {
+            rules, protocol, ..
+        } = subject;
+        (situation.class, situation.ends) = (result.class, result.ends);
+        situation.is_misdirected = result.is_misdirected;
+        situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
+        situation.safe_to_repeat |= !result.may_have_applied();
+        situation.may_retry_transparently =
+            result.is_unseen && !self.has_retried_transparently && protocol.has_transparent_retry();
+        if situation.is_transparent() {
+            // The retry takes the number of the refused attempt, unless a hedge has a later one.
+            self.skipped_numbers += u32::from(number + 1 != self.next_number());
+            (self.has_retried_transparently, self.replaced) = (true, Some(number));
+            return;
+        }
+
+        // gRFC A6: the debit comes before the decision, also for the last attempt.
+        if protocol.is_throttled(result) {
+            rules
+                .limits()
+                .record_failure(&subject.scope, Instant::now());
+        }
+        // Another endpoint has no need of a rest.
+        if result.class == Class::Transient && !situation.has_untried_endpoint {
+            if situation.server_wait.is_none() {
+                limits.start_round();
+            }
+            self.add_backoff(situation, result, subject);
+        }
+        if rules.waits_for_ready && result.delivery == Delivery::NotSent && result.is_unavailable {
+            wait_for_ready(situation, elapsed);
+            (self.attempts, self.unsent) = (self.attempts - 1, self.unsent - 1);
+            self.skipped_numbers += 1;
+        }
+    }
+
+    /// Decides on a retry or a hedge, and pays for it. Returns the wait before it.
+    pub(super) fn decide(
+        &mut self,
+        situation: &Situation,
+        subject: &Subject,
+        now: Instant,
+    ) -> Result<Duration, Outcome> {
+        let reserve = || {
+            self.token = subject.rules.limits().reserve(&subject.scope, now);
+            self.token.is_some()
+        };
+        match decide(situation, reserve) {
+            Decision::Stop(outcome) => Err(outcome),
+            Decision::RetryAfter(wait) => Ok(wait),
+            Decision::RetryTransparently => {
+                self.attempts -= 1;
+                Ok(Duration::ZERO)
+            }
+        }
+    }
+
+    fn add_backoff(
+        &mut self,
+        situation: &mut Situation,
+        result: &Classification,
+        subject: &Subject,
+    ) {
+        let schedule = subject.rules.schedule();
+        if let Some(Wait::Exactly(_)) = result.wait {
+            // gRPC's pushback is waited exactly, and restarts the backoff.
+            self.backoff_step = 0;
+            if let Some(wait) = &mut situation.server_wait {
+                wait.spread = Duration::ZERO;
+            }
+        } else if !schedule.skips_backoff || result.delivery == Delivery::NotSent {
+            self.backoff_step = self.backoff_step.saturating_add(1);
+            situation.backoff = schedule
+                .backoff
+                .delay(self.backoff_step, subject.rules.draw());
+        }
+    }
+}

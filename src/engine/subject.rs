@@ -1,0 +1,107 @@
+//! What a call is about. It is fixed before the first attempt.
+
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+
+use super::protocol::Protocol;
+use crate::body::BufferFiller;
+use crate::limit::{Key, Scope};
+use crate::message::{Incoming, Outgoing, SavedHead};
+use crate::policy::{Hedge, Policy, Replay, Rules};
+use crate::time::Instant;
+use crate::types::RequestHead;
+
+/// The request of a call, and the rules for it.
+pub(crate) struct Subject {
+    pub(crate) rules: Rules,
+    pub(crate) head: SavedHead,
+    pub(super) protocol: Protocol,
+    pub(super) scope: Scope,
+    /// A hash of the method, the path and the query, by which stacked layers know that they send the
+    /// same request. An operation and a download have none.
+    pub(super) target: Option<u64>,
+}
+
+impl Subject {
+    /// A request to the retry layer. It gets an idempotency key if the policy says so.
+    ///
+    /// `service` is the key of its limits if it names no origin.
+    pub(crate) fn of_request(
+        request: &mut impl Outgoing,
+        policy: Policy,
+        service: Key,
+        now: Instant,
+    ) -> Self {
+        let mut head = request.head();
+        let (mut rules, protocol) = resolve(&head, policy, now);
+        let scope = rules.limits().scope(&head, service, protocol.throttling());
+        if rules
+            .idempotency()
+            .needs_preparing(head.headers, rules.safety)
+        {
+            rules.safety = rules
+                .idempotency()
+                .prepare_key(request.headers_mut(), rules.safety);
+            head = request.head();
+        }
+        rules.resolve_replay(protocol.has_transparent_retry());
+        Self {
+            head: SavedHead::new(&head, rules.replay),
+            rules,
+            protocol,
+            scope,
+            target: Some(Key::of(&(head.method, head.uri.target())).into()),
+        }
+    }
+
+    /// A request that a layer outside the retry layer follows to the end of its response.
+    pub(crate) fn of_response(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
+        let (mut rules, protocol) = resolve(head, policy.clone(), now);
+        if head.method == Method::GET && rules.is_repeatable() {
+            rules.replay = Replay::Always;
+        }
+        Self {
+            head: SavedHead::new(head, rules.replay),
+            rules,
+            protocol,
+            scope: Scope::default(),
+            target: None,
+        }
+    }
+
+    /// The operation of [`Policy::run`].
+    pub(crate) fn of_operation(policy: &Policy) -> Self {
+        Self {
+            rules: Rules::for_operation(policy),
+            head: SavedHead::none(),
+            protocol: Protocol::Http,
+            scope: Scope::default(),
+            target: None,
+        }
+    }
+
+    /// How long an attempt runs before it gets a parallel copy, if it gets one.
+    pub(super) fn hedge_delay(&self, now: Instant) -> Option<Duration> {
+        match self.rules.hedge()? {
+            Hedge::After(delay) => Some(delay),
+            Hedge::AtPercentile(fraction) => {
+                self.rules.limits().latency(&self.scope, fraction, now)
+            }
+        }
+    }
+
+    /// The buffer of `response`, if an attempt lasts until that is filled.
+    pub(crate) fn buffer(&self, response: &dyn Incoming) -> Option<BufferFiller> {
+        BufferFiller::of(response.extensions(), self.may_fail_late(response))
+    }
+
+    /// Whether only its body shows if `response` is a success.
+    pub(super) fn may_fail_late(&self, response: &dyn Incoming) -> bool {
+        self.rules.may_fail_late && response.status() == StatusCode::OK
+    }
+}
+
+fn resolve(head: &RequestHead<'_>, policy: Policy, now: Instant) -> (Rules, Protocol) {
+    Rules::for_request(policy, head, |rules| Protocol::detect(head, rules, now))
+}

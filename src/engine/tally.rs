@@ -1,0 +1,88 @@
+//! What has happened in a call so far. The report is made from it.
+
+use std::time::Duration;
+
+use http::HeaderValue;
+
+use super::{Classification, Failure, Subject};
+use crate::time::Instant;
+use crate::types::{AttemptRecord, History, Outcome, Report};
+
+const MAX_HISTORY: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Tally {
+    /// The attempts that have ended, those of inner calls included.
+    pub(super) attempts: u32,
+    pub(super) history: History,
+    /// Whether any of them may have reached the server's application.
+    pub(super) may_have_applied: bool,
+    /// The caller gets this error if the call stops now and the transport has no response.
+    pub(super) failure: Option<Failure>,
+    /// The key that an inner layer has given the request.
+    inner_key: Option<Box<HeaderValue>>,
+    /// When the call joined a queue, while it has not yet sent anything since.
+    queued_since: Option<Instant>,
+}
+
+impl Tally {
+    /// Adds an attempt that has ended. Where an inner call has made attempts for it, those count.
+    pub(super) fn add(&mut self, record: AttemptRecord, result: &mut Classification) {
+        self.may_have_applied |= result.may_have_applied();
+        if !result.is_cancelled || result.failure.is_some() {
+            self.failure = result.failure.take();
+        }
+        self.attempts = self.attempts.saturating_add(result.attempts());
+        if let Some(inner) = result.inner.take() {
+            self.history.extend(inner.history);
+            self.history.extend(result.follows_inner.then_some(record));
+        } else {
+            self.history.push(record);
+        }
+        self.history
+            .drain(..self.history.len().saturating_sub(MAX_HISTORY));
+        self.inner_key = self.inner_key.take().or(result.inner_key.take());
+    }
+
+    /// Returns whether this begins a stay in a queue.
+    pub(super) fn join_queue(&mut self, now: Instant) -> bool {
+        let is_new = self.queued_since.is_none();
+        self.queued_since.get_or_insert(now);
+        is_new
+    }
+
+    /// Ends any stay in a queue, whose length is known only now.
+    pub(super) fn leave_queue(&mut self, now: Instant) {
+        if let Some(since) = self.queued_since.take() {
+            self.add_wait(now - since);
+        }
+    }
+
+    pub(super) fn add_wait(&mut self, wait: Duration) {
+        if let Some(last) = self.history.last_mut() {
+            last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));
+        }
+    }
+
+    /// The report, in which the attempts that are still `running` count too.
+    pub(super) fn report(
+        &self,
+        subject: &Subject,
+        outcome: Outcome,
+        running: u32,
+        retry_after: Option<Duration>,
+        elapsed: Duration,
+    ) -> Report {
+        let own_key = subject.head.idempotency_key(subject.rules.idempotency());
+        Report {
+            outcome,
+            attempts: self.attempts.saturating_add(running),
+            may_have_applied: self.may_have_applied || running > 0,
+            retry_after,
+            elapsed,
+            history: self.history.clone(),
+            key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
+            target: subject.target,
+        }
+    }
+}
