@@ -6,13 +6,9 @@ use std::time::Duration;
 
 use super::Key;
 use super::account::{Account, BudgetConfig, TokenSource};
-use super::sharded::Sharded;
 use super::table::Table;
 use crate::sync::lock;
 use crate::time::Instant;
-
-/// A thread collects the successes of this many origins at a time.
-const MAX_PENDING: usize = 32;
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///
@@ -38,21 +34,8 @@ pub struct Budget(Arc<BudgetState>);
 
 struct BudgetState {
     config: BudgetConfig,
-    /// Made at the first use, so that a budget from a reload can take over that of the old one.
-    ledger: OnceLock<Arc<Ledger>>,
-}
-
-struct Ledger {
-    accounts: Mutex<Table<Account>>,
-    pending: Sharded<Mutex<Vec<PendingDeposit>>>,
-}
-
-/// One thread's run of successes at one origin that is not yet in its account. Collecting them
-/// keeps threads from waiting for the one lock of the accounts.
-struct PendingDeposit {
-    key: Key,
-    count: u64,
-    since: Instant,
+    /// Made at the first use, so that a budget from a reload can take over those of the old one.
+    accounts: OnceLock<Arc<Mutex<Table<Account>>>>,
 }
 
 impl Budget {
@@ -100,43 +83,25 @@ impl Budget {
         })
     }
 
-    /// Credits a success. A run of them counts as of its first, so their earnings only expire sooner.
     pub(crate) fn deposit(&self, key: Key, now: Instant) {
-        let pending = &mut *lock(self.ledger().pending.own());
-        let own = pending.iter().position(|deposit| deposit.key == key);
-        if let Some(deposit) = own.map(|index| &mut pending[index])
-            && now - deposit.since < self.0.config.slot() / 10
-        {
-            deposit.count += 1;
-            return;
-        }
-        // The origin's last run makes room for the new one, or else the oldest.
-        let old = own.or((pending.len() == MAX_PENDING).then_some(0));
-        self.flush(old.map(|index| pending.remove(index)));
-        pending.push(PendingDeposit {
-            key,
-            count: 1,
-            since: now,
-        });
+        self.with_account(key, now, |account, config| account.deposit(config, 1, now));
     }
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
-        self.flush_all(key);
         let source =
             self.with_account(key, now, |account, config| account.withdraw(config, now))?;
         Some(Token(Some((self.clone(), key, source))))
     }
 
     pub(super) fn refund(&self, key: Key, receipt: Receipt) {
-        if let (Some(source), Some(account)) = (receipt.0, lock(&self.ledger().accounts).get(key)) {
+        if let (Some(source), Some(account)) = (receipt.0, lock(self.accounts()).get(key)) {
             account.refund(source);
         }
     }
 
     #[cfg(feature = "metrics-0_25")]
     pub(super) fn balance(&self, key: Key, now: Instant) -> u64 {
-        self.flush_all(key);
         self.with_account(key, now, |account, config| {
             account.retries_left(config, now)
         })
@@ -144,40 +109,20 @@ impl Budget {
 
     /// Takes over the accounts of `old`, unless this budget has been used already.
     pub(super) fn inherit(&self, old: &Self) {
-        let _ = self.0.ledger.set(old.ledger().clone());
+        let _ = self.0.accounts.set(old.accounts().clone());
     }
 
     fn with_config(config: BudgetConfig) -> Self {
         Self(Arc::new(BudgetState {
             config,
-            ledger: OnceLock::new(),
+            accounts: OnceLock::new(),
         }))
     }
 
-    fn ledger(&self) -> &Arc<Ledger> {
-        self.0.ledger.get_or_init(|| {
-            Arc::new(Ledger {
-                accounts: Mutex::new(Table::new()),
-                pending: Sharded::new(Mutex::default),
-            })
-        })
-    }
-
-    fn flush_all(&self, key: Key) {
-        for pending in self.ledger().pending.all() {
-            let mut pending = lock(pending);
-            let own = pending.iter().position(|deposit| deposit.key == key);
-            let deposit = own.map(|index| pending.remove(index));
-            self.flush(deposit);
-        }
-    }
-
-    fn flush(&self, deposit: Option<PendingDeposit>) {
-        if let Some(PendingDeposit { key, count, since }) = deposit {
-            self.with_account(key, since, |account, config| {
-                account.deposit(config, count, since)
-            });
-        }
+    fn accounts(&self) -> &Arc<Mutex<Table<Account>>> {
+        self.0
+            .accounts
+            .get_or_init(|| Arc::new(Mutex::new(Table::new())))
     }
 
     fn with_account<T>(
@@ -186,7 +131,7 @@ impl Budget {
         now: Instant,
         act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
     ) -> T {
-        let (config, accounts) = (&self.0.config, &self.ledger().accounts);
+        let (config, accounts) = (&self.0.config, self.accounts());
         let is_idle = |account: &mut Account| account.is_idle(config, now);
         act(
             lock(accounts).entry(key, now, || Account::new(now), is_idle),
@@ -299,9 +244,9 @@ mod tests {
         for origin in 0..1_000 {
             budget.withdraw(Key::of(&origin), now).unwrap().spend();
         }
-        assert_eq!(lock(&budget.ledger().accounts).len(), 1_000);
+        assert_eq!(lock(budget.accounts()).len(), 1_000);
         let _token = budget.withdraw(Key::unique(), now + 2 * SECOND);
-        assert_eq!(lock(&budget.ledger().accounts).len(), 1);
+        assert_eq!(lock(budget.accounts()).len(), 1);
     }
 
     #[test]

@@ -13,7 +13,6 @@ mod key;
 mod latency;
 mod memory;
 mod pause;
-mod sharded;
 mod shutdown;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
@@ -34,7 +33,6 @@ pub(crate) use self::key::Key;
 use self::latency::Latencies;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
-pub(crate) use self::sharded::Sharded;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 #[cfg(feature = "grpc-config")]

@@ -1,39 +1,30 @@
 //! The policy of a layer, which a reload replaces.
 
-use std::fmt;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use super::Policy;
-use super::settings::Settings;
-use crate::limit::Sharded;
 use crate::sync::lock;
 
 /// What a layer and all its services share.
-///
-/// Every call takes a reference to its policy, and so writes to the reference count. Each thread
-/// therefore has a copy of its own. The copies share all state.
+#[derive(Debug)]
 pub(crate) struct CurrentPolicy {
-    copies: Sharded<Mutex<Policy>>,
-    /// The same in each copy. It is read before each call, so it is kept outside the locks.
+    policy: Mutex<Policy>,
+    /// The policy's setting. It is read before each call, so it is kept outside the lock.
     ready_in_call: AtomicBool,
-    /// Held for a whole reload, so that two at once do not leave a mix.
-    reloading: Mutex<()>,
 }
 
 impl CurrentPolicy {
     pub(crate) fn new(policy: Policy) -> Self {
-        let policy = policy.with(|settings| settings.limits.detach());
         Self {
-            copies: Sharded::new(|| Mutex::new(copy(&policy))),
             ready_in_call: policy.0.ready_in_call.into(),
-            reloading: Mutex::new(()),
+            policy: Mutex::new(policy.with(|settings| settings.limits.detach())),
         }
     }
 
     pub(crate) fn get(&self) -> Policy {
-        lock(self.copies.own()).clone()
+        lock(&self.policy).clone()
     }
 
     pub(crate) fn is_ready_in_call(&self) -> bool {
@@ -41,23 +32,11 @@ impl CurrentPolicy {
     }
 
     pub(crate) fn replace(&self, policy: Policy) {
-        let _reloading = lock(&self.reloading);
-        let old = self.get();
-        let policy = policy.with(|settings| settings.inherit(&old.0));
-        for own in self.copies.all() {
-            let new = copy(&policy);
-            *lock(own) = new;
-        }
+        let mut current = lock(&self.policy);
+        let policy = policy.with(|settings| settings.inherit(&current.0));
         self.ready_in_call.store(policy.0.ready_in_call, Relaxed);
+        let _old = std::mem::replace(&mut *current, policy);
+        // The old hooks are the user's, so they are dropped outside the lock.
+        drop(current);
     }
-}
-
-impl fmt::Debug for CurrentPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.get().fmt(f)
-    }
-}
-
-fn copy(policy: &Policy) -> Policy {
-    Policy(Arc::new(Settings::clone(&policy.0)))
 }
