@@ -2,8 +2,8 @@
 
 use axum_core::body::Body;
 use axum_core::response::{IntoResponse, Response};
-use http::StatusCode;
 use http::header::RETRY_AFTER;
+use http::{HeaderMap, StatusCode};
 
 use crate::body::{BodySource, RetryBody};
 use crate::classify::grpc::code::STATUS;
@@ -23,7 +23,10 @@ impl RetryBody for Body {
 /// and the header of [`Policy::mark_exhausted`](crate::Policy::mark_exhausted).
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let headers = self.proxy_headers();
+        let mut headers = HeaderMap::new();
+        for (name, value) in &self.0.proxy_headers {
+            headers.insert(name, value.clone());
+        }
         let status = match self.report().outcome() {
             _ if headers.contains_key(STATUS) => StatusCode::OK,
             Outcome::CircuitOpen | Outcome::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,

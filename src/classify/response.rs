@@ -19,10 +19,6 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
     if status.as_u16() < 400 {
         return Class::Success;
     }
-    classify_failure(status, headers)
-}
-
-fn classify_failure(status: StatusCode, headers: &HeaderMap) -> Class {
     let transient = match status.as_u16() {
         408 | 425 | 429 | 500 | 502..=504 => true,
         // Cloudflare could not reach the origin; Anthropic and others are overloaded.

@@ -5,9 +5,10 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::classification::Delivery;
-use super::{Classification, Subject};
+use super::{Classification, Classifier, Subject};
 use crate::body::UploadHandle;
 use crate::limit::{CallLimits, Pause, Permit, Receipt};
+use crate::message::Incoming;
 use crate::policy::Hedge;
 use crate::time::Instant;
 use crate::types::{AttemptRecord, Class};
@@ -31,26 +32,25 @@ pub(super) struct RunningAttempt {
     /// The head of its response is a failure, and the body is still being buffered.
     pub(super) has_failing_head: bool,
     /// The wait that has been recorded for it.
-    pub(super) wait: Option<Duration>,
+    wait: Option<Duration>,
 }
 
 impl RunningAttempt {
+    /// It gets its number and its receipt when it is counted.
     pub(super) fn new(
         id: u32,
-        number: u32,
         is_hedge: bool,
         permit: Permit,
-        receipt: Receipt,
         upload: Option<UploadHandle>,
         started: Instant,
     ) -> Self {
         Self {
             id,
-            number,
+            number: 0,
             is_hedge,
             started,
             permit,
-            receipt,
+            receipt: Receipt::default(),
             upload,
             span: None,
             is_overdue: false,
@@ -59,13 +59,20 @@ impl RunningAttempt {
         }
     }
 
-    /// Whether this is a hedge that fell behind when the recorded body overflowed.
-    pub(super) fn is_evicted(&self) -> bool {
-        self.upload.as_ref().is_some_and(UploadHandle::is_evicted)
+    /// The wait in the head of its `response` holds from now on, whatever becomes of the body.
+    pub(super) fn head_arrived(
+        &mut self,
+        response: &dyn Incoming,
+        subject: &Subject,
+        limits: &mut CallLimits,
+    ) {
+        self.has_failing_head = subject.protocol.is_failing_head(response);
+        let head = Classifier::new(subject, self).head(response);
+        self.record_wait(&head, subject, limits, Instant::now());
     }
 
     /// Records the wait in `result`, unless one as long is already running since its head arrived.
-    pub(super) fn record_wait(
+    fn record_wait(
         &mut self,
         result: &Classification,
         subject: &Subject,
@@ -74,14 +81,14 @@ impl RunningAttempt {
     ) {
         let pause = |length| Pause { since: now, length };
         if let Some(length) = result.inner_wait {
-            limits.waits_mut().hold_all(pause(length), now);
+            limits.waits_mut().hold_all(Some(pause(length)), now);
         }
         if let Some(length) = result
             .wait_length()
             .filter(|length| Some(*length) > self.wait)
         {
             self.wait = Some(length);
-            let shared = subject.rules.limits();
+            let shared = subject.limits();
             limits.record_wait(shared, &self.permit, pause(length), result.is_unavailable);
         }
     }
@@ -94,7 +101,7 @@ impl RunningAttempt {
         limits: &mut CallLimits,
         now: Instant,
     ) {
-        let (shared, scope) = (subject.rules.limits(), &subject.scope);
+        let (shared, scope) = (subject.limits(), &subject.scope);
         self.record_wait(result, subject, limits, now);
         if let Some(feedback) = result.feedback() {
             limits.record_health(shared, &self.permit, feedback, self.started, now);
@@ -113,14 +120,17 @@ impl RunningAttempt {
         }
     }
 
-    /// Its line in the history, without a result.
-    pub(super) fn record(&self, now: Instant) -> AttemptRecord {
+    /// Its line in the history.
+    pub(super) fn record(&self, result: &Classification, now: Instant) -> AttemptRecord {
         AttemptRecord {
             number: self.number,
             is_hedge: self.is_hedge,
             endpoint: self.permit.origin().cloned(),
             elapsed: now - self.started,
-            ..AttemptRecord::default()
+            status: result.status,
+            grpc_code: result.grpc_code,
+            error: result.error,
+            wait: None,
         }
     }
 }

@@ -1,26 +1,23 @@
 //! The life of one call. The methods come in the order in which a retried call meets them.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
-
-use http::Extensions;
-use smallvec::SmallVec;
 
 use super::attempt::RunningAttempt;
 use super::deadlines::{Deadlines, Expired};
-use super::decide::{Decision, Situation, decide, decide_hold};
-use super::nested::{Known, Nesting, Stage};
+use super::decide::Situation;
+use super::nested::Stage;
 use super::recorder::Recorder;
 use super::retries::Retries;
+use super::running::Running;
 use super::tally::Tally;
-use super::{Arrived, Classification, Classifier, Failure, Subject, Transport};
-use crate::body::{Upload, UploadHandle};
-use crate::classify::Safety;
+use super::{Classification, Classifier, Failure, Subject, Transport};
+use crate::body::Upload;
 use crate::limit::{Admission, CallLimits, Candidate, Permit, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::time::{Instant, Timer, after, earlier};
-use crate::types::{Attempt, Class, Error, Outcome, Report};
+use crate::types::{Class, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
@@ -29,14 +26,12 @@ use crate::types::{Attempt, Class, Error, Outcome, Report};
 pub(crate) struct Call {
     pub(crate) subject: Subject,
     next: Next,
-    running: SmallVec<[RunningAttempt; 1]>,
-    next_id: u32,
+    running: Running,
     limits: CallLimits,
     deadlines: Deadlines,
     retries: Retries,
     tally: Tally,
     recorder: Recorder,
-    nesting: Nesting,
     shutdown: ShutdownListener,
 }
 
@@ -57,103 +52,109 @@ enum Next {
 
 impl Call {
     pub(crate) fn new(subject: Subject, now: Instant) -> Self {
-        let rules = &subject.rules;
-        let mut nesting = Nesting::default();
+        let (rules, mut running) = (&subject.rules, Running::default());
         if subject.target.is_some() {
-            nesting.join(&subject);
+            running.nesting.join(&subject);
         }
         Self {
             next: Next::Readiness,
-            running: SmallVec::new(),
-            next_id: 0,
+            running,
             limits: CallLimits::new(rules.limits(), subject.scope, rules.is_repeatable(), now),
-            deadlines: Deadlines::new(now),
+            deadlines: Deadlines::new(rules, now),
             retries: Retries::default(),
             tally: Tally::default(),
             recorder: Recorder::new(&subject),
-            nesting,
             shutdown: ShutdownListener::default(),
             subject,
         }
     }
 
-    /// The loop. When it returns an outcome, nothing is running, and the call must be finished.
+    /// The loop. Once it has returned an outcome, nothing is running, and `finish` comes next.
     pub(crate) fn poll(
         &mut self,
-        transport: &mut impl Transport,
+        io: &mut impl Transport,
         mut timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
-        self.nesting.join(&self.subject);
-        if self.deadlines.is_first_polled_late(&self.subject.rules) {
-            self.timer_fired(transport);
+        self.running.nesting.join(&self.subject);
+        if self.deadlines.is_first_polled_late() {
+            self.timer_fired(io);
         }
         loop {
             debug_assert!(self.next != Next::Nothing || !self.running.is_empty());
             if let Next::Stop(outcome) = self.next {
                 while !self.running.is_empty() {
-                    self.cancel_attempt(0, transport, Classification::cancelled());
+                    self.cancel_attempt(0, io, Classification::cancelled());
                 }
                 timer.stop();
                 return Poll::Ready(outcome);
             }
             // Results come first, so that an answer which arrives at the deadline is not lost.
-            if let Poll::Ready(index) = self.poll_attempts(transport, cx) {
-                self.end_attempt(index, transport);
+            if let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx) {
+                self.end_attempt(index, io);
                 if self.next == Next::Readiness {
                     // Yield, or a service that fails at once would keep the thread to itself.
                     cx.waker().wake_by_ref();
                     break;
                 }
-            } else if self.poll_next(transport, cx).is_pending() {
+            } else if self.poll_next(io, cx).is_pending() {
                 if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
                     break;
                 }
-                self.timer_fired(transport);
+                self.timer_fired(io);
             }
         }
         if self.next != Next::Readiness {
-            transport.release_readiness();
+            io.release_readiness();
         }
         self.publish_progress();
         Poll::Pending
     }
 
     /// Moves the planned attempt on, and listens for a shutdown.
-    fn poll_next(&mut self, transport: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_next(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
         let polled = match self.next {
             Next::Queue(_) => self
                 .limits
                 .poll_turn(cx)
                 .map(|()| self.next = Next::Readiness),
-            Next::Readiness => self.poll_send(transport, cx),
+            Next::Readiness => self.poll_send(io, cx),
             _ => Poll::Pending,
         };
-        if polled.is_pending() && self.running.is_empty() {
-            ready!(self.shutdown.poll(self.subject.rules.limits(), cx));
-            self.give_up(Outcome::ShuttingDown);
-            return Poll::Ready(());
+        if polled.is_ready() || !self.running.is_empty() {
+            return polled;
         }
-        polled
+        let shutdown = self.shutdown.poll(self.subject.limits(), cx);
+        shutdown.map(|()| self.give_up(Outcome::ShuttingDown))
     }
 
-    fn poll_send(&mut self, transport: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
-        let (readiness, now) = (transport.poll_ready(cx), Instant::now());
-        let permit = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now);
-        match (permit, readiness) {
-            (Some(permit), _) => match transport.request(&self.subject.head, self.extensions()) {
-                Some(request) => self.start_attempt(permit, request, now, |id, request| {
-                    transport.send(id, request)
-                }),
+    fn poll_send(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+        let (readiness, now) = (io.poll_ready(cx), Instant::now());
+        if let Some(permit) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
+            let extensions = self.running.extensions(self.retries.next_number());
+            match io.request(&self.subject.head, extensions) {
+                Some(request) => self.start_attempt(permit, request, now, |id, it| io.send(id, it)),
                 None => self.give_up(Outcome::BodyNotReplayable),
-            },
-            _ if self.next != Next::Readiness => {}
-            (None, Poll::Ready(Err(error))) => {
-                self.retries.halted = Some(Outcome::PermanentFailure);
-                self.tally.failure = Some(Failure::not_ready(error));
-                self.give_up(Outcome::PermanentFailure);
             }
-            (None, _) => return self.make_room(transport),
+        } else if self.next != Next::Readiness {
+            // It has to wait for something else, or has stopped.
+        } else if let Poll::Ready(Err(error)) = readiness {
+            self.retries.halted = Some(Outcome::PermanentFailure);
+            self.tally.failure = Some(Failure::not_ready(error));
+            self.give_up(Outcome::PermanentFailure);
+        } else {
+            // The permit that it waits for may be held by its last response, or by a hung attempt.
+            io.drop_response();
+            if self.running.is_empty() {
+                self.recorder.held(&self.subject, &self.tally, None);
+            }
+            match self.running.hanging() {
+                Some(index) if !self.deadlines.has_timed_out => {
+                    self.deadlines.has_timed_out = true;
+                    self.cancel_attempt(index, io, Classification::timeout());
+                }
+                _ => return Poll::Pending,
+            }
         }
         Poll::Ready(())
     }
@@ -162,81 +163,56 @@ impl Call {
     ///
     /// It is asked at the last moment, since another call may have been told to wait meanwhile.
     pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Permit> {
-        let (others, rules) = (self.follow_others(now), &self.subject.rules);
-        let outcome = if self.deadlines.is_late(rules, now) {
-            self.tally.failure = Some(Failure::timeout());
-            Outcome::DeadlineExceeded
-        } else if rules.limits().is_shutting_down() {
-            Outcome::ShuttingDown
-        } else if others.forbids_sending() {
-            Outcome::NotIdempotent
-        } else if !self.retries.has_attempt_left(&self.subject, &others) {
-            Outcome::RetryExhausted
-        } else {
+        let Self {
+            subject,
+            limits,
+            running,
+            deadlines,
+            ..
+        } = self;
+        let others = running.nesting.follow_others(subject, limits, now);
+        let candidate = Candidate {
+            is_repeatable: subject.rules.is_repeatable(),
+            is_ready,
             // A hedge never queues.
-            let wait_until = if self.running.is_empty() {
-                self.deadlines.wait_until(rules, now)
-            } else {
-                now
-            };
-            let candidate = Candidate {
-                is_repeatable: rules.is_repeatable(),
-                is_ready,
-                wait_until,
-            };
-            match self
-                .limits
-                .admit(rules.limits(), candidate, || rules.draw(), now)
-            {
-                Admission::Go(permit) => return Some(permit),
-                Admission::WhenReady => return None,
-                Admission::Queued(until) => {
-                    if self.tally.join_queue(now) {
-                        self.recorder.held(&self.subject, &self.tally, until - now);
-                    }
-                    self.next = Next::Queue(until);
-                    return None;
-                }
-                Admission::Paused => self.sleep_through_pause(now).err()?,
-                Admission::Rejected => Outcome::CircuitOpen,
-                Admission::NoEndpoint => Outcome::NotIdempotent,
-            }
+            wait_until: running.is_empty().then(|| deadlines.wait_until(now)),
         };
-        self.give_up(outcome);
+        let admission = if deadlines.is_late(now) {
+            self.tally.failure = Some(Failure::timeout());
+            Admission::Stop(Outcome::DeadlineExceeded)
+        } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
+            Admission::Stop(outcome)
+        } else {
+            limits.admit(subject.limits(), candidate, || subject.rules.draw(), now)
+        };
+        match admission {
+            Admission::Go(permit) => return Some(permit),
+            Admission::WhenReady => {}
+            Admission::Queued(until) => {
+                if self.tally.join_queue(now) {
+                    let longest = Some(until - now);
+                    self.recorder.held(&self.subject, &self.tally, longest);
+                }
+                self.next = Next::Queue(until);
+            }
+            Admission::Paused => self.sleep_through_pause(now),
+            Admission::Stop(outcome) => self.give_up(outcome),
+        }
         None
     }
 
-    fn sleep_through_pause(&mut self, now: Instant) -> Result<(), Outcome> {
-        let wait = decide_hold(&self.situation(true, now), self.retries.holds)?;
-        self.retries.holds = self.retries.holds.saturating_add(1);
-        self.tally.leave_queue(now);
-        self.tally.add_wait(wait);
-        self.recorder.held(&self.subject, &self.tally, wait);
-        self.next = Next::Backoff(after(now, wait));
-        Ok(())
-    }
-
-    /// The inner service is not ready, perhaps for a permit that this very call holds.
-    fn make_room(&mut self, transport: &mut impl Transport) -> Poll<()> {
-        transport.drop_response();
-        let is_in_the_way = |attempt: &RunningAttempt| {
-            attempt.is_overdue && self.nesting.stage_inside(attempt.id) == Stage::Ended
-        };
-        match self.running.iter().position(is_in_the_way) {
-            Some(index) if !self.deadlines.has_timed_out => {
-                self.deadlines.has_timed_out = true;
-                self.cancel_attempt(index, transport, Classification::timeout());
-                return Poll::Ready(());
+    fn sleep_through_pause(&mut self, now: Instant) {
+        let situation = self.situation(true, now);
+        match self.retries.decide_hold(&situation) {
+            Ok(wait) => {
+                self.recorder.held(&self.subject, &self.tally, Some(wait));
+                self.sleep(wait, now);
             }
-            None if self.running.is_empty() => {
-                self.recorder.awaits_readiness(&self.subject, &self.tally)
-            }
-            _ => {}
+            Err(outcome) => self.give_up(outcome),
         }
-        Poll::Pending
     }
 
-    /// Completes the `request` of an attempt, lets `send` start it, and plans its hedge.
+    /// Completes the `request` of an attempt, plans its hedge, and lets `send` start it.
     pub(crate) fn start_attempt<Req: Outgoing, T>(
         &mut self,
         permit: Permit,
@@ -244,83 +220,42 @@ impl Call {
         now: Instant,
         send: impl FnOnce(u32, Req) -> T,
     ) -> T {
-        let (id, number) = (self.next_id, self.retries.next_number());
-        let ((previous, receipt), rules) = (self.retries.start(), &self.subject.rules);
-        let (upload, is_hedge) = (self.deadlines.watch(upload), !self.running.is_empty());
-        let mut attempt = RunningAttempt::new(id, number, is_hedge, permit, receipt, upload, now);
-        if let Some(origin) = attempt.permit.origin() {
-            request.set_origin(origin);
-        }
-        let limit = || self.deadlines.limit(rules, &attempt);
+        let (index, upload) = (self.running.attempts.len(), self.deadlines.watch(upload));
+        let mut attempt = RunningAttempt::new(self.running.next_id, index > 0, permit, upload, now);
+        let previous = self.retries.start(&mut attempt);
         self.subject
-            .protocol
-            .write_headers(request.headers_mut(), rules, previous, limit);
-
-        self.limits.visit(&attempt.permit, !rules.is_read);
+            .complete(&mut request, &attempt, previous, &self.deadlines);
+        self.limits
+            .visit(&attempt.permit, !self.subject.rules.is_read);
         self.tally.leave_queue(now);
         self.recorder.attempt_started(&self.subject, &mut attempt);
         self.running.push(attempt);
-        self.next_id = id.wrapping_add(1);
-        let delay = self.subject.hedge_delay(now);
-        self.next = delay.map_or(Next::Nothing, |delay| Next::Hedge(after(now, delay)));
+        self.running.spent = self.retries.spent();
+        self.next = self
+            .subject
+            .hedge_at(now)
+            .map_or(Next::Nothing, Next::Hedge);
         self.publish_progress();
-        self.enter(self.running.len() - 1, |id, _| send(id, request))
-    }
-
-    /// Polls each running attempt, and returns the index of the first that has ended.
-    fn poll_attempts(
-        &mut self,
-        transport: &mut impl Transport,
-        cx: &mut Context<'_>,
-    ) -> Poll<usize> {
-        for index in 0..self.running.len() {
-            loop {
-                let transport = &mut *transport;
-                match self.enter(index, |id, subject| transport.poll_attempt(id, subject, cx)) {
-                    Poll::Ready(Arrived::End) => return Poll::Ready(index),
-                    Poll::Ready(Arrived::Head(response)) => self.head_arrived(index, response),
-                    Poll::Pending => break,
-                }
-            }
-        }
-        Poll::Pending
-    }
-
-    /// The wait in a response's head holds from now on, whatever becomes of its body.
-    pub(crate) fn head_arrived(&mut self, index: usize, response: &dyn Incoming) {
-        let attempt = &mut self.running[index];
-        let head = Classifier::new(&self.subject, attempt).head(response);
-        attempt.has_failing_head = self.subject.protocol.is_failing_head(response);
-        attempt.record_wait(&head, &self.subject, &mut self.limits, Instant::now());
+        self.running
+            .enter(index, &self.subject, |id| send(id, request))
     }
 
     /// Classifies an attempt that has ended, and decides what follows.
-    fn end_attempt(&mut self, index: usize, transport: &mut impl Transport) {
-        let (mut attempt, now) = (self.running.remove(index), Instant::now());
-        let upload = attempt.upload.as_ref().map(UploadHandle::hold);
-        let mut result = transport.classify(Classifier {
-            upload,
-            inner: self.nesting.end(attempt.id),
-            other_may_have_applied: !self.running.is_empty() || self.tally.may_have_applied,
-            ..Classifier::new(&self.subject, &attempt)
-        });
-        // Hedges that fell behind a body too large to record can never finish.
-        while let Some(evicted) = self.running.iter().position(RunningAttempt::is_evicted)
-            && !result.is_cancelled
-        {
-            self.cancel_attempt(evicted, transport, Classification::cancelled());
+    fn end_attempt(&mut self, index: usize, io: &mut impl Transport) {
+        let (now, is_in_doubt) = (Instant::now(), self.tally.may_have_applied);
+        let (mut attempt, mut result) = self.running.end(index, io, &self.subject, is_in_doubt);
+        while let Some(evicted) = self.running.evicted().filter(|_| !result.is_cancelled) {
+            self.cancel_attempt(evicted, io, Classification::cancelled());
         }
-        if result.class != Class::Success {
-            self.deadlines
-                .blame(&self.subject, &attempt, &mut result, now);
-        }
+        self.deadlines
+            .blame(&self.subject, &attempt, &mut result, now);
         let has_response = result.failure.is_none();
         self.record(&mut attempt, &mut result, now);
 
         if result.class == Class::Success {
             self.next = Next::Stop(Outcome::Success);
         } else if !result.is_cancelled {
-            self.retry(attempt.number, &result, transport.is_replayable(), now);
+            self.retry(&attempt, &result, io.is_replayable(), now);
         } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
             self.give_up(Outcome::BodyNotReplayable);
         }
@@ -328,62 +263,40 @@ impl Call {
             // A response may come before the upload has ended, as in a duplex stream.
             (Next::Stop(_), Some(upload)) if has_response => upload.release(),
             (Next::Stop(_), _) => {}
-            _ => transport.keep_response(self.limits.may_reject(self.subject.rules.limits())),
+            _ => io.keep_response(self.limits.may_reject(self.subject.limits())),
         }
     }
 
-    fn cancel_attempt(
-        &mut self,
-        index: usize,
-        transport: &mut impl Transport,
-        mut result: Classification,
-    ) {
-        let mut attempt = self.running.remove(index);
-        transport.cancel(attempt.id);
-        let inner = self.nesting.end(attempt.id);
-        Classifier {
-            inner,
-            ..Classifier::new(&self.subject, &attempt)
-        }
-        .dropped(&mut result);
-        self.record(&mut attempt, &mut result, Instant::now());
+    fn cancel_attempt(&mut self, index: usize, io: &mut impl Transport, mut end: Classification) {
+        let mut attempt = self.running.cancel(index, io, &self.subject, &mut end);
+        self.record(&mut attempt, &mut end, Instant::now());
     }
 
     fn record(&mut self, attempt: &mut RunningAttempt, result: &mut Classification, now: Instant) {
-        let record = result.describe(attempt.record(now));
         attempt.settle(result, &self.subject, &mut self.limits, now);
         self.retries.count(result);
-        self.recorder.attempt_ended(
-            &self.subject,
-            attempt,
-            &record,
-            result.class != Class::Success,
-        );
-        self.tally.add(record, result);
+        self.running.spent = self.retries.spent();
+        self.recorder
+            .attempt_ended(&self.subject, attempt, result, now);
+        self.tally.add(attempt.record(result, now), result);
         if !self.tally.may_have_applied && self.running.is_empty() {
             self.limits.unpin();
         }
     }
 
     /// Decides what follows a failure. This replaces any plan that an earlier one has led to.
-    fn retry(&mut self, number: u32, result: &Classification, replayable: bool, now: Instant) {
-        self.retries.cancel_next();
-        let (mut situation, elapsed) = (
-            self.situation(replayable, now),
-            now - self.deadlines.started,
-        );
-        self.retries.add_failure(
-            &mut situation,
-            (number, result),
-            &self.subject,
-            &mut self.limits,
-            elapsed,
-        );
+    fn retry(
+        &mut self,
+        of: &RunningAttempt,
+        result: &Classification,
+        replayable: bool,
+        now: Instant,
+    ) {
+        let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
+        self.retries
+            .add_failure(&mut situation, of.number, result, subject, &mut self.limits);
         // An attempt that is retried transparently stays in the history, but is not counted.
-        self.tally.attempts = self
-            .tally
-            .attempts
-            .saturating_sub(situation.is_transparent().into());
+        self.tally.attempts -= self.tally.attempts.min(situation.is_transparent().into());
         match self.plan(&situation, now) {
             Ok(()) => {}
             Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
@@ -391,26 +304,46 @@ impl Call {
         }
     }
 
+    fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
+        let Self {
+            subject, limits, ..
+        } = self;
+        let others = self.running.nesting.follow_others(subject, limits, now);
+        let outlook = limits.outlook(subject.limits(), now);
+        let situation = self
+            .retries
+            .situation(subject, &outlook, &others, &self.deadlines, now);
+        Situation {
+            replayable,
+            ..situation
+        }
+    }
+
+    /// Asks `decide` for a retry or a hedge, and plans it.
     fn plan(&mut self, situation: &Situation, now: Instant) -> Result<(), Outcome> {
         let wait = self.retries.decide(situation, &self.subject, now)?;
-        self.tally.add_wait(wait);
         self.recorder
             .retrying(&self.subject, &self.tally, self.retries.attempts, wait);
+        self.sleep(wait, now);
+        Ok(())
+    }
+
+    fn sleep(&mut self, wait: Duration, now: Instant) {
+        self.tally.leave_queue(now);
+        self.tally.add_wait(wait);
         self.next = match wait {
             Duration::ZERO => Next::Readiness,
             wait => Next::Backoff(after(now, wait)),
         };
-        Ok(())
     }
 
     /// Drops the planned attempt. The call stops, unless another attempt is still running.
     fn give_up(&mut self, outcome: Outcome) {
         self.retries.cancel_next();
         self.limits.leave_queue();
-        self.next = if self.running.is_empty() {
-            Next::Stop(outcome)
-        } else {
-            Next::Nothing
+        self.next = match self.running.is_empty() {
+            true => Next::Stop(outcome),
+            false => Next::Nothing,
         };
     }
 
@@ -419,185 +352,103 @@ impl Call {
             Next::Hedge(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
             Next::Nothing | Next::Readiness | Next::Stop(_) => None,
         };
-        earlier(
-            planned,
-            self.deadlines.next(&self.subject.rules, &self.running),
-        )
+        earlier(planned, self.deadlines.next(&self.running.attempts))
     }
 
     /// Does what is due now. That may be nothing, if an upload has moved the timeouts.
-    fn timer_fired(&mut self, transport: &mut impl Transport) {
-        let (now, replayable) = (Instant::now(), transport.is_replayable());
-        for attempt in &self.running {
-            self.deadlines.record_progress(&self.subject, attempt, now);
-        }
-        for index in 0..self.running.len() {
-            match self
-                .deadlines
-                .expired(&self.subject.rules, &self.running[index], now)
+    fn timer_fired(&mut self, io: &mut impl Transport) {
+        let (now, replayable) = (Instant::now(), io.is_replayable());
+        let attempts = &mut self.running.attempts;
+        match (
+            self.deadlines.expired(&self.subject, attempts, now),
+            self.next,
+        ) {
+            (Some((index, Expired::Guess)), _)
+                if !self.is_worth_timing_out(index, replayable, now) => {}
+            (Some((index, _)), _) => io.time_out(self.running.attempts[index].id),
+            (None, Next::Hedge(at)) if at <= now => self.hedge(replayable, now),
+            (None, Next::Backoff(at) | Next::Queue(at))
+                if at <= now || self.deadlines.is_late(now) =>
             {
-                Some(Expired::Guess) if !self.attempt_overdue(index, replayable, now) => return,
-                Some(_) => return transport.time_out(self.running[index].id),
-                None => {}
+                self.next = Next::Readiness;
             }
-        }
-        let is_late = self.running.is_empty() && self.deadlines.is_late(&self.subject.rules, now);
-        match self.next {
-            Next::Backoff(at) | Next::Queue(at) if at <= now || is_late => {
-                self.next = Next::Readiness
-            }
-            Next::Hedge(at) if at <= now => self.hedge(replayable, now),
-            _ => {}
+            (None, _) => {}
         }
     }
 
-    /// Deals with the default attempt timeout, which must not end a call that works. Returns whether
-    /// the attempt times out.
-    fn attempt_overdue(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
-        self.running[index].is_overdue = true;
-        // An inner retry layer makes that guess itself.
-        if self.nesting.stage_inside(self.running[index].id) != Stage::Ended {
+    /// The default attempt timeout must not end a call that works. So a read gets a hedge instead,
+    /// and any other request times out only if a retry can follow.
+    fn is_worth_timing_out(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
+        if !self.running.is_hanging(&self.running.attempts[index]) {
             return false;
         }
-        if self.subject.rules.safety == Safety::Hedgeable && !self.subject.head.is_upgrade() {
-            if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
-                self.hedge(replayable, now);
-            }
-            return false;
+        if !self.subject.may_overlap() {
+            let situation = self.situation(replayable, now);
+            self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.subject, now);
+        } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
+            self.hedge(replayable, now);
         }
-        // Two copies of this request must not run at once, so it times out, but only for a retry.
-        let situation = self.situation(replayable, now);
-        let can_pay = || {
-            self.subject
-                .rules
-                .limits()
-                .reserve(&self.subject.scope, now)
-                .is_some()
-        };
-        self.deadlines.has_timed_out = !matches!(decide(&situation, can_pay), Decision::Stop(_));
         self.deadlines.has_timed_out
     }
 
     fn hedge(&mut self, replayable: bool, now: Instant) {
         // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
-        let is_retrying =
-            |attempt: &RunningAttempt| self.nesting.stage_inside(attempt.id) == Stage::Retrying;
-        let is_needless = self.subject.head.is_upgrade() || self.running.iter().any(is_retrying);
+        let is_needless = self.subject.head.is_upgrade() || self.running.is_inner_layer_retrying();
         let situation = self.situation(replayable, now);
         if is_needless || self.plan(&situation, now).is_err() {
             self.next = Next::Nothing;
         }
     }
 
-    /// Ends the call, and puts its report on the `response`, or else on the last error.
-    pub(crate) fn finish_with<Res: Incoming>(
+    /// Ends the call. Without a `value`, such as a response, its result is the last error.
+    pub(crate) fn finish<T>(
         &mut self,
         outcome: Outcome,
-        response: Option<Res>,
-    ) -> Result<Res, Error> {
-        // A success at the first attempt carries no report, even if an observer sees one.
-        let is_plain = outcome == Outcome::Success && self.tally.history.len() == 1;
-        let is_watched = self.recorder.id().is_some() || self.nesting.is_inner();
-        let report = (!is_plain || is_watched).then(|| self.finish(outcome, response.is_none()));
-        match (response, report.filter(|_| !is_plain)) {
-            (Some(response), None) => Ok(response),
-            (response, report) => {
-                let result = response.ok_or_else(|| self.take_failure());
-                let report = report.unwrap_or_else(|| Report::unstarted(outcome));
-                self.subject
-                    .protocol
-                    .attach_report(result, report, &self.subject.rules)
-            }
-        }
-    }
-
-    /// Ends the call, and returns its report.
-    pub(crate) fn finish(&mut self, outcome: Outcome, has_error: bool) -> Report {
+        value: Option<T>,
+    ) -> (Result<T, Failure>, Report) {
         let now = Instant::now();
         self.retries.cancel_next();
         self.tally.leave_queue(now);
         let report = self.report(outcome, now);
         self.recorder.finished(&self.subject, &report);
-        if self.nesting.is_inner() {
-            self.nesting
-                .publish(Stage::Ended, report.clone(), has_error, &self.limits);
-        }
-        report
-    }
-
-    pub(crate) fn take_failure(&mut self) -> Failure {
-        self.tally.failure.take().unwrap_or_default()
+        self.running
+            .nesting
+            .publish(Stage::Ended, &report, value.is_none(), &self.limits);
+        (
+            value.ok_or_else(|| self.tally.failure.take().unwrap_or_default()),
+            report,
+        )
     }
 
     fn report(&mut self, outcome: Outcome, now: Instant) -> Report {
-        self.follow_others(now);
-        let retry_after = self
-            .limits
-            .retry_after(self.subject.rules.limits(), outcome, now);
-        let running = self.running.len() as u32 + self.nesting.further_attempts();
-        let mut report = self.tally.report(
-            &self.subject,
-            outcome,
+        let Self {
+            subject,
+            limits,
             running,
-            retry_after,
-            now - self.deadlines.started,
-        );
-        report.target = report.target.filter(|_| !self.nesting.is_side_call());
-        report
+            ..
+        } = self;
+        running.nesting.follow_others(subject, limits, now);
+        let retry_after = limits.retry_after(subject.limits(), outcome, now);
+        let elapsed = now - self.deadlines.started;
+        self.tally
+            .report(subject, running, outcome, retry_after, elapsed)
     }
 
-    fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
-        let (others, rules) = (self.follow_others(now), &self.subject.rules);
-        let (outlook, time) = (
-            self.limits.outlook(rules.limits(), now),
-            self.deadlines.time_left(rules, now),
-        );
-        self.retries
-            .situation(&self.subject, &outlook, &others, time, replayable, now)
-    }
-
-    /// Runs `work` in the span of a running attempt, and lets the calls inside it find this one.
-    fn enter<T>(&mut self, index: usize, work: impl FnOnce(u32, &Subject) -> T) -> T {
-        let (RunningAttempt { id, span, .. }, subject) = (&self.running[index], &self.subject);
-        let _entered = span.as_ref().map(|span| span.enter());
-        self.nesting
-            .enter(subject, *id, self.retries.spent(), || work(*id, subject))
-    }
-
-    /// What the layers inside learn of the next attempt.
-    fn extensions(&self) -> Extensions {
-        let (mut extensions, number) = (Extensions::new(), self.retries.next_number());
-        if number > 1 {
-            extensions.insert(Attempt(number));
-        }
-        if let Some(attempt) = self.nesting.extension(self.next_id) {
-            extensions.insert(attempt);
-        }
-        extensions
-    }
-
-    fn follow_others(&mut self, now: Instant) -> Known {
-        self.nesting
-            .follow_others(&mut self.limits, self.subject.rules.is_read, now)
-    }
-
+    /// Tells the call around this one, if there is one, how far it has come.
     fn publish_progress(&mut self) {
-        if self.nesting.is_inner() {
-            let is_first = self.retries.attempts == 1 && self.next == Next::Nothing;
-            let stage = if is_first {
-                Stage::FirstAttempt
-            } else {
-                Stage::Retrying
+        if self.running.nesting.is_inner() {
+            let stage = match (self.retries.attempts, self.next) {
+                (1, Next::Nothing) => Stage::FirstAttempt,
+                _ => Stage::Retrying,
             };
             let report = self.report(Outcome::Success, Instant::now());
-            self.nesting.publish(stage, report, false, &self.limits);
+            self.running
+                .nesting
+                .publish(stage, &report, false, &self.limits);
         }
     }
-}
 
-/// A download is one call, whose running attempt is the response that is being read.
-impl Call {
-    /// The call of a download, whose first request the layer sends itself.
+    /// The call of a download. Its running attempt is the response that is being read.
     pub(crate) fn for_download(subject: Subject, now: Instant) -> Self {
         let mut call = Self::new(subject, now);
         // The inner retry layer reports the start of each request.
@@ -607,32 +458,33 @@ impl Call {
         call
     }
 
-    /// Lets the total timeout count from now. With `is_renewed`, the attempts start again too.
-    pub(crate) fn restart(&mut self, is_renewed: bool) {
-        self.deadlines = Deadlines::new(Instant::now());
+    /// Keeps to any wait in a response of a download, and returns the means to classify it.
+    pub(crate) fn download_answered(&mut self, response: &dyn Incoming) -> Classifier<'_> {
+        let attempt = &mut self.running.attempts[0];
+        attempt.head_arrived(response, &self.subject, &mut self.limits);
+        Classifier::new(&self.subject, attempt)
+    }
+
+    /// Lets a download's total timeout count from now. If it `is_renewed`, so do its attempts.
+    pub(crate) fn download_progressed(&mut self, is_renewed: bool) {
+        self.deadlines = Deadlines::new(&self.subject.rules, Instant::now());
         if is_renewed {
             (self.retries, self.tally) = (Retries::default(), Tally::default());
-            self.running[0].number = self.retries.next_number();
-            self.retries.start();
+            self.retries.start(&mut self.running.attempts[0]);
         }
         // Whatever becomes of the later requests, the first was answered.
         self.tally.may_have_applied = true;
     }
 
-    pub(crate) fn classify(&self, response: &dyn Incoming) -> Classification {
-        Classifier::new(&self.subject, &self.running[0]).response(response)
-    }
-
-    /// Whether the running attempt may make a further request at once, with no wait to keep to.
-    pub(crate) fn may_continue(&mut self) -> bool {
-        let mut situation = self.situation(true, Instant::now());
-        situation.may_retry_transparently = true;
-        situation.is_transparent()
+    /// Whether a download may make a further request at once, within its running attempt.
+    pub(crate) fn download_may_continue(&mut self) -> bool {
+        self.situation(true, Instant::now()).is_free_to_go()
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.recorder.dropped(&self.subject, &mut self.running);
+        self.recorder
+            .dropped(&self.subject, &mut self.running.attempts);
     }
 }

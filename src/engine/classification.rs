@@ -7,7 +7,7 @@ use http::{HeaderValue, StatusCode};
 use super::Failure;
 use crate::classify::Wait;
 use crate::limit::Feedback;
-use crate::types::{AttemptRecord, Class, ErrorKind, Outcome, Report};
+use crate::types::{Class, ErrorKind, Outcome, Report};
 
 /// What the result of an attempt means for the call.
 pub(crate) struct Classification {
@@ -103,16 +103,6 @@ impl Classification {
         self.inner
             .as_ref()
             .map_or(1, |inner| inner.attempts.max(least))
-    }
-
-    /// Adds the result to an attempt's line in the history.
-    pub(super) fn describe(&self, record: AttemptRecord) -> AttemptRecord {
-        AttemptRecord {
-            status: self.status,
-            grpc_code: self.grpc_code,
-            error: self.error,
-            ..record
-        }
     }
 
     pub(super) fn wait_length(&self) -> Option<Duration> {

@@ -94,8 +94,7 @@ impl<'a> Classifier<'a> {
 
     /// The waits that the head of a `response` shows, before its body has arrived.
     pub(super) fn head(&self, response: &dyn Incoming) -> Classification {
-        let is_failure = self.subject.protocol.is_failing_head(response);
-        let mut found = self.by_protocol(response, None, |_| is_failure);
+        let mut found = self.by_protocol(response, None, |_| self.attempt.has_failing_head);
         found.inner_wait = response.extensions().get().and_then(Report::retry_after);
         found
     }
@@ -389,11 +388,10 @@ impl<'a> Classifier<'a> {
 
     /// What the user's functions see of the request.
     fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
-        let labels = self.subject.head.labels();
         AttemptResult {
             number: self.attempt.number,
-            method: labels.method,
-            path: labels.rest,
+            method: self.subject.head.method(),
+            path: self.subject.head.uri().path(),
             grpc_code,
             head: None,
             body: None,

@@ -9,6 +9,7 @@ use super::{Classification, Subject};
 use crate::body::{Progress, Upload, UploadHandle};
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
 use crate::time::{Instant, after, earlier};
+use crate::types::Class;
 
 /// The clock of one call.
 ///
@@ -16,6 +17,10 @@ use crate::time::{Instant, after, earlier};
 /// body, but only bytes that no earlier attempt has sent give the call more time for new attempts.
 /// Otherwise a body that is replayed for ever would keep its call alive for ever.
 pub(super) struct Deadlines {
+    attempt: Option<Timeout>,
+    total: Option<Timeout>,
+    /// The caller's own.
+    deadline: Option<Instant>,
     pub(super) started: Instant,
     /// The length of a body in memory.
     body_length: u64,
@@ -37,8 +42,11 @@ pub(super) enum Expired {
 }
 
 impl Deadlines {
-    pub(super) fn new(started: Instant) -> Self {
+    pub(super) fn new(rules: &Rules, started: Instant) -> Self {
         Self {
+            attempt: rules.attempt_timeout(),
+            total: rules.total_timeout(),
+            deadline: rules.deadline(),
             started,
             body_length: 0,
             last_progress: started,
@@ -49,24 +57,24 @@ impl Deadlines {
     }
 
     /// From when no attempt may start: the total timeout or the caller's deadline.
-    pub(super) fn call(&self, rules: &Rules) -> Option<Instant> {
-        self.total_with(rules, None)
+    pub(super) fn call(&self) -> Option<Instant> {
+        self.total_with(None)
     }
 
-    pub(super) fn is_late(&self, rules: &Rules, now: Instant) -> bool {
-        self.call(rules).is_some_and(|deadline| deadline <= now)
+    pub(super) fn is_late(&self, now: Instant) -> bool {
+        self.call().is_some_and(|deadline| deadline <= now)
     }
 
     /// Whether this is the call's first poll, and a total timeout that the user set has passed. A
     /// lazy client must not be polled then, or it would send the request late.
-    pub(super) fn is_first_polled_late(&mut self, rules: &Rules) -> bool {
+    pub(super) fn is_first_polled_late(&mut self) -> bool {
         !mem::replace(&mut self.is_polled, true)
-            && matches!(rules.total_timeout(), Some(Timeout::Fixed(_)))
-            && self.is_late(rules, Instant::now())
+            && matches!(self.total, Some(Timeout::Fixed(_)))
+            && self.is_late(Instant::now())
     }
 
-    pub(super) fn time_left(&self, rules: &Rules, now: Instant) -> Option<TimeLeft> {
-        let deadline = self.call(rules)?;
+    pub(super) fn time_left(&self, now: Instant) -> Option<TimeLeft> {
+        let deadline = self.call()?;
         Some(TimeLeft {
             left: deadline - now,
             total: deadline - self.last_progress,
@@ -74,8 +82,8 @@ impl Deadlines {
     }
 
     /// Until when the call can wait, and still have time for an attempt.
-    pub(super) fn wait_until(&self, rules: &Rules, now: Instant) -> Instant {
-        let time = self.time_left(rules, now);
+    pub(super) fn wait_until(&self, now: Instant) -> Instant {
+        let time = self.time_left(now);
         after(
             now,
             time.map_or(Duration::MAX, |time| {
@@ -85,41 +93,52 @@ impl Deadlines {
     }
 
     /// When the first timeout of a call with these `running` attempts expires.
-    pub(super) fn next(&self, rules: &Rules, running: &[RunningAttempt]) -> Option<Instant> {
+    pub(super) fn next(&self, running: &[RunningAttempt]) -> Option<Instant> {
         if running.is_empty() {
-            return self.call(rules);
+            return self.call();
         }
-        let timeouts = |attempt| [self.total(rules, attempt), self.attempt(rules, attempt)];
+        let timeouts = |attempt| [self.total(attempt), self.attempt(attempt)];
         running.iter().flat_map(timeouts).flatten().min()
     }
 
+    /// The first of the `running` attempts whose time is up. After a guess, it is marked as overdue.
     pub(super) fn expired(
-        &self,
-        rules: &Rules,
-        attempt: &RunningAttempt,
+        &mut self,
+        subject: &Subject,
+        running: &mut [RunningAttempt],
         now: Instant,
-    ) -> Option<Expired> {
-        if self.total(rules, attempt).is_some_and(|total| total <= now) {
-            return Some(Expired::Limit);
+    ) -> Option<(usize, Expired)> {
+        for attempt in &*running {
+            self.record_progress(subject, attempt, now);
         }
-        let is_fixed = matches!(rules.attempt_timeout(), Some(Timeout::Fixed(_)));
-        let expired = match is_fixed || attempt.has_failing_head {
-            true => Expired::Limit,
-            false => Expired::Guess,
-        };
-        self.is_attempt_late(rules, attempt, now).then_some(expired)
+        running.iter_mut().enumerate().find_map(|(index, attempt)| {
+            if self.total(attempt).is_some_and(|total| total <= now) {
+                return Some((index, Expired::Limit));
+            }
+            self.is_attempt_late(attempt, now).then(|| {
+                attempt.is_overdue =
+                    matches!(self.attempt, Some(Timeout::Idle(_))) && !attempt.has_failing_head;
+                (
+                    index,
+                    if attempt.is_overdue {
+                        Expired::Guess
+                    } else {
+                        Expired::Limit
+                    },
+                )
+            })
+        })
     }
 
-    fn is_attempt_late(&self, rules: &Rules, attempt: &RunningAttempt, now: Instant) -> bool {
-        self.attempt(rules, attempt)
-            .is_some_and(|timeout| timeout <= now)
+    fn is_attempt_late(&self, attempt: &RunningAttempt, now: Instant) -> bool {
+        self.attempt(attempt).is_some_and(|timeout| timeout <= now)
     }
 
     /// The shortest limit that is sure to end an `attempt` that starts now, to tell the server.
     pub(super) fn limit(&self, rules: &Rules, attempt: &RunningAttempt) -> Option<Duration> {
-        let total = match rules.total_timeout() {
-            Some(Timeout::Idle(_)) if attempt.upload.is_some() => rules.deadline(),
-            _ => self.total(rules, attempt),
+        let total = match self.total {
+            Some(Timeout::Idle(_)) if attempt.upload.is_some() => self.deadline,
+            _ => self.total(attempt),
         };
         let total = total.map(|total| total - attempt.started);
         match rules.schedule().timeouts.attempt {
@@ -147,21 +166,19 @@ impl Deadlines {
         failure: &mut Classification,
         now: Instant,
     ) {
+        if failure.class == Class::Success {
+            return;
+        }
         self.record_progress(subject, attempt, now);
-        if self.is_late(&subject.rules, now) {
+        if self.is_late(now) {
             subject.protocol.blame_deadline(failure);
-        } else if self.is_attempt_late(&subject.rules, attempt, now) {
+        } else if self.is_attempt_late(attempt, now) {
             subject.protocol.blame_attempt_timeout(failure);
         }
     }
 
     /// Moves the default timeouts for what `attempt` has uploaded.
-    pub(super) fn record_progress(
-        &mut self,
-        subject: &Subject,
-        attempt: &RunningAttempt,
-        now: Instant,
-    ) {
+    fn record_progress(&mut self, subject: &Subject, attempt: &RunningAttempt, now: Instant) {
         // The layer cannot measure a body of the user's own type.
         let stated = subject.head.content_length().unwrap_or_default();
         self.body_length = self.body_length.max(stated);
@@ -175,12 +192,12 @@ impl Deadlines {
     }
 
     /// When the call's time is up for a running `attempt`.
-    fn total(&self, rules: &Rules, attempt: &RunningAttempt) -> Option<Instant> {
-        self.total_with(rules, self.progress(attempt).sent_by())
+    fn total(&self, attempt: &RunningAttempt) -> Option<Instant> {
+        self.total_with(self.progress(attempt).sent_by())
     }
 
-    fn total_with(&self, rules: &Rules, sent_by: Option<Instant>) -> Option<Instant> {
-        let total = rules.total_timeout().map(|total| match total {
+    fn total_with(&self, sent_by: Option<Instant>) -> Option<Instant> {
+        let total = self.total.map(|total| match total {
             Timeout::Fixed(span) => after(self.started, span),
             Timeout::Idle(span) => {
                 let idle = after(self.last_progress, span);
@@ -189,12 +206,12 @@ impl Deadlines {
                 })
             }
         });
-        earlier(total, rules.deadline())
+        earlier(total, self.deadline)
     }
 
     /// When the attempt timeout of `attempt` expires, unless that has been dealt with.
-    fn attempt(&self, rules: &Rules, attempt: &RunningAttempt) -> Option<Instant> {
-        match rules.attempt_timeout()? {
+    fn attempt(&self, attempt: &RunningAttempt) -> Option<Instant> {
+        match self.attempt? {
             Timeout::Fixed(span) => Some(after(attempt.started, span)),
             // The server may just be slow, so after one timeout the next attempt gets all the time.
             Timeout::Idle(_) if self.has_timed_out || attempt.is_overdue => None,

@@ -43,6 +43,7 @@ pub(super) struct Situation {
     pub(super) is_shutting_down: bool,
     /// No attempt of this call has left yet, so the next adds no load beyond the first.
     pub(super) is_free: bool,
+    pub(super) elapsed: Duration,
     /// `None` if the call has no deadline.
     pub(super) time: Option<TimeLeft>,
 }
@@ -102,11 +103,10 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
     Ok(now.spread_server_wait())
 }
 
-/// Adapts the situation after a failed connect of a call that waits for its server to come up. That
-/// call has run for `elapsed`.
-pub(super) fn wait_for_ready(now: &mut Situation, elapsed: Duration) {
+/// Adapts the situation after a failed connect of a call that waits for its server to come up.
+pub(super) fn wait_for_ready(now: &mut Situation) {
     // Without a deadline it must still end.
-    now.attempt_left = now.time.is_some() || elapsed < DEFAULT_TOTAL_TIMEOUT;
+    now.attempt_left = now.time.is_some() || now.elapsed < DEFAULT_TOTAL_TIMEOUT;
     if !now.has_untried_endpoint {
         let longest = now.longest_wait().unwrap_or_default().min(RECONNECT[1]);
         now.backoff = now.backoff.min(longest).max(RECONNECT[0]);
@@ -116,8 +116,11 @@ pub(super) fn wait_for_ready(now: &mut Situation, elapsed: Duration) {
 impl Situation {
     /// Not even a transparent retry goes out before the time that the server named to a hedge.
     pub(super) fn is_transparent(&self) -> bool {
-        let is_free_to_go = self.ends.or(self.halted).is_none() && self.server_wait.is_none();
-        self.may_retry_transparently && self.replayable && is_free_to_go && !self.is_shutting_down
+        self.may_retry_transparently && self.replayable && self.is_free_to_go()
+    }
+
+    pub(super) fn is_free_to_go(&self) -> bool {
+        self.ends.or(self.halted).is_none() && self.server_wait.is_none() && !self.is_shutting_down
     }
 
     fn can_afford_server_wait(&self) -> bool {
@@ -181,6 +184,7 @@ mod tests {
         is_circuit_open: false,
         is_shutting_down: false,
         is_free: false,
+        elapsed: ms(0),
         time: None,
     };
 

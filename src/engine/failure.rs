@@ -110,19 +110,21 @@ impl Failure {
             remark,
             ..
         } = *self.0;
-        let error = match source.map(|source| source.downcast::<Error>()) {
+        let mut error = match source.map(|source| source.downcast::<Error>()) {
             // Its report is part of ours, so it is not nested, unless a side call's key would be lost.
-            Some(Ok(inner))
-                if is_from_inner_layer && [&None, &report.key].contains(&&inner.report().key) =>
+            Some(Ok(mut inner))
+                if is_from_inner_layer && [&None, &report.key].contains(&&inner.0.report.key) =>
             {
-                inner.with_report(report)
+                inner.0.report = report;
+                *inner
             }
             Some(Ok(other)) => Error::new(report, kind, Some(other)),
             source => Error::new(report, kind, source.and_then(Result::err)),
         };
-        let error = partial_body
-            .into_iter()
-            .fold(error, Error::with_partial_body);
-        remark.into_iter().fold(error, Error::with_remark)
+        if let Some(body) = partial_body {
+            (error.0.bytes_received, error.0.partial_body) = (Some(body.len() as u64), Some(body));
+        }
+        error.0.remark = remark.or(error.0.remark);
+        error
     }
 }

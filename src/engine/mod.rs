@@ -14,6 +14,7 @@ mod nested;
 mod protocol;
 mod recorder;
 mod retries;
+mod running;
 mod subject;
 mod tally;
 mod trailers;

@@ -6,14 +6,14 @@ use std::{mem, thread};
 
 use http::HeaderValue;
 
-use super::Subject;
 use super::attempt::RunningAttempt;
 use super::tally::Tally;
+use super::{Classification, Subject};
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
-use crate::types::{AttemptRecord, CallId, Event, EventKind, Origin, Outcome, Report};
+use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
 
 pub(super) struct Recorder {
     /// Absent if only the log listens.
@@ -35,10 +35,7 @@ impl Recorder {
     pub(super) fn new(subject: &Subject) -> Self {
         let Subject { rules, head, .. } = subject;
         let observed = || Observed {
-            id: head
-                .extension()
-                .copied()
-                .unwrap_or_else(|| CallId(rand::random())),
+            id: (head.extension().copied()).unwrap_or_else(|| CallId(rand::random())),
             key: head.idempotency_key(rules.idempotency()),
             #[cfg(feature = "metrics-0_25")]
             metrics: (rules.telemetry().metrics.clone())
@@ -58,156 +55,133 @@ impl Recorder {
 
     pub(super) fn attempt_started(&mut self, subject: &Subject, attempt: &mut RunningAttempt) {
         self.is_waiting = false;
-        if !self.is_open {
+        if !self.is_open || self.observed.is_none() {
             return;
         }
-        let (kind, endpoint) = (
-            EventKind::AttemptStarted(attempt.number),
-            attempt.permit.origin(),
-        );
+        let mut event = event(subject, EventKind::AttemptStarted(attempt.number), None);
+        (event.endpoint, event.is_hedge) =
+            (attempt.permit.origin().map(Arc::as_ref), attempt.is_hedge);
         if subject.rules.telemetry().has_spans {
-            let event = event(subject, kind, endpoint, attempt.is_hedge);
             let span = start_span(&event, attempt.number, subject.protocol.rpc_system());
             attempt.span = Some(Box::new(span));
         }
-        self.notify(subject, kind, endpoint, attempt.is_hedge);
+        self.notify(subject, event);
     }
 
     pub(super) fn attempt_ended(
         &mut self,
         subject: &Subject,
         attempt: &mut RunningAttempt,
-        record: &AttemptRecord,
-        has_failed: bool,
+        result: &Classification,
+        now: Instant,
     ) {
-        if let Some(span) = attempt.span.take() {
-            end_span(*span, record, has_failed);
+        if self.observed.is_none() {
+            return;
         }
-        let kind = EventKind::AttemptEnded(record);
-        self.notify(subject, kind, record.endpoint.as_ref(), record.is_hedge);
+        let record = &attempt.record(result, now);
+        if let Some(span) = attempt.span.take() {
+            end_span(*span, record, result.class != Class::Success);
+        }
+        let mut event = event(subject, EventKind::AttemptEnded(record), Some(record));
+        event.is_hedge = record.is_hedge;
+        self.notify(subject, event);
     }
 
+    /// Records the wait before a retry or a hedge, which is resend number `count`.
     pub(super) fn retrying(
         &mut self,
         subject: &Subject,
         tally: &Tally,
-        resend_count: u32,
+        count: u32,
         wait: Duration,
     ) {
         let last = AttemptRecord::last_result(&tally.history);
-        let event = event(subject, EventKind::Waiting(wait), endpoint_of(last), false);
-        log_retry(&event, last, resend_count, wait);
-        self.waiting(subject, tally, wait);
+        let event = event(subject, EventKind::Waiting(wait), last);
+        log_retry(&event, last, count, wait);
+        self.is_waiting = true;
+        self.notify(subject, event);
     }
 
-    /// Records that a pause or a queue holds the next attempt, for this long at most.
-    pub(super) fn held(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
-        self.count_as_held();
-        self.waiting(subject, tally, wait);
-    }
-
-    /// Records a wait for the inner service, whose length nobody knows.
-    pub(super) fn awaits_readiness(&mut self, subject: &Subject, tally: &Tally) {
-        self.count_as_held();
-        if !self.is_waiting {
-            self.waiting(subject, tally, Duration::ZERO);
+    /// Records that a pause or a queue holds the next attempt, for this `wait` at most. With none,
+    /// it waits for the inner service, and nobody knows for how long.
+    pub(super) fn held(&mut self, subject: &Subject, tally: &Tally, wait: Option<Duration>) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
+            metrics.hold();
+        }
+        if !mem::replace(&mut self.is_waiting, true) || wait.is_some() {
+            let kind = EventKind::Waiting(wait.unwrap_or_default());
+            self.notify(
+                subject,
+                event(subject, kind, AttemptRecord::last_result(&tally.history)),
+            );
         }
     }
 
     pub(super) fn grpc_status(&mut self, subject: &Subject, code: u8) {
-        self.notify(subject, EventKind::GrpcStatus(code), None, false);
+        self.notify(subject, event(subject, EventKind::GrpcStatus(code), None));
     }
 
     pub(super) fn finished(&mut self, subject: &Subject, report: &Report) {
-        let (kind, endpoint) = (
-            EventKind::Finished(report),
-            endpoint_of(report.last_result()),
-        );
+        let event = || event(subject, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
-            log_giving_up(&event(subject, kind, endpoint, false), report);
-        }
-        if let Some(observed) = &mut self.observed {
-            observed.key.clone_from(&report.key);
+            log_giving_up(&event(), report);
         }
         self.is_open = false;
-        self.notify(subject, kind, endpoint, false);
+        if let Some(observed) = &mut self.observed {
+            observed.key.clone_from(&report.key);
+            self.notify(subject, event());
+        }
         self.observed = None;
     }
 
     /// Reports the end of a call that has not finished, and of its `running` attempts.
     pub(super) fn dropped(&mut self, subject: &Subject, running: &mut [RunningAttempt]) {
         // The panic may be an observer's, and a second one would abort the process.
-        if !mem::take(&mut self.is_open) || self.observed.is_none() || thread::panicking() {
-            return;
-        }
-        for attempt in running.iter_mut().rev() {
-            let record = attempt.record(Instant::now());
-            self.attempt_ended(subject, attempt, &record, false);
-        }
-        self.notify(subject, EventKind::Dropped, None, false);
-    }
-
-    fn count_as_held(&mut self) {
-        #[cfg(feature = "metrics-0_25")]
-        if let Some(metrics) = self
-            .observed
-            .as_mut()
-            .and_then(|call| call.metrics.as_mut())
-        {
-            metrics.hold();
+        if self.is_open && !thread::panicking() {
+            let (result, now) = (Classification::cancelled(), Instant::now());
+            for attempt in running.iter_mut().rev() {
+                self.attempt_ended(subject, attempt, &result, now);
+            }
+            self.notify(subject, event(subject, EventKind::Dropped, None));
         }
     }
 
-    fn waiting(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
-        self.is_waiting = true;
-        let endpoint = endpoint_of(AttemptRecord::last_result(&tally.history));
-        self.notify(subject, EventKind::Waiting(wait), endpoint, false);
-    }
-
-    fn notify(
-        &mut self,
-        subject: &Subject,
-        kind: EventKind<'_>,
-        endpoint: Option<&Arc<Origin>>,
-        is_hedge: bool,
-    ) {
+    fn notify(&mut self, subject: &Subject, event: Event<'_>) {
         let Some(observed) = self.observed.as_deref_mut() else {
             return;
         };
+        let (call_id, key) = (observed.id.0, observed.key.as_ref());
         let event = Event {
-            call_id: observed.id.0,
-            key: observed.key.as_ref(),
-            ..event(subject, kind, endpoint, is_hedge)
+            call_id,
+            key,
+            ..event
         };
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = &mut observed.metrics {
-            metrics.record(&event, subject.rules.limits());
+            metrics.record(&event, subject.limits());
         }
         subject.rules.notify(&event);
     }
 }
 
-/// An event without what only observers see.
+/// An event at the endpoint of `attempt`, without what only observers see.
 fn event<'a>(
     subject: &'a Subject,
     kind: EventKind<'a>,
-    endpoint: Option<&'a Arc<Origin>>,
-    is_hedge: bool,
+    attempt: Option<&'a AttemptRecord>,
 ) -> Event<'a> {
-    let mut labels = subject.head.labels();
+    let mut uri = subject.head.uri();
     if subject.rules.telemetry().hides_paths {
-        labels.rest = &[];
+        uri.rest = "";
     }
     Event {
         kind,
         call_id: 0,
-        is_hedge,
-        labels,
-        endpoint: endpoint.map(Arc::as_ref),
+        is_hedge: false,
+        method: subject.head.method(),
+        uri,
+        endpoint: attempt.and_then(|attempt| attempt.endpoint.as_deref()),
         key: None,
     }
-}
-
-fn endpoint_of(attempt: Option<&AttemptRecord>) -> Option<&Arc<Origin>> {
-    attempt?.endpoint.as_ref()
 }

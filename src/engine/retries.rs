@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use super::attempt::RunningAttempt;
 use super::classification::Delivery;
-use super::decide::{Decision, ServerWait, Situation, TimeLeft, decide, wait_for_ready};
+use super::deadlines::Deadlines;
+use super::decide::{Decision, ServerWait, Situation, decide, decide_hold, wait_for_ready};
 use super::nested::Known;
 use super::{Classification, Subject};
 use crate::classify::Wait;
-use crate::limit::{CallLimits, Outlook, Receipt, Token};
+use crate::limit::{CallLimits, Outlook, Token};
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
 
@@ -27,7 +29,7 @@ pub(super) struct Retries {
     /// How many sleeps the backoff has given.
     backoff_step: u32,
     /// How often a shared pause has held the call.
-    pub(super) holds: u32,
+    holds: u32,
     /// Why no further attempt may start, whatever the running ones return.
     pub(super) halted: Option<Outcome>,
     /// Pays for the next attempt, from the decision to send it until it starts.
@@ -44,22 +46,31 @@ impl Retries {
         self.attempts.saturating_add(self.inner_attempts)
     }
 
-    pub(super) fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
+    /// What has come to rule out an attempt since it was planned.
+    pub(super) fn obstacle(&self, subject: &Subject, others: &Known) -> Option<Outcome> {
+        match self.has_attempt_left(subject, others) {
+            _ if subject.limits().is_shutting_down() => Some(Outcome::ShuttingDown),
+            _ if others.forbids_repeating && others.may_have_applied => {
+                Some(Outcome::NotIdempotent)
+            }
+            true => None,
+            false => Some(Outcome::RetryExhausted),
+        }
+    }
+
+    fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
         let spent = self.spent().saturating_add(others.attempts);
         self.attempts == 0 || spent < subject.rules.schedule().max_attempts
     }
 
-    /// Counts an attempt that starts. Returns how many the server is told have gone before it.
-    pub(super) fn start(&mut self) -> (u32, Receipt) {
-        let previous = self
-            .replaced
-            .take()
-            .map_or(self.attempts, |number| number - 1);
+    /// Counts and pays for an `attempt` that starts. Returns how many the server is told went before it.
+    pub(super) fn start(&mut self, attempt: &mut RunningAttempt) -> u32 {
+        let previous = self.replaced.take().map(|number| number - 1);
+        let previous = previous.unwrap_or(self.attempts);
+        attempt.number = self.next_number();
+        attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
         self.attempts = self.attempts.saturating_add(1);
-        (
-            previous,
-            self.token.take().map(Token::spend).unwrap_or_default(),
-        )
+        previous
     }
 
     /// Refunds the next attempt, because it will not be sent.
@@ -82,8 +93,7 @@ impl Retries {
         subject: &Subject,
         outlook: &Outlook,
         others: &Known,
-        time: Option<TimeLeft>,
-        replayable: bool,
+        deadlines: &Deadlines,
         now: Instant,
     ) -> Situation {
         let rules = &subject.rules;
@@ -98,14 +108,15 @@ impl Retries {
                 .map(|pause| ServerWait::new(pause, rules.draw(), now)),
             max_retry_after: rules.schedule().max_retry_after,
             attempt_left: self.has_attempt_left(subject, others),
-            replayable,
+            replayable: true,
             backoff: Duration::ZERO,
             has_untried_endpoint: outlook.has_untried_endpoint,
             is_misdirected: false,
             is_circuit_open: outlook.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
             is_free: self.unsent == self.attempts,
-            time,
+            elapsed: now - deadlines.started,
+            time: deadlines.time_left(now),
         }
     }
 
@@ -113,14 +124,15 @@ impl Retries {
     pub(super) fn add_failure(
         &mut self,
         situation: &mut Situation,
-        (number, result): (u32, &Classification),
+        number: u32,
+        result: &Classification,
         subject: &Subject,
         limits: &mut CallLimits,
-        elapsed: Duration,
     ) {
         let Subject {
             rules, protocol, ..
         } = subject;
+        self.cancel_next();
         (situation.class, situation.ends) = (result.class, result.ends);
         situation.is_misdirected = result.is_misdirected;
         situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
@@ -148,7 +160,7 @@ impl Retries {
             self.add_backoff(situation, result, subject);
         }
         if rules.waits_for_ready && result.delivery == Delivery::NotSent && result.is_unavailable {
-            wait_for_ready(situation, elapsed);
+            wait_for_ready(situation);
             (self.attempts, self.unsent) = (self.attempts - 1, self.unsent - 1);
             self.skipped_numbers += 1;
         }
@@ -162,7 +174,7 @@ impl Retries {
         now: Instant,
     ) -> Result<Duration, Outcome> {
         let reserve = || {
-            self.token = subject.rules.limits().reserve(&subject.scope, now);
+            self.token = subject.limits().reserve(&subject.scope, now);
             self.token.is_some()
         };
         match decide(situation, reserve) {
@@ -173,6 +185,18 @@ impl Retries {
                 Ok(Duration::ZERO)
             }
         }
+    }
+
+    /// Whether a retry would be allowed. Nothing is paid.
+    pub(super) fn would_retry(situation: &Situation, subject: &Subject, now: Instant) -> bool {
+        let can_pay = || subject.limits().reserve(&subject.scope, now).is_some();
+        !matches!(decide(situation, can_pay), Decision::Stop(_))
+    }
+
+    /// Decides how long an attempt that is due waits for a pause.
+    pub(super) fn decide_hold(&mut self, situation: &Situation) -> Result<Duration, Outcome> {
+        self.holds = self.holds.saturating_add(1);
+        decide_hold(situation, self.holds - 1)
     }
 
     fn add_backoff(

@@ -1,16 +1,18 @@
 //! What a call is about. It is fixed before the first attempt.
 
-use std::time::Duration;
-
 use http::{Method, StatusCode};
 
+use super::Failure;
+use super::attempt::RunningAttempt;
+use super::deadlines::Deadlines;
 use super::protocol::Protocol;
 use crate::body::BufferFiller;
-use crate::limit::{Key, Scope};
+use crate::classify::Safety;
+use crate::limit::{Key, Limits, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules};
-use crate::time::Instant;
-use crate::types::RequestHead;
+use crate::time::{Instant, after};
+use crate::types::{Error, Outcome, Report, RequestHead};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -81,13 +83,54 @@ impl Subject {
         }
     }
 
-    /// How long an attempt runs before it gets a parallel copy, if it gets one.
-    pub(super) fn hedge_delay(&self, now: Instant) -> Option<Duration> {
-        match self.rules.hedge()? {
-            Hedge::After(delay) => Some(delay),
-            Hedge::AtPercentile(fraction) => {
-                self.rules.limits().latency(&self.scope, fraction, now)
+    pub(super) fn limits(&self) -> &Limits {
+        self.rules.limits()
+    }
+
+    /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
+    pub(super) fn complete(
+        &self,
+        request: &mut impl Outgoing,
+        attempt: &RunningAttempt,
+        previous_attempts: u32,
+        deadlines: &Deadlines,
+    ) {
+        if let Some(origin) = attempt.permit.origin() {
+            request.set_origin(origin);
+        }
+        let (headers, limit) = (request.headers_mut(), || {
+            deadlines.limit(&self.rules, attempt)
+        });
+        self.protocol
+            .write_headers(headers, &self.rules, previous_attempts, limit);
+    }
+
+    /// Whether two attempts may run at once. Each copy of an upgrade would open a session.
+    pub(super) fn may_overlap(&self) -> bool {
+        self.rules.safety == Safety::Hedgeable && !self.head.is_upgrade()
+    }
+
+    /// When an attempt that starts `now` gets a parallel copy, if it gets one.
+    pub(super) fn hedge_at(&self, now: Instant) -> Option<Instant> {
+        let delay = match self.rules.hedge()? {
+            Hedge::After(delay) => delay,
+            Hedge::AtPercentile(fraction) => self.limits().latency(&self.scope, fraction, now)?,
+        };
+        Some(after(now, delay))
+    }
+
+    /// The result of the call in the form that its caller expects, with the `report` on it.
+    pub(crate) fn attach_report<Res: Incoming>(
+        &self,
+        result: Result<Res, Failure>,
+        report: Report,
+    ) -> Result<Res, Error> {
+        match result {
+            // A success at the first attempt carries no report.
+            Ok(response) if report.outcome == Outcome::Success && report.history.len() == 1 => {
+                Ok(response)
             }
+            result => self.protocol.attach_report(result, report, &self.rules),
         }
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
+use super::running::Running;
 use super::{Classification, Failure, Subject};
 use crate::time::Instant;
 use crate::types::{AttemptRecord, History, Outcome, Report};
@@ -68,21 +69,22 @@ impl Tally {
     pub(super) fn report(
         &self,
         subject: &Subject,
+        running: &Running,
         outcome: Outcome,
-        running: u32,
         retry_after: Option<Duration>,
         elapsed: Duration,
     ) -> Report {
         let own_key = subject.head.idempotency_key(subject.rules.idempotency());
+        let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
         Report {
             outcome,
-            attempts: self.attempts.saturating_add(running),
-            may_have_applied: self.may_have_applied || running > 0,
+            attempts: self.attempts.saturating_add(unfinished),
+            may_have_applied: self.may_have_applied || !running.is_empty(),
             retry_after,
             elapsed,
             history: self.history.clone(),
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
-            target: subject.target,
+            target: subject.target.filter(|_| !running.nesting.is_side_call()),
         }
     }
 }

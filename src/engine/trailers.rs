@@ -31,7 +31,7 @@ impl TrailersWatch {
     pub(crate) fn new(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Option<Self> {
         let framing = Framing::of(head.headers)?;
         let subject = Subject::of_response(head, policy, now);
-        let deadline = Deadlines::new(now).call(&subject.rules);
+        let deadline = Deadlines::new(&subject.rules, now).call();
         Some(Self {
             recorder: Some(Recorder::new(&subject)),
             subject,

@@ -15,8 +15,8 @@ use crate::types::{Origin, Outcome};
 
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.
 ///
-/// It never stops the call: the engine decides what an answer means. A call without endpoints has
-/// one tier. Where two locks are held, that of the endpoints comes before that of the gate.
+/// A call without endpoints has one tier.
+/// Where two locks are held, that of the endpoints comes before that of the gate.
 pub(crate) struct CallLimits {
     scope: Scope,
     endpoints: Option<Endpoints>,
@@ -37,8 +37,8 @@ pub(crate) struct Candidate {
     pub(crate) is_repeatable: bool,
     /// Whether the inner service can take it now.
     pub(crate) is_ready: bool,
-    /// It can wait in a queue until this time.
-    pub(crate) wait_until: Instant,
+    /// It can wait in a queue until this time, if at all.
+    pub(crate) wait_until: Option<Instant>,
 }
 
 pub(crate) enum Admission {
@@ -49,10 +49,7 @@ pub(crate) enum Admission {
     Paused,
     /// It has a place in a queue. Ask again when it is offered the turn, or at this time.
     Queued(Instant),
-    /// The breaker rejects the attempt.
-    Rejected,
-    /// The write may have been applied in a tier that has no endpoints now, or in both tiers.
-    NoEndpoint,
+    Stop(Outcome),
 }
 
 /// Lets one attempt go. Dropping it frees its endpoint, and lets the next probe start.
@@ -114,15 +111,15 @@ impl CallLimits {
             let request = circuit::Request {
                 config: breaker.config(),
                 candidate,
-                are_endpoints_down: balancer.as_mut().map(|set| set.watch(seat.gate(), now)),
+                are_endpoints_down: balancer.as_mut().map(|set| set.watch(&seat.gate, now)),
             };
             probe = match seat.admit(&request, now) {
-                Answer::Go(probe) => probe.map(|probe| ProbePass::new(probe, seat.gate().clone())),
+                Answer::Go(probe) => probe.map(|probe| ProbePass::new(probe, seat.gate.clone())),
                 Answer::WhenReady => return Admission::WhenReady,
                 Answer::Wait(until) => return Admission::Queued(until),
                 Answer::Reject(length) => {
                     self.waits_mut().last = Some(Pause { since: now, length });
-                    return Admission::Rejected;
+                    return Admission::Stop(Outcome::CircuitOpen);
                 }
             };
         }
@@ -140,7 +137,8 @@ impl CallLimits {
         };
         match lease {
             Some(_) => Admission::Go(Permit { lease, probe }),
-            None => Admission::NoEndpoint,
+            // The write may have been applied in a tier that has no endpoints now, or in both tiers.
+            None => Admission::Stop(Outcome::NotIdempotent),
         }
     }
 
@@ -179,14 +177,11 @@ impl CallLimits {
             balancer.record(lease, feedback, started, now);
         }
         if let Some((seat, breaker)) = self.circuit.as_mut().zip(limits.breaker.as_ref()) {
-            let are_endpoints_down = balancer.as_mut().map(|set| set.watch(seat.gate(), now));
-            seat.gate()
-                .update(|circuit, queue| match are_endpoints_down {
-                    Some(is_down) => circuit.set_open(breaker.config(), is_down, queue, now),
-                    None => {
-                        circuit.record(breaker.config(), feedback.shows_down, started, queue, now)
-                    }
-                });
+            let are_endpoints_down = balancer.as_mut().map(|set| set.watch(&seat.gate, now));
+            seat.gate.update(|circuit, queue| match are_endpoints_down {
+                Some(is_down) => circuit.set_open(breaker.config(), is_down, queue, now),
+                None => circuit.record(breaker.config(), feedback.shows_down, started, queue, now),
+            });
             if permit.probe.is_some() && feedback.shows_down {
                 seat.go_to_back();
             }
@@ -234,7 +229,7 @@ impl CallLimits {
             has_untried_endpoint: balancer
                 .is_some_and(|set| set.has_untried(&self.constraints(set, now))),
             rejection: circuit.and_then(|(seat, breaker)| {
-                let gate = seat.gate();
+                let gate = &seat.gate;
                 gate.update(|circuit, _| circuit.rejection(breaker.config(), now))
             }),
         }
@@ -322,8 +317,8 @@ impl CallLimits {
         };
         self.endpoints = Some(newer);
         // Its tiers may have other members.
-        if let Some(pause) = self.waits().longest(now) {
-            self.waits_mut().hold_all(pause, now);
+        if let Some(waits) = &mut self.waits {
+            waits.hold_all(waits.longest(now), now);
         }
     }
 

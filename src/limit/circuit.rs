@@ -162,10 +162,10 @@ impl Rule for Circuit {
 
         let is_open = self.health.is_down();
         let turn = self.next_turn(call.is_repeatable);
-        let held_until = match is_open {
-            true => call.wait_until.min(after(self.opened, config.hold_for)),
-            false => call.wait_until,
-        };
+        let mut held_until = call.wait_until.unwrap_or(now);
+        if is_open {
+            held_until = held_until.min(after(self.opened, config.hold_for));
+        }
         let has_room = standing != Standing::Outside || queue.len() < config.max_held;
         let can_wait = has_room && now < held_until;
         let is_next = standing == Standing::Offered || queue.len() == 0 || !can_wait;

@@ -88,10 +88,15 @@ pub(super) struct Queue {
 
 /// One call's link to a gate. It keeps its ticket between attempts, so a retry keeps its place.
 pub(super) struct Seat<R: Rule> {
-    gate: Arc<Gate<R>>,
+    pub(super) gate: Arc<Gate<R>>,
+    place: Place,
+}
+
+struct Place {
     ticket: Ticket,
     standing: Standing,
-    is_good_probe: bool,
+    /// The index in `Queue::waiters`.
+    list: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -182,26 +187,18 @@ impl Queue {
 
 impl<R: Rule> Seat<R> {
     pub(super) fn new(gate: Arc<Gate<R>>, is_good_probe: bool) -> Self {
-        Self {
-            gate,
-            ticket: Ticket::next(),
-            standing: Standing::Outside,
-            is_good_probe,
-        }
-    }
-
-    pub(super) fn gate(&self) -> &Arc<Gate<R>> {
-        &self.gate
+        let place = Place::new(is_good_probe);
+        Self { gate, place }
     }
 
     /// Asks the rule whether an attempt may go, and takes or gives up a place to match.
     pub(super) fn admit(&mut self, request: &R::Request<'_>, now: Instant) -> Answer<R::Pass> {
-        self.update(|place, rule, queue| {
-            let answer = rule.admit(request, *place.standing, queue, now);
+        self.gate.update(|rule, queue| {
+            let answer = rule.admit(request, self.place.standing(queue), queue, now);
             match answer {
                 Answer::WhenReady => {}
-                Answer::Wait(_) => place.stand(Standing::Reserved, queue),
-                Answer::Go(_) | Answer::Reject(_) => place.stand(Standing::Outside, queue),
+                Answer::Wait(_) => self.place.stand(Standing::Reserved, queue),
+                Answer::Go(_) | Answer::Reject(_) => self.place.stand(Standing::Outside, queue),
             }
             answer
         })
@@ -209,76 +206,62 @@ impl<R: Rule> Seat<R> {
 
     /// Waits for an offer, after [`Answer::Wait`].
     pub(super) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.update(|place, _, queue| {
-            debug_assert_ne!(*place.standing, Standing::Outside);
-            if *place.standing == Standing::Offered {
+        debug_assert_ne!(self.place.standing, Standing::Outside);
+        self.gate.update(|_, queue| {
+            if self.place.standing(queue) == Standing::Offered {
                 return Poll::Ready(());
             }
-            queue.waiters[place.list].insert(place.ticket, cx.waker().clone());
-            *place.standing = Standing::Queued;
+            queue.waiters[self.place.list].insert(self.place.ticket, cx.waker().clone());
+            self.place.standing = Standing::Queued;
             Poll::Pending
         })
     }
 
     /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
     pub(super) fn leave(&mut self) {
-        if self.standing != Standing::Outside {
-            self.update(|place, _, queue| place.stand(Standing::Outside, queue));
+        if self.place.standing != Standing::Outside {
+            (self.gate).update(|_, queue| self.place.stand(Standing::Outside, queue));
         }
     }
 
     /// Puts a call whose probe has failed behind all others, so that it cannot keep the gate shut.
     pub(super) fn go_to_back(&mut self) {
         self.leave();
-        (self.ticket, self.is_good_probe) = (Ticket::next(), false);
-    }
-
-    fn update<T>(&mut self, change: impl FnOnce(&mut Place<'_>, &mut R, &mut Queue) -> T) -> T {
-        let mut place = Place {
-            ticket: self.ticket,
-            list: self.is_good_probe.into(),
-            standing: &mut self.standing,
-        };
-        self.gate.update(|rule, queue| {
-            if *place.standing == Standing::Queued
-                && !queue.waiters[place.list].contains_key(&place.ticket)
-            {
-                *place.standing = Standing::Offered;
-            }
-            change(&mut place, rule, queue)
-        })
+        self.place = Place::new(false);
     }
 }
 
-/// A seat while its gate is locked.
-struct Place<'a> {
-    ticket: Ticket,
-    /// The index in `Queue::waiters`.
-    list: usize,
-    standing: &'a mut Standing,
-}
+impl Place {
+    fn new(is_good_probe: bool) -> Self {
+        static TICKETS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            ticket: Ticket(TICKETS.fetch_add(1, Relaxed)),
+            standing: Standing::Outside,
+            list: is_good_probe.into(),
+        }
+    }
 
-impl Place<'_> {
+    fn standing(&self, queue: &Queue) -> Standing {
+        let is_listed = || queue.waiters[self.list].contains_key(&self.ticket);
+        match self.standing {
+            Standing::Queued if !is_listed() => Standing::Offered,
+            standing => standing,
+        }
+    }
+
     /// Takes the call off the queue, and ends any offer that it has.
     fn stand(&mut self, standing: Standing, queue: &mut Queue) {
         queue.waiters[self.list].remove(&self.ticket);
         queue.offer.take_if(|(ticket, _)| *ticket == self.ticket);
-        let old = mem::replace(self.standing, standing);
         queue.places += usize::from(standing != Standing::Outside);
-        queue.places -= usize::from(old != Standing::Outside);
+        queue.places -= usize::from(self.standing != Standing::Outside);
+        self.standing = standing;
     }
 }
 
 impl<R: Rule> Drop for Seat<R> {
     fn drop(&mut self) {
         self.leave();
-    }
-}
-
-impl Ticket {
-    fn next() -> Self {
-        static ISSUED: AtomicU64 = AtomicU64::new(0);
-        Self(ISSUED.fetch_add(1, Relaxed))
     }
 }
 

@@ -44,20 +44,17 @@ impl Throttle {
     pub(crate) fn debit(&self, key: Key, now: Instant) {
         let is_idle =
             |debt: &mut Debt| debt.missing == 0 || now - debt.last_failure >= FORGET_AFTER;
-        let mut debts = lock(&self.debts);
+        let (mut debts, last_failure) = (lock(&self.debts), now);
         let debt = debts.entry(
             key,
             now,
             || Debt {
                 missing: 0,
-                last_failure: now,
+                last_failure,
             },
             is_idle,
         );
-        *debt = Debt {
-            missing: self.max.min(debt.missing + TOKEN),
-            last_failure: now,
-        };
+        (debt.missing, debt.last_failure) = (self.max.min(debt.missing + TOKEN), now);
     }
 
     pub(crate) fn credit(&self, key: Key) {

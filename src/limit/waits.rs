@@ -42,17 +42,14 @@ impl Waits {
 
     /// Takes on the waits of another call of the same request, whose tiers may be other ones.
     pub(crate) fn merge(&mut self, other: &Self, now: Instant) {
-        if let Some(pause) = other.longest(now) {
-            self.hold_all(pause, now);
-        }
+        self.hold_all(other.longest(now), now);
         for &(origin, pause) in &other.origins {
             self.hold_origin(origin, pause, now);
         }
     }
 
-    pub(crate) fn hold_all(&mut self, pause: Pause, now: Instant) {
-        self.hold_tier(Tier::Primary, pause, now);
-        self.hold_tier(Tier::Fallback, pause, now);
+    pub(crate) fn hold_all(&mut self, pause: Option<Pause>, now: Instant) {
+        self.tiers = self.tiers.map(|own| Pause::later(own, pause, now));
     }
 
     pub(super) fn hold_tier(&mut self, tier: Tier, pause: Pause, now: Instant) {
@@ -67,7 +64,7 @@ impl Waits {
             Some((_, own)) if own.left(now) > pause.left(now) => {}
             Some((_, own)) => *own = pause,
             None if has_room => self.origins.push((origin, pause)),
-            None => self.hold_all(pause, now),
+            None => self.hold_all(Some(pause), now),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::extensions::SavedExtensions;
 use super::fields::{self, Fields, Pair};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
-use crate::types::{RequestHead, RequestLabels, UriText};
+use crate::types::{RequestHead, UriText};
 
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
@@ -74,14 +74,9 @@ impl SavedHead {
         self.extensions.map()?.get()
     }
 
-    pub(crate) fn labels(&self) -> RequestLabels<'_> {
-        let [scheme, authority, rest] = Fields(&self.fields).uri_bytes().unwrap_or_default();
-        RequestLabels {
-            method: self.method.as_ref(),
-            scheme,
-            authority,
-            rest,
-        }
+    /// `None` for an operation that is not HTTP.
+    pub(crate) fn method(&self) -> Option<&Method> {
+        self.method.as_ref()
     }
 
     pub(crate) fn idempotency_key(&self, rules: &IdempotencyRules) -> Option<HeaderValue> {

@@ -1,6 +1,5 @@
 //! The settings of one call.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,8 +8,7 @@ use rand::RngExt;
 
 use super::settings::{Observer, Settings};
 use super::{
-    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
-    TimeoutSetting,
+    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
 };
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
@@ -58,14 +56,6 @@ pub(crate) enum Replay {
     Always,
 }
 
-/// What a request's extensions and its route say.
-struct Custom<'a> {
-    /// The index of the first route that matches.
-    route: Option<usize>,
-    overrides: Option<&'a Overrides>,
-    idempotency: Option<Idempotency>,
-}
-
 impl Rules {
     /// The rules for a request to a layer that has the policy `layer`.
     ///
@@ -76,19 +66,31 @@ impl Rules {
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self) -> P,
     ) -> (Self, P) {
-        let mut rules = Self::new(layer.0);
-        let custom = rules.customise(head);
-        let service = rules.settings.service;
+        let own = head.extension::<Policy>().map(|own| &own.0);
+        let settings = own.unwrap_or(&layer.0);
+        let route = settings.routes.iter().find(|route| (route.matches)(head));
+        let overrides = [route.map(|route| &route.overrides), head.extension()];
+        let service = settings.service;
         let is_forbidden = service.is_some_and(|service| service.forbids_repeating(head));
-        let declared = custom
-            .idempotency
+        let declared = (head.extension().copied())
+            .or_else(|| {
+                overrides
+                    .iter()
+                    .flatten()
+                    .rev()
+                    .find_map(|it| it.idempotency)
+            })
             .or(is_forbidden.then_some(Idempotency::NotIdempotent));
-        rules.safety = rules.idempotency().assess(head, declared);
+
+        let mut rules = Self::new(settings.clone());
+        rules.layer = own.map(|own| own.under(layer.0.clone()));
+        rules.deadline = head.extension().copied().map(Deadline::instant);
+        rules.safety = settings.idempotency.assess(head, declared);
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
-        if custom.route.is_some() || custom.overrides.is_some() {
-            rules.apply_overrides(custom.route, custom.overrides);
+        for overrides in overrides.into_iter().flatten() {
+            overrides.apply(rules.schedule_mut());
         }
         if let (Some(timeout), TimeoutSetting::Default) =
             (head.timeout, rules.schedule().timeouts.attempt)
@@ -123,40 +125,14 @@ impl Rules {
         }
     }
 
-    /// Takes on the request's own policy and deadline, and finds what else is said of it.
-    fn customise<'a>(&mut self, head: &'a RequestHead<'_>) -> Custom<'a> {
-        if let Some(own) = head.extension::<Policy>() {
-            let layer = mem::replace(&mut self.settings, own.0.clone());
-            (self.layer, self.trusts_unsent) = (Some(own.0.under(layer)), own.0.retry_unsent);
-        }
-        self.deadline = head.extension().copied().map(Deadline::instant);
-        let routes = &self.settings.routes;
-        let route = routes.iter().position(|route| (route.matches)(head));
-        let overrides = head.extension::<Overrides>();
-        let idempotency = head.extension().copied();
-        let idempotency = idempotency.or_else(|| overrides?.idempotency);
-        Custom {
-            route,
-            overrides,
-            idempotency: idempotency.or_else(|| routes[route?].overrides.idempotency),
-        }
-    }
-
-    fn apply_overrides(&mut self, route: Option<usize>, own: Option<&Overrides>) {
-        let schedule = self.settings.schedule.copy_into(&mut self.schedule);
-        let routed = route.map(|route| &self.settings.routes[route].overrides);
-        for overrides in routed.into_iter().chain(own) {
-            overrides.apply(schedule);
-        }
-    }
-
     pub(crate) fn schedule(&self) -> &Schedule {
         self.schedule.as_deref().unwrap_or(&self.settings.schedule)
     }
 
     /// For resolving the rules. The policy's own schedule is left alone.
     pub(crate) fn schedule_mut(&mut self) -> &mut Schedule {
-        self.settings.schedule.copy_into(&mut self.schedule)
+        let copy = || Box::new(self.settings.schedule.clone());
+        self.schedule.get_or_insert_with(copy)
     }
 
     /// For a download, whose requests an inner retry layer times and hedges.

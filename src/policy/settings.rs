@@ -73,13 +73,6 @@ pub(crate) enum Hedge {
     AtPercentile(f64),
 }
 
-impl Schedule {
-    /// The schedule in `slot`, which is first filled with a copy of this one if it is empty.
-    pub(super) fn copy_into<'a>(&self, slot: &'a mut Option<Box<Self>>) -> &'a mut Self {
-        slot.get_or_insert_with(|| Box::new(self.clone()))
-    }
-}
-
 impl Hedge {
     /// Reads a fraction such as 0.95, or a percentage such as 95.
     pub(super) fn at_percentile(percentile: f64) -> Option<Self> {

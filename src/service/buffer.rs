@@ -222,7 +222,7 @@ impl BufferPlan {
             Some(predicate) => predicate(&AttemptResult {
                 number: self.number,
                 method: Some(&self.method),
-                path: self.path.as_bytes(),
+                path: &self.path,
                 grpc_code: None,
                 head: Some((status, headers)),
                 body: None,

@@ -103,7 +103,8 @@ where
         let this = self.project();
         let mut transport = ServiceTransport::new(this.sender, this.attempts);
         let outcome = ready!(this.call.poll(&mut transport, this.timer, cx));
-        Poll::Ready(this.call.finish_with(outcome, transport.close()))
+        let (result, report) = this.call.finish(outcome, transport.close());
+        Poll::Ready(this.call.subject.attach_report(result, report))
     }
 }
 

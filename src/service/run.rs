@@ -67,10 +67,12 @@ impl Policy {
                 ended: None,
             };
             let outcome = ready!(call.poll(&mut transport, timer.as_mut(), cx));
-            Poll::Ready(match transport.ended {
-                Some(Ok(value)) => Ok((value, call.finish(outcome, false))),
-                _ => Err(call.take_failure().into_error(call.finish(outcome, true))),
-            })
+            Poll::Ready(
+                match call.finish(outcome, transport.ended.and_then(Result::ok)) {
+                    (Ok(value), report) => Ok((value, report)),
+                    (Err(failure), report) => Err(failure.into_error(report)),
+                },
+            )
         })
         .await
     }

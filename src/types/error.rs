@@ -14,17 +14,18 @@ use super::{ErrorKind, Outcome, Report};
 /// [`source`](StdError::source) is the last attempt's error; a timeout of ours is an
 /// [`io::Error`] of the kind `TimedOut`. The message leaves that error's text out, since it may
 /// hold the URL. The wording of the message is not stable: match on [`report`](Self::report).
-pub struct Error(Box<Inner>);
+pub struct Error(pub(crate) Box<Inner>);
 
-struct Inner {
-    report: Report,
+pub(crate) struct Inner {
+    pub(crate) report: Report,
     kind: Option<ErrorKind>,
     source: Option<BoxError>,
-    partial_body: Option<Bytes>,
-    bytes_received: Option<u64>,
-    remark: Option<&'static str>,
+    pub(crate) partial_body: Option<Bytes>,
+    pub(crate) bytes_received: Option<u64>,
+    /// Replaces the outcome's general explanation with a more exact one.
+    pub(crate) remark: Option<&'static str>,
     /// What a proxy tells its own caller: not to retry, or the status of a gRPC call.
-    proxy_headers: Vec<(HeaderName, HeaderValue)>,
+    pub(crate) proxy_headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Error {
@@ -83,45 +84,6 @@ impl Error {
             None => {}
         }
         Err(self)
-    }
-
-    pub(crate) fn with_partial_body(mut self, body: Bytes) -> Self {
-        self.0.bytes_received = Some(body.len() as u64);
-        self.0.partial_body = Some(body);
-        self
-    }
-
-    pub(crate) fn with_bytes_received(mut self, count: u64) -> Self {
-        self.0.bytes_received = Some(count);
-        self
-    }
-
-    /// Replaces the outcome's general explanation with a more exact one.
-    pub(crate) fn with_remark(mut self, remark: &'static str) -> Self {
-        self.0.remark = Some(remark);
-        self
-    }
-
-    pub(crate) fn with_proxy_headers(
-        mut self,
-        headers: impl IntoIterator<Item = (HeaderName, HeaderValue)>,
-    ) -> Self {
-        self.0.proxy_headers.extend(headers);
-        self
-    }
-
-    #[cfg(feature = "axum-0_8")]
-    pub(crate) fn proxy_headers(&self) -> http::HeaderMap {
-        let mut headers = http::HeaderMap::new();
-        for (name, value) in &self.0.proxy_headers {
-            headers.insert(name, value.clone());
-        }
-        headers
-    }
-
-    pub(crate) fn with_report(mut self, report: Report) -> Self {
-        self.0.report = report;
-        self
     }
 }
 

@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 
-use super::{AttemptRecord, Origin, Report, RequestLabels};
+use super::{AttemptRecord, Origin, Report, UriText};
+
+/// How many bytes of the authority and the path are shown.
+const MAX_SHOWN: usize = 96;
 
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
     pub(crate) kind: EventKind<'a>,
     pub(crate) call_id: u64,
     pub(crate) is_hedge: bool,
-    pub(crate) labels: RequestLabels<'a>,
+    pub(crate) method: Option<&'a Method>,
+    pub(crate) uri: UriText<'a>,
     pub(crate) endpoint: Option<&'a Origin>,
     pub(crate) key: Option<&'a HeaderValue>,
 }
@@ -35,14 +39,14 @@ impl<'a> Event<'a> {
 
     /// The request's method. `None` under [`Policy::run`](crate::Policy::run).
     pub fn method(&self) -> Option<&'a Method> {
-        self.labels.method
+        self.method
     }
 
     /// The host and port of the [endpoint](Self::endpoint), or else those in the request's URI. An
     /// empty string if there is neither.
     pub fn authority(&self) -> &'a str {
         self.endpoint.map_or_else(
-            || self.labels.authority(),
+            || cut(self.uri.authority(), MAX_SHOWN),
             |endpoint| endpoint.authority.as_str(),
         )
     }
@@ -56,7 +60,8 @@ impl<'a> Event<'a> {
     /// The request's path, cut so that it fits in 96 bytes together with the authority. Empty
     /// under [`Policy::hide_paths`](crate::Policy::hide_paths).
     pub fn path(&self) -> &'a str {
-        self.labels.path()
+        let room = MAX_SHOWN.saturating_sub(self.uri.authority().len());
+        cut(self.uri.path(), room)
     }
 
     /// The request's idempotency key. A generated key can be saved here before it is first sent.
@@ -73,9 +78,8 @@ impl<'a> Event<'a> {
     }
 
     pub(crate) fn scheme(&self) -> Option<&'a str> {
-        self.endpoint
-            .map(|endpoint| endpoint.scheme.as_str())
-            .or(self.labels.scheme())
+        let scheme = self.endpoint.map_or(self.uri, Origin::uri).scheme;
+        matches!(scheme, "http" | "https").then_some(scheme)
     }
 }
 
@@ -115,29 +119,46 @@ pub enum EventKind<'a> {
     Dropped,
 }
 
+fn cut(text: &str, most: usize) -> &str {
+    let mut starts = (0..=most).rev().filter_map(|end| text.get(..end));
+    starts.next().unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn event<'a>(authority: &'a str, rest: &'a str) -> Event<'a> {
+        Event {
+            call_id: 1,
+            is_hedge: false,
+            kind: EventKind::AttemptStarted(1),
+            method: None,
+            uri: UriText {
+                scheme: "",
+                authority,
+                rest,
+            },
+            endpoint: None,
+            key: None,
+        }
+    }
+
     #[test]
     fn the_port_is_split_from_an_ipv6_address() {
-        for (authority, expected) in [
-            ("[::1]:8443", ("[::1]", Some(8443))),
-            ("[::1]", ("[::1]", None)),
-        ] {
-            let labels = RequestLabels {
-                authority: authority.as_bytes(),
-                ..RequestLabels::default()
-            };
-            let event = Event {
-                call_id: 1,
-                is_hedge: false,
-                kind: EventKind::AttemptStarted(1),
-                labels,
-                endpoint: None,
-                key: None,
-            };
-            assert_eq!(event.host_and_port(), expected);
-        }
+        assert_eq!(
+            event("[::1]:8443", "").host_and_port(),
+            ("[::1]", Some(8443))
+        );
+        assert_eq!(event("[::1]", "").host_and_port(), ("[::1]", None));
+    }
+
+    #[test]
+    fn labels_have_no_secrets_and_are_cut_between_characters() {
+        let secret = event("me:s3cret@[::1]:8443", "/a?s3cret");
+        assert_eq!((secret.authority(), secret.path()), ("[::1]:8443", "/a"));
+        let path = format!("/a{}", "é".repeat(60));
+        let long = event("[::1]", &path);
+        assert_eq!((long.authority(), long.path().len()), ("[::1]", 90));
     }
 }

@@ -6,7 +6,6 @@ use std::fmt;
 use http::{HeaderMap, Method, StatusCode};
 
 use super::ErrorKind;
-use super::labels::path_of;
 
 /// The result of one attempt: a response or an error.
 ///
@@ -16,8 +15,7 @@ use super::labels::path_of;
 pub struct AttemptResult<'a> {
     pub(crate) number: u32,
     pub(crate) method: Option<&'a Method>,
-    /// It may have the query too. Most classifiers never ask, so it is cut only on demand.
-    pub(crate) path: &'a [u8],
+    pub(crate) path: &'a str,
     pub(crate) grpc_code: Option<u8>,
     pub(crate) head: Option<(StatusCode, &'a HeaderMap)>,
     pub(crate) body: Option<&'a [u8]>,
@@ -37,7 +35,7 @@ impl<'a> AttemptResult<'a> {
 
     /// The request's path, without its query. For gRPC that is `/service/method`.
     pub fn path(&self) -> &'a str {
-        path_of(self.path)
+        self.path
     }
 
     /// The gRPC status code that a failure of a gRPC call carries or maps to.
@@ -94,7 +92,7 @@ mod tests {
         let result = AttemptResult {
             number: 3,
             method: None,
-            path: b"/s3cret",
+            path: "/s3cret",
             grpc_code: None,
             head: Some((StatusCode::IM_A_TEAPOT, &headers)),
             body: Some(b"s3cret"),

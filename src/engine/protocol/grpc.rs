@@ -180,9 +180,9 @@ impl Grpc {
 pub(super) fn write_headers(
     headers: &mut HeaderMap,
     previous_attempts: u32,
-    limit: &dyn Fn() -> Option<Duration>,
+    limit: Option<Duration>,
 ) {
-    if let Some(limit) = limit() {
+    if let Some(limit) = limit {
         timeout::write(headers, limit);
     }
     if previous_attempts > 0 {

@@ -82,12 +82,15 @@ impl Protocol {
         previous_attempts: u32,
         limit: impl Fn() -> Option<Duration>,
     ) {
-        if let Some(name) = rules.deadline_header() {
-            write_deadline_header(headers, name, &limit);
+        if let Some(name) = rules.deadline_header()
+            && let Some(limit) = limit()
+        {
+            // Rounded up, so that the server's timer never fires before ours.
+            let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+            let _ = headers.try_insert(name, millis.into());
         }
-        match self {
-            Self::Http => {}
-            Self::Grpc(_) => grpc::write_headers(headers, previous_attempts, &limit),
+        if let Self::Grpc(_) = self {
+            grpc::write_headers(headers, previous_attempts, limit());
         }
     }
 
@@ -202,25 +205,13 @@ impl Protocol {
                 Ok(response)
             }
             Err(failure) => {
-                let error = failure.into_error(report);
-                let status = self
-                    .framing()
-                    .and_then(|framing| grpc::timeout_status(framing, &error));
-                Err(error
-                    .with_proxy_headers(no_retry.into_iter().chain(status.into_iter().flatten())))
+                let mut error = failure.into_error(report);
+                let framing = self.framing();
+                let status = framing.and_then(|framing| grpc::timeout_status(framing, &error));
+                error.0.proxy_headers.extend(no_retry);
+                error.0.proxy_headers.extend(status.into_iter().flatten());
+                Err(error)
             }
         }
-    }
-}
-
-fn write_deadline_header(
-    headers: &mut HeaderMap,
-    name: &HeaderName,
-    limit: &dyn Fn() -> Option<Duration>,
-) {
-    if let Some(limit) = limit() {
-        // Rounded up, so that the server's timer never fires before ours.
-        let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-        let _ = headers.try_insert(name, millis.into());
     }
 }

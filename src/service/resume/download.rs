@@ -1,5 +1,6 @@
 //! One download: how far it has come, and how it gets the rest after a break.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
@@ -94,7 +95,7 @@ impl Download {
         self.position.begin_part(whole, length);
         (self.status, self.is_chunked) = (Some(status), length.is_none());
         self.version = ObjectVersion::of(status, headers, self.wants_identity);
-        self.call.head_arrived(0, response);
+        self.call.download_answered(response);
     }
 
     pub(super) fn stall_timeout(&self) -> Option<Duration> {
@@ -129,7 +130,7 @@ impl Download {
         let received = self.position.received;
         let is_renewed = received - self.renewed_at >= RENEWAL_BYTES;
         if self.stopped_at.replace(received) != Some(received) {
-            self.call.restart(is_renewed);
+            self.call.download_progressed(is_renewed);
         }
         if is_renewed {
             (self.renewed_at, self.short_parts) = (received, 0);
@@ -139,7 +140,7 @@ impl Download {
     fn may_follow_short_part(&mut self) -> bool {
         let earned = (self.position.received - self.renewed_at) / BYTES_PER_SHORT_PART;
         self.short_parts += 1;
-        self.short_parts <= FREE_SHORT_PARTS + earned && self.call.may_continue()
+        self.short_parts <= FREE_SHORT_PARTS + earned && self.call.download_may_continue()
     }
 
     /// Runs the call from this `stage` of its attempt, until a response arrives or the call stops.
@@ -165,8 +166,11 @@ impl Download {
                 .map_or(Poll::Pending, |response| Poll::Ready(Ok(response))),
         });
         response.await.map_err(|outcome| {
-            let error = call.take_failure().into_error(call.finish(outcome, true));
-            error.with_bytes_received(self.position.received)
+            let (result, report) = call.finish::<Infallible>(outcome, None);
+            let Err(failure) = result;
+            let mut error = failure.into_error(report);
+            error.0.bytes_received = Some(self.position.received);
+            error
         })
     }
 
@@ -190,7 +194,7 @@ impl Download {
     fn accept(&mut self, response: &Response<DynBody>) -> Option<Stage> {
         let (status, headers) = (response.status(), response.headers());
         self.status = Some(status);
-        let mut found = self.call.classify(response);
+        let mut found = self.call.download_answered(response).response(response);
         if found.class == Class::Transient {
             return Some(Stage::Judged(found));
         }
@@ -214,7 +218,6 @@ impl Download {
             }
             Ok((part, length)) => {
                 self.position.begin_part(part, length);
-                self.call.head_arrived(0, response);
                 None
             }
             Err(reason) => reject(reason),
