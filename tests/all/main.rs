@@ -51,6 +51,7 @@ mod resume;
 mod resume_servers;
 mod run;
 mod shutdown;
+mod side_calls;
 mod simulation;
 mod spans;
 #[cfg_attr(
@@ -61,3 +62,4 @@ mod support;
 mod timing;
 mod uploads;
 mod visibility;
+mod waiting;

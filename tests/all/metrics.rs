@@ -5,9 +5,10 @@ use std::future::ready;
 use http::{Request, Response};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::time::{sleep, timeout};
+use tower::limit::ConcurrencyLimit;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Budget, Endpoints, ReplayBody, SafeRetryLayer};
+use tower_safe_retry::{Breaker, Budget, Endpoints, ReplayBody, SafeRetryLayer};
 
 use crate::support::{busy, get, ms, play, post, request, steady};
 
@@ -183,5 +184,32 @@ fn neither_traffic_nor_discovery_nor_reloads_add_series_without_bound() {
             }
         }
         assert!(series[0] == series[1] && series[0] < 300, "{series:?}");
+    });
+}
+
+#[test]
+fn calls_that_wait_for_the_breaker_or_for_readiness_show_as_held() {
+    recorded(async |handle| {
+        let breaker = Breaker::new()
+            .failures(1)
+            .probe_interval(ms(2_000), ms(2_000));
+        let policy = steady()
+            .metrics("shop")
+            .ready_in_call(true)
+            .breaker(breaker);
+        let server = Mock::new([Step::status(503), Step::ok().after(ms(1_000))]);
+        let client = SafeRetryLayer::new(policy).layer(ConcurrencyLimit::new(server, 1));
+        client.clone().oneshot(post()).await.unwrap();
+        let other = || {
+            client
+                .clone()
+                .oneshot(request("GET", "http://other.test/", ""))
+        };
+        let midway = async {
+            sleep(ms(500)).await;
+            assert_has(&handle, &["calls_held{client='shop'} 2"]);
+        };
+        let _ = tokio::join!(client.clone().oneshot(post()), other(), other(), midway);
+        assert_has(&handle, &["calls_held{client='shop'} 0"]);
     });
 }

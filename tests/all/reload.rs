@@ -12,7 +12,7 @@ use tower_safe_retry::Outcome::{
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{Breaker, Budget, Endpoints, Policy, ReplayBody, SafeRetryLayer, Shutdown};
 
-use crate::support::{busy, end, get, ms, request, steady};
+use crate::support::{busy, end, get, hosts, ms, request, steady, times};
 
 #[tokio::test(start_paused = true)]
 async fn new_calls_get_the_new_rules_on_any_thread_and_running_ones_keep_theirs() {
@@ -131,4 +131,33 @@ async fn a_wait_named_to_a_call_from_before_the_reload_holds_later_calls() {
     layer.reload(policy());
     running.await.unwrap();
     assert_eq!(end(&client.oneshot(get()).await), (Deferred, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_keeps_its_wait_when_the_list_changes_under_it() {
+    let set = |primary, fallback| {
+        let endpoints = Endpoints::new([primary]).unwrap().named("api.test");
+        endpoints.unwrap().fallback([fallback]).unwrap()
+    };
+    for status in [429, 503] {
+        for change in ["replace", "reload", "swap the tiers"] {
+            let endpoints = set("http://a", "http://b");
+            let layer = SafeRetryLayer::new(steady().endpoints(endpoints.clone()));
+            let wait = |seconds| Step::status(status).header("retry-after", seconds);
+            let mock = Mock::new([wait("5"), wait("1"), Step::ok()]);
+            let call = tokio::spawn(layer.layer(mock.clone()).oneshot(get()));
+            sleep(ms(500)).await;
+            match change {
+                "replace" => {
+                    endpoints.replace(["http://c"]).unwrap();
+                    endpoints.replace(["http://a"]).unwrap();
+                }
+                "reload" => layer.reload(steady().endpoints(set("http://a", "http://b"))),
+                _ => layer.reload(steady().endpoints(set("http://b", "http://a"))),
+            }
+            assert_eq!(end(&call.await.unwrap()), (Success, 3));
+            let earliest = if hosts(&mock)[2] == "a" { 5_000 } else { 1_000 };
+            assert!(times(&mock)[2] >= earliest, "{status}, {change}");
+        }
+    }
 }

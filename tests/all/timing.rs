@@ -1,6 +1,7 @@
 //! Exact schedules, on paused time.
 
 use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -9,7 +10,7 @@ use tower_safe_retry::Outcome::{
     DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Backoff, Deadline, Jitter, Policy, SafeRetryLayer};
+use tower_safe_retry::{Backoff, Breaker, Deadline, Jitter, Policy, SafeRetryLayer};
 
 use crate::support::{RequestExt, busy, end, get, ms, play, post, report, steady, times};
 
@@ -115,6 +116,19 @@ async fn a_wait_that_is_too_long_defers_and_every_outcome_reports_it() {
         .await,
         (PermanentFailure, Some(ms(2_000)))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_parser_is_asked_once_for_each_failure() {
+    let asked = Arc::new(Mutex::new(Vec::new()));
+    let statuses = asked.clone();
+    let policy = steady().breaker(Breaker::new()).wait_parser(move |result| {
+        statuses.lock().unwrap().extend(result.status());
+        None
+    });
+    let script = [busy("1"), Step::status(503), Step::ok()];
+    play(policy, script, get()).await.0.unwrap();
+    assert_eq!(*asked.lock().unwrap(), [429, 503]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,6 +4,7 @@ pub mod frames;
 pub mod server;
 pub mod tls;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,8 +16,9 @@ use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_safe_retry::test_util::{Mock, Step};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
+use tower_safe_retry::test_util::{Mock, Received, Step};
 use tower_safe_retry::{Backoff, Error, Outcome, Policy, ReplayBody, Report, SafeRetryLayer};
 
 pub const URL: &str = "http://api.test/orders";
@@ -105,6 +107,22 @@ pub fn times<B>(mock: &Mock<B>) -> Vec<u128> {
         .iter()
         .map(|request| request.at().as_millis())
         .collect()
+}
+
+/// The host of each request.
+pub fn hosts<B>(mock: &Mock<B>) -> Vec<String> {
+    let host = |sent: &Received| sent.head().uri.host().unwrap().to_owned();
+    mock.received().iter().map(host).collect()
+}
+
+/// Passes each request to the server of its host.
+pub fn by_host<const N: usize>(
+    servers: [(&'static str, Mock<ReplayBody>); N],
+) -> BoxCloneSyncService<Request<ReplayBody>, Response<Full<Bytes>>, BoxError> {
+    let servers = HashMap::from(servers);
+    BoxCloneSyncService::new(service_fn(move |request: Request<ReplayBody>| {
+        servers[request.uri().host().unwrap()].clone().call(request)
+    }))
 }
 
 pub fn report<B>(answer: &Answer<B>) -> &Report {
