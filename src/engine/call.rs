@@ -77,9 +77,6 @@ impl Call {
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
         self.running.nesting.join(&self.subject);
-        if self.deadlines.is_first_polled_late() {
-            self.timer_fired(io);
-        }
         loop {
             debug_assert!(self.next != Next::Nothing || !self.running.is_empty());
             if let Next::Stop(outcome) = self.next {
@@ -88,6 +85,13 @@ impl Call {
                 }
                 timer.stop();
                 return Poll::Ready(outcome);
+            }
+            // A lazy client, or an inner layer that has slept, would send its request late.
+            if self.deadlines.is_first_polled_late()
+                || (self.running.is_inner_layer_retrying()
+                    && self.deadlines.is_late(Instant::now()))
+            {
+                self.timer_fired(io);
             }
             // Results come first, so that an answer which arrives at the deadline is not lost.
             if let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx) {

@@ -65,8 +65,7 @@ impl Deadlines {
         self.call().is_some_and(|deadline| deadline <= now)
     }
 
-    /// Whether this is the call's first poll, and a total timeout that the user set has passed. A
-    /// lazy client must not be polled then, or it would send the request late.
+    /// Whether this is the call's first poll, and a total timeout that the user set has passed.
     pub(super) fn is_first_polled_late(&mut self) -> bool {
         !mem::replace(&mut self.is_polled, true)
             && matches!(self.total, Some(Timeout::Fixed(_)))

@@ -1,15 +1,24 @@
 //! Calls inside calls.
 
+use std::pin::pin;
+
+use futures_util::poll;
 use http::StatusCode;
 use http_body::Frame;
+use tokio::time::sleep;
+use tower::buffer::Buffer;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_safe_retry::Outcome::{Deferred, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::Outcome::{
+    DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
+};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Endpoints, ErrorKind, Report, SafeRetry, SafeRetryLayer};
+use tower_safe_retry::{
+    Endpoints, ErrorKind, Idempotency, Overrides, Report, SafeRetry, SafeRetryLayer,
+};
 
 use crate::support::{
-    RequestExt, URL, busy, end, get, ms, paced, play, post, report, request, steady, streamed,
-    through, times,
+    RequestExt, URL, busy, end, get, hosts, ms, paced, play, post, report, request, steady,
+    streamed, through, times,
 };
 
 #[tokio::test(start_paused = true)]
@@ -235,15 +244,63 @@ async fn a_write_in_doubt_stays_in_its_tier_when_the_outer_layer_retries() {
     let inner =
         SafeRetryLayer::new(steady().retry_unsent(true).endpoints(endpoints)).layer(mock.clone());
     let answer = through(steady().attempt_timeout(ms(50)), inner, post().keyed()).await;
-    let hosts: Vec<_> = mock
-        .received()
-        .iter()
-        .map(|sent| sent.head().uri.host().unwrap().to_owned())
-        .collect();
-    assert!(
-        answer.is_ok() && hosts == ["api.test", "dr", "dr"],
-        "{hosts:?}"
-    );
+    assert!(answer.is_ok());
+    assert_eq!(hosts(&mock), ["api.test", "dr", "dr"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stays_there_behind_a_buffer_and_over_a_reload() {
+    let policy = || {
+        let endpoints = Endpoints::new(["http://api.test"]).unwrap();
+        let endpoints = endpoints.fallback(["http://dr"]).unwrap();
+        steady().retry_unsent(true).endpoints(endpoints)
+    };
+    let mock = Mock::new([Step::refused(), Step::hang(), Step::ok()]);
+    let layer = SafeRetryLayer::new(policy());
+    let inner = Buffer::new(layer.layer(mock.clone()), 8);
+    let call = tokio::spawn(through(
+        steady().attempt_timeout(ms(50)),
+        inner,
+        post().keyed(),
+    ));
+    sleep(ms(20)).await;
+    layer.reload(policy());
+    assert!(call.await.unwrap().is_ok());
+    assert_eq!(hosts(&mock), ["api.test", "dr", "dr"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_whose_tier_a_reload_has_removed_ends_in_doubt() {
+    let primary = || Endpoints::new(["http://api.test"]).unwrap();
+    let policy = |endpoints| steady().retry_unsent(true).endpoints(endpoints);
+    let mock = Mock::new([Step::refused(), Step::hang(), Step::ok()]);
+    let layer = SafeRetryLayer::new(policy(primary().fallback(["http://dr"]).unwrap()));
+    let outer = steady().attempt_timeout(ms(50));
+    let call = tokio::spawn(through(outer, layer.layer(mock.clone()), post().keyed()));
+    sleep(ms(20)).await;
+    layer.reload(policy(primary()));
+    let answer = call.await.unwrap();
+    assert_eq!(end(&answer).0, NotIdempotent);
+    assert!(report(&answer).may_have_applied());
+    assert_eq!(hosts(&mock), ["api.test", "dr"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_layer_does_not_repeat_what_the_inner_one_forbids() {
+    let never = Overrides::new().idempotency(Idempotency::NotIdempotent);
+    for inner in [
+        steady().route(|_| true, never),
+        steady().idempotent_methods([]),
+    ] {
+        for outer in [
+            steady().hedge_after(ms(10)),
+            steady().attempt_timeout(ms(10)),
+        ] {
+            let mock = Mock::new([Step::ok().after(ms(50))]);
+            let _ = through(outer, SafeRetry::new(mock.clone(), inner.clone()), get()).await;
+            assert_eq!(times(&mock), [0]);
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -256,5 +313,22 @@ async fn a_success_keeps_the_wait_that_another_tier_named_to_the_inner_layer() {
     assert_eq!(
         (end(&answer), report(&answer).retry_after()),
         ((Success, 3), Some(ms(4_990)))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_layer_sends_nothing_when_it_is_polled_after_the_outer_deadline() {
+    let mock = Mock::new([Step::status(503), Step::ok()]);
+    let inner = SafeRetry::new(mock.clone(), steady());
+    let mut call = pin!(through(
+        steady().total_timeout(ms(200)),
+        inner,
+        post().keyed()
+    ));
+    assert!(poll!(&mut call).is_pending());
+    sleep(ms(300)).await;
+    assert_eq!(
+        (end(&call.await), times(&mock)),
+        ((DeadlineExceeded, 1), vec![0])
     );
 }
