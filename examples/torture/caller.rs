@@ -11,13 +11,14 @@ use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use rand::RngExt;
 use rand::rngs::SmallRng;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower::{BoxError, Service, ServiceExt};
 use tower_safe_retry::{Deadline, Idempotency, Outcome, Overrides, ReplayBody, Report};
 
 use crate::ledger::{Breach, Entry, noise};
 use crate::server::object;
 use crate::settings::{MOST_ATTEMPTS, Schedule, millis, pick};
+use crate::side;
 use crate::stack::{ResponseBody, Stack};
 use crate::world::World;
 
@@ -46,12 +47,30 @@ struct Bounds {
 pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
     stack.ready().await.expect("the servers are always ready");
     let (call, request, bounds) = prepare(&world, &mut dice).await;
-    let patience = if dice.random_bool(0.1) {
-        millis(&mut dice, &[0, 4, 60, 900])
-    } else {
-        bounds.time + 2 * TICK
+    let patience = match dice.random_bool(0.1) {
+        true => millis(&mut dice, &[0, 4, 60, 900]),
+        false => bounds.time + 2 * TICK,
     };
-    let result = timeout(patience, stack.call(request)).await;
+    let end = Instant::now() + patience;
+    let mut future = stack.call(request);
+    let result = async {
+        // Some callers stop polling for a while, even before the first poll.
+        if dice.random_bool(0.05) {
+            let (polled, unpolled) = (
+                millis(&mut dice, &[0, 20]),
+                millis(&mut dice, &[30, 600, 4_000]),
+            );
+            if dice.random()
+                && let Ok(result) = timeout_at(end.min(Instant::now() + polled), &mut future).await
+            {
+                return Ok(result);
+            }
+            world.ledger().count("unpolled");
+            sleep(unpolled).await;
+        }
+        timeout_at(end.max(Instant::now() + 2 * TICK), future).await
+    }
+    .await;
     drop(stack);
 
     let response = {
@@ -64,9 +83,7 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
             ledger.count("dropped");
             return ledger.check(call, patience <= bounds.time, Breach::EndedLate);
         };
-        let is_good = result
-            .as_ref()
-            .is_ok_and(|ok| ok.status().is_success() && !ok.headers().contains_key("grpc-status"));
+        let is_good = result.as_ref().is_ok_and(side::is_good);
         let report = Report::of(&result);
         let (outcome, attempts) = report.map_or((Outcome::Success, 1), |report| {
             (report.outcome(), report.attempts())
@@ -74,8 +91,10 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         ledger.step(call, (outcome, attempts));
         ledger.count(outcome.as_str());
         let entry = &mut ledger.entries[call];
+        // A download goes on in calls of its own.
+        entry.side_wait = Duration::ZERO;
         entry.is_denied = report.is_some_and(|report| !report.may_have_applied());
-        let is_applied = entry.applied != [0, 0];
+        let (is_applied, has_side_failure) = (entry.applied != [0, 0], entry.has_side_failure);
         ledger.check(
             call,
             is_good == (outcome == Outcome::Success),
@@ -85,7 +104,18 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         // An outer attempt counts even if the inner layer has not yet sent anything for it.
         let is_counted =
             attempts == requests || (world.features.outer.is_some() && attempts > requests);
-        ledger.check(call, is_counted, Breach::AttemptsMiscounted);
+        // A call that fails after a side call has given up takes that call's attempts.
+        ledger.check(
+            call,
+            is_counted || has_side_failure,
+            Breach::AttemptsMiscounted,
+        );
+        let key = report.and_then(Report::idempotency_key);
+        ledger.check(
+            call,
+            key.is_none_or(|key| key != side::KEY),
+            Breach::ForeignKey,
+        );
         result.ok().filter(|_| is_good)
     };
     if let Some(response) = response {

@@ -44,6 +44,7 @@ pub enum Breach {
     AppliedButDenied,
     SucceededButNotApplied,
     AttemptsMiscounted,
+    ForeignKey,
     EventsUnbalanced,
     // What calls borrow must come back.
     TokensLost,
@@ -94,6 +95,9 @@ pub struct Entry {
     /// The version of the object that a download gets now.
     pub version: usize,
     pub is_denied: bool,
+    /// The time that a side call's server has asked for.
+    pub side_wait: Duration,
+    pub has_side_failure: bool,
 }
 
 impl Totals {

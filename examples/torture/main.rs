@@ -12,6 +12,7 @@ mod ledger;
 mod recovery;
 mod server;
 mod settings;
+mod side;
 mod stack;
 mod world;
 

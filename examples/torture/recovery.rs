@@ -23,9 +23,11 @@ pub async fn check(world: &Arc<World>, layer: &SafeRetryLayer) {
     world.ledger().check(0, has_recovered, Breach::NoRecovery);
     world.ledger().check(0, has_memory, Breach::MemoryLost);
 
-    // An outer layer makes further calls, and the first attempt of each is free.
+    // An outer layer makes further calls, and the first attempt of each is free. A side call can
+    // hide from the layer that an attempt never left.
     let features = &world.features;
-    if features.budget == BudgetKind::Fixed && features.outer.is_none() && !features.resumes {
+    let is_plain = features.outer.is_none() && !features.resumes && !features.has_side_calls;
+    if features.budget == BudgetKind::Fixed && is_plain {
         let left = tokens_left(layer).await;
         let mut ledger = world.ledger();
         let spent: u32 = ledger

@@ -25,7 +25,7 @@ use crate::settings::{millis, pick};
 use crate::stack::ResponseBody;
 use crate::world::World;
 
-type Answer = Result<Response<ResponseBody>, BoxError>;
+pub type Answer = Result<Response<ResponseBody>, BoxError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Fault {
@@ -77,8 +77,8 @@ struct Exchange {
 }
 
 pub fn receive(world: Arc<World>, request: Request<ReplayBody>) -> BoxFuture<'static, Answer> {
+    let call = number_of(&request);
     let (head, body) = request.into_parts();
-    let call = head.headers["x-call"].to_str().unwrap().parse().unwrap();
     let host = HOSTS
         .iter()
         .position(|host| head.uri.host() == Some(host))
@@ -101,6 +101,15 @@ pub fn receive(world: Arc<World>, request: Request<ReplayBody>) -> BoxFuture<'st
     };
     exchange.check_arrival();
     Box::pin(exchange.answer(body))
+}
+
+/// The number of the call that a request belongs to.
+pub fn number_of(request: &Request<ReplayBody>) -> usize {
+    request.headers()["x-call"]
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// The object that a download of this `call` gets.

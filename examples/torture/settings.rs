@@ -12,6 +12,13 @@ use tower_safe_retry::{Backoff, Breaker, Budget, BufferResponseLayer, Class, End
 pub const MOST_ATTEMPTS: u32 = 6;
 pub const RESERVE: u32 = 60;
 pub const REPLAY_MEMORY: usize = 20_000;
+/// The lists of primary endpoints. The first has every host.
+pub const LISTS: [&[&str]; 4] = [
+    &["http://a", "http://b", "http://c"],
+    &["http://c", "http://b", "http://a"],
+    &["http://b", "http://c"],
+    &["http://a"],
+];
 
 /// Its methods are idempotent.
 static SERVICE_CONFIG: LazyLock<ServiceConfig> = LazyLock::new(|| {
@@ -33,11 +40,11 @@ pub struct Features {
     pub budget: BudgetKind,
     pub buffer: Option<BufferResponseLayer>,
     pub resumes: bool,
+    pub has_side_calls: bool,
     pub concurrency: Option<usize>,
     /// The schedule of a second retry layer, outside the first.
     pub outer: Option<Schedule>,
     proof: u8,
-    has_fallback: bool,
     has_breaker: bool,
     generates_keys: bool,
     ready_in_call: bool,
@@ -94,7 +101,7 @@ impl Features {
             concurrency: dice.random_bool(0.25).then(|| pick(dice, &[1, 4, 30])),
             outer: dice.random_bool(0.25).then(|| Schedule::draw(dice)),
             proof: dice.random_range(0..3),
-            has_fallback: dice.random(),
+            has_side_calls: dice.random_bool(0.3),
             has_breaker: dice.random_bool(0.4),
             generates_keys: dice.random_bool(0.2),
             ready_in_call: dice.random_bool(0.3),
@@ -102,14 +109,15 @@ impl Features {
         }
     }
 
-    pub fn endpoints(&self) -> Option<Endpoints> {
-        let primary = self
-            .has_endpoints
-            .then(|| Endpoints::new(["http://a", "http://b", "http://c"]).unwrap())?;
-        Some(if self.has_fallback {
-            primary.fallback(["http://dr"]).unwrap()
-        } else {
-            primary
+    /// Each reload draws the primary hosts anew, and whether there is a fallback.
+    pub fn endpoints(&self, dice: &mut SmallRng) -> Option<Endpoints> {
+        let primary = Endpoints::new(pick(dice, &LISTS))
+            .unwrap()
+            .named("a")
+            .unwrap();
+        self.has_endpoints.then(|| match dice.random() {
+            true => primary.fallback(["http://dr"]).unwrap(),
+            false => primary,
         })
     }
 

@@ -12,8 +12,8 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_safe_retry::{Attempt, Policy, ReplayBody, ResumeLayer, SafeRetry, SafeRetryLayer};
 
-use crate::server;
 use crate::world::World;
+use crate::{server, side};
 
 pub type ResponseBody = UnsyncBoxBody<Bytes, BoxError>;
 pub type Stack = BoxCloneSyncService<Request<ReplayBody>, Response<ResponseBody>, BoxError>;
@@ -49,9 +49,14 @@ impl Sabotage {
 
 pub fn build(world: &Arc<World>, retry: &SafeRetryLayer) -> Stack {
     let (features, shared) = (&world.features, world.clone());
-    let mut stack = boxed(service_fn(move |request| {
-        server::receive(shared.clone(), request)
-    }));
+    let mut stack = match features.has_side_calls {
+        true => boxed(service_fn(move |request| {
+            side::receive(shared.clone(), request)
+        })),
+        false => boxed(service_fn(move |request| {
+            server::receive(shared.clone(), request)
+        })),
+    };
     if let Some(sabotage) = world.sabotage {
         stack = spoil(stack, sabotage);
     }

@@ -13,7 +13,7 @@ use tower_safe_retry::{Endpoints, EventKind, Policy, SafeRetryLayer, Shutdown};
 
 use crate::ledger::{Breach, HOSTS, Ledger, Totals};
 use crate::server::Fault;
-use crate::settings::{Features, Schedule, millis, pick};
+use crate::settings::{Features, LISTS, Schedule, millis, pick};
 use crate::stack::Sabotage;
 use crate::{Options, caller, recovery, stack};
 
@@ -60,7 +60,7 @@ pub fn run(seed: u64, options: &Options) -> Totals {
 
 async fn play(world: &Arc<World>) {
     let mut dice = SmallRng::seed_from_u64(world.dice().random());
-    let mut endpoints = world.features.endpoints();
+    let mut endpoints = world.features.endpoints(&mut dice);
     let layer = SafeRetryLayer::new(world.policy(endpoints.clone()));
     let (stack, mut calls) = (stack::build(world, &layer), JoinSet::new());
     let (gap, reload_rate) = (
@@ -90,13 +90,12 @@ async fn play(world: &Arc<World>) {
         if dice.random_bool(reload_rate) {
             world.state().schedule = Schedule::draw(&mut dice);
             world.ledger().step(usize::MAX, "reload");
-            endpoints = world.features.endpoints();
+            endpoints = world.features.endpoints(&mut dice);
             layer.reload(world.policy(endpoints.clone()));
         }
-        if let Some(endpoints) = endpoints.as_ref().filter(|_| dice.random_bool(0.005)) {
-            endpoints
-                .replace(["http://c", "http://b", "http://a"])
-                .unwrap();
+        if let Some(endpoints) = endpoints.as_ref().filter(|_| dice.random_bool(0.01)) {
+            world.ledger().step(usize::MAX, "new list");
+            endpoints.replace(pick(&mut dice, &LISTS)).unwrap();
         }
         if shutdown_at == Some(number) {
             world.ledger().step(usize::MAX, "shutdown");
@@ -114,6 +113,9 @@ async fn play(world: &Arc<World>) {
     }
     calls.join_all().await;
     if shutdown_at.is_none() && world.sabotage.is_none() {
+        if let Some(endpoints) = endpoints {
+            endpoints.replace(LISTS[0]).unwrap();
+        }
         recovery::check(world, &layer).await;
     }
 }

@@ -151,6 +151,8 @@ async fn a_short_simulation_finds_no_breach_and_repeats_exactly() {
     for what in [
         "resumed: ",
         "dropped: ",
+        "unpolled: ",
+        "side calls: ",
         "circuit_open: ",
         "shutting_down: ",
         "body_not_replayable: ",
