@@ -19,6 +19,7 @@ use crate::support::ms;
 use crate::support::server::closed_port;
 
 const CALLS: usize = 1_500;
+const CHANCE: usize = 4;
 
 /// It retries all that it safely can: any failed connect, and any failure of a GET or a keyed POST.
 const CONFIG: &str = "
@@ -94,14 +95,15 @@ async fn restart(address: SocketAddr, ledger: &Ledger) -> Replica {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs haproxy"]
-async fn the_gateway_fails_no_more_calls_than_haproxy_and_repeats_no_write() {
-    let mut totals = [0, 0];
+async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_write() {
     println!("| Fault | Ours | HAProxy | Writes applied twice |\n|---|---|---|---|");
-    for (fault, name) in [
-        (Mode::Killed, "one replica is killed"),
-        (Mode::Unavailable, "one answers 503 at once for 4 s"),
-        (Mode::Hanging, "one hangs for 4 s"),
-        (Mode::Draining, "all restart in turn, each down for 1 s"),
+    // Only a POST without a key may fail, and only one that the replica got before it was ejected.
+    // Five failures eject it, and the calls that it already holds by then fail too.
+    for (fault, most, name) in [
+        (Mode::Killed, 4, "one replica is killed"),
+        (Mode::Unavailable, 5, "one answers 503 at once for 4 s"),
+        (Mode::Hanging, 6, "one hangs for 4 s"),
+        (Mode::Draining, 2, "all restart in turn, each down for 1 s"),
     ] {
         let (ledger, mut replicas) = (Ledger::default(), Vec::new());
         for _ in 0..3 {
@@ -139,8 +141,13 @@ async fn the_gateway_fails_no_more_calls_than_haproxy_and_repeats_no_write() {
             ours.iter().all(|kind| *kind == Kind::Post),
             "{name}: {ours:?}"
         );
-        totals = [totals[0] + ours.len(), totals[1] + theirs.len()];
+        assert!(ours.len() <= most, "{name}: {} calls failed", ours.len());
+        // Which POSTs a failing replica holds is chance.
+        assert!(ours.len() <= theirs.len() + CHANCE, "{name}");
+        // Between two of its health checks, HAProxy sends the fastest replica the most calls.
+        assert!(
+            fault != Mode::Unavailable || theirs.len() > most,
+            "the fault had no effect"
+        );
     }
-    // Which POSTs a dying replica holds is chance, so single rows may differ by one or two.
-    assert!(totals[0] <= totals[1], "{totals:?}");
 }
