@@ -264,6 +264,10 @@ impl Policy {
     /// body on its own: a client that follows redirects reports a connect error for a POST that
     /// its first hop has processed. Off by default; gRPC does not need it. For reqwest, see
     /// [the settings that this needs](crate#reqwest).
+    ///
+    /// An inner service that sends a second request must not pass on that one's connect error, or
+    /// the first may be sent twice. The manual shows
+    /// [how to wrap it](crate::manual::safety#an-inner-service-that-sends-several-requests).
     pub fn retry_unsent(self, trusted: bool) -> Self {
         self.with(|settings| settings.retry_unsent = trusted)
     }
