@@ -250,7 +250,7 @@ fn a_call_on_another_runtime_gets_its_turn_when_the_first_runtime_has_gone() {
     let survivor = second.spawn(through(policy, server, post()));
     second.block_on(yield_now());
     drop(first);
-    let started = std::time::Instant::now();
+    let started = Instant::now();
     assert_eq!(end(&second.block_on(survivor).unwrap()), (Success, 1));
     assert!(
         started.elapsed() < ms(20_000),
