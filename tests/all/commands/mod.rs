@@ -171,7 +171,7 @@ async fn the_simulation_catches_a_breach_of_each_promise() {
         ("endless", "TooManyAttempts"),
         ("false-report", "AppliedButDenied"),
     ] {
-        let ran = run(example("torture").args(["--seeds=6", "--sabotage", sabotage])).await;
+        let ran = run(example("torture").args(["--seeds=20", "--sabotage", sabotage])).await;
         assert!(
             ran.status == 1 && ran.output.contains(&format!("breach {breach}: ")),
             "{sabotage}: {}",
