@@ -56,6 +56,8 @@ async fn main() -> Result<(), BoxError> {
         ledger.applied_twice()
     );
 
+    println!("{} writes applied", ledger.applied());
+
     let page = reqwest::Client::builder()
         .no_proxy()
         .build()?

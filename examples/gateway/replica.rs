@@ -41,6 +41,11 @@ pub struct Replica {
 }
 
 impl Ledger {
+    /// How many writes were applied.
+    pub fn applied(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+
     pub fn applied_twice(&self) -> usize {
         self.0
             .lock()

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::classification::Delivery;
-use super::{Classification, Classifier, Subject};
+use super::{Classification, Classifier, Subject, verdict};
 use crate::body::UploadHandle;
 use crate::limit::{CallLimits, Pause, Permit, Receipt};
 use crate::message::Incoming;
@@ -103,8 +103,11 @@ impl RunningAttempt {
     ) {
         let (shared, scope) = (subject.limits(), &subject.scope);
         self.record_wait(result, subject, limits, now);
-        if let Some(feedback) = result.feedback() {
-            limits.record_health(shared, &self.permit, feedback, self.started, now);
+        if let Some(feedback) = verdict::feedback(result, self.started, now) {
+            let is_returned = result.class == Class::Success;
+            let trailers = || subject.head.extension().filter(|_| is_returned).cloned();
+            limits.record_health(shared, &self.permit, &feedback, trailers);
+            limits.run_checks(shared, || subject.head.uri(), now);
         }
         if result.class == Class::Success {
             shared.record_success(scope, now);

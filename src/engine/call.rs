@@ -12,7 +12,7 @@ use super::recorder::Recorder;
 use super::retries::Retries;
 use super::running::Running;
 use super::tally::Tally;
-use super::{Classification, Classifier, Failure, Subject, Transport};
+use super::{Classification, Classifier, Failure, Subject, Transport, verdict};
 use crate::body::Upload;
 use crate::limit::{Admission, CallLimits, Candidate, Permit, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
@@ -59,7 +59,7 @@ impl Call {
         Self {
             next: Next::Readiness,
             running,
-            limits: CallLimits::new(rules.limits(), subject.scope, rules.is_repeatable(), now),
+            limits: subject.call_limits(now),
             deadlines: Deadlines::new(rules, now),
             retries: Retries::default(),
             tally: Tally::default(),
@@ -177,9 +177,13 @@ impl Call {
         let others = running.nesting.follow_others(subject, limits, now);
         let candidate = Candidate {
             is_repeatable: subject.rules.is_repeatable(),
+            trusts_unsent: subject.rules.trusts_unsent,
+            is_unpaid: self.retries.is_unpaid,
             is_ready,
             // A hedge never queues.
-            wait_until: running.is_empty().then(|| deadlines.wait_until(now)),
+            wait_until: running
+                .is_empty()
+                .then(|| deadlines.wait_until(limits.ready_by(now), now)),
         };
         let admission = if deadlines.is_late(now) {
             self.tally.failure = Some(Failure::timeout());
@@ -189,6 +193,7 @@ impl Call {
         } else {
             limits.admit(subject.limits(), candidate, || subject.rules.draw(), now)
         };
+        limits.run_checks(subject.limits(), || subject.head.uri(), now);
         match admission {
             Admission::Go(permit) => return Some(permit),
             Admission::WhenReady => {}
@@ -197,6 +202,7 @@ impl Call {
                     let longest = Some(until - now);
                     self.recorder.held(&self.subject, &self.tally, longest);
                 }
+                self.deadlines.suspend(self.limits.ready_by(now));
                 self.next = Next::Queue(until);
             }
             Admission::Paused => self.sleep_through_pause(now),
@@ -224,7 +230,10 @@ impl Call {
         now: Instant,
         send: impl FnOnce(u32, Req) -> T,
     ) -> T {
-        let (index, upload) = (self.running.attempts.len(), self.deadlines.watch(upload));
+        let (index, upload) = (
+            self.running.attempts.len(),
+            self.deadlines.watch(upload, now),
+        );
         let mut attempt = RunningAttempt::new(self.running.next_id, index > 0, permit, upload, now);
         let previous = self.retries.start(&mut attempt);
         self.subject
@@ -296,6 +305,12 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) {
+        let ready_by = self
+            .limits
+            .ready_by(now)
+            .filter(|_| verdict::is_outage(result));
+        self.deadlines.suspend(ready_by);
+        self.retries.excuse(ready_by.is_some(), &self.subject);
         let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
         self.retries
             .add_failure(&mut situation, of.number, result, subject, &mut self.limits);

@@ -6,8 +6,7 @@ use http::{HeaderValue, StatusCode};
 
 use super::Failure;
 use crate::classify::Wait;
-use crate::limit::Feedback;
-use crate::types::{Class, ErrorKind, Outcome, Report};
+use crate::types::{Class, ErrorClass, ErrorKind, Outcome, Report};
 
 /// What the result of an attempt means for the call.
 pub(crate) struct Classification {
@@ -18,6 +17,10 @@ pub(crate) struct Classification {
     pub(super) error: Option<ErrorKind>,
     /// What ran out was the time given to the request, not that of a connection.
     pub(super) expired: bool,
+    /// What ran out was the call's deadline or a timer of the client, not the attempt timeout.
+    pub(super) is_callers_timeout: bool,
+    /// The built-in class of the error, unless that is of some other request.
+    pub(super) own_error: Option<ErrorClass>,
     pub(super) delivery: Delivery,
     /// The transport failed, or the server said that it is unavailable.
     pub(super) is_unavailable: bool,
@@ -63,6 +66,8 @@ impl Classification {
             grpc_code: None,
             error: None,
             expired: false,
+            is_callers_timeout: false,
+            own_error: None,
             delivery: Delivery::Unknown,
             is_unavailable: false,
             is_unseen: false,
@@ -83,6 +88,7 @@ impl Classification {
     pub(super) fn timeout() -> Self {
         Self {
             error: Some(ErrorKind::Timeout),
+            own_error: Some(ErrorClass::EXPIRED),
             expired: true,
             is_unavailable: true,
             failure: Some(Failure::timeout()),
@@ -114,30 +120,6 @@ impl Classification {
 
     pub(super) fn may_have_applied(&self) -> bool {
         self.delivery == Delivery::Unknown
-    }
-
-    /// Whether the attempt failed in this process, before it tried to reach the origin.
-    fn is_local(&self) -> bool {
-        self.delivery == Delivery::NotSent && !self.is_unavailable
-    }
-
-    /// What this shows of the origin's health. `None` for an error that is not the origin's.
-    pub(super) fn feedback(&self) -> Option<Feedback> {
-        if self.is_cancelled && !self.expired {
-            return None;
-        }
-        // A hung gRPC server shows only in timeouts, which its config may not list as retryable.
-        let is_transient = self.class == Class::Transient || self.expired;
-        let is_gateway_error = self
-            .status
-            .is_some_and(|status| matches!(status.as_u16(), 502..=504 | 520..=524));
-        let shows_down = self.class != Class::Success && (self.is_unavailable || is_gateway_error);
-        (!self.is_local() && (self.error.is_none() || is_transient || shows_down)).then_some(
-            Feedback {
-                is_transient,
-                shows_down,
-            },
-        )
     }
 
     /// Whether this result ends the call even while a hedge runs. A copy that the local stack

@@ -112,12 +112,19 @@ impl<'a> Classifier<'a> {
             foreign_scheme: head.uri().is_foreign(),
         };
         let mut class = failure.classify(evidence, rules);
-        class.unsent &= class.guaranteed || !self.may_be_of_other_request(&failure);
+        let is_own = !self.may_be_of_other_request(&failure);
+        class.unsent &= class.guaranteed || is_own;
+        let own_error = is_own.then_some(class);
         // An error of the body says nothing of whether the server has read it.
         let is_unread = body_polled == Some(false) && class.kind != ErrorKind::RequestBody;
         let class = protocol.prove_unread(class, is_unread);
         let mut found = protocol.classify_error(class);
         self.describe_error(&mut found, &failure, class);
+        found.own_error = own_error;
+        // One replica's certificate may have expired, and another's not.
+        if class.kind == ErrorKind::Tls && !class.transient && self.may_move_on() {
+            (found.class, found.is_misdirected) = (Class::Transient, true);
+        }
         if class.unsent && rules.trusts_unsent && !class.guaranteed {
             // With these two there was a connection, so the server can take the call at once.
             found.is_unseen = matches!(class.kind, ErrorKind::Refused | ErrorKind::ConnectionLost);
@@ -173,6 +180,7 @@ impl<'a> Classifier<'a> {
         let mut found = Classification::new(class);
         let error = failure.classify(Evidence::default(), &self.subject.rules);
         self.describe_error(&mut found, &failure, error);
+        found.own_error = Some(error);
         let mut found = self.with_failure(found, failure, error);
         // An operation has no server of its own, so a shared pause is that of its inner calls.
         found.wait = found.inner_wait.map(Wait::AtLeast).or(found.wait);
@@ -308,6 +316,11 @@ impl<'a> Classifier<'a> {
         (found.status, found.grpc_code) == (Some(StatusCode::CONFLICT), None)
             && (self.other_may_have_applied || has_retry_after(headers))
             && head.idempotency_key(rules.idempotency()).is_some()
+    }
+
+    /// Whether the request could be sent to another endpoint, whatever became of this attempt.
+    fn may_move_on(&self) -> bool {
+        self.attempt.permit.origin().is_some() && self.subject.rules.is_repeatable()
     }
 
     /// Whether an error may come from some other request that the inner service has made.

@@ -7,6 +7,7 @@ use super::attempt::RunningAttempt;
 use super::decide::TimeLeft;
 use super::{Classification, Subject};
 use crate::body::{Progress, Upload, UploadHandle};
+use crate::classify::grpc::code;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
 use crate::time::{Instant, after, earlier};
 use crate::types::Class;
@@ -16,6 +17,7 @@ use crate::types::Class;
 /// The user's timeouts are fixed. The defaults move with an upload: each attempt has time to send its
 /// body, but only bytes that no earlier attempt has sent give the call more time for new attempts.
 /// Otherwise a body that is replayed for ever would keep its call alive for ever.
+#[derive(Clone)]
 pub(super) struct Deadlines {
     attempt: Option<Timeout>,
     total: Option<Timeout>,
@@ -26,6 +28,8 @@ pub(super) struct Deadlines {
     body_length: u64,
     /// When an upload last sent bytes that no attempt had sent before, or else the start.
     last_progress: Instant,
+    /// The default total timeout counts from the end of a wait for readiness.
+    waited_until: Instant,
     /// The id of the attempt that has sent the most, and its bytes.
     furthest_upload: (u32, u64),
     /// Whether the default attempt timeout has ended an attempt.
@@ -50,6 +54,7 @@ impl Deadlines {
             started,
             body_length: 0,
             last_progress: started,
+            waited_until: started,
             furthest_upload: (0, 0),
             has_timed_out: false,
             is_polled: false,
@@ -80,15 +85,19 @@ impl Deadlines {
         })
     }
 
-    /// Until when the call can wait, and still have time for an attempt.
-    pub(super) fn wait_until(&self, now: Instant) -> Instant {
-        let time = self.time_left(now);
-        after(
-            now,
-            time.map_or(Duration::MAX, |time| {
-                time.longest_wait().unwrap_or_default()
-            }),
-        )
+    /// Until when the call can wait, and still have time for an attempt. The default total timeout
+    /// would not run before it is `ready_by`.
+    pub(super) fn wait_until(&self, ready_by: Option<Instant>, now: Instant) -> Instant {
+        let mut waiting = self.clone();
+        waiting.suspend(ready_by);
+        let time = waiting.time_left(now);
+        let longest = time.map(|time| time.longest_wait().unwrap_or_default());
+        after(now, longest.unwrap_or(Duration::MAX))
+    }
+
+    /// Stops the default total timeout until the next attempt starts, or at most until this time.
+    pub(super) fn suspend(&mut self, until: Option<Instant>) {
+        self.waited_until = until.unwrap_or(self.waited_until);
     }
 
     /// When the first timeout of a call with these `running` attempts expires.
@@ -148,8 +157,9 @@ impl Deadlines {
         }
     }
 
-    /// Allows for the body of an attempt that starts. Returns the handle of a stream.
-    pub(super) fn watch(&mut self, upload: Upload) -> Option<UploadHandle> {
+    /// Allows for an attempt that starts `now` with this body. Returns the handle of a stream.
+    pub(super) fn watch(&mut self, upload: Upload, now: Instant) -> Option<UploadHandle> {
+        self.waited_until = self.waited_until.min(now);
         match upload {
             Upload::Streamed(handle) => return Some(handle),
             Upload::InMemory(length) => self.body_length = self.body_length.max(length),
@@ -172,8 +182,14 @@ impl Deadlines {
         if self.is_late(now) {
             subject.protocol.blame_deadline(failure);
         } else if self.is_attempt_late(attempt, now) {
-            subject.protocol.blame_attempt_timeout(failure);
+            return subject.protocol.blame_attempt_timeout(failure);
         }
+        // A gRPC server that was told the deadline may give up a little before it.
+        let is_near = self
+            .call()
+            .is_some_and(|end| end - now <= now - attempt.started);
+        let is_exceeded = failure.grpc_code == Some(code::DEADLINE_EXCEEDED);
+        failure.is_callers_timeout = failure.expired || (is_exceeded && is_near);
     }
 
     /// Moves the default timeouts for what `attempt` has uploaded.
@@ -199,7 +215,7 @@ impl Deadlines {
         let total = self.total.map(|total| match total {
             Timeout::Fixed(span) => after(self.started, span),
             Timeout::Idle(span) => {
-                let idle = after(self.last_progress, span);
+                let idle = after(self.last_progress.max(self.waited_until), span);
                 sent_by.map_or(idle, |sent_by| {
                     idle.max(after(sent_by, DEFAULT_ATTEMPT_TIMEOUT))
                 })

@@ -43,6 +43,10 @@ pub(super) struct Situation {
     pub(super) is_shutting_down: bool,
     /// No attempt of this call has left yet, so the next adds no load beyond the first.
     pub(super) is_free: bool,
+    /// An outage would hold the next attempt.
+    pub(super) is_held: bool,
+    /// If the budget does not pay for the next attempt, it may wait for its turn in the queue.
+    pub(super) may_queue: bool,
     pub(super) elapsed: Duration,
     /// `None` if the call has no deadline.
     pub(super) time: Option<TimeLeft>,
@@ -88,7 +92,7 @@ pub(super) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decisio
         _ if now.is_shutting_down => Outcome::ShuttingDown,
         _ if !now.has_time_for(now.backoff) => Outcome::DeadlineExceeded,
         _ if now.is_circuit_open => Outcome::CircuitOpen,
-        _ if !now.is_free && !reserve() => Outcome::BudgetExhausted,
+        _ if !now.is_free && !reserve() && !now.may_queue => Outcome::BudgetExhausted,
         _ => return Decision::RetryAfter(now.backoff.max(now.spread_server_wait())),
     })
 }
@@ -103,8 +107,21 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
     Ok(now.spread_server_wait())
 }
 
-/// Adapts the situation after a failed connect of a call that waits for its server to come up.
-pub(super) fn wait_for_ready(now: &mut Situation) {
+/// Adapts the situation after an outage has failed a call that has `wait_for_ready`.
+///
+/// Once the queue holds it, or it `has_tried_enough`, the queue sets its pace in place of the budget.
+pub(super) fn wait_for_ready(now: &mut Situation, has_tried_enough: bool) {
+    now.backoff = now.backoff.min(if now.is_held {
+        Duration::ZERO
+    } else {
+        RECONNECT[1]
+    });
+    now.is_free |= now.is_held || has_tried_enough;
+    now.may_queue = true;
+}
+
+/// Adapts the situation after a failed connect of a call that has gRPC's `waitForReady`.
+pub(super) fn reconnect(now: &mut Situation) {
     // Without a deadline it must still end.
     now.attempt_left = now.time.is_some() || now.elapsed < DEFAULT_TOTAL_TIMEOUT;
     if !now.has_untried_endpoint {
@@ -184,6 +201,8 @@ mod tests {
         is_circuit_open: false,
         is_shutting_down: false,
         is_free: false,
+        is_held: false,
+        may_queue: false,
         elapsed: ms(0),
         time: None,
     };

@@ -19,6 +19,7 @@ mod subject;
 mod tally;
 mod trailers;
 mod transport;
+mod verdict;
 
 pub(crate) use self::call::Call;
 pub(crate) use self::classification::Classification;

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::attempt::RunningAttempt;
 use super::classification::Delivery;
 use super::deadlines::Deadlines;
-use super::decide::{Decision, ServerWait, Situation, decide, decide_hold, wait_for_ready};
+use super::decide::{
+    Decision, ServerWait, Situation, decide, decide_hold, reconnect, wait_for_ready,
+};
 use super::nested::Known;
 use super::{Classification, Subject};
 use crate::classify::Wait;
@@ -19,6 +21,12 @@ pub(super) struct Retries {
     pub(super) attempts: u32,
     /// The further attempts that inner calls made inside those that have ended.
     inner_attempts: u32,
+    /// How many attempts have met an outage while the call waited for readiness.
+    excused: u32,
+    /// Whether the last one has.
+    is_waiting_for_ready: bool,
+    /// Whether the next attempt needs no token, because it goes through the queue.
+    pub(super) is_unpaid: bool,
     /// How many attempts provably never left.
     unsent: u32,
     /// By how much the attempts' numbers are ahead of their count.
@@ -43,7 +51,7 @@ impl Retries {
 
     /// The attempts that count toward `max_attempts`. Layers that are stacked share theirs.
     pub(super) fn spent(&self) -> u32 {
-        self.attempts.saturating_add(self.inner_attempts)
+        (self.attempts.saturating_sub(self.excused)).saturating_add(self.inner_attempts)
     }
 
     /// What has come to rule out an attempt since it was planned.
@@ -70,6 +78,7 @@ impl Retries {
         attempt.number = self.next_number();
         attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
         self.attempts = self.attempts.saturating_add(1);
+        (self.is_waiting_for_ready, self.is_unpaid) = (false, false);
         previous
     }
 
@@ -85,6 +94,13 @@ impl Retries {
         self.unsent += u32::from(result.delivery == Delivery::NotSent);
         let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
         self.halted = result.ends.or(forbidden).or(self.halted);
+    }
+
+    /// Records whether a failure is an outage that the call waits out. Those do not count toward
+    /// the default number of attempts.
+    pub(super) fn excuse(&mut self, is_waited_out: bool, subject: &Subject) {
+        self.is_waiting_for_ready = is_waited_out;
+        self.excused += u32::from(is_waited_out && subject.rules.schedule().has_default_attempts);
     }
 
     /// The situation of a further attempt before any failure is known, as a hedge meets it.
@@ -115,6 +131,8 @@ impl Retries {
             is_circuit_open: outlook.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
             is_free: self.unsent == self.attempts,
+            is_held: outlook.is_held,
+            may_queue: false,
             elapsed: now - deadlines.started,
             time: deadlines.time_left(now),
         }
@@ -159,8 +177,11 @@ impl Retries {
             }
             self.add_backoff(situation, result, subject);
         }
-        if rules.waits_for_ready && result.delivery == Delivery::NotSent && result.is_unavailable {
-            wait_for_ready(situation);
+        if self.is_waiting_for_ready {
+            wait_for_ready(situation, self.attempts >= rules.schedule().max_attempts);
+        } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
+        {
+            reconnect(situation);
             (self.attempts, self.unsent) = (self.attempts - 1, self.unsent - 1);
             self.skipped_numbers += 1;
         }
@@ -179,7 +200,10 @@ impl Retries {
         };
         match decide(situation, reserve) {
             Decision::Stop(outcome) => Err(outcome),
-            Decision::RetryAfter(wait) => Ok(wait),
+            Decision::RetryAfter(wait) => {
+                self.is_unpaid = situation.may_queue && self.token.is_none();
+                Ok(wait)
+            }
             Decision::RetryTransparently => {
                 self.attempts -= 1;
                 Ok(Duration::ZERO)

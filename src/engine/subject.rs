@@ -8,9 +8,9 @@ use super::deadlines::Deadlines;
 use super::protocol::Protocol;
 use crate::body::BufferFiller;
 use crate::classify::Safety;
-use crate::limit::{Key, Limits, Scope};
+use crate::limit::{CallLimits, Key, Limits, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{Hedge, Policy, Replay, Rules};
+use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::time::{Instant, after};
 use crate::types::{Error, Outcome, Report, RequestHead};
 
@@ -85,6 +85,21 @@ impl Subject {
 
     pub(super) fn limits(&self) -> &Limits {
         self.rules.limits()
+    }
+
+    /// The part of the shared limits for a call that starts `now`.
+    pub(super) fn call_limits(&self, now: Instant) -> CallLimits {
+        let (rules, head) = (&self.rules, &self.head);
+        let patience = match rules.schedule().wait_for_ready {
+            Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
+            _ if rules.reconnects => {
+                let total = Deadlines::new(rules, now).call();
+                Patience::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
+            }
+            _ => Patience::Usual,
+        };
+        let route = || Some((head.method()?, head.uri().path()));
+        CallLimits::new(self.limits(), self.scope, patience, route, now)
     }
 
     /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.

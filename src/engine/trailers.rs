@@ -1,17 +1,18 @@
 //! The part of a gRPC call that comes after its response headers.
 
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tower::BoxError;
 
-use super::Subject;
 use super::deadlines::Deadlines;
 use super::protocol::Framing;
 use super::recorder::Recorder;
+use super::{Subject, verdict};
 use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
+use crate::limit::{TrailingVerdict, Verdict};
 use crate::policy::Policy;
 use crate::time::Instant;
-use crate::types::{CallId, RequestHead, timed_out};
+use crate::types::{RequestHead, timed_out};
 
 const EXPIRED: &str = "the deadline passed during the response";
 
@@ -20,6 +21,7 @@ pub(crate) struct TrailersWatch {
     subject: Subject,
     /// Absent once the status is known.
     recorder: Option<Recorder>,
+    verdict: TrailingVerdict,
     framing: Framing,
     deadline: Option<Instant>,
     #[cfg(feature = "tonic-0_14")]
@@ -35,6 +37,7 @@ impl TrailersWatch {
         Some(Self {
             recorder: Some(Recorder::new(&subject)),
             subject,
+            verdict: TrailingVerdict::default(),
             framing,
             deadline,
             #[cfg(feature = "tonic-0_14")]
@@ -42,9 +45,13 @@ impl TrailersWatch {
         })
     }
 
-    /// The id that the retry layer's events of this call are to have, if anyone observes it.
-    pub(crate) fn call_id(&self) -> Option<CallId> {
-        self.recorder.as_ref()?.id()
+    /// Asks the retry layer to give its events this call's id, and to leave the endpoint's verdict
+    /// to the trailers.
+    pub(crate) fn announce(&self, extensions: &mut Extensions) {
+        if let Some(id) = self.recorder.as_ref().and_then(Recorder::id) {
+            extensions.insert(id);
+        }
+        extensions.insert(self.verdict.clone());
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -66,7 +73,10 @@ impl TrailersWatch {
             (Some(code), _) => self.report(code),
             (None, Framing::Native) => self.report(code::UNKNOWN),
             // The status is inside the body, which is not read here.
-            (None, Framing::Web) => self.recorder = None,
+            (None, Framing::Web) => {
+                self.verdict.report(Verdict::Up);
+                self.recorder = None;
+            }
         }
     }
 
@@ -86,6 +96,8 @@ impl TrailersWatch {
 
     /// Returns the trailers or the error with which the body ends at its deadline.
     pub(crate) fn expired(&mut self) -> Result<HeaderMap, BoxError> {
+        // A stream that is open at its deadline is no fault of the server.
+        self.verdict.report(Verdict::Up);
         self.report(code::DEADLINE_EXCEEDED);
         // In the middle of a message, tonic ignores trailers and reports a broken stream.
         #[cfg(feature = "tonic-0_14")]
@@ -105,6 +117,7 @@ impl TrailersWatch {
     }
 
     fn report(&mut self, code: u8) {
+        self.verdict.report(verdict::of_code(code));
         if let Some(mut recorder) = self.recorder.take() {
             recorder.grpc_status(&self.subject, code);
         }

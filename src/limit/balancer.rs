@@ -1,56 +1,26 @@
-//! Chooses the endpoint of each attempt, and ejects those that fail.
+//! The state of a set of endpoints: it places each attempt, and learns how it ended.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::mem;
+use std::sync::{Arc, Mutex, Weak};
 
 use http::uri::Authority;
+use smallvec::SmallVec;
 
-use super::circuit::Circuit;
-use super::gate::Gate;
-use super::health::{Health, Probe, ProbeConfig};
-use super::{Feedback, Key, Pause, Waits};
+use super::breaker::BreakerConfig;
+use super::check::{Checker, HealthCheck};
+use super::choice::{Constraints, EndpointWaits, Risks};
+use super::circuits::{Circuits, Extent};
+use super::health::Health;
+use super::member::{Endpoint, EndpointLease, Member, Tier, TierPin};
+use super::routes::Routes;
+use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
+use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Origin, UriText};
 
-/// At this many waits, those of endpoints that have left are forgotten.
-const MAX_WAITS: usize = 10_000;
-
-const FAILURES_TO_EJECT: u32 = 5;
-
-/// With the fifth that a non-repeatable probe may add, an endpoint is back within 5 s.
-const PROBES: ProbeConfig = ProbeConfig {
-    first_interval: Duration::from_secs(1),
-    max_interval: Duration::from_secs(4),
-    patience: Duration::from_secs(4),
-};
-
-/// An outlier has at least this many failures among its last 64 results.
-const OUTLIER_FAILURES: u32 = 10;
-/// The other endpoints need this many results together to be a measure.
-const OUTLIER_PEER_RESULTS: u32 = 20;
-/// Its failure rate is above theirs times this factor, plus the margin.
-const OUTLIER_FACTOR: f64 = 3.0;
-const OUTLIER_MARGIN: f64 = 0.15;
-
-/// While repeatable requests come at least this often, they alone try an endpoint that has failed.
-const REPEATABLE_GAP: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tier {
-    Primary,
-    Fallback,
-}
-
-/// Where a write may have been applied.
-#[derive(Clone, Copy)]
-pub(crate) struct TierPin {
-    set: Key,
-    tier: Tier,
-    endpoint: Key,
-}
+/// An open circuit probes a set of up to this many endpoints as often as it does one origin.
+const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints). Neither tier becomes empty again.
 #[derive(Clone)]
@@ -60,52 +30,20 @@ pub(super) struct Balancer {
     /// The keys of the logical name, with either scheme.
     names: Option<[Key; 2]>,
     members: Vec<Member>,
-    /// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
-    waits: HashMap<Key, Pause>,
-    /// The circuits that it has opened, which a new list must close.
-    circuits: Vec<Weak<Gate<Circuit>>>,
-    last_repeatable: Option<Instant>,
-    is_used: bool,
+    pub(super) waits: Arc<EndpointWaits>,
+    pub(super) ejection: Option<Ejection>,
+    routes: Routes,
+    checkers: Checkers,
+    /// The circuits that have seen it fail, which an endpoint that is new or back must close.
+    circuits: Vec<Weak<Circuits>>,
+    /// How many attempts it has placed.
+    attempts: u64,
+    risks: Risks,
 }
 
-#[derive(Clone)]
-struct Member {
-    endpoint: Arc<Endpoint>,
-    health: Health,
-    recent: RecentResults,
-    /// Whether its last failure showed it to be down, and not only busy or faulty.
-    is_unreachable: bool,
-}
-
-/// The part of an endpoint that its attempts keep, even after it has been replaced.
-pub(super) struct Endpoint {
-    pub(super) origin: Arc<Origin>,
-    pub(super) key: Key,
-    pub(super) tier: Tier,
-    in_flight: AtomicUsize,
-}
-
-/// One attempt's use of an endpoint, which counts as in flight until this is dropped.
-pub(super) struct EndpointLease {
-    pub(super) endpoint: Arc<Endpoint>,
-    _probe: Option<Probe>,
-}
-
-/// The last 64 results, with a set bit for a failure.
-#[derive(Clone, Copy, Default)]
-struct RecentResults {
-    bits: u64,
-    count: u32,
-}
-
-/// What one call may use.
-pub(super) struct Constraints<'a> {
-    pub(super) tried: &'a [Key],
-    /// Whether it may use each tier.
-    pub(super) tiers: [bool; 2],
-    pub(super) waits: &'a Waits,
-    pub(super) now: Instant,
-}
+/// The running health checks, by endpoint. They report to one set, so a copy has none.
+#[derive(Default)]
+struct Checkers(HashMap<Key, Checker>);
 
 impl Balancer {
     pub(super) fn new() -> Self {
@@ -113,10 +51,13 @@ impl Balancer {
             key: Key::unique(),
             names: None,
             members: Vec::new(),
-            waits: HashMap::new(),
+            waits: Arc::new(EndpointWaits(SharedPauses::new())),
+            ejection: Some(Ejection::new()),
+            routes: Routes::default(),
+            checkers: Checkers::default(),
             circuits: Vec::new(),
-            last_repeatable: None,
-            is_used: false,
+            attempts: 0,
+            risks: Risks::default(),
         }
     }
 
@@ -125,7 +66,16 @@ impl Balancer {
         self.names = Some(["http", "https"].map(key));
     }
 
+    /// Without ejection, it takes back any endpoint that is ejected.
+    pub(super) fn set_ejection(&mut self, ejection: Option<Ejection>) {
+        self.ejection = ejection;
+        for member in self.members.iter_mut().filter(|_| ejection.is_none()) {
+            member.health.take_back(Instant::now());
+        }
+    }
+
     pub(super) fn replace(&mut self, tier: Tier, origins: Vec<Origin>) {
+        let known = self.keys();
         let old = self
             .members
             .extract_if(.., |member| member.endpoint.tier == tier);
@@ -137,19 +87,19 @@ impl Balancer {
                     .unwrap_or_else(|| Member::new(origin, key, tier)),
             );
         }
-        self.close_circuits();
+        self.close_circuits(&known);
     }
 
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
     /// Returns whether it has that place. An endpoint that stays in its tier keeps its health.
     pub(super) fn inherit(&mut self, old: Self) -> bool {
-        for (key, pause) in old.waits {
-            self.record_wait(key, pause);
-        }
-        if self.is_used || old.names.is_some_and(|names| self.names != Some(names)) {
+        self.waits.0.merge(&old.waits.0);
+        if self.attempts > 0 || old.names.is_some_and(|names| self.names != Some(names)) {
             return self.key == old.key;
         }
-        (self.key, self.circuits) = (old.key, old.circuits);
+        let known = old.keys();
+        (self.key, self.circuits, self.routes) = (old.key, old.circuits, old.routes);
+        (self.attempts, self.risks) = (old.attempts, old.risks);
         let old = old.members.into_iter();
         let old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
         for member in &mut self.members {
@@ -158,7 +108,8 @@ impl Balancer {
                 member.clone_from(same);
             }
         }
-        self.close_circuits();
+        self.set_ejection(self.ejection);
+        self.close_circuits(&known);
         true
     }
 
@@ -181,7 +132,8 @@ impl Balancer {
 
     #[cfg(feature = "metrics-0_25")]
     pub(super) fn health(&self) -> Vec<(Arc<Origin>, bool)> {
-        let health = |member: &Member| (member.endpoint.origin.clone(), !member.health.is_down());
+        let health =
+            |member: &Member| (member.endpoint.origin.clone(), !member.health.is_ejected());
         self.members.iter().map(health).collect()
     }
 
@@ -200,290 +152,232 @@ impl Balancer {
 
     /// Whether the next attempt could go now to an endpoint that the call has not tried.
     pub(super) fn has_untried(&self, call: &Constraints<'_>) -> bool {
-        self.best_rank(call).is_some_and(|rank| !rank.is_tried)
+        let ranks = call.ranks(&self.members, &self.waits, |_| false);
+        let best = ranks.map(|(_, rank)| rank).min();
+        best.is_some_and(|rank| !rank.is_tried)
     }
 
-    /// Whether no endpoint answers, which opens the breaker.
-    pub(super) fn is_down(&self, now: Instant) -> bool {
-        let is_down = |member: &Member| member.health.is_down() && member.is_unreachable;
-        self.members
-            .iter()
-            .all(|member| is_down(member) || self.wait_of(member, now).is_some())
-    }
-
-    /// The same, and if so, it remembers to close `circuit` when it is given a new list.
-    pub(super) fn watch(&mut self, circuit: &Arc<Gate<Circuit>>, now: Instant) -> bool {
-        let is_down = self.is_down(now);
-        if is_down {
-            let is_other = |other: &Weak<_>| other.as_ptr() != Arc::as_ptr(circuit);
-            self.circuits
-                .retain(|other| other.strong_count() > 0 && is_other(other));
-            self.circuits.push(Arc::downgrade(circuit));
+    /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
+    /// and the more endpoints there are, the more often it probes.
+    pub(super) fn adapt(&self, config: &mut BreakerConfig) {
+        let count = self.members.len() as u32;
+        if let Some(ejection) = &self.ejection {
+            config.failures = config.failures.min(ejection.failures.saturating_mul(count));
         }
-        is_down
+        config.probes = config
+            .probes
+            .shared_by(count.div_ceil(ENDPOINTS_FOR_A_PROBE));
+    }
+
+    /// How far an outage reaches. It remembers to close the `circuits` when an endpoint is new or back.
+    pub(super) fn extent(&mut self, route: Key, circuits: &Arc<Circuits>, now: Instant) -> Extent {
+        let is_other = |other: &Weak<_>| other.as_ptr() != Arc::as_ptr(circuits);
+        (self.circuits).retain(|other| other.strong_count() > 0 && is_other(other));
+        self.circuits.push(Arc::downgrade(circuits));
+
+        let all = |has_failed: &dyn Fn(&Health) -> bool| {
+            let is_waiting = |member| self.waits.of(member, Some(route), now).is_some();
+            (self.members.iter()).all(|member| has_failed(&member.health) || is_waiting(member))
+        };
+        Extent {
+            is_origin: all(&|it| it.last.is_outage()),
+            is_route: all(&|it| {
+                it.has_failed(route) || it.is_ejected() || it.last == Verdict::Down
+            }),
+        }
     }
 
     /// The wait until any endpoint may be asked.
     pub(super) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
-        let mut shortest: Option<Pause> = None;
-        for member in self.members.iter().filter(|member| call.allows(member)) {
-            let pause = self.pause_of(member, call)?;
-            if shortest.is_none_or(|other| pause.left(call.now) < other.left(call.now)) {
-                shortest = Some(pause);
-            }
-        }
-        shortest
+        call.pause(&self.members, &self.waits)
     }
 
-    /// Keeps all calls away from an endpoint that has asked for a wait.
-    pub(super) fn record_wait(&mut self, endpoint: Key, pause: Pause) {
-        let now = Instant::now();
-        self.waits.retain(|_, other| !other.is_over(now));
-        if self.waits.len() >= MAX_WAITS {
-            let listed: HashSet<_> = self
-                .members
-                .iter()
-                .map(|member| member.endpoint.key)
-                .collect();
-            self.waits.retain(|key, _| listed.contains(key));
-        }
-        let longer = Pause::later(self.waits.get(&endpoint).copied(), Some(pause), now);
-        self.waits.extend(longer.map(|pause| (endpoint, pause)));
-    }
-
-    /// Chooses the endpoint of an attempt. `None` if each has named a wait.
+    /// Chooses the endpoint of an attempt. `None` if the call may use none.
     pub(super) fn choose(
         &mut self,
         call: &Constraints<'_>,
-        is_repeatable: bool,
+        candidate: &Candidate,
+        has_check: bool,
         draw: f64,
     ) -> Option<EndpointLease> {
-        self.is_used = true;
-        let best = self.best_rank(call)?;
-        // A retry has few attempts left, so it probes only in a tier that has nothing better.
-        let is_healthy_untried = !best.is_ejected && !best.is_tried;
-        for index in 0..self.members.len() {
-            let rank = self.rank(&self.members[index], call);
-            let may_probe = rank.filter(|rank| rank.is_ejected).is_some_and(|rank| {
-                let is_needed = !is_healthy_untried || (best.is_fallback && !rank.is_fallback);
-                !rank.is_tried
-                    && rank.is_fallback <= best.is_fallback
-                    && (call.tried.is_empty() || is_needed)
-            });
-            let member = &mut self.members[index];
-            if may_probe
-                && let Some(probe) = member.health.try_probe(&PROBES, is_repeatable, call.now)
+        let (patience, now) = (self.routes.patience(call.route), call.now);
+        let is_risky = |member: &Member| match member.health.failures(call.route) {
+            _ if self.ejection.is_none() => false,
+            0 => !candidate.is_repeatable && member.is_silent(patience, now),
+            _ => !member.health.is_free_for(candidate),
+        };
+        let ranks: SmallVec<[_; 8]> = call.ranks(&self.members, &self.waits, is_risky).collect();
+        let best = ranks.iter().map(|(_, rank)| *rank).min()?;
+        if candidate.is_repeatable {
+            self.risks.last_repeatable = Some(now);
+        }
+        if let Some(config) = self
+            .ejection
+            .filter(|_| !self.is_routes_fault(call.route, now))
+        {
+            let is_retry = !call.tried.is_empty();
+            let failed = ranks
+                .iter()
+                .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
+            let (failed, members) = (failed.map(|(index, _)| *index), &mut self.members);
+            if let Some(index) = self
+                .risks
+                .choose_probe(members, &config, failed, candidate, has_check, now)
             {
-                return Some(member.lease(Some(probe)));
+                return Some(self.lease(index, true, now));
             }
         }
 
-        // A failure costs a request that cannot be repeated its call, so it lets the others find out.
-        if is_repeatable {
-            self.last_repeatable = Some(call.now);
-        }
-        let is_wary = !is_repeatable
-            && self
-                .last_repeatable
-                .is_some_and(|last| call.now - last < REPEATABLE_GAP);
-        let cost = |member: &&Member| {
-            (
-                is_wary && member.health.failures_in_a_row() > 0,
-                member.endpoint.in_flight.load(Relaxed),
-            )
-        };
-
         // The power of two choices. One draw is enough for both, since it has 53 random bits.
-        let candidates = || {
-            self.members
-                .iter()
-                .filter(|member| self.rank(member, call) == Some(best))
-        };
+        let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
         let count = candidates().count();
         let scaled = draw * count as f64;
         let first = (scaled as usize).min(count - 1);
         let second = (first + 1 + (scaled.fract() * (count - 1) as f64) as usize) % count;
-        let pair = [first, second]
-            .into_iter()
-            .filter_map(|index| candidates().nth(index));
-        pair.min_by_key(cost).map(|member| member.lease(None))
+        let pair = [first, second].map(|nth| candidates().nth(nth).map(|(index, _)| *index));
+        let load = |index: &usize| self.members[*index].load();
+        let index = pair.into_iter().flatten().min_by_key(load)?;
+        Some(self.lease(index, false, call.now))
     }
 
-    /// Chooses the endpoint of the breaker's probe: the one that has waited longest for one.
+    /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
     pub(super) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
-        let usable = (0..self.members.len())
-            .filter(|index| self.rank(&self.members[*index], call).is_some());
-        let index = usable.min_by_key(|index| self.members[*index].health.last_probe())?;
-        let member = &mut self.members[index];
-        let probe = member.health.start_probe(&PROBES, call.now);
-        Some(member.lease(probe))
+        let ranks = call.ranks(&self.members, &self.waits, |_| false);
+        let (index, _) = ranks.min_by_key(|(index, _)| {
+            let member = &self.members[*index];
+            (member.health.awaits_check(), member.last_attempt)
+        })?;
+        Some(self.lease(index, true, call.now))
     }
 
-    /// Records how an attempt that `started` then has ended.
+    /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.
+    pub(super) fn trusts_head(&self, endpoint: &Arc<Endpoint>) -> bool {
+        let health = self
+            .index_of(endpoint)
+            .map(|index| &self.members[index].health);
+        health.is_some_and(|health| health.is_ejected() && !health.fails_late)
+    }
+
+    /// Records how an attempt of this `route` has ended: with the head of its response, unless it `is_late`.
     pub(super) fn record(
         &mut self,
-        lease: &EndpointLease,
-        feedback: Feedback,
-        started: Instant,
-        now: Instant,
+        endpoint: &Arc<Endpoint>,
+        route: Key,
+        result: &Feedback,
+        is_late: bool,
     ) {
-        let was_all_ejected = self.members.iter().all(|member| member.health.is_down());
-        let Some(member) = self.member(lease) else {
+        let (now, index) = (self.risks.moment(result.ended), self.index_of(endpoint));
+        let Some(index) =
+            index.filter(|_| self.routes.record(route, endpoint.key, result).is_some())
+        else {
             return;
         };
-        // An outage that the policy calls permanent is neither a failure nor a sign of health.
-        let is_neutral = feedback.shows_down && !feedback.is_transient;
-        if is_neutral || !member.health.record(feedback.is_transient, started, now) {
+        let was_all_ejected = self.members.iter().all(|member| member.health.is_ejected());
+        let is_routes_fault =
+            result.verdict != Verdict::Down && self.is_routes_fault(route, now.time);
+        let Member {
+            health, last_heard, ..
+        } = &mut self.members[index];
+        *last_heard = result.timeout.map_or(Some(now.time), |_| *last_heard);
+        if !health.record(route, result, is_routes_fault, now) {
             return;
         }
-        member.is_unreachable = feedback.shows_down;
-        if member.health.is_down() {
-            return;
-        }
-        member.recent.push(feedback.is_transient);
-
-        let (run, recent) = (member.health.failures_in_a_row(), member.recent);
-        let is_failing = run >= FAILURES_TO_EJECT || (run > 0 && self.is_outlier(lease, recent));
-        if is_failing && let Some(member) = self.member(lease) {
-            member.health.mark_down(&PROBES, now);
-            member.recent = RecentResults::default();
+        if result.verdict != Verdict::Up {
+            health.fails_late = is_late;
+            let (own, members) = (&self.members[index], &self.members);
+            let applies = |it: &Ejection| it.applies(own, members, (route, &self.routes), now.time);
+            if let Some(config) = self.ejection.filter(applies) {
+                tracing::debug!(target: "tower_safe_retry", endpoint = endpoint.origin.as_str(), "endpoint ejected");
+                self.members[index].health.eject(&config, now.time);
+            }
         } else if was_all_ejected {
             // The outage was a common one. The first to return must not carry all the load for long.
             self.members
                 .iter_mut()
-                .for_each(|member| member.health.reset_interval());
+                .for_each(|member| member.health.hasten());
         }
     }
 
-    /// Whether `own` is a failure rate far above that of the other endpoints in the tier.
-    fn is_outlier(&self, lease: &EndpointLease, own: RecentResults) -> bool {
-        let Endpoint { key, tier, .. } = *lease.endpoint;
-        let peers = self
+    /// Runs the health `check` for each endpoint that awaits one, and for no other. `set` is this one.
+    pub(super) fn run_checks(&mut self, check: &HealthCheck, set: &Weak<Mutex<Self>>) {
+        let mut running = mem::take(&mut self.checkers.0);
+        let Some(config) = self.ejection.filter(|_| check.is_set()) else {
+            return;
+        };
+        for member in self
             .members
             .iter()
-            .filter(|peer| peer.endpoint.tier == tier && peer.endpoint.key != key);
-        let (failures, count) = peers.fold((0, 0), |(failures, count), peer| {
-            (failures + peer.recent.failures(), count + peer.recent.count)
-        });
-        let rate = |failures, count| f64::from(failures) / f64::from(count);
-        own.failures() >= OUTLIER_FAILURES
-            && count >= OUTLIER_PEER_RESULTS
-            && rate(own.failures(), own.count)
-                > rate(failures, count) * OUTLIER_FACTOR + OUTLIER_MARGIN
+            .filter(|member| member.health.awaits_check())
+        {
+            let (key, set) = (member.endpoint.key, set.clone());
+            let start = || {
+                let schedule = (member.health.interval(&config), config.probes);
+                check.start(
+                    vec![member.endpoint.origin.to_uri()],
+                    schedule,
+                    move |passed| {
+                        if let Some(set) = set.upgrade() {
+                            lock(&set).check_passed(key, passed.has_seen_outage);
+                        }
+                    },
+                )
+            };
+            let old = running
+                .remove(&key)
+                .and_then(|mut old| check.is_run_by(&mut old).then_some(old));
+            self.checkers
+                .0
+                .extend(old.or_else(start).map(|checker| (key, checker)));
+        }
     }
 
-    fn best_rank(&self, call: &Constraints<'_>) -> Option<Rank> {
-        self.members
-            .iter()
-            .filter_map(|member| self.rank(member, call))
-            .min()
+    pub(super) fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
+        self.checkers.0.remove(&endpoint);
+        let (mut members, now) = (self.members.iter_mut(), Instant::now());
+        let member = members.find(|member| member.endpoint.key == endpoint);
+        if member.is_some_and(|member| member.health.check_passed(has_seen_outage, now)) {
+            self.close_circuits(&HashSet::new());
+        }
     }
 
-    /// `None` if the call must not use this endpoint now.
-    fn rank(&self, member: &Member, call: &Constraints<'_>) -> Option<Rank> {
-        (call.allows(member) && self.pause_of(member, call).is_none()).then(|| Rank {
-            is_ejected: member.health.is_down(),
-            is_tried: call.tried.contains(&member.endpoint.key),
-            is_fallback: member.endpoint.tier == Tier::Fallback,
-        })
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.members.iter().map(|member| &*member.endpoint)
     }
 
-    fn pause_of(&self, member: &Member, call: &Constraints<'_>) -> Option<Pause> {
-        let own = call
-            .waits
-            .of(member.endpoint.tier, member.endpoint.key, call.now);
-        Pause::later(own, self.wait_of(member, call.now), call.now)
+    /// Whether the route fails on several endpoints while other routes work.
+    fn is_routes_fault(&mut self, route: Key, now: Instant) -> bool {
+        let route = self.routes.get(route, now);
+        route.is_some_and(|route| route.fails_on_several) && self.routes.any_works(now)
     }
 
-    fn wait_of(&self, member: &Member, now: Instant) -> Option<Pause> {
-        let wait = self.waits.get(&member.endpoint.key).copied();
-        wait.filter(|pause| !pause.is_over(now))
+    fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
+        let (member, config) = (&mut self.members[index], self.ejection.filter(|_| is_probe));
+        self.attempts += 1;
+        member.last_attempt = self.attempts;
+        let probe = config.and_then(|config| member.health.start_probe(&config, now));
+        member.lease(probe, now)
     }
 
-    fn close_circuits(&mut self) {
-        let now = Instant::now();
-        if !self.is_down(now) {
-            for gate in self.circuits.drain(..).filter_map(|gate| gate.upgrade()) {
-                gate.update(|circuit, queue| circuit.close(queue, now));
+    fn keys(&self) -> HashSet<Key> {
+        self.endpoints().map(|endpoint| endpoint.key).collect()
+    }
+
+    /// Closes the circuits if there is any endpoint but those that are `known` to them.
+    fn close_circuits(&mut self, known: &HashSet<Key>) {
+        if !self.keys().is_subset(known) {
+            for circuits in self.circuits.drain(..).filter_map(|it| it.upgrade()) {
+                circuits.close(Instant::now());
             }
         }
     }
 
-    fn member(&mut self, lease: &EndpointLease) -> Option<&mut Member> {
-        self.members
-            .iter_mut()
-            .find(|member| Arc::ptr_eq(&member.endpoint, &lease.endpoint))
+    fn index_of(&self, endpoint: &Arc<Endpoint>) -> Option<usize> {
+        (self.members.iter()).position(|member| Arc::ptr_eq(&member.endpoint, endpoint))
     }
 }
 
-/// How well an endpoint suits an attempt. The least is the best, and the first field counts most.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    is_ejected: bool,
-    is_tried: bool,
-    is_fallback: bool,
-}
-
-impl Constraints<'_> {
-    fn allows(&self, member: &Member) -> bool {
-        self.tiers[member.endpoint.tier as usize]
-    }
-}
-
-impl TierPin {
-    pub(crate) fn is_same_tier(&self, other: &Self) -> bool {
-        (self.set, self.tier) == (other.set, other.tier)
-    }
-}
-
-impl Member {
-    fn new(origin: Origin, key: Key, tier: Tier) -> Self {
-        let endpoint = Endpoint {
-            origin: Arc::new(origin),
-            key,
-            tier,
-            in_flight: AtomicUsize::new(0),
-        };
-        Self {
-            endpoint: Arc::new(endpoint),
-            health: Health::default(),
-            recent: RecentResults::default(),
-            is_unreachable: false,
-        }
-    }
-
-    fn lease(&self, probe: Option<Probe>) -> EndpointLease {
-        self.endpoint.in_flight.fetch_add(1, Relaxed);
-        EndpointLease {
-            endpoint: self.endpoint.clone(),
-            _probe: probe,
-        }
-    }
-}
-
-impl EndpointLease {
-    pub(super) fn pin(&self, set: Key) -> TierPin {
-        TierPin {
-            set,
-            tier: self.endpoint.tier,
-            endpoint: self.endpoint.key,
-        }
-    }
-}
-
-impl Drop for EndpointLease {
-    fn drop(&mut self) {
-        self.endpoint.in_flight.fetch_sub(1, Relaxed);
-    }
-}
-
-impl RecentResults {
-    fn push(&mut self, has_failed: bool) {
-        self.bits = self.bits << 1 | u64::from(has_failed);
-        self.count = u64::BITS.min(self.count + 1);
-    }
-
-    fn failures(self) -> u32 {
-        self.bits.count_ones()
+impl Clone for Checkers {
+    fn clone(&self) -> Self {
+        Self::default()
     }
 }

@@ -5,9 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Key;
-use super::circuit::Circuit;
-use super::gate::Gate;
-use super::health::ProbeConfig;
+use super::circuits::Circuits;
+use super::probes::ProbeConfig;
 use super::table::Table;
 use crate::sync::lock;
 use crate::time::Instant;
@@ -16,17 +15,18 @@ use crate::time::Instant;
 ///
 /// A held call is unsent, so even a POST without a key survives a restart of its server.
 ///
-/// - It opens after 20 failures in a row that show the origin to be down: transport errors,
-///   timeouts, 502, 503, 504, 520 to 524 and gRPC's UNAVAILABLE. Any other answer shows it to be
-///   up. With [`Endpoints`](crate::Endpoints), it opens when such failures have ejected them all.
+/// - It opens after 20 failures in a row that show the origin to be down or unavailable: transport
+///   errors, timeouts, 502 to 504, 520 to 524, 529 and gRPC's UNAVAILABLE. Any other answer shows
+///   it to be up. With [`Endpoints`](crate::Endpoints), each of them must have failed.
+/// - While other routes work, it opens only for the route that fails.
 /// - While it is open, one attempt at a time goes as a probe. The others are held, without a
 ///   permit of the inner service and within their deadlines.
-/// - After 3 s it turns calls away at once, as [`CircuitOpen`](crate::Outcome::CircuitOpen).
-/// - A good probe closes it. New calls go at once. Held ones leave at a fifth of the rate at which
-///   they came, all within 5 s, so that the backlog does not overload the origin again.
+/// - After 3 s it rejects calls at once, as [`CircuitOpen`](crate::Outcome::CircuitOpen).
+/// - A good probe closes it. New calls go at once. Held ones take the capacity that is left, so
+///   that the backlog does not overload the origin again.
 ///
 /// Clones share their state. A setter returns a breaker with fresh state of its own. Up to 25,000
-/// origins that are failing or were called in the last second are tracked, and further ones have no
+/// origins that are failing or were called in the last minute are tracked, and further ones have no
 /// breaker.
 ///
 /// ```
@@ -42,17 +42,23 @@ pub struct Breaker(Arc<BreakerState>);
 struct BreakerState {
     config: BreakerConfig,
     /// Made at the first use, so that a breaker from a reload can take over those of the old one.
-    circuits: OnceLock<Arc<Circuits>>,
+    circuits: OnceLock<Arc<Origins>>,
 }
 
-type Circuits = Mutex<Table<Arc<Gate<Circuit>>>>;
+type Origins = Mutex<Table<Arc<Circuits>>>;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BreakerConfig {
     pub(super) failures: u32,
     pub(super) probes: ProbeConfig,
     pub(super) hold_for: Duration,
-    pub(super) max_held: usize,
+    max_held: Option<usize>,
+}
+
+impl BreakerConfig {
+    pub(super) fn max_held(&self, waits_for_ready: bool) -> usize {
+        (self.max_held).unwrap_or(if waits_for_ready { 100_000 } else { 10_000 })
+    }
 }
 
 impl Breaker {
@@ -66,7 +72,7 @@ impl Breaker {
                 patience: Duration::from_secs(1),
             },
             hold_for: Duration::from_secs(3),
-            max_held: 10_000,
+            max_held: None,
         })
     }
 
@@ -83,14 +89,7 @@ impl Breaker {
     /// Less than 1 ms counts as 1 ms. A probe that has run for twice `max`, and at least 1 s, no
     /// longer keeps the next one waiting.
     pub fn probe_interval(self, first: Duration, max: Duration) -> Self {
-        let first_interval = first.max(Duration::from_millis(1));
-        let max_interval = max.max(first_interval);
-        let patience = max_interval.saturating_mul(2).max(Duration::from_secs(1));
-        let probes = ProbeConfig {
-            first_interval,
-            max_interval,
-            patience,
-        };
+        let probes = ProbeConfig::new(first, max, max.max(first).saturating_mul(2));
         Self::with_config(BreakerConfig {
             probes,
             ..self.0.config
@@ -105,10 +104,12 @@ impl Breaker {
         })
     }
 
-    /// Sets how many calls it holds for each origin. Default 10,000; further ones are turned away.
+    /// Sets how many calls it holds for each origin. Further ones are rejected.
+    ///
+    /// Default 10,000, and 100,000 for calls with [`wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn max_held(self, calls: usize) -> Self {
         Self::with_config(BreakerConfig {
-            max_held: calls,
+            max_held: Some(calls),
             ..self.0.config
         })
     }
@@ -117,15 +118,12 @@ impl Breaker {
         &self.0.config
     }
 
-    /// The gate of an origin. `None` if there is no room for another.
-    pub(super) fn gate(&self, origin: Key, now: Instant) -> Option<Arc<Gate<Circuit>>> {
-        let is_idle = |gate: &Arc<Gate<Circuit>>| {
-            Arc::strong_count(gate) == 1 && gate.update(|circuit, _| circuit.is_idle(now))
-        };
-        let fresh = || Gate::new(Circuit::new(self.config(), now));
-        let mut circuits = lock(self.circuits());
-        let gate = circuits.own_entry(origin, now, fresh, |gate| is_idle(gate));
-        gate.cloned()
+    /// The circuits of an origin. `None` if there is no room for another.
+    pub(super) fn circuits_of(&self, origin: Key, now: Instant) -> Option<Arc<Circuits>> {
+        let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);
+        let mut origins = lock(self.circuits());
+        let circuits = origins.own_entry(origin, now, || Circuits::new(now), is_idle);
+        circuits.cloned()
     }
 
     /// Takes over the circuits of `old`, unless this breaker has been used already.
@@ -133,7 +131,7 @@ impl Breaker {
         let _ = self.0.circuits.set(old.circuits().clone());
     }
 
-    fn circuits(&self) -> &Arc<Circuits> {
+    fn circuits(&self) -> &Arc<Origins> {
         self.0
             .circuits
             .get_or_init(|| Arc::new(Mutex::new(Table::new())))

@@ -4,14 +4,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use http::{Method, Uri};
 use smallvec::SmallVec;
 
-use super::balancer::{Balancer, Constraints, EndpointLease, Tier, TierPin};
-use super::circuit::{self, Circuit, ProbePass};
-use super::gate::{Answer, Seat};
-use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, Waits};
+use super::balancer::Balancer;
+use super::check::Passed;
+use super::choice::Constraints;
+use super::circuit::Terms;
+use super::circuits::{Extent, Pass, Visitor};
+use super::gate::Answer;
+use super::member::{EndpointLease, Tier, TierPin};
+use super::trailing::Awaited;
+use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, TrailingVerdict, Verdict, Waits};
+use crate::sync::lock;
 use crate::time::Instant;
-use crate::types::{Origin, Outcome};
+use crate::types::{Origin, Outcome, UriText};
 
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.
 ///
@@ -20,7 +27,10 @@ use crate::types::{Origin, Outcome};
 pub(crate) struct CallLimits {
     scope: Scope,
     endpoints: Option<Endpoints>,
-    circuit: Option<Seat<Circuit>>,
+    /// Known only if there are endpoints or circuits.
+    route: Key,
+    circuit: Option<Visitor>,
+    patience: Patience,
     /// The endpoints of this round, at most one for each attempt.
     tried: SmallVec<[Key; 2]>,
     /// Where a write of this call may have been applied.
@@ -35,10 +45,25 @@ pub(crate) struct CallLimits {
 #[derive(Clone, Copy)]
 pub(crate) struct Candidate {
     pub(crate) is_repeatable: bool,
+    /// Whether it is retried if it gets no connection.
+    pub(crate) trusts_unsent: bool,
+    /// It is a retry that the budget has not paid for, so it goes at the pace of the backlog.
+    pub(crate) is_unpaid: bool,
     /// Whether the inner service can take it now.
     pub(crate) is_ready: bool,
     /// It can wait in a queue until this time, if at all.
     pub(crate) wait_until: Option<Instant>,
+}
+
+/// How a call waits for an origin that is down.
+#[derive(Clone, Copy)]
+pub(crate) enum Patience {
+    /// As the breaker says, if there is one.
+    Usual,
+    /// An open breaker holds it until this time.
+    HeldUntil(Instant),
+    /// It waits for readiness until this time, with or without a breaker.
+    ReadyBy(Instant),
 }
 
 pub(crate) enum Admission {
@@ -56,7 +81,7 @@ pub(crate) enum Admission {
 #[derive(Default)]
 pub(crate) struct Permit {
     lease: Option<EndpointLease>,
-    probe: Option<ProbePass>,
+    pass: Option<Pass>,
 }
 
 /// What another attempt would meet now.
@@ -67,12 +92,21 @@ pub(crate) struct Outlook {
     pub(crate) has_untried_endpoint: bool,
     /// If the breaker rejects calls, the time until its next probe.
     pub(crate) rejection: Option<Duration>,
+    /// Whether an outage would hold it.
+    pub(crate) is_held: bool,
 }
 
 impl CallLimits {
-    pub(crate) fn new(limits: &Limits, scope: Scope, is_repeatable: bool, now: Instant) -> Self {
-        let breaker = limits.breaker.as_ref();
-        let gate = breaker.and_then(|breaker| breaker.gate(scope.origin, now));
+    pub(crate) fn new<'a>(
+        limits: &Limits,
+        scope: Scope,
+        patience: Patience,
+        route: impl FnOnce() -> Option<(&'a Method, &'a str)>,
+        now: Instant,
+    ) -> Self {
+        let has_circuits = limits.breaker.is_some() || matches!(patience, Patience::ReadyBy(_));
+        let circuits = has_circuits.then(|| limits.holder().circuits_of(scope.origin, now));
+        let route = (has_circuits || scope.is_balanced).then(route).flatten();
         Self {
             scope,
             endpoints: limits
@@ -80,7 +114,11 @@ impl CallLimits {
                 .as_ref()
                 .filter(|_| scope.is_balanced)
                 .cloned(),
-            circuit: gate.map(|gate| Seat::new(gate, is_repeatable)),
+            route: route.map_or(Key::default(), |(method, path)| {
+                limits.route_keys.of(scope.origin, method, path, now)
+            }),
+            circuit: circuits.flatten().map(Visitor::new),
+            patience,
             tried: SmallVec::new(),
             pin: None,
             outer_pins: Box::default(),
@@ -106,15 +144,10 @@ impl CallLimits {
             return Admission::Paused;
         }
 
-        let mut probe = None;
-        if let Some((seat, breaker)) = self.circuit.as_mut().zip(limits.breaker.as_ref()) {
-            let request = circuit::Request {
-                config: breaker.config(),
-                candidate,
-                are_endpoints_down: balancer.as_mut().map(|set| set.watch(&seat.gate, now)),
-            };
-            probe = match seat.admit(&request, now) {
-                Answer::Go(probe) => probe.map(|probe| ProbePass::new(probe, seat.gate.clone())),
+        let (mut pass, terms) = (None, self.terms(limits, balancer.as_deref()));
+        if let Some(circuit) = &mut self.circuit {
+            pass = match circuit.admit(self.route, &terms, candidate, now) {
+                Answer::Go(pass) => pass,
                 Answer::WhenReady => return Admission::WhenReady,
                 Answer::Wait(until) => return Admission::Queued(until),
                 Answer::Reject(length) => {
@@ -128,15 +161,15 @@ impl CallLimits {
         }
 
         let Some(balancer) = &mut balancer else {
-            return Admission::Go(Permit { lease: None, probe });
+            return Admission::Go(Permit { lease: None, pass });
         };
         let constraints = self.constraints(balancer, now);
-        let lease = match probe {
-            Some(_) => balancer.choose_probe(&constraints),
-            None => balancer.choose(&constraints, candidate.is_repeatable, draw()),
+        let lease = match pass.as_ref().is_some_and(Pass::is_probe) {
+            true => balancer.choose_probe(&constraints),
+            false => balancer.choose(&constraints, &candidate, terms.has_check, draw()),
         };
         match lease {
-            Some(_) => Admission::Go(Permit { lease, probe }),
+            Some(_) => Admission::Go(Permit { lease, pass }),
             // The write may have been applied in a tier that has no endpoints now, or in both tiers.
             None => Admission::Stop(Outcome::NotIdempotent),
         }
@@ -144,12 +177,12 @@ impl CallLimits {
 
     /// Waits for the turn, after [`Admission::Queued`].
     pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let seat = self.circuit.as_mut();
+        let seat = self.circuit.as_mut().map(Visitor::seat);
         seat.map_or(Poll::Ready(()), |seat| seat.poll_offer(cx))
     }
 
     pub(crate) fn leave_queue(&mut self) {
-        self.circuit.iter_mut().for_each(Seat::leave);
+        self.circuit.iter_mut().for_each(|it| it.seat().leave());
     }
 
     /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
@@ -162,30 +195,80 @@ impl CallLimits {
         }
     }
 
-    /// Records what an attempt that `started` then has shown of its server's health.
+    /// Records what an attempt has shown of its server's health.
+    ///
+    /// If an outer layer reports the `trailers`, the endpoint of a success is judged by those.
     pub(crate) fn record_health(
         &mut self,
         limits: &Limits,
         permit: &Permit,
-        feedback: Feedback,
-        started: Instant,
-        now: Instant,
+        result: &Feedback,
+        trailers: impl FnOnce() -> Option<TrailingVerdict>,
     ) {
-        self.follow_reload(limits, now);
+        self.follow_reload(limits, result.ended);
+        let (route, mut extent) = (
+            self.route,
+            Extent {
+                is_origin: true,
+                is_route: true,
+            },
+        );
         let mut balancer = self.endpoints.as_ref().map(Endpoints::lock);
-        if let Some((balancer, lease)) = balancer.as_mut().zip(permit.lease.as_ref()) {
-            balancer.record(lease, feedback, started, now);
-        }
-        if let Some((seat, breaker)) = self.circuit.as_mut().zip(limits.breaker.as_ref()) {
-            let are_endpoints_down = balancer.as_mut().map(|set| set.watch(&seat.gate, now));
-            seat.gate.update(|circuit, queue| match are_endpoints_down {
-                Some(is_down) => circuit.set_open(breaker.config(), is_down, queue, now),
-                None => circuit.record(breaker.config(), feedback.shows_down, started, queue, now),
-            });
-            if permit.probe.is_some() && feedback.shows_down {
-                seat.go_to_back();
+        let set = balancer.as_mut().zip(self.endpoints.as_ref());
+        if let Some(((balancer, set), lease)) = set.zip(permit.lease.as_ref()) {
+            let (endpoint, started) = (lease.endpoint.clone(), result.started);
+            let trailers = trailers().filter(|_| result.verdict == Verdict::Up);
+            if trailers.is_none() || balancer.trusts_head(&endpoint) {
+                balancer.record(&endpoint, route, result, false);
+            }
+            if let Some(trailers) = trailers {
+                trailers.expect(Awaited {
+                    set: set.clone(),
+                    endpoint,
+                    route,
+                    started,
+                });
+            }
+            if let Some(circuit) = self.circuit.as_ref().filter(|_| result.verdict.is_outage()) {
+                extent = balancer.extent(route, &circuit.circuits, result.ended);
             }
         }
+        let terms = self.terms(limits, balancer.as_deref());
+        if let Some(circuit) = &mut self.circuit {
+            circuit.record((route, permit.pass.as_ref()), &terms, result, extent);
+        }
+    }
+
+    /// Starts the health check for whatever is down and has none running. `uri` is the request's.
+    pub(crate) fn run_checks<'a>(
+        &self,
+        limits: &Limits,
+        uri: impl FnOnce() -> UriText<'a>,
+        now: Instant,
+    ) {
+        let set = self.endpoints.as_ref().map(Endpoints::downgrade);
+        let mut balancer = self.endpoints.as_ref().map(Endpoints::lock);
+        if let Some((balancer, set)) = balancer.as_mut().zip(set.as_ref()) {
+            balancer.run_checks(&limits.check, set);
+        }
+        let Some(circuit) = self.circuit.as_ref().filter(|_| limits.check.is_set()) else {
+            return;
+        };
+        let targets = || {
+            let endpoints = balancer.iter().flat_map(|set| set.endpoints());
+            let (keys, mut origins): (Vec<_>, Vec<_>) =
+                endpoints.map(|it| (it.key, it.origin.to_uri())).unzip();
+            if origins.is_empty() {
+                origins.push(origin_of(uri()));
+            }
+            (origins, move |passed: Passed| {
+                if let Some(set) = set.and_then(|set| set.upgrade()) {
+                    lock(&set).check_passed(keys[passed.index], passed.has_seen_outage);
+                }
+            })
+        };
+        let terms = self.terms(limits, balancer.as_deref());
+        circuit.start_check((self.route, &terms), &limits.check, targets, now);
     }
 
     /// Records a wait that a server has asked for.
@@ -204,9 +287,9 @@ impl CallLimits {
         waits.last = Some(pause);
         if let Some((lease, endpoints)) = permit.lease.as_ref().zip(self.endpoints.as_ref()) {
             waits.hold_origin(lease.endpoint.key, pause, pause.since);
-            let mut balancer = endpoints.lock();
+            let balancer = endpoints.lock();
             if is_unavailable {
-                return balancer.record_wait(lease.endpoint.key, pause);
+                return balancer.waits.record(lease.endpoint.key, self.route, pause);
             }
             // A reload may have moved the endpoint while the attempt ran.
             let current = balancer.tier_of(&lease.pin(self.scope.origin));
@@ -222,16 +305,14 @@ impl CallLimits {
         self.refresh(limits, now);
         let balancer = self.endpoints.as_ref().map(Endpoints::lock);
         let balancer = balancer.as_deref();
-        let circuit = self.circuit.as_ref().zip(limits.breaker.as_ref());
-        let circuit = circuit.filter(|_| balancer.is_none_or(|set| set.is_down(now)));
+        let terms = self.terms(limits, balancer);
+        let outage = (self.circuit.as_ref()).and_then(|it| it.outlook(self.route, &terms, now));
         Outlook {
             pause: self.pause(balancer, now),
             has_untried_endpoint: balancer
                 .is_some_and(|set| set.has_untried(&self.constraints(set, now))),
-            rejection: circuit.and_then(|(seat, breaker)| {
-                let gate = &seat.gate;
-                gate.update(|circuit, _| circuit.rejection(breaker.config(), now))
-            }),
+            rejection: outage.flatten(),
+            is_held: outage.is_some(),
         }
     }
 
@@ -293,6 +374,28 @@ impl CallLimits {
         self.waits.get_or_insert_default()
     }
 
+    /// Until when the call waits for readiness, if it still does.
+    pub(crate) fn ready_by(&self, now: Instant) -> Option<Instant> {
+        match self.patience {
+            Patience::ReadyBy(end) if now < end => Some(end),
+            _ => None,
+        }
+    }
+
+    fn terms(&self, limits: &Limits, balancer: Option<&Balancer>) -> Terms {
+        let mut config = *limits.holder().config();
+        balancer.inspect(|set| set.adapt(&mut config));
+        Terms {
+            config,
+            has_check: limits.check.is_set(),
+            waits_for_ready: matches!(self.patience, Patience::ReadyBy(_)),
+            patient_until: match self.patience {
+                Patience::Usual => None,
+                Patience::HeldUntil(end) | Patience::ReadyBy(end) => Some(end),
+            },
+        }
+    }
+
     /// Catches up with a reload, and with the pauses that other calls have been asked for.
     fn refresh(&mut self, limits: &Limits, now: Instant) {
         self.follow_reload(limits, now);
@@ -334,6 +437,7 @@ impl CallLimits {
         let pins = || self.pin.iter().chain(&self.outer_pins);
         let allows = |tier| pins().all(|pin| balancer.tier_of(pin).is_none_or(|own| own == tier));
         Constraints {
+            route: self.route,
             tried: &self.tried,
             tiers: [Tier::Primary, Tier::Fallback].map(allows),
             waits: self.waits(),
@@ -347,4 +451,17 @@ impl Permit {
     pub(crate) fn origin(&self) -> Option<&Arc<Origin>> {
         Some(&self.lease.as_ref()?.endpoint.origin)
     }
+}
+
+impl Candidate {
+    /// Whether the call is retried if this attempt finds its server unavailable, or else `is_down`.
+    pub(super) fn survives(&self, is_down: bool) -> bool {
+        self.is_repeatable || (is_down && self.trusts_unsent)
+    }
+}
+
+/// The scheme and the authority, without user info. It is `/` if the URI names no origin.
+fn origin_of(uri: UriText<'_>) -> Uri {
+    let origin = Uri::builder().scheme(uri.scheme).authority(uri.authority());
+    origin.path_and_query("/").build().unwrap_or_default()
 }

@@ -1,146 +1,267 @@
-//! The breaker's rule for the gate of one origin.
+//! The rule for the gate of one origin, or of one of its routes.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Candidate;
+use super::backlog::Backlog;
 use super::breaker::BreakerConfig;
-use super::gate::{Answer, Gate, Queue, Rule, Standing};
-use super::health::{Health, Probe, ProbeConfig};
-use crate::time::{Instant, after};
+use super::check::Checker;
+use super::gate::{Answer, Queue, Rule, Standing};
+use super::probes::{Probe, ProbeConfig, Probes};
+use super::{Candidate, Feedback, Verdict};
+use crate::time::{Instant, after, earlier};
 
-/// Held calls leave at this fraction of the rate at which they came.
-const RELEASE_SLOWDOWN: u32 = 5;
-/// They all leave within this time.
-const RELEASE_WINDOW: Duration = Duration::from_millis(4_500);
-/// Turns that were missed are made up for, but only those of this long.
-const CATCH_UP: Duration = Duration::from_millis(10);
+/// After a failure, and no answer for this long, calls that wait for readiness are held.
+const SILENCE: Duration = Duration::from_millis(100);
+/// The breaker's calls wait this much longer than `hold_for` in a backlog that is moving.
+const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
 
 /// With no call for this long after a probe was due, nothing shows that the origin is still down.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
-/// While it is open, one probe goes at a time. Once it has closed, the held calls leave evenly.
+/// The bits of a lane. A *free* probe does not lose its call if it fails.
+const FREE: usize = 2;
+/// An *untried* route has not failed lately, so it may work while the others do not.
+const UNTRIED: usize = 1;
+
+/// It holds calls during an outage, lets one probe go at a time, and then releases the backlog.
+///
+/// It holds calls with `wait_for_ready` as soon as the origin is silent. Others are held, and then
+/// rejected, only once the breaker's run of failures has *opened* it.
 pub(super) struct Circuit {
-    health: Health,
-    /// Those of the breaker that last opened it. Calls from before and after a reload share it.
-    probes: ProbeConfig,
-    opened: Instant,
+    last_answer: Option<Instant>,
+    /// How many attempts have failed since.
+    failures: u32,
+    /// When the last of them failed, if nothing else is left to try.
+    last_failure: Option<Instant>,
+    /// Whether the last of them got no connection.
+    is_down: bool,
+    outage: Option<Outage>,
+    /// Only attempts that began after this count. A slow success from before an outage is no sign
+    /// of recovery, and timeouts from during an outage are no sign of a new one.
+    changed: Instant,
     last_call: Instant,
-    next_release: Instant,
-    release_spacing: Duration,
+    pub(super) backlog: Backlog,
+}
+
+struct Outage {
+    opened: Option<Instant>,
+    probes: Probes,
+    /// That of the call which began it. Calls from before and after a reload share it.
+    config: ProbeConfig,
+    /// Whether a call that makes a free probe has come since the last probe.
+    has_seen_free: bool,
+    /// When an untried route gets a probe of its own, so that failing ones cannot crowd it out.
+    /// The second is for free probes.
+    untried_turns: [Option<Instant>; 2],
+    check: CheckState,
+}
+
+enum CheckState {
+    /// There is no health check, or it has passed since the last failure.
+    Clear,
+    /// No call is a probe until it has passed.
+    Awaited(Option<Checker>),
+    Passed,
 }
 
 pub(super) struct Request<'a> {
-    pub(super) config: &'a BreakerConfig,
+    pub(super) terms: &'a Terms,
     pub(super) candidate: Candidate,
-    /// For a set of endpoints, which keep their own health: whether none of them answers.
-    pub(super) are_endpoints_down: Option<bool>,
+    /// When the call was first held.
+    pub(super) held_since: Instant,
+    pub(super) is_untried: bool,
+    /// Its route has never been tried.
+    pub(super) is_new: bool,
+    /// Its route works, so the origin's outage does not hold it.
+    pub(super) is_spared: bool,
 }
 
-/// A running probe. When it is dropped, the gate may offer the next.
-pub(super) struct ProbePass {
-    probe: Option<Probe>,
-    gate: Arc<Gate<Circuit>>,
+/// How the circuit treats one call.
+pub(super) struct Terms {
+    pub(super) config: BreakerConfig,
+    pub(super) has_check: bool,
+    pub(super) waits_for_ready: bool,
+    /// It is held until this time at least, even if the breaker would reject it.
+    pub(super) patient_until: Option<Instant>,
+}
+
+/// Why an attempt may go.
+pub(super) enum Turn {
+    /// Nothing holds it.
+    Free,
+    Probe(#[expect(dead_code, reason = "it is only dropped")] Probe),
+    Backlog,
 }
 
 impl Circuit {
-    pub(super) fn new(config: &BreakerConfig, now: Instant) -> Self {
+    pub(super) fn new(last_answer: Option<Instant>, now: Instant) -> Self {
         Self {
-            health: Health::default(),
-            probes: config.probes,
-            opened: now,
+            last_answer,
+            failures: 0,
+            last_failure: None,
+            is_down: false,
+            outage: None,
+            changed: now,
             last_call: now,
-            next_release: now,
-            release_spacing: Duration::ZERO,
+            backlog: Backlog::new(now),
         }
     }
 
-    /// Records whether an attempt that `started` then found its origin to be down.
-    pub(super) fn record(
+    /// Whether an outage holds calls on these `terms`.
+    pub(super) fn holds(&mut self, terms: &Terms, now: Instant) -> bool {
+        if !terms.waits_for_ready {
+            return self.opened().is_some();
+        }
+        let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
+        if let Some(since) = self.last_failure.filter(|_| is_silent) {
+            self.outage.get_or_insert_with(|| Outage::new(terms, since));
+        }
+        self.outage.is_some()
+    }
+
+    /// If it is rejecting calls on these `terms`, how long it is until the next probe.
+    pub(super) fn rejection(&self, terms: &Terms, now: Instant) -> Option<Duration> {
+        let end = after(self.opened()?, terms.config.hold_for);
+        (Some(end).max(terms.patient_until) <= Some(now)).then(|| self.time_to_turn(FREE, now))
+    }
+
+    /// Records any answer but one that says "unavailable".
+    pub(super) fn record_answer(&mut self, result: &Feedback, queue: &Queue) {
+        self.last_answer = Some(result.ended);
+        (self.backlog.latency).record(result.ended - result.started, queue.len() > 0);
+        if self.opened().is_none() || self.changed <= result.started {
+            self.close(queue, result.ended);
+        }
+    }
+
+    /// Records a failure. It opens the circuit only if it `is_whole`: no other endpoint is left to
+    /// try, and no narrower circuit would do.
+    pub(super) fn record_failure(
         &mut self,
-        config: &BreakerConfig,
-        is_down: bool,
-        started: Instant,
+        terms: &Terms,
+        result: &Feedback,
+        (is_probe, is_whole): (bool, bool),
         queue: &mut Queue,
-        now: Instant,
     ) {
-        self.last_call = now;
-        if !self.health.is_current(started) {
+        let now = result.ended;
+        if result.started < self.changed {
             return;
         }
-        if !is_down {
-            self.close(queue, now);
+        // The probes of calls that wait for readiness change nothing for the others.
+        self.failures = self.failures.saturating_add((!is_probe).into());
+        self.is_down = result.verdict == Verdict::Down;
+        self.last_failure = is_whole.then_some(now);
+        if let Some(outage) = &mut self.outage
+            && let CheckState::Passed = outage.check
+        {
+            outage.check = CheckState::Awaited(None);
         }
-        self.health.record(is_down, started, now);
-        if self.health.failures_in_a_row() >= config.failures {
-            self.open(config, queue, now);
+        if is_whole && self.failures >= terms.config.failures && self.opened().is_none() {
+            tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit opened");
+            let outage = self.outage.get_or_insert_with(|| Outage::new(terms, now));
+            (outage.opened, self.changed) = (Some(now), now);
+            // What is left of an earlier backlog is now held for a limited time again.
+            queue.offer_all();
         }
     }
 
-    pub(super) fn set_open(
-        &mut self,
-        config: &BreakerConfig,
-        is_open: bool,
-        queue: &mut Queue,
-        now: Instant,
-    ) {
-        if is_open {
-            self.open(config, queue, now);
-        } else {
-            self.close(queue, now);
+    /// Records the result of an attempt of the backlog.
+    pub(super) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
+        let had_failed = self.backlog.has_failed();
+        let has_failed = result.verdict.is_outage() || result.is_transient;
+        self.backlog
+            .record(has_failed, result.started, result.ended);
+        if self.backlog.has_failed() && !had_failed {
+            queue.offer_all();
         }
     }
 
     pub(super) fn close(&mut self, queue: &Queue, now: Instant) {
-        if !self.health.is_down() {
-            return;
+        (self.failures, self.last_failure, self.is_down) = (0, None, false);
+        if self.outage.take().is_some() {
+            tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit closed");
+            self.changed = now;
+            self.backlog.restart(now);
         }
-        tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit closed");
-        self.health.mark_up(now);
-        // The held calls came over the time that it was open, which gives their rate.
-        let window = (now - self.opened).saturating_mul(RELEASE_SLOWDOWN);
-        let held = u32::try_from(queue.len()).unwrap_or(u32::MAX);
-        self.release_spacing = window.min(RELEASE_WINDOW) / held.max(1);
-        self.next_release = now;
     }
 
-    /// If it is rejecting calls, how long it is until the next probe.
-    pub(super) fn rejection(&self, config: &BreakerConfig, now: Instant) -> Option<Duration> {
-        let next_probe = self.health.next_probe(&self.probes, true)?;
-        (after(self.opened, config.hold_for) <= now).then(|| next_probe - now)
+    /// The place for the task of a health check that is awaited, and when it is to run.
+    pub(super) fn awaited_check(
+        &mut self,
+    ) -> Option<(&mut Option<Checker>, (Duration, ProbeConfig))> {
+        let outage = self.outage.as_mut()?;
+        match &mut outage.check {
+            CheckState::Awaited(checker) => {
+                Some((checker, (outage.probes.interval, outage.config)))
+            }
+            _ => None,
+        }
+    }
+
+    /// A check that `has_seen_outage` ends it. One that may be blind to it only lets a call probe.
+    pub(super) fn check_passed(&mut self, has_seen_outage: bool, queue: &Queue, now: Instant) {
+        if has_seen_outage || self.is_down {
+            self.close(queue, now);
+        } else if let Some(outage) = &mut self.outage {
+            outage.check = CheckState::Passed;
+        }
     }
 
     pub(super) fn is_idle(&self, now: Instant) -> bool {
-        self.health.is_idle(now) || now - self.last_call >= FORGET_AFTER
+        (self.failures == 0 && self.outage.is_none()) || now - self.last_call >= FORGET_AFTER
     }
 
-    fn open(&mut self, config: &BreakerConfig, queue: &mut Queue, now: Instant) {
-        if self.health.is_down() {
-            return;
-        }
-        tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit opened");
-        // Calls are waiting, so each outage starts with quick probes.
-        self.health.reset_interval();
-        self.health.mark_down(&config.probes, now);
-        (self.probes, self.opened) = (config.probes, now);
-        // What is left of an earlier backlog is now held for a limited time again.
-        queue.offer_all();
+    fn opened(&self) -> Option<Instant> {
+        self.outage.as_ref()?.opened
+    }
+
+    fn time_to_turn(&self, lane: usize, now: Instant) -> Duration {
+        let interval = self
+            .outage
+            .as_ref()
+            .map(|outage| outage.config.max_interval);
+        let turn = self.next_turn(lane).map(|turn| turn - now);
+        turn.or(interval).unwrap_or_default()
+    }
+
+    /// Until when the call may wait here.
+    fn held_until(&self, request: &Request<'_>, is_held: bool, now: Instant) -> Instant {
+        let Terms {
+            config,
+            patient_until,
+            ..
+        } = request.terms;
+        let own_end = after(request.held_since, config.hold_for);
+        let end = match self.opened().filter(|_| is_held) {
+            Some(opened) => own_end.min(after(opened, config.hold_for)),
+            None if request.terms.waits_for_ready || self.backlog.has_failed() => own_end,
+            None => after(own_end, LONGEST_BACKLOG),
+        };
+        let end = patient_until.map_or(end, |until| until.max(end));
+        end.min(request.candidate.wait_until.unwrap_or(now))
     }
 }
 
 impl Rule for Circuit {
     type Request<'a> = Request<'a>;
-    type Pass = Option<Probe>;
+    type Pass = Turn;
 
-    fn is_probing(&self) -> bool {
-        self.health.is_down()
+    fn lane(&self, request: &Request<'_>) -> usize {
+        let is_free = request.candidate.survives(self.is_down);
+        FREE * usize::from(is_free) + UNTRIED * usize::from(request.is_untried && !self.is_down)
     }
 
-    fn next_turn(&self, is_good_probe: bool) -> Instant {
-        let next_probe = self.health.next_probe(&self.probes, is_good_probe);
-        next_probe.unwrap_or(self.next_release)
+    fn priority(&self, lane: usize) -> usize {
+        self.outage.as_ref().map_or(0, |_| lane)
+    }
+
+    fn next_turn(&self, lane: usize) -> Option<Instant> {
+        match &self.outage {
+            Some(outage) => outage.next_probe(lane),
+            None => Some(self.backlog.next_turn()),
+        }
     }
 
     fn admit(
@@ -149,58 +270,106 @@ impl Rule for Circuit {
         standing: Standing,
         queue: &mut Queue,
         now: Instant,
-    ) -> Answer<Option<Probe>> {
-        let (config, call) = (request.config, request.candidate);
-        if let Some(is_down) = request.are_endpoints_down {
-            self.set_open(config, is_down, queue, now);
-        }
-        // Otherwise a client that calls in bursts would lose a whole burst to an old outage.
-        if now - self.last_call >= STALE_AFTER.saturating_add(self.probes.max_interval) {
-            self.opened = now;
+    ) -> Answer<Turn> {
+        let (terms, call, lane) = (request.terms, request.candidate, self.lane(request));
+        let is_held = self.holds(terms, now) && !request.is_spared;
+        if let Some(outage) = &mut self.outage {
+            outage.follow(terms, now - self.last_call, now);
         }
         self.last_call = now;
 
-        let is_open = self.health.is_down();
-        let turn = self.next_turn(call.is_repeatable);
-        let mut held_until = call.wait_until.unwrap_or(now);
-        if is_open {
-            held_until = held_until.min(after(self.opened, config.hold_for));
-        }
-        let has_room = standing != Standing::Outside || queue.len() < config.max_held;
-        let can_wait = has_room && now < held_until;
+        let held_until = self.held_until(request, is_held, now);
+        let max_held = terms.config.max_held(terms.waits_for_ready);
+        let can_wait =
+            now < held_until && (standing != Standing::Outside || queue.len() < max_held);
+        let is_backlog = self.outage.is_none() && (standing != Standing::Outside || call.is_unpaid);
         let is_next = standing == Standing::Offered || queue.len() == 0 || !can_wait;
-        // Once it has closed, only the backlog waits. A call that is short of time leaves early.
-        let is_exempt = !is_open && (standing == Standing::Outside || !can_wait);
+        let has_turn = is_next && self.next_turn(lane).is_some_and(|turn| turn <= now);
+        // A call that is out of time leaves out of turn, if the origin can take it.
+        let is_hurried = is_backlog && !can_wait && !self.backlog.is_limited;
 
-        if !(is_exempt || (is_next && turn <= now)) {
-            self.health.note_request(call.is_repeatable);
+        if (is_held || is_backlog) && !has_turn && !is_hurried {
+            if let Some(outage) = &mut self.outage {
+                outage.note_waiter(lane, held_until, now);
+            }
             return match can_wait {
                 true => Answer::Wait(held_until),
-                false => Answer::Reject(turn - now),
+                false => Answer::Reject(self.time_to_turn(lane, now)),
             };
         }
-        if !call.is_ready {
-            return Answer::WhenReady;
-        }
-        if !is_open && !is_exempt {
-            let missed = now.checked_sub(CATCH_UP).unwrap_or(now);
-            self.next_release = after(turn.max(missed), self.release_spacing);
-        }
-        Answer::Go(self.health.start_probe(&self.probes, now))
+        Answer::Go(match &mut self.outage {
+            _ if !call.is_ready => return Answer::WhenReady,
+            Some(outage) if is_held => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
+            _ if is_backlog => {
+                self.backlog.start(now);
+                Turn::Backlog
+            }
+            _ => Turn::Free,
+        })
     }
 }
 
-impl ProbePass {
-    pub(super) fn new(probe: Probe, gate: Arc<Gate<Circuit>>) -> Self {
+impl Outage {
+    fn new(terms: &Terms, since: Instant) -> Self {
         Self {
-            probe: Some(probe),
-            gate,
+            opened: None,
+            probes: Probes::new(terms.config.probes.first_interval, since),
+            config: terms.config.probes,
+            has_seen_free: false,
+            untried_turns: [None; 2],
+            check: match terms.has_check {
+                true => CheckState::Awaited(None),
+                false => CheckState::Clear,
+            },
         }
     }
-}
 
-impl Drop for ProbePass {
-    fn drop(&mut self) {
-        self.gate.update(|_, _| self.probe = None);
+    /// Catches up with a call that comes after this much `idle` time.
+    fn follow(&mut self, terms: &Terms, idle: Duration, now: Instant) {
+        // Otherwise a client that calls in bursts would lose a whole burst to an old outage.
+        if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
+            self.opened = self.opened.and(Some(now));
+        }
+        // A reload may have removed the check.
+        if !terms.has_check {
+            self.check = CheckState::Clear;
+        }
+    }
+
+    /// While free probes are coming, the others leave them the first fifth of an interval.
+    fn next_probe(&self, lane: usize) -> Option<Instant> {
+        let mut turn = self.probes.next(&self.config);
+        if lane & FREE == 0 && self.has_seen_free {
+            turn = after(turn, self.probes.interval / 5);
+        }
+        let turn = earlier(
+            Some(turn),
+            self.untried_turns[lane / FREE].filter(|_| lane & UNTRIED != 0),
+        );
+        turn.filter(|_| !matches!(self.check, CheckState::Awaited(_)))
+    }
+
+    /// Records a call that came while no probe was due, and can wait `until` then.
+    fn note_waiter(&mut self, lane: usize, until: Instant, now: Instant) {
+        self.has_seen_free |= lane & FREE != 0;
+        if lane & UNTRIED != 0 {
+            let mut turn = self.probes.next(&self.config);
+            // A call that a failure would lose first leaves others most of its time to find out.
+            if lane & FREE == 0 {
+                turn = turn.max(now + (until - now) / 3 * 2);
+            }
+            let own = &mut self.untried_turns[lane / FREE];
+            *own = earlier(*own, Some(turn));
+        }
+    }
+
+    /// After a route that `is_new`, other new ones may be waiting, so their lane keeps its turn.
+    fn start_probe(&mut self, lane: usize, is_new: bool, now: Instant) -> Probe {
+        let probe = self.probes.start(&self.config, now);
+        self.has_seen_free = false;
+        if lane & UNTRIED != 0 {
+            self.untried_turns[lane / FREE] = is_new.then(|| after(now, self.probes.interval));
+        }
+        probe
     }
 }

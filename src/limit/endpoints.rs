@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use super::Key;
-use super::balancer::{Balancer, Tier};
+use super::balancer::Balancer;
+use super::member::Tier;
+use super::{Ejection, Key};
 use crate::sync::lock;
 use crate::types::{EndpointError, Origin, UriText, parse_authority};
 
@@ -87,6 +88,13 @@ impl Endpoints {
         Ok(self)
     }
 
+    /// Replaces the default [`Ejection`]. With `None`, every endpoint gets its share of the calls
+    /// however it fails, so a fallback gets only retries.
+    pub fn ejection(self, ejection: impl Into<Option<Ejection>>) -> Self {
+        self.lock().set_ejection(ejection.into());
+        self
+    }
+
     /// Replaces the primary endpoints, for every layer that uses this set.
     ///
     /// An endpoint that stays keeps its health. Attempts that are running finish where they are.
@@ -106,6 +114,10 @@ impl Endpoints {
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn downgrade(&self) -> Weak<Mutex<Balancer>> {
+        Arc::downgrade(&self.0)
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Balancer> {
@@ -146,9 +158,12 @@ impl fmt::Debug for Endpoints {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let balancer = self.lock();
         let list = |tier| balancer.origins(tier).collect::<Vec<_>>();
-        f.debug_struct("Endpoints")
-            .field("primary", &list(Tier::Primary))
-            .field("fallback", &list(Tier::Fallback))
-            .finish_non_exhaustive()
+        let mut fields = f.debug_struct("Endpoints");
+        fields.field("primary", &list(Tier::Primary));
+        fields.field("fallback", &list(Tier::Fallback));
+        if balancer.ejection != Some(Ejection::new()) {
+            fields.field("ejection", &balancer.ejection);
+        }
+        fields.finish_non_exhaustive()
     }
 }

@@ -10,6 +10,8 @@
 //!   the timer is set for that turn. So no waiter has to ask again by itself.
 //! - `Queue::places` counts the seats that are not [`Standing::Outside`].
 
+use std::cell::LazyCell;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::atomic::AtomicU64;
@@ -24,6 +26,8 @@ use crate::time::{Alarm, Instant, after};
 /// An offer that nobody has taken after this long also goes to the next waiter.
 const OFFER_TIME: Duration = Duration::from_millis(50);
 
+const LANES: usize = 4;
+
 /// A state machine without I/O that says when an attempt may go.
 pub(super) trait Rule: Send + 'static {
     /// What the rule needs to know of an attempt.
@@ -31,11 +35,15 @@ pub(super) trait Rule: Send + 'static {
     /// What an attempt holds while it runs.
     type Pass;
 
-    /// Whether the next attempt will be a probe, so that a good probe leaves before the head.
-    fn is_probing(&self) -> bool;
+    /// Which of the [`LANES`] it waits in. Each lane is first in, first out.
+    fn lane(&self, request: &Self::Request<'_>) -> usize;
+
+    /// Of the lanes that have a turn, one with a higher priority goes first. So a probe that costs
+    /// nothing may leave before the head.
+    fn priority(&self, lane: usize) -> usize;
 
     /// When a waiter may next go. [`admit`](Self::admit) must not make it wait after that time.
-    fn next_turn(&self, is_good_probe: bool) -> Instant;
+    fn next_turn(&self, lane: usize) -> Option<Instant>;
 
     fn admit(
         &mut self,
@@ -77,8 +85,8 @@ struct State<R> {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// The waiters in order of arrival. The second map has those that make good probes.
-    waiters: [BTreeMap<Ticket, Waker>; 2],
+    /// The waiters of each lane, in order of arrival.
+    waiters: [BTreeMap<Ticket, Waker>; LANES],
     places: usize,
     /// The latest offer, and when it expires.
     offer: Option<(Ticket, Instant)>,
@@ -95,8 +103,7 @@ pub(super) struct Seat<R: Rule> {
 struct Place {
     ticket: Ticket,
     standing: Standing,
-    /// The index in `Queue::waiters`.
-    list: usize,
+    lane: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -128,14 +135,14 @@ impl<R: Rule> Gate<R> {
 
 impl<R: Rule> State<R> {
     fn advance(&mut self, gate: &Arc<Gate<R>>) {
-        while let Some((ticket, is_good_probe)) = self.queue.next(self.rule.is_probing()) {
-            let (turn, now) = (self.rule.next_turn(is_good_probe), Instant::now());
+        while let Some((turn, ticket, lane)) = self.next() {
+            let now = Instant::now();
             let due = self
                 .queue
                 .offer
                 .map_or(turn, |(_, expiry)| turn.max(expiry));
             if due <= now {
-                let waker = self.queue.waiters[usize::from(is_good_probe)].remove(&ticket);
+                let waker = self.queue.waiters[lane].remove(&ticket);
                 self.queue.to_wake.extend(waker);
                 self.queue.offer = Some((ticket, after(now, OFFER_TIME)));
             } else if self.set_timer(gate, due, now) {
@@ -146,6 +153,16 @@ impl<R: Rule> State<R> {
             }
         }
         self.timer = None;
+    }
+
+    /// The time of the next turn, and the ticket and the lane of its waiter.
+    fn next(&self) -> Option<(Instant, Ticket, usize)> {
+        let now = LazyCell::new(Instant::now);
+        let heads = (0..LANES).filter_map(|lane| {
+            let (ticket, _) = self.queue.waiters[lane].first_key_value()?;
+            Some((self.rule.next_turn(lane)?.max(*now), *ticket, lane))
+        });
+        heads.min_by_key(|&(turn, ticket, lane)| (turn, Reverse(self.rule.priority(lane)), ticket))
     }
 
     /// Returns whether the timer will fire by `due`.
@@ -173,22 +190,20 @@ impl Queue {
         self.to_wake
             .extend(waiters.into_iter().flat_map(BTreeMap::into_values));
     }
-
-    /// The waiter whose turn is next, and whether it is a good probe.
-    fn next(&self, is_probing: bool) -> Option<(Ticket, bool)> {
-        let [other, probe] = [false, true].map(|is_good_probe| {
-            let (ticket, _) = self.waiters[usize::from(is_good_probe)].first_key_value()?;
-            Some((*ticket, is_good_probe))
-        });
-        let head = other.into_iter().chain(probe).min();
-        probe.filter(|_| is_probing).or(head)
-    }
 }
 
 impl<R: Rule> Seat<R> {
-    pub(super) fn new(gate: Arc<Gate<R>>, is_good_probe: bool) -> Self {
-        let place = Place::new(is_good_probe);
+    pub(super) fn new(gate: Arc<Gate<R>>) -> Self {
+        let place = Place::new();
         Self { gate, place }
+    }
+
+    /// Leaves its gate for another. Tickets are in the order of arrival at any gate, so it keeps its own.
+    pub(super) fn move_to(&mut self, gate: &Arc<Gate<R>>) {
+        if !Arc::ptr_eq(&self.gate, gate) {
+            self.leave();
+            self.gate = gate.clone();
+        }
     }
 
     /// Asks the rule whether an attempt may go, and takes or gives up a place to match.
@@ -197,7 +212,10 @@ impl<R: Rule> Seat<R> {
             let answer = rule.admit(request, self.place.standing(queue), queue, now);
             match answer {
                 Answer::WhenReady => {}
-                Answer::Wait(_) => self.place.stand(Standing::Reserved, queue),
+                Answer::Wait(_) => {
+                    self.place.stand(Standing::Reserved, queue);
+                    self.place.lane = rule.lane(request) as u8;
+                }
                 Answer::Go(_) | Answer::Reject(_) => self.place.stand(Standing::Outside, queue),
             }
             answer
@@ -211,7 +229,8 @@ impl<R: Rule> Seat<R> {
             if self.place.standing(queue) == Standing::Offered {
                 return Poll::Ready(());
             }
-            queue.waiters[self.place.list].insert(self.place.ticket, cx.waker().clone());
+            queue.waiters[usize::from(self.place.lane)]
+                .insert(self.place.ticket, cx.waker().clone());
             self.place.standing = Standing::Queued;
             Poll::Pending
         })
@@ -224,25 +243,25 @@ impl<R: Rule> Seat<R> {
         }
     }
 
-    /// Puts a call whose probe has failed behind all others, so that it cannot keep the gate shut.
+    /// Puts a call that has failed in its turn behind all others, so that it cannot keep the gate shut.
     pub(super) fn go_to_back(&mut self) {
         self.leave();
-        self.place = Place::new(false);
+        self.place = Place::new();
     }
 }
 
 impl Place {
-    fn new(is_good_probe: bool) -> Self {
+    fn new() -> Self {
         static TICKETS: AtomicU64 = AtomicU64::new(0);
         Self {
             ticket: Ticket(TICKETS.fetch_add(1, Relaxed)),
             standing: Standing::Outside,
-            list: is_good_probe.into(),
+            lane: 0,
         }
     }
 
     fn standing(&self, queue: &Queue) -> Standing {
-        let is_listed = || queue.waiters[self.list].contains_key(&self.ticket);
+        let is_listed = || queue.waiters[usize::from(self.lane)].contains_key(&self.ticket);
         match self.standing {
             Standing::Queued if !is_listed() => Standing::Offered,
             standing => standing,
@@ -251,7 +270,7 @@ impl Place {
 
     /// Takes the call off the queue, and ends any offer that it has.
     fn stand(&mut self, standing: Standing, queue: &mut Queue) {
-        queue.waiters[self.list].remove(&self.ticket);
+        queue.waiters[usize::from(self.lane)].remove(&self.ticket);
         queue.offer.take_if(|(ticket, _)| *ticket == self.ticket);
         queue.places += usize::from(standing != Standing::Outside);
         queue.places -= usize::from(self.standing != Standing::Outside);

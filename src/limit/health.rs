@@ -1,194 +1,217 @@
-//! The health of one origin. Both ejection and the breaker are built on it.
+//! The health of one endpoint: its recent results, its ejection and its probes.
 
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use super::probes::{Probe, Probes};
+use super::{Candidate, Ejection, Feedback, Key, Verdict};
+use crate::time::Instant;
 
-/// An origin that goes down again within this time resumes its probes at their last interval.
+/// An endpoint that is ejected again within this time resumes its probes at their last interval.
 const RELAPSE: Duration = Duration::from_secs(30);
 
-/// Whether an origin is up, and if not, when it may be probed.
-///
-/// Only attempts that began in the current state count. A slow success from before an outage is no
-/// sign of recovery, and timeouts from during an outage are no sign of a new one.
-#[derive(Clone, Debug, Default)]
+/// A further route that fails here displaces the oldest.
+const MAX_FAILING_ROUTES: usize = 16;
+
+/// One call in this many may be risked on an endpoint that has failed. For one endpoint, the
+/// number doubles with each call that is lost, this often, but the wait ends after this time.
+pub(super) const RISK_GAP: u64 = 20;
+const RISK_DOUBLINGS: u32 = 4;
+const LONGEST_RISK_GAP: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default)]
 pub(super) struct Health {
+    pub(super) last: Verdict,
+    /// Whether the policy retries the last failure.
+    pub(super) is_transient: bool,
+    /// Whether that failure came after the head of a response, which therefore proves nothing.
+    pub(super) fails_late: bool,
     failures_in_a_row: u32,
-    /// When it last went down or came back.
-    changed: Option<Instant>,
-    /// The time between the last probe and the next.
-    interval: Duration,
-    /// Present while the origin is down.
-    probing: Option<Probing>,
+    /// The routes whose last attempt here has failed, each with its own failures in a row.
+    failing: Vec<(Key, u32)>,
+    pub(super) recent: RecentResults,
+    /// Present while it is ejected.
+    probes: Option<Probes>,
+    /// When it was last ejected or taken back, and the interval of its probes then.
+    changed: Option<(Instant, Duration)>,
+    /// The moment of its last failure or risked call, unless a call may be risked at once.
+    last_risk: Option<Moment>,
+    risks: u32,
+    /// Whether a health check has passed since its last failure.
+    is_checked: bool,
 }
 
-#[derive(Clone, Debug)]
-struct Probing {
-    /// When the last probe began, or else when the origin went down.
-    last: Instant,
-    running: Weak<()>,
-    /// Whether a repeatable request has come since the last probe, so that another is likely.
-    has_seen_repeatable: bool,
+/// A time, and how many calls the set had spared a risk by then.
+#[derive(Clone, Copy)]
+pub(super) struct Moment {
+    pub(super) time: Instant,
+    pub(super) spared: u64,
 }
 
-/// How often an origin that is down is probed.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct ProbeConfig {
-    pub(super) first_interval: Duration,
-    pub(super) max_interval: Duration,
-    /// A probe that has run this long no longer keeps the next one from starting.
-    pub(super) patience: Duration,
+/// The last 64 results, with a set bit for a failure.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RecentResults {
+    bits: u64,
+    pub(super) count: u32,
 }
-
-/// The right to probe an origin. The next probe may start once this is dropped.
-#[derive(Debug)]
-pub(super) struct Probe(#[expect(dead_code, reason = "only its count is read")] Arc<()>);
 
 impl Health {
-    pub(super) fn is_down(&self) -> bool {
-        self.probing.is_some()
+    pub(super) fn is_ejected(&self) -> bool {
+        self.probes.is_some()
     }
 
-    pub(super) fn failures_in_a_row(&self) -> u32 {
-        self.failures_in_a_row
+    /// Its failures in a row, or those of this `route` if they are more.
+    pub(super) fn failures(&self, route: Key) -> u32 {
+        self.of_route(route)
+            .unwrap_or(0)
+            .max(self.failures_in_a_row)
     }
 
-    /// Whether an attempt that `started` then began in the current state.
-    pub(super) fn is_current(&self, started: Instant) -> bool {
-        self.changed.is_none_or(|changed| changed <= started)
+    pub(super) fn has_failed(&self, route: Key) -> bool {
+        self.of_route(route).is_some()
     }
 
-    /// Records the result of an attempt that `started` then. Returns whether it counts.
-    ///
-    /// A success brings an origin that is down back up.
-    pub(super) fn record(&mut self, has_failed: bool, started: Instant, now: Instant) -> bool {
-        if !self.is_current(started) {
-            return false;
-        }
-        if has_failed {
-            self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-        } else {
-            self.failures_in_a_row = 0;
-            self.mark_up(now);
-        }
-        true
+    /// Whether a `call` would lose nothing if this endpoint failed as it did last.
+    pub(super) fn is_free_for(&self, call: &Candidate) -> bool {
+        self.is_transient && call.survives(self.last == Verdict::Down)
     }
 
-    pub(super) fn mark_down(&mut self, config: &ProbeConfig, now: Instant) {
-        if self.is_down() {
-            return;
-        }
-        if self.changed.is_none_or(|changed| now - changed >= RELAPSE) {
-            self.interval = Duration::ZERO;
-        }
-        self.interval = self.interval.max(config.first_interval);
-        self.changed = Some(now);
-        self.probing = Some(Probing {
-            last: now,
-            running: Weak::new(),
-            has_seen_repeatable: false,
-        });
+    /// Whether a health check, if there is one, has to pass before a call tries it.
+    pub(super) fn awaits_check(&self) -> bool {
+        (self.is_ejected() || self.failures_in_a_row > 0) && !self.is_checked
     }
 
-    pub(super) fn mark_up(&mut self, now: Instant) {
-        if self.probing.take().is_some() {
-            (self.changed, self.failures_in_a_row) = (Some(now), 0);
-        }
+    pub(super) fn interval(&self, config: &Ejection) -> Duration {
+        (self.probes.as_ref()).map_or(config.probes.first_interval, |probes| probes.interval)
     }
 
-    /// Forgets how far the interval has grown. An origin that is down may be probed at once.
-    pub(super) fn reset_interval(&mut self) {
-        self.interval = Duration::ZERO;
+    pub(super) fn is_probe_due(&self, config: &Ejection, now: Instant) -> bool {
+        (self.probes.as_ref()).is_none_or(|probes| probes.next(&config.probes) <= now)
     }
 
-    /// When the last probe began, or else when the origin went down. `None` if it is up.
-    pub(super) fn last_probe(&self) -> Option<Instant> {
-        Some(self.probing.as_ref()?.last)
-    }
-
-    /// When a request of this kind may next be a probe. `None` if the origin is up.
-    ///
-    /// A failed probe costs a request that cannot be repeated its call. So while repeatable ones
-    /// are coming, it leaves them the first fifth of an interval.
-    pub(super) fn next_probe(&self, config: &ProbeConfig, is_repeatable: bool) -> Option<Instant> {
-        let probing = self.probing.as_ref()?;
-        let mut wait = self.interval;
-        if probing.running.strong_count() > 0 {
-            wait = wait.max(config.patience);
-        }
-        if !is_repeatable && probing.has_seen_repeatable {
-            wait = wait.saturating_add(self.interval / 5);
-        }
-        Some(after(probing.last, wait))
-    }
-
-    /// Starts a probe if one is due.
-    pub(super) fn try_probe(
-        &mut self,
-        config: &ProbeConfig,
-        is_repeatable: bool,
-        now: Instant,
-    ) -> Option<Probe> {
-        if self.next_probe(config, is_repeatable)? <= now {
-            return self.start_probe(config, now);
-        }
-        self.note_request(is_repeatable);
-        None
-    }
-
-    /// Records a request that came while no probe was due.
-    pub(super) fn note_request(&mut self, is_repeatable: bool) {
-        if let Some(probing) = &mut self.probing {
-            probing.has_seen_repeatable |= is_repeatable;
-        }
+    pub(super) fn is_risk_due(&self, now: Moment) -> bool {
+        self.last_risk.is_none_or(|last| {
+            let doublings = match now.time - last.time < LONGEST_RISK_GAP {
+                true => self.risks.min(RISK_DOUBLINGS),
+                false => 0,
+            };
+            now.spared - last.spared >= RISK_GAP << doublings
+        })
     }
 
     /// Starts a probe, due or not.
-    pub(super) fn start_probe(&mut self, config: &ProbeConfig, now: Instant) -> Option<Probe> {
-        let probing = self.probing.as_mut()?;
-        let token = Arc::new(());
-        *probing = Probing {
-            last: now,
-            running: Arc::downgrade(&token),
-            has_seen_repeatable: false,
-        };
-        self.interval = self
-            .interval
-            .saturating_mul(2)
-            .min(config.max_interval)
-            .max(config.first_interval);
-        Some(Probe(token))
+    pub(super) fn start_probe(&mut self, config: &Ejection, now: Instant) -> Option<Probe> {
+        Some(self.probes.as_mut()?.start(&config.probes, now))
     }
 
-    /// Whether it is no different from a new one, for all that still matters.
-    pub(super) fn is_idle(&self, now: Instant) -> bool {
-        let is_settled = self.changed.is_none_or(|changed| now - changed >= RELAPSE);
-        !self.is_down() && self.failures_in_a_row == 0 && is_settled
+    pub(super) fn record_risk(&mut self, now: Moment) {
+        (self.last_risk, self.risks) = (Some(now), self.risks.saturating_add(1));
+    }
+
+    /// Records a `result` of this `route`. A failure that `is_routes_fault` does not count against
+    /// the endpoint. Returns whether it counts.
+    pub(super) fn record(
+        &mut self,
+        route: Key,
+        result: &Feedback,
+        is_routes_fault: bool,
+        now: Moment,
+    ) -> bool {
+        // As in a circuit, only attempts that began in the current state count.
+        if self
+            .changed
+            .is_some_and(|(changed, _)| result.started < changed)
+        {
+            return false;
+        }
+        let run = self.of_route(route).unwrap_or(0);
+        self.failing.retain(|(other, _)| *other != route);
+        self.last = result.verdict;
+        if result.verdict == Verdict::Up {
+            self.take_back(now.time);
+            self.recent.push(false);
+            return true;
+        }
+        // Its earlier failures here were the route's fault too.
+        let run = if is_routes_fault {
+            self.failures_in_a_row = self.failures_in_a_row.saturating_sub(run);
+            0
+        } else {
+            run.saturating_add(1)
+        };
+        if result.verdict != Verdict::Down {
+            self.failing.push((route, run));
+            self.failing
+                .drain(..self.failing.len().saturating_sub(MAX_FAILING_ROUTES));
+        }
+        if !is_routes_fault {
+            self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+            (self.is_transient, self.is_checked) = (result.is_transient, false);
+            self.last_risk = Some(now);
+            if !self.is_ejected() {
+                self.recent.push(true);
+            }
+        }
+        !is_routes_fault
+    }
+
+    pub(super) fn eject(&mut self, config: &Ejection, now: Instant) {
+        let relapse = self.changed.filter(|(changed, _)| now - *changed < RELAPSE);
+        let interval = relapse.map_or(Duration::ZERO, |(_, interval)| interval);
+        let interval = interval.max(config.probes.first_interval);
+        self.probes = Some(Probes::new(interval, now));
+        (self.changed, self.recent) = (Some((now, interval)), RecentResults::default());
+    }
+
+    /// Lets it be probed at once.
+    pub(super) fn hasten(&mut self) {
+        self.last_risk = None;
+        if let Some(probes) = &mut self.probes {
+            probes.interval = Duration::ZERO;
+        }
+    }
+
+    /// A check that `has_seen_outage` takes it back. One that may be blind only lets calls probe.
+    ///
+    /// Returns whether it is back.
+    pub(super) fn check_passed(&mut self, has_seen_outage: bool, now: Instant) -> bool {
+        let is_back = has_seen_outage || self.last == Verdict::Down;
+        if is_back {
+            self.failing.clear();
+            self.take_back(now);
+        }
+        self.last_risk.take_if(|_| self.risks == 0);
+        self.is_checked = true;
+        is_back
+    }
+
+    pub(super) fn take_back(&mut self, now: Instant) {
+        (self.last, self.failures_in_a_row, self.fails_late) = (Verdict::Up, 0, false);
+        if self.failing.is_empty() {
+            self.risks = 0;
+        }
+        if let Some(probes) = self.probes.take() {
+            self.changed = Some((now, probes.interval));
+        }
+    }
+
+    fn of_route(&self, route: Key) -> Option<u32> {
+        let found = self.failing.iter().find(|(other, _)| *other == route);
+        found.map(|(_, failures)| *failures)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::ms;
+impl RecentResults {
+    pub(super) fn failures(self) -> u32 {
+        self.bits.count_ones()
+    }
 
-    #[test]
-    fn it_is_idle_only_while_it_remembers_nothing() {
-        let config = ProbeConfig {
-            first_interval: ms(1),
-            max_interval: ms(1),
-            patience: ms(1),
-        };
-        let (mut health, start) = (Health::default(), Instant::now());
-        assert!(health.is_idle(start));
-        health.record(true, start, start);
-        assert!(!health.is_idle(start + RELAPSE));
-        health.record(false, start, start);
-        health.mark_down(&config, start);
-        assert!(!health.is_idle(start + RELAPSE));
-        health.mark_up(start);
-        assert!(!health.is_idle(start + RELAPSE - ms(1)));
-        assert!(health.is_idle(start + RELAPSE));
+    /// The share that has failed. Zero if there are none.
+    pub(super) fn rate(self) -> f64 {
+        f64::from(self.failures()) / f64::from(self.count.max(1))
+    }
+
+    fn push(&mut self, has_failed: bool) {
+        self.bits = self.bits << 1 | u64::from(has_failed);
+        self.count = u64::BITS.min(self.count + 1);
     }
 }

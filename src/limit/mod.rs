@@ -1,43 +1,59 @@
 //! All state that calls share, behind one interface: [`Limits`].
 
 mod account;
+mod backlog;
 mod balancer;
 mod breaker;
 mod budget;
 mod call;
+mod check;
+mod choice;
 mod circuit;
+mod circuits;
+mod ejection;
 mod endpoints;
 mod gate;
 mod health;
 mod key;
 mod latency;
+mod member;
 mod memory;
 mod pause;
+mod probes;
+mod route_keys;
+mod routes;
 mod shutdown;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod throttle;
+mod trailing;
+mod verdict;
 mod waits;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use self::balancer::Tier;
-pub(crate) use self::balancer::TierPin;
 pub use self::breaker::Breaker;
 pub use self::budget::Budget;
 pub(crate) use self::budget::{Receipt, Token};
-pub(crate) use self::call::{Admission, CallLimits, Candidate, Outlook, Permit};
+pub(crate) use self::call::{Admission, CallLimits, Candidate, Outlook, Patience, Permit};
+pub(crate) use self::check::HealthCheck;
+pub use self::ejection::Ejection;
 pub use self::endpoints::Endpoints;
 pub(crate) use self::key::Key;
 use self::latency::Latencies;
+use self::member::Tier;
+pub(crate) use self::member::TierPin;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::pause::{Pause, SharedPauses};
+use self::route_keys::RouteKeys;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::throttle::TOKEN;
 pub(crate) use self::throttle::Throttle;
+pub(crate) use self::trailing::TrailingVerdict;
+pub(crate) use self::verdict::{Feedback, TimedOut, Verdict};
 pub(crate) use self::waits::Waits;
 use crate::sync::lock;
 use crate::time::Instant;
@@ -57,6 +73,10 @@ pub(crate) struct Limits {
     /// The set that the latest reload of the layer has put in the place of `endpoints`.
     pub(crate) successor: Hook<Mutex<Option<Endpoints>>>,
     pub(crate) breaker: Option<Breaker>,
+    /// Holds the calls that wait for readiness where there is no `breaker`.
+    pub(crate) waiting_room: Breaker,
+    pub(crate) check: HealthCheck,
+    pub(crate) route_keys: Hook<RouteKeys>,
     pub(crate) partition: Option<Hook<Partition>>,
     pub(crate) memory: Arc<ReplayMemory>,
     pub(crate) latencies: Hook<Latencies>,
@@ -86,15 +106,6 @@ pub(crate) enum Throttling {
     Alone,
 }
 
-/// What the result of an attempt shows of its origin's health.
-#[derive(Clone, Copy)]
-pub(crate) struct Feedback {
-    /// The policy calls it a transient failure. This counts toward ejection.
-    pub(crate) is_transient: bool,
-    /// The origin did not answer, or said that it is unavailable. This counts toward the breaker.
-    pub(crate) shows_down: bool,
-}
-
 impl Limits {
     /// Gives a new layer the state that no other layer may share.
     pub(crate) fn detach(&mut self) {
@@ -110,6 +121,8 @@ impl Limits {
         if let Some((new, old)) = self.breaker.as_ref().zip(old.breaker.as_ref()) {
             new.inherit(old);
         }
+        self.route_keys = old.route_keys.clone();
+        self.waiting_room = old.waiting_room.clone();
         self.successor = Hook(Arc::default());
         if let Some((new, replaced)) = self.endpoints.as_ref().zip(old.endpoints.as_ref()) {
             // Copied first, since both may be the same set.
@@ -221,6 +234,11 @@ impl Limits {
             .unwrap_or_default()
     }
 
+    /// What holds calls during an outage.
+    fn holder(&self) -> &Breaker {
+        self.breaker.as_ref().unwrap_or(&self.waiting_room)
+    }
+
     fn successor_of(&self, endpoints: &Endpoints) -> Option<Endpoints> {
         let successor = lock(&self.successor);
         successor
@@ -251,6 +269,9 @@ impl Default for Limits {
             endpoints: None,
             successor: Hook(Arc::default()),
             breaker: None,
+            waiting_room: Breaker::new().hold_for(Duration::ZERO),
+            check: HealthCheck::default(),
+            route_keys: Hook(Arc::new(RouteKeys::new())),
             partition: None,
             memory: ReplayMemory::new(64 << 20),
             latencies: Hook(Arc::new(Latencies::new())),

@@ -64,6 +64,17 @@ impl SharedPauses {
         }
     }
 
+    /// Takes on the pauses of `other`, which may be the same.
+    pub(super) fn merge(&self, other: &Self) {
+        let pauses: Vec<_> = lock(&other.0)
+            .iter()
+            .map(|(key, pause)| (*key, *pause))
+            .collect();
+        for (key, pause) in pauses {
+            self.announce(key, pause);
+        }
+    }
+
     pub(crate) fn current(&self, key: Key, now: Instant) -> Option<Pause> {
         lock(&self.0)
             .get(key)

@@ -83,6 +83,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Key, &T)> {
+        self.entries.iter()
+    }
+
     fn sweep(&mut self, now: Instant, mut is_idle: impl FnMut(&mut T) -> bool) {
         if self.next_sweep.is_none_or(|due| now >= due) {
             self.next_sweep = Some(after(now, SWEEP_INTERVAL));

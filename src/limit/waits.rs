@@ -1,6 +1,6 @@
 //! The waits that hold one call.
 
-use super::balancer::Tier;
+use super::member::Tier;
 use super::{Key, Pause};
 use crate::time::Instant;
 

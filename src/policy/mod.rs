@@ -17,7 +17,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::{HeaderName, Method, StatusCode};
+use http::{HeaderName, Method, StatusCode, Uri};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -87,7 +87,7 @@ impl Policy {
 
     /// Sets the most attempts of one call, the first included. Default 4; zero counts as 1.
     pub fn max_attempts(self, attempts: u32) -> Self {
-        self.with(|settings| settings.schedule.max_attempts = attempts.max(1))
+        self.with(|settings| settings.schedule.set_max_attempts(Some(attempts.max(1))))
     }
 
     /// Sets the sleeps between attempts.
@@ -364,6 +364,47 @@ impl Policy {
     /// Holds calls while their origin is down. Off by default.
     pub fn breaker(self, breaker: impl Into<Option<Breaker>>) -> Self {
         self.with(|settings| settings.limits.breaker = breaker.into())
+    }
+
+    /// Lets a call wait this long, from its start, for a server that is down or unavailable. Off
+    /// by default.
+    ///
+    /// It hides a restart at any rate of calls, and needs no [`breaker`](Self::breaker). A call that
+    /// has failed waits if it is safe to repeat, and new calls wait unsent. A POST without a key
+    /// needs [`retry_unsent`](Self::retry_unsent) to survive a refused connection.
+    ///
+    /// The wait does not count toward the default attempts and total timeout, but it does toward
+    /// those that you set. A call that is still held at the end is rejected as
+    /// [`CircuitOpen`](crate::Outcome::CircuitOpen). The manual has
+    /// [the rules](crate::manual::replicas#waiting-for-a-restart).
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_safe_retry::Policy;
+    ///
+    /// let policy = Policy::new().retry_unsent(true).wait_for_ready(Duration::from_secs(30));
+    /// ```
+    pub fn wait_for_ready(self, longest: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.schedule.wait_for_ready = longest.into())
+    }
+
+    /// Asks `check` whether an origin is back, so that no call has to find out.
+    ///
+    /// It runs on a task of its own, and only while a circuit holds calls or an endpoint is failing.
+    /// No call probes until it has returned true. A check that panics or outlasts its
+    /// [timeout](Self::health_check_timeout) has failed. It gets the scheme and the authority, or
+    /// `/` for requests that name no origin. The manual has
+    /// [one for HTTP and one for gRPC](crate::manual::replicas#health-checks).
+    pub fn health_check<F>(self, check: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        self.with(|settings| settings.limits.check.set(check))
+    }
+
+    /// Sets how long a [`health_check`](Self::health_check) may take. Default 1 s.
+    pub fn health_check_timeout(self, timeout: Duration) -> Self {
+        self.with(|settings| settings.limits.check.timeout = timeout)
     }
 
     /// Makes a wait named in one failure hold every call to that origin. Off by default.

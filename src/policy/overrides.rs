@@ -26,6 +26,7 @@ pub struct Overrides {
     total_timeout: Option<TimeoutSetting>,
     max_retry_after: Option<Duration>,
     hedge: Option<Option<Hedge>>,
+    wait_for_ready: Option<Option<Duration>>,
     pub(super) idempotency: Option<Idempotency>,
 }
 
@@ -77,6 +78,12 @@ impl Overrides {
         self
     }
 
+    /// As [`Policy::wait_for_ready`](crate::Policy::wait_for_ready).
+    pub fn wait_for_ready(mut self, longest: impl Into<Option<Duration>>) -> Self {
+        self.wait_for_ready = Some(longest.into());
+        self
+    }
+
     /// Says whether the requests may be repeated. A request's own [`Idempotency`] outranks this.
     pub fn idempotency(mut self, idempotency: Idempotency) -> Self {
         self.idempotency = Some(idempotency);
@@ -89,7 +96,8 @@ impl Overrides {
                 setting.clone_from(value);
             }
         }
-        set(&mut schedule.max_attempts, &self.max_attempts);
+        schedule.set_max_attempts(self.max_attempts);
+        set(&mut schedule.wait_for_ready, &self.wait_for_ready);
         set(&mut schedule.backoff, &self.backoff);
         set(&mut schedule.timeouts.attempt, &self.attempt_timeout);
         set(&mut schedule.timeouts.total, &self.total_timeout);

@@ -43,7 +43,7 @@ pub(crate) struct Rules {
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
     /// Whether failed connects are repeated until the deadline, and do not count as attempts.
-    pub(crate) waits_for_ready: bool,
+    pub(crate) reconnects: bool,
 }
 
 /// How much is spent on being able to send the request again.
@@ -120,7 +120,7 @@ impl Rules {
             trusts_unsent: settings.retry_unsent,
             is_hedging_permitted: false,
             has_default_timeouts: true,
-            waits_for_ready: false,
+            reconnects: false,
             settings,
         }
     }
@@ -135,16 +135,19 @@ impl Rules {
         self.schedule.get_or_insert_with(copy)
     }
 
-    /// For a download, whose requests an inner retry layer times and hedges.
+    /// For a download, whose requests an inner retry layer times, hedges and holds.
     pub(crate) fn leave_attempts_to_inner_layer(&mut self) {
         let total = self.total_timeout();
         let Schedule {
-            timeouts, hedge, ..
+            timeouts,
+            hedge,
+            wait_for_ready,
+            ..
         } = self.schedule_mut();
         if let Some(Timeout::Idle(span)) = total {
             timeouts.default_total = span;
         }
-        (timeouts.attempt, *hedge) = (TimeoutSetting::Set(None), None);
+        (timeouts.attempt, *hedge, *wait_for_ready) = (TimeoutSetting::Set(None), None, None);
     }
 
     /// The caller's own deadline.

@@ -57,12 +57,23 @@ pub(super) struct RouteRule {
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub(crate) max_attempts: u32,
+    /// The default gives way to `wait_for_ready`, and a number that the user has set does not.
+    pub(crate) has_default_attempts: bool,
     pub(crate) backoff: Backoff,
     /// Whether a failure that reached the server is followed by the next attempt at once.
     pub(crate) skips_backoff: bool,
     pub(crate) timeouts: Timeouts,
     pub(crate) max_retry_after: Duration,
     pub(crate) hedge: Option<Hedge>,
+    pub(crate) wait_for_ready: Option<Duration>,
+}
+
+impl Schedule {
+    pub(crate) fn set_max_attempts(&mut self, attempts: Option<u32>) {
+        if let Some(attempts) = attempts {
+            (self.max_attempts, self.has_default_attempts) = (attempts, false);
+        }
+    }
 }
 
 /// When an attempt gets a parallel copy.
@@ -114,11 +125,13 @@ impl Default for Settings {
         Self {
             schedule: Schedule {
                 max_attempts: 4,
+                has_default_attempts: true,
                 backoff: Backoff::default(),
                 skips_backoff: false,
                 timeouts: Timeouts::default(),
                 max_retry_after: Duration::from_secs(30),
                 hedge: None,
+                wait_for_ready: None,
             },
             retry_unsent: false,
             mark_exhausted: false,

@@ -23,6 +23,8 @@ use crate::types::Error;
 /// deadline, the response ends with DEADLINE_EXCEEDED; one of gRPC-Web ends in an error. Requests that
 /// are not gRPC pass through.
 ///
+/// With [`Endpoints`](crate::Endpoints), a failure in the trailers counts toward ejection.
+///
 /// ```
 /// use tower::ServiceBuilder;
 /// use tower_safe_retry::{Policy, SafeRetryLayer, grpc::TrailersLayer};
@@ -85,8 +87,8 @@ where
 
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
         let watch = TrailersWatch::new(&request.head(), &self.policy, Instant::now());
-        if let Some(id) = watch.as_ref().and_then(TrailersWatch::call_id) {
-            request.extensions_mut().insert(id);
+        if let Some(watch) = &watch {
+            watch.announce(request.extensions_mut());
         }
         TrailersFuture {
             future: self.inner.call(request),

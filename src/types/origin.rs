@@ -4,6 +4,7 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::net::Ipv6Addr;
 
+use http::Uri;
 use http::uri::{Authority, Scheme};
 
 use super::UriText;
@@ -40,6 +41,10 @@ impl Origin {
 
     pub(crate) fn as_str(&self) -> &str {
         &self.text
+    }
+
+    pub(crate) fn to_uri(&self) -> Uri {
+        self.text.parse().unwrap_or_default()
     }
 
     pub(crate) fn uri(&self) -> UriText<'_> {

@@ -133,39 +133,26 @@ async fn single_probes_go_ever_slower_and_after_three_seconds_the_rest_is_turned
 }
 
 #[tokio::test(start_paused = true)]
-async fn held_calls_leave_at_a_fifth_of_their_rate_and_new_ones_at_once() {
-    for (failing_probes, outage, window) in [(2, 350, 1_750), (6, 2_250, 4_500)] {
+async fn held_calls_leave_ever_faster_and_new_ones_at_once() {
+    for (failing_probes, outage) in [(2, 350), (6, 2_250)] {
         let policy = opened(Breaker::new()).await;
-        let mock = Mock::new(
-            vec![Step::status(503); failing_probes]
-                .into_iter()
-                .chain([Step::ok()]),
-        );
+        let failures = vec![Step::status(503); failing_probes];
+        let mock = Mock::new(failures.into_iter().chain([Step::ok()]));
         let newcomer = async {
             sleep(ms(outage + 100)).await;
             play(policy.clone(), [], post()).await.1
         };
         let (answers, newcomer) = join(at_once(100, &policy, &mock), newcomer).await;
-        assert_eq!(
-            answers
-                .iter()
-                .filter(|answer| end(answer) == (Success, 1))
-                .count(),
-            100 - failing_probes
-        );
+        let successes = answers.iter().filter(|answer| end(answer) == (Success, 1));
+        assert_eq!(successes.count(), 100 - failing_probes);
         assert_eq!(times(&newcomer), [0]);
 
         let released = &times(&mock)[failing_probes..];
-        let last = *released.last().unwrap() as u64 - outage;
+        let within = |span| released.partition_point(|at| *at <= u128::from(outage + span));
+        assert_eq!(released[0], outage.into());
         assert!(
-            released[0] == outage.into() && (window * 9 / 10..=window + 50).contains(&last),
-            "{last}"
-        );
-        assert!(
-            released
-                .windows(2)
-                .skip(1)
-                .all(|pair| pair[1] - pair[0] >= (window / 100).into())
+            within(100) <= 5 && within(1_500) == released.len(),
+            "{released:?}"
         );
     }
 }

@@ -1,106 +1,21 @@
 //! `Endpoints`.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use futures_util::future::{join, join_all};
+use futures_util::future::join;
 use http::Request;
-use tokio::time::{Instant, sleep, timeout};
-use tower::util::BoxCloneSyncService;
-use tower::{ServiceExt, service_fn};
+use tokio::time::{sleep, timeout};
 use tower_safe_retry::Outcome::{
     BudgetExhausted, CircuitOpen, Deferred, NotIdempotent, PermanentFailure, RetryExhausted,
     Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Breaker, Budget, Endpoints, EventKind, Policy, ReplayBody, SafeRetry};
+use tower_safe_retry::{Breaker, Budget, Endpoints, EventKind, Policy, ReplayBody};
 
+use crate::support::fleet::{Fleet, set, with_fallback};
 use crate::support::server::Protocol::Http1;
 use crate::support::server::{client, closed_port, scripted};
-use crate::support::{Answer, RequestExt, busy, end, ms, quick, report, request, steady, through};
-
-/// Servers that each repeat one step, by host. One that has none answers 200.
-#[derive(Clone)]
-struct Fleet {
-    steps: Arc<Mutex<HashMap<char, Step>>>,
-    /// The first letter of each request's host, and its time in milliseconds.
-    seen: Arc<Mutex<Vec<(char, u128)>>>,
-    client: BoxCloneSyncService<
-        Request<ReplayBody>,
-        http::Response<http_body_util::Full<bytes::Bytes>>,
-        tower_safe_retry::Error,
-    >,
-}
-
-impl Fleet {
-    fn new(policy: Policy) -> Self {
-        let (steps, seen) = (
-            Arc::<Mutex<HashMap<_, Step>>>::default(),
-            Arc::<Mutex<Vec<_>>>::default(),
-        );
-        let (script, record, started) = (steps.clone(), seen.clone(), Instant::now());
-        let servers = service_fn(move |request: Request<ReplayBody>| {
-            let host = request.uri().host().unwrap().chars().next().unwrap();
-            record
-                .lock()
-                .unwrap()
-                .push((host, started.elapsed().as_millis()));
-            Mock::new(script.lock().unwrap().get(&host).cloned()).oneshot(request)
-        });
-        Self {
-            steps,
-            seen,
-            client: BoxCloneSyncService::new(SafeRetry::new(servers, policy.seed(1))),
-        }
-    }
-
-    fn set(&self, hosts: &str, step: Step) -> &Self {
-        self.steps
-            .lock()
-            .unwrap()
-            .extend(hosts.chars().map(|host| (host, step.clone())));
-        self
-    }
-
-    async fn send(&self, request: Request<ReplayBody>) -> Answer {
-        self.client.clone().oneshot(request).await
-    }
-
-    async fn get(&self) -> Answer {
-        self.send(request("GET", "/", "")).await
-    }
-
-    /// Makes a call every 10 ms.
-    async fn load(&self, method: &str, calls: u64) -> Vec<Answer> {
-        let call = async |index| {
-            sleep(ms(10 * index)).await;
-            self.send(request(method, "/", "")).await
-        };
-        join_all((0..calls).map(call)).await
-    }
-
-    /// The hosts that were asked since the last look, and when.
-    fn take(&self) -> (String, Vec<u128>) {
-        self.seen.lock().unwrap().drain(..).unzip()
-    }
-
-    fn take_times(&self, wanted: char) -> Vec<u128> {
-        let (hosts, times) = self.take();
-        hosts
-            .chars()
-            .zip(times)
-            .filter_map(|(host, at)| (host == wanted).then_some(at))
-            .collect()
-    }
-}
-
-fn set(hosts: &str) -> Endpoints {
-    Endpoints::new(hosts.chars().map(|host| format!("http://{host}:80"))).unwrap()
-}
-
-fn with_fallback(hosts: &str) -> Policy {
-    steady().endpoints(set(hosts).fallback(["https://z"]).unwrap())
-}
+use crate::support::{RequestExt, busy, end, ms, quick, report, request, steady, through};
 
 fn sorted(hosts: &str) -> String {
     let mut hosts: Vec<_> = hosts.chars().collect();
@@ -419,7 +334,7 @@ async fn with_all_ejected_all_are_used_unless_a_breaker_holds_the_calls() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_wait_on_a_503_is_one_endpoints_and_holds_every_call() {
+async fn the_wait_on_a_503_is_one_endpoints_and_holds_every_call_of_its_route() {
     let unavailable = |seconds| Step::status(503).header("retry-after", seconds);
     let fleet = Fleet::new(steady().endpoints(set("ab")));
     let answers = fleet.set("a", unavailable("5")).load("GET", 600).await;
@@ -444,7 +359,7 @@ async fn the_wait_on_a_503_is_one_endpoints_and_holds_every_call() {
         end(&fleet.set("a", unavailable("40")).get().await),
         (Deferred, 1)
     );
-    let unsent = fleet.send(post()).await;
+    let unsent = fleet.get().await;
     assert_eq!(
         (end(&unsent), report(&unsent).retry_after()),
         ((Deferred, 0), Some(ms(40_000)))
@@ -605,7 +520,8 @@ async fn a_post_moves_past_a_dead_replica_over_hyper() {
 #[cfg(feature = "reqwest-middleware-0_5")]
 #[tokio::test]
 async fn a_post_moves_past_a_dead_replica_over_reqwest() {
-    use tower_safe_retry::{Report, SafeRetryLayer};
+    use tower::ServiceExt;
+    use tower_safe_retry::{Report, SafeRetry, SafeRetryLayer};
 
     let ((policy, record, _socket), reqwest) =
         (dead_and_live().await, crate::support::server::reqwest());

@@ -4,19 +4,21 @@
 mod callers;
 #[path = "../../examples/gateway/proxy.rs"]
 mod proxy;
-#[path = "../../examples/gateway/replica.rs"]
-mod replica;
 
 use std::net::SocketAddr;
 
+use futures_util::future::join_all;
+use http::{Request, Response};
+use hyper::body::Incoming;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
-use tower_safe_retry::{Endpoints, Policy};
+use tower::{BoxError, Service, ServiceExt};
+use tower_safe_retry::{Endpoints, Policy, ReplayBody, SafeRetry};
 
 use self::callers::{Kind, failed_calls};
-use self::replica::{Ledger, Mode, Replica};
-use crate::support::ms;
-use crate::support::server::closed_port;
+use crate::support::replica::{Ledger, Mode, Replica, restart};
+use crate::support::server::{Protocol, client, closed_port, serve};
+use crate::support::{RequestExt, ms, request};
 
 const CALLS: usize = 1_500;
 const CHANCE: usize = 4;
@@ -38,11 +40,15 @@ listen gateway
     http-request disable-l7-retry if METH_POST !{ req.hdr(idempotency-key) -m found }
 ";
 
-async fn start_haproxy(replicas: &[Replica]) -> (SocketAddr, Child) {
+/// `options` go on its own address and on that of each replica.
+async fn start_haproxy(
+    replicas: impl Iterator<Item = String>,
+    options: &str,
+) -> (SocketAddr, Child) {
     let address = closed_port().1.local_addr().unwrap();
-    let mut config = format!("{CONFIG}    bind {address}\n");
-    for (index, replica) in replicas.iter().enumerate() {
-        config += &format!("    server replica{index} {}\n", replica.address);
+    let mut config = format!("{CONFIG}    bind {address} {options}\n");
+    for (index, replica) in replicas.enumerate() {
+        config += &format!("    server replica{index} {replica} {options}\n");
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config).unwrap();
@@ -82,17 +88,6 @@ async fn disturb(fault: Mode, replicas: &mut [Replica], ledger: &Ledger) {
     }
 }
 
-/// Some other connection may have taken the port for a moment.
-async fn restart(address: SocketAddr, ledger: &Ledger) -> Replica {
-    for _ in 0..1_000 {
-        if let Ok(replica) = Replica::start(address, ledger.clone()).await {
-            return replica;
-        }
-        sleep(ms(10)).await;
-    }
-    panic!("{address} stays taken");
-}
-
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs haproxy"]
 async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_write() {
@@ -122,7 +117,8 @@ async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_wri
         )
         .await
         .unwrap();
-        let (haproxy, _process) = start_haproxy(&replicas).await;
+        let addresses = replicas.iter().map(|replica| replica.address.to_string());
+        let (haproxy, _process) = start_haproxy(addresses, "").await;
 
         let calls = |proxy| failed_calls(proxy, CALLS, &[Kind::Get, Kind::KeyedPost, Kind::Post]);
         let (ours, theirs, ()) = tokio::join!(
@@ -149,5 +145,82 @@ async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_wri
             fault != Mode::Unavailable || theirs.len() > most,
             "the fault had no effect"
         );
+    }
+}
+
+/// `/search` is unavailable, and every other path works.
+async fn half_broken(
+    _: usize,
+    request: Request<Incoming>,
+) -> Result<Response<ReplayBody>, BoxError> {
+    let is_bad = request.uri().path().ends_with("search");
+    sleep(ms(if is_bad { 0 } else { 10 })).await;
+    let response = match request.headers().get("content-type") {
+        Some(grpc) => (Response::builder().header("content-type", grpc))
+            .header("grpc-status", if is_bad { 14 } else { 0 }),
+        None => Response::builder().status(if is_bad { 503 } else { 200 }),
+    };
+    Ok(response.body(ReplayBody::default())?)
+}
+
+/// Makes 200 calls a second, 30% of them to the bad route. Returns how many of the others fail.
+async fn failed_payments<S>(client: S, origin: &str, protocol: Protocol) -> usize
+where
+    S: Service<Request<ReplayBody>, Response = Response<Incoming>> + Clone,
+{
+    let call = async |number: u64| {
+        sleep(ms(5 * number)).await;
+        let path = if number % 10 < 3 { "search" } else { "pay" };
+        let mut call = request(
+            "POST",
+            &format!("{origin}/shop.Orders/{path}"),
+            "\0\0\0\0\0",
+        );
+        if path == "search" {
+            call = call.header("idempotency-key", &number.to_string());
+        }
+        if matches!(protocol, Protocol::Http2) {
+            call = call
+                .header("content-type", "application/grpc")
+                .header("te", "trailers");
+        }
+        let is_ok = client.clone().oneshot(call).await.is_ok_and(|response| {
+            response.status() == 200
+                && response
+                    .headers()
+                    .get("grpc-status")
+                    .is_none_or(|code| code == "0")
+        });
+        assert!(path == "pay" || !is_ok);
+        path == "pay" && !is_ok
+    };
+    join_all((0..1_200).map(call))
+        .await
+        .into_iter()
+        .filter(|failed| *failed)
+        .count()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs haproxy"]
+async fn a_bad_route_costs_the_healthy_one_nothing_over_http_and_grpc() {
+    for (protocol, options) in [(Protocol::Http1, ""), (Protocol::Http2, "proto h2")] {
+        let origins = join_all((0..3).map(|_| serve(half_broken))).await;
+        let addresses = origins.iter().map(|origin| origin.replace("http://", ""));
+        let (haproxy, _process) = start_haproxy(addresses, options).await;
+        let haproxy = format!("http://{haproxy}");
+        let ours = |endpoints| {
+            let layered = SafeRetry::new(client(protocol), Policy::mesh().endpoints(endpoints));
+            failed_payments(layered, &origins[0], protocol)
+        };
+        let failed = tokio::join!(
+            ours(Endpoints::new(&origins).ok()),
+            ours(None),
+            failed_payments(client(protocol), &haproxy, protocol)
+        );
+        println!(
+            "{protocol:?}: failed with endpoints, with one origin, and through HAProxy: {failed:?}"
+        );
+        assert_eq!(failed, (0, 0, 0));
     }
 }

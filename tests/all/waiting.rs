@@ -223,7 +223,7 @@ async fn held_calls_follow_a_new_list_or_a_reload_at_once() {
         }
         assert!(held.await.iter().all(|answer| end(answer) == (Success, 1)));
         assert_eq!(hosts(&server), ["new"; 3]);
-        assert!(times(&server)[2] <= 60, "{:?}", times(&server));
+        assert!(times(&server)[0] == 10, "{:?}", times(&server));
     }
 }
 

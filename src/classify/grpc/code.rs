@@ -15,6 +15,7 @@ pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;
 pub(crate) const INTERNAL: u8 = 13;
 pub(crate) const UNAVAILABLE: u8 = 14;
+pub(crate) const DATA_LOSS: u8 = 15;
 pub(crate) const UNAUTHENTICATED: u8 = 16;
 
 /// The name of each code, in the order of their numbers.

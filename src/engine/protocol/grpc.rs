@@ -86,7 +86,7 @@ impl Grpc {
         let is_list_permission = rules.safety != Safety::Forbidden;
         if let Some(policy) = policy {
             let schedule = rules.schedule_mut();
-            schedule.max_attempts = policy.max_attempts.unwrap_or(schedule.max_attempts);
+            schedule.set_max_attempts(policy.max_attempts);
             if let Some(backoff) = &policy.backoff {
                 schedule.backoff = backoff.clone();
             }
@@ -95,7 +95,7 @@ impl Grpc {
             schedule.hedge = policy.hedging_delay.map(Hedge::After);
             rules.is_hedging_permitted = is_list_permission && policy.hedging_delay.is_some();
         }
-        rules.waits_for_ready = config.as_ref().is_some_and(|config| config.wait_for_ready);
+        rules.reconnects = config.as_ref().is_some_and(|config| config.wait_for_ready);
         let configured = config.as_ref().and_then(|config| config.timeout);
         let timeout = timeout::read(head.headers)
             .into_iter()

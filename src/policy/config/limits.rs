@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::field::{Field, Result, Table};
-use crate::limit::{Breaker, Budget, Endpoints};
+use crate::limit::{Breaker, Budget, Ejection, Endpoints};
 use crate::policy::Policy;
 use crate::types::EndpointError;
 
@@ -30,6 +30,7 @@ pub(super) struct EndpointsConfig {
     primary: Vec<String>,
     fallback: Vec<String>,
     named: Option<String>,
+    ejection: Option<Option<Ejection>>,
 }
 
 pub(super) fn read_budget(field: Field) -> Result<Option<BudgetConfig>> {
@@ -98,6 +99,7 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
                 primary: table.get("primary", origins)?.unwrap_or_default(),
                 fallback: table.get("fallback", origins)?.unwrap_or_default(),
                 named: table.get("named", Field::string)?,
+                ejection: table.get("ejection", read_ejection)?,
             })
         })
     })?;
@@ -107,13 +109,48 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
     }
 }
 
+fn read_ejection(field: Field) -> Result<Option<Ejection>> {
+    switch_or_table(field, |table| {
+        let count = |field: Field| field.number(1..=u32::MAX);
+        let margin = |field: Field| {
+            let error = field.error(r#"must be a share such as 0.15 or "15%""#);
+            field.fraction().ok_or(error)
+        };
+        let ejection = set(
+            Ejection::new(),
+            table.get("failures", count)?,
+            Ejection::failures,
+        );
+        let interval = table.get("probe_interval", probe_interval)?;
+        let ejection = set(ejection, interval, |it, (first, max)| {
+            it.probe_interval(first, max)
+        });
+        let ejection = set(
+            ejection,
+            table.get("outlier_failures", count)?,
+            Ejection::outlier_failures,
+        );
+        let factor = table.get("outlier_factor", |field| field.number(1.0..=1_000.0))?;
+        let ejection = set(ejection, factor, Ejection::outlier_factor);
+        Ok(set(
+            ejection,
+            table.get("outlier_margin", margin)?,
+            Ejection::outlier_margin,
+        ))
+    })
+}
+
 pub(super) fn set_endpoints(policy: Policy, config: Option<EndpointsConfig>) -> Policy {
     policy.endpoints(config.and_then(|config| config.build().ok()))
 }
 
 impl EndpointsConfig {
     fn build(&self) -> std::result::Result<Endpoints, EndpointError> {
-        let mut endpoints = Endpoints::new(&self.primary)?;
+        let mut endpoints = set(
+            Endpoints::new(&self.primary)?,
+            self.ejection,
+            Endpoints::ejection,
+        );
         if !self.fallback.is_empty() {
             endpoints = endpoints.fallback(&self.fallback)?;
         }

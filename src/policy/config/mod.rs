@@ -135,6 +135,11 @@ impl Reader<'_> {
         self.key("budget", limits::read_budget, limits::set_budget)?;
         self.key("breaker", limits::read_breaker, limits::set_breaker)?;
         self.key("endpoints", limits::read_endpoints, limits::set_endpoints)?;
+        self.key(
+            "health_check_timeout",
+            Field::timeout,
+            Policy::health_check_timeout,
+        )?;
         self.key("shared_pause", Field::flag, Policy::shared_pause)?;
         self.key("mark_exhausted", Field::flag, Policy::mark_exhausted)?;
         self.key(

@@ -1,4 +1,4 @@
-//! The keys that both the top table and a route have: attempts, backoff, timeouts and hedging.
+//! The keys that both the top table and a route have: attempts, backoff, timeouts, waiting and hedging.
 
 use std::time::Duration;
 
@@ -35,6 +35,9 @@ impl ScheduleConfig {
         }
         if let Some(limit) = table.get("max_retry_after", |field| field.or_off(Field::duration))? {
             overrides = overrides.max_retry_after(limit.unwrap_or(Duration::MAX));
+        }
+        if let Some(longest) = table.get("wait_for_ready", |field| field.or_off(Field::duration))? {
+            overrides = overrides.wait_for_ready(longest);
         }
         let delay = table.get("hedge_after", |field| field.or_off(Field::duration))?;
         overrides = match (

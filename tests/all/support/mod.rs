@@ -1,6 +1,8 @@
 //! Scripts, requests and servers that the topics share.
 
+pub mod fleet;
 pub mod frames;
+pub mod replica;
 pub mod server;
 pub mod tls;
 
@@ -142,6 +144,12 @@ pub fn end<B>(answer: &Answer<B>) -> (Outcome, u32) {
         }
         _ => (report(answer).outcome(), report(answer).attempts()),
     }
+}
+
+/// How many of the calls have failed.
+pub fn failures(answers: &[Answer]) -> usize {
+    let has_failed = |answer: &&Answer| end(answer).0 != Outcome::Success;
+    answers.iter().filter(has_failed).count()
 }
 
 pub fn blob(size: usize, seed: u64) -> Bytes {

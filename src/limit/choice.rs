@@ -1,0 +1,168 @@
+//! Which endpoints suit an attempt, and when it may probe one that has failed.
+
+use std::time::Duration;
+
+use super::health::{Moment, RISK_GAP};
+use super::member::{Member, Tier};
+use super::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
+use crate::time::Instant;
+
+/// While repeatable requests come at least this often, they alone try an endpoint that has failed.
+const REPEATABLE_GAP: Duration = Duration::from_secs(1);
+
+/// What one call may use.
+pub(super) struct Constraints<'a> {
+    pub(super) route: Key,
+    pub(super) tried: &'a [Key],
+    /// Whether it may use each tier.
+    pub(super) tiers: [bool; 2],
+    pub(super) waits: &'a Waits,
+    pub(super) now: Instant,
+}
+
+/// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
+pub(super) struct EndpointWaits(pub(super) SharedPauses);
+
+/// Keeps down the calls that are lost to probes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Risks {
+    /// How many calls could have been risked on a probe and were not, and how many when one last was.
+    spared: u64,
+    last_risk: Option<u64>,
+    pub(super) last_repeatable: Option<Instant>,
+}
+
+/// How well an endpoint suits an attempt. The least is the best, and the first field counts most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    /// This call could not connect to it. One dead fallback stands for all.
+    is_dead: bool,
+    is_ejected: bool,
+    /// Another call could not connect to it, and this one has no attempts to spare.
+    is_down: bool,
+    pub(super) is_tried: bool,
+    /// It has asked another route to wait.
+    is_avoided: bool,
+    is_fallback: bool,
+    /// It has just failed or seems to hang, and the same again would lose this call.
+    is_risky: bool,
+}
+
+impl Rank {
+    /// A retry has few attempts left, so it probes only in a tier that has nothing better.
+    pub(super) fn is_worth_probing(self, best: Self, is_retry: bool) -> bool {
+        let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
+        (self.is_ejected || (self.is_risky && !best.is_risky))
+            && !self.is_tried
+            && self.is_avoided <= best.is_avoided
+            && self.is_fallback <= best.is_fallback
+            && (!is_retry || is_needed)
+    }
+}
+
+impl Constraints<'_> {
+    /// The wait until any of the `members` may be asked.
+    pub(super) fn pause(&self, members: &[Member], waits: &EndpointWaits) -> Option<Pause> {
+        let allowed = members.iter().filter(|member| self.allows(member));
+        let pauses = allowed.map(|member| self.pause_of(member, waits));
+        pauses.min_by_key(|pause| pause.map(|it| it.left(self.now)))?
+    }
+
+    /// The index and the rank of each of the `members` that the call may use now.
+    pub(super) fn ranks(
+        &self,
+        members: &[Member],
+        waits: &EndpointWaits,
+        is_risky: impl Fn(&Member) -> bool,
+    ) -> impl Iterator<Item = (usize, Rank)> {
+        let is_tried = |member: &Member| self.tried.contains(&member.endpoint.key);
+        let is_fallback = |member: &Member| member.endpoint.tier == Tier::Fallback;
+        let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
+        let is_dead = move |member: &Member| is_down(member) && is_tried(member);
+        let is_fallback_dead = members.iter().any(|it| is_fallback(it) && is_dead(it));
+        let rank = move |member: &Member| Rank {
+            is_dead: is_dead(member) || (is_fallback(member) && is_fallback_dead),
+            is_ejected: member.health.is_ejected(),
+            is_down: is_down(member),
+            is_tried: is_tried(member),
+            is_avoided: waits.of(member, None, self.now).is_some(),
+            is_fallback: is_fallback(member),
+            is_risky: is_risky(member),
+        };
+        let is_usable =
+            |member: &Member| self.allows(member) && self.pause_of(member, waits).is_none();
+        let usable = members
+            .iter()
+            .enumerate()
+            .filter(move |(_, member)| is_usable(member));
+        usable.map(move |(index, member)| (index, rank(member)))
+    }
+
+    fn allows(&self, member: &Member) -> bool {
+        self.tiers[member.endpoint.tier as usize]
+    }
+
+    fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {
+        let (endpoint, now) = (&member.endpoint, self.now);
+        let own = self.waits.of(endpoint.tier, endpoint.key, now);
+        Pause::later(own, waits.of(member, Some(self.route), now), now)
+    }
+}
+
+impl EndpointWaits {
+    pub(super) fn record(&self, endpoint: Key, route: Key, pause: Pause) {
+        for route in [None, Some(route)] {
+            self.0.announce(Key::of(&(endpoint, route)), pause);
+        }
+    }
+
+    /// The wait that `member` has asked of this `route`, or else of any.
+    pub(super) fn of(&self, member: &Member, route: Option<Key>, now: Instant) -> Option<Pause> {
+        self.0.current(Key::of(&(member.endpoint.key, route)), now)
+    }
+}
+
+impl Risks {
+    pub(super) fn moment(&self, time: Instant) -> Moment {
+        let spared = self.spared;
+        Moment { time, spared }
+    }
+
+    /// Which of these endpoints, that have failed, a call is to probe now. A call that a failure
+    /// would lose leaves that to repeatable ones while they come, and is rarely risked.
+    pub(super) fn choose_probe(
+        &mut self,
+        members: &mut [Member],
+        config: &Ejection,
+        indices: impl Iterator<Item = usize>,
+        candidate: &Candidate,
+        has_check: bool,
+        now: Instant,
+    ) -> Option<usize> {
+        let (moment, mut is_spared) = (self.moment(now), false);
+        let are_repeatables_coming =
+            (self.last_repeatable).is_some_and(|last| now - last < REPEATABLE_GAP);
+        let may_risk = self
+            .last_risk
+            .is_none_or(|last| self.spared - last >= RISK_GAP);
+        for index in indices {
+            let health = &mut members[index].health;
+            if !health.is_probe_due(config, now) || (has_check && health.awaits_check()) {
+                continue;
+            }
+            if health.is_free_for(candidate) {
+                return Some(index);
+            }
+            if !(health.is_transient && are_repeatables_coming) {
+                if may_risk && health.is_risk_due(moment) {
+                    health.record_risk(moment);
+                    self.last_risk = Some(self.spared);
+                    return Some(index);
+                }
+                is_spared = true;
+            }
+        }
+        self.spared += u64::from(is_spared);
+        None
+    }
+}
