@@ -8,7 +8,8 @@ use tower::{Layer, ServiceExt};
 use tower_safe_retry::Outcome::{BudgetExhausted, NotIdempotent, RetryExhausted};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    Backoff, Breaker, Budget, Endpoints, Jitter, Policy, PolicyConfig, SafeRetryLayer, grpc,
+    Backoff, Breaker, Budget, Ejection, Endpoints, Jitter, Policy, PolicyConfig, SafeRetryLayer,
+    grpc,
 };
 
 use crate::support::{RequestExt, end, get, logged, ms, play, request, steady, times};
@@ -41,6 +42,44 @@ fn assert_means(config: &PolicyConfig, expected: Policy) {
     assert_eq!(
         format!("{:#?}", Policy::new().with_config(config)),
         format!("{expected:#?}")
+    );
+}
+
+#[test]
+fn the_keys_of_waiting_and_ejection_do_what_their_setters_do() {
+    let config = from_toml("wait_for_ready = '30s'\nhealth_check_timeout = '2s'");
+    let expected = Policy::new().wait_for_ready(ms(30_000));
+    assert_means(&config, expected.health_check_timeout(ms(2_000)));
+    assert_means(&from_toml("wait_for_ready = 'off'"), Policy::new());
+
+    let figures = "{ failures = 3, probe_interval = ['2s', '9s'], outlier_failures = 20, \
+                   outlier_factor = 2, outlier_margin = '10%' }";
+    let ejection = Ejection::new()
+        .failures(3)
+        .probe_interval(ms(2_000), ms(9_000));
+    let ejection = ejection
+        .outlier_failures(20)
+        .outlier_factor(2.0)
+        .outlier_margin(0.1);
+    for (text, ejection) in [
+        (figures, Some(ejection)),
+        ("true", Some(Ejection::new())),
+        ("'off'", None),
+    ] {
+        let config = from_toml(&format!(
+            "[endpoints]\nprimary = ['http://a']\nejection = {text}"
+        ));
+        let endpoints = Endpoints::new(["http://a"]).unwrap().ejection(ejection);
+        assert_means(&config, Policy::new().endpoints(endpoints));
+    }
+    let error = toml::from_str::<PolicyConfig>(
+        "[endpoints]\nprimary = ['http://a']\nejection.failures = 0",
+    );
+    assert!(
+        error
+            .unwrap_err()
+            .to_string()
+            .contains("endpoints.ejection.failures")
     );
 }
 

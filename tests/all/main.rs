@@ -30,6 +30,8 @@ mod gate;
 mod grpc;
 #[cfg(feature = "axum-0_8")]
 mod haproxy;
+mod health;
+mod health_checks;
 mod hedging;
 mod mark_exhausted;
 #[cfg(feature = "metrics-0_25")]
@@ -62,4 +64,5 @@ mod support;
 mod timing;
 mod uploads;
 mod visibility;
+mod wait_for_ready;
 mod waiting;
