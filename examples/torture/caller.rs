@@ -214,11 +214,9 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
     }
     // The default of 45 s counts from the last progress of an upload, which a retry may bring.
     let is_streamed = length > 0;
-    let time = limit.unwrap_or(Duration::from_secs(if is_streamed {
-        45 * u64::from(attempts + 1)
-    } else {
-        45
-    }));
+    let rounds = if is_streamed { attempts + 1 } else { 1 };
+    let waiting = world.features.wait_for_ready.unwrap_or_default();
+    let time = limit.unwrap_or(Duration::from_secs(45) * rounds + waiting);
     let deadline = Some(ledger.now() + time);
     ledger.step(call, (kind, length, attempts, time));
     ledger.entries.push(Entry {

@@ -7,7 +7,9 @@ use http::{HeaderName, StatusCode};
 use rand::RngExt;
 use rand::rngs::SmallRng;
 use tower_safe_retry::grpc::ServiceConfig;
-use tower_safe_retry::{Backoff, Breaker, Budget, BufferResponseLayer, Class, Endpoints, Policy};
+use tower_safe_retry::{
+    Backoff, Breaker, Budget, BufferResponseLayer, Class, Ejection, Endpoints, Policy,
+};
 
 pub const MOST_ATTEMPTS: u32 = 6;
 pub const RESERVE: u32 = 60;
@@ -46,6 +48,9 @@ pub struct Features {
     pub outer: Option<Schedule>,
     proof: u8,
     has_breaker: bool,
+    ejects: bool,
+    pub has_health_check: bool,
+    pub wait_for_ready: Option<Duration>,
     generates_keys: bool,
     ready_in_call: bool,
     marks_hops: bool,
@@ -103,6 +108,9 @@ impl Features {
             proof: dice.random_range(0..3),
             has_side_calls: dice.random_bool(0.3),
             has_breaker: dice.random_bool(0.4),
+            ejects: dice.random_bool(0.85),
+            has_health_check: dice.random_bool(0.2),
+            wait_for_ready: dice.random_bool(0.25).then(|| millis(dice, &[80, 5_000])),
             generates_keys: dice.random_bool(0.2),
             ready_in_call: dice.random_bool(0.3),
             marks_hops: dice.random_bool(0.2),
@@ -115,6 +123,7 @@ impl Features {
             .unwrap()
             .named("a")
             .unwrap();
+        let primary = primary.ejection(self.ejects.then(Ejection::new));
         self.has_endpoints.then(|| match dice.random() {
             true => primary.fallback(["http://dr"]).unwrap(),
             false => primary,
@@ -154,6 +163,7 @@ impl Features {
     pub fn safety(&self, policy: Policy) -> Policy {
         let policy = policy
             .retry_unsent(self.trusts_unsent)
+            .wait_for_ready(self.wait_for_ready)
             .generate_keys(self.generates_keys)
             .grpc(SERVICE_CONFIG.clone());
         match self.proof {

@@ -1,6 +1,7 @@
 //! The world of one seed, from its first call to its audit.
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -116,6 +117,7 @@ async fn play(world: &Arc<World>) {
         if let Some(endpoints) = endpoints {
             endpoints.replace(LISTS[0]).unwrap();
         }
+        world.set_outage(0..HOSTS.len(), None);
         recovery::check(world, &layer).await;
     }
 }
@@ -176,7 +178,15 @@ impl World {
             .features
             .policy(self.schedule(), endpoints)
             .shutdown(self.shutdown.clone());
-        let (policy, world) = (self.spoil(policy), self.clone());
+        let (mut policy, world) = (self.spoil(policy), self.clone());
+        if self.features.has_health_check {
+            let world = self.clone();
+            policy = policy.health_check(move |origin| {
+                let host = HOSTS.iter().position(|host| origin.host() == Some(host));
+                world.ledger().count("health checks");
+                ready(world.outage(host.unwrap()).is_none())
+            });
+        }
         if self.dice().random() {
             return policy;
         }
