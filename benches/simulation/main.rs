@@ -4,6 +4,7 @@
 
 mod chart;
 mod model;
+mod outages;
 
 use http::Method;
 use tower::BoxError;
@@ -12,6 +13,7 @@ use self::chart::Chart;
 use self::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
+use self::outages::{Grid, RATES};
 
 const CLIENTS: [(Client, &str, &str); 4] = [
     (Client::NoRetry, "no retry", "#999999"),
@@ -59,6 +61,7 @@ const OUTAGES: [(Load, &str); 5] = [
 ];
 
 fn main() -> Result<(), BoxError> {
+    outages();
     budgets()?;
     replicas();
     breaker()?;
@@ -77,6 +80,25 @@ fn main() -> Result<(), BoxError> {
     let [plain, marked] = [false, true].map(requests_through_three_proxies);
     println!("\nThrough three proxies: {plain} requests, or {marked} with `mark_exhausted`.");
     Ok(())
+}
+
+fn outages() {
+    let grid = Grid {
+        rates: &RATES,
+        seed: 1,
+    };
+    println!("| Figure | Target | Worst | In the cell |\n|---|---|---|---|");
+    for row in [
+        Grid::restart,
+        Grid::backlog,
+        Grid::bad_route,
+        Grid::short_deadline,
+        Grid::bad_endpoint,
+        Grid::slow_endpoint,
+    ] {
+        row(grid).iter().for_each(|figure| println!("{figure}"));
+    }
+    println!();
 }
 
 fn budgets() -> Result<(), BoxError> {
