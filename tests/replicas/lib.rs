@@ -7,6 +7,10 @@
 #[allow(dead_code, reason = "the benchmark uses the rest")]
 #[path = "../../benches/simulation/model.rs"]
 mod model;
+mod no_harm;
+#[allow(dead_code, reason = "the benchmark uses the rest")]
+#[path = "../../benches/simulation/outages/mod.rs"]
+mod outages;
 
 use std::time::Duration;
 
@@ -15,6 +19,7 @@ use http::Method;
 use self::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
+use self::outages::{Grid, Worst};
 
 const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -125,4 +130,41 @@ fn hedging_at_a_percentile_suits_any_usual_latency() {
 #[test]
 fn marked_proxies_do_not_multiply_their_attempts() {
     assert_eq!([false, true].map(requests_through_three_proxies), [64, 4]);
+}
+
+/// Other rates and another seed than those of the benchmark.
+const GRID: Grid = Grid {
+    rates: &[0.1, 0.7, 5.0, 40.0, 300.0],
+    seed: 7,
+};
+
+fn assert_holds(row: Vec<Worst>) {
+    for figure in row {
+        assert!(figure.holds(), "{figure}");
+    }
+}
+
+#[test]
+fn a_restart_is_invisible_at_any_rate() {
+    assert_holds(GRID.restart());
+}
+
+#[test]
+fn the_backlog_does_not_overload_the_server() {
+    assert_holds(GRID.backlog());
+}
+
+#[test]
+fn a_bad_route_costs_the_others_nothing() {
+    assert_holds(GRID.bad_route());
+}
+
+#[test]
+fn a_short_deadline_costs_other_callers_nothing() {
+    assert_holds(GRID.short_deadline());
+}
+
+#[test]
+fn a_bad_endpoint_costs_few_posts() {
+    assert_holds(GRID.bad_endpoint());
 }
