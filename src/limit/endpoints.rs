@@ -21,7 +21,7 @@ const MAX_ENDPOINTS: usize = 4_096;
 /// you set is kept.
 ///
 /// Each attempt goes to the less busy of two random endpoints. A retry goes to one that the call has
-/// not tried, without a backoff. An endpoint that keeps failing is ejected, and probed until it has
+/// not tried, without a backoff. An endpoint that keeps failing is [ejected](Ejection), and probed until it has
 /// recovered. The [manual](crate::manual::replicas) has the exact rules.
 ///
 /// Clones share the list and the health of its endpoints.

@@ -53,9 +53,8 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 ///
 /// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
 /// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
-/// budget, shared pause, endpoints, breaker, partition, shutdown, replay memory, spans and metrics still
-/// apply then, and its
-/// observers unless the request's policy has its own.
+/// budget, shared pause, endpoints, breaker, health check, partition, shutdown, replay memory, spans
+/// and metrics still apply then, and its observers unless the request's policy has its own.
 ///
 /// ```
 /// use std::time::Duration;

@@ -161,7 +161,9 @@ fn explain(outcome: Outcome) -> &'static str {
             "no time is left (see `Policy::total_timeout` and the request's own deadline)"
         }
         Outcome::BudgetExhausted => "the retry budget is spent (see `Policy::budget`)",
-        Outcome::CircuitOpen => "the origin is down (see `Policy::breaker`)",
+        Outcome::CircuitOpen => {
+            "the origin or the route is down (see `Policy::breaker` and `Policy::wait_for_ready`)"
+        }
         Outcome::ShuttingDown => "a shutdown has begun",
     }
 }

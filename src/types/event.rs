@@ -107,7 +107,7 @@ pub enum EventKind<'a> {
     AttemptEnded(&'a AttemptRecord),
     /// The call sleeps this long before its next attempt.
     ///
-    /// A stay in the breaker's queue gives one event, with the longest that it is expected to last.
+    /// A stay in a circuit's queue gives one event, with the longest that it is expected to last.
     /// A first attempt that waits for the inner service's readiness gives one with zero.
     Waiting(Duration),
     /// The call is over. A success at the first attempt has this event too.

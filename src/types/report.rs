@@ -148,8 +148,9 @@ pub enum Outcome {
     DeadlineExceeded,
     /// Too many calls to this origin have been retried recently.
     BudgetExhausted,
-    /// The [`Breaker`](crate::Breaker) has found the origin to be down, and turned the next
-    /// attempt away. [`Report::retry_after`] says when its next probe is due.
+    /// The origin or the route is down, and the next attempt was rejected unsent: by the
+    /// [`Breaker`](crate::Breaker), or at the end of [`wait_for_ready`](crate::Policy::wait_for_ready).
+    /// [`Report::retry_after`] says when the next probe is due.
     ///
     /// It is given before `BudgetExhausted` where both hold.
     CircuitOpen,
