@@ -216,10 +216,13 @@ impl Balancer {
             .filter(|_| !self.is_routes_fault(call.route, now))
         {
             let is_retry = !call.tried.is_empty();
-            let failed = ranks
-                .iter()
-                .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
-            let (failed, members) = (failed.map(|(index, _)| *index), &mut self.members);
+            // One that seems to hang has enough attempts to show when it is back.
+            let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
+            let failed = ranks.iter().filter(|(index, rank)| {
+                rank.is_worth_probing(best, is_retry) && has_failed(&self.members[*index].health)
+            });
+            let failed: SmallVec<[_; 8]> = failed.map(|(index, _)| *index).collect();
+            let members = &mut self.members;
             if let Some(index) = self
                 .risks
                 .choose_probe(members, &config, failed, candidate, has_check, now)

@@ -134,7 +134,7 @@ impl Risks {
         &mut self,
         members: &mut [Member],
         config: &Ejection,
-        indices: impl Iterator<Item = usize>,
+        indices: impl IntoIterator<Item = usize>,
         candidate: &Candidate,
         has_check: bool,
         now: Instant,

@@ -475,3 +475,19 @@ async fn the_figures_of_an_outlier_are_settings() {
         assert_eq!(!hosts[300..].contains('a'), is_ejected, "{ejection:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_post_is_risked_on_an_endpoint_that_seems_to_hang() {
+    let fleet = Fleet::new(steady().endpoints(set("abc")).attempt_timeout(ms(5_000)));
+    fleet
+        .set("abc", Step::ok().after(ms(50)))
+        .every(1, 100, pay)
+        .await;
+    fleet.set("a", Step::hang()).take();
+    let started = async {
+        sleep(ms(300)).await;
+        fleet.take();
+    };
+    join(fleet.every(1, 2_000, pay), started).await;
+    assert!(!fleet.take().0.contains('a'));
+}
