@@ -65,11 +65,16 @@ impl Kv {
     }
 
     async fn version(&mut self, key: &str) -> i64 {
-        let found = self
-            .call::<RangeResponse>("Range", key)
-            .await
-            .expect("a declared read");
+        let mut found = self.call::<RangeResponse>("Range", key).await;
+        // Response headers commit a call, so no layer may retry one whose server dies after them.
+        let is_committed = |status: &Status| {
+            status.metadata().contains_key("content-type") && Report::of(status).is_none()
+        };
+        if found.as_ref().is_err_and(is_committed) {
+            found = self.call("Range", key).await;
+        }
         found
+            .expect("a declared read")
             .into_inner()
             .kvs
             .first()
