@@ -78,7 +78,7 @@ impl Retries {
         attempt.number = self.next_number();
         attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
         self.attempts = self.attempts.saturating_add(1);
-        (self.is_waiting_for_ready, self.is_unpaid) = (false, false);
+        self.is_unpaid = false;
         previous
     }
 

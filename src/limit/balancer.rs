@@ -115,8 +115,9 @@ impl Balancer {
 
     /// The tier that holds the write of `pin` now. `None` if the write went to another set.
     pub(super) fn tier_of(&self, pin: &TierPin) -> Option<Tier> {
-        let endpoints = self.members.iter().map(|member| &member.endpoint);
-        let listed = endpoints.filter(|endpoint| endpoint.key == pin.endpoint);
+        let listed = self
+            .endpoints()
+            .filter(|endpoint| endpoint.key == pin.endpoint);
         let tier = listed
             .map(|endpoint| endpoint.tier)
             .min_by_key(|tier| *tier != pin.tier);
@@ -124,8 +125,7 @@ impl Balancer {
     }
 
     pub(super) fn origins(&self, tier: Tier) -> impl Iterator<Item = &Origin> {
-        let endpoints = self.members.iter().map(|member| &*member.endpoint);
-        endpoints
+        self.endpoints()
             .filter(move |endpoint| endpoint.tier == tier)
             .map(|endpoint| &*endpoint.origin)
     }

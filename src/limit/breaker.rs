@@ -104,7 +104,7 @@ impl Breaker {
         })
     }
 
-    /// Sets how many calls it holds for each origin. Further ones are rejected.
+    /// Sets how many calls each circuit holds. Further ones are rejected.
     ///
     /// Default 10,000, and 100,000 for calls with [`wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn max_held(self, calls: usize) -> Self {

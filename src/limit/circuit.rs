@@ -59,10 +59,11 @@ struct Outage {
 }
 
 enum CheckState {
-    /// There is no health check, or it has passed since the last failure.
+    /// There is no health check.
     Clear,
     /// No call is a probe until it has passed.
     Awaited(Option<Checker>),
+    /// Calls may probe until the next failure.
     Passed,
 }
 

@@ -163,8 +163,8 @@ impl Visitor {
         // A route that has never worked, while others do, does not slow their backlog down.
         let is_broken =
             verdict == Verdict::Unavailable && !routes.has_worked(key) && routes.any_works(now);
-        let is_used = |gate: &&Arc<Gate<Circuit>>| Arc::strong_count(gate) > 1;
-        let has_room = verdict.is_outage() && routes.gates().filter(is_used).count() < MAX_HOLDING;
+        let has_room =
+            verdict.is_outage() && routes.gates().filter(|it| it.is_used()).count() < MAX_HOLDING;
         if let Some(pass) = pass.filter(|_| !(is_probe || is_broken && has_room)) {
             (pass.gate).update(|circuit, queue| circuit.record_release(result, queue));
         }
@@ -176,9 +176,7 @@ impl Visitor {
                 gate.update(|circuit, queue| circuit.record_answer(result, queue));
             }
             let is_idle = |gate: &mut Arc<Gate<Circuit>>| gate.update(|it, _| it.is_idle(now));
-            route
-                .gate
-                .take_if(|gate| Arc::strong_count(gate) == 1 && is_idle(gate));
+            route.gate.take_if(|gate| !gate.is_used() && is_idle(gate));
             return;
         }
 

@@ -120,6 +120,11 @@ impl<R: Rule> Gate<R> {
         })))
     }
 
+    /// Whether anything but its owner has it: a call's seat, or a running attempt.
+    pub(super) fn is_used(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) > 1
+    }
+
     /// Applies `change`, and then makes whatever offer the rule allows.
     pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut R, &mut Queue) -> T) -> T {
         let mut guard = lock(&self.0);

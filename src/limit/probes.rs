@@ -9,7 +9,7 @@ use crate::time::{Instant, after};
 #[derive(Clone)]
 pub(super) struct Probes {
     /// When the last probe began, or else the outage.
-    pub(super) last: Instant,
+    last: Instant,
     /// The time between the last probe and the next.
     pub(super) interval: Duration,
     running: Weak<()>,

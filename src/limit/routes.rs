@@ -161,7 +161,7 @@ impl Routes {
     /// `None` if the table is full of routes that hold calls.
     fn entry(&mut self, key: Key, now: Instant) -> Option<&mut Route> {
         if self.routes.len() >= MAX_ROUTES && !self.routes.contains_key(&key) {
-            let is_used = |route: &Route| route.gate.iter().any(|gate| Arc::strong_count(gate) > 1);
+            let is_used = |route: &Route| route.gate.iter().any(Gate::is_used);
             let unused = self.routes.iter().filter(|(_, route)| !is_used(route));
             let (&oldest, _) = unused.min_by_key(|(key, route)| (route.called, **key))?;
             self.routes.remove(&oldest);
