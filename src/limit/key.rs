@@ -12,7 +12,7 @@ use crate::types::{RequestHead, UriText};
 static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
 /// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);
 
 impl Key {

@@ -1,6 +1,6 @@
 //! What is known of each route of one origin. It tells a failing route from a failing server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +28,8 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub(super) struct Routes {
     routes: HashMap<Key, Route>,
+    /// How many routes it has ever had.
+    count: u64,
     /// When the last answer came, and the latest start of any attempt that was answered.
     answered: Option<(Instant, Instant)>,
     /// Since that answer: whether a connection could not be made,
@@ -40,6 +42,8 @@ pub(super) struct Routes {
 
 #[derive(Clone)]
 pub(super) struct Route {
+    /// Its place in the order of first calls. The order of keys differs from process to process.
+    number: u64,
     /// That of the latest attempt which reached the server, and when it came.
     last: Option<(Verdict, Instant)>,
     called: Instant,
@@ -137,8 +141,11 @@ impl Routes {
         !self.is_down && self.failed < MANY_ROUTES && self.routes.values().any(works)
     }
 
+    /// They come in a fixed order, so that a seeded run wakes their calls in the same one.
     pub(super) fn gates(&self) -> impl Iterator<Item = &Arc<Gate<Circuit>>> {
-        self.routes.values().filter_map(|route| route.gate.as_ref())
+        let gates = self.routes.values();
+        let gates = gates.filter_map(|route| Some((route.number, route.gate.as_ref()?)));
+        gates.collect::<BTreeMap<_, _>>().into_values()
     }
 
     fn latency(&self, key: Key) -> Option<Duration> {
@@ -163,10 +170,12 @@ impl Routes {
         if self.routes.len() >= MAX_ROUTES && !self.routes.contains_key(&key) {
             let is_used = |route: &Route| route.gate.iter().any(Gate::is_used);
             let unused = self.routes.iter().filter(|(_, route)| !is_used(route));
-            let (&oldest, _) = unused.min_by_key(|(key, route)| (route.called, **key))?;
+            let (&oldest, _) = unused.min_by_key(|(_, route)| (route.called, route.number))?;
             self.routes.remove(&oldest);
         }
+        self.count += u64::from(!self.routes.contains_key(&key));
         let route = self.routes.entry(key).or_insert(Route {
+            number: self.count,
             last: None,
             called: now,
             latency: None,
