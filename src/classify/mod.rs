@@ -22,6 +22,8 @@ pub(crate) use self::response::transient_unless_refused;
 pub(crate) use self::s3::has_failed_late;
 pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};
+pub(crate) use self::wait::{
+    Count, MAX_QUOTAS, Quotas, Wait, has_retry_after, milliseconds, quotas, server_wait,
+};
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};
-pub(crate) use self::wait::{Wait, has_retry_after, milliseconds, server_wait};

@@ -2,6 +2,7 @@
 
 mod date;
 mod number;
+mod quota;
 mod rate_limit;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -10,6 +11,8 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, StatusCode};
 
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
+pub(crate) use self::quota::{Count, MAX_QUOTAS, Quotas, quotas};
+use self::quota::{OPENAI, Spelling, WINDOWS};
 
 /// When the server wants the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,30 +36,6 @@ static MILLISECOND_HEADERS: [HeaderName; 3] = [
     name("x-amz-retry-after"),
 ];
 
-/// When a quota is restored, and the header that says how much of it remains. In order of rank.
-static RESET_HEADERS: [(HeaderName, HeaderName); 4] = [
-    (name("ratelimit-reset"), name("ratelimit-remaining")),
-    // Discord sends this beside a Unix time, and it needs no clock.
-    (
-        name("x-ratelimit-reset-after"),
-        name("x-ratelimit-remaining"),
-    ),
-    (name("x-ratelimit-reset"), name("x-ratelimit-remaining")),
-    (name("x-rate-limit-reset"), name("x-rate-limit-remaining")),
-];
-
-/// The same for OpenAI, which has two quotas at once. They rank last.
-static JOINT_RESET_HEADERS: [(HeaderName, HeaderName); 2] = [
-    (
-        name("x-ratelimit-reset-requests"),
-        name("x-ratelimit-remaining-requests"),
-    ),
-    (
-        name("x-ratelimit-reset-tokens"),
-        name("x-ratelimit-remaining-tokens"),
-    ),
-];
-
 static RATE_LIMIT: HeaderName = name("ratelimit");
 
 const fn name(text: &'static str) -> HeaderName {
@@ -71,17 +50,23 @@ pub(crate) fn server_wait(
 ) -> Option<Duration> {
     let clock = Clock::new(headers, local);
     let is_limited = status == StatusCode::TOO_MANY_REQUESTS;
-    let quota = |(reset, remaining): &(HeaderName, HeaderName)| Quota {
+    let quota = |Spelling {
+                     reset, remaining, ..
+                 }: &Spelling| Quota {
         reset: members(headers, reset)
             .filter_map(|value| clock.reset(value))
             .max(),
         is_spent: members(headers, remaining).filter_map(is_spent).max(),
     };
     let from_resets = |group: &[_]| Quota::wait(group.iter().map(quota), is_limited);
+    let structured = rate_limit::items(values(headers, &RATE_LIMIT)).map(|item| Quota {
+        reset: item.reset,
+        is_spent: item.remaining.map(|count| count <= 0),
+    });
     retry_after(headers, clock)
-        .or_else(|| Quota::wait(rate_limit::quotas(values(headers, &RATE_LIMIT)), is_limited))
-        .or_else(|| RESET_HEADERS.chunks(1).find_map(from_resets))
-        .or_else(|| from_resets(&JOINT_RESET_HEADERS))
+        .or_else(|| Quota::wait(structured, is_limited))
+        .or_else(|| WINDOWS.chunks(1).find_map(from_resets))
+        .or_else(|| from_resets(&OPENAI))
 }
 
 /// Whether the response has a `Retry-After` that can be read, or one of its variants.

@@ -270,7 +270,10 @@ fn the_waits_of_large_services_are_read() {
 
 #[test]
 fn on_a_429_a_reset_is_a_wait_unless_something_is_said_to_remain() {
-    for (reset, remaining) in RESET_HEADERS.iter().chain(&JOINT_RESET_HEADERS) {
+    for Spelling {
+        reset, remaining, ..
+    } in WINDOWS.iter().chain(&OPENAI)
+    {
         let wait = |status, left| millis(status, &format!("{reset}: 3000\n{remaining}: {left}"));
         assert_eq!(
             ["4000", "1"].map(|left| wait(429, left)),
