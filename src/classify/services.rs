@@ -11,12 +11,11 @@ use super::{has_retry_after, s3, server_wait, transient_unless_refused};
 use crate::types::{AttemptResult, Class, RequestHead};
 
 /// The error codes of S3 that are transient whatever the status, besides those of throttling.
-const S3_TRANSIENT: [&str; 5] = [
+const S3_TRANSIENT: [&str; 4] = [
     "InternalError",
     "PriorRequestNotComplete",
     "RequestTimeout",
     "ServiceUnavailable",
-    "SlowDown",
 ];
 /// An error document is short, so no more of a body than this is searched.
 const SEARCHED: usize = 16 << 10;
@@ -83,12 +82,39 @@ impl KnownService {
             }
             Self::Stripe | Self::OpenAi => transient_if(is_conflict_or_fault),
             Self::S3 => match s3_error_code(result)? {
-                code if S3_TRANSIENT.contains(&code) || code.starts_with("Throttl") => {
+                code if S3_TRANSIENT.contains(&code) || is_s3_throttling(code) => {
                     transient_if(true)
                 }
                 _ => status.is_success().then_some(Class::Permanent),
             },
             Self::Kubernetes => transient_if(status.is_server_error() && has_retry_after(headers)),
+        }
+    }
+
+    /// Whether a response is the refusal of a rate limit. `None` leaves it to the general rules.
+    pub(crate) fn is_rate_limit(self, result: &AttemptResult<'_>) -> Option<bool> {
+        match self {
+            Self::Envoy => result
+                .head?
+                .1
+                .contains_key("x-envoy-ratelimited")
+                .then_some(true),
+            Self::GitHub => is_github_limit(result).then_some(true),
+            // Another request has the object, which no pace would change.
+            Self::Stripe => mentions(result, "lock_timeout").then_some(false),
+            Self::S3 => s3_error_code(result).map(is_s3_throttling),
+            Self::OpenAi | Self::Kubernetes => None,
+        }
+    }
+
+    /// What picks the quota of a request, besides its credentials.
+    pub(crate) fn quota_of<'a>(self, head: &RequestHead<'a>) -> [Option<&'a [u8]>; 2] {
+        let header = |name| Some(head.headers.get(name)?.as_bytes());
+        match self {
+            Self::GitHub => [Some(github_resource(head.path()).as_bytes()), None],
+            Self::OpenAi => ["openai-organization", "openai-project"].map(header),
+            Self::Stripe => ["stripe-account", "stripe-context"].map(header),
+            _ => [None; 2],
         }
     }
 
@@ -117,6 +143,22 @@ fn is_github_limit(result: &AttemptResult<'_>) -> bool {
         }
         _ => result.status() == Some(StatusCode::TOO_MANY_REQUESTS),
     }
+}
+
+/// GitHub's name for the quota of a path. Enterprise Server has its API under `/api/v3`.
+fn github_resource(path: &str) -> &'static str {
+    let segments = path.split('/');
+    let mut segments = segments.skip_while(|name| matches!(*name, "" | "api" | "v3"));
+    match (segments.next(), segments.next()) {
+        (Some("search"), Some("code")) => "code_search",
+        (Some("search"), _) => "search",
+        (Some("graphql"), _) => "graphql",
+        _ => "core",
+    }
+}
+
+fn is_s3_throttling(code: &str) -> bool {
+    code == "SlowDown" || code.starts_with("Throttl")
 }
 
 /// The code in an error document.

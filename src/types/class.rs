@@ -103,6 +103,8 @@ pub struct ErrorClass {
     pub(crate) reset_code: Option<u32>,
     /// What ran out was the time given to the request, not a connection's.
     pub(crate) expired: bool,
+    /// It stands for a 429 or RESOURCE_EXHAUSTED.
+    pub(crate) limited: bool,
 }
 
 impl ErrorClass {
@@ -137,6 +139,7 @@ impl ErrorClass {
             guaranteed: false,
             reset_code: None,
             expired: false,
+            limited: false,
         }
     }
 
@@ -148,6 +151,7 @@ impl ErrorClass {
             guaranteed: false,
             reset_code: None,
             expired: false,
+            limited: false,
         }
     }
 

@@ -165,6 +165,7 @@ fn status_cause(status: StatusCode) -> Cause {
     let transient = classify_response(status, &HeaderMap::new()) == Class::Transient;
     Cause::Final(ErrorClass {
         transient,
+        limited: status == StatusCode::TOO_MANY_REQUESTS,
         ..ErrorClass::permanent(ErrorKind::Status)
     })
 }

@@ -13,6 +13,7 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
         let transient = status.code() == Code::Unavailable;
         Some(Cause::Tentative(ErrorClass {
             transient,
+            limited: status.code() == Code::ResourceExhausted,
             ..ErrorClass::permanent(ErrorKind::Status)
         }))
     } else {
