@@ -107,7 +107,7 @@ mod types;
 pub use crate::adapters::{FixedBody, FixedBodyLayer};
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
-pub use crate::limit::{Breaker, Budget, Ejection, Endpoints, Shutdown};
+pub use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
 #[cfg(feature = "serde")]
 pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};

@@ -102,6 +102,7 @@ impl Call {
                     break;
                 }
             } else if self.poll_next(io, cx).is_pending() {
+                self.running.nesting.share_waiting(&mut self.deadlines);
                 if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
                     break;
                 }
@@ -191,27 +192,33 @@ impl Call {
         } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
             Admission::Stop(outcome)
         } else {
-            limits.admit(subject.limits(), candidate, || subject.rules.draw(), now)
+            let (route, draw) = (|| subject.route(), || subject.rules.draw());
+            limits.admit(subject.limits(), candidate, route, draw, now)
         };
         limits.run_checks(subject.limits(), || subject.head.uri(), now);
         match admission {
             Admission::Go(permit) => return Some(permit),
-            Admission::WhenReady => {}
-            Admission::Queued(until) => {
+            Admission::WhenReady => self.deadlines.resume(now),
+            Admission::Queued(until, uncounted) => {
                 if self.tally.join_queue(now) {
-                    let longest = Some(until - now);
-                    self.recorder.held(&self.subject, &self.tally, longest);
+                    self.recorder
+                        .queued(&self.subject, &self.tally, until - now);
                 }
-                self.deadlines.suspend(self.limits.ready_by(now));
+                self.deadlines.suspend(uncounted);
                 self.next = Next::Queue(until);
             }
             Admission::Paused => self.sleep_through_pause(now),
+            Admission::Deferred => {
+                self.tally.failure.get_or_insert_with(Failure::no_turn);
+                self.give_up(Outcome::Deferred);
+            }
             Admission::Stop(outcome) => self.give_up(outcome),
         }
         None
     }
 
     fn sleep_through_pause(&mut self, now: Instant) {
+        self.deadlines.suspend(self.limits.paced_until());
         let situation = self.situation(true, now);
         match self.retries.decide_hold(&situation) {
             Ok(wait) => {
@@ -272,6 +279,11 @@ impl Call {
         } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
             self.give_up(Outcome::BodyNotReplayable);
         }
+        if let Some(open) =
+            (matches!(self.next, Next::Stop(_)).then(|| attempt.permit.take_open())).flatten()
+        {
+            io.hold_response(open, &self.subject.head);
+        }
         match (self.next, attempt.upload) {
             // A response may come before the upload has ended, as in a duplex stream.
             (Next::Stop(_), Some(upload)) if has_response => upload.release(),
@@ -291,6 +303,7 @@ impl Call {
         self.running.spent = self.retries.spent();
         self.recorder
             .attempt_ended(&self.subject, attempt, result, now);
+        self.recorder.paced(&self.subject, &self.limits);
         self.tally.add(attempt.record(result, now), result);
         if !self.tally.may_have_applied && self.running.is_empty() {
             self.limits.unpin();
@@ -309,8 +322,11 @@ impl Call {
             .limits
             .ready_by(now)
             .filter(|_| verdict::is_outage(result));
-        self.deadlines.suspend(ready_by);
-        self.retries.excuse(ready_by.is_some(), &self.subject);
+        let is_held_back = result.is_refusal || result.wait.is_some();
+        let paced_until = self.limits.paced_until().filter(|_| is_held_back);
+        self.deadlines.suspend(ready_by.max(paced_until));
+        let is_refusal = result.is_refusal && paced_until.is_some();
+        (self.retries).excuse(ready_by.is_some(), is_refusal, &self.subject);
         let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
         self.retries
             .add_failure(&mut situation, of.number, result, subject, &mut self.limits);
@@ -360,6 +376,7 @@ impl Call {
     fn give_up(&mut self, outcome: Outcome) {
         self.retries.cancel_next();
         self.limits.leave_queue();
+        self.deadlines.resume(Instant::now());
         self.next = match self.running.is_empty() {
             true => Next::Stop(outcome),
             false => Next::Nothing,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 
 use super::Failure;
-use crate::classify::Wait;
+use crate::classify::{Quotas, Wait};
 use crate::types::{Class, ErrorClass, ErrorKind, Outcome, Report};
 
 /// What the result of an attempt means for the call.
@@ -31,6 +31,9 @@ pub(crate) struct Classification {
     /// A gRPC service config allows a retry of this failure.
     pub(super) permitted: bool,
     pub(super) wait: Option<Wait>,
+    /// A rate limit has refused it. This and the `quotas` are known only with pacing.
+    pub(super) is_refusal: bool,
+    pub(super) quotas: Option<Box<Quotas>>,
     /// An end that no rule can change: the deadline has passed, or an inner retry layer gave up.
     pub(super) ends: Option<Outcome>,
     /// The error, if there is no response.
@@ -74,6 +77,8 @@ impl Classification {
             is_misdirected: false,
             permitted: false,
             wait: None,
+            is_refusal: false,
+            quotas: None,
             ends: None,
             failure: None,
             is_cancelled: false,

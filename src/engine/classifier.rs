@@ -12,9 +12,10 @@ use super::inner::InnerCalls;
 use super::nested::Notes;
 use super::{Classification, Failure, Subject};
 use crate::body::{Filled, UploadStatus};
+use crate::classify::grpc::code;
 use crate::classify::{
-    Evidence, Wait, classify_with, has_failed_late, has_retry_after, named_uri, server_wait,
-    transient_unless_refused,
+    Evidence, Wait, classify_with, has_failed_late, has_retry_after, named_uri, quotas,
+    server_wait, transient_unless_refused,
 };
 use crate::limit::Key;
 use crate::message::Incoming;
@@ -307,6 +308,22 @@ impl<'a> Classifier<'a> {
         if found.class != Class::Success && is_proven && is_first_hop() {
             found.delivery = Delivery::NotApplied;
         }
+        if rules.is_paced() {
+            found.quotas = quotas(headers, SystemTime::now).map(Box::new);
+            found.is_refusal = found.class != Class::Success && self.is_refusal(found, &result);
+        }
+    }
+
+    /// Whether a failed response comes from a rate limit. No pace gets past one that is permanent.
+    fn is_refusal(&self, found: &Classification, result: &AttemptResult<'_>) -> bool {
+        let rules = &self.subject.rules;
+        let is_limit = match found.status {
+            Some(StatusCode::TOO_MANY_REQUESTS) => true,
+            Some(status @ StatusCode::SERVICE_UNAVAILABLE) => rules.is_not_applied(status),
+            _ => found.grpc_code == Some(code::RESOURCE_EXHAUSTED),
+        };
+        let by_preset = rules.service().and_then(|it| it.is_rate_limit(result));
+        by_preset.unwrap_or(is_limit && found.class == Class::Transient)
     }
 
     /// Whether this is a 409 with which the server says that it is still working on our key: for
@@ -369,6 +386,9 @@ impl<'a> Classifier<'a> {
         failure: Failure,
         class: ErrorClass,
     ) -> Classification {
+        found.is_refusal = self.subject.rules.is_paced()
+            && found.class == Class::Transient
+            && (class.limited || found.wait.is_some());
         if class.kind == ErrorKind::RequestBody {
             // The report on a failed request body is that of some other call, such as a download.
             self.inner_calls(None).add_attempts(&mut found);

@@ -8,6 +8,7 @@ use super::decide::TimeLeft;
 use super::{Classification, Subject};
 use crate::body::{Progress, Upload, UploadHandle};
 use crate::classify::grpc::code;
+use crate::limit::Timing;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
 use crate::time::{Instant, after, earlier};
 use crate::types::Class;
@@ -28,7 +29,7 @@ pub(super) struct Deadlines {
     body_length: u64,
     /// When an upload last sent bytes that no attempt had sent before, or else the start.
     last_progress: Instant,
-    /// The default total timeout counts from the end of a wait for readiness.
+    /// The default total timeout counts from the end of a wait that is not counted toward it.
     waited_until: Instant,
     /// The id of the attempt that has sent the most, and its bytes.
     furthest_upload: (u32, u64),
@@ -100,6 +101,33 @@ impl Deadlines {
         self.waited_until = until.unwrap_or(self.waited_until);
     }
 
+    /// Lets the default total timeout run again, if it is suspended.
+    pub(super) fn resume(&mut self, now: Instant) {
+        self.waited_until = self.waited_until.min(now);
+    }
+
+    /// Until when the default total timeout is or was suspended, if it ever was.
+    pub(super) fn waited_until(&self) -> Option<Instant> {
+        Some(self.waited_until).filter(|until| *until > self.started)
+    }
+
+    /// What is left of the timeouts while the default total timeout is suspended.
+    pub(super) fn timing(mut self) -> Timing {
+        let span = |(Timeout::Fixed(span) | Timeout::Idle(span))| span;
+        let timeout = self.attempt.or(self.total).map(span);
+        self.total
+            .take_if(|total| matches!(total, Timeout::Idle(_)));
+        let (deadline, start) = (self.call(), self.started);
+        Timing {
+            last_start: deadline.map(|_| self.wait_until(None, start)),
+            deadline,
+            timeout: timeout
+                .into_iter()
+                .chain(deadline.map(|end| end - start))
+                .min(),
+        }
+    }
+
     /// When the first timeout of a call with these `running` attempts expires.
     pub(super) fn next(&self, running: &[RunningAttempt]) -> Option<Instant> {
         if running.is_empty() {
@@ -159,7 +187,7 @@ impl Deadlines {
 
     /// Allows for an attempt that starts `now` with this body. Returns the handle of a stream.
     pub(super) fn watch(&mut self, upload: Upload, now: Instant) -> Option<UploadHandle> {
-        self.waited_until = self.waited_until.min(now);
+        self.resume(now);
         match upload {
             Upload::Streamed(handle) => return Some(handle),
             Upload::InMemory(length) => self.body_length = self.body_length.max(length),

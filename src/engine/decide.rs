@@ -120,6 +120,16 @@ pub(super) fn wait_for_ready(now: &mut Situation, has_tried_enough: bool) {
     now.may_queue = true;
 }
 
+/// Adapts the situation after a rate limit has refused a call that is paced, and may `still_wait` so long.
+///
+/// The pacing limits its retries in place of the budget. Once it `has_tried_enough`, they end with that time.
+pub(super) fn refused(now: &mut Situation, still_wait: Duration, has_tried_enough: bool) {
+    now.is_free = true;
+    if has_tried_enough && now.attempt_left && now.backoff >= still_wait {
+        now.halted.get_or_insert(Outcome::Deferred);
+    }
+}
+
 /// Adapts the situation after a failed connect of a call that has gRPC's `waitForReady`.
 pub(super) fn reconnect(now: &mut Situation) {
     // Without a deadline it must still end.

@@ -38,6 +38,13 @@ impl Failure {
         Self::new(timed_out()).classified(ErrorClass::EXPIRED)
     }
 
+    pub(super) fn no_turn() -> Self {
+        Self::default().with_remark(
+            "pacing has no turn for it in time, or no room in its queue or its table of keys \
+             (see `Pacing::max_wait` and `Pacing::max_queued`)",
+        )
+    }
+
     pub(crate) fn not_ready(error: BoxError) -> Self {
         let class = classify_error(&*error);
         Self::new(error)

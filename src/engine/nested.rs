@@ -16,8 +16,9 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use super::Subject;
+use super::deadlines::Deadlines;
 use crate::classify::{IdempotencyRules, Safety};
-use crate::limit::{CallLimits, Pause, TierPin, Waits};
+use crate::limit::{CallLimits, Key, Pause, TierPin, Waits};
 use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Outcome, Report};
@@ -35,6 +36,8 @@ struct Frame {
     target: Option<u64>,
     /// How many attempts its call has spent besides this one.
     spent: u32,
+    /// Names the pacing that it has passed.
+    paced: Option<Key>,
     /// Made by the first inner call, so that a call without one allocates nothing.
     shared: Option<Arc<Mutex<Shared>>>,
 }
@@ -47,6 +50,7 @@ struct Restore(Option<Frame>);
 pub(super) struct Nesting {
     outer: Option<Box<Link>>,
     inner: Option<Arc<Mutex<Shared>>>,
+    is_inner_waiting: bool,
 }
 
 /// An attempt of an outer call, by its id. A retry carries it as a request extension too, so that a
@@ -79,6 +83,8 @@ struct Shared {
     /// What its attempts that have ended have left.
     ended: Known,
     side_wait: Option<Pause>,
+    /// Until when the default total timeout of each running inner call is suspended, if it ever was.
+    waiting: BTreeMap<u64, Instant>,
     attempts: BTreeMap<u32, Notes>,
     links: u64,
 }
@@ -109,6 +115,8 @@ pub(super) struct Known {
     pub(super) forbids_repeating: bool,
     waits: Waits,
     pins: Vec<TierPin>,
+    /// The pacing that the attempts around it have passed.
+    paced: Vec<Key>,
 }
 
 impl Nesting {
@@ -159,15 +167,17 @@ impl Nesting {
         work: impl FnOnce() -> T,
     ) -> T {
         let (target, spent) = (subject.target, spent.saturating_sub(1));
+        let paced = subject.pacing_id();
         if self.outer.is_some() || self.inner.is_some() {
             let outer = self.around();
-            lock(self.inner.get_or_insert_default()).pass_on(target, spent, outer);
+            lock(self.inner.get_or_insert_default()).pass_on(target, spent, paced, outer);
         }
         let shared = self.inner.clone();
         let _restore = Restore(replace_frame(Some(Frame {
             id,
             target,
             spent,
+            paced,
             shared,
         })));
         let output = work();
@@ -214,6 +224,13 @@ impl Nesting {
             let longest = Pause::later(inside.waits.longest(now), shared.side_wait, now);
             known.waits.hold_all(longest, now);
         }
+        if !known.paced.is_empty()
+            && subject
+                .pacing_id()
+                .is_some_and(|id| known.paced.contains(&id))
+        {
+            limits.skip_pacing();
+        }
         if !known.waits.is_empty() {
             limits.waits_mut().merge(&known.waits, now);
         }
@@ -221,6 +238,21 @@ impl Nesting {
             limits.follow(mem::take(&mut known.pins));
         }
         known
+    }
+
+    /// Keeps the default total timeout from running while that of an inner call is suspended, and
+    /// passes the same on to the outer call.
+    pub(super) fn share_waiting(&mut self, deadlines: &mut Deadlines) {
+        if let Some(shared) = self.inner.as_deref().map(lock) {
+            let latest = shared.waiting.values().max().copied();
+            if mem::replace(&mut self.is_inner_waiting, latest.is_some()) && latest.is_none() {
+                deadlines.resume(Instant::now());
+            }
+            deadlines.suspend(latest);
+        }
+        if let Some((link, until)) = self.outer.as_ref().zip(deadlines.waited_until()) {
+            lock(&link.attempt.0).waiting.insert(link.id, until);
+        }
     }
 
     /// What the calls inside this one have done.
@@ -282,6 +314,7 @@ impl Nesting {
             let pins = mem::take(&mut known).pins;
             known.pins = pins;
         }
+        known.paced.clone_from(&shared.outer.paced);
         known
     }
 }
@@ -313,7 +346,8 @@ impl Known {
 }
 
 impl Shared {
-    fn pass_on(&mut self, target: Option<u64>, spent: u32, mut outer: Known) {
+    fn pass_on(&mut self, target: Option<u64>, spent: u32, paced: Option<Key>, mut outer: Known) {
+        outer.paced.extend(paced);
         outer.attempts = outer.attempts.saturating_add(spent);
         (self.target, self.outer) = (target, outer);
     }
@@ -329,7 +363,9 @@ impl Shared {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if let Some(notes) = lock(&self.attempt.0).attempts.get_mut(&self.attempt.1)
+        let shared = &mut *lock(&self.attempt.0);
+        shared.waiting.remove(&self.id);
+        if let Some(notes) = shared.attempts.get_mut(&self.attempt.1)
             && let Some((_, pins)) = notes.running.remove(&self.id)
         {
             notes.known.add_pins(&pins);
@@ -341,7 +377,7 @@ impl Frame {
     fn open(&mut self) -> OuterAttempt {
         if self.shared.is_none() {
             let shared = self.shared.insert(Arc::default());
-            lock(shared).pass_on(self.target, self.spent, Known::default());
+            lock(shared).pass_on(self.target, self.spent, self.paced, Known::default());
         }
         OuterAttempt::open(self.shared.get_or_insert_default(), self.id)
     }

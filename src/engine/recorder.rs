@@ -9,6 +9,7 @@ use http::HeaderValue;
 use super::attempt::RunningAttempt;
 use super::tally::Tally;
 use super::{Classification, Subject};
+use crate::limit::CallLimits;
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
@@ -102,6 +103,15 @@ impl Recorder {
         self.notify(subject, event);
     }
 
+    /// Records that the call has joined a queue, for this `wait` at most.
+    pub(super) fn queued(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
+            metrics.queue();
+        }
+        self.held(subject, tally, Some(wait));
+    }
+
     /// Records that a pause or a queue holds the next attempt, for this `wait` at most. With none,
     /// it waits for the inner service, and nobody knows for how long.
     pub(super) fn held(&mut self, subject: &Subject, tally: &Tally, wait: Option<Duration>) {
@@ -115,6 +125,16 @@ impl Recorder {
                 subject,
                 event(subject, kind, AttemptRecord::last_result(&tally.history)),
             );
+        }
+    }
+
+    /// Records the limits that pacing has now.
+    pub(super) fn paced(&self, _subject: &Subject, _limits: &CallLimits) {
+        #[cfg(feature = "metrics-0_25")]
+        if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref())
+            && let Some(pace) = _limits.pace()
+        {
+            metrics.set_pace(_subject.head.uri().authority(), &pace);
         }
     }
 

@@ -6,7 +6,7 @@ use super::attempt::RunningAttempt;
 use super::classification::Delivery;
 use super::deadlines::Deadlines;
 use super::decide::{
-    Decision, ServerWait, Situation, decide, decide_hold, reconnect, wait_for_ready,
+    Decision, ServerWait, Situation, decide, decide_hold, reconnect, refused, wait_for_ready,
 };
 use super::nested::Known;
 use super::{Classification, Subject};
@@ -15,15 +15,20 @@ use crate::limit::{CallLimits, Outlook, Token};
 use crate::time::Instant;
 use crate::types::{Class, Outcome};
 
+/// With pacing and the default attempts, a call ends after this many refusals.
+const MAX_REFUSALS: u8 = 20;
+
 #[derive(Default)]
 pub(super) struct Retries {
     /// How many attempts have started, less those that gRPC does not count.
     pub(super) attempts: u32,
     /// The further attempts that inner calls made inside those that have ended.
     inner_attempts: u32,
-    /// How many attempts have met an outage while the call waited for readiness.
+    /// How many attempts were refused under pacing, or met an outage while the call waited for readiness.
     excused: u32,
-    /// Whether the last one has.
+    /// How many of those were refused.
+    refusals: u8,
+    /// Whether the last attempt has met such an outage.
     is_waiting_for_ready: bool,
     /// Whether the next attempt needs no token, because it goes through the queue.
     pub(super) is_unpaid: bool,
@@ -68,7 +73,8 @@ impl Retries {
 
     fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
         let spent = self.spent().saturating_add(others.attempts);
-        self.attempts == 0 || spent < subject.rules.schedule().max_attempts
+        let most = subject.rules.schedule().max_attempts;
+        self.attempts == 0 || (spent < most && self.refusals < MAX_REFUSALS)
     }
 
     /// Counts and pays for an `attempt` that starts. Returns how many the server is told went before it.
@@ -96,11 +102,14 @@ impl Retries {
         self.halted = result.ends.or(forbidden).or(self.halted);
     }
 
-    /// Records whether a failure is an outage that the call waits out. Those do not count toward
-    /// the default number of attempts.
-    pub(super) fn excuse(&mut self, is_waited_out: bool, subject: &Subject) {
+    /// Records whether a failure is an outage that the call waits out, or a refusal under pacing.
+    /// Those do not count toward the default number of attempts.
+    pub(super) fn excuse(&mut self, is_waited_out: bool, is_refusal: bool, subject: &Subject) {
         self.is_waiting_for_ready = is_waited_out;
-        self.excused += u32::from(is_waited_out && subject.rules.schedule().has_default_attempts);
+        if subject.rules.schedule().has_default_attempts {
+            self.excused += u32::from(is_waited_out || is_refusal);
+            self.refusals = self.refusals.saturating_add(is_refusal.into());
+        }
     }
 
     /// The situation of a further attempt before any failure is known, as a hedge meets it.
@@ -122,7 +131,10 @@ impl Retries {
             server_wait: outlook
                 .pause
                 .map(|pause| ServerWait::new(pause, rules.draw(), now)),
-            max_retry_after: rules.schedule().max_retry_after,
+            max_retry_after: match outlook.paced_until {
+                Some(until) if rules.schedule().has_default_max_retry_after => until - now,
+                _ => rules.schedule().max_retry_after,
+            },
             attempt_left: self.has_attempt_left(subject, others),
             replayable: true,
             backoff: Duration::ZERO,
@@ -165,10 +177,15 @@ impl Retries {
         }
 
         // gRFC A6: the debit comes before the decision, also for the last attempt.
-        if protocol.is_throttled(result) {
+        let paced_until = limits.paced_until().filter(|_| result.is_refusal);
+        if protocol.is_throttled(result) && paced_until.is_none() {
             rules
                 .limits()
                 .record_failure(&subject.scope, Instant::now());
+        }
+        // The quota is not spent, so a longer backoff would not help.
+        if result.is_refusal && limits.do_others_pass() {
+            self.backoff_step = 0;
         }
         // Another endpoint has no need of a rest.
         if result.class == Class::Transient && !situation.has_untried_endpoint {
@@ -177,8 +194,11 @@ impl Retries {
             }
             self.add_backoff(situation, result, subject);
         }
-        if self.is_waiting_for_ready {
-            wait_for_ready(situation, self.attempts >= rules.schedule().max_attempts);
+        let has_tried_enough = self.attempts >= rules.schedule().max_attempts;
+        if let Some(until) = paced_until {
+            refused(situation, until - Instant::now(), has_tried_enough);
+        } else if self.is_waiting_for_ready {
+            wait_for_ready(situation, has_tried_enough);
         } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
         {
             reconnect(situation);

@@ -37,7 +37,9 @@ impl Subject {
     ) -> Self {
         let mut head = request.head();
         let (mut rules, protocol) = resolve(&head, policy, now);
-        let scope = rules.limits().scope(&head, service, protocol.throttling());
+        let scope = rules
+            .limits()
+            .scope(&head, service, rules.service(), protocol.throttling());
         if rules
             .idempotency()
             .needs_preparing(head.headers, rules.safety)
@@ -89,7 +91,7 @@ impl Subject {
 
     /// The part of the shared limits for a call that starts `now`.
     pub(super) fn call_limits(&self, now: Instant) -> CallLimits {
-        let (rules, head) = (&self.rules, &self.head);
+        let rules = &self.rules;
         let patience = match rules.schedule().wait_for_ready {
             Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
             _ if rules.reconnects => {
@@ -98,8 +100,23 @@ impl Subject {
             }
             _ => Patience::Usual,
         };
-        let route = || Some((head.method()?, head.uri().path()));
-        CallLimits::new(self.limits(), self.scope, patience, route, now)
+        let timing = || Deadlines::new(rules, now).timing();
+        CallLimits::new(
+            self.limits(),
+            self.scope,
+            patience,
+            timing,
+            || self.route(),
+            now,
+        )
+    }
+
+    pub(super) fn pacing_id(&self) -> Option<Key> {
+        self.limits().pacing_id(&self.scope)
+    }
+
+    pub(super) fn route(&self) -> Option<(&Method, &str)> {
+        Some((self.head.method()?, self.head.uri().path()))
     }
 
     /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
@@ -140,11 +157,11 @@ impl Subject {
         result: Result<Res, Failure>,
         report: Report,
     ) -> Result<Res, Error> {
+        // A success at the first attempt carries no report, unless it has waited for its turn.
+        let is_plain = report.outcome == Outcome::Success && report.history.len() == 1;
+        let was_paced = !report.queued.is_zero() && self.rules.is_paced();
         match result {
-            // A success at the first attempt carries no report.
-            Ok(response) if report.outcome == Outcome::Success && report.history.len() == 1 => {
-                Ok(response)
-            }
+            Ok(response) if is_plain && !was_paced => Ok(response),
             result => self.protocol.attach_report(result, report, &self.rules),
         }
     }

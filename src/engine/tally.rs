@@ -24,6 +24,8 @@ pub(super) struct Tally {
     inner_key: Option<Box<HeaderValue>>,
     /// When the call joined a queue, while it has not yet sent anything since.
     queued_since: Option<Instant>,
+    /// How long its earlier stays have lasted.
+    queued: Duration,
 }
 
 impl Tally {
@@ -35,6 +37,7 @@ impl Tally {
         }
         self.attempts = self.attempts.saturating_add(result.attempts());
         if let Some(inner) = result.inner.take() {
+            self.queued += inner.queued;
             self.history.extend(inner.history);
             self.history.extend(result.follows_inner.then_some(record));
         } else {
@@ -55,6 +58,7 @@ impl Tally {
     /// Ends any stay in a queue, whose length is known only now.
     pub(super) fn leave_queue(&mut self, now: Instant) {
         if let Some(since) = self.queued_since.take() {
+            self.queued += now - since;
             self.add_wait(now - since);
         }
     }
@@ -82,6 +86,7 @@ impl Tally {
             may_have_applied: self.may_have_applied || !running.is_empty(),
             retry_after,
             elapsed,
+            queued: self.queued,
             history: self.history.clone(),
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
             target: subject.target.filter(|_| !running.nesting.is_side_call()),

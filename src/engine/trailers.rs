@@ -9,7 +9,7 @@ use super::recorder::Recorder;
 use super::{Subject, verdict};
 use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
-use crate::limit::{TrailingVerdict, Verdict};
+use crate::limit::{FollowsBody, TrailingVerdict, Verdict};
 use crate::policy::Policy;
 use crate::time::Instant;
 use crate::types::{RequestHead, timed_out};
@@ -52,6 +52,7 @@ impl TrailersWatch {
             extensions.insert(id);
         }
         extensions.insert(self.verdict.clone());
+        extensions.insert(FollowsBody);
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {

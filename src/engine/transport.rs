@@ -7,6 +7,7 @@ use tower::BoxError;
 
 use super::{Classification, Classifier, Subject};
 use crate::body::Upload;
+use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, SavedHead};
 
 /// The I/O of a [`Call`](super::Call). It runs attempts, each under an id, and decides nothing.
@@ -60,6 +61,9 @@ pub(crate) trait Transport {
     fn keep_response(&mut self, _may_need_it: bool) {}
 
     fn drop_response(&mut self) {}
+
+    /// The call stops with the response that has just arrived, which is `open` until its body ends.
+    fn hold_response(&mut self, _open: OpenResponse, _: &SavedHead) {}
 }
 
 /// What a poll of an attempt has brought.

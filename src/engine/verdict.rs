@@ -4,7 +4,7 @@ use http::StatusCode;
 
 use super::Classification;
 use crate::classify::grpc::code;
-use crate::limit::{Feedback, TimedOut, Verdict};
+use crate::limit::{Feedback, Reply, Signal, TimedOut, Verdict};
 use crate::time::Instant;
 use crate::types::{Class, ErrorKind};
 
@@ -14,7 +14,12 @@ pub(super) fn feedback(
     started: Instant,
     ended: Instant,
 ) -> Option<Feedback> {
-    let verdict = verdict(result)?;
+    // A 503 may come from a rate limit, whose server is well.
+    let verdict = if result.is_refusal {
+        Verdict::Up
+    } else {
+        verdict(result)?
+    };
     let timeout = match (result.is_callers_timeout, result.expired) {
         _ if verdict == Verdict::Down => None,
         (true, _) => Some(TimedOut::Caller),
@@ -29,9 +34,31 @@ pub(super) fn feedback(
     })
 }
 
+/// What an attempt that `started` then shows of its server's limits.
+pub(super) fn reply(result: &Classification, started: Instant, ended: Instant) -> Reply<'_> {
+    let status = result.status.map(|status| status.as_u16());
+    let signal = match (verdict(result), status, result.grpc_code) {
+        _ if result.is_refusal => Signal::Refused,
+        (Some(Verdict::Down), ..) | (_, Some(429), _) => Signal::Nothing,
+        _ if result.expired => Signal::TimedOut,
+        (_, Some(504), _) | (.., Some(code::DEADLINE_EXCEEDED)) => Signal::TimedOut,
+        (_, Some(503 | 529), _) | (_, Some(200), Some(code::UNAVAILABLE)) => Signal::Shed,
+        (_, None, _) if result.is_cancelled || result.is_unavailable => Signal::Lost,
+        (_, None, _) if !result.may_have_applied() => Signal::Nothing,
+        _ => Signal::Accepted,
+    };
+    Reply {
+        signal,
+        quotas: result.quotas.as_deref(),
+        wait: result.wait_length(),
+        started,
+        ended,
+    }
+}
+
 /// Whether it is a failure that a restart of the server explains.
 pub(super) fn is_outage(result: &Classification) -> bool {
-    verdict(result).is_some_and(Verdict::is_outage)
+    !result.is_refusal && verdict(result).is_some_and(Verdict::is_outage)
 }
 
 /// The verdict of a gRPC status.

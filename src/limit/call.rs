@@ -14,8 +14,12 @@ use super::circuit::Terms;
 use super::circuits::{Extent, Pass, Visitor};
 use super::gate::Answer;
 use super::member::{EndpointLease, Tier, TierPin};
+use super::pacing::{self, Paced};
 use super::trailing::Awaited;
-use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, TrailingVerdict, Verdict, Waits};
+use super::{
+    Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Reply, Scope, Timing, TrailingVerdict,
+    Verdict, Waits,
+};
 use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Origin, Outcome, UriText};
@@ -23,13 +27,14 @@ use crate::types::{Origin, Outcome, UriText};
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.
 ///
 /// A call without endpoints has one tier.
-/// Where two locks are held, that of the endpoints comes before that of the gate.
+/// Where several locks are held, the order is the endpoints, the paced gates, the circuits.
 pub(crate) struct CallLimits {
     scope: Scope,
     endpoints: Option<Endpoints>,
-    /// Known only if there are endpoints or circuits.
+    /// The default until it is needed. Endpoints and circuits need it from the start.
     route: Key,
     circuit: Option<Visitor>,
+    paced: Option<Box<Paced>>,
     patience: Patience,
     /// The endpoints of this round, at most one for each attempt.
     tried: SmallVec<[Key; 2]>,
@@ -40,6 +45,11 @@ pub(crate) struct CallLimits {
     /// Its own copy of each wait that applies to it, so that no reload or eviction makes it early.
     waits: Option<Box<Waits>>,
 }
+
+/// Gives the method and the path of a call, if it has them.
+pub(crate) trait RouteOf<'a>: FnOnce() -> Option<(&'a Method, &'a str)> {}
+
+impl<'a, F: FnOnce() -> Option<(&'a Method, &'a str)>> RouteOf<'a> for F {}
 
 /// An attempt that asks to go.
 #[derive(Clone, Copy)]
@@ -72,8 +82,11 @@ pub(crate) enum Admission {
     WhenReady,
     /// A server has asked for a wait that holds this call too.
     Paused,
-    /// It has a place in a queue. Ask again when it is offered the turn, or at this time.
-    Queued(Instant),
+    /// It has a place in a queue. Ask again when it is offered the turn, or at the first time. The
+    /// default total timeout does not run before the second.
+    Queued(Instant, Option<Instant>),
+    /// Pacing has no turn for it in time, or no room.
+    Deferred,
     Stop(Outcome),
 }
 
@@ -82,6 +95,7 @@ pub(crate) enum Admission {
 pub(crate) struct Permit {
     lease: Option<EndpointLease>,
     pass: Option<Pass>,
+    paced: pacing::Pass,
 }
 
 /// What another attempt would meet now.
@@ -94,6 +108,8 @@ pub(crate) struct Outlook {
     pub(crate) rejection: Option<Duration>,
     /// Whether an outage would hold it.
     pub(crate) is_held: bool,
+    /// With pacing, the end of its `max_wait`.
+    pub(crate) paced_until: Option<Instant>,
 }
 
 impl CallLimits {
@@ -101,12 +117,17 @@ impl CallLimits {
         limits: &Limits,
         scope: Scope,
         patience: Patience,
-        route: impl FnOnce() -> Option<(&'a Method, &'a str)>,
+        timing: impl FnOnce() -> Timing,
+        route: impl RouteOf<'a>,
         now: Instant,
     ) -> Self {
         let has_circuits = limits.breaker.is_some() || matches!(patience, Patience::ReadyBy(_));
         let circuits = has_circuits.then(|| limits.holder().circuits_of(scope.origin, now));
-        let route = (has_circuits || scope.is_balanced).then(route).flatten();
+        let mut key = Key::default();
+        if has_circuits || scope.is_balanced {
+            route_key(&mut key, limits, &scope, route, now);
+        }
+        let paced = |pacing| Box::new(Paced::new(pacing, &scope, timing(), now));
         Self {
             scope,
             endpoints: limits
@@ -114,9 +135,8 @@ impl CallLimits {
                 .as_ref()
                 .filter(|_| scope.is_balanced)
                 .cloned(),
-            route: route.map_or(Key::default(), |(method, path)| {
-                limits.route_keys.of(scope.origin, method, path, now)
-            }),
+            route: key,
+            paced: limits.pacing.as_ref().map(paced),
             circuit: circuits.flatten().map(Visitor::new),
             patience,
             tried: SmallVec::new(),
@@ -129,10 +149,11 @@ impl CallLimits {
     /// Whether an attempt may go now, and where. A server's wait comes first, even for a probe.
     ///
     /// `draw` gives a uniform number from 0 up to 1.
-    pub(crate) fn admit(
+    pub(crate) fn admit<'a>(
         &mut self,
         limits: &Limits,
         candidate: Candidate,
+        route: impl RouteOf<'a>,
         draw: impl FnOnce() -> f64,
         now: Instant,
     ) -> Admission {
@@ -143,46 +164,127 @@ impl CallLimits {
             self.leave_queue();
             return Admission::Paused;
         }
-
-        let (mut pass, terms) = (None, self.terms(limits, balancer.as_deref()));
-        if let Some(circuit) = &mut self.circuit {
-            pass = match circuit.admit(self.route, &terms, candidate, now) {
-                Answer::Go(pass) => pass,
-                Answer::WhenReady => return Admission::WhenReady,
-                Answer::Wait(until) => return Admission::Queued(until),
-                Answer::Reject(length) => {
-                    self.waits_mut().last = Some(Pause { since: now, length });
-                    return Admission::Stop(Outcome::CircuitOpen);
-                }
-            };
-        }
-        if !candidate.is_ready {
-            return Admission::WhenReady;
-        }
+        let terms = self.terms(limits, balancer.as_deref());
+        let mut permit = match self.pass_gates(limits, &terms, candidate, route, now) {
+            Ok(permit) => permit,
+            Err(admission) => return admission,
+        };
 
         let Some(balancer) = &mut balancer else {
-            return Admission::Go(Permit { lease: None, pass });
+            return Admission::Go(permit);
         };
         let constraints = self.constraints(balancer, now);
-        let lease = match pass.as_ref().is_some_and(Pass::is_probe) {
+        permit.lease = match permit.pass.as_ref().is_some_and(Pass::is_probe) {
             true => balancer.choose_probe(&constraints),
             false => balancer.choose(&constraints, &candidate, terms.has_check, draw()),
         };
-        match lease {
-            Some(_) => Admission::Go(Permit { lease, pass }),
+        match permit.lease {
+            Some(_) => Admission::Go(permit),
             // The write may have been applied in a tier that has no endpoints now, or in both tiers.
             None => Admission::Stop(Outcome::NotIdempotent),
         }
     }
 
+    /// Asks the pacing, which asks the circuit before it gives up a turn. A call waits at one of them.
+    fn pass_gates<'a>(
+        &mut self,
+        limits: &Limits,
+        terms: &Terms,
+        candidate: Candidate,
+        route: impl RouteOf<'a>,
+        now: Instant,
+    ) -> Result<Permit, Admission> {
+        let (mut by_circuit, known_route) = (Answer::WhenReady, self.route);
+        let may_queue = candidate.wait_until.is_some();
+        let is_held = (self.circuit.as_mut()).is_some_and(|it| it.seat().has_place());
+        let mut may_go_on = || {
+            by_circuit = match &mut self.circuit {
+                Some(circuit) => circuit.admit(known_route, terms, candidate, now),
+                None => Answer::Go(None),
+            };
+            candidate.is_ready && matches!(by_circuit, Answer::Go(_))
+        };
+        let route = || route_key(&mut self.route, limits, &self.scope, route, now);
+        let by_pacing = match &mut self.paced {
+            Some(paced) => paced.admit(may_queue, is_held, route, &mut may_go_on, now),
+            None if may_go_on() => Answer::Go(pacing::Pass::default()),
+            None => Answer::WhenReady,
+        };
+        let mut reject = |length, admission| {
+            self.waits.get_or_insert_default().last = Some(Pause { since: now, length });
+            admission
+        };
+        Err(match (by_pacing, by_circuit) {
+            (Answer::Go(paced), Answer::Go(pass)) => {
+                let lease = None;
+                return Ok(Permit { lease, pass, paced });
+            }
+            (Answer::Reject(wait), _) => reject(wait, Admission::Deferred),
+            (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
+            (Answer::Wait(until), _) => {
+                self.circuit.iter_mut().for_each(|it| it.seat().leave());
+                Admission::Queued(until, Some(until))
+            }
+            (_, Answer::Wait(until)) => {
+                self.paced.iter_mut().for_each(|paced| paced.leave());
+                Admission::Queued(until, self.ready_by(now))
+            }
+            _ => Admission::WhenReady,
+        })
+    }
+
     /// Waits for the turn, after [`Admission::Queued`].
     pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let seat = self.circuit.as_mut().map(Visitor::seat);
-        seat.map_or(Poll::Ready(()), |seat| seat.poll_offer(cx))
+        match (seat.filter(|seat| seat.has_place()), &mut self.paced) {
+            (Some(seat), _) => seat.poll_offer(cx),
+            (None, Some(paced)) => paced.poll_offer(cx),
+            (None, None) => Poll::Ready(()),
+        }
     }
 
     pub(crate) fn leave_queue(&mut self) {
         self.circuit.iter_mut().for_each(|it| it.seat().leave());
+        self.paced.iter_mut().for_each(|paced| paced.leave());
+    }
+
+    /// Lets the call pass the pacing, because it is made inside an attempt that has passed the same.
+    /// It could otherwise wait for the place of that very attempt.
+    pub(crate) fn skip_pacing(&mut self) {
+        self.paced = None;
+    }
+
+    /// With pacing, the end of the call's `max_wait`.
+    pub(crate) fn paced_until(&self) -> Option<Instant> {
+        Some(self.paced.as_ref()?.until)
+    }
+
+    /// Whether pacing has seen the server accept other calls between this one's last two attempts.
+    pub(crate) fn do_others_pass(&self) -> bool {
+        self.paced
+            .as_ref()
+            .is_some_and(|paced| paced.do_others_pass)
+    }
+
+    /// Lets the pacing, if there is any, learn from the `reply` to an attempt.
+    pub(crate) fn record_reply<'a, 'r>(
+        &mut self,
+        limits: &Limits,
+        permit: &mut Permit,
+        reply: impl FnOnce() -> Reply<'r>,
+        route: impl RouteOf<'a>,
+    ) {
+        if let Some(paced) = &mut self.paced {
+            let reply = reply();
+            let route = || route_key(&mut self.route, limits, &self.scope, route, reply.ended);
+            paced.record(&mut permit.paced, &reply, route);
+        }
+    }
+
+    /// The limits that pacing has for this call now.
+    #[cfg(feature = "metrics-0_25")]
+    pub(crate) fn pace(&self) -> Option<super::Pace> {
+        self.paced.as_ref()?.pace()
     }
 
     /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
@@ -313,6 +415,7 @@ impl CallLimits {
                 .is_some_and(|set| set.has_untried(&self.constraints(set, now))),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
+            paced_until: self.paced_until(),
         }
     }
 
@@ -344,7 +447,8 @@ impl CallLimits {
 
     /// Whether a limit may still stop the call after it has decided on a retry.
     pub(crate) fn may_reject(&self, limits: &Limits) -> bool {
-        self.scope.is_balanced || self.circuit.is_some() || limits.pauses.is_some()
+        let has_queue = self.circuit.is_some() || self.paced.is_some();
+        self.scope.is_balanced || has_queue || limits.pauses.is_some()
     }
 
     /// Starts a new round, in which every endpoint counts as untried.
@@ -447,6 +551,11 @@ impl CallLimits {
 }
 
 impl Permit {
+    /// Takes the part that a response holds until its body has ended.
+    pub(crate) fn take_open(&mut self) -> Option<OpenResponse> {
+        self.paced.slot.take().map(OpenResponse::new)
+    }
+
     /// The endpoint that the attempt must go to.
     pub(crate) fn origin(&self) -> Option<&Arc<Origin>> {
         Some(&self.lease.as_ref()?.endpoint.origin)
@@ -458,6 +567,20 @@ impl Candidate {
     pub(super) fn survives(&self, is_down: bool) -> bool {
         self.is_repeatable || (is_down && self.trusts_unsent)
     }
+}
+
+/// Makes the `key` of a call's `route`, unless it is known.
+fn route_key<'a>(
+    key: &mut Key,
+    limits: &Limits,
+    scope: &Scope,
+    route: impl RouteOf<'a>,
+    now: Instant,
+) -> Key {
+    if let Some((method, path)) = (*key == Key::default()).then(route).flatten() {
+        *key = limits.route_keys.of(scope.origin, method, path, now);
+    }
+    *key
 }
 
 /// The scheme and the authority, without user info. It is `/` if the URI names no origin.

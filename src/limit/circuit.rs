@@ -267,7 +267,7 @@ impl Rule for Circuit {
 
     fn admit(
         &mut self,
-        request: &Request<'_>,
+        request: &mut Request<'_>,
         standing: Standing,
         queue: &mut Queue,
         now: Instant,

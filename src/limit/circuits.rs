@@ -112,7 +112,7 @@ impl Visitor {
         if let Some(gate) = holding {
             self.seat.move_to(gate);
         }
-        let request = Request {
+        let mut request = Request {
             terms,
             candidate,
             held_since: self.held_since.unwrap_or(now),
@@ -120,7 +120,7 @@ impl Visitor {
             is_new: tried.is_none(),
             is_spared: holding.is_none(),
         };
-        match self.seat.admit(&request, now) {
+        match self.seat.admit(&mut request, now) {
             Answer::Go(Turn::Free) => Answer::Go(None),
             Answer::Go(turn) => {
                 let gate = self.seat.gate.clone();

@@ -36,18 +36,22 @@ pub(super) trait Rule: Send + 'static {
     type Pass;
 
     /// Which of the [`LANES`] it waits in. Each lane is first in, first out.
-    fn lane(&self, request: &Self::Request<'_>) -> usize;
+    fn lane(&self, _: &Self::Request<'_>) -> usize {
+        0
+    }
 
     /// Of the lanes that have a turn, one with a higher priority goes first. So a probe that costs
     /// nothing may leave before the head.
-    fn priority(&self, lane: usize) -> usize;
+    fn priority(&self, _lane: usize) -> usize {
+        0
+    }
 
     /// When a waiter may next go. [`admit`](Self::admit) must not make it wait after that time.
     fn next_turn(&self, lane: usize) -> Option<Instant>;
 
     fn admit(
         &mut self,
-        request: &Self::Request<'_>,
+        request: &mut Self::Request<'_>,
         standing: Standing,
         queue: &mut Queue,
         now: Instant,
@@ -212,7 +216,7 @@ impl<R: Rule> Seat<R> {
     }
 
     /// Asks the rule whether an attempt may go, and takes or gives up a place to match.
-    pub(super) fn admit(&mut self, request: &R::Request<'_>, now: Instant) -> Answer<R::Pass> {
+    pub(super) fn admit(&mut self, request: &mut R::Request<'_>, now: Instant) -> Answer<R::Pass> {
         self.gate.update(|rule, queue| {
             let answer = rule.admit(request, self.place.standing(queue), queue, now);
             match answer {
@@ -229,7 +233,7 @@ impl<R: Rule> Seat<R> {
 
     /// Waits for an offer, after [`Answer::Wait`].
     pub(super) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        debug_assert_ne!(self.place.standing, Standing::Outside);
+        debug_assert!(self.has_place());
         self.gate.update(|_, queue| {
             if self.place.standing(queue) == Standing::Offered {
                 return Poll::Ready(());
@@ -241,9 +245,13 @@ impl<R: Rule> Seat<R> {
         })
     }
 
+    pub(super) fn has_place(&self) -> bool {
+        self.place.standing != Standing::Outside
+    }
+
     /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
     pub(super) fn leave(&mut self) {
-        if self.place.standing != Standing::Outside {
+        if self.has_place() {
             (self.gate).update(|_, queue| self.place.stand(Standing::Outside, queue));
         }
     }

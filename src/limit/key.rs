@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 
 use foldhash::fast::FixedState;
 use http::header::HOST;
+use http::{HeaderName, HeaderValue};
 
+use crate::classify::KnownService;
 use crate::types::{RequestHead, UriText};
 
 /// Secret, so that nobody can choose a name that shares another origin's budget.
@@ -33,6 +35,21 @@ impl Key {
         Some(Self::of_authority(head.uri.scheme, authority))
     }
 
+    /// The key of the credentials with which a request goes to this `origin`.
+    pub(super) fn of_account(
+        origin: Self,
+        head: &RequestHead<'_>,
+        service: Option<KnownService>,
+    ) -> Self {
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        let authority = Some(head.uri.authority).filter(|it| it.as_bytes().contains(&b'@'));
+        (origin, authority).hash(&mut hasher);
+        service.inspect(|service| service.quota_of(head).hash(&mut hasher));
+        let credentials = head.headers.iter().filter_map(credential);
+        // A sum, since the order of the headers must not matter.
+        Self(credentials.fold(hasher.finish(), |sum, it| sum.wrapping_add(Self::of(&it).0)))
+    }
+
     pub(crate) fn of_uri(uri: UriText<'_>) -> Self {
         Self::of_authority(uri.scheme, uri.authority.as_bytes())
     }
@@ -48,6 +65,22 @@ impl Key {
             hasher.write_u8(byte.to_ascii_lowercase());
         }
         Self(hasher.finish())
+    }
+}
+
+/// The part of a header that names the caller, if it is one in which APIs take a key or a token.
+fn credential<'a>((name, value): (&HeaderName, &'a HeaderValue)) -> Option<&'a [u8]> {
+    let value = value.as_bytes();
+    match name.as_str() {
+        // A signature, which differs in each request, comes after a comma.
+        "authorization" if !value.starts_with(b"Bearer ") => value.split(|it| *it == b',').next(),
+        "authorization"
+        | "api-key"
+        | "private-token"
+        | "x-api-key"
+        | "x-goog-api-key"
+        | "x-shopify-access-token" => Some(value),
+        _ => None,
     }
 }
 

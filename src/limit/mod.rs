@@ -18,6 +18,8 @@ mod key;
 mod latency;
 mod member;
 mod memory;
+mod open;
+mod pacing;
 mod pause;
 mod probes;
 mod route_keys;
@@ -45,6 +47,12 @@ use self::latency::Latencies;
 use self::member::Tier;
 pub(crate) use self::member::TierPin;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
+pub(crate) use self::open::FollowsBody;
+pub use self::open::OpenResponse;
+#[cfg(feature = "metrics-0_25")]
+pub(crate) use self::pacing::Pace;
+pub use self::pacing::Pacing;
+pub(crate) use self::pacing::{Reply, Signal, Timing};
 pub(crate) use self::pause::{Pause, SharedPauses};
 use self::route_keys::RouteKeys;
 pub use self::shutdown::Shutdown;
@@ -55,6 +63,7 @@ pub(crate) use self::throttle::Throttle;
 pub(crate) use self::trailing::TrailingVerdict;
 pub(crate) use self::verdict::{Feedback, TimedOut, Verdict};
 pub(crate) use self::waits::Waits;
+use crate::classify::KnownService;
 use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Hook, RequestHead};
@@ -63,7 +72,7 @@ type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;
 
 /// The state that calls share. Clones share all of it.
 ///
-/// A call reaches the endpoints, the breaker and the pauses through its [`CallLimits`].
+/// A call reaches the endpoints, the breaker, the pacing and the pauses through its [`CallLimits`].
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
     pub(crate) budget: Option<Budget>,
@@ -75,6 +84,7 @@ pub(crate) struct Limits {
     pub(crate) breaker: Option<Breaker>,
     /// Holds the calls that wait for readiness where there is no `breaker`.
     pub(crate) waiting_room: Breaker,
+    pub(crate) pacing: Option<Pacing>,
     pub(crate) check: HealthCheck,
     pub(crate) route_keys: Hook<RouteKeys>,
     pub(crate) partition: Option<Hook<Partition>>,
@@ -88,8 +98,11 @@ pub(crate) struct Limits {
 pub(crate) struct Scope {
     /// The key of the health and the latencies: the origin, or the set of endpoints.
     origin: Key,
-    /// The key of the budget and the pause.
+    /// The key of the budget, of the limits that pacing is given, and as a rule of the pause.
     partition: Key,
+    /// The key of a learnt quota: the partition, split by credentials unless the user has chosen it.
+    account: Key,
+    pauses_by_account: bool,
     /// Whether the request is meant for the endpoints.
     pub(crate) is_balanced: bool,
     throttling: Throttling,
@@ -121,6 +134,9 @@ impl Limits {
         if let Some((new, old)) = self.breaker.as_ref().zip(old.breaker.as_ref()) {
             new.inherit(old);
         }
+        if let Some((new, old)) = self.pacing.as_ref().zip(old.pacing.as_ref()) {
+            new.inherit(old);
+        }
         self.route_keys = old.route_keys.clone();
         self.waiting_room = old.waiting_room.clone();
         self.successor = Hook(Arc::default());
@@ -150,6 +166,7 @@ impl Limits {
         &self,
         head: &RequestHead<'_>,
         service: Key,
+        known: Option<KnownService>,
         throttling: Throttling,
     ) -> Scope {
         let set = self
@@ -161,12 +178,27 @@ impl Limits {
             None => Key::of_origin(head).unwrap_or(service),
         };
         let chosen = self.partition.as_ref().and_then(|key| key(head));
+        // Each of GitHub's quotas is for one token and one resource.
+        let pauses_by_account = known == Some(KnownService::GitHub);
+        let account = match chosen {
+            None if pauses_by_account || self.pacing.is_some() => {
+                Key::of_account(origin, head, known)
+            }
+            _ => chosen.unwrap_or(origin),
+        };
         Scope {
             origin,
+            account,
+            pauses_by_account,
             partition: chosen.unwrap_or(origin),
             is_balanced: set.is_some(),
             throttling,
         }
+    }
+
+    /// The same for all calls that pacing holds in the same queues. `None` without pacing.
+    pub(crate) fn pacing_id(&self, scope: &Scope) -> Option<Key> {
+        Some(self.pacing.as_ref()?.id(scope.partition))
     }
 
     pub(crate) fn is_shutting_down(&self) -> bool {
@@ -270,6 +302,7 @@ impl Default for Limits {
             successor: Hook(Arc::default()),
             breaker: None,
             waiting_room: Breaker::new().hold_for(Duration::ZERO),
+            pacing: None,
             check: HealthCheck::default(),
             route_keys: Hook(Arc::new(RouteKeys::new())),
             partition: None,
@@ -282,9 +315,13 @@ impl Default for Limits {
 
 impl Scope {
     fn pause_key(&self, tier: Tier) -> Key {
+        let key = match self.pauses_by_account {
+            true => self.account,
+            false => self.partition,
+        };
         match tier {
-            Tier::Primary => self.partition,
-            Tier::Fallback => Key::of(&self.partition),
+            Tier::Primary => key,
+            Tier::Fallback => Key::of(&key),
         }
     }
 }

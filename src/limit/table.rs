@@ -34,9 +34,18 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        self.entries.len() >= MAX_ORIGINS
+    }
+
+    /// Makes the next request for an entry remove the idle ones.
+    pub(crate) fn sweep_soon(&mut self) {
+        self.next_sweep = None;
+    }
+
     /// The entry that `key` would be given, if it exists.
     pub(crate) fn get(&mut self, key: Key) -> Option<&mut T> {
-        let is_full = self.entries.len() >= MAX_ORIGINS;
+        let is_full = self.is_full();
         self.entries
             .get_mut(&key)
             .or(self.overflow.as_mut().filter(|_| is_full))
@@ -51,7 +60,7 @@ impl<T> Table<T> {
         is_idle: impl FnMut(&mut T) -> bool,
     ) -> &mut T {
         self.sweep(now, is_idle);
-        if self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key) {
+        if !self.is_full() || self.entries.contains_key(&key) {
             self.entries.entry(key).or_insert_with(fresh)
         } else {
             self.overflow.get_or_insert_with(fresh)
@@ -67,7 +76,7 @@ impl<T> Table<T> {
         is_idle: impl FnMut(&mut T) -> bool,
     ) -> Option<&mut T> {
         self.sweep(now, is_idle);
-        let has_room = self.entries.len() < MAX_ORIGINS || self.entries.contains_key(&key);
+        let has_room = !self.is_full() || self.entries.contains_key(&key);
         has_room.then(|| self.entries.entry(key).or_insert_with(fresh))
     }
 

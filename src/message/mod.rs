@@ -17,7 +17,8 @@ use http_body::Body;
 use tower::BoxError;
 
 pub(crate) use self::head::SavedHead;
-use crate::body::{BodySource, DynBody, RetryBody, box_body};
+use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
+use crate::limit::OpenResponse;
 use crate::types::{Origin, RequestHead, UriText};
 
 /// A request that can be taken apart and built again.
@@ -34,6 +35,11 @@ pub trait Outgoing: Sized {
     fn head(&mut self) -> RequestHead<'_>;
 
     fn headers_mut(&mut self) -> &mut HeaderMap;
+
+    /// `None` if the type keeps them private.
+    fn extensions_mut(&mut self) -> Option<&mut Extensions> {
+        None
+    }
 
     /// Replaces the scheme and the authority of the URI.
     fn set_origin(&mut self, origin: &Origin);
@@ -64,6 +70,11 @@ pub trait Incoming {
 
     /// The URL that the response came from, if it shows that.
     fn final_uri(&self) -> Option<UriText<'_>>;
+
+    /// Keeps `open` until the body ends, if the type has a place for it or an outer layer `follows_body`.
+    fn hold(self, open: OpenResponse, follows_body: bool) -> Self
+    where
+        Self: Sized;
 }
 
 /// A response whose body can be replaced.
@@ -100,6 +111,10 @@ impl<B> Outgoing for http::Request<B> {
 
     fn headers_mut(&mut self) -> &mut HeaderMap {
         self.headers_mut()
+    }
+
+    fn extensions_mut(&mut self) -> Option<&mut Extensions> {
+        Some(self.extensions_mut())
     }
 
     fn set_origin(&mut self, origin: &Origin) {
@@ -168,6 +183,14 @@ impl<B> Incoming for http::Response<B> {
         }
         None
     }
+
+    fn hold(mut self, open: OpenResponse, follows_body: bool) -> Self {
+        if follows_body {
+            let inner = self.extensions_mut().remove();
+            self.extensions_mut().insert(open.with(inner));
+        }
+        self
+    }
 }
 
 impl<Old> Rebody for http::Response<Old>
@@ -178,8 +201,9 @@ where
 
     const MAY_DECODE: bool = false;
 
-    fn open(self) -> http::Response<DynBody> {
-        self.map(box_body)
+    fn open(mut self) -> http::Response<DynBody> {
+        let open = self.extensions_mut().remove();
+        self.map(|body| box_body(OpenBody::new(body, open)))
     }
 
     fn close<B>(response: http::Response<B>) -> http::Response<B> {

@@ -42,7 +42,9 @@ pub(crate) use self::timeouts::{
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
-use crate::limit::{Breaker, Budget, Endpoints, Key, Limits, ReplayMemory, SharedPauses, Shutdown};
+use crate::limit::{
+    Breaker, Budget, Endpoints, Key, Limits, Pacing, ReplayMemory, SharedPauses, Shutdown,
+};
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 
@@ -53,7 +55,7 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 ///
 /// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
 /// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
-/// budget, shared pause, endpoints, breaker, health check, partition, shutdown, replay memory, spans
+/// budget, shared pause, endpoints, breaker, pacing, health check, partition, shutdown, replay memory, spans
 /// and metrics still apply then, and its observers unless the request's policy has its own.
 ///
 /// ```
@@ -122,12 +124,13 @@ impl Policy {
         self.with(|settings| settings.schedule.timeouts.total = TimeoutSetting::Set(timeout.into()))
     }
 
-    /// Sets the longest wait that a server may ask for. Default 30 s.
+    /// Sets the longest wait that a server may ask for. Default 30 s, or with pacing its
+    /// [`max_wait`](Pacing::max_wait).
     ///
     /// A longer one is never shortened: the call ends as [`Deferred`](crate::Outcome::Deferred).
     /// With zero, every wait does that.
     pub fn max_retry_after(self, longest: Duration) -> Self {
-        self.with(|settings| settings.schedule.max_retry_after = longest)
+        self.with(|settings| settings.schedule.set_max_retry_after(Some(longest)))
     }
 
     /// Sends a parallel copy of an attempt that has run this long. Off by default.
@@ -219,7 +222,7 @@ impl Policy {
         Preset::Mesh.apply(Self::new())
     }
 
-    /// For GitHub's REST API. A rate limit pauses every call, for as long as GitHub asks.
+    /// For GitHub's REST API. A rate limit pauses the calls of its token and resource.
     ///
     /// A secondary limit may show only in the body, so add
     /// [`BufferResponseLayer::failures_only`](crate::BufferResponseLayer::failures_only).
@@ -365,6 +368,23 @@ impl Policy {
         self.with(|settings| settings.limits.breaker = breaker.into())
     }
 
+    /// Makes calls wait their turn, so that they stay within a server's rate limit and capacity. Off
+    /// by default.
+    ///
+    /// Time in its queue does not count toward the default total timeout, nor a refusal toward the
+    /// default attempts. A total timeout or a number of attempts that you set counts everything.
+    ///
+    /// ```
+    /// use tower_safe_retry::{Pacing, Policy};
+    ///
+    /// let policy = Policy::new()
+    ///     .not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]) // to retry a POST too
+    ///     .pacing(Pacing::new());
+    /// ```
+    pub fn pacing(self, pacing: impl Into<Option<Pacing>>) -> Self {
+        self.with(|settings| settings.limits.pacing = pacing.into())
+    }
+
     /// Lets a call wait this long, from its start, for a server that is down or unavailable. Off
     /// by default.
     ///
@@ -421,7 +441,7 @@ impl Policy {
         self.with(|settings| settings.limits.shutdown = Some(signal))
     }
 
-    /// Chooses which calls share a budget and a pause, such as those of one tenant.
+    /// Chooses which calls share a budget, a pause and their pacing, such as those of one tenant.
     ///
     /// Where `key` gives `None`, the default applies: the set of endpoints, else the URI's origin,
     /// else the `Host` header, else the wrapped service. Only a hash of the key is kept.
@@ -577,6 +597,11 @@ impl Policy {
     /// Lengthens the default total timeout, which unlike one that is set allows for an upload.
     fn default_total_timeout(self, timeout: Duration) -> Self {
         self.with(|settings| settings.schedule.timeouts.default_total = timeout)
+    }
+
+    /// Lengthens the default of `max_retry_after`, which unlike one that is set gives way to pacing.
+    fn default_max_retry_after(self, longest: Duration) -> Self {
+        self.with(|settings| settings.schedule.max_retry_after = longest)
     }
 
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {

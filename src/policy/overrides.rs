@@ -101,7 +101,7 @@ impl Overrides {
         set(&mut schedule.backoff, &self.backoff);
         set(&mut schedule.timeouts.attempt, &self.attempt_timeout);
         set(&mut schedule.timeouts.total, &self.total_timeout);
-        set(&mut schedule.max_retry_after, &self.max_retry_after);
+        schedule.set_max_retry_after(self.max_retry_after);
         set(&mut schedule.hedge, &self.hedge);
     }
 }

@@ -32,7 +32,9 @@ impl Preset {
                 )
             }
             Self::GitHub => {
-                let policy = without_keys.shared_pause(true).max_retry_after(secs(120));
+                let policy = without_keys
+                    .shared_pause(true)
+                    .default_max_retry_after(secs(120));
                 (
                     KnownService::GitHub,
                     policy.default_total_timeout(secs(300)),
@@ -49,7 +51,7 @@ impl Preset {
                     KnownService::OpenAi,
                     policy
                         .attempt_timeout(secs(600))
-                        .max_retry_after(longest_wait),
+                        .default_max_retry_after(longest_wait),
                 )
             }
             // Completing a multipart upload can take minutes.

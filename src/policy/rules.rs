@@ -10,7 +10,7 @@ use super::settings::{Observer, Settings};
 use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
 };
-use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
+use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_reads};
 use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
@@ -162,6 +162,14 @@ impl Rules {
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.layer().limits
+    }
+
+    pub(crate) fn is_paced(&self) -> bool {
+        self.limits().pacing.is_some()
+    }
+
+    pub(crate) fn service(&self) -> Option<KnownService> {
+        self.settings.service
     }
 
     pub(crate) fn idempotency(&self) -> &IdempotencyRules {

@@ -57,13 +57,15 @@ pub(super) struct RouteRule {
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub(crate) max_attempts: u32,
-    /// The default gives way to `wait_for_ready`, and a number that the user has set does not.
+    /// The default gives way to `wait_for_ready` and to pacing, and a number that the user has set does not.
     pub(crate) has_default_attempts: bool,
     pub(crate) backoff: Backoff,
     /// Whether a failure that reached the server is followed by the next attempt at once.
     pub(crate) skips_backoff: bool,
     pub(crate) timeouts: Timeouts,
     pub(crate) max_retry_after: Duration,
+    /// The default gives way to pacing.
+    pub(crate) has_default_max_retry_after: bool,
     pub(crate) hedge: Option<Hedge>,
     pub(crate) wait_for_ready: Option<Duration>,
 }
@@ -72,6 +74,12 @@ impl Schedule {
     pub(crate) fn set_max_attempts(&mut self, attempts: Option<u32>) {
         if let Some(attempts) = attempts {
             (self.max_attempts, self.has_default_attempts) = (attempts, false);
+        }
+    }
+
+    pub(crate) fn set_max_retry_after(&mut self, longest: Option<Duration>) {
+        if let Some(longest) = longest {
+            (self.max_retry_after, self.has_default_max_retry_after) = (longest, false);
         }
     }
 }
@@ -130,6 +138,7 @@ impl Default for Settings {
                 skips_backoff: false,
                 timeouts: Timeouts::default(),
                 max_retry_after: Duration::from_secs(30),
+                has_default_max_retry_after: true,
                 hedge: None,
                 wait_for_ready: None,
             },

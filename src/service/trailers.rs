@@ -11,6 +11,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 use crate::engine::TrailersWatch;
+use crate::limit::OpenResponse;
 use crate::message::Outgoing;
 use crate::policy::Policy;
 use crate::time::{Instant, Timer};
@@ -116,17 +117,22 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let response = ready!(this.future.poll(cx)).inspect_err(|error| {
+        let mut response = ready!(this.future.poll(cx)).inspect_err(|error| {
             if let (Some(mut watch), Some(error)) = (this.watch.take(), as_error(error)) {
                 watch.failed(error);
             }
         })?;
+        let in_flight = this
+            .watch
+            .as_ref()
+            .and_then(|_| response.extensions_mut().remove());
         let watch = this
             .watch
             .take_if(|watch| watch.is_open_after(response.status(), response.headers()));
         let open = watch.map(|watch| Open {
             watch,
             timer: Box::pin(Timer::new()),
+            _in_flight: in_flight,
         });
         Poll::Ready(Ok(response.map(|body| TrailersBody {
             body: Some(body),
@@ -163,6 +169,7 @@ pin_project! {
 struct Open {
     watch: TrailersWatch,
     timer: Pin<Box<Timer>>,
+    _in_flight: Option<OpenResponse>,
 }
 
 impl Drop for Open {
@@ -188,7 +195,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
         if let Poll::Ready(Some(Err(_))) = polled {
             this.body.set(None);
         }
-        let Some(Open { watch, timer }) = this.open else {
+        let Some(Open { watch, timer, .. }) = this.open else {
             return polled;
         };
         let is_late = || {
@@ -207,6 +214,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
         if has_expired {
             let trailers = watch.expired();
             this.body.set(None);
+            *this.open = None;
             return Poll::Ready(Some(trailers.map(Frame::trailers)));
         }
         match &polled {

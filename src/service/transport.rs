@@ -11,6 +11,7 @@ use super::in_flight::InFlightSet;
 use crate::body::{BufferFiller, Filled, RetryBody, SavedBody, Upload};
 use crate::classify::content_length;
 use crate::engine::{Arrived, Classification, Classifier, Failure, Subject, Transport};
+use crate::limit::{FollowsBody, OpenResponse};
 use crate::message::{Incoming, Outgoing, SavedHead};
 
 /// What the future keeps for as long as another attempt may follow.
@@ -174,6 +175,14 @@ where
 
     fn drop_response(&mut self) {
         self.sender.kept = None;
+    }
+
+    fn hold_response(&mut self, open: OpenResponse, request: &SavedHead) {
+        let hold = |response: Res| match is_read_to_end(&response) {
+            true => response,
+            false => response.hold(open, request.extension::<FollowsBody>().is_some()),
+        };
+        self.ended = self.ended.take().map(|ended| ended.map(hold));
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use metrics::{Gauge, counter, gauge, histogram};
 
 use crate::classify::grpc::code;
-use crate::limit::{Limits, Scope};
+use crate::limit::{Limits, Pace, Scope};
 use crate::sync::lock;
 use crate::time::{Instant, after};
 use crate::types::{AttemptRecord, Event, EventKind};
@@ -40,6 +40,7 @@ pub(crate) struct CallMetrics {
     _in_flight: Counted,
     /// With the time since which the call is held.
     held: Option<(Counted, Instant)>,
+    queued: Option<Counted>,
 }
 
 struct Counted(Gauge);
@@ -83,6 +84,7 @@ impl CallMetrics {
             started: Instant::now(),
             _in_flight: Counted::new(in_flight),
             held: None,
+            queued: None,
         }
     }
 
@@ -93,12 +95,39 @@ impl CallMetrics {
             .get_or_insert_with(|| (Counted::new(gauge()), Instant::now()));
     }
 
+    /// Counts the call as queued, until its next attempt starts.
+    pub(crate) fn queue(&mut self) {
+        let gauge = gauge!("safe_retry_calls_queued", "client" => self.metrics.client());
+        self.queued = Some(Counted::new(gauge));
+    }
+
+    /// Sets the gauges of the pacing for the call's origin, which has this `authority`.
+    pub(crate) fn set_pace(&self, authority: &str, pace: &Pace) {
+        let Some(origin) = self.origin_label(authority) else {
+            return;
+        };
+        for (name, limit) in [
+            ("safe_retry_pacing_rate", pace.rate),
+            (
+                "safe_retry_pacing_in_flight_limit",
+                pace.in_flight.map(|most| most as f64),
+            ),
+            ("safe_retry_pacing_remaining", pace.remaining),
+        ] {
+            gauge!(name, "client" => self.metrics.client(), "origin" => origin.clone())
+                .set(limit.unwrap_or(f64::INFINITY));
+        }
+    }
+
     pub(crate) fn record(&mut self, event: &Event<'_>, limits: &Limits) {
         let client = self.metrics.client();
         // How long a call is held is known only afterwards.
         let wait = match event.kind() {
             EventKind::Waiting(wait) => self.held.is_none().then_some(wait),
-            _ => self.held.take().map(|(_, since)| since.elapsed()),
+            _ => {
+                self.queued = None;
+                self.held.take().map(|(_, since)| since.elapsed())
+            }
         };
         if let Some(wait) = wait.filter(|wait| !wait.is_zero()) {
             histogram!("safe_retry_wait_seconds", "client" => client.clone()).record(wait);
@@ -132,19 +161,22 @@ impl CallMetrics {
             .increment(1);
         histogram!("safe_retry_call_duration_seconds", "client" => client.clone())
             .record(now - self.started);
-        // All endpoints share one budget.
-        let origin = if self.scope.is_balanced {
-            "endpoints"
-        } else {
-            event.authority()
-        };
-        let origin = label(&mut lock(&self.metrics.labels).origins, origin);
-        if let Some(origin) = origin
+        if let Some(origin) = self.origin_label(event.authority())
             && let Some(balance) = limits.balance(&self.scope, now)
         {
             gauge!("safe_retry_budget_balance", "client" => client, "origin" => origin)
                 .set(balance as f64);
         }
+    }
+
+    /// All endpoints of a set share one budget and one pace.
+    fn origin_label(&self, authority: &str) -> Option<Arc<str>> {
+        let origin = if self.scope.is_balanced {
+            "endpoints"
+        } else {
+            authority
+        };
+        label(&mut lock(&self.metrics.labels).origins, origin)
     }
 }
 

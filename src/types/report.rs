@@ -28,6 +28,7 @@ pub struct Report {
     pub(crate) may_have_applied: bool,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) elapsed: Duration,
+    pub(crate) queued: Duration,
     pub(crate) history: History,
     pub(crate) key: Option<HeaderValue>,
     /// Tells an outer layer whether this is about its own request. A side call has none.
@@ -38,7 +39,8 @@ impl Report {
     /// Finds the report on a response, an [`Error`], an error caused by one, a tonic `Status`, or a
     /// `Result` of those.
     ///
-    /// A call that succeeds at its first attempt has none, so `None` never means "not applied".
+    /// A call that succeeds at its first attempt has none, unless pacing has made it wait. So
+    /// `None` never means "not applied".
     pub fn of<T: HasReport + ?Sized>(carrier: &T) -> Option<&Report> {
         carrier.find_report()
     }
@@ -70,6 +72,11 @@ impl Report {
     /// How long the call took, sleeps included.
     pub fn elapsed(&self) -> Duration {
         self.elapsed
+    }
+
+    /// How much of that time it waited in the queue of the [pacing](crate::Pacing) or of a circuit.
+    pub fn queued(&self) -> Duration {
+        self.queued
     }
 
     /// The last 32 attempts, in the order in which they ended.
@@ -105,6 +112,7 @@ impl Report {
             may_have_applied: false,
             retry_after: None,
             elapsed: Duration::ZERO,
+            queued: Duration::ZERO,
             history: History::new(),
             key: None,
             target: None,
@@ -120,6 +128,7 @@ impl fmt::Debug for Report {
             .field("may_have_applied", &self.may_have_applied)
             .field("retry_after", &self.retry_after)
             .field("elapsed", &self.elapsed)
+            .field("queued", &self.queued)
             .field("history", &self.history)
             .field("has_key", &self.key.is_some())
             .finish()
@@ -138,7 +147,8 @@ pub enum Outcome {
     PermanentFailure,
     /// The failure is transient, but the request might be applied twice.
     NotIdempotent,
-    /// The server named a longer wait than this call can afford. See [`Report::retry_after`].
+    /// The server asked for a longer wait than this call can afford, or [pacing](crate::Pacing) has
+    /// no turn for it in time. See [`Report::retry_after`].
     Deferred,
     /// No attempt is left.
     RetryExhausted,

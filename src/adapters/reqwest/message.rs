@@ -11,7 +11,8 @@ use http_body::Body as HttpBody;
 use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
-use crate::body::{BodySource, DynBody, ReplayBody, RetryBody, box_body};
+use crate::body::{BodySource, DynBody, OpenBody, ReplayBody, RetryBody, box_body};
+use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
@@ -155,6 +156,10 @@ impl Incoming for Response {
         Some(UriText::split(self.url().as_str()))
             .filter(|uri| uri.authority != "no.url.provided.local")
     }
+
+    fn hold(self, open: OpenResponse, _: bool) -> Self {
+        Self::close(to_http(self).map(|body| OpenBody::new(body, Some(open))))
+    }
 }
 
 impl Rebody for Response {
@@ -162,12 +167,8 @@ impl Rebody for Response {
 
     const MAY_DECODE: bool = true;
 
-    fn open(mut self) -> http::Response<DynBody> {
-        // The conversion drops the URL. The one back looks for it in an extension of this builder's.
-        let mut carrier = http::Response::builder().url(self.url().clone());
-        self.extensions_mut()
-            .extend(carrier.extensions_mut().map(mem::take).unwrap_or_default());
-        http::Response::from(self).map(box_body)
+    fn open(self) -> http::Response<DynBody> {
+        to_http(self).map(box_body)
     }
 
     fn close<B>(response: http::Response<B>) -> Self
@@ -176,6 +177,14 @@ impl Rebody for Response {
     {
         response.map(Body::wrap).into()
     }
+}
+
+fn to_http(mut response: Response) -> http::Response<Body> {
+    // The conversion drops the URL. The one back looks for it in an extension of this builder's.
+    let mut carrier = http::Response::builder().url(response.url().clone());
+    let url = carrier.extensions_mut().map(mem::take);
+    response.extensions_mut().extend(url.unwrap_or_default());
+    response.into()
 }
 
 impl FindReport for Response {

@@ -20,6 +20,7 @@ pub(in crate::engine) struct Grpc {
     listed: Option<code::CodeSet>,
     /// Whether the config's list permits a retry. The caller's `NotIdempotent` outranks it.
     is_list_permission: bool,
+    is_paced: bool,
     pub(super) framing: Framing,
     pub(super) takes_single_message: bool,
     #[cfg(feature = "tonic-0_14")]
@@ -107,6 +108,7 @@ impl Grpc {
         Self {
             listed: policy.map(|policy| policy.codes),
             is_list_permission,
+            is_paced: rules.is_paced(),
             framing,
             takes_single_message: kind.takes_single_message,
             #[cfg(feature = "tonic-0_14")]
@@ -125,8 +127,9 @@ impl Grpc {
         };
         let wait = retry_info::wait(headers).or_else(|| http_wait().map(Wait::AtLeast));
         // Without a wait, RESOURCE_EXHAUSTED may as well mean that the message is too large.
-        let is_transient =
-            code == code::UNAVAILABLE || (code == code::RESOURCE_EXHAUSTED && wait.is_some());
+        // With pacing, the user expects a quota.
+        let is_quota = code == code::RESOURCE_EXHAUSTED && (wait.is_some() || self.is_paced);
+        let is_transient = code == code::UNAVAILABLE || is_quota;
         // An HTTP 429 maps to UNAVAILABLE too, but it comes from a server that is up.
         let is_unavailable = code == code::UNAVAILABLE && status != StatusCode::TOO_MANY_REQUESTS;
         Classification {

@@ -20,6 +20,7 @@ use self::rest::Fetch;
 use crate::body::RetryBody;
 use crate::classify::wants_identity;
 use crate::engine::Subject;
+use crate::limit::FollowsBody;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
 use crate::time::Instant;
@@ -83,6 +84,9 @@ impl ResumeLayer {
     {
         if request.method() == Method::HEAD {
             return (request, ResumePlan(None));
+        }
+        if let Some(extensions) = request.extensions_mut() {
+            extensions.insert(FollowsBody);
         }
         let head = request.head();
         let subject = Subject::of_response(&head, &self.policy, Instant::now());

@@ -1,0 +1,49 @@
+//! A response body that counts as in flight until it ends.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use crate::limit::OpenResponse;
+
+pin_project! {
+    pub(crate) struct OpenBody<B> {
+        #[pin]
+        body: B,
+        open: Option<OpenResponse>,
+    }
+}
+
+impl<B: Body> OpenBody<B> {
+    pub(crate) fn new(body: B, open: Option<OpenResponse>) -> Self {
+        let open = open.filter(|_| !body.is_end_stream());
+        Self { body, open }
+    }
+}
+
+impl<B: Body> Body for OpenBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let polled = ready!(this.body.as_mut().poll_frame(cx));
+        let has_data = matches!(&polled, Some(Ok(frame)) if frame.is_data());
+        this.open
+            .take_if(|_| !has_data || this.body.is_end_stream());
+        Poll::Ready(polled)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

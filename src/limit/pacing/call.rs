@@ -1,0 +1,224 @@
+//! One call's way through the paced gates.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::Pacing;
+use super::configured::{Configured, Slot};
+use super::keys::{Keys, PacedGate};
+use super::learnt::{Learnt, Reply, Sent};
+use super::line::{COME_BACK_AFTER, Limit, Line, Request, Stay};
+use crate::limit::gate::{Answer, Seat};
+use crate::limit::{Key, Scope};
+use crate::time::{Instant, after, earlier};
+
+/// One call's places at the gates of its key.
+///
+/// It waits at one of them at a time. While it waits at the second, it keeps any offer of the
+/// first, so that the calls behind it do not all move from one queue to the other at each turn.
+pub(in crate::limit) struct Paced {
+    keys: Arc<Keys>,
+    origin: Key,
+    account: Key,
+    /// Absent if there is no room for its key.
+    learnt: Option<Seat<Line<Learnt>>>,
+    configured: Option<Seat<Line<Configured>>>,
+    waits_for_configured: bool,
+    has_place: bool,
+    /// When its last attempt ended, and whether the server had accepted others since the one before.
+    last_reply: Instant,
+    pub(in crate::limit) do_others_pass: bool,
+    /// The end of its `max_wait`.
+    pub(in crate::limit) until: Instant,
+    timing: Timing,
+}
+
+/// The timeouts of a call that time in a queue does not move.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    /// The last time at which an attempt is worth sending.
+    pub(crate) last_start: Option<Instant>,
+    pub(crate) deadline: Option<Instant>,
+    /// How long an attempt may take.
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
+#[derive(Default)]
+pub(in crate::limit) struct Pass {
+    learnt: Option<(PacedGate<Learnt>, Sent)>,
+    pub(in crate::limit) slot: Option<Slot>,
+}
+
+impl Paced {
+    pub(in crate::limit) fn new(
+        pacing: &Pacing,
+        scope: &Scope,
+        timing: Timing,
+        now: Instant,
+    ) -> Self {
+        let keys = pacing.keys().clone();
+        let (learnt, configured) = keys.gates(scope.account, scope.partition, now).unzip();
+        Self {
+            keys,
+            origin: scope.origin,
+            account: scope.account,
+            learnt: learnt.map(Seat::new),
+            configured: configured.flatten().map(Seat::new),
+            waits_for_configured: false,
+            has_place: false,
+            last_reply: now,
+            do_others_pass: false,
+            until: after(now, pacing.0.config.max_wait),
+            timing,
+        }
+    }
+
+    /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
+    pub(in crate::limit) fn admit(
+        &mut self,
+        may_queue: bool,
+        has_later_place: bool,
+        route: impl FnOnce() -> Key,
+        may_go_on: &mut dyn FnMut() -> bool,
+        now: Instant,
+    ) -> Answer<Pass> {
+        let Some(learnt) = &mut self.learnt else {
+            return Answer::Reject(COME_BACK_AFTER);
+        };
+        let route = || Key::of(&(self.origin, route()));
+        if let Some(gate) = self.keys.of_route(self.account, route, now) {
+            learnt.move_to(&gate);
+        }
+        let stay = Stay {
+            leave_by: earlier(Some(self.until), self.timing.last_start).filter(|_| may_queue),
+            deadline: self.timing.deadline,
+            has_place: self.has_place,
+            has_passed: has_later_place,
+            is_urgent: Stay::urgent_from(self.timing.deadline, now).is_some_and(|from| from <= now),
+        };
+        let (mut second, mut slot) = (Answer::WhenReady, None);
+        let has_passed = has_later_place || self.configured.as_ref().is_some_and(Seat::has_place);
+        let mut ask_second = || {
+            let Some(seat) = &mut self.configured else {
+                return may_go_on();
+            };
+            match seat.admit(&mut Request::new(stay, may_go_on), now) {
+                Answer::Go(()) => slot = Some(Slot(seat.gate.clone())),
+                Answer::WhenReady => {}
+                Answer::Wait(until) => second = Answer::Wait(until),
+                Answer::Reject(wait) => second = Answer::Reject(wait),
+            }
+            slot.is_some()
+        };
+        let mut request = Request::new(Stay { has_passed, ..stay }, &mut ask_second);
+        let (first, ahead) = (learnt.admit(&mut request, now), request.ahead);
+
+        self.waits_for_configured = matches!(second, Answer::Wait(_));
+        let answer = match first {
+            Answer::Go(sent) => Answer::Go(Pass {
+                learnt: Some((learnt.gate.clone(), sent)),
+                slot,
+            }),
+            Answer::WhenReady => second,
+            Answer::Wait(until) => self.wait_behind(ahead, until, stay, now),
+            Answer::Reject(wait) => Answer::Reject(wait),
+        };
+        self.has_place |= !matches!(answer, Answer::WhenReady);
+        answer
+    }
+
+    /// Waits at the first gate, unless the calls `ahead` there will use up the second for too long.
+    fn wait_behind(
+        &mut self,
+        ahead: usize,
+        until: Instant,
+        stay: Stay,
+        now: Instant,
+    ) -> Answer<Pass> {
+        let Some(seat) = &mut self.configured else {
+            return Answer::Wait(until);
+        };
+        seat.leave();
+        let wait = seat.gate.update(|line, queue| {
+            let ahead = if self.has_place {
+                0
+            } else {
+                ahead + queue.len()
+            };
+            line.limit.least_wait(&line.config, ahead, now)
+        });
+        match Some(after(now, wait)) <= stay.leave_by {
+            true => Answer::Wait(until),
+            false => Answer::Reject(wait),
+        }
+    }
+
+    /// Waits for an offer, after [`Answer::Wait`].
+    pub(in crate::limit) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match (&mut self.learnt, &mut self.configured) {
+            (_, Some(seat)) if self.waits_for_configured => seat.poll_offer(cx),
+            (Some(seat), _) => seat.poll_offer(cx),
+            (None, _) => Poll::Ready(()),
+        }
+    }
+
+    pub(in crate::limit) fn leave(&mut self) {
+        self.learnt.iter_mut().for_each(Seat::leave);
+        self.configured.iter_mut().for_each(Seat::leave);
+    }
+
+    /// Learns from the `reply` to the attempt that went with this `pass`.
+    pub(in crate::limit) fn record(
+        &mut self,
+        pass: &mut Pass,
+        reply: &Reply<'_>,
+        route: impl FnOnce() -> Key,
+    ) {
+        let Some((gate, mut sent)) = pass.learnt.take() else {
+            return;
+        };
+        let now = reply.ended;
+        let named = reply.quotas.and_then(|quotas| {
+            let name = quotas.bucket.as_ref()?;
+            let route = Key::of(&(self.origin, route()));
+            self.keys.name_bucket(route, name, now);
+            self.keys.of_route(self.account, || route, now)
+        });
+        // The first calls of a route go through the account's gate. Their answers are the bucket's.
+        let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
+            Some(named) => {
+                let has_queue = gate.update(|line, queue| {
+                    line.limit.forget();
+                    queue.len() > 0
+                });
+                sent = named.update(|line, _| line.limit.adopt(has_queue));
+                named
+            }
+            None => gate,
+        };
+        self.do_others_pass = gate.update(|line, queue| {
+            line.record(sent, reply, self.timing.timeout, queue);
+            line.limit.has_accepted_since(self.last_reply)
+        });
+        self.last_reply = now;
+        if sent.is_probe && reply.is_refusal() {
+            self.learnt.iter_mut().for_each(Seat::go_to_back);
+        }
+    }
+
+    #[cfg(feature = "metrics-0_25")]
+    pub(in crate::limit) fn pace(&self) -> Option<super::Pace> {
+        let gate = &self.learnt.as_ref()?.gate;
+        Some(gate.update(|line, _| line.pace()))
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if let Some((gate, _)) = &self.learnt {
+            gate.update(|line, _| line.limit.abandon());
+        }
+    }
+}

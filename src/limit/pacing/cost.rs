@@ -1,0 +1,77 @@
+//! What a call costs of a quota, learnt from how its count falls.
+
+use crate::classify::Count;
+use crate::time::Instant;
+
+/// The mean is of about this many calls.
+const SAMPLE: f64 = 64.0;
+
+/// The units that were used between the counts of `first` and `last`, and the calls that used them.
+pub(super) struct Cost {
+    first: Reading,
+    last: Reading,
+    units: f64,
+    calls: f64,
+}
+
+/// The count in the answer to an attempt.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    number: u64,
+    started: Instant,
+    remaining: f64,
+    size: f64,
+}
+
+impl Reading {
+    pub(super) fn of(count: &Count, number: u64, started: Instant) -> Self {
+        Self {
+            number,
+            started,
+            remaining: count.remaining as f64,
+            size: count.size.map_or(f64::INFINITY, |size| size as f64),
+        }
+    }
+}
+
+impl Cost {
+    pub(super) fn new(first: Reading) -> Self {
+        Self {
+            first,
+            last: first,
+            units: 0.0,
+            calls: 0.0,
+        }
+    }
+
+    pub(super) fn mean(&self) -> f64 {
+        (self.units / self.calls.max(1.0)).max(1.0)
+    }
+
+    /// Goes on from a `reading` that cannot be compared with the earlier ones, as in a new window.
+    pub(super) fn restart(&mut self, reading: Reading) {
+        (self.first, self.last) = (reading, reading);
+    }
+
+    /// `refill` is in units a second. An attempt that `was_refused` has cost nothing.
+    pub(super) fn add(&mut self, reading: Reading, refill: Option<f64>, was_refused: bool) {
+        let span = if reading.number > self.last.number {
+            Some((std::mem::replace(&mut self.last, reading), reading))
+        } else if reading.number < self.first.number {
+            Some((reading, std::mem::replace(&mut self.first, reading)))
+        } else {
+            None
+        };
+        if let Some((before, after)) = span {
+            let refilled = refill.unwrap_or(0.0) * (after.started - before.started).as_secs_f64();
+            self.units += (before.remaining + refilled).min(after.size) - after.remaining;
+            self.calls += (after.number - before.number) as f64;
+        }
+        if was_refused {
+            self.calls = (self.calls - 1.0).max(0.0);
+        } else if self.calls > SAMPLE {
+            let kept = 1.0 - 1.0 / SAMPLE;
+            (self.units, self.calls) = (self.units * kept, self.calls * kept);
+        }
+    }
+}

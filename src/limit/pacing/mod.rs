@@ -1,0 +1,155 @@
+//! Pacing: unsent attempts wait until a server's quota or capacity has room for them.
+//!
+//! An attempt passes up to two gates, each with a [`line::Line`] as its rule. The first has what was
+//! [`learnt`] of its key, from three sources: [`allowance`], [`rate`] and [`window`]. The second
+//! has the limits that the user has [`configured`], if there are any.
+
+mod allowance;
+mod call;
+mod configured;
+mod cost;
+mod keys;
+mod learnt;
+mod line;
+mod rate;
+mod window;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub(crate) use self::call::Timing;
+pub(super) use self::call::{Paced, Pass};
+pub(super) use self::configured::Slot;
+use self::keys::Keys;
+#[cfg(feature = "metrics-0_25")]
+pub(crate) use self::learnt::Pace;
+pub(crate) use self::learnt::{Reply, Signal};
+use super::Key;
+
+/// Makes calls wait their turn, unsent, so that a batch gets through a rate limit or an overloaded
+/// server. Give it to [`Policy::pacing`](crate::Policy::pacing).
+///
+/// It learns the limit from quota headers, from refusals such as 429, and from timeouts. You can
+/// also state a limit that you know. The [manual](crate::manual::pacing) has the rules.
+///
+/// Pacing makes no request safe to repeat. To retry a POST that was refused, declare that the
+/// server has [not applied](crate::Policy::not_applied_statuses) it.
+///
+/// Clones share their state. A setter returns pacing with fresh state of its own.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_safe_retry::{Pacing, Policy};
+///
+/// let learns = Policy::new().pacing(Pacing::new());
+/// let knows = Policy::new().pacing(Pacing::new().at_most(100, Duration::from_secs(60)).max_in_flight(8));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Pacing(Arc<PacingState>);
+
+struct PacingState {
+    config: Config,
+    /// Made at the first use, so that pacing from a reload can take over those of the old one.
+    keys: OnceLock<Arc<Keys>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Config {
+    at_most: Option<(u32, Duration)>,
+    max_in_flight: Option<usize>,
+    max_wait: Duration,
+    max_queued: usize,
+}
+
+impl Pacing {
+    /// Pacing that learns the limits from the server's answers.
+    pub fn new() -> Self {
+        Self::with_config(Config {
+            at_most: None,
+            max_in_flight: None,
+            max_wait: Duration::from_secs(60 * 60),
+            max_queued: 100_000,
+        })
+    }
+
+    /// Starts at most this many `attempts` in any `period`, for each origin. Zero counts as 1.
+    ///
+    /// They may all start at once. To space them evenly, give one attempt and a short period.
+    pub fn at_most(self, attempts: u32, period: Duration) -> Self {
+        Self::with_config(Config {
+            at_most: Some((attempts.max(1), period)),
+            ..self.0.config
+        })
+    }
+
+    /// Lets at most this many `attempts` run at once, for each origin. Zero counts as 1.
+    ///
+    /// With reqwest, [`ResumeLayer`](crate::ResumeLayer) or
+    /// [`TrailersLayer`](crate::grpc::TrailersLayer), an attempt runs until its response body has
+    /// ended or is dropped. So a response that you keep unread blocks another call. Without those,
+    /// it runs until the response head.
+    pub fn max_in_flight(self, attempts: usize) -> Self {
+        Self::with_config(Config {
+            max_in_flight: Some(attempts.max(1)),
+            ..self.0.config
+        })
+    }
+
+    /// Sets how long a call may wait, counted from its start. Default one hour.
+    ///
+    /// A call that cannot leave in time ends as [`Deferred`](crate::Outcome::Deferred). This
+    /// replaces the default of [`max_retry_after`](crate::Policy::max_retry_after).
+    pub fn max_wait(self, longest: Duration) -> Self {
+        Self::with_config(Config {
+            max_wait: longest,
+            ..self.0.config
+        })
+    }
+
+    /// Sets how many calls may wait in one queue. Default 100,000.
+    ///
+    /// A further call ends at once as [`Deferred`](crate::Outcome::Deferred), unsent.
+    pub fn max_queued(self, calls: usize) -> Self {
+        Self::with_config(Config {
+            max_queued: calls,
+            ..self.0.config
+        })
+    }
+
+    /// Takes over what `old` has learnt, unless this one has been used already. The calls that
+    /// wait there get the new limits.
+    pub(super) fn inherit(&self, old: &Self) {
+        let _ = self.0.keys.set(old.keys().clone());
+        self.keys().configure(self.0.config);
+    }
+
+    /// The same for this `partition` in all clones, and after a reload.
+    pub(super) fn id(&self, partition: Key) -> Key {
+        Key::of(&(Arc::as_ptr(self.keys()), partition))
+    }
+
+    fn keys(&self) -> &Arc<Keys> {
+        (self.0.keys).get_or_init(|| Arc::new(Keys::new(self.0.config)))
+    }
+
+    fn with_config(config: Config) -> Self {
+        Self(Arc::new(PacingState {
+            config,
+            keys: OnceLock::new(),
+        }))
+    }
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Pacing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pacing").field(&self.0.config).finish()
+    }
+}

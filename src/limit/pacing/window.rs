@@ -1,0 +1,187 @@
+//! The third source of pacing: a limit on attempts in flight, which is learnt from overload.
+//!
+//! Timeouts and 503s have other causes too, such as a route that hangs, and holding calls back would
+//! then only lose more of them. So each counts only with further signs of load.
+
+use std::mem;
+use std::time::Duration;
+
+use super::learnt::{Reply, Signal};
+use crate::time::{Instant, after};
+
+/// The limit never falls below this.
+const SMALLEST: f64 = 2.0;
+/// The weight of the latest result in a running mean.
+const WEIGHT: f64 = 1.0 / 8.0;
+/// This many timeouts in a row are overload if the answers before them had grown slow, and this
+/// many are in any case.
+const TIMEOUTS: [u32; 2] = [8, 32];
+/// A server that sheds at less than this share of what it has served does not do so for our load.
+const FULL: f64 = 0.8;
+/// 503s count from this running share, which two in quick succession do not reach.
+const SHED_SHARE: f64 = 0.25;
+/// Near the level at which the server sheds, the limit grows by this much for each answer, and
+/// it does so for this many times the limit.
+const CAUTIOUS: (f64, f64) = (0.05, 30.0);
+/// The limit is lifted when no call has waited for it this long. 503s that have turned out not to
+/// depend on the load are ignored for as long.
+const CALM: Duration = Duration::from_secs(10);
+
+pub(super) struct Window {
+    limit: Option<f64>,
+    is_from_shedding: bool,
+    /// When it was last halved. The timeouts of earlier attempts are of the old limit.
+    halved: Instant,
+    last_needed: Instant,
+    /// In seconds.
+    latency: Option<Latency>,
+    timeouts_in_a_row: u32,
+    shed_share: f64,
+    /// How many more answers raise the limit only a little.
+    cautious: f64,
+    /// The most attempts that were lately in flight when the server answered one.
+    served: f64,
+    /// The same for its quick answers. After an outage, the limit returns there at once.
+    served_quickly: f64,
+    ignores_shed_until: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct Latency {
+    recent: f64,
+    /// The least that `recent` has been, which is the time without a queue at the server.
+    unloaded: f64,
+    /// How far a single answer lately differs from `recent`.
+    deviation: f64,
+}
+
+impl Window {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            limit: None,
+            is_from_shedding: false,
+            halved: now,
+            last_needed: now,
+            latency: None,
+            timeouts_in_a_row: 0,
+            shed_share: 0.0,
+            cautious: 0.0,
+            served: 0.0,
+            served_quickly: 0.0,
+            ignores_shed_until: now,
+        }
+    }
+
+    pub(super) fn limit(&self) -> Option<f64> {
+        self.limit
+    }
+
+    /// How long an answer takes under overload, with a margin.
+    pub(super) fn time_to_answer(&self) -> Duration {
+        let latency = self.latency.filter(|_| self.limit.is_some());
+        let seconds = latency.map_or(0.0, |it| 1.25 * it.recent + 2.0 * it.deviation);
+        Duration::try_from_secs_f64(seconds).unwrap_or_default()
+    }
+
+    /// Records the `reply` to an attempt that had this `timeout`, while so many others are `in_flight`.
+    pub(super) fn record(
+        &mut self,
+        reply: &Reply<'_>,
+        timeout: Option<Duration>,
+        in_flight: usize,
+        has_queue: bool,
+    ) {
+        let (now, others) = (reply.ended, in_flight as f64);
+        if has_queue && self.limit.is_some_and(|limit| others + 2.0 > limit) {
+            self.last_needed = now;
+        }
+        self.limit.take_if(|_| now - self.last_needed >= CALM);
+        match reply.signal {
+            Signal::Accepted => self.answered(reply.latency().as_secs_f64(), timeout, others),
+            // Before the first answer, a few calls in flight are no measure of the server.
+            Signal::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
+            Signal::TimedOut => self.timed_out(reply, others),
+            _ => {}
+        }
+    }
+
+    fn answered(&mut self, took: f64, timeout: Option<Duration>, others: f64) {
+        let latency = self.latency.get_or_insert(Latency {
+            recent: took,
+            unloaded: took,
+            deviation: 0.0,
+        });
+        latency.deviation += WEIGHT * ((took - latency.recent).abs() - latency.deviation);
+        latency.recent += WEIGHT * (took - latency.recent);
+        // What is slow with next to nothing in flight is not slow because of us.
+        latency.unloaded = match others < SMALLEST {
+            true => latency.recent,
+            false => latency.unloaded.min(latency.recent),
+        };
+        let was_silent = mem::take(&mut self.timeouts_in_a_row) >= TIMEOUTS[1];
+        self.shed_share *= 1.0 - WEIGHT;
+        self.served = (self.served - WEIGHT * WEIGHT).max(others + 1.0);
+        if took <= 2.0 * latency.unloaded {
+            self.served_quickly = (self.served_quickly - WEIGHT).max(others + 1.0);
+            let limit = self.limit.as_mut().filter(|_| was_silent);
+            limit
+                .into_iter()
+                .for_each(|limit| *limit = limit.max(self.served_quickly));
+        }
+
+        // It doubles in a round trip, and grows ever less up to halfway to the timeout.
+        let Some(limit) = self
+            .limit
+            .as_mut()
+            .filter(|limit| **limit < 2.0 * (others + 2.0))
+        else {
+            return;
+        };
+        let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - latency.unloaded);
+        let room = 1.0 - (took - latency.unloaded) / (spare / 2.0).max(f64::MIN_POSITIVE);
+        let step = if self.cautious > 0.0 { CAUTIOUS.0 } else { 1.0 };
+        *limit += step * room.clamp(0.0, 1.0);
+        self.cautious = (self.cautious - 1.0).max(0.0);
+    }
+
+    /// A queue at the server shows first in answers that grow slow. A hang does not.
+    fn timed_out(&mut self, reply: &Reply<'_>, others: f64) {
+        let waited = reply.latency().as_secs_f64();
+        // A deadline that is too short for any answer says nothing of the server.
+        if self.latency.is_some_and(|it| waited <= it.unloaded) {
+            return;
+        }
+        self.timeouts_in_a_row = self.timeouts_in_a_row.saturating_add(1);
+        let has_slowed = (self.latency)
+            .is_some_and(|it| it.recent >= 0.7 * waited && it.recent >= 3.0 * it.unloaded);
+        let is_overload = self.timeouts_in_a_row >= TIMEOUTS[usize::from(!has_slowed)];
+        if is_overload && reply.started >= self.halved {
+            (self.halved, self.is_from_shedding) = (reply.ended, false);
+            self.lower(
+                self.limit.unwrap_or(others).min(others + 1.0) / 2.0,
+                reply.ended,
+            );
+        }
+    }
+
+    /// The server was full with the `others`. So each 503 takes one place away, which reaches that
+    /// level in a round trip, where halving would leave the server half idle.
+    fn shed(&mut self, others: f64, now: Instant) {
+        self.shed_share += WEIGHT * (1.0 - self.shed_share);
+        if others < (self.served * FULL - 1.0).max(SMALLEST) {
+            self.limit.take_if(|_| self.is_from_shedding);
+            (self.cautious, self.ignores_shed_until) = (0.0, after(now, CALM));
+        } else if now >= self.ignores_shed_until
+            && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
+        {
+            self.is_from_shedding |= self.limit.is_none();
+            self.lower(others, now);
+            self.cautious = CAUTIOUS.1 * others;
+        }
+    }
+
+    fn lower(&mut self, limit: f64, now: Instant) {
+        let limit = self.limit.unwrap_or(limit).min(limit).max(SMALLEST);
+        (self.limit, self.last_needed) = (Some(limit), now);
+    }
+}
