@@ -8,8 +8,8 @@ use tower::{Layer, ServiceExt};
 use tower_safe_retry::Outcome::{BudgetExhausted, NotIdempotent, RetryExhausted};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    Backoff, Breaker, Budget, Ejection, Endpoints, Jitter, Policy, PolicyConfig, SafeRetryLayer,
-    grpc,
+    Backoff, Breaker, Budget, Ejection, Endpoints, Jitter, Pacing, Policy, PolicyConfig,
+    SafeRetryLayer, grpc,
 };
 
 use crate::support::{RequestExt, end, get, logged, ms, play, request, steady, times};
@@ -43,6 +43,46 @@ fn assert_means(config: &PolicyConfig, expected: Policy) {
         format!("{:#?}", Policy::new().with_config(config)),
         format!("{expected:#?}")
     );
+}
+
+#[test]
+fn the_keys_of_pacing_do_what_their_setters_do() {
+    let paced = |pacing| Policy::new().pacing(pacing);
+    assert_means(&from_toml("pacing = true"), paced(Pacing::new()));
+    assert_means(&from_toml("pacing = 'off'"), Policy::new());
+    let config = from_toml("pacing = { max_in_flight = 8, max_wait = '5m', max_queued = 70 }");
+    assert_means(
+        &config,
+        paced(
+            Pacing::new()
+                .max_in_flight(8)
+                .max_wait(ms(300_000))
+                .max_queued(70),
+        ),
+    );
+
+    let expected = || paced(Pacing::new().at_most(1_000, ms(60_000)));
+    for text in [
+        "'1000/60s'",
+        "'1,000 / min'",
+        "'1000 per Minute'",
+        "[1000, '1m']",
+    ] {
+        assert_means(&from_toml(&format!("pacing.at_most = {text}")), expected());
+    }
+    assert_means(
+        &from_variables(&[("PACING__AT_MOST", "1000/m")]),
+        expected(),
+    );
+    for text in ["100", "'0/s'", "'5/0s'", "'5/60'", "'many/s'", "[1, 2, 3]"] {
+        let error =
+            toml::from_str::<PolicyConfig>(&format!("pacing.at_most = {text}")).unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains("`pacing.at_most` must be attempts over a period")
+        );
+    }
 }
 
 #[test]

@@ -1,11 +1,12 @@
-//! The keys of the budget, the breaker and the endpoints.
+//! The keys of the budget, the breaker, the pacing and the endpoints.
 //!
 //! Each is built when the config is applied, so that two policies from one config share no state.
 
 use std::time::Duration;
 
 use super::field::{Field, Result, Table};
-use crate::limit::{Breaker, Budget, Ejection, Endpoints};
+use super::value::Value;
+use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing};
 use crate::policy::Policy;
 use crate::types::EndpointError;
 
@@ -23,6 +24,14 @@ pub(super) struct BreakerConfig {
     probe_interval: Option<(Duration, Duration)>,
     hold_for: Option<Duration>,
     max_held: Option<usize>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct PacingConfig {
+    at_most: Option<(u32, Duration)>,
+    max_in_flight: Option<usize>,
+    max_wait: Option<Duration>,
+    max_queued: Option<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -79,6 +88,57 @@ pub(super) fn set_breaker(policy: Policy, config: Option<BreakerConfig>) -> Poli
         set(breaker, config.max_held, Breaker::max_held)
     });
     policy.breaker(breaker)
+}
+
+pub(super) fn read_pacing(field: Field) -> Result<Option<PacingConfig>> {
+    switch_or_table(field, |table| {
+        Ok(PacingConfig {
+            at_most: table.get("at_most", attempts_in_a_period)?,
+            max_in_flight: table.get("max_in_flight", |field| field.number(1..=usize::MAX))?,
+            max_wait: table.get("max_wait", Field::duration)?,
+            max_queued: table.get("max_queued", |field| field.number(0..=usize::MAX))?,
+        })
+    })
+}
+
+pub(super) fn set_pacing(policy: Policy, config: Option<PacingConfig>) -> Policy {
+    let pacing = config.map(|config| {
+        let pacing = policy.0.limits.pacing.clone().unwrap_or_default();
+        let pacing = set(pacing, config.at_most, |pacing, (attempts, period)| {
+            pacing.at_most(attempts, period)
+        });
+        let pacing = set(pacing, config.max_in_flight, Pacing::max_in_flight);
+        let pacing = set(pacing, config.max_wait, Pacing::max_wait);
+        set(pacing, config.max_queued, Pacing::max_queued)
+    });
+    policy.pacing(pacing)
+}
+
+/// Reads "100/60s", "100/min", "100 per minute" or `[100, "60s"]`.
+fn attempts_in_a_period(field: Field) -> Result<(u32, Duration)> {
+    let error = field.error(r#"must be attempts over a period, such as "100/60s" or "5/s""#);
+    let text = match field.text() {
+        Ok(text) => text.to_ascii_lowercase().replace(" per ", "/"),
+        Err(_) => field
+            .list(Field::string)
+            .map_or(String::new(), |parts| parts.join("/")),
+    };
+    let read = |(attempts, period): (&str, &str)| {
+        let (attempts, period) = (attempts.replace(['_', ','], ""), period.trim());
+        let one = if period.starts_with(char::is_alphabetic) {
+            "1"
+        } else {
+            ""
+        };
+        let period = Field::root(Value::Text(format!("{one}{period}")))
+            .timeout()
+            .ok()?;
+        Some((
+            attempts.trim().parse().ok().filter(|count| *count > 0)?,
+            period,
+        ))
+    };
+    text.split_once('/').and_then(read).ok_or(error)
 }
 
 /// Reads a list of origins, or a table that has one.

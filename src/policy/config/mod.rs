@@ -134,6 +134,7 @@ impl Reader<'_> {
     fn shared_state(&mut self) -> Result<()> {
         self.key("budget", limits::read_budget, limits::set_budget)?;
         self.key("breaker", limits::read_breaker, limits::set_breaker)?;
+        self.key("pacing", limits::read_pacing, limits::set_pacing)?;
         self.key("endpoints", limits::read_endpoints, limits::set_endpoints)?;
         self.key(
             "health_check_timeout",
