@@ -1,7 +1,6 @@
 //! Resuming from a server that we did not write.
 
 use std::fs;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,16 +11,16 @@ use rand::{RngExt, SeedableRng};
 use ring::digest::{Context, SHA256, digest};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::process::{Child, Command};
 use tower::{ServiceBuilder, ServiceExt};
 use tower_safe_retry::{Outcome, ResumeLayer, ResumedBody, SafeRetryLayer};
 
+use crate::support::program::{Program, free_address};
 use crate::support::server::Protocol::Http1;
-use crate::support::server::{client, closed_port, raw, read_head};
+use crate::support::server::{client, raw, read_head};
 use crate::support::{blob, drain, ms, quick, request};
 
 struct Nginx {
-    _process: Child,
+    _process: Program,
     folder: tempfile::TempDir,
     relay: String,
     connections: Arc<AtomicU64>,
@@ -31,35 +30,10 @@ struct Nginx {
 impl Nginx {
     /// Serves `object` through a relay that cuts its first connections after so many bytes.
     async fn start(object: &[u8], cuts: Vec<u64>) -> Self {
-        let (folder, address) = (
-            tempfile::tempdir().unwrap(),
-            closed_port().1.local_addr().unwrap(),
-        );
+        let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
         fs::write(folder.path().join("object"), object).unwrap();
-        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|name| format!("{name}_temp_path temp;"))
-            .concat();
-        let config = format!(
-            "daemon off; master_process off; pid pid; error_log stderr; events {{}}
-             http {{ access_log off; keepalive_timeout 0; {temporary} server {{ listen {address}; root .; }} }}"
-        );
-        fs::write(folder.path().join("nginx.conf"), config).unwrap();
-        let mut command = Command::new("nginx");
-        command
-            .arg("-p")
-            .arg(folder.path())
-            .args(["-c", "nginx.conf", "-e", "stderr"]);
-        let process = command
-            .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()
-            .expect("nginx on the PATH");
-        for _ in 0..200 {
-            if TcpStream::connect(address).await.is_ok() {
-                break;
-            }
-            tokio::time::sleep(ms(25)).await;
-        }
+        let config = format!("keepalive_timeout 0; server {{ listen {address}; root .; }}");
+        let process = Program::nginx(folder.path(), &config, address).await;
 
         let (connections, relayed) = (Arc::<AtomicU64>::default(), Arc::<AtomicU64>::default());
         let counts = (connections.clone(), relayed.clone());

@@ -2,6 +2,7 @@
 
 pub mod fleet;
 pub mod frames;
+pub mod program;
 pub mod replica;
 pub mod server;
 pub mod tls;

@@ -1,0 +1,58 @@
+//! Servers that are other programs.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Stdio;
+
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+
+use super::ms;
+use super::server::closed_port;
+
+/// It is killed when this is dropped.
+pub struct Program {
+    _process: Child,
+}
+
+pub fn free_address() -> SocketAddr {
+    closed_port().1.local_addr().unwrap()
+}
+
+impl Program {
+    /// Returns once it listens at this `address`.
+    pub async fn start(command: &mut Command, address: SocketAddr) -> Self {
+        let command = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .kill_on_drop(true);
+        let process = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        for _ in 0..1_200 {
+            if TcpStream::connect(address).await.is_ok() {
+                return Self { _process: process };
+            }
+            tokio::time::sleep(ms(25)).await;
+        }
+        panic!("{command:?} does not listen")
+    }
+
+    /// nginx in this `folder`, with `config` in its `http` block.
+    pub async fn nginx(folder: &Path, config: &str, address: SocketAddr) -> Self {
+        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|name| format!("{name}_temp_path temp;"))
+            .concat();
+        let config = format!(
+            "daemon off; master_process off; pid pid; error_log stderr; events {{}}
+             http {{ access_log off; {temporary} {config} }}"
+        );
+        std::fs::write(folder.join("nginx.conf"), config).unwrap();
+        let mut command = Command::new("nginx");
+        command
+            .arg("-p")
+            .arg(folder)
+            .args(["-c", "nginx.conf", "-e", "stderr"]);
+        Self::start(&mut command, address).await
+    }
+}
