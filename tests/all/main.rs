@@ -39,6 +39,7 @@ mod metrics;
 mod nested;
 mod nginx;
 mod overrides;
+mod pacing;
 mod pause;
 mod presets;
 mod promises;

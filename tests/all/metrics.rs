@@ -213,3 +213,28 @@ fn calls_that_wait_for_the_breaker_or_for_readiness_show_as_held() {
         assert_has(&handle, &["calls_held{client='shop'} 0"]);
     });
 }
+
+#[test]
+fn the_queue_and_the_limits_of_pacing_are_shown() {
+    recorded(async |handle| {
+        let pacing = tower_safe_retry::Pacing::new()
+            .at_most(2, ms(4_000))
+            .max_in_flight(8);
+        let client = SafeRetryLayer::new(steady().metrics("shop").pacing(pacing))
+            .layer(Mock::new([Step::ok().header("ratelimit-remaining", "70")]));
+        let calls = futures_util::future::join_all([(); 5].map(|()| client.clone().oneshot(get())));
+        tokio::join!(calls, async {
+            sleep(ms(1)).await;
+            assert_has(
+                &handle,
+                &[
+                    "calls_queued{client='shop'} 3",
+                    "pacing_rate{client='shop',origin='api.test'} 0.5",
+                    "pacing_in_flight_limit{client='shop',origin='api.test'} 8",
+                    "pacing_remaining{client='shop',origin='api.test'} 70",
+                ],
+            );
+        });
+        assert_has(&handle, &["calls_queued{client='shop'} 0"]);
+    });
+}
