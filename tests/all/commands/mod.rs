@@ -1,5 +1,6 @@
 //! The examples, run as programs.
 
+mod batch;
 mod fetch;
 #[cfg(target_os = "linux")]
 mod retry_command;
