@@ -36,7 +36,7 @@ impl Chart<'_> {
 <text x="60" y="24">{title}</text>
 "##
         );
-        for count in (0..=*top).step_by(1_000) {
+        for count in (0..=*top).step_by(if *top < 1_000 { 50 } else { 1_000 }) {
             let y = y(count);
             writeln!(svg, r##"<path d="M60 {y}H660" stroke="#ddd"/>"##)?;
             writeln!(

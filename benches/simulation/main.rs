@@ -5,15 +5,20 @@
 mod chart;
 mod model;
 mod outages;
+mod pacing;
 
 use http::Method;
 use tower::BoxError;
+use tower_safe_retry::Pacing;
 
 use self::chart::Chart;
 use self::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
 use self::outages::{Grid, RATES};
+use self::pacing::batch::Batch;
+use self::pacing::server::{Quota, Says};
+use self::pacing::{overload, quotas};
 
 const CLIENTS: [(Client, &str, &str); 4] = [
     (Client::NoRetry, "no retry", "#999999"),
@@ -61,6 +66,8 @@ const OUTAGES: [(Load, &str); 5] = [
 ];
 
 fn main() -> Result<(), BoxError> {
+    quotas()?;
+    overload();
     outages();
     budgets()?;
     replicas();
@@ -80,6 +87,73 @@ fn main() -> Result<(), BoxError> {
     let [plain, marked] = [false, true].map(requests_through_three_proxies);
     println!("\nThrough three proxies: {plain} requests, or {marked} with `mark_exhausted`.");
     Ok(())
+}
+
+fn quotas() -> Result<(), BoxError> {
+    println!("| The server | Target: refused, speed | Pacing | Plain backoff |\n|---|---|---|---|");
+    for row in quotas::ROWS {
+        let cells = row.cells(1).into_iter();
+        let paced = quotas::Worst::of(cells.clone().map(|cell| row.paced(cell)));
+        let plain = quotas::Worst::of(cells.map(|cell| cell.run(|| None)));
+        let remark = if row.holds(paced) { "" } else { ", missed" };
+        println!(
+            "| {} | {} | {paced}{remark} | {plain} |",
+            row.name,
+            row.target()
+        );
+    }
+
+    let batch = Batch {
+        quota: Quota::Changing(100.0, 20.0),
+        says: Says::Nothing,
+        clients: 1,
+        workers: 200,
+        delay: 10,
+        seed: 1,
+    };
+    let requests = batch.run(|| Some(Pacing::new())).requests;
+    let sent: Vec<_> = requests.iter().map(|(at, _)| *at).collect();
+    let refused = requests
+        .iter()
+        .filter(|(_, is_ok)| !is_ok)
+        .map(|(at, _)| *at);
+    let allowed = (0..60_000).step_by(10).chain((60_000..200_000).step_by(50));
+    let chart = Chart {
+        title: "Requests a second, against a quota that the server does not state and that falls (shaded)",
+        shown: 0..200_000,
+        shaded: 60_000..200_000,
+        top: 150,
+    };
+    let series = [
+        ("the true rate", "#999999", &allowed.collect::<Vec<_>>()[..]),
+        ("sent, at the learnt rate", "#0072b2", &sent),
+        ("refused", "#d55e00", &refused.collect::<Vec<_>>()),
+    ];
+    Ok(save("pacing.svg", chart.draw(&series)?)?)
+}
+
+fn overload() {
+    println!(
+        "\n| Load, over the server's capacity | Target | Pacing | Plain backoff |\n|---|---|---|---|"
+    );
+    for row in overload::ROWS {
+        let cells = row.cells(&[50.0, 500.0], 1);
+        let [paced, plain] = [true, false].map(|is_paced| {
+            let figures = cells
+                .iter()
+                .map(|cell| cell.run(is_paced.then(Pacing::new)));
+            figures.fold(f64::INFINITY, f64::min)
+        });
+        let remark = if paced >= row.target { "" } else { ", missed" };
+        println!(
+            "| {} | {}% | {paced:.1}%{remark} | {plain:.1}% |",
+            row.name, row.target
+        );
+    }
+    let [paced, shared] = [true, false].map(overload::delay_beside_hanging_hosts);
+    println!(
+        "| 100 hosts, of which 10 hang: the others' longest delay | 0 s | {paced:?} | {shared:?} |\n"
+    );
 }
 
 fn outages() {
