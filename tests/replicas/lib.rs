@@ -1,4 +1,4 @@
-//! Bounds on the figures of the simulation benchmark for replicas and outages.
+//! Bounds on the figures of the simulation benchmark for replicas, outages and pacing.
 //!
 //! They take minutes without optimisation, so they have a crate of their own.
 
@@ -11,6 +11,10 @@ mod no_harm;
 #[allow(dead_code, reason = "the benchmark uses the rest")]
 #[path = "../../benches/simulation/outages/mod.rs"]
 mod outages;
+mod paced;
+#[allow(dead_code, reason = "the benchmark uses the rest")]
+#[path = "../../benches/simulation/pacing/mod.rs"]
+mod pacing;
 
 use std::time::Duration;
 
