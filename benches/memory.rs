@@ -21,7 +21,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_safe_retry::{Attempt, Backoff, Breaker, Policy, ReplayBody, Report, SafeRetryLayer};
+use tower_safe_retry::{
+    Attempt, Backoff, Breaker, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
+};
 
 #[global_allocator]
 static HEAP: cap::Cap<System> = cap::Cap::new(System, usize::MAX);
@@ -50,8 +52,20 @@ async fn main() -> Result<(), BoxError> {
             }
         }
         Some("held") => held(100_000).await?,
+        Some("paced") => {
+            for (hosts, calls) in [
+                (1, 10_000),
+                (1, 100_000),
+                (2_500, 10_000),
+                (25_000, 100_000),
+            ] {
+                paced(hosts, calls).await?;
+            }
+        }
         _ => {
-            for case in ["stream", "file", "incoming", "origins", "sleepers", "held"] {
+            for case in [
+                "stream", "file", "incoming", "origins", "sleepers", "held", "paced",
+            ] {
                 assert!(
                     Command::new(std::env::current_exe()?)
                         .arg(case)
@@ -250,6 +264,35 @@ async fn held(calls: usize) -> Result<(), BoxError> {
         "{calls} calls held: {} bytes each, and {} wake-ups in 10 s",
         bytes / calls,
         POLLS.load(Relaxed) - polls
+    );
+    Ok(())
+}
+
+/// Each call is a task that waits for `at_most`, at one of so many hosts, and then succeeds.
+async fn paced(hosts: usize, calls: usize) -> Result<(), BoxError> {
+    let pacing = Pacing::new().at_most(1, Duration::from_millis(10));
+    let client = SafeRetryLayer::new(Policy::new().pacing(pacing))
+        .layer(service_fn(|_| ready(Response::builder().body(()))));
+    let (before, started) = (HEAP.allocated(), std::time::SystemTime::now());
+    tokio::time::pause();
+    let mut tasks = Vec::with_capacity(calls);
+    for call in 0..calls {
+        let request = Request::get(format!("http://host{}.test/", call % hosts)).body(())?;
+        tasks.push(tokio::spawn(tower::Service::call(
+            &mut client.clone(),
+            request,
+        )));
+    }
+    sleep(Duration::from_millis(1)).await;
+    let bytes = HEAP.allocated() - before;
+    for task in tasks {
+        task.await??;
+    }
+    tokio::time::resume();
+    println!(
+        "{calls} calls paced at {hosts} hosts: {} bytes and {} ns each",
+        bytes / calls,
+        started.elapsed()?.as_nanos() / calls as u128
     );
     Ok(())
 }

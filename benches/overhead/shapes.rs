@@ -16,7 +16,7 @@ use http_body::{Body, Frame};
 use http_body_util::{BodyExt, Full, StreamBody};
 use tower::{BoxError, Service};
 use tower_safe_retry::{
-    Backoff, Breaker, Budget, Class, Deadline, Endpoints, EventKind, Overrides, Policy,
+    Backoff, Breaker, Budget, Class, Deadline, Endpoints, EventKind, Overrides, Pacing, Policy,
 };
 
 use crate::peers::{Contender, Stream, cloning, streaming};
@@ -130,6 +130,11 @@ pub fn all() -> Vec<Shape> {
             cloning(post(keyed), Policy::new(), false),
         ),
         shape("an observer", 1, under(counting)),
+        shape(
+            "pacing, with no limit in sight",
+            1,
+            under(Policy::new().pacing(Pacing::new())),
+        ),
         shape("a classifier", 1, under(classifying)),
         shape(
             "hedging on",
