@@ -17,7 +17,7 @@ use tower_safe_retry::{Deadline, Idempotency, Outcome, Overrides, ReplayBody, Re
 
 use crate::ledger::{Breach, Entry, noise};
 use crate::server::object;
-use crate::settings::{MOST_ATTEMPTS, Schedule, millis, pick};
+use crate::settings::{MAX_WAIT, MOST_ATTEMPTS, Schedule, millis, pick};
 use crate::side;
 use crate::stack::{ResponseBody, Stack};
 use crate::world::World;
@@ -215,7 +215,8 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
     // The default of 45 s counts from the last progress of an upload, which a retry may bring.
     let is_streamed = length > 0;
     let rounds = if is_streamed { attempts + 1 } else { 1 };
-    let waiting = world.features.wait_for_ready.unwrap_or_default();
+    let paced = world.features.pacing.map(|_| MAX_WAIT);
+    let waiting = world.features.wait_for_ready.max(paced).unwrap_or_default();
     let time = limit.unwrap_or(Duration::from_secs(45) * rounds + waiting);
     let deadline = Some(ledger.now() + time);
     ledger.step(call, (kind, length, attempts, time));

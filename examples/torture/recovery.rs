@@ -24,11 +24,13 @@ pub async fn check(world: &Arc<World>, layer: &SafeRetryLayer) {
     world.ledger().check(0, has_memory, Breach::MemoryLost);
 
     // An outer layer makes further calls, and the first attempt of each is free. A side call can
-    // hide from the layer that an attempt never left. A wait for readiness needs no tokens.
+    // hide from the layer that an attempt never left. A wait for readiness needs no tokens, nor
+    // does a refusal under pacing.
     let features = &world.features;
     let is_plain = features.outer.is_none()
         && !features.resumes
         && !features.has_side_calls
+        && features.pacing.is_none()
         && features.wait_for_ready.is_none();
     if features.budget == BudgetKind::Fixed && is_plain {
         let left = tokens_left(layer).await;

@@ -8,10 +8,11 @@ use rand::RngExt;
 use rand::rngs::SmallRng;
 use tower_safe_retry::grpc::ServiceConfig;
 use tower_safe_retry::{
-    Backoff, Breaker, Budget, BufferResponseLayer, Class, Ejection, Endpoints, Policy,
+    Backoff, Breaker, Budget, BufferResponseLayer, Class, Ejection, Endpoints, Pacing, Policy,
 };
 
 pub const MOST_ATTEMPTS: u32 = 6;
+pub const MAX_WAIT: Duration = Duration::from_secs(5);
 pub const RESERVE: u32 = 60;
 pub const REPLAY_MEMORY: usize = 20_000;
 /// The lists of primary endpoints. The first has every host.
@@ -51,6 +52,8 @@ pub struct Features {
     ejects: bool,
     pub has_health_check: bool,
     pub wait_for_ready: Option<Duration>,
+    /// With pacing, which of its limits are set.
+    pub pacing: Option<u8>,
     generates_keys: bool,
     ready_in_call: bool,
     marks_hops: bool,
@@ -86,6 +89,16 @@ pub fn millis(dice: &mut SmallRng, choices: &[u64]) -> Duration {
     Duration::from_millis(pick(dice, choices))
 }
 
+fn pacing(kind: u8) -> Pacing {
+    let pacing = Pacing::new().max_wait(MAX_WAIT);
+    match kind {
+        0 => pacing,
+        1 => pacing.max_in_flight(2),
+        2 => pacing.at_most(10, Duration::from_millis(100)),
+        _ => pacing.max_in_flight(8).max_queued(5),
+    }
+}
+
 impl Features {
     pub fn draw(dice: &mut SmallRng) -> Self {
         let (whole, small) = (
@@ -111,6 +124,7 @@ impl Features {
             ejects: dice.random_bool(0.85),
             has_health_check: dice.random_bool(0.2),
             wait_for_ready: dice.random_bool(0.25).then(|| millis(dice, &[80, 5_000])),
+            pacing: dice.random_bool(0.3).then(|| dice.random_range(0..4)),
             generates_keys: dice.random_bool(0.2),
             ready_in_call: dice.random_bool(0.3),
             marks_hops: dice.random_bool(0.2),
@@ -149,6 +163,7 @@ impl Features {
                 self.has_breaker
                     .then(|| Breaker::new().failures(4).max_held(20)),
             )
+            .pacing(self.pacing.map(pacing))
             .shared_pause(self.has_shared_pause)
             .total_replay_limit(REPLAY_MEMORY)
             .ready_in_call(self.ready_in_call)
