@@ -14,7 +14,7 @@ use crate::types::{RequestHead, UriText};
 static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
 /// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Key(u64);
 
 impl Key {
@@ -60,7 +60,8 @@ impl Key {
         let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
         let host = authority.rsplit(|byte| *byte == b'@').next();
         let host = host.unwrap_or_default();
-        let mut hasher = FixedState::with_seed(*SEED ^ u64::from(is_secure)).build_hasher();
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        hasher.write_u8(is_secure.into());
         for byte in host.strip_suffix(default_port).unwrap_or(host) {
             hasher.write_u8(byte.to_ascii_lowercase());
         }
@@ -111,5 +112,13 @@ mod tests {
             .body(())
             .unwrap();
         assert_eq!(Key::of_origin(&by_host.head()), key("http://api.test"));
+    }
+
+    #[test]
+    fn no_host_over_http_has_the_key_of_another_over_https() {
+        let keys = ["http", "https"]
+            .map(|scheme| (b'a'..=b'z').map(move |host| Key::of_authority(scheme, &[host])));
+        let keys: std::collections::HashSet<_> = keys.into_iter().flatten().collect();
+        assert_eq!(keys.len(), 52);
     }
 }
