@@ -67,15 +67,17 @@
 //! |---|---|
 //! | `hyper` (default) | knows the errors of hyper, hyper-util and h2 |
 //! | `rustls` | knows the errors of rustls |
+//! | `hyper-rustls-0_27` | the module [`hyper_rustls_0_27`], with a TLS client for each endpoint |
+//! | `dns` | [`Endpoints::resolve`] |
 //! | `axum-0_8` | axum's `Body`; [`Error`] as a 502, 503 or 504 |
-//! | `tonic-0_14` | tonic's `Body`, errors and `Status` |
+//! | `tonic-0_14` | tonic's `Body`, errors and `Status`, and the module [`tonic_0_14`] |
 //! | `native-tls` | knows the errors of native-tls |
 //! | `reqwest-0_13`, `reqwest-0_12` | reqwest's types, and the modules [`reqwest_0_13`] and [`reqwest_0_12`] |
 //! | `reqwest-middleware-0_5`, `reqwest-middleware-0_4` | the layers as a `Middleware` |
 //! | `tower-http-0_7` | notices that an inner `FollowRedirect` has redirected |
 //! | `grpc-config` | gRPC service configs, in the module [`grpc`] |
 //! | `grpc-descriptor` | [`grpc::Methods`] from a `FileDescriptorSet` |
-//! | `serde` | [`PolicyConfig`], for config files |
+//! | `serde` | [`PolicyConfig`], for config files; `Serialize` for [`Snapshot`] |
 //! | `metrics-0_25` | [`Policy::metrics`] |
 //! | `test-util` | the module `test_util`, a scripted mock service |
 //! | `full` | all but `native-tls`, which on Linux needs OpenSSL's headers |
@@ -112,19 +114,22 @@ pub use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
 pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::service::{
-    BufferResponse, BufferResponseFuture, BufferResponseLayer, ResponseFuture, Resume,
-    ResumeFuture, ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer,
+    BufferResponse, BufferResponseFuture, BufferResponseLayer, DeadlineFuture, DeadlineLayer,
+    DeadlineService, Dial, PerEndpoint, PerEndpointFuture, ResponseFuture, Resume, ResumeFuture,
+    ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer, Target,
 };
 pub use crate::types::{
-    Attempt, AttemptRecord, AttemptResult, Class, Deadline, EndpointError, Error, ErrorClass,
-    ErrorKind, Event, EventKind, HasReport, Idempotency, NotSent, Outcome, Report, RequestHead,
-    RetryAfter,
+    Attempt, AttemptRecord, AttemptResult, BudgetSnapshot, CircuitSnapshot, Class, Deadline,
+    EndpointError, EndpointSnapshot, Error, ErrorClass, ErrorKind, Event, EventKind, HasReport,
+    Idempotency, NotSent, Outcome, QuotaSnapshot, Report, RequestHead, RetryAfter, Snapshot, State,
+    StateChange,
 };
 
 /// For reqwest 0.13 and reqwest-middleware 0.5. The manual has [examples](crate::manual::clients#reqwest).
 #[cfg(feature = "reqwest-0_13")]
 pub mod reqwest_0_13 {
     pub use crate::adapters::reqwest_0_13::error::ErrorExt;
+    pub use crate::adapters::reqwest_0_13::per_endpoint::per_endpoint;
     pub use crate::adapters::reqwest_0_13::plain::{RequestBuilderExt, RetryRequest, configure};
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub use crate::adapters::reqwest_0_13::{resume::ResumeMiddleware, upload::ReplayBodyExt};
@@ -134,7 +139,20 @@ pub mod reqwest_0_13 {
 #[cfg(feature = "reqwest-0_12")]
 pub mod reqwest_0_12 {
     pub use crate::adapters::reqwest_0_12::error::ErrorExt;
+    pub use crate::adapters::reqwest_0_12::per_endpoint::per_endpoint;
     pub use crate::adapters::reqwest_0_12::plain::{RequestBuilderExt, RetryRequest, configure};
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};
+}
+
+/// For hyper with hyper-rustls 0.27. The manual has [an example](crate::manual::kubernetes).
+#[cfg(feature = "hyper-rustls-0_27")]
+pub mod hyper_rustls_0_27 {
+    pub use crate::adapters::hyper_rustls::per_endpoint;
+}
+
+/// For tonic 0.14. The manual has [an example](crate::manual::kubernetes).
+#[cfg(feature = "tonic-0_14")]
+pub mod tonic_0_14 {
+    pub use crate::adapters::tonic::per_endpoint;
 }

@@ -3,10 +3,12 @@
 #[cfg(feature = "axum-0_8")]
 mod axum;
 mod fixed_body;
+#[cfg(feature = "hyper-rustls-0_27")]
+pub(crate) mod hyper_rustls;
 #[cfg(feature = "test-util")]
 pub(crate) mod mock;
 #[cfg(feature = "tonic-0_14")]
-mod tonic;
+pub(crate) mod tonic;
 
 pub use self::fixed_body::{FixedBody, FixedBodyLayer};
 
@@ -26,6 +28,7 @@ pub(crate) mod reqwest_0_13 {
     mod message;
     #[cfg(feature = "reqwest-middleware-0_5")]
     mod middleware;
+    pub(crate) mod per_endpoint;
     pub(crate) mod plain;
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub(crate) mod resume;
@@ -49,6 +52,7 @@ pub(crate) mod reqwest_0_12 {
     mod message;
     #[cfg(feature = "reqwest-middleware-0_4")]
     mod middleware;
+    pub(crate) mod per_endpoint;
     pub(crate) mod plain;
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub(crate) mod resume;

@@ -104,11 +104,11 @@ impl RunningAttempt {
         let (shared, scope) = (subject.limits(), &subject.scope);
         self.record_wait(result, subject, limits, now);
         let reply = || verdict::reply(result, self.started, now);
-        limits.record_reply(shared, &mut self.permit, reply, || subject.route());
+        limits.record_reply(shared, &mut self.permit, reply, subject);
         if let Some(feedback) = verdict::feedback(result, self.started, now) {
             let is_returned = result.class == Class::Success;
             let trailers = || subject.head.extension().filter(|_| is_returned).cloned();
-            limits.record_health(shared, &self.permit, &feedback, trailers);
+            limits.record_health(shared, &self.permit, &feedback, trailers, subject);
             limits.run_checks(shared, || subject.head.uri(), now);
         }
         if result.class == Class::Success {

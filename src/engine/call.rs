@@ -192,8 +192,13 @@ impl Call {
         } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
             Admission::Stop(outcome)
         } else {
-            let (route, draw) = (|| subject.route(), || subject.rules.draw());
-            limits.admit(subject.limits(), candidate, route, draw, now)
+            limits.admit(
+                subject.limits(),
+                candidate,
+                subject,
+                || subject.rules.draw(),
+                now,
+            )
         };
         limits.run_checks(subject.limits(), || subject.head.uri(), now);
         match admission {
@@ -201,6 +206,7 @@ impl Call {
             Admission::WhenReady => self.deadlines.resume(now),
             Admission::Queued(until, uncounted) => {
                 if self.tally.join_queue(now) {
+                    self.recorder.shared_state(&self.subject, &self.limits);
                     self.recorder
                         .queued(&self.subject, &self.tally, until - now);
                 }
@@ -211,6 +217,10 @@ impl Call {
             Admission::Deferred => {
                 self.tally.failure.get_or_insert_with(Failure::no_turn);
                 self.give_up(Outcome::Deferred);
+            }
+            Admission::Unresolved => {
+                self.tally.failure = Some(Failure::unresolved());
+                self.give_up(Outcome::DeadlineExceeded);
             }
             Admission::Stop(outcome) => self.give_up(outcome),
         }
@@ -279,10 +289,8 @@ impl Call {
         } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
             self.give_up(Outcome::BodyNotReplayable);
         }
-        if let Some(open) =
-            (matches!(self.next, Next::Stop(_)).then(|| attempt.permit.take_open())).flatten()
-        {
-            io.hold_response(open, &self.subject.head);
+        if matches!(self.next, Next::Stop(_)) && attempt.permit.counts_in_flight() {
+            io.hold_response(|| attempt.permit.take_open(), &self.subject.head);
         }
         match (self.next, attempt.upload) {
             // A response may come before the upload has ended, as in a duplex stream.
@@ -303,7 +311,7 @@ impl Call {
         self.running.spent = self.retries.spent();
         self.recorder
             .attempt_ended(&self.subject, attempt, result, now);
-        self.recorder.paced(&self.subject, &self.limits);
+        self.recorder.shared_state(&self.subject, &self.limits);
         self.tally.add(attempt.record(result, now), result);
         if !self.tally.may_have_applied && self.running.is_empty() {
             self.limits.unpin();

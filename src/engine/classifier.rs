@@ -359,12 +359,13 @@ impl<'a> Classifier<'a> {
     /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its `part`.
     fn is_own<'u>(&'u self, uri: UriText<'u>, part: fn(UriText<'u>) -> &'u str) -> bool {
         let asked = self.subject.head.uri();
-        let endpoint = self.attempt.permit.origin().map(|origin| origin.uri());
+        let endpoint = self.attempt.permit.placement();
         let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
         // Where the request names no origin, an inner layer has chosen it.
         let is_chosen_inside = endpoint.is_none() && asked.authority.is_empty();
-        (is_chosen_inside || is_at(asked) || endpoint.is_some_and(is_at))
-            && part(asked) == part(uri)
+        let is_at_endpoint =
+            endpoint.is_some_and(|it| is_at(it.address().uri()) || is_at(it.logical().uri()));
+        (is_chosen_inside || is_at(asked) || is_at_endpoint) && part(asked) == part(uri)
     }
 
     /// Adds what an error says of itself, whoever has classified it.

@@ -45,6 +45,12 @@ impl Failure {
         )
     }
 
+    pub(super) fn unresolved() -> Self {
+        Self::default()
+            .classified(ErrorClass::transient(ErrorKind::Connect))
+            .with_remark("no lookup has found an address for the name of the endpoints")
+    }
+
     pub(crate) fn not_ready(error: BoxError) -> Self {
         let class = classify_error(&*error);
         Self::new(error)

@@ -9,7 +9,7 @@ use http::HeaderValue;
 use super::attempt::RunningAttempt;
 use super::tally::Tally;
 use super::{Classification, Subject};
-use crate::limit::CallLimits;
+use crate::limit::{CallLimits, LogLine};
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
@@ -98,7 +98,10 @@ impl Recorder {
     ) {
         let last = AttemptRecord::last_result(&tally.history);
         let event = event(subject, EventKind::Waiting(wait), last);
-        log_retry(&event, last, count, wait);
+        let left_out = subject
+            .limits()
+            .may_log(&subject.scope, subject, LogLine::Retrying);
+        log_retry(&event, last, count, wait, left_out);
         self.is_waiting = true;
         self.notify(subject, event);
     }
@@ -128,13 +131,19 @@ impl Recorder {
         }
     }
 
-    /// Records the limits that pacing has now.
-    pub(super) fn paced(&self, _subject: &Subject, _limits: &CallLimits) {
+    /// Tells of the changes in the state that the call shares.
+    pub(super) fn shared_state(&mut self, subject: &Subject, limits: &CallLimits) {
+        let changes = limits.take_changes();
         #[cfg(feature = "metrics-0_25")]
-        if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref())
-            && let Some(pace) = _limits.pace()
-        {
-            metrics.set_pace(_subject.head.uri().authority(), &pace);
+        if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
+            metrics.set_pace(subject.head.uri().authority(), &limits.pace());
+            metrics.set_endpoints(subject.limits(), !changes.is_empty());
+        }
+        for change in &changes {
+            self.notify(
+                subject,
+                event(subject, EventKind::StateChanged(change), None),
+            );
         }
     }
 
@@ -145,7 +154,12 @@ impl Recorder {
     pub(super) fn finished(&mut self, subject: &Subject, report: &Report) {
         let event = || event(subject, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
-            log_giving_up(&event(), report);
+            let may_log = || {
+                subject
+                    .limits()
+                    .may_log(&subject.scope, subject, LogLine::GivingUp)
+            };
+            log_giving_up(&event(), report, may_log);
         }
         self.is_open = false;
         if let Some(observed) = &mut self.observed {

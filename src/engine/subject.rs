@@ -8,7 +8,7 @@ use super::deadlines::Deadlines;
 use super::protocol::Protocol;
 use crate::body::BufferFiller;
 use crate::classify::Safety;
-use crate::limit::{CallLimits, Key, Limits, Patience, Scope};
+use crate::limit::{CallLimits, CallName, Key, Limits, Named, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::time::{Instant, after};
@@ -101,22 +101,11 @@ impl Subject {
             _ => Patience::Usual,
         };
         let timing = || Deadlines::new(rules, now).timing();
-        CallLimits::new(
-            self.limits(),
-            self.scope,
-            patience,
-            timing,
-            || self.route(),
-            now,
-        )
+        CallLimits::new(self.limits(), self.scope, patience, timing, self, now)
     }
 
     pub(super) fn pacing_id(&self) -> Option<Key> {
         self.limits().pacing_id(&self.scope)
-    }
-
-    pub(super) fn route(&self) -> Option<(&Method, &str)> {
-        Some((self.head.method()?, self.head.uri().path()))
     }
 
     /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
@@ -127,8 +116,8 @@ impl Subject {
         previous_attempts: u32,
         deadlines: &Deadlines,
     ) {
-        if let Some(origin) = attempt.permit.origin() {
-            request.set_origin(origin);
+        if let Some(placement) = attempt.permit.placement() {
+            request.place(placement);
         }
         let (headers, limit) = (request.headers_mut(), || {
             deadlines.limit(&self.rules, attempt)
@@ -174,6 +163,21 @@ impl Subject {
     /// Whether only its body shows if `response` is a success.
     pub(super) fn may_fail_late(&self, response: &dyn Incoming) -> bool {
         self.rules.may_fail_late && response.status() == StatusCode::OK
+    }
+}
+
+impl Named for Subject {
+    fn name(&self) -> CallName<'_> {
+        let uri = self.head.uri();
+        CallName {
+            origin: if self.scope.is_balanced {
+                "endpoints"
+            } else {
+                uri.authority()
+            },
+            route: self.head.method().map(|method| (method, uri.path())),
+            hides_path: self.rules.telemetry().hides_paths,
+        }
     }
 }
 

@@ -93,7 +93,6 @@ impl Account {
         }
     }
 
-    #[cfg(feature = "metrics-0_25")]
     pub(super) fn retries_left(&mut self, config: &BudgetConfig, now: Instant) -> u64 {
         self.advance(config, now);
         let reserve = config.reserve.saturating_sub(self.borrowed);

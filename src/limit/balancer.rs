@@ -1,126 +1,207 @@
 //! The state of a set of endpoints: it places each attempt, and learns how it ended.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use http::uri::Authority;
 use smallvec::SmallVec;
 
 use super::breaker::BreakerConfig;
+use super::changes::Changes;
 use super::check::{Checker, HealthCheck};
 use super::choice::{Constraints, EndpointWaits, Risks};
 use super::circuits::{Circuits, Extent};
+use super::discovery::Discovery;
 use super::health::Health;
+use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::{Endpoint, EndpointLease, Member, Tier, TierPin};
+use super::pool::{Pool, SAMPLE, two_of};
 use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
 use crate::sync::lock;
-use crate::time::Instant;
-use crate::types::{Origin, UriText};
+use crate::time::{Instant, after};
+use crate::types::{EndpointSnapshot, Origin, State, StateChange, UriText};
+
+/// A failure counts as an answer that is this many times slower than the other endpoints'.
+const FAILURE_PENALTY: u32 = 3;
+
+/// While many endpoints fail, their health checks are looked after at most this often.
+const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints). Neither tier becomes empty again.
-#[derive(Clone)]
 pub(super) struct Balancer {
     /// Stands for the whole set in the budget, the pauses and the breaker.
     pub(super) key: Key,
-    /// The keys of the logical name, with either scheme.
-    names: Option<[Key; 2]>,
-    members: Vec<Member>,
+    /// The logical name.
+    name: Option<Authority>,
+    pool: Pool,
     pub(super) waits: Arc<EndpointWaits>,
     pub(super) ejection: Option<Ejection>,
+    pub(super) discovery: Option<Discovery>,
+    pub(super) changes: Arc<Changes>,
     routes: Routes,
-    checkers: Checkers,
+    /// The running health checks, by endpoint, and when to look at them again.
+    checkers: (HashMap<Key, Checker>, Option<Instant>),
     /// The circuits that have seen it fail, which an endpoint that is new or back must close.
     circuits: Vec<Weak<Circuits>>,
-    /// How many attempts it has placed.
+    /// How many attempts it has placed, and the sum of their shares of the endpoints.
     attempts: u64,
+    rounds: f64,
     risks: Risks,
 }
-
-/// The running health checks, by endpoint. They report to one set, so a copy has none.
-#[derive(Default)]
-struct Checkers(HashMap<Key, Checker>);
 
 impl Balancer {
     pub(super) fn new() -> Self {
         Self {
             key: Key::unique(),
-            names: None,
-            members: Vec::new(),
+            name: None,
+            pool: Pool::default(),
             waits: Arc::new(EndpointWaits(SharedPauses::new())),
             ejection: Some(Ejection::new()),
+            discovery: None,
+            changes: Arc::default(),
             routes: Routes::default(),
-            checkers: Checkers::default(),
+            checkers: Default::default(),
             circuits: Vec::new(),
             attempts: 0,
+            rounds: 0.0,
             risks: Risks::default(),
         }
     }
 
-    pub(super) fn set_name(&mut self, name: &Authority) {
-        let key = |scheme| Key::of_authority(scheme, name.as_str().as_bytes());
-        self.names = Some(["http", "https"].map(key));
+    /// All that a reload takes over. The health checks and the lookups report to this set, so it has none.
+    pub(super) fn copy(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            pool: self.pool.clone(),
+            waits: self.waits.clone(),
+            discovery: None,
+            changes: self.changes.clone(),
+            routes: self.routes.clone(),
+            checkers: Default::default(),
+            circuits: self.circuits.clone(),
+            ..*self
+        }
+    }
+
+    /// The name of a set that follows one stays that, since its certificates are for it.
+    pub(super) fn set_name(&mut self, name: Authority) {
+        if self.discovery.is_none() {
+            let renamed = |old: &Member| Member {
+                endpoint: Member::new(
+                    old.endpoint.origin.clone(),
+                    old.endpoint.tier,
+                    Some(name.host()),
+                )
+                .endpoint,
+                ..old.clone()
+            };
+            self.pool = Pool::new(self.pool.members().iter().map(renamed).collect());
+        }
+        self.name = Some(name);
     }
 
     /// Without ejection, it takes back any endpoint that is ejected.
     pub(super) fn set_ejection(&mut self, ejection: Option<Ejection>) {
         self.ejection = ejection;
-        for member in self.members.iter_mut().filter(|_| ejection.is_none()) {
-            member.health.take_back(Instant::now());
+        for index in (0..self.pool.members().len()).filter(|_| ejection.is_none()) {
+            self.update_health(index, "ejection is turned off", |it| {
+                it.take_back(Instant::now())
+            });
         }
     }
 
     pub(super) fn replace(&mut self, tier: Tier, origins: Vec<Origin>) {
-        let known = self.keys();
-        let old = self
-            .members
-            .extract_if(.., |member| member.endpoint.tier == tier);
-        let mut old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
-        for origin in origins {
-            let key = Key::of_uri(origin.uri());
-            self.members.push(
-                old.remove(&key)
-                    .unwrap_or_else(|| Member::new(origin, key, tier)),
-            );
-        }
-        self.close_circuits(&known);
+        let name = (self.discovery.as_ref().map(Discovery::host))
+            .or(self.name.as_ref().map(Authority::host));
+        let listed = origins
+            .into_iter()
+            .map(|origin| Member::new(origin.into(), tier, name));
+        let others = self
+            .pool
+            .members()
+            .iter()
+            .filter(|it| it.endpoint.tier != tier);
+        let members = others.cloned().chain(listed).collect();
+        let old = mem::take(&mut self.pool);
+        self.succeed(&old, members);
     }
 
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
-    /// Returns whether it has that place. An endpoint that stays in its tier keeps its health.
+    /// Returns whether it has that place.
     pub(super) fn inherit(&mut self, old: Self) -> bool {
         self.waits.0.merge(&old.waits.0);
-        if self.attempts > 0 || old.names.is_some_and(|names| self.names != Some(names)) {
+        if self.attempts > 0 || (old.name.is_some() && self.name != old.name) {
             return self.key == old.key;
         }
-        let known = old.keys();
         (self.key, self.circuits, self.routes) = (old.key, old.circuits, old.routes);
-        (self.attempts, self.risks) = (old.attempts, old.risks);
-        let old = old.members.into_iter();
-        let old: HashMap<_, _> = old.map(|member| (member.endpoint.key, member)).collect();
-        for member in &mut self.members {
-            let same = old.get(&member.endpoint.key);
-            if let Some(same) = same.filter(|same| same.endpoint.tier == member.endpoint.tier) {
-                member.clone_from(same);
+        (self.attempts, self.rounds, self.risks) = (old.attempts, old.rounds, old.risks);
+        self.changes = old.changes;
+        let mut members = self.pool.members().to_vec();
+        // The old addresses serve until the first lookup.
+        if self.is_unresolved() && old.name.is_some() {
+            members.extend(
+                old.pool
+                    .members()
+                    .iter()
+                    .filter(|it| it.endpoint.tier == Tier::Primary)
+                    .cloned(),
+            );
+        }
+        self.succeed(&old.pool, members);
+        self.set_ejection(self.ejection);
+        true
+    }
+
+    /// Makes these `members` the list after the `old` one. An endpoint that stays in its tier keeps its state.
+    fn succeed(&mut self, old: &Pool, mut members: Vec<Member>) {
+        let now = self.age(Instant::now());
+        let usual = median(old.ready()).map(|usual| PeakEwma::new(usual.as_secs_f64(), now));
+        let is_first = self.attempts == 0 && self.discovery.is_none();
+        for member in &mut members {
+            let Endpoint { key, tier, .. } = *member.endpoint;
+            match old.index(key, tier).map(|index| &old[index]) {
+                Some(same) if same.endpoint.is_named_as(&member.endpoint) => {
+                    member.clone_from(same)
+                }
+                _ => {
+                    member.latency = usual;
+                    if !is_first {
+                        self.report(member, State::EndpointReady, "it has joined the list");
+                    }
+                }
             }
         }
-        self.set_ejection(self.ejection);
-        self.close_circuits(&known);
-        true
+        self.pool = Pool::new(members);
+        for member in old
+            .members()
+            .iter()
+            .filter(|it| !is_first && !self.pool.contains(it.endpoint.key))
+        {
+            self.report(member, State::EndpointRemoved, "it has left the list");
+        }
+        if self.endpoints().any(|endpoint| !old.contains(endpoint.key)) {
+            self.close_circuits();
+        }
+        if let Some(discovery) = self.discovery.as_ref().filter(|_| !self.is_unresolved()) {
+            discovery.has_answered();
+        }
+    }
+
+    /// Whether it follows a name that has had no address yet.
+    pub(super) fn is_unresolved(&self) -> bool {
+        self.discovery.is_some() && self.pool.lists([true, false]).all(<[_]>::is_empty)
     }
 
     /// The tier that holds the write of `pin` now. `None` if the write went to another set.
     pub(super) fn tier_of(&self, pin: &TierPin) -> Option<Tier> {
-        let listed = self
-            .endpoints()
-            .filter(|endpoint| endpoint.key == pin.endpoint);
-        let tier = listed
-            .map(|endpoint| endpoint.tier)
-            .min_by_key(|tier| *tier != pin.tier);
+        let mut tiers = [pin.tier, Tier::Primary, Tier::Fallback].into_iter();
+        let tier = tiers.find(|tier| self.pool.index(pin.endpoint, *tier).is_some());
         tier.or((pin.set == self.key).then_some(pin.tier))
     }
 
@@ -130,21 +211,37 @@ impl Balancer {
             .map(|endpoint| &*endpoint.origin)
     }
 
-    #[cfg(feature = "metrics-0_25")]
-    pub(super) fn health(&self) -> Vec<(Arc<Origin>, bool)> {
-        let health =
-            |member: &Member| (member.endpoint.origin.clone(), !member.health.is_ejected());
-        self.members.iter().map(health).collect()
+    pub(super) fn snapshot(&self, now: Instant) -> Vec<EndpointSnapshot> {
+        let snapshot = |member: &Member| {
+            let is_ejected = member.health.is_ejected();
+            EndpointSnapshot {
+                origin: member.endpoint.origin.as_str().to_owned(),
+                is_fallback: member.endpoint.tier == Tier::Fallback,
+                state: if is_ejected {
+                    State::EndpointEjected
+                } else {
+                    State::EndpointReady
+                },
+                reason: is_ejected.then_some(member.health.reason),
+                in_flight: member.load(),
+                latency_seconds: member.seconds(self.age(now)),
+            }
+        };
+        self.pool.members().iter().map(snapshot).collect()
     }
 
-    /// Whether a request to `uri` is meant for this set.
+    /// Whether a request to `uri` is meant for this set. A name without a port stands for every port.
     pub(super) fn covers(&self, uri: UriText<'_>) -> bool {
+        let is_named = |name: &Authority| {
+            let (asked, host) = (uri.authority(), name.host());
+            let has_host = |(own, _): (&str, _)| own.eq_ignore_ascii_case(host);
+            Key::of_authority(uri.scheme, name.as_str().as_bytes()) == Key::of_uri(uri)
+                || (name.port().is_none() && asked.rsplit_once(':').is_some_and(has_host))
+        };
         match (uri.scheme, uri.authority) {
             ("", "") => true,
             ("http" | "https", _) => {
-                let key = Key::of_uri(uri);
-                self.names.is_some_and(|names| names.contains(&key))
-                    || self.members.iter().any(|member| member.endpoint.key == key)
+                self.name.as_ref().is_some_and(is_named) || self.pool.contains(Key::of_uri(uri))
             }
             _ => false,
         }
@@ -152,15 +249,19 @@ impl Balancer {
 
     /// Whether the next attempt could go now to an endpoint that the call has not tried.
     pub(super) fn has_untried(&self, call: &Constraints<'_>) -> bool {
-        let ranks = call.ranks(&self.members, &self.waits, |_| false);
-        let best = ranks.map(|(_, rank)| rank).min();
+        let ranks = call.sample(
+            &self.pool,
+            call.ranking(&self.pool, &self.waits, |_| false),
+            0.0,
+        );
+        let best = ranks.iter().map(|(_, rank)| rank).min();
         best.is_some_and(|rank| !rank.is_tried)
     }
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
     /// and the more endpoints there are, the more often it probes.
     pub(super) fn adapt(&self, config: &mut BreakerConfig) {
-        let count = self.members.len() as u32;
+        let count = self.pool.members().len().max(1) as u32;
         if let Some(ejection) = &self.ejection {
             config.failures = config.failures.min(ejection.failures.saturating_mul(count));
         }
@@ -177,7 +278,8 @@ impl Balancer {
 
         let all = |has_failed: &dyn Fn(&Health) -> bool| {
             let is_waiting = |member| self.waits.of(member, Some(route), now).is_some();
-            (self.members.iter()).all(|member| has_failed(&member.health) || is_waiting(member))
+            (self.pool.members().iter())
+                .all(|member| has_failed(&member.health) || is_waiting(member))
         };
         Extent {
             is_origin: all(&|it| it.last.is_outage()),
@@ -187,9 +289,17 @@ impl Balancer {
         }
     }
 
+    /// How many attempts are in flight on endpoints that have failed. `None` if none has.
+    pub(super) fn attempts_at_risk(&self) -> Option<usize> {
+        self.pool
+            .failing()
+            .map(Member::load)
+            .reduce(usize::saturating_add)
+    }
+
     /// The wait until any endpoint may be asked.
     pub(super) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
-        call.pause(&self.members, &self.waits)
+        call.pause(&self.pool, &self.waits)
     }
 
     /// Chooses the endpoint of an attempt. `None` if the call may use none.
@@ -201,122 +311,240 @@ impl Balancer {
         draw: f64,
     ) -> Option<EndpointLease> {
         let (patience, now) = (self.routes.patience(call.route), call.now);
+        let is_routes_fault = self.is_routes_fault(call.route, now);
+        let (failing, pool) = (self.pool.next_failing(), &self.pool);
         let is_risky = |member: &Member| match member.health.failures(call.route) {
             _ if self.ejection.is_none() => false,
             0 => !candidate.is_repeatable && member.is_silent(patience, now),
             _ => !member.health.is_free_for(candidate),
         };
-        let ranks: SmallVec<[_; 8]> = call.ranks(&self.members, &self.waits, is_risky).collect();
-        let best = ranks.iter().map(|(_, rank)| *rank).min()?;
+        // One that seems to hang has enough attempts to show when it is back.
+        let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
+        let (ranks, best, failed) = {
+            let rank = call.ranking(pool, &self.waits, is_risky);
+            // The low bits, since the high ones choose the pair below.
+            let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
+            let best = ranks.iter().map(|(_, rank)| *rank).min()?;
+            let failed = failing
+                .into_iter()
+                .filter(|index| has_failed(&pool[*index].health));
+            let is_retry = !call.tried.is_empty();
+            let failed = failed
+                .filter_map(rank)
+                .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
+            (
+                ranks,
+                best,
+                failed
+                    .map(|(index, _)| index)
+                    .collect::<SmallVec<[_; SAMPLE]>>(),
+            )
+        };
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
         }
-        if let Some(config) = self
-            .ejection
-            .filter(|_| !self.is_routes_fault(call.route, now))
+        if let Some(config) = self.ejection.filter(|_| !is_routes_fault)
+            && let Some(index) = (self.risks).choose_probe(
+                &mut self.pool,
+                &config,
+                failed,
+                candidate,
+                has_check,
+                now,
+            )
         {
-            let is_retry = !call.tried.is_empty();
-            // One that seems to hang has enough attempts to show when it is back.
-            let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
-            let failed = ranks.iter().filter(|(index, rank)| {
-                rank.is_worth_probing(best, is_retry) && has_failed(&self.members[*index].health)
-            });
-            let failed: SmallVec<[_; 8]> = failed.map(|(index, _)| *index).collect();
-            let members = &mut self.members;
-            if let Some(index) = self
-                .risks
-                .choose_probe(members, &config, failed, candidate, has_check, now)
-            {
-                return Some(self.lease(index, true, now));
-            }
+            return Some(self.lease(index, true, now));
         }
 
-        // The power of two choices. One draw is enough for both, since it has 53 random bits.
+        // The power of two choices.
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
-        let count = candidates().count();
-        let scaled = draw * count as f64;
-        let first = (scaled as usize).min(count - 1);
-        let second = (first + 1 + (scaled.fract() * (count - 1) as f64) as usize) % count;
-        let pair = [first, second].map(|nth| candidates().nth(nth).map(|(index, _)| *index));
-        let load = |index: &usize| self.members[*index].load();
-        let index = pair.into_iter().flatten().min_by_key(load)?;
-        Some(self.lease(index, false, call.now))
+        let pair = two_of(candidates().count(), draw).map(|nth| candidates().nth(nth));
+        let pair = [pair[0]?.0, pair[1]?.0];
+        let load = |index: usize| {
+            let member = &self.pool[index];
+            // Calls that lose nothing by it find out soon whether it is to be ejected.
+            let is_on_trial = self.ejection.is_some() && member.health.failures(call.route) > 0;
+            let is_tested = is_on_trial && member.health.is_free_for(candidate);
+            (
+                member.seconds(self.age(now)).filter(|_| !is_tested),
+                member.load(),
+            )
+        };
+        Some(self.lease(
+            pair[usize::from(is_second_better(pair.map(load)))],
+            false,
+            now,
+        ))
     }
 
     /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
     pub(super) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
-        let ranks = call.ranks(&self.members, &self.waits, |_| false);
-        let (index, _) = ranks.min_by_key(|(index, _)| {
-            let member = &self.members[*index];
+        let usable = (0..self.pool.members().len()).filter_map(call.ranking(
+            &self.pool,
+            &self.waits,
+            |_| false,
+        ));
+        let (index, _) = usable.min_by_key(|(index, _)| {
+            let member = &self.pool[*index];
             (member.health.awaits_check(), member.last_attempt)
         })?;
         Some(self.lease(index, true, call.now))
     }
 
     /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.
-    pub(super) fn trusts_head(&self, endpoint: &Arc<Endpoint>) -> bool {
+    pub(super) fn trusts_head(&self, endpoint: &Endpoint) -> bool {
         let health = self
+            .pool
             .index_of(endpoint)
-            .map(|index| &self.members[index].health);
+            .map(|index| &self.pool[index].health);
         health.is_some_and(|health| health.is_ejected() && !health.fails_late)
+    }
+
+    /// Records how long an attempt has waited for its response.
+    pub(super) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
+        if let Some(index) = self.pool.index_of(endpoint) {
+            let took = result.ended - result.started;
+            self.pool
+                .update(index, |member| member.last_latency = Some(took));
+            self.add_latency(index, took, result.ended);
+        }
     }
 
     /// Records how an attempt of this `route` has ended: with the head of its response, unless it `is_late`.
     pub(super) fn record(
         &mut self,
-        endpoint: &Arc<Endpoint>,
+        endpoint: &Endpoint,
         route: Key,
         result: &Feedback,
         is_late: bool,
     ) {
-        let (now, index) = (self.risks.moment(result.ended), self.index_of(endpoint));
+        let (now, index) = (
+            self.risks.moment(result.ended),
+            self.pool.index_of(endpoint),
+        );
         let Some(index) =
             index.filter(|_| self.routes.record(route, endpoint.key, result).is_some())
         else {
             return;
         };
-        let was_all_ejected = self.members.iter().all(|member| member.health.is_ejected());
+        if let Some(discovery) = self
+            .discovery
+            .as_ref()
+            .filter(|_| result.verdict == Verdict::Down)
+        {
+            discovery.hurry();
+        }
+        let was_all_ejected = self.pool.ready().next().is_none();
         let is_routes_fault =
             result.verdict != Verdict::Down && self.is_routes_fault(route, now.time);
-        let Member {
-            health, last_heard, ..
-        } = &mut self.members[index];
-        *last_heard = result.timeout.map_or(Some(now.time), |_| *last_heard);
-        if !health.record(route, result, is_routes_fault, now) {
+        if result.timeout.is_none() {
+            self.pool
+                .update(index, |member| member.last_heard = Some(now.time));
+        }
+        if is_routes_fault && result.verdict != Verdict::Up {
+            // Its earlier failures of this route were no fault of its own, so their penalty goes.
+            let age = self.age(now.time);
+            let unpenalized = |took: Duration| PeakEwma::new(took.as_secs_f64(), age);
+            (self.pool).update(index, |it| it.latency = it.last_latency.map(unpenalized));
+        }
+        let record = |health: &mut Health| health.record(route, result, is_routes_fault, now);
+        if !self.update_health(index, "an attempt has succeeded", record) {
             return;
         }
         if result.verdict != Verdict::Up {
-            health.fails_late = is_late;
-            let (own, members) = (&self.members[index], &self.members);
-            let applies = |it: &Ejection| it.applies(own, members, (route, &self.routes), now.time);
-            if let Some(config) = self.ejection.filter(applies) {
-                tracing::debug!(target: "tower_safe_retry", endpoint = endpoint.origin.as_str(), "endpoint ejected");
-                self.members[index].health.eject(&config, now.time);
-            }
+            self.record_failure(index, route, result, is_late);
         } else if was_all_ejected {
             // The outage was a common one. The first to return must not carry all the load for long.
-            self.members
-                .iter_mut()
-                .for_each(|member| member.health.hasten());
+            self.pool.update_all(|member| member.health.hasten());
         }
     }
 
+    fn record_failure(&mut self, index: usize, route: Key, result: &Feedback, is_late: bool) {
+        let now = result.ended;
+        self.pool
+            .update(index, |member| member.health.fails_late = is_late);
+        let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
+        let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
+        let waited = if is_late {
+            Duration::ZERO
+        } else {
+            now - result.started
+        };
+        self.add_latency(index, waited.max(penalty), now);
+
+        if let Some(config) = self.ejection
+            && let Some(reason) = config.reason(&self.pool, index, (route, &self.routes), now)
+        {
+            self.update_health(index, reason, |health| health.eject(&config, reason, now));
+        }
+    }
+
+    fn add_latency(&mut self, index: usize, took: Duration, now: Instant) {
+        let now = self.age(now);
+        let latency = |it: &mut Member| {
+            it.latency
+                .get_or_insert(PeakEwma::new(0.0, now))
+                .record(took, now)
+        };
+        self.pool.update(index, latency);
+    }
+
+    /// Changes the health of a member, and reports it with this `reason` if that ejects it or takes it back.
+    fn update_health<T>(
+        &mut self,
+        index: usize,
+        reason: &'static str,
+        change: impl FnOnce(&mut Health) -> T,
+    ) -> T {
+        let was_ejected = self.pool[index].health.is_ejected();
+        let value = self.pool.update(index, |member| change(&mut member.health));
+        match (was_ejected, self.pool[index].health.is_ejected()) {
+            (false, true) => self.report(&self.pool[index], State::EndpointEjected, reason),
+            (true, false) => {
+                self.report(&self.pool[index], State::EndpointReady, reason);
+                // Its latency is that of the fault.
+                self.pool.update(index, |member| member.latency = None);
+            }
+            _ => {}
+        }
+        value
+    }
+
+    fn report(&self, member: &Member, state: State, reason: &'static str) {
+        let origin = member.endpoint.origin.as_str().to_owned();
+        self.changes.add(StateChange {
+            state,
+            reason,
+            origin,
+            part: None,
+        });
+    }
+
     /// Runs the health `check` for each endpoint that awaits one, and for no other. `set` is this one.
-    pub(super) fn run_checks(&mut self, check: &HealthCheck, set: &Weak<Mutex<Self>>) {
+    pub(super) fn run_checks(
+        &mut self,
+        check: &HealthCheck,
+        set: &Weak<Mutex<Self>>,
+        now: Instant,
+    ) {
+        if self.pool.failing().len() > SAMPLE && self.checkers.1 > Some(now) {
+            return;
+        }
         let mut running = mem::take(&mut self.checkers.0);
         let Some(config) = self.ejection.filter(|_| check.is_set()) else {
             return;
         };
+        self.checkers.1 = Some(after(now, CHECKS_INTERVAL));
         for member in self
-            .members
-            .iter()
+            .pool
+            .failing()
             .filter(|member| member.health.awaits_check())
         {
             let (key, set) = (member.endpoint.key, set.clone());
             let start = || {
                 let schedule = (member.health.interval(&config), config.probes);
                 check.start(
-                    vec![member.endpoint.origin.to_uri()],
+                    vec![member.endpoint.to_checked()],
                     schedule,
                     move |passed| {
                         if let Some(set) = set.upgrade() {
@@ -336,15 +564,17 @@ impl Balancer {
 
     pub(super) fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
         self.checkers.0.remove(&endpoint);
-        let (mut members, now) = (self.members.iter_mut(), Instant::now());
-        let member = members.find(|member| member.endpoint.key == endpoint);
-        if member.is_some_and(|member| member.health.check_passed(has_seen_outage, now)) {
-            self.close_circuits(&HashSet::new());
+        let mut indices = [Tier::Primary, Tier::Fallback].into_iter();
+        let pass = |health: &mut Health| health.check_passed(has_seen_outage, Instant::now());
+        if let Some(index) = indices.find_map(|tier| self.pool.index(endpoint, tier))
+            && self.update_health(index, "its health check has passed", pass)
+        {
+            self.close_circuits();
         }
     }
 
-    pub(super) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.members.iter().map(|member| &*member.endpoint)
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
+        self.pool.members().iter().map(|member| &member.endpoint)
     }
 
     /// Whether the route fails on several endpoints while other routes work.
@@ -354,33 +584,36 @@ impl Balancer {
     }
 
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
-        let (member, config) = (&mut self.members[index], self.ejection.filter(|_| is_probe));
         self.attempts += 1;
-        member.last_attempt = self.attempts;
-        let probe = config.and_then(|config| member.health.start_probe(&config, now));
-        member.lease(probe, now)
+        self.rounds += 1.0 / self.pool.members().len() as f64;
+        let config = self.ejection.filter(|_| is_probe);
+        self.pool.update(index, |member| {
+            member.last_attempt = self.attempts;
+            let probe = config.and_then(|config| member.health.start_probe(&config, now));
+            member.lease(probe, now)
+        })
     }
 
-    fn keys(&self) -> HashSet<Key> {
-        self.endpoints().map(|endpoint| endpoint.key).collect()
-    }
-
-    /// Closes the circuits if there is any endpoint but those that are `known` to them.
-    fn close_circuits(&mut self, known: &HashSet<Key>) {
-        if !self.keys().is_subset(known) {
-            for circuits in self.circuits.drain(..).filter_map(|it| it.upgrade()) {
-                circuits.close(Instant::now());
-            }
+    fn age(&self, time: Instant) -> Age {
+        Age {
+            time,
+            rounds: self.rounds,
         }
     }
 
-    fn index_of(&self, endpoint: &Arc<Endpoint>) -> Option<usize> {
-        (self.members.iter()).position(|member| Arc::ptr_eq(&member.endpoint, endpoint))
+    fn close_circuits(&mut self) {
+        for circuits in self.circuits.drain(..).filter_map(|it| it.upgrade()) {
+            circuits.close(Instant::now());
+        }
     }
 }
 
-impl Clone for Checkers {
-    fn clone(&self) -> Self {
-        Self::default()
-    }
+/// The median of the last latencies of a few of these `members`.
+fn median<'a>(members: impl Iterator<Item = &'a Member>) -> Option<Duration> {
+    let known = members
+        .take(2 * SAMPLE)
+        .filter_map(|member| member.last_latency);
+    let mut known: SmallVec<[_; 2 * SAMPLE]> = known.collect();
+    known.sort_unstable();
+    known.get(known.len().checked_sub(1)? / 2).copied()
 }

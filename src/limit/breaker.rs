@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Key;
+use super::changes::{Changes, Named};
 use super::circuits::Circuits;
 use super::probes::ProbeConfig;
 use super::table::Table;
 use crate::sync::lock;
 use crate::time::Instant;
+use crate::types::CircuitSnapshot;
 
 /// A circuit breaker that holds calls while their origin is down. Off by default.
 ///
@@ -45,7 +47,10 @@ struct BreakerState {
     circuits: OnceLock<Arc<Origins>>,
 }
 
-type Origins = Mutex<Table<Arc<Circuits>>>;
+struct Origins {
+    table: Mutex<Table<Arc<Circuits>>>,
+    changes: Arc<Changes>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BreakerConfig {
@@ -119,11 +124,30 @@ impl Breaker {
     }
 
     /// The circuits of an origin. `None` if there is no room for another.
-    pub(super) fn circuits_of(&self, origin: Key, now: Instant) -> Option<Arc<Circuits>> {
+    pub(super) fn circuits_of(
+        &self,
+        origin: Key,
+        call: &dyn Named,
+        now: Instant,
+    ) -> Option<Arc<Circuits>> {
         let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);
-        let mut origins = lock(self.circuits());
-        let circuits = origins.own_entry(origin, now, || Circuits::new(now), is_idle);
-        circuits.cloned()
+        let Origins { table, changes } = &**self.circuits();
+        let fresh = || Circuits::new(changes, call.name().origin, now);
+        lock(table).own_entry(origin, now, fresh, is_idle).cloned()
+    }
+
+    pub(super) fn snapshot(&self) -> Vec<CircuitSnapshot> {
+        // Asking for the circuits would count as a use, after which it inherits none.
+        let table = self.0.circuits.get().map(|origins| lock(&origins.table));
+        let all: Vec<_> = table
+            .iter()
+            .flat_map(|it| it.iter())
+            .map(|(_, it)| it.clone())
+            .collect();
+        drop(table);
+        all.iter()
+            .flat_map(|circuits| circuits.snapshot())
+            .collect()
     }
 
     /// Takes over the circuits of `old`, unless this breaker has been used already.
@@ -132,9 +156,12 @@ impl Breaker {
     }
 
     fn circuits(&self) -> &Arc<Origins> {
-        self.0
-            .circuits
-            .get_or_init(|| Arc::new(Mutex::new(Table::new())))
+        self.0.circuits.get_or_init(|| {
+            Arc::new(Origins {
+                table: Mutex::new(Table::new()),
+                changes: Arc::default(),
+            })
+        })
     }
 
     fn with_config(config: BreakerConfig) -> Self {

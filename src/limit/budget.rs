@@ -100,7 +100,6 @@ impl Budget {
         }
     }
 
-    #[cfg(feature = "metrics-0_25")]
     pub(super) fn balance(&self, key: Key, now: Instant) -> u64 {
         self.with_account(key, now, |account, config| {
             account.retries_left(config, now)

@@ -4,25 +4,30 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use http::{Method, Uri};
+use http::Uri;
 use smallvec::SmallVec;
 
 use super::balancer::Balancer;
+use super::changes::{Changes, Named};
 use super::check::Passed;
 use super::choice::Constraints;
 use super::circuit::Terms;
 use super::circuits::{Extent, Pass, Visitor};
-use super::gate::Answer;
+use super::discovery::FirstAnswer;
+use super::gate::{Answer, Seat};
 use super::member::{EndpointLease, Tier, TierPin};
 use super::pacing::{self, Paced};
 use super::trailing::Awaited;
 use super::{
-    Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Reply, Scope, Timing, TrailingVerdict,
-    Verdict, Waits,
+    Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Reply, Scope, Timing,
+    TrailingVerdict, Verdict, Waits,
 };
 use crate::sync::lock;
-use crate::time::Instant;
-use crate::types::{Origin, Outcome, UriText};
+use crate::time::{Instant, after};
+use crate::types::{Origin, Outcome, StateChange, UriText};
+
+/// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
+const LONGEST_FIRST_LOOKUP: Duration = Duration::from_secs(45);
 
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.
 ///
@@ -35,8 +40,10 @@ pub(crate) struct CallLimits {
     route: Key,
     circuit: Option<Visitor>,
     paced: Option<Box<Paced>>,
+    /// Its place among the calls that wait for the first addresses of the endpoints, and until when.
+    unresolved: Option<Box<(Seat<FirstAnswer>, Instant)>>,
     patience: Patience,
-    /// The endpoints of this round, at most one for each attempt.
+    /// The endpoints of this round, sorted, and at most one for each attempt.
     tried: SmallVec<[Key; 2]>,
     /// Where a write of this call may have been applied.
     pin: Option<TierPin>,
@@ -45,11 +52,6 @@ pub(crate) struct CallLimits {
     /// Its own copy of each wait that applies to it, so that no reload or eviction makes it early.
     waits: Option<Box<Waits>>,
 }
-
-/// Gives the method and the path of a call, if it has them.
-pub(crate) trait RouteOf<'a>: FnOnce() -> Option<(&'a Method, &'a str)> {}
-
-impl<'a, F: FnOnce() -> Option<(&'a Method, &'a str)>> RouteOf<'a> for F {}
 
 /// An attempt that asks to go.
 #[derive(Clone, Copy)]
@@ -87,6 +89,8 @@ pub(crate) enum Admission {
     Queued(Instant, Option<Instant>),
     /// Pacing has no turn for it in time, or no room.
     Deferred,
+    /// The name of the endpoints has had no address in time.
+    Unresolved,
     Stop(Outcome),
 }
 
@@ -113,21 +117,21 @@ pub(crate) struct Outlook {
 }
 
 impl CallLimits {
-    pub(crate) fn new<'a>(
+    pub(crate) fn new(
         limits: &Limits,
         scope: Scope,
         patience: Patience,
         timing: impl FnOnce() -> Timing,
-        route: impl RouteOf<'a>,
+        call: &dyn Named,
         now: Instant,
     ) -> Self {
         let has_circuits = limits.breaker.is_some() || matches!(patience, Patience::ReadyBy(_));
-        let circuits = has_circuits.then(|| limits.holder().circuits_of(scope.origin, now));
+        let circuits = has_circuits.then(|| limits.holder().circuits_of(scope.origin, call, now));
         let mut key = Key::default();
         if has_circuits || scope.is_balanced {
-            route_key(&mut key, limits, &scope, route, now);
+            route_key(&mut key, limits, &scope, call, now);
         }
-        let paced = |pacing| Box::new(Paced::new(pacing, &scope, timing(), now));
+        let paced = |pacing| Box::new(Paced::new(pacing, &scope, timing(), call, now));
         Self {
             scope,
             endpoints: limits
@@ -136,6 +140,7 @@ impl CallLimits {
                 .filter(|_| scope.is_balanced)
                 .cloned(),
             route: key,
+            unresolved: None,
             paced: limits.pacing.as_ref().map(paced),
             circuit: circuits.flatten().map(Visitor::new),
             patience,
@@ -149,11 +154,11 @@ impl CallLimits {
     /// Whether an attempt may go now, and where. A server's wait comes first, even for a probe.
     ///
     /// `draw` gives a uniform number from 0 up to 1.
-    pub(crate) fn admit<'a>(
+    pub(crate) fn admit(
         &mut self,
         limits: &Limits,
         candidate: Candidate,
-        route: impl RouteOf<'a>,
+        call: &dyn Named,
         draw: impl FnOnce() -> f64,
         now: Instant,
     ) -> Admission {
@@ -164,8 +169,11 @@ impl CallLimits {
             self.leave_queue();
             return Admission::Paused;
         }
+        if let Some(admission) = self.await_addresses(balancer.as_deref(), candidate, now) {
+            return admission;
+        }
         let terms = self.terms(limits, balancer.as_deref());
-        let mut permit = match self.pass_gates(limits, &terms, candidate, route, now) {
+        let mut permit = match self.pass_gates(limits, &terms, candidate, call, now) {
             Ok(permit) => permit,
             Err(admission) => return admission,
         };
@@ -173,6 +181,12 @@ impl CallLimits {
         let Some(balancer) = &mut balancer else {
             return Admission::Go(permit);
         };
+        // If the budget could not pay for its retry, a failure would lose even a repeatable call.
+        let mut candidate = candidate;
+        if let Some(at_risk) = balancer.attempts_at_risk() {
+            let balance = limits.balance(&self.scope, now);
+            candidate.is_repeatable &= balance.is_none_or(|balance| balance > at_risk as u64);
+        }
         let constraints = self.constraints(balancer, now);
         permit.lease = match permit.pass.as_ref().is_some_and(Pass::is_probe) {
             true => balancer.choose_probe(&constraints),
@@ -185,13 +199,36 @@ impl CallLimits {
         }
     }
 
+    /// `None` unless the endpoints follow a name that has had no address yet.
+    fn await_addresses(
+        &mut self,
+        balancer: Option<&Balancer>,
+        candidate: Candidate,
+        now: Instant,
+    ) -> Option<Admission> {
+        let discovery = balancer
+            .filter(|it| it.is_unresolved())
+            .and_then(|it| it.discovery.as_ref());
+        let (ready_by, seat) = (self.ready_by(now), self.unresolved.take());
+        let gate = &discovery?.first_answer;
+        let patience = ready_by.max(Some(after(now, LONGEST_FIRST_LOOKUP)));
+        let until = patience.min(candidate.wait_until).unwrap_or(now);
+        let fresh = || Box::new((Seat::new(gate.clone()), until));
+        let (seat, until) = &mut **self.unresolved.insert(seat.unwrap_or_else(fresh));
+        seat.move_to(gate);
+        Some(match seat.admit(until, now) {
+            Answer::Wait(until) => Admission::Queued(until, ready_by),
+            _ => Admission::Unresolved,
+        })
+    }
+
     /// Asks the pacing, which asks the circuit before it gives up a turn. A call waits at one of them.
-    fn pass_gates<'a>(
+    fn pass_gates(
         &mut self,
         limits: &Limits,
         terms: &Terms,
         candidate: Candidate,
-        route: impl RouteOf<'a>,
+        call: &dyn Named,
         now: Instant,
     ) -> Result<Permit, Admission> {
         let (mut by_circuit, known_route) = (Answer::WhenReady, self.route);
@@ -204,9 +241,9 @@ impl CallLimits {
             };
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
-        let route = || route_key(&mut self.route, limits, &self.scope, route, now);
+        let route = || route_key(&mut self.route, limits, &self.scope, call, now);
         let by_pacing = match &mut self.paced {
-            Some(paced) => paced.admit(may_queue, is_held, route, &mut may_go_on, now),
+            Some(paced) => paced.admit(may_queue, is_held, (route, call), &mut may_go_on, now),
             None if may_go_on() => Answer::Go(pacing::Pass::default()),
             None => Answer::WhenReady,
         };
@@ -235,6 +272,9 @@ impl CallLimits {
 
     /// Waits for the turn, after [`Admission::Queued`].
     pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(waiting) = &mut self.unresolved {
+            return waiting.0.poll_offer(cx);
+        }
         let seat = self.circuit.as_mut().map(Visitor::seat);
         match (seat.filter(|seat| seat.has_place()), &mut self.paced) {
             (Some(seat), _) => seat.poll_offer(cx),
@@ -244,6 +284,7 @@ impl CallLimits {
     }
 
     pub(crate) fn leave_queue(&mut self) {
+        self.unresolved = None;
         self.circuit.iter_mut().for_each(|it| it.seat().leave());
         self.paced.iter_mut().for_each(|paced| paced.leave());
     }
@@ -267,31 +308,48 @@ impl CallLimits {
     }
 
     /// Lets the pacing, if there is any, learn from the `reply` to an attempt.
-    pub(crate) fn record_reply<'a, 'r>(
+    pub(crate) fn record_reply<'r>(
         &mut self,
         limits: &Limits,
         permit: &mut Permit,
         reply: impl FnOnce() -> Reply<'r>,
-        route: impl RouteOf<'a>,
+        call: &dyn Named,
     ) {
         if let Some(paced) = &mut self.paced {
             let reply = reply();
-            let route = || route_key(&mut self.route, limits, &self.scope, route, reply.ended);
-            paced.record(&mut permit.paced, &reply, route);
+            let route = || route_key(&mut self.route, limits, &self.scope, call, reply.ended);
+            paced.record(&mut permit.paced, &reply, (route, call));
         }
     }
 
     /// The limits that pacing has for this call now.
     #[cfg(feature = "metrics-0_25")]
-    pub(crate) fn pace(&self) -> Option<super::Pace> {
-        self.paced.as_ref()?.pace()
+    pub(crate) fn pace(&self) -> Vec<crate::types::QuotaSnapshot> {
+        self.paced
+            .iter()
+            .flat_map(|paced| paced.snapshots(Instant::now()))
+            .collect()
+    }
+
+    /// The changes of the state that it shares which no call has told the observers of.
+    pub(crate) fn take_changes(&self) -> Vec<StateChange> {
+        let mut taken = Vec::new();
+        let mut take = |changes: &Changes| changes.move_to(&mut taken);
+        self.endpoints
+            .iter()
+            .for_each(|set| take(&set.lock().changes));
+        self.circuit
+            .iter()
+            .for_each(|it| take(&it.circuits.reporter.changes));
+        self.paced.iter().for_each(|paced| take(paced.changes()));
+        taken
     }
 
     /// Records an attempt that starts. One that `is_write` keeps the call in its tier.
     pub(crate) fn visit(&mut self, permit: &Permit, is_write: bool) {
         if let Some(lease) = &permit.lease {
-            if !self.tried.contains(&lease.endpoint.key) {
-                self.tried.push(lease.endpoint.key);
+            if let Err(position) = self.tried.binary_search(&lease.endpoint.key) {
+                self.tried.insert(position, lease.endpoint.key);
             }
             self.pin = is_write.then(|| lease.pin(self.scope.origin));
         }
@@ -306,6 +364,7 @@ impl CallLimits {
         permit: &Permit,
         result: &Feedback,
         trailers: impl FnOnce() -> Option<TrailingVerdict>,
+        call: &dyn Named,
     ) {
         self.follow_reload(limits, result.ended);
         let (route, mut extent) = (
@@ -320,8 +379,14 @@ impl CallLimits {
         if let Some(((balancer, set), lease)) = set.zip(permit.lease.as_ref()) {
             let (endpoint, started) = (lease.endpoint.clone(), result.started);
             let trailers = trailers().filter(|_| result.verdict == Verdict::Up);
-            if trailers.is_none() || balancer.trusts_head(&endpoint) {
+            // If all are overloaded, ejecting one would only overload the others more.
+            let is_overload = result.verdict == Verdict::Unavailable
+                && self.paced.as_ref().is_some_and(|paced| paced.is_overloaded);
+            if !is_overload && (trailers.is_none() || balancer.trusts_head(&endpoint)) {
                 balancer.record(&endpoint, route, result, false);
+            }
+            if result.verdict == Verdict::Up || (is_overload && result.timeout.is_some()) {
+                balancer.record_latency(&endpoint, result);
             }
             if let Some(trailers) = trailers {
                 trailers.expect(Awaited {
@@ -337,7 +402,7 @@ impl CallLimits {
         }
         let terms = self.terms(limits, balancer.as_deref());
         if let Some(circuit) = &mut self.circuit {
-            circuit.record((route, permit.pass.as_ref()), &terms, result, extent);
+            circuit.record((route, permit.pass.as_ref()), &terms, result, extent, call);
         }
     }
 
@@ -351,7 +416,7 @@ impl CallLimits {
         let set = self.endpoints.as_ref().map(Endpoints::downgrade);
         let mut balancer = self.endpoints.as_ref().map(Endpoints::lock);
         if let Some((balancer, set)) = balancer.as_mut().zip(set.as_ref()) {
-            balancer.run_checks(&limits.check, set);
+            balancer.run_checks(&limits.check, set, now);
         }
         let Some(circuit) = self.circuit.as_ref().filter(|_| limits.check.is_set()) else {
             return;
@@ -359,9 +424,9 @@ impl CallLimits {
         let targets = || {
             let endpoints = balancer.iter().flat_map(|set| set.endpoints());
             let (keys, mut origins): (Vec<_>, Vec<_>) =
-                endpoints.map(|it| (it.key, it.origin.to_uri())).unzip();
+                endpoints.map(|it| (it.key, it.to_checked())).unzip();
             if origins.is_empty() {
-                origins.push(origin_of(uri()));
+                origins.push((origin_of(uri()), None));
             }
             (origins, move |passed: Passed| {
                 if let Some(set) = set.and_then(|set| set.upgrade()) {
@@ -551,9 +616,19 @@ impl CallLimits {
 }
 
 impl Permit {
+    /// Whether a response that is still open would count toward anything.
+    pub(crate) fn counts_in_flight(&self) -> bool {
+        self.paced.slot.is_some() || self.lease.is_some()
+    }
+
     /// Takes the part that a response holds until its body has ended.
-    pub(crate) fn take_open(&mut self) -> Option<OpenResponse> {
-        self.paced.slot.take().map(OpenResponse::new)
+    pub(crate) fn take_open(&mut self) -> OpenResponse {
+        let stream = self.lease.as_ref().map(EndpointLease::open_stream);
+        OpenResponse::new(self.paced.slot.take(), stream)
+    }
+
+    pub(crate) fn placement(&self) -> Option<Placement> {
+        Some(Placement(self.lease.as_ref()?.endpoint.clone()))
     }
 
     /// The endpoint that the attempt must go to.
@@ -570,14 +645,11 @@ impl Candidate {
 }
 
 /// Makes the `key` of a call's `route`, unless it is known.
-fn route_key<'a>(
-    key: &mut Key,
-    limits: &Limits,
-    scope: &Scope,
-    route: impl RouteOf<'a>,
-    now: Instant,
-) -> Key {
-    if let Some((method, path)) = (*key == Key::default()).then(route).flatten() {
+fn route_key(key: &mut Key, limits: &Limits, scope: &Scope, call: &dyn Named, now: Instant) -> Key {
+    if let Some((method, path)) = (*key == Key::default())
+        .then(|| call.name().route)
+        .flatten()
+    {
         *key = limits.route_keys.of(scope.origin, method, path, now);
     }
     *key

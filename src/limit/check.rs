@@ -9,10 +9,14 @@ use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::placement::{CHECKED, Placement};
 use super::probes::ProbeConfig;
 use crate::types::Hook;
 
 type Check = dyn Fn(Uri) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync;
+
+/// An origin, and its endpoint if it is one.
+pub(super) type Checked = (Uri, Option<Placement>);
 
 #[derive(Clone, Debug)]
 pub(crate) struct HealthCheck {
@@ -57,7 +61,7 @@ impl HealthCheck {
     /// Starts checking after `interval`, which then grows as that of probes does.
     pub(super) fn start(
         &self,
-        origins: Vec<Uri>,
+        origins: Vec<Checked>,
         (mut interval, config): (Duration, ProbeConfig),
         on_pass: impl FnOnce(Passed) + Send + 'static,
     ) -> Option<Checker> {
@@ -93,8 +97,8 @@ impl Default for HealthCheck {
 }
 
 /// It has a task of its own, so that a panic ends only this check.
-async fn passes(check: Hook<Check>, origin: Uri, limit: Duration) -> bool {
+async fn passes(check: Hook<Check>, (origin, endpoint): Checked, limit: Duration) -> bool {
     let mut task = JoinSet::new();
-    task.spawn(async move { check(origin).await });
+    task.spawn(CHECKED.scope(endpoint, async move { check(origin).await }));
     matches!(timeout(limit, task.join_next()).await, Ok(Some(Ok(true))))
 }

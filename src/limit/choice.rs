@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::health::{Moment, RISK_GAP};
 use super::member::{Member, Tier};
+use super::pool::{Pool, SAMPLE, shuffled};
 use super::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
 use crate::time::Instant;
 
@@ -13,6 +16,7 @@ const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 /// What one call may use.
 pub(super) struct Constraints<'a> {
     pub(super) route: Key,
+    /// Sorted.
     pub(super) tried: &'a [Key],
     /// Whether it may use each tier.
     pub(super) tiers: [bool; 2],
@@ -49,6 +53,11 @@ pub(super) struct Rank {
 }
 
 impl Rank {
+    /// Whether no other in its list can be better.
+    fn is_best_of_list(self) -> bool {
+        !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
+    }
+
     /// A retry has few attempts left, so it probes only in a tier that has nothing better.
     pub(super) fn is_worth_probing(self, best: Self, is_retry: bool) -> bool {
         let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
@@ -61,45 +70,88 @@ impl Rank {
 }
 
 impl Constraints<'_> {
-    /// The wait until any of the `members` may be asked.
-    pub(super) fn pause(&self, members: &[Member], waits: &EndpointWaits) -> Option<Pause> {
-        let allowed = members.iter().filter(|member| self.allows(member));
-        let pauses = allowed.map(|member| self.pause_of(member, waits));
-        pauses.min_by_key(|pause| pause.map(|it| it.left(self.now)))?
+    /// The wait until any endpoint may be asked.
+    pub(super) fn pause(&self, pool: &Pool, waits: &EndpointWaits) -> Option<Pause> {
+        let mut shortest: Option<Pause> = None;
+        for &index in pool.lists(self.tiers).flatten() {
+            let pause = self.pause_of(&pool[index], waits)?;
+            if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
+                shortest = Some(pause);
+            }
+        }
+        shortest
     }
 
-    /// The index and the rank of each of the `members` that the call may use now.
-    pub(super) fn ranks(
-        &self,
-        members: &[Member],
-        waits: &EndpointWaits,
-        is_risky: impl Fn(&Member) -> bool,
-    ) -> impl Iterator<Item = (usize, Rank)> {
-        let is_tried = |member: &Member| self.tried.contains(&member.endpoint.key);
-        let is_fallback = |member: &Member| member.endpoint.tier == Tier::Fallback;
+    /// Gives the rank of the member at an index, unless the call may not use it now.
+    pub(super) fn ranking<'a>(
+        &'a self,
+        pool: &'a Pool,
+        waits: &'a EndpointWaits,
+        is_risky: impl Fn(&Member) -> bool + 'a,
+    ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
+        let is_tried = |member: &Member| self.tried.binary_search(&member.endpoint.key).is_ok();
         let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
-        let is_fallback_dead = members.iter().any(|it| is_fallback(it) && is_dead(it));
-        let rank = move |member: &Member| Rank {
-            is_dead: is_dead(member) || (is_fallback(member) && is_fallback_dead),
-            is_ejected: member.health.is_ejected(),
-            is_down: is_down(member),
-            is_tried: is_tried(member),
-            is_avoided: waits.of(member, None, self.now).is_some(),
-            is_fallback: is_fallback(member),
-            is_risky: is_risky(member),
-        };
-        let is_usable =
-            |member: &Member| self.allows(member) && self.pause_of(member, waits).is_none();
-        let usable = members
-            .iter()
-            .enumerate()
-            .filter(move |(_, member)| is_usable(member));
-        usable.map(move |(index, member)| (index, rank(member)))
+        let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
+        move |index| {
+            let member = &pool[index];
+            let is_fallback = member.endpoint.tier == Tier::Fallback;
+            let is_usable =
+                self.tiers[member.endpoint.tier as usize] && self.pause_of(member, waits).is_none();
+            let rank = || Rank {
+                is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
+                is_ejected: member.health.is_ejected(),
+                is_down: is_down(member),
+                is_tried: is_tried(member),
+                is_avoided: waits.of(member, None, self.now).is_some(),
+                is_fallback,
+                is_risky: is_risky(member),
+            };
+            is_usable.then(|| (index, rank()))
+        }
     }
 
-    fn allows(&self, member: &Member) -> bool {
-        self.tiers[member.endpoint.tier as usize]
+    /// A few members with their `rank`, among which are the best ones or as good as those.
+    ///
+    /// `draw` is a uniform number from 0 up to 1.
+    pub(super) fn sample(
+        &self,
+        pool: &Pool,
+        rank: impl Fn(usize) -> Option<(usize, Rank)>,
+        draw: f64,
+    ) -> SmallVec<[(usize, Rank); SAMPLE]> {
+        if pool.members().len() <= SAMPLE {
+            return (0..pool.members().len()).filter_map(rank).collect();
+        }
+        let mut found = SmallVec::<[(usize, Rank); SAMPLE]>::new();
+        for list in pool.lists(self.tiers) {
+            // Tried ones only if the list has no other.
+            let is_tried =
+                |index: &usize| self.tried.binary_search(&pool[*index].endpoint.key).is_ok();
+            let before = found.len();
+            for wants_tried in [false, true] {
+                let wanted = shuffled(list, draw).filter(|index| is_tried(index) == wants_tried);
+                // While most that are not yet ejected fail, it searches on for one that does not.
+                let ranked = (wanted.filter_map(&rank).enumerate())
+                    .take_while(|(count, (_, rank))| *count < SAMPLE || !rank.is_ejected)
+                    .filter(|(count, (_, rank))| *count < SAMPLE || rank.is_best_of_list());
+                for (_, ranked) in ranked {
+                    found.push(ranked);
+                    if found
+                        .iter()
+                        .filter(|(_, rank)| rank.is_best_of_list())
+                        .count()
+                        == 2
+                    {
+                        return found;
+                    }
+                }
+                if found.len() > before {
+                    break;
+                }
+            }
+        }
+        found
     }
 
     fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {
@@ -132,7 +184,7 @@ impl Risks {
     /// would lose leaves that to repeatable ones while they come, and is rarely risked.
     pub(super) fn choose_probe(
         &mut self,
-        members: &mut [Member],
+        pool: &mut Pool,
         config: &Ejection,
         indices: impl IntoIterator<Item = usize>,
         candidate: &Candidate,
@@ -146,7 +198,7 @@ impl Risks {
             .last_risk
             .is_none_or(|last| self.spared - last >= RISK_GAP);
         for index in indices {
-            let health = &mut members[index].health;
+            let health = &pool[index].health;
             if !health.is_probe_due(config, now) || (has_check && health.awaits_check()) {
                 continue;
             }
@@ -155,7 +207,7 @@ impl Risks {
             }
             if !(health.is_transient && are_repeatables_coming) {
                 if may_risk && health.is_risk_due(moment) {
-                    health.record_risk(moment);
+                    pool.update(index, |member| member.health.record_risk(moment));
                     self.last_risk = Some(self.spared);
                     return Some(index);
                 }

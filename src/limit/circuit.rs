@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use super::backlog::Backlog;
 use super::breaker::BreakerConfig;
+use super::changes::Reporter;
 use super::check::Checker;
 use super::gate::{Answer, Queue, Rule, Standing};
 use super::probes::{Probe, ProbeConfig, Probes};
 use super::{Candidate, Feedback, Verdict};
 use crate::time::{Instant, after, earlier};
+use crate::types::State;
 
 /// After a failure, and no answer for this long, calls that wait for readiness are held.
 const SILENCE: Duration = Duration::from_millis(100);
@@ -43,6 +45,7 @@ pub(super) struct Circuit {
     changed: Instant,
     last_call: Instant,
     pub(super) backlog: Backlog,
+    pub(super) reporter: Reporter,
 }
 
 struct Outage {
@@ -97,7 +100,7 @@ pub(super) enum Turn {
 }
 
 impl Circuit {
-    pub(super) fn new(last_answer: Option<Instant>, now: Instant) -> Self {
+    pub(super) fn new(reporter: Reporter, last_answer: Option<Instant>, now: Instant) -> Self {
         Self {
             last_answer,
             failures: 0,
@@ -107,6 +110,7 @@ impl Circuit {
             changed: now,
             last_call: now,
             backlog: Backlog::new(now),
+            reporter,
         }
     }
 
@@ -117,7 +121,7 @@ impl Circuit {
         }
         let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
         if let Some(since) = self.last_failure.filter(|_| is_silent) {
-            self.outage.get_or_insert_with(|| Outage::new(terms, since));
+            self.begin_outage(terms, since);
         }
         self.outage.is_some()
     }
@@ -133,7 +137,7 @@ impl Circuit {
         self.last_answer = Some(result.ended);
         (self.backlog.latency).record(result.ended - result.started, queue.len() > 0);
         if self.opened().is_none() || self.changed <= result.started {
-            self.close(queue, result.ended);
+            self.close("an attempt was answered", result.ended);
         }
     }
 
@@ -160,9 +164,7 @@ impl Circuit {
             outage.check = CheckState::Awaited(None);
         }
         if is_whole && self.failures >= terms.config.failures && self.opened().is_none() {
-            tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit opened");
-            let outage = self.outage.get_or_insert_with(|| Outage::new(terms, now));
-            (outage.opened, self.changed) = (Some(now), now);
+            (self.begin_outage(terms, now).opened, self.changed) = (Some(now), now);
             // What is left of an earlier backlog is now held for a limited time again.
             queue.offer_all();
         }
@@ -179,10 +181,10 @@ impl Circuit {
         }
     }
 
-    pub(super) fn close(&mut self, queue: &Queue, now: Instant) {
+    pub(super) fn close(&mut self, reason: &'static str, now: Instant) {
         (self.failures, self.last_failure, self.is_down) = (0, None, false);
         if self.outage.take().is_some() {
-            tracing::debug!(target: "tower_safe_retry", held = queue.len(), "circuit closed");
+            self.reporter.set(State::CircuitClosed, reason);
             self.changed = now;
             self.backlog.restart(now);
         }
@@ -202,9 +204,9 @@ impl Circuit {
     }
 
     /// A check that `has_seen_outage` ends it. One that may be blind to it only lets a call probe.
-    pub(super) fn check_passed(&mut self, has_seen_outage: bool, queue: &Queue, now: Instant) {
+    pub(super) fn check_passed(&mut self, has_seen_outage: bool, now: Instant) {
         if has_seen_outage || self.is_down {
-            self.close(queue, now);
+            self.close("the health check has passed", now);
         } else if let Some(outage) = &mut self.outage {
             outage.check = CheckState::Passed;
         }
@@ -212,6 +214,15 @@ impl Circuit {
 
     pub(super) fn is_idle(&self, now: Instant) -> bool {
         (self.failures == 0 && self.outage.is_none()) || now - self.last_call >= FORGET_AFTER
+    }
+
+    fn begin_outage(&mut self, terms: &Terms, since: Instant) -> &mut Outage {
+        let reason = match self.is_down {
+            true => "no connection can be made",
+            false => "it is unavailable or does not answer",
+        };
+        self.reporter.set(State::CircuitOpen, reason);
+        self.outage.get_or_insert_with(|| Outage::new(terms, since))
     }
 
     fn opened(&self) -> Option<Instant> {

@@ -3,16 +3,16 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::Uri;
-
 use super::backlog::Latency;
-use super::check::{HealthCheck, Passed};
+use super::changes::{Changes, Named, Reporter};
+use super::check::{Checked, HealthCheck, Passed};
 use super::circuit::{Circuit, Request, Terms, Turn};
-use super::gate::{Answer, Gate, Seat};
+use super::gate::{Answer, Gate, Queue, Seat};
 use super::routes::{Routes, WORKS_FOR};
 use super::{Candidate, Feedback, Key, Verdict};
 use crate::sync::lock;
 use crate::time::Instant;
+use crate::types::{CircuitSnapshot, State};
 
 /// A route that has not been tried for this long may have recovered before the others.
 const RETRY_ROUTE_AFTER: Duration = Duration::from_secs(2);
@@ -25,6 +25,8 @@ const MAX_HOLDING: usize = 16;
 /// The lock of the routes comes before that of any gate.
 pub(super) struct Circuits {
     origin: Arc<Gate<Circuit>>,
+    /// The pattern for those of the circuits.
+    pub(super) reporter: Reporter,
     /// With the time of the last result.
     routes: Mutex<(Routes, Instant)>,
 }
@@ -50,9 +52,11 @@ pub(super) struct Extent {
 }
 
 impl Circuits {
-    pub(super) fn new(now: Instant) -> Arc<Self> {
+    pub(super) fn new(changes: &Arc<Changes>, origin: &str, now: Instant) -> Arc<Self> {
+        let reporter = Reporter::new(changes, origin, State::CircuitClosed);
         Arc::new(Self {
-            origin: Gate::new(Circuit::new(None, now)),
+            origin: Gate::new(Circuit::new(reporter.clone(), None, now)),
+            reporter,
             routes: Mutex::new((Routes::default(), now)),
         })
     }
@@ -60,8 +64,24 @@ impl Circuits {
     /// Closes them all, because an endpoint is new or is known to be back.
     pub(super) fn close(&self, now: Instant) {
         for gate in lock(&self.routes).0.gates().chain([&self.origin]) {
-            gate.update(|circuit, queue| circuit.close(queue, now));
+            gate.update(|circuit, _| circuit.close("an endpoint is new or back", now));
         }
+    }
+
+    pub(super) fn snapshot(&self) -> Vec<CircuitSnapshot> {
+        let snapshot = |circuit: &mut Circuit, queue: &mut Queue| CircuitSnapshot {
+            origin: circuit.reporter.origin.to_string(),
+            route: circuit.reporter.part.as_deref().map(str::to_owned),
+            state: circuit.reporter.state,
+            reason: circuit.reporter.reason,
+            waiting: queue.len(),
+        };
+        let routes = &lock(&self.routes).0;
+        routes
+            .gates()
+            .chain([&self.origin])
+            .map(|gate| gate.update(snapshot))
+            .collect()
     }
 
     pub(super) fn is_idle(&self, now: Instant) -> bool {
@@ -154,6 +174,7 @@ impl Visitor {
         terms: &Terms,
         result: &Feedback,
         extent: Extent,
+        call: &dyn Named,
     ) {
         let (verdict, now, origin) = (result.verdict, result.ended, &self.circuits.origin);
         let is_probe = pass.is_some_and(Pass::is_probe);
@@ -182,7 +203,11 @@ impl Visitor {
 
         let latency = route.latency;
         let fresh = || {
-            let mut circuit = Circuit::new(tried, result.started);
+            let reporter = self
+                .circuits
+                .reporter
+                .of_part(&call.name().route_text(), State::CircuitClosed);
+            let mut circuit = Circuit::new(reporter, tried, result.started);
             circuit.backlog.latency = latency.map(Latency::new).unwrap_or_default();
             Gate::new(circuit)
         };
@@ -208,7 +233,7 @@ impl Visitor {
         &self,
         (route, terms): (Key, &Terms),
         check: &HealthCheck,
-        targets: impl FnOnce() -> (Vec<Uri>, F),
+        targets: impl FnOnce() -> (Vec<Checked>, F),
         now: Instant,
     ) {
         let routes = &mut lock(&self.circuits.routes).0;
@@ -227,7 +252,7 @@ impl Visitor {
                 on_pass(passed);
                 if let Some(gate) = gate.upgrade() {
                     let now = Instant::now();
-                    gate.update(|it, queue| it.check_passed(passed.has_seen_outage, queue, now));
+                    gate.update(|it, _| it.check_passed(passed.has_seen_outage, now));
                 }
             });
         });

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::member::Member;
+use super::pool::Pool;
 use super::probes::ProbeConfig;
 use super::routes::Routes;
 use super::{Key, Verdict};
@@ -82,25 +83,18 @@ impl Ejection {
         self
     }
 
-    /// Whether `own`, which has just failed this `route`, is to be ejected from among the `members`.
-    pub(super) fn applies(
+    /// Why the member at `index`, which has just failed this `route`, is to be ejected, if it is.
+    pub(super) fn reason(
         &self,
-        own: &Member,
-        members: &[Member],
+        pool: &Pool,
+        index: usize,
         (route, routes): (Key, &Routes),
         now: Instant,
-    ) -> bool {
-        let (health, recent) = (&own.health, own.health.recent);
-        let others = || {
-            members
-                .iter()
-                .filter(|it| it.endpoint.key != own.endpoint.key)
-        };
-        let peers = || {
-            others()
-                .filter(|it| it.endpoint.tier == own.endpoint.tier)
-                .map(|it| it.health.recent)
-        };
+    ) -> Option<&'static str> {
+        let (own, health) = (&pool[index], &pool[index].health);
+        let (recent, peers) = (health.recent, || {
+            pool.peers(index).map(|it| it.health.recent)
+        });
 
         let best = peers().map(|peer| peer.rate()).min_by(f64::total_cmp);
         let is_chance =
@@ -114,10 +108,17 @@ impl Ejection {
             && recent.rate() > usual * self.outlier_factor + self.outlier_margin;
 
         // The last endpoint that answers is kept for the routes that work.
-        let is_usable =
-            |it: &Member| !it.health.is_ejected() && !it.is_silent(routes.patience(route), now);
-        let is_needed = routes.any_works(now) && !others().any(is_usable);
-        !health.is_ejected() && (has_run || is_outlier) && !is_needed
+        let is_usable = |it: &Member| {
+            it.endpoint.key != own.endpoint.key && !it.is_silent(routes.patience(route), now)
+        };
+        let is_needed = || routes.any_works(now) && !pool.ready().any(is_usable);
+        let reason = match health.last {
+            _ if !has_run => "it fails far more often than the others",
+            Verdict::Down => "no connection can be made",
+            Verdict::Unavailable => "it is unavailable or does not answer",
+            _ => "it answers with errors",
+        };
+        (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
     }
 }
 

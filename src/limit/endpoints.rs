@@ -2,16 +2,19 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use tower::BoxError;
+
 use super::balancer::Balancer;
+use super::discovery::{Discovery, Lookup};
 use super::member::Tier;
 use super::{Ejection, Key};
 use crate::sync::lock;
 use crate::types::{EndpointError, Origin, UriText, parse_authority};
 
-/// Choosing an endpoint looks at each, so a list is bounded.
-const MAX_ENDPOINTS: usize = 4_096;
+pub(super) const MAX_ENDPOINTS: usize = 4_096;
 
 /// The replicas of one service, for [`Policy::endpoints`](crate::Policy::endpoints).
 ///
@@ -20,7 +23,8 @@ const MAX_ENDPOINTS: usize = 4_096;
 /// other request passes as it is, so its credentials never go to another host. A `Host` header that
 /// you set is kept.
 ///
-/// Each attempt goes to the less busy of two random endpoints. A retry goes to one that the call has
+/// Each attempt goes to the better of two random endpoints, by latency and by attempts in flight.
+/// A retry goes to one that the call has
 /// not tried, without a backoff. An endpoint that keeps failing is [ejected](Ejection), and probed until it has
 /// recovered. The [manual](crate::manual::replicas) has the exact rules.
 ///
@@ -54,10 +58,73 @@ impl Endpoints {
         Ok(endpoints)
     }
 
+    /// The endpoints at the addresses of a name, such as `https://orders.shop.svc:8443`.
+    ///
+    /// It looks the name up every 5 s, and soon after an endpoint is down. A lookup that fails or finds
+    /// nothing keeps the last list. Calls made before the first answer wait for it. The lookups run on a
+    /// task that ends with the last clone of this set.
+    ///
+    /// The origin also [names](Self::named) the set. For TLS, put a [`PerEndpoint`](crate::PerEndpoint)
+    /// inside the retry layer. The manual has [whole examples](crate::manual::kubernetes).
+    ///
+    /// # Errors
+    ///
+    /// If `origin` is not an HTTP origin.
+    #[cfg(feature = "dns")]
+    pub fn resolve(origin: &str) -> Result<Self, EndpointError> {
+        Self::resolve_with(origin, super::discovery::system_lookup)
+    }
+
+    /// Like [`resolve`](Self::resolve), with a `resolver` of your own. It is given the host.
+    ///
+    /// A lookup that panics or takes over 10 s has failed.
+    ///
+    /// # Errors
+    ///
+    /// If `origin` is not an HTTP origin.
+    pub fn resolve_with<F, A, E>(
+        origin: &str,
+        resolver: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Result<Self, EndpointError>
+    where
+        F: Future<Output = Result<A, E>> + Send + 'static,
+        A: IntoIterator<Item = IpAddr>,
+        E: Into<BoxError>,
+    {
+        let endpoints = Self::unresolved(origin, resolver)?;
+        endpoints.run_lookups(&mut endpoints.lock());
+        Ok(endpoints)
+    }
+
+    /// Like [`resolve_with`](Self::resolve_with), but the lookups start with the first call.
+    pub(crate) fn unresolved<F, A, E>(
+        origin: &str,
+        resolver: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Result<Self, EndpointError>
+    where
+        F: Future<Output = Result<A, E>> + Send + 'static,
+        A: IntoIterator<Item = IpAddr>,
+        E: Into<BoxError>,
+    {
+        let resolver = move |host| -> Lookup {
+            let lookup = resolver(host);
+            Box::pin(async { Ok(lookup.await.map_err(Into::into)?.into_iter().collect()) })
+        };
+        let (name, mut balancer) = (Origin::parse(origin)?, Balancer::new());
+        // With its port, so that the name does not stand for the host's other ports too.
+        let authority = format!("{}:{}", name.authority.host(), name.port()).parse();
+        balancer.set_name(authority.unwrap_or(name.authority.clone()));
+        balancer.discovery = Some(Discovery::new(name.into(), Arc::new(resolver)));
+        Ok(Self(Arc::new(Mutex::new(balancer))))
+    }
+
     /// Sets the endpoints that a call uses only when no primary one is left for it.
     ///
     /// A write that may have been applied never moves between the two tiers, since another region
     /// may not know its idempotency key.
+    ///
+    /// A request goes there with all its headers, **its credentials too**. The manual shows how to
+    /// [give each tier its own](crate::manual::kubernetes#credentials-for-a-fallback).
     ///
     /// # Errors
     ///
@@ -72,7 +139,9 @@ impl Endpoints {
 
     /// Gives the set a logical name, such as `orders`, for use in URIs like `http://orders/path`.
     ///
-    /// The name is never resolved. It suits clients that need an absolute URL, as reqwest does.
+    /// The name is never resolved. It suits clients that need an absolute URL, as reqwest does. A name
+    /// without a port stands for every port. Under [`PerEndpoint`](crate::PerEndpoint), it is the name for
+    /// which the certificate of an endpoint that is an IP address must be valid.
     ///
     /// # Errors
     ///
@@ -84,12 +153,12 @@ impl Endpoints {
                 parse_authority(name.trim()).map_err(|rule| EndpointError::invalid(name, rule))?
             }
         };
-        self.lock().set_name(&host);
+        self.lock().set_name(host);
         Ok(self)
     }
 
-    /// Replaces the default [`Ejection`]. With `None`, every endpoint gets its share of the calls
-    /// however it fails, so a fallback gets only retries.
+    /// Replaces the default [`Ejection`]. With `None`, no endpoint is ejected, so a fallback gets only
+    /// retries. One that fails still counts as slow.
     pub fn ejection(self, ejection: impl Into<Option<Ejection>>) -> Self {
         self.lock().set_ejection(ejection.into());
         self
@@ -108,8 +177,16 @@ impl Endpoints {
 
     /// The key of the set, if a request to `uri` is meant for it.
     pub(super) fn key_for(&self, uri: UriText<'_>) -> Option<Key> {
-        let balancer = self.lock();
+        let mut balancer = self.lock();
+        self.run_lookups(&mut balancer);
         balancer.covers(uri).then_some(balancer.key)
+    }
+
+    /// The set may have been made outside a runtime, or on one that has stopped.
+    fn run_lookups(&self, balancer: &mut Balancer) {
+        if let Some(discovery) = &mut balancer.discovery {
+            discovery.run(|| self.downgrade());
+        }
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {

@@ -31,6 +31,8 @@ pub(super) struct Health {
     pub(super) recent: RecentResults,
     /// Present while it is ejected.
     probes: Option<Probes>,
+    /// Why it was last ejected.
+    pub(super) reason: &'static str,
     /// When it was last ejected or taken back, and the interval of its probes then.
     changed: Option<(Instant, Duration)>,
     /// The moment of its last failure or risked call, unless a call may be risked at once.
@@ -57,6 +59,10 @@ pub(super) struct RecentResults {
 impl Health {
     pub(super) fn is_ejected(&self) -> bool {
         self.probes.is_some()
+    }
+
+    pub(super) fn has_any_failure(&self) -> bool {
+        self.is_ejected() || self.failures_in_a_row > 0 || !self.failing.is_empty()
     }
 
     /// Its failures in a row, or those of this `route` if they are more.
@@ -154,7 +160,8 @@ impl Health {
         !is_routes_fault
     }
 
-    pub(super) fn eject(&mut self, config: &Ejection, now: Instant) {
+    pub(super) fn eject(&mut self, config: &Ejection, reason: &'static str, now: Instant) {
+        self.reason = reason;
         let relapse = self.changed.filter(|(changed, _)| now - *changed < RELAPSE);
         let interval = relapse.map_or(Duration::ZERO, |(_, interval)| interval);
         let interval = interval.max(config.probes.first_interval);

@@ -6,7 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Key;
+use super::check::Checked;
 use super::health::Health;
+use super::load::{Age, PeakEwma};
+use super::placement::{Clients, Placement};
 use super::probes::Probe;
 use crate::time::Instant;
 use crate::types::Origin;
@@ -33,6 +36,10 @@ pub(crate) struct TierPin {
 pub(super) struct Member {
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) health: Health,
+    /// Absent until it has answered, unless the others have.
+    pub(super) latency: Option<PeakEwma>,
+    /// How long its last answer took. Unlike `latency`, it includes no penalty for a failure.
+    pub(super) last_latency: Option<Duration>,
     /// The number of the last attempt that went to it.
     pub(super) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
@@ -44,8 +51,16 @@ pub(super) struct Endpoint {
     pub(super) origin: Arc<Origin>,
     pub(super) key: Key,
     pub(super) tier: Tier,
+    /// For an address in a set that has a name: the same origin with that name.
+    named: Option<Arc<Origin>>,
+    /// The attempts that wait for their response, and the responses whose body is still open.
     in_flight: AtomicUsize,
+    streams: AtomicUsize,
+    pub(super) clients: Clients,
 }
+
+/// A response that counts toward the load of its endpoint until this is dropped.
+pub(super) struct OpenStream(Arc<Endpoint>);
 
 /// One attempt's use of an endpoint, which counts as in flight until this is dropped.
 pub(super) struct EndpointLease {
@@ -61,7 +76,11 @@ impl TierPin {
 
 impl Member {
     pub(super) fn load(&self) -> usize {
-        self.endpoint.in_flight.load(Relaxed)
+        self.endpoint.in_flight.load(Relaxed) + self.endpoint.streams.load(Relaxed)
+    }
+
+    pub(super) fn seconds(&self, now: Age) -> Option<f64> {
+        Some(self.latency?.seconds(now))
     }
 
     /// Counts an attempt as in flight, which may be a `probe`.
@@ -76,27 +95,53 @@ impl Member {
     }
 
     pub(super) fn is_silent(&self, patience: Duration, now: Instant) -> bool {
-        let is_busy = self.load() >= SILENT_ATTEMPTS;
+        let is_busy = self.endpoint.in_flight.load(Relaxed) >= SILENT_ATTEMPTS;
         is_busy && self.last_heard.is_some_and(|at| now - at >= patience)
     }
 
-    pub(super) fn new(origin: Origin, key: Key, tier: Tier) -> Self {
+    /// `name` is the host that names its set.
+    pub(super) fn new(origin: Arc<Origin>, tier: Tier, name: Option<&str>) -> Self {
+        let name = name.filter(|_| origin.ip().is_some());
         let endpoint = Endpoint {
-            origin: Arc::new(origin),
-            key,
+            key: Key::of_uri(origin.uri()),
+            named: name.and_then(|name| origin.with_host(name)).map(Arc::new),
+            origin,
+            streams: AtomicUsize::new(0),
+            clients: Clients::default(),
             tier,
             in_flight: AtomicUsize::new(0),
         };
         Self {
             endpoint: Arc::new(endpoint),
             health: Health::default(),
+            latency: None,
+            last_latency: None,
             last_attempt: 0,
             last_heard: None,
         }
     }
 }
 
+impl Endpoint {
+    pub(super) fn to_checked(self: &Arc<Self>) -> Checked {
+        (self.origin.to_uri(), Some(Placement(self.clone())))
+    }
+
+    pub(super) fn is_named_as(&self, other: &Self) -> bool {
+        self.named == other.named
+    }
+
+    pub(super) fn logical(&self) -> &Arc<Origin> {
+        self.named.as_ref().unwrap_or(&self.origin)
+    }
+}
+
 impl EndpointLease {
+    pub(super) fn open_stream(&self) -> OpenStream {
+        self.endpoint.streams.fetch_add(1, Relaxed);
+        OpenStream(self.endpoint.clone())
+    }
+
     pub(super) fn pin(&self, set: Key) -> TierPin {
         TierPin {
             set,
@@ -109,5 +154,11 @@ impl EndpointLease {
 impl Drop for EndpointLease {
     fn drop(&mut self) {
         self.endpoint.in_flight.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.streams.fetch_sub(1, Relaxed);
     }
 }

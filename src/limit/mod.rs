@@ -6,25 +6,32 @@ mod balancer;
 mod breaker;
 mod budget;
 mod call;
+mod changes;
 mod check;
 mod choice;
 mod circuit;
 mod circuits;
+mod discovery;
 mod ejection;
 mod endpoints;
+mod failing;
 mod gate;
 mod health;
 mod key;
 mod latency;
+mod load;
 mod member;
 mod memory;
 mod open;
 mod pacing;
 mod pause;
+mod placement;
+mod pool;
 mod probes;
 mod route_keys;
 mod routes;
 mod shutdown;
+mod snapshot;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod throttle;
@@ -39,9 +46,14 @@ pub use self::breaker::Breaker;
 pub use self::budget::Budget;
 pub(crate) use self::budget::{Receipt, Token};
 pub(crate) use self::call::{Admission, CallLimits, Candidate, Outlook, Patience, Permit};
+pub(crate) use self::changes::{CallName, Named};
 pub(crate) use self::check::HealthCheck;
+#[cfg(all(feature = "dns", feature = "serde"))]
+pub(crate) use self::discovery::system_lookup;
 pub use self::ejection::Ejection;
 pub use self::endpoints::Endpoints;
+use self::failing::Failing;
+pub(crate) use self::failing::LogLine;
 pub(crate) use self::key::Key;
 use self::latency::Latencies;
 use self::member::Tier;
@@ -49,11 +61,11 @@ pub(crate) use self::member::TierPin;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
 pub use self::open::OpenResponse;
-#[cfg(feature = "metrics-0_25")]
-pub(crate) use self::pacing::Pace;
 pub use self::pacing::Pacing;
 pub(crate) use self::pacing::{Reply, Signal, Timing};
 pub(crate) use self::pause::{Pause, SharedPauses};
+pub(crate) use self::placement::Clients;
+pub use self::placement::Placement;
 use self::route_keys::RouteKeys;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
@@ -90,6 +102,7 @@ pub(crate) struct Limits {
     pub(crate) partition: Option<Hook<Partition>>,
     pub(crate) memory: Arc<ReplayMemory>,
     pub(crate) latencies: Hook<Latencies>,
+    pub(crate) failing: Hook<Failing>,
     pub(crate) shutdown: Option<Shutdown>,
 }
 
@@ -123,6 +136,7 @@ impl Limits {
     /// Gives a new layer the state that no other layer may share.
     pub(crate) fn detach(&mut self) {
         self.memory = ReplayMemory::new(self.memory.limit());
+        self.failing = Hook(Arc::new(Failing::new()));
         self.successor = Hook(Arc::default());
     }
 
@@ -142,10 +156,15 @@ impl Limits {
         self.successor = Hook(Arc::default());
         if let Some((new, replaced)) = self.endpoints.as_ref().zip(old.endpoints.as_ref()) {
             // Copied first, since both may be the same set.
-            let replaced = replaced.lock().clone();
-            if new.lock().inherit(replaced) {
+            let copy = replaced.lock().copy();
+            if new.lock().inherit(copy) {
                 self.successor = old.successor.clone();
                 *lock(&self.successor) = Some(new.clone());
+                replaced
+                    .lock()
+                    .discovery
+                    .iter()
+                    .for_each(|it| it.wake_all());
             }
         }
         if let Some((new, old)) = self.pauses.as_mut().zip(old.pauses.as_ref()) {
@@ -158,6 +177,7 @@ impl Limits {
         }
         self.memory = old.memory.with_limit(self.memory.limit());
         self.latencies = old.latencies.clone();
+        self.failing = old.failing.clone();
         self.shutdown = self.shutdown.take().or_else(|| old.shutdown.clone());
     }
 
@@ -252,18 +272,13 @@ impl Limits {
     }
 
     /// How many retries the budget would allow now.
-    #[cfg(feature = "metrics-0_25")]
     pub(crate) fn balance(&self, scope: &Scope, now: Instant) -> Option<u64> {
         Some(self.budget(scope)?.balance(scope.partition, now))
     }
 
-    /// Each endpoint, and whether it is in use rather than ejected.
-    #[cfg(feature = "metrics-0_25")]
-    pub(crate) fn health(&self) -> Vec<(Arc<crate::types::Origin>, bool)> {
-        self.endpoints
-            .as_ref()
-            .map(|endpoints| endpoints.lock().health())
-            .unwrap_or_default()
+    /// `None` if a failure's `line` is to be left out of the log. Else how many were since the last one.
+    pub(crate) fn may_log(&self, scope: &Scope, call: &dyn Named, line: LogLine) -> Option<u64> {
+        (self.failing).may_log(scope.partition, call.name().origin, line, Instant::now())
     }
 
     /// What holds calls during an outage.
@@ -308,6 +323,7 @@ impl Default for Limits {
             partition: None,
             memory: ReplayMemory::new(64 << 20),
             latencies: Hook(Arc::new(Latencies::new())),
+            failing: Hook(Arc::new(Failing::new())),
             shutdown: None,
         }
     }

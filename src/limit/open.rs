@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::member::OpenStream;
 use super::pacing::Slot;
 
 /// A request extension with which an outer layer offers to keep the [`OpenResponse`] until the body ends.
@@ -11,11 +12,11 @@ pub(crate) struct FollowsBody;
 
 /// Counts an attempt as in flight until this is dropped. Public in name only.
 #[derive(Clone)]
-pub struct OpenResponse(Vec<Arc<Slot>>);
+pub struct OpenResponse(Vec<Arc<(Option<Slot>, Option<OpenStream>)>>);
 
 impl OpenResponse {
-    pub(super) fn new(slot: Slot) -> Self {
-        Self(vec![Arc::new(slot)])
+    pub(super) fn new(slot: Option<Slot>, stream: Option<OpenStream>) -> Self {
+        Self(vec![Arc::new((slot, stream))])
     }
 
     /// Adds what an inner retry layer holds for the same response.

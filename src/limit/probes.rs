@@ -77,7 +77,12 @@ impl ProbeConfig {
         Self {
             first_interval: self.first_interval.min(share(self.max_interval)),
             max_interval: share(self.max_interval),
-            patience: share(self.patience),
+            // Among many, a probe that hangs must not delay the turn of the one that is back.
+            patience: if groups > 1 {
+                share(self.max_interval)
+            } else {
+                self.patience
+            },
         }
     }
 }

@@ -18,7 +18,7 @@ use tower::BoxError;
 
 pub(crate) use self::head::SavedHead;
 use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
-use crate::limit::OpenResponse;
+use crate::limit::{OpenResponse, Placement};
 use crate::types::{Origin, RequestHead, UriText};
 
 /// A request that can be taken apart and built again.
@@ -39,6 +39,14 @@ pub trait Outgoing: Sized {
     /// `None` if the type keeps them private.
     fn extensions_mut(&mut self) -> Option<&mut Extensions> {
         None
+    }
+
+    /// Sends it to an endpoint.
+    fn place(&mut self, placement: Placement) {
+        self.set_origin(placement.address());
+        if let Some(extensions) = self.extensions_mut() {
+            extensions.insert(placement);
+        }
     }
 
     /// Replaces the scheme and the authority of the URI.
@@ -72,7 +80,7 @@ pub trait Incoming {
     fn final_uri(&self) -> Option<UriText<'_>>;
 
     /// Keeps `open` until the body ends, if the type has a place for it or an outer layer `follows_body`.
-    fn hold(self, open: OpenResponse, follows_body: bool) -> Self
+    fn hold(self, open: impl FnOnce() -> OpenResponse, follows_body: bool) -> Self
     where
         Self: Sized;
 }
@@ -184,10 +192,10 @@ impl<B> Incoming for http::Response<B> {
         None
     }
 
-    fn hold(mut self, open: OpenResponse, follows_body: bool) -> Self {
+    fn hold(mut self, open: impl FnOnce() -> OpenResponse, follows_body: bool) -> Self {
         if follows_body {
             let inner = self.extensions_mut().remove();
-            self.extensions_mut().insert(open.with(inner));
+            self.extensions_mut().insert(open().with(inner));
         }
         self
     }

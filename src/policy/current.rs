@@ -27,6 +27,10 @@ impl CurrentPolicy {
         lock(&self.policy).clone()
     }
 
+    pub(crate) fn has_endpoints(&self) -> bool {
+        lock(&self.policy).limits().endpoints.is_some()
+    }
+
     pub(crate) fn is_ready_in_call(&self) -> bool {
         self.ready_in_call.load(Relaxed)
     }

@@ -181,6 +181,7 @@ impl Policy {
                 matches,
                 overrides,
                 is_from_config: false,
+                schedule: Default::default(),
             })
         })
     }
@@ -605,7 +606,11 @@ impl Policy {
     }
 
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(Arc::make_mut(&mut self.0));
+        let settings = Arc::make_mut(&mut self.0);
+        change(settings);
+        for route in &mut settings.routes {
+            route.schedule = Default::default();
+        }
         self
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct Rules {
     /// The layer's policy, if the request has its own. Limits and telemetry are always the layer's.
     layer: Option<Arc<Settings>>,
     /// Replaces that of the `settings`.
-    schedule: Option<Box<Schedule>>,
+    schedule: Option<Arc<Schedule>>,
     /// The caller's own deadline.
     deadline: Option<Instant>,
     pub(crate) safety: Safety,
@@ -84,12 +84,19 @@ impl Rules {
 
         let mut rules = Self::new(settings.clone());
         rules.layer = own.map(|own| own.under(layer.0.clone()));
-        rules.deadline = head.extension().copied().map(Deadline::instant);
+        rules.deadline = earlier(
+            rules.deadline,
+            head.extension().copied().map(Deadline::instant),
+        );
         rules.safety = settings.idempotency.assess(head, declared);
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
-        for overrides in overrides.into_iter().flatten() {
+        let [mut of_route, of_request] = overrides;
+        if let Some(route) = route.filter(|_| rules.schedule.is_none()) {
+            (rules.schedule, of_route) = (Some(route.schedule(&settings.schedule)), None);
+        }
+        for overrides in of_route.into_iter().chain(of_request) {
             overrides.apply(rules.schedule_mut());
         }
         if let (Some(timeout), TimeoutSetting::Default) =
@@ -112,7 +119,7 @@ impl Rules {
         Self {
             layer: None,
             schedule: None,
-            deadline: None,
+            deadline: Deadline::inherited().map(Deadline::instant),
             safety: Safety::Unknown,
             is_read: false,
             may_fail_late: false,
@@ -131,8 +138,8 @@ impl Rules {
 
     /// For resolving the rules. The policy's own schedule is left alone.
     pub(crate) fn schedule_mut(&mut self) -> &mut Schedule {
-        let copy = || Box::new(self.settings.schedule.clone());
-        self.schedule.get_or_insert_with(copy)
+        let copy = || Arc::new(self.settings.schedule.clone());
+        Arc::make_mut(self.schedule.get_or_insert_with(copy))
     }
 
     /// For a download, whose requests an inner retry layer times, hedges and holds.

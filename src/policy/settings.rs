@@ -1,6 +1,7 @@
 //! What a [`Policy`](crate::Policy) holds.
 
-use std::sync::{Arc, Mutex};
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use http::{HeaderName, StatusCode};
@@ -51,6 +52,35 @@ pub(super) struct RouteRule {
     pub(super) overrides: Overrides,
     #[cfg_attr(not(feature = "serde"), expect(dead_code))]
     pub(super) is_from_config: bool,
+    /// The policy's schedule with these overrides, which spares each call an allocation.
+    pub(super) schedule: Cached<Arc<Schedule>>,
+}
+
+impl RouteRule {
+    pub(super) fn schedule(&self, of_policy: &Schedule) -> Arc<Schedule> {
+        let apply = || {
+            let mut schedule = of_policy.clone();
+            self.overrides.apply(&mut schedule);
+            Arc::new(schedule)
+        };
+        self.schedule.0.get_or_init(apply).clone()
+    }
+}
+
+/// A value that follows from the settings, so `Debug` leaves it out.
+#[derive(Clone)]
+pub(super) struct Cached<T>(OnceLock<T>);
+
+impl<T> Default for Cached<T> {
+    fn default() -> Self {
+        Self(OnceLock::new())
+    }
+}
+
+impl<T> fmt::Debug for Cached<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 /// How often and for how long to try: the settings that may differ between the requests of a policy.

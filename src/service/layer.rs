@@ -11,7 +11,8 @@ use crate::engine::Failure;
 use crate::limit::{Key, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{CurrentPolicy, Policy};
-use crate::types::Error;
+use crate::time::Instant;
+use crate::types::{Error, Snapshot};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).
 ///
@@ -49,6 +50,20 @@ impl SafeRetryLayer {
         self.policy.replace(policy);
     }
 
+    /// The state that the calls of this layer share: its circuits, endpoints, quotas and budgets.
+    ///
+    /// It looks at each of them, so take one for an operator, not one for each call.
+    ///
+    /// ```
+    /// # let layer = tower_safe_retry::SafeRetryLayer::default();
+    /// for endpoint in layer.snapshot().endpoints {
+    ///     println!("{}: {} {:?}", endpoint.origin, endpoint.state, endpoint.reason);
+    /// }
+    /// ```
+    pub fn snapshot(&self) -> Snapshot {
+        self.policy.get().limits().snapshot(Instant::now())
+    }
+
     /// Makes one call to a `service` that is always ready, for requests that name their origin.
     #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
     pub(crate) fn call_ready<S, Req>(
@@ -74,6 +89,9 @@ impl<S> Layer<S> for SafeRetryLayer {
     type Service = SafeRetry<S>;
 
     fn layer(&self, inner: S) -> SafeRetry<S> {
+        if self.policy.has_endpoints() {
+            warn_of_single_channel::<S>();
+        }
         SafeRetry {
             inner,
             policy: self.policy.clone(),
@@ -81,6 +99,18 @@ impl<S> Layer<S> for SafeRetryLayer {
             is_inner_ready: !self.policy.is_ready_in_call(),
             shutdown: ShutdownListener::default(),
         }
+    }
+}
+
+/// A tonic `Channel` ignores the URI's origin. Only its name shows one inside any wrapper.
+fn warn_of_single_channel<S>() {
+    let name = std::any::type_name::<S>();
+    if name.contains("tonic::transport::channel::Channel") && !name.contains("PerEndpoint") {
+        tracing::warn!(
+            target: "tower_safe_retry",
+            "one tonic `Channel` sends all calls to its own server, whatever the endpoints are; \
+             use `tonic_0_14::per_endpoint`"
+        );
     }
 }
 

@@ -21,9 +21,11 @@ macro_rules! accessors {
 }
 
 mod buffer;
+mod deadline;
 mod future;
 mod in_flight;
 mod layer;
+mod per_endpoint;
 mod resume;
 mod run;
 mod trailers;
@@ -31,7 +33,9 @@ mod transport;
 
 pub(crate) use self::buffer::BufferPlan;
 pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
+pub use self::deadline::{DeadlineFuture, DeadlineLayer, DeadlineService};
 pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};
+pub use self::per_endpoint::{Dial, PerEndpoint, PerEndpointFuture, Target};
 pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};
 pub use self::trailers::{Trailers, TrailersBody, TrailersFuture, TrailersLayer};

@@ -177,7 +177,7 @@ where
         self.sender.kept = None;
     }
 
-    fn hold_response(&mut self, open: OpenResponse, request: &SavedHead) {
+    fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, request: &SavedHead) {
         let hold = |response: Res| match is_read_to_end(&response) {
             true => response,
             false => response.hold(open, request.extension::<FollowsBody>().is_some()),

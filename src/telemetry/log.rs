@@ -24,25 +24,41 @@ macro_rules! trace {
     };
 }
 
+/// A line that is `left_out`, so that an outage does not fill the log, is `None`. It is logged at
+/// TRACE. Any other has the number of those since the last.
 pub(crate) fn log_retry(
     event: &Event<'_>,
     last: Option<&AttemptRecord>,
     resend_count: u32,
     wait: Duration,
+    left_out: Option<u64>,
 ) {
-    trace!(
-        Level::INFO,
-        event,
-        last,
-        http.request.resend_count = resend_count,
-        wait_ms = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX),
-        "retrying"
-    );
+    macro_rules! retrying {
+        ($level:expr) => {
+            trace!(
+                $level,
+                event,
+                last,
+                http.request.resend_count = resend_count,
+                wait_ms = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX),
+                suppressed = left_out.filter(|count| *count > 0),
+                "retrying"
+            )
+        };
+    }
+    match left_out {
+        Some(_) => retrying!(Level::INFO),
+        None => retrying!(Level::TRACE),
+    }
 }
 
-pub(crate) fn log_giving_up(event: &Event<'_>, report: &Report) {
+pub(crate) fn log_giving_up(
+    event: &Event<'_>,
+    report: &Report,
+    left_out: impl FnOnce() -> Option<u64>,
+) {
     macro_rules! gave_up {
-        ($level:expr) => {
+        ($level:expr, $left_out:expr) => {
             trace!(
                 $level,
                 event,
@@ -50,13 +66,17 @@ pub(crate) fn log_giving_up(event: &Event<'_>, report: &Report) {
                 http.request.resend_count = report.attempts.saturating_sub(1),
                 outcome = report.outcome.as_str(),
                 may_have_applied = report.may_have_applied,
+                suppressed = Some::<u64>($left_out).filter(|count| *count > 0),
                 "giving up"
             )
         };
     }
-    match report.outcome {
-        // A 404 is everyday traffic, and the caller's business.
-        Outcome::PermanentFailure if report.attempts == 1 => gave_up!(Level::DEBUG),
-        _ => gave_up!(Level::WARN),
+    // A 404 is everyday traffic, and the caller's business.
+    if (report.outcome, report.attempts) == (Outcome::PermanentFailure, 1) {
+        return gave_up!(Level::DEBUG, 0);
+    }
+    match left_out() {
+        Some(count) => gave_up!(Level::WARN, count),
+        None => gave_up!(Level::TRACE, 0),
     }
 }

@@ -1,20 +1,20 @@
 //! Metrics through the `metrics` facade.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use metrics::{Gauge, counter, gauge, histogram};
 
 use crate::classify::grpc::code;
-use crate::limit::{Limits, Pace, Scope};
+use crate::limit::{Limits, Scope};
 use crate::sync::lock;
 use crate::time::{Instant, after};
-use crate::types::{AttemptRecord, Event, EventKind};
+use crate::types::{AttemptRecord, Event, EventKind, QuotaSnapshot, State};
 
-/// Origins come from the traffic and endpoints from discovery, so only this many of each get a gauge.
+/// Origins come from the traffic and endpoints from discovery, so only this many of each have a gauge at a time.
 const MAX_LABELS: usize = 100;
-/// A look at all endpoints takes their lock, so a success causes one at most this often.
+/// A look at all endpoints takes their lock, so without a change there is one at most this often.
 const REFRESH: Duration = Duration::from_secs(1);
 
 /// The metrics of one client.
@@ -29,6 +29,8 @@ pub(crate) struct Metrics {
 struct Labels {
     origins: HashSet<Arc<str>>,
     endpoints: HashSet<Arc<str>>,
+    /// Those of them that have left their list, and when that was seen.
+    left: HashMap<Arc<str>, Instant>,
     next_refresh: Option<Instant>,
 }
 
@@ -55,23 +57,6 @@ impl Metrics {
 
     pub(crate) fn client(&self) -> Arc<str> {
         self.client.clone()
-    }
-
-    /// Sets the gauge of each endpoint. One that is no longer listed counts as down.
-    fn publish_health(&self, limits: &Limits, has_failed: bool) {
-        let (mut labels, now) = (lock(&self.labels), Instant::now());
-        if !has_failed && labels.next_refresh.is_some_and(|due| now < due) {
-            return;
-        }
-        labels.next_refresh = Some(after(now, REFRESH));
-        let mut up = HashSet::new();
-        for (origin, is_up) in limits.health() {
-            up.extend(label(&mut labels.endpoints, origin.as_str()).filter(|_| is_up));
-        }
-        for endpoint in &labels.endpoints {
-            gauge!("safe_retry_endpoint_up", "client" => self.client(), "endpoint" => endpoint.clone())
-                .set(u8::from(up.contains(endpoint)));
-        }
     }
 }
 
@@ -102,20 +87,62 @@ impl CallMetrics {
     }
 
     /// Sets the gauges of the pacing for the call's origin, which has this `authority`.
-    pub(crate) fn set_pace(&self, authority: &str, pace: &Pace) {
-        let Some(origin) = self.origin_label(authority) else {
+    pub(crate) fn set_pace(&self, authority: &str, quotas: &[QuotaSnapshot]) {
+        let Some(origin) = quotas.first().and_then(|_| self.origin_label(authority)) else {
             return;
         };
+        let tightest = |limit: fn(&QuotaSnapshot) -> Option<f64>| {
+            quotas.iter().filter_map(limit).reduce(f64::min)
+        };
         for (name, limit) in [
-            ("safe_retry_pacing_rate", pace.rate),
+            ("safe_retry_pacing_rate", tightest(|it| it.rate)),
             (
                 "safe_retry_pacing_in_flight_limit",
-                pace.in_flight.map(|most| most as f64),
+                tightest(|it| Some(it.max_in_flight? as f64)),
             ),
-            ("safe_retry_pacing_remaining", pace.remaining),
+            (
+                "safe_retry_pacing_remaining",
+                tightest(|it| Some(it.remaining? as f64)),
+            ),
         ] {
             gauge!(name, "client" => self.metrics.client(), "origin" => origin.clone())
                 .set(limit.unwrap_or(f64::INFINITY));
+        }
+    }
+
+    /// Sets the gauge of each endpoint. A gauge cannot be removed, so one that has left gets no value.
+    pub(crate) fn set_endpoints(&self, limits: &Limits, has_changed: bool) {
+        if !self.scope.is_balanced {
+            return;
+        }
+        let (mut labels, now) = (lock(&self.metrics.labels), Instant::now());
+        if !has_changed && labels.next_refresh > Some(now) {
+            return;
+        }
+        labels.next_refresh = Some(after(now, REFRESH));
+        let set = |endpoint: Arc<str>, value: f64| {
+            gauge!("safe_retry_endpoint_up", "client" => self.metrics.client(), "endpoint" => endpoint).set(value);
+        };
+        let endpoints = limits.endpoint_snapshots(now);
+        let listed: HashSet<_> = endpoints.iter().map(|it| it.origin.as_str()).collect();
+        // A label is free again only after a while, so a list that changes wildly adds few series.
+        let Labels {
+            endpoints: known,
+            left,
+            ..
+        } = &mut *labels;
+        left.retain(|endpoint, _| !listed.contains(&**endpoint));
+        for endpoint in known.iter().filter(|it| !listed.contains(&***it)) {
+            left.entry(endpoint.clone()).or_insert(now);
+            set(endpoint.clone(), f64::NAN);
+        }
+        for (endpoint, _) in left.extract_if(|_, since| now - *since >= REFRESH) {
+            known.remove(&endpoint);
+        }
+        for endpoint in &endpoints {
+            if let Some(label) = label(&mut labels.endpoints, &endpoint.origin) {
+                set(label, f64::from(endpoint.state == State::EndpointReady));
+            }
         }
     }
 
@@ -123,6 +150,7 @@ impl CallMetrics {
         let client = self.metrics.client();
         // How long a call is held is known only afterwards.
         let wait = match event.kind() {
+            EventKind::StateChanged(_) => return,
             EventKind::Waiting(wait) => self.held.is_none().then_some(wait),
             _ => {
                 self.queued = None;
@@ -145,13 +173,10 @@ impl CallMetrics {
                 counter!("safe_retry_attempts_total", "client" => client.clone(), "result" => result).increment(1);
                 histogram!("safe_retry_attempt_duration_seconds", "client" => client)
                     .record(attempt.elapsed());
-                if self.scope.is_balanced {
-                    self.metrics.publish_health(limits, result != "2xx");
-                }
             }
             EventKind::Finished(report) => self.end(event, report.outcome().as_str(), limits),
             EventKind::Dropped => self.end(event, "dropped", limits),
-            EventKind::Waiting(_) | EventKind::GrpcStatus(_) => {}
+            EventKind::Waiting(_) | EventKind::GrpcStatus(_) | EventKind::StateChanged(_) => {}
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 
-use super::{AttemptRecord, Origin, Report, UriText};
+use super::{AttemptRecord, Origin, Report, StateChange, UriText};
 
 /// How many bytes of the authority and the path are shown.
 const MAX_SHOWN: usize = 96;
@@ -117,6 +117,14 @@ pub enum EventKind<'a> {
     GrpcStatus(u8),
     /// The caller has dropped the call before it finished.
     Dropped,
+    /// A circuit, an endpoint or a quota has changed its state. One call tells of each change: the one
+    /// that caused it, or else the next.
+    StateChanged(&'a StateChange),
+}
+
+/// As much of a name from outside as is shown.
+pub(crate) fn shown(text: &str) -> &str {
+    cut(text, MAX_SHOWN)
 }
 
 fn cut(text: &str, most: usize) -> &str {

@@ -43,6 +43,20 @@ impl Deadline {
     pub fn instant(self) -> Instant {
         self.0
     }
+
+    /// Runs `work`, whose calls inherit this `deadline`.
+    pub(crate) fn pass_on<T>(deadline: Option<Self>, work: impl FnOnce() -> T) -> T {
+        INHERITED.sync_scope(deadline, work)
+    }
+
+    /// The deadline of the handler that is running, if a `DeadlineLayer` has given it one.
+    pub(crate) fn inherited() -> Option<Self> {
+        INHERITED.try_get().ok()?
+    }
+}
+
+tokio::task_local! {
+    static INHERITED: Option<Deadline>;
 }
 
 /// The extension on each retry and hedge, for inner layers to read. A first attempt has none.

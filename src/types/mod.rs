@@ -10,10 +10,12 @@ mod marker;
 mod origin;
 mod report;
 mod result;
+mod state;
 
 pub use self::class::{Class, ErrorClass, ErrorKind};
 pub use self::error::Error;
 pub(crate) use self::error::timed_out;
+pub(crate) use self::event::shown;
 pub use self::event::{Event, EventKind};
 pub(crate) use self::extension::CallId;
 pub use self::extension::{Attempt, Deadline, Idempotency};
@@ -26,3 +28,6 @@ pub(crate) use self::origin::{Origin, parse_authority};
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
 pub(crate) use self::report::{FindReport, History};
 pub use self::result::AttemptResult;
+pub use self::state::{
+    BudgetSnapshot, CircuitSnapshot, EndpointSnapshot, QuotaSnapshot, Snapshot, State, StateChange,
+};

@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use http::Uri;
 use http::uri::{Authority, Scheme};
@@ -39,6 +39,59 @@ impl Origin {
         })
     }
 
+    /// The origin of a request's URI. If that names none, its text is empty.
+    pub(crate) fn of(uri: UriText<'_>) -> Self {
+        Self::parse(&format!("{}://{}", uri.scheme, uri.authority())).unwrap_or(Self {
+            scheme: Scheme::HTTP,
+            authority: Authority::from_static("invalid"),
+            text: String::new(),
+        })
+    }
+
+    /// The same scheme and port at another `host`.
+    pub(crate) fn with_host(&self, host: &str) -> Option<Self> {
+        let port = Some(self.port()).filter(|port| *port != self.default_port());
+        let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+        Self::parse(&format!("{}://{host}{port}", self.scheme)).ok()
+    }
+
+    /// Without the brackets of an IPv6 address.
+    pub(crate) fn bare_host(&self) -> &str {
+        self.authority.host().trim_matches(['[', ']'])
+    }
+
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        self.bare_host().parse().ok()
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.authority.port_u16().unwrap_or(self.default_port())
+    }
+
+    /// Whether a client that maps the name of `other` to this address would get here, and trust nobody else.
+    pub(crate) fn is_reached_by(&self, other: &Self) -> bool {
+        // A URL reads a host as an address if its last label is a number, in any base.
+        let last_label = other
+            .bare_host()
+            .rsplit('.')
+            .find(|label| !label.is_empty());
+        let is_name = other.ip().is_none()
+            && last_label.is_some_and(|it| it.starts_with(char::is_alphabetic));
+        let is_same_port = other
+            .authority
+            .port_u16()
+            .is_none_or(|port| port == self.port());
+        self.scheme == Scheme::HTTP && self.ip().is_some() && is_name && is_same_port
+    }
+
+    fn default_port(&self) -> u16 {
+        if self.scheme == Scheme::HTTPS {
+            443
+        } else {
+            80
+        }
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.text
     }
@@ -69,9 +122,17 @@ impl EndpointError {
 
     /// User info and a query may be secrets, so the message leaves them out.
     pub(crate) fn invalid(given: &str, rule: &str) -> Self {
-        let (scheme, rest) = given.split_at(given.find("://").map_or(0, |at| at + 3));
-        let rest = rest.split_once('?').map_or(rest, |(before, _)| before);
-        let rest = rest.rsplit_once('@').map_or(rest, |(_, after)| after);
+        let (scheme, rest) = given.split_at(
+            given
+                .find("://")
+                .filter(|at| !given[..*at].contains([':', '?']))
+                .map_or(0, |at| at + 3),
+        );
+        // Either may hold the other's mark, so only what is outside both is shown.
+        let start = rest.rfind('@').map_or(0, |at| at + 1);
+        let rest = rest
+            .get(start..rest.find(['?', '#']).unwrap_or(rest.len()))
+            .unwrap_or("...");
         let shown: String = scheme.chars().chain(rest.chars()).take(256).collect();
         Self(format!("{shown:?} {rule}"))
     }

@@ -106,7 +106,7 @@ async fn only_requests_for_the_set_are_directed_and_a_host_header_is_kept() {
         ("http://other.test/p", "http://other.test/p"),
         ("http://a:8443/p", "http://a:8443/p"),
         ("https://a/p", "https://a/p"),
-        ("http://orders:81/p", "http://orders:81/p"),
+        ("http://orders:81/p", "https://a:8443/p"),
         ("http://z@other.test/p", "http://z@other.test/p"),
         ("ws://z/p", "ws://z/p"),
         ("z:80", "z:80"),

@@ -152,7 +152,13 @@ fn each_endpoint_shows_its_health() {
         endpoints.replace(["http://b"]).unwrap();
         sleep(ms(1_000)).await;
         client.oneshot(request("GET", "/", "")).await.unwrap();
-        assert_has(&handle, &[&up("a", 0), &up("b", 1)]);
+        assert_has(
+            &handle,
+            &[
+                "endpoint_up{client='shop',endpoint='http://a'} NaN",
+                &up("b", 1),
+            ],
+        );
     });
 }
 
@@ -236,5 +242,36 @@ fn the_queue_and_the_limits_of_pacing_are_shown() {
             );
         });
         assert_has(&handle, &["calls_queued{client='shop'} 0"]);
+    });
+}
+
+#[test]
+fn after_many_deploys_the_endpoints_that_exist_have_a_gauge() {
+    recorded(async |handle| {
+        let pods = |deploy| (0..30).map(move |pod| format!("http://pod{deploy}-{pod}"));
+        let endpoints = Endpoints::new(pods(0)).unwrap();
+        let client = SafeRetryLayer::new(steady().metrics("shop").endpoints(endpoints.clone()))
+            .layer(Mock::new([]));
+        for deploy in 1..=11 {
+            endpoints.replace(pods(deploy)).unwrap();
+            client
+                .clone()
+                .oneshot(request("GET", "/", ""))
+                .await
+                .unwrap();
+            sleep(ms(5_000)).await;
+        }
+        let text = handle.render();
+        let gauges = || {
+            text.lines()
+                .filter(|line| line.starts_with("safe_retry_endpoint_up"))
+        };
+        assert_eq!(
+            gauges()
+                .filter(|line| line.contains("pod11-") && line.ends_with(" 1"))
+                .count(),
+            30
+        );
+        assert_eq!(gauges().filter(|line| !line.ends_with(" NaN")).count(), 30);
     });
 }

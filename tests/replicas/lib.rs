@@ -172,3 +172,8 @@ fn a_short_deadline_costs_other_callers_nothing() {
 fn a_bad_endpoint_costs_few_posts() {
     assert_holds(GRID.bad_endpoint());
 }
+
+#[test]
+fn a_slow_endpoint_is_avoided_until_it_recovers() {
+    assert_holds(GRID.slow_endpoint());
+}

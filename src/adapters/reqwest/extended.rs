@@ -74,6 +74,10 @@ impl Outgoing for ExtendedRequest {
         self.request.headers_mut()
     }
 
+    fn extensions_mut(&mut self) -> Option<&mut Extensions> {
+        Some(&mut self.extensions)
+    }
+
     fn set_origin(&mut self, origin: &Origin) {
         self.request.set_origin(origin);
     }

@@ -12,7 +12,7 @@ use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use crate::body::{BodySource, DynBody, OpenBody, ReplayBody, RetryBody, box_body};
-use crate::limit::OpenResponse;
+use crate::limit::{OpenResponse, Placement};
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
@@ -80,6 +80,23 @@ impl Outgoing for Request {
 
     fn headers_mut(&mut self) -> &mut HeaderMap {
         self.headers_mut()
+    }
+
+    fn place(&mut self, placement: Placement) {
+        self.set_origin(placement.address());
+        // Only a conversion gives one of reqwest's requests an extension.
+        let mut carrier = http::Request::new(Bytes::new());
+        *carrier.uri_mut() = Uri::from_static(STAND_IN);
+        *carrier.extensions_mut() = extensions(self).unwrap_or_default();
+        carrier.extensions_mut().insert(placement);
+        if let Ok(mut placed) = Self::try_from(carrier) {
+            mem::swap(placed.method_mut(), self.method_mut());
+            mem::swap(placed.url_mut(), self.url_mut());
+            mem::swap(placed.version_mut(), self.version_mut());
+            mem::swap(placed.headers_mut(), self.headers_mut());
+            mem::swap(placed.body_mut(), self.body_mut());
+            *self = placed;
+        }
     }
 
     fn set_origin(&mut self, origin: &Origin) {
@@ -157,8 +174,8 @@ impl Incoming for Response {
             .filter(|uri| uri.authority != "no.url.provided.local")
     }
 
-    fn hold(self, open: OpenResponse, _: bool) -> Self {
-        Self::close(to_http(self).map(|body| OpenBody::new(body, Some(open))))
+    fn hold(self, open: impl FnOnce() -> OpenResponse, _: bool) -> Self {
+        Self::close(to_http(self).map(|body| OpenBody::new(body, Some(open()))))
     }
 }
 

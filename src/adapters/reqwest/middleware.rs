@@ -1,4 +1,4 @@
-//! The retry layer and the buffer as middlewares of reqwest-middleware.
+//! The retry layer, the buffer and the clients of endpoints as middlewares of reqwest-middleware.
 
 use std::error::Error as StdError;
 use std::sync::Mutex;
@@ -13,8 +13,9 @@ use super::reqwest_middleware::{Error, Middleware, Next};
 use super::upload::take_replay_body;
 use crate::classify::find_cause;
 use crate::engine::OuterAttempt;
+use crate::limit::Placement;
 use crate::message::Outgoing;
-use crate::service::{BufferPlan, BufferResponseLayer, SafeRetryLayer};
+use crate::service::{BufferPlan, BufferResponseLayer, PerEndpoint, SafeRetryLayer};
 use crate::sync::lock;
 use crate::types::{self, Attempt, FindReport, Report};
 
@@ -38,6 +39,7 @@ impl Middleware for SafeRetryLayer {
             let result = next.clone().run(request, &mut extensions).await;
             extensions.remove::<Attempt>();
             extensions.remove::<OuterAttempt>();
+            extensions.remove::<Placement>();
             **lock(shared) = extensions;
             result
         });
@@ -58,6 +60,20 @@ impl Middleware for BufferResponseLayer {
     ) -> Result<Response, Error> {
         let plan = BufferPlan::new(*self, &request.head());
         Ok(plan.apply(next.run(request, extensions).await?))
+    }
+}
+
+/// Add it last. It sends each request itself, in place of the client inside the middlewares.
+#[async_trait::async_trait]
+impl Middleware for PerEndpoint<reqwest::Client, reqwest::Error> {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        _: Next<'_>,
+    ) -> Result<Response, Error> {
+        let client = self.client_for(&mut request, extensions.get().cloned())?;
+        Ok(client.execute(request).await?)
     }
 }
 

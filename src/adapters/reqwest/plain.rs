@@ -7,12 +7,12 @@ use http::Extensions;
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::extended::ExtendedRequest;
-use super::reqwest::{self, ClientBuilder, RequestBuilder, Response};
+use super::reqwest::{self, Client, ClientBuilder, RequestBuilder, Response};
 use crate::body::ReplayBody;
 use crate::engine::Failure;
 use crate::message::Outgoing;
 use crate::policy::Overrides;
-use crate::service::{BufferPlan, BufferResponseLayer, ResumeLayer, SafeRetryLayer};
+use crate::service::{BufferPlan, BufferResponseLayer, PerEndpoint, ResumeLayer, SafeRetryLayer};
 use crate::types::{Error, Idempotency};
 
 /// Gives a client the settings on which the promises depend.
@@ -51,6 +51,7 @@ impl RequestBuilderExt for RequestBuilder {
             body: None,
             buffer: None,
             resume: None,
+            clients: None,
         }
     }
 }
@@ -64,6 +65,7 @@ pub struct RetryRequest {
     body: Option<ReplayBody>,
     buffer: Option<BufferResponseLayer>,
     resume: Option<ResumeLayer>,
+    clients: Option<PerEndpoint<Client, reqwest::Error>>,
 }
 
 impl RetryRequest {
@@ -101,6 +103,12 @@ impl RetryRequest {
         self
     }
 
+    /// Sends each attempt through the client of its endpoint, in place of the builder's own.
+    pub fn via(mut self, clients: &PerEndpoint<Client, reqwest::Error>) -> Self {
+        self.clients = Some(clients.clone());
+        self
+    }
+
     /// Sends the request.
     ///
     /// # Errors
@@ -111,12 +119,17 @@ impl RetryRequest {
         let (client, request) = self.builder.build_split();
         let request = request.map_err(|error| Failure::new(error).before_call())?;
         let request = ExtendedRequest::new(request, self.extensions, self.body);
-        let buffer = self.buffer;
+        let (buffer, clients) = (self.buffer, self.clients);
         let attempt = service_fn(move |mut request: ExtendedRequest| {
             let plan = buffer.map(|layer| BufferPlan::new(layer, &request.head()));
-            let sending = client.execute(request.into_parts().0);
+            let (mut request, mut extensions) = request.into_parts();
+            let sending = match &clients {
+                Some(clients) => (clients.client_for(&mut request, extensions.remove()))
+                    .map(|client| client.execute(request)),
+                None => Ok(client.execute(request)),
+            };
             async move {
-                let response = sending.await?;
+                let response = sending?.await?;
                 Ok::<_, reqwest::Error>(
                     plan.iter()
                         .fold(response, |response, plan| plan.apply(response)),

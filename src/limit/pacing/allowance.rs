@@ -72,10 +72,18 @@ impl Allowance {
         waits.max().unwrap_or_default()
     }
 
-    #[cfg(feature = "metrics-0_25")]
-    pub(super) fn remaining(&self) -> Option<f64> {
+    /// Whether a quota is spent for long enough to be worth telling. A bucket often is for a moment.
+    pub(super) fn is_spent(&self, now: Instant) -> bool {
+        let is_long = |quota: &Quota| quota.stated.is_some_and(|wait| wait.length >= PROBE_AFTER);
+        self.0
+            .iter()
+            .any(|quota| now < quota.until && is_long(quota))
+    }
+
+    /// The attempts that the tightest quota has room for.
+    pub(super) fn remaining(&self) -> Option<u64> {
         let calls = self.0.iter().map(|it| it.remaining / it.least_cost());
-        calls.reduce(f64::min)
+        calls.map(|calls| calls as u64).min()
     }
 
     /// Counts an attempt that has brought no count. That is a guess, so it leaves room for one more.

@@ -9,6 +9,7 @@ use super::configured::{Configured, Slot};
 use super::keys::{Keys, PacedGate};
 use super::learnt::{Learnt, Reply, Sent};
 use super::line::{COME_BACK_AFTER, Limit, Line, Request, Stay};
+use crate::limit::changes::{Changes, Named};
 use crate::limit::gate::{Answer, Seat};
 use crate::limit::{Key, Scope};
 use crate::time::{Instant, after, earlier};
@@ -29,6 +30,8 @@ pub(in crate::limit) struct Paced {
     /// When its last attempt ended, and whether the server had accepted others since the one before.
     last_reply: Instant,
     pub(in crate::limit) do_others_pass: bool,
+    /// Whether its key was overloaded then.
+    pub(in crate::limit) is_overloaded: bool,
     /// The end of its `max_wait`.
     pub(in crate::limit) until: Instant,
     timing: Timing,
@@ -56,10 +59,13 @@ impl Paced {
         pacing: &Pacing,
         scope: &Scope,
         timing: Timing,
+        call: &dyn Named,
         now: Instant,
     ) -> Self {
         let keys = pacing.keys().clone();
-        let (learnt, configured) = keys.gates(scope.account, scope.partition, now).unzip();
+        let (learnt, configured) = keys
+            .gates(scope.account, scope.partition, call, now)
+            .unzip();
         Self {
             keys,
             origin: scope.origin,
@@ -70,6 +76,7 @@ impl Paced {
             has_place: false,
             last_reply: now,
             do_others_pass: false,
+            is_overloaded: false,
             until: after(now, pacing.0.config.max_wait),
             timing,
         }
@@ -80,7 +87,7 @@ impl Paced {
         &mut self,
         may_queue: bool,
         has_later_place: bool,
-        route: impl FnOnce() -> Key,
+        (route, call): (impl FnOnce() -> Key, &dyn Named),
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<Pass> {
@@ -88,7 +95,7 @@ impl Paced {
             return Answer::Reject(COME_BACK_AFTER);
         };
         let route = || Key::of(&(self.origin, route()));
-        if let Some(gate) = self.keys.of_route(self.account, route, now) {
+        if let Some(gate) = self.keys.of_route(self.account, route, call, now) {
             learnt.move_to(&gate);
         }
         let stay = Stay {
@@ -174,7 +181,7 @@ impl Paced {
         &mut self,
         pass: &mut Pass,
         reply: &Reply<'_>,
-        route: impl FnOnce() -> Key,
+        (route, call): (impl FnOnce() -> Key, &dyn Named),
     ) {
         let Some((gate, mut sent)) = pass.learnt.take() else {
             return;
@@ -184,7 +191,7 @@ impl Paced {
             let name = quotas.bucket.as_ref()?;
             let route = Key::of(&(self.origin, route()));
             self.keys.name_bucket(route, name, now);
-            self.keys.of_route(self.account, || route, now)
+            self.keys.of_route(self.account, || route, call, now)
         });
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
         let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
@@ -200,6 +207,7 @@ impl Paced {
         };
         self.do_others_pass = gate.update(|line, queue| {
             line.record(sent, reply, self.timing.timeout, queue);
+            self.is_overloaded = line.limit.is_overloaded();
             line.limit.has_accepted_since(self.last_reply)
         });
         self.last_reply = now;
@@ -208,10 +216,21 @@ impl Paced {
         }
     }
 
+    pub(in crate::limit) fn changes(&self) -> &Changes {
+        &self.keys.changes
+    }
+
+    /// Those of its gates.
     #[cfg(feature = "metrics-0_25")]
-    pub(in crate::limit) fn pace(&self) -> Option<super::Pace> {
-        let gate = &self.learnt.as_ref()?.gate;
-        Some(gate.update(|line, _| line.pace()))
+    pub(in crate::limit) fn snapshots(&self, now: Instant) -> Vec<crate::types::QuotaSnapshot> {
+        let learnt = self
+            .learnt
+            .iter()
+            .map(|it| it.gate.update(|line, queue| line.snapshot(queue, now)));
+        let configured = self.configured.iter();
+        learnt
+            .chain(configured.map(|it| it.gate.update(|line, queue| line.snapshot(queue, now))))
+            .collect()
     }
 }
 

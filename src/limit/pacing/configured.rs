@@ -8,6 +8,7 @@ use super::Config;
 use super::line::{Limit, Line};
 use crate::limit::gate::Gate;
 use crate::time::{Instant, after};
+use crate::types::{QuotaSnapshot, State};
 
 /// The starts of one period are kept in about this many groups, whatever their number.
 const GROUPS: u32 = 256;
@@ -96,6 +97,16 @@ impl Limit for Configured {
                 count: 1,
             }),
         }
+    }
+
+    fn state(&self, _: Instant) -> (State, &'static str) {
+        (State::QuotaAvailable, "")
+    }
+
+    fn describe(&self, config: &Config, snapshot: &mut QuotaSnapshot) {
+        let rate = (config.at_most).map(|(most, period)| f64::from(most) / period.as_secs_f64());
+        snapshot.rate = rate.filter(|rate| rate.is_finite());
+        (snapshot.max_in_flight, snapshot.in_flight) = (config.max_in_flight, self.in_flight);
     }
 
     fn is_idle(&self, config: &Config, _: bool, now: Instant) -> bool {

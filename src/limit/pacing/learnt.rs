@@ -10,6 +10,7 @@ use super::window::Window;
 use crate::classify::Quotas;
 use crate::limit::gate::Queue;
 use crate::time::{Instant, after};
+use crate::types::{QuotaSnapshot, State};
 
 /// Until a key's first answer, at most this many of its attempts are in flight.
 const FIRST_WAVE: f64 = 256.0;
@@ -42,6 +43,8 @@ pub(super) struct Learnt {
 pub(super) struct Sent {
     /// How many attempts of its key have started before it.
     pub(super) number: u64,
+    /// How many were in flight then.
+    ahead: u32,
     pub(super) is_probe: bool,
     /// Whether it comes from another gate, where calls wait that may follow it.
     had_queue: bool,
@@ -72,16 +75,6 @@ pub(crate) enum Signal {
     Nothing,
 }
 
-/// The limits that hold for a key now. `None` is no limit.
-#[cfg(feature = "metrics-0_25")]
-pub(crate) struct Pace {
-    /// Attempts a second.
-    pub(crate) rate: Option<f64>,
-    pub(crate) in_flight: Option<usize>,
-    /// The attempts that the tightest quota has room for.
-    pub(crate) remaining: Option<f64>,
-}
-
 impl Reply<'_> {
     pub(super) fn is_refusal(&self) -> bool {
         self.signal == Signal::Refused
@@ -96,6 +89,10 @@ impl Learnt {
     fn in_flight_limit(&self) -> Option<usize> {
         let limits = self.ramp.into_iter().chain(self.window.limit());
         limits.reduce(f64::min).map(|most| most as usize)
+    }
+
+    pub(super) fn is_overloaded(&self) -> bool {
+        self.window.limit().is_some()
     }
 
     pub(super) fn has_accepted_since(&self, time: Instant) -> bool {
@@ -118,6 +115,7 @@ impl Learnt {
         self.in_flight += 1;
         Sent {
             number: 0,
+            ahead: u32::MAX,
             is_probe: false,
             had_queue,
         }
@@ -142,7 +140,12 @@ impl Line<Learnt> {
             learnt.last_accepted = Some(now);
         }
         let is_explained = (learnt.allowance).record(sent.number, learnt.started, reply, max_wait);
-        (learnt.window).record(reply, timeout, learnt.in_flight, has_queue);
+        (learnt.window).record(
+            reply,
+            timeout,
+            [sent.ahead.into(), learnt.in_flight as f64],
+            has_queue,
+        );
         match reply.signal {
             Signal::Refused if !is_explained => learnt.rate.refused(sent, reply, max_wait),
             Signal::Accepted | Signal::Refused => {
@@ -156,21 +159,7 @@ impl Line<Learnt> {
             _ => {}
         }
         self.reject_hopeless(queue, now);
-    }
-
-    #[cfg(feature = "metrics-0_25")]
-    pub(super) fn pace(&self) -> Pace {
-        let (learnt, config) = (&self.limit, &self.config);
-        let stated = (config.at_most).map(|(most, period)| f64::from(most) / period.as_secs_f64());
-        let in_flight = [learnt.in_flight_limit(), config.max_in_flight];
-        Pace {
-            rate: stated
-                .into_iter()
-                .chain(learnt.rate.limit())
-                .reduce(f64::min),
-            in_flight: in_flight.into_iter().flatten().min(),
-            remaining: learnt.allowance.remaining(),
-        }
+        self.report(now);
     }
 }
 
@@ -224,9 +213,35 @@ impl Limit for Learnt {
         }
         Sent {
             number,
+            ahead: (self.in_flight - 1).try_into().unwrap_or(u32::MAX),
             is_probe,
             had_queue: false,
         }
+    }
+
+    fn state(&self, now: Instant) -> (State, &'static str) {
+        if self.allowance.is_spent(now) {
+            (State::QuotaSpent, "the server says that nothing remains")
+        } else if self.rate.is_closed() {
+            (
+                State::QuotaSpent,
+                "the server has refused a run of attempts",
+            )
+        } else if self.rate.is_limited() {
+            (
+                State::QuotaLimited,
+                "the server has refused attempts at a higher rate",
+            )
+        } else if self.is_overloaded() {
+            (State::QuotaLimited, "the server is overloaded")
+        } else {
+            (State::QuotaAvailable, "the server accepts all that is sent")
+        }
+    }
+
+    fn describe(&self, _: &Config, snapshot: &mut QuotaSnapshot) {
+        (snapshot.rate, snapshot.max_in_flight) = (self.rate.limit(), self.in_flight_limit());
+        (snapshot.remaining, snapshot.in_flight) = (self.allowance.remaining(), self.in_flight);
     }
 
     fn is_idle(&self, config: &Config, is_room_needed: bool, now: Instant) -> bool {

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use super::Config;
+use crate::limit::changes::Reporter;
 use crate::limit::gate::{Answer, Queue, Rule, Standing};
 use crate::time::{Instant, after, earlier};
+use crate::types::{QuotaSnapshot, State};
 
 /// What a rejected call is told to wait, if nothing better is known.
 pub(super) const COME_BACK_AFTER: Duration = Duration::from_secs(1);
@@ -35,6 +37,12 @@ pub(super) trait Limit: Send + 'static {
 
     fn start(&mut self, config: &Config, now: Instant) -> Self::Pass;
 
+    /// Its state, and the reason for that.
+    fn state(&self, now: Instant) -> (State, &'static str);
+
+    /// Adds its limits, and its attempts in flight.
+    fn describe(&self, config: &Config, snapshot: &mut QuotaSnapshot);
+
     /// Whether nothing of use is lost with it. If `is_room_needed`, whether it holds no call back.
     fn is_idle(&self, config: &Config, is_room_needed: bool, now: Instant) -> bool;
 }
@@ -45,6 +53,7 @@ pub(super) struct Line<L> {
     pub(super) config: Config,
     /// Orders the lines by age.
     pub(super) number: u64,
+    reporter: Reporter,
     /// No waiter has to leave before this time.
     first_to_leave: Option<Instant>,
 }
@@ -91,13 +100,37 @@ impl<'a> Request<'a> {
 }
 
 impl<L: Limit> Line<L> {
-    pub(super) fn new(config: Config, number: u64, now: Instant) -> Self {
+    pub(super) fn new(config: Config, number: u64, reporter: Reporter, now: Instant) -> Self {
         Self {
             limit: L::new(now),
             config,
             number,
+            reporter,
             first_to_leave: None,
         }
+    }
+
+    /// Reports the limit's state, if that has changed.
+    pub(super) fn report(&mut self, now: Instant) {
+        let (state, reason) = self.limit.state(now);
+        self.reporter.set(state, reason);
+    }
+
+    pub(super) fn snapshot(&mut self, queue: &Queue, now: Instant) -> QuotaSnapshot {
+        self.report(now);
+        let mut snapshot = QuotaSnapshot {
+            origin: self.reporter.origin.to_string(),
+            bucket: self.reporter.part.as_deref().map(str::to_owned),
+            state: self.reporter.state,
+            reason: self.reporter.reason,
+            rate: None,
+            max_in_flight: None,
+            remaining: None,
+            in_flight: 0,
+            waiting: queue.len(),
+        };
+        self.limit.describe(&self.config, &mut snapshot);
+        snapshot
     }
 
     /// Whether a waiter has to leave before this time.

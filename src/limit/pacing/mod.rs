@@ -22,10 +22,10 @@ pub(crate) use self::call::Timing;
 pub(super) use self::call::{Paced, Pass};
 pub(super) use self::configured::Slot;
 use self::keys::Keys;
-#[cfg(feature = "metrics-0_25")]
-pub(crate) use self::learnt::Pace;
 pub(crate) use self::learnt::{Reply, Signal};
 use super::Key;
+use crate::time::Instant;
+use crate::types::QuotaSnapshot;
 
 /// Makes calls wait their turn, unsent, so that a batch gets through a rate limit or an overloaded
 /// server. Give it to [`Policy::pacing`](crate::Policy::pacing).
@@ -123,6 +123,14 @@ impl Pacing {
     pub(super) fn inherit(&self, old: &Self) {
         let _ = self.0.keys.set(old.keys().clone());
         self.keys().configure(self.0.config);
+    }
+
+    pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
+        self.0
+            .keys
+            .get()
+            .map(|keys| keys.snapshot(now))
+            .unwrap_or_default()
     }
 
     /// The same for this `partition` in all clones, and after a reload.

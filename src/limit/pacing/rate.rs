@@ -135,6 +135,10 @@ impl Rate {
         self.limit.map(Curve::rate)
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
     pub(super) fn is_limited(&self) -> bool {
         self.limit.is_some()
     }

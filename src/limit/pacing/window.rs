@@ -13,9 +13,10 @@ use crate::time::{Instant, after};
 const SMALLEST: f64 = 2.0;
 /// The weight of the latest result in a running mean.
 const WEIGHT: f64 = 1.0 / 8.0;
-/// This many timeouts in a row are overload if the answers before them had grown slow, and this
-/// many are in any case.
-const TIMEOUTS: [u32; 2] = [8, 32];
+/// This running share of timeouts is overload, if the answers have grown slow. 8 in a row reach it.
+const TIMEOUT_SHARE: f64 = 0.65;
+/// This many in a row are overload in any case.
+const SILENT_TIMEOUTS: u32 = 32;
 /// A server that sheds at less than this share of what it has served does not do so for our load.
 const FULL: f64 = 0.8;
 /// 503s count from this running share, which two in quick succession do not reach.
@@ -36,6 +37,9 @@ pub(super) struct Window {
     /// In seconds.
     latency: Option<Latency>,
     timeouts_in_a_row: u32,
+    timeout_share: f64,
+    /// How many attempts were ahead of the last one that was answered.
+    last_ahead: f64,
     shed_share: f64,
     /// How many more answers raise the limit only a little.
     cautious: f64,
@@ -64,6 +68,8 @@ impl Window {
             last_needed: now,
             latency: None,
             timeouts_in_a_row: 0,
+            timeout_share: 0.0,
+            last_ahead: 0.0,
             shed_share: 0.0,
             cautious: 0.0,
             served: 0.0,
@@ -83,24 +89,28 @@ impl Window {
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
-    /// Records the `reply` to an attempt that had this `timeout`, while so many others are `in_flight`.
+    /// Records the `reply` to an attempt that had this `timeout`. So many attempts were in flight
+    /// `ahead` of it at its start, and so many `others` are now.
     pub(super) fn record(
         &mut self,
         reply: &Reply<'_>,
         timeout: Option<Duration>,
-        in_flight: usize,
+        [ahead, others]: [f64; 2],
         has_queue: bool,
     ) {
-        let (now, others) = (reply.ended, in_flight as f64);
+        let now = reply.ended;
         if has_queue && self.limit.is_some_and(|limit| others + 2.0 > limit) {
             self.last_needed = now;
         }
         self.limit.take_if(|_| now - self.last_needed >= CALM);
         match reply.signal {
-            Signal::Accepted => self.answered(reply.latency().as_secs_f64(), timeout, others),
+            Signal::Accepted => {
+                self.last_ahead = ahead;
+                self.answered(reply.latency().as_secs_f64(), timeout, others);
+            }
             // Before the first answer, a few calls in flight are no measure of the server.
             Signal::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
-            Signal::TimedOut => self.timed_out(reply, others),
+            Signal::TimedOut => self.timed_out(reply, timeout, others),
             _ => {}
         }
     }
@@ -114,15 +124,22 @@ impl Window {
         latency.deviation += WEIGHT * ((took - latency.recent).abs() - latency.deviation);
         latency.recent += WEIGHT * (took - latency.recent);
         // What is slow with next to nothing in flight is not slow because of us.
-        latency.unloaded = match others < SMALLEST {
-            true => latency.recent,
-            false => latency.unloaded.min(latency.recent),
-        };
-        let was_silent = mem::take(&mut self.timeouts_in_a_row) >= TIMEOUTS[1];
+        if others < SMALLEST {
+            latency.unloaded += WEIGHT * (took - latency.unloaded);
+        }
+        latency.unloaded = latency.unloaded.min(latency.recent);
+        let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
         self.shed_share *= 1.0 - WEIGHT;
+        self.timeout_share *= 1.0 - WEIGHT;
         self.served = (self.served - WEIGHT * WEIGHT).max(others + 1.0);
         if took <= 2.0 * latency.unloaded {
-            self.served_quickly = (self.served_quickly - WEIGHT).max(others + 1.0);
+            // While attempts time out, the others may be stuck and not served at all.
+            let served = if self.timeout_share < WEIGHT {
+                others + 1.0
+            } else {
+                0.0
+            };
+            self.served_quickly = (self.served_quickly - WEIGHT).max(served);
             let limit = self.limit.as_mut().filter(|_| was_silent);
             limit
                 .into_iter()
@@ -145,20 +162,35 @@ impl Window {
     }
 
     /// A queue at the server shows first in answers that grow slow. A hang does not.
-    fn timed_out(&mut self, reply: &Reply<'_>, others: f64) {
+    fn timed_out(&mut self, reply: &Reply<'_>, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency().as_secs_f64();
         // A deadline that is too short for any answer says nothing of the server.
         if self.latency.is_some_and(|it| waited <= it.unloaded) {
             return;
         }
         self.timeouts_in_a_row = self.timeouts_in_a_row.saturating_add(1);
-        let has_slowed = (self.latency)
-            .is_some_and(|it| it.recent >= 0.7 * waited && it.recent >= 3.0 * it.unloaded);
-        let is_overload = self.timeouts_in_a_row >= TIMEOUTS[usize::from(!has_slowed)];
+        // One that has spent much of its time in our queue may have timed out at a good limit.
+        if timeout.is_none_or(|timeout| waited >= 0.75 * timeout.as_secs_f64()) {
+            self.timeout_share += WEIGHT * (1.0 - self.timeout_share);
+        }
+        // Once overloaded, one replica may answer quickly while another times out.
+        let is_known = self.limit.is_some() && !self.is_from_shedding;
+        let has_slowed = (self.latency).is_some_and(|it| {
+            (is_known || it.recent >= 0.7 * waited) && it.recent >= 3.0 * it.unloaded
+        });
+        let share = if is_known {
+            TIMEOUT_SHARE / 2.0
+        } else {
+            TIMEOUT_SHARE
+        };
+        let is_overload = (has_slowed && self.timeout_share >= share)
+            || self.timeouts_in_a_row >= SILENT_TIMEOUTS;
         if is_overload && reply.started >= self.halved {
             (self.halved, self.is_from_shedding) = (reply.ended, false);
+            // By the first timeouts, far more may be in flight than the server answers in time.
+            let first = if has_slowed { self.last_ahead } else { others };
             self.lower(
-                self.limit.unwrap_or(others).min(others + 1.0) / 2.0,
+                self.limit.unwrap_or(first).min(others + 1.0) / 2.0,
                 reply.ended,
             );
         }

@@ -37,6 +37,8 @@ pub(super) struct PacingConfig {
 #[derive(Clone, Default)]
 pub(super) struct EndpointsConfig {
     primary: Vec<String>,
+    #[cfg(feature = "dns")]
+    resolve: Option<String>,
     fallback: Vec<String>,
     named: Option<String>,
     ejection: Option<Option<Ejection>>,
@@ -157,6 +159,8 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
         field.table(|table| {
             Ok(EndpointsConfig {
                 primary: table.get("primary", origins)?.unwrap_or_default(),
+                #[cfg(feature = "dns")]
+                resolve: table.get("resolve", Field::string)?,
                 fallback: table.get("fallback", origins)?.unwrap_or_default(),
                 named: table.get("named", Field::string)?,
                 ejection: table.get("ejection", read_ejection)?,
@@ -205,12 +209,22 @@ pub(super) fn set_endpoints(policy: Policy, config: Option<EndpointsConfig>) -> 
 }
 
 impl EndpointsConfig {
+    /// The lookups of a name start with the first call, so that reading a config makes none.
+    fn primary(&self) -> std::result::Result<Endpoints, EndpointError> {
+        #[cfg(feature = "dns")]
+        if let Some(origin) = &self.resolve {
+            if !self.primary.is_empty() {
+                return Err(EndpointError::new(
+                    "`resolve` cannot be set beside `primary`".into(),
+                ));
+            }
+            return Endpoints::unresolved(origin, crate::limit::system_lookup);
+        }
+        Endpoints::new(&self.primary)
+    }
+
     fn build(&self) -> std::result::Result<Endpoints, EndpointError> {
-        let mut endpoints = set(
-            Endpoints::new(&self.primary)?,
-            self.ejection,
-            Endpoints::ejection,
-        );
+        let mut endpoints = set(self.primary()?, self.ejection, Endpoints::ejection);
         if !self.fallback.is_empty() {
             endpoints = endpoints.fallback(&self.fallback)?;
         }

@@ -104,6 +104,7 @@ pub(super) fn replace(policy: Policy, routes: Vec<RouteConfig>) -> Policy {
             matches: Hook(Arc::new(move |head| route.matches(head))),
             overrides,
             is_from_config: true,
+            schedule: Default::default(),
         }
     };
     let rules: Vec<_> = routes.into_iter().map(rule).collect();

@@ -1,0 +1,27 @@
+//! reqwest's client, one for each endpoint.
+
+use super::plain::configure;
+use super::reqwest::{Client, ClientBuilder, Error};
+use crate::service::PerEndpoint;
+
+/// A reqwest client for each endpoint. It connects to the endpoint's address, and checks the
+/// certificate against the service's name.
+///
+/// Each starts from `builder`, gets the settings of [`configure`], and uses no proxy. Use the result as
+/// the service inside the retry layer, as the last middleware, or with
+/// [`RetryRequest::via`](super::plain::RetryRequest::via).
+///
+/// reqwest takes the name that it verifies from the URL. So over TLS, a `Host` header of yours does
+/// not become the URL's authority, and a strict HTTP/2 server may reject one that differs from it.
+pub fn per_endpoint(
+    builder: impl Fn() -> ClientBuilder + Send + Sync + 'static,
+) -> PerEndpoint<Client, Error> {
+    let make = PerEndpoint::try_new(move |target| {
+        let builder = configure(builder()).no_proxy();
+        match (target.origin().host(), target.socket_addr()) {
+            (Some(host), Some(address)) => builder.resolve(host, address).build(),
+            _ => builder.build(),
+        }
+    });
+    make.trusting_uri()
+}

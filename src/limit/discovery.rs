@@ -1,0 +1,174 @@
+//! Follows the addresses of a name, and holds calls until the first are known.
+
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tower::BoxError;
+
+use super::balancer::Balancer;
+use super::endpoints::MAX_ENDPOINTS;
+use super::gate::{Answer, Gate, Queue, Rule, Standing};
+use super::member::Tier;
+use crate::sync::lock;
+use crate::time::Instant;
+use crate::types::Origin;
+
+/// The shortest and the usual time between two lookups.
+const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+const MAX_WAITING: usize = 100_000;
+
+pub(super) type Lookup = Pin<Box<dyn Future<Output = Result<Vec<IpAddr>, BoxError>> + Send>>;
+pub(super) type Resolver = dyn Fn(String) -> Lookup + Send + Sync;
+
+/// The lookups of one set. Dropping this ends them.
+pub(super) struct Discovery {
+    name: Arc<Origin>,
+    resolver: Arc<Resolver>,
+    hurry: Arc<Notify>,
+    task: JoinSet<()>,
+    pub(super) first_answer: Arc<Gate<FirstAnswer>>,
+}
+
+/// The rule for calls that are made before there is any address. It has the time of that answer.
+pub(super) struct FirstAnswer(Option<Instant>);
+
+impl Discovery {
+    pub(super) fn new(name: Arc<Origin>, resolver: Arc<Resolver>) -> Self {
+        Self {
+            name,
+            resolver,
+            hurry: Arc::default(),
+            task: JoinSet::new(),
+            first_answer: Gate::new(FirstAnswer(None)),
+        }
+    }
+
+    /// Starts the lookups for this `set` on the current runtime, unless they run on one.
+    pub(super) fn run(&mut self, set: impl FnOnce() -> Weak<Mutex<Balancer>>) {
+        self.task.try_join_next();
+        if let Some(runtime) = self
+            .task
+            .is_empty()
+            .then(Handle::try_current)
+            .and_then(Result::ok)
+        {
+            let (name, resolver) = (self.name.clone(), self.resolver.clone());
+            (self.task).spawn_on(follow(name, resolver, self.hurry.clone(), set()), &runtime);
+        }
+    }
+
+    pub(super) fn host(&self) -> &str {
+        self.name.authority.host()
+    }
+
+    /// Asks for a lookup soon, because an endpoint is down.
+    pub(super) fn hurry(&self) {
+        self.hurry.notify_one();
+    }
+
+    /// Makes the calls that wait for the first addresses look again, because a reload has replaced the set.
+    pub(super) fn wake_all(&self) {
+        self.first_answer.update(|_, queue| queue.offer_all());
+    }
+
+    /// Lets the calls go that wait for the first addresses.
+    pub(super) fn has_answered(&self) {
+        self.first_answer
+            .update(|rule, _| _ = rule.0.get_or_insert_with(Instant::now));
+    }
+}
+
+impl Rule for FirstAnswer {
+    /// Until when the call can wait.
+    type Request<'a> = Instant;
+    type Pass = ();
+
+    fn next_turn(&self, _: usize) -> Option<Instant> {
+        self.0
+    }
+
+    fn admit(
+        &mut self,
+        until: &mut Instant,
+        standing: Standing,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Answer<()> {
+        let has_room = standing != Standing::Outside || queue.len() < MAX_WAITING;
+        match self.0 {
+            Some(_) => Answer::Go(()),
+            None if has_room && now < *until => Answer::Wait(*until),
+            None => Answer::Reject(INTERVAL[1]),
+        }
+    }
+}
+
+async fn follow(
+    name: Arc<Origin>,
+    resolver: Arc<Resolver>,
+    hurry: Arc<Notify>,
+    set: Weak<Mutex<Balancer>>,
+) {
+    let (mut has_failed, mut pause) = (false, INTERVAL[0]);
+    loop {
+        match (look_up(&name, resolver.clone()).await, set.upgrade()) {
+            (_, None) => return,
+            (Ok(origins), Some(set)) => {
+                lock(&set).replace(Tier::Primary, origins);
+                (has_failed, pause) = (false, INTERVAL[1]);
+            }
+            (Err(reason), _) if !has_failed => {
+                tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
+                has_failed = true;
+            }
+            _ => {}
+        }
+        sleep(INTERVAL[0]).await;
+        let _ = timeout(pause - INTERVAL[0], hurry.notified()).await;
+        pause = INTERVAL[1].min(pause * 2);
+    }
+}
+
+/// The origins at the addresses of a `name`, or why there are none.
+async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, String> {
+    // A task of its own, so that a panic ends only this lookup.
+    let (mut task, host) = (JoinSet::new(), name.bare_host().to_owned());
+    task.spawn(async move { resolver(host).await });
+    let mut addresses = match timeout(LOOKUP_TIMEOUT, task.join_next()).await {
+        Ok(Some(Ok(found))) => found.map_err(|error| error.to_string())?,
+        Ok(_) => return Err("the resolver has panicked".into()),
+        Err(_) => return Err("the resolver has not answered in time".into()),
+    };
+    addresses.sort_unstable();
+    addresses.dedup();
+    addresses.truncate(MAX_ENDPOINTS);
+    let origin = |address| {
+        Origin::parse(&format!(
+            "{}://{}",
+            name.scheme,
+            SocketAddr::new(address, name.port())
+        ))
+    };
+    let origins: Vec<_> = addresses
+        .into_iter()
+        .filter_map(|it| origin(it).ok())
+        .collect();
+    Some(origins)
+        .filter(|it| !it.is_empty())
+        .ok_or_else(|| "the name has no addresses".into())
+}
+
+/// The system's resolver, as tokio runs it.
+#[cfg(feature = "dns")]
+pub(crate) async fn system_lookup(host: String) -> std::io::Result<Vec<IpAddr>> {
+    let found = tokio::net::lookup_host((host, 0)).await?;
+    Ok(found.map(|address| address.ip()).collect())
+}

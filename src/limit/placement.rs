@@ -1,0 +1,91 @@
+//! Where an attempt goes, as the services inside the retry layer learn it.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Key;
+use super::member::{Endpoint, Tier};
+use crate::sync::lock;
+use crate::types::{Origin, UriText};
+
+/// An endpoint keeps this many clients. A further one displaces the oldest.
+const MAX_CLIENTS: usize = 16;
+
+/// The request extension of an attempt that has an endpoint. Public in name only.
+#[derive(Clone)]
+#[allow(missing_debug_implementations, reason = "it is public in name only")]
+pub struct Placement(pub(super) Arc<Endpoint>);
+
+/// The clients that others have made for one endpoint. They are dropped with it, once it has left
+/// its list and its last attempt has ended.
+#[derive(Default)]
+pub(crate) struct Clients(Mutex<Vec<Client>>);
+
+struct Client {
+    owner: Weak<()>,
+    /// What the owner's requests name.
+    origin: Arc<Origin>,
+    client: Box<dyn Any + Send>,
+}
+
+tokio::task_local! {
+    /// The endpoint whose health check this task runs.
+    pub(super) static CHECKED: Option<Placement>;
+}
+
+impl Placement {
+    /// The endpoint at this `uri`, if the current task is its health check.
+    pub(crate) fn being_checked(uri: UriText<'_>) -> Option<Self> {
+        let checked = CHECKED.try_get().ok()??;
+        (checked.0.key == Key::of_uri(uri)).then_some(checked)
+    }
+
+    pub(crate) fn address(&self) -> &Arc<Origin> {
+        &self.0.origin
+    }
+
+    /// The service's name with the endpoint's scheme and port, or else the address.
+    pub(crate) fn logical(&self) -> &Arc<Origin> {
+        self.0.logical()
+    }
+
+    pub(crate) fn is_fallback(&self) -> bool {
+        self.0.tier == Tier::Fallback
+    }
+
+    pub(crate) fn clients(&self) -> &Clients {
+        &self.0.clients
+    }
+}
+
+impl Clients {
+    /// A clone of the client that an `owner` has for this `origin`. The first time, `make` makes it.
+    pub(crate) fn get<S: Clone + Send + 'static, E>(
+        &self,
+        owner: &Arc<()>,
+        origin: &Arc<Origin>,
+        make: impl FnOnce() -> Result<S, E>,
+    ) -> Result<S, E> {
+        let mut clients = lock(&self.0);
+        let is_wanted =
+            |it: &&Client| it.owner.as_ptr() == Arc::as_ptr(owner) && it.origin == *origin;
+        if let Some(found) = clients
+            .iter()
+            .find(is_wanted)
+            .and_then(|it| it.client.downcast_ref::<S>())
+        {
+            return Ok(found.clone());
+        }
+        let client = make()?;
+        clients.retain(|it| it.owner.strong_count() > 0);
+        if clients.len() == MAX_CLIENTS {
+            clients.remove(0);
+        }
+        clients.push(Client {
+            owner: Arc::downgrade(owner),
+            origin: origin.clone(),
+            client: Box::new(client.clone()),
+        });
+        Ok(client)
+    }
+}
