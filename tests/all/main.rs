@@ -33,6 +33,8 @@ mod haproxy;
 mod health;
 mod health_checks;
 mod hedging;
+#[cfg(feature = "full")]
+mod kubernetes;
 mod mark_exhausted;
 #[cfg(feature = "metrics-0_25")]
 mod metrics;

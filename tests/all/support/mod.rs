@@ -220,7 +220,6 @@ pub fn check<S: Strategy>(cases: u32, inputs: S, test: impl AsyncFn(S::Value)) {
 }
 
 /// What is logged on this thread while `run` runs.
-#[cfg(feature = "serde")]
 pub fn logged(run: impl FnOnce()) -> String {
     // With two subscribers alive, tracing asks each thread's own, whatever other tests have cached.
     let _other = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());

@@ -16,6 +16,8 @@ use tower_safe_retry::ReplayBody;
 
 use super::server::Protocol;
 
+pub const SERVICE: &str = "orders.shop.test";
+
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +25,9 @@ pub enum Identity {
     Valid,
     Expired,
     WrongName,
+    /// Valid for [`SERVICE`] alone, over HTTP/2 or HTTP/1.1.
+    #[cfg(feature = "full")]
+    Service,
     DemandsClientCertificate,
 }
 
@@ -39,10 +44,11 @@ impl Authority {
     }
 
     pub fn acceptor(&self, identity: Identity) -> TlsAcceptor {
-        let name = if identity == Identity::WrongName {
-            "other.test"
-        } else {
-            "127.0.0.1"
+        let name = match identity {
+            Identity::WrongName => "other.test",
+            #[cfg(feature = "full")]
+            Identity::Service => SERVICE,
+            _ => "127.0.0.1",
         };
         let (mut params, key) = (
             CertificateParams::new([name.to_owned()]).unwrap(),
@@ -64,23 +70,26 @@ impl Authority {
             builder.with_no_client_auth()
         };
         let chain = vec![params.signed_by(&key, &self.0).unwrap().into()];
-        Arc::new(
-            builder
-                .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))
-                .unwrap(),
-        )
-        .into()
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        let mut config = builder.with_single_cert(chain, key).unwrap();
+        if name == SERVICE {
+            config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        }
+        Arc::new(config).into()
+    }
+
+    pub fn client_config(&self) -> ClientConfig {
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        builder
+            .unwrap()
+            .with_root_certificates(self.roots())
+            .with_no_client_auth()
     }
 
     pub fn client(&self, protocol: Protocol) -> Client<HttpsConnector<HttpConnector>, ReplayBody> {
-        let builder = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .unwrap();
-        let config = builder
-            .with_root_certificates(self.roots())
-            .with_no_client_auth();
         let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(config)
+            .with_tls_config(self.client_config())
             .https_only()
             .enable_http1()
             .build();
