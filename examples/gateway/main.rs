@@ -1,8 +1,8 @@
 //! A reverse proxy over three replicas. One is killed under load, and no call fails. It serves
-//! its metrics at `/metrics`.
+//! its metrics at `/metrics`, and with the feature `serde` its state at `/snapshot`.
 //!
 //! ```sh
-//! cargo run --features axum-0_8,metrics-0_25 --example gateway
+//! cargo run --features axum-0_8,metrics-0_25,serde --example gateway
 //! ```
 //!
 //! The calls are GETs and POSTs with a key. A POST without one fails if the replica dies while it
@@ -14,6 +14,7 @@ mod proxy;
 #[allow(dead_code, reason = "the comparison with HAProxy uses the rest")]
 mod replica;
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use axum::Router;
@@ -27,18 +28,25 @@ use self::replica::{Ledger, Mode, Replica};
 
 const CALLS: usize = 400;
 
+/// Linux has all of 127.0.0.0/8 on loopback. Elsewhere, add these as aliases.
+const PODS: [IpAddr; 3] = [
+    IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2)),
+    IpAddr::V4(Ipv4Addr::new(127, 0, 0, 3)),
+    IpAddr::V4(Ipv4Addr::new(127, 0, 0, 4)),
+];
+
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let (ledger, mut replicas) = (Ledger::default(), Vec::new());
-    for _ in 0..3 {
-        replicas.push(Replica::start("127.0.0.1:0".parse()?, ledger.clone()).await?);
+    let mut port = 0;
+    for pod in PODS {
+        replicas.push(Replica::start((pod, port).into(), ledger.clone()).await?);
+        port = replicas[0].address.port();
     }
-    let origins = replicas
-        .iter()
-        .map(|replica| format!("http://{}", replica.address));
-    let policy = Policy::mesh()
-        .endpoints(Endpoints::new(origins)?)
-        .metrics("gateway");
+    // In a cluster, `Endpoints::resolve` asks its DNS.
+    let lookup = |_| async { Ok::<_, BoxError>(PODS) };
+    let endpoints = Endpoints::resolve_with(&format!("http://orders.shop.svc:{port}"), lookup)?;
+    let policy = Policy::mesh().endpoints(endpoints).metrics("gateway");
     let metrics = PrometheusBuilder::new().install_recorder()?;
     let own = Router::new().route("/metrics", get(async move || metrics.render()));
     let gateway = proxy::start(policy, own).await?;
@@ -58,12 +66,19 @@ async fn main() -> Result<(), BoxError> {
 
     println!("{} writes applied", ledger.applied());
 
-    let page = reqwest::Client::builder()
-        .no_proxy()
-        .build()?
-        .get(format!("http://{gateway}/metrics"))
-        .send();
-    let page = page.await?.text().await?;
+    let client = reqwest::Client::builder().no_proxy().build()?;
+    let fetch = async |path| {
+        client
+            .get(format!("http://{gateway}{path}"))
+            .send()
+            .await?
+            .text()
+            .await
+    };
+    if cfg!(feature = "serde") {
+        println!("{}", fetch("/snapshot").await?);
+    }
+    let page = fetch("/metrics").await?;
     let shown = ["safe_retry_calls_total", "safe_retry_endpoint_up"];
     for line in page
         .lines()

@@ -10,34 +10,47 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::Response;
-use http::Uri;
-use hyper_util::client::legacy::Client;
+use http::{HeaderName, Uri};
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::net::TcpListener;
-use tower::ServiceExt;
-use tower_safe_retry::{Error, Policy, SafeRetry};
+use tower::{Layer, ServiceExt};
+use tower_safe_retry::{
+    DeadlineLayer, Dial, Error, PerEndpoint, Policy, SafeRetry, SafeRetryLayer,
+};
 
 use self::hop_headers::remove_hop_headers;
 
-type Upstream = SafeRetry<Client<HttpConnector, Body>>;
+type Upstream = SafeRetry<PerEndpoint<Client<Dial<HttpConnector>, Body>, legacy::Error>>;
+
+/// The milliseconds that the caller will still wait. The replicas are told what is left of them.
+const TIME_LEFT: HeaderName = HeaderName::from_static("x-time-left-ms");
 
 /// Starts a gateway on a free port. `policy` has its endpoints, and `own` the paths that it serves itself.
 pub async fn start(policy: Policy, own: Router) -> std::io::Result<SocketAddr> {
     let policy = policy
         .attempt_timeout(Duration::from_secs(1))
+        .deadline_header(TIME_LEFT)
         .retry_unsent(true); // hyper follows no redirects
     let mut connector = HttpConnector::new();
     // Shorter than the attempt timeout, because only this one proves that nothing was sent.
     connector.set_connect_timeout(Some(Duration::from_millis(500)));
     connector.set_nodelay(true);
-    let upstream = SafeRetry::new(
-        Client::builder(TokioExecutor::new())
+    let layer = SafeRetryLayer::new(policy);
+    let upstream = layer.layer(PerEndpoint::new(move |target| {
+        let mut client = Client::builder(TokioExecutor::new());
+        client
             .timer(TokioTimer::new())
-            .http2_keep_alive_interval(Duration::from_secs(5))
-            .http2_keep_alive_timeout(Duration::from_secs(5))
-            .build(connector),
-        policy,
+            .build(target.dial(connector.clone()))
+    }));
+    #[cfg(feature = "serde")]
+    let own = own.route(
+        "/snapshot",
+        axum::routing::get(async move || {
+            let json = serde_json::json!(layer.snapshot()).to_string();
+            ([("content-type", "application/json")], json)
+        }),
     );
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -45,7 +58,8 @@ pub async fn start(policy: Policy, own: Router) -> std::io::Result<SocketAddr> {
     let app = Router::new()
         .fallback(forward)
         .with_state(upstream)
-        .merge(own);
+        .merge(own)
+        .layer(DeadlineLayer::new().header(TIME_LEFT));
     tokio::spawn(axum::serve(listener, app).into_future());
     address
 }

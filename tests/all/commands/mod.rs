@@ -90,6 +90,10 @@ async fn each_story_ends_as_it_says() {
             r#"safe_retry_calls_total{client="gateway",outcome="success"} 400"#,
         ),
         (
+            "gateway",
+            r#""reason":"no connection can be made","state":"endpoint_ejected""#,
+        ),
+        (
             "reqwest",
             "Some((Success, 2))\nmiddleware, a plain POST: 503",
         ),
