@@ -123,6 +123,10 @@ async fn fetch_all(
 fn connector() -> Result<HttpsConnector<HttpConnector>, rustls::Error> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum algorithms, but it builds quickly"
+    )]
     let provider = rustls::crypto::ring::default_provider().into();
     let tls =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
