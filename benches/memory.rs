@@ -21,8 +21,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    Attempt, Backoff, Breaker, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
+    Attempt, Backoff, Breaker, Endpoints, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
 };
 
 #[global_allocator]
@@ -52,6 +53,11 @@ async fn main() -> Result<(), BoxError> {
             }
         }
         Some("held") => held(100_000).await?,
+        Some("refusing") => {
+            for count in [256, 1_024, 4_096] {
+                refusing(count).await?;
+            }
+        }
         Some("paced") => {
             for (hosts, calls) in [
                 (1, 10_000),
@@ -64,7 +70,7 @@ async fn main() -> Result<(), BoxError> {
         }
         _ => {
             for case in [
-                "stream", "file", "incoming", "origins", "sleepers", "held", "paced",
+                "stream", "file", "incoming", "origins", "sleepers", "held", "paced", "refusing",
             ] {
                 assert!(
                     Command::new(std::env::current_exe()?)
@@ -293,6 +299,22 @@ async fn paced(hosts: usize, calls: usize) -> Result<(), BoxError> {
         "{calls} calls paced at {hosts} hosts: {} bytes and {} ns each",
         bytes / calls,
         started.elapsed()?.as_nanos() / calls as u128
+    );
+    Ok(())
+}
+
+/// One call tries each of so many endpoints, which all refuse the connection.
+async fn refusing(count: u32) -> Result<(), BoxError> {
+    let endpoints = Endpoints::new((0..count).map(|index| format!("http://pod{index}")))?;
+    let policy = Policy::mesh().retry_unsent(true).max_attempts(count);
+    let client =
+        SafeRetryLayer::new(policy.endpoints(endpoints)).layer(Mock::new([Step::refused()]));
+    let started = Instant::now();
+    let result = client.oneshot(Request::get("/").body(String::new())?).await;
+    assert_eq!(Report::of(&result).map(Report::attempts), Some(count));
+    println!(
+        "one call to {count} endpoints that refuse: {:.1?}",
+        started.elapsed()
     );
     Ok(())
 }

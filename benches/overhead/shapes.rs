@@ -103,6 +103,16 @@ pub fn all() -> Vec<Shape> {
         .endpoints(replicas)
         .breaker(Breaker::new())
         .route(|head| head.path() == "/v1/orders", overrides.clone());
+    let pool = |count: usize| {
+        let origins =
+            (0..count).map(|index| format!("http://10.0.{}.{}", index / 256, index % 256));
+        Policy::new().endpoints(
+            Endpoints::new(origins)
+                .unwrap()
+                .named("orders.test")
+                .unwrap(),
+        )
+    };
     let sleepless = Policy::new()
         .backoff(Backoff::constant(Duration::ZERO))
         .budget(Budget::new().ratio(2, 1));
@@ -135,6 +145,8 @@ pub fn all() -> Vec<Shape> {
             1,
             under(Policy::new().pacing(Pacing::new())),
         ),
+        shape("4 endpoints", 1, under(pool(4))),
+        shape("1,024 endpoints", 1, under(pool(1_024))),
         shape("a classifier", 1, under(classifying)),
         shape(
             "hedging on",

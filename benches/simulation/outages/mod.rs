@@ -217,8 +217,12 @@ impl Grid<'_> {
             Target::AtLeast(60.0),
         );
         let mut late = Worst::new(
-            "while a new endpoint is slow, calls that time out, %",
+            "with a new endpoint that is slow at first, calls that time out, %",
             Target::AtMost(1.0),
+        );
+        let mut peer = Worst::new(
+            "that p99 less that of tower's peak-EWMA balancer, ms",
+            Target::AtMost(0.0),
         );
         let gets = || vec![Route::new(Method::GET, "/orders", 1.0)];
         for cell in self.cells(&[3]) {
@@ -227,12 +231,18 @@ impl Grid<'_> {
                 cell.warm_up()..cell.warm_up() + cell.length(),
             );
             let (during, recovered) = (slow.clone(), slow.end + 60.0);
-            let run = cell
-                .world(gets(), recovered + cell.length() / 2.0)
-                .run(move |request| {
-                    let is_slow = request.endpoint == 0 && during.contains(&request.at);
-                    Answer::Ok(LATENCY * if is_slow { 20 } else { 1 })
-                });
+            let script = move |request: Arrival| {
+                let is_slow = request.endpoint == 0 && during.contains(&request.at);
+                Answer::Ok(LATENCY * if is_slow { 20 } else { 1 })
+            };
+            let world = || cell.world(gets(), recovered + cell.length() / 2.0);
+            let (run, towers) = (
+                world().run(script.clone()),
+                world().run_towers_balancer(script),
+            );
+            let [ours, towers] =
+                [&run, &towers].map(|run| quantile(&run.calls(0, slow.clone()), 0.99));
+            peer.add(ours - towers, &label);
             tail.add(
                 quantile(
                     &run.calls(0, slow),
@@ -248,15 +258,26 @@ impl Grid<'_> {
             let own = after().filter(|request| request.endpoint == 0).count();
             share.add(300.0 * own as f64 / after().count() as f64, &label);
 
-            let run = cell
-                .world(gets(), 10.0)
-                .run(|request| Answer::Ok(LATENCY * if request.endpoint == 0 { 150 } else { 1 }));
+            // The list changes at the first request after the warm-up.
+            let (set, mut added) = (endpoints(2).unwrap(), None);
+            let mut world = cell.world(gets(), cell.warm_up() + cell.length());
+            world.policy = world.policy.endpoints(set.clone());
+            let run = world.run(move |request| {
+                if added.is_none() && request.at >= cell.warm_up() {
+                    added = Some(request.at);
+                    set.replace(["http://e0", "http://e1", "http://e2"])
+                        .unwrap();
+                }
+                let is_slow = request.endpoint == 2 && added > Some(request.at - 10.0);
+                Answer::Ok(LATENCY * if is_slow { 150 } else { 1 })
+            });
+            let calls = run.calls(0, cell.warm_up()..f64::MAX);
             late.add(
-                100.0 - percent(&run.calls(0, 0.0..10.0), |call: &Ended| call.attempts == 1),
+                100.0 - percent(&calls, |call: &Ended| call.attempts == 1),
                 &label,
             );
         }
-        vec![tail, share, late]
+        vec![tail, peer, share, late]
     }
 
     /// Each cell with each restart. A low rate has few calls in one, so it is run more often.

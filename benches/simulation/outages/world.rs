@@ -1,5 +1,6 @@
 //! Calls that arrive at random on several routes, and servers that fail as a script says.
 
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,11 +10,19 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
-use tower::{BoxError, ServiceExt, service_fn};
+use tower::balance::p2c::Balance;
+use tower::buffer::Buffer;
+use tower::discover::ServiceList;
+use tower::load::{CompleteOnResponse, PeakEwma};
+use tower::util::BoxCloneService;
+use tower::util::rng::HasherRng;
+use tower::{BoxError, Service, ServiceExt, service_fn};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Deadline, Endpoints, Policy, SafeRetry};
+use tower_safe_retry::{Deadline, Endpoints, Error, Policy, SafeRetry};
 
 pub const LATENCY: Duration = Duration::from_millis(10);
+
+type Servers = BoxCloneService<Request<()>, Response<()>, BoxError>;
 
 /// One kind of call, and its share of all calls.
 #[derive(Clone, Debug)]
@@ -111,15 +120,69 @@ pub fn endpoints(count: usize) -> Option<Endpoints> {
 impl World {
     /// Runs on paused time. `script` answers each request.
     pub fn run(self, script: impl FnMut(Arrival) -> Answer + Send + 'static) -> Run {
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-        runtime.block_on(self.play(script))
+        let policy = self.policy.clone().seed(self.seed);
+        self.run_with(script, |servers| SafeRetry::new(servers, policy))
     }
 
-    async fn play(self, script: impl FnMut(Arrival) -> Answer + Send + 'static) -> Run {
+    /// The same through tower's peak-EWMA balancer over three endpoints, as linkerd sets it up.
+    pub fn run_towers_balancer(
+        self,
+        script: impl FnMut(Arrival) -> Answer + Send + 'static,
+    ) -> Run {
+        self.run_with(script, |servers| {
+            let endpoint = |index: usize| {
+                servers
+                    .clone()
+                    .map_request(move |mut request: Request<()>| {
+                        *request.uri_mut() = format!("http://e{index}/").parse().unwrap();
+                        request
+                    })
+            };
+            let (first, decay) = (Duration::from_millis(30), Duration::from_secs(10));
+            let load = |index| {
+                PeakEwma::new(
+                    endpoint(index),
+                    first,
+                    decay.as_nanos() as f64,
+                    CompleteOnResponse::default(),
+                )
+            };
+            let seeded = HasherRng::with_hasher(BuildHasherDefault::<DefaultHasher>::default());
+            let balance = Balance::from_rng(ServiceList::new([0, 1, 2].map(load)), seeded);
+            SafeRetry::new(Buffer::new(balance, 1 << 16), Policy::new().max_attempts(1))
+        })
+    }
+
+    fn run_with<S>(
+        self,
+        script: impl FnMut(Arrival) -> Answer + Send + 'static,
+        client: impl FnOnce(Servers) -> S,
+    ) -> Run
+    where
+        S: Service<Request<()>, Response = Response<()>, Error = Error, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+    {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(self.play(script, client))
+    }
+
+    async fn play<S>(
+        self,
+        script: impl FnMut(Arrival) -> Answer + Send + 'static,
+        client: impl FnOnce(Servers) -> S,
+    ) -> Run
+    where
+        S: Service<Request<()>, Response = Response<()>, Error = Error, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+    {
         let (start, state) = (Instant::now(), Arc::new(Mutex::new((script, Vec::new()))));
         let shared = state.clone();
-        let servers = service_fn(move |request: Request<()>| {
+        let client = client(Servers::new(service_fn(move |request: Request<()>| {
             let arrival = Arrival {
                 at: start.elapsed().as_secs_f64(),
                 endpoint: request.uri().host().unwrap()[1..].parse().unwrap(),
@@ -128,8 +191,7 @@ impl World {
             let (script, requests) = &mut *shared.lock().unwrap();
             requests.push(arrival);
             answer(script(arrival))
-        });
-        let client = SafeRetry::new(servers, self.policy.seed(self.seed));
+        })));
 
         let (mut dice, mut calls, mut at) =
             (SmallRng::seed_from_u64(self.seed), JoinSet::new(), 0.0);

@@ -10,7 +10,7 @@ use tower::limit::ConcurrencyLimit;
 use tower::{ServiceExt, service_fn};
 use tower_safe_retry::{Pacing, Policy, SafeRetry};
 
-use crate::outages::world::{Answer, LATENCY, Route, World, percent};
+use crate::outages::world::{Answer, LATENCY, Route, World, endpoints, percent};
 
 /// The seconds of a run. The first overload counts too.
 const SECONDS: f64 = 120.0;
@@ -20,6 +20,8 @@ pub struct Load {
     /// Requests a second.
     pub capacity: f64,
     pub factor: f64,
+    /// They share the capacity equally, each with a queue of its own.
+    pub endpoints: usize,
     pub method: Method,
     /// It answers 503 at once if its queue is longer than this many seconds.
     pub sheds_at: Option<f64>,
@@ -30,27 +32,38 @@ pub struct Row {
     pub name: &'static str,
     factors: &'static [f64],
     sheds_at: &'static [Option<f64>],
+    endpoints: usize,
     /// In percent.
     pub target: f64,
 }
 
-pub const ROWS: [Row; 3] = [
+pub const ROWS: [Row; 4] = [
     Row {
         name: "0.5 or 0.8 times: calls that succeed",
         factors: &[0.5, 0.8],
         sheds_at: &[None],
+        endpoints: 1,
         target: 100.0,
     },
     Row {
         name: "1.3, 2 or 5 times: successes over the capacity",
         factors: &[1.3, 2.0, 5.0],
         sheds_at: &[None],
+        endpoints: 1,
         target: 90.0,
     },
     Row {
         name: "twice, and it sheds the excess with 503",
         factors: &[2.0],
         sheds_at: &[Some(0.04), Some(0.2), Some(0.5)],
+        endpoints: 1,
+        target: 90.0,
+    },
+    Row {
+        name: "twice, with or without shedding, on three endpoints",
+        factors: &[2.0],
+        sheds_at: &[None, Some(0.2)],
+        endpoints: 3,
         target: 90.0,
     },
 ];
@@ -64,6 +77,7 @@ impl Row {
                     let load = |method| Load {
                         capacity,
                         factor,
+                        endpoints: self.endpoints,
                         method,
                         sheds_at,
                         seed,
@@ -81,7 +95,10 @@ impl Load {
     ///
     /// The server works through a queue in order, abandoned requests too.
     pub fn run(&self, pacing: Option<Pacing>) -> f64 {
-        let policy = Policy::mesh().retry_unsent(true).pacing(pacing);
+        let policy = Policy::mesh()
+            .retry_unsent(true)
+            .pacing(pacing)
+            .endpoints(endpoints(self.endpoints));
         let world = World {
             policy: (policy.attempt_timeout(Duration::from_secs(1)))
                 .total_timeout(Duration::from_secs(3)),
@@ -90,13 +107,15 @@ impl Load {
             seconds: SECONDS,
             seed: self.seed,
         };
-        let (service_time, sheds_at, mut queue_end) = (1.0 / self.capacity, self.sheds_at, 0.0);
+        let service_time = self.endpoints as f64 / self.capacity;
+        let (sheds_at, mut queue_ends) = (self.sheds_at, [0.0; 3]);
         let run = world.run(move |request| {
-            let wait = f64::max(queue_end - request.at, 0.0);
+            let queue_end = &mut queue_ends[request.endpoint];
+            let wait = f64::max(*queue_end - request.at, 0.0);
             if sheds_at.is_some_and(|longest| wait > longest) {
                 return Answer::Status(503);
             }
-            queue_end = request.at + wait + service_time;
+            *queue_end = request.at + wait + service_time;
             Answer::Ok(LATENCY + Duration::from_secs_f64(wait + service_time))
         });
         let calls = run.calls(0, 0.0..SECONDS);
@@ -130,7 +149,7 @@ pub fn delay_beside_hanging_hosts(is_paced: bool) -> Duration {
             policy.pacing(is_paced.then(|| Pacing::new().max_in_flight(4))),
         );
         let (start, mut calls) = (Instant::now(), JoinSet::new());
-        for host in (0..100).flat_map(|host| [host; 40]) {
+        for host in (0..100_usize).flat_map(|host| [host; 40]) {
             let request = Request::get(format!("http://h{host}/"))
                 .extension(host)
                 .body(());
