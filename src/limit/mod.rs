@@ -1,6 +1,7 @@
 //! All state that calls share, behind one interface: [`Limits`].
 
 mod account;
+mod admission;
 mod backlog;
 mod balancer;
 mod breaker;
@@ -42,10 +43,11 @@ mod waits;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(crate) use self::admission::{Admission, Candidate, Outlook, Patience, Permit};
 pub use self::breaker::Breaker;
 pub use self::budget::Budget;
 pub(crate) use self::budget::{Receipt, Token};
-pub(crate) use self::call::{Admission, CallLimits, Candidate, Outlook, Patience, Permit};
+pub(crate) use self::call::CallLimits;
 pub(crate) use self::changes::{CallName, Named};
 pub(crate) use self::check::HealthCheck;
 #[cfg(all(feature = "dns", feature = "serde"))]
