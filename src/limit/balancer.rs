@@ -17,7 +17,7 @@ use super::discovery::Discovery;
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::{Endpoint, EndpointLease, Member, Tier, TierPin};
-use super::pool::{Pool, SAMPLE, two_of};
+use super::pool::{Pool, SAMPLE, median, two_of};
 use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
 use crate::sync::lock;
@@ -312,6 +312,7 @@ impl Balancer {
     ) -> Option<EndpointLease> {
         let (patience, now) = (self.routes.patience(call.route), call.now);
         let is_routes_fault = self.is_routes_fault(call.route, now);
+        let age = self.age(now);
         let (failing, pool) = (self.pool.next_failing(), &self.pool);
         let is_risky = |member: &Member| match member.health.failures(call.route) {
             _ if self.ejection.is_none() => false,
@@ -350,7 +351,7 @@ impl Balancer {
                 failed,
                 candidate,
                 has_check,
-                now,
+                age,
             )
         {
             return Some(self.lease(index, true, now));
@@ -365,10 +366,7 @@ impl Balancer {
             // Calls that lose nothing by it find out soon whether it is to be ejected.
             let is_on_trial = self.ejection.is_some() && member.health.failures(call.route) > 0;
             let is_tested = is_on_trial && member.health.is_free_for(candidate);
-            (
-                member.seconds(self.age(now)).filter(|_| !is_tested),
-                member.load(),
-            )
+            (member.seconds(age).filter(|_| !is_tested), member.load())
         };
         Some(self.lease(
             pair[usize::from(is_second_better(pair.map(load)))],
@@ -606,14 +604,4 @@ impl Balancer {
             circuits.close(Instant::now());
         }
     }
-}
-
-/// The median of the last latencies of a few of these `members`.
-fn median<'a>(members: impl Iterator<Item = &'a Member>) -> Option<Duration> {
-    let known = members
-        .take(2 * SAMPLE)
-        .filter_map(|member| member.last_latency);
-    let mut known: SmallVec<[_; 2 * SAMPLE]> = known.collect();
-    known.sort_unstable();
-    known.get(known.len().checked_sub(1)? / 2).copied()
 }

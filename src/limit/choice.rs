@@ -5,6 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::health::{Moment, RISK_GAP};
+use super::load::Age;
 use super::member::{Member, Tier};
 use super::pool::{Pool, SAMPLE, shuffled};
 use super::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
@@ -189,8 +190,9 @@ impl Risks {
         indices: impl IntoIterator<Item = usize>,
         candidate: &Candidate,
         has_check: bool,
-        now: Instant,
+        age: Age,
     ) -> Option<usize> {
+        let now = age.time;
         let (moment, mut is_spared) = (self.moment(now), false);
         let are_repeatables_coming =
             (self.last_repeatable).is_some_and(|last| now - last < REPEATABLE_GAP);
@@ -206,7 +208,7 @@ impl Risks {
                 return Some(index);
             }
             if !(health.is_transient && are_repeatables_coming) {
-                if may_risk && health.is_risk_due(moment) {
+                if may_risk && health.is_risk_due(moment, pool.is_slow(index, age)) {
                     pool.update(index, |member| member.health.record_risk(moment));
                     self.last_risk = Some(self.spared);
                     return Some(index);

@@ -94,9 +94,10 @@ impl Health {
         (self.probes.as_ref()).is_none_or(|probes| probes.next(&config.probes) <= now)
     }
 
-    pub(super) fn is_risk_due(&self, now: Moment) -> bool {
+    /// Time alone does not end the wait while it `is_slow`, since the pool would then avoid it anyway.
+    pub(super) fn is_risk_due(&self, now: Moment, is_slow: bool) -> bool {
         self.last_risk.is_none_or(|last| {
-            let doublings = match now.time - last.time < LONGEST_RISK_GAP {
+            let doublings = match is_slow || now.time - last.time < LONGEST_RISK_GAP {
                 true => self.risks.min(RISK_DOUBLINGS),
                 false => 0,
             };

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::ops::Index;
+use std::time::Duration;
 
 use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use super::Key;
+use super::load::{Age, RESOLUTION, is_second_better};
 use super::member::{Endpoint, Member, Tier};
 
 /// A choice looks at about this many members of a list. A set that is no larger is looked at whole.
@@ -122,6 +124,12 @@ impl Pool {
             .take(2 * SAMPLE)
     }
 
+    /// Whether the latency of a member would keep calls away from it.
+    pub(super) fn is_slow(&self, index: usize, now: Age) -> bool {
+        let usual = median(self.peers(index)).map(|usual| usual.max(RESOLUTION).as_secs_f64());
+        is_second_better([(self[index].seconds(now), 0), (usual, 0)])
+    }
+
     fn of<'a>(
         &'a self,
         indices: impl Iterator<Item = &'a usize>,
@@ -158,6 +166,16 @@ impl List {
             _ => {}
         }
     }
+}
+
+/// The median of the last latencies of a few of these `members`.
+pub(super) fn median<'a>(members: impl Iterator<Item = &'a Member>) -> Option<Duration> {
+    let known = members
+        .take(2 * SAMPLE)
+        .filter_map(|member| member.last_latency);
+    let mut known: SmallVec<[_; 2 * SAMPLE]> = known.collect();
+    known.sort_unstable();
+    known.get(known.len().checked_sub(1)? / 2).copied()
 }
 
 /// Each of a `list`, of which the first two are random. `draw` is a uniform number from 0 up to 1.
