@@ -51,6 +51,8 @@ const TRIAL_ENDS_AT: f64 = 3.0;
 pub(super) struct Rate {
     pub(super) created: Instant,
     limit: Option<Curve>,
+    /// However slow the limit, turns are no further apart than this.
+    longest_interval: Duration,
     next_turn: Instant,
     next_urgent_turn: Instant,
     closed: Option<Closed>,
@@ -117,6 +119,7 @@ impl Rate {
         Self {
             created: now,
             limit: None,
+            longest_interval: Duration::MAX,
             next_turn: now,
             next_urgent_turn: now,
             closed: None,
@@ -162,6 +165,7 @@ impl Rate {
     /// Counts the attempt of this `number`, which starts a `gap` after the last. Returns whether it is a probe.
     pub(super) fn start(&mut self, number: u64, gap: Duration, now: Instant) -> bool {
         let interval = self.limit().map(|rate| Duration::from_secs_f64(1.0 / rate));
+        let interval = interval.map(|interval| interval.min(self.longest_interval));
         // A call that goes before its turn leaves no debt.
         let next = |turn: Instant, interval: Duration, burst| {
             let kept_since = now.checked_sub(interval.mul_f64(burst));
@@ -194,6 +198,7 @@ impl Rate {
 
     pub(super) fn refused(&mut self, sent: Sent, reply: &Reply<'_>, max_wait: Duration) {
         let now = reply.ended;
+        self.longest_interval = max_wait.max(PROBE_PATIENCE);
         if !sent.is_probe {
             self.since_opening.refused = self.since_opening.refused.saturating_add(1);
             let is_current = sent.number >= self.first_current;

@@ -154,3 +154,18 @@ async fn a_spent_search_limit_at_github_pauses_no_other_token_or_resource() {
     }
     assert!(client.times()[..3] == [0; 3] && client.times()[3] >= 60_000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_that_is_learnt_from_a_long_closure_leaves_a_turn_within_max_wait() {
+    let script = [Step::ok()]
+        .into_iter()
+        .chain(repeat_n(Step::status(429), 40));
+    let client = Client::new(
+        paced(Pacing::new().max_wait(ms(60_000))),
+        script.chain([Step::ok()]),
+    );
+    for _ in 0..45 {
+        client.send(post()).await.unwrap();
+    }
+    assert!(client.times()[41] > 120_000);
+}
