@@ -208,7 +208,8 @@ impl Risks {
                 return Some(index);
             }
             if !(health.is_transient && are_repeatables_coming) {
-                if may_risk && health.is_risk_due(moment, pool.is_slow(index, age)) {
+                let count = pool.members().len();
+                if may_risk && health.is_risk_due(moment, pool.is_slow(index, age), count) {
                     pool.update(index, |member| member.health.record_risk(moment));
                     self.last_risk = Some(self.spared);
                     return Some(index);

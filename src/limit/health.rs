@@ -17,6 +17,9 @@ const MAX_FAILING_ROUTES: usize = 16;
 pub(super) const RISK_GAP: u64 = 20;
 const RISK_DOUBLINGS: u32 = 4;
 const LONGEST_RISK_GAP: Duration = Duration::from_secs(60);
+/// The number is at least this many for each endpoint of the set, or else ejection would lose more
+/// calls than the penalty for a failure does alone.
+const RISK_ROUNDS: u64 = 5;
 
 #[derive(Clone, Default)]
 pub(super) struct Health {
@@ -95,13 +98,14 @@ impl Health {
     }
 
     /// Time alone does not end the wait while it `is_slow`, since the pool would then avoid it anyway.
-    pub(super) fn is_risk_due(&self, now: Moment, is_slow: bool) -> bool {
+    pub(super) fn is_risk_due(&self, now: Moment, is_slow: bool, endpoints: usize) -> bool {
         self.last_risk.is_none_or(|last| {
             let doublings = match is_slow || now.time - last.time < LONGEST_RISK_GAP {
                 true => self.risks.min(RISK_DOUBLINGS),
                 false => 0,
             };
-            now.spared - last.spared >= RISK_GAP << doublings
+            let least = RISK_ROUNDS * endpoints as u64;
+            now.spared - last.spared >= least.max(RISK_GAP << doublings)
         })
     }
 
