@@ -260,7 +260,7 @@ impl Retries {
             self.backoff_step = self.backoff_step.saturating_add(1);
             situation.backoff = schedule
                 .backoff
-                .delay(self.backoff_step, subject.rules.draw());
+                .delay_with(self.backoff_step, subject.rules.draw());
         }
     }
 }

@@ -115,8 +115,15 @@ impl Backoff {
             .jitter(self.jitter)
     }
 
-    /// The sleep before retry number `retry`, given a uniform `draw` between 0 and 1.
-    pub(crate) fn delay(&self, retry: u32, draw: f64) -> Duration {
+    /// The sleep before retry number `retry`, counted from 1, with fresh jitter.
+    ///
+    /// Use it where you schedule a retry yourself, as in a job queue.
+    pub fn delay(&self, retry: u32) -> Duration {
+        self.delay_with(retry, rand::random())
+    }
+
+    /// The same, given a uniform `draw` between 0 and 1.
+    pub(crate) fn delay_with(&self, retry: u32, draw: f64) -> Duration {
         let step = match &self.steps {
             Steps::Exponential { base, cap, factor } => {
                 scale(*base, factor.powf(f64::from(retry.saturating_sub(1)))).min(*cap)
@@ -173,7 +180,7 @@ mod tests {
 
     fn schedule(backoff: &Backoff) -> Vec<u128> {
         (1..=7)
-            .map(|retry| backoff.delay(retry, 0.0).as_millis())
+            .map(|retry| backoff.delay_with(retry, 0.0).as_millis())
             .collect()
     }
 
@@ -206,7 +213,7 @@ mod tests {
             (Jitter::Added(ms(40)), [1_000, 1_010, 1_040]),
         ] {
             let backoff = Backoff::exponential(ms(100), ms(1_000)).jitter(jitter);
-            let drawn = [0.0, 0.25, 1.0].map(|draw| backoff.delay(30, draw));
+            let drawn = [0.0, 0.25, 1.0].map(|draw| backoff.delay_with(30, draw));
             assert_eq!(drawn, expected.map(ms), "{jitter:?}");
         }
     }
@@ -221,7 +228,7 @@ mod tests {
             for factor in [0.0, 2.0, f64::INFINITY] {
                 for (retry, draw) in [(0, 0.0), (1, 1.0), (u32::MAX, 0.0), (u32::MAX, 1.0)] {
                     let backoff = Backoff::exponential(base, cap).factor(factor);
-                    let delay = |jitter| backoff.clone().jitter(jitter).delay(retry, draw);
+                    let delay = |jitter| backoff.clone().jitter(jitter).delay_with(retry, draw);
                     let step = delay(Jitter::None);
                     assert!(step <= cap && (step.is_zero() || !base.is_zero()));
                     assert!(delay(Jitter::Full) <= step && delay(Jitter::UpperHalf) <= step);
@@ -231,6 +238,6 @@ mod tests {
             }
         }
         let endless = Backoff::exponential(ms(1), Duration::MAX);
-        assert_eq!(endless.delay(u32::MAX, 0.0), Duration::MAX);
+        assert_eq!(endless.delay_with(u32::MAX, 0.0), Duration::MAX);
     }
 }

@@ -49,7 +49,7 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
     assert_eq!(
         (
             settings.schedule.max_attempts,
-            settings.schedule.backoff.delay(1, 0.5)
+            settings.schedule.backoff.delay_with(1, 0.5)
         ),
         (1, secs(1))
     );
