@@ -157,12 +157,12 @@ impl<B> BodySource<B> {
         let (reader, reopen) = body.into_unread();
         *upload = Upload::Streamed(reader.watch());
         *saved = (rules.replay != Replay::Never).then(|| {
-            SavedBody(match reopen {
+            SavedBody(match reopen.clone() {
                 Some(reopen) => Saved::Reopened(reopen, wrap),
                 None => Saved::Recorded(reader.buffer(rules.replay_memory()), wrap),
             })
         });
-        wrap(ReplayBody(Kind::Stream(reader, None)))
+        wrap(ReplayBody(Kind::Stream(reader, reopen)))
     }
 }
 
@@ -198,14 +198,14 @@ impl<B> SavedBody<B> {
     }
 
     pub(crate) fn body(&self) -> Option<(B, Option<UploadHandle>)> {
-        let (reader, wrap) = match &self.0 {
+        let (reader, reopen, wrap) = match &self.0 {
             Saved::Copied(body, copy) => return Some((copy(body)?, None)),
             Saved::Whole(bytes, wrap) => return Some((wrap(bytes.clone().into()), None)),
-            Saved::Recorded(recording, wrap) => (recording.reader()?, wrap),
-            Saved::Reopened(reopen, wrap) => (reopen.reader(), wrap),
+            Saved::Recorded(recording, wrap) => (recording.reader()?, None, wrap),
+            Saved::Reopened(reopen, wrap) => (reopen.reader(), Some(reopen.clone()), wrap),
         };
         let handle = reader.watch();
-        Some((wrap(ReplayBody(Kind::Stream(reader, None))), Some(handle)))
+        Some((wrap(ReplayBody(Kind::Stream(reader, reopen))), Some(handle)))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A body that each attempt reads afresh from its source.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::{io, mem};
 
@@ -14,7 +15,8 @@ use crate::body::{DynBody, box_body};
 
 type Opening = Pin<Box<dyn Future<Output = Result<(DynBody, u64), BoxError>> + Send>>;
 
-pub(super) struct Reopen(Box<Opener>);
+#[derive(Clone)]
+pub(super) struct Reopen(Arc<Opener>);
 
 struct Opener {
     open: Box<dyn Fn() -> Opening + Send + Sync>,
@@ -44,7 +46,7 @@ impl Reopen {
         });
         (
             ExactLength::reader(State::Open(first), length),
-            Self(Box::new(Opener { open, length })),
+            Self(Arc::new(Opener { open, length })),
         )
     }
 

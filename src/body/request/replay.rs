@@ -152,6 +152,10 @@ impl ReplayBody {
     pub(super) fn into_unread(self) -> (Reader, Option<Reopen>) {
         match self.0 {
             Kind::Stream(reader, reopen) if reader.is_new() => (reader, reopen),
+            Kind::Stream(ref reader, ref reopen) if !reader.was_polled() => {
+                let reopen = reopen.clone();
+                (Reader::new(box_body(self)), reopen)
+            }
             _ => (Reader::new(box_body(self)), None),
         }
     }

@@ -131,6 +131,13 @@ impl Reader {
         lock(&self.shared).slot(self.id).is_some_and(is_new)
     }
 
+    pub(super) fn was_polled(&self) -> bool {
+        let mut shared = lock(&self.shared);
+        shared
+            .slot(self.id)
+            .is_none_or(|slot| slot.first_polled.is_some())
+    }
+
     pub(super) fn watch(&self) -> UploadHandle {
         lock(&self.shared).set_state(self.id, State::Watched);
         UploadHandle {
