@@ -114,9 +114,9 @@ pub use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
 pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::service::{
-    BufferResponse, BufferResponseFuture, BufferResponseLayer, DeadlineFuture, DeadlineLayer,
-    DeadlineService, Dial, PerEndpoint, PerEndpointFuture, ResponseFuture, Resume, ResumeFuture,
-    ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer, Target,
+    Bearer, BearerLayer, BufferResponse, BufferResponseFuture, BufferResponseLayer, DeadlineFuture,
+    DeadlineLayer, DeadlineService, Dial, PerEndpoint, PerEndpointFuture, ResponseFuture, Resume,
+    ResumeFuture, ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer, Target, Token,
 };
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, BudgetSnapshot, CircuitSnapshot, Class, Deadline,

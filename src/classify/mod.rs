@@ -14,11 +14,11 @@ mod wait;
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
-pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, named_uri};
+pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, named_uri, wait_in};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
-pub(crate) use self::response::transient_unless_refused;
+pub(crate) use self::response::{is_unauthenticated, transient_unless_refused};
 pub(crate) use self::s3::has_failed_late;
 pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};

@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderName, StatusCode};
 
+use super::grpc::code;
 use super::has_retry_after;
 use crate::types::Class;
 
@@ -33,6 +34,12 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
 /// The class of a failure that its circumstances make transient, unless its headers forbid a retry.
 pub(crate) fn transient_unless_refused(headers: &HeaderMap) -> Class {
     Class::failure(should_retry(headers).unwrap_or(true))
+}
+
+/// Whether this is a 401, or gRPC's UNAUTHENTICATED before any message.
+pub(crate) fn is_unauthenticated(status: StatusCode, headers: &HeaderMap) -> bool {
+    status == StatusCode::UNAUTHORIZED
+        || (status == StatusCode::OK && code::of_response(status, headers) == code::UNAUTHENTICATED)
 }
 
 /// Where the headers disagree, "do not retry" wins.

@@ -10,12 +10,12 @@ use super::attempt::RunningAttempt;
 use super::classification::Delivery;
 use super::inner::InnerCalls;
 use super::nested::Notes;
-use super::{Classification, Failure, Subject};
+use super::{Classification, Failure, Subject, Whereabouts};
 use crate::body::{Filled, UploadStatus};
 use crate::classify::grpc::code;
 use crate::classify::{
-    Evidence, Wait, classify_with, has_failed_late, has_retry_after, named_uri, quotas,
-    server_wait, transient_unless_refused,
+    Evidence, Wait, classify_with, has_failed_late, has_retry_after, is_unauthenticated, named_uri,
+    quotas, server_wait, transient_unless_refused,
 };
 use crate::limit::Key;
 use crate::message::Incoming;
@@ -109,10 +109,13 @@ impl<'a> Classifier<'a> {
         } = self.subject;
         let body_polled = self.upload.as_ref().map(|upload| upload.polled);
         let evidence = Evidence {
-            body_polled: body_polled == Some(true),
+            body_polled: body_polled == Some(true) && !self.is(Whereabouts::SentAgain),
             foreign_scheme: head.uri().is_foreign(),
         };
         let mut class = failure.classify(evidence, rules);
+        if self.is(Whereabouts::Held) {
+            (class.unsent, class.guaranteed) = (true, true);
+        }
         let is_own = !self.may_be_of_other_request(&failure);
         class.unsent &= class.guaranteed || is_own;
         let own_error = is_own.then_some(class);
@@ -190,8 +193,10 @@ impl<'a> Classifier<'a> {
 
     /// Completes the `result` of an attempt that was dropped while it ran.
     pub(super) fn dropped(&self, result: &mut Classification) {
-        // An attempt that has hung and lost to its successor counts as the timeout that it was.
-        if self.attempt.is_overdue && self.attempt.number == 1 {
+        if self.is(Whereabouts::Held) {
+            (result.delivery, result.own_error) = (Delivery::NotSent, None);
+        } else if self.attempt.is_overdue && self.attempt.number == 1 {
+            // An attempt that has hung and lost to its successor counts as the timeout that it was.
             (result.expired, result.is_unavailable) = (true, true);
         }
         self.inner_calls(None).add_attempts(result);
@@ -288,6 +293,12 @@ impl<'a> Classifier<'a> {
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
         // 421. Like an error of the client, that is proof only if nothing follows redirects.
         let mut is_proven = is_listed || (found.is_misdirected && rules.trusts_unsent);
+        if self.inner.is_some() && is_unauthenticated(status, headers) {
+            is_proven |= self.is(Whereabouts::Rejected) || self.is(Whereabouts::Stale);
+            if self.is(Whereabouts::Stale) {
+                found.class = Class::Transient;
+            }
+        }
 
         let result = AttemptResult {
             head: Some((status, headers)),
@@ -333,6 +344,11 @@ impl<'a> Classifier<'a> {
         (found.status, found.grpc_code) == (Some(StatusCode::CONFLICT), None)
             && (self.other_may_have_applied || has_retry_after(headers))
             && head.idempotency_key(rules.idempotency()).is_some()
+    }
+
+    /// Whether a layer inside the attempt has left this note on its request.
+    fn is(&self, whereabouts: Whereabouts) -> bool {
+        (self.inner.as_ref()).is_some_and(|notes| notes.whereabouts == Some(whereabouts))
     }
 
     /// Whether the request could be sent to another endpoint, whatever became of this attempt.

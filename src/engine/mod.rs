@@ -6,6 +6,7 @@ mod attempt;
 mod call;
 mod classification;
 mod classifier;
+mod custody;
 mod deadlines;
 mod decide;
 mod failure;
@@ -24,6 +25,7 @@ mod verdict;
 pub(crate) use self::call::Call;
 pub(crate) use self::classification::Classification;
 pub(crate) use self::classifier::Classifier;
+pub(crate) use self::custody::{Custody, Whereabouts};
 pub(crate) use self::failure::Failure;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::nested::OuterAttempt;

@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use super::Subject;
 use super::deadlines::Deadlines;
+use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
 use crate::limit::{CallLimits, Key, Pause, TierPin, Waits};
 use crate::sync::lock;
@@ -101,6 +101,8 @@ pub(super) struct Notes {
     pub(super) has_side_error: bool,
     /// Whether a side call with the attempt's method, path and query may have been applied.
     pub(super) has_sent_again: bool,
+    /// What a layer that has had the attempt's request in its custody says of it.
+    pub(super) whereabouts: Option<Whereabouts>,
     known: Known,
     /// A running call may still prove its write unsent, so its pins are kept apart.
     running: BTreeMap<u64, (Stage, Vec<TierPin>)>,
@@ -125,10 +127,8 @@ impl Nesting {
         if self.outer.is_some() {
             return;
         }
-        let mut frame = replace_frame(None);
-        let current = frame.as_mut().map(Frame::open);
-        replace_frame(frame);
-        let Some(attempt) = current.or_else(|| subject.head.extension().cloned()) else {
+        let Some(attempt) = OuterAttempt::current().or_else(|| subject.head.extension().cloned())
+        else {
             return;
         };
 
@@ -384,6 +384,27 @@ impl Frame {
 }
 
 impl OuterAttempt {
+    /// The attempt that is running on this thread.
+    pub(super) fn current() -> Option<Self> {
+        let mut frame = replace_frame(None);
+        let current = frame.as_mut().map(Frame::open);
+        replace_frame(frame);
+        current
+    }
+
+    /// Changes the note on where its request is, unless it has ended or has another `target`.
+    pub(super) fn update_whereabouts(
+        &self,
+        target: Option<u64>,
+        update: impl FnOnce(Option<Whereabouts>) -> Whereabouts,
+    ) -> Option<Whereabouts> {
+        let shared = &mut *lock(&self.0);
+        let notes = shared.attempts.get_mut(&self.1);
+        let notes = notes.filter(|_| target.is_none() || target == shared.target)?;
+        notes.whereabouts = Some(update(notes.whereabouts));
+        notes.whereabouts
+    }
+
     fn open(shared: &Arc<Mutex<Shared>>, id: u32) -> Self {
         lock(shared).attempts.entry(id).or_default();
         Self(shared.clone(), id)

@@ -55,7 +55,7 @@ impl Subject {
             rules,
             protocol,
             scope,
-            target: Some(Key::of(&(head.method, head.uri.target())).into()),
+            target: Some(Self::target_of(&head)),
         }
     }
 
@@ -83,6 +83,10 @@ impl Subject {
             scope: Scope::default(),
             target: None,
         }
+    }
+
+    pub(super) fn target_of(head: &RequestHead<'_>) -> u64 {
+        Key::of(&(head.method, head.uri.target())).into()
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -117,7 +121,7 @@ impl Subject {
         deadlines: &Deadlines,
     ) {
         if let Some(placement) = attempt.permit.placement() {
-            request.place(placement);
+            request.place(placement.asked_for(self.head.uri()));
         }
         let (headers, limit) = (request.headers_mut(), || {
             deadlines.limit(&self.rules, attempt)

@@ -3,6 +3,7 @@
 use http::StatusCode;
 
 use super::Classification;
+use super::classification::Delivery;
 use crate::classify::grpc::code;
 use crate::limit::{Feedback, Reply, Signal, TimedOut, Verdict};
 use crate::time::Instant;
@@ -40,6 +41,7 @@ pub(super) fn reply(result: &Classification, started: Instant, ended: Instant) -
     let signal = match (verdict(result), status, result.grpc_code) {
         _ if result.is_refusal => Signal::Refused,
         (Some(Verdict::Down), ..) | (_, Some(429), _) => Signal::Nothing,
+        _ if result.delivery == Delivery::NotSent && result.expired => Signal::Nothing,
         _ if result.expired => Signal::TimedOut,
         (_, Some(504), _) | (.., Some(code::DEADLINE_EXCEEDED)) => Signal::TimedOut,
         (_, Some(503 | 529), _) | (_, Some(200), Some(code::UNAVAILABLE)) => Signal::Shed,

@@ -85,7 +85,7 @@ impl Permit {
     }
 
     pub(crate) fn placement(&self) -> Option<Placement> {
-        Some(Placement(self.lease.as_ref()?.endpoint.clone()))
+        Some(Placement::new(self.lease.as_ref()?.endpoint.clone()))
     }
 
     /// The endpoint that the attempt must go to.

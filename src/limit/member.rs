@@ -124,7 +124,7 @@ impl Member {
 
 impl Endpoint {
     pub(super) fn to_checked(self: &Arc<Self>) -> Checked {
-        (self.origin.to_uri(), Some(Placement(self.clone())))
+        (self.origin.to_uri(), Some(Placement::new(self.clone())))
     }
 
     pub(super) fn is_named_as(&self, other: &Self) -> bool {

@@ -14,7 +14,11 @@ const MAX_CLIENTS: usize = 16;
 /// The request extension of an attempt that has an endpoint. Public in name only.
 #[derive(Clone)]
 #[allow(missing_debug_implementations, reason = "it is public in name only")]
-pub struct Placement(pub(super) Arc<Endpoint>);
+pub struct Placement {
+    endpoint: Arc<Endpoint>,
+    /// The origin that the caller's request has named.
+    asked: Option<Key>,
+}
 
 /// The clients that others have made for one endpoint. They are dropped with it, once it has left
 /// its list and its last attempt has ended.
@@ -34,27 +38,47 @@ tokio::task_local! {
 }
 
 impl Placement {
+    pub(super) fn new(endpoint: Arc<Endpoint>) -> Self {
+        Self {
+            endpoint,
+            asked: None,
+        }
+    }
+
+    pub(crate) fn asked_for(self, uri: UriText<'_>) -> Self {
+        Self {
+            asked: Some(Key::of_uri(uri)),
+            ..self
+        }
+    }
+
+    /// Whether the endpoint is a primary one that is known by this `origin`.
+    pub(crate) fn serves(&self, origin: Key) -> bool {
+        let names = [self.endpoint.key, Key::of_uri(self.logical().uri())];
+        !self.is_fallback() && (self.asked == Some(origin) || names.contains(&origin))
+    }
+
     /// The endpoint at this `uri`, if the current task is its health check.
     pub(crate) fn being_checked(uri: UriText<'_>) -> Option<Self> {
         let checked = CHECKED.try_get().ok()??;
-        (checked.0.key == Key::of_uri(uri)).then_some(checked)
+        (checked.endpoint.key == Key::of_uri(uri)).then_some(checked)
     }
 
     pub(crate) fn address(&self) -> &Arc<Origin> {
-        &self.0.origin
+        &self.endpoint.origin
     }
 
     /// The service's name with the endpoint's scheme and port, or else the address.
     pub(crate) fn logical(&self) -> &Arc<Origin> {
-        self.0.logical()
+        self.endpoint.logical()
     }
 
     pub(crate) fn is_fallback(&self) -> bool {
-        self.0.tier == Tier::Fallback
+        self.endpoint.tier == Tier::Fallback
     }
 
     pub(crate) fn clients(&self) -> &Clients {
-        &self.0.clients
+        &self.endpoint.clients
     }
 }
 

@@ -6,6 +6,7 @@
 mod extensions;
 mod fields;
 mod head;
+mod saved;
 
 use std::borrow::Cow;
 use std::mem;
@@ -17,6 +18,7 @@ use http_body::Body;
 use tower::BoxError;
 
 pub(crate) use self::head::SavedHead;
+pub(crate) use self::saved::{SavedRequest, save_body};
 use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
 use crate::limit::{OpenResponse, Placement};
 use crate::types::{Origin, RequestHead, UriText};

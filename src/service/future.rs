@@ -12,7 +12,7 @@ use super::transport::{Sender, ServiceTransport};
 use crate::body::RetryBody;
 use crate::engine::{Call, Subject};
 use crate::limit::Key;
-use crate::message::{Incoming, Outgoing};
+use crate::message::{Incoming, Outgoing, save_body};
 use crate::policy::Policy;
 use crate::time::{Instant, Timer};
 use crate::types::Error;
@@ -53,14 +53,11 @@ where
     ) -> Self {
         let now = Instant::now();
         let subject = Subject::of_request(&mut request, policy, service_key, now);
-        let ((body, source), rules) = (request.body(), &subject.rules);
-        let (mut saved, mut upload) = (source.save(body, rules), source.upload());
-        let request =
-            request.map_body(|body| source.convert(body, rules, &mut saved, Some(&mut upload)));
+        let (request, saved, upload) = save_body(request, &subject.rules);
 
         // A future may be first polled long after it was made. Where the caller has a deadline, the
         // first attempt waits for that poll, so that nothing is sent late.
-        let is_due = is_ready && rules.deadline().is_none();
+        let is_due = is_ready && subject.rules.deadline().is_none();
         let mut call = Box::new(Call::new(subject, now));
         let (first, sender) = match is_due.then(|| call.admit(true, now)).flatten() {
             Some(permit) => {

@@ -20,17 +20,20 @@ macro_rules! accessors {
     };
 }
 
+mod bearer;
 mod buffer;
 mod deadline;
 mod future;
 mod in_flight;
 mod layer;
 mod per_endpoint;
+mod ready;
 mod resume;
 mod run;
 mod trailers;
 mod transport;
 
+pub use self::bearer::{Bearer, BearerLayer, Token};
 pub(crate) use self::buffer::BufferPlan;
 pub use self::buffer::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
 pub use self::deadline::{DeadlineFuture, DeadlineLayer, DeadlineService};

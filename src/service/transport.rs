@@ -8,6 +8,7 @@ use http::Extensions;
 use tower::{BoxError, Service};
 
 use super::in_flight::InFlightSet;
+use super::ready::take_ready;
 use crate::body::{BufferFiller, Filled, RetryBody, SavedBody, Upload};
 use crate::classify::content_length;
 use crate::engine::{Arrived, Classification, Classifier, Failure, Subject, Transport};
@@ -53,7 +54,7 @@ impl<S: Clone, Req, B, Res> Sender<S, Req, B, Res> {
         Self {
             is_polled: true,
             held: Some(Box::new(first)),
-            ..Self::new(Some(mem::replace(service, service.clone())), body)
+            ..Self::new(Some(take_ready(service)), body)
         }
     }
 

@@ -22,6 +22,7 @@ mod tower;
 
 use std::error::Error as StdError;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, iter};
 
 use http::{HeaderMap, StatusCode};
@@ -32,7 +33,7 @@ use self::cause::{Cause, classify_causes};
 pub(crate) use self::mock::MockRefused;
 use crate::classify::classify_response;
 use crate::types::{
-    Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, UriText,
+    Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, RetryAfter, UriText,
 };
 
 /// One error in a chain of causes.
@@ -180,4 +181,10 @@ impl FindReport for dyn StdError + Send + Sync {
     fn find_report(&self) -> Option<&Report> {
         <dyn StdError>::find_report(self)
     }
+}
+
+/// The wait that the server has asked for, if `error` or one of its causes knows it.
+pub(crate) fn wait_in(error: &Link) -> Option<Duration> {
+    let of_call = error.find_report().and_then(Report::retry_after);
+    of_call.max(find_cause(error, &[]).map(|it: &RetryAfter| it.wait))
 }

@@ -1,0 +1,59 @@
+//! How a layer of ours inside an attempt tells the call what has become of the request.
+//!
+//! An attempt that times out is dropped and returns nothing, so only such a note can prove that its
+//! request was still waiting for a token.
+
+use super::Subject;
+use super::nested::OuterAttempt;
+use crate::types::RequestHead;
+
+/// Where the request of an attempt is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Whereabouts {
+    /// The layer holds it. Any earlier send was rejected.
+    Held,
+    Sent,
+    /// It was sent after a rejection, so that its body was read says nothing of this send.
+    SentAgain,
+    /// The server has rejected its credentials, without any effect.
+    Rejected,
+    /// The same, but there are new credentials, and only the call can replay the body.
+    Stale,
+    /// It has passed the layer twice in this attempt, so no note covers it.
+    Unknown,
+}
+
+/// A layer's link to the attempt around it.
+pub(crate) enum Custody {
+    /// There is no such attempt.
+    Alone,
+    /// The layer has that attempt's request.
+    Of(OuterAttempt),
+    /// The layer has some other request, which proves nothing of the attempt's own.
+    SideCall,
+}
+
+impl Custody {
+    /// Notes that the request with this `head` is held.
+    pub(crate) fn take(head: &RequestHead<'_>) -> Self {
+        let Some(attempt) = OuterAttempt::current().or_else(|| head.extension().cloned()) else {
+            return Self::Alone;
+        };
+        let whereabouts = attempt.update_whereabouts(Some(Subject::target_of(head)), |known| {
+            known.map_or(Whereabouts::Held, |_| Whereabouts::Unknown)
+        });
+        match whereabouts {
+            Some(Whereabouts::Held) => Self::Of(attempt),
+            _ => Self::SideCall,
+        }
+    }
+
+    pub(crate) fn note(&self, whereabouts: Whereabouts) {
+        if let Self::Of(attempt) = self {
+            attempt.update_whereabouts(None, |known| match known {
+                Some(Whereabouts::Unknown) => Whereabouts::Unknown,
+                _ => whereabouts,
+            });
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The token that all calls share, and the one login at a time that replaces it.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use http::HeaderValue;
+use tokio::sync::watch;
+use tokio::time::{sleep_until, timeout};
+use tower::BoxError;
+
+use super::Token;
+use crate::classify::wait_in;
+use crate::policy::Backoff;
+use crate::sync::lock;
+use crate::time::{Instant, after};
+use crate::types::timed_out;
+
+/// Rejections cause at most one login in this time, since a route may reject every token.
+const REJECTION_INTERVAL: Duration = Duration::from_secs(10);
+/// A token is used for at least this long, so that one that has expired already causes no storm.
+const SHORTEST_USE: Duration = Duration::from_millis(250);
+/// A token is not sent in the last tenth of its life, or in this time if that is shorter.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
+/// The shortest and the longest step of the backoff between logins that fail.
+const LOGIN_BACKOFF: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(5)];
+
+pub(super) type LoginFuture = Pin<Box<dyn Future<Output = Result<Token, BoxError>> + Send>>;
+type LoginResult = Result<HeaderValue, LoginError>;
+
+pub(super) struct Session {
+    login: Box<dyn Fn() -> LoginFuture + Send + Sync>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    token: Option<Current>,
+    running: Option<Login>,
+    failed: Option<Failed>,
+    /// When a rejection last caused a login.
+    rejected_at: Option<Instant>,
+}
+
+struct Current {
+    header: HeaderValue,
+    /// From here on, a call starts the next login but does not wait for it.
+    refresh_at: Instant,
+    usable_until: Instant,
+}
+
+/// The logins that have failed in a row.
+struct Failed {
+    count: u32,
+    retry_at: Instant,
+    last: LoginError,
+}
+
+/// The result of a login, now or later.
+#[derive(Clone)]
+pub(super) struct Login(watch::Receiver<Option<LoginResult>>);
+
+/// The error of one login, which every call that has waited for it gets.
+#[derive(Clone, Debug)]
+pub(super) struct LoginError(Arc<dyn StdError + Send + Sync>);
+
+impl Session {
+    pub(super) fn new(login: impl Fn() -> LoginFuture + Send + Sync + 'static) -> Self {
+        Self {
+            login: Box::new(login),
+            state: Mutex::default(),
+        }
+    }
+
+    /// The token, or else the login to wait for. A login that starts here has this time `limit`.
+    pub(super) fn token(self: &Arc<Self>, limit: Duration) -> Result<HeaderValue, Login> {
+        let (state, now) = (&mut *lock(&self.state), Instant::now());
+        let Some(token) = state.token.as_ref().filter(|it| now < it.usable_until) else {
+            return Err(self.join_login(state, limit));
+        };
+        let header = token.header.clone();
+        if token.refresh_at <= now {
+            self.join_login(state, limit);
+        }
+        Ok(header)
+    }
+
+    /// Discards the token that the server has `rejected`, unless it has been replaced already.
+    pub(super) fn reject(&self, rejected: &HeaderValue) {
+        let (state, now) = (&mut *lock(&self.state), Instant::now());
+        if state.token.as_ref().is_none_or(|it| it.header != rejected) {
+            return;
+        }
+        let is_recent = |at: Instant| now - at < REJECTION_INTERVAL;
+        // A login that is running may be what has revoked it.
+        if state.running_login().is_some() {
+            state.token = None;
+        } else if !state.rejected_at.is_some_and(is_recent) {
+            (state.token, state.rejected_at) = (None, Some(now));
+        }
+    }
+
+    fn join_login(self: &Arc<Self>, state: &mut State, limit: Duration) -> Login {
+        if let Some(login) = state.running_login() {
+            return login.clone();
+        }
+        let (now, (sender, receiver)) = (Instant::now(), watch::channel(None));
+        let failed = state.failed.as_ref();
+        if let Some(failed) = failed.filter(|it| it.retry_at - now > limit) {
+            sender.send_replace(Some(Err(failed.last.clone())));
+            return Login(receiver);
+        }
+        let (session, start) = (self.clone(), failed.map(|it| it.retry_at));
+        // A task, so that the login goes on when the call that began it is dropped.
+        tokio::spawn(async move {
+            if let Some(start) = start {
+                sleep_until(start).await;
+            }
+            let started = Instant::now();
+            let token = timeout(limit, (session.login)()).await;
+            let token = token.unwrap_or_else(|_| Err(timed_out()));
+            let token = token.and_then(|token| Current::new(&token, started));
+            let result = lock(&session.state).end_login(token);
+            sender.send_replace(Some(result));
+        });
+        state.running.insert(Login(receiver)).clone()
+    }
+}
+
+impl State {
+    /// A login that has panicked, or whose runtime has ended, has left its channel closed.
+    fn running_login(&self) -> Option<&Login> {
+        self.running
+            .as_ref()
+            .filter(|it| it.0.has_changed().is_ok())
+    }
+
+    fn end_login(&mut self, result: Result<Current, BoxError>) -> LoginResult {
+        self.running = None;
+        let count = self
+            .failed
+            .take()
+            .map_or(0, |it| it.count)
+            .saturating_add(1);
+        let error = match result {
+            Ok(token) => {
+                tracing::debug!(target: "tower_safe_retry", "logged in");
+                return Ok(self.token.insert(token).header.clone());
+            }
+            Err(error) => error,
+        };
+        // The error's text may hold a secret, so only the callers get it.
+        tracing::warn!(target: "tower_safe_retry", failures = count, "the login has failed");
+        let backoff = Backoff::exponential(LOGIN_BACKOFF[0], LOGIN_BACKOFF[1]).delay(count);
+        let wait = backoff.max(wait_in(&*error).unwrap_or_default());
+        let last = LoginError(error.into());
+        self.failed = Some(Failed {
+            count,
+            retry_at: after(Instant::now(), wait),
+            last: last.clone(),
+        });
+        Err(last)
+    }
+}
+
+impl Current {
+    /// The server may have issued the token at any time since the login `started`.
+    fn new(token: &Token, started: Instant) -> Result<Self, BoxError> {
+        let lifetime = token.lifetime.unwrap_or(Duration::MAX);
+        let soonest = Instant::now() + SHORTEST_USE;
+        let before_expiry = |margin| after(started, lifetime - margin).max(soonest);
+        Ok(Self {
+            header: token.header()?,
+            refresh_at: before_expiry(lifetime / 5),
+            usable_until: before_expiry(EXPIRY_MARGIN.min(lifetime / 10)),
+        })
+    }
+}
+
+impl Login {
+    pub(super) async fn result(mut self) -> LoginResult {
+        let result = self.0.wait_for(Option::is_some).await.ok();
+        let unfinished = || LoginError(BoxError::from("it panicked, or its runtime ended").into());
+        let result = result.and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(unfinished()))
+    }
+}
+
+impl fmt::Display for LoginError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the login has failed")
+    }
+}
+
+impl StdError for LoginError {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&*self.0)
+    }
+}
