@@ -115,14 +115,15 @@ pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::service::{
     Bearer, BearerLayer, BufferResponse, BufferResponseFuture, BufferResponseLayer, DeadlineFuture,
-    DeadlineLayer, DeadlineService, Dial, PerEndpoint, PerEndpointFuture, ResponseFuture, Resume,
-    ResumeFuture, ResumeLayer, ResumedBody, SafeRetry, SafeRetryLayer, Target, Token,
+    DeadlineLayer, DeadlineService, Dial, Lookup, PerEndpoint, PerEndpointFuture, Reconcile,
+    ReconcileLayer, ResponseFuture, Resume, ResumeFuture, ResumeLayer, ResumedBody, SafeRetry,
+    SafeRetryLayer, Target, Token,
 };
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, BudgetSnapshot, CircuitSnapshot, Class, Deadline,
     EndpointError, EndpointSnapshot, Error, ErrorClass, ErrorKind, Event, EventKind, HasReport,
-    Idempotency, NotSent, Outcome, QuotaSnapshot, Report, RequestHead, RetryAfter, Snapshot, State,
-    StateChange,
+    Idempotency, NotSent, Outcome, PreviouslySent, QuotaSnapshot, Report, RequestHead, RetryAfter,
+    Snapshot, State, StateChange,
 };
 
 /// For reqwest 0.13 and reqwest-middleware 0.5. The manual has [examples](crate::manual::clients#reqwest).

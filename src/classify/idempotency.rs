@@ -55,21 +55,28 @@ impl IdempotencyRules {
     }
 
     /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.
-    pub(crate) fn needs_preparing(&self, headers: &HeaderMap, safety: Safety) -> bool {
+    pub(crate) fn needs_preparing(&self, head: &RequestHead<'_>, safety: Safety) -> bool {
         match safety {
             Safety::Unknown => self.generate_keys,
             Safety::Repeatable => {
                 let mut names = self.key_headers.iter();
-                names.any(|name| has_empty_line_beside_key(headers, name))
+                names.any(|name| has_empty_line_beside_key(head.headers, name))
             }
             Safety::Forbidden | Safety::Hedgeable => false,
         }
     }
 
     /// Gives the request one clear key, and returns its safety afterwards.
-    pub(crate) fn prepare_key(&self, headers: &mut HeaderMap, safety: Safety) -> Safety {
+    ///
+    /// The key that was generated for an `earlier` send of it is used again.
+    pub(crate) fn prepare_key(
+        &self,
+        headers: &mut HeaderMap,
+        safety: Safety,
+        earlier: Option<HeaderValue>,
+    ) -> Safety {
         if safety == Safety::Unknown {
-            return if self.generate_key(headers) {
+            return if self.generate_key(headers, earlier) {
                 Safety::Repeatable
             } else {
                 safety
@@ -91,12 +98,18 @@ impl IdempotencyRules {
     }
 
     /// Adds a random key, if the policy asks for that and the headers have room.
-    fn generate_key(&self, headers: &mut HeaderMap) -> bool {
+    fn generate_key(&self, headers: &mut HeaderMap, earlier: Option<HeaderValue>) -> bool {
         let name = self.key_headers.first().filter(|_| self.generate_keys);
         name.is_some_and(|name| {
             let quote = if self.quote_keys { "\"" } else { "" };
-            let key = HeaderValue::try_from(format!("{quote}{}{quote}", uuid(rand::random())));
-            key.is_ok_and(|key| headers.try_insert(name, key).is_ok())
+            let new = || {
+                format!("{quote}{}{quote}", uuid(rand::random()))
+                    .try_into()
+                    .ok()
+            };
+            earlier
+                .or_else(new)
+                .is_some_and(|key| headers.try_insert(name, key).is_ok())
         })
     }
 }
@@ -232,9 +245,9 @@ mod tests {
     fn keys_are_generated_on_request_as_uuids() {
         let (mut idempotency, mut fields) =
             (IdempotencyRules::default(), headers("idempotency-key:"));
-        assert!(!idempotency.generate_key(&mut fields));
+        assert!(!idempotency.generate_key(&mut fields, None));
         idempotency.generate_keys = true;
-        assert!(idempotency.generate_key(&mut fields));
+        assert!(idempotency.generate_key(&mut fields, None));
         assert_eq!(idempotency.key(&fields).map(HeaderValue::len), Some(36));
         assert_eq!(uuid([0xff; 16]), "ffffffff-ffff-4fff-bfff-ffffffffffff");
         assert_eq!(uuid([0x12; 16]), "12121212-1212-4212-9212-121212121212");

@@ -18,7 +18,7 @@ pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, nam
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
-pub(crate) use self::response::{is_unauthenticated, transient_unless_refused};
+pub(crate) use self::response::{forbids_retry, is_unauthenticated, transient_unless_refused};
 pub(crate) use self::s3::has_failed_late;
 pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};

@@ -33,7 +33,11 @@ pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Class {
 
 /// The class of a failure that its circumstances make transient, unless its headers forbid a retry.
 pub(crate) fn transient_unless_refused(headers: &HeaderMap) -> Class {
-    Class::failure(should_retry(headers).unwrap_or(true))
+    Class::failure(!forbids_retry(headers))
+}
+
+pub(crate) fn forbids_retry(headers: &HeaderMap) -> bool {
+    should_retry(headers) == Some(false)
 }
 
 /// Whether this is a 401, or gRPC's UNAUTHENTICATED before any message.

@@ -7,6 +7,7 @@ use tracing::Span;
 use super::classification::Delivery;
 use super::{Classification, Classifier, Subject, verdict};
 use crate::body::UploadHandle;
+use crate::classify::Wait;
 use crate::limit::{CallLimits, Pause, Permit, Receipt};
 use crate::message::Incoming;
 use crate::policy::Hedge;
@@ -136,6 +137,7 @@ impl RunningAttempt {
             grpc_code: result.grpc_code,
             error: result.error,
             wait: None,
+            forbids_retry: result.forbids_retry || result.wait == Some(Wait::Never),
         }
     }
 }

@@ -62,7 +62,7 @@ impl Call {
             limits: subject.call_limits(now),
             deadlines: Deadlines::new(rules, now),
             retries: Retries::default(),
-            tally: Tally::default(),
+            tally: Tally::new(&subject),
             recorder: Recorder::new(&subject),
             shutdown: ShutdownListener::default(),
             subject,
@@ -289,7 +289,7 @@ impl Call {
         } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
             self.give_up(Outcome::BodyNotReplayable);
         }
-        if matches!(self.next, Next::Stop(_)) && attempt.permit.counts_in_flight() {
+        if self.next == Next::Stop(Outcome::Success) && attempt.permit.counts_in_flight() {
             io.hold_response(|| attempt.permit.take_open(), &self.subject.head);
         }
         match (self.next, attempt.upload) {

@@ -31,6 +31,8 @@ pub(crate) struct Classification {
     /// A gRPC service config allows a retry of this failure.
     pub(super) permitted: bool,
     pub(super) wait: Option<Wait>,
+    /// It has failed with `x-should-retry: false`.
+    pub(super) forbids_retry: bool,
     /// A rate limit has refused it. This and the `quotas` are known only with pacing.
     pub(super) is_refusal: bool,
     pub(super) quotas: Option<Box<Quotas>>,
@@ -77,6 +79,7 @@ impl Classification {
             is_misdirected: false,
             permitted: false,
             wait: None,
+            forbids_retry: false,
             is_refusal: false,
             quotas: None,
             ends: None,

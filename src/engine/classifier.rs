@@ -14,8 +14,8 @@ use super::{Classification, Failure, Subject, Whereabouts};
 use crate::body::{Filled, UploadStatus};
 use crate::classify::grpc::code;
 use crate::classify::{
-    Evidence, Wait, classify_with, has_failed_late, has_retry_after, is_unauthenticated, named_uri,
-    quotas, server_wait, transient_unless_refused,
+    Evidence, Wait, classify_with, forbids_retry, has_failed_late, has_retry_after,
+    is_unauthenticated, named_uri, quotas, server_wait, transient_unless_refused,
 };
 use crate::limit::Key;
 use crate::message::Incoming;
@@ -241,6 +241,9 @@ impl<'a> Classifier<'a> {
             }
         }
         let mut found = self.broken_body(Some(response.status()), buffer.take_error());
+        if forbids_retry(response.headers()) {
+            (found.class, found.forbids_retry) = (Class::Permanent, true);
+        }
         // Our timer ends the buffering with a plain timeout error.
         found.expired |= found.error == Some(ErrorKind::Timeout);
         found.failure = found
@@ -310,6 +313,7 @@ impl<'a> Classifier<'a> {
             Some(class) => found.class = class,
             None => {}
         }
+        found.forbids_retry = found.class != Class::Success && forbids_retry(headers);
         // After a redirect, the proof is about the last hop, and the first may have been applied.
         let is_first_hop = || {
             response

@@ -33,6 +33,24 @@ impl Failure {
         }))
     }
 
+    /// The error of an inner service whose call an outer layer reports on.
+    pub(crate) fn of_call(error: BoxError) -> Self {
+        match error.is::<Error>() {
+            true => Self::new(error),
+            false => {
+                let class = classify_error(&*error);
+                Self::new(error).classified(class)
+            }
+        }
+    }
+
+    /// Replaces the source with the `error` of the request's body, if that has failed.
+    pub(crate) fn blame_body(&mut self, error: Option<BoxError>) {
+        if let Some(error) = error {
+            *self = Self::new(error).classified(ErrorClass::permanent(ErrorKind::RequestBody));
+        }
+    }
+
     /// The failure of an attempt or a call that our own timer ended.
     pub(crate) fn timeout() -> Self {
         Self::new(timed_out()).classified(ErrorClass::EXPIRED)

@@ -15,6 +15,7 @@ mod nested;
 mod protocol;
 mod recorder;
 mod retries;
+mod rounds;
 mod running;
 mod subject;
 mod tally;
@@ -29,6 +30,7 @@ pub(crate) use self::custody::{Custody, Whereabouts};
 pub(crate) use self::failure::Failure;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::nested::OuterAttempt;
+pub(crate) use self::rounds::Rounds;
 pub(crate) use self::subject::Subject;
 pub(crate) use self::trailers::TrailersWatch;
 pub(crate) use self::transport::{Arrived, Transport};

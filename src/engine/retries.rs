@@ -63,6 +63,7 @@ impl Retries {
     pub(super) fn obstacle(&self, subject: &Subject, others: &Known) -> Option<Outcome> {
         match self.has_attempt_left(subject, others) {
             _ if subject.limits().is_shutting_down() => Some(Outcome::ShuttingDown),
+            _ if subject.rules.awaits_lookup() => Some(Outcome::NotIdempotent),
             _ if others.forbids_repeating && others.may_have_applied => {
                 Some(Outcome::NotIdempotent)
             }

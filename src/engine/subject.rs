@@ -12,7 +12,7 @@ use crate::limit::{CallLimits, CallName, Key, Limits, Named, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::time::{Instant, after};
-use crate::types::{Error, Outcome, Report, RequestHead};
+use crate::types::{Error, Outcome, Report, RequestHead, Resend};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -40,13 +40,13 @@ impl Subject {
         let scope = rules
             .limits()
             .scope(&head, service, rules.service(), protocol.throttling());
-        if rules
-            .idempotency()
-            .needs_preparing(head.headers, rules.safety)
-        {
-            rules.safety = rules
-                .idempotency()
-                .prepare_key(request.headers_mut(), rules.safety);
+        // A new key would not protect a write that an earlier process has sent.
+        if rules.idempotency().needs_preparing(&head, rules.safety) && !rules.awaits_lookup() {
+            let earlier = head.extension().and_then(|Resend(key)| key.clone());
+            rules.safety =
+                rules
+                    .idempotency()
+                    .prepare_key(request.headers_mut(), rules.safety, earlier);
             head = request.head();
         }
         rules.resolve_replay(protocol.has_transparent_retry());
@@ -72,6 +72,11 @@ impl Subject {
             scope: Scope::default(),
             target: None,
         }
+    }
+
+    /// The rules that a retry layer with this `policy` would have for a request.
+    pub(crate) fn rules_for(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Rules {
+        resolve(head, policy.clone(), now).0
     }
 
     /// The operation of [`Policy::run`].
@@ -105,7 +110,11 @@ impl Subject {
             _ => Patience::Usual,
         };
         let timing = || Deadlines::new(rules, now).timing();
-        CallLimits::new(self.limits(), self.scope, patience, timing, self, now)
+        let mut limits = CallLimits::new(self.limits(), self.scope, patience, timing, self, now);
+        if rules.was_previously_sent {
+            limits.pin_to_primary();
+        }
+        limits
     }
 
     pub(super) fn pacing_id(&self) -> Option<Key> {
@@ -121,7 +130,8 @@ impl Subject {
         deadlines: &Deadlines,
     ) {
         if let Some(placement) = attempt.permit.placement() {
-            request.place(placement.asked_for(self.head.uri()));
+            request.set_origin(placement.address());
+            request.insert_extension(placement.asked_for(self.head.uri()));
         }
         let (headers, limit) = (request.headers_mut(), || {
             deadlines.limit(&self.rules, attempt)

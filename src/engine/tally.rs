@@ -9,8 +9,6 @@ use super::{Classification, Failure, Subject};
 use crate::time::Instant;
 use crate::types::{AttemptRecord, History, Outcome, Report};
 
-const MAX_HISTORY: usize = 32;
-
 #[derive(Default)]
 pub(super) struct Tally {
     /// The attempts that have ended, those of inner calls included.
@@ -18,6 +16,8 @@ pub(super) struct Tally {
     pub(super) history: History,
     /// Whether any of them may have reached the server's application.
     pub(super) may_have_applied: bool,
+    /// The same for all but the last.
+    had_earlier_doubt: bool,
     /// The caller gets this error if the call stops now and the transport has no response.
     pub(super) failure: Option<Failure>,
     /// The key that an inner layer has given the request.
@@ -29,22 +29,31 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    pub(super) fn new(subject: &Subject) -> Self {
+        Self {
+            may_have_applied: subject.rules.was_previously_sent,
+            ..Self::default()
+        }
+    }
+
     /// Adds an attempt that has ended. Where an inner call has made attempts for it, those count.
     pub(super) fn add(&mut self, record: AttemptRecord, result: &mut Classification) {
+        self.had_earlier_doubt = self.may_have_applied;
         self.may_have_applied |= result.may_have_applied();
         if !result.is_cancelled || result.failure.is_some() {
             self.failure = result.failure.take();
         }
         self.attempts = self.attempts.saturating_add(result.attempts());
         if let Some(inner) = result.inner.take() {
+            self.had_earlier_doubt |=
+                inner.had_earlier_doubt || (result.follows_inner && inner.may_have_applied);
             self.queued += inner.queued;
             self.history.extend(inner.history);
             self.history.extend(result.follows_inner.then_some(record));
         } else {
             self.history.push(record);
         }
-        self.history
-            .drain(..self.history.len().saturating_sub(MAX_HISTORY));
+        AttemptRecord::trim(&mut self.history);
         self.inner_key = self.inner_key.take().or(result.inner_key.take());
     }
 
@@ -84,6 +93,8 @@ impl Tally {
             outcome,
             attempts: self.attempts.saturating_add(unfinished),
             may_have_applied: self.may_have_applied || !running.is_empty(),
+            had_earlier_doubt: self.had_earlier_doubt,
+            is_reconciled: false,
             retry_after,
             elapsed,
             queued: self.queued,

@@ -461,6 +461,15 @@ impl CallLimits {
         self.pin
     }
 
+    /// Keeps a write that may have been applied before this call in the primary tier.
+    pub(crate) fn pin_to_primary(&mut self) {
+        self.pin = self.endpoints.as_ref().map(|_| TierPin {
+            set: self.scope.origin,
+            tier: Tier::Primary,
+            endpoint: Key::default(),
+        });
+    }
+
     /// Lets a write change its tier again, because none of its attempts was applied.
     pub(crate) fn unpin(&mut self) {
         self.pin = None;

@@ -3,6 +3,8 @@
 //! Most calls succeed at once and never need their head again. Cloning it costs an allocation for
 //! each fresh header; copying its bytes costs one in all, and only a retry pays to parse them.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, UPGRADE};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
@@ -63,6 +65,21 @@ impl SavedHead {
         *request.extensions_mut() = self.extensions.restore();
         request.extensions_mut().extend(extensions);
         Req::assemble(request, uri)
+    }
+
+    /// Shows the head to `look`.
+    pub(crate) fn view<T>(&self, look: impl FnOnce(&RequestHead<'_>) -> T) -> T {
+        let bytes = Bytes::copy_from_slice(&self.fields);
+        let mut fields = Fields(&bytes);
+        fields.uri_bytes();
+        look(&RequestHead {
+            method: self.method().unwrap_or(&Method::GET),
+            uri: self.uri(),
+            version: self.version,
+            headers: &header_map(fields, &bytes).unwrap_or_default(),
+            extensions: Cow::Owned(self.extensions.restore()),
+            timeout: None,
+        })
     }
 
     pub(crate) fn uri(&self) -> UriText<'_> {

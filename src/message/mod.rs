@@ -20,7 +20,7 @@ use tower::BoxError;
 pub(crate) use self::head::SavedHead;
 pub(crate) use self::saved::{SavedRequest, save_body};
 use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
-use crate::limit::{OpenResponse, Placement};
+use crate::limit::OpenResponse;
 use crate::types::{Origin, RequestHead, UriText};
 
 /// A request that can be taken apart and built again.
@@ -43,11 +43,9 @@ pub trait Outgoing: Sized {
         None
     }
 
-    /// Sends it to an endpoint.
-    fn place(&mut self, placement: Placement) {
-        self.set_origin(placement.address());
+    fn insert_extension(&mut self, value: impl Clone + Send + Sync + 'static) {
         if let Some(extensions) = self.extensions_mut() {
-            extensions.insert(placement);
+            extensions.insert(value);
         }
     }
 

@@ -15,7 +15,9 @@ use crate::limit::{Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::time::{Instant, earlier};
-use crate::types::{AttemptResult, Class, Deadline, Event, Hook, Idempotency, RequestHead};
+use crate::types::{
+    AttemptResult, Class, Deadline, Event, Hook, Idempotency, PreviouslySent, RequestHead, Resend,
+};
 
 /// Everything that the user has said about one call: in the policy, in a gRPC service config or on
 /// the request. The engine reads only this, so it does not know where a setting came from.
@@ -34,6 +36,8 @@ pub(crate) struct Rules {
     pub(crate) safety: Safety,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
+    /// Whether an earlier process may have sent this write, and no lookup has ruled that out.
+    pub(crate) was_previously_sent: bool,
     /// Whether only its body shows if a 200 is a success.
     pub(crate) may_fail_late: bool,
     pub(crate) replay: Replay,
@@ -92,6 +96,9 @@ impl Rules {
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
+        rules.was_previously_sent = !rules.is_read
+            && head.extension::<PreviouslySent>().is_some()
+            && head.extension::<Resend>().is_none();
         let [mut of_route, of_request] = overrides;
         if let Some(route) = route.filter(|_| rules.schedule.is_none()) {
             (rules.schedule, of_route) = (Some(route.schedule(&settings.schedule)), None);
@@ -122,6 +129,7 @@ impl Rules {
             deadline: Deadline::inherited().map(Deadline::instant),
             safety: Safety::Unknown,
             is_read: false,
+            was_previously_sent: false,
             may_fail_late: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
@@ -212,6 +220,11 @@ impl Rules {
 
     pub(crate) fn is_repeatable(&self) -> bool {
         self.safety >= Safety::Repeatable
+    }
+
+    /// Whether the request must not be sent until a lookup has found out what became of it.
+    pub(crate) fn awaits_lookup(&self) -> bool {
+        self.was_previously_sent && !self.is_repeatable()
     }
 
     pub(crate) fn attempt_timeout(&self) -> Option<Timeout> {

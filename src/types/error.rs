@@ -145,8 +145,8 @@ fn explain(outcome: Outcome) -> &'static str {
         }
         Outcome::NotIdempotent => {
             "repeating the request is not known to be safe \
-             (see `Idempotency-Key`, `Idempotency`, `Policy::retry_unsent` \
-             and `Policy::not_applied_statuses`)"
+             (see `Idempotency-Key`, `Idempotency`, `Policy::retry_unsent`, \
+             `Policy::not_applied_statuses` and `ReconcileLayer`)"
         }
         Outcome::Deferred => {
             "the server asked for too long a wait \

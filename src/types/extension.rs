@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use http::HeaderValue;
+
 use crate::time::{Instant, after};
 
 /// A request extension that says whether the request may be repeated. It outranks method and key.
@@ -20,6 +22,22 @@ pub enum Idempotency {
     /// The request is sent again only on proof that it had no effect.
     NotIdempotent,
 }
+
+/// A request extension that says that an earlier process may have sent this write.
+///
+/// Set it when you take up unfinished work after a crash. A request that is safe to repeat is sent,
+/// but only to the primary [tier](crate::Endpoints), and stays in doubt if it fails. A generated key
+/// does not make it safe.
+///
+/// Any other is not sent until the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) says that it
+/// was not applied. Without that layer the call ends as
+/// [`NotIdempotent`](crate::Outcome::NotIdempotent), with no attempt, in doubt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PreviouslySent;
+
+/// Marks a write that a lookup has found not to be applied, and has the key of its last send.
+#[derive(Clone)]
+pub(crate) struct Resend(pub(crate) Option<HeaderValue>);
 
 /// A request extension that passes the caller's own deadline on.
 ///

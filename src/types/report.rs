@@ -12,6 +12,10 @@ use super::{Error, ErrorKind, Origin};
 /// Most calls make one attempt, and its record needs no allocation.
 pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
 
+const MAX_HISTORY: usize = 32;
+/// A longer wait is reported as this one, which can be added to any clock's time.
+const LONGEST_WAIT: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
 /// The summary of one call: why it stopped, whether it may have been applied, and when to come back.
 ///
 /// ```
@@ -26,6 +30,9 @@ pub struct Report {
     pub(crate) outcome: Outcome,
     pub(crate) attempts: u32,
     pub(crate) may_have_applied: bool,
+    /// Whether anything but the last attempt in the history may have been applied.
+    pub(crate) had_earlier_doubt: bool,
+    pub(crate) is_reconciled: bool,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) elapsed: Duration,
     pub(crate) queued: Duration,
@@ -64,9 +71,16 @@ impl Report {
         self.may_have_applied
     }
 
-    /// How much of the wait that the server named was left when the call ended.
+    /// Whether the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) has settled the call's last doubt.
+    pub fn is_reconciled(&self) -> bool {
+        self.is_reconciled
+    }
+
+    /// How much of the server's `Retry-After` was left when the call ended.
+    ///
+    /// It is 30 years at most, so adding it to a time does not overflow.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.retry_after
+        self.retry_after.map(|wait| wait.min(LONGEST_WAIT))
     }
 
     /// How long the call took, sleeps included.
@@ -104,12 +118,27 @@ impl Report {
         }
     }
 
+    /// Adds the `earlier` sends of the same request, which a lookup has found not to be applied.
+    pub(crate) fn follow(&mut self, earlier: Self) {
+        for attempt in &mut self.history {
+            attempt.number = attempt.number.saturating_add(earlier.attempts);
+        }
+        self.history.insert_many(0, earlier.history);
+        AttemptRecord::trim(&mut self.history);
+        self.attempts = self.attempts.saturating_add(earlier.attempts);
+        self.queued += earlier.queued;
+        self.key = self.key.take().or(earlier.key);
+        self.is_reconciled = true;
+    }
+
     /// The report of a call that ended before any attempt.
     pub(crate) fn unstarted(outcome: Outcome) -> Self {
         Self {
             outcome,
             attempts: 0,
             may_have_applied: false,
+            had_earlier_doubt: false,
+            is_reconciled: false,
             retry_after: None,
             elapsed: Duration::ZERO,
             queued: Duration::ZERO,
@@ -126,6 +155,7 @@ impl fmt::Debug for Report {
             .field("outcome", &self.outcome)
             .field("attempts", &self.attempts)
             .field("may_have_applied", &self.may_have_applied)
+            .field("is_reconciled", &self.is_reconciled)
             .field("retry_after", &self.retry_after)
             .field("elapsed", &self.elapsed)
             .field("queued", &self.queued)
@@ -208,6 +238,8 @@ pub struct AttemptRecord {
     pub(crate) error: Option<ErrorKind>,
     pub(crate) elapsed: Duration,
     pub(crate) wait: Option<Duration>,
+    /// The server has said not to retry.
+    pub(crate) forbids_retry: bool,
 }
 
 impl AttemptRecord {
@@ -249,6 +281,11 @@ impl AttemptRecord {
     /// The sleep that followed. The observer learns of it later, from an event of its own.
     pub fn wait(&self) -> Option<Duration> {
         self.wait
+    }
+
+    /// Drops the oldest attempts of a `history` that is too long.
+    pub(crate) fn trim(history: &mut History) {
+        history.drain(..history.len().saturating_sub(MAX_HISTORY));
     }
 
     /// The last attempt in `history` that was not cancelled.

@@ -12,7 +12,7 @@ use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use crate::body::{BodySource, DynBody, OpenBody, ReplayBody, RetryBody, box_body};
-use crate::limit::{OpenResponse, Placement};
+use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
@@ -82,20 +82,19 @@ impl Outgoing for Request {
         self.headers_mut()
     }
 
-    fn place(&mut self, placement: Placement) {
-        self.set_origin(placement.address());
+    fn insert_extension(&mut self, value: impl Clone + Send + Sync + 'static) {
         // Only a conversion gives one of reqwest's requests an extension.
         let mut carrier = http::Request::new(Bytes::new());
         *carrier.uri_mut() = Uri::from_static(STAND_IN);
         *carrier.extensions_mut() = extensions(self).unwrap_or_default();
-        carrier.extensions_mut().insert(placement);
-        if let Ok(mut placed) = Self::try_from(carrier) {
-            mem::swap(placed.method_mut(), self.method_mut());
-            mem::swap(placed.url_mut(), self.url_mut());
-            mem::swap(placed.version_mut(), self.version_mut());
-            mem::swap(placed.headers_mut(), self.headers_mut());
-            mem::swap(placed.body_mut(), self.body_mut());
-            *self = placed;
+        carrier.extensions_mut().insert(value);
+        if let Ok(mut extended) = Self::try_from(carrier) {
+            mem::swap(extended.method_mut(), self.method_mut());
+            mem::swap(extended.url_mut(), self.url_mut());
+            mem::swap(extended.version_mut(), self.version_mut());
+            mem::swap(extended.headers_mut(), self.headers_mut());
+            mem::swap(extended.body_mut(), self.body_mut());
+            *self = extended;
         }
     }
 

@@ -1,0 +1,144 @@
+//! The result of one send of a write, and whether it leaves a doubt.
+
+use std::time::{Duration, SystemTime};
+
+use http::StatusCode;
+use tower::BoxError;
+
+use crate::classify::grpc::code;
+use crate::classify::{classify_error, forbids_retry, server_wait};
+use crate::engine::Failure;
+use crate::limit::Pause;
+use crate::message::Incoming;
+use crate::time::Instant;
+use crate::types::{AttemptRecord, Error, FindReport, Outcome, Report};
+
+/// The gRPC codes with which a server may end a call whose work was done, or is still running.
+const DOUBTFUL_CODES: [u8; 6] = [
+    code::CANCELLED,
+    code::UNKNOWN,
+    code::DEADLINE_EXCEEDED,
+    code::INTERNAL,
+    code::UNAVAILABLE,
+    code::DATA_LOSS,
+];
+
+/// One call to the inner service that has ended.
+pub(super) struct Sent<Res> {
+    pub(super) result: Result<Res, Failure>,
+    pub(super) report: Report,
+    ended: Instant,
+}
+
+impl<Res: Incoming> Sent<Res> {
+    pub(super) fn new(result: Result<Res, BoxError>, started: Instant) -> Self {
+        let ended = Instant::now();
+        let report = match &result {
+            Ok(response) => response.extensions().get(),
+            Err(error) => error.find_report(),
+        };
+        let report = report.cloned();
+        Self {
+            report: report.unwrap_or_else(|| single_attempt(&result, ended - started)),
+            result: result.map_err(Failure::of_call),
+            ended,
+        }
+    }
+
+    /// The send that an earlier process may have made.
+    pub(super) fn previously() -> Self {
+        Self {
+            result: Err(Failure::default()),
+            report: Report {
+                may_have_applied: true,
+                ..Report::unstarted(Outcome::NotIdempotent)
+            },
+            ended: Instant::now(),
+        }
+    }
+
+    /// Whether it has failed, and only a lookup can tell if the write was applied.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        let report = &self.report;
+        let is_answered = !report.had_earlier_doubt && report.history.last().is_some_and(is_answer);
+        report.outcome != Outcome::Success && report.may_have_applied && !is_answered
+    }
+
+    /// Why the write must not be sent again, even if it was not applied.
+    pub(super) fn obstacle(&self) -> Option<Outcome> {
+        let is_forbidden = self.report.history.iter().any(|it| it.forbids_retry);
+        match self.report.outcome {
+            _ if is_forbidden => Some(Outcome::PermanentFailure),
+            outcome @ (Outcome::ShuttingDown | Outcome::BudgetExhausted) => Some(outcome),
+            _ => None,
+        }
+    }
+
+    pub(super) fn server_wait(&self) -> Option<Pause> {
+        self.report.retry_after.map(|length| Pause {
+            since: self.ended,
+            length,
+        })
+    }
+
+    /// Drops the result.
+    pub(super) fn into_report(self) -> Report {
+        self.report
+    }
+
+    /// The result for the caller, whose call has `started` then.
+    pub(super) fn finish(mut self, started: Instant) -> Result<Res, Error> {
+        let now = Instant::now();
+        self.report.retry_after = self.server_wait().map(|wait| wait.left(now));
+        self.report.elapsed = now - started;
+        let was_looked_up = self.report.is_reconciled || self.is_in_doubt();
+        match self.result {
+            Ok(mut response) => {
+                if was_looked_up {
+                    response.extensions_mut().insert(self.report);
+                }
+                Ok(response)
+            }
+            Err(failure) => Err(failure.into_error(self.report)),
+        }
+    }
+}
+
+/// Whether the server has said what became of the request, as it does with a 402.
+fn is_answer(attempt: &AttemptRecord) -> bool {
+    match (attempt.error, attempt.status, attempt.grpc_code) {
+        (None, Some(StatusCode::OK), Some(code)) => !DOUBTFUL_CODES.contains(&code),
+        (None, Some(status), _) => {
+            status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT
+        }
+        _ => false,
+    }
+}
+
+/// The report of a result that has none: a success at the first attempt, or one from a bare client.
+fn single_attempt(result: &Result<impl Incoming, BoxError>, elapsed: Duration) -> Report {
+    let head = result.as_ref().ok().map(|it| (it.status(), it.headers()));
+    let error = result.as_ref().err();
+    let attempt = AttemptRecord {
+        number: 1,
+        status: head.map(|(status, _)| status),
+        grpc_code: head.and_then(|(_, headers)| code::stated(headers).filter(|it| *it != code::OK)),
+        error: error.map(|error| classify_error(&**error).kind),
+        forbids_retry: head.is_some_and(|(_, headers)| forbids_retry(headers)),
+        elapsed,
+        ..AttemptRecord::default()
+    };
+    let is_success =
+        attempt.grpc_code.is_none() && attempt.status.is_some_and(|it| it.as_u16() < 400);
+    let wait = |(status, headers)| server_wait(status, headers, SystemTime::now());
+    Report {
+        attempts: 1,
+        may_have_applied: true,
+        retry_after: head.filter(|_| !is_success).and_then(wait),
+        history: [attempt].into(),
+        ..Report::unstarted(match is_success {
+            true => Outcome::Success,
+            false => Outcome::NotIdempotent,
+        })
+    }
+}
