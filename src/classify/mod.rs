@@ -2,6 +2,7 @@
 //! request arrive, and how long is the wait. Nothing here keeps state or reads the clock.
 
 mod error;
+mod events;
 pub(crate) mod grpc;
 mod idempotency;
 mod range;
@@ -15,6 +16,7 @@ mod wait;
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
 pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, named_uri, wait_in};
+pub(crate) use self::events::{BYTE_ORDER_MARK, Block, Boundaries};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;

@@ -111,6 +111,14 @@ impl Classification {
         }
     }
 
+    /// Adds a `wait` that the server has asked for elsewhere than in a response's head.
+    pub(crate) fn waiting_at_least(mut self, wait: Option<Duration>) -> Self {
+        if self.wait != Some(Wait::Never) && wait > self.wait_length() {
+            self.wait = wait.map(Wait::AtLeast);
+        }
+        self
+    }
+
     /// How many attempts it stands for. An inner call may have ended before its first.
     pub(super) fn attempts(&self) -> u32 {
         let least = self.follows_inner.into();

@@ -8,13 +8,14 @@ use std::{fmt, mem};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-use super::download::{Download, Stop};
-use crate::body::{DynBody, consume, cut_short};
+use super::cursor::{Read, Stop};
+use super::download::Download;
+use crate::body::{DynBody, consume};
 use crate::sync::lock;
 use crate::time::{Instant, Timer, after};
 use crate::types::{Error, timed_out};
 
-/// The body of a response from [`Resume`](crate::Resume). It buffers nothing.
+/// The body of a response from [`Resume`](crate::Resume). It buffers nothing but the start of an event.
 pub struct ResumedBody {
     // Only for `Sync`, which reqwest asks of a body.
     state: Mutex<State>,
@@ -40,21 +41,9 @@ struct Reading {
     stall: Pin<Box<Timer>>,
 }
 
-enum Read {
-    Frame(Frame<Bytes>),
-    End,
-    Stop(Stop),
-}
-
 impl ResumedBody {
-    pub(super) fn new(source: DynBody, download: Option<Box<Download>>) -> Self {
-        let Some(download) = download else {
-            return Self::default();
-        };
-        let hint = download
-            .position
-            .length
-            .map_or_else(|| source.size_hint(), SizeHint::with_exact);
+    pub(super) fn new(source: DynBody, download: Box<Download>) -> Self {
+        let hint = download.cursor.size_hint(source.size_hint());
         Self {
             state: Mutex::new(State::Reading(Reading::new(source, download))),
             hint,
@@ -102,41 +91,28 @@ impl Reading {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Read> {
-        if self.download.position.is_at_surplus() {
-            return Poll::Ready(Read::End);
+        if let Some(read) = self.download.cursor.pending() {
+            return Poll::Ready(read);
         }
         let polled = match self.source.as_mut().poll_frame(cx) {
             Poll::Ready(polled) => polled,
             Poll::Pending => {
-                let from_now = || Some(after(Instant::now(), self.download.stall_timeout()?));
+                let from_now = || Some(after(Instant::now(), self.download.stall_timeout?));
                 let expiry = self.stall.expiry().or_else(from_now);
                 ready!(self.stall.as_mut().poll_until(expiry, cx));
                 Some(Err(timed_out()))
             }
         };
-        let position = &mut self.download.position;
-        Poll::Ready(match polled.map(|polled| polled.map(Frame::into_data)) {
-            Some(Ok(Ok(data))) => {
-                if !data.is_empty() {
-                    self.stall.as_mut().stop();
-                }
-                match position.advance(data) {
-                    // Skipping may take long, so other tasks get their turn.
-                    Ok(data) if data.is_empty() => {
-                        cx.waker().wake_by_ref();
-                        return Poll::Pending;
-                    }
-                    Ok(data) => Read::Frame(Frame::data(data)),
-                    Err(reason) => Read::Stop(Stop::Wrong(reason)),
-                }
-            }
-            Some(Ok(Err(trailers))) if position.may_end() => Read::Frame(trailers),
-            None if position.may_end() => Read::End,
-            _ if position.is_whole() => Read::End,
-            _ if position.is_part_whole() => Read::Stop(Stop::Short),
-            Some(Err(error)) => Read::Stop(Stop::Broke(error)),
-            _ => Read::Stop(Stop::Broke(cut_short())),
-        })
+        let data = polled.iter().flatten().find_map(Frame::data_ref);
+        if data.is_some_and(|data| !data.is_empty()) {
+            self.stall.as_mut().stop();
+        }
+        let read = self.download.cursor.read(polled);
+        if read.is_none() {
+            // Skipping may take long, so other tasks get their turn.
+            cx.waker().wake_by_ref();
+        }
+        read.map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -161,7 +137,7 @@ impl Body for ResumedBody {
         match &*lock(&self.state) {
             State::Reading(Reading {
                 source, download, ..
-            }) => download.position.may_end() && source.is_end_stream(),
+            }) => download.cursor.may_end() && source.is_end_stream(),
             state => matches!(state, State::Ended),
         }
     }

@@ -1,8 +1,12 @@
 //! Continues a download whose body breaks.
 
 mod body;
+mod cursor;
 mod download;
+mod events;
+mod plan;
 mod position;
+mod range;
 mod rest;
 
 use std::pin::Pin;
@@ -15,15 +19,17 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 pub use self::body::ResumedBody;
-use self::download::Download;
+use self::plan::{Planned, ResumePlan};
 use self::rest::Fetch;
 use crate::body::RetryBody;
 use crate::classify::wants_identity;
-use crate::engine::Subject;
+use crate::engine::{Call, Subject};
 use crate::limit::FollowsBody;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
 use crate::time::Instant;
+
+const DEFAULT_EVENT_LIMIT: usize = 4 << 20;
 
 /// Continues a GET whose body breaks or stalls, so that the caller sees one unbroken stream.
 ///
@@ -50,6 +56,8 @@ use crate::time::Instant;
 pub struct ResumeLayer {
     policy: Policy,
     stall_timeout: TimeoutSetting,
+    resumes_events: bool,
+    event_limit: usize,
 }
 
 impl ResumeLayer {
@@ -58,6 +66,8 @@ impl ResumeLayer {
         Self {
             policy: policy.without_limits(),
             stall_timeout: TimeoutSetting::Default,
+            resumes_events: false,
+            event_limit: DEFAULT_EVENT_LIMIT,
         }
     }
 
@@ -69,6 +79,27 @@ impl ResumeLayer {
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self {
             stall_timeout: TimeoutSetting::Set(timeout.into()),
+            ..self
+        }
+    }
+
+    /// Resumes server-sent events too, with `Last-Event-ID`. The caller reads only whole events.
+    ///
+    /// A GET connects again after a break, and like a browser after a clean end, if the last event had
+    /// an id of its own. A 204 ends the stream. Each new event renews the attempts. The manual has
+    /// [the rules](crate::manual::streams).
+    pub fn event_streams(self) -> Self {
+        Self {
+            resumes_events: true,
+            ..self
+        }
+    }
+
+    /// Sets how many bytes an event may have under [`event_streams`](Self::event_streams). A larger one
+    /// ends the body in an error. The default is 4 MiB.
+    pub fn event_limit(self, bytes: usize) -> Self {
+        Self {
+            event_limit: bytes,
             ..self
         }
     }
@@ -89,7 +120,7 @@ impl ResumeLayer {
             extensions.insert(FollowsBody);
         }
         let head = request.head();
-        let subject = Subject::of_response(&head, &self.policy, Instant::now());
+        let mut subject = Subject::of_response(&head, &self.policy, Instant::now());
         let wants_identity = wants_identity(head.headers);
         let mut fetch = None;
         if subject.rules.replay == Replay::Always {
@@ -100,8 +131,17 @@ impl ResumeLayer {
                 request.map_body(|body| source.convert(body, &subject.rules, &mut saved, None));
             fetch = saved.map(|body| Fetch::new::<S, Req>(service.clone(), body));
         }
-        let download = Download::new(subject, fetch, self.stall_timeout, wants_identity);
-        (request, ResumePlan(Some(Box::new(download))))
+        let timeouts = subject.rules.schedule().timeouts;
+        subject.rules.leave_attempts_to_inner_layer();
+        let planned = Planned {
+            call: Call::for_download(subject, Instant::now()),
+            fetch,
+            timeouts,
+            stall_timeout: self.stall_timeout,
+            wants_identity,
+            event_limit: self.resumes_events.then_some(self.event_limit),
+        };
+        (request, ResumePlan(Some(Box::new(planned))))
     }
 }
 
@@ -157,20 +197,6 @@ where
             future: self.inner.call(request),
             plan,
         }
-    }
-}
-
-/// The download of one request, until its response arrives. An answer to HEAD has none.
-#[derive(Default)]
-pub(crate) struct ResumePlan(Option<Box<Download>>);
-
-impl ResumePlan {
-    pub(crate) fn apply<Res: Rebody>(mut self, response: Res) -> Res::With<ResumedBody> {
-        let response = response.open();
-        if let Some(download) = &mut self.0 {
-            download.begin(&response);
-        }
-        Res::close(response.map(|body| ResumedBody::new(body, self.0)))
     }
 }
 

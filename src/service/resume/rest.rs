@@ -1,37 +1,39 @@
 //! The transport of a download: the requests for the rest of its body.
 
-use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use http::{Extensions, HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{Extensions, Request, Response, StatusCode};
 use tower::{BoxError, Service};
 
+use super::cursor::Headers;
 use crate::body::{DynBody, SavedBody, Upload};
 use crate::engine::{Arrived, Classification, Classifier, Failure, Subject, Transport};
 use crate::message::{Outgoing, Rebody, SavedHead};
+use crate::service::ready::call_when_ready;
 use crate::sync::lock;
 use crate::types::{Class, ErrorClass, ErrorKind};
 
-pub(super) type RangeHeaders = [(HeaderName, HeaderValue); 2];
-type SendFn = dyn Fn(&SavedHead, RangeHeaders) -> Option<Fetching> + Send;
+type SendFn = dyn Fn(&SavedHead, Headers) -> Option<Fetching> + Send;
 type Fetching = Pin<Box<dyn Future<Output = Result<Response<DynBody>, BoxError>> + Send>>;
 
 /// Sends the original request with some headers replaced.
 pub(super) struct Fetch {
     // Only for `Sync`, so that the service need not be.
     send: Mutex<Box<SendFn>>,
-    pub(super) may_decode: bool,
 }
 
 /// An attempt is a request for the rest, and then the reading of its body. So it is still running
 /// when its response has arrived.
 pub(super) struct Rest<'a> {
-    /// Absent if the request cannot be sent again, or the response does not identify its version.
-    pub(super) request: Option<(&'a Fetch, RangeHeaders)>,
+    /// The means to ask for the rest, or why there is none.
+    pub(super) request: Result<(&'a Fetch, Headers), &'static str>,
     pub(super) is_repeatable: bool,
+    /// How long the server wants each request to wait.
+    pub(super) wait: Option<Duration>,
     pub(super) stage: Stage,
 }
 
@@ -57,21 +59,19 @@ impl Fetch {
             + 'static,
         Req: Outgoing<Body: Send> + Send + 'static,
     {
-        let send = move |head: &SavedHead, range: RangeHeaders| -> Option<Fetching> {
+        let send = move |head: &SavedHead, headers: Headers| -> Option<Fetching> {
             let mut request = head.request::<Req>(body.body()?.0, Extensions::new())?;
-            for (name, value) in range {
+            for (name, value) in headers {
                 request.headers_mut().try_insert(name, value).ok()?;
             }
             let mut service = service.clone();
             Some(Box::pin(async move {
-                poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await?;
-                let response = service.call(request).await;
-                response.map(Rebody::open).map_err(Into::into)
+                let response = call_when_ready(&mut service, false, request).await;
+                response.map(Rebody::open)
             }))
         };
         Self {
             send: Mutex::new(Box::new(send)),
-            may_decode: S::Response::MAY_DECODE,
         }
     }
 }
@@ -88,8 +88,8 @@ impl Stage {
 
 impl Rest<'_> {
     pub(super) fn fetch(&mut self, head: &SavedHead) {
-        let send = |(fetch, range): &(&Fetch, RangeHeaders)| lock(&fetch.send)(head, range.clone());
-        self.stage = match self.request.as_ref().and_then(send) {
+        let send = |(fetch, headers): &(&Fetch, Headers)| lock(&fetch.send)(head, headers.clone());
+        self.stage = match self.request.as_ref().ok().and_then(send) {
             Some(fetching) => Stage::Fetching(fetching),
             None => Stage::faulty(
                 Class::Permanent,
@@ -134,18 +134,16 @@ impl Transport for Rest<'_> {
 
     fn classify(&mut self, classifier: Classifier<'_>) -> Classification {
         let mut found = match mem::take(&mut self.stage) {
-            Stage::Judged(found) => return found,
+            Stage::Judged(found) => return found.waiting_at_least(self.wait),
             Stage::Broke(status, error) => classifier.broken_body(status, error),
             Stage::Failed(failure) => classifier.failure(failure),
             _ => classifier.failure(Failure::timeout()),
         };
-        if self.is_repeatable && self.request.is_none() {
-            let remark = "only a GET whose response has a strong validator can be resumed, and only \
-                          with a length or `Accept-Encoding: identity`";
+        if let (true, Err(remark)) = (self.is_repeatable, &self.request) {
             found.class = Class::Permanent;
             found.failure = found.failure.map(|failure| failure.with_remark(remark));
         }
-        found
+        found.waiting_at_least(self.wait)
     }
 
     fn time_out(&mut self, _: u32) {
