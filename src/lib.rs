@@ -130,8 +130,13 @@ pub use crate::types::{
 #[cfg(feature = "reqwest-0_13")]
 pub mod reqwest_0_13 {
     pub use crate::adapters::reqwest_0_13::error::ErrorExt;
+    #[cfg(feature = "test-util")]
+    pub use crate::adapters::reqwest_0_13::mock::mock_client;
     pub use crate::adapters::reqwest_0_13::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_13::plain::{RequestBuilderExt, RetryRequest, configure};
+    pub use crate::adapters::reqwest_0_13::plain::{
+        RequestBuilderExt, RetryRequest, build, configure,
+    };
+    pub use crate::adapters::reqwest_0_13::response::ResponseExt;
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub use crate::adapters::reqwest_0_13::{resume::ResumeMiddleware, upload::ReplayBodyExt};
 }
@@ -140,8 +145,13 @@ pub mod reqwest_0_13 {
 #[cfg(feature = "reqwest-0_12")]
 pub mod reqwest_0_12 {
     pub use crate::adapters::reqwest_0_12::error::ErrorExt;
+    #[cfg(feature = "test-util")]
+    pub use crate::adapters::reqwest_0_12::mock::mock_client;
     pub use crate::adapters::reqwest_0_12::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_12::plain::{RequestBuilderExt, RetryRequest, configure};
+    pub use crate::adapters::reqwest_0_12::plain::{
+        RequestBuilderExt, RetryRequest, build, configure,
+    };
+    pub use crate::adapters::reqwest_0_12::response::ResponseExt;
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};
 }

@@ -23,6 +23,8 @@ use crate::sync::lock;
 ///
 /// Clones share the script and the record. The record keeps every request, with its body, until
 /// the last clone is dropped. `B` is the request body, and is usually inferred.
+///
+/// For reqwest, it is a middleware too, and `reqwest_0_13::mock_client` makes a plain client of it.
 pub struct Mock<B> {
     script: Arc<[Step]>,
     received: Arc<Mutex<Vec<Received>>>,
@@ -70,6 +72,31 @@ impl<B> Mock<B> {
     pub fn received(&self) -> Vec<Received> {
         lock(&self.received).clone()
     }
+
+    /// Plays the next step if that is a refusal, for a client that has not shown its request yet.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn refuse_if_due(&self) -> Result<(), BoxError> {
+        let mut received = lock(&self.received);
+        if !matches!(self.step(received.len()).action, Action::Refuse) {
+            return Ok(());
+        }
+        received.push(self.record(Request::new(()).into_parts().0));
+        Err(refused())
+    }
+
+    fn step(&self, index: usize) -> Step {
+        let step = self.script.get(index).or(self.script.last());
+        step.cloned().unwrap_or_else(Step::ok)
+    }
+
+    fn record(&self, head: Parts) -> Received {
+        Received {
+            head,
+            at: self.created.elapsed(),
+            body: None,
+            trailers: None,
+        }
+    }
 }
 
 impl<B> Service<Request<B>> for Mock<B>
@@ -89,16 +116,9 @@ where
         let (head, body) = request.map(box_body).into_parts();
         let mut received = lock(&self.received);
         let index = received.len();
-        received.push(Received {
-            head,
-            at: self.created.elapsed(),
-            body: None,
-            trailers: None,
-        });
+        received.push(self.record(head));
 
-        let step = self.script.get(index).or(self.script.last()).cloned();
-        let (Step { action, delay }, received) =
-            (step.unwrap_or_else(Step::ok), self.received.clone());
+        let (Step { action, delay }, received) = (self.step(index), self.received.clone());
         Box::pin(async move {
             if !matches!(action, Action::Refuse) {
                 let collected = pin!(body).collect().await?;
@@ -112,11 +132,15 @@ where
             match action {
                 Action::Respond(response) => Ok(response.map(Full::new)),
                 Action::Fail(error) => Err(error()),
-                Action::Refuse => Err(MockRefused(io::ErrorKind::ConnectionRefused.into()).into()),
+                Action::Refuse => Err(refused()),
                 Action::Hang => future::pending().await,
             }
         })
     }
+}
+
+fn refused() -> BoxError {
+    MockRefused(io::ErrorKind::ConnectionRefused.into()).into()
 }
 
 impl Step {

@@ -28,8 +28,11 @@ pub(crate) mod reqwest_0_13 {
     mod message;
     #[cfg(feature = "reqwest-middleware-0_5")]
     mod middleware;
+    #[cfg(feature = "test-util")]
+    pub(crate) mod mock;
     pub(crate) mod per_endpoint;
     pub(crate) mod plain;
+    pub(crate) mod response;
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub(crate) mod resume;
     #[cfg(feature = "reqwest-middleware-0_5")]
@@ -52,8 +55,11 @@ pub(crate) mod reqwest_0_12 {
     mod message;
     #[cfg(feature = "reqwest-middleware-0_4")]
     mod middleware;
+    #[cfg(feature = "test-util")]
+    pub(crate) mod mock;
     pub(crate) mod per_endpoint;
     pub(crate) mod plain;
+    pub(crate) mod response;
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub(crate) mod resume;
     #[cfg(feature = "reqwest-middleware-0_4")]

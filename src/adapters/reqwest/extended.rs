@@ -35,6 +35,14 @@ impl ExtendedRequest {
         }
     }
 
+    #[allow(
+        dead_code,
+        reason = "only a middleware needs it, whose feature differs by version"
+    )]
+    pub(super) fn take_body(&mut self) -> Option<ReplayBody> {
+        self.body.0.take()
+    }
+
     pub(super) fn into_parts(mut self) -> (Request, Extensions) {
         *self.request.body_mut() = self.body.0.map(from_replay);
         (self.request, self.extensions)

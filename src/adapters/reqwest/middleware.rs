@@ -1,7 +1,7 @@
-//! The retry layer, the buffer and the clients of endpoints as middlewares of reqwest-middleware.
+//! The layers, the clients of endpoints and the mock as middlewares of reqwest-middleware.
 
 use std::error::Error as StdError;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use http::Extensions;
 use tower::{BoxError, service_fn};
@@ -10,14 +10,16 @@ use super::error::{ErrorExt, sealed};
 use super::extended::ExtendedRequest;
 use super::reqwest::{self, Request, Response};
 use super::reqwest_middleware::{Error, Middleware, Next};
-use super::upload::take_replay_body;
+use super::upload::{set_replay_body, take_replay_body};
 use crate::classify::find_cause;
 use crate::engine::OuterAttempt;
 use crate::limit::Placement;
 use crate::message::Outgoing;
-use crate::service::{BufferPlan, BufferResponseLayer, PerEndpoint, SafeRetryLayer};
+use crate::service::{
+    BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, SafeRetryLayer,
+};
 use crate::sync::lock;
-use crate::types::{self, Attempt, FindReport, Report};
+use crate::types::{self, Attempt, FindReport, Report, Resend};
 
 /// Build the reqwest client with [the settings that the first promise needs](crate#reqwest).
 ///
@@ -34,18 +36,55 @@ impl Middleware for SafeRetryLayer {
         let body = take_replay_body(&mut request, extensions).map_err(Error::middleware)?;
         let request = ExtendedRequest::new(request, extensions.clone(), body);
         let (next, shared) = (&next, &Mutex::new(extensions));
-        let mut attempt = service_fn(move |request: ExtendedRequest| async move {
-            let (request, mut extensions) = request.into_parts();
-            let result = next.clone().run(request, &mut extensions).await;
-            extensions.remove::<Attempt>();
-            extensions.remove::<OuterAttempt>();
-            extensions.remove::<Placement>();
-            **lock(shared) = extensions;
-            result
-        });
+        let mut attempt =
+            service_fn(move |request: ExtendedRequest| run(next, request.into_parts(), shared));
         self.call_ready(&mut attempt, request)
             .await
             .map_err(Error::middleware)
+    }
+}
+
+/// Add it before the [`SafeRetryLayer`].
+#[async_trait::async_trait]
+impl Middleware for ReconcileLayer<Response> {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let body = take_replay_body(&mut request, extensions).map_err(Error::middleware)?;
+        let has_replay_body = body.is_some();
+        let request = ExtendedRequest::new(request, extensions.clone(), body);
+        let (next, shared) = (&next, &Mutex::new(extensions));
+        let send = service_fn(move |mut request: ExtendedRequest| async move {
+            let body = has_replay_body.then(|| request.take_body()).flatten();
+            let (mut request, mut extensions) = request.into_parts();
+            if let Some(body) = body {
+                set_replay_body(&mut request, &mut extensions, body);
+            }
+            run(next, (request, extensions), shared)
+                .await
+                .map_err(unwrap_own)
+        });
+        self.send(send, request).await.map_err(Error::middleware)
+    }
+}
+
+/// Add it after the [`SafeRetryLayer`].
+#[async_trait::async_trait]
+impl Middleware for BearerLayer {
+    async fn handle(
+        &self,
+        request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let request = ExtendedRequest::new(request, extensions.clone(), None);
+        let (next, shared) = (&next, &Mutex::new(extensions));
+        let send =
+            service_fn(move |request: ExtendedRequest| run(next, request.into_parts(), shared));
+        self.send(send, request).await.map_err(from_boxed)
     }
 }
 
@@ -74,6 +113,57 @@ impl Middleware for PerEndpoint<reqwest::Client, reqwest::Error> {
     ) -> Result<Response, Error> {
         let client = self.client_for(&mut request, extensions.get().cloned())?;
         Ok(client.execute(request).await?)
+    }
+}
+
+/// Add it last. It answers in place of the client, without a socket, so it works on paused time.
+#[cfg(feature = "test-util")]
+#[async_trait::async_trait]
+impl Middleware for crate::adapters::mock::Mock<reqwest::Body> {
+    async fn handle(
+        &self,
+        request: Request,
+        extensions: &mut Extensions,
+        _: Next<'_>,
+    ) -> Result<Response, Error> {
+        let mut request = http::Request::try_from(request)?;
+        request.extensions_mut().extend(extensions.clone());
+        let response = tower::ServiceExt::oneshot(self.clone(), request).await;
+        Ok(response
+            .map_err(from_boxed)?
+            .map(reqwest::Body::wrap)
+            .into())
+    }
+}
+
+/// Sends one copy of a request through the `next` middlewares, and shows the outer ones its extensions.
+async fn run(
+    next: &Next<'_>,
+    (request, mut extensions): (Request, Extensions),
+    shared: &Mutex<&mut Extensions>,
+) -> Result<Response, Error> {
+    let result = next.clone().run(request, &mut extensions).await;
+    extensions.remove::<Attempt>();
+    extensions.remove::<OuterAttempt>();
+    extensions.remove::<Placement>();
+    extensions.remove::<Resend>();
+    **lock(shared) = extensions;
+    result
+}
+
+fn from_boxed(error: BoxError) -> Error {
+    let wrap = |other: BoxError| Error::middleware(Arc::<dyn StdError + Send + Sync>::from(other));
+    error.downcast().map_or_else(wrap, |error| *error)
+}
+
+/// The error of an inner retry layer, or else the whole `error`.
+fn unwrap_own(error: Error) -> BoxError {
+    match error {
+        Error::Middleware(error) => match error.downcast::<types::Error>() {
+            Ok(own) => own.into(),
+            Err(other) => Error::Middleware(other).into(),
+        },
+        other => other.into(),
     }
 }
 

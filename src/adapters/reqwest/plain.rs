@@ -4,15 +4,19 @@ use std::fmt;
 use std::time::Duration;
 
 use http::Extensions;
-use tower::{Layer, ServiceExt, service_fn};
+use tower::util::option_layer;
+use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 
 use super::extended::ExtendedRequest;
 use super::reqwest::{self, Client, ClientBuilder, RequestBuilder, Response};
 use crate::body::ReplayBody;
 use crate::engine::Failure;
 use crate::message::Outgoing;
-use crate::policy::Overrides;
-use crate::service::{BufferPlan, BufferResponseLayer, PerEndpoint, ResumeLayer, SafeRetryLayer};
+use crate::policy::{Overrides, Policy};
+use crate::service::{
+    BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, ResumeLayer,
+    SafeRetryLayer,
+};
 use crate::types::{Error, Idempotency};
 
 /// Gives a client the settings on which the promises depend.
@@ -28,6 +32,22 @@ pub fn configure(builder: ClientBuilder) -> ClientBuilder {
         .retry(reqwest::retry::never())
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(5))
+}
+
+/// Builds a client and its retry layer, which may then resend any request that never connected.
+///
+/// This is [`configure`] together with [`Policy::retry_unsent`]. That is safe only for a client which
+/// neither retries nor follows redirects, so use the layer with no other.
+///
+/// # Errors
+///
+/// If reqwest cannot build the client.
+pub fn build(
+    builder: ClientBuilder,
+    policy: Policy,
+) -> Result<(Client, SafeRetryLayer), reqwest::Error> {
+    let layer = SafeRetryLayer::new(policy.retry_unsent(true));
+    Ok((configure(builder).build()?, layer))
 }
 
 /// Sends a request of reqwest's through a [`SafeRetryLayer`].
@@ -51,6 +71,8 @@ impl RequestBuilderExt for RequestBuilder {
             body: None,
             buffer: None,
             resume: None,
+            reconcile: None,
+            bearer: None,
             clients: None,
         }
     }
@@ -65,6 +87,8 @@ pub struct RetryRequest {
     body: Option<ReplayBody>,
     buffer: Option<BufferResponseLayer>,
     resume: Option<ResumeLayer>,
+    reconcile: Option<ReconcileLayer<Response>>,
+    bearer: Option<BearerLayer>,
     clients: Option<PerEndpoint<Client, reqwest::Error>>,
 }
 
@@ -103,6 +127,18 @@ impl RetryRequest {
         self
     }
 
+    /// Looks the request up if it fails in doubt.
+    pub fn reconcile(mut self, layer: &ReconcileLayer<Response>) -> Self {
+        self.reconcile = Some(layer.clone());
+        self
+    }
+
+    /// Gives each attempt the layer's token.
+    pub fn bearer(mut self, layer: &BearerLayer) -> Self {
+        self.bearer = Some(layer.clone());
+        self
+    }
+
     /// Sends each attempt through the client of its endpoint, in place of the builder's own.
     pub fn via(mut self, clients: &PerEndpoint<Client, reqwest::Error>) -> Self {
         self.clients = Some(clients.clone());
@@ -119,24 +155,30 @@ impl RetryRequest {
         let (client, request) = self.builder.build_split();
         let request = request.map_err(|error| Failure::new(error).before_call())?;
         let request = ExtendedRequest::new(request, self.extensions, self.body);
-        let (buffer, clients) = (self.buffer, self.clients);
-        let attempt = service_fn(move |mut request: ExtendedRequest| {
-            let plan = buffer.map(|layer| BufferPlan::new(layer, &request.head()));
+        let (buffer, bearer, clients) = (self.buffer, self.bearer, self.clients);
+        let execute = service_fn(move |request: ExtendedRequest| {
             let (mut request, mut extensions) = request.into_parts();
             let sending = match &clients {
                 Some(clients) => (clients.client_for(&mut request, extensions.remove()))
                     .map(|client| client.execute(request)),
                 None => Ok(client.execute(request)),
             };
+            async move { Ok::<_, BoxError>(sending?.await?) }
+        });
+        let mut signed = option_layer(bearer).layer(execute);
+        let attempt = service_fn(move |mut request: ExtendedRequest| {
+            let plan = buffer.map(|layer| BufferPlan::new(layer, &request.head()));
+            // A function is always ready, and so is the layer over it.
+            let sending = signed.call(request);
             async move {
-                let response = sending?.await?;
-                Ok::<_, reqwest::Error>(
+                let response = sending.await?;
+                Ok::<_, BoxError>(
                     plan.iter()
                         .fold(response, |response, plan| plan.apply(response)),
                 )
             }
         });
-        let retry = self.retry.layer(attempt);
+        let retry = option_layer(self.reconcile).layer(self.retry.layer(attempt));
         match self.resume {
             Some(resume) => resume.layer(retry).oneshot(request).await,
             None => retry.oneshot(request).await,

@@ -46,10 +46,28 @@ impl sealed::Sealed for RequestBuilder {}
 
 impl ReplayBodyExt for RequestBuilder {
     fn replay_body(self, body: ReplayBody) -> Self {
-        let slot = Arc::new(Mutex::new(body));
-        self.with_extension(SlotLink(Arc::downgrade(&slot)))
-            .body(reqwest::Body::wrap(Slot(slot)))
+        let (link, body) = in_slot(body);
+        self.with_extension(link).body(body)
     }
+}
+
+/// Does what [`ReplayBodyExt`] does, to a request that has been built.
+pub(super) fn set_replay_body(
+    request: &mut Request,
+    extensions: &mut Extensions,
+    body: ReplayBody,
+) {
+    let (link, body) = in_slot(body);
+    extensions.insert(link);
+    *request.body_mut() = Some(body);
+}
+
+fn in_slot(body: ReplayBody) -> (SlotLink, reqwest::Body) {
+    let slot = Arc::new(Mutex::new(body));
+    (
+        SlotLink(Arc::downgrade(&slot)),
+        reqwest::Body::wrap(Slot(slot)),
+    )
 }
 
 /// The body that [`ReplayBodyExt`] has set, if the request still has it.
