@@ -10,6 +10,8 @@ mod marker;
 mod origin;
 mod report;
 mod result;
+#[cfg(feature = "serde")]
+mod serialize;
 mod state;
 
 pub use self::class::{Class, ErrorClass, ErrorKind};
