@@ -132,9 +132,14 @@ impl Field {
     pub(super) fn duration(self) -> Result<Duration> {
         // In capitals, "1M" would be a month.
         let text = self.text()?.to_ascii_lowercase();
-        let duration = humantime::parse_duration(&text)
-            .ok()
-            .filter(|_| text.ends_with(char::is_alphabetic));
+        // humantime can panic when it adds the terms up, so it gets one at a time.
+        let mut terms =
+            (text.as_bytes()).chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
+        let add = |sum: Duration, term| {
+            sum.checked_add(humantime::parse_duration(str::from_utf8(term).ok()?).ok()?)
+        };
+        let duration =
+            (terms.try_fold(Duration::ZERO, add)).filter(|_| text.ends_with(char::is_alphabetic));
         duration.ok_or_else(|| {
             self.error(r#"must be a duration with a unit, such as "250ms" or "1m 30s""#)
         })
@@ -235,6 +240,9 @@ impl Field {
                 let mut numbered: Vec<_> = numbered
                     .collect::<Option<_>>()
                     .ok_or_else(|| error(&self.key, "must be a list"))?;
+                let remark =
+                    "is given by number, so it replaces a list from any other source as a whole";
+                warn(error(&self.key, remark));
                 numbered.sort_by_key(|(number, _)| *number);
                 numbered.into_iter().map(|(_, value)| value).collect()
             }
