@@ -1,10 +1,12 @@
 //! Metrics through the `metrics` facade.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
-use metrics::{Gauge, counter, gauge, histogram};
+use metrics::{
+    Gauge, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
+};
 
 use crate::classify::grpc::code;
 use crate::limit::{Limits, Scope};
@@ -22,6 +24,8 @@ const REFRESH: Duration = Duration::from_secs(1);
 pub(crate) struct Metrics {
     client: Arc<str>,
     labels: Mutex<Labels>,
+    /// Done by the first call, since the recorder may be installed after the policy is made.
+    described: Once,
 }
 
 /// The values that have been used as labels.
@@ -52,6 +56,7 @@ impl Metrics {
         Arc::new(Self {
             client: client.into(),
             labels: Mutex::default(),
+            described: Once::new(),
         })
     }
 
@@ -62,6 +67,7 @@ impl Metrics {
 
 impl CallMetrics {
     pub(crate) fn new(metrics: Arc<Metrics>, scope: Scope) -> Self {
+        metrics.described.call_once_force(|_| describe());
         let in_flight = gauge!("safe_retry_calls_in_flight", "client" => metrics.client());
         Self {
             metrics,
@@ -216,6 +222,76 @@ impl Drop for Counted {
     fn drop(&mut self) {
         self.0.decrement(1);
     }
+}
+
+fn describe() {
+    describe_counter!(
+        "safe_retry_calls_total",
+        Unit::Count,
+        "Calls that have ended, by outcome."
+    );
+    describe_counter!(
+        "safe_retry_attempts_total",
+        Unit::Count,
+        "Attempts that have ended, by result."
+    );
+    describe_counter!("safe_retry_retries_total", Unit::Count, "Retries sent.");
+    describe_counter!("safe_retry_hedges_total", Unit::Count, "Hedges sent.");
+    describe_histogram!(
+        "safe_retry_call_duration_seconds",
+        Unit::Seconds,
+        "Time of a call."
+    );
+    describe_histogram!(
+        "safe_retry_attempt_duration_seconds",
+        Unit::Seconds,
+        "Time of an attempt."
+    );
+    describe_histogram!(
+        "safe_retry_wait_seconds",
+        Unit::Seconds,
+        "Time of a backoff, a pause or a stay in a queue."
+    );
+    describe_gauge!(
+        "safe_retry_calls_in_flight",
+        Unit::Count,
+        "Calls that have not ended."
+    );
+    describe_gauge!(
+        "safe_retry_calls_held",
+        Unit::Count,
+        "Calls whose next attempt has to wait."
+    );
+    describe_gauge!(
+        "safe_retry_calls_queued",
+        Unit::Count,
+        "Calls in the queue of the pacing or a circuit."
+    );
+    describe_gauge!(
+        "safe_retry_pacing_rate",
+        Unit::CountPerSecond,
+        "Attempts that the pacing lets go."
+    );
+    describe_gauge!(
+        "safe_retry_pacing_in_flight_limit",
+        Unit::Count,
+        "Attempts that may be in flight."
+    );
+    describe_gauge!(
+        "safe_retry_pacing_remaining",
+        Unit::Count,
+        "Attempts left in the quota."
+    );
+    describe_gauge!(
+        "safe_retry_budget_balance",
+        Unit::Count,
+        "Retries that the budget can pay for."
+    );
+    describe_gauge!(
+        "safe_retry_endpoint_up",
+        Unit::Count,
+        "1 if ready, 0 if ejected, NaN if removed."
+    );
 }
 
 /// `None` if `value` is new and there is no room for it.
