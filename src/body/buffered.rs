@@ -44,6 +44,10 @@ pub(crate) struct Handle {
     limit: usize,
 }
 
+/// The request extension of a buffer that has no retry layer around it, so that one inside it can warn.
+#[derive(Clone, Copy)]
+pub(crate) struct OuterBuffer;
+
 /// The retry layer's access to a buffer.
 pub(crate) struct BufferFiller {
     buffer: Arc<Mutex<Buffer>>,
@@ -108,6 +112,14 @@ impl BufferFiller {
             extent: is_needed.then_some(Extent::Whole).or(handle.extent)?,
             limit: handle.limit,
         })
+    }
+
+    /// Lets a wait for the first event last until an LLM's first content.
+    pub(crate) fn until_content(mut self) -> Self {
+        if self.extent == Extent::FirstEvent(Stream::Events) {
+            self.extent = Extent::FirstEvent(Stream::Completion);
+        }
+        self
     }
 
     pub(crate) fn poll_fill(&self, cx: &mut Context<'_>) -> Poll<()> {

@@ -7,7 +7,7 @@ mod request;
 
 pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
-pub(crate) use self::buffered::{BufferFiller, Extent, Filled};
+pub(crate) use self::buffered::{BufferFiller, Extent, Filled, OuterBuffer};
 pub(crate) use self::open::OpenBody;
 pub use self::request::{BodySource, ReplayBody, RetryBody};
 pub(crate) use self::request::{Progress, SavedBody, Upload, UploadHandle, UploadStatus};

@@ -3,6 +3,7 @@
 
 mod error;
 mod events;
+mod github;
 pub(crate) mod grpc;
 mod idempotency;
 mod range;
@@ -21,7 +22,6 @@ pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, on
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
 pub(crate) use self::response::{forbids_retry, is_unauthenticated, transient_unless_refused};
-pub(crate) use self::s3::has_failed_late;
 pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream};
 pub(crate) use self::wait::{

@@ -7,8 +7,24 @@ use crate::types::RequestHead;
 /// Whether a 200 to this request may still be a failure. The body of a GET or of a `select` is the
 /// user's data, whatever it looks like.
 pub(super) fn may_fail_late(head: &RequestHead<'_>) -> bool {
-    let is_select = |parameter: &str| parameter.split('=').next() == Some("select");
-    is_write(head.method) && !head.uri.query().split('&').any(is_select)
+    is_write(head.method) && !has_parameter(head, "select")
+}
+
+/// Whether it is a copy or completes an upload, which takes as long as the object is large.
+pub(super) fn is_slow(head: &RequestHead<'_>) -> bool {
+    match *head.method {
+        Method::PUT => {
+            head.headers.contains_key("x-amz-copy-source")
+                || has_parameter(head, "x-amz-copy-source")
+        }
+        Method::POST => has_parameter(head, "uploadId"),
+        _ => false,
+    }
+}
+
+fn has_parameter(head: &RequestHead<'_>, name: &str) -> bool {
+    let mut parameters = head.uri.query().split('&');
+    parameters.any(|parameter| parameter.split('=').next() == Some(name))
 }
 
 pub(super) fn is_write(method: &Method) -> bool {
@@ -17,7 +33,7 @@ pub(super) fn is_write(method: &Method) -> bool {
 
 /// Whether the `body` of a write's 200 is an error, or stops before it shows a result. Unless it
 /// `is_whole`, it is only the start. As in botocore, an empty body is a success.
-pub(crate) fn has_failed_late(body: &[u8], is_whole: bool) -> bool {
+pub(super) fn has_failed_late(body: &[u8], is_whole: bool) -> bool {
     let document = document(body).trim_ascii_end();
     let Some(tag) = document.strip_prefix(b"<") else {
         return document.is_empty() && !body.is_empty();

@@ -7,11 +7,15 @@ use std::time::{Duration, SystemTime};
 use http::header::UPGRADE;
 use http::{HeaderMap, Method, StatusCode};
 
-use super::{has_retry_after, s3, server_wait, transient_unless_refused};
+use super::{
+    Count, forbids_retry, github, has_retry_after, quotas, s3, server_wait,
+    transient_unless_refused,
+};
 use crate::types::{AttemptResult, Class, RequestHead};
 
 /// The error codes of S3 that are transient whatever the status, besides those of throttling.
-const S3_TRANSIENT: [&str; 4] = [
+const S3_TRANSIENT: [&str; 5] = [
+    "ConditionalRequestConflict",
     "InternalError",
     "PriorRequestNotComplete",
     "RequestTimeout",
@@ -20,14 +24,17 @@ const S3_TRANSIENT: [&str; 4] = [
 /// An error document is short, so no more of a body than this is searched.
 const SEARCHED: usize = 16 << 10;
 
-/// A service with rules of its own. None of them makes a request safe to repeat.
+/// A service with rules of its own.
+///
+/// A response counts as not applied only if it is a refusal before any work, and the service's own
+/// SDK sends the request again after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KnownService {
     Envoy,
     GitHub,
     Stripe,
-    /// Anthropic's rules are the same.
     OpenAi,
+    Anthropic,
     S3,
     Kubernetes,
 }
@@ -51,13 +58,55 @@ impl KnownService {
 
     /// Whether only its body shows if a 200 to this request is a success.
     pub(crate) fn may_fail_late(self, head: &RequestHead<'_>) -> bool {
-        self == Self::S3 && s3::may_fail_late(head)
+        match self {
+            Self::GitHub => github::is_graphql(Some(head.method), head.path()),
+            Self::S3 => s3::may_fail_late(head),
+            _ => false,
+        }
+    }
+
+    /// Whether the `body` of such a 200 is no result. Unless it `is_whole`, it is only the start.
+    pub(crate) fn has_failed_late(self, body: &[u8], is_whole: bool) -> bool {
+        self == Self::S3 && s3::has_failed_late(body, is_whole)
+    }
+
+    /// Whether only its body shows what a failure with this `status` means.
+    pub(crate) fn reads_failure(self, status: StatusCode) -> bool {
+        match self {
+            Self::GitHub => status == StatusCode::FORBIDDEN,
+            Self::OpenAi => status == StatusCode::TOO_MANY_REQUESTS,
+            Self::S3 => matches!(status, StatusCode::BAD_REQUEST | StatusCode::CONFLICT),
+            _ => false,
+        }
+    }
+
+    /// Whether the server may rightly work on this request for minutes.
+    pub(crate) fn is_slow(self, head: &RequestHead<'_>) -> bool {
+        self == Self::S3 && s3::is_slow(head)
+    }
+
+    /// Whether the request takes a key although its method is idempotent.
+    pub(crate) fn wants_key(self, head: &RequestHead<'_>) -> bool {
+        self == Self::Stripe && head.method == Method::DELETE && head.path().starts_with("/v2/")
+    }
+
+    /// Whether some of its responses prove that a request was not applied.
+    pub(crate) fn has_refusals(self) -> bool {
+        self == Self::GitHub || self.is_llm()
+    }
+
+    pub(crate) fn is_llm(self) -> bool {
+        matches!(self, Self::OpenAi | Self::Anthropic)
     }
 
     /// The class of a response. `None` leaves it to the general rules.
     pub(crate) fn classify(self, result: &AttemptResult<'_>) -> Option<Class> {
         let (status, headers) = result.head?;
         let transient_if = |holds: bool| holds.then(|| transient_unless_refused(headers));
+        let refusal = || match forbids_retry(headers) {
+            true => Class::Permanent,
+            false => Class::NotApplied,
+        };
         let is_conflict_or_fault = status == StatusCode::CONFLICT || status.is_server_error();
         match self {
             Self::Envoy => {
@@ -67,20 +116,24 @@ impl KnownService {
                     .any(|name| headers.contains_key(*name));
                 (has_failed && is_shed).then_some(Class::Permanent)
             }
-            Self::GitHub => transient_if(is_github_limit(result)),
+            Self::GitHub => github::is_limit(result).then(refusal),
             // Each retry would get the same saved answer.
             Self::Stripe
                 if status.is_server_error() && is(headers, "idempotent-replayed", "true") =>
             {
                 (!is(headers, "stripe-should-retry", "true")).then_some(Class::Permanent)
             }
-            Self::OpenAi
+            Self::OpenAi | Self::Anthropic
                 if status == StatusCode::TOO_MANY_REQUESTS
                     && mentions(result, "insufficient_quota") =>
             {
                 (!is(headers, "x-should-retry", "true")).then_some(Class::Permanent)
             }
-            Self::Stripe | Self::OpenAi => transient_if(is_conflict_or_fault),
+            Self::OpenAi | Self::Anthropic if status == StatusCode::TOO_MANY_REQUESTS => {
+                Some(refusal())
+            }
+            Self::Anthropic if status.as_u16() == 529 => Some(refusal()),
+            Self::Stripe | Self::OpenAi | Self::Anthropic => transient_if(is_conflict_or_fault),
             Self::S3 => match s3_error_code(result)? {
                 code if S3_TRANSIENT.contains(&code) || is_s3_throttling(code) => {
                     transient_if(true)
@@ -99,11 +152,11 @@ impl KnownService {
                 .1
                 .contains_key("x-envoy-ratelimited")
                 .then_some(true),
-            Self::GitHub => is_github_limit(result).then_some(true),
+            Self::GitHub => github::is_limit(result).then_some(true),
             // Another request has the object, which no pace would change.
             Self::Stripe => mentions(result, "lock_timeout").then_some(false),
             Self::S3 => s3_error_code(result).map(is_s3_throttling),
-            Self::OpenAi | Self::Kubernetes => None,
+            Self::OpenAi | Self::Anthropic | Self::Kubernetes => None,
         }
     }
 
@@ -111,50 +164,43 @@ impl KnownService {
     pub(crate) fn quota_of<'a>(self, head: &RequestHead<'a>) -> [Option<&'a [u8]>; 2] {
         let header = |name| Some(head.headers.get(name)?.as_bytes());
         match self {
-            Self::GitHub => [Some(github_resource(head.path()).as_bytes()), None],
+            Self::GitHub => [Some(github::resource(head.path()).as_bytes()), None],
             Self::OpenAi => ["openai-organization", "openai-project"].map(header),
             Self::Stripe => ["stripe-account", "stripe-context"].map(header),
             _ => [None; 2],
         }
     }
 
-    /// The wait after a failure. `None` leaves it to the general rules.
-    pub(crate) fn wait(self, result: &AttemptResult<'_>, now: SystemTime) -> Option<Duration> {
+    /// The wait after a failure, in a call whose `longest_wait` so far was this. `None` leaves it to
+    /// the general rules.
+    pub(crate) fn wait(
+        self,
+        result: &AttemptResult<'_>,
+        longest_wait: Duration,
+        now: SystemTime,
+    ) -> Option<Duration> {
         let (status, headers) = result.head?;
-        if self != Self::GitHub || !is_github_limit(result) {
-            return None;
+        match self {
+            Self::GitHub => github::wait(result, longest_wait, now),
+            Self::OpenAi | Self::Anthropic if status == StatusCode::TOO_MANY_REQUESTS => {
+                server_wait(status, headers, now).or_else(|| bucket_wait(headers, now))
+            }
+            _ => None,
         }
-        let is_named = has_retry_after(headers) || is(headers, "x-ratelimit-remaining", "0");
-        // A secondary limit without a wait needs a minute, and more each time.
-        let unnamed = Duration::from_secs(60 << result.number.saturating_sub(1).min(10));
-        server_wait(status, headers, now)
-            .filter(|_| is_named)
-            .or(Some(unnamed))
     }
 }
 
-fn is_github_limit(result: &AttemptResult<'_>) -> bool {
-    match result.head {
-        Some((StatusCode::FORBIDDEN, headers)) => {
-            has_retry_after(headers)
-                || is(headers, "x-ratelimit-remaining", "0")
-                || mentions(result, "secondary rate limit")
-                || mentions(result, "abuse detection")
-        }
-        _ => result.status() == Some(StatusCode::TOO_MANY_REQUESTS),
-    }
-}
-
-/// GitHub's name for the quota of a path. Enterprise Server has its API under `/api/v3`.
-fn github_resource(path: &str) -> &'static str {
-    let segments = path.split('/');
-    let mut segments = segments.skip_while(|name| matches!(*name, "" | "api" | "v3"));
-    match (segments.next(), segments.next()) {
-        (Some("search"), Some("code")) => "code_search",
-        (Some("search"), _) => "search",
-        (Some("graphql"), _) => "graphql",
-        _ => "core",
-    }
+/// The wait after a 429 of an LLM API. If requests remain, the call has needed more tokens than remain.
+fn bucket_wait(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let counts = quotas(headers, || now)?.counts;
+    let longest = |picks: fn(&Count) -> bool| {
+        counts
+            .iter()
+            .filter(|it| picks(it))
+            .filter_map(|it| it.reset)
+            .max()
+    };
+    longest(|count| count.remaining == 0).or_else(|| longest(|count| count.is_of_tokens))
 }
 
 fn is_s3_throttling(code: &str) -> bool {
@@ -167,7 +213,7 @@ fn s3_error_code<'a>(result: &AttemptResult<'a>) -> Option<&'a str> {
     s3::error_code(result.body.filter(|_| may_be_error)?)
 }
 
-fn is(headers: &HeaderMap, name: &str, value: &str) -> bool {
+pub(super) fn is(headers: &HeaderMap, name: &str, value: &str) -> bool {
     headers.get(name).is_some_and(|found| {
         found
             .as_bytes()
@@ -176,7 +222,7 @@ fn is(headers: &HeaderMap, name: &str, value: &str) -> bool {
     })
 }
 
-fn mentions(result: &AttemptResult<'_>, words: &str) -> bool {
+pub(super) fn mentions(result: &AttemptResult<'_>, words: &str) -> bool {
     searched(result.body.unwrap_or_default())
         .to_ascii_lowercase()
         .contains(words)

@@ -3,6 +3,8 @@
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
+use super::Block;
+
 /// The media types of streams that are not told by their suffix.
 const OTHER_STREAMS: [&str; 5] = [
     "application/vnd.amazon.eventstream",
@@ -22,11 +24,27 @@ const JSON_LINES: [&str; 7] = [
     "stream+json",
 ];
 
+/// The events with which Anthropic's messages and OpenAI's responses begin.
+const BEFORE_CONTENT: [&[u8]; 8] = [
+    b"ping",
+    b"message_start",
+    b"content_block_start",
+    b"response.created",
+    b"response.queued",
+    b"response.in_progress",
+    b"response.output_item.added",
+    b"response.content_part.added",
+];
+/// How OpenAI's chat completions begin.
+const EMPTY_DELTA: &[u8] = br#""delta":{"role":"assistant","content":"""#;
+
 /// The format of a response body that may go on for as long as the server likes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stream {
     /// Server-sent events.
     Events,
+    /// The same from an LLM API, where only an event with content counts.
+    Completion,
     /// One value on each line.
     Lines,
     Grpc,
@@ -62,20 +80,16 @@ impl Stream {
 
     /// The first event in `start`, once all of it has arrived.
     ///
-    /// Blank lines and comments only keep the connection alive, so they are no event.
+    /// Blank lines, comments and fields without data are no event.
     pub(crate) fn first_event(self, start: &[u8]) -> Option<&[u8]> {
         match self {
-            Self::Events => {
-                let (mut from, mut to) = (None, 0);
-                for line in lines(start) {
-                    match (line.first(), from) {
-                        (Some(b'\r' | b'\n'), Some(from)) => return Some(&start[from..to]),
-                        (Some(b'\r' | b'\n' | b':'), _) => {}
-                        _ => from = from.or(Some(to)),
-                    }
-                    to += line.len();
-                }
-                None
+            Self::Events | Self::Completion => {
+                let counts = |block: &Block<'_>| {
+                    let is_skipped = self == Self::Completion && precedes_content(*block);
+                    (block.is_event() && !is_skipped) || is_error(*block)
+                };
+                // Without the blank line that ends it.
+                Some(Block::all(start).find(counts)?.0.split_last()?.1)
             }
             Self::Lines => start
                 .split_inclusive(|byte| *byte == b'\n')
@@ -88,10 +102,8 @@ impl Stream {
     pub(crate) fn opens_with_error(self, start: &[u8]) -> bool {
         let event = self.first_event(start).unwrap_or(start);
         match self {
-            Self::Events => lines(event).any(|line| {
-                let field = |name: &[u8]| line.strip_prefix(name).map(<[u8]>::trim_ascii);
-                field(b"event:") == Some(b"error") || field(b"data:").is_some_and(is_json_error)
-            }),
+            // The stream may have ended inside its first event.
+            Self::Events | Self::Completion => is_error(Block(&[event, b"\n"].concat())),
             Self::Lines => is_json_error(event),
             Self::Grpc | Self::Other => false,
         }
@@ -110,9 +122,19 @@ pub(crate) fn asks_for_stream(path: &str, query: &str) -> bool {
     is_watch_path || query.split('&').any(is_on)
 }
 
-/// The lines of an event stream, each with its CRLF, LF or CR.
-fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    bytes.chunk_by(|&byte, &next| byte != b'\n' && (byte != b'\r' || next == b'\n'))
+fn is_error(event: Block<'_>) -> bool {
+    matches!(event.name(), Some(b"error" | b"response.failed")) || is_json_error(&event.data())
+}
+
+fn precedes_content(event: Block<'_>) -> bool {
+    let is_role = || {
+        let data = event.data();
+        data.windows(EMPTY_DELTA.len())
+            .any(|part| part == EMPTY_DELTA)
+    };
+    event
+        .name()
+        .map_or_else(is_role, |name| BEFORE_CONTENT.contains(&name))
 }
 
 /// Whether `json` is an object whose first member is an `error` with something in it.
@@ -145,6 +167,12 @@ mod tests {
                 Some("id: 1\r\ndata\r\n"),
             ),
             (Stream::Events, "data: 1\r\r", Some("data: 1\r")),
+            (
+                Stream::Events,
+                "\u{feff}: wait\n\nretry: 5\n\nid: 1\n\n",
+                None,
+            ),
+            (Stream::Events, "\u{feff}data: 1\n\n", Some("data: 1\n")),
             (Stream::Lines, "\r\n{}", None),
             (Stream::Lines, "\n{}\n{", Some("{}\n")),
             (Stream::Other, "", None),
@@ -164,6 +192,18 @@ mod tests {
                 Stream::Events,
                 "data: { \"error\" : {\"code\":1}}\n\n",
                 true,
+            ),
+            (Stream::Events, "\u{feff}event: error\ndata:\n\n", true),
+            (Stream::Events, "retry: 5\n\nevent: error\ndata:\n\n", true),
+            (
+                Stream::Events,
+                "data: {\ndata: \"error\": \"busy\"}\n\n",
+                true,
+            ),
+            (
+                Stream::Events,
+                "data: [\ndata: {\"error\": \"busy\"}]\n\n",
+                false,
             ),
             (Stream::Events, "event: errors\n\n", false),
             (Stream::Events, "data: event: error\n\n", false),

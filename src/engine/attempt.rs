@@ -32,6 +32,8 @@ pub(super) struct RunningAttempt {
     pub(super) is_overdue: bool,
     /// The head of its response is a failure, and the body is still being buffered.
     pub(super) has_failing_head: bool,
+    /// The longest wait that the server has asked of the call before it.
+    pub(super) longest_wait: Duration,
     /// The wait that has been recorded for it.
     wait: Option<Duration>,
 }
@@ -56,6 +58,7 @@ impl RunningAttempt {
             span: None,
             is_overdue: false,
             has_failing_head: false,
+            longest_wait: Duration::ZERO,
             wait: None,
         }
     }

@@ -334,7 +334,7 @@ impl Call {
         let paced_until = self.limits.paced_until().filter(|_| is_held_back);
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
-        (self.retries).excuse(ready_by.is_some(), is_refusal, &self.subject);
+        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.subject);
         let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
         self.retries
             .add_failure(&mut situation, of.number, result, subject, &mut self.limits);

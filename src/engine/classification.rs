@@ -26,6 +26,8 @@ pub(crate) struct Classification {
     pub(super) is_unavailable: bool,
     /// The server never saw the call, which in gRPC earns it a transparent retry.
     pub(super) is_unseen: bool,
+    /// The server is still working on an earlier attempt with the same key.
+    pub(super) is_key_in_use: bool,
     /// Only another endpoint can answer the request.
     pub(super) is_misdirected: bool,
     /// A gRPC service config allows a retry of this failure.
@@ -76,6 +78,7 @@ impl Classification {
             delivery: Delivery::Unknown,
             is_unavailable: false,
             is_unseen: false,
+            is_key_in_use: false,
             is_misdirected: false,
             permitted: false,
             wait: None,

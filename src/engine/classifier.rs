@@ -14,8 +14,8 @@ use super::{Classification, Failure, Subject, Whereabouts};
 use crate::body::{Filled, UploadStatus};
 use crate::classify::grpc::code;
 use crate::classify::{
-    Evidence, Wait, classify_with, forbids_retry, has_failed_late, has_retry_after,
-    is_unauthenticated, named_uri, quotas, server_wait, transient_unless_refused,
+    Evidence, Wait, classify_with, forbids_retry, has_retry_after, is_unauthenticated, named_uri,
+    quotas, server_wait, transient_unless_refused,
 };
 use crate::limit::Key;
 use crate::message::Incoming;
@@ -205,14 +205,16 @@ impl<'a> Classifier<'a> {
     /// Classifies a response by as much of its body as has been buffered.
     fn buffered(&self, response: &dyn Incoming) -> Classification {
         let Some(buffer) = self.subject.buffer(response) else {
+            self.subject.warn_if_body_is_needed(response);
             return self.response(response);
         };
-        let may_fail_late = self.subject.may_fail_late(response);
+        let service = self.subject.rules.service();
+        let service = service.filter(|_| self.subject.may_fail_late(response));
         let partial_body = match buffer.filled() {
             Filled::Whole(bytes) | Filled::Start(bytes) => {
                 let has_failed = (response.status().is_success()
                     && buffer.opens_with_error(&bytes))
-                    || (may_fail_late && has_failed_late(&bytes, true));
+                    || service.is_some_and(|it| it.has_failed_late(&bytes, true));
                 return self.response_with(
                     response,
                     Body {
@@ -222,7 +224,8 @@ impl<'a> Classifier<'a> {
                 );
             }
             Filled::AboveLimit => {
-                let has_failed = may_fail_late && has_failed_late(&buffer.start(), false);
+                let has_failed =
+                    service.is_some_and(|it| it.has_failed_late(&buffer.start(), false));
                 return self.response_with(
                     response,
                     Body {
@@ -290,7 +293,8 @@ impl<'a> Classifier<'a> {
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = rules.is_not_applied(status);
         let is_transient = is_listed || found.is_misdirected || rules.is_transient(status);
-        if is_transient || body.has_failed || self.is_key_in_use(found, headers) {
+        found.is_key_in_use = self.is_key_in_use(found, headers);
+        if is_transient || body.has_failed || found.is_key_in_use {
             found.class = transient_unless_refused(headers);
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
@@ -436,7 +440,10 @@ impl<'a> Classifier<'a> {
             body,
             ..self.attempt_result(self.subject.protocol.failure_code(status, headers))
         };
-        let parsed = self.subject.rules.parse_wait(&result);
+        let parsed = self
+            .subject
+            .rules
+            .parse_wait(&result, self.attempt.longest_wait);
         parsed.or_else(|| server_wait(status, headers, SystemTime::now()))
     }
 

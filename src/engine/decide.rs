@@ -130,6 +130,16 @@ pub(super) fn refused(now: &mut Situation, still_wait: Duration, has_tried_enoug
     }
 }
 
+/// Adapts the situation after the server has said that it is still working on an earlier attempt.
+///
+/// Once the call `has_tried_enough`, it asks less often as it grows older, and a last time before its end.
+pub(super) fn await_key(now: &mut Situation, has_tried_enough: bool) {
+    if has_tried_enough {
+        let (wanted, longest) = (now.backoff.max(now.elapsed / 4), now.longest_wait());
+        now.backoff = wanted.min(longest.unwrap_or_default()).max(RECONNECT[0]);
+    }
+}
+
 /// Adapts the situation after a failed connect of a call that has gRPC's `waitForReady`.
 pub(super) fn reconnect(now: &mut Situation) {
     // Without a deadline it must still end.

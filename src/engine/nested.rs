@@ -384,6 +384,11 @@ impl Frame {
 }
 
 impl OuterAttempt {
+    /// Whether an attempt is running on this thread.
+    pub(crate) fn is_running() -> bool {
+        Restore(replace_frame(None)).0.is_some()
+    }
+
     /// The attempt that is running on this thread.
     pub(super) fn current() -> Option<Self> {
         let mut frame = replace_frame(None);

@@ -12,7 +12,7 @@ use super::{Classification, Subject};
 use crate::limit::{CallLimits, LogLine};
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
-use crate::telemetry::{end_span, log_giving_up, log_retry, start_span};
+use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
 use crate::time::Instant;
 use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
 
@@ -63,7 +63,7 @@ impl Recorder {
         (event.endpoint, event.is_hedge) =
             (attempt.permit.origin().map(Arc::as_ref), attempt.is_hedge);
         if subject.rules.telemetry().has_spans {
-            let span = start_span(&event, attempt.number, subject.protocol.rpc_system());
+            let span = start_span(&event, attempt.number);
             attempt.span = Some(Box::new(span));
         }
         self.notify(subject, event);
@@ -81,7 +81,11 @@ impl Recorder {
         }
         let record = &attempt.record(result, now);
         if let Some(span) = attempt.span.take() {
-            end_span(*span, record, result.class != Class::Success);
+            let has_failed = result.class != Class::Success;
+            end_span(&span, record, has_failed);
+            if !has_failed && subject.protocol.rpc_system().is_some() {
+                TrailingSpan::commit(*span, subject.head.extension());
+            }
         }
         let mut event = event(subject, EventKind::AttemptEnded(record), Some(record));
         event.is_hedge = record.is_hedge;
@@ -206,7 +210,7 @@ fn event<'a>(
     attempt: Option<&'a AttemptRecord>,
 ) -> Event<'a> {
     let mut uri = subject.head.uri();
-    if subject.rules.telemetry().hides_paths {
+    if subject.rules.hides_paths() {
         uri.rest = "";
     }
     Event {
@@ -215,6 +219,7 @@ fn event<'a>(
         is_hedge: false,
         method: subject.head.method(),
         uri,
+        rpc_system: subject.protocol.rpc_system(),
         endpoint: attempt.and_then(|attempt| attempt.endpoint.as_deref()),
         key: None,
     }

@@ -6,7 +6,8 @@ use super::attempt::RunningAttempt;
 use super::classification::Delivery;
 use super::deadlines::Deadlines;
 use super::decide::{
-    Decision, ServerWait, Situation, decide, decide_hold, reconnect, refused, wait_for_ready,
+    Decision, ServerWait, Situation, await_key, decide, decide_hold, reconnect, refused,
+    wait_for_ready,
 };
 use super::nested::Known;
 use super::{Classification, Subject};
@@ -41,6 +42,8 @@ pub(super) struct Retries {
     replaced: Option<u32>,
     /// How many sleeps the backoff has given.
     backoff_step: u32,
+    /// The longest wait that the server has asked for.
+    longest_wait: Duration,
     /// How often a shared pause has held the call.
     holds: u32,
     /// Why no further attempt may start, whatever the running ones return.
@@ -83,6 +86,7 @@ impl Retries {
         let previous = self.replaced.take().map(|number| number - 1);
         let previous = previous.unwrap_or(self.attempts);
         attempt.number = self.next_number();
+        attempt.longest_wait = self.longest_wait;
         attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
         self.attempts = self.attempts.saturating_add(1);
         self.is_unpaid = false;
@@ -99,16 +103,27 @@ impl Retries {
         let further = result.attempts().saturating_sub(1);
         self.inner_attempts = self.inner_attempts.saturating_add(further);
         self.unsent += u32::from(result.delivery == Delivery::NotSent);
+        self.longest_wait = self
+            .longest_wait
+            .max(result.wait_length().unwrap_or_default());
         let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
         self.halted = result.ends.or(forbidden).or(self.halted);
     }
 
     /// Records whether a failure is an outage that the call waits out, or a refusal under pacing.
-    /// Those do not count toward the default number of attempts.
-    pub(super) fn excuse(&mut self, is_waited_out: bool, is_refusal: bool, subject: &Subject) {
+    /// Those do not count toward the default number of attempts, and nor does a key that is in use.
+    pub(super) fn excuse(
+        &mut self,
+        is_waited_out: bool,
+        is_refusal: bool,
+        result: &Classification,
+        subject: &Subject,
+    ) {
         self.is_waiting_for_ready = is_waited_out;
         if subject.rules.schedule().has_default_attempts {
-            self.excused += u32::from(is_waited_out || is_refusal);
+            // Only the total timeout would end such a call.
+            let awaits_key = result.is_key_in_use && subject.rules.total_timeout().is_some();
+            self.excused += u32::from(is_waited_out || is_refusal || awaits_key);
             self.refusals = self.refusals.saturating_add(is_refusal.into());
         }
     }
@@ -200,6 +215,8 @@ impl Retries {
             refused(situation, until - Instant::now(), has_tried_enough);
         } else if self.is_waiting_for_ready {
             wait_for_ready(situation, has_tried_enough);
+        } else if result.is_key_in_use {
+            await_key(situation, has_tried_enough);
         } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
         {
             reconnect(situation);

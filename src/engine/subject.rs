@@ -6,11 +6,12 @@ use super::Failure;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::protocol::Protocol;
-use crate::body::BufferFiller;
-use crate::classify::Safety;
+use crate::body::{BufferFiller, OuterBuffer};
+use crate::classify::{KnownService, Safety};
 use crate::limit::{CallLimits, CallName, Key, Limits, Named, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
+use crate::telemetry::Mistake;
 use crate::time::{Instant, after};
 use crate::types::{Error, Outcome, Report, RequestHead, Resend};
 
@@ -40,13 +41,25 @@ impl Subject {
         let scope = rules
             .limits()
             .scope(&head, service, rules.service(), protocol.throttling());
+        if head.extension::<OuterBuffer>().is_some() {
+            rules.telemetry().warnings.log_once(Mistake::BufferOutside);
+        }
+        let keys = rules.idempotency();
+        let wants_key = rules.service().is_some_and(|it| it.wants_key(&head));
+        let safety = match rules.safety {
+            Safety::Repeatable if wants_key && keys.key(head.headers).is_none() => Safety::Unknown,
+            safety => safety,
+        };
         // A new key would not protect a write that an earlier process has sent.
-        if rules.idempotency().needs_preparing(&head, rules.safety) && !rules.awaits_lookup() {
+        if keys.needs_preparing(&head, safety) && !rules.awaits_lookup() {
+            if keys.key_headers.is_empty() {
+                rules.telemetry().warnings.log_once(Mistake::NoKeyHeader);
+            }
             let earlier = head.extension().and_then(|Resend(key)| key.clone());
             rules.safety =
                 rules
-                    .idempotency()
-                    .prepare_key(request.headers_mut(), rules.safety, earlier);
+                    .safety
+                    .max(keys.prepare_key(request.headers_mut(), safety, earlier));
             head = request.head();
         }
         rules.resolve_replay(protocol.has_transparent_retry());
@@ -171,7 +184,22 @@ impl Subject {
 
     /// The buffer of `response`, if an attempt lasts until that is filled.
     pub(crate) fn buffer(&self, response: &dyn Incoming) -> Option<BufferFiller> {
-        BufferFiller::of(response.extensions(), self.may_fail_late(response))
+        let buffer = BufferFiller::of(response.extensions(), self.may_fail_late(response))?;
+        Some(
+            match self.rules.service().is_some_and(KnownService::is_llm) {
+                true => buffer.until_content(),
+                false => buffer,
+            },
+        )
+    }
+
+    /// Warns if the preset cannot judge `response` without its body, which is not buffered.
+    pub(super) fn warn_if_body_is_needed(&self, response: &dyn Incoming) {
+        let reads =
+            |it: KnownService| self.may_fail_late(response) || it.reads_failure(response.status());
+        if self.rules.service().is_some_and(reads) && self.head.method() != Some(&Method::HEAD) {
+            self.rules.telemetry().warnings.log_once(Mistake::NoBuffer);
+        }
     }
 
     /// Whether only its body shows if `response` is a success.
@@ -190,7 +218,7 @@ impl Named for Subject {
                 uri.authority()
             },
             route: self.head.method().map(|method| (method, uri.path())),
-            hides_path: self.rules.telemetry().hides_paths,
+            hides_path: self.rules.hides_paths(),
         }
     }
 }

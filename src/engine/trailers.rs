@@ -11,6 +11,7 @@ use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
 use crate::limit::{FollowsBody, TrailingVerdict, Verdict};
 use crate::policy::Policy;
+use crate::telemetry::TrailingSpan;
 use crate::time::Instant;
 use crate::types::{RequestHead, timed_out};
 
@@ -22,6 +23,7 @@ pub(crate) struct TrailersWatch {
     /// Absent once the status is known.
     recorder: Option<Recorder>,
     verdict: TrailingVerdict,
+    span: TrailingSpan,
     framing: Framing,
     deadline: Option<Instant>,
     #[cfg(feature = "tonic-0_14")]
@@ -36,6 +38,7 @@ impl TrailersWatch {
         let deadline = Deadlines::new(&subject.rules, now).call();
         Some(Self {
             recorder: Some(Recorder::new(&subject)),
+            span: TrailingSpan::default(),
             subject,
             verdict: TrailingVerdict::default(),
             framing,
@@ -46,11 +49,12 @@ impl TrailersWatch {
     }
 
     /// Asks the retry layer to give its events this call's id, and to leave the endpoint's verdict
-    /// to the trailers.
+    /// and the span's status to the trailers.
     pub(crate) fn announce(&self, extensions: &mut Extensions) {
         if let Some(id) = self.recorder.as_ref().and_then(Recorder::id) {
             extensions.insert(id);
         }
+        extensions.insert(self.span.clone());
         extensions.insert(self.verdict.clone());
         extensions.insert(FollowsBody);
     }
@@ -119,6 +123,7 @@ impl TrailersWatch {
 
     fn report(&mut self, code: u8) {
         self.verdict.report(verdict::of_code(code));
+        self.span.end(code);
         if let Some(mut recorder) = self.recorder.take() {
             recorder.grpc_status(&self.subject, code);
         }

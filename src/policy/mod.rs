@@ -189,8 +189,8 @@ impl Policy {
     /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.
     ///
     /// A request's value acts as a [`Deadline`](crate::Deadline), and one that cannot be read is
-    /// ignored. Each attempt then carries the shortest limit that applies to it. Envoy's header for
-    /// this is `x-envoy-expected-rq-timeout-ms`; gRPC has its own, and needs no setting.
+    /// ignored. Each attempt then carries the shortest limit that applies to it. Envoy reads it from
+    /// `x-envoy-upstream-rq-timeout-ms`; gRPC has its own header, and needs no setting.
     pub fn deadline_header(self, name: impl Into<Option<HeaderName>>) -> Self {
         self.with(|settings| settings.deadline_header = name.into())
     }
@@ -223,27 +223,28 @@ impl Policy {
         Preset::Mesh.apply(Self::new())
     }
 
-    /// For GitHub's REST API. A rate limit pauses the calls of its token and resource.
+    /// For GitHub's APIs. A rate limit pauses the calls of its token and resource, and any method is
+    /// sent again after one.
     ///
-    /// A secondary limit may show only in the body, so add
+    /// A secondary limit, and one of GraphQL's, may show only in the body, so add
     /// [`BufferResponseLayer::failures_only`](crate::BufferResponseLayer::failures_only).
     pub fn github() -> Self {
         Preset::GitHub.apply(Self::new())
     }
 
-    /// For Stripe. A POST without a key gets one, as in Stripe's own libraries.
+    /// For Stripe. A POST without a key gets one, and an attempt may take 80 s, as in Stripe's own libraries.
     pub fn stripe() -> Self {
         Preset::Stripe.apply(Self::new())
     }
 
-    /// For OpenAI. An attempt may take 10 minutes, and a POST is repeated only if you allow that.
+    /// For OpenAI. An attempt may take 10 minutes, and a POST is sent again only after a 429.
     ///
     /// A spent quota shows only in the body, so add a [`BufferResponseLayer`](crate::BufferResponseLayer).
     pub fn openai() -> Self {
         Preset::OpenAi.apply(Self::new())
     }
 
-    /// For Anthropic. An attempt may take 10 minutes, and a POST is repeated only if you allow that.
+    /// For Anthropic. An attempt may take 10 minutes, and a POST is sent again only after a 429 or 529.
     pub fn anthropic() -> Self {
         Preset::Anthropic.apply(Self::new())
     }

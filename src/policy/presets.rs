@@ -42,13 +42,19 @@ impl Preset {
             }
             Self::Stripe => {
                 let policy = policy.backoff(Backoff::exponential(millis(500), secs(5)));
-                (KnownService::Stripe, policy.generate_keys(true))
+                (
+                    KnownService::Stripe,
+                    policy.generate_keys(true).attempt_timeout(secs(80)),
+                )
             }
             Self::OpenAi | Self::Anthropic => {
-                let longest_wait = secs(if let Self::OpenAi = self { 120 } else { 60 });
+                let (service, longest_wait) = match self {
+                    Self::OpenAi => (KnownService::OpenAi, secs(120)),
+                    _ => (KnownService::Anthropic, secs(60)),
+                };
                 let policy = without_keys.backoff(Backoff::exponential(millis(500), secs(8)));
                 (
-                    KnownService::OpenAi,
+                    service,
                     policy
                         .attempt_timeout(secs(600))
                         .default_max_retry_after(longest_wait),

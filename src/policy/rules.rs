@@ -111,6 +111,11 @@ impl Rules {
         {
             rules.schedule_mut().timeouts.attempt = TimeoutSetting::Client(timeout);
         }
+        if service.is_some_and(|service| service.is_slow(head))
+            && let TimeoutSetting::Default = rules.schedule().timeouts.attempt
+        {
+            rules.schedule_mut().timeouts.attempt = TimeoutSetting::Set(None);
+        }
         (rules, protocol)
     }
 
@@ -195,6 +200,7 @@ impl Rules {
     pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
         let has_proofs = || {
             self.trusts_unsent
+                || self.service().is_some_and(KnownService::has_refusals)
                 || !self.settings.classifiers.is_empty()
                 || !self.settings.not_applied_statuses.is_empty()
         };
@@ -281,13 +287,21 @@ impl Rules {
             .or_else(|| self.settings.service?.classify(result))
     }
 
-    /// What the user's wait parsers say, or else a preset's rules.
-    pub(crate) fn parse_wait(&self, result: &AttemptResult<'_>) -> Option<Duration> {
+    /// What the user's wait parsers say, or else a preset's rules, which may go by the call's `longest_wait` so far.
+    pub(crate) fn parse_wait(
+        &self,
+        result: &AttemptResult<'_>,
+        longest_wait: Duration,
+    ) -> Option<Duration> {
         self.settings
             .wait_parsers
             .iter()
             .find_map(|parse| parse(result))
-            .or_else(|| self.settings.service?.wait(result, SystemTime::now()))
+            .or_else(|| {
+                self.settings
+                    .service?
+                    .wait(result, longest_wait, SystemTime::now())
+            })
     }
 
     pub(crate) fn is_observed(&self) -> bool {
@@ -296,6 +310,11 @@ impl Rules {
 
     pub(crate) fn telemetry(&self) -> &Telemetry {
         &self.layer().telemetry
+    }
+
+    /// Either policy may ask for this.
+    pub(crate) fn hides_paths(&self) -> bool {
+        self.telemetry().hides_paths || self.settings.telemetry.hides_paths
     }
 
     pub(crate) fn notify(&self, event: &Event<'_>) {

@@ -9,8 +9,9 @@ use http::{HeaderMap, Method, StatusCode};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use crate::body::{BufferedBody, Extent};
+use crate::body::{BufferedBody, Extent, OuterBuffer};
 use crate::classify::{Stream, asks_for_stream, content_length};
+use crate::engine::OuterAttempt;
 use crate::message::{Outgoing, Rebody};
 use crate::types::{Attempt, AttemptResult, RequestHead};
 
@@ -133,6 +134,9 @@ where
 
     fn call(&mut self, mut request: Req) -> Self::Future {
         let plan = BufferPlan::new(self.layer, &request.head());
+        if !OuterAttempt::is_running() {
+            request.insert_extension(OuterBuffer);
+        }
         BufferResponseFuture {
             future: self.inner.call(request),
             plan,

@@ -158,7 +158,8 @@ fn explain(outcome: Outcome) -> &'static str {
              (see `Policy::replay_limit` and `ReplayBody::reopen`)"
         }
         Outcome::DeadlineExceeded => {
-            "no time is left (see `Policy::total_timeout` and the request's own deadline)"
+            "no time is left (see the request's own deadline, and `Policy::total_timeout`, \
+             whose default holds whatever the client's timeout is)"
         }
         Outcome::BudgetExhausted => "the retry budget is spent (see `Policy::budget`)",
         Outcome::CircuitOpen => {

@@ -9,6 +9,8 @@ use super::{AttemptRecord, Origin, Report, StateChange, UriText};
 
 /// How many bytes of the authority and the path are shown.
 const MAX_SHOWN: usize = 96;
+/// The same for the name of a gRPC method. Real ones are far shorter.
+const MAX_RPC_METHOD: usize = 1024;
 
 /// One step of one call, as given to [`Policy::observer`](crate::Policy::observer).
 pub struct Event<'a> {
@@ -17,6 +19,8 @@ pub struct Event<'a> {
     pub(crate) is_hedge: bool,
     pub(crate) method: Option<&'a Method>,
     pub(crate) uri: UriText<'a>,
+    /// OpenTelemetry's name for the protocol, unless that is plain HTTP.
+    pub(crate) rpc_system: Option<&'static str>,
     pub(crate) endpoint: Option<&'a Origin>,
     pub(crate) key: Option<&'a HeaderValue>,
 }
@@ -74,7 +78,22 @@ impl<'a> Event<'a> {
         let split = authority
             .rsplit_once(':')
             .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))));
-        split.unwrap_or((authority, None))
+        let (host, port) = split.unwrap_or((authority, None));
+        let default_port = |scheme| if scheme == "https" { 443 } else { 80 };
+        (host, port.or(self.scheme().map(default_port)))
+    }
+
+    /// The host without the brackets of an IPv6 address.
+    pub(crate) fn address(&self) -> Option<&'a str> {
+        Some(self.host_and_port().0.trim_matches(['[', ']'])).filter(|host| !host.is_empty())
+    }
+
+    /// The service and the method of a gRPC call.
+    pub(crate) fn rpc_method(&self) -> Option<&'a str> {
+        let path = cut(self.uri.path().trim_start_matches('/'), MAX_RPC_METHOD);
+        self.rpc_system
+            .and(Some(path))
+            .filter(|path| !path.is_empty())
     }
 
     pub(crate) fn scheme(&self) -> Option<&'a str> {
@@ -147,6 +166,7 @@ mod tests {
                 authority,
                 rest,
             },
+            rpc_system: None,
             endpoint: None,
             key: None,
         }

@@ -11,6 +11,7 @@ use super::extended::ExtendedRequest;
 use super::reqwest::{self, Request, Response};
 use super::reqwest_middleware::{Error, Middleware, Next};
 use super::upload::{set_replay_body, take_replay_body};
+use crate::body::OuterBuffer;
 use crate::classify::find_cause;
 use crate::engine::OuterAttempt;
 use crate::limit::Placement;
@@ -98,6 +99,9 @@ impl Middleware for BufferResponseLayer {
         next: Next<'_>,
     ) -> Result<Response, Error> {
         let plan = BufferPlan::new(*self, &request.head());
+        if !OuterAttempt::is_running() {
+            extensions.insert(OuterBuffer);
+        }
         Ok(plan.apply(next.run(request, extensions).await?))
     }
 }
