@@ -474,8 +474,16 @@ impl Call {
         running.nesting.follow_others(subject, limits, now);
         let retry_after = limits.retry_after(subject.limits(), outcome, now);
         let elapsed = now - self.deadlines.started;
-        self.tally
-            .report(subject, running, outcome, retry_after, elapsed)
+        let mut report = self
+            .tally
+            .report(subject, running, outcome, retry_after, elapsed);
+        if outcome != Outcome::Success {
+            report.longest_wait = limits
+                .waits()
+                .longest(now)
+                .map_or(Duration::ZERO, |it| it.left(now));
+        }
+        report
     }
 
     /// Tells the call around this one, if there is one, how far it has come.

@@ -96,6 +96,7 @@ impl Tally {
             had_earlier_doubt: self.had_earlier_doubt,
             is_reconciled: false,
             retry_after,
+            longest_wait: Duration::ZERO,
             elapsed,
             queued: self.queued,
             history: self.history.clone(),

@@ -53,6 +53,8 @@ pub(super) struct Endpoint {
     pub(super) tier: Tier,
     /// For an address in a set that has a name: the same origin with that name.
     named: Option<Arc<Origin>>,
+    /// The key of that origin, also for an endpoint that is a host name.
+    pub(super) named_key: Option<Key>,
     /// The attempts that wait for their response, and the responses whose body is still open.
     in_flight: AtomicUsize,
     streams: AtomicUsize,
@@ -101,10 +103,11 @@ impl Member {
 
     /// `name` is the host that names its set.
     pub(super) fn new(origin: Arc<Origin>, tier: Tier, name: Option<&str>) -> Self {
-        let name = name.filter(|_| origin.ip().is_some());
+        let named = name.and_then(|name| origin.with_host(name));
         let endpoint = Endpoint {
             key: Key::of_uri(origin.uri()),
-            named: name.and_then(|name| origin.with_host(name)).map(Arc::new),
+            named_key: named.as_ref().map(|named| Key::of_uri(named.uri())),
+            named: named.filter(|_| origin.ip().is_some()).map(Arc::new),
             origin,
             streams: AtomicUsize::new(0),
             clients: Clients::default(),
@@ -128,7 +131,7 @@ impl Endpoint {
     }
 
     pub(super) fn is_named_as(&self, other: &Self) -> bool {
-        self.named == other.named
+        self.named_key == other.named_key
     }
 
     pub(super) fn logical(&self) -> &Arc<Origin> {

@@ -54,8 +54,8 @@ impl Placement {
 
     /// Whether the endpoint is a primary one that is known by this `origin`.
     pub(crate) fn serves(&self, origin: Key) -> bool {
-        let names = [self.endpoint.key, Key::of_uri(self.logical().uri())];
-        !self.is_fallback() && (self.asked == Some(origin) || names.contains(&origin))
+        let names = [Some(self.endpoint.key), self.endpoint.named_key, self.asked];
+        !self.is_fallback() && names.contains(&Some(origin))
     }
 
     /// The endpoint at this `uri`, if the current task is its health check.

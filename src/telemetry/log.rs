@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use tracing::Level;
 
-use super::span::error_type;
 use crate::classify::grpc::code;
 use crate::types::{AttemptRecord, Event, Outcome, Report};
 
@@ -17,14 +16,13 @@ macro_rules! trace {
             http.request.method = $event.method().map(http::Method::as_str),
             server.address = $event.address(),
             server.port = $event.host_and_port().1,
-            url.scheme = $event.scheme(),
             url.path = Some($event.path()).filter(|path| !path.is_empty()),
             http.response.status_code = $last.and_then(|last| last.status).map(|status| status.as_u16()),
             rpc.system.name = $event.rpc_system,
             rpc.method = $event.rpc_method(),
             rpc.response.status_code = $last.and_then(|last| last.grpc_code).map(code::name),
             rpc.grpc.status_code = $last.and_then(|last| last.grpc_code),
-            "error.type" = $last.and_then(error_type),
+            "error.type" = $last.and_then(|last| last.error).map(|kind| kind.as_str()),
             $($more)+
         )
     };

@@ -83,7 +83,7 @@ pub(crate) fn end_span(span: &Span, attempt: &AttemptRecord, has_failed: bool) {
 }
 
 /// The value of `error.type` for an attempt that has failed.
-pub(super) fn error_type(attempt: &AttemptRecord) -> Option<&str> {
+fn error_type(attempt: &AttemptRecord) -> Option<&str> {
     let status = || attempt.status.as_ref().map(|status| status.as_str());
     let kind = attempt.error.map(|kind| kind.as_str());
     kind.or(attempt.grpc_code.map(code::name)).or_else(status)

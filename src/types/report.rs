@@ -34,6 +34,8 @@ pub struct Report {
     pub(crate) had_earlier_doubt: bool,
     pub(crate) is_reconciled: bool,
     pub(crate) retry_after: Option<Duration>,
+    /// The longest wait of any endpoint or tier, to which a new call of the same request might go.
+    pub(crate) longest_wait: Duration,
     pub(crate) elapsed: Duration,
     pub(crate) queued: Duration,
     pub(crate) history: History,
@@ -140,6 +142,7 @@ impl Report {
             had_earlier_doubt: false,
             is_reconciled: false,
             retry_after: None,
+            longest_wait: Duration::ZERO,
             elapsed: Duration::ZERO,
             queued: Duration::ZERO,
             history: History::new(),

@@ -1,6 +1,7 @@
 //! A plain `RequestBuilder` through the layers.
 
 use std::fmt;
+use std::pin::Pin;
 use std::time::Duration;
 
 use http::Extensions;
@@ -18,6 +19,8 @@ use crate::service::{
     SafeRetryLayer,
 };
 use crate::types::{Error, Idempotency};
+
+type Sending = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send>>;
 
 /// Gives a client the settings on which the promises depend.
 ///
@@ -152,6 +155,11 @@ impl RetryRequest {
     /// If the request cannot be built, or the call ends without a response. [`ErrorExt`](super::error::ErrorExt)
     /// finds reqwest's own error in it.
     pub async fn send(self) -> Result<Response, Error> {
+        self.start()?.await
+    }
+
+    /// Boxed, since the compiler cannot prove these layers to be `Send` inside an `async fn`.
+    fn start(self) -> Result<Sending, Error> {
         let (client, request) = self.builder.build_split();
         let request = request.map_err(|error| Failure::new(error).before_call())?;
         let request = ExtendedRequest::new(request, self.extensions, self.body);
@@ -179,10 +187,9 @@ impl RetryRequest {
             }
         });
         let retry = option_layer(self.reconcile).layer(self.retry.layer(attempt));
-        match self.resume {
-            Some(resume) => resume.layer(retry).oneshot(request).await,
-            None => retry.oneshot(request).await,
-        }
+        Ok(Box::pin(
+            option_layer(self.resume).layer(retry).oneshot(request),
+        ))
     }
 }
 

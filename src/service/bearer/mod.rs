@@ -131,7 +131,10 @@ impl BearerLayer {
                 break response;
             }
 
-            self.session.reject(&token);
+            if self.session.reject(&token) {
+                let status = response.status().as_u16();
+                tracing::info!(target: "tower_safe_retry", { http.response.status_code = status }, "token rejected");
+            }
             custody.note(Whereabouts::Held);
             let next = match resends < MAX_RESENDS {
                 true => Some(self.token().await.map_err(|it| unsent(it, &custody))?),

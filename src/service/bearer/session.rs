@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::HeaderValue;
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
 use tokio::time::{sleep_until, timeout};
 use tower::BoxError;
 
 use super::Token;
 use crate::classify::wait_in;
-use crate::policy::Backoff;
+use crate::policy::{Backoff, Jitter};
 use crate::sync::lock;
 use crate::time::{Instant, after};
 use crate::types::timed_out;
@@ -59,8 +59,11 @@ struct Failed {
 }
 
 /// The result of a login, now or later.
-#[derive(Clone)]
-pub(super) struct Login(watch::Receiver<Option<LoginResult>>);
+#[derive(Clone, Default)]
+pub(super) struct Login(Arc<SetOnce<LoginResult>>);
+
+/// Fails a login whose task is dropped before it has a result.
+struct Unfinished(Login);
 
 /// The error of one login, which every call that has waited for it gets.
 #[derive(Clone, Debug)]
@@ -88,31 +91,36 @@ impl Session {
     }
 
     /// Discards the token that the server has `rejected`, unless it has been replaced already.
-    pub(super) fn reject(&self, rejected: &HeaderValue) {
+    ///
+    /// Returns whether this is what causes the next login.
+    pub(super) fn reject(&self, rejected: &HeaderValue) -> bool {
         let (state, now) = (&mut *lock(&self.state), Instant::now());
         if state.token.as_ref().is_none_or(|it| it.header != rejected) {
-            return;
+            return false;
         }
-        let is_recent = |at: Instant| now - at < REJECTION_INTERVAL;
         // A login that is running may be what has revoked it.
-        if state.running_login().is_some() {
-            state.token = None;
-        } else if !state.rejected_at.is_some_and(is_recent) {
-            (state.token, state.rejected_at) = (None, Some(now));
-        }
+        let is_replacing = state.running_login().is_some();
+        let is_due = !is_replacing
+            && state
+                .rejected_at
+                .is_none_or(|at| now - at >= REJECTION_INTERVAL);
+        state.token.take_if(|_| is_replacing || is_due);
+        state.rejected_at = is_due.then_some(now).or(state.rejected_at);
+        is_due
     }
 
     fn join_login(self: &Arc<Self>, state: &mut State, limit: Duration) -> Login {
         if let Some(login) = state.running_login() {
             return login.clone();
         }
-        let (now, (sender, receiver)) = (Instant::now(), watch::channel(None));
+        let now = Instant::now();
         let failed = state.failed.as_ref();
         if let Some(failed) = failed.filter(|it| it.retry_at - now > limit) {
-            sender.send_replace(Some(Err(failed.last.clone())));
-            return Login(receiver);
+            return Login(Arc::new(SetOnce::new_with(Some(Err(failed.last.clone())))));
         }
         let (session, start) = (self.clone(), failed.map(|it| it.retry_at));
+        let login = Login::default();
+        let task = Unfinished(login.clone());
         // A task, so that the login goes on when the call that began it is dropped.
         tokio::spawn(async move {
             if let Some(start) = start {
@@ -123,18 +131,15 @@ impl Session {
             let token = token.unwrap_or_else(|_| Err(timed_out()));
             let token = token.and_then(|token| Current::new(&token, started));
             let result = lock(&session.state).end_login(token);
-            sender.send_replace(Some(result));
+            task.set(result);
         });
-        state.running.insert(Login(receiver)).clone()
+        state.running.insert(login).clone()
     }
 }
 
 impl State {
-    /// A login that has panicked, or whose runtime has ended, has left its channel closed.
     fn running_login(&self) -> Option<&Login> {
-        self.running
-            .as_ref()
-            .filter(|it| it.0.has_changed().is_ok())
+        self.running.as_ref().filter(|it| !it.0.initialized())
     }
 
     fn end_login(&mut self, result: Result<Current, BoxError>) -> LoginResult {
@@ -152,8 +157,11 @@ impl State {
             Err(error) => error,
         };
         // The error's text may hold a secret, so only the callers get it.
-        tracing::warn!(target: "tower_safe_retry", failures = count, "the login has failed");
-        let backoff = Backoff::exponential(LOGIN_BACKOFF[0], LOGIN_BACKOFF[1]).delay(count);
+        tracing::warn!(target: "tower_safe_retry", failures = count, "login failed");
+        // The calls that start the next login have jitter of their own.
+        let backoff = Backoff::exponential(LOGIN_BACKOFF[0], LOGIN_BACKOFF[1])
+            .jitter(Jitter::None)
+            .delay(count);
         let wait = backoff.max(wait_in(&*error).unwrap_or_default());
         let last = LoginError(error.into());
         self.failed = Some(Failed {
@@ -180,11 +188,22 @@ impl Current {
 }
 
 impl Login {
-    pub(super) async fn result(mut self) -> LoginResult {
-        let result = self.0.wait_for(Option::is_some).await.ok();
-        let unfinished = || LoginError(BoxError::from("it panicked, or its runtime ended").into());
-        let result = result.and_then(|result| result.clone());
-        result.unwrap_or_else(|| Err(unfinished()))
+    pub(super) async fn result(self) -> LoginResult {
+        self.0.wait().await.clone()
+    }
+}
+
+impl Unfinished {
+    /// Only the first result counts.
+    fn set(&self, result: LoginResult) {
+        let _ = self.0.0.set(result);
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        let error = BoxError::from("it has panicked, or its runtime has ended");
+        self.set(Err(LoginError(error.into())));
     }
 }
 

@@ -146,7 +146,11 @@ impl<Res> ReconcileLayer<Res> {
             let is_replayable = unsent.is_some() || saved.is_replayable();
             let due = match sent.obstacle() {
                 Some(outcome) => Err(outcome),
-                None => rounds.wait(sends, sent.server_wait(), is_replayable).await,
+                None => {
+                    rounds
+                        .wait(sends, Some(sent.server_wait()), is_replayable)
+                        .await
+                }
             };
             let copy = |()| unsent.take().or_else(|| saved.copy(Extensions::new()));
             let mut request = match due.map(copy) {

@@ -74,11 +74,15 @@ impl<Res: Incoming> Sent<Res> {
         }
     }
 
-    pub(super) fn server_wait(&self) -> Option<Pause> {
-        self.report.retry_after.map(|length| Pause {
+    /// The wait before the next send, which may go to any endpoint.
+    pub(super) fn server_wait(&self) -> Pause {
+        let report = &self.report;
+        Pause {
             since: self.ended,
-            length,
-        })
+            length: report
+                .longest_wait
+                .max(report.retry_after.unwrap_or_default()),
+        }
     }
 
     /// Drops the result.
@@ -89,7 +93,10 @@ impl<Res: Incoming> Sent<Res> {
     /// The result for the caller, whose call has `started` then.
     pub(super) fn finish(mut self, started: Instant) -> Result<Res, Error> {
         let now = Instant::now();
-        self.report.retry_after = self.server_wait().map(|wait| wait.left(now));
+        let wait = self.server_wait();
+        if wait.holds(now) || self.report.retry_after.is_some() {
+            self.report.retry_after = Some(wait.left(now));
+        }
         self.report.elapsed = now - started;
         let was_looked_up = self.report.is_reconciled || self.is_in_doubt();
         match self.result {
