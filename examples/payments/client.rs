@@ -1,57 +1,55 @@
-//! The client: a config file, keys, a token refresh, a fallback, metrics, spans and shutdown.
+//! The client: a config file, a token, a lookup for payments in doubt, metrics, spans and shutdown.
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-use http::{HeaderValue, Request, Response};
+use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, Service, ServiceExt, service_fn};
-use tower_safe_retry::{Class, NotSent, Policy, Report, SafeRetry, Shutdown};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
+use tower_safe_retry::{
+    BearerLayer, Error, Lookup, Policy, PreviouslySent, ReconcileLayer, Report,
+};
+use tower_safe_retry::{RequestHead, SafeRetry};
 
-use crate::ledger::log_in;
+use crate::{journal::Journal, ledger::log_in};
 
-pub type Payments = SafeRetry<BoxCloneSyncService<Request<String>, Response<Incoming>, BoxError>>;
+pub type Payments = BoxCloneSyncService<Request<String>, Response<Incoming>, Error>;
 
-pub fn connect(config: &str, shutdown: Shutdown) -> Result<Payments, BoxError> {
-    let token = Arc::<Mutex<Option<HeaderValue>>>::default();
-    let stale = token.clone();
-    let policy = Policy::new().with_config(&toml::from_str(config)?);
-    let policy = policy.shutdown(shutdown).classifier(move |result| {
-        let is_refused = result.status()? == 401;
-        stale.lock().unwrap().take_if(|_| is_refused);
-        is_refused.then_some(Class::NotApplied)
-    });
-    let hyper = Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .http2_keep_alive_interval(Duration::from_secs(5))
-        .build_http();
-    let signed = BoxCloneSyncService::new(service_fn(move |mut request: Request<String>| {
-        let (token, hyper) = (token.clone(), hyper.clone());
+pub fn connect(policy: Policy, for_lookups: Policy, journal: Arc<Journal>) -> Payments {
+    let signed = ServiceBuilder::new()
+        .layer(BearerLayer::new("http://ledger", log_in))
+        .map_request(move |request| journal.number(request))
+        .service(Client::builder(TokioExecutor::new()).build_http());
+    let lookups = SafeRetry::new(signed.clone(), for_lookups);
+    // The ledger returns the payment, or else refuses every send with a lower number for good.
+    let look_up = move |head: &RequestHead, _: &Report| {
+        let cancel = Request::put(format!("http://ledger{}/cancel", head.path()));
+        let (lookups, cancel) = (lookups.clone(), cancel.body(String::new()));
         async move {
-            let cached = token.lock().unwrap().clone();
-            let current = match cached {
-                Some(current) => current,
-                None => log_in().await.map_err(NotSent::new)?,
-            };
-            *token.lock().unwrap() = Some(current.clone());
-            request.headers_mut().insert("authorization", current);
-            Ok(hyper.request(request).await?)
+            let response = lookups.oneshot(cancel?).await?;
+            Ok::<_, BoxError>(match response.status().as_u16() {
+                200 => Lookup::Applied(response),
+                410 => Lookup::NotApplied,
+                _ => Lookup::Unknown,
+            })
         }
-    }));
-    Ok(SafeRetry::new(signed, policy))
+    };
+    let reconcile = ReconcileLayer::new(policy.clone(), look_up);
+    Payments::new(reconcile.layer(SafeRetry::new(signed, policy)))
 }
 
-/// The key comes from the order, so a payment in doubt can be sent again even after a crash.
-pub async fn pay(mut payments: Payments, order: u32) -> Result<&'static str, BoxError> {
-    let request = Request::post("/payments").header("idempotency-key", format!("order-{order}"));
-    let request = request.body(String::from("amount=10"))?;
-    let result = payments.ready().await?.call(request).await;
-    Ok(match (&result, Report::of(&result)) {
+pub async fn pay(payments: Payments, journal: &Journal, order: u32) -> Result<&str, BoxError> {
+    let mut request = Request::post(format!("http://ledger/payments/{order}"));
+    if journal.begin(order)? {
+        request = request.extension(PreviouslySent);
+    }
+    let result = payments.oneshot(request.body("amount=10".into())?).await;
+    let end = match (&result, Report::of(&result)) {
         (Ok(response), _) if response.status().is_success() => "paid",
         (_, Some(report)) if !report.may_have_applied() => "not sent",
-        _ => "in doubt",
-    })
+        // It stays open in the journal, so the next run looks it up.
+        _ => return Ok("in doubt"),
+    };
+    Ok(journal.end(order).map(|()| end)?)
 }

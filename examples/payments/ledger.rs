@@ -1,6 +1,6 @@
-//! One region of a payment service that honours keys, and fails in several ways.
+//! A payment service that honours keys, can cancel by reference, and fails in several ways.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -12,43 +12,46 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tower::BoxError;
+use tower_safe_retry::Token;
 
 /// Only the token of this generation is valid.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-pub struct Region {
+pub struct Replica {
     pub origin: String,
-    pub books: Arc<Mutex<Books>>,
     /// Dropping it closes the port and every connection.
     pub server: JoinSet<()>,
 }
 
+/// What the replicas share.
 #[derive(Default)]
 pub struct Books {
-    /// The keys of the payments made. Another region does not know them.
-    pub paid: HashSet<HeaderValue>,
-    /// Whether it makes each payment, but answers 503 with a long wait.
+    /// The path of each payment that was made.
+    pub charges: Vec<String>,
+    /// Whether it makes each payment, but answers everything with 503 and a long wait.
     pub is_stuck: bool,
+    keys: HashSet<HeaderValue>,
+    /// For each payment, the number below which a send is refused.
+    cancelled: HashMap<String, u64>,
     requests: u32,
 }
 
-pub async fn log_in() -> Result<HeaderValue, BoxError> {
-    Ok(format!("Bearer {}", GENERATION.load(SeqCst)).try_into()?)
+pub async fn log_in() -> Result<Token, BoxError> {
+    Ok(Token::new(GENERATION.load(SeqCst).to_string()))
 }
 
-impl Region {
-    pub async fn start() -> Result<Self, BoxError> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (books, mut server) = (Arc::<Mutex<Books>>::default(), JoinSet::new());
-        let (origin, shared) = (format!("http://{}", listener.local_addr()?), books.clone());
+impl Replica {
+    pub async fn start(books: Arc<Mutex<Books>>) -> Result<Self, BoxError> {
+        let (listener, mut server) = (TcpListener::bind("127.0.0.1:0").await?, JoinSet::new());
+        let origin = format!("http://{}", listener.local_addr()?);
         server.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
-                let books = shared.clone();
+                let books = books.clone();
                 let answer = hyper::service::service_fn(move |request| {
                     std::future::ready(books.lock().unwrap().answer(&request))
                 });
-                // Without keep-alive, a region that is down shows as a refused connection.
+                // Without keep-alive, a replica that is down shows as a refused connection.
                 let mut http = http1::Builder::new();
                 connections.spawn(
                     http.keep_alive(false)
@@ -56,32 +59,48 @@ impl Region {
                 );
             }
         });
-        Ok(Self {
-            origin,
-            books,
-            server,
-        })
+        Ok(Self { origin, server })
     }
 }
 
 impl Books {
     fn answer(&mut self, request: &Request<Incoming>) -> Result<Response<String>, BoxError> {
         self.requests += 1;
-        if self.requests.is_multiple_of(7) {
+        if self.requests == 7 {
             GENERATION.fetch_add(1, SeqCst);
         }
-        let token = format!("Bearer {}", GENERATION.load(SeqCst));
-        let response = if request.headers()["authorization"] != token {
-            Response::builder().status(401)
-        } else {
-            self.paid
-                .insert(request.headers()["idempotency-key"].clone());
-            match self.requests % 5 {
-                _ if self.is_stuck => Response::builder().status(503).header("retry-after", 8),
-                0 => return Err("the connection breaks after the payment is made".into()),
-                _ => Response::builder().status(201),
-            }
+        let (path, headers) = (request.uri().path(), request.headers());
+        let number = headers["send-number"].to_str()?.parse()?;
+        let status = match path.strip_suffix("/cancel") {
+            _ if headers["authorization"] != format!("Bearer {}", GENERATION.load(SeqCst)) => 401,
+            Some(payment) => self.cancel(payment, number),
+            None => self.charge(path, number, &headers["idempotency-key"]),
+        };
+        let response = match status {
+            _ if self.is_stuck => Response::builder().status(503).header("retry-after", 8),
+            201 if self.requests.is_multiple_of(5) => return Err("the connection breaks".into()),
+            201 if self.requests.is_multiple_of(8) => Response::builder().status(501),
+            status => Response::builder().status(status),
         };
         Ok(response.body(String::new())?)
+    }
+
+    fn charge(&mut self, payment: &str, number: u64, key: &HeaderValue) -> u16 {
+        if self.cancelled.get(payment) > Some(&number) {
+            return 410;
+        }
+        if self.keys.insert(key.clone()) {
+            self.charges.push(payment.to_owned());
+        }
+        201
+    }
+
+    fn cancel(&mut self, payment: &str, number: u64) -> u16 {
+        if self.charges.iter().any(|charged| charged == payment) {
+            return 200;
+        }
+        let lowest = self.cancelled.entry(payment.to_owned()).or_default();
+        *lowest = number.max(*lowest);
+        410
     }
 }

@@ -1,20 +1,24 @@
-//! A payment client against its own flaky ledger. `client.rs` and `retry.toml` are the part to copy.
+//! A payment client against its own flaky ledger. All but this file and `ledger.rs` is for you to copy.
 //!
 //! ```sh
 //! cargo run --features serde,metrics-0_25 --example payments
 //! ```
 
 mod client;
+mod journal;
 mod ledger;
 
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::BoxError;
-use tower_safe_retry::Shutdown;
+use tower_safe_retry::{Policy, PolicyConfig, Shutdown};
 
-use self::client::{connect, pay};
-use self::ledger::Region;
+use self::client::{Payments, connect, pay};
+use self::journal::Journal;
+use self::ledger::{Books, Replica};
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -25,46 +29,74 @@ async fn main() -> Result<(), BoxError> {
         .init();
     let metrics = PrometheusBuilder::new().install_recorder()?;
 
-    let (mut primary, fallback) = (Region::start().await?, Region::start().await?);
+    let books = Arc::<Mutex<Books>>::default();
+    let charges = || books.lock().unwrap().charges.len();
+    let mut first = Replica::start(books.clone()).await?;
+    let second = Replica::start(books.clone()).await?;
     let config = include_str!("retry.toml")
-        .replace("http://primary.example.test", &primary.origin)
-        .replace("http://fallback.example.test", &fallback.origin);
-    let shutdown = Shutdown::new();
-    let payments = connect(&config, shutdown.clone())?;
+        .replace("http://a.example.test", &first.origin)
+        .replace("http://b.example.test", &second.origin);
+    let (config, file) = (toml::from_str(&config)?, tempfile::NamedTempFile::new()?);
+    let (payments, journal, shutdown) = start(&config, file.path())?;
 
     let mut paid = 0;
     for order in 0..20 {
         if order == 10 {
-            println!("The primary region goes down");
-            primary.server.shutdown().await;
+            println!("One replica goes down");
+            first.server.shutdown().await;
         }
-        paid += u32::from(pay(payments.clone(), order).await? == "paid");
+        paid += u32::from(pay(payments.clone(), &journal, order).await? == "paid");
     }
-    let count = |region: &Region| region.books.lock().unwrap().paid.len();
-    println!(
-        "{paid} of 20 paid, in {} charges",
-        count(&primary) + count(&fallback)
-    );
+    println!("{paid} of 20 paid, in {} charges", charges());
 
-    fallback.books.lock().unwrap().is_stuck = true;
-    let before = count(&fallback);
-    let waiting = tokio::spawn(pay(payments.clone(), 20));
-    while count(&fallback) == before && !waiting.is_finished() {
-        tokio::time::sleep(Duration::from_millis(10)).await;
+    books.lock().unwrap().is_stuck = true;
+    let before = charges();
+    let shut_down = async {
+        while charges() == before {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        shutdown.begin();
+        Ok(())
+    };
+    let (at_shutdown, ()) = tokio::try_join!(pay(payments.clone(), &journal, 20), shut_down)?;
+    let after = pay(payments, &journal, 21).await?;
+    println!("At the shutdown: {at_shutdown}; after it: {after}");
+
+    println!("The client dies just before it sends order 22, and starts again");
+    journal.begin(22)?;
+    books.lock().unwrap().is_stuck = false;
+    let (payments, journal, _) = start(&config, file.path())?;
+    for order in journal.unfinished() {
+        println!(
+            "Order {order}: {}",
+            pay(payments.clone(), &journal, order).await?
+        );
     }
-    shutdown.begin();
-    println!(
-        "At the shutdown: {}; after it: {}",
-        waiting.await??,
-        pay(payments, 21).await?
-    );
+    println!("{} charges in all", charges());
 
-    for line in metrics
-        .render()
-        .lines()
-        .filter(|line| line.starts_with("safe_retry_calls_total"))
-    {
-        println!("{line}");
+    for line in metrics.render().lines() {
+        if line.starts_with("safe_retry_calls_total") {
+            println!("{line}");
+        }
     }
     Ok(())
+}
+
+/// What the client does when its process starts.
+fn start(
+    config: &PolicyConfig,
+    journal: &Path,
+) -> Result<(Payments, Arc<Journal>, Shutdown), BoxError> {
+    let (journal, shutdown) = (Arc::new(Journal::open(journal)?), Shutdown::new());
+    let policy = Policy::new().with_config(config).shutdown(shutdown.clone());
+    // A lookup still goes out during a shutdown, and the reconciling layer is what repeats it.
+    let for_lookups = Policy::new()
+        .with_config(config)
+        .metrics("lookups")
+        .max_attempts(1);
+    Ok((
+        connect(policy, for_lookups, journal.clone()),
+        journal,
+        shutdown,
+    ))
 }

@@ -130,6 +130,7 @@ async fn the_payments_client_is_short_and_charges_each_order_once() {
     for line in [
         "20 of 20 paid, in 20 charges",
         "At the shutdown: in doubt; after it: not sent",
+        "Order 20: paid\nOrder 22: paid\n22 charges in all",
         r#"safe_retry_calls_total{client="payments",outcome="shutting_down"} 2"#,
     ] {
         assert!(status == 0 && output.contains(line), "{output}{log}");
