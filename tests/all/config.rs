@@ -612,3 +612,73 @@ async fn a_route_that_permits_retries_matches_only_what_it_surely_means() {
         assert_eq!(is_repeated(&route, "POST", path).await, expected, "{path}");
     }
 }
+
+#[test]
+fn a_duration_that_overflows_is_refused() {
+    let read = |text| toml::from_str::<PolicyConfig>(&format!("total_timeout = '{text}'"));
+    for text in [
+        "18446744073709551615s 1000ms",
+        "18446744073709551615s999ms1000us",
+        "999999999999y",
+    ] {
+        assert!(
+            read(text)
+                .unwrap_err()
+                .to_string()
+                .contains("total_timeout")
+        );
+    }
+    assert!(read("18446744073709551615s").is_ok());
+    assert_means(
+        &read("1m30.5s 2 µs").unwrap(),
+        Policy::new().total_timeout(ms(90_500) + ms(2) / 1_000),
+    );
+}
+
+#[test]
+fn a_list_from_variables_warns_that_it_replaces_that_of_a_file() {
+    let log = logged(|| drop(from_variables(&[("ROUTES__0__METHODS", "get")])));
+    assert!(log.contains("`routes` is given by number"), "{log}");
+}
+
+#[test]
+fn an_empty_table_in_yaml_turns_its_feature_on() {
+    let config = serde_norway::from_str("breaker:\nbudget:\n").unwrap();
+    let policy = Policy::new().budget(None).with_config(&config);
+    assert_eq!(
+        format!("{policy:?}"),
+        format!("{:?}", Policy::new().breaker(Breaker::new()))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_is_serialized_without_its_key() {
+    let script = [
+        Step::applied_then_lost().after(ms(250)),
+        Step::status(429).header("retry-after", "60"),
+    ];
+    let (answer, _) = play(
+        crate::support::steady().generate_keys(true),
+        script,
+        crate::support::post(),
+    )
+    .await;
+    let attempt = |number, status: Option<u16>, error: Option<&str>, elapsed, wait: Option<f64>| {
+        serde_json::json!({
+            "number": number, "is_hedge": false, "endpoint": null, "status": status, "grpc_code": null,
+            "error": error, "elapsed_seconds": elapsed, "wait_seconds": wait,
+        })
+    };
+    let expected = serde_json::json!({
+        "outcome": "deferred", "attempts": 2, "may_have_applied": true, "is_reconciled": false,
+        "retry_after_seconds": 60.0, "elapsed_seconds": 0.35, "queued_seconds": 0.0,
+        "history": [
+            attempt(1, None, Some("connection_lost"), 0.25, Some(0.1)),
+            attempt(2, Some(429), None, 0.0, None),
+        ],
+    });
+    assert_eq!(
+        serde_json::to_value(crate::support::report(&answer)).unwrap(),
+        expected
+    );
+}

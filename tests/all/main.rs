@@ -7,6 +7,7 @@
 mod advice;
 #[cfg(feature = "axum-0_8")]
 mod axum_proxy;
+mod bearer;
 mod breaker;
 mod budget;
 mod buffer;
@@ -22,6 +23,7 @@ mod cost;
 mod deadlines;
 mod default_timeouts;
 mod endpoints;
+mod event_streams;
 mod faults;
 mod files;
 mod fixed_body;
@@ -46,6 +48,7 @@ mod pause;
 mod presets;
 mod promises;
 mod proofs;
+mod reconcile;
 #[cfg(all(feature = "serde", feature = "grpc-config", feature = "metrics-0_25"))]
 mod released;
 mod reload;

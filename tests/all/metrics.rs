@@ -275,3 +275,27 @@ fn after_many_deploys_the_endpoints_that_exist_have_a_gauge() {
         assert_eq!(gauges().filter(|line| !line.ends_with(" NaN")).count(), 30);
     });
 }
+
+#[test]
+fn each_metric_has_a_description() {
+    recorded(async |handle| {
+        let policy = steady()
+            .metrics("shop")
+            .hedge_after(ms(10))
+            .pacing(tower_safe_retry::Pacing::new());
+        let policy = policy.endpoints(Endpoints::new(["http://api.test"]).unwrap());
+        play(policy, [Step::hang(), busy("1"), Step::ok()], get())
+            .await
+            .0
+            .unwrap();
+        let text = handle.render();
+        let names: Vec<_> = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+            .collect();
+        assert!(names.len() >= 12, "{text}");
+        for name in names {
+            assert!(text.contains(&format!("# HELP {name} ")), "{name}");
+        }
+    });
+}

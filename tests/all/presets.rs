@@ -1,15 +1,18 @@
 //! The presets, on answers shaped as their services' are.
 
-use http::{Request, StatusCode};
-use tower::{Layer, ServiceExt};
+use http::{Request, Response, StatusCode};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{
     Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{BufferResponseLayer, Class, Outcome, Policy, ReplayBody, SafeRetryLayer};
+use tower_safe_retry::{
+    BufferResponseLayer, Class, Idempotency, Outcome, Policy, ReplayBody, SafeRetry, SafeRetryLayer,
+};
 
 use crate::support::{
-    RequestExt, URL, busy, drain, end, get, ms, play, post, report, request, steady, through, times,
+    RequestExt, URL, blob, busy, chunked, drain, end, get, logged, ms, paced, play, post, report,
+    request, steady, streamed, through, times,
 };
 
 /// How a call ends whose first answer is `first` and whose second is 200, and when that is asked for.
@@ -50,7 +53,11 @@ async fn no_preset_repeats_a_write_without_a_key_that_its_service_honours() {
         Policy::s3,
         Policy::kubernetes,
     ];
-    for first in [busy("1"), Step::status(503), Step::applied_then_lost()] {
+    for first in [
+        Step::status(408),
+        Step::status(503),
+        Step::applied_then_lost(),
+    ] {
         for preset in presets {
             assert_eq!(
                 after(preset(), first.clone(), post().keyed()).await,
@@ -190,6 +197,11 @@ async fn s3_reads_the_code_in_an_error_document_but_never_in_an_object() {
         ("PUT", error(400, "RequestTimeout"), (Success, true)),
         ("GET", error(400, "ThrottlingException"), (Success, true)),
         ("GET", error(503, "SlowDown"), (Success, true)),
+        (
+            "PUT",
+            error(409, "ConditionalRequestConflict"),
+            (Success, true),
+        ),
         ("GET", error(404, "NoSuchKey"), (PermanentFailure, false)),
         ("PUT", error(200, "InternalError"), (Success, true)),
         ("POST", error(200, "InternalError"), (NotIdempotent, false)),
@@ -353,4 +365,200 @@ async fn an_s3_write_succeeds_only_if_the_body_of_its_200_says_so() {
             assert_eq!(drain(answer.unwrap()).await.0, body.as_bytes());
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_post_goes_again_only_after_a_refusal_that_the_services_own_sdk_retries() {
+    let forbidden = busy("1").header("x-should-retry", "false");
+    for (policy, first, outcome) in [
+        (Policy::openai(), busy("1"), Success),
+        (Policy::anthropic(), busy("1"), Success),
+        (Policy::anthropic(), Step::status(529), Success),
+        (Policy::github(), github(403, "4000", SECONDARY), Success),
+        (Policy::github(), github(429, "0", ""), Success),
+        (Policy::openai(), Step::status(529), NotIdempotent),
+        (Policy::openai(), forbidden, PermanentFailure),
+        (Policy::s3(), busy("1"), NotIdempotent),
+        (Policy::kubernetes(), busy("1"), NotIdempotent),
+        (Policy::mesh(), busy("1"), NotIdempotent),
+    ] {
+        let streamed = request("POST", URL, chunked(&blob(100_000, 1), 1_000));
+        assert_eq!(after(policy, first, streamed).await.0, outcome);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_429_for_tokens_waits_for_their_reset_although_some_remain() {
+    let limited = Step::status(429)
+        .header("x-ratelimit-remaining-requests", "499")
+        .header("x-ratelimit-reset-requests", "120ms")
+        .header("x-ratelimit-remaining-tokens", "800")
+        .header("x-ratelimit-reset-tokens", "20s");
+    assert!(after(Policy::openai(), limited.clone(), post()).await.1 >= Some(20_000));
+    let named = limited.header("retry-after-ms", "2000");
+    assert!(after(Policy::openai(), named, post()).await.1 <= Some(2_200));
+}
+
+/// A 200 whose body gives each of the `frames` after a second.
+fn events(frames: &'static [&'static str]) -> Result<Response<ReplayBody>, BoxError> {
+    let frames = frames
+        .iter()
+        .map(|text| Ok(http_body::Frame::data((*text).into())));
+    let body = streamed(paced(frames.collect(), ms(1_000)));
+    Ok(Response::builder()
+        .header("content-type", "text/event-stream")
+        .body(body)?)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_llm_stream_is_retried_until_its_first_content() {
+    const START: &str = "event: message_start\ndata: {}\n\nevent: ping\ndata: {}\n\n";
+    const ROLE: &str =
+        "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\",\"content\":\"\"}}]}\n\n";
+    const TEXT: &str = "event: content_block_delta\ndata: {}\n\n";
+    const ERROR: &str = "event: error\ndata: {\"error\":{\"type\":\"overloaded_error\"}}\n\n";
+    for (policy, frames, expected) in [
+        (
+            Policy::anthropic(),
+            &[START, ERROR][..],
+            (RetryExhausted, 4),
+        ),
+        (Policy::openai(), &[ROLE, ERROR], (RetryExhausted, 4)),
+        (Policy::anthropic(), &[START, TEXT, ERROR], (Success, 1)),
+        (Policy::new(), &[START, ERROR], (Success, 1)),
+    ] {
+        let server = service_fn(|_| async { events(frames) });
+        let buffered = BufferResponseLayer::new(1 << 20)
+            .first_frame()
+            .layer(server);
+        let answer = through(policy, buffered, post().extension(Idempotency::Idempotent)).await;
+        assert_eq!(end(&answer), expected);
+        assert_eq!(drain(answer.unwrap()).await.0, frames.concat().as_bytes());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_200_whose_body_breaks_is_not_retried_if_it_says_so() {
+    let server = service_fn(|_| async {
+        let body = streamed(futures_util::stream::iter([Err("reset".into())]));
+        Response::builder()
+            .header("x-should-retry", "false")
+            .body(body)
+    });
+    let buffered = BufferResponseLayer::new(1 << 20).layer(server);
+    assert_eq!(
+        end(&through(Policy::openai(), buffered, get()).await),
+        (PermanentFailure, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_graphql_limit_inside_a_200_is_a_rate_limit_unless_there_is_data() {
+    let limit = r#""errors": [{"type": "RATE_LIMITED", "message": "API rate limit exceeded"}]"#;
+    for (path, body, is_limit) in [
+        ("/graphql", format!("{{{limit}}}"), true),
+        (
+            "/api/graphql",
+            format!(r#"{{"data": null, {limit}}}"#),
+            true,
+        ),
+        (
+            "/graphql",
+            format!(r#"{{"data": {{"addStar": {{}}}}, {limit}}}"#),
+            false,
+        ),
+        (
+            "/graphql",
+            r#"{"errors": [{"type": "NOT_FOUND"}]}"#.to_owned(),
+            false,
+        ),
+        ("/markdown", format!("{{{limit}}}"), false),
+    ] {
+        let mock = Mock::new([github(200, "0", "").body(body), Step::ok()]);
+        let buffered = BufferResponseLayer::new(1 << 20)
+            .failures_only()
+            .layer(mock.clone());
+        through(Policy::github(), buffered, request("POST", path, ""))
+            .await
+            .unwrap();
+        assert_eq!(
+            times(&mock).get(1).map(|at| *at >= 90_000),
+            is_limit.then_some(true),
+            "{path}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_secondary_limit_takes_a_minute_at_whichever_attempt_it_comes() {
+    let script = [
+        Step::status(502),
+        busy("1"),
+        github(429, "4000", ""),
+        Step::ok(),
+    ];
+    let at = times(&play(Policy::github(), script, get()).await.1);
+    assert!((60_000..=66_000).contains(&(at[3] - at[2])), "{at:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_call_to_stripe_and_a_long_copy_in_s3_are_left_to_finish() {
+    let copy = request("PUT", URL, "").header("x-amz-copy-source", "/bucket/key");
+    for (policy, request) in [(Policy::stripe(), post()), (Policy::s3(), copy)] {
+        let slow = Step::ok().after(ms(79_000));
+        assert_eq!(after(policy, slow, request).await, (Success, None));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn stripe_gives_a_key_to_a_delete_in_its_second_api() {
+    for (path, has_key) in [("/v2/core/accounts/1", true), ("/v1/customers/1", false)] {
+        let script = [Step::status(503), Step::ok()];
+        let sent = play(Policy::stripe(), script, request("DELETE", path, ""))
+            .await
+            .1
+            .received();
+        let key = |index: usize| sent[index].head().headers.get("idempotency-key");
+        assert!(key(0).is_some() == has_key && key(0) == key(1));
+    }
+}
+
+#[test]
+fn a_set_up_that_cannot_work_gives_one_warning() {
+    let log = |policy: Policy, place: &str| {
+        let (mock, buffer) = (Mock::new([]), BufferResponseLayer::new(1 << 20));
+        let calls = async {
+            for _ in 0..3 {
+                let (policy, mock) = (policy.clone(), mock.clone());
+                match place {
+                    "inside" => drop(through(policy, buffer.layer(mock), post()).await),
+                    "outside" => drop(
+                        buffer
+                            .layer(SafeRetry::new(mock, policy))
+                            .oneshot(post())
+                            .await,
+                    ),
+                    _ => drop(through(policy, mock, post()).await),
+                }
+            }
+        };
+        logged(|| tokio::runtime::Runtime::new().unwrap().block_on(calls))
+    };
+    for (log, words) in [
+        (log(Policy::new(), "outside"), "outside `SafeRetryLayer`"),
+        (
+            log(Policy::s3(), "nowhere"),
+            "add a `BufferResponseLayer` after `SafeRetryLayer`",
+        ),
+        (
+            log(Policy::openai().generate_keys(true), "inside"),
+            "`key_headers`",
+        ),
+    ] {
+        assert!(log.lines().count() == 1 && log.contains(words), "{log}");
+    }
+    assert_eq!(
+        log(Policy::s3(), "inside") + &log(Policy::stripe(), "nowhere"),
+        ""
+    );
 }

@@ -3,15 +3,16 @@
 use opentelemetry::Value;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, TracerProvider};
 use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
-use tower::ServiceExt;
+use tower::{Layer, ServiceExt};
+use tower_safe_retry::grpc::TrailersLayer;
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Endpoints, Policy, ReplayBody};
+use tower_safe_retry::{Endpoints, Policy, ReplayBody, SafeRetry};
 use tracing::instrument::WithSubscriber;
 use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::support::{RequestExt, get, ms, request, steady, through};
+use crate::support::{RequestExt, drain, get, logged, ms, play, request, steady};
 
 /// The spans of the attempts of one call. Each must be the current one when its request is sent.
 async fn spans(
@@ -31,9 +32,19 @@ async fn spans(
             request.extension(Span::current().context().span().span_context().span_id())
         });
     let call = async {
-        through(policy, propagating, request)
-            .instrument(tracing::info_span!("call"))
+        let retry = SafeRetry::new(propagating, policy.clone());
+        let call = async {
+            drain(
+                TrailersLayer::new(policy)
+                    .layer(retry)
+                    .oneshot(request)
+                    .await
+                    .ok()?,
+            )
             .await
+            .1
+        };
+        call.instrument(tracing::info_span!("call")).await
     };
     drop(
         call.with_subscriber(tracing_subscriber::registry().with(layer))
@@ -146,4 +157,47 @@ async fn spans_are_opt_in_and_can_hide_the_path_and_a_losing_hedge_is_no_error()
             .starts_with("HTTP failed: error.type='503' hedge=false http.request.method='_OTHER'")
     );
     assert!(!format!("{failed:?}").contains("s3cret"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_attempt_has_its_whole_method_name_and_the_status_with_which_it_ends() {
+    let method = format!("{}.Orders/Create", "shop".repeat(40));
+    let call =
+        || request("POST", &format!("/{method}"), "").header("content-type", "application/grpc");
+    // A body that ends without trailers has no status.
+    for (step, status) in [
+        (Step::ok().header("grpc-status", "0"), "OK"),
+        (Step::ok(), "UNKNOWN"),
+    ] {
+        let span = summary(&spans(steady().attempt_spans(true), [step], call()).await[0]);
+        let fields = format!("rpc.method='{method}' rpc.response.status_code='{status}'");
+        assert!(span.contains(&fields), "{span}");
+    }
+}
+
+#[test]
+fn a_log_line_has_the_spans_names_and_either_policy_hides_the_path() {
+    let log = |request| {
+        let call = play(steady(), [Step::ok().header("grpc-status", "14")], request);
+        logged(|| drop(tokio::runtime::Runtime::new().unwrap().block_on(call)))
+    };
+    let call = || {
+        request("POST", "http://[::1]/shop.Orders/Create", "")
+            .header("content-type", "application/grpc")
+    };
+    let line = log(call());
+    for field in [
+        r#""::1""#,
+        "80",
+        "rpc.system.name",
+        "rpc.method",
+        "rpc.response.status_code",
+    ] {
+        assert!(line.contains(field), "{line}");
+    }
+    let line = log(call().extension(steady().hide_paths(true)));
+    assert!(
+        line.contains("giving up") && !line.contains("Orders"),
+        "{line}"
+    );
 }

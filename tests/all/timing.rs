@@ -93,7 +93,7 @@ async fn a_wait_that_is_too_long_defers_and_every_outcome_reports_it() {
     );
     assert_eq!(
         run(steady(), busy(&"9".repeat(40)), get()).await,
-        (Deferred, Some(Duration::MAX))
+        (Deferred, Some(Duration::from_secs(30 * 365 * 24 * 60 * 60)))
     );
     assert_eq!(
         run(steady().total_timeout(ms(2_000)), busy("1.9"), get()).await,
@@ -255,4 +255,36 @@ async fn the_largest_settings_neither_overflow_nor_fire() {
         end(&play(endless, [Step::status(503)], request()).await.0),
         (DeadlineExceeded, 1)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_is_in_use_is_waited_for_within_the_total_timeout() {
+    let script = |conflicts| {
+        [
+            vec![Step::hang()],
+            vec![Step::status(409); conflicts],
+            vec![Step::ok()],
+        ]
+        .concat()
+    };
+    let (answer, _) = play(steady(), script(6), post().keyed()).await;
+    assert_eq!(end(&answer), (Success, 8));
+
+    let (answer, mock) = play(steady(), script(100), post().keyed()).await;
+    assert!(end(&answer).0 == DeadlineExceeded && report(&answer).may_have_applied());
+    assert!(times(&mock).len() < 12 && times(&mock).last() >= Some(&44_000));
+
+    for policy in [steady().max_attempts(4), steady().total_timeout(None)] {
+        assert_eq!(
+            end(&play(policy, script(100), post().keyed()).await.0),
+            (RetryExhausted, 4)
+        );
+    }
+}
+
+#[test]
+fn a_backoff_tells_its_next_delay() {
+    let backoff = tower_safe_retry::Backoff::exponential(ms(100), ms(1_000));
+    assert!((ms(200)..=ms(400)).contains(&backoff.delay(3)));
+    assert!((ms(500)..=ms(1_000)).contains(&backoff.delay(u32::MAX)));
 }

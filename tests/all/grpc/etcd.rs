@@ -1,4 +1,4 @@
-//! A real etcd, which is killed and restarted under load.
+//! A real etcd, which is killed and restarted under load, or watched through connections that break.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use futures_util::{StreamExt, stream};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 use tonic::client::Grpc;
@@ -16,8 +17,9 @@ use tower_safe_retry::grpc::Methods;
 use tower_safe_retry::{Backoff, Policy, Report, SafeRetry};
 
 use super::fixture::{channel, generated};
-use crate::support::ms;
+use crate::support::relay::breaking;
 use crate::support::server::closed_port;
+use crate::support::{ms, quick};
 
 const RESTARTS: usize = 20;
 
@@ -36,9 +38,38 @@ struct RangeResponse {
 
 #[derive(prost::Message)]
 struct KeyValue {
+    #[prost(int64, tag = 3)]
+    mod_revision: i64,
     /// How often the key was written.
     #[prost(int64, tag = 4)]
     version: i64,
+}
+
+/// A `WatchRequest` that creates a watch.
+#[derive(prost::Message)]
+struct WatchRequest {
+    #[prost(message, tag = 1)]
+    create: Option<WatchFrom>,
+}
+
+#[derive(prost::Message)]
+struct WatchFrom {
+    #[prost(string, tag = 1)]
+    key: String,
+    #[prost(int64, tag = 3)]
+    start_revision: i64,
+}
+
+#[derive(prost::Message)]
+struct WatchResponse {
+    #[prost(message, repeated, tag = 11)]
+    events: Vec<WatchEvent>,
+}
+
+#[derive(prost::Message)]
+struct WatchEvent {
+    #[prost(message, required, tag = 2)]
+    kv: KeyValue,
 }
 
 #[derive(Clone)]
@@ -176,4 +207,67 @@ async fn no_write_is_applied_twice_and_every_read_succeeds() {
         writes.len()
     );
     assert!(saved > 0 && in_doubt > 0, "the restarts met no write");
+}
+
+/// The manual's recipe for a watch, with a revision as the cursor.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd"]
+async fn every_event_of_a_watch_arrives_once_and_in_order_through_100_breaks() {
+    let [client, peer] =
+        [closed_port(), closed_port()].map(|(url, _)| url.trim_end_matches('/').to_owned());
+    let folder = tempfile::tempdir().unwrap();
+    let _etcd = start(folder.path(), &client, &peer);
+    let patient = quick().wait_for_ready(ms(30_000));
+    let mut kv = Kv(Grpc::new(SafeRetry::new(channel(client.clone()), patient)));
+    let (url, breaks) = breaking(client.replace("http://", ""), 100, 1_000).await;
+    let (relayed, (versions, mut seen)) = (channel(url), tokio::sync::watch::channel(Vec::new()));
+    kv.call::<()>("Put", "key").await.unwrap();
+
+    let open = move |start_revision| {
+        let mut watch = Grpc::new(relayed.clone());
+        let create = Some(WatchFrom {
+            key: "key".into(),
+            start_revision,
+        });
+        let requests =
+            Request::new(stream::iter([WatchRequest { create }]).chain(stream::pending()));
+        async move {
+            watch.ready().await?;
+            let path = "/etcdserverpb.Watch/Watch".parse()?;
+            let codec = ProstCodec::<_, WatchResponse>::default();
+            let mut answers = watch.streaming(requests, path, codec).await?.into_inner();
+            // The first message only says that the watch exists.
+            answers.message().await?;
+            let first = answers.message().await?.ok_or("the watch has ended")?;
+            Ok::<_, tower::BoxError>(stream::iter([Ok(first)]).chain(answers))
+        }
+    };
+    tokio::spawn(async move {
+        let (policy, mut cursor) = (quick().max_attempts(50).budget(None), 1);
+        while let Ok((mut answers, _)) = policy.run(|| open(cursor), |_| true).await {
+            while let Some(Ok(answer)) = answers.next().await {
+                for WatchEvent { kv } in answer.events {
+                    cursor = kv.mod_revision + 1;
+                    versions.send_modify(|versions| versions.push(kv.version));
+                }
+            }
+        }
+    });
+
+    // etcd sends a backlog as one message, so the writer stays only a few events ahead.
+    let mut written = 1;
+    while breaks.load(SeqCst) < 100 && written < 20_000 {
+        for _ in 0..3 {
+            kv.call::<()>("Put", "key").await.unwrap();
+        }
+        written += 3;
+        let caught_up = seen.wait_for(|versions| versions.len() >= written);
+        tokio::time::timeout(ms(60_000), caught_up)
+            .await
+            .unwrap()
+            .unwrap();
+    }
+    assert_eq!(*seen.borrow(), (1..=written as i64).collect::<Vec<_>>());
+    assert_eq!(breaks.load(SeqCst), 100);
+    println!("{written} events");
 }

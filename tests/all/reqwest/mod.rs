@@ -9,6 +9,7 @@ mod v0_13 {
     use tower_safe_retry::reqwest_0_13 as ours;
 
     mod builders;
+    mod layers;
     mod service;
 }
 
@@ -19,5 +20,6 @@ mod v0_12 {
     use {reqwest_0_12 as reqwest, reqwest_middleware_0_4 as reqwest_middleware};
 
     mod builders;
+    mod layers;
     mod service;
 }

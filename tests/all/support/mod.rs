@@ -3,6 +3,7 @@
 pub mod fleet;
 pub mod frames;
 pub mod program;
+pub mod relay;
 pub mod replica;
 pub mod server;
 pub mod tls;

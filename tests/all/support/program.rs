@@ -40,11 +40,23 @@ impl Program {
 
     /// nginx in this `folder`, with `config` in its `http` block.
     pub async fn nginx(folder: &Path, config: &str, address: SocketAddr) -> Self {
+        Self::nginx_with(&[], folder, config, address).await
+    }
+
+    /// The same, with these of Debian's `modules`.
+    pub async fn nginx_with(
+        modules: &[&str],
+        folder: &Path,
+        config: &str,
+        address: SocketAddr,
+    ) -> Self {
+        let load = |name| format!("load_module /usr/lib/nginx/modules/ngx_{name}_module.so;");
+        let modules: String = modules.iter().map(load).collect();
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|name| format!("{name}_temp_path temp;"))
             .concat();
         let config = format!(
-            "daemon off; master_process off; pid pid; error_log stderr; events {{}}
+            "{modules} daemon off; master_process off; pid pid; error_log stderr; events {{}}
              http {{ access_log off; {temporary} {config} }}"
         );
         std::fs::write(folder.join("nginx.conf"), config).unwrap();

@@ -1,0 +1,348 @@
+//! Bearer tokens.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::{Request, Response};
+use tokio::time::{Instant, sleep, timeout};
+use tower::limit::ConcurrencyLimit;
+use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower_safe_retry::Outcome::{BodyNotReplayable, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::{BearerLayer, Endpoints, Policy, ReplayBody, RetryAfter, SafeRetry, Token};
+
+use crate::support::server::{PROTOCOLS, client, respond, serve};
+use crate::support::{
+    Answer, RequestExt, URL, blob, chunked, end, get, logged, ms, post, report, request, steady,
+    through, times,
+};
+
+const ORIGIN: &str = "http://api.test";
+
+/// A layer whose login number N, counted from 1, takes 10 ms and ends as `login` says.
+pub fn logging_in<F>(
+    origin: &str,
+    login: impl Fn(u32) -> F + Copy + Send + Sync + 'static,
+) -> (BearerLayer, Arc<AtomicU32>)
+where
+    F: Future<Output = Result<Token, BoxError>> + Send + 'static,
+{
+    let logins = Arc::new(AtomicU32::new(0));
+    let count = logins.clone();
+    let layer = BearerLayer::new(origin, move || {
+        let number = count.fetch_add(1, SeqCst) + 1;
+        async move {
+            sleep(ms(10)).await;
+            login(number).await
+        }
+    });
+    (layer, logins)
+}
+
+pub async fn numbered(number: u32) -> Result<Token, BoxError> {
+    Ok(Token::new(format!("s3cret-{number}")))
+}
+
+/// The number in the token of each request, or 0 for none.
+pub fn tokens<B>(mock: &Mock<B>) -> Vec<u32> {
+    let number = |text: &str| {
+        text.strip_prefix("Bearer s3cret-")
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    let sent = mock.received();
+    let headers = sent.iter().map(|it| it.head().headers.get("authorization"));
+    headers
+        .map(|it| it.map_or(0, |it| number(it.to_str().unwrap())))
+        .collect()
+}
+
+async fn call(
+    policy: Policy,
+    layer: &BearerLayer,
+    mock: &Mock<ReplayBody>,
+    request: Request<ReplayBody>,
+) -> Answer {
+    tokio::spawn(through(policy, layer.layer(mock.clone()), request))
+        .await
+        .unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_thousand_calls_that_meet_an_expired_token_share_one_login() {
+    for protocol in PROTOCOLS {
+        let (valid, applied) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+        let (current, count) = (valid.clone(), applied.clone());
+        let url = serve(move |_, request| {
+            let token = format!("Bearer {}", current.load(SeqCst));
+            let is_valid = request.headers()["authorization"] == token;
+            count.fetch_add(is_valid.into(), SeqCst);
+            std::future::ready(respond(if is_valid { 200 } else { 401 }, ""))
+        })
+        .await;
+        let issued = valid.clone();
+        let layer = BearerLayer::new(&url, move || {
+            // Each login revokes the last token before it has returned the next.
+            let token = Token::new((issued.fetch_add(1, SeqCst) + 1).to_string());
+            async {
+                sleep(ms(20)).await;
+                Ok::<_, BoxError>(token)
+            }
+        });
+        let limited = ConcurrencyLimit::new(client(protocol), 200);
+        let client = SafeRetry::new(layer.layer(limited), Policy::new());
+        let pay = || tokio::spawn(client.clone().oneshot(request("POST", &url, "amount=10")));
+        pay().await.unwrap().unwrap();
+
+        valid.store(100, SeqCst);
+        for answer in join_all((0..1_000).map(|_| pay())).await {
+            assert_eq!(end(&answer.unwrap()), (Success, 1));
+        }
+        assert_eq!((valid.load(SeqCst), applied.load(SeqCst)), (101, 1_001));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_method_goes_again_at_once_with_the_new_token_and_the_same_body() {
+    let grpc = Step::ok().header("grpc-status", "16");
+    for (rejection, content_type) in [
+        (Step::status(401), "text/plain"),
+        (grpc, "application/grpc"),
+    ] {
+        let ((layer, _), data) = (logging_in(ORIGIN, numbered), blob(100_000, 1));
+        let mock = Mock::new([rejection, Step::ok()]);
+        let upload = request("POST", URL, chunked(&data, 999)).header("content-type", content_type);
+        let answer = call(steady().max_attempts(1).budget(None), &layer, &mock, upload).await;
+        assert_eq!(
+            (end(&answer), tokens(&mock), times(&mock)),
+            ((Success, 1), vec![1, 2], vec![10, 20])
+        );
+        assert_eq!(mock.received()[1].body(), Some(&data));
+        assert!(mock.received()[1].head().headers["authorization"].is_sensitive());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_rejects_every_token_causes_one_login_in_ten_seconds() {
+    let ((layer, logins), mock) = (logging_in(ORIGIN, numbered), Mock::new([Step::status(401)]));
+    for _ in 0..250 {
+        let answer = call(steady(), &layer, &mock, post()).await;
+        assert!(end(&answer) == (PermanentFailure, 1) && !report(&answer).may_have_applied());
+        sleep(ms(100)).await;
+    }
+    assert_eq!((logins.load(SeqCst), mock.received().len()), (4, 253));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_goes_again_at_most_twice_and_never_with_the_same_token() {
+    let (layer, _) = logging_in(ORIGIN, numbered);
+    let slow = Mock::new([Step::status(401).after(ms(11_000))]);
+    call(steady(), &layer, &slow, post()).await.unwrap();
+    assert_eq!(tokens(&slow), [1, 2, 3]);
+
+    let (layer, _) = logging_in(ORIGIN, |_| numbered(7));
+    let mock = Mock::new([Step::status(401)]);
+    call(steady(), &layer, &mock, post()).await.unwrap();
+    assert_eq!(tokens(&mock), [7]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_is_too_large_to_go_again_leaves_the_401_as_not_applied() {
+    let ((layer, _), mock) = (logging_in(ORIGIN, numbered), Mock::new([Step::status(401)]));
+    let upload = request("POST", URL, chunked(&blob(2 << 20, 1), 1 << 16));
+    let answer = call(steady(), &layer, &mock, upload).await;
+    assert!(end(&answer) == (BodyNotReplayable, 1) && !report(&answer).may_have_applied());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_token_is_replaced_before_it_expires_and_no_call_waits_for_that() {
+    let for_a_minute = async |number| Ok(numbered(number).await?.expires_in(ms(60_000)));
+    let ((layer, _), mock) = (logging_in(ORIGIN, for_a_minute), Mock::new([]));
+    for pause in [47_000, 2_000, 1_000, 600_000, 0] {
+        call(steady(), &layer, &mock, get()).await.unwrap();
+        sleep(ms(pause)).await;
+    }
+    assert_eq!(tokens(&mock), [1, 1, 1, 2, 3]);
+    assert_eq!(times(&mock), [10, 47_010, 49_010, 50_010, 650_020]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_token_that_has_expired_already_causes_no_storm() {
+    let expired = async |number| Ok(numbered(number).await?.expires_in(Duration::ZERO));
+    let ((layer, logins), mock) = (logging_in(ORIGIN, expired), Mock::new([]));
+    for _ in 0..1_000 {
+        call(steady(), &layer, &mock, get()).await.unwrap();
+        sleep(ms(1)).await;
+    }
+    assert!(logins.load(SeqCst) <= 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_login_that_fails_or_hangs_ends_every_waiting_call_in_time_and_unsent() {
+    for ((layer, logins), total) in [
+        (logging_in(ORIGIN, async |_| Err("no".into())), None),
+        (logging_in(ORIGIN, async |_| Ok(Token::new("a\nb"))), None),
+        (logging_in(ORIGIN, async |_| Ok(Token::new(" "))), None),
+        (logging_in(ORIGIN, |_| std::future::pending()), None),
+        (
+            logging_in(ORIGIN, |_| std::future::pending()),
+            Some(ms(2_000)),
+        ),
+    ] {
+        let policy = total.into_iter().fold(Policy::new(), Policy::total_timeout);
+        let (mock, started) = (Mock::new([]), Instant::now());
+        let requests = (0..1_000).map(|number| if number % 2 == 0 { post() } else { get() });
+        for answer in join_all(requests.map(|it| call(policy.clone(), &layer, &mock, it))).await {
+            assert!(
+                answer.is_err() && !report(&answer).may_have_applied(),
+                "{answer:?}"
+            );
+        }
+        assert!(started.elapsed() <= total.unwrap_or(ms(45_000)));
+        assert!(
+            mock.received().is_empty() && logins.load(SeqCst) <= 6,
+            "{logins:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_after_the_request_has_left_is_still_in_doubt() {
+    for script in [vec![Step::hang()], vec![Step::status(401), Step::hang()]] {
+        let answer = call(
+            steady(),
+            &logging_in(ORIGIN, numbered).0,
+            &Mock::new(script),
+            post(),
+        )
+        .await;
+        assert!(report(&answer).may_have_applied());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_next_login_follows_a_panic_and_keeps_to_a_wait() {
+    let (layer, _) = logging_in(ORIGIN, async |number| match number {
+        1 => panic!("in the login"),
+        2 => Err(RetryAfter::new(ms(5_000), "busy").into()),
+        _ => numbered(number).await,
+    });
+    let mock = Mock::new([]);
+    assert_eq!(
+        end(&call(steady(), &layer, &mock, post()).await),
+        (Success, 3)
+    );
+    assert!(times(&mock)[0] >= 5_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_login_goes_on_when_the_call_that_began_it_is_dropped() {
+    let ((layer, logins), mock) = (logging_in(ORIGIN, numbered), Mock::new([]));
+    timeout(ms(1), layer.layer(mock.clone()).oneshot(get()))
+        .await
+        .unwrap_err();
+    sleep(ms(99)).await;
+    call(steady(), &layer, &mock, get()).await.unwrap();
+    assert_eq!((logins.load(SeqCst), times(&mock)), (1, vec![100]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_token_goes_only_to_its_origin_on_the_primary_tier() {
+    let ((layer, _), mock) = (logging_in("HTTP://api.test:80/", numbered), Mock::new([]));
+    for url in [
+        URL,
+        "/orders",
+        "https://api.test/",
+        "http://api.test:81/",
+        "http://api.test.evil.test/",
+    ] {
+        call(steady(), &layer, &mock, request("GET", url, ""))
+            .await
+            .unwrap();
+    }
+    assert_eq!(tokens(&mock), [1, 1, 0, 0, 0]);
+
+    let tiers = Endpoints::new(["http://a"])
+        .unwrap()
+        .named("api.test")
+        .unwrap()
+        .fallback(["http://other.test"]);
+    let mock = Mock::new([Step::refused(), Step::ok()]);
+    call(steady().endpoints(tiers.unwrap()), &layer, &mock, get())
+        .await
+        .unwrap();
+    assert_eq!(tokens(&mock), [1, 0]);
+
+    for (name, token) in [("api.test", 1), ("other.test", 0)] {
+        let (set, mock) = (
+            Endpoints::new(["http://a"]).unwrap().named(name).unwrap(),
+            Mock::new([]),
+        );
+        call(
+            steady().endpoints(set),
+            &layer,
+            &mock,
+            request("GET", "/", ""),
+        )
+        .await
+        .unwrap();
+        assert_eq!(tokens(&mock), [token]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_invalid_origin_fails_each_call_unsent_and_says_why() {
+    let ((layer, _), mock) = (logging_in("api.test", numbered), Mock::new([]));
+    let error = call(steady(), &layer, &mock, post()).await.unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("`BearerLayer` is invalid; the request was not applied"),
+        "{error}"
+    );
+    assert!(mock.received().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_failed_login_of_a_side_call_proves_nothing_of_the_write_before_it() {
+    let (layer, _) = logging_in(ORIGIN, async |_| Err("no".into()));
+    let (payments, audit) = (Mock::new([]), layer.layer(Mock::new([])));
+    let pay_and_audit = service_fn(|payment| async {
+        let response: Response<_> = payments.clone().oneshot(payment).await?;
+        audit
+            .clone()
+            .oneshot(request("POST", "http://api.test/audit", ""))
+            .await?;
+        Ok::<_, BoxError>(response)
+    });
+    let answer = through(steady(), pay_and_audit, post()).await;
+    assert!(report(&answer).may_have_applied() && payments.received().len() == 1);
+}
+
+#[test]
+fn no_log_line_or_debug_output_holds_the_token() {
+    let (layer, _) = logging_in(ORIGIN, async |number| match number {
+        1 => numbered(1).await,
+        _ => Err("s3cret".into()),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
+    let log = logged(|| {
+        let mock = Mock::new([Step::status(401)]);
+        let answer = runtime
+            .unwrap()
+            .block_on(call(steady(), &layer, &mock, post()));
+        assert_eq!(end(&answer), (RetryExhausted, 4));
+    });
+    assert!(
+        log.contains("token rejected") && log.contains("login failed"),
+        "{log}"
+    );
+    assert!(!format!("{log}{layer:?}{:?}", Token::new("s3cret")).contains("s3cret"));
+}
