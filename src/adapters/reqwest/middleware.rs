@@ -68,7 +68,10 @@ impl Middleware for ReconcileLayer<Response> {
                 .await
                 .map_err(unwrap_own)
         });
-        self.send(send, request).await.map_err(Error::middleware)
+        self.clone()
+            .send(send, request)
+            .await
+            .map_err(Error::middleware)
     }
 }
 

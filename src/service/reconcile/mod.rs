@@ -34,7 +34,7 @@ pub enum Lookup<Res> {
     /// You guarantee that it was not applied **and never will be**, so it may be sent again.
     ///
     /// "Not found" is no such guarantee, since a slow write may commit after the lookup. The manual
-    /// shows [what is](crate::manual::reconciling#when-not-found-is-safe).
+    /// shows [what is](crate::manual::guides::payment#when-not-found-is-safe).
     NotApplied,
     /// It is not known yet, so the layer asks again later.
     Unknown,
@@ -45,7 +45,7 @@ pub enum Lookup<Res> {
 /// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer). The lookup runs after an error, a 408
 /// or a 5xx that may have been applied, and after any failure that follows an attempt in doubt. Its
 /// [`Lookup`] gives the response, or lets the layer send the request again. Reads are never looked up.
-/// The manual has [a guide](crate::manual::reconciling).
+/// The manual has [a guide](crate::manual::guides::payment).
 ///
 /// `Res` is the inner service's response.
 ///
@@ -95,37 +95,65 @@ impl<Res> ReconcileLayer<Res> {
     }
 
     /// Sends `request` through `service`, which is ready, until it is settled or the layer gives up.
-    pub(crate) async fn send<S, Req>(&self, mut service: S, mut request: Req) -> Result<Res, Error>
+    ///
+    /// The first send starts at once, so that its timeouts do not count from a late first poll.
+    pub(crate) fn send<S, Req>(
+        self,
+        mut service: S,
+        mut request: Req,
+    ) -> impl Future<Output = Result<Res, Error>>
     where
         S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
         Req: Outgoing<Body: RetryBody>,
         Res: Incoming,
     {
-        let started = Instant::now();
+        let (started, mut write) = (Instant::now(), None);
         let mut rules = Subject::rules_for(&request.head(), &self.policy, started);
-        if rules.is_read {
-            let result = call_when_ready(&mut service, true, request).await;
-            return Sent::new(result, started).finish(started);
-        }
-        rules.replay = Replay::Always;
-        let mut rounds = Rounds::new(&self.policy, rules.deadline());
-        if let Some(deadline) = rounds.deadline() {
-            request.insert_extension(Deadline::at(deadline));
-        }
-        let (mut saved, request) = SavedRequest::new(request, &rules);
-
-        let mut unsent = Some(request);
-        let (mut sends, mut sent) = match unsent.take_if(|_| !rules.awaits_lookup()) {
-            Some(request) => {
-                let result = call_when_ready(&mut service, true, request).await;
-                (1, Sent::new(result, started))
+        if !rules.is_read {
+            rules.replay = Replay::Always;
+            let rounds = Rounds::new(&self.policy, rules.deadline());
+            if let Some(deadline) = rounds.deadline() {
+                request.insert_extension(Deadline::at(deadline));
             }
-            None => {
+            let (saved, copy) = SavedRequest::new(request, &rules);
+            (write, request) = (Some((rounds, saved)), copy);
+        }
+        let (sending, unsent) = match rules.awaits_lookup() {
+            false => (Some(service.call(request)), None),
+            true => {
                 // The lookup may need the permit that this instance holds.
                 service = service.clone();
-                (0, Sent::previously())
+                (None, Some(request))
             }
         };
+        async move {
+            let mut sent = match sending {
+                Some(sending) => Sent::new(sending.await.map_err(Into::into), started),
+                None => Sent::previously(),
+            };
+            if let Some((rounds, saved)) = write {
+                sent = self.settle(service, rounds, saved, unsent, sent).await;
+            }
+            sent.finish(started)
+        }
+    }
+
+    /// Looks a write up and sends it again for as long as it is in doubt. `unsent` is its first
+    /// copy, if that has had to wait for a lookup.
+    async fn settle<S, Req>(
+        &self,
+        mut service: S,
+        mut rounds: Rounds,
+        mut saved: SavedRequest<Req::Body>,
+        mut unsent: Option<Req>,
+        mut sent: Sent<Res>,
+    ) -> Sent<Res>
+    where
+        S: Service<Req, Response = Res, Error: Into<BoxError>>,
+        Req: Outgoing<Body: RetryBody>,
+        Res: Incoming,
+    {
+        let mut sends = u32::from(unsent.is_none());
         while sent.is_in_doubt() {
             rounds.renew();
             let lookup = self.look_up(&saved.head, &sent.report, &rounds).await;
@@ -171,7 +199,7 @@ impl<Res> ReconcileLayer<Res> {
             Ok(_) => saved.release(),
             Err(failure) => failure.blame_body(saved.take_body_error()),
         }
-        sent.finish(started)
+        sent
     }
 
     /// Asks until it has an answer. `Unknown` means that the attempts or the time have run out.
@@ -253,8 +281,11 @@ where
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        let (layer, service) = (self.layer.clone(), take_ready(&mut self.inner));
-        Box::pin(async move { layer.send(service, request).await })
+        Box::pin(
+            self.layer
+                .clone()
+                .send(take_ready(&mut self.inner), request),
+        )
     }
 }
 

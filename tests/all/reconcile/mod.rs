@@ -320,3 +320,20 @@ async fn over_a_bare_client_it_still_keeps_to_what_the_server_says() {
     let answer = layer.layer(server.clone()).oneshot(post()).await;
     assert!(end(&answer) == (PermanentFailure, 3) && times(&server)[2] >= 2_100);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_first_polled_after_its_deadline_is_not_sent() {
+    for request in [get(), post()] {
+        let server = Mock::new([Step::ok()]);
+        let unknown = |_: &RequestHead, _: &Report| async { Ok::<_, BoxError>(Lookup::Unknown) };
+        let retry = SafeRetry::new(server.clone(), Policy::new());
+        let mut client = ReconcileLayer::new(Policy::new(), unknown).layer(retry);
+        let request = request
+            .header("content-type", "application/grpc")
+            .header("grpc-timeout", "100m");
+        let call = tower::Service::call(client.ready().await.unwrap(), request);
+        sleep(ms(200)).await;
+        assert!(call.await.is_err_and(|error| error.is_timeout()));
+        assert!(server.received().is_empty());
+    }
+}
