@@ -23,9 +23,10 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::{
     Attempt, AttemptRecord, Backoff, Breaker, BufferResponseLayer, BufferedBody, Class, Endpoints,
-    Error, NotSent, Outcome, Policy, ReplayBody, Report, SafeRetryLayer,
+    Error, NotSent, Outcome, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
 };
 
+use crate::hosts::{self, HOSTS};
 use crate::ledger::{Breach, Ledger};
 use crate::server::{ATTEMPT, GRPC, NOT_BEFORE, number};
 
@@ -49,7 +50,7 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(
-        relays: [SocketAddr; 2],
+        relay: SocketAddr,
         ledger: Arc<Ledger>,
         retry_everything: bool,
     ) -> Result<Self, BoxError> {
@@ -80,25 +81,26 @@ impl Clients {
                     .classifier(|result| (result.status()? == 429).then_some(Class::NotApplied)),
                 _ => policy,
             };
-            let origins = relays
-                .iter()
-                .map(|relay| format!("http://{relay}"))
-                .chain([closed.to_string()]);
+            let mut dice = ledger.dice(("stack", index));
+            let endpoints = (index & 16 > 0).then(|| match dice.random() {
+                true => hosts::listed(relay.port()).unwrap(),
+                false => hosts::resolved(relay.port(), ledger.clone(), index).unwrap(),
+            });
+            let pacing = match dice.random_range(0..4) {
+                0 => Some(Pacing::new()),
+                1 => Some(Pacing::new().max_in_flight(2).at_most(50, DEADLINE)),
+                _ => None,
+            };
             let policy = policy
-                .endpoints((index & 16 > 0).then(|| Endpoints::new(origins).unwrap()))
+                .endpoints(endpoints)
+                .pacing(pacing)
                 .hedge_after((index & 32 > 0).then_some(Duration::from_millis(30)))
                 .breaker((index & 64 > 0).then(|| Breaker::new().failures(2)));
-            stack(
-                policy,
-                closed.clone(),
-                relays[1].port(),
-                ledger.clone(),
-                index,
-            )
+            stack(policy, closed.clone(), ledger.clone(), index)
         };
         Ok(Self {
             stacks: (0..128).map(variant).collect(),
-            relay: relays[0],
+            relay,
             ledger,
             _closed_port: closed_port,
         })
@@ -115,6 +117,9 @@ impl Clients {
         ledger.count(format!("outcome {outcome}"));
         if report.is_some_and(|report| report.history().iter().any(AttemptRecord::is_hedge)) {
             ledger.count("hedged calls");
+        }
+        if report.is_some_and(|report| !report.queued().is_zero()) {
+            ledger.count("queued calls");
         }
         if report.is_some_and(|report| !report.may_have_applied()) {
             ledger.deny(id);
@@ -172,13 +177,7 @@ fn is_http2(stack: usize) -> bool {
     stack & 2 > 0
 }
 
-fn stack(
-    policy: Policy,
-    closed: Uri,
-    second_relay: u16,
-    ledger: Arc<Ledger>,
-    index: usize,
-) -> Stack {
+fn stack(policy: Policy, closed: Uri, ledger: Arc<Ledger>, index: usize) -> Stack {
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     let dice = Arc::new(Mutex::new(ledger.dice(("connect", index))));
@@ -197,7 +196,7 @@ fn stack(
     // Tells the server which of its waits this call has seen, since some answers are lost.
     let witness = service_fn(move |mut request: Request<ReplayBody>| {
         let NotBefore(seen) = request.extensions().get().cloned().unwrap_or_default();
-        let relay = usize::from(request.uri().port_u16() == Some(second_relay));
+        let relay = usize::from(request.uri().host() == Some(&HOSTS[1].to_string()));
         let attempt = request
             .extensions()
             .get()

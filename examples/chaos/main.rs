@@ -5,6 +5,7 @@
 //! ```
 
 mod client;
+mod hosts;
 mod ledger;
 mod relay;
 mod server;
@@ -21,6 +22,7 @@ use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
 use self::client::Clients;
+use self::hosts::HOSTS;
 use self::ledger::{Breach, Ledger};
 
 #[global_allocator]
@@ -51,14 +53,12 @@ async fn main() -> Result<ExitCode, BoxError> {
     let options = Options::parse();
     let ledger = Arc::new(Ledger::new(options.calls, options.seed));
     let server = server::start(ledger.clone()).await?;
-    let relays = [
-        relay::start(server, ledger.clone()).await?,
-        relay::start(server, ledger.clone()).await?,
-    ];
+    let relay = relay::start((HOSTS[0], 0).into(), server, ledger.clone()).await?;
+    relay::start((HOSTS[1], relay.port()).into(), server, ledger.clone()).await?;
     let (before, started) = (Resources::now(), Instant::now());
 
     let clients = Arc::new(Clients::new(
-        relays,
+        relay,
         ledger.clone(),
         options.retry_everything,
     )?);

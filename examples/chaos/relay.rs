@@ -17,8 +17,12 @@ use crate::ledger::Ledger;
 /// Longer than an attempt's timeout, so what is passed on afterwards comes from a dead attempt.
 const STALL: Duration = Duration::from_millis(400);
 
-pub async fn start(server: SocketAddr, ledger: Arc<Ledger>) -> io::Result<SocketAddr> {
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
+pub async fn start(
+    at: SocketAddr,
+    server: SocketAddr,
+    ledger: Arc<Ledger>,
+) -> io::Result<SocketAddr> {
+    let listener = TcpListener::bind(at).await?;
     let address = listener.local_addr();
     tokio::spawn(async move {
         let mut connections = 0u64;
