@@ -13,10 +13,13 @@ use rand::RngExt;
 use rand::rngs::SmallRng;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower::{BoxError, Service, ServiceExt};
-use tower_safe_retry::{Deadline, Idempotency, Outcome, Overrides, ReplayBody, Report};
+use tower_safe_retry::{
+    Deadline, Idempotency, Outcome, Overrides, PreviouslySent, ReplayBody, Report,
+};
 
 use crate::ledger::{Breach, Entry, noise};
-use crate::server::object;
+use crate::lookup::{SENDS, SETTLING};
+use crate::server::{EVENTS, object};
 use crate::settings::{MAX_WAIT, MOST_ATTEMPTS, Schedule, millis, pick};
 use crate::side;
 use crate::stack::{ResponseBody, Stack};
@@ -198,8 +201,14 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
         );
     }
 
-    let mut limit = schedule.total_timeout;
-    let mut shorten = |span: Duration| limit = Some(limit.map_or(span, |limit| limit.min(span)));
+    let was_sent = kind != Get && dice.random_bool(0.04);
+    if was_sent {
+        request = request.extension(PreviouslySent);
+    }
+
+    let mut own_limit: Option<Duration> = None;
+    let mut shorten =
+        |span: Duration| own_limit = Some(own_limit.map_or(span, |limit| limit.min(span)));
     if matches!(kind, Rpc | KeyedRpc | RetriedRpc | HedgedRpc) {
         let span = millis(dice, &[100, 2_000, 20_000]);
         request = request
@@ -217,7 +226,14 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
     let rounds = if is_streamed { attempts + 1 } else { 1 };
     let paced = world.features.pacing.map(|_| MAX_WAIT);
     let waiting = world.features.wait_for_ready.max(paced).unwrap_or_default();
-    let time = limit.unwrap_or(Duration::from_secs(45) * rounds + waiting);
+    let limit = schedule.total_timeout.into_iter().chain(own_limit).min();
+    let mut time = limit.unwrap_or(Duration::from_secs(45) * rounds + waiting);
+    if world.features.reconciles && kind != Get {
+        // A reload may change the schedule between two sends.
+        let each = time.max(Duration::from_secs(45) * (MOST_ATTEMPTS + 1) + waiting);
+        time = own_limit.unwrap_or((each + SETTLING) * SENDS + SETTLING);
+        attempts = attempts.max(MOST_ATTEMPTS) * SENDS;
+    }
     let deadline = Some(ledger.now() + time);
     ledger.step(call, (kind, length, attempts, time));
     ledger.entries.push(Entry {
@@ -225,6 +241,8 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
         is_idempotent: matches!(kind, Get | Put | DeclaredPost | RetriedRpc | HedgedRpc),
         may_overlap: matches!(kind, Get | DeclaredPost | HedgedRpc),
         deadline,
+        applied: [u32::from(was_sent && dice.random()), 0],
+        has_lost_key: was_sent && !matches!(kind, KeyedPost | KeyedRpc),
         ..Entry::default()
     });
     (call, request.body(body).unwrap(), Bounds { attempts, time })
@@ -267,13 +285,14 @@ async fn body(world: &Arc<World>, dice: &mut SmallRng, payload: Bytes) -> Replay
 
 /// The body must be that of the version in its head, whole or up to an error.
 async fn read(world: &World, call: usize, response: Response<ResponseBody>) {
-    let version = response.headers()["etag"]
-        .to_str()
-        .unwrap()
-        .trim_matches('"')
-        .parse()
-        .unwrap();
-    let (mut left, mut body) = (object(call, version), response.into_body());
+    let version =
+        |tag: &http::HeaderValue| tag.to_str().unwrap().trim_matches('"').parse().unwrap();
+    let whole = match response.headers().get("etag") {
+        Some(tag) => object(call, version(tag)),
+        None => EVENTS.into(),
+    };
+    let (length, mut left, mut body) = (whole.len() as u32, whole, response.into_body());
+    world.ledger().entries[call].is_read = true;
     let before = world.ledger().entries[call].requests;
     let is_right = async {
         while let Some(frame) = body.frame().await {
@@ -305,8 +324,11 @@ async fn read(world: &World, call: usize, response: Response<ResponseBody>) {
     ledger.check(call, is_right != Ok(false), Breach::AlteredResponse);
     ledger.check(call, is_right.is_ok() || !resumes, Breach::EndedLate);
     // Each 64 KiB allows 4 breaks and 8 short parts, each KiB one more, and each of those is retried.
-    let length = object(call, version).len() as u32;
-    let parts = 12 * (1 + length / 65_536) + length / 1_024;
+    // Each of the three events allows 4 breaks too.
+    let parts = match length == EVENTS.len() as u32 {
+        true => 16,
+        false => 12 * (1 + length / 65_536) + length / 1_024,
+    };
     ledger.check(
         call,
         further <= parts * MOST_ATTEMPTS,

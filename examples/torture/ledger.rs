@@ -31,6 +31,7 @@ pub enum Breach {
     // No wrong bytes.
     AlteredRequest,
     AlteredResponse,
+    TokenMisplaced,
     // Never early.
     EarlyRetry,
     SharedPauseIgnored,
@@ -49,6 +50,7 @@ pub enum Breach {
     // What calls borrow must come back.
     TokensLost,
     MemoryLost,
+    StillCounted,
     NoRecovery,
     LeftOver,
 }
@@ -88,6 +90,12 @@ pub struct Entry {
     pub loads: u32,
     pub running: u32,
     pub key: Option<HeaderValue>,
+    /// An earlier process has sent it without the key that it may have now.
+    pub has_lost_key: bool,
+    /// A lookup has cancelled so many of its first requests.
+    pub cancelled: u32,
+    /// Its response is being read, so a further request is for the rest.
+    pub is_read: bool,
     /// How often each tier has applied it. Only the hosts of one tier share their keys.
     pub applied: [u32; 2],
     /// For each host, the time that it or its tier has named to this call.

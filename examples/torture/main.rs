@@ -9,11 +9,13 @@
 
 mod caller;
 mod ledger;
+mod lookup;
 mod recovery;
 mod server;
 mod settings;
 mod side;
 mod stack;
+mod tokens;
 mod world;
 
 use std::process::ExitCode;

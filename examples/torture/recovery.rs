@@ -17,18 +17,27 @@ use crate::ledger::{Breach, noise};
 use crate::settings::{BudgetKind, REPLAY_MEMORY, RESERVE};
 use crate::world::World;
 
+/// No call is left, so nothing may wait or count as in flight.
+pub fn check_idle(world: &World, layer: &SafeRetryLayer) {
+    let state = layer.snapshot();
+    let is_idle = state.circuits.iter().all(|it| it.waiting == 0)
+        && state.endpoints.iter().all(|it| it.in_flight == 0)
+        && state.quotas.iter().all(|it| it.waiting + it.in_flight == 0);
+    world.ledger().check(0, is_idle, Breach::StillCounted);
+}
+
 pub async fn check(world: &Arc<World>, layer: &SafeRetryLayer) {
     sleep(Duration::from_secs(10)).await;
     let (has_recovered, has_memory) = (recovers(world, layer).await, has_all_memory(layer).await);
     world.ledger().check(0, has_recovered, Breach::NoRecovery);
     world.ledger().check(0, has_memory, Breach::MemoryLost);
 
-    // An outer layer makes further calls, and the first attempt of each is free. A side call can
+    // An outer layer makes further calls, and the first attempt of each is free. A side call or a login can
     // hide from the layer that an attempt never left. A wait for readiness needs no tokens, nor
     // does a refusal under pacing.
     let features = &world.features;
     let is_plain = features.outer.is_none()
-        && !features.resumes
+        && !(features.resumes || features.reconciles || features.has_tokens)
         && !features.has_side_calls
         && features.pacing.is_none()
         && features.wait_for_ready.is_none();

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use http::request::Parts;
 use http::response::Builder;
-use http::{Request, Response};
+use http::{HeaderMap, Method, Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, StreamBody};
 use rand::rngs::SmallRng;
@@ -23,9 +24,12 @@ use tower_safe_retry::{NotSent, ReplayBody};
 use crate::ledger::{Breach, HOSTS, noise, tier};
 use crate::settings::{millis, pick};
 use crate::stack::ResponseBody;
+use crate::tokens;
 use crate::world::World;
 
 pub type Answer = Result<Response<ResponseBody>, BoxError>;
+
+pub const EVENTS: &str = "id: 0\ndata: a\n\nid: 1\ndata: b\ndata: c\n\ndata: d\nid: 2\n\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Fault {
@@ -67,17 +71,20 @@ const FAULTS: [Fault; 14] = {
 };
 
 /// One attempt, as a server sees it. It counts as running until it is dropped.
-struct Exchange {
-    world: Arc<World>,
+pub struct Exchange {
+    pub world: Arc<World>,
     head: Parts,
-    call: usize,
-    host: usize,
+    pub call: usize,
+    /// How many requests of its call came before it.
+    number: u32,
+    pub host: usize,
     fault: Fault,
     dice: SmallRng,
 }
 
 pub fn receive(world: Arc<World>, request: Request<ReplayBody>) -> BoxFuture<'static, Answer> {
-    let call = number_of(&request);
+    let call = number_of(request.headers());
+    let number = world.ledger().entries[call].requests;
     let (head, body) = request.into_parts();
     let host = HOSTS
         .iter()
@@ -95,21 +102,22 @@ pub fn receive(world: Arc<World>, request: Request<ReplayBody>) -> BoxFuture<'st
         world,
         head,
         call,
+        number,
         host,
         fault,
         dice,
     };
     exchange.check_arrival();
-    Box::pin(exchange.answer(body))
+    if !exchange.world.features.has_tokens {
+        return Box::pin(exchange.answer(body));
+    }
+    let (layer, head) = (exchange.world.bearer.clone(), exchange.head.clone());
+    tokens::answer(layer, exchange, head, body)
 }
 
 /// The number of the call that a request belongs to.
-pub fn number_of(request: &Request<ReplayBody>) -> usize {
-    request.headers()["x-call"]
-        .to_str()
-        .unwrap()
-        .parse()
-        .unwrap()
+pub fn number_of(headers: &HeaderMap) -> usize {
+    headers["x-call"].to_str().unwrap().parse().unwrap()
 }
 
 /// The object that a download of this `call` gets.
@@ -133,7 +141,7 @@ impl Exchange {
             &mut ledger.entries[call],
             self.head.headers.get("idempotency-key"),
         );
-        let is_rest = self.head.headers.contains_key("range");
+        let is_rest = entry.is_read;
         let checks = [
             (now >= entry.not_before[self.host], Breach::EarlyRetry),
             (now >= paused_until, Breach::SharedPauseIgnored),
@@ -164,7 +172,7 @@ impl Exchange {
         }
     }
 
-    async fn answer(mut self, body: ReplayBody) -> Answer {
+    pub async fn answer(mut self, body: ReplayBody) -> Answer {
         match self.fault {
             Fault::Refused => {
                 let refusing =
@@ -180,7 +188,14 @@ impl Exchange {
         }
         // A real transport goes on with the body after its attempt has been dropped.
         let delay = millis(&mut self.dice, &[0, 0, 3, 100]);
-        let applying = apply(self.world.clone(), self.call, self.host, body, delay);
+        let applying = apply(
+            self.world.clone(),
+            self.call,
+            self.number,
+            self.host,
+            body,
+            delay,
+        );
         if self.dice.random_bool(0.3) {
             tokio::spawn(applying).await??;
         } else {
@@ -257,6 +272,9 @@ impl Exchange {
 
     /// Serves the object, whose version may change, and now and then gets a range wrong.
     fn succeed(&mut self) -> Answer {
+        if self.world.features.resumes && self.head.method == Method::GET && self.call % 3 == 0 {
+            return self.send_events();
+        }
         let version = {
             let version = &mut self.world.ledger().entries[self.call].version;
             *version += usize::from(self.dice.random_bool(0.05));
@@ -284,6 +302,25 @@ impl Exchange {
             body = body.slice(start..end);
         }
         self.with_body(response, body, self.fault)
+    }
+
+    /// Serves the events after the last one that the client has.
+    fn send_events(&mut self) -> Answer {
+        let last = self.head.headers.get("last-event-id");
+        let next = last.map_or(0, |id| id.to_str().unwrap().parse::<usize>().unwrap() + 1);
+        match EVENTS
+            .split_inclusive("\n\n")
+            .skip(next)
+            .collect::<String>()
+        {
+            rest if rest.is_empty() => {
+                Ok(Response::builder().status(204).body(Default::default())?)
+            }
+            rest => {
+                let response = Response::builder().header("content-type", "text/event-stream");
+                self.with_body(response, rest.into(), self.fault)
+            }
+        }
     }
 
     fn with_body(&mut self, response: Builder, mut data: Bytes, fault: Fault) -> Answer {
@@ -319,6 +356,7 @@ impl Drop for Exchange {
 async fn apply(
     world: Arc<World>,
     call: usize,
+    number: u32,
     host: usize,
     body: ReplayBody,
     delay: Duration,
@@ -330,8 +368,12 @@ async fn apply(
     let mut ledger = world.ledger();
     ledger.step(call, ("applied", host));
     let entry = &mut ledger.entries[call];
+    if number < entry.cancelled {
+        return Err("it has been cancelled".into());
+    }
     let applied = &mut entry.applied[tier(host)];
-    *applied += u32::from(*applied == 0 || entry.key.is_none());
+    let is_new = mem::take(&mut entry.has_lost_key) || entry.key.is_none();
+    *applied += u32::from(*applied == 0 || is_new);
     let is_exact = body == entry.payload;
     ledger.check(call, is_exact, Breach::AlteredRequest);
     Ok(())

@@ -43,6 +43,8 @@ pub struct Features {
     pub budget: BudgetKind,
     pub buffer: Option<BufferResponseLayer>,
     pub resumes: bool,
+    pub reconciles: bool,
+    pub has_tokens: bool,
     pub has_side_calls: bool,
     pub concurrency: Option<usize>,
     /// The schedule of a second retry layer, outside the first.
@@ -116,6 +118,8 @@ impl Features {
             ),
             buffer: dice.random_bool(0.6).then(|| pick(dice, &buffers)),
             resumes: dice.random_bool(0.4),
+            reconciles: dice.random_bool(0.25),
+            has_tokens: dice.random_bool(0.2),
             concurrency: dice.random_bool(0.25).then(|| pick(dice, &[1, 4, 30])),
             outer: dice.random_bool(0.25).then(|| Schedule::draw(dice)),
             proof: dice.random_range(0..3),

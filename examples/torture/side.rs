@@ -36,7 +36,7 @@ pub fn receive(
     request: Request<ReplayBody>,
 ) -> impl Future<Output = Answer> + Send {
     let (call, mut dice) = (
-        server::number_of(&request),
+        server::number_of(request.headers()),
         SmallRng::seed_from_u64(world.dice().random()),
     );
     let kind = pick(

@@ -1,6 +1,7 @@
 //! The layers between a caller and the servers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
@@ -13,7 +14,7 @@ use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_safe_retry::{Attempt, Policy, ReplayBody, ResumeLayer, SafeRetry, SafeRetryLayer};
 
 use crate::world::World;
-use crate::{server, side};
+use crate::{lookup, server, side};
 
 pub type ResponseBody = UnsyncBoxBody<Bytes, BoxError>;
 pub type Stack = BoxCloneSyncService<Request<ReplayBody>, Response<ResponseBody>, BoxError>;
@@ -74,9 +75,13 @@ pub fn build(world: &Arc<World>, retry: &SafeRetryLayer) -> Stack {
             .shutdown(world.shutdown.clone());
         stack = boxed(SafeRetry::new(stack, world.spoil(policy)));
     }
+    if features.reconciles {
+        stack = boxed(lookup::layer(world.clone()).layer(stack));
+    }
     if features.resumes {
         let policy = Policy::new().seed(0).shutdown(world.shutdown.clone());
-        stack = boxed(ResumeLayer::new(policy).layer(stack));
+        let resume = ResumeLayer::new(policy).stall_timeout(Duration::from_secs(15));
+        stack = boxed(resume.event_streams().layer(stack));
     }
     stack
 }

@@ -10,13 +10,13 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
-use tower_safe_retry::{Endpoints, EventKind, Policy, SafeRetryLayer, Shutdown};
+use tower_safe_retry::{BearerLayer, Endpoints, EventKind, Policy, SafeRetryLayer, Shutdown};
 
 use crate::ledger::{Breach, HOSTS, Ledger, Totals};
 use crate::server::Fault;
 use crate::settings::{Features, LISTS, Schedule, millis, pick};
 use crate::stack::Sabotage;
-use crate::{Options, caller, recovery, stack};
+use crate::{Options, caller, recovery, stack, tokens};
 
 const CALLS: usize = 400;
 
@@ -25,6 +25,7 @@ pub struct World {
     pub fault_rate: f64,
     pub sabotage: Option<Sabotage>,
     pub shutdown: Shutdown,
+    pub bearer: BearerLayer,
     ledger: Mutex<Ledger>,
     dice: Mutex<SmallRng>,
     state: Mutex<State>,
@@ -45,7 +46,8 @@ pub fn run(seed: u64, options: &Options) -> Totals {
         .start_paused(true)
         .build();
     runtime.unwrap().block_on(async {
-        let world = Arc::new(World::draw(seed, options));
+        let world =
+            Arc::new_cyclic(|world| World::draw(seed, options, tokens::layer(world.clone())));
         if options.trace {
             println!("{:?}\n{:?}", world.features, world.schedule());
         }
@@ -65,7 +67,7 @@ async fn play(world: &Arc<World>) {
     let layer = SafeRetryLayer::new(world.policy(endpoints.clone()));
     let (stack, mut calls) = (stack::build(world, &layer), JoinSet::new());
     let (gap, reload_rate) = (
-        millis(&mut dice, &[1, 5, 40, 300]),
+        millis(&mut dice, &[1, 1, 5, 5, 40, 300, 3_000, 75_000]),
         pick(&mut dice, &[0.0, 0.0, 0.01, 0.1]),
     );
     let shutdown_at = dice
@@ -113,6 +115,7 @@ async fn play(world: &Arc<World>) {
         }
     }
     calls.join_all().await;
+    recovery::check_idle(world, &layer);
     if shutdown_at.is_none() && world.sabotage.is_none() {
         if let Some(endpoints) = endpoints {
             endpoints.replace(LISTS[0]).unwrap();
@@ -153,7 +156,7 @@ impl World {
             .fold(policy, |policy, sabotage| sabotage.spoil(policy))
     }
 
-    fn draw(seed: u64, options: &Options) -> Self {
+    fn draw(seed: u64, options: &Options, bearer: BearerLayer) -> Self {
         let mut dice = SmallRng::seed_from_u64(seed);
         let state = State {
             schedule: Schedule::draw(&mut dice),
@@ -166,6 +169,7 @@ impl World {
             fault_rate: pick(&mut dice, &[0.02, 0.15, 0.5]),
             sabotage: options.sabotage,
             shutdown: Shutdown::new(),
+            bearer,
             ledger: Mutex::new(Ledger::new(seed, options.trace)),
             dice: Mutex::new(dice),
             state: Mutex::new(state),

@@ -156,6 +156,8 @@ async fn a_short_simulation_finds_no_breach_and_repeats_exactly() {
     );
     for what in [
         "resumed: ",
+        "lookups: ",
+        "rejected tokens: ",
         "dropped: ",
         "unpolled: ",
         "side calls: ",
@@ -198,6 +200,8 @@ async fn a_short_chaos_run_finds_no_breach() {
             && output.contains("outcome success")
             && output.contains("fault no token")
             && output.contains("gRPC calls")
+            && output.contains("lookups")
+            && output.contains("queued calls")
             && output.contains("fault reset after the commit"),
         "{output}{log}"
     );
