@@ -73,46 +73,18 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 #[must_use]
 pub struct Policy(Arc<Settings>);
 
-/// How often, and for how long.
+/// # Start here
+///
+/// The five settings that most clients need.
 impl Policy {
     /// The default policy.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Applies the keys that `config` has, and leaves all other settings and the hooks as they are.
-    #[cfg(feature = "serde")]
-    pub fn with_config(self, config: &PolicyConfig) -> Self {
-        config.apply(self)
-    }
-
     /// Sets the most attempts of one call, the first included. Default 4; zero counts as 1.
     pub fn max_attempts(self, attempts: u32) -> Self {
         self.with(|settings| settings.schedule.set_max_attempts(Some(attempts.max(1))))
-    }
-
-    /// Sets the sleeps between attempts.
-    pub fn backoff(self, backoff: Backoff) -> Self {
-        self.with(|settings| settings.schedule.backoff = backoff)
-    }
-
-    /// Draws jitter from a generator with this seed, so that a test repeats exactly.
-    ///
-    /// Calls and clones share the generator and so still differ. Generated keys are never seeded.
-    pub fn seed(self, seed: u64) -> Self {
-        let generator = Mutex::new(SmallRng::seed_from_u64(seed));
-        self.with(|settings| settings.seeded = Some(Hook(Arc::new(generator))))
-    }
-
-    /// Limits each attempt, up to its response head. `None` turns the limit off.
-    ///
-    /// A value set here applies to every request as given; with zero, an attempt times out unless
-    /// it is ready at once. The default of 15 s only starts another attempt where that can help: see
-    /// [the defaults](crate::manual::defaults#timeouts).
-    pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| {
-            settings.schedule.timeouts.attempt = TimeoutSetting::Set(timeout.into())
-        })
     }
 
     /// Limits the whole call, sleeps included. `None` turns the limit off.
@@ -124,98 +96,44 @@ impl Policy {
         self.with(|settings| settings.schedule.timeouts.total = TimeoutSetting::Set(timeout.into()))
     }
 
-    /// Sets the longest wait that a server may ask for. Default 30 s, or with pacing its
-    /// [`max_wait`](Pacing::max_wait).
+    /// Limits each attempt, up to its response head. `None` turns the limit off.
     ///
-    /// A longer one is never shortened: the call ends as [`Deferred`](crate::Outcome::Deferred).
-    /// With zero, every wait does that.
-    pub fn max_retry_after(self, longest: Duration) -> Self {
-        self.with(|settings| settings.schedule.set_max_retry_after(Some(longest)))
-    }
-
-    /// Sends a parallel copy of an attempt that has run this long. Off by default.
-    ///
-    /// The first final answer wins and the others are cancelled. Copies count toward the attempts,
-    /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
-    /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
-    /// losing copy of a write could land after the caller's next write. An upgrade, such as a
-    /// WebSocket handshake, is not.
-    pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.schedule.hedge = delay.into().map(Hedge::After))
-    }
-
-    /// Hedges an attempt that has run longer than this share of its origin's recent successes.
-    ///
-    /// It replaces [`hedge_after`](Self::hedge_after), and follows the same rules. At 0.95, about
-    /// one call in 20 gets a copy. There is no hedge until enough latencies are known: 40 at 0.95.
-    /// A value above 1 is read as a percentage, and one that is neither turns hedging off.
-    pub fn hedge_at_percentile(self, percentile: f64) -> Self {
-        self.with(|settings| settings.schedule.hedge = Hedge::at_percentile(percentile))
-    }
-
-    /// Tells the callers of a proxy not to retry a call whose attempts or budget it has used up.
-    ///
-    /// The response, or our [`Error`](crate::Error) as an axum response, then has
-    /// `x-should-retry: false`, or for gRPC `grpc-retry-pushback-ms: -1`. This crate obeys both, so
-    /// a chain of proxies does not multiply the attempts. Off by default.
-    pub fn mark_exhausted(self, mark: bool) -> Self {
-        self.with(|settings| settings.mark_exhausted = mark)
-    }
-
-    /// Applies `overrides` to the requests that `matches` picks. The first route that matches counts.
-    ///
-    /// ```
-    /// use tower_safe_retry::{Idempotency, Overrides, Policy};
-    ///
-    /// let search = Overrides::new().idempotency(Idempotency::Idempotent).max_attempts(2);
-    /// let policy = Policy::new().route(|head| head.path() == "/search", search);
-    /// ```
-    pub fn route(
-        self,
-        matches: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
-        overrides: Overrides,
-    ) -> Self {
-        let matches = Hook(Arc::new(matches) as _);
+    /// A value set here applies to every request as given; with zero, an attempt times out unless
+    /// it is ready at once. The default of 15 s only starts another attempt where that can help: see
+    /// [the defaults](crate::manual::settings#timeouts).
+    pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| {
-            settings.routes.push(RouteRule {
-                matches,
-                overrides,
-                is_from_config: false,
-                schedule: Default::default(),
-            })
+            settings.schedule.timeouts.attempt = TimeoutSetting::Set(timeout.into())
         })
     }
 
-    /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.
-    ///
-    /// A request's value acts as a [`Deadline`](crate::Deadline), and one that cannot be read is
-    /// ignored. Each attempt then carries the shortest limit that applies to it. Envoy reads it from
-    /// `x-envoy-upstream-rq-timeout-ms`; gRPC has its own header, and needs no setting.
-    pub fn deadline_header(self, name: impl Into<Option<HeaderName>>) -> Self {
-        self.with(|settings| settings.deadline_header = name.into())
+    /// Sets the sleeps between attempts.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        self.with(|settings| settings.schedule.backoff = backoff)
     }
 
-    /// Waits for the inner service's readiness inside the call, so that the deadline covers the wait.
+    /// Makes calls wait their turn, so that they stay within a server's rate limit and capacity. Off
+    /// by default.
     ///
-    /// The layer is then always ready, and passes no backpressure to its caller. Off by default. Only
-    /// the layer's own policy can set this, since readiness comes before the request.
-    pub fn ready_in_call(self, inside: bool) -> Self {
-        self.with(|settings| settings.ready_in_call = inside)
-    }
-
-    /// Follows a gRPC service config for the methods that it covers.
-    #[cfg(feature = "grpc-config")]
-    pub fn grpc(self, config: ServiceConfig) -> Self {
-        let config = config.into_inner();
-        self.with(|settings| {
-            settings.limits.throttle = config.throttle.clone();
-            settings.grpc = Some(config);
-        })
+    /// Time in its queue does not count toward the default total timeout, nor a refusal toward the
+    /// default attempts. A total timeout or a number of attempts that you set counts everything.
+    ///
+    /// ```
+    /// use tower_safe_retry::{Pacing, Policy};
+    ///
+    /// let policy = Policy::new()
+    ///     .not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]) // to retry a POST too
+    ///     .pacing(Pacing::new());
+    /// ```
+    pub fn pacing(self, pacing: impl Into<Option<Pacing>>) -> Self {
+        self.with(|settings| settings.limits.pacing = pacing.into())
     }
 }
 
-/// Presets. Each is a plain policy that can be changed further, and your classifiers outrank its
-/// rules. The manual has [their settings and sources](crate::manual::presets).
+/// # Presets and config files
+///
+/// Each preset is a plain policy that you can change further, and your classifiers take precedence over its
+/// rules. The manual has [their settings and sources](crate::manual::apis#presets).
 impl Policy {
     /// For calls inside a service mesh: a short backoff, the breaker and
     /// [`mark_exhausted`](Self::mark_exhausted). What Envoy has shed or limited is not retried.
@@ -258,9 +176,17 @@ impl Policy {
     pub fn kubernetes() -> Self {
         Preset::Kubernetes.apply(Self::new())
     }
+
+    /// Applies the keys that `config` has, and leaves all other settings and the hooks as they are.
+    #[cfg(feature = "serde")]
+    pub fn with_config(self, config: &PolicyConfig) -> Self {
+        config.apply(self)
+    }
 }
 
-/// What is safe to repeat.
+/// # Retrying writes
+///
+/// A POST or PATCH is sent again only if that is known to be [safe](crate::manual::safety).
 impl Policy {
     /// Trusts errors that prove a request never arrived, and then retries it whatever its method.
     ///
@@ -289,16 +215,24 @@ impl Policy {
         self.with(|settings| settings.not_applied_statuses = statuses.into_iter().collect())
     }
 
-    /// Sets further statuses of 400 or above that are transient. A retry must still be safe.
+    /// Gives each unsafe request that lacks a key a random UUID, once for all its attempts.
     ///
-    /// The server can forbid it with `x-should-retry: false`.
-    pub fn transient_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
-        self.with(|settings| settings.transient_statuses = statuses.into_iter().collect())
+    /// Off by default, since a key protects nothing unless the server honours it. A request
+    /// declared [`NotIdempotent`](crate::Idempotency::NotIdempotent) gets none.
+    pub fn generate_keys(self, generate: bool) -> Self {
+        self.with(|settings| settings.idempotency.generate_keys = generate)
     }
 
-    /// Says which gRPC methods are idempotent, and which take a single message.
-    pub fn grpc_methods(self, methods: GrpcMethods) -> Self {
-        self.with(|settings| settings.grpc_methods = Some(Arc::new(methods)))
+    /// Puts generated keys in double quotes, as the IETF's draft asks. Off by default, as Stripe asks.
+    pub fn quote_keys(self, quote: bool) -> Self {
+        self.with(|settings| settings.idempotency.quote_keys = quote)
+    }
+
+    /// Sets the headers that hold an idempotency key, in place of `Idempotency-Key`.
+    ///
+    /// A generated key goes in the first. With none, no key counts and none is generated.
+    pub fn key_headers(self, names: impl IntoIterator<Item = HeaderName>) -> Self {
+        self.with(|settings| settings.idempotency.key_headers = names.into_iter().collect())
     }
 
     /// Sets the methods that may be repeated without a key.
@@ -315,78 +249,33 @@ impl Policy {
         self.with(|settings| settings.idempotency.methods = Methods::ReadOnly)
     }
 
-    /// Sets the headers that hold an idempotency key, in place of `Idempotency-Key`.
+    /// Applies `overrides` to the requests that `matches` picks. The first route that matches counts.
     ///
-    /// A generated key goes in the first. With none, no key counts and none is generated.
-    pub fn key_headers(self, names: impl IntoIterator<Item = HeaderName>) -> Self {
-        self.with(|settings| settings.idempotency.key_headers = names.into_iter().collect())
-    }
-
-    /// Gives each unsafe request that lacks a key a random UUID, once for all its attempts.
+    /// ```
+    /// use tower_safe_retry::{Idempotency, Overrides, Policy};
     ///
-    /// Off by default, since a key protects nothing unless the server honours it. A request
-    /// declared [`NotIdempotent`](crate::Idempotency::NotIdempotent) gets none.
-    pub fn generate_keys(self, generate: bool) -> Self {
-        self.with(|settings| settings.idempotency.generate_keys = generate)
-    }
-
-    /// Puts generated keys in double quotes, as the IETF's draft asks. Off by default, as Stripe asks.
-    pub fn quote_keys(self, quote: bool) -> Self {
-        self.with(|settings| settings.idempotency.quote_keys = quote)
-    }
-
-    /// Limits the memory that records one streamed request body. Default 1 MiB.
-    ///
-    /// A larger body is still sent whole, but not retried. With zero, a stream is retried only
-    /// while unread. Bookkeeping beyond the first 8 KiB counts toward the limit.
-    pub fn replay_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.replay_limit = bytes)
-    }
-
-    /// Limits the memory that records all streamed request bodies of one layer. Default 64 MiB.
-    ///
-    /// A body that finds no room is treated as one above [`replay_limit`](Self::replay_limit).
-    pub fn total_replay_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.limits.memory = ReplayMemory::new(bytes))
+    /// let search = Overrides::new().idempotency(Idempotency::Idempotent).max_attempts(2);
+    /// let policy = Policy::new().route(|head| head.path() == "/search", search);
+    /// ```
+    pub fn route(
+        self,
+        matches: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
+        overrides: Overrides,
+    ) -> Self {
+        let matches = Hook(Arc::new(matches) as _);
+        self.with(|settings| {
+            settings.routes.push(RouteRule {
+                matches,
+                overrides,
+                is_from_config: false,
+                schedule: Default::default(),
+            })
+        })
     }
 }
 
-/// What calls share.
+/// # Getting through an outage
 impl Policy {
-    /// Replaces the default [`Budget`]. `None` turns it off.
-    pub fn budget(self, budget: impl Into<Option<Budget>>) -> Self {
-        self.with(|settings| settings.limits.budget = budget.into())
-    }
-
-    /// Spreads the attempts over these replicas, and moves retries to another one.
-    ///
-    /// The whole set shares one budget, one pause for each tier, and one breaker.
-    pub fn endpoints(self, endpoints: impl Into<Option<Endpoints>>) -> Self {
-        self.with(|settings| settings.limits.endpoints = endpoints.into())
-    }
-
-    /// Holds calls while their origin is down. Off by default.
-    pub fn breaker(self, breaker: impl Into<Option<Breaker>>) -> Self {
-        self.with(|settings| settings.limits.breaker = breaker.into())
-    }
-
-    /// Makes calls wait their turn, so that they stay within a server's rate limit and capacity. Off
-    /// by default.
-    ///
-    /// Time in its queue does not count toward the default total timeout, nor a refusal toward the
-    /// default attempts. A total timeout or a number of attempts that you set counts everything.
-    ///
-    /// ```
-    /// use tower_safe_retry::{Pacing, Policy};
-    ///
-    /// let policy = Policy::new()
-    ///     .not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]) // to retry a POST too
-    ///     .pacing(Pacing::new());
-    /// ```
-    pub fn pacing(self, pacing: impl Into<Option<Pacing>>) -> Self {
-        self.with(|settings| settings.limits.pacing = pacing.into())
-    }
-
     /// Lets a call wait this long, from its start, for a server that is down or unavailable. Off
     /// by default.
     ///
@@ -409,6 +298,18 @@ impl Policy {
         self.with(|settings| settings.schedule.wait_for_ready = longest.into())
     }
 
+    /// Spreads the attempts over these replicas, and moves retries to another one.
+    ///
+    /// The whole set shares one budget, one pause for each tier, and one breaker.
+    pub fn endpoints(self, endpoints: impl Into<Option<Endpoints>>) -> Self {
+        self.with(|settings| settings.limits.endpoints = endpoints.into())
+    }
+
+    /// Holds calls while their origin is down. Off by default.
+    pub fn breaker(self, breaker: impl Into<Option<Breaker>>) -> Self {
+        self.with(|settings| settings.limits.breaker = breaker.into())
+    }
+
     /// Asks `check` whether an origin is back, so that no call has to find out.
     ///
     /// It runs on a task of its own, and only while a circuit holds calls or an endpoint is failing.
@@ -428,19 +329,36 @@ impl Policy {
         self.with(|settings| settings.limits.check.timeout = timeout)
     }
 
-    /// Makes a wait named in one failure hold every call to that origin. Off by default.
+    /// Ends calls gracefully once `signal` has begun. It covers [`run`](Self::run) and resuming too.
+    pub fn shutdown(self, signal: Shutdown) -> Self {
+        self.with(|settings| settings.limits.shutdown = Some(signal))
+    }
+}
+
+/// # Sparing the server
+impl Policy {
+    /// Sets the longest wait that a server may ask for. Default 30 s, or with pacing its
+    /// [`max_wait`](Pacing::max_wait).
+    ///
+    /// A longer one is never shortened: the call ends as [`Deferred`](crate::Outcome::Deferred).
+    /// With zero, every wait does that.
+    pub fn max_retry_after(self, longest: Duration) -> Self {
+        self.with(|settings| settings.schedule.set_max_retry_after(Some(longest)))
+    }
+
+    /// Makes the `Retry-After` of one failure hold every call to that origin. Off by default.
     ///
     /// The held calls leave spread over a further tenth of the wait. One that cannot afford the
-    /// wait ends at once as [`Deferred`](crate::Outcome::Deferred), unsent. A pause turns calls
-    /// away for an hour at most, and up to 25,000 origins have one of their own.
+    /// wait ends at once as [`Deferred`](crate::Outcome::Deferred), unsent. A pause lasts
+    /// an hour at most, and up to 25,000 origins have one of their own.
     pub fn shared_pause(self, enabled: bool) -> Self {
         let pauses = enabled.then(|| Hook(Arc::new(SharedPauses::new())));
         self.with(|settings| settings.limits.pauses = pauses)
     }
 
-    /// Ends calls gracefully once `signal` has begun. It covers [`run`](Self::run) and resuming too.
-    pub fn shutdown(self, signal: Shutdown) -> Self {
-        self.with(|settings| settings.limits.shutdown = Some(signal))
+    /// Replaces the default [`Budget`]. `None` turns it off.
+    pub fn budget(self, budget: impl Into<Option<Budget>>) -> Self {
+        self.with(|settings| settings.limits.budget = budget.into())
     }
 
     /// Chooses which calls share a budget, a pause and their pacing, such as those of one tenant.
@@ -459,10 +377,104 @@ impl Policy {
         let hashed = move |head: &RequestHead<'_>| key(head).as_ref().map(Key::of);
         self.with(|settings| settings.limits.partition = Some(Hook(Arc::new(hashed))))
     }
+
+    /// Tells the callers of a proxy not to retry a call whose attempts or budget it has used up.
+    ///
+    /// The response, or our [`Error`](crate::Error) as an axum response, then has
+    /// `x-should-retry: false`, or for gRPC `grpc-retry-pushback-ms: -1`. This crate obeys both, so
+    /// a chain of proxies does not multiply the attempts. Off by default.
+    pub fn mark_exhausted(self, mark: bool) -> Self {
+        self.with(|settings| settings.mark_exhausted = mark)
+    }
 }
 
-/// Hooks. They run inside the call's future, so they should be quick.
+/// # Latency and deadlines
 impl Policy {
+    /// Sends a parallel copy of an attempt that has run this long. Off by default.
+    ///
+    /// The first final answer wins and the others are cancelled. Copies count toward the attempts,
+    /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
+    /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
+    /// losing copy of a write could land after the caller's next write. An upgrade, such as a
+    /// WebSocket handshake, is not.
+    pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.schedule.hedge = delay.into().map(Hedge::After))
+    }
+
+    /// Hedges an attempt that has run longer than this share of its origin's recent successes.
+    ///
+    /// It replaces [`hedge_after`](Self::hedge_after), and follows the same rules. At 0.95, about
+    /// one call in 20 gets a copy. There is no hedge until enough latencies are known: 40 at 0.95.
+    /// A value above 1 is read as a percentage, and one that is neither turns hedging off.
+    pub fn hedge_at_percentile(self, percentile: f64) -> Self {
+        self.with(|settings| settings.schedule.hedge = Hedge::at_percentile(percentile))
+    }
+
+    /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.
+    ///
+    /// A request's value acts as a [`Deadline`](crate::Deadline), and one that cannot be read is
+    /// ignored. Each attempt then carries the shortest limit that applies to it. Envoy reads it from
+    /// `x-envoy-upstream-rq-timeout-ms`; gRPC has its own header, and needs no setting.
+    pub fn deadline_header(self, name: impl Into<Option<HeaderName>>) -> Self {
+        self.with(|settings| settings.deadline_header = name.into())
+    }
+
+    /// Waits for the inner service's readiness inside the call, so that the deadline covers the wait.
+    ///
+    /// The layer is then always ready, and passes no backpressure to its caller. Off by default. Only
+    /// the layer's own policy can set this, since readiness comes before the request.
+    pub fn ready_in_call(self, inside: bool) -> Self {
+        self.with(|settings| settings.ready_in_call = inside)
+    }
+}
+
+/// # Streamed request bodies
+impl Policy {
+    /// Limits the memory that records one streamed request body. Default 1 MiB.
+    ///
+    /// A larger body is still sent whole, but not retried. With zero, a stream is retried only
+    /// while unread. Bookkeeping beyond the first 8 KiB counts toward the limit.
+    pub fn replay_limit(self, bytes: usize) -> Self {
+        self.with(|settings| settings.replay_limit = bytes)
+    }
+
+    /// Limits the memory that records all streamed request bodies of one layer. Default 64 MiB.
+    ///
+    /// A body that finds no room is treated as one above [`replay_limit`](Self::replay_limit).
+    pub fn total_replay_limit(self, bytes: usize) -> Self {
+        self.with(|settings| settings.limits.memory = ReplayMemory::new(bytes))
+    }
+}
+
+/// # gRPC
+impl Policy {
+    /// Says which gRPC methods are idempotent, and which take a single message.
+    pub fn grpc_methods(self, methods: GrpcMethods) -> Self {
+        self.with(|settings| settings.grpc_methods = Some(Arc::new(methods)))
+    }
+
+    /// Follows a gRPC service config for the methods that it covers.
+    #[cfg(feature = "grpc-config")]
+    pub fn grpc(self, config: ServiceConfig) -> Self {
+        let config = config.into_inner();
+        self.with(|settings| {
+            settings.limits.throttle = config.throttle.clone();
+            settings.grpc = Some(config);
+        })
+    }
+}
+
+/// # Reading results your own way
+///
+/// These functions run inside the call's future, so they should be quick.
+impl Policy {
+    /// Sets further statuses of 400 or above that are transient. A retry must still be safe.
+    ///
+    /// The server can forbid it with `x-should-retry: false`.
+    pub fn transient_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        self.with(|settings| settings.transient_statuses = statuses.into_iter().collect())
+    }
+
     /// Sets the only classifier. It sees every response and error first, our own timeouts included.
     ///
     /// `None` leaves the answer to the built-in rules. Only [`Class::NotApplied`] permits a retry of an
@@ -530,6 +542,31 @@ impl Policy {
     ) -> Self {
         self.with(|settings| settings.wait_parsers.push(Hook(Arc::new(parse))))
     }
+}
+
+/// # Observing and testing
+///
+/// The manual has [the names of the metrics and fields](crate::manual::observing).
+impl Policy {
+    /// Records metrics through the `metrics` facade, each with the label `client` set to this name.
+    #[cfg(feature = "metrics-0_25")]
+    pub fn metrics(self, client: &str) -> Self {
+        self.with(|settings| {
+            settings.telemetry.metrics = Some(crate::telemetry::Metrics::new(client))
+        })
+    }
+
+    /// Gives each attempt a `tracing` span, with OpenTelemetry's names. Off by default.
+    ///
+    /// Inner layers run inside it, so one that propagates the trace context sends that of the attempt.
+    pub fn attempt_spans(self, enabled: bool) -> Self {
+        self.with(|settings| settings.telemetry.has_spans = enabled)
+    }
+
+    /// Keeps the request's path out of logs, spans and [`Event`]s, for APIs that put a token there.
+    pub fn hide_paths(self, hide: bool) -> Self {
+        self.with(|settings| settings.telemetry.hides_paths = hide)
+    }
 
     /// Sets the only observer. It sees each attempt, each wait and the result of every call.
     ///
@@ -551,28 +588,13 @@ impl Policy {
     pub fn add_observer(self, observe: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
         self.with(|settings| settings.observers.push(Hook(Arc::new(observe))))
     }
-}
 
-/// What is reported. The manual has [the names](crate::manual::observing).
-impl Policy {
-    /// Gives each attempt a `tracing` span, with OpenTelemetry's names. Off by default.
+    /// Draws jitter from a generator with this seed, so that a test repeats exactly.
     ///
-    /// Inner layers run inside it, so one that propagates the trace context sends that of the attempt.
-    pub fn attempt_spans(self, enabled: bool) -> Self {
-        self.with(|settings| settings.telemetry.has_spans = enabled)
-    }
-
-    /// Keeps the request's path out of logs, spans and [`Event`]s, for APIs that put a token there.
-    pub fn hide_paths(self, hide: bool) -> Self {
-        self.with(|settings| settings.telemetry.hides_paths = hide)
-    }
-
-    /// Records metrics through the `metrics` facade, each with the label `client` set to this name.
-    #[cfg(feature = "metrics-0_25")]
-    pub fn metrics(self, client: &str) -> Self {
-        self.with(|settings| {
-            settings.telemetry.metrics = Some(crate::telemetry::Metrics::new(client))
-        })
+    /// Calls and clones share the generator and so still differ. Generated keys are never seeded.
+    pub fn seed(self, seed: u64) -> Self {
+        let generator = Mutex::new(SmallRng::seed_from_u64(seed));
+        self.with(|settings| settings.seeded = Some(Hook(Arc::new(generator))))
     }
 }
 
