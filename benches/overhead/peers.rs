@@ -12,6 +12,10 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+use tower::balance::p2c::Balance;
+use tower::buffer::Buffer;
+use tower::discover::ServiceList;
+use tower::load::{CompleteOnResponse, PeakEwmaDiscover};
 use tower::retry::Retry;
 use tower::retry::budget::{Budget as _, TpsBudget};
 use tower::timeout::Timeout;
@@ -32,7 +36,7 @@ pub const NAMES: [&str; 6] = [
 /// Makes so many calls, one after another.
 pub type Contender = Box<dyn Fn(usize) -> BoxFuture<'static, ()>>;
 
-type EqualFeatures = Timeout<Retry<TowerPolicy, Timeout<Upstream>>>;
+type EqualFeatures<S> = Timeout<Retry<TowerPolicy, Timeout<S>>>;
 type Whole = Request<Full<Bytes>>;
 pub type Stream = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -74,6 +78,32 @@ pub fn cloning(
     all
 }
 
+/// Ours under `policy`, and tower's stack over its peak-EWMA balancer with so many `endpoints`.
+///
+/// `Retry` clones its service, so the balancer needs a `Buffer`.
+pub fn balancing(
+    request: impl Fn() -> Whole + Clone + Send + Sync + 'static,
+    policy: Policy,
+    endpoints: usize,
+) -> Vec<Contender> {
+    let mut all = cloning(request.clone(), policy, false);
+    all.truncate(2);
+    all.push(Box::new(move |calls| {
+        let list = ServiceList::new::<Whole>(vec![Upstream { is_flaky: false }; endpoints]);
+        let (latency, decay) = (Duration::from_millis(1), Duration::from_secs(10));
+        let completion = CompleteOnResponse::default();
+        let loads = PeakEwmaDiscover::new::<Whole>(list, latency, decay, completion);
+        let (balancer, worker) = Buffer::pair(Balance::new(loads), 1024);
+        let stack = equal_features(balancer, TpsBudget::default());
+        let calling = calling(stack, request.clone(), false)(calls);
+        Box::pin(async {
+            tokio::spawn(worker);
+            calling.await;
+        })
+    }));
+    all
+}
+
 /// To retry a stream, tower's users collect it first.
 pub fn streaming(
     request: impl Fn() -> Request<Stream> + Clone + Send + Sync + 'static,
@@ -93,24 +123,24 @@ pub fn streaming(
 }
 
 /// `Retry` with a budget and two timeouts, and `Retry` alone.
-fn towers(upstream: Upstream) -> (EqualFeatures, Retry<TowerPolicy, Upstream>) {
+fn towers(upstream: Upstream) -> (EqualFeatures<Upstream>, Retry<TowerPolicy, Upstream>) {
     let budget = if upstream.is_flaky {
         TpsBudget::new(Duration::from_secs(10), 10, 2.0)
     } else {
         TpsBudget::default()
     };
-    let policy = |budget| TowerPolicy {
-        retries_left: 3,
-        budget,
-    };
-    let equal_features = ServiceBuilder::new()
-        .timeout(Duration::from_secs(45))
-        .retry(policy(Some(Arc::new(budget))))
-        .timeout(Duration::from_secs(15));
     (
-        equal_features.service(upstream),
-        Retry::new(policy(None), upstream),
+        equal_features(upstream, budget),
+        Retry::new(TowerPolicy::new(None), upstream),
     )
+}
+
+fn equal_features<S>(inner: S, budget: TpsBudget) -> EqualFeatures<S> {
+    ServiceBuilder::new()
+        .timeout(Duration::from_secs(45))
+        .retry(TowerPolicy::new(Some(budget)))
+        .timeout(Duration::from_secs(15))
+        .service(inner)
 }
 
 fn collecting<S>(
@@ -187,6 +217,15 @@ fn is_transient(response: &Response<()>) -> bool {
 struct TowerPolicy {
     retries_left: u32,
     budget: Option<Arc<TpsBudget>>,
+}
+
+impl TowerPolicy {
+    fn new(budget: Option<TpsBudget>) -> Self {
+        Self {
+            retries_left: 3,
+            budget: budget.map(Arc::new),
+        }
+    }
 }
 
 impl tower::retry::Policy<Whole, Response<()>, BoxError> for TowerPolicy {

@@ -19,7 +19,7 @@ use tower_safe_retry::{
     Backoff, Breaker, Budget, Class, Deadline, Endpoints, EventKind, Overrides, Pacing, Policy,
 };
 
-use crate::peers::{Contender, Stream, cloning, streaming};
+use crate::peers::{Contender, Stream, balancing, cloning, streaming};
 
 pub struct Shape {
     pub name: &'static str,
@@ -173,7 +173,11 @@ pub fn all() -> Vec<Shape> {
             1,
             cloning(in_turn(shared.clone()), Policy::new(), false),
         ),
-        shape("endpoints, breaker, route", 1, under(mesh)),
+        shape(
+            "endpoints, breaker, route",
+            1,
+            balancing(get(shared.clone()), mesh, 3),
+        ),
         shape(
             "PUT, streamed, 256 bytes",
             1,
