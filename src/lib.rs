@@ -1,4 +1,20 @@
-//! A tower layer that retries HTTP and gRPC calls only when that is safe, and says why it stopped.
+//! Retries HTTP and gRPC calls when that is safe, and tells you why when it is not.
+//!
+//! With reqwest, and the feature `reqwest-0_13`:
+//!
+//! ```no_run
+//! # #[cfg(not(feature = "reqwest-0_13"))] fn main() {}
+//! # #[cfg(feature = "reqwest-0_13")]
+//! # #[tokio::main] async fn main() -> Result<(), tower::BoxError> {
+//! use tower_safe_retry::Policy;
+//! use tower_safe_retry::reqwest_0_13::{RequestBuilderExt, build};
+//!
+//! let (client, retry) = build(reqwest::Client::builder(), Policy::new())?;
+//! let response = client.get("https://example.com/orders").with_retry(&retry).send().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! With hyper, tonic or any other tower service, add a [`SafeRetryLayer`]:
 //!
 //! ```no_run
 //! use bytes::Bytes;
@@ -32,8 +48,8 @@
 //!    `Idempotency-Key`, the caller [declares](Idempotency) it safe, or it
 //!    [provably never arrived](Policy::retry_unsent) or [had no effect](Class::NotApplied).
 //! 2. **No wrong bytes.** A retry carries exactly the original request, [streams](ReplayBody)
-//!    included. A [resumed](ResumeLayer) download is never spliced from two versions.
-//! 3. **Never early.** No retry goes out before the time that the server named.
+//!    included. A [resumed](ResumeLayer) download is never joined from two versions.
+//! 3. **Never early.** No retry goes out before the time that the server asks for.
 //! 4. **Always ends, never storms.** Attempts, waits, memory and [extra load](Budget) all have
 //!    finite defaults, which a [`Policy`] changes.
 //! 5. **Says why.** A [`Report`] tells why the call stopped, whether it may have been applied, and
@@ -43,14 +59,15 @@
 //! extensions. Otherwise it returns an [`Error`]. All time is tokio's, so a call needs a runtime
 //! with its timer enabled, and `tokio::time::pause` controls it.
 //!
-//! The [manual] starts with [your client](manual::clients), [what is retried](manual::safety) and
-//! [the defaults](manual::defaults).
+//! The [manual] has five [guides](manual::guides) to start from. For look-up, it has
+//! [the cargo features](manual::clients#features), [what is retried](manual::safety) and
+//! [the defaults](manual::settings).
 //!
 //! # reqwest
 //!
 //! The first promise holds only if the client does not resend by itself. reqwest does: it repeats
-//! any method after an HTTP/2 GOAWAY, which can run a POST twice. So build it with
-//! [`configure`](reqwest_0_13::configure), or like this:
+//! any method after an HTTP/2 GOAWAY, which can run a POST twice. So make it with
+//! [`build`](reqwest_0_13::build) or [`configure`](reqwest_0_13::configure), or like this:
 //!
 //! ```
 //! let client = reqwest::Client::builder()
@@ -60,27 +77,6 @@
 //!     .build()?;
 //! # Ok::<(), reqwest::Error>(())
 //! ```
-//!
-//! # Features
-//!
-//! | Feature | Adds |
-//! |---|---|
-//! | `hyper` (default) | knows the errors of hyper, hyper-util and h2 |
-//! | `rustls` | knows the errors of rustls |
-//! | `hyper-rustls-0_27` | the module [`hyper_rustls_0_27`], with a TLS client for each endpoint |
-//! | `dns` | [`Endpoints::resolve`] |
-//! | `axum-0_8` | axum's `Body`; [`Error`] as a 502, 503 or 504 |
-//! | `tonic-0_14` | tonic's `Body`, errors and `Status`, and the module [`tonic_0_14`] |
-//! | `native-tls` | knows the errors of native-tls |
-//! | `reqwest-0_13`, `reqwest-0_12` | reqwest's types, and the modules [`reqwest_0_13`] and [`reqwest_0_12`] |
-//! | `reqwest-middleware-0_5`, `reqwest-middleware-0_4` | the layers as a `Middleware` |
-//! | `tower-http-0_7` | notices that an inner `FollowRedirect` has redirected |
-//! | `grpc-config` | gRPC service configs, in the module [`grpc`] |
-//! | `grpc-descriptor` | [`grpc::Methods`] from a `FileDescriptorSet` |
-//! | `serde` | [`PolicyConfig`], for config files; `Serialize` for [`Snapshot`] |
-//! | `metrics-0_25` | [`Policy::metrics`] |
-//! | `test-util` | the module `test_util`, a scripted mock service |
-//! | `full` | all but `native-tls`, which on Linux needs OpenSSL's headers |
 
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -156,13 +152,13 @@ pub mod reqwest_0_12 {
     pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};
 }
 
-/// For hyper with hyper-rustls 0.27. The manual has [an example](crate::manual::kubernetes).
+/// For hyper with hyper-rustls 0.27. The manual has [the rules](crate::manual::replicas#one-client-for-each-endpoint).
 #[cfg(feature = "hyper-rustls-0_27")]
 pub mod hyper_rustls_0_27 {
     pub use crate::adapters::hyper_rustls::per_endpoint;
 }
 
-/// For tonic 0.14. The manual has [an example](crate::manual::kubernetes).
+/// For tonic 0.14. The manual has [an example](crate::manual::guides::kubernetes).
 #[cfg(feature = "tonic-0_14")]
 pub mod tonic_0_14 {
     pub use crate::adapters::tonic::per_endpoint;

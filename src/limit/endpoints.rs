@@ -65,7 +65,7 @@ impl Endpoints {
     /// task that ends with the last clone of this set.
     ///
     /// The origin also [names](Self::named) the set. For TLS, put a [`PerEndpoint`](crate::PerEndpoint)
-    /// inside the retry layer. The manual has [whole examples](crate::manual::kubernetes).
+    /// inside the retry layer. The manual has [a guide](crate::manual::guides::kubernetes).
     ///
     /// # Errors
     ///
@@ -124,7 +124,7 @@ impl Endpoints {
     /// may not know its idempotency key.
     ///
     /// A request goes there with all its headers, **its credentials too**. The manual shows how to
-    /// [give each tier its own](crate::manual::kubernetes#credentials-for-a-fallback).
+    /// [give each tier its own](crate::manual::replicas#credentials-for-a-fallback).
     ///
     /// # Errors
     ///

@@ -1,6 +1,6 @@
 //! The manual. These modules hold only documentation.
 //!
-//! Start with [`clients`], [`safety`] and [`defaults`]. The rest is for look-up.
+//! Start with one of the [guides]. The other pages are for look-up.
 
 /// Includes pages of `docs/`, whose Rust snippets then run as doctests.
 ///
@@ -14,24 +14,27 @@ macro_rules! pages {
     )*};
 }
 
+/// Whole programs, each for one job.
+pub mod guides {
+    pages! {
+        api = "../../docs/guides/api.md",
+        batch = "../../docs/guides/batch.md",
+        kubernetes = "../../docs/guides/kubernetes.md",
+        payment = "../../docs/guides/payment.md",
+        proxy = "../../docs/guides/proxy.md",
+    }
+}
+
 pages! {
+    apis = "../../docs/apis.md",
+    bodies = "../../docs/bodies.md",
     clients = "../../docs/clients.md",
-    config = "../../docs/config.md",
-    defaults = "../../docs/defaults.md",
-    downloads = "../../docs/downloads.md",
     grpc = "../../docs/grpc.md",
-    kubernetes = "../../docs/kubernetes.md",
-    layers = "../../docs/layers.md",
-    load = "../../docs/load.md",
-    migrating = "../../docs/migrating.md",
     observing = "../../docs/observing.md",
     pacing = "../../docs/pacing.md",
-    presets = "../../docs/presets.md",
-    recipes = "../../docs/recipes.md",
     replicas = "../../docs/replicas.md",
     safety = "../../docs/safety.md",
-    uploads = "../../docs/uploads.md",
-    waits = "../../docs/waits.md",
+    settings = "../../docs/settings.md",
 }
 
 #[cfg(doctest)]

@@ -22,7 +22,7 @@ use crate::types::{Attempt, AttemptResult, RequestHead};
 /// breaks, the status still decides.
 ///
 /// A body above the limit flows on as a stream, with nothing lost. By default,
-/// [live streams](crate::manual::downloads#buffering) pass straight through. So, in every mode, do
+/// [live streams](crate::manual::bodies#buffering) pass straight through. So, in every mode, do
 /// gRPC, upgrades, answers without a body, and everything if there is no outer retry layer.
 ///
 /// ```

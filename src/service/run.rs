@@ -32,7 +32,7 @@ impl Policy {
     ///
     /// An error can ask for a wait with [`RetryAfter`](crate::RetryAfter). If the operation fails
     /// after a retry layer or another `run` inside it gave up, this one gives up too, so that their
-    /// attempts do not multiply. The manual has [the rules](crate::manual::layers#calls-inside-calls).
+    /// attempts do not multiply. The manual has [the rules](crate::manual::safety#calls-inside-calls).
     /// So it cannot look a write up and then send it again: use a
     /// [`ReconcileLayer`](crate::ReconcileLayer) for that.
     ///

@@ -31,7 +31,7 @@ use crate::types::QuotaSnapshot;
 /// server. Give it to [`Policy::pacing`](crate::Policy::pacing).
 ///
 /// It learns the limit from quota headers, from refusals such as 429, and from timeouts. You can
-/// also state a limit that you know. The [manual](crate::manual::pacing) has the rules.
+/// also state a limit that you know. The [manual](crate::manual::pacing#pacing) has the rules.
 ///
 /// Pacing makes no request safe to repeat. To retry a POST that was refused, declare that the
 /// server has [not applied](crate::Policy::not_applied_statuses) it.

@@ -33,7 +33,7 @@ const PRESETS: [(&str, Preset); 7] = [
 /// The settings of a [`Policy`] that are data, from any format that serde reads.
 ///
 /// An absent key changes nothing. An unknown key or an impossible value is refused, and the error
-/// names the key and the rule. The manual lists [the keys](crate::manual::config).
+/// names the key and the rule. The manual lists [the keys](crate::manual::settings#keys).
 ///
 /// ```
 /// use tower_safe_retry::{Policy, PolicyConfig, SafeRetryLayer};

@@ -35,7 +35,7 @@ const DEFAULT_LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// By adding it you guarantee that a 401, or gRPC's UNAUTHENTICATED, had no effect. A request of
 /// any method is then sent again at once, with a different token, at most twice. The manual has
-/// [the rules](crate::manual::tokens).
+/// [the rules](crate::manual::apis#bearer-tokens).
 ///
 /// ```
 /// use std::time::Duration;

@@ -35,7 +35,7 @@ const DEFAULT_EVENT_LIMIT: usize = 4 << 20;
 ///
 /// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer) and any redirects, and inside any
 /// decompression. It asks for the rest only if the response has a strong validator, and appends only
-/// an answer that shows the same version: the manual has [the rules](crate::manual::downloads#resuming).
+/// an answer that shows the same version: the manual has [the rules](crate::manual::bodies#resuming-a-download).
 /// Otherwise the body ends in an [`Error`](crate::Error).
 ///
 /// The policy's attempts and backoff limit the breaks, and 64 KiB of progress renews them. Its
@@ -87,7 +87,7 @@ impl ResumeLayer {
     ///
     /// A GET connects again after a break, and like a browser after a clean end, if the last event had
     /// an id of its own. A 204 ends the stream. Each new event renews the attempts. The manual has
-    /// [the rules](crate::manual::streams).
+    /// [the rules](crate::manual::bodies#event-streams).
     pub fn event_streams(self) -> Self {
         Self {
             resumes_events: true,
