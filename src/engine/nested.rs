@@ -10,7 +10,7 @@
 //! Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
 //! proof are its own.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
@@ -27,7 +27,7 @@ use crate::types::{Outcome, Report};
 const MAX_PINS: usize = 64;
 
 thread_local! {
-    static CURRENT: Cell<Option<Frame>> = const { Cell::new(None) };
+    static CURRENT: RefCell<Option<Frame>> = const { RefCell::new(None) };
 }
 
 /// The attempt that this thread is running.
@@ -42,8 +42,11 @@ struct Frame {
     shared: Option<Arc<Mutex<Shared>>>,
 }
 
-/// Puts the enclosing frame back, even after a panic.
-struct Restore(Option<Frame>);
+/// Puts the `enclosing` frame back, even after a panic, and returns what is `shared` to its call.
+struct Restore<'a> {
+    enclosing: Option<Frame>,
+    shared: &'a mut Option<Arc<Mutex<Shared>>>,
+}
 
 /// One call's links to the call around it, and to those inside it.
 #[derive(Default)]
@@ -124,14 +127,15 @@ pub(super) struct Known {
 impl Nesting {
     /// Links to the attempt that is running on this thread, if there is one and no link yet.
     pub(super) fn join(&mut self, subject: &Subject) {
-        if self.outer.is_some() {
-            return;
+        if self.outer.is_none()
+            && let Some(attempt) =
+                OuterAttempt::current().or_else(|| subject.head.extension().cloned())
+        {
+            self.link(subject, attempt);
         }
-        let Some(attempt) = OuterAttempt::current().or_else(|| subject.head.extension().cloned())
-        else {
-            return;
-        };
+    }
 
+    fn link(&mut self, subject: &Subject, attempt: OuterAttempt) {
         let mut shared = lock(&attempt.0);
         let has_same_target = subject.target.is_some() && subject.target == shared.target;
         let notes = shared.attempts.get_mut(&attempt.1);
@@ -172,17 +176,18 @@ impl Nesting {
             let outer = self.around();
             lock(self.inner.get_or_insert_default()).pass_on(target, spent, paced, outer);
         }
-        let shared = self.inner.clone();
-        let _restore = Restore(replace_frame(Some(Frame {
+        let frame = Frame {
             id,
             target,
             spent,
             paced,
-            shared,
-        })));
-        let output = work();
-        self.inner = replace_frame(None).and_then(|frame| frame.shared);
-        output
+            shared: self.inner.take(),
+        };
+        let _restore = Restore {
+            enclosing: with_frame(|current| current.replace(frame)),
+            shared: &mut self.inner,
+        };
+        work()
     }
 
     /// The extension for the attempt `id`, if this call has met an inner one before.
@@ -386,15 +391,12 @@ impl Frame {
 impl OuterAttempt {
     /// Whether an attempt is running on this thread.
     pub(crate) fn is_running() -> bool {
-        Restore(replace_frame(None)).0.is_some()
+        with_frame(|frame| frame.as_ref().map(|_| ())).is_some()
     }
 
     /// The attempt that is running on this thread.
     pub(super) fn current() -> Option<Self> {
-        let mut frame = replace_frame(None);
-        let current = frame.as_mut().map(Frame::open);
-        replace_frame(frame);
-        current
+        with_frame(|frame| frame.as_mut().map(Frame::open))
     }
 
     /// Changes the note on where its request is, unless it has ended or has another `target`.
@@ -416,15 +418,17 @@ impl OuterAttempt {
     }
 }
 
-impl Drop for Restore {
+impl Drop for Restore<'_> {
     fn drop(&mut self) {
-        replace_frame(self.0.take());
+        *self.shared = with_frame(|frame| mem::replace(frame, self.enclosing.take())?.shared);
     }
 }
 
 /// A thread that is ending has no frame.
-fn replace_frame(frame: Option<Frame>) -> Option<Frame> {
-    CURRENT.try_with(|current| current.replace(frame)).ok()?
+fn with_frame<T>(act: impl FnOnce(&mut Option<Frame>) -> Option<T>) -> Option<T> {
+    CURRENT
+        .try_with(|frame| act(&mut frame.borrow_mut()))
+        .ok()?
 }
 
 /// Whether the policy says no to a repeat, rather than just not knowing that one is safe.
