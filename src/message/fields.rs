@@ -1,67 +1,92 @@
 //! A request's URI and headers in one buffer.
 //!
-//! The buffer is a list of pairs, each after its two lengths: the scheme and nothing, the authority
-//! and the rest of the URI, and then each header's name and value.
+//! The buffer has the text of the URI, and then each header: two lengths, the name and the value.
+
+use bytes::Bytes;
 
 use crate::types::{RequestHead, UriText};
 
-/// The lengths of a pair. The first is doubled, and odd if the pair is sensitive.
+/// The lengths of a header. The first is doubled, and odd if the value is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
-/// The pairs that are still to be read.
-#[derive(Clone)]
-pub(super) struct Fields<'a>(pub(super) &'a [u8]);
+#[derive(Default)]
+pub(super) struct Fields {
+    buffer: Box<[u8]>,
+    /// Where the scheme, the authority and the rest of the URI end.
+    uri_ends: [usize; 3],
+}
 
-pub(super) struct Pair<'a> {
+/// The headers that are still to be read.
+#[derive(Clone)]
+pub(super) struct Lines<'a>(&'a [u8]);
+
+pub(super) struct Line<'a> {
     pub(super) name: &'a [u8],
     pub(super) value: &'a [u8],
     pub(super) is_sensitive: bool,
 }
 
-/// Copies the URI and the headers of `head`.
-pub(super) fn save(head: &RequestHead<'_>) -> Box<[u8]> {
-    let uri = &head.uri;
-    let pairs = || {
-        let headers = head.headers.iter();
-        [
-            (uri.scheme, &[][..], false),
-            (uri.authority, uri.rest.as_bytes(), false),
-        ]
-        .into_iter()
-        .chain(headers.map(|(name, value)| (name.as_str(), value.as_bytes(), value.is_sensitive())))
-    };
-    let size = pairs().map(|(name, value, _)| PREFIX + name.len() + value.len());
-    let mut buffer = Vec::with_capacity(size.sum());
-    for (name, value, is_sensitive) in pairs() {
-        let lengths = [name.len() * 2 + usize::from(is_sensitive), value.len()];
-        buffer.extend_from_slice(lengths.map(usize::to_ne_bytes).as_flattened());
-        buffer.extend_from_slice(name.as_bytes());
-        buffer.extend_from_slice(value);
+impl Fields {
+    pub(super) fn new(head: &RequestHead<'_>) -> Self {
+        let uri = [head.uri.scheme, head.uri.authority, head.uri.rest];
+        let mut size = uri.iter().map(|part| part.len()).sum();
+        for (name, value) in head.headers {
+            size += PREFIX + name.as_str().len() + value.len();
+        }
+        let mut buffer = Vec::with_capacity(size);
+        let uri_ends = uri.map(|part| {
+            buffer.extend_from_slice(part.as_bytes());
+            buffer.len()
+        });
+        for (name, value) in head.headers {
+            let name = name.as_str().as_bytes();
+            let lengths = [
+                name.len() * 2 + usize::from(value.is_sensitive()),
+                value.len(),
+            ];
+            buffer.extend_from_slice(lengths.map(usize::to_ne_bytes).as_flattened());
+            buffer.extend_from_slice(name);
+            buffer.extend_from_slice(value.as_bytes());
+        }
+        let buffer = buffer.into();
+        Self { buffer, uri_ends }
     }
-    buffer.into()
+
+    pub(super) fn uri(&self) -> UriText<'_> {
+        let [scheme_end, authority_end, end] = self.uri_ends;
+        let text = str::from_utf8(&self.buffer[..end]).unwrap_or_default();
+        let part = |range| text.get(range).unwrap_or_default();
+        UriText {
+            scheme: part(0..scheme_end),
+            authority: part(scheme_end..authority_end),
+            rest: part(authority_end..end),
+        }
+    }
+
+    pub(super) fn lines(&self) -> Lines<'_> {
+        Lines(&self.buffer[self.uri_ends[2]..])
+    }
+
+    /// The three parts of the URI, and the headers. They share one copy of the buffer.
+    pub(super) fn copy(&self) -> ([Bytes; 3], Bytes) {
+        let [scheme_end, authority_end, end] = self.uri_ends;
+        let mut bytes = Bytes::copy_from_slice(&self.buffer);
+        let lengths = [scheme_end, authority_end - scheme_end, end - authority_end];
+        (lengths.map(|length| bytes.split_to(length)), bytes)
+    }
 }
 
-impl<'a> Fields<'a> {
-    /// The scheme, the authority and the rest, which come first.
-    pub(super) fn uri_bytes(&mut self) -> Option<[&'a [u8]; 3]> {
-        let (scheme, rest) = (self.next()?, self.next()?);
-        Some([scheme.name, rest.name, rest.value])
-    }
-
-    pub(super) fn uri(&mut self) -> Option<UriText<'a>> {
-        let [scheme, authority, rest] = self.uri_bytes()?;
-        Some(UriText {
-            scheme: str::from_utf8(scheme).ok()?,
-            authority: str::from_utf8(authority).ok()?,
-            rest: str::from_utf8(rest).ok()?,
-        })
+impl<'a> Lines<'a> {
+    /// Reads the `headers` that [`Fields::copy`] has returned.
+    pub(super) fn of(headers: &'a Bytes) -> Self {
+        Self(headers)
     }
 }
 
-impl<'a> Iterator for Fields<'a> {
-    type Item = Pair<'a>;
+impl<'a> Iterator for Lines<'a> {
+    type Item = Line<'a>;
 
-    fn next(&mut self) -> Option<Pair<'a>> {
+    fn next(&mut self) -> Option<Line<'a>> {
         let (prefix, rest) = self.0.split_first_chunk::<PREFIX>()?;
         let ([name, value], _) = prefix.as_chunks() else {
             return None;
@@ -71,7 +96,7 @@ impl<'a> Iterator for Fields<'a> {
         let (name, rest) = rest.split_at_checked(name_length / 2)?;
         let (value, rest) = rest.split_at_checked(value_length)?;
         self.0 = rest;
-        Some(Pair {
+        Some(Line {
             name,
             value,
             is_sensitive: name_length % 2 == 1,

@@ -11,7 +11,7 @@ use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use super::extensions::SavedExtensions;
-use super::fields::{self, Fields, Pair};
+use super::fields::{Fields, Line, Lines};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{RequestHead, UriText};
@@ -19,7 +19,7 @@ use crate::types::{RequestHead, UriText};
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
 pub(crate) struct SavedHead {
-    fields: Box<[u8]>,
+    fields: Fields,
     method: Option<Method>,
     version: Version,
     extensions: SavedExtensions,
@@ -29,7 +29,7 @@ impl SavedHead {
     /// Stands in for the head of an operation that is not HTTP. It has no method.
     pub(crate) fn none() -> Self {
         Self {
-            fields: Box::default(),
+            fields: Fields::default(),
             method: None,
             version: Version::default(),
             extensions: SavedExtensions::default(),
@@ -38,7 +38,7 @@ impl SavedHead {
 
     pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
         Self {
-            fields: fields::save(head),
+            fields: Fields::new(head),
             method: Some(head.method.clone()),
             version: head.version,
             extensions: match replay {
@@ -54,14 +54,11 @@ impl SavedHead {
         body: Req::Body,
         extensions: Extensions,
     ) -> Option<Req> {
-        // The URI and all values share this one copy.
-        let bytes = Bytes::copy_from_slice(&self.fields);
-        let mut fields = Fields(&bytes);
-        let uri = fields.uri_bytes()?.map(|part| bytes.slice_ref(part));
+        let (uri, headers) = self.fields.copy();
         let mut request = http::Request::new(body);
         *request.method_mut() = self.method.clone()?;
         *request.version_mut() = self.version;
-        *request.headers_mut() = header_map(fields, &bytes)?;
+        *request.headers_mut() = header_map(&headers)?;
         *request.extensions_mut() = self.extensions.restore();
         request.extensions_mut().extend(extensions);
         Req::assemble(request, uri)
@@ -69,21 +66,19 @@ impl SavedHead {
 
     /// Shows the head to `look`.
     pub(crate) fn view<T>(&self, look: impl FnOnce(&RequestHead<'_>) -> T) -> T {
-        let bytes = Bytes::copy_from_slice(&self.fields);
-        let mut fields = Fields(&bytes);
-        fields.uri_bytes();
+        let (_, headers) = self.fields.copy();
         look(&RequestHead {
             method: self.method().unwrap_or(&Method::GET),
             uri: self.uri(),
             version: self.version,
-            headers: &header_map(fields, &bytes).unwrap_or_default(),
+            headers: &header_map(&headers).unwrap_or_default(),
             extensions: Cow::Owned(self.extensions.restore()),
             timeout: None,
         })
     }
 
     pub(crate) fn uri(&self) -> UriText<'_> {
-        Fields(&self.fields).uri().unwrap_or_default()
+        self.fields.uri()
     }
 
     /// An extension that is not one of the layer's settings.
@@ -119,15 +114,14 @@ impl SavedHead {
     }
 
     /// Each line of a header.
-    fn lines<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = Pair<'a>> {
-        let (mut fields, name) = (Fields(&self.fields), name.as_str().as_bytes());
-        fields.uri_bytes();
-        fields.filter(move |line| line.name == name)
+    fn lines<'a>(&'a self, name: &'a HeaderName) -> impl Iterator<Item = Line<'a>> {
+        let name = name.as_str().as_bytes();
+        self.fields.lines().filter(move |line| line.name == name)
     }
 }
 
-/// `bytes` is the buffer that the `lines` are in.
-fn header_map(lines: Fields<'_>, bytes: &Bytes) -> Option<HeaderMap> {
+fn header_map(bytes: &Bytes) -> Option<HeaderMap> {
+    let lines = Lines::of(bytes);
     // Repeated names take less room than their count, which may be above the map's limit.
     let mut headers = HeaderMap::try_with_capacity(lines.clone().count()).unwrap_or_default();
     for line in lines {

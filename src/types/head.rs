@@ -64,7 +64,10 @@ impl<'a> UriText<'a> {
     pub(crate) fn split(url: &'a str) -> Self {
         let (scheme, rest) = url.split_once(':').unwrap_or_default();
         let (authority, rest) = match rest.strip_prefix("//") {
-            Some(rest) => rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len())),
+            Some(rest) => {
+                let end = rest.bytes().position(|byte| b"/?#".contains(&byte));
+                rest.split_at(end.unwrap_or(rest.len()))
+            }
             None => ("", rest),
         };
         Self {
@@ -80,17 +83,14 @@ impl<'a> UriText<'a> {
     }
 
     pub(crate) fn authority(self) -> &'a str {
-        self.authority
-            .rsplit_once('@')
-            .map_or(self.authority, |(_, after)| after)
+        let user_info = self.authority.bytes().rposition(|byte| byte == b'@');
+        &self.authority[user_info.map_or(0, |at| at + 1)..]
     }
 
     /// The path and the query, without the first slash, which a URI may lack.
     pub(crate) fn target(self) -> &'a str {
-        let target = self
-            .rest
-            .split_once('#')
-            .map_or(self.rest, |(before, _)| before);
+        let end = self.rest.bytes().position(|byte| byte == b'#');
+        let target = &self.rest[..end.unwrap_or(self.rest.len())];
         target.strip_prefix('/').unwrap_or(target)
     }
 
