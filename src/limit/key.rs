@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use foldhash::fast::FixedState;
 use http::header::HOST;
 use http::{HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use crate::classify::KnownService;
 use crate::types::{RequestHead, UriText};
@@ -58,14 +59,12 @@ impl Key {
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
         let is_secure = scheme == "https";
         let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
-        let host = authority.rsplit(|byte| *byte == b'@').next();
-        let host = host.unwrap_or_default();
-        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
-        hasher.write_u8(is_secure.into());
-        for byte in host.strip_suffix(default_port).unwrap_or(host) {
-            hasher.write_u8(byte.to_ascii_lowercase());
-        }
-        Self(hasher.finish())
+        let user_info = authority.iter().rposition(|byte| *byte == b'@');
+        let host = &authority[user_info.map_or(0, |at| at + 1)..];
+        let mut host =
+            SmallVec::<[u8; 64]>::from_slice(host.strip_suffix(default_port).unwrap_or(host));
+        host.make_ascii_lowercase();
+        Self::of(&(is_secure, &*host))
     }
 }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::fast::RandomState;
+
 use super::circuit::Circuit;
 use super::gate::Gate;
 use super::{Feedback, Key, TimedOut, Verdict};
@@ -27,7 +29,7 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub(super) struct Routes {
-    routes: HashMap<Key, Route>,
+    routes: HashMap<Key, Route, RandomState>,
     /// How many routes it has ever had.
     count: u64,
     /// When the last answer came, and the latest start of any attempt that was answered.
