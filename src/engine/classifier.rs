@@ -138,11 +138,11 @@ impl<'a> Classifier<'a> {
             };
         }
 
-        let result = AttemptResult {
+        let result = || AttemptResult {
             error: failure.source().map(|error| (class.kind, error)),
             ..self.attempt_result(found.grpc_code)
         };
-        match rules.classify(&result) {
+        match rules.classify(result) {
             Some(Class::NotApplied) => {
                 found.class = Class::Transient;
                 found.delivery = found.delivery.max(Delivery::NotApplied);
@@ -307,12 +307,13 @@ impl<'a> Classifier<'a> {
             }
         }
 
-        let result = AttemptResult {
+        let grpc_code = found.grpc_code;
+        let result = || AttemptResult {
             head: Some((status, headers)),
             body: body.bytes,
-            ..self.attempt_result(found.grpc_code)
+            ..self.attempt_result(grpc_code)
         };
-        match rules.classify(&result) {
+        match rules.classify(result) {
             Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
             Some(class) => found.class = class,
             None => {}
@@ -329,7 +330,7 @@ impl<'a> Classifier<'a> {
         }
         if rules.is_paced() {
             found.quotas = quotas(headers, SystemTime::now).map(Box::new);
-            found.is_refusal = found.class != Class::Success && self.is_refusal(found, &result);
+            found.is_refusal = found.class != Class::Success && self.is_refusal(found, &result());
         }
     }
 

@@ -1,5 +1,6 @@
 //! The settings of one call.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -278,7 +279,8 @@ impl Rules {
     }
 
     /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.
-    pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
+    pub(crate) fn classify<'a>(&self, result: impl FnOnce() -> AttemptResult<'a>) -> Option<Class> {
+        let result = &LazyCell::new(result);
         self.settings
             .classifiers
             .iter()
