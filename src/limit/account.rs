@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::Instant;
+use crate::time::{Instant, after};
 
 /// Earnings expire in this many steps over the window.
 const SLOTS: u32 = 10;
@@ -58,9 +58,13 @@ impl Account {
     /// Credits `count` successes that happened `at` that time, which may lie in the past.
     pub(super) fn deposit(&mut self, config: &BudgetConfig, count: u64, at: Instant) {
         self.advance(config, at);
-        let age = self.slot_start.duration_since(at).as_nanos();
-        let slot = usize::try_from(age.div_ceil(config.slot().as_nanos().max(1))).ok();
-        if let Some(earned) = slot.and_then(|slot| self.earned.get_mut(slot)) {
+        let slot = match at < self.slot_start {
+            true => (self.slot_start - at)
+                .as_nanos()
+                .div_ceil(config.slot().as_nanos().max(1)),
+            false => 0,
+        };
+        if let Some(earned) = self.earned.get_mut(slot.try_into().unwrap_or(usize::MAX)) {
             *earned = earned.saturating_add(count.saturating_mul(config.retries.into()));
         }
     }
@@ -127,11 +131,13 @@ impl Account {
 
 /// Counts the whole periods from `since` to `now`, up to `most`, and moves `since` past them.
 fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) -> u32 {
-    let elapsed = now.duration_since(*since);
-    if most > 0 && elapsed < period {
+    if most > 0 && !period.is_zero() && now < after(*since, period) {
         return 0;
     }
-    let periods = elapsed.as_nanos().checked_div(period.as_nanos());
+    let periods = match most {
+        0 => None,
+        _ => (now - *since).as_nanos().checked_div(period.as_nanos()),
+    };
     match periods.and_then(|periods| u32::try_from(periods).ok()) {
         Some(periods) if periods < most => {
             *since += period * periods;
