@@ -17,7 +17,7 @@ use crate::body::Upload;
 use crate::limit::{Admission, CallLimits, Candidate, Permit, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::time::{Instant, Timer, after, earlier};
-use crate::types::{Class, Outcome, Report};
+use crate::types::{Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
@@ -83,6 +83,7 @@ impl Call {
                 while !self.running.is_empty() {
                     self.cancel_attempt(0, io, Classification::cancelled());
                 }
+                self.retries.cancel_next();
                 timer.stop();
                 return Poll::Ready(outcome);
             }
@@ -176,15 +177,15 @@ impl Call {
             ..
         } = self;
         let others = running.nesting.follow_others(subject, limits, now);
+        let ready_by = limits.ready_by(now);
+        let wait_until = || deadlines.wait_until(ready_by, now);
         let candidate = Candidate {
             is_repeatable: subject.rules.is_repeatable(),
             trusts_unsent: subject.rules.trusts_unsent,
             is_unpaid: self.retries.is_unpaid,
             is_ready,
             // A hedge never queues.
-            wait_until: running
-                .is_empty()
-                .then(|| deadlines.wait_until(limits.ready_by(now), now)),
+            wait_until: running.is_empty().then_some(&wait_until),
         };
         let admission = if deadlines.is_late(now) {
             self.tally.failure = Some(Failure::timeout());
@@ -444,6 +445,31 @@ impl Call {
         }
     }
 
+    /// Ends a call of the retry layer, with its report on the result.
+    pub(crate) fn respond<Res: Incoming>(
+        &mut self,
+        outcome: Outcome,
+        response: Option<Res>,
+    ) -> Result<Res, Error> {
+        // A success at the first attempt carries no report, unless it has waited for its turn.
+        let was_paced = self.tally.has_queued() && self.subject.rules.is_paced();
+        let is_plain = outcome == Outcome::Success && self.tally.history.len() == 1 && !was_paced;
+        let is_watched = self.recorder.id().is_some() || self.running.nesting.is_inner();
+        match response {
+            // A report that nobody reads would be a tenth of the work of such a call.
+            Some(response) if is_plain && !is_watched => {
+                self.recorder.is_open = false;
+                Ok(response)
+            }
+            response => match self.finish(outcome, response) {
+                (Ok(response), _) if is_plain => Ok(response),
+                (result, report) => {
+                    (self.subject.protocol).attach_report(result, report, &self.subject.rules)
+                }
+            },
+        }
+    }
+
     /// Ends the call. Without a `value`, such as a response, its result is the last error.
     pub(crate) fn finish<T>(
         &mut self,
@@ -451,7 +477,6 @@ impl Call {
         value: Option<T>,
     ) -> (Result<T, Failure>, Report) {
         let now = Instant::now();
-        self.retries.cancel_next();
         self.tally.leave_queue(now);
         let report = self.report(outcome, now);
         self.recorder.finished(&self.subject, &report);

@@ -2,7 +2,6 @@
 
 use http::{Method, StatusCode};
 
-use super::Failure;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::protocol::Protocol;
@@ -13,7 +12,7 @@ use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
 use crate::time::{Instant, after};
-use crate::types::{Error, Outcome, Report, RequestHead, Resend};
+use crate::types::{RequestHead, Resend};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -165,21 +164,6 @@ impl Subject {
             Hedge::AtPercentile(fraction) => self.limits().latency(&self.scope, fraction, now)?,
         };
         Some(after(now, delay))
-    }
-
-    /// The result of the call in the form that its caller expects, with the `report` on it.
-    pub(crate) fn attach_report<Res: Incoming>(
-        &self,
-        result: Result<Res, Failure>,
-        report: Report,
-    ) -> Result<Res, Error> {
-        // A success at the first attempt carries no report, unless it has waited for its turn.
-        let is_plain = report.outcome == Outcome::Success && report.history.len() == 1;
-        let was_paced = !report.queued.is_zero() && self.rules.is_paced();
-        match result {
-            Ok(response) if is_plain && !was_paced => Ok(response),
-            result => self.protocol.attach_report(result, report, &self.rules),
-        }
     }
 
     /// The buffer of `response`, if an attempt lasts until that is filled.

@@ -72,6 +72,10 @@ impl Tally {
         }
     }
 
+    pub(super) fn has_queued(&self) -> bool {
+        !self.queued.is_zero()
+    }
+
     pub(super) fn add_wait(&mut self, wait: Duration) {
         if let Some(last) = self.history.last_mut() {
             last.wait = Some(wait.saturating_add(last.wait.unwrap_or_default()));

@@ -11,7 +11,7 @@ use crate::types::{Origin, Outcome};
 
 /// An attempt that asks to go.
 #[derive(Clone, Copy)]
-pub(crate) struct Candidate {
+pub(crate) struct Candidate<'a> {
     pub(crate) is_repeatable: bool,
     /// Whether it is retried if it gets no connection.
     pub(crate) trusts_unsent: bool,
@@ -19,8 +19,8 @@ pub(crate) struct Candidate {
     pub(crate) is_unpaid: bool,
     /// Whether the inner service can take it now.
     pub(crate) is_ready: bool,
-    /// It can wait in a queue until this time, if at all.
-    pub(crate) wait_until: Option<Instant>,
+    /// Gives the time until which it can wait in a queue, if it can at all.
+    pub(crate) wait_until: Option<&'a dyn Fn() -> Instant>,
 }
 
 /// How a call waits for an origin that is down.
@@ -94,7 +94,12 @@ impl Permit {
     }
 }
 
-impl Candidate {
+impl Candidate<'_> {
+    /// `latest`, or the earlier time at which it must leave a queue.
+    pub(super) fn leave_by(&self, latest: Instant, now: Instant) -> Instant {
+        latest.min(self.wait_until.map_or(now, |until| until()))
+    }
+
     /// Whether the call is retried if this attempt finds its server unavailable, or else `is_down`.
     pub(super) fn survives(&self, is_down: bool) -> bool {
         self.is_repeatable || (is_down && self.trusts_unsent)

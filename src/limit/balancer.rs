@@ -306,7 +306,7 @@ impl Balancer {
     pub(super) fn choose(
         &mut self,
         call: &Constraints<'_>,
-        candidate: &Candidate,
+        candidate: &Candidate<'_>,
         has_check: bool,
         draw: f64,
     ) -> Option<EndpointLease> {

@@ -93,7 +93,7 @@ impl CallLimits {
     pub(crate) fn admit(
         &mut self,
         limits: &Limits,
-        candidate: Candidate,
+        candidate: Candidate<'_>,
         call: &dyn Named,
         draw: impl FnOnce() -> f64,
         now: Instant,
@@ -139,7 +139,7 @@ impl CallLimits {
     fn await_addresses(
         &mut self,
         balancer: Option<&Balancer>,
-        candidate: Candidate,
+        candidate: Candidate<'_>,
         now: Instant,
     ) -> Option<Admission> {
         let discovery = balancer
@@ -147,8 +147,8 @@ impl CallLimits {
             .and_then(|it| it.discovery.as_ref());
         let (ready_by, seat) = (self.ready_by(now), self.unresolved.take());
         let gate = &discovery?.first_answer;
-        let patience = ready_by.max(Some(after(now, LONGEST_FIRST_LOOKUP)));
-        let until = patience.min(candidate.wait_until).unwrap_or(now);
+        let usual = after(now, LONGEST_FIRST_LOOKUP);
+        let until = candidate.leave_by(ready_by.unwrap_or(now).max(usual), now);
         let fresh = || Box::new((Seat::new(gate.clone()), until));
         let (seat, until) = &mut **self.unresolved.insert(seat.unwrap_or_else(fresh));
         seat.move_to(gate);
@@ -163,7 +163,7 @@ impl CallLimits {
         &mut self,
         limits: &Limits,
         terms: &Terms,
-        candidate: Candidate,
+        candidate: Candidate<'_>,
         call: &dyn Named,
         now: Instant,
     ) -> Result<Permit, Admission> {

@@ -188,7 +188,7 @@ impl Risks {
         pool: &mut Pool,
         config: &Ejection,
         indices: impl IntoIterator<Item = usize>,
-        candidate: &Candidate,
+        candidate: &Candidate<'_>,
         has_check: bool,
         age: Age,
     ) -> Option<usize> {

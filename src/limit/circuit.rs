@@ -72,7 +72,7 @@ enum CheckState {
 
 pub(super) struct Request<'a> {
     pub(super) terms: &'a Terms,
-    pub(super) candidate: Candidate,
+    pub(super) candidate: Candidate<'a>,
     /// When the call was first held.
     pub(super) held_since: Instant,
     pub(super) is_untried: bool,
@@ -252,7 +252,7 @@ impl Circuit {
             None => after(own_end, LONGEST_BACKLOG),
         };
         let end = patient_until.map_or(end, |until| until.max(end));
-        end.min(request.candidate.wait_until.unwrap_or(now))
+        request.candidate.leave_by(end, now)
     }
 }
 

@@ -123,7 +123,7 @@ impl Visitor {
         &mut self,
         route: Key,
         terms: &Terms,
-        candidate: Candidate,
+        candidate: Candidate<'_>,
         now: Instant,
     ) -> Answer<Option<Pass>> {
         let routes = &mut lock(&self.circuits.routes).0;

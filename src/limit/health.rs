@@ -80,7 +80,7 @@ impl Health {
     }
 
     /// Whether a `call` would lose nothing if this endpoint failed as it did last.
-    pub(super) fn is_free_for(&self, call: &Candidate) -> bool {
+    pub(super) fn is_free_for(&self, call: &Candidate<'_>) -> bool {
         self.is_transient && call.survives(self.last == Verdict::Down)
     }
 

@@ -100,8 +100,7 @@ where
         let this = self.project();
         let mut transport = ServiceTransport::new(this.sender, this.attempts);
         let outcome = ready!(this.call.poll(&mut transport, this.timer, cx));
-        let (result, report) = this.call.finish(outcome, transport.close());
-        Poll::Ready(this.call.subject.attach_report(result, report))
+        Poll::Ready(this.call.respond(outcome, transport.close()))
     }
 }
 
