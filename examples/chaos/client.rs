@@ -22,8 +22,8 @@ use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_safe_retry::{
-    Attempt, AttemptRecord, Backoff, Breaker, BufferResponseLayer, BufferedBody, Class, Endpoints,
-    Error, NotSent, Outcome, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
+    Attempt, AttemptRecord, Backoff, Breaker, BufferResponseLayer, BufferedBody, Class, Error,
+    NotSent, Outcome, Pacing, Policy, ReplayBody, Report, SafeRetryLayer,
 };
 
 use crate::hosts::{self, HOSTS};
