@@ -21,7 +21,7 @@ pub fn per_endpoint(
     configure: impl Fn(Endpoint) -> Result<Endpoint, Error> + Send + Sync + 'static,
 ) -> PerEndpoint<Channel, Error> {
     PerEndpoint::try_new(move |target| {
-        let endpoint = Endpoint::from(target.logical()).origin(target.origin());
+        let endpoint = Endpoint::from(target.logical.to_uri()).origin(target.origin.to_uri());
         let endpoint = configure(endpoint.connect_timeout(Duration::from_secs(5)))?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);

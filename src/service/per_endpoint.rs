@@ -1,7 +1,6 @@
 //! One inner client for each endpoint.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -22,10 +21,12 @@ use crate::types::Origin;
 /// [hyper](crate::hyper_rustls_0_27::per_endpoint), [reqwest](crate::reqwest_0_13::per_endpoint) and
 /// [tonic](crate::tonic_0_14::per_endpoint).
 ///
-/// It writes [`Target::origin`] into the URI of each request. A client is made at its endpoint's first
-/// attempt, and dropped when that endpoint has left the list. A request that is not meant for the
-/// endpoints gets a client for its own origin, and the last 16 of those are kept. But a request that a
-/// [health check](crate::Policy::health_check) makes to its endpoint gets that endpoint's client.
+/// The URI of each request gets the origin of its `Host` header, or else the [server name](Target::server_name).
+/// A client is made at its endpoint's first attempt, and dropped when that endpoint has left the list.
+///
+/// A request that is not meant for the endpoints gets a client for its own origin, and the last 16 of
+/// those are kept. But a request that a [health check](crate::Policy::health_check) makes to its
+/// endpoint gets that endpoint's client.
 ///
 /// `E` is the error of the clients.
 pub struct PerEndpoint<S, E> {
@@ -42,9 +43,12 @@ type MakeClient<S, E> = dyn Fn(&Target) -> Result<S, E> + Send + Sync;
 /// What one client of [`PerEndpoint`] is for.
 #[derive(Clone, Debug)]
 pub struct Target {
-    address: Arc<Origin>,
-    logical: Arc<Origin>,
-    origin: Arc<Origin>,
+    pub(crate) address: Arc<Origin>,
+    /// The server name with the endpoint's scheme and port.
+    pub(crate) logical: Arc<Origin>,
+    /// What the URI of each request has.
+    #[allow(dead_code, reason = "only the adapters for reqwest and tonic read it")]
+    pub(crate) origin: Arc<Origin>,
     is_fallback: bool,
 }
 
@@ -75,7 +79,9 @@ impl<S, E> PerEndpoint<S, E> {
     }
 
     /// Like [`new`](Self::new), where making a client can fail. The attempt then ends in that error.
-    pub fn try_new(make_client: impl Fn(&Target) -> Result<S, E> + Send + Sync + 'static) -> Self {
+    pub(crate) fn try_new(
+        make_client: impl Fn(&Target) -> Result<S, E> + Send + Sync + 'static,
+    ) -> Self {
         Self {
             make: Arc::new(make_client),
             id: Arc::default(),
@@ -131,20 +137,10 @@ impl Target {
         self.address.to_uri()
     }
 
-    /// The same, if its host is an IP address.
-    pub fn socket_addr(&self) -> Option<SocketAddr> {
-        Some(SocketAddr::new(self.address.ip()?, self.address.port()))
-    }
-
     /// The host for which the certificate must be valid. For an endpoint that is an IP address, that is
     /// the name of the set, if it has one.
     pub fn server_name(&self) -> &str {
         self.logical.bare_host()
-    }
-
-    /// The origin in the URI of each request: that of its `Host` header, or else of the server name.
-    pub fn origin(&self) -> Uri {
-        self.origin.to_uri()
     }
 
     /// Whether it is a [fallback](crate::Endpoints::fallback), which may need other credentials.
@@ -158,12 +154,6 @@ impl Target {
             connector,
             address: self.address(),
         }
-    }
-
-    /// The server name with the endpoint's scheme and port.
-    #[cfg(feature = "tonic-0_14")]
-    pub(crate) fn logical(&self) -> Uri {
-        self.logical.to_uri()
     }
 
     fn direct(origin: &Arc<Origin>) -> Self {

@@ -18,8 +18,10 @@ pub fn per_endpoint(
 ) -> PerEndpoint<Client, Error> {
     let make = PerEndpoint::try_new(move |target| {
         let builder = configure(builder()).no_proxy();
-        match (target.origin().host(), target.socket_addr()) {
-            (Some(host), Some(address)) => builder.resolve(host, address).build(),
+        match (target.origin.to_uri().host(), target.address.ip()) {
+            (Some(host), Some(ip)) => builder
+                .resolve(host, (ip, target.address.port()).into())
+                .build(),
             _ => builder.build(),
         }
     });
