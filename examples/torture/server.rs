@@ -272,7 +272,10 @@ impl Exchange {
 
     /// Serves the object, whose version may change, and now and then gets a range wrong.
     fn succeed(&mut self) -> Answer {
-        if self.world.features.resumes && self.head.method == Method::GET && self.call % 3 == 0 {
+        if self.world.features.resumes
+            && self.head.method == Method::GET
+            && self.call.is_multiple_of(3)
+        {
             return self.send_events();
         }
         let version = {
