@@ -5,6 +5,8 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
+use tokio::time::sleep_until;
+
 use super::Subject;
 use super::deadlines::Deadlines;
 use super::decide::{Decision, Situation, decide};
@@ -83,10 +85,25 @@ impl Rounds {
             Decision::RetryAfter(wait) => after(now, wait),
             Decision::RetryTransparently => now,
         };
-        let (mut timer, mut shutdown) = (pin!(Timer::new()), ShutdownListener::default());
-        poll_fn(|cx| match shutdown.poll(subject.limits(), cx) {
-            Poll::Ready(()) => Poll::Ready(Err(Outcome::ShuttingDown)),
-            Poll::Pending => timer.as_mut().poll_until(Some(due), cx).map(Ok),
+        self.unless_stopped(sleep_until(due)).await
+    }
+
+    /// Waits for `work`, unless a shutdown begins or the time runs out first.
+    pub(crate) async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Outcome> {
+        let (mut work, mut timer) = (pin!(work), pin!(Timer::new()));
+        let mut shutdown = ShutdownListener::default();
+        poll_fn(|cx| {
+            if shutdown.poll(self.subject.limits(), cx).is_ready() {
+                return Poll::Ready(Err(Outcome::ShuttingDown));
+            }
+            if let Poll::Ready(value) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(value));
+            }
+            let expiry = timer.as_mut().poll_until(self.deadlines.call(), cx);
+            expiry.map(|()| Err(Outcome::DeadlineExceeded))
         })
         .await
     }

@@ -3,6 +3,7 @@
 mod sent;
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,7 +13,7 @@ use tokio::time::timeout_at;
 use tower::{BoxError, Layer, Service};
 
 use self::sent::Sent;
-use super::ready::{call_when_ready, take_ready};
+use super::ready::take_ready;
 use crate::body::RetryBody;
 use crate::classify::wait_in;
 use crate::engine::{Failure, Rounds, Subject};
@@ -191,7 +192,15 @@ impl<Res> ReconcileLayer<Res> {
             request.insert_extension(Resend(sent.report.key.clone()));
             // The last response may hold a connection that the next send needs.
             let (earlier, now) = (sent.into_report(), Instant::now());
-            let result = call_when_ready(&mut service, false, request).await;
+            let readiness = poll_fn(|cx| service.poll_ready(cx).map_err(Into::into));
+            let result = match rounds.unless_stopped(readiness).await {
+                Ok(Ok(())) => service.call(request).await.map_err(Into::into),
+                Ok(Err(error)) => Err(error),
+                Err(outcome) => {
+                    sent = Sent::stopped(earlier, outcome);
+                    break;
+                }
+            };
             (sends, sent) = (sends + 1, Sent::new(result, now));
             sent.report.follow(earlier);
         }

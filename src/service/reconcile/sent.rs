@@ -57,6 +57,23 @@ impl<Res: Incoming> Sent<Res> {
         }
     }
 
+    /// A call that stops with this `outcome`, after it has waited and dropped its last result.
+    pub(super) fn stopped(report: Report, outcome: Outcome) -> Self {
+        Self {
+            result: Err(match outcome {
+                Outcome::DeadlineExceeded => Failure::timeout(),
+                _ => Failure::default(),
+            }),
+            report: Report {
+                outcome,
+                retry_after: None,
+                longest_wait: Duration::ZERO,
+                ..report
+            },
+            ended: Instant::now(),
+        }
+    }
+
     /// Whether it has failed, and only a lookup can tell if the write was applied.
     pub(super) fn is_in_doubt(&self) -> bool {
         let report = &self.report;

@@ -337,3 +337,21 @@ async fn a_call_that_is_first_polled_after_its_deadline_is_not_sent() {
         assert!(server.received().is_empty());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_resend_does_not_wait_for_readiness_beyond_the_deadline() {
+    let server = Mock::new([Step::applied_then_lost(), Step::hang()]);
+    let limited = ConcurrencyLimit::new(server.clone(), 1);
+    let other = limited.clone();
+    // Another call takes the only permit while the lookup runs.
+    let look_up = move |_: &RequestHead, _: &Report| {
+        tokio::spawn(other.clone().oneshot(get()));
+        async { Ok::<_, BoxError>(Lookup::NotApplied) }
+    };
+    let (policy, started) = (steady().total_timeout(ms(2_000)), Instant::now());
+    let client = ReconcileLayer::new(policy, look_up).layer(SafeRetry::new(limited, steady()));
+
+    let error = client.oneshot(post()).await.unwrap_err();
+    assert!(error.is_timeout() && !error.report().may_have_applied());
+    assert_eq!((started.elapsed(), server.received().len()), (ms(2_000), 2));
+}
