@@ -134,6 +134,9 @@ impl<R: Rule> Gate<R> {
         let mut guard = lock(&self.0);
         let state = &mut *guard;
         let value = change(&mut state.rule, &mut state.queue);
+        if state.queue.places == 0 && state.queue.to_wake.is_empty() && state.timer.is_none() {
+            return value;
+        }
         state.advance(self);
         let to_wake = mem::take(&mut state.queue.to_wake);
         drop(guard);
@@ -283,6 +286,9 @@ impl Place {
 
     /// Takes the call off the queue, and ends any offer that it has.
     fn stand(&mut self, standing: Standing, queue: &mut Queue) {
+        if (self.standing, standing) == (Standing::Outside, Standing::Outside) {
+            return;
+        }
         queue.waiters[usize::from(self.lane)].remove(&self.ticket);
         queue.offer.take_if(|(ticket, _)| *ticket == self.ticket);
         queue.places += usize::from(standing != Standing::Outside);
