@@ -44,7 +44,7 @@ impl Pool {
         for index in 0..pool.members.len() {
             let endpoint = &pool.members[index].endpoint;
             pool.indices.entry(endpoint.key).or_default()[endpoint.tier as usize] = Some(index);
-            pool.update(index, |_| ());
+            pool.list(index);
         }
         pool
     }
@@ -70,12 +70,11 @@ impl Pool {
     /// Changes a member, and moves it to the lists in which it then belongs.
     pub(super) fn update<T>(&mut self, index: usize, change: impl FnOnce(&mut Member) -> T) -> T {
         let member = &mut self.members[index];
+        let before = lists_of(member);
         let value = change(member);
-        let own = member.endpoint.tier as usize + 2 * usize::from(member.health.is_ejected());
-        for (number, list) in self.lists.iter_mut().enumerate() {
-            list.set(index, number == own);
+        if lists_of(member) != before {
+            self.list(index);
         }
-        self.failing.set(index, member.health.has_any_failure());
         value
     }
 
@@ -130,6 +129,14 @@ impl Pool {
         is_second_better([(self[index].seconds(now), 0), (usual, 0)])
     }
 
+    fn list(&mut self, index: usize) {
+        let (own, is_failing) = lists_of(&self.members[index]);
+        for (number, list) in self.lists.iter_mut().enumerate() {
+            list.set(index, number == own);
+        }
+        self.failing.set(index, is_failing);
+    }
+
     fn of<'a>(
         &'a self,
         indices: impl Iterator<Item = &'a usize>,
@@ -166,6 +173,12 @@ impl List {
             _ => {}
         }
     }
+}
+
+/// Which of the four lists a `member` belongs in, and whether it is failing.
+fn lists_of(member: &Member) -> (usize, bool) {
+    let own = member.endpoint.tier as usize + 2 * usize::from(member.health.is_ejected());
+    (own, member.health.has_any_failure())
 }
 
 /// The median of the last latencies of a few of these `members`.

@@ -30,7 +30,7 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub(super) struct Routes {
     routes: HashMap<Key, Route, RandomState>,
-    /// How many routes it has ever had.
+    /// How many results it has recorded.
     count: u64,
     /// When the last answer came, and the latest start of any attempt that was answered.
     answered: Option<(Instant, Instant)>,
@@ -175,8 +175,8 @@ impl Routes {
             let (&oldest, _) = unused.min_by_key(|(_, route)| (route.called, route.number))?;
             self.routes.remove(&oldest);
         }
-        self.count += u64::from(!self.routes.contains_key(&key));
-        let route = self.routes.entry(key).or_insert(Route {
+        self.count += 1;
+        let route = self.routes.entry(key).or_insert_with(|| Route {
             number: self.count,
             last: None,
             called: now,
