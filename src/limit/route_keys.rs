@@ -4,6 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use http::Method;
+use smallvec::SmallVec;
 
 use super::Key;
 use super::table::Table;
@@ -27,19 +28,11 @@ impl RouteKeys {
     }
 
     pub(super) fn of(&self, origin: Key, method: &Method, path: &str, now: Instant) -> Key {
-        let segments = || {
-            path.split('/')
-                .skip(1)
-                .map(|segment| (!is_id(segment)).then_some(segment))
-        };
-        let exact = segments().fold(Key::of(method), |key, segment| Key::of(&(key, segment)));
-        let count = segments().count();
-        let shape = Key::of(&(
-            origin,
-            method,
-            segments().next().filter(|_| count > 1),
-            count,
-        ));
+        let segments = path.as_bytes().split(|byte| *byte == b'/').skip(1);
+        let segments: SmallVec<[_; 8]> = segments.map(|it| (!is_id(it)).then_some(it)).collect();
+        let (exact, count) = (Key::of(&(method, &segments)), segments.len());
+        let first = segments.first().filter(|_| count > 1);
+        let shape = Key::of(&(origin, method, first, count));
 
         let mut shapes = lock(&self.0);
         let is_idle = |(_, called): &mut (_, Instant)| now - *called >= FORGET_AFTER;
@@ -60,10 +53,10 @@ impl RouteKeys {
 
 /// Whether a path segment looks like `17`, a UUID or `cus_NffrFeUfNV2Hib`, rather than like `v2`,
 /// `oauth2` or `shop.v1beta1.Orders`. In doubt it is not an id, since that keeps two routes apart.
-fn is_id(segment: &str) -> bool {
-    let digits = segment.bytes().filter(u8::is_ascii_digit).count();
-    let is_token = segment.len() >= 16 && !segment.contains('.') && digits > 0;
-    segment.starts_with(|first: char| first.is_ascii_digit()) || digits >= 4 || is_token
+fn is_id(segment: &[u8]) -> bool {
+    let digits = segment.iter().filter(|it| it.is_ascii_digit()).count();
+    let is_token = segment.len() >= 16 && !segment.contains(&b'.') && digits > 0;
+    segment.first().is_some_and(u8::is_ascii_digit) || digits >= 4 || is_token
 }
 
 #[cfg(test)]
