@@ -517,7 +517,7 @@ impl CallLimits {
             return;
         };
         for &tier in &[Tier::Primary, Tier::Fallback][..1 + usize::from(self.scope.is_balanced)] {
-            if let Some(shared) = pauses.current(self.scope.pause_key(tier), now) {
+            if let Some(shared) = pauses.current(|| self.scope.pause_key(tier), now) {
                 self.waits_mut().hold_tier(tier, shared, now);
             }
         }

@@ -171,7 +171,8 @@ impl EndpointWaits {
 
     /// The wait that `member` has asked of this `route`, or else of any.
     pub(super) fn of(&self, member: &Member, route: Option<Key>, now: Instant) -> Option<Pause> {
-        self.0.current(Key::of(&(member.endpoint.key, route)), now)
+        self.0
+            .current(|| Key::of(&(member.endpoint.key, route)), now)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Waits that a server named, for one call or for all calls that share a key.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Key;
@@ -43,15 +45,23 @@ impl Pause {
 }
 
 #[derive(Debug)]
-pub(crate) struct SharedPauses(Mutex<Table<Pause>>);
+pub(crate) struct SharedPauses {
+    table: Mutex<Table<Pause>>,
+    /// Whether it has ever had a pause. A choice asks for each endpoint, so this is outside the lock.
+    is_used: AtomicBool,
+}
 
 impl SharedPauses {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(Table::new()))
+        Self {
+            table: Mutex::new(Table::new()),
+            is_used: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn announce(&self, key: Key, pause: Pause) {
-        let (now, mut pauses) = (pause.since, lock(&self.0));
+        let (now, mut pauses) = (pause.since, lock(&self.table));
+        self.is_used.store(true, Relaxed);
         let is_over = |other: &mut Pause| other.is_over(now);
         // An entry for all further origins would hold calls that no server has asked to wait.
         if pauses.own_entry(key, now, || pause, is_over).is_none() {
@@ -66,7 +76,7 @@ impl SharedPauses {
 
     /// Takes on the pauses of `other`, which may be the same.
     pub(super) fn merge(&self, other: &Self) {
-        let pauses: Vec<_> = lock(&other.0)
+        let pauses: Vec<_> = lock(&other.table)
             .iter()
             .map(|(key, pause)| (*key, *pause))
             .collect();
@@ -75,8 +85,9 @@ impl SharedPauses {
         }
     }
 
-    pub(crate) fn current(&self, key: Key, now: Instant) -> Option<Pause> {
-        lock(&self.0)
+    pub(crate) fn current(&self, key: impl FnOnce() -> Key, now: Instant) -> Option<Pause> {
+        let key = self.is_used.load(Relaxed).then(key)?;
+        lock(&self.table)
             .get(key)
             .copied()
             .filter(|pause| !pause.is_over(now))
@@ -101,15 +112,15 @@ mod tests {
                 },
             );
             pauses
-                .current(key, since)
+                .current(|| key, since)
                 .map(|pause| (pause.left(since).as_secs(), pause.length.as_secs()))
         };
         assert_eq!(announce(0, 10), Some((10, 10)));
         assert_eq!(announce(2, 3), Some((8, 10)));
         assert_eq!(announce(3, 7), Some((7, 7)));
         assert_eq!(announce(4, 9), Some((9, 9)));
-        assert_eq!(pauses.current(Key::unique(), start), None);
-        assert_eq!(pauses.current(key, start + secs(13)), None);
+        assert_eq!(pauses.current(|| Key::unique(), start), None);
+        assert_eq!(pauses.current(|| key, start + secs(13)), None);
     }
 
     #[test]
@@ -127,8 +138,11 @@ mod tests {
         (0..25_000).for_each(|origin| announce(origin, 5));
         announce(25_000, 3_600);
         announce(25_001, 1);
-        let is_held =
-            |origin: u32, at| pauses.current(Key::of(&origin), since + secs(at)).is_some();
+        let is_held = |origin: u32, at| {
+            pauses
+                .current(|| Key::of(&origin), since + secs(at))
+                .is_some()
+        };
         assert!(is_held(25_000, 600) && !is_held(25_001, 0));
         assert!(!is_held(25_002, 0) && !is_held(25_002, 600));
     }
@@ -143,7 +157,7 @@ mod tests {
                 length: Duration::MAX,
             },
         );
-        assert!(pauses.current(key, since + secs(3_599)).is_some());
-        assert_eq!(pauses.current(key, since + secs(3_600)), None);
+        assert!(pauses.current(|| key, since + secs(3_599)).is_some());
+        assert_eq!(pauses.current(|| key, since + secs(3_600)), None);
     }
 }
