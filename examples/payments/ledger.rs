@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tower::BoxError;
-use tower_safe_retry::Token;
+use tower_safe_retry::{Shutdown, Token};
 
 /// Only the token of this generation is valid.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -28,8 +28,9 @@ pub struct Replica {
 pub struct Books {
     /// The path of each payment that was made.
     pub charges: Vec<String>,
-    /// Whether it makes each payment, but answers everything with 503 and a long wait.
-    pub is_stuck: bool,
+    /// While this is set, it makes each payment but answers everything with 503 and a long wait.
+    /// The client's shutdown begins just before the first such answer.
+    pub stuck: Option<Shutdown>,
     keys: HashSet<HeaderValue>,
     /// For each payment, the number below which a send is refused.
     cancelled: HashMap<String, u64>,
@@ -76,8 +77,9 @@ impl Books {
             Some(payment) => self.cancel(payment, number),
             None => self.charge(path, number, &headers["idempotency-key"]),
         };
+        self.stuck.iter().for_each(Shutdown::begin);
         let response = match status {
-            _ if self.is_stuck => Response::builder().status(503).header("retry-after", 8),
+            _ if self.stuck.is_some() => Response::builder().status(503).header("retry-after", 8),
             201 if self.requests.is_multiple_of(5) => return Err("the connection breaks".into()),
             201 if self.requests.is_multiple_of(8) => Response::builder().status(501),
             status => Response::builder().status(status),

@@ -49,22 +49,14 @@ async fn main() -> Result<(), BoxError> {
     }
     println!("{paid} of 20 paid, in {} charges", charges());
 
-    books.lock().unwrap().is_stuck = true;
-    let before = charges();
-    let shut_down = async {
-        while charges() == before {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        shutdown.begin();
-        Ok(())
-    };
-    let (at_shutdown, ()) = tokio::try_join!(pay(payments.clone(), &journal, 20), shut_down)?;
+    books.lock().unwrap().stuck = Some(shutdown);
+    let at_shutdown = pay(payments.clone(), &journal, 20).await?;
     let after = pay(payments, &journal, 21).await?;
     println!("At the shutdown: {at_shutdown}; after it: {after}");
 
     println!("The client dies just before it sends order 22, and starts again");
     journal.begin(22)?;
-    books.lock().unwrap().is_stuck = false;
+    books.lock().unwrap().stuck = None;
     let (payments, journal, _) = start(&config, file.path())?;
     for order in journal.unfinished() {
         println!(
@@ -89,11 +81,11 @@ fn start(
 ) -> Result<(Payments, Arc<Journal>, Shutdown), BoxError> {
     let (journal, shutdown) = (Arc::new(Journal::open(journal)?), Shutdown::new());
     let policy = Policy::new().with_config(config).shutdown(shutdown.clone());
-    // A lookup still goes out during a shutdown, and the reconciling layer is what repeats it.
+    // A lookup still goes out during a shutdown. It tries each replica, but the reconciling layer does the waiting.
     let for_lookups = Policy::new()
         .with_config(config)
         .metrics("lookups")
-        .max_attempts(1);
+        .max_retry_after(Duration::ZERO);
     Ok((
         connect(policy, for_lookups, journal.clone()),
         journal,
