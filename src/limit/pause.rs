@@ -119,7 +119,7 @@ mod tests {
         assert_eq!(announce(2, 3), Some((8, 10)));
         assert_eq!(announce(3, 7), Some((7, 7)));
         assert_eq!(announce(4, 9), Some((9, 9)));
-        assert_eq!(pauses.current(|| Key::unique(), start), None);
+        assert_eq!(pauses.current(Key::unique, start), None);
         assert_eq!(pauses.current(|| key, start + secs(13)), None);
     }
 
