@@ -74,6 +74,13 @@ pub fn all() -> Vec<Shape> {
 
     let plain = |request| cloning(request, Policy::new(), false);
     let under = |policy| cloning(get(shared.clone()), policy, false);
+    // The bare service, ours, and in the place of tower's stack ours with another policy.
+    let against = |policy, other| {
+        let mut contenders = under(policy);
+        contenders.truncate(2);
+        contenders.push(under(other).swap_remove(1));
+        contenders
+    };
     let carrying = |extend: Arc<dyn Fn(&mut Extensions) + Send + Sync>| {
         let get = get(shared.clone());
         let request = move || {
@@ -140,13 +147,6 @@ pub fn all() -> Vec<Shape> {
             cloning(post(keyed), Policy::new(), false),
         ),
         shape("an observer", 1, under(counting)),
-        shape(
-            "pacing, with no limit in sight",
-            1,
-            under(Policy::new().pacing(Pacing::new())),
-        ),
-        shape("4 endpoints", 1, under(pool(4))),
-        shape("1,024 endpoints", 1, under(pool(1_024))),
         shape("a classifier", 1, under(classifying)),
         shape(
             "hedging on",
@@ -197,6 +197,16 @@ pub fn all() -> Vec<Shape> {
             "two threads, 8 shared",
             2,
             cloning(own, Policy::new(), false),
+        ),
+        shape(
+            "pacing, against ours without it",
+            1,
+            against(Policy::new().pacing(Pacing::new()), Policy::new()),
+        ),
+        shape(
+            "1,024 endpoints, against ours with 4",
+            1,
+            against(pool(1_024), pool(4)),
         ),
     ]
 }
