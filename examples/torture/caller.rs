@@ -227,10 +227,15 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
     let paced = world.features.pacing.map(|_| MAX_WAIT);
     let waiting = world.features.wait_for_ready.max(paced).unwrap_or_default();
     let limit = schedule.total_timeout.into_iter().chain(own_limit).min();
-    let mut time = limit.unwrap_or(Duration::from_secs(45) * rounds + waiting);
+    let mut by_default = Duration::from_secs(45) * rounds + waiting;
+    if world.features.outer.is_some() && !waiting.is_zero() {
+        // Each outer attempt is an inner call that may wait, after which the 45 s start again.
+        by_default *= attempts + 1;
+    }
+    let mut time = limit.unwrap_or(by_default);
     if world.features.reconciles && kind != Get {
         // A reload may change the schedule between two sends.
-        let each = time.max(Duration::from_secs(45) * (MOST_ATTEMPTS + 1) + waiting);
+        let each = time.max((Duration::from_secs(45) + waiting) * (MOST_ATTEMPTS + 1));
         time = own_limit.unwrap_or((each + SETTLING) * SENDS + SETTLING);
         attempts = attempts.max(MOST_ATTEMPTS) * SENDS;
     }
