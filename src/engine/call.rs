@@ -52,15 +52,15 @@ enum Next {
 
 impl Call {
     pub(crate) fn new(subject: Subject, now: Instant) -> Self {
-        let (rules, mut running) = (&subject.rules, Running::default());
+        let (deadlines, mut running) = (Deadlines::new(&subject.rules, now), Running::default());
         if subject.target.is_some() {
             running.nesting.join(&subject);
         }
         Self {
             next: Next::Readiness,
             running,
-            limits: subject.call_limits(now),
-            deadlines: Deadlines::new(rules, now),
+            limits: subject.call_limits(&deadlines),
+            deadlines,
             retries: Retries::default(),
             tally: Tally::new(&subject),
             recorder: Recorder::new(&subject),

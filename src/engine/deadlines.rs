@@ -112,19 +112,19 @@ impl Deadlines {
     }
 
     /// What is left of the timeouts while the default total timeout is suspended.
-    pub(super) fn timing(mut self) -> Timing {
+    pub(super) fn timing(&self) -> Timing {
         let span = |(Timeout::Fixed(span) | Timeout::Idle(span))| span;
         let timeout = self.attempt.or(self.total).map(span);
-        self.total
-            .take_if(|total| matches!(total, Timeout::Idle(_)));
-        let (deadline, start) = (self.call(), self.started);
+        let deadline = match self.total {
+            Some(Timeout::Fixed(_)) => self.call(),
+            _ => self.deadline,
+        };
+        let total = deadline.map(|end| end - self.started);
+        let longest_wait = |total| TimeLeft { left: total, total }.longest_wait();
         Timing {
-            last_start: deadline.map(|_| self.wait_until(None, start)),
+            last_start: total.map(|it| after(self.started, longest_wait(it).unwrap_or_default())),
             deadline,
-            timeout: timeout
-                .into_iter()
-                .chain(deadline.map(|end| end - start))
-                .min(),
+            timeout: total.map(|it| timeout.unwrap_or(it).min(it)).or(timeout),
         }
     }
 

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use super::deadlines::Deadlines;
 use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
-use crate::limit::{CallLimits, Key, Pause, TierPin, Waits};
+use crate::limit::{CallLimits, PacingId, Pause, TierPin, Waits};
 use crate::sync::lock;
 use crate::time::Instant;
 use crate::types::{Outcome, Report};
@@ -37,7 +37,7 @@ struct Frame {
     /// How many attempts its call has spent besides this one.
     spent: u32,
     /// Names the pacing that it has passed.
-    paced: Option<Key>,
+    paced: Option<PacingId>,
     /// Made by the first inner call, so that a call without one allocates nothing.
     shared: Option<Arc<Mutex<Shared>>>,
 }
@@ -121,7 +121,7 @@ pub(super) struct Known {
     waits: Waits,
     pins: Vec<TierPin>,
     /// The pacing that the attempts around it have passed.
-    paced: Vec<Key>,
+    paced: Vec<PacingId>,
 }
 
 impl Nesting {
@@ -351,7 +351,13 @@ impl Known {
 }
 
 impl Shared {
-    fn pass_on(&mut self, target: Option<u64>, spent: u32, paced: Option<Key>, mut outer: Known) {
+    fn pass_on(
+        &mut self,
+        target: Option<u64>,
+        spent: u32,
+        paced: Option<PacingId>,
+        mut outer: Known,
+    ) {
         outer.paced.extend(paced);
         outer.attempts = outer.attempts.saturating_add(spent);
         (self.target, self.outer) = (target, outer);

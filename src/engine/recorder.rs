@@ -137,7 +137,7 @@ impl Recorder {
 
     /// Tells of the changes in the state that the call shares.
     pub(super) fn shared_state(&mut self, subject: &Subject, limits: &CallLimits) {
-        let changes = limits.take_changes();
+        let changes = limits.take_changes(subject.limits());
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
             metrics.set_pace(subject.head.uri().authority(), &limits.pace());

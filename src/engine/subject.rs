@@ -7,7 +7,7 @@ use super::deadlines::Deadlines;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
 use crate::classify::{KnownService, Safety};
-use crate::limit::{CallLimits, CallName, Key, Limits, Named, Patience, Scope};
+use crate::limit::{CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
@@ -110,18 +110,18 @@ impl Subject {
         self.rules.limits()
     }
 
-    /// The part of the shared limits for a call that starts `now`.
-    pub(super) fn call_limits(&self, now: Instant) -> CallLimits {
-        let rules = &self.rules;
+    /// The part of the shared limits for a call that starts now, with these `deadlines`.
+    pub(super) fn call_limits(&self, deadlines: &Deadlines) -> CallLimits {
+        let (rules, now) = (&self.rules, deadlines.started);
         let patience = match rules.schedule().wait_for_ready {
             Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
             _ if rules.reconnects => {
-                let total = Deadlines::new(rules, now).call();
+                let total = deadlines.call();
                 Patience::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
             }
             _ => Patience::Usual,
         };
-        let timing = || Deadlines::new(rules, now).timing();
+        let timing = || deadlines.timing();
         let mut limits = CallLimits::new(self.limits(), self.scope, patience, timing, self, now);
         if rules.was_previously_sent {
             limits.pin_to_primary();
@@ -129,7 +129,7 @@ impl Subject {
         limits
     }
 
-    pub(super) fn pacing_id(&self) -> Option<Key> {
+    pub(super) fn pacing_id(&self) -> Option<PacingId> {
         self.limits().pacing_id(&self.scope)
     }
 

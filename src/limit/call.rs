@@ -178,8 +178,14 @@ impl CallLimits {
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
         let route = || route_key(&mut self.route, limits, &self.scope, call, now);
-        let by_pacing = match &mut self.paced {
-            Some(paced) => paced.admit(may_queue, is_held, (route, call), &mut may_go_on, now),
+        let by_pacing = match self.paced.as_mut().zip(limits.pacing.as_ref()) {
+            Some((paced, pacing)) => paced.admit(
+                may_queue,
+                is_held,
+                (pacing, route, call),
+                &mut may_go_on,
+                now,
+            ),
             None if may_go_on() => Answer::Go(pacing::Pass::default()),
             None => Answer::WhenReady,
         };
@@ -251,10 +257,10 @@ impl CallLimits {
         reply: impl FnOnce() -> Reply<'r>,
         call: &dyn Named,
     ) {
-        if let Some(paced) = &mut self.paced {
+        if let Some((paced, pacing)) = self.paced.as_mut().zip(limits.pacing.as_ref()) {
             let reply = reply();
             let route = || route_key(&mut self.route, limits, &self.scope, call, reply.ended);
-            paced.record(&mut permit.paced, &reply, (route, call));
+            paced.record(&mut permit.paced, &reply, (pacing, route, call));
         }
     }
 
@@ -268,7 +274,7 @@ impl CallLimits {
     }
 
     /// The changes of the state that it shares which no call has told the observers of.
-    pub(crate) fn take_changes(&self) -> Vec<StateChange> {
+    pub(crate) fn take_changes(&self, limits: &Limits) -> Vec<StateChange> {
         let mut taken = Vec::new();
         let mut take = |changes: &Changes| changes.move_to(&mut taken);
         self.endpoints
@@ -277,7 +283,8 @@ impl CallLimits {
         self.circuit
             .iter()
             .for_each(|it| take(&it.circuits.reporter.changes));
-        self.paced.iter().for_each(|paced| take(paced.changes()));
+        let pacing = limits.pacing.iter().filter(|_| self.paced.is_some());
+        pacing.for_each(|pacing| take(pacing.changes()));
         taken
     }
 

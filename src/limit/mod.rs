@@ -64,7 +64,7 @@ pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
 pub use self::open::OpenResponse;
 pub use self::pacing::Pacing;
-pub(crate) use self::pacing::{Reply, Signal, Timing};
+pub(crate) use self::pacing::{PacingId, Reply, Signal, Timing};
 pub(crate) use self::pause::{Pause, SharedPauses};
 pub(crate) use self::placement::Clients;
 pub use self::placement::Placement;
@@ -219,7 +219,7 @@ impl Limits {
     }
 
     /// The same for all calls that pacing holds in the same queues. `None` without pacing.
-    pub(crate) fn pacing_id(&self, scope: &Scope) -> Option<Key> {
+    pub(crate) fn pacing_id(&self, scope: &Scope) -> Option<PacingId> {
         Some(self.pacing.as_ref()?.id(scope.partition))
     }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
-use super::keys::{Keys, PacedGate};
+use super::keys::PacedGate;
 use super::learnt::{Learnt, Reply, Sent};
 use super::line::{COME_BACK_AFTER, Limit, Line, Request, Stay};
-use crate::limit::changes::{Changes, Named};
+use crate::limit::changes::Named;
 use crate::limit::gate::{Answer, Seat};
 use crate::limit::{Key, Scope};
 use crate::time::{Instant, after, earlier};
@@ -19,7 +19,6 @@ use crate::time::{Instant, after, earlier};
 /// It waits at one of them at a time. While it waits at the second, it keeps any offer of the
 /// first, so that the calls behind it do not all move from one queue to the other at each turn.
 pub(in crate::limit) struct Paced {
-    keys: Arc<Keys>,
     origin: Key,
     account: Key,
     /// Absent if there is no room for its key.
@@ -62,12 +61,11 @@ impl Paced {
         call: &dyn Named,
         now: Instant,
     ) -> Self {
-        let keys = pacing.keys().clone();
-        let (learnt, configured) = keys
+        let (learnt, configured) = pacing
+            .keys()
             .gates(scope.account, scope.partition, call, now)
             .unzip();
         Self {
-            keys,
             origin: scope.origin,
             account: scope.account,
             learnt: learnt.map(Seat::new),
@@ -87,7 +85,7 @@ impl Paced {
         &mut self,
         may_queue: bool,
         has_later_place: bool,
-        (route, call): (impl FnOnce() -> Key, &dyn Named),
+        (pacing, route, call): (&Pacing, impl FnOnce() -> Key, &dyn Named),
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<Pass> {
@@ -95,7 +93,7 @@ impl Paced {
             return Answer::Reject(COME_BACK_AFTER);
         };
         let route = || Key::of(&(self.origin, route()));
-        if let Some(gate) = self.keys.of_route(self.account, route, call, now) {
+        if let Some(gate) = pacing.keys().of_route(self.account, route, call, now) {
             learnt.move_to(&gate);
         }
         let stay = Stay {
@@ -181,7 +179,7 @@ impl Paced {
         &mut self,
         pass: &mut Pass,
         reply: &Reply<'_>,
-        (route, call): (impl FnOnce() -> Key, &dyn Named),
+        (pacing, route, call): (&Pacing, impl FnOnce() -> Key, &dyn Named),
     ) {
         let Some((gate, mut sent)) = pass.learnt.take() else {
             return;
@@ -190,8 +188,8 @@ impl Paced {
         let named = reply.quotas.and_then(|quotas| {
             let name = quotas.bucket.as_ref()?;
             let route = Key::of(&(self.origin, route()));
-            self.keys.name_bucket(route, name, now);
-            self.keys.of_route(self.account, || route, call, now)
+            pacing.keys().name_bucket(route, name, now);
+            pacing.keys().of_route(self.account, || route, call, now)
         });
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
         let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
@@ -214,10 +212,6 @@ impl Paced {
         if sent.is_probe && reply.is_refusal() {
             self.learnt.iter_mut().for_each(Seat::go_to_back);
         }
-    }
-
-    pub(in crate::limit) fn changes(&self) -> &Changes {
-        &self.keys.changes
     }
 
     /// Those of its gates.

@@ -24,6 +24,7 @@ pub(super) use self::configured::Slot;
 use self::keys::Keys;
 pub(crate) use self::learnt::{Reply, Signal};
 use super::Key;
+use super::changes::Changes;
 use crate::time::Instant;
 use crate::types::QuotaSnapshot;
 
@@ -134,8 +135,12 @@ impl Pacing {
     }
 
     /// The same for this `partition` in all clones, and after a reload.
-    pub(super) fn id(&self, partition: Key) -> Key {
-        Key::of(&(Arc::as_ptr(self.keys()), partition))
+    pub(super) fn id(&self, partition: Key) -> PacingId {
+        PacingId(Arc::as_ptr(self.keys()).addr(), partition)
+    }
+
+    pub(super) fn changes(&self) -> &Changes {
+        &self.keys().changes
     }
 
     fn keys(&self) -> &Arc<Keys> {
@@ -149,6 +154,10 @@ impl Pacing {
         }))
     }
 }
+
+/// Names the queues of one partition of one pacing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PacingId(usize, Key);
 
 impl Default for Pacing {
     fn default() -> Self {
