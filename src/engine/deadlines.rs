@@ -112,6 +112,7 @@ impl Deadlines {
     }
 
     /// What is left of the timeouts while the default total timeout is suspended.
+    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn timing(&self) -> Timing {
         let span = |(Timeout::Fixed(span) | Timeout::Idle(span))| span;
         let timeout = self.attempt.or(self.total).map(span);

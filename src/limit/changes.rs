@@ -96,6 +96,7 @@ impl Reporter {
     }
 
     /// Reports the `state`, unless it is the same as before.
+    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn set(&mut self, state: State, reason: &'static str) {
         if self.state != state {
             (self.state, self.reason) = (state, Some(reason));
