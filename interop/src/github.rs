@@ -75,7 +75,7 @@ async fn answer(
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn both_kinds_of_rate_limit_are_waited_out_and_no_post_is_repeated() {
+async fn both_kinds_of_rate_limit_are_waited_out_and_no_post_is_applied_twice() {
     let (api, listener) = (
         Arc::<Mutex<Api>>::default(),
         tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
@@ -118,5 +118,6 @@ async fn both_kinds_of_rate_limit_are_waited_out_and_no_post_is_repeated() {
         ),
         (0, api.issues.len())
     );
-    assert!(api.gets > 30 && created == 22 && api.issues.len() > created);
+    // One of them has met the relay's 429, which the preset takes as a refusal before any work.
+    assert!(api.gets > 30 && created == 23 && api.issues.len() > created);
 }
