@@ -24,14 +24,17 @@ def create(name: str, dependencies: str, program: str) -> Path:
     (project / "src").mkdir(parents=True)
     (project / "src/main.rs").write_text(program)
     patch = f"[patch.crates-io]\ntower-safe-retry.path = '{package}'"
-    (project / "Cargo.toml").write_text(f'[package]\nname = "{name}"\nedition = "2024"\n{patch}\n{dependencies}')
-    # The same versions as in the other builds, so that those are used again.
+    lints = '[lints.rust]\nwarnings = "deny"'
+    manifest = f'[package]\nname = "{name}"\nedition = "2024"\n{lints}\n{patch}\n{dependencies}'
+    (project / "Cargo.toml").write_text(manifest)
+    # The versions that the crate is tested with.
     shutil.copy(package / "Cargo.lock", project)
     return project
 
 
 def check(project: Path, expected: str) -> None:
-    subprocess.run(["cargo", "rustc", "--quiet", "--", "-Dwarnings"], cwd=project, check=True)
+    # The build gives way to the tests that run beside it.
+    subprocess.run(["nice", "-n", "19", "cargo", "build", "--quiet"], cwd=project, check=True)
     printed = subprocess.check_output(["cargo", "run", "--quiet"], cwd=project, text=True, timeout=120)
     if printed != expected:
         sys.exit(f"{project.name} has printed:\n{printed}\nand not:\n{expected}")
