@@ -169,6 +169,23 @@ async fn a_silent_server_ends_a_large_upload_after_the_time_for_its_bytes() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stream_that_moves_just_in_time_starts_the_total_timeout_again() {
+    for (read_after, ends_at) in [(44_700, 44_700 + 3 * 120 + 45_000), (44_900, 45_000)] {
+        let server = service_fn(|request: Request<ReplayBody>| async move {
+            sleep(ms(read_after)).await;
+            request.collect().await?;
+            std::future::pending::<Result<Response<()>, BoxError>>().await
+        });
+        let body = streamed(paced(pieces(&"abc".into(), 1), ms(120)));
+        let answer = through(steady(), server, request("POST", URL, body)).await;
+        assert_eq!(
+            (end(&answer), report(&answer).elapsed()),
+            ((DeadlineExceeded, 1), ms(ends_at))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn bytes_that_are_sent_again_do_not_prolong_a_call() {
     let server = service_fn(|mut request: Request<ReplayBody>| async move {
         while request.frame().await.is_some() {
