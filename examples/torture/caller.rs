@@ -28,6 +28,10 @@ use crate::world::World;
 /// tokio's timers round up to this.
 const TICK: Duration = Duration::from_millis(1);
 
+/// A streamed body comes in at most this many pieces, each after a pause of at most this many milliseconds.
+const MOST_PIECES: usize = 3;
+const LONGEST_PAUSE: u64 = 120;
+
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Kind {
     Get,
@@ -222,12 +226,12 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
         shorten(span);
     }
     // The default of 45 s counts from the last progress of an upload, which a retry may bring.
-    let is_streamed = length > 0;
-    let rounds = if is_streamed { attempts + 1 } else { 1 };
+    let uploads = if length > 0 { attempts } else { 0 };
+    let upload = Duration::from_millis(LONGEST_PAUSE) * MOST_PIECES as u32;
     let paced = world.features.pacing.map(|_| MAX_WAIT);
     let waiting = world.features.wait_for_ready.max(paced).unwrap_or_default();
     let limit = schedule.total_timeout.into_iter().chain(own_limit).min();
-    let mut by_default = Duration::from_secs(45) * rounds + waiting;
+    let mut by_default = Duration::from_secs(45) * (uploads + 1) + upload * uploads + waiting;
     if world.features.outer.is_some() && !waiting.is_zero() {
         // Each outer attempt is an inner call that may wait, after which the 45 s start again.
         by_default *= attempts + 1;
@@ -269,8 +273,8 @@ async fn body(world: &Arc<World>, dice: &mut SmallRng, payload: Bytes) -> Replay
         }
         _ => {
             let (size, pause, world) = (
-                length.div_ceil(pick(dice, &[1, 3])),
-                millis(dice, &[0, 0, 7, 120]),
+                length.div_ceil(pick(dice, &[1, MOST_PIECES])),
+                millis(dice, &[0, 0, 7, LONGEST_PAUSE]),
                 world.clone(),
             );
             let frames = stream::iter((0..length).step_by(size)).then(move |start| {
