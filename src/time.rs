@@ -83,8 +83,8 @@ pub(crate) fn after(start: Instant, span: Duration) -> Instant {
     start + span.min(FOREVER)
 }
 
-/// The earlier of two instants, where `None` is never.
-pub(crate) fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+/// The earlier of two instants or timeouts, where `None` is never.
+pub(crate) fn earlier<T: Ord + Copy>(a: Option<T>, b: Option<T>) -> Option<T> {
     match (a, b) {
         (Some(a), Some(b)) => Some(a.min(b)),
         _ => a.or(b),

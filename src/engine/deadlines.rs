@@ -92,8 +92,7 @@ impl Deadlines {
         let mut waiting = self.clone();
         waiting.suspend(ready_by);
         let time = waiting.time_left(now);
-        let longest = time.map(|time| time.longest_wait().unwrap_or_default());
-        after(now, longest.unwrap_or(Duration::MAX))
+        time.map_or(after(now, Duration::MAX), |time| time.last_start(now))
     }
 
     /// Stops the default total timeout until the next attempt starts, or at most until this time.
@@ -114,18 +113,15 @@ impl Deadlines {
     /// What is left of the timeouts while the default total timeout is suspended.
     #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn timing(&self) -> Timing {
-        let span = |(Timeout::Fixed(span) | Timeout::Idle(span))| span;
-        let timeout = self.attempt.or(self.total).map(span);
         let deadline = match self.total {
             Some(Timeout::Fixed(_)) => self.call(),
             _ => self.deadline,
         };
         let total = deadline.map(|end| end - self.started);
-        let longest_wait = |total| TimeLeft { left: total, total }.longest_wait();
         Timing {
-            last_start: total.map(|it| after(self.started, longest_wait(it).unwrap_or_default())),
+            last_start: total.map(|total| TimeLeft { left: total, total }.last_start(self.started)),
             deadline,
-            timeout: total.map(|it| timeout.unwrap_or(it).min(it)).or(timeout),
+            timeout: earlier(self.attempt.or(self.total).map(Timeout::span), total),
         }
     }
 

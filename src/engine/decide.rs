@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::limit::Pause;
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, fraction_of};
-use crate::time::Instant;
+use crate::time::{Instant, after};
 use crate::types::{Class, Outcome};
 
 /// An attempt with less time than this is not worth sending.
@@ -187,6 +187,11 @@ impl TimeLeft {
     /// The longest wait that leaves the next attempt enough time, or `None` if not even zero does.
     pub(super) fn longest_wait(self) -> Option<Duration> {
         self.left.checked_sub(USEFUL_ATTEMPT.min(self.total / 10))
+    }
+
+    /// When the longest wait that begins `now` ends.
+    pub(super) fn last_start(self, now: Instant) -> Instant {
+        after(now, self.longest_wait().unwrap_or_default())
     }
 }
 

@@ -53,7 +53,7 @@ impl Rounds {
 
     /// When a round that starts now times out.
     pub(crate) fn timeout(&self) -> Option<Instant> {
-        let limit = |(Timeout::Fixed(span) | Timeout::Idle(span))| after(Instant::now(), span);
+        let limit = |timeout: Timeout| after(Instant::now(), timeout.span());
         let attempt = self.subject.rules.attempt_timeout().map(limit);
         earlier(attempt, self.deadlines.call())
     }

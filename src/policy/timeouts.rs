@@ -41,6 +41,13 @@ pub(crate) enum Timeout {
     Idle(Duration),
 }
 
+impl Timeout {
+    pub(crate) fn span(self) -> Duration {
+        let (Self::Fixed(span) | Self::Idle(span)) = self;
+        span
+    }
+}
+
 impl Default for Timeouts {
     fn default() -> Self {
         Self {
