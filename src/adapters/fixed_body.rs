@@ -1,7 +1,6 @@
 //! The layers for a client whose body type is its own, and whose service is not `Clone`.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -18,7 +17,7 @@ use crate::body::{BodySource, BufferedBody, RetryBody, box_body};
 use crate::engine::Failure;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::DEFAULT_TOTAL_TIMEOUT;
-use crate::service::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer};
+use crate::service::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer, until_ready};
 use crate::types::{Error, ErrorClass, ErrorKind};
 
 const MAX_BODY: u64 = 64 << 20;
@@ -133,7 +132,7 @@ where
         });
         Box::pin(async move {
             let mut service = shared.lock().await;
-            poll_fn(|cx| service.poll_ready(cx).map_err(Into::into)).await?;
+            until_ready(&mut *service).await?;
             let sending = service.call(request);
             drop(service);
             Ok(plan.apply(sending.await.map_err(Into::into)?))

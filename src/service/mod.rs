@@ -41,6 +41,7 @@ pub use self::deadline::{DeadlineFuture, DeadlineLayer, DeadlineService};
 pub use self::future::ResponseFuture;
 pub use self::layer::{SafeRetry, SafeRetryLayer};
 pub use self::per_endpoint::{Dial, PerEndpoint, PerEndpointFuture, Target};
+pub(crate) use self::ready::until_ready;
 pub use self::reconcile::{Lookup, Reconcile, ReconcileLayer};
 pub use self::resume::{Resume, ResumeFuture, ResumeLayer, ResumedBody};
 pub use self::trailers::{Trailers, TrailersBody, TrailersFuture, TrailersLayer};

@@ -3,7 +3,6 @@
 mod sent;
 
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,7 +12,7 @@ use tokio::time::timeout_at;
 use tower::{BoxError, Layer, Service};
 
 use self::sent::Sent;
-use super::ready::take_ready;
+use super::ready::{take_ready, until_ready};
 use crate::body::RetryBody;
 use crate::classify::wait_in;
 use crate::engine::{Failure, Rounds, Subject};
@@ -192,8 +191,7 @@ impl<Res> ReconcileLayer<Res> {
             request.insert_extension(Resend(sent.report.key.clone()));
             // The last response may hold a connection that the next send needs.
             let (earlier, now) = (sent.into_report(), Instant::now());
-            let readiness = poll_fn(|cx| service.poll_ready(cx).map_err(Into::into));
-            let result = match rounds.unless_stopped(readiness).await {
+            let result = match rounds.unless_stopped(until_ready(&mut service)).await {
                 Ok(Ok(())) => service.call(request).await.map_err(Into::into),
                 Ok(Err(error)) => Err(error),
                 Err(outcome) => {
