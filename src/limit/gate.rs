@@ -134,6 +134,7 @@ impl<R: Rule> Gate<R> {
         let mut guard = lock(&self.0);
         let state = &mut *guard;
         let value = change(&mut state.rule, &mut state.queue);
+        // Most calls meet an empty queue, and the benchmark of pacing shows the cost of searching it.
         if state.queue.places == 0 && state.queue.to_wake.is_empty() && state.timer.is_none() {
             return value;
         }
@@ -286,6 +287,7 @@ impl Place {
 
     /// Takes the call off the queue, and ends any offer that it has.
     fn stand(&mut self, standing: Standing, queue: &mut Queue) {
+        // As in `Gate::update`: most calls never queue.
         if (self.standing, standing) == (Standing::Outside, Standing::Outside) {
             return;
         }
