@@ -53,6 +53,18 @@ async fn max_in_flight_holds_for_each_origin_whatever_the_credentials() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn each_of_10_000_hosts_has_its_own_limit_and_one_that_hangs_delays_no_other() {
+    let script = [Step::hang(), Step::ok().after(ms(50))];
+    let client = Client::new(paced(Pacing::new().max_in_flight(1)), script);
+    let call = |host: u32| client.send(request("POST", &format!("http://h{host}/"), ""));
+    let answers = join_all((0..10_000).chain(0..10_000).map(call)).await;
+
+    assert_eq!(failures(&answers), 1);
+    let expected = [vec![0; 10_000], vec![50; 9_999], vec![45_000]];
+    assert!(client.times() == expected.concat());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_partition_is_the_key_where_there_is_one() {
     let policy = paced(Pacing::new().at_most(1, ms(1_000)));
     let client = Client::new(
