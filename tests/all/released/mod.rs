@@ -1,5 +1,8 @@
 //! What users have stored under a release means the same in every later one. Never edit these tests.
 
+mod pacing_config;
+mod serialized;
+
 use http::{HeaderName, Method, StatusCode};
 use tower_safe_retry::Outcome::{DeadlineExceeded, Deferred, NotIdempotent, RetryExhausted};
 use tower_safe_retry::test_util::Step;
