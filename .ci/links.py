@@ -35,7 +35,7 @@ def is_broken(page: Path, link: str) -> bool:
 
 
 rustdoc = Path(sys.argv[1])
-pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), rustdoc / "index.html"]
+pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), rustdoc / "index.html"]
 pages += rustdoc.glob("manual/**/index.html")
 broken = [f"{p}: {link}" for p in pages for link in links(p) if "://" not in link and is_broken(p, link)]
 sys.exit("\n".join(broken) or 0)

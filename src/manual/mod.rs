@@ -37,27 +37,6 @@ pages! {
     settings = "../../docs/settings.md",
 }
 
-/// Keeps the released names of topics, so that links to them from other crates work.
-macro_rules! topics {
-    ($($name:ident in $page:ident,)*) => {$(
-        #[doc = concat!("See [`", stringify!($page), "`].")]
-        pub mod $name {}
-    )*};
-}
-
-topics! {
-    config in settings,
-    defaults in settings,
-    downloads in bodies,
-    layers in clients,
-    load in pacing,
-    migrating in clients,
-    presets in apis,
-    recipes in guides,
-    uploads in bodies,
-    waits in pacing,
-}
-
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}
