@@ -108,7 +108,7 @@ async fn fetch(options: &Options) -> Result<u8, BoxError> {
     let has_own_key = own_key.is_some() && own_key == ending.key;
     Ok(match ending.outcome {
         Outcome::Success => 0,
-        Outcome::PermanentFailure => FAILURE,
+        Outcome::PermanentFailure | Outcome::InDoubt => FAILURE,
         _ if is_idempotent || has_own_key || !ending.may_have_applied => TRY_AGAIN,
         _ => FAILURE,
     })

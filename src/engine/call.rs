@@ -502,6 +502,13 @@ impl Call {
         let mut report = self
             .tally
             .report(subject, running, outcome, retry_after, elapsed);
+        let is_write = subject.head.method().is_some() && !subject.rules.is_read;
+        if outcome == Outcome::PermanentFailure
+            && is_write
+            && report.conflicts_with_earlier_attempt()
+        {
+            report.outcome = Outcome::InDoubt;
+        }
         if outcome != Outcome::Success {
             report.longest_wait = limits
                 .waits()

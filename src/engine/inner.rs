@@ -47,7 +47,7 @@ impl<'a> InnerCalls<'a> {
         if let Some(report) = self.carried.or(gave_up.filter(|_| has_failed)) {
             // Where an inner call has stopped, this one does too, so that retries do not multiply.
             if has_failed && report.outcome != Outcome::Success {
-                found.class = Class::failure(report.outcome != Outcome::PermanentFailure);
+                found.class = Class::failure(!report.outcome.is_permanent());
                 found.ends = Some(report.outcome);
             }
             (found.inner, found.follows_inner) = (Some(Box::new(report.clone())), false);

@@ -105,6 +105,7 @@ impl Tally {
             queued: self.queued,
             history: self.history.clone(),
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
+            idempotency: subject.rules.idempotency_of_request(),
             target: subject.target.filter(|_| !running.nesting.is_side_call()),
         }
     }

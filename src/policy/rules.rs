@@ -229,6 +229,15 @@ impl Rules {
         self.safety >= Safety::Repeatable
     }
 
+    /// `None` if nothing says that the request may be repeated, and nothing forbids it.
+    pub(crate) fn idempotency_of_request(&self) -> Option<Idempotency> {
+        match self.safety {
+            Safety::Forbidden => Some(Idempotency::NotIdempotent),
+            Safety::Unknown => None,
+            Safety::Repeatable | Safety::Hedgeable => Some(Idempotency::Idempotent),
+        }
+    }
+
     /// Whether the request must not be sent until a lookup has found out what became of it.
     pub(crate) fn awaits_lookup(&self) -> bool {
         self.was_previously_sent && !self.is_repeatable()

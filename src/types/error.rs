@@ -143,6 +143,7 @@ fn explain(outcome: Outcome) -> &'static str {
         Outcome::Success | Outcome::PermanentFailure => {
             "the failure is permanent (see `Policy::classifier`)"
         }
+        Outcome::InDoubt => "the write may have succeeded, so read the resource to find out",
         Outcome::NotIdempotent => {
             "repeating the request is not known to be safe \
              (see `Idempotency-Key`, `Idempotency`, `Policy::retry_unsent`, \

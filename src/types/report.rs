@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Error, ErrorKind, Origin};
+use super::{Error, ErrorKind, Idempotency, Origin};
 
 /// Most calls make one attempt, and its record needs no allocation.
 pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
@@ -29,6 +29,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 pub struct Report {
     pub(crate) outcome: Outcome,
     pub(crate) attempts: u32,
+    /// Whether an attempt of this call may have been applied.
     pub(crate) may_have_applied: bool,
     /// Whether anything but the last attempt in the history may have been applied.
     pub(crate) had_earlier_doubt: bool,
@@ -40,6 +41,8 @@ pub struct Report {
     pub(crate) queued: Duration,
     pub(crate) history: History,
     pub(crate) key: Option<HeaderValue>,
+    /// Whether the request may be repeated. `None` if nothing says so, and nothing forbids it.
+    pub(crate) idempotency: Option<Idempotency>,
     /// Tells an outer layer whether this is about its own request. A side call has none.
     pub(crate) target: Option<u64>,
 }
@@ -110,6 +113,20 @@ impl Report {
         AttemptRecord::last_result(&self.history)
     }
 
+    /// Whether the last attempt was refused in a way that the success of an earlier one would explain.
+    pub(crate) fn conflicts_with_earlier_attempt(&self) -> bool {
+        let is_conflict = |last: &AttemptRecord| match (last.status, last.grpc_code) {
+            // NOT_FOUND. From a method of which nothing is declared, it is the usual answer to a read.
+            (_, Some(5)) => self.idempotency.is_some(),
+            // ALREADY_EXISTS, FAILED_PRECONDITION and ABORTED.
+            (_, Some(code)) => matches!(code, 6 | 9 | 10),
+            // Many APIs say "already exists" with it. With a key, they repeat their first answer.
+            (Some(StatusCode::UNPROCESSABLE_ENTITY), _) => self.key.is_none(),
+            (status, _) => status.is_some_and(|it| matches!(it.as_u16(), 404 | 409 | 410 | 412)),
+        };
+        self.had_earlier_doubt && self.last_result().is_some_and(is_conflict)
+    }
+
     /// Whether an outer retry would multiply attempts, or ignore a reason to stop. A first attempt
     /// that fails for good, such as a 404, is the outer code's own business.
     pub(crate) fn has_given_up(&self) -> bool {
@@ -147,6 +164,7 @@ impl Report {
             queued: Duration::ZERO,
             history: History::new(),
             key: None,
+            idempotency: None,
             target: None,
         }
     }
@@ -201,14 +219,25 @@ pub enum Outcome {
     ///
     /// It is given before `DeadlineExceeded` and the later reasons, where they hold too.
     ShuttingDown,
+    /// The write may have succeeded, and another attempt would not tell. Read the resource to find out.
+    ///
+    /// For example, the answer to a DELETE was lost, and the retry got 404. It is given in place
+    /// of `PermanentFailure`.
+    InDoubt,
 }
 
 impl Outcome {
+    /// Whether no later attempt could end in another way.
+    pub(crate) fn is_permanent(self) -> bool {
+        matches!(self, Self::PermanentFailure | Self::InDoubt)
+    }
+
     /// The name in snake case, such as `retry_exhausted`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Success => "success",
             Self::PermanentFailure => "permanent_failure",
+            Self::InDoubt => "in_doubt",
             Self::NotIdempotent => "not_idempotent",
             Self::Deferred => "deferred",
             Self::RetryExhausted => "retry_exhausted",

@@ -22,7 +22,7 @@ use tower_http::decompression::DecompressionLayer;
 use tower_http::follow_redirect::FollowRedirectLayer;
 use tower_http::set_header::SetRequestHeaderLayer;
 use tower_http::trace::TraceLayer;
-use tower_safe_retry::Outcome::{PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::Outcome::{InDoubt, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{BufferResponseLayer, Class, Report, ResumeLayer, SafeRetryLayer};
 
@@ -261,6 +261,6 @@ async fn the_report_shows_that_a_412_may_be_the_echo_of_our_own_write() {
     .await;
     assert_eq!(
         (end(&answer), report(&answer).may_have_applied()),
-        ((PermanentFailure, 2), true)
+        ((InDoubt, 2), true)
     );
 }

@@ -1,7 +1,9 @@
 //! What is sent again, and what it carries.
 
 use http::{HeaderName, HeaderValue, Method, Version};
-use tower_safe_retry::Outcome::{NotIdempotent, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::Outcome::{
+    InDoubt, NotIdempotent, PermanentFailure, RetryExhausted, Success,
+};
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{Attempt, Class, ErrorKind, Idempotency, Policy, Report};
 
@@ -157,7 +159,7 @@ async fn a_conflict_passes_only_while_our_own_keyed_attempt_may_be_running() {
     );
     assert_eq!(
         run(Step::applied_then_lost(), request("PUT", URL, "")).await,
-        (PermanentFailure, 2)
+        (InDoubt, 2)
     );
 }
 

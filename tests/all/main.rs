@@ -35,6 +35,7 @@ mod haproxy;
 mod health;
 mod health_checks;
 mod hedging;
+mod in_doubt;
 #[cfg(feature = "full")]
 mod kubernetes;
 mod mark_exhausted;
