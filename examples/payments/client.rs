@@ -30,7 +30,7 @@ pub fn connect(policy: Policy, for_lookups: Policy, journal: Arc<Journal>) -> Pa
             let response = lookups.oneshot(cancel?).await?;
             Ok::<_, BoxError>(match response.status().as_u16() {
                 200 => Lookup::Applied(response),
-                410 => Lookup::NotApplied,
+                410 => Lookup::Cancelled,
                 _ => Lookup::Unknown,
             })
         }

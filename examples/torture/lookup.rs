@@ -47,7 +47,7 @@ async fn look_up(
     match fault {
         0 => Err("the answer is lost".into()),
         1 => Ok(Lookup::Unknown),
-        _ if entry.applied == [0, 0] => Ok(Lookup::NotApplied),
+        _ if entry.applied == [0, 0] => Ok(Lookup::Cancelled),
         _ => Ok(Lookup::Applied(
             Response::builder().header("etag", "\"0\"").body(found)?,
         )),

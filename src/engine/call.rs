@@ -314,7 +314,8 @@ impl Call {
             .attempt_ended(&self.subject, attempt, result, now);
         self.recorder.shared_state(&self.subject, &self.limits);
         self.tally.add(attempt.record(result, now), result);
-        if !self.tally.may_have_applied && self.running.is_empty() {
+        let is_in_doubt = self.tally.may_have_applied || self.subject.rules.has_inherited_doubt();
+        if !is_in_doubt && self.running.is_empty() {
             self.limits.unpin();
         }
     }

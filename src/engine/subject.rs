@@ -12,7 +12,7 @@ use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
 use crate::time::{Instant, after};
-use crate::types::{RequestHead, Resend};
+use crate::types::RequestHead;
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -54,7 +54,7 @@ impl Subject {
             if keys.key_headers.is_empty() {
                 rules.telemetry().warnings.log_once(Mistake::NoKeyHeader);
             }
-            let earlier = head.extension().and_then(|Resend(key)| key.clone());
+            let earlier = rules.resend.as_ref().and_then(|it| it.key.clone());
             rules.safety =
                 rules
                     .safety
@@ -123,8 +123,13 @@ impl Subject {
         };
         let timing = || deadlines.timing();
         let mut limits = CallLimits::new(self.limits(), self.scope, patience, timing, self, now);
-        if rules.was_previously_sent {
-            limits.pin_to_primary();
+        if rules.was_previously_sent || rules.has_inherited_doubt() {
+            limits.pin_to(
+                rules
+                    .resend
+                    .as_ref()
+                    .and_then(|it| it.last_attempt.as_ref()),
+            );
         }
         limits
     }

@@ -98,6 +98,7 @@ impl Tally {
             attempts: self.attempts.saturating_add(unfinished),
             may_have_applied: self.may_have_applied || !running.is_empty(),
             had_earlier_doubt: self.had_earlier_doubt,
+            has_inherited_doubt: subject.rules.has_inherited_doubt(),
             is_reconciled: false,
             retry_after,
             longest_wait: Duration::ZERO,

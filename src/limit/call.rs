@@ -23,7 +23,7 @@ use super::{
 };
 use crate::sync::lock;
 use crate::time::{Instant, after};
-use crate::types::{Outcome, StateChange, UriText};
+use crate::types::{AttemptRecord, Outcome, StateChange, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
 const LONGEST_FIRST_LOOKUP: Duration = Duration::from_secs(45);
@@ -468,12 +468,17 @@ impl CallLimits {
         self.pin
     }
 
-    /// Keeps a write that may have been applied before this call in the primary tier.
-    pub(crate) fn pin_to_primary(&mut self) {
+    /// Keeps a write that may have been applied before this call in the tier of that `earlier`
+    /// attempt. If that is not known, it was the primary one.
+    pub(crate) fn pin_to(&mut self, earlier: Option<&AttemptRecord>) {
+        let endpoint = earlier.and_then(|it| it.endpoint.as_ref());
         self.pin = self.endpoints.as_ref().map(|_| TierPin {
             set: self.scope.origin,
-            tier: Tier::Primary,
-            endpoint: Key::default(),
+            tier: match earlier.is_some_and(|it| it.is_at_fallback) {
+                true => Tier::Fallback,
+                false => Tier::Primary,
+            },
+            endpoint: endpoint.map(|it| Key::of_uri(it.uri())).unwrap_or_default(),
         });
     }
 

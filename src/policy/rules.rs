@@ -39,6 +39,8 @@ pub(crate) struct Rules {
     pub(crate) is_read: bool,
     /// Whether an earlier process may have sent this write, and no lookup has ruled that out.
     pub(crate) was_previously_sent: bool,
+    /// Present if an outer layer has sent the request before.
+    pub(crate) resend: Option<Box<Resend>>,
     /// Whether only its body shows if a 200 is a success.
     pub(crate) may_fail_late: bool,
     pub(crate) replay: Replay,
@@ -97,9 +99,10 @@ impl Rules {
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
+        rules.resend = head.extension().cloned().map(Box::new);
         rules.was_previously_sent = !rules.is_read
             && head.extension::<PreviouslySent>().is_some()
-            && head.extension::<Resend>().is_none();
+            && rules.resend.is_none();
         let [mut of_route, of_request] = overrides;
         if let Some(route) = route.filter(|_| rules.schedule.is_none()) {
             (rules.schedule, of_route) = (Some(route.schedule(&settings.schedule)), None);
@@ -136,6 +139,7 @@ impl Rules {
             safety: Safety::Unknown,
             is_read: false,
             was_previously_sent: false,
+            resend: None,
             may_fail_late: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
@@ -236,6 +240,11 @@ impl Rules {
             Safety::Unknown => None,
             Safety::Repeatable | Safety::Hedgeable => Some(Idempotency::Idempotent),
         }
+    }
+
+    /// Whether an outer layer has sent this write before, and that send may still be applied.
+    pub(crate) fn has_inherited_doubt(&self) -> bool {
+        !self.is_read && self.resend.as_ref().is_some_and(|it| it.is_in_doubt)
     }
 
     /// Whether the request must not be sent until a lookup has found out what became of it.

@@ -69,7 +69,7 @@ pub(crate) fn log_giving_up(
                 report.last_result(),
                 http.request.resend_count = report.attempts.saturating_sub(1),
                 outcome = report.outcome.as_str(),
-                may_have_applied = report.may_have_applied,
+                may_have_applied = report.may_have_applied(),
                 suppressed = Some::<u64>($left_out).filter(|count| *count > 0),
                 "giving up"
             )

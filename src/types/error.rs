@@ -107,7 +107,7 @@ impl fmt::Display for Error {
             write!(f, " with {count} bytes of the response body")?;
         }
         write!(f, ": {}", self.0.remark.unwrap_or(explain(report.outcome)))?;
-        f.write_str(if report.may_have_applied {
+        f.write_str(if report.may_have_applied() {
             "; the request may have been applied"
         } else {
             "; the request was not applied"

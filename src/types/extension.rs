@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
+use super::{AttemptRecord, Report};
 use crate::time::{Instant, after};
 
 /// A request extension that says whether the request may be repeated. It outranks method and key.
@@ -30,14 +31,36 @@ pub enum Idempotency {
 /// does not make it safe.
 ///
 /// Any other is not sent until the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) says that it
-/// was not applied. Without that layer the call ends as
+/// was not applied or is cancelled. Without that layer the call ends as
 /// [`NotIdempotent`](crate::Outcome::NotIdempotent), with no attempt, in doubt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PreviouslySent;
 
-/// Marks a write that a lookup has found not to be applied, and has the key of its last send.
+/// Marks a request that a layer outside the retry layer sends again, as a new call.
 #[derive(Clone)]
-pub(crate) struct Resend(pub(crate) Option<HeaderValue>);
+pub(crate) struct Resend {
+    /// The key of the last send, which may have been generated.
+    pub(crate) key: Option<HeaderValue>,
+    /// Whether an earlier send may still be applied. The request must then stay in its tier.
+    pub(crate) is_in_doubt: bool,
+    /// The last attempt that went to an endpoint, which shows that tier.
+    pub(crate) last_attempt: Option<AttemptRecord>,
+}
+
+impl Resend {
+    /// The send after the call of this `report`.
+    pub(crate) fn after(report: &Report, is_in_doubt: bool) -> Self {
+        Self {
+            key: report.key.clone(),
+            is_in_doubt,
+            last_attempt: report
+                .history
+                .iter()
+                .rfind(|it| it.endpoint.is_some())
+                .cloned(),
+        }
+    }
+}
 
 /// A request extension that passes the caller's own deadline on.
 ///

@@ -33,6 +33,8 @@ pub struct Report {
     pub(crate) may_have_applied: bool,
     /// Whether anything but the last attempt in the history may have been applied.
     pub(crate) had_earlier_doubt: bool,
+    /// Whether the request was sent before this call, and that send may still be applied.
+    pub(crate) has_inherited_doubt: bool,
     pub(crate) is_reconciled: bool,
     pub(crate) retry_after: Option<Duration>,
     /// The longest wait of any endpoint or tier, to which a new call of the same request might go.
@@ -73,10 +75,11 @@ impl Report {
     /// [`Policy::retry_unsent`](crate::Policy::retry_unsent). You can also
     /// [give the proof yourself](crate::Class::NotApplied).
     pub fn may_have_applied(&self) -> bool {
-        self.may_have_applied
+        self.may_have_applied || self.has_inherited_doubt
     }
 
-    /// Whether the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) has settled the call's last doubt.
+    /// Whether the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) has settled the call's last doubt,
+    /// or has permitted a resend that succeeded.
     pub fn is_reconciled(&self) -> bool {
         self.is_reconciled
     }
@@ -124,7 +127,8 @@ impl Report {
             (Some(StatusCode::UNPROCESSABLE_ENTITY), _) => self.key.is_none(),
             (status, _) => status.is_some_and(|it| matches!(it.as_u16(), 404 | 409 | 410 | 412)),
         };
-        self.had_earlier_doubt && self.last_result().is_some_and(is_conflict)
+        (self.had_earlier_doubt || self.has_inherited_doubt)
+            && self.last_result().is_some_and(is_conflict)
     }
 
     /// Whether an outer retry would multiply attempts, or ignore a reason to stop. A first attempt
@@ -137,8 +141,10 @@ impl Report {
         }
     }
 
-    /// Adds the `earlier` sends of the same request, which a lookup has found not to be applied.
+    /// Adds the `earlier` sends of the same request, after which a lookup has permitted this one.
     pub(crate) fn follow(&mut self, earlier: Self) {
+        self.has_inherited_doubt = earlier.may_have_applied();
+        self.is_reconciled = self.outcome == Outcome::Success || !self.has_inherited_doubt;
         for attempt in &mut self.history {
             attempt.number = attempt.number.saturating_add(earlier.attempts);
         }
@@ -147,7 +153,6 @@ impl Report {
         self.attempts = self.attempts.saturating_add(earlier.attempts);
         self.queued += earlier.queued;
         self.key = self.key.take().or(earlier.key);
-        self.is_reconciled = true;
     }
 
     /// The report of a call that ended before any attempt.
@@ -157,6 +162,7 @@ impl Report {
             attempts: 0,
             may_have_applied: false,
             had_earlier_doubt: false,
+            has_inherited_doubt: false,
             is_reconciled: false,
             retry_after: None,
             longest_wait: Duration::ZERO,
@@ -175,7 +181,7 @@ impl fmt::Debug for Report {
         f.debug_struct("Report")
             .field("outcome", &self.outcome)
             .field("attempts", &self.attempts)
-            .field("may_have_applied", &self.may_have_applied)
+            .field("may_have_applied", &self.may_have_applied())
             .field("is_reconciled", &self.is_reconciled)
             .field("retry_after", &self.retry_after)
             .field("elapsed", &self.elapsed)
@@ -265,6 +271,7 @@ pub struct AttemptRecord {
     pub(crate) number: u32,
     pub(crate) is_hedge: bool,
     pub(crate) endpoint: Option<Arc<Origin>>,
+    pub(crate) is_at_fallback: bool,
     pub(crate) status: Option<StatusCode>,
     pub(crate) grpc_code: Option<u8>,
     pub(crate) error: Option<ErrorKind>,

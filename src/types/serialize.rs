@@ -11,7 +11,7 @@ impl Serialize for Report {
         let mut fields = serializer.serialize_struct("Report", 8)?;
         fields.serialize_field("outcome", &self.outcome)?;
         fields.serialize_field("attempts", &self.attempts)?;
-        fields.serialize_field("may_have_applied", &self.may_have_applied)?;
+        fields.serialize_field("may_have_applied", &self.may_have_applied())?;
         fields.serialize_field("is_reconciled", &self.is_reconciled)?;
         fields.serialize_field("retry_after_seconds", &retry_after)?;
         fields.serialize_field("elapsed_seconds", &self.elapsed.as_secs_f64())?;

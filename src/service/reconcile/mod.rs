@@ -31,13 +31,17 @@ type LookUp<Res> = dyn Fn(&RequestHead<'_>, &Report) -> LookingUp<Res> + Send + 
 pub enum Lookup<Res> {
     /// It was applied, and the caller gets this response.
     Applied(Res),
-    /// You guarantee that it was not applied **and never will be**, so it may be sent again.
+    /// It has not been applied so far, and it may be sent again: the server applies at most one of
+    /// the sends, as a unique constraint on your reference makes sure.
     ///
-    /// "Not found" is no such guarantee, since a slow write may commit after the lookup. The manual
-    /// shows [what is](crate::manual::guides::payment#when-not-found-is-safe).
+    /// The earlier send may still commit, so the call stays in doubt unless the new one succeeds. The
+    /// manual shows [which answer to give](crate::manual::guides::payment#when-not-found-is-safe).
     NotApplied,
     /// It is not known yet, so the layer asks again later.
     Unknown,
+    /// It was not applied, and no send so far ever will be, because the server has cancelled them or
+    /// they have expired. This ends the doubt, and the request may be sent again.
+    Cancelled,
 }
 
 /// Settles a write that has failed in doubt, by asking your function what became of it.
@@ -154,23 +158,25 @@ impl<Res> ReconcileLayer<Res> {
         Res: Incoming,
     {
         let mut sends = u32::from(unsent.is_none());
-        while sent.is_in_doubt() {
+        while sent.is_in_doubt() || sent.report.conflicts_with_earlier_attempt() {
             rounds.renew();
-            let lookup = self.look_up(&saved.head, &sent.report, &rounds).await;
-            sent.report.is_reconciled = !matches!(lookup, Lookup::Unknown);
-            match lookup {
+            // A refusal is the server's last word on this send, whatever became of an earlier one.
+            let was_refused = !sent.is_in_doubt();
+            match self.look_up(&saved.head, &sent.report, &rounds).await {
                 Lookup::Applied(response) => {
-                    (sent.result, sent.report.outcome) = (Ok(response), Outcome::Success);
+                    sent.applied(response);
                     break;
                 }
-                Lookup::NotApplied => sent.report.may_have_applied = false,
+                Lookup::NotApplied => sent.not_applied(true),
+                Lookup::Cancelled => sent.not_applied(false),
                 Lookup::Unknown => {
-                    let remark = "no lookup has found out what became of it (see `ReconcileLayer`)";
-                    sent.result = sent.result.map_err(|it| it.with_remark(remark));
+                    sent = sent.unknown();
                     break;
                 }
             }
-
+            if was_refused {
+                break;
+            }
             let is_replayable = unsent.is_some() || saved.is_replayable();
             let due = match sent.obstacle() {
                 Some(outcome) => Err(outcome),
@@ -188,7 +194,7 @@ impl<Res> ReconcileLayer<Res> {
                     break;
                 }
             };
-            request.insert_extension(Resend(sent.report.key.clone()));
+            request.insert_extension(Resend::after(&sent.report, sent.report.may_have_applied()));
             // The last response may hold a connection that the next send needs.
             let (earlier, now) = (sent.into_report(), Instant::now());
             let result = match rounds.unless_stopped(until_ready(&mut service)).await {

@@ -74,11 +74,35 @@ impl<Res: Incoming> Sent<Res> {
         }
     }
 
-    /// Whether it has failed, and only a lookup can tell if the write was applied.
+    /// Whether it has failed, and only a lookup can tell if this send was applied.
     pub(super) fn is_in_doubt(&self) -> bool {
         let report = &self.report;
         let is_answered = !report.had_earlier_doubt && report.history.last().is_some_and(is_answer);
         report.outcome != Outcome::Success && report.may_have_applied && !is_answered
+    }
+
+    /// A lookup has found the write, and the caller gets this `response`.
+    pub(super) fn applied(&mut self, response: Res) {
+        self.result = Ok(response);
+        (self.report.outcome, self.report.is_reconciled) = (Outcome::Success, true);
+    }
+
+    /// A lookup has not found the write. That ends the doubt, unless it `may_still_commit`.
+    pub(super) fn not_applied(&mut self, may_still_commit: bool) {
+        let report = &mut self.report;
+        (report.may_have_applied, report.had_earlier_doubt) = (false, false);
+        (report.has_inherited_doubt, report.is_reconciled) = (may_still_commit, !may_still_commit);
+        if report.outcome == Outcome::InDoubt && !may_still_commit {
+            report.outcome = Outcome::PermanentFailure;
+        }
+    }
+
+    /// No lookup has had an answer.
+    pub(super) fn unknown(mut self) -> Self {
+        let remark = "no lookup has found out what became of it (see `ReconcileLayer`)";
+        self.report.is_reconciled = false;
+        self.result = self.result.map_err(|it| it.with_remark(remark));
+        self
     }
 
     /// Why the write must not be sent again, even if it was not applied.
@@ -115,7 +139,8 @@ impl<Res: Incoming> Sent<Res> {
             self.report.retry_after = Some(wait.left(now));
         }
         self.report.elapsed = now - started;
-        let was_looked_up = self.report.is_reconciled || self.is_in_doubt();
+        let was_looked_up =
+            self.report.is_reconciled || self.report.has_inherited_doubt || self.is_in_doubt();
         match self.result {
             Ok(mut response) => {
                 if was_looked_up {

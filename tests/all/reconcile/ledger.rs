@@ -143,7 +143,7 @@ async fn pay_all(run: u64, server: &str, journal: &Path) {
                 .await
                 .map(|response| match response.status().as_u16() {
                     200 => Lookup::Applied(response),
-                    410 => Lookup::NotApplied,
+                    410 => Lookup::Cancelled,
                     _ => Lookup::Unknown,
                 })
         }

@@ -1,5 +1,6 @@
 //! Settling a write in doubt.
 
+mod late_commits;
 mod ledger;
 
 use std::sync::{Arc, Mutex};
@@ -20,7 +21,7 @@ use tower_safe_retry::{
     Report, RequestHead, RetryAfter, SafeRetry, Shutdown,
 };
 
-use self::Says::{Applied, Fails, Hangs, NotApplied, Unknown};
+use self::Says::{Applied, Cancelled, Fails, Hangs, NotApplied, Unknown};
 use crate::support::{
     Answer, RequestExt, URL, blob, busy, chunked, drain, end, get, hosts, ms, play, post, report,
     request, steady, streamed, times,
@@ -30,6 +31,7 @@ use crate::support::{
 enum Says {
     Applied,
     NotApplied,
+    Cancelled,
     Unknown,
     Fails,
     Hangs,
@@ -63,6 +65,7 @@ async fn story(
                 match says {
                     Applied => Ok(Lookup::Applied(Response::new(Full::from("found")))),
                     NotApplied => Ok(Lookup::NotApplied),
+                    Cancelled => Ok(Lookup::Cancelled),
                     Unknown => Ok(Lookup::Unknown),
                     Fails => Err(RetryAfter::new(ms(2_000), "the lookup is busy")),
                     Hangs => std::future::pending().await,
@@ -172,7 +175,7 @@ async fn a_write_that_cannot_go_again_ends_as_not_applied() {
         ),
         (lost(), too_large(), (BodyNotReplayable, 1)),
     ] {
-        let Story { answer, server, .. } = story(steady(), [step], &[NotApplied], request).await;
+        let Story { answer, server, .. } = story(steady(), [step], &[Cancelled], request).await;
         assert_eq!(
             (end(&answer), server.received().len() as u32),
             (expected, expected.1)
@@ -239,7 +242,7 @@ async fn a_write_of_an_earlier_process_is_looked_up_before_it_is_sent() {
         assert!(report(&story.answer).may_have_applied());
     }
     let script = [Step::refused()];
-    let story = story(steady().retry_unsent(true), script, &[NotApplied], marked()).await;
+    let story = story(steady().retry_unsent(true), script, &[Cancelled], marked()).await;
     assert!(story.lookups.len() == 1 && !report(&story.answer).may_have_applied());
 }
 
@@ -346,7 +349,7 @@ async fn a_resend_does_not_wait_for_readiness_beyond_the_deadline() {
     // Another call takes the only permit while the lookup runs.
     let look_up = move |_: &RequestHead, _: &Report| {
         tokio::spawn(other.clone().oneshot(get()));
-        async { Ok::<_, BoxError>(Lookup::NotApplied) }
+        async { Ok::<_, BoxError>(Lookup::Cancelled) }
     };
     let (policy, started) = (steady().total_timeout(ms(2_000)), Instant::now());
     let client = ReconcileLayer::new(policy, look_up).layer(SafeRetry::new(limited, steady()));
