@@ -192,6 +192,8 @@ impl Call {
             Admission::Stop(Outcome::DeadlineExceeded)
         } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
             Admission::Stop(outcome)
+        } else if !self.retries.pay_for_resend(subject, now) {
+            Admission::Stop(Outcome::BudgetExhausted)
         } else {
             limits.admit(
                 subject.limits(),

@@ -75,6 +75,16 @@ impl Retries {
         }
     }
 
+    /// Pays for a first attempt that is the retry of an outer layer. False if the budget cannot.
+    pub(super) fn pay_for_resend(&mut self, subject: &Subject, now: Instant) -> bool {
+        let is_retry = subject.rules.resend.as_ref().is_some_and(|it| it.is_retry);
+        if !is_retry || self.attempts > 0 || self.token.is_some() {
+            return true;
+        }
+        self.token = subject.limits().reserve(&subject.scope, now);
+        self.token.is_some()
+    }
+
     fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
         let spent = self.spent().saturating_add(others.attempts);
         let most = subject.rules.schedule().max_attempts;

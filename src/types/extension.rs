@@ -45,6 +45,8 @@ pub(crate) struct Resend {
     pub(crate) is_in_doubt: bool,
     /// The last attempt that went to an endpoint, which shows that tier.
     pub(crate) last_attempt: Option<AttemptRecord>,
+    /// Whether the budget pays for it, as for a retry.
+    pub(crate) is_retry: bool,
 }
 
 impl Resend {
@@ -53,6 +55,7 @@ impl Resend {
         Self {
             key: report.key.clone(),
             is_in_doubt,
+            is_retry: false,
             last_attempt: report
                 .history
                 .iter()

@@ -194,7 +194,10 @@ impl<Res> ReconcileLayer<Res> {
                     break;
                 }
             };
-            request.insert_extension(Resend::after(&sent.report, sent.report.may_have_applied()));
+            request.insert_extension(Resend {
+                is_retry: sends > 0,
+                ..Resend::after(&sent.report, sent.report.may_have_applied())
+            });
             // The last response may hold a connection that the next send needs.
             let (earlier, now) = (sent.into_report(), Instant::now());
             let result = match rounds.unless_stopped(until_ready(&mut service)).await {

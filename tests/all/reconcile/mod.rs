@@ -358,3 +358,18 @@ async fn a_resend_does_not_wait_for_readiness_beyond_the_deadline() {
     assert!(error.is_timeout() && !error.report().may_have_applied());
     assert_eq!((started.elapsed(), server.received().len()), (ms(2_000), 2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_budget_limits_the_resends() {
+    let server = Mock::new([Step::status(503)]);
+    let not_found = |_: &RequestHead, _: &Report| async { Ok::<_, BoxError>(Lookup::NotApplied) };
+    let client =
+        ReconcileLayer::new(steady(), not_found).layer(SafeRetry::new(server.clone(), steady()));
+    let calls = (0..1_000).map(|_| tokio::spawn(client.clone().oneshot(post())));
+    for answer in futures_util::future::try_join_all(calls).await.unwrap() {
+        assert_eq!(end(&answer).0, tower_safe_retry::Outcome::BudgetExhausted);
+        assert!(report(&answer).may_have_applied());
+    }
+    // The reserve has 250 retries.
+    assert_eq!(server.received().len(), 1_250);
+}
