@@ -53,7 +53,7 @@ enum Next {
 impl Call {
     pub(crate) fn new(subject: Subject, now: Instant) -> Self {
         let (deadlines, mut running) = (Deadlines::new(&subject.rules, now), Running::default());
-        if subject.target.is_some() {
+        if subject.identity.request.is_some() {
             running.nesting.join(&subject);
         }
         Self {

@@ -374,10 +374,10 @@ impl<'a> Classifier<'a> {
         {
             // An inner layer may add to the query, as one that signs does.
             Some(uri) => !self.is_own(uri, |uri| uri.path().trim_start_matches('/')),
-            None => self
-                .inner
-                .as_ref()
-                .is_some_and(|notes| notes.has_side_error),
+            None => {
+                (self.inner.as_ref()).is_some_and(|notes| notes.has_side_error)
+                    || !self.inner_calls(None).is_certain
+            }
         }
     }
 

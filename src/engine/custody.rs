@@ -3,7 +3,7 @@
 //! An attempt that times out is dropped and returns nothing, so only such a note can prove that its
 //! request was still waiting for a token.
 
-use super::Subject;
+use super::identity::likeness;
 use super::nested::OuterAttempt;
 use crate::types::RequestHead;
 
@@ -39,7 +39,7 @@ impl Custody {
         let Some(attempt) = OuterAttempt::current().or_else(|| head.extension().cloned()) else {
             return Self::Alone;
         };
-        let whereabouts = attempt.update_whereabouts(Some(Subject::target_of(head)), |known| {
+        let whereabouts = attempt.update_whereabouts(Some(likeness(head)), |known| {
             known.map_or(Whereabouts::Held, |_| Whereabouts::Unknown)
         });
         match whereabouts {

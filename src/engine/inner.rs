@@ -15,6 +15,8 @@ pub(super) struct InnerCalls<'a> {
     own: Option<&'a Report>,
     /// The report of the same request, from the notes.
     same: Option<&'a Report>,
+    /// False if either of those two may be about another request, which only looks the same.
+    pub(super) is_certain: bool,
     trusts_unsent: bool,
 }
 
@@ -24,12 +26,15 @@ impl<'a> InnerCalls<'a> {
         notes: Option<&'a Notes>,
         carried: Option<&'a Report>,
     ) -> Self {
+        let own = carried.filter(|report| subject.identity.is_like(report.request));
+        let same = notes.and_then(|notes| notes.same.as_ref());
+        let is_certain = |report: &Report| subject.identity.is_certainly(report.request);
         Self {
             notes,
             carried,
-            own: carried
-                .filter(|report| report.target.is_some() && report.target == subject.target),
-            same: notes.and_then(|notes| notes.same.as_ref()),
+            own,
+            same,
+            is_certain: own.into_iter().chain(same).all(is_certain),
             trusts_unsent: subject.rules.trusts_unsent,
         }
     }
@@ -74,7 +79,7 @@ impl<'a> InnerCalls<'a> {
         };
         let is_running = self.notes.is_some_and(|notes| notes.is_same_running);
         found.follows_inner = is_running || !(found.is_cancelled || ends_with(report, found));
-        found.inner_key = report.key.clone().map(Box::new);
+        found.inner_key = report.key.clone().filter(|_| self.is_certain).map(Box::new);
         found.inner = Some(Box::new(report.clone()));
     }
 
@@ -87,7 +92,8 @@ impl<'a> InnerCalls<'a> {
         let was_also_sent = |report: &Report| {
             report.may_have_applied && !(report.attempts == 1 && ends_with(report, found))
         };
-        if (self.carried.is_some() && self.own.is_none())
+        if !self.is_certain
+            || (self.carried.is_some() && self.own.is_none())
             || self.own.into_iter().chain(self.same).any(was_also_sent)
             || self.notes.is_some_and(|notes| notes.has_sent_again)
         {

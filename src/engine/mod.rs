@@ -10,6 +10,7 @@ mod custody;
 mod deadlines;
 mod decide;
 mod failure;
+mod identity;
 mod inner;
 mod nested;
 mod protocol;
@@ -28,6 +29,8 @@ pub(crate) use self::classification::Classification;
 pub(crate) use self::classifier::Classifier;
 pub(crate) use self::custody::{Custody, Whereabouts};
 pub(crate) use self::failure::Failure;
+#[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
+pub(crate) use self::identity::Mark;
 pub(crate) use self::nested::OuterAttempt;
 pub(crate) use self::rounds::Rounds;
 pub(crate) use self::subject::Subject;

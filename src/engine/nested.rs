@@ -6,8 +6,8 @@
 //! made or polled meanwhile links to it, and from then on keeps its notes there up to date.
 //!
 //! An inner call is the **same request** if it has the attempt's method, path and query, and is the
-//! first such call in that attempt. It shares its attempts, waits, tier and doubt with the outer call.
-//! Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
+//! first such call in that attempt. It shares its attempts, waits, tier and doubt with the outer call,
+//! and its proofs too if its [`Identity`] is certain. Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
 //! proof are its own.
 
 use std::cell::RefCell;
@@ -16,12 +16,13 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use super::deadlines::Deadlines;
+use super::identity::Identity;
 use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
 use crate::limit::{CallLimits, PacingId, Pause, TierPin, Waits};
 use crate::sync::lock;
 use crate::time::Instant;
-use crate::types::{Outcome, Report};
+use crate::types::{Likeness, Outcome, Report};
 
 /// An operation that writes to this many tiers is not repeated.
 const MAX_PINS: usize = 64;
@@ -33,7 +34,7 @@ thread_local! {
 /// The attempt that this thread is running.
 struct Frame {
     id: u32,
-    target: Option<u64>,
+    identity: Identity,
     /// How many attempts its call has spent besides this one.
     spent: u32,
     /// Names the pacing that it has passed.
@@ -80,7 +81,7 @@ pub(super) enum Stage {
 /// What an outer call and its inner calls share.
 #[derive(Default)]
 struct Shared {
-    target: Option<u64>,
+    identity: Identity,
     /// What the outer call passes on: its own attempts, and all that it knows from further out.
     outer: Known,
     /// What its attempts that have ended have left.
@@ -136,13 +137,16 @@ impl Nesting {
     }
 
     fn link(&mut self, subject: &Subject, attempt: OuterAttempt) {
-        let mut shared = lock(&attempt.0);
-        let has_same_target = subject.target.is_some() && subject.target == shared.target;
+        let (mut shared, request) = (lock(&attempt.0), subject.identity.request);
+        let has_same_target = shared.identity.is_like(request);
         let notes = shared.attempts.get_mut(&attempt.1);
         let first = notes.filter(|notes| has_same_target && notes.same.is_none());
         let is_same_request = first.is_some();
         if let Some(notes) = first {
-            notes.same = Some(Report::unstarted(Outcome::Success));
+            notes.same = Some(Report {
+                request,
+                ..Report::unstarted(Outcome::Success)
+            });
             shared.ended.forbids_repeating |= forbids_repeating(subject);
         }
         shared.links += 1;
@@ -170,15 +174,15 @@ impl Nesting {
         spent: u32,
         work: impl FnOnce() -> T,
     ) -> T {
-        let (target, spent) = (subject.target, spent.saturating_sub(1));
+        let (identity, spent) = (subject.identity, spent.saturating_sub(1));
         let paced = subject.pacing_id();
         if self.outer.is_some() || self.inner.is_some() {
             let outer = self.around();
-            lock(self.inner.get_or_insert_default()).pass_on(target, spent, paced, outer);
+            lock(self.inner.get_or_insert_default()).pass_on(identity, spent, paced, outer);
         }
         let frame = Frame {
             id,
-            target,
+            identity,
             spent,
             paced,
             shared: self.inner.take(),
@@ -353,14 +357,14 @@ impl Known {
 impl Shared {
     fn pass_on(
         &mut self,
-        target: Option<u64>,
+        identity: Identity,
         spent: u32,
         paced: Option<PacingId>,
         mut outer: Known,
     ) {
         outer.paced.extend(paced);
         outer.attempts = outer.attempts.saturating_add(spent);
-        (self.target, self.outer) = (target, outer);
+        (self.identity, self.outer) = (identity, outer);
     }
 
     /// What the inner calls have done, `except` those of one attempt.
@@ -388,7 +392,7 @@ impl Frame {
     fn open(&mut self) -> OuterAttempt {
         if self.shared.is_none() {
             let shared = self.shared.insert(Arc::default());
-            lock(shared).pass_on(self.target, self.spent, self.paced, Known::default());
+            lock(shared).pass_on(self.identity, self.spent, self.paced, Known::default());
         }
         OuterAttempt::open(self.shared.get_or_insert_default(), self.id)
     }
@@ -405,15 +409,15 @@ impl OuterAttempt {
         with_frame(|frame| frame.as_mut().map(Frame::open))
     }
 
-    /// Changes the note on where its request is, unless it has ended or has another `target`.
+    /// Changes the note on where its request is, unless it has ended, or `request` may be another.
     pub(super) fn update_whereabouts(
         &self,
-        target: Option<u64>,
+        request: Option<Likeness>,
         update: impl FnOnce(Option<Whereabouts>) -> Whereabouts,
     ) -> Option<Whereabouts> {
         let shared = &mut *lock(&self.0);
         let notes = shared.attempts.get_mut(&self.1);
-        let notes = notes.filter(|_| target.is_none() || target == shared.target)?;
+        let notes = notes.filter(|_| request.is_none() || shared.identity.is_certainly(request))?;
         notes.whereabouts = Some(update(notes.whereabouts));
         notes.whereabouts
     }

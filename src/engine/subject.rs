@@ -4,6 +4,7 @@ use http::{Method, StatusCode};
 
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
+use super::identity::{Identity, Mark};
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
 use crate::classify::{KnownService, Safety};
@@ -20,9 +21,7 @@ pub(crate) struct Subject {
     pub(crate) head: SavedHead,
     pub(super) protocol: Protocol,
     pub(super) scope: Scope,
-    /// A hash of the method, the path and the query, by which stacked layers know that they send the
-    /// same request. An operation and a download have none.
-    pub(super) target: Option<u64>,
+    pub(super) identity: Identity,
 }
 
 impl Subject {
@@ -64,10 +63,10 @@ impl Subject {
         rules.resolve_replay(protocol.has_transparent_retry());
         Self {
             head: SavedHead::new(&head, rules.replay),
+            identity: Identity::new(&head, &rules, &scope),
             rules,
             protocol,
             scope,
-            target: Some(Self::target_of(&head)),
         }
     }
 
@@ -82,7 +81,7 @@ impl Subject {
             rules,
             protocol,
             scope: Scope::default(),
-            target: None,
+            identity: Identity::default(),
         }
     }
 
@@ -98,12 +97,8 @@ impl Subject {
             head: SavedHead::none(),
             protocol: Protocol::Http,
             scope: Scope::default(),
-            target: None,
+            identity: Identity::default(),
         }
-    }
-
-    pub(super) fn target_of(head: &RequestHead<'_>) -> u64 {
-        Key::of(&(head.method, head.uri.target())).into()
     }
 
     pub(super) fn limits(&self) -> &Limits {
@@ -146,6 +141,9 @@ impl Subject {
         previous_attempts: u32,
         deadlines: &Deadlines,
     ) {
+        if self.identity.is_marked {
+            request.insert_extension(Mark);
+        }
         if let Some(placement) = attempt.permit.placement() {
             request.set_origin(placement.address());
             request.insert_extension(placement.asked_for(self.head.uri()));

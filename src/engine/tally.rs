@@ -107,7 +107,10 @@ impl Tally {
             history: self.history.clone(),
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
             idempotency: subject.rules.idempotency_of_request(),
-            target: subject.target.filter(|_| !running.nesting.is_side_call()),
+            request: subject
+                .identity
+                .request
+                .filter(|_| !running.nesting.is_side_call()),
         }
     }
 }

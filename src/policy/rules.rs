@@ -203,18 +203,20 @@ impl Rules {
 
     /// For resolving the rules, once all else is known.
     pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
-        let has_proofs = || {
-            self.trusts_unsent
-                || self.service().is_some_and(KnownService::has_refusals)
-                || !self.settings.classifiers.is_empty()
-                || !self.settings.not_applied_statuses.is_empty()
-        };
         self.replay = match self.schedule().max_attempts {
             _ if has_transparent_retry => Replay::Always,
             1 => Replay::Never,
-            _ if self.is_repeatable() || has_proofs() => Replay::Always,
+            _ if self.is_repeatable() || self.accepts_proof() => Replay::Always,
             _ => Replay::IfCheap,
         };
+    }
+
+    /// Whether a result could show that the request was not applied, other than by a `NotSent`.
+    pub(crate) fn accepts_proof(&self) -> bool {
+        self.trusts_unsent
+            || self.service().is_some_and(KnownService::has_refusals)
+            || !self.settings.classifiers.is_empty()
+            || !self.settings.not_applied_statuses.is_empty()
     }
 
     pub(crate) fn grpc_method_kind(&self, path: &str) -> MethodKind {

@@ -32,6 +32,19 @@ pub struct UriText<'a> {
     pub(crate) rest: &'a str,
 }
 
+/// What is compared to find out whether two layers have the same request.
+#[derive(Clone, Copy)]
+pub(crate) struct Likeness {
+    /// A hash of the method, the path and the query.
+    pub(crate) target: u64,
+    /// A hash of the origin.
+    pub(crate) origin: u64,
+    /// Whether it has the extension that a retry layer gives to its writes.
+    pub(crate) has_mark: bool,
+    /// Whether it has the endpoint of an attempt, but goes somewhere else.
+    pub(crate) has_left_endpoint: bool,
+}
+
 impl<'a> RequestHead<'a> {
     /// The method.
     pub fn method(&self) -> &'a Method {

@@ -22,7 +22,7 @@ pub use self::event::{Event, EventKind};
 pub use self::extension::{Attempt, Deadline, Idempotency, PreviouslySent};
 pub(crate) use self::extension::{CallId, Resend};
 pub use self::head::RequestHead;
-pub(crate) use self::head::UriText;
+pub(crate) use self::head::{Likeness, UriText};
 pub(crate) use self::hook::Hook;
 pub use self::marker::{NotSent, RetryAfter};
 pub use self::origin::EndpointError;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Error, ErrorKind, Idempotency, Origin};
+use super::{Error, ErrorKind, Idempotency, Likeness, Origin};
 
 /// Most calls make one attempt, and its record needs no allocation.
 pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
@@ -46,7 +46,7 @@ pub struct Report {
     /// Whether the request may be repeated. `None` if nothing says so, and nothing forbids it.
     pub(crate) idempotency: Option<Idempotency>,
     /// Tells an outer layer whether this is about its own request. A side call has none.
-    pub(crate) target: Option<u64>,
+    pub(crate) request: Option<Likeness>,
 }
 
 impl Report {
@@ -171,7 +171,7 @@ impl Report {
             history: History::new(),
             key: None,
             idempotency: None,
-            target: None,
+            request: None,
         }
     }
 }

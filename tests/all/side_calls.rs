@@ -145,3 +145,61 @@ async fn a_side_write_in_doubt_keeps_its_tier_when_the_operation_runs_again() {
     outer.run(operation, |_| true).await.unwrap();
     assert_eq!(hosts(&server), ["api.test", "dr", "dr"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_side_call_that_looks_like_the_request_proves_nothing_of_it() {
+    type Side = fn(http::request::Parts) -> Request<ReplayBody>;
+    let sides: [Side; 3] = [
+        |_| request("POST", "http://audit.test/orders", "").keyed(),
+        |_| request("POST", "http://api.test/orders", "note=charged").keyed(),
+        |mut copy| {
+            copy.uri = "http://mirror.test/orders".parse().unwrap();
+            Request::from_parts(copy, "amount=10".into())
+        },
+    ];
+    let replicas = || Endpoints::new(["http://api.test"]).unwrap();
+    let by_status = || steady().not_applied_statuses([http::StatusCode::TOO_MANY_REQUESTS]);
+    for side in sides {
+        for (policy, step) in [
+            (trusting(), Step::refused()),
+            (trusting().endpoints(replicas()), Step::refused()),
+            (by_status(), Step::status(429)),
+        ] {
+            let charges = Mock::new([]);
+            let charge_and_audit = service_fn(async |request: Request<ReplayBody>| {
+                let (head, body) = request.into_parts();
+                charges
+                    .clone()
+                    .oneshot(Request::from_parts(head.clone(), body))
+                    .await?;
+                let (logged, _) =
+                    play(trusting().max_attempts(1), [step.clone()], side(head)).await;
+                Ok::<_, BoxError>(logged?)
+            });
+            let answer = through(policy, charge_and_audit, post()).await;
+            assert!(report(&answer).may_have_applied());
+            assert_eq!(report(&answer).idempotency_key(), None);
+            assert_eq!(charges.received().len(), 1);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_login_for_a_side_call_with_the_same_path_does_not_deny_the_charge() {
+    use tower::Layer;
+
+    let login = || async { Err::<tower_safe_retry::Token, _>("no token") };
+    let audits =
+        tower_safe_retry::BearerLayer::new("http://audit.test", login).layer(Mock::new([]));
+    let charges = Mock::new([]);
+    let charge_and_audit = service_fn(async |charge| {
+        charges.clone().oneshot(charge).await?;
+        audits
+            .clone()
+            .oneshot(request("POST", "http://audit.test/orders", ""))
+            .await
+    });
+    let answer = through(steady(), charge_and_audit, post()).await;
+    assert!(report(&answer).may_have_applied());
+    assert_eq!(charges.received().len(), 1);
+}

@@ -13,7 +13,7 @@ use super::reqwest_middleware::{Error, Middleware, Next};
 use super::upload::{set_replay_body, take_replay_body};
 use crate::body::OuterBuffer;
 use crate::classify::find_cause;
-use crate::engine::OuterAttempt;
+use crate::engine::{Mark, OuterAttempt};
 use crate::limit::Placement;
 use crate::message::Outgoing;
 use crate::service::{
@@ -151,6 +151,7 @@ async fn run(
 ) -> Result<Response, Error> {
     let result = next.clone().run(request, &mut extensions).await;
     extensions.remove::<Attempt>();
+    extensions.remove::<Mark>();
     extensions.remove::<OuterAttempt>();
     extensions.remove::<Placement>();
     extensions.remove::<Resend>();

@@ -1,0 +1,65 @@
+//! How a layer inside an attempt knows whether it has that attempt's request.
+//!
+//! The same method, path and query are enough to share a limit on attempts, since a mistake there
+//! only costs a retry. They are not enough to share a proof: a charge and its audit record may differ
+//! only in their origin, or only in their body.
+
+use crate::limit::{Key, Placement, Scope};
+use crate::policy::Rules;
+use crate::types::{Likeness, RequestHead};
+
+/// A call's request, as the layers inside its attempts compare theirs with it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Identity {
+    /// An operation and a download have none.
+    pub(super) request: Option<Likeness>,
+    /// False if the origin is chosen later: among the endpoints, or by an inner layer.
+    names_origin: bool,
+    /// Whether each attempt carries a [`Mark`].
+    pub(super) is_marked: bool,
+    /// A read has no effect to be in doubt about, so any likeness will do.
+    is_read: bool,
+}
+
+/// The extension on a write whose policy accepts a proof. A request that other code builds lacks it.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark;
+
+impl Identity {
+    pub(super) fn new(head: &RequestHead<'_>, rules: &Rules, scope: &Scope) -> Self {
+        Self {
+            request: Some(likeness(head)),
+            names_origin: !scope.is_balanced && !head.uri.authority.is_empty(),
+            // The mark costs an allocation, unless the request gets its endpoint's extension anyway.
+            is_marked: !rules.is_read && (rules.accepts_proof() || scope.is_balanced),
+            is_read: rules.is_read,
+        }
+    }
+
+    /// Whether `other` has the same method, path and query.
+    pub(super) fn is_like(&self, other: Option<Likeness>) -> bool {
+        (self.request.zip(other)).is_some_and(|(own, other)| own.target == other.target)
+    }
+
+    /// Whether what is proven of `other` is proven of this request.
+    pub(super) fn is_certainly(&self, other: Option<Likeness>) -> bool {
+        // The mark alone would not do, since a copy for another server has the extensions too.
+        let is_same_write = |(own, other): (Likeness, Likeness)| {
+            (other.has_mark || !self.is_marked)
+                && (own.origin == other.origin || !self.names_origin)
+                && !other.has_left_endpoint
+        };
+        self.is_like(other) && (self.is_read || self.request.zip(other).is_some_and(is_same_write))
+    }
+}
+
+pub(super) fn likeness(head: &RequestHead<'_>) -> Likeness {
+    let origin = Key::of_uri(head.uri);
+    let is_elsewhere = |it: &Placement| Key::of_uri(it.address().uri()) != origin;
+    Likeness {
+        target: Key::of(&(head.method, head.uri.target())).into(),
+        origin: origin.into(),
+        has_mark: head.extension::<Mark>().is_some(),
+        has_left_endpoint: head.extension().is_some_and(is_elsewhere),
+    }
+}
