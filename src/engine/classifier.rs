@@ -199,7 +199,9 @@ impl<'a> Classifier<'a> {
             // An attempt that has hung and lost to its successor counts as the timeout that it was.
             (result.expired, result.is_unavailable) = (true, true);
         }
-        self.inner_calls(None).add_attempts(result);
+        let inner = self.inner_calls(None);
+        inner.add_attempts(result);
+        inner.keep_doubt(result);
     }
 
     /// Classifies a response by as much of its body as has been buffered.

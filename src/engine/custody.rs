@@ -5,7 +5,7 @@
 
 use super::identity::likeness;
 use super::nested::OuterAttempt;
-use crate::types::RequestHead;
+use crate::types::{Idempotency, RequestHead};
 
 /// Where the request of an attempt is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,9 +15,9 @@ pub(crate) enum Whereabouts {
     Sent,
     /// It was sent after a rejection, so that its body was read says nothing of this send.
     SentAgain,
-    /// The server has rejected its credentials, without any effect.
+    /// The server has rejected its credentials.
     Rejected,
-    /// The same, but there are new credentials, and only the call can replay the body.
+    /// The same, but there are new credentials, and the call decides whether to send it again.
     Stale,
     /// It has passed the layer twice in this attempt, so no note covers it.
     Unknown,
@@ -45,6 +45,21 @@ impl Custody {
         match whereabouts {
             Some(Whereabouts::Held) => Self::Of(attempt),
             _ => Self::SideCall,
+        }
+    }
+
+    /// Whether the attempt's rules let the request be repeated. `None` if they do not say.
+    pub(crate) fn idempotency(&self) -> Option<Idempotency> {
+        match self {
+            Self::Of(attempt) => attempt.identity().idempotency,
+            Self::Alone | Self::SideCall => None,
+        }
+    }
+
+    /// Notes that a send may have been applied. No later note or error clears that.
+    pub(crate) fn note_doubt(&self) {
+        if let Self::Of(attempt) = self {
+            attempt.note_doubt();
         }
     }
 

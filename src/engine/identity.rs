@@ -6,7 +6,7 @@
 
 use crate::limit::{Key, Placement, Scope};
 use crate::policy::Rules;
-use crate::types::{Likeness, RequestHead};
+use crate::types::{Idempotency, Likeness, RequestHead};
 
 /// A call's request, as the layers inside its attempts compare theirs with it.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +19,8 @@ pub(super) struct Identity {
     pub(super) is_marked: bool,
     /// A read has no effect to be in doubt about, so any likeness will do.
     is_read: bool,
+    /// Whether it may be repeated. `None` if nothing says so, and nothing forbids it.
+    pub(super) idempotency: Option<Idempotency>,
 }
 
 /// The extension on a write whose policy accepts a proof. A request that other code builds lacks it.
@@ -33,6 +35,7 @@ impl Identity {
             // The mark costs an allocation, unless the request gets its endpoint's extension anyway.
             is_marked: !rules.is_read && (rules.accepts_proof() || scope.is_balanced),
             is_read: rules.is_read,
+            idempotency: rules.idempotency_of_request(),
         }
     }
 

@@ -70,6 +70,14 @@ impl<'a> InnerCalls<'a> {
         if !error.is_some_and(|error| error.guaranteed) {
             self.correct_proof(found);
         }
+        self.keep_doubt(found);
+    }
+
+    /// A send that a layer inside has found to be in doubt outweighs any proof about a later one.
+    pub(super) fn keep_doubt(&self, found: &mut Classification) {
+        if self.notes.is_some_and(|notes| notes.is_in_doubt) {
+            (found.delivery, found.is_unseen) = (Delivery::Unknown, false);
+        }
     }
 
     /// Counts the attempts of the same request, and takes its key. A side call never lends its key.

@@ -107,6 +107,8 @@ pub(super) struct Notes {
     pub(super) has_sent_again: bool,
     /// What a layer that has had the attempt's request in its custody says of it.
     pub(super) whereabouts: Option<Whereabouts>,
+    /// Whether a send of that layer may have been applied, whatever became of its later ones.
+    pub(super) is_in_doubt: bool,
     known: Known,
     /// A running call may still prove its write unsent, so its pins are kept apart.
     running: BTreeMap<u64, (Stage, Vec<TierPin>)>,
@@ -420,6 +422,16 @@ impl OuterAttempt {
         let notes = notes.filter(|_| request.is_none() || shared.identity.is_certainly(request))?;
         notes.whereabouts = Some(update(notes.whereabouts));
         notes.whereabouts
+    }
+
+    pub(super) fn note_doubt(&self) {
+        if let Some(notes) = lock(&self.0).attempts.get_mut(&self.1) {
+            notes.is_in_doubt = true;
+        }
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        lock(&self.0).identity
     }
 
     fn open(shared: &Arc<Mutex<Shared>>, id: u32) -> Self {

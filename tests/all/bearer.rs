@@ -10,9 +10,14 @@ use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
 use tower::limit::ConcurrencyLimit;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_safe_retry::Outcome::{BodyNotReplayable, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::Outcome::{
+    BodyNotReplayable, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
+};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{BearerLayer, Endpoints, Policy, ReplayBody, RetryAfter, SafeRetry, Token};
+use tower_safe_retry::{
+    BearerLayer, Endpoints, Idempotency, Overrides, Policy, ReplayBody, RetryAfter, SafeRetry,
+    Token,
+};
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
 use crate::support::{
@@ -109,13 +114,14 @@ async fn a_thousand_calls_that_meet_an_expired_token_share_one_login() {
 #[tokio::test(start_paused = true)]
 async fn any_method_goes_again_at_once_with_the_new_token_and_the_same_body() {
     let grpc = Step::ok().header("grpc-status", "16");
-    for (rejection, content_type) in [
-        (Step::status(401), "text/plain"),
-        (grpc, "application/grpc"),
+    for (rejection, (name, value)) in [
+        (Step::status(401), ("content-type", "text/plain")),
+        (Step::status(401), ("content-type", "application/grpc")),
+        (grpc, ("idempotency-key", "order-17")),
     ] {
         let ((layer, _), data) = (logging_in(ORIGIN, numbered), blob(100_000, 1));
         let mock = Mock::new([rejection, Step::ok()]);
-        let upload = request("POST", URL, chunked(&data, 999)).header("content-type", content_type);
+        let upload = request("POST", URL, chunked(&data, 999)).header(name, value);
         let answer = call(steady().max_attempts(1).budget(None), &layer, &mock, upload).await;
         assert_eq!(
             (end(&answer), tokens(&mock), times(&mock)),
@@ -345,4 +351,121 @@ fn no_log_line_or_debug_output_holds_the_token() {
         "{log}"
     );
     assert!(!format!("{log}{layer:?}{:?}", Token::new("s3cret")).contains("s3cret"));
+}
+
+fn rpc() -> Request<ReplayBody> {
+    post().header("content-type", "application/grpc")
+}
+
+fn unauthenticated() -> Step {
+    Step::ok().header("grpc-status", "16")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_may_have_run_is_not_sent_again_but_the_token_is_renewed() {
+    let forbidden = Overrides::new().idempotency(Idempotency::NotIdempotent);
+    for (policy, rejection, request) in [
+        (steady(), unauthenticated(), rpc()),
+        (
+            steady(),
+            Step::status(401),
+            post().extension(Idempotency::NotIdempotent),
+        ),
+        (
+            steady().route(|_| true, forbidden),
+            Step::status(401),
+            post(),
+        ),
+    ] {
+        let ((layer, _), mock) = (
+            logging_in(ORIGIN, numbered),
+            Mock::new([rejection, Step::ok()]),
+        );
+        let answer = call(policy, &layer, &mock, request).await;
+        assert!(end(&answer) == (NotIdempotent, 1) && report(&answer).may_have_applied());
+        call(steady(), &layer, &mock, get()).await.unwrap();
+        assert_eq!(tokens(&mock), [1, 2]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeatable_call_goes_again_after_unauthenticated_and_stays_in_doubt() {
+    let methods = || tower_safe_retry::grpc::Methods::new().idempotent(["shop.Orders/Set"]);
+    let set = || {
+        request("POST", "http://api.test/shop.Orders/Set", "a")
+            .header("content-type", "application/grpc")
+    };
+    let (layer, _) = logging_in(ORIGIN, numbered);
+    let mock = Mock::new([unauthenticated(), Step::refused()]);
+    let answer = call(
+        steady().max_attempts(1).grpc_methods(methods()),
+        &layer,
+        &mock,
+        set(),
+    )
+    .await;
+    assert_eq!(tokens(&mock), [1, 2]);
+    assert!(report(&answer).may_have_applied());
+}
+
+#[tokio::test(start_paused = true)]
+async fn outside_the_retry_layer_it_keeps_the_generated_key_and_the_doubt() {
+    let (layer, _) = logging_in(ORIGIN, numbered);
+    let mock = Mock::new([
+        Step::applied_then_lost(),
+        Step::status(401),
+        Step::refused(),
+    ]);
+    let retry = SafeRetry::new(
+        mock.clone(),
+        steady().generate_keys(true).retry_unsent(true),
+    );
+    let result = layer.layer(retry).oneshot(post()).await;
+    assert!(
+        tower_safe_retry::Report::of(&result)
+            .unwrap()
+            .may_have_applied()
+    );
+    let keys: Vec<_> = mock
+        .received()
+        .iter()
+        .map(|it| it.head().headers["idempotency-key"].clone())
+        .collect();
+    assert_eq!(keys, vec![keys[0].clone(); 6]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_login_does_not_deny_an_earlier_attempt_of_a_retry_layer_inside() {
+    let (layer, _) = logging_in(ORIGIN, |number| async move {
+        numbered(number)
+            .await
+            .ok()
+            .filter(|_| number == 1)
+            .ok_or("no token".into())
+    });
+    let mock = Mock::new([Step::applied_then_lost(), Step::status(401)]);
+    let response = layer
+        .layer(SafeRetry::new(mock, steady()))
+        .oneshot(post().keyed())
+        .await;
+    assert!(
+        tower_safe_retry::Report::of(&response)
+            .unwrap()
+            .may_have_applied()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_on_a_401_is_kept() {
+    let script = |wait| [Step::status(401).header("retry-after", wait), Step::ok()];
+    for (wait, ending, sends) in [("5", (Success, 2), 2), ("600", (Deferred, 1), 1)] {
+        let ((layer, _), mock) = (logging_in(ORIGIN, numbered), Mock::new(script(wait)));
+        assert_eq!(end(&call(steady(), &layer, &mock, post()).await), ending);
+        assert!(times(&mock)[1..].iter().all(|time| *time >= 5_010));
+
+        let ((layer, _), alone) = (logging_in(ORIGIN, numbered), Mock::new(script(wait)));
+        layer.layer(alone.clone()).oneshot(post()).await.unwrap();
+        assert!(times(&alone)[1..].iter().all(|time| *time >= 5_010));
+        assert_eq!([tokens(&mock).len(), tokens(&alone).len()], [sends; 2]);
+    }
 }

@@ -1,5 +1,6 @@
 //! Gives each attempt a bearer token, and sends it again with a new one after a 401.
 
+mod rejection;
 mod session;
 mod token;
 
@@ -11,18 +12,21 @@ use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{Extensions, HeaderValue};
+use tokio::time::sleep;
 use tower::{BoxError, Layer, Service};
 
+use self::rejection::Rejection;
 use self::session::{LoginError, Session};
 pub use self::token::Token;
 use super::ready::{call_when_ready, take_ready};
 use crate::body::RetryBody;
 use crate::classify::is_unauthenticated;
-use crate::engine::{Custody, Failure, Whereabouts};
+use crate::engine::{Custody, Failure, Subject, Whereabouts};
 use crate::limit::{Key, Placement};
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
-use crate::policy::{Policy, Replay, Rules};
-use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, UriText};
+use crate::policy::{Policy, Replay};
+use crate::time::Instant;
+use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, Resend, UriText};
 
 /// How often one attempt is sent again with another token.
 const MAX_RESENDS: u32 = 2;
@@ -33,8 +37,9 @@ const DEFAULT_LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// Place it inside [`SafeRetryLayer`](crate::SafeRetryLayer). All its clones share one token and one
 /// login at a time. When a login fails, the calls that wait for it fail as [`NotSent`].
 ///
-/// By adding it you guarantee that a 401, or gRPC's UNAUTHENTICATED, had no effect. A request of
-/// any method is then sent again at once, with a different token, at most twice. The manual has
+/// After a 401, which a server gives before any work, the request is sent again with a different
+/// token, at most twice. gRPC's UNAUTHENTICATED may come after some work, so only a call that is safe
+/// to repeat is sent again after that. The manual has
 /// [the rules](crate::manual::apis#bearer-tokens).
 ///
 /// ```
@@ -104,7 +109,7 @@ impl BearerLayer {
             return service.call(request).await.map_err(Into::into);
         }
         let custody = Custody::take(&head);
-        let mut rules = Rules::for_operation(&self.replay);
+        let mut rules = Subject::rules_for(&head, &self.replay, Instant::now());
         rules.replay = Replay::Always;
         let (mut saved, mut request) = SavedRequest::new(request, &rules);
 
@@ -117,7 +122,7 @@ impl BearerLayer {
                 (token.map_err(|error| unsent(error, &custody))?, false)
             }
         };
-        let mut resends = 0;
+        let (mut resends, mut is_in_doubt) = (0, false);
         let response = loop {
             let headers = request.headers_mut();
             headers.try_insert(AUTHORIZATION, token.clone())?;
@@ -130,21 +135,46 @@ impl BearerLayer {
             if !self.is_rejection(&response, &saved.head) {
                 break response;
             }
-
             if self.session.reject(&token) {
                 let status = response.status().as_u16();
                 tracing::info!(target: "tower_safe_retry", { http.response.status_code = status }, "token rejected");
             }
-            custody.note(Whereabouts::Held);
-            let next = match resends < MAX_RESENDS {
-                true => Some(self.token().await.map_err(|it| unsent(it, &custody))?),
-                false => None,
+            let rejection = Rejection::of(&response, &custody, &rules);
+            if rejection.is_in_doubt {
+                is_in_doubt = true;
+                custody.note_doubt();
+            }
+            // Asking starts the next login, even if this request will not use it.
+            let is_same = |current| current == token;
+            if resends == MAX_RESENDS || self.session.0.token(self.login_timeout).is_ok_and(is_same)
+            {
+                custody.note(Whereabouts::Rejected);
+                break response;
+            }
+            let Some(wait) = rejection.wait_before_resend else {
+                custody.note(Whereabouts::Stale);
+                break response;
             };
-            let Some(next) = next.filter(|next| *next != token) else {
+            custody.note(Whereabouts::Held);
+            if !wait.is_zero() {
+                sleep(wait).await;
+            }
+            let next = match self.token().await {
+                Ok(next) => Some(next).filter(|next| *next != token),
+                // `NotSent` would deny the send that is in doubt.
+                Err(_) if is_in_doubt => None,
+                Err(error) => return Err(unsent(error, &custody)),
+            };
+            let Some(next) = next else {
                 custody.note(Whereabouts::Rejected);
                 break response;
             };
-            let Some(copy) = saved.copy(Extensions::new()) else {
+            // A retry layer inside makes a new call of it, which must have the same key.
+            let mut extensions = Extensions::new();
+            if let Some(report) = response.extensions().get() {
+                extensions.insert(Resend::after(report, is_in_doubt));
+            }
+            let Some(copy) = saved.copy(extensions) else {
                 custody.note(Whereabouts::Stale);
                 return Ok(response);
             };

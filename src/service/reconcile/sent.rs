@@ -14,13 +14,14 @@ use crate::time::Instant;
 use crate::types::{AttemptRecord, Error, FindReport, Outcome, Report};
 
 /// The gRPC codes with which a server may end a call whose work was done, or is still running.
-const DOUBTFUL_CODES: [u8; 6] = [
+const DOUBTFUL_CODES: [u8; 7] = [
     code::CANCELLED,
     code::UNKNOWN,
     code::DEADLINE_EXCEEDED,
     code::INTERNAL,
     code::UNAVAILABLE,
     code::DATA_LOSS,
+    code::UNAUTHENTICATED,
 ];
 
 /// One call to the inner service that has ended.
