@@ -29,11 +29,15 @@ pub(crate) struct Mark;
 
 impl Identity {
     pub(super) fn new(head: &RequestHead<'_>, rules: &Rules, scope: &Scope) -> Self {
+        let names_origin = !scope.is_balanced && !head.uri.authority.is_empty();
+        // The mark costs two allocations, unless the request gets its endpoint's extension anyway.
+        // At one origin, a key tells a write from others as well as the mark would.
+        let is_named_by_key = || names_origin && rules.idempotency().key(head.headers).is_some();
+        let needs_mark = || scope.is_balanced || (rules.accepts_proof() && !is_named_by_key());
         Self {
             request: Some(likeness(head)),
-            names_origin: !scope.is_balanced && !head.uri.authority.is_empty(),
-            // The mark costs an allocation, unless the request gets its endpoint's extension anyway.
-            is_marked: !rules.is_read && (rules.accepts_proof() || scope.is_balanced),
+            names_origin,
+            is_marked: !rules.is_read && needs_mark(),
             is_read: rules.is_read,
             idempotency: rules.idempotency_of_request(),
         }

@@ -28,7 +28,10 @@ impl<'a> InnerCalls<'a> {
     ) -> Self {
         let own = carried.filter(|report| subject.identity.is_like(report.request));
         let same = notes.and_then(|notes| notes.same.as_ref());
-        let is_certain = |report: &Report| subject.identity.is_certainly(report.request);
+        let is_certain = |report: &Report| {
+            let key = subject.head.idempotency_key(subject.rules.idempotency());
+            subject.identity.is_certainly(report.request) && (key.is_none() || key == report.key)
+        };
         Self {
             notes,
             carried,

@@ -185,6 +185,16 @@ async fn a_side_call_that_looks_like_the_request_proves_nothing_of_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_side_call_without_the_key_of_the_charge_proves_nothing_of_it() {
+    let charge_and_audit = service_fn(async |charge| {
+        Mock::new([]).oneshot(charge).await?;
+        Ok::<_, BoxError>(play(trusting(), [Step::refused()], post()).await.0?)
+    });
+    let answer = through(trusting(), charge_and_audit, post().keyed()).await;
+    assert!(report(&answer).may_have_applied());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failed_login_for_a_side_call_with_the_same_path_does_not_deny_the_charge() {
     use tower::Layer;
 
