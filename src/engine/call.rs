@@ -1,5 +1,6 @@
 //! The life of one call. The methods come in the order in which a retried call meets them.
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use super::nested::Stage;
 use super::recorder::Recorder;
 use super::retries::Retries;
 use super::running::Running;
+use super::subject::Overdue;
 use super::tally::Tally;
 use super::{Classification, Classifier, Failure, Subject, Transport, verdict};
 use crate::body::Upload;
@@ -424,17 +426,22 @@ impl Call {
         }
     }
 
-    /// The default attempt timeout must not end a call that works. So a read gets a hedge instead,
-    /// and any other request times out only if a retry can follow.
+    /// The default attempt timeout is only a guess, which must not end a call that works.
     fn is_worth_timing_out(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
         if !self.running.is_hanging(&self.running.attempts[index]) {
             return false;
         }
-        if !self.subject.may_overlap() {
-            let situation = self.situation(replayable, now);
-            self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.subject, now);
-        } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
-            self.hedge(replayable, now);
+        match self.subject.when_overdue() {
+            Overdue::TimeOut => {
+                let situation = self.situation(replayable, now);
+                self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.subject, now);
+            }
+            Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
+                if !mem::replace(&mut self.deadlines.has_hedged, true) {
+                    self.hedge(replayable, now);
+                }
+            }
+            Overdue::Hedge | Overdue::Wait => {}
         }
         self.deadlines.has_timed_out
     }

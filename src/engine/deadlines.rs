@@ -35,6 +35,8 @@ pub(super) struct Deadlines {
     furthest_upload: (u32, u64),
     /// Whether the default attempt timeout has ended an attempt.
     pub(super) has_timed_out: bool,
+    /// Whether it has given one a parallel copy.
+    pub(super) has_hedged: bool,
     is_polled: bool,
 }
 
@@ -58,6 +60,7 @@ impl Deadlines {
             waited_until: started,
             furthest_upload: (0, 0),
             has_timed_out: false,
+            has_hedged: false,
             is_polled: false,
         }
     }

@@ -24,6 +24,16 @@ pub(crate) struct Subject {
     pub(super) identity: Identity,
 }
 
+/// What is done about an attempt that seems to hang.
+pub(super) enum Overdue {
+    /// It keeps running beside one copy.
+    Hedge,
+    /// It is dropped, if a retry can follow.
+    TimeOut,
+    /// It keeps all the time of its call.
+    Wait,
+}
+
 impl Subject {
     /// A request to the retry layer. It gets an idempotency key if the policy says so.
     ///
@@ -155,14 +165,34 @@ impl Subject {
             .write_headers(headers, &self.rules, previous_attempts, limit);
     }
 
-    /// Whether two attempts may run at once. Each copy of an upgrade would open a session.
-    pub(super) fn may_overlap(&self) -> bool {
-        self.rules.safety == Safety::Hedgeable && !self.head.is_upgrade()
+    /// What is done about an attempt that outlasts the default attempt timeout.
+    ///
+    /// Its server may only be slow. A write that is abandoned may then land after the caller's next
+    /// one, unless a key or a precondition stops it. A copy of any other request may be billed.
+    pub(super) fn when_overdue(&self) -> Overdue {
+        let Self { rules, head, .. } = self;
+        if rules.is_read {
+            return match rules.schedule().hedge {
+                Some(Hedge::Never) => Overdue::Wait,
+                // Each copy of an upgrade would open a session.
+                _ if head.is_upgrade() => Overdue::TimeOut,
+                _ => Overdue::Hedge,
+            };
+        }
+        let is_operation = head.method().is_none();
+        match is_operation
+            || head.idempotency_key(rules.idempotency()).is_some()
+            || head.has_precondition()
+        {
+            true => Overdue::TimeOut,
+            false => Overdue::Wait,
+        }
     }
 
     /// When an attempt that starts `now` gets a parallel copy, if it gets one.
     pub(super) fn hedge_at(&self, now: Instant) -> Option<Instant> {
         let delay = match self.rules.hedge()? {
+            Hedge::Never => return None,
             Hedge::After(delay) => delay,
             Hedge::AtPercentile(fraction) => self.limits().latency(&self.scope, fraction, now)?,
         };

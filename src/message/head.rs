@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, UPGRADE};
+use http::header::{CONTENT_LENGTH, IF_MATCH, IF_NONE_MATCH, IF_UNMODIFIED_SINCE, UPGRADE};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
@@ -106,6 +106,16 @@ impl SavedHead {
                 .ok()?;
         }
         content_length(&headers)
+    }
+
+    /// Whether the request applies only to one version of its resource, or to none (RFC 9110, section 13.1).
+    pub(crate) fn has_precondition(&self) -> bool {
+        let any = |name: HeaderName, holds: fn(&[u8]) -> bool| {
+            self.lines(&name).any(|line| holds(line.value.trim_ascii()))
+        };
+        any(IF_MATCH, |tag| !matches!(tag, b"" | b"*"))
+            || any(IF_NONE_MATCH, |tag| tag == b"*")
+            || any(IF_UNMODIFIED_SINCE, |date| !date.is_empty())
     }
 
     /// Whether the request asks for a WebSocket or another tunnel.

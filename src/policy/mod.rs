@@ -99,7 +99,8 @@ impl Policy {
     /// Limits each attempt, up to its response head. `None` turns the limit off.
     ///
     /// A value set here applies to every request as given; with zero, an attempt times out unless
-    /// it is ready at once. The default of 15 s only starts another attempt where that can help: see
+    /// it is ready at once. The default is a third of the total timeout, and at least 15 s. It only
+    /// starts another attempt where that can do no harm: see
     /// [the defaults](crate::manual::settings#timeouts).
     pub fn attempt_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| {
@@ -390,7 +391,10 @@ impl Policy {
 
 /// # Latency and deadlines
 impl Policy {
-    /// Sends a parallel copy of an attempt that has run this long. Off by default.
+    /// Sends a parallel copy of an attempt that has run this long.
+    ///
+    /// By default, only a read that outlasts the default attempt timeout gets a copy, and only one.
+    /// `None` turns that off too.
     ///
     /// The first final answer wins and the others are cancelled. Copies count toward the attempts,
     /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
@@ -398,7 +402,7 @@ impl Policy {
     /// losing copy of a write could land after the caller's next write. An upgrade, such as a
     /// WebSocket handshake, is not.
     pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.schedule.hedge = delay.into().map(Hedge::After))
+        self.with(|settings| settings.schedule.hedge = Some(Hedge::after(delay.into())))
     }
 
     /// Hedges an attempt that has run longer than this share of its origin's recent successes.
@@ -407,7 +411,7 @@ impl Policy {
     /// one call in 20 gets a copy. There is no hedge until enough latencies are known: 40 at 0.95.
     /// A value above 1 is read as a percentage, and one that is neither turns hedging off.
     pub fn hedge_at_percentile(self, percentile: f64) -> Self {
-        self.with(|settings| settings.schedule.hedge = Hedge::at_percentile(percentile))
+        self.with(|settings| settings.schedule.hedge = Some(Hedge::at_percentile(percentile)))
     }
 
     /// Sets a header that carries the time left from hop to hop, in milliseconds. Off by default.

@@ -25,7 +25,7 @@ pub struct Overrides {
     attempt_timeout: Option<TimeoutSetting>,
     total_timeout: Option<TimeoutSetting>,
     max_retry_after: Option<Duration>,
-    hedge: Option<Option<Hedge>>,
+    hedge: Option<Hedge>,
     wait_for_ready: Option<Option<Duration>>,
     pub(super) idempotency: Option<Idempotency>,
 }
@@ -68,7 +68,7 @@ impl Overrides {
 
     /// As [`Policy::hedge_after`](crate::Policy::hedge_after).
     pub fn hedge_after(mut self, delay: impl Into<Option<Duration>>) -> Self {
-        self.hedge = Some(delay.into().map(Hedge::After));
+        self.hedge = Some(Hedge::after(delay.into()));
         self
     }
 
@@ -102,6 +102,6 @@ impl Overrides {
         set(&mut schedule.timeouts.attempt, &self.attempt_timeout);
         set(&mut schedule.timeouts.total, &self.total_timeout);
         schedule.set_max_retry_after(self.max_retry_after);
-        set(&mut schedule.hedge, &self.hedge);
+        schedule.hedge = self.hedge.or(schedule.hedge);
     }
 }

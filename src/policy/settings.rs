@@ -96,6 +96,7 @@ pub(crate) struct Schedule {
     pub(crate) max_retry_after: Duration,
     /// The default gives way to pacing.
     pub(crate) has_default_max_retry_after: bool,
+    /// With none, a read that seems to hang still gets one copy.
     pub(crate) hedge: Option<Hedge>,
     pub(crate) wait_for_ready: Option<Duration>,
 }
@@ -117,20 +118,28 @@ impl Schedule {
 /// When an attempt gets a parallel copy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Hedge {
+    Never,
     After(Duration),
     /// When it has run longer than this fraction of its origin's recent attempts.
     AtPercentile(f64),
 }
 
 impl Hedge {
+    pub(super) fn after(delay: Option<Duration>) -> Self {
+        delay.map_or(Self::Never, Self::After)
+    }
+
     /// Reads a fraction such as 0.95, or a percentage such as 95.
-    pub(super) fn at_percentile(percentile: f64) -> Option<Self> {
+    pub(super) fn at_percentile(percentile: f64) -> Self {
         let fraction = if percentile > 1.0 {
             percentile / 100.0
         } else {
             percentile
         };
-        (fraction > 0.0 && fraction <= 1.0).then_some(Self::AtPercentile(fraction))
+        match fraction > 0.0 && fraction <= 1.0 {
+            true => Self::AtPercentile(fraction),
+            false => Self::Never,
+        }
     }
 }
 

@@ -63,8 +63,12 @@ impl Timeouts {
         match self.attempt {
             TimeoutSetting::Set(span) => span.map(Timeout::Fixed),
             TimeoutSetting::Client(_) => None,
-            TimeoutSetting::Default => (defaults == DefaultTimeouts::Both)
-                .then_some(Timeout::Idle(DEFAULT_ATTEMPT_TIMEOUT)),
+            TimeoutSetting::Default if defaults == DefaultTimeouts::Both => {
+                // Who allows a call ten minutes does not expect an answer within 15 s.
+                let total = self.total(defaults).map_or(Duration::ZERO, Timeout::span);
+                Some(Timeout::Idle(DEFAULT_ATTEMPT_TIMEOUT.max(total / 3)))
+            }
+            TimeoutSetting::Default => None,
         }
     }
 

@@ -12,7 +12,7 @@ use tower::limit::ConcurrencyLimit;
 use tower::{BoxError, service_fn};
 use tower_safe_retry::Outcome::{DeadlineExceeded, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{ErrorKind, Outcome, Policy, ReplayBody};
+use tower_safe_retry::{ErrorKind, Idempotency, Outcome, Overrides, Policy, ReplayBody};
 
 use crate::support::{
     RequestExt, URL, blob, chunked, end, get, ms, paced, pieces, play, post, report, request,
@@ -42,7 +42,7 @@ async fn a_slow_read_keeps_running_beside_its_successors() {
     );
     assert_eq!(
         schedule(steady(), slow(44_900), get()).await,
-        (Success, vec![0, 15_000, 30_000], 44_900)
+        (Success, vec![0, 15_000], 44_900)
     );
     assert_eq!(
         schedule(steady(), [Step::hang(), Step::ok()], get()).await,
@@ -88,7 +88,12 @@ async fn a_slow_read_gives_up_its_permit_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_repeatable_write_is_cut_once_and_only_for_a_retry() {
-    for write in [|| request("PUT", URL, "a"), || post().keyed()] {
+    for write in [
+        || request("PUT", URL, "a").header("if-match", "\"1\""),
+        || request("PUT", URL, "a").header("if-none-match", "*"),
+        || post().keyed(),
+        || post().keyed().extension(Idempotency::Idempotent),
+    ] {
         assert_eq!(
             schedule(steady(), slow(29_000), write()).await,
             (Success, vec![0, 15_100], 44_100)
@@ -105,8 +110,61 @@ async fn a_repeatable_write_is_cut_once_and_only_for_a_retry() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_write_that_could_land_late_or_be_billed_twice_keeps_the_whole_time() {
+    let put = || request("PUT", URL, "a");
+    for write in [
+        put(),
+        put().header("if-match", "*"),
+        request("DELETE", URL, ""),
+        post().extension(Idempotency::Idempotent),
+    ] {
+        assert_eq!(
+            schedule(steady(), slow(44_000), write).await,
+            (Success, vec![0], 44_000)
+        );
+    }
+    assert_eq!(
+        schedule(steady(), [Step::hang()], put()).await,
+        (DeadlineExceeded, vec![0], 45_000)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_gets_no_copy_once_hedging_is_turned_off() {
+    for (policy, request) in [
+        (steady().hedge_after(None), get()),
+        (
+            steady(),
+            get().extension(Overrides::new().hedge_after(None)),
+        ),
+    ] {
+        assert_eq!(
+            schedule(policy, slow(40_000), request).await,
+            (Success, vec![0], 40_000)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_default_attempt_timeout_is_a_third_of_the_total_and_at_least_15_seconds() {
+    for (total, second_at) in [
+        (Some(600_000), 200_000),
+        (Some(30_000), 15_000),
+        (None, 15_000),
+    ] {
+        let policy = || steady().total_timeout(total.map(ms));
+        let script = || [Step::hang(), Step::ok()];
+        assert_eq!(schedule(policy(), script(), get()).await.1, [0, second_at]);
+        assert_eq!(
+            schedule(policy(), script(), post().keyed()).await.1,
+            [0, second_at + 100]
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_write_whose_body_cannot_be_sent_again_is_not_cut() {
-    let upload = request("PUT", URL, chunked(&blob(1_000, 1), 100));
+    let upload = request("PUT", URL, chunked(&blob(1_000, 1), 100)).keyed();
     assert_eq!(
         schedule(steady().replay_limit(500), slow(29_000), upload).await,
         (Success, vec![0], 29_000)

@@ -156,10 +156,10 @@ async fn a_users_parser_outranks_the_built_in_ones() {
 #[tokio::test(start_paused = true)]
 async fn the_default_timeouts_end_a_silent_server() {
     let (answer, mock) = play(steady(), [Step::hang()], get()).await;
-    assert_eq!(times(&mock), [0, 15_000, 30_000]);
+    assert_eq!(times(&mock), [0, 15_000]);
     assert_eq!(
         (end(&answer), report(&answer).elapsed()),
-        ((DeadlineExceeded, 3), ms(45_000))
+        ((DeadlineExceeded, 2), ms(45_000))
     );
     let source = answer.unwrap_err().into_source().unwrap();
     assert_eq!(
