@@ -4,6 +4,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
 use crate::types::{Idempotency, RequestHead};
 
+const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+
 #[derive(Clone, Debug)]
 pub(crate) struct IdempotencyRules {
     pub(crate) methods: Methods,
@@ -52,6 +54,10 @@ impl IdempotencyRules {
             .iter()
             .flat_map(|name| headers.get_all(name));
         lines.find(|value| is_key(value.as_bytes()))
+    }
+
+    pub(crate) fn has_default_key_header(&self) -> bool {
+        self.key_headers == [KEY_HEADER]
     }
 
     /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.
@@ -118,7 +124,7 @@ impl Default for IdempotencyRules {
     fn default() -> Self {
         Self {
             methods: Methods::Idempotent,
-            key_headers: vec![HeaderName::from_static("idempotency-key")],
+            key_headers: vec![KEY_HEADER],
             generate_keys: false,
             quote_keys: false,
         }

@@ -59,7 +59,10 @@ impl Subject {
             safety => safety,
         };
         // A new key would not protect a write that an earlier process has sent.
-        if keys.needs_preparing(&head, safety) && !rules.awaits_lookup() {
+        if keys.needs_preparing(&head, safety)
+            && !rules.awaits_lookup()
+            && (safety != Safety::Unknown || rules.may_generate_key())
+        {
             if keys.key_headers.is_empty() {
                 rules.telemetry().warnings.log_once(Mistake::NoKeyHeader);
             }

@@ -54,7 +54,7 @@ use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
 /// for the clock counts as 30 years.
 ///
 /// To change it for some requests, use [`Overrides`] or a [route](Self::route). A whole `Policy` in a
-/// request's extensions replaces the layer's, its safety settings and routes too. Only the layer's
+/// request's extensions replaces the layer's, but cannot repeat a request that the layer's has ruled out. The layer's
 /// budget, shared pause, endpoints, breaker, pacing, health check, partition, shutdown, replay memory, spans
 /// and metrics still apply then, and its observers unless the request's policy has its own.
 ///

@@ -75,27 +75,19 @@ impl Rules {
     ) -> (Self, P) {
         let own = head.extension::<Policy>().map(|own| &own.0);
         let settings = own.unwrap_or(&layer.0);
-        let route = settings.routes.iter().find(|route| (route.matches)(head));
+        let route = settings.route(head);
         let overrides = [route.map(|route| &route.overrides), head.extension()];
         let service = settings.service;
-        let is_forbidden = service.is_some_and(|service| service.forbids_repeating(head));
-        let declared = (head.extension().copied())
-            .or_else(|| {
-                overrides
-                    .iter()
-                    .flatten()
-                    .rev()
-                    .find_map(|it| it.idempotency)
-            })
-            .or(is_forbidden.then_some(Idempotency::NotIdempotent));
-
         let mut rules = Self::new(settings.clone());
         rules.layer = own.map(|own| own.under(layer.0.clone()));
         rules.deadline = earlier(
             rules.deadline,
             head.extension().copied().map(Deadline::instant),
         );
-        rules.safety = settings.idempotency.assess(head, declared);
+        rules.safety = settings.safety(head, route);
+        if own.is_some() {
+            rules.safety = rules.safety.min(layer.0.safety_limit(head));
+        }
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         let protocol = protocol(&mut rules);
@@ -199,6 +191,14 @@ impl Rules {
 
     pub(crate) fn idempotency(&self) -> &IdempotencyRules {
         &self.settings.idempotency
+    }
+
+    /// Whether a generated key would count. A request's own policy cannot bring back a header that
+    /// the layer's has ruled out.
+    pub(crate) fn may_generate_key(&self) -> bool {
+        let (own, layer) = (self.idempotency(), &self.layer().idempotency);
+        let is_counted = |name| layer.key_headers.contains(name) || layer.has_default_key_header();
+        own.key_headers.first().is_none_or(is_counted)
     }
 
     /// For resolving the rules, once all else is known.

@@ -8,10 +8,10 @@ use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
 use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
-use crate::classify::{IdempotencyRules, KnownService, Unwrapper};
+use crate::classify::{IdempotencyRules, KnownService, Methods, Safety, Unwrapper};
 use crate::limit::Limits;
 use crate::telemetry::Telemetry;
-use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
+use crate::types::{AttemptResult, Class, Event, Hook, Idempotency, RequestHead};
 
 type Classifier = dyn Fn(&AttemptResult<'_>) -> Option<Class> + Send + Sync;
 type WaitParser = dyn Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync;
@@ -144,6 +144,35 @@ impl Hedge {
 }
 
 impl Settings {
+    /// The first route that matches.
+    pub(super) fn route(&self, head: &RequestHead<'_>) -> Option<&RouteRule> {
+        self.routes.iter().find(|route| (route.matches)(head))
+    }
+
+    /// Whether a request of this `route` may be repeated.
+    pub(super) fn safety(&self, head: &RequestHead<'_>, route: Option<&RouteRule>) -> Safety {
+        let is_forbidden = self.service.is_some_and(|it| it.forbids_repeating(head));
+        let declared = (head.extension().copied())
+            .or_else(|| head.extension::<Overrides>()?.idempotency)
+            .or_else(|| route?.overrides.idempotency)
+            .or(is_forbidden.then_some(Idempotency::NotIdempotent));
+        self.idempotency.assess(head, declared)
+    }
+
+    /// The most that a request's own policy may allow under a layer with these settings. What they
+    /// have ruled out stays so, but a default rules nothing out.
+    pub(super) fn safety_limit(&self, head: &RequestHead<'_>) -> Safety {
+        let is_ruled_out = || {
+            !matches!(self.idempotency.methods, Methods::Idempotent)
+                || IdempotencyRules::default().key(head.headers).is_some()
+        };
+        match self.safety(head, self.route(head)) {
+            Safety::Forbidden => Safety::Forbidden,
+            Safety::Unknown if is_ruled_out() => Safety::Unknown,
+            _ => Safety::Hedgeable,
+        }
+    }
+
     /// Takes over the state of the `old` settings, which these replace in a reload.
     pub(super) fn inherit(&mut self, old: &Self) {
         self.limits.inherit(&old.limits);

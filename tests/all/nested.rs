@@ -167,10 +167,7 @@ async fn an_outer_layer_lets_an_inner_one_sleep() {
 
 #[tokio::test(start_paused = true)]
 async fn two_layers_send_no_more_to_a_silent_server_than_one() {
-    for (request, expected) in [
-        (get(), &[0, 15_000][..]),
-        (post().keyed(), &[0, 15_100]),
-    ] {
+    for (request, expected) in [(get(), &[0, 15_000][..]), (post().keyed(), &[0, 15_100])] {
         let mock = Mock::new([Step::hang()]);
         let answer = through(steady(), SafeRetry::new(mock.clone(), steady()), request).await;
         assert_eq!(

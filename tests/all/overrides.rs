@@ -200,3 +200,37 @@ async fn a_retry_carries_the_settings_on_its_request() {
         format!("{policy:?}")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_requests_own_policy_cannot_repeat_what_the_layers_rules_out() {
+    use crate::support::{URL, post, request};
+
+    let put = || request("PUT", URL, "a");
+    let forbidden = || Overrides::new().idempotency(Idempotency::NotIdempotent);
+    let posts = || steady().idempotent_methods([http::Method::POST]);
+    for (layer, own, request, sends) in [
+        (steady().read_only(), steady(), put(), 1),
+        (steady(), steady().read_only(), put(), 1),
+        (steady().read_only(), posts(), post(), 1),
+        (steady().route(|_| true, forbidden()), steady(), put(), 1),
+        (steady().key_headers([]), steady(), post().keyed(), 1),
+        (
+            steady().key_headers([]),
+            steady().generate_keys(true),
+            post(),
+            1,
+        ),
+        (Policy::kubernetes(), steady(), put(), 1),
+        // A default rules nothing out, and `read_only` counts a key.
+        (steady(), posts(), post(), 4),
+        (
+            steady().read_only(),
+            steady().generate_keys(true),
+            post(),
+            4,
+        ),
+    ] {
+        let (_, mock) = play(layer, [Step::status(503)], request.extension(own)).await;
+        assert_eq!(mock.received().len(), sends);
+    }
+}
