@@ -125,13 +125,12 @@ pub use crate::types::{
 /// For reqwest 0.13 and reqwest-middleware 0.5. The manual has [examples](crate::manual::clients#reqwest).
 #[cfg(feature = "reqwest-0_13")]
 pub mod reqwest_0_13 {
+    pub use crate::adapters::reqwest_0_13::client::{build, configure};
     pub use crate::adapters::reqwest_0_13::error::ErrorExt;
     #[cfg(feature = "test-util")]
     pub use crate::adapters::reqwest_0_13::mock::mock_client;
     pub use crate::adapters::reqwest_0_13::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_13::plain::{
-        RequestBuilderExt, RetryRequest, build, configure,
-    };
+    pub use crate::adapters::reqwest_0_13::plain::{RequestBuilderExt, RetryRequest};
     pub use crate::adapters::reqwest_0_13::response::ResponseExt;
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub use crate::adapters::reqwest_0_13::{resume::ResumeMiddleware, upload::ReplayBodyExt};
@@ -140,13 +139,12 @@ pub mod reqwest_0_13 {
 /// For reqwest 0.12 and reqwest-middleware 0.4. The manual has [examples](crate::manual::clients#reqwest).
 #[cfg(feature = "reqwest-0_12")]
 pub mod reqwest_0_12 {
+    pub use crate::adapters::reqwest_0_12::client::{build, configure};
     pub use crate::adapters::reqwest_0_12::error::ErrorExt;
     #[cfg(feature = "test-util")]
     pub use crate::adapters::reqwest_0_12::mock::mock_client;
     pub use crate::adapters::reqwest_0_12::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_12::plain::{
-        RequestBuilderExt, RetryRequest, build, configure,
-    };
+    pub use crate::adapters::reqwest_0_12::plain::{RequestBuilderExt, RetryRequest};
     pub use crate::adapters::reqwest_0_12::response::ResponseExt;
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};

@@ -23,6 +23,7 @@ pub(crate) mod reqwest_0_13 {
     #[cfg(feature = "reqwest-middleware-0_5")]
     use ::reqwest_middleware;
 
+    pub(crate) mod client;
     pub(crate) mod error;
     mod extended;
     mod message;
@@ -50,6 +51,7 @@ pub(crate) mod reqwest_0_12 {
     #[cfg(feature = "reqwest-middleware-0_4")]
     use ::reqwest_middleware_0_4 as reqwest_middleware;
 
+    pub(crate) mod client;
     pub(crate) mod error;
     mod extended;
     mod message;

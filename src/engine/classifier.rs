@@ -129,7 +129,9 @@ impl<'a> Classifier<'a> {
         if class.kind == ErrorKind::Tls && !class.transient && self.may_move_on() {
             (found.class, found.is_misdirected) = (Class::Transient, true);
         }
-        if class.unsent && rules.trusts_unsent && !class.guaranteed {
+        let is_own_client = self.inner.as_ref().is_some_and(|it| it.has_own_client);
+        let is_trusted = rules.trusts_unsent && (is_own_client || !rules.needs_own_client);
+        if class.unsent && is_trusted && !class.guaranteed {
             // With these two there was a connection, so the server can take the call at once.
             found.is_unseen = matches!(class.kind, ErrorKind::Refused | ErrorKind::ConnectionLost);
             found.delivery = match class.kind {

@@ -59,7 +59,7 @@ impl Custody {
     /// Notes that a send may have been applied. No later note or error clears that.
     pub(crate) fn note_doubt(&self) {
         if let Self::Of(attempt) = self {
-            attempt.note_doubt();
+            attempt.note(|notes| notes.is_in_doubt = true);
         }
     }
 

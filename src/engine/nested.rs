@@ -109,6 +109,8 @@ pub(super) struct Notes {
     pub(super) whereabouts: Option<Whereabouts>,
     /// Whether a send of that layer may have been applied, whatever became of its later ones.
     pub(super) is_in_doubt: bool,
+    /// Whether one of our own clients, which neither resend nor redirect, has had the request.
+    pub(super) has_own_client: bool,
     known: Known,
     /// A running call may still prove its write unsent, so its pins are kept apart.
     running: BTreeMap<u64, (Stage, Vec<TierPin>)>,
@@ -424,9 +426,16 @@ impl OuterAttempt {
         notes.whereabouts
     }
 
-    pub(super) fn note_doubt(&self) {
-        if let Some(notes) = lock(&self.0).attempts.get_mut(&self.1) {
-            notes.is_in_doubt = true;
+    /// Changes its notes, unless it has ended.
+    pub(super) fn note(&self, change: impl FnOnce(&mut Notes)) {
+        lock(&self.0).attempts.get_mut(&self.1).map(change);
+    }
+
+    /// Tells the attempt that is running on this thread that one of our own clients has its request.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn note_own_client() {
+        if let Some(attempt) = Self::current() {
+            attempt.note(|notes| notes.has_own_client = true);
         }
     }
 

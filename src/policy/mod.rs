@@ -618,6 +618,12 @@ impl Policy {
         })
     }
 
+    /// This policy for a layer that is built together with its client.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn for_own_client(self) -> Self {
+        self.with(|settings| settings.has_own_client = true)
+    }
+
     pub(crate) fn limits(&self) -> &Limits {
         &self.0.limits
     }

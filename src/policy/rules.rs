@@ -46,6 +46,8 @@ pub(crate) struct Rules {
     pub(crate) replay: Replay,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
+    /// Whether only an error of one of our own clients can.
+    pub(crate) needs_own_client: bool,
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
@@ -80,6 +82,8 @@ impl Rules {
         let service = settings.service;
         let mut rules = Self::new(settings.clone());
         rules.layer = own.map(|own| own.under(layer.0.clone()));
+        rules.needs_own_client = layer.0.has_own_client;
+        rules.trusts_unsent |= rules.needs_own_client;
         rules.deadline = earlier(
             rules.deadline,
             head.extension().copied().map(Deadline::instant),
@@ -135,6 +139,7 @@ impl Rules {
             may_fail_late: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
+            needs_own_client: false,
             is_hedging_permitted: false,
             has_default_timeouts: true,
             reconnects: false,

@@ -1,13 +1,13 @@
 //! reqwest's client, one for each endpoint.
 
-use super::plain::configure;
+use super::client::build_own;
 use super::reqwest::{Client, ClientBuilder, Error};
 use crate::service::PerEndpoint;
 
 /// A reqwest client for each endpoint. It connects to the endpoint's address, and checks the
 /// certificate against the service's name.
 ///
-/// Each starts from `builder`, gets the settings of [`configure`], and uses no proxy. Use the result as
+/// Each starts from `builder`, gets the settings of [`configure`](super::client::configure), and uses no proxy. Use the result as
 /// the service inside the retry layer, as the last middleware, or with
 /// [`RetryRequest::via`](super::plain::RetryRequest::via).
 ///
@@ -17,13 +17,11 @@ pub fn per_endpoint(
     builder: impl Fn() -> ClientBuilder + Send + Sync + 'static,
 ) -> PerEndpoint<Client, Error> {
     let make = PerEndpoint::try_new(move |target| {
-        let builder = configure(builder()).no_proxy();
-        match (target.origin.to_uri().host(), target.address.ip()) {
-            (Some(host), Some(ip)) => builder
-                .resolve(host, (ip, target.address.port()).into())
-                .build(),
-            _ => builder.build(),
-        }
+        let builder = builder().no_proxy();
+        build_own(match (target.origin.to_uri().host(), target.address.ip()) {
+            (Some(host), Some(ip)) => builder.resolve(host, (ip, target.address.port()).into()),
+            _ => builder,
+        })
     });
     make.trusting_uri()
 }

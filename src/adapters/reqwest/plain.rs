@@ -2,18 +2,17 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::time::Duration;
 
 use http::Extensions;
 use tower::util::option_layer;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 
 use super::extended::ExtendedRequest;
-use super::reqwest::{self, Client, ClientBuilder, RequestBuilder, Response};
+use super::reqwest::{self, Client, RequestBuilder, Response};
 use crate::body::ReplayBody;
 use crate::engine::Failure;
 use crate::message::Outgoing;
-use crate::policy::{Overrides, Policy};
+use crate::policy::Overrides;
 use crate::service::{
     BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, ResumeLayer,
     SafeRetryLayer,
@@ -22,40 +21,10 @@ use crate::types::{Error, Idempotency};
 
 type Sending = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send>>;
 
-/// Gives a client the settings on which the promises depend.
-///
-/// - Its own retry is off, since that can run a POST twice.
-/// - It follows no redirects, so that its errors are proof for
-///   [`Policy::retry_unsent`](crate::Policy::retry_unsent). Without that setting you may turn them on again.
-/// - A connect ends after 5 s, well before the attempt timeout.
-///
-/// With reqwest's feature `http2`, set `http2_keep_alive_interval` too.
-pub fn configure(builder: ClientBuilder) -> ClientBuilder {
-    builder
-        .retry(reqwest::retry::never())
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(Duration::from_secs(5))
-}
-
-/// Builds a client and its retry layer, which may then resend any request that never connected.
-///
-/// This is [`configure`] together with [`Policy::retry_unsent`]. That is safe only for a client which
-/// neither retries nor follows redirects, so use the layer with no other.
-///
-/// # Errors
-///
-/// If reqwest cannot build the client.
-pub fn build(
-    builder: ClientBuilder,
-    policy: Policy,
-) -> Result<(Client, SafeRetryLayer), reqwest::Error> {
-    let layer = SafeRetryLayer::new(policy.retry_unsent(true));
-    Ok((configure(builder).build()?, layer))
-}
-
 /// Sends a request of reqwest's through a [`SafeRetryLayer`].
 pub trait RequestBuilderExt: sealed::Sealed {
-    /// Use this last, before `send`. The client must be one from [`configure`].
+    /// Use this last, before `send`. The client must be one from [`build`](super::client::build) or
+    /// [`configure`](super::client::configure).
     fn with_retry(self, layer: &SafeRetryLayer) -> RetryRequest;
 }
 

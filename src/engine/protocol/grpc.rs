@@ -68,7 +68,9 @@ impl Grpc {
     ) -> Self {
         // gRPC has no redirects, so the error of the last hop is the error of the only one. But
         // gRPC-Web goes over any HTTP client.
-        rules.trusts_unsent |= framing == Framing::Native;
+        if framing == Framing::Native {
+            (rules.trusts_unsent, rules.needs_own_client) = (true, false);
+        }
         // A stream may rightly wait long for its headers.
         rules.has_default_timeouts = false;
 

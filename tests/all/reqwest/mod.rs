@@ -10,6 +10,7 @@ mod v0_13 {
 
     mod builders;
     mod layers;
+    mod own_client;
     mod service;
 }
 
@@ -21,5 +22,6 @@ mod v0_12 {
 
     mod builders;
     mod layers;
+    mod own_client;
     mod service;
 }

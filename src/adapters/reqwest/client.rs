@@ -1,0 +1,67 @@
+//! Sets up a client so that each attempt is one request.
+
+use std::time::Duration;
+
+use tower::util::MapRequestLayer;
+
+use super::reqwest::{self, Client, ClientBuilder};
+use crate::engine::OuterAttempt;
+use crate::policy::Policy;
+use crate::service::SafeRetryLayer;
+
+/// Gives a client the settings on which the promises depend.
+///
+/// - Its own retry is off, since that can run a POST twice.
+/// - It follows no redirects, so that its errors are proof for
+///   [`Policy::retry_unsent`](crate::Policy::retry_unsent). Without that setting you may turn them on again.
+/// - A connect ends after 5 s, well before the attempt timeout.
+///
+/// With reqwest's feature `http2`, set `http2_keep_alive_interval` too.
+pub fn configure(builder: ClientBuilder) -> ClientBuilder {
+    builder
+        .retry(reqwest::retry::never())
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(5))
+}
+
+/// Builds a client and its retry layer, which may then resend any request that never connected.
+///
+/// The client has the settings of [`configure`], and the layer treats its errors as
+/// [`Policy::retry_unsent`] would, also after a reload. It does not trust the errors of a client that
+/// you have built yourself.
+///
+/// # Errors
+///
+/// If reqwest cannot build the client.
+pub fn build(
+    builder: ClientBuilder,
+    policy: Policy,
+) -> Result<(Client, SafeRetryLayer), reqwest::Error> {
+    Ok((
+        build_own(builder)?,
+        SafeRetryLayer::new(policy.for_own_client()),
+    ))
+}
+
+/// Builds a client that makes itself known to the attempt which it sends.
+///
+/// reqwest's clients cannot be compared, and its errors do not show a redirect before them. But it
+/// calls two functions of ours from inside the request's future: one before it connects, and one
+/// after an error, unless the body is a stream. So what stays unproven is only a stream that an open
+/// HTTP/2 connection refuses.
+pub(super) fn build_own(builder: ClientBuilder) -> Result<Client, reqwest::Error> {
+    let never = reqwest::retry::never().classify_fn(|result| {
+        if result.error().is_some() {
+            OuterAttempt::note_own_client();
+        }
+        result.success()
+    });
+    let connecting = MapRequestLayer::new(|target| {
+        OuterAttempt::note_own_client();
+        target
+    });
+    configure(builder)
+        .retry(never)
+        .connector_layer(connecting)
+        .build()
+}

@@ -1,0 +1,105 @@
+//! The client and the layer that `build` makes together.
+
+use tower::{Layer, ServiceExt};
+use tower_safe_retry::Outcome::{NotIdempotent, RetryExhausted, Success};
+use tower_safe_retry::{Error, SafeRetryLayer};
+
+use super::ours::{RequestBuilderExt, build};
+use super::reqwest::{self, Client, Response};
+use super::reqwest_middleware::ClientBuilder;
+use super::service::{client, end};
+use crate::support::frames::{self, REFUSED_STREAM};
+use crate::support::server::{Record, closed_port, respond, serve};
+use crate::support::{blob, chunked, quick};
+
+pub fn built() -> (Client, SafeRetryLayer) {
+    build(Client::builder().no_proxy(), quick()).unwrap()
+}
+
+/// A server that reads each request, and answers it with this `status` and `location`.
+async fn redirecting(status: u16, location: &str) -> (String, Record) {
+    let (record, location) = (
+        Record::default(),
+        location.parse::<http::HeaderValue>().unwrap(),
+    );
+    let seen = record.clone();
+    let url = serve(move |_, request| {
+        let (seen, location) = (seen.clone(), location.clone());
+        async move {
+            seen.read(request).await?;
+            let mut response = respond(status, "")?;
+            response.headers_mut().insert("location", location);
+            Ok(response)
+        }
+    });
+    (url.await, record)
+}
+
+/// Sends a request with `with_retry`, through the layer as a service, and through it as a middleware.
+async fn each_way(
+    client: &Client,
+    retry: &SafeRetryLayer,
+    request: impl Fn() -> reqwest::RequestBuilder,
+) -> [Result<Response, Error>; 3] {
+    let middleware = ClientBuilder::new(client.clone())
+        .with(retry.clone())
+        .build();
+    let own = |error| match error {
+        super::reqwest_middleware::Error::Middleware(error) => error.downcast().unwrap(),
+        other => panic!("{other}"),
+    };
+    [
+        request().with_retry(retry).send().await,
+        retry
+            .layer(client.clone())
+            .oneshot(request().build().unwrap())
+            .await,
+        middleware
+            .execute(request().build().unwrap())
+            .await
+            .map_err(own),
+    ]
+}
+
+#[tokio::test]
+async fn the_connect_error_of_another_client_is_no_proof() {
+    let ((_, retry), (closed, _socket), other) = (built(), closed_port(), client());
+    for _ in 0..2 {
+        let (url, charges) = redirecting(303, &closed).await;
+        for result in each_way(&other, &retry, || other.post(&url).body("amount=10")).await {
+            assert_eq!(end(&result), Some((NotIdempotent, 1)));
+            assert!(result.unwrap_err().report().may_have_applied());
+        }
+        assert_eq!(charges.all().len(), 3);
+        retry.reload(quick().retry_unsent(true));
+    }
+}
+
+#[tokio::test]
+async fn that_of_its_own_client_is_proof_for_any_body_and_after_a_reload() {
+    let ((own, retry), (closed, _socket)) = (built(), closed_port());
+    let stream = || reqwest::Body::wrap(chunked(&blob(100, 1), 10));
+    for body in [|| "amount=10".into(), stream] {
+        for result in each_way(&own, &retry, || own.post(&closed).body(body())).await {
+            assert_eq!(end(&result), Some((RetryExhausted, 4)));
+            assert!(!result.unwrap_err().report().may_have_applied());
+        }
+        retry.reload(quick());
+    }
+}
+
+#[tokio::test]
+async fn so_is_its_refusal_on_an_open_http2_connection() {
+    let url = frames::answering(|number, stream| match number {
+        1 => vec![frames::reset(stream, REFUSED_STREAM)],
+        _ => vec![frames::ok(stream, &[])],
+    });
+    let (url, builder) = (
+        url.await,
+        Client::builder().no_proxy().http2_prior_knowledge(),
+    );
+    let (own, retry) = build(builder, quick()).unwrap();
+    let pay = || own.post(&url).body("amount=10").with_retry(&retry).send();
+    assert_eq!(end(&pay().await), None);
+    assert_eq!(end(&pay().await), Some((Success, 2)));
+}
