@@ -9,19 +9,30 @@ use crate::engine::OuterAttempt;
 use crate::policy::Policy;
 use crate::service::SafeRetryLayer;
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// Gives a client the settings on which the promises depend.
 ///
 /// - Its own retry is off, since that can run a POST twice.
 /// - It follows no redirects, so that its errors are proof for
 ///   [`Policy::retry_unsent`](crate::Policy::retry_unsent). Without that setting you may turn them on again.
-/// - A connect ends after 5 s, well before the attempt timeout.
+/// - A connect ends after 5 s, well before the attempt timeout, or after the builder's own connect
+///   timeout if that is shorter.
 ///
 /// With reqwest's feature `http2`, set `http2_keep_alive_interval` too.
 pub fn configure(builder: ClientBuilder) -> ClientBuilder {
+    let own = connect_timeout(&builder).unwrap_or(CONNECT_TIMEOUT);
     builder
         .retry(reqwest::retry::never())
         .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(Duration::from_secs(5))
+        .connect_timeout(own.min(CONNECT_TIMEOUT))
+}
+
+/// A builder shows its settings only in its `Debug` output.
+fn connect_timeout(builder: &ClientBuilder) -> Option<Duration> {
+    let settings = format!("{builder:?}");
+    let (_, value) = settings.rsplit_once(" connect_timeout: ")?;
+    humantime::parse_duration(value.split([',', ' ']).next()?).ok()
 }
 
 /// Builds a client and its retry layer, which may then resend any request that never connected.

@@ -10,7 +10,7 @@ use super::reqwest_middleware::ClientBuilder;
 use super::service::{client, end};
 use crate::support::frames::{self, REFUSED_STREAM};
 use crate::support::server::{Record, closed_port, respond, serve};
-use crate::support::{blob, chunked, quick};
+use crate::support::{blob, chunked, ms, quick};
 
 pub fn built() -> (Client, SafeRetryLayer) {
     build(Client::builder().no_proxy(), quick()).unwrap()
@@ -102,4 +102,39 @@ async fn so_is_its_refusal_on_an_open_http2_connection() {
     let pay = || own.post(&url).body("amount=10").with_retry(&retry).send();
     assert_eq!(end(&pay().await), None);
     assert_eq!(end(&pay().await), Some((Success, 2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_shorter_connect_timeout_holds() {
+    struct Silent;
+
+    impl reqwest::dns::Resolve for Silent {
+        fn resolve(&self, _: reqwest::dns::Name) -> reqwest::dns::Resolving {
+            Box::pin(std::future::pending())
+        }
+    }
+
+    for (own, expected) in [
+        (Some(500), 500),
+        (Some(1_250), 1_250),
+        (Some(30_000), 5_000),
+        (None, 5_000),
+    ] {
+        let builder = Client::builder()
+            .no_proxy()
+            .dns_resolver(std::sync::Arc::new(Silent));
+        let builder = own
+            .map(ms)
+            .into_iter()
+            .fold(builder, reqwest::ClientBuilder::connect_timeout);
+        let (client, retry) = build(builder, quick().max_attempts(1)).unwrap();
+        let error = client
+            .post("http://api.test/")
+            .with_retry(&retry)
+            .send()
+            .await
+            .unwrap_err();
+        assert_eq!(error.report().elapsed(), ms(expected));
+        assert!(!error.report().may_have_applied());
+    }
 }
