@@ -210,9 +210,7 @@ fn event<'a>(
     attempt: Option<&'a AttemptRecord>,
 ) -> Event<'a> {
     let mut uri = subject.head.uri();
-    if subject.rules.hides_paths() {
-        uri.rest = "";
-    }
+    uri.rest = subject.shown_path();
     Event {
         kind,
         call_id: 0,

@@ -1,5 +1,8 @@
 //! What a call is about. It is fixed before the first attempt.
 
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
 use http::{Method, StatusCode};
 
 use super::attempt::RunningAttempt;
@@ -13,7 +16,7 @@ use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
 use crate::time::{Instant, after};
-use crate::types::RequestHead;
+use crate::types::{RequestHead, mask_path};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -22,6 +25,8 @@ pub(crate) struct Subject {
     pub(super) protocol: Protocol,
     pub(super) scope: Scope,
     pub(super) identity: Identity,
+    /// The path that is shown, if that differs from the real one.
+    masked_path: OnceLock<Option<Box<str>>>,
 }
 
 /// What is done about an attempt that seems to hang.
@@ -76,6 +81,7 @@ impl Subject {
         rules.resolve_replay(protocol.has_transparent_retry());
         Self {
             head: SavedHead::new(&head, rules.replay),
+            masked_path: OnceLock::new(),
             identity: Identity::new(&head, &rules, &scope),
             rules,
             protocol,
@@ -94,6 +100,7 @@ impl Subject {
             rules,
             protocol,
             scope: Scope::default(),
+            masked_path: OnceLock::new(),
             identity: Identity::default(),
         }
     }
@@ -110,8 +117,24 @@ impl Subject {
             head: SavedHead::none(),
             protocol: Protocol::Http,
             scope: Scope::default(),
+            masked_path: OnceLock::new(),
             identity: Identity::default(),
         }
+    }
+
+    /// The path as logs, spans and events show it.
+    pub(super) fn shown_path(&self) -> &str {
+        let path = self.head.uri().path();
+        let mask = || match mask_path(path) {
+            _ if self.rules.hides_paths() => Some(Box::default()),
+            // The path of a gRPC call is the name of its method.
+            Cow::Owned(masked) if self.protocol.rpc_system().is_none() => Some(masked.into()),
+            _ => None,
+        };
+        self.masked_path
+            .get_or_init(mask)
+            .as_deref()
+            .unwrap_or(path)
     }
 
     pub(super) fn limits(&self) -> &Limits {

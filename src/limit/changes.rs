@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use http::Method;
 
 use crate::sync::lock;
-use crate::types::{State, StateChange, shown};
+use crate::types::{State, StateChange, mask_path, shown};
 
 /// While no call is made, the observers miss all but this many of the latest changes.
 const MAX_PENDING: usize = 1_024;
@@ -69,7 +69,7 @@ impl Changes {
 impl CallName<'_> {
     pub(super) fn route_text(&self) -> String {
         match self.route {
-            Some((method, path)) if !self.hides_path => format!("{method} {path}"),
+            Some((method, path)) if !self.hides_path => format!("{method} {}", mask_path(path)),
             Some((method, _)) => method.to_string(),
             None => String::new(),
         }

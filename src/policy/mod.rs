@@ -567,7 +567,7 @@ impl Policy {
         self.with(|settings| settings.telemetry.has_spans = enabled)
     }
 
-    /// Keeps the request's path out of logs, spans and [`Event`]s, for APIs that put a token there.
+    /// Keeps the whole path out of logs, spans and [`Event`]s. By default, only segments that could be a token are masked.
     pub fn hide_paths(self, hide: bool) -> Self {
         self.with(|settings| settings.telemetry.hides_paths = hide)
     }

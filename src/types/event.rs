@@ -61,8 +61,8 @@ impl<'a> Event<'a> {
         self.endpoint.map(Origin::as_str)
     }
 
-    /// The request's path, cut so that it fits in 96 bytes together with the authority. Empty
-    /// under [`Policy::hide_paths`](crate::Policy::hide_paths).
+    /// The request's path, cut so that it fits in 96 bytes together with the authority. A segment
+    /// that could be a token is `***`. It is empty under [`Policy::hide_paths`](crate::Policy::hide_paths).
     pub fn path(&self) -> &'a str {
         let room = MAX_SHOWN.saturating_sub(self.uri.authority().len());
         cut(self.uri.path(), room)

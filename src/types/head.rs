@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use http::{Extensions, HeaderMap, Method, Uri, Version};
 
+use super::mask_path;
+
 /// The head of a request, as given to [`Policy::route`](crate::Policy::route) and
 /// [`Policy::partition_by`](crate::Policy::partition_by).
 pub struct RequestHead<'a> {
@@ -135,7 +137,7 @@ impl fmt::Debug for RequestHead<'_> {
         f.debug_struct("RequestHead")
             .field("method", self.method)
             .field("authority", &self.authority())
-            .field("path", &self.path())
+            .field("path", &mask_path(self.path()))
             .finish_non_exhaustive()
     }
 }

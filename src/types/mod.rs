@@ -8,6 +8,7 @@ mod head;
 mod hook;
 mod marker;
 mod origin;
+mod redact;
 mod report;
 mod result;
 #[cfg(feature = "serde")]
@@ -27,6 +28,7 @@ pub(crate) use self::hook::Hook;
 pub use self::marker::{NotSent, RetryAfter};
 pub use self::origin::EndpointError;
 pub(crate) use self::origin::{Origin, parse_authority};
+pub(crate) use self::redact::mask_path;
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
 pub(crate) use self::report::{FindReport, History};
 pub use self::result::AttemptResult;

@@ -223,3 +223,41 @@ async fn the_final_grpc_status_belongs_to_the_same_call() {
     let ids = ids.lock().unwrap();
     assert_eq!(*ids, [ids[0]; 4]);
 }
+
+#[test]
+fn a_token_in_the_path_is_masked_in_logs_spans_events_and_snapshots() {
+    use tower::{Layer, ServiceExt};
+    use tower_safe_retry::{Breaker, SafeRetryLayer, test_util::Mock};
+
+    let shown = Arc::<Mutex<String>>::default();
+    let events = shown.clone();
+    let policy = steady()
+        .attempt_spans(true)
+        .breaker(Breaker::new().failures(2));
+    let layer = SafeRetryLayer::new(policy.observer(move |event| {
+        *events.lock().unwrap() += &format!("{} {event:?}\n", event.path());
+    }));
+    let calls = async {
+        let hook = "/bot110201543:AAHdqTcvCH1vGWJxfSeo/send";
+        for (path, status) in [("/me", 200), (hook, 503), ("/me", 200), (hook, 503)] {
+            let request = request("PUT", &format!("http://api.test{path}"), "");
+            drop(
+                layer
+                    .layer(Mock::new([Step::status(status)]))
+                    .oneshot(request)
+                    .await,
+            );
+        }
+        format!("{:?}", layer.snapshot())
+    };
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    let mut snapshot = String::new();
+    let log = crate::support::logged(|| snapshot = runtime.block_on(calls));
+    for text in [&log, &snapshot, &shown.lock().unwrap()] {
+        assert!(
+            text.contains("/***/send") && !text.contains("AAHdq"),
+            "{text}"
+        );
+    }
+}
