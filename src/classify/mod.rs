@@ -16,7 +16,9 @@ mod wait;
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;
-pub(crate) use self::error::{Evidence, Unwrapper, classify_with, find_cause, named_uri, wait_in};
+pub(crate) use self::error::{
+    Evidence, Unwrapper, classify_with, find_cause, named_uri, redact_error, wait_in,
+};
 pub(crate) use self::events::{BYTE_ORDER_MARK, Block, Boundaries};
 pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};

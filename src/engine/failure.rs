@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use bytes::Bytes;
 use tower::BoxError;
 
-use crate::classify::{Evidence, classify_error, classify_with, find_cause};
+use crate::classify::{Evidence, classify_error, classify_with, find_cause, redact_error};
 use crate::policy::Rules;
 use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report, timed_out};
 
@@ -136,11 +136,14 @@ impl Failure {
     pub(crate) fn into_error(self, report: Report) -> Error {
         let (kind, is_from_inner_layer) = (self.kind(), self.is_from_inner_layer());
         let Inner {
-            source,
+            mut source,
             partial_body,
             remark,
             ..
         } = *self.0;
+        if let Some(source) = &mut source {
+            redact_error(&mut **source);
+        }
         let mut error = match source.map(|source| source.downcast::<Error>()) {
             // Its report is part of ours, so it is not nested, unless a side call's key would be lost.
             Some(Ok(mut inner))

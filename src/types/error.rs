@@ -7,13 +7,14 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use tower::BoxError;
 
+use super::redact::redact_urls;
 use super::{ErrorKind, Outcome, Report};
 
 /// A call that ended without a response to return.
 ///
 /// [`source`](StdError::source) is the last attempt's error; a timeout of ours is an
-/// [`io::Error`] of the kind `TimedOut`. The message leaves that error's text out, since it may
-/// hold the URL. The wording of the message is not stable: match on [`report`](Self::report).
+/// [`io::Error`] of the kind `TimedOut`. The message leaves that error's text out, and the URL in an
+/// error of reqwest's has no query, no user info and no token. The wording of the message is not stable: match on [`report`](Self::report).
 pub struct Error(pub(crate) Box<Inner>);
 
 pub(crate) struct Inner {
@@ -117,12 +118,14 @@ impl fmt::Display for Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // An error of the user's own type may wrap a URL that could not be cleaned.
+        let source = redact_urls(&format!("{:?}", self.0.source));
         f.debug_struct("Error")
             .field("report", &self.0.report)
             .field("kind", &self.0.kind)
             .field("remark", &self.0.remark)
             .field("bytes_received", &self.0.bytes_received)
-            .field("source", &self.0.source)
+            .field("source", &format_args!("{source}"))
             .finish_non_exhaustive()
     }
 }

@@ -24,7 +24,7 @@ use tower::BoxError;
 /// }
 /// ```
 #[derive(Debug)]
-pub struct NotSent(BoxError);
+pub struct NotSent(pub(crate) BoxError);
 
 /// An error together with the wait that the server named, for what is not an HTTP response.
 ///
@@ -44,7 +44,7 @@ pub struct NotSent(BoxError);
 #[derive(Debug)]
 pub struct RetryAfter {
     pub(crate) wait: Duration,
-    source: BoxError,
+    pub(crate) source: BoxError,
 }
 
 impl NotSent {

@@ -45,6 +45,19 @@ pub(crate) fn redact_url(url: &str) -> String {
     format!("{scheme}//{host}{}", mask_path(path))
 }
 
+/// The `text` of an error, in which each absolute URL is redacted.
+pub(super) fn redact_urls(text: &str) -> String {
+    let ends_word = |c: char| c.is_whitespace() || c == '"';
+    let word = |word: &str| {
+        let (word, end) = word.split_at(word.trim_end_matches(ends_word).len());
+        match word.split_once("://") {
+            Some((start, rest)) => format!("{start}:{}{end}", redact_url(&format!("//{rest}"))),
+            None => format!("{word}{end}"),
+        }
+    };
+    text.split_inclusive(ends_word).map(word).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

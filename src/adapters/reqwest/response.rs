@@ -2,7 +2,8 @@
 
 use super::error::sealed;
 use super::reqwest::Response;
-use crate::types::{Error, ErrorKind, Outcome, Report};
+use crate::engine::Failure;
+use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report};
 
 /// Keeps the [`Report`] that reqwest's `error_for_status` drops.
 pub trait ResponseExt: Sized + sealed::Sealed {
@@ -26,10 +27,7 @@ impl ResponseExt for Response {
             may_have_applied: true,
             ..Report::unstarted(Outcome::PermanentFailure)
         });
-        Err(Error::new(
-            report,
-            Some(ErrorKind::Status),
-            Some(error.into()),
-        ))
+        let class = ErrorClass::permanent(ErrorKind::Status);
+        Err(Failure::new(error).classified(class).into_error(report))
     }
 }

@@ -132,6 +132,18 @@ pub(crate) fn named_uri<'a>(
     chain(error, unwrappers).find_map(url).map(UriText::split)
 }
 
+/// Removes what may be a secret from the URL that an error names, as far as that can be reached.
+pub(crate) fn redact_error(error: &mut Link) {
+    if let Some(NotSent(source)) = error.downcast_mut() {
+        return redact_error(&mut **source);
+    }
+    if let Some(RetryAfter { source, .. }) = error.downcast_mut() {
+        return redact_error(&mut **source);
+    }
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    reqwest::redact(error);
+}
+
 fn chain<'a>(error: &'a Link, unwrappers: &[Hook<Unwrapper>]) -> impl Iterator<Item = &'a Link> {
     let deeper = move |&link: &&'a Link| {
         let users = unwrappers.iter().find_map(|unwrap| unwrap(link));

@@ -12,7 +12,7 @@ use tokio::time::{sleep_until, timeout};
 use tower::BoxError;
 
 use super::Token;
-use crate::classify::wait_in;
+use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
 use crate::sync::lock;
 use crate::time::{Instant, after};
@@ -149,7 +149,7 @@ impl State {
             .take()
             .map_or(0, |it| it.count)
             .saturating_add(1);
-        let error = match result {
+        let mut error = match result {
             Ok(token) => {
                 tracing::debug!(target: "tower_safe_retry", "logged in");
                 return Ok(self.token.insert(token).header.clone());
@@ -163,6 +163,7 @@ impl State {
             .jitter(Jitter::None)
             .delay(count);
         let wait = backoff.max(wait_in(&*error).unwrap_or_default());
+        redact_error(&mut *error);
         let last = LoginError(error.into());
         self.failed = Some(Failed {
             count,

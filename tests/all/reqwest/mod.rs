@@ -11,6 +11,7 @@ mod v0_13 {
     mod builders;
     mod layers;
     mod own_client;
+    mod secrets;
     mod service;
 }
 
@@ -23,5 +24,6 @@ mod v0_12 {
     mod builders;
     mod layers;
     mod own_client;
+    mod secrets;
     mod service;
 }
