@@ -134,6 +134,8 @@ impl KnownService {
             }
             Self::Anthropic if status.as_u16() == 529 => Some(refusal()),
             Self::Stripe | Self::OpenAi | Self::Anthropic => transient_if(is_conflict_or_fault),
+            // The bucket is in another region, and the signature is not valid there.
+            Self::S3 if matches!(status.as_u16(), 301 | 307 | 308) => Some(Class::Permanent),
             Self::S3 => match s3_error_code(result)? {
                 code if S3_TRANSIENT.contains(&code) || is_s3_throttling(code) => {
                     transient_if(true)

@@ -301,6 +301,9 @@ impl<'a> Classifier<'a> {
         if is_transient || body.has_failed || found.is_key_in_use {
             found.class = transient_unless_refused(headers);
         }
+        if (self.subject.head.method()).is_some_and(|it| rules.is_failing_redirect(it, status)) {
+            found.class = Class::Permanent;
+        }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
         // 421. Like an error of the client, that is proof only if nothing follows redirects.
         let mut is_proven = is_listed || (found.is_misdirected && rules.trusts_unsent);

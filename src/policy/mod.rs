@@ -34,6 +34,8 @@ pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
 pub use self::overrides::Overrides;
 use self::presets::Preset;
+#[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+pub(crate) use self::rules::NoRedirects;
 pub(crate) use self::rules::{Replay, Rules};
 pub(crate) use self::settings::{Hedge, Schedule};
 use self::settings::{RouteRule, Settings};
@@ -622,6 +624,11 @@ impl Policy {
     #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
     pub(crate) fn for_own_client(self) -> Self {
         self.with(|settings| settings.has_own_client = true)
+    }
+
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn has_own_client(&self) -> bool {
+        self.0.has_own_client
     }
 
     pub(crate) fn limits(&self) -> &Limits {

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderName, StatusCode};
+use http::{HeaderName, Method, StatusCode};
 use rand::RngExt;
 
 use super::settings::{Observer, Settings};
@@ -48,12 +48,18 @@ pub(crate) struct Rules {
     pub(crate) trusts_unsent: bool,
     /// Whether only an error of one of our own clients can.
     pub(crate) needs_own_client: bool,
+    /// Whether a redirect leaves the request undone, since nothing will follow it.
+    fails_on_redirect: bool,
     /// Whether the server's owner permits hedges of a request that is not known to be safe.
     pub(crate) is_hedging_permitted: bool,
     pub(crate) has_default_timeouts: bool,
     /// Whether failed connects are repeated until the deadline, and do not count as attempts.
     pub(crate) reconnects: bool,
 }
+
+/// The request extension of a caller whose client follows no redirects, and who does not follow them either.
+#[derive(Clone, Copy)]
+pub(crate) struct NoRedirects;
 
 /// How much is spent on being able to send the request again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,6 +100,9 @@ impl Rules {
         }
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
+        // A proxy passes the redirect of a read on to its own caller.
+        rules.fails_on_redirect = head.extension::<NoRedirects>().is_some()
+            || (layer.0.has_own_client && !only_reads(head.method));
         let protocol = protocol(&mut rules);
         rules.resend = head.extension().cloned().map(Box::new);
         rules.was_previously_sent = !rules.is_read
@@ -140,6 +149,7 @@ impl Rules {
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
             needs_own_client: false,
+            fails_on_redirect: false,
             is_hedging_permitted: false,
             has_default_timeouts: true,
             reconnects: false,
@@ -297,6 +307,18 @@ impl Rules {
 
     pub(crate) fn is_transient(&self, status: StatusCode) -> bool {
         status.as_u16() >= 400 && self.settings.transient_statuses.contains(&status)
+    }
+
+    /// Whether this answer to a request of this `method` is a redirect that counts as a failure.
+    pub(crate) fn is_failing_redirect(&self, method: &Method, status: StatusCode) -> bool {
+        self.fails_on_redirect
+            && match *method {
+                Method::GET | Method::HEAD => {
+                    status.is_redirection() && status != StatusCode::NOT_MODIFIED
+                }
+                // After a 301, 302 or 303, a write is done, and the location only has its result.
+                _ => matches!(status.as_u16(), 307 | 308),
+            }
     }
 
     pub(crate) fn unwrappers(&self) -> &[Hook<Unwrapper>] {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use tower::BoxError;
 
-use super::redact::redact_urls;
+use super::redact::{redact_url, redact_urls};
 use super::{ErrorKind, Outcome, Report};
 
 /// A call that ended without a response to return.
@@ -23,6 +23,7 @@ pub(crate) struct Inner {
     source: Option<BoxError>,
     pub(crate) partial_body: Option<Bytes>,
     pub(crate) bytes_received: Option<u64>,
+    pub(crate) location: Option<HeaderValue>,
     /// Replaces the outcome's general explanation with a more exact one.
     pub(crate) remark: Option<&'static str>,
     /// What a proxy tells its own caller: not to retry, or the status of a gRPC call.
@@ -56,6 +57,12 @@ impl Error {
         self.0.bytes_received
     }
 
+    /// The `Location` of the redirect that has ended the call, if one has. The status is in the
+    /// report's [history](Report::history).
+    pub fn location(&self) -> Option<&HeaderValue> {
+        self.0.location.as_ref()
+    }
+
     /// Consumes the error and returns its source, so that you can downcast it by value.
     pub fn into_source(self) -> Option<BoxError> {
         self.0.source
@@ -68,9 +75,17 @@ impl Error {
             source,
             partial_body: None,
             bytes_received: None,
+            location: None,
             remark: None,
             proxy_headers: Vec::new(),
         }))
+    }
+
+    /// A signed link has its secret in the query.
+    fn shown_location(&self) -> Option<String> {
+        Some(redact_url(&String::from_utf8_lossy(
+            self.location()?.as_bytes(),
+        )))
     }
 
     /// What `unwrap` makes of the source. If it gives that back, the error stays whole.
@@ -104,6 +119,9 @@ impl fmt::Display for Error {
             (None, None, Some(status)) => write!(f, " (HTTP {})", status.as_u16())?,
             (None, None, None) => {}
         }
+        if let Some(location) = self.shown_location() {
+            write!(f, " with a redirect to {location:?}")?;
+        }
         if let Some(count) = self.0.bytes_received {
             write!(f, " with {count} bytes of the response body")?;
         }
@@ -124,6 +142,7 @@ impl fmt::Debug for Error {
             .field("report", &self.0.report)
             .field("kind", &self.0.kind)
             .field("remark", &self.0.remark)
+            .field("location", &self.shown_location())
             .field("bytes_received", &self.0.bytes_received)
             .field("source", &format_args!("{source}"))
             .finish_non_exhaustive()

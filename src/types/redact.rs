@@ -32,7 +32,7 @@ pub(crate) fn mask_path(path: &str) -> Cow<'_, str> {
 }
 
 /// An absolute or relative `url` without its user info, its query and any token in its path.
-pub(crate) fn redact_url(url: &str) -> String {
+pub(super) fn redact_url(url: &str) -> String {
     let url = url.split(['?', '#']).next().unwrap_or_default();
     let Some((scheme, rest)) = url
         .split_once("//")

@@ -562,3 +562,15 @@ fn a_set_up_that_cannot_work_gives_one_warning() {
         ""
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_redirect_of_s3_is_a_failure() {
+    for (method, status, outcome) in [
+        ("PUT", 307, PermanentFailure),
+        ("GET", 301, PermanentFailure),
+        ("GET", 304, Success),
+    ] {
+        let answer = after(Policy::s3(), Step::status(status), request(method, URL, "")).await;
+        assert_eq!(answer, (outcome, None));
+    }
+}

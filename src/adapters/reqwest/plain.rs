@@ -3,7 +3,8 @@
 use std::fmt;
 use std::pin::Pin;
 
-use http::Extensions;
+use http::header::LOCATION;
+use http::{Extensions, Method};
 use tower::util::option_layer;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 
@@ -12,12 +13,12 @@ use super::reqwest::{self, Client, RequestBuilder, Response};
 use crate::body::ReplayBody;
 use crate::engine::Failure;
 use crate::message::Outgoing;
-use crate::policy::Overrides;
+use crate::policy::{NoRedirects, Overrides};
 use crate::service::{
     BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, ResumeLayer,
     SafeRetryLayer,
 };
-use crate::types::{Error, Idempotency};
+use crate::types::{Error, Idempotency, Outcome, Report};
 
 type Sending = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send>>;
 
@@ -123,14 +124,23 @@ impl RetryRequest {
     ///
     /// If the request cannot be built, or the call ends without a response. [`ErrorExt`](super::error::ErrorExt)
     /// finds reqwest's own error in it.
+    ///
+    /// The clients from `build` and `per_endpoint` follow no redirects. So with those it is an error
+    /// too if a GET or HEAD gets one, and [`Error::location`] says where it leads.
     pub async fn send(self) -> Result<Response, Error> {
         self.start()?.await
     }
 
     /// Boxed, since the compiler cannot prove these layers to be `Send` inside an `async fn`.
-    fn start(self) -> Result<Sending, Error> {
+    fn start(mut self) -> Result<Sending, Error> {
         let (client, request) = self.builder.build_split();
         let request = request.map_err(|error| Failure::new(error).before_call())?;
+        let follows_no_redirects = self.retry.has_own_client() || self.clients.is_some();
+        if follows_no_redirects {
+            self.extensions.insert(NoRedirects);
+        }
+        let is_download =
+            follows_no_redirects && matches!(*request.method(), Method::GET | Method::HEAD);
         let request = ExtendedRequest::new(request, self.extensions, self.body);
         let (buffer, bearer, clients) = (self.buffer, self.bearer, self.clients);
         let execute = service_fn(move |request: ExtendedRequest| {
@@ -156,9 +166,31 @@ impl RetryRequest {
             }
         });
         let retry = option_layer(self.reconcile).layer(self.retry.layer(attempt));
-        Ok(Box::pin(
-            option_layer(self.resume).layer(retry).oneshot(request),
-        ))
+        let sending =
+            option_layer(self.resume)
+                .layer(retry)
+                .map_result(move |result| match result {
+                    Ok(response) if is_download => refuse_redirect(response),
+                    other => other,
+                });
+        Ok(Box::pin(sending.oneshot(request)))
+    }
+}
+
+/// reqwest's `error_for_status` lets a redirect pass, so its empty body would be taken for the download.
+fn refuse_redirect(response: Response) -> Result<Response, Error> {
+    match Report::of(&response) {
+        Some(report)
+            if response.status().is_redirection() && report.outcome != Outcome::Success =>
+        {
+            let remark = "this client follows no redirects (see `Error::location`)";
+            let mut error = Failure::default()
+                .with_remark(remark)
+                .into_error(report.clone());
+            error.0.location = response.headers().get(LOCATION).cloned();
+            Err(error)
+        }
+        _ => Ok(response),
     }
 }
 

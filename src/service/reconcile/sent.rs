@@ -159,7 +159,8 @@ fn is_answer(attempt: &AttemptRecord) -> bool {
     match (attempt.error, attempt.status, attempt.grpc_code) {
         (None, Some(StatusCode::OK), Some(code)) => !DOUBTFUL_CODES.contains(&code),
         (None, Some(status), _) => {
-            status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT
+            status.is_redirection()
+                || (status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT)
         }
         _ => false,
     }

@@ -1,8 +1,8 @@
 //! The client and the layer that `build` makes together.
 
 use tower::{Layer, ServiceExt};
-use tower_safe_retry::Outcome::{NotIdempotent, RetryExhausted, Success};
-use tower_safe_retry::{Error, SafeRetryLayer};
+use tower_safe_retry::Outcome::{NotIdempotent, PermanentFailure, RetryExhausted, Success};
+use tower_safe_retry::{Class, Error, SafeRetryLayer};
 
 use super::ours::{RequestBuilderExt, build};
 use super::reqwest::{self, Client, Response};
@@ -136,5 +136,65 @@ async fn the_shorter_connect_timeout_holds() {
             .unwrap_err();
         assert_eq!(error.report().elapsed(), ms(expected));
         assert!(!error.report().may_have_applied());
+    }
+}
+
+#[tokio::test]
+async fn a_download_that_is_redirected_is_an_error_but_a_proxy_gets_the_response() {
+    let (client, retry) = built();
+    let location = "https://cdn.test/file?signature=s3cret";
+    for (status, method) in [301, 302, 303, 307, 308]
+        .into_iter()
+        .zip(["GET", "HEAD"].into_iter().cycle())
+    {
+        let (url, _) = redirecting(status, location).await;
+        let request = || client.request(method.parse().unwrap(), &url);
+        let [sent, service, middleware] = each_way(&client, &retry, request).await;
+        assert_eq!(end(&sent), Some((PermanentFailure, 1)));
+        let error = sent.unwrap_err();
+        assert_eq!(error.location().unwrap(), location);
+        for text in [error.to_string(), format!("{error:?}")] {
+            assert!(
+                text.contains(&status.to_string()) && text.contains("https://cdn.test/file"),
+                "{text}"
+            );
+            assert!(!text.contains("s3cret"), "{text}");
+        }
+        for passed_on in [service, middleware] {
+            assert_eq!(
+                (end(&passed_on), passed_on.unwrap().status().as_u16()),
+                (None, status)
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_304_is_no_redirect_and_a_classifier_can_accept_one() {
+    let (client, retry) = built();
+    let get = async |status| {
+        client
+            .get(redirecting(status, "/").await.0)
+            .with_retry(&retry)
+            .send()
+            .await
+    };
+    assert_eq!(get(304).await.unwrap().status(), 304);
+    retry.reload(quick().classifier(|it| it.status()?.is_redirection().then_some(Class::Success)));
+    assert_eq!(get(302).await.unwrap().status(), 302);
+}
+
+#[tokio::test]
+async fn a_write_that_is_to_be_repeated_elsewhere_has_failed() {
+    let (client, retry) = built();
+    let failed = Some((PermanentFailure, 1));
+    for (status, expected) in [(307, failed), (308, failed), (303, None)] {
+        let (url, _) = redirecting(status, "/elsewhere").await;
+        for result in each_way(&client, &retry, || client.put(&url).body("a")).await {
+            assert_eq!(
+                (end(&result), result.unwrap().status().as_u16()),
+                (expected, status)
+            );
+        }
     }
 }
