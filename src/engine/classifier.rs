@@ -19,8 +19,9 @@ use crate::classify::{
 };
 use crate::limit::Key;
 use crate::message::Incoming;
+use crate::telemetry::Mistake;
 use crate::types::{
-    AttemptResult, Class, Error, ErrorClass, ErrorKind, Report, RetryAfter, UriText,
+    AttemptResult, Class, Error, ErrorClass, ErrorKind, Outcome, Report, RetryAfter, UriText,
 };
 
 /// Classifies the result of one attempt: first by the protocol's rules, then by the user's
@@ -42,6 +43,8 @@ struct Body<'a> {
     bytes: Option<&'a [u8]>,
     /// It shows a failure, whatever the status says.
     has_failed: bool,
+    /// It cannot be read, and the status was sent before the work was done.
+    hides_result: bool,
 }
 
 impl<'a> Classifier<'a> {
@@ -209,8 +212,18 @@ impl<'a> Classifier<'a> {
     /// Classifies a response by as much of its body as has been buffered.
     fn buffered(&self, response: &dyn Incoming) -> Classification {
         let Some(buffer) = self.subject.buffer(response) else {
-            self.subject.warn_if_body_is_needed(response);
-            return self.response(response);
+            let (rules, lacks_body) = (&self.subject.rules, self.subject.lacks_body(response));
+            if lacks_body {
+                rules.telemetry().warnings.log_once(Mistake::NoBuffer);
+            }
+            let hides_result = lacks_body && rules.is_slow && self.subject.may_fail_late(response);
+            return self.response_with(
+                response,
+                Body {
+                    hides_result,
+                    ..Body::default()
+                },
+            );
         };
         let service = self.subject.rules.service();
         let service = service.filter(|_| self.subject.may_fail_late(response));
@@ -224,6 +237,7 @@ impl<'a> Classifier<'a> {
                     Body {
                         bytes: Some(&bytes),
                         has_failed,
+                        hides_result: false,
                     },
                 );
             }
@@ -235,6 +249,7 @@ impl<'a> Classifier<'a> {
                     Body {
                         bytes: None,
                         has_failed,
+                        hides_result: false,
                     },
                 );
             }
@@ -323,6 +338,9 @@ impl<'a> Classifier<'a> {
         match rules.classify(result) {
             Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
             Some(class) => found.class = class,
+            None if body.hides_result => {
+                (found.class, found.ends) = (Class::Permanent, Some(Outcome::InDoubt))
+            }
             None => {}
         }
         found.forbids_retry = found.class != Class::Success && forbids_retry(headers);

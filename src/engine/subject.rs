@@ -10,7 +10,7 @@ use super::deadlines::Deadlines;
 use super::identity::{Identity, Mark};
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
-use crate::classify::{KnownService, Safety};
+use crate::classify::{KnownService, Safety, content_length};
 use crate::limit::{CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
@@ -236,13 +236,14 @@ impl Subject {
         )
     }
 
-    /// Warns if the preset cannot judge `response` without its body, which is not buffered.
-    pub(super) fn warn_if_body_is_needed(&self, response: &dyn Incoming) {
+    /// Whether the preset cannot judge `response` without its body, which is not buffered.
+    pub(crate) fn lacks_body(&self, response: &dyn Incoming) -> bool {
         let reads =
             |it: KnownService| self.may_fail_late(response) || it.reads_failure(response.status());
-        if self.rules.service().is_some_and(reads) && self.head.method() != Some(&Method::HEAD) {
-            self.rules.telemetry().warnings.log_once(Mistake::NoBuffer);
-        }
+        self.rules.service().is_some_and(reads)
+            && self.head.method() != Some(&Method::HEAD)
+            && content_length(response.headers()) != Some(0)
+            && self.buffer(response).is_none()
     }
 
     /// Whether only its body shows if `response` is a success.

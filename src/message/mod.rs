@@ -79,6 +79,14 @@ pub trait Incoming {
     /// The URL that the response came from, if it shows that.
     fn final_uri(&self) -> Option<UriText<'_>>;
 
+    /// Lets its attempt wait for the whole body, if the type has a place for a buffer.
+    fn with_buffer(self) -> Self
+    where
+        Self: Sized,
+    {
+        self
+    }
+
     /// Keeps `open` until the body ends, if the type has a place for it or an outer layer `follows_body`.
     fn hold(self, open: impl FnOnce() -> OpenResponse, follows_body: bool) -> Self
     where

@@ -137,6 +137,9 @@ impl Policy {
 ///
 /// Each preset is a plain policy that you can change further, and your classifiers take precedence over its
 /// rules. The manual has [their settings and sources](crate::manual::apis#presets).
+///
+/// Those for GitHub, OpenAI and S3 read some response bodies. With reqwest they do that by themselves.
+/// With another client, add a [`BufferResponseLayer`](crate::BufferResponseLayer).
 impl Policy {
     /// For calls inside a service mesh: a short backoff, the breaker and
     /// [`mark_exhausted`](Self::mark_exhausted). What Envoy has shed or limited is not retried.
@@ -146,9 +149,6 @@ impl Policy {
 
     /// For GitHub's APIs. A rate limit pauses the calls of its token and resource, and any method is
     /// sent again after one.
-    ///
-    /// A secondary limit, and one of GraphQL's, may show only in the body, so add
-    /// [`BufferResponseLayer::failures_only`](crate::BufferResponseLayer::failures_only).
     pub fn github() -> Self {
         Preset::GitHub.apply(Self::new())
     }
@@ -159,8 +159,6 @@ impl Policy {
     }
 
     /// For OpenAI. An attempt may take 10 minutes, and a POST is sent again only after a 429.
-    ///
-    /// A spent quota shows only in the body, so add a [`BufferResponseLayer`](crate::BufferResponseLayer).
     pub fn openai() -> Self {
         Preset::OpenAi.apply(Self::new())
     }
@@ -170,7 +168,8 @@ impl Policy {
         Preset::Anthropic.apply(Self::new())
     }
 
-    /// For S3. Its error codes are in the body, so add a [`BufferResponseLayer`](crate::BufferResponseLayer).
+    /// For S3. A copy, or the completion of an upload, can fail inside its 200. If that body cannot be
+    /// read, the call ends as [`InDoubt`](crate::Outcome::InDoubt).
     pub fn s3() -> Self {
         Preset::S3.apply(Self::new())
     }

@@ -43,6 +43,8 @@ pub(crate) struct Rules {
     pub(crate) resend: Option<Box<Resend>>,
     /// Whether only its body shows if a 200 is a success.
     pub(crate) may_fail_late: bool,
+    /// Whether the server may work on it for minutes, and so sends its 200 before it knows the result.
+    pub(crate) is_slow: bool,
     pub(crate) replay: Replay,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
@@ -120,7 +122,8 @@ impl Rules {
         {
             rules.schedule_mut().timeouts.attempt = TimeoutSetting::Client(timeout);
         }
-        if service.is_some_and(|service| service.is_slow(head))
+        rules.is_slow = service.is_some_and(|service| service.is_slow(head));
+        if rules.is_slow
             && let TimeoutSetting::Default = rules.schedule().timeouts.attempt
         {
             rules.schedule_mut().timeouts.attempt = TimeoutSetting::Set(None);
@@ -146,6 +149,7 @@ impl Rules {
             was_previously_sent: false,
             resend: None,
             may_fail_late: false,
+            is_slow: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
             needs_own_client: false,

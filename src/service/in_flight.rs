@@ -68,6 +68,10 @@ impl<F, Res> InFlightSet<F, Res> {
         let result = if let Some(future) = attempt.future.as_mut().as_pin_mut() {
             let result = ready!(future.poll(cx)).map_err(Failure::new);
             attempt.future.set(None);
+            let result = result.map(|response| match subject.lacks_body(&response) {
+                true => response.with_buffer(),
+                false => response,
+            });
             let buffer = result
                 .as_ref()
                 .ok()

@@ -574,3 +574,23 @@ async fn a_redirect_of_s3_is_a_failure() {
         assert_eq!(answer, (outcome, None));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_whose_result_cannot_be_read_is_in_doubt() {
+    let put = || request("PUT", URL, "");
+    let copy = || put().header("x-amz-copy-source", "/bucket/old");
+    let complete = request("POST", &format!("{URL}?uploadId=7"), "");
+    let failed = || Step::ok().body("<Error><Code>InternalError</Code></Error>");
+    for (request, step, outcome) in [
+        (copy(), failed(), Outcome::InDoubt),
+        (complete, failed(), Outcome::InDoubt),
+        (copy(), Step::ok().header("content-length", "0"), Success),
+        (put(), Step::ok(), Success),
+    ] {
+        let (answer, _) = play(Policy::s3(), [step], request).await;
+        assert_eq!(
+            (end(&answer), answer.unwrap().status()),
+            ((outcome, 1), StatusCode::OK)
+        );
+    }
+}

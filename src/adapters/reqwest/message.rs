@@ -11,13 +11,18 @@ use http_body::Body as HttpBody;
 use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
-use crate::body::{BodySource, DynBody, OpenBody, ReplayBody, RetryBody, box_body};
+use crate::body::{
+    BodySource, BufferedBody, DynBody, Extent, OpenBody, ReplayBody, RetryBody, box_body,
+};
 use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
 /// Stands in for a URL while it is converted, since `http` rejects some that reqwest accepts.
 const STAND_IN: &str = "http://a/";
+
+/// How much of a body is read for a preset, where the user has added no buffer.
+const PRESET_BUFFER: usize = 1 << 20;
 
 impl RetryBody for Body {
     fn source(&self) -> BodySource<Self> {
@@ -171,6 +176,17 @@ impl Incoming for Response {
         // reqwest gives this host to a response that a middleware has made itself.
         Some(UriText::split(self.url().as_str()))
             .filter(|uri| uri.authority != "no.url.provided.local")
+    }
+
+    fn with_buffer(self) -> Self {
+        let mut response = self.open().map(BufferedBody::new);
+        let handle = response
+            .body()
+            .handle(Some(Extent::Whole), PRESET_BUFFER, true);
+        if let Some(handle) = handle {
+            response.extensions_mut().insert(handle);
+        }
+        Self::close(response)
     }
 
     fn hold(self, open: impl FnOnce() -> OpenResponse, _: bool) -> Self {

@@ -8,6 +8,7 @@ mod v0_13 {
     use ::{reqwest, reqwest_middleware};
     use tower_safe_retry::reqwest_0_13 as ours;
 
+    mod bodies;
     mod builders;
     mod layers;
     mod own_client;
@@ -21,6 +22,7 @@ mod v0_12 {
     use tower_safe_retry::reqwest_0_12 as ours;
     use {reqwest_0_12 as reqwest, reqwest_middleware_0_4 as reqwest_middleware};
 
+    mod bodies;
     mod builders;
     mod layers;
     mod own_client;
