@@ -7,11 +7,14 @@ use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report};
 
 /// Keeps the [`Report`] that reqwest's `error_for_status` drops.
 pub trait ResponseExt: Sized + sealed::Sealed {
-    /// Turns a status of 400 or above into an error that has the call's report.
+    /// Turns a failure into an error that has the call's report.
+    ///
+    /// That is a status of 400 or above, or any response whose report is not a success, such as a
+    /// 200 with an error in its body.
     ///
     /// # Errors
     ///
-    /// For such a status. [`ErrorExt`](super::error::ErrorExt) finds reqwest's own error in it.
+    /// For such a response. With a failing status, [`ErrorExt`](super::error::ErrorExt) finds reqwest's own error in it.
     fn error_for_status_with_report(self) -> Result<Self, Error>;
 }
 
@@ -19,15 +22,18 @@ impl sealed::Sealed for Response {}
 
 impl ResponseExt for Response {
     fn error_for_status_with_report(mut self) -> Result<Self, Error> {
-        let Err(error) = self.error_for_status_ref() else {
-            return Ok(self);
+        let failure = match self.error_for_status_ref() {
+            Err(error) => Failure::new(error).classified(ErrorClass::permanent(ErrorKind::Status)),
+            Ok(_) if Report::of(&self).is_some_and(|it| it.outcome != Outcome::Success) => {
+                Failure::default()
+            }
+            Ok(_) => return Ok(self),
         };
         let report = self.extensions_mut().remove().unwrap_or_else(|| Report {
             attempts: 1,
             may_have_applied: true,
             ..Report::unstarted(Outcome::PermanentFailure)
         });
-        let class = ErrorClass::permanent(ErrorKind::Status);
-        Err(Failure::new(error).classified(class).into_error(report))
+        Err(failure.into_error(report))
     }
 }

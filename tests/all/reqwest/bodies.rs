@@ -4,7 +4,7 @@ use tower_safe_retry::Outcome::{PermanentFailure, Success};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{Backoff, Policy, SafeRetryLayer};
 
-use super::ours::{RequestBuilderExt, mock_client};
+use super::ours::{RequestBuilderExt, ResponseExt, mock_client};
 use super::reqwest::Response;
 use super::service::end;
 use crate::support::{URL, ms};
@@ -57,4 +57,13 @@ async fn a_preset_reads_the_bodies_that_it_needs() {
         );
         assert!(response.text().await.unwrap().contains(text));
     }
+}
+
+#[tokio::test]
+async fn a_200_whose_report_is_a_failure_becomes_an_error() {
+    let failed = put(Policy::s3(), s3_error(200, "AccessDenied")).await;
+    let error = failed.error_for_status_with_report().unwrap_err();
+    assert_eq!(end(&error), Some((PermanentFailure, 1)));
+    let retried = put(Policy::s3(), s3_error(200, "InternalError")).await;
+    assert!(retried.error_for_status_with_report().is_ok());
 }
