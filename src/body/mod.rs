@@ -4,6 +4,7 @@ mod boxed;
 mod buffered;
 mod open;
 mod request;
+mod stall;
 
 pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
@@ -11,3 +12,4 @@ pub(crate) use self::buffered::{BufferFiller, Extent, Filled, OuterBuffer};
 pub(crate) use self::open::OpenBody;
 pub use self::request::{BodySource, ReplayBody, RetryBody};
 pub(crate) use self::request::{Progress, SavedBody, Upload, UploadHandle, UploadStatus};
+pub(crate) use self::stall::StallTimeout;

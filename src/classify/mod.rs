@@ -25,7 +25,7 @@ pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity
 pub use self::response::classify_response;
 pub(crate) use self::response::{forbids_retry, is_unauthenticated, transient_unless_refused};
 pub(crate) use self::services::KnownService;
-pub(crate) use self::stream::{Stream, asks_for_stream};
+pub(crate) use self::stream::{Stream, asks_for_stream, is_watch};
 pub(crate) use self::wait::{
     Count, MAX_QUOTAS, Quotas, Wait, has_retry_after, milliseconds, quotas, server_wait,
 };

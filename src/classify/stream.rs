@@ -1,9 +1,9 @@
 //! Which responses are live streams, and where the first event of one ends.
 
-use http::HeaderMap;
 use http::header::CONTENT_TYPE;
+use http::{HeaderMap, StatusCode};
 
-use super::Block;
+use super::{Block, content_length};
 
 /// The media types of streams that are not told by their suffix.
 const OTHER_STREAMS: [&str; 5] = [
@@ -120,6 +120,11 @@ pub(crate) fn asks_for_stream(path: &str, query: &str) -> bool {
     // The older form of a watch, such as `/api/v1/watch/pods`.
     let is_watch_path = path.starts_with("/api") && path.contains("/watch/");
     is_watch_path || query.split('&').any(is_on)
+}
+
+/// Whether a response is the stream that its request `has_asked` for.
+pub(crate) fn is_watch(has_asked: bool, status: StatusCode, headers: &HeaderMap) -> bool {
+    has_asked && status.is_success() && content_length(headers).is_none()
 }
 
 fn is_error(event: Block<'_>) -> bool {

@@ -295,7 +295,7 @@ impl Call {
             self.give_up(Outcome::BodyNotReplayable);
         }
         if self.next == Next::Stop(Outcome::Success) && attempt.permit.counts_in_flight() {
-            io.hold_response(|| attempt.permit.take_open(), &self.subject.head);
+            io.hold_response(|| attempt.permit.take_open(), &self.subject);
         }
         match (self.next, attempt.upload) {
             // A response may come before the upload has ended, as in a duplex stream.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use http::{Method, StatusCode};
 
@@ -10,7 +11,7 @@ use super::deadlines::Deadlines;
 use super::identity::{Identity, Mark};
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
-use crate::classify::{KnownService, Safety, content_length};
+use crate::classify::{KnownService, Safety, Stream, asks_for_stream, content_length, is_watch};
 use crate::limit::{CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
@@ -234,6 +235,21 @@ impl Subject {
                 false => buffer,
             },
         )
+    }
+
+    /// Whether the body of `response` may rightly stay silent for any time.
+    pub(crate) fn is_live_stream(&self, response: &dyn Incoming) -> bool {
+        let (uri, headers) = (self.head.uri(), response.headers());
+        let asks_for_stream = asks_for_stream(uri.path(), uri.query());
+        Stream::of(headers).is_some() || is_watch(asks_for_stream, response.status(), headers)
+    }
+
+    /// How long a read of the body of the call's last `response` may wait. An outer layer that
+    /// follows the body has a limit of its own.
+    pub(crate) fn body_timeout(&self, response: &dyn Incoming) -> Option<Duration> {
+        let has_length = content_length(response.headers()).is_some();
+        let timeout = self.rules.schedule().timeouts.body(has_length);
+        timeout.filter(|_| !self.rules.is_body_followed && !self.is_live_stream(response))
     }
 
     /// Whether the preset cannot judge `response` without its body, which is not buffered.

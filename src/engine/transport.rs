@@ -63,7 +63,7 @@ pub(crate) trait Transport {
     fn drop_response(&mut self) {}
 
     /// The call stops with the response that has just arrived, which is `open` until its body ends.
-    fn hold_response(&mut self, _open: impl FnOnce() -> OpenResponse, _: &SavedHead) {}
+    fn hold_response(&mut self, _open: impl FnOnce() -> OpenResponse, _: &Subject) {}
 }
 
 /// What a poll of an attempt has brought.

@@ -10,6 +10,7 @@ mod saved;
 
 use std::borrow::Cow;
 use std::mem;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::uri::{Authority, Parts, PathAndQuery, Scheme};
@@ -81,6 +82,14 @@ pub trait Incoming {
 
     /// Lets its attempt wait for the whole body, if the type has a place for a buffer.
     fn with_buffer(self) -> Self
+    where
+        Self: Sized,
+    {
+        self
+    }
+
+    /// Ends the body in an error when a read has waited for `timeout`, if the type has a place for that.
+    fn with_stall_timeout(self, _timeout: impl FnOnce(&Self) -> Option<Duration>) -> Self
     where
         Self: Sized,
     {

@@ -12,7 +12,7 @@ use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
 };
 use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_reads};
-use crate::limit::{Limits, MemoryLease};
+use crate::limit::{FollowsBody, Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::time::{Instant, earlier};
@@ -45,6 +45,8 @@ pub(crate) struct Rules {
     pub(crate) may_fail_late: bool,
     /// Whether the server may work on it for minutes, and so sends its 200 before it knows the result.
     pub(crate) is_slow: bool,
+    /// Whether an outer layer follows the response's body to its end.
+    pub(crate) is_body_followed: bool,
     pub(crate) replay: Replay,
     /// Whether an error can prove that the request never arrived.
     pub(crate) trusts_unsent: bool,
@@ -106,6 +108,7 @@ impl Rules {
         rules.fails_on_redirect = head.extension::<NoRedirects>().is_some()
             || (layer.0.has_own_client && !only_reads(head.method));
         let protocol = protocol(&mut rules);
+        rules.is_body_followed = head.extension::<FollowsBody>().is_some();
         rules.resend = head.extension().cloned().map(Box::new);
         rules.was_previously_sent = !rules.is_read
             && head.extension::<PreviouslySent>().is_some()
@@ -150,6 +153,7 @@ impl Rules {
             resend: None,
             may_fail_late: false,
             is_slow: false,
+            is_body_followed: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
             needs_own_client: false,

@@ -5,6 +5,9 @@ use std::time::Duration;
 pub(crate) const DEFAULT_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const DEFAULT_TOTAL_TIMEOUT: Duration = Duration::from_secs(45);
 
+/// A body without a length may be made while it is sent, as an export is, so it may be silent for longer.
+const DEFAULT_SILENCE: Duration = Duration::from_secs(5 * 60);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
     pub(crate) attempt: TimeoutSetting,
@@ -83,14 +86,32 @@ impl Timeouts {
         }
     }
 
-    /// How long a read of a response body may wait, where the user's own choice is `stall`.
-    ///
-    /// A body that is not known to be finite may be an event stream, so it has no default limit.
-    pub(crate) fn stall(&self, stall: TimeoutSetting, is_finite: bool) -> Option<Duration> {
+    /// How long a read of a response body may wait, unless that is a live stream.
+    pub(crate) fn body(&self, has_length: bool) -> Option<Duration> {
+        let total = self.total(DefaultTimeouts::Both)?.span();
+        let is_set = matches!(self.total, TimeoutSetting::Set(_))
+            || matches!(
+                self.attempt,
+                TimeoutSetting::Set(Some(_)) | TimeoutSetting::Client(_)
+            );
+        Some(match has_length || is_set {
+            true => total,
+            false => total.max(DEFAULT_SILENCE),
+        })
+    }
+
+    /// The same for a body that is resumed after a stall, where the user's own choice is `stall`.
+    pub(crate) fn stall(
+        &self,
+        stall: TimeoutSetting,
+        is_finite: bool,
+        is_live: bool,
+    ) -> Option<Duration> {
         match (stall, self.attempt) {
             (TimeoutSetting::Set(span), _) | (_, TimeoutSetting::Set(span)) => span,
             (_, TimeoutSetting::Client(_)) => None,
-            _ => is_finite.then_some(DEFAULT_ATTEMPT_TIMEOUT),
+            _ if is_finite => Some(DEFAULT_ATTEMPT_TIMEOUT),
+            _ => self.body(false).filter(|_| !is_live),
         }
     }
 }

@@ -10,7 +10,7 @@ use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
 use crate::body::{BufferedBody, Extent, OuterBuffer};
-use crate::classify::{Stream, asks_for_stream, content_length};
+use crate::classify::{Stream, asks_for_stream, is_watch};
 use crate::engine::OuterAttempt;
 use crate::message::{Outgoing, Rebody};
 use crate::types::{Attempt, AttemptResult, RequestHead};
@@ -220,8 +220,7 @@ impl BufferPlan {
         if has_no_body || stream == Some(Stream::Grpc) {
             return None;
         }
-        let is_watch =
-            self.asks_for_stream && status.is_success() && content_length(headers).is_none();
+        let is_watch = is_watch(self.asks_for_stream, status, headers);
         let is_whole = match self.layer.predicate {
             Some(predicate) => predicate(&AttemptResult {
                 number: self.number,

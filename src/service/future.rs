@@ -100,7 +100,8 @@ where
         let this = self.project();
         let mut transport = ServiceTransport::new(this.sender, this.attempts);
         let outcome = ready!(this.call.poll(&mut transport, this.timer, cx));
-        Poll::Ready(this.call.respond(outcome, transport.close()))
+        let response = transport.close(&this.call.subject);
+        Poll::Ready(this.call.respond(outcome, response))
     }
 }
 

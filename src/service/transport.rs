@@ -12,7 +12,7 @@ use super::ready::take_ready;
 use crate::body::{BufferFiller, Filled, RetryBody, SavedBody, Upload};
 use crate::classify::content_length;
 use crate::engine::{Arrived, Classification, Classifier, Failure, Subject, Transport};
-use crate::limit::{FollowsBody, OpenResponse};
+use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, SavedHead};
 
 /// What the future keeps for as long as another attempt may follow.
@@ -78,9 +78,17 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
     }
 
     /// The last response of a call that has stopped. All else is freed, even if the future is kept.
-    pub(super) fn close(self) -> Option<Res> {
+    pub(super) fn close(self, subject: &Subject) -> Option<Res>
+    where
+        Res: Incoming,
+    {
         let kept = mem::replace(self.sender, Sender::new(None, None)).kept;
-        self.ended.and_then(Result::ok).or(kept.map(|kept| *kept))
+        let response = self.ended.and_then(Result::ok).or(kept.map(|kept| *kept))?;
+        Some(response.with_stall_timeout(|response| {
+            subject
+                .body_timeout(response)
+                .filter(|_| !is_read_to_end(response))
+        }))
     }
 }
 
@@ -178,10 +186,10 @@ where
         self.sender.kept = None;
     }
 
-    fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, request: &SavedHead) {
+    fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, subject: &Subject) {
         let hold = |response: Res| match is_read_to_end(&response) {
             true => response,
-            false => response.hold(open, request.extension::<FollowsBody>().is_some()),
+            false => response.hold(open, subject.rules.is_body_followed),
         };
         self.ended = self.ended.take().map(|ended| ended.map(hold));
     }

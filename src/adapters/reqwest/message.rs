@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
@@ -12,7 +13,8 @@ use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
 use crate::body::{
-    BodySource, BufferedBody, DynBody, Extent, OpenBody, ReplayBody, RetryBody, box_body,
+    BodySource, BufferedBody, DynBody, Extent, OpenBody, ReplayBody, RetryBody, StallTimeout,
+    box_body,
 };
 use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, Rebody};
@@ -187,6 +189,13 @@ impl Incoming for Response {
             response.extensions_mut().insert(handle);
         }
         Self::close(response)
+    }
+
+    fn with_stall_timeout(self, timeout: impl FnOnce(&Self) -> Option<Duration>) -> Self {
+        match timeout(&self) {
+            None => self,
+            timeout => Self::close(to_http(self).map(|body| StallTimeout::new(body, timeout))),
+        }
     }
 
     fn hold(self, open: impl FnOnce() -> OpenResponse, _: bool) -> Self {

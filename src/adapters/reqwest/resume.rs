@@ -8,6 +8,7 @@ use tower::service_fn;
 use super::extended::ExtendedRequest;
 use super::reqwest::{Request, Response};
 use super::reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next};
+use crate::limit::FollowsBody;
 use crate::service::ResumeLayer;
 
 /// A [`ResumeLayer`] as a middleware. Add it before the retry layer.
@@ -50,7 +51,10 @@ impl Middleware for ResumeMiddleware {
         });
         let request = ExtendedRequest::new(request, extensions.clone(), None);
         let (request, plan) = self.layer.plan(request, &rest);
-        Ok(plan.apply(next.run(request.into_parts().0, extensions).await?))
+        extensions.insert(FollowsBody);
+        let response = next.run(request.into_parts().0, extensions).await;
+        extensions.remove::<FollowsBody>();
+        Ok(plan.apply(response?))
     }
 }
 

@@ -10,10 +10,9 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::cursor::{Read, Stop};
 use super::download::Download;
-use crate::body::{DynBody, consume};
+use crate::body::{DynBody, StallTimeout, consume};
 use crate::sync::lock;
-use crate::time::{Instant, Timer, after};
-use crate::types::{Error, timed_out};
+use crate::types::Error;
 
 /// The body of a response from [`Resume`](crate::Resume). It buffers nothing but the start of an event.
 pub struct ResumedBody {
@@ -37,8 +36,6 @@ enum State {
 struct Reading {
     source: DynBody,
     download: Box<Download>,
-    /// Runs from when a read first has to wait, so a slow reader never trips it.
-    stall: Pin<Box<Timer>>,
 }
 
 impl ResumedBody {
@@ -83,30 +80,15 @@ impl State {
 
 impl Reading {
     fn new(source: DynBody, download: Box<Download>) -> Self {
-        Self {
-            source,
-            download,
-            stall: Box::pin(Timer::new()),
-        }
+        let source = Box::pin(StallTimeout::new(source, download.stall_timeout));
+        Self { source, download }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Read> {
         if let Some(read) = self.download.cursor.pending() {
             return Poll::Ready(read);
         }
-        let polled = match self.source.as_mut().poll_frame(cx) {
-            Poll::Ready(polled) => polled,
-            Poll::Pending => {
-                let from_now = || Some(after(Instant::now(), self.download.stall_timeout?));
-                let expiry = self.stall.expiry().or_else(from_now);
-                ready!(self.stall.as_mut().poll_until(expiry, cx));
-                Some(Err(timed_out()))
-            }
-        };
-        let data = polled.iter().flatten().find_map(Frame::data_ref);
-        if data.is_some_and(|data| !data.is_empty()) {
-            self.stall.as_mut().stop();
-        }
+        let polled = ready!(self.source.as_mut().poll_frame(cx));
         let read = self.download.cursor.read(polled);
         if read.is_none() {
             // Skipping may take long, so other tasks get their turn.

@@ -74,7 +74,8 @@ impl ResumeLayer {
     /// Sets how long a read of any response body may wait for data. `None` turns the limit off.
     ///
     /// The default is the policy's attempt timeout. If that is not set either, it is 15 s for a body
-    /// that has a length or can be resumed, and no limit for others, such as event streams.
+    /// that has a length or can be resumed, no limit for a live stream such as one of events, and 5 minutes
+    /// or a total timeout that you set for any other.
     /// A slow reader is no stall.
     pub fn stall_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self {
@@ -116,9 +117,7 @@ impl ResumeLayer {
         if request.method() == Method::HEAD {
             return (request, ResumePlan(None));
         }
-        if let Some(extensions) = request.extensions_mut() {
-            extensions.insert(FollowsBody);
-        }
+        request.insert_extension(FollowsBody);
         let head = request.head();
         let mut subject = Subject::of_response(&head, &self.policy, Instant::now());
         let wants_identity = wants_identity(head.headers);

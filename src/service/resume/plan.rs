@@ -34,6 +34,7 @@ impl ResumePlan {
         let Some(plan) = self.0 else {
             return Res::close(response.map(|_| ResumedBody::default()));
         };
+        let is_live = plan.call.subject.is_live_stream(&response);
         let (status, headers) = (response.status(), response.headers_mut());
         let cursor: Box<dyn Cursor> = match plan.event_limit {
             Some(limit) if has_events(status, headers) => {
@@ -47,7 +48,9 @@ impl ResumePlan {
                 Res::MAY_DECODE,
             )),
         };
-        let stall_timeout = plan.timeouts.stall(plan.stall_timeout, cursor.is_finite());
+        let stall_timeout = plan
+            .timeouts
+            .stall(plan.stall_timeout, cursor.is_finite(), is_live);
         let download = Download::new(plan.call, plan.fetch, cursor, stall_timeout, &response);
         Res::close(response.map(|body| ResumedBody::new(body, Box::new(download))))
     }
