@@ -32,7 +32,11 @@ impl<B: Body> Body for OpenBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let mut this = self.project();
-        let polled = ready!(this.body.as_mut().poll_frame(cx));
+        let polled = this.body.as_mut().poll_frame(cx);
+        if let Some(open) = this.open {
+            open.record_read(polled.is_pending().then_some(cx.waker()));
+        }
+        let polled = ready!(polled);
         let has_data = matches!(&polled, Some(Ok(frame)) if frame.is_data());
         this.open
             .take_if(|_| !has_data || this.body.is_end_stream());

@@ -132,7 +132,7 @@ where
         let open = watch.map(|watch| Open {
             watch,
             timer: Box::pin(Timer::new()),
-            _in_flight: in_flight,
+            in_flight,
         });
         Poll::Ready(Ok(response.map(|body| TrailersBody {
             body: Some(body),
@@ -169,7 +169,7 @@ pin_project! {
 struct Open {
     watch: TrailersWatch,
     timer: Pin<Box<Timer>>,
-    _in_flight: Option<OpenResponse>,
+    in_flight: Option<OpenResponse>,
 }
 
 impl Drop for Open {
@@ -195,9 +195,17 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
         if let Poll::Ready(Some(Err(_))) = polled {
             this.body.set(None);
         }
-        let Some(Open { watch, timer, .. }) = this.open else {
+        let Some(Open {
+            watch,
+            timer,
+            in_flight,
+        }) = this.open
+        else {
             return polled;
         };
+        if let Some(in_flight) = in_flight {
+            in_flight.record_read(polled.is_pending().then_some(cx.waker()));
+        }
         let is_late = || {
             watch
                 .deadline()

@@ -15,6 +15,9 @@ use crate::engine::{Arrived, Classification, Classifier, Failure, Subject, Trans
 use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, SavedHead};
 
+/// A body of up to this length fits in the connection's buffers, so its server is done with it.
+const SMALL_BODY: u64 = 64 << 10;
+
 /// What the future keeps for as long as another attempt may follow.
 pub(super) struct Sender<S, Req, B, Res> {
     service: Option<S>,
@@ -187,7 +190,9 @@ where
     }
 
     fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, subject: &Subject) {
-        let hold = |response: Res| match is_read_to_end(&response) {
+        let is_small =
+            |response: &Res| content_length(response.headers()).is_some_and(|it| it <= SMALL_BODY);
+        let hold = |response: Res| match is_small(&response) || is_read_to_end(&response) {
             true => response,
             false => response.hold(open, subject.rules.is_body_followed),
         };

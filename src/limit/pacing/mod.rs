@@ -89,8 +89,8 @@ impl Pacing {
     ///
     /// With reqwest, [`ResumeLayer`](crate::ResumeLayer) or
     /// [`TrailersLayer`](crate::grpc::TrailersLayer), an attempt runs until its response body has
-    /// ended or is dropped. So a response that you keep unread blocks another call. Without those,
-    /// it runs until the response head.
+    /// ended, is dropped, or has not been read for a second. Without those, and for a body whose
+    /// stated length is at most 64 KiB, it runs until the response head.
     pub fn max_in_flight(self, attempts: usize) -> Self {
         Self::with_config(Config {
             max_in_flight: Some(attempts.max(1)),
