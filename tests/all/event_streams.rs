@@ -167,10 +167,30 @@ fn every_event_arrives_once_wherever_the_stream_is_cut() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_is_not_resumed_after_an_event_without_an_id_of_its_own() {
+async fn an_event_without_an_id_of_its_own_leaves_the_last_id_in_force() {
+    const TWO: &str = "id: 2\ndata: c\n\n";
     for text in [
-        "id: 1\ndata: a\n\ndata: b\n\n",
+        "id: 1\ndata: a\n\nevent: ping\ndata: {}\n\n",
         "id: 1\ndata: a\n\nid: 1\ndata: b\n\n",
+    ] {
+        for first in [Ends(text), Breaks(text)] {
+            let read = read(&[first, Ends(TWO), Status(204)]).await;
+            assert_eq!(read.end(), (&*format!("{text}{TWO}"), None, 3));
+            assert_eq!(read.ids(), ["", "1", "2"]);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_only_repeats_an_event_without_an_id_is_not_asked_for_ever() {
+    let read = read(&[Ends(ONE), Ends("data: [DONE]\n\n")]).await;
+    assert_eq!((read.end().1, read.asked.len()), (Some(RetryExhausted), 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_not_resumed_without_an_id_to_ask_by() {
+    for text in [
+        "data: a\n\n",
         "id: 1\ndata: a\n\nid:\ndata: b\n\n",
         "id: \u{1}\ndata: a\n\n",
     ] {

@@ -22,7 +22,7 @@ const RECENT_IDS: usize = 1024;
 const RENEWAL_TIME: Duration = Duration::from_secs(10);
 
 const NOT_RESUMABLE: &str =
-    "only a GET can resume an event stream, and only if the last event had an id of its own";
+    "only a GET can resume an event stream, and only if its events have ids";
 const TOO_LARGE: &str = "an event is above the size limit (see `ResumeLayer::event_limit`)";
 
 pub(super) struct EventCursor {
@@ -53,7 +53,7 @@ struct Connection {
 enum Place {
     Start,
     After(HeaderValue),
-    /// The last event had no id of its own, so the server would send it again.
+    /// Events have come, but there is no id by which to ask for the next.
     Unknown,
 }
 
@@ -112,13 +112,18 @@ impl EventCursor {
             _ => true,
         };
         // A header loses the spaces around its value.
-        let header = id.filter(|id| is_new && id.trim_ascii() == *id);
+        let header = id.filter(|id| id.trim_ascii() == *id);
+        let is_at_start = matches!(self.place, Place::Start);
         match header.and_then(|id| HeaderValue::from_bytes(id).ok()) {
             Some(id) => self.place = Place::After(id),
-            None if block.is_event() || block.id().is_some() => self.place = Place::Unknown,
+            None if block.id().is_some() || (block.is_event() && is_at_start) => {
+                self.place = Place::Unknown
+            }
+            // The last id stays in force for an event without one (HTML, section 9.2.6).
             None => {}
         }
-        self.has_progressed |= block.is_event();
+        // The server may send an event without a new id on each connection, so that is no progress.
+        self.has_progressed |= block.is_event() && id.is_some() && is_new;
         Ok(())
     }
 

@@ -86,8 +86,8 @@ impl ResumeLayer {
 
     /// Resumes server-sent events too, with `Last-Event-ID`. The caller reads only whole events.
     ///
-    /// A GET connects again after a break, and like a browser after a clean end, if the last event had
-    /// an id of its own. A 204 ends the stream. Each new event renews the attempts. The manual has
+    /// A GET connects again after a break, and like a browser after a clean end, if its events have
+    /// ids. A 204 ends the stream. Each event with a new id renews the attempts. The manual has
     /// [the rules](crate::manual::bodies#event-streams).
     pub fn event_streams(self) -> Self {
         Self {
