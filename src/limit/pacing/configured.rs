@@ -16,12 +16,21 @@ const GROUPS: u32 = 256;
 pub(super) struct Configured {
     created: Instant,
     in_flight: usize,
-    /// The latest starts, oldest first. Only the first group may be beyond the limit's count.
+    /// One for each limit of `at_most`, from the shortest period.
+    logs: Vec<StartLog>,
+}
+
+/// The starts of the last period: a sliding log.
+#[derive(Clone, Default)]
+struct StartLog {
+    period: Duration,
+    /// Oldest first. Only the first group may be beyond the limit's count.
     starts: VecDeque<Group>,
     count: u64,
 }
 
 /// Starts that were close together. They all count as the last of them.
+#[derive(Clone)]
 struct Group {
     first: Instant,
     last: Instant,
@@ -33,6 +42,46 @@ pub(in crate::limit) struct Slot(pub(super) Arc<Gate<Line<Configured>>>);
 
 impl Configured {
     /// When the call may start that has this many `ahead` of it, by `at_most` alone.
+    fn turn(&self, config: &Config, ahead: usize, now: Instant) -> Instant {
+        let turn = |rate: &(u32, Duration)| match self.log(rate.1) {
+            Some(log) => log.turn(*rate, ahead, now),
+            None => StartLog::default().turn(*rate, ahead, now),
+        };
+        config.at_most.iter().map(turn).max().unwrap_or(now)
+    }
+
+    /// The log for a `period`. One that a reload has brought starts from the log that goes back furthest.
+    fn log(&self, period: Duration) -> Option<&StartLog> {
+        self.logs
+            .iter()
+            .find(|log| log.period == period)
+            .or(self.logs.last())
+    }
+}
+
+impl StartLog {
+    fn add(&mut self, now: Instant) {
+        while let Some(old) = self
+            .starts
+            .front()
+            .filter(|old| now - old.last >= self.period)
+        {
+            self.count -= u64::from(old.count);
+            self.starts.pop_front();
+        }
+        self.count += 1;
+        match self.starts.back_mut() {
+            Some(group) if now - group.first <= self.period / GROUPS => {
+                (group.last, group.count) = (now, group.count + 1);
+            }
+            _ => self.starts.push_back(Group {
+                first: now,
+                last: now,
+                count: 1,
+            }),
+        }
+    }
+
     fn turn(&self, (most, period): (u32, Duration), ahead: usize, now: Instant) -> Instant {
         let (periods, position) = (
             ahead as u64 / u64::from(most),
@@ -40,11 +89,15 @@ impl Configured {
         );
         // The earlier start that it has to replace, counted from the oldest.
         let mut replaced = (self.count + position).checked_sub(most.into());
-        let group = self.starts.iter().find(|group| {
-            let is_here = replaced.is_some_and(|index| index < group.count.into());
-            replaced = replaced.and_then(|index| index.checked_sub(group.count.into()));
-            is_here
-        });
+        let group = self
+            .starts
+            .iter()
+            .take(replaced.map_or(0, |_| usize::MAX))
+            .find(|group| {
+                let is_here = replaced.is_some_and(|index| index < group.count.into());
+                replaced = replaced.and_then(|index| index.checked_sub(group.count.into()));
+                is_here
+            });
         let first = group.map_or(now, |group| after(group.last, period).max(now));
         after(
             first,
@@ -60,43 +113,30 @@ impl Limit for Configured {
         Self {
             created: now,
             in_flight: 0,
-            starts: VecDeque::new(),
-            count: 0,
+            logs: Vec::new(),
         }
     }
 
     fn next_turn(&self, config: &Config, _: bool) -> Option<Instant> {
         let has_room = (config.max_in_flight).is_none_or(|most| self.in_flight < most);
-        has_room.then(|| match config.at_most {
-            Some(rate) if self.count >= rate.0.into() => self.turn(rate, 0, self.created),
-            _ => self.created,
-        })
+        has_room.then(|| self.turn(config, 0, self.created))
     }
 
     fn least_wait(&self, config: &Config, ahead: usize, now: Instant) -> Duration {
-        (config.at_most).map_or(Duration::ZERO, |rate| self.turn(rate, ahead, now) - now)
+        self.turn(config, ahead, now) - now
     }
 
     fn start(&mut self, config: &Config, now: Instant) {
         self.in_flight += 1;
-        let Some((_, period)) = config.at_most else {
-            return;
-        };
-        while let Some(old) = self.starts.front().filter(|old| now - old.last >= period) {
-            self.count -= u64::from(old.count);
-            self.starts.pop_front();
+        let periods = config.at_most.iter().map(|(_, period)| *period);
+        if !periods.clone().eq(self.logs.iter().map(|log| log.period)) {
+            let log = |period| StartLog {
+                period,
+                ..self.log(period).cloned().unwrap_or_default()
+            };
+            self.logs = periods.map(log).collect();
         }
-        self.count += 1;
-        match self.starts.back_mut() {
-            Some(group) if now - group.first <= period / GROUPS => {
-                (group.last, group.count) = (now, group.count + 1);
-            }
-            _ => self.starts.push_back(Group {
-                first: now,
-                last: now,
-                count: 1,
-            }),
-        }
+        self.logs.iter_mut().for_each(|log| log.add(now));
     }
 
     fn state(&self, _: Instant) -> (State, &'static str) {
@@ -104,14 +144,21 @@ impl Limit for Configured {
     }
 
     fn describe(&self, config: &Config, snapshot: &mut QuotaSnapshot) {
-        let rate = (config.at_most).map(|(most, period)| f64::from(most) / period.as_secs_f64());
-        snapshot.rate = rate.filter(|rate| rate.is_finite());
+        let rates = config
+            .at_most
+            .iter()
+            .map(|(most, period)| f64::from(*most) / period.as_secs_f64());
+        snapshot.rate = rates.reduce(f64::min).filter(|rate| rate.is_finite());
         (snapshot.max_in_flight, snapshot.in_flight) = (config.max_in_flight, self.in_flight);
     }
 
     fn is_idle(&self, config: &Config, _: bool, now: Instant) -> bool {
-        let latest = self.starts.back().zip(config.at_most);
-        latest.is_none_or(|(group, (_, period))| now - group.last >= period)
+        let latest = self
+            .logs
+            .last()
+            .and_then(|log| log.starts.back())
+            .zip(config.at_most.last());
+        latest.is_none_or(|(group, (_, period))| now - group.last >= *period)
     }
 }
 

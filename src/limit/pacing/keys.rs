@@ -73,7 +73,7 @@ impl Keys {
     ) -> Option<(PacedGate<Learnt>, Option<PacedGate<Configured>>)> {
         let tables = &mut *lock(&self.tables);
         let (config, reporter) = (&tables.config, || self.reporter(call));
-        let configured = match config.at_most.is_some() || config.max_in_flight.is_some() {
+        let configured = match !config.at_most.is_empty() || config.max_in_flight.is_some() {
             true => Some(tables.configured.get(partition, config, reporter, now)?),
             false => None,
         };
@@ -122,9 +122,9 @@ impl Keys {
         Reporter::new(&self.changes, call.name().origin, State::QuotaAvailable)
     }
 
-    pub(super) fn configure(&self, config: Config) {
+    pub(super) fn configure(&self, config: &Config) {
         let tables = &mut *lock(&self.tables);
-        tables.config = config;
+        tables.config = config.clone();
         tables.learnt.configure(config);
         tables.configured.configure(config);
     }
@@ -153,7 +153,7 @@ impl<L: Limit> Gates<L> {
         }
         let fresh = || {
             self.made += 1;
-            Gate::new(Line::new(*config, self.made, reporter(), now))
+            Gate::new(Line::new(config.clone(), self.made, reporter(), now))
         };
         let is_idle = |gate: &mut PacedGate<L>| {
             !gate.is_used() && gate.update(|line, _| line.limit.is_idle(config, is_full, now))
@@ -161,9 +161,9 @@ impl<L: Limit> Gates<L> {
         self.table.own_entry(key, now, fresh, is_idle).cloned()
     }
 
-    fn configure(&self, config: Config) {
+    fn configure(&self, config: &Config) {
         for gate in self.in_order() {
-            gate.update(|line, _| line.config = config);
+            gate.update(|line, _| line.config = config.clone());
         }
     }
 

@@ -56,9 +56,10 @@ struct PacingState {
     keys: OnceLock<Arc<Keys>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Config {
-    at_most: Option<(u32, Duration)>,
+    /// Attempts in a period, for each period that was given, from the shortest.
+    at_most: Arc<[(u32, Duration)]>,
     max_in_flight: Option<usize>,
     max_wait: Duration,
     max_queued: usize,
@@ -68,7 +69,7 @@ impl Pacing {
     /// Pacing that learns the limits from the server's answers.
     pub fn new() -> Self {
         Self::with_config(Config {
-            at_most: None,
+            at_most: Arc::default(),
             max_in_flight: None,
             max_wait: Duration::from_secs(60 * 60),
             max_queued: 100_000,
@@ -78,10 +79,20 @@ impl Pacing {
     /// Starts at most this many `attempts` in any `period`, for each origin. Zero counts as 1.
     ///
     /// They may all start at once. To space them evenly, give one attempt and a short period.
+    ///
+    /// Limits for different periods all hold. One for the same period replaces the earlier one.
     pub fn at_most(self, attempts: u32, period: Duration) -> Self {
+        let others = self
+            .0
+            .config
+            .at_most
+            .iter()
+            .filter(|(_, other)| *other != period);
+        let mut rates: Vec<_> = others.copied().chain([(attempts.max(1), period)]).collect();
+        rates.sort_by_key(|(_, period)| *period);
         Self::with_config(Config {
-            at_most: Some((attempts.max(1), period)),
-            ..self.0.config
+            at_most: rates.into(),
+            ..self.0.config.clone()
         })
     }
 
@@ -94,7 +105,7 @@ impl Pacing {
     pub fn max_in_flight(self, attempts: usize) -> Self {
         Self::with_config(Config {
             max_in_flight: Some(attempts.max(1)),
-            ..self.0.config
+            ..self.0.config.clone()
         })
     }
 
@@ -105,7 +116,7 @@ impl Pacing {
     pub fn max_wait(self, longest: Duration) -> Self {
         Self::with_config(Config {
             max_wait: longest,
-            ..self.0.config
+            ..self.0.config.clone()
         })
     }
 
@@ -115,7 +126,16 @@ impl Pacing {
     pub fn max_queued(self, calls: usize) -> Self {
         Self::with_config(Config {
             max_queued: calls,
-            ..self.0.config
+            ..self.0.config.clone()
+        })
+    }
+
+    /// This pacing without any limit of [`at_most`](Self::at_most).
+    #[cfg(feature = "serde")]
+    pub(crate) fn without_rates(self) -> Self {
+        Self::with_config(Config {
+            at_most: Arc::default(),
+            ..self.0.config.clone()
         })
     }
 
@@ -123,7 +143,7 @@ impl Pacing {
     /// wait there get the new limits.
     pub(super) fn inherit(&self, old: &Self) {
         let _ = self.0.keys.set(old.keys().clone());
-        self.keys().configure(self.0.config);
+        self.keys().configure(&self.0.config);
     }
 
     pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
@@ -144,7 +164,7 @@ impl Pacing {
     }
 
     fn keys(&self) -> &Arc<Keys> {
-        (self.0.keys).get_or_init(|| Arc::new(Keys::new(self.0.config)))
+        (self.0.keys).get_or_init(|| Arc::new(Keys::new(self.0.config.clone())))
     }
 
     fn with_config(config: Config) -> Self {

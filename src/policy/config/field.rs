@@ -29,6 +29,7 @@ const BYTE_UNITS: [(&str, f64); 8] = [
 ];
 
 /// A value, and the path of its key.
+#[derive(Clone)]
 pub(super) struct Field {
     key: String,
     value: Value,

@@ -28,7 +28,7 @@ pub(super) struct BreakerConfig {
 
 #[derive(Clone, Default)]
 pub(super) struct PacingConfig {
-    at_most: Option<(u32, Duration)>,
+    at_most: Option<Vec<(u32, Duration)>>,
     max_in_flight: Option<usize>,
     max_wait: Option<Duration>,
     max_queued: Option<usize>,
@@ -95,7 +95,7 @@ pub(super) fn set_breaker(policy: Policy, config: Option<BreakerConfig>) -> Poli
 pub(super) fn read_pacing(field: Field) -> Result<Option<PacingConfig>> {
     switch_or_table(field, |table| {
         Ok(PacingConfig {
-            at_most: table.get("at_most", attempts_in_a_period)?,
+            at_most: table.get("at_most", rates)?,
             max_in_flight: table.get("max_in_flight", |field| field.number(1..=usize::MAX))?,
             max_wait: table.get("max_wait", Field::duration)?,
             max_queued: table.get("max_queued", |field| field.number(0..=usize::MAX))?,
@@ -106,14 +106,24 @@ pub(super) fn read_pacing(field: Field) -> Result<Option<PacingConfig>> {
 pub(super) fn set_pacing(policy: Policy, config: Option<PacingConfig>) -> Policy {
     let pacing = config.map(|config| {
         let pacing = policy.0.limits.pacing.clone().unwrap_or_default();
-        let pacing = set(pacing, config.at_most, |pacing, (attempts, period)| {
-            pacing.at_most(attempts, period)
+        let pacing = set(pacing, config.at_most, |pacing, rates| {
+            let add = |pacing: Pacing, (attempts, period)| pacing.at_most(attempts, period);
+            rates.into_iter().fold(pacing.without_rates(), add)
         });
         let pacing = set(pacing, config.max_in_flight, Pacing::max_in_flight);
         let pacing = set(pacing, config.max_wait, Pacing::max_wait);
         set(pacing, config.max_queued, Pacing::max_queued)
     });
     policy.pacing(pacing)
+}
+
+/// Reads one rate, or a list of them.
+fn rates(field: Field) -> Result<Vec<(u32, Duration)>> {
+    let one = attempts_in_a_period(field.clone()).map(|rate| vec![rate]);
+    one.or_else(|error| {
+        let rates = field.list(attempts_in_a_period).ok();
+        rates.filter(|rates| !rates.is_empty()).ok_or(error)
+    })
 }
 
 /// Reads "100/60s", "100/min", "100 per minute" or `[100, "60s"]`.

@@ -11,6 +11,7 @@ use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 const MAX_DEPTH: u32 = 8;
 const MAX_ENTRIES: usize = 10_000;
 
+#[derive(Clone)]
 pub(super) enum Value {
     Null,
     Text(String),

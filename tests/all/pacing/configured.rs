@@ -278,3 +278,31 @@ async fn the_queue_of_an_inner_call_does_not_count_toward_the_outer_default() {
     assert!(results.iter().all(Result::is_ok));
     assert_eq!(client.times(), [0, 100_000]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn limits_for_two_periods_both_hold_and_the_same_period_replaces() {
+    let (short, long) = (ms(1_000), ms(10_000));
+    let policies = [
+        paced(Pacing::new().at_most(2, short).at_most(5, long)),
+        paced(
+            Pacing::new()
+                .at_most(1, long)
+                .at_most(2, short)
+                .at_most(5, long),
+        ),
+        #[cfg(feature = "serde")]
+        crate::support::steady()
+            .with_config(&toml::from_str("pacing.at_most = ['2/s', '5 per 10s']").unwrap()),
+        #[cfg(feature = "serde")]
+        crate::support::steady()
+            .with_config(&toml::from_str("pacing.at_most = '2/s, 5/10s'").unwrap()),
+    ];
+    for policy in policies {
+        let client = Client::new(policy, []);
+        join_all((0..8).map(|_| client.get())).await;
+        assert_eq!(
+            times(&client.mock),
+            [0, 0, 1_000, 1_000, 2_000, 10_000, 10_000, 11_000]
+        );
+    }
+}
