@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
 use crate::classify::grpc::timeout;
-use crate::classify::milliseconds;
+use crate::classify::time_left;
 use crate::types::Deadline;
 
 /// For a server: makes the calls of a handler end when its own caller stops waiting.
@@ -82,10 +82,7 @@ impl<S: Service<Request<B>>, B> Service<Request<B>> for DeadlineService<S> {
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let headers = request.headers();
-        let named = self
-            .header
-            .iter()
-            .flat_map(|name| milliseconds(headers, name));
+        let named = self.header.iter().flat_map(|name| time_left(headers, name));
         let stated = named.chain(timeout::read(headers)).map(Deadline::after);
         let known = [request.extensions().get().copied(), Deadline::inherited()];
         let deadline = stated.chain(known.into_iter().flatten()).min();

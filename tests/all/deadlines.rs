@@ -157,3 +157,31 @@ async fn a_first_attempt_may_wait_for_readiness_past_the_attempt_timeout() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn zero_means_no_limit_in_envoys_headers_alone_and_is_never_written() {
+    const ENVOY: &str = "x-envoy-upstream-rq-timeout-ms";
+    let policy = |name| steady().deadline_header(HeaderName::from_static(name));
+    let (answer, mock) = play(policy(ENVOY), [], get().header(ENVOY, "0")).await;
+    assert_eq!(end(&answer), (Success, 1));
+    assert_eq!(mock.received()[0].head().headers[ENVOY], "45000");
+
+    let (answer, _) = play(policy("x-time-left"), [], get().header("x-time-left", "0")).await;
+    assert_eq!(end(&answer), (DeadlineExceeded, 0));
+
+    let grpc = post().header("content-type", "application/grpc");
+    let (_, mock) = play(policy(ENVOY).attempt_timeout(ms(0)), [], grpc).await;
+    let sent = mock.received()[0].head().headers.clone();
+    assert_eq!([&sent[ENVOY], &sent["grpc-timeout"]], ["1", "1n"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_takes_no_deadline_from_envoys_zero() {
+    const ENVOY: &str = "x-envoy-expected-rq-timeout-ms";
+    let layer = tower_safe_retry::DeadlineLayer::new().header(HeaderName::from_static(ENVOY));
+    let handler = tower::Layer::layer(&layer, SafeRetry::new(Mock::new([]), steady()));
+    assert_eq!(
+        end(&handler.oneshot(get().header(ENVOY, "0")).await),
+        (Success, 1)
+    );
+}

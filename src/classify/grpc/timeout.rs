@@ -45,7 +45,8 @@ pub(crate) fn write(headers: &mut HeaderMap, left: Duration) {
         .map(in_unit)
         .find(|(count, _)| *count < limit)
         .unwrap_or((limit - 1, b'H'));
-    if let Ok(value) = format!("{count}{}", char::from(letter)).try_into() {
+    // The protocol asks for a positive number.
+    if let Ok(value) = format!("{}{}", count.max(1), char::from(letter)).try_into() {
         // In a full map the header stays as it was, and our own timer still holds.
         let _ = headers.try_insert(&HEADER, value);
     }
@@ -108,7 +109,10 @@ mod tests {
     #[test]
     fn what_is_written_is_never_less_and_hardly_more() {
         check((0u32..64, 1u64..u64::MAX), |(shift, nanos)| {
-            let (mut headers, left) = (HeaderMap::new(), Duration::from_nanos(nanos >> shift));
+            let (mut headers, left) = (
+                HeaderMap::new(),
+                Duration::from_nanos((nanos >> shift).max(1)),
+            );
             write(&mut headers, left);
             let written = read(&headers).unwrap();
             assert!(left <= written && written - left <= left / 99_999);

@@ -82,8 +82,15 @@ pub(crate) fn has_retry_after(headers: &HeaderMap) -> bool {
     .is_some()
 }
 
+/// The time that a caller has left, by a header that holds milliseconds.
+pub(crate) fn time_left(headers: &HeaderMap, name: &HeaderName) -> Option<Duration> {
+    // Envoy writes 0 for a route without a timeout.
+    let is_limit = |left: &Duration| !(left.is_zero() && name.as_str().starts_with("x-envoy-"));
+    milliseconds(headers, name).filter(is_limit).min()
+}
+
 /// The values of a header that holds milliseconds.
-pub(crate) fn milliseconds<'a>(
+fn milliseconds<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = Duration> + use<'a> {

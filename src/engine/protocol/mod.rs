@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub(super) use self::grpc::Framing;
 use self::grpc::Grpc;
 use super::classification::Delivery;
-use crate::classify::{Wait, classify_response, milliseconds};
+use crate::classify::{Wait, classify_response, time_left};
 use crate::engine::{Classification, Failure};
 use crate::limit::Throttling;
 use crate::message::Incoming;
@@ -34,7 +34,7 @@ impl Protocol {
     /// Finds the protocol of a request, and adds what it prescribes to the `rules`.
     pub(super) fn detect(head: &RequestHead<'_>, rules: &mut Rules, now: Instant) -> Self {
         let name = rules.deadline_header();
-        if let Some(left) = name.and_then(|name| milliseconds(head.headers, name).min()) {
+        if let Some(left) = name.and_then(|name| time_left(head.headers, name)) {
             rules.add_deadline(after(now, left));
         }
         match Framing::of(head.headers) {
@@ -85,9 +85,9 @@ impl Protocol {
         if let Some(name) = rules.deadline_header()
             && let Some(limit) = limit()
         {
-            // Rounded up, so that the server's timer never fires before ours.
+            // Rounded up, so that the server's timer never fires before ours. To Envoy, 0 would mean no limit.
             let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-            let _ = headers.try_insert(name, millis.into());
+            let _ = headers.try_insert(name, millis.max(1).into());
         }
         if let Self::Grpc(_) = self {
             grpc::write_headers(headers, previous_attempts, limit());
