@@ -56,6 +56,11 @@ impl IdempotencyRules {
         lines.find(|value| is_key(value.as_bytes()))
     }
 
+    /// Whether this header holds an idempotency key, even one that the policy does not count.
+    pub(crate) fn is_key_header(&self, name: &HeaderName) -> bool {
+        *name == KEY_HEADER || self.key_headers.contains(name)
+    }
+
     pub(crate) fn has_default_key_header(&self) -> bool {
         self.key_headers == [KEY_HEADER]
     }

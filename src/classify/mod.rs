@@ -1,6 +1,7 @@
 //! Pure readers of one request or one result: is it idempotent, is the failure transient, did the
 //! request arrive, and how long is the wait. Nothing here keeps state or reads the clock.
 
+mod credentials;
 mod error;
 mod events;
 mod github;
@@ -13,6 +14,7 @@ mod services;
 mod stream;
 mod wait;
 
+pub(crate) use self::credentials::{credential_headers, names_account, without_credentials};
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;

@@ -15,7 +15,7 @@ use crate::body::{Filled, UploadStatus};
 use crate::classify::grpc::code;
 use crate::classify::{
     Evidence, Wait, classify_with, forbids_retry, has_retry_after, is_unauthenticated, named_uri,
-    quotas, server_wait, transient_unless_refused,
+    quotas, server_wait, transient_unless_refused, without_credentials,
 };
 use crate::limit::Key;
 use crate::message::Incoming;
@@ -348,7 +348,7 @@ impl<'a> Classifier<'a> {
         let is_first_hop = || {
             response
                 .final_uri()
-                .is_none_or(|uri| self.is_own(uri, UriText::target))
+                .is_none_or(|uri| self.is_own(uri) && self.is_own_query(uri.query()))
         };
         if found.class != Class::Success && is_proven && is_first_hop() {
             found.delivery = Delivery::NotApplied;
@@ -398,7 +398,7 @@ impl<'a> Classifier<'a> {
             .and_then(|error| named_uri(error, unwrappers))
         {
             // An inner layer may add to the query, as one that signs does.
-            Some(uri) => !self.is_own(uri, |uri| uri.path().trim_start_matches('/')),
+            Some(uri) => !self.is_own(uri),
             None => {
                 (self.inner.as_ref()).is_some_and(|notes| notes.has_side_error)
                     || !self.inner_calls(None).is_certain
@@ -406,8 +406,8 @@ impl<'a> Classifier<'a> {
         }
     }
 
-    /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its `part`.
-    fn is_own<'u>(&'u self, uri: UriText<'u>, part: fn(UriText<'u>) -> &'u str) -> bool {
+    /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its path.
+    fn is_own(&self, uri: UriText<'_>) -> bool {
         let asked = self.subject.head.uri();
         let endpoint = self.attempt.permit.placement();
         let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
@@ -415,7 +415,16 @@ impl<'a> Classifier<'a> {
         let is_chosen_inside = endpoint.is_none() && asked.authority.is_empty();
         let is_at_endpoint =
             endpoint.is_some_and(|it| is_at(it.address().uri()) || is_at(it.logical().uri()));
-        (is_chosen_inside || is_at(asked) || is_at_endpoint) && part(asked) == part(uri)
+        let [own_path, path] = [asked, uri].map(|it| it.path().trim_start_matches('/'));
+        (is_chosen_inside || is_at(asked) || is_at_endpoint) && own_path == path
+    }
+
+    /// Whether this attempt was sent with this `query`.
+    fn is_own_query(&self, query: &str) -> bool {
+        let asked = self.subject.head.uri().query();
+        let is_foreign = self.subject.scope.is_foreign(&self.attempt.permit);
+        let sent = is_foreign.then(|| without_credentials(asked)).flatten();
+        sent.as_deref().unwrap_or(asked) == query
     }
 
     /// Adds what an error says of itself, whoever has classified it.

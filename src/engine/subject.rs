@@ -4,14 +4,17 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::{HeaderValue, Method, StatusCode};
 
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::identity::{Identity, Mark};
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
-use crate::classify::{KnownService, Safety, Stream, asks_for_stream, content_length, is_watch};
+use crate::classify::{
+    KnownService, Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch,
+    without_credentials,
+};
 use crate::limit::{CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Scope};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
@@ -185,11 +188,31 @@ impl Subject {
             request.set_origin(placement.address());
             request.insert_extension(placement.asked_for(self.head.uri()));
         }
+        if self.scope.is_foreign(&attempt.permit) {
+            self.remove_credentials(request);
+        }
         let (headers, limit) = (request.headers_mut(), || {
             deadlines.limit(&self.rules, attempt)
         });
         self.protocol
             .write_headers(headers, &self.rules, previous_attempts, limit);
+    }
+
+    /// The user info has gone with the origin. The idempotency key stays, or a retry could be applied twice.
+    fn remove_credentials(&self, request: &mut impl Outgoing) {
+        if let Some(query) = without_credentials(self.head.uri().query()) {
+            request.set_query(&query);
+        }
+        let headers = request.headers_mut();
+        let secret = credential_headers(headers)
+            .filter(|name| !self.rules.idempotency().is_key_header(name));
+        for name in secret.cloned().collect::<Vec<_>>() {
+            headers.remove(name);
+        }
+        // reqwest adds a default header only to a request that lacks it.
+        for name in self.rules.credentials_of_client() {
+            let _ = headers.try_insert(name, HeaderValue::from_static(""));
+        }
     }
 
     /// What is done about an attempt that outlasts the default attempt timeout.

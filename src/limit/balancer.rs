@@ -42,6 +42,7 @@ pub(super) struct Balancer {
     pool: Pool,
     pub(super) waits: Arc<EndpointWaits>,
     pub(super) ejection: Option<Ejection>,
+    pub(super) shares_credentials: bool,
     pub(super) discovery: Option<Discovery>,
     pub(super) changes: Arc<Changes>,
     routes: Routes,
@@ -63,6 +64,7 @@ impl Balancer {
             pool: Pool::default(),
             waits: Arc::new(EndpointWaits(SharedPauses::new())),
             ejection: Some(Ejection::new()),
+            shares_credentials: false,
             discovery: None,
             changes: Arc::default(),
             routes: Routes::default(),
@@ -230,8 +232,10 @@ impl Balancer {
         self.pool.members().iter().map(snapshot).collect()
     }
 
-    /// Whether a request to `uri` is meant for this set. A name without a port stands for every port.
-    pub(super) fn covers(&self, uri: UriText<'_>) -> bool {
+    /// The tier that a request to `uri` is meant for. `None` if it is not meant for this set.
+    ///
+    /// A name without a port stands for every port.
+    pub(super) fn tier_for(&self, uri: UriText<'_>) -> Option<Tier> {
         let is_named = |name: &Authority| {
             let (asked, host) = (uri.authority(), name.host());
             let has_host = |(own, _): (&str, _)| own.eq_ignore_ascii_case(host);
@@ -239,11 +243,18 @@ impl Balancer {
                 || (name.port().is_none() && asked.rsplit_once(':').is_some_and(has_host))
         };
         match (uri.scheme, uri.authority) {
-            ("", "") => true,
-            ("http" | "https", _) => {
-                self.name.as_ref().is_some_and(is_named) || self.pool.contains(Key::of_uri(uri))
+            ("", "") => Some(Tier::Primary),
+            ("http" | "https", _) if self.name.as_ref().is_some_and(is_named) => {
+                Some(Tier::Primary)
             }
-            _ => false,
+            ("http" | "https", _) => {
+                let (key, mut tiers) = (
+                    Key::of_uri(uri),
+                    [Tier::Primary, Tier::Fallback].into_iter(),
+                );
+                tiers.find(|tier| self.pool.index(key, *tier).is_some())
+            }
+            _ => None,
         }
     }
 

@@ -44,6 +44,13 @@ pub(super) const MAX_ENDPOINTS: usize = 4_096;
 #[must_use]
 pub struct Endpoints(Arc<Mutex<Balancer>>);
 
+/// What a set says of a request that is meant for it.
+pub(super) struct Membership {
+    pub(super) set: Key,
+    /// The only tier that may see the request's credentials. `None` if both may.
+    pub(super) credentials_for: Option<Tier>,
+}
+
 impl Endpoints {
     /// A set of up to 4,096 primary endpoints, each written as `http://host:port` or `https://host`.
     ///
@@ -123,8 +130,9 @@ impl Endpoints {
     /// A write that may have been applied never moves between the two tiers, since another region
     /// may not know its idempotency key.
     ///
-    /// A request goes there with all its headers, **its credentials too**. The manual shows how to
-    /// [give each tier its own](crate::manual::replicas#credentials-for-a-fallback).
+    /// A request loses its credentials on the way there, since the fallback may be another provider.
+    /// Give that tier [its own](crate::manual::replicas#credentials-for-a-fallback), or else
+    /// [share them](Self::share_credentials).
     ///
     /// # Errors
     ///
@@ -135,6 +143,14 @@ impl Endpoints {
     ) -> Result<Self, EndpointError> {
         self.set(Tier::Fallback, origins)?;
         Ok(self)
+    }
+
+    /// Lets a request keep its credentials when it moves to the other tier. Off by default.
+    ///
+    /// Use it if the [fallback](Self::fallback) is the same service, as in another region.
+    pub fn share_credentials(self, share: bool) -> Self {
+        self.lock().shares_credentials = share;
+        self
     }
 
     /// Gives the set a logical name, such as `orders`, for use in URIs like `http://orders/path`.
@@ -175,11 +191,15 @@ impl Endpoints {
         self.set(Tier::Primary, origins)
     }
 
-    /// The key of the set, if a request to `uri` is meant for it.
-    pub(super) fn key_for(&self, uri: UriText<'_>) -> Option<Key> {
+    /// `None` if a request to `uri` is not meant for this set.
+    pub(super) fn membership(&self, uri: UriText<'_>) -> Option<Membership> {
         let mut balancer = self.lock();
         self.run_lookups(&mut balancer);
-        balancer.covers(uri).then_some(balancer.key)
+        let tier = balancer.tier_for(uri)?;
+        Some(Membership {
+            set: balancer.key,
+            credentials_for: (!balancer.shares_credentials).then_some(tier),
+        })
     }
 
     /// The set may have been made outside a runtime, or on one that has stopped.
@@ -240,6 +260,9 @@ impl fmt::Debug for Endpoints {
         fields.field("fallback", &list(Tier::Fallback));
         if balancer.ejection != Some(Ejection::new()) {
             fields.field("ejection", &balancer.ejection);
+        }
+        if balancer.shares_credentials {
+            fields.field("share_credentials", &true);
         }
         fields.finish_non_exhaustive()
     }

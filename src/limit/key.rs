@@ -8,7 +8,7 @@ use http::header::HOST;
 use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
-use crate::classify::KnownService;
+use crate::classify::{KnownService, names_account};
 use crate::types::{RequestHead, UriText};
 
 /// Secret, so that nobody can choose a name that shares another origin's budget.
@@ -74,13 +74,7 @@ fn credential<'a>((name, value): (&HeaderName, &'a HeaderValue)) -> Option<&'a [
     match name.as_str() {
         // A signature, which differs in each request, comes after a comma.
         "authorization" if !value.starts_with(b"Bearer ") => value.split(|it| *it == b',').next(),
-        "authorization"
-        | "api-key"
-        | "private-token"
-        | "x-api-key"
-        | "x-goog-api-key"
-        | "x-shopify-access-token" => Some(value),
-        _ => None,
+        _ => names_account(name).then_some(value),
     }
 }
 

@@ -120,6 +120,8 @@ pub(crate) struct Scope {
     pauses_by_account: bool,
     /// Whether the request is meant for the endpoints.
     pub(crate) is_balanced: bool,
+    /// The only tier that may see its credentials. `None` if any may.
+    credentials_for: Option<Tier>,
     throttling: Throttling,
 }
 
@@ -194,9 +196,9 @@ impl Limits {
         let set = self
             .endpoints
             .as_ref()
-            .and_then(|endpoints| endpoints.key_for(head.uri));
-        let origin = match set {
-            Some(set) => set,
+            .and_then(|endpoints| endpoints.membership(head.uri));
+        let origin = match &set {
+            Some(it) => it.set,
             None => Key::of_origin(head).unwrap_or(service),
         };
         let chosen = self.partition.as_ref().and_then(|key| key(head));
@@ -214,6 +216,7 @@ impl Limits {
             pauses_by_account,
             partition: chosen.unwrap_or(origin),
             is_balanced: set.is_some(),
+            credentials_for: set.and_then(|it| it.credentials_for),
             throttling,
         }
     }
@@ -332,6 +335,12 @@ impl Default for Limits {
 }
 
 impl Scope {
+    /// Whether the request's credentials are not meant for the endpoint of this `permit`.
+    pub(crate) fn is_foreign(&self, permit: &Permit) -> bool {
+        let tiers = self.credentials_for.zip(permit.lease.as_ref());
+        tiers.is_some_and(|(own, lease)| own != lease.endpoint.tier)
+    }
+
     fn pause_key(&self, tier: Tier) -> Key {
         let key = match self.pauses_by_account {
             true => self.account,

@@ -53,6 +53,9 @@ pub trait Outgoing: Sized {
     /// Replaces the scheme and the authority of the URI.
     fn set_origin(&mut self, origin: &Origin);
 
+    /// Replaces the query of the URI. An empty one is removed.
+    fn set_query(&mut self, query: &str);
+
     /// The bound is here, and not on the impls, so that the compiler's error names the body.
     fn body(&self) -> (&Self::Body, BodySource<Self::Body>)
     where
@@ -150,6 +153,14 @@ impl<B> Outgoing for http::Request<B> {
             .path_and_query
             .get_or_insert_with(|| PathAndQuery::from_static("/"));
         // It fails only if one of the three parts is missing.
+        *self.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
+    }
+
+    fn set_query(&mut self, query: &str) {
+        let mark = if query.is_empty() { "" } else { "?" };
+        let rest = format!("{}{mark}{query}", self.uri().path());
+        let mut parts = mem::take(self.uri_mut()).into_parts();
+        parts.path_and_query = rest.try_into().ok();
         *self.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
     }
 

@@ -619,15 +619,15 @@ impl Policy {
         })
     }
 
-    /// This policy for a layer that is built together with its client.
+    /// This policy for a layer that is built together with a client, which adds these `credentials` by default.
     #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
-    pub(crate) fn for_own_client(self) -> Self {
-        self.with(|settings| settings.has_own_client = true)
+    pub(crate) fn for_own_client(self, credentials: Vec<HeaderName>) -> Self {
+        self.with(|settings| settings.own_client = Some(settings::OwnClient { credentials }))
     }
 
     #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
     pub(crate) fn has_own_client(&self) -> bool {
-        self.0.has_own_client
+        self.0.own_client.is_some()
     }
 
     pub(crate) fn limits(&self) -> &Limits {

@@ -92,7 +92,7 @@ impl Rules {
         let service = settings.service;
         let mut rules = Self::new(settings.clone());
         rules.layer = own.map(|own| own.under(layer.0.clone()));
-        rules.needs_own_client = layer.0.has_own_client;
+        rules.needs_own_client = layer.0.own_client.is_some();
         rules.trusts_unsent |= rules.needs_own_client;
         rules.deadline = earlier(
             rules.deadline,
@@ -106,7 +106,7 @@ impl Rules {
         rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
         // A proxy passes the redirect of a read on to its own caller.
         rules.fails_on_redirect = head.extension::<NoRedirects>().is_some()
-            || (layer.0.has_own_client && !only_reads(head.method));
+            || (layer.0.own_client.is_some() && !only_reads(head.method));
         let protocol = protocol(&mut rules);
         rules.is_body_followed = head.extension::<FollowsBody>().is_some();
         rules.resend = head.extension().cloned().map(Box::new);
@@ -202,6 +202,14 @@ impl Rules {
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.layer().limits
+    }
+
+    /// The credentials that the layer's own client adds to each request.
+    pub(crate) fn credentials_of_client(&self) -> &[HeaderName] {
+        self.layer()
+            .own_client
+            .as_ref()
+            .map_or(&[], |it| &it.credentials)
     }
 
     pub(crate) fn is_paced(&self) -> bool {

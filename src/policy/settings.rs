@@ -25,9 +25,7 @@ pub(super) struct Settings {
     pub(super) deadline_header: Option<HeaderName>,
     pub(super) ready_in_call: bool,
     pub(super) retry_unsent: bool,
-    /// Whether the layer was built together with a client that neither resends nor redirects. Only the
-    /// errors of such a client are then proof, whatever `retry_unsent` says.
-    pub(super) has_own_client: bool,
+    pub(super) own_client: Option<OwnClient>,
     pub(super) not_applied_statuses: Vec<StatusCode>,
     pub(super) transient_statuses: Vec<StatusCode>,
     pub(super) service: Option<KnownService>,
@@ -46,6 +44,14 @@ pub(super) struct Settings {
     pub(super) grpc: Option<Arc<GrpcConfig>>,
     /// A request's own policy takes these from the layer's.
     pub(super) limits: Limits,
+}
+
+/// The client that a layer was built together with. It neither resends nor redirects, so its errors
+/// are proof. Those of other clients then are not, whatever `retry_unsent` says.
+#[derive(Clone, Debug)]
+pub(super) struct OwnClient {
+    /// The credentials that it adds to each request by default.
+    pub(super) credentials: Vec<HeaderName>,
 }
 
 /// The settings for the requests that a route picks.
@@ -179,7 +185,7 @@ impl Settings {
     /// Takes over the state of the `old` settings, which these replace in a reload.
     pub(super) fn inherit(&mut self, old: &Self) {
         self.limits.inherit(&old.limits);
-        self.has_own_client = old.has_own_client;
+        self.own_client.clone_from(&old.own_client);
         // The labels that were used stay counted toward their limit.
         #[cfg(feature = "metrics-0_25")]
         if let (Some(new), Some(old)) = (&mut self.telemetry.metrics, &old.telemetry.metrics)
@@ -215,7 +221,7 @@ impl Default for Settings {
                 wait_for_ready: None,
             },
             retry_unsent: false,
-            has_own_client: false,
+            own_client: None,
             mark_exhausted: false,
             not_applied_statuses: Vec::new(),
             transient_statuses: Vec::new(),

@@ -24,6 +24,7 @@ mod deadlines;
 mod default_timeouts;
 mod endpoints;
 mod event_streams;
+mod fallback;
 mod faults;
 mod files;
 mod fixed_body;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::util::MapRequestLayer;
 
 use super::reqwest::{self, Client, ClientBuilder};
+use crate::classify::credential_headers;
 use crate::engine::OuterAttempt;
 use crate::policy::Policy;
 use crate::service::SafeRetryLayer;
@@ -48,10 +50,27 @@ pub fn build(
     builder: ClientBuilder,
     policy: Policy,
 ) -> Result<(Client, SafeRetryLayer), reqwest::Error> {
+    let client = build_own(builder)?;
+    let credentials = credential_headers(&default_headers(&client))
+        .cloned()
+        .collect();
     Ok((
-        build_own(builder)?,
-        SafeRetryLayer::new(policy.for_own_client()),
+        client,
+        SafeRetryLayer::new(policy.for_own_client(credentials)),
     ))
+}
+
+/// The names of a client's default headers, with empty values that are sensitive where its own are.
+/// It shows them only in its `Debug` output, as `"name": "value"` or `"name": Sensitive`.
+fn default_headers(client: &Client) -> HeaderMap {
+    let settings = format!("{client:?}");
+    let header = |(end, separator): (usize, &str)| {
+        let name: HeaderName = settings[..end].rsplit('"').next()?.parse().ok()?;
+        let mut value = HeaderValue::from_static("");
+        value.set_sensitive(settings[end + separator.len()..].starts_with("Sensitive"));
+        Some((name, value))
+    };
+    settings.match_indices("\": ").filter_map(header).collect()
 }
 
 /// Builds a client that makes itself known to the attempt which it sends.

@@ -90,6 +90,10 @@ impl Outgoing for ExtendedRequest {
         self.request.set_origin(origin);
     }
 
+    fn set_query(&mut self, query: &str) {
+        self.request.set_query(query);
+    }
+
     fn body(&self) -> (&OptionalBody, BodySource<OptionalBody>) {
         (&self.body, self.body.source())
     }

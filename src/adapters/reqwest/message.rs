@@ -117,6 +117,11 @@ impl Outgoing for Request {
         }
     }
 
+    fn set_query(&mut self, query: &str) {
+        self.url_mut()
+            .set_query(Some(query).filter(|it| !it.is_empty()));
+    }
+
     fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
         // Only a missing body is copied, so one that is there is never looked at.
         (&None, optional(self.body()))

@@ -40,6 +40,7 @@ pub(super) struct EndpointsConfig {
     #[cfg(feature = "dns")]
     resolve: Option<String>,
     fallback: Vec<String>,
+    share_credentials: Option<bool>,
     named: Option<String>,
     ejection: Option<Option<Ejection>>,
 }
@@ -172,6 +173,7 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
                 #[cfg(feature = "dns")]
                 resolve: table.get("resolve", Field::string)?,
                 fallback: table.get("fallback", origins)?.unwrap_or_default(),
+                share_credentials: table.get("share_credentials", Field::flag)?,
                 named: table.get("named", Field::string)?,
                 ejection: table.get("ejection", read_ejection)?,
             })
@@ -238,6 +240,11 @@ impl EndpointsConfig {
         if !self.fallback.is_empty() {
             endpoints = endpoints.fallback(&self.fallback)?;
         }
+        endpoints = set(
+            endpoints,
+            self.share_credentials,
+            Endpoints::share_credentials,
+        );
         self.named
             .iter()
             .try_fold(endpoints, |endpoints, name| endpoints.named(name))

@@ -1,0 +1,81 @@
+//! The parts of a request that say who the caller is.
+
+use http::{HeaderMap, HeaderName};
+
+use crate::types::could_be_token;
+
+/// The headers in which APIs take a key or a token, and by which they count a quota.
+const ACCOUNT_HEADERS: [&str; 6] = [
+    "authorization",
+    "api-key",
+    "private-token",
+    "x-api-key",
+    "x-goog-api-key",
+    "x-shopify-access-token",
+];
+
+/// Further secrets. They may change from one request of an account to the next.
+const SECRET_HEADERS: [&str; 8] = [
+    "apikey",
+    "cookie",
+    "ocp-apim-subscription-key",
+    "x-access-token",
+    "x-amz-security-token",
+    "x-auth-token",
+    "x-functions-key",
+    "x-vault-token",
+];
+
+/// The names of query parameters, in lower case and without `-` or `_`. A fixed list, since a rule
+/// such as "ends in token" would take a `page_token` away, and so change what is asked for.
+const SECRET_PARAMETERS: [&str; 18] = [
+    "accesstoken",
+    "apikey",
+    "apitoken",
+    "authtoken",
+    "clientsecret",
+    "idtoken",
+    "oauthtoken",
+    "password",
+    "privatetoken",
+    "refreshtoken",
+    "sig",
+    "signature",
+    "subscriptionkey",
+    "xamzcredential",
+    "xamzsecuritytoken",
+    "xamzsignature",
+    "xgoogcredential",
+    "xgoogsignature",
+];
+
+/// These may as well name what is asked for, as in `?key=color`. So their value decides.
+const AMBIGUOUS_PARAMETERS: [&str; 4] = ["auth", "key", "secret", "token"];
+
+pub(crate) fn names_account(name: &HeaderName) -> bool {
+    ACCOUNT_HEADERS.contains(&name.as_str())
+}
+
+/// The names of the headers that hold a credential, or that the user has marked as sensitive.
+pub(crate) fn credential_headers(headers: &HeaderMap) -> impl Iterator<Item = &HeaderName> {
+    let is_secret =
+        |name: &HeaderName| names_account(name) || SECRET_HEADERS.contains(&name.as_str());
+    headers
+        .iter()
+        .filter_map(move |(name, value)| (value.is_sensitive() || is_secret(name)).then_some(name))
+}
+
+/// What is left of a `query` without its credentials. `None` if it has none.
+pub(crate) fn without_credentials(query: &str) -> Option<String> {
+    let is_secret = |parameter: &&str| {
+        let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
+        let name = name.to_ascii_lowercase();
+        let name = ["%5f", "%2d", "_", "-"]
+            .iter()
+            .fold(name, |name, mark| name.replace(mark, ""));
+        SECRET_PARAMETERS.contains(&&*name)
+            || (AMBIGUOUS_PARAMETERS.contains(&&*name) && could_be_token(value))
+    };
+    let (secret, kept): (Vec<_>, Vec<_>) = query.split('&').partition(is_secret);
+    (!secret.is_empty()).then(|| kept.join("&"))
+}
