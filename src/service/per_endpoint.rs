@@ -50,6 +50,9 @@ pub struct Target {
     #[allow(dead_code, reason = "only the adapters for reqwest and tonic read it")]
     pub(crate) origin: Arc<Origin>,
     is_fallback: bool,
+    /// False for the origin of a request that is not meant for the endpoints.
+    #[allow(dead_code, reason = "only the adapter for reqwest reads it")]
+    pub(crate) is_endpoint: bool,
 }
 
 /// A connector that connects to one [`Target`], whatever the URI says. See [`Target::dial`].
@@ -126,6 +129,7 @@ impl<S: Clone + Send + 'static, E> PerEndpoint<S, E> {
                 logical: logical.clone(),
                 origin: origin.clone(),
                 is_fallback: placement.is_fallback(),
+                is_endpoint: true,
             })
         })
     }
@@ -162,6 +166,7 @@ impl Target {
             logical: origin.clone(),
             origin: origin.clone(),
             is_fallback: false,
+            is_endpoint: false,
         }
     }
 }

@@ -7,7 +7,8 @@ use crate::service::PerEndpoint;
 /// A reqwest client for each endpoint. It connects to the endpoint's address, and checks the
 /// certificate against the service's name.
 ///
-/// Each starts from `builder`, gets the settings of [`configure`](super::client::configure), and uses no proxy. Use the result as
+/// Each starts from `builder`, gets the settings of [`configure`](super::client::configure). Its proxy is not used for a primary
+/// endpoint or for one that is an address, since a proxy would choose the server itself. Use the result as
 /// the service inside the retry layer, as the last middleware, or with
 /// [`RetryRequest::via`](super::plain::RetryRequest::via).
 ///
@@ -17,10 +18,14 @@ pub fn per_endpoint(
     builder: impl Fn() -> ClientBuilder + Send + Sync + 'static,
 ) -> PerEndpoint<Client, Error> {
     let make = PerEndpoint::try_new(move |target| {
-        let builder = builder().no_proxy();
-        build_own(match (target.origin.to_uri().host(), target.address.ip()) {
-            (Some(host), Some(ip)) => builder.resolve(host, (ip, target.address.port()).into()),
-            _ => builder,
+        let (builder, origin) = (builder(), target.origin.to_uri());
+        build_own(match (origin.host(), target.address.ip()) {
+            _ if !target.is_endpoint => builder,
+            (Some(host), Some(ip)) => builder
+                .no_proxy()
+                .resolve(host, (ip, target.address.port()).into()),
+            _ if target.is_fallback() => builder,
+            _ => builder.no_proxy(),
         })
     });
     make.trusting_uri()

@@ -302,3 +302,26 @@ async fn endpoints_over_one_channel_give_a_warning() {
     assert!(logged(|| _ = layer.layer(channel)).contains("per_endpoint"));
     assert_eq!(logged(|| _ = layer.layer(tonic_0_14::per_endpoint(Ok))), "");
 }
+
+#[tokio::test]
+async fn reqwests_proxy_serves_other_origins_and_a_fallback_but_no_pod() {
+    let ((proxy, proxied), (pod, direct)) = (scripted(&[200]).await, scripted(&[200, 503]).await);
+    let (other, bypassed) = scripted(&[200]).await;
+    let clients = reqwest_0_13::per_endpoint(move || {
+        reqwest::Client::builder().proxy(reqwest::Proxy::all(&proxy).unwrap())
+    });
+    let fallback = other.replace("127.0.0.1", "localhost");
+    let endpoints = Endpoints::new([&pod])
+        .unwrap()
+        .fallback([fallback])
+        .unwrap();
+    let client = SafeRetry::new(clients, quick().endpoints(endpoints));
+    for url in [&pod, &other, &pod] {
+        let request = reqwest::Request::new(http::Method::GET, url.parse().unwrap());
+        assert_eq!(client.clone().oneshot(request).await.unwrap().status(), 200);
+    }
+    assert_eq!(
+        [direct, proxied, bypassed].map(|it| it.all().len()),
+        [2, 2, 0]
+    );
+}
