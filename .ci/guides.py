@@ -64,3 +64,13 @@ check(project, "200 OK after 2 attempts\n")
 
 for page in sorted(package.glob("docs/guides/*.md")):
     check(create(f"guide-{page.stem}", block(page, "toml"), block(page, "rust")), block(page, "text"))
+
+WITHOUT_TLS = """[dependencies]
+http = "1"
+tokio = { version = "1", features = ["full"] }
+tonic = "0.14"
+tower = { version = "0.5", features = ["util"] }
+tower-safe-retry = { version = "0.1", features = ["tonic-0_14"] }
+"""
+program = Path(__file__).with_name("without_tls.rs").read_text()
+check(create("without-tls", WITHOUT_TLS, program), "https is refused\n")
