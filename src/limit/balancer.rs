@@ -13,7 +13,7 @@ use super::changes::Changes;
 use super::check::{Checker, HealthCheck};
 use super::choice::{Constraints, EndpointWaits, Risks};
 use super::circuits::{Circuits, Extent};
-use super::discovery::Discovery;
+use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::{Endpoint, EndpointLease, Member, Tier, TierPin};
@@ -33,7 +33,7 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
-/// The state of one set of [`Endpoints`](crate::Endpoints). Neither tier becomes empty again.
+/// The state of one set of [`Endpoints`](crate::Endpoints).
 pub(super) struct Balancer {
     /// Stands for the whole set in the budget, the pauses and the breaker.
     pub(super) key: Key,
@@ -44,6 +44,8 @@ pub(super) struct Balancer {
     pub(super) ejection: Option<Ejection>,
     pub(super) shares_credentials: bool,
     pub(super) discovery: Option<Discovery>,
+    /// Since when each answer for its name has been that it has no address.
+    absent_since: Option<Instant>,
     pub(super) changes: Arc<Changes>,
     routes: Routes,
     /// The running health checks, by endpoint, and when to look at them again.
@@ -66,6 +68,7 @@ impl Balancer {
             ejection: Some(Ejection::new()),
             shares_credentials: false,
             discovery: None,
+            absent_since: None,
             changes: Arc::default(),
             routes: Routes::default(),
             checkers: Default::default(),
@@ -119,6 +122,8 @@ impl Balancer {
     }
 
     pub(super) fn replace(&mut self, tier: Tier, origins: Vec<Origin>) {
+        self.absent_since
+            .take_if(|_| tier == Tier::Primary && !origins.is_empty());
         let name = (self.discovery.as_ref().map(Discovery::host))
             .or(self.name.as_ref().map(Authority::host));
         let listed = origins
@@ -134,6 +139,24 @@ impl Balancer {
         self.succeed(&old, members);
     }
 
+    /// Records that its name has no address. After a while of that, the old ones are dropped.
+    pub(super) fn name_is_absent(&mut self, now: Instant) {
+        self.absent_since.get_or_insert(now);
+        if self.has_lost_name(now) && !self.is_unresolved() {
+            self.replace(Tier::Primary, Vec::new());
+        }
+    }
+
+    fn has_lost_name(&self, now: Instant) -> bool {
+        self.absent_since
+            .is_some_and(|since| now - since >= LONGEST_ABSENCE)
+    }
+
+    /// Whether calls wait for a lookup. They do not if the name is lost and there is a fallback.
+    pub(super) fn awaits_addresses(&self, now: Instant) -> bool {
+        self.is_unresolved() && !(self.has_lost_name(now) && self.pool.fallback().next().is_some())
+    }
+
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
     /// Returns whether it has that place.
     pub(super) fn inherit(&mut self, old: Self) -> bool {
@@ -147,6 +170,7 @@ impl Balancer {
         let mut members = self.pool.members().to_vec();
         // The old addresses serve until the first lookup.
         if self.is_unresolved() && old.name.is_some() {
+            self.absent_since = old.absent_since;
             members.extend(
                 old.pool
                     .members()
@@ -190,13 +214,13 @@ impl Balancer {
         if self.endpoints().any(|endpoint| !old.contains(endpoint.key)) {
             self.close_circuits();
         }
-        if let Some(discovery) = self.discovery.as_ref().filter(|_| !self.is_unresolved()) {
-            discovery.has_answered();
+        if let Some(discovery) = &self.discovery {
+            discovery.set_resolved(!self.is_unresolved());
         }
     }
 
-    /// Whether it follows a name that has had no address yet.
-    pub(super) fn is_unresolved(&self) -> bool {
+    /// Whether it follows a name, and has no address for it.
+    fn is_unresolved(&self) -> bool {
         self.discovery.is_some() && self.pool.lists([true, false]).all(<[_]>::is_empty)
     }
 

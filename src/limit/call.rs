@@ -135,7 +135,7 @@ impl CallLimits {
         }
     }
 
-    /// `None` unless the endpoints follow a name that has had no address yet.
+    /// `None` unless the endpoints follow a name that has no address.
     fn await_addresses(
         &mut self,
         balancer: Option<&Balancer>,
@@ -143,7 +143,7 @@ impl CallLimits {
         now: Instant,
     ) -> Option<Admission> {
         let discovery = balancer
-            .filter(|it| it.is_unresolved())
+            .filter(|it| it.awaits_addresses(now))
             .and_then(|it| it.discovery.as_ref());
         let (ready_by, seat) = (self.ready_by(now), self.unresolved.take());
         let gate = &discovery?.first_answer;

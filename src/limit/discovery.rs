@@ -23,6 +23,24 @@ use crate::types::Origin;
 const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A name that has had no address for this long loses its list. A shorter gap may be a fault of
+/// the DNS, but an address that its pod has given up is soon given to another.
+pub(super) const LONGEST_ABSENCE: Duration = Duration::from_secs(60);
+
+/// How resolvers say that a name does not exist or has no address: those of glibc, musl and macOS,
+/// and hickory. std gives these errors no kind, so only their text tells them from a failed lookup.
+const ABSENT: [&str; 6] = [
+    "Name or service not known",
+    "No address associated with",
+    "Name does not resolve",
+    "Name has no usable address",
+    "nodename nor servname provided",
+    "no records found",
+];
+
+/// The same on Windows: `WSAHOST_NOT_FOUND` and `WSANO_DATA`.
+const ABSENT_CODES: [i32; 2] = [11_001, 11_004];
+
 const MAX_WAITING: usize = 100_000;
 
 pub(super) type Lookup = Pin<Box<dyn Future<Output = Result<Vec<IpAddr>, BoxError>> + Send>>;
@@ -79,10 +97,10 @@ impl Discovery {
         self.first_answer.update(|_, queue| queue.offer_all());
     }
 
-    /// Lets the calls go that wait for the first addresses.
-    pub(super) fn has_answered(&self) {
-        self.first_answer
-            .update(|rule, _| _ = rule.0.get_or_insert_with(Instant::now));
+    /// Lets the calls go that wait for addresses, or else makes later ones wait again.
+    pub(super) fn set_resolved(&self, is_resolved: bool) {
+        let since = |rule: &FirstAnswer| is_resolved.then(|| rule.0.unwrap_or_else(Instant::now));
+        self.first_answer.update(|rule, _| rule.0 = since(rule));
     }
 }
 
@@ -119,30 +137,39 @@ async fn follow(
 ) {
     let (mut has_failed, mut pause) = (false, INTERVAL[0]);
     loop {
-        match (look_up(&name, resolver.clone()).await, set.upgrade()) {
-            (_, None) => return,
-            (Ok(origins), Some(set)) => {
+        let (found, Some(set)) = (look_up(&name, resolver.clone()).await, set.upgrade()) else {
+            return;
+        };
+        let fault = match found {
+            Ok(origins) if origins.is_empty() => {
+                lock(&set).name_is_absent(Instant::now());
+                Some("the name has no addresses".into())
+            }
+            Ok(origins) => {
                 lock(&set).replace(Tier::Primary, origins);
-                (has_failed, pause) = (false, INTERVAL[1]);
+                pause = INTERVAL[1];
+                None
             }
-            (Err(reason), _) if !has_failed => {
-                tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
-                has_failed = true;
-            }
-            _ => {}
+            Err(reason) => Some(reason),
+        };
+        drop(set);
+        if let Some(reason) = fault.as_ref().filter(|_| !has_failed) {
+            tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
         }
+        has_failed = fault.is_some();
         sleep(INTERVAL[0]).await;
         let _ = timeout(pause - INTERVAL[0], hurry.notified()).await;
         pause = INTERVAL[1].min(pause * 2);
     }
 }
 
-/// The origins at the addresses of a `name`, or why there are none.
+/// The origins at the addresses of a `name`, or why the lookup has failed.
 async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, String> {
     // A task of its own, so that a panic ends only this lookup.
     let (mut task, host) = (JoinSet::new(), name.bare_host().to_owned());
     task.spawn(async move { resolver(host).await });
     let mut addresses = match timeout(LOOKUP_TIMEOUT, task.join_next()).await {
+        Ok(Some(Ok(Err(error)))) if is_absence(&error) => Vec::new(),
         Ok(Some(Ok(found))) => found.map_err(|error| error.to_string())?,
         Ok(_) => return Err("the resolver has panicked".into()),
         Err(_) => return Err("the resolver has not answered in time".into()),
@@ -157,13 +184,18 @@ async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, 
             SocketAddr::new(address, name.port())
         ))
     };
-    let origins: Vec<_> = addresses
+    Ok(addresses
         .into_iter()
         .filter_map(|it| origin(it).ok())
-        .collect();
-    Some(origins)
-        .filter(|it| !it.is_empty())
-        .ok_or_else(|| "the name has no addresses".into())
+        .collect())
+}
+
+/// Whether the resolver has answered that the name has no address, rather than failed to answer.
+fn is_absence(error: &BoxError) -> bool {
+    let code = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+    let text = error.to_string();
+    code.is_some_and(|code| ABSENT_CODES.contains(&code))
+        || ABSENT.iter().any(|words| text.contains(words))
 }
 
 /// The system's resolver, as tokio runs it.

@@ -67,8 +67,8 @@ impl Endpoints {
 
     /// The endpoints at the addresses of a name, such as `https://orders.shop.svc:8443`.
     ///
-    /// It looks the name up every 5 s, and soon after an endpoint is down. A lookup that fails or finds
-    /// nothing keeps the last list. Calls made before the first answer wait for it. The lookups run on a
+    /// It looks the name up every 5 s, and soon after an endpoint is down. A lookup that fails keeps the
+    /// last list. A name that has had no address for a minute loses it. Calls wait while there is none. The lookups run on a
     /// task that ends with the last clone of this set.
     ///
     /// The origin also [names](Self::named) the set. For TLS, put a [`PerEndpoint`](crate::PerEndpoint)
@@ -84,7 +84,8 @@ impl Endpoints {
 
     /// Like [`resolve`](Self::resolve), with a `resolver` of your own. It is given the host.
     ///
-    /// A lookup that panics or takes over 10 s has failed.
+    /// For a name that does not exist, return no addresses. An error of the system's resolver or of
+    /// hickory that says so counts the same. A lookup that panics or takes over 10 s has failed.
     ///
     /// # Errors
     ///

@@ -36,6 +36,9 @@ impl Dns {
                 })
                 .await;
                 assert!(host == "orders.shop" && answer != "panic");
+                if let Some(message) = answer.strip_prefix("error: ") {
+                    return Err(std::io::Error::other(message).into());
+                }
                 let addresses = answer.split_whitespace().map(str::parse::<IpAddr>);
                 addresses
                     .collect::<Result<Vec<_>, _>>()
@@ -232,4 +235,51 @@ fn an_invalid_endpoint_is_named_without_its_password() {
             "{message}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_without_an_address_loses_its_list_after_a_minute_and_a_failed_lookup_does_not() {
+    for (answer, is_lost) in [
+        ("", true),
+        (
+            "error: failed to lookup address information: Name or service not known",
+            true,
+        ),
+        (
+            "error: failed to lookup address information: Temporary failure in name resolution",
+            false,
+        ),
+        ("hang", false),
+    ] {
+        let (dns, endpoints) = Dns::start("10.0.0.1");
+        let (layer, mock) = (
+            SafeRetryLayer::new(steady().endpoints(endpoints)),
+            Mock::new([]),
+        );
+        get(&layer, &mock).await.unwrap();
+        dns.set(answer);
+        sleep(ms(60_000)).await;
+        assert_eq!(listed(&layer).len(), 1);
+        sleep(ms(15_000)).await;
+        assert_eq!(listed(&layer).is_empty(), is_lost, "{answer}");
+        assert_eq!(get(&layer, &mock).await.is_err(), is_lost);
+        assert_eq!(mock.received().len(), 2 - usize::from(is_lost));
+
+        dns.set("10.0.0.2");
+        get(&layer, &mock).await.unwrap();
+        assert_eq!(hosts(&mock).last().unwrap() == "10.0.0.2", is_lost);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reloads_do_not_keep_a_lost_name_alive_and_its_calls_go_to_the_fallback() {
+    let policy = |answer| steady().endpoints(Dns::start(answer).1.fallback(["http://dr"]).unwrap());
+    let (layer, mock) = (SafeRetryLayer::new(policy("10.0.0.1")), Mock::new([]));
+    get(&layer, &mock).await.unwrap();
+    for _ in 0..4 {
+        layer.reload(policy(""));
+        sleep(ms(20_000)).await;
+    }
+    get(&layer, &mock).await.unwrap();
+    assert_eq!(hosts(&mock), ["10.0.0.1", "dr"]);
 }
