@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use http::{HeaderValue, Method, StatusCode};
+use http::header::HOST;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
@@ -15,7 +16,9 @@ use crate::classify::{
     KnownService, Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch,
     without_credentials,
 };
-use crate::limit::{CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Scope};
+use crate::limit::{
+    CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Placement, Scope,
+};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
@@ -184,7 +187,8 @@ impl Subject {
         if self.identity.is_marked {
             request.insert_extension(Mark);
         }
-        if let Some(placement) = attempt.permit.placement() {
+        if let Some(mut placement) = attempt.permit.placement() {
+            placement.has_added_host = self.add_host(request.headers_mut(), &placement);
             request.set_origin(placement.address());
             request.insert_extension(placement.asked_for(self.head.uri()));
         }
@@ -196,6 +200,17 @@ impl Subject {
         });
         self.protocol
             .write_headers(headers, &self.rules, previous_attempts, limit);
+    }
+
+    /// Names the service in `Host`, where a client would take the address from the URI. Returns whether it has.
+    fn add_host(&self, headers: &mut HeaderMap, placement: &Placement) -> bool {
+        // On HTTP/2, `Host` must not differ from the URI's authority (RFC 9113, section 8.3.1).
+        let is_wanted = self.scope.follows_name
+            && !placement.is_fallback()
+            && self.head.version() != Version::HTTP_2
+            && !headers.contains_key(HOST);
+        let name = || HeaderValue::from_str(placement.logical().authority.as_str());
+        is_wanted && name().is_ok_and(|name| headers.try_insert(HOST, name).is_ok())
     }
 
     /// The user info has gone with the origin. The idempotency key stays, or a retry could be applied twice.

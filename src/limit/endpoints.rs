@@ -49,6 +49,8 @@ pub(super) struct Membership {
     pub(super) set: Key,
     /// The only tier that may see the request's credentials. `None` if both may.
     pub(super) credentials_for: Option<Tier>,
+    /// Whether the primary endpoints are the addresses of a name.
+    pub(super) follows_name: bool,
 }
 
 impl Endpoints {
@@ -200,6 +202,7 @@ impl Endpoints {
         Some(Membership {
             set: balancer.key,
             credentials_for: (!balancer.shares_credentials).then_some(tier),
+            follows_name: balancer.discovery.is_some(),
         })
     }
 

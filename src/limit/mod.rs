@@ -120,6 +120,8 @@ pub(crate) struct Scope {
     pauses_by_account: bool,
     /// Whether the request is meant for the endpoints.
     pub(crate) is_balanced: bool,
+    /// Whether those are the addresses of a name.
+    pub(crate) follows_name: bool,
     /// The only tier that may see its credentials. `None` if any may.
     credentials_for: Option<Tier>,
     throttling: Throttling,
@@ -216,6 +218,7 @@ impl Limits {
             pauses_by_account,
             partition: chosen.unwrap_or(origin),
             is_balanced: set.is_some(),
+            follows_name: set.as_ref().is_some_and(|it| it.follows_name),
             credentials_for: set.and_then(|it| it.credentials_for),
             throttling,
         }

@@ -18,6 +18,8 @@ pub struct Placement {
     endpoint: Arc<Endpoint>,
     /// The origin that the caller's request has named.
     asked: Option<Key>,
+    /// Whether the request's `Host` header is not the caller's, but the name of the set.
+    pub(crate) has_added_host: bool,
 }
 
 /// The clients that others have made for one endpoint. They are dropped with it, once it has left
@@ -42,6 +44,7 @@ impl Placement {
         Self {
             endpoint,
             asked: None,
+            has_added_host: false,
         }
     }
 

@@ -81,6 +81,10 @@ impl SavedHead {
         self.fields.uri()
     }
 
+    pub(crate) fn version(&self) -> Version {
+        self.version
+    }
+
     /// An extension that is not one of the layer's settings.
     pub(crate) fn extension<T: Send + Sync + 'static>(&self) -> Option<&T> {
         self.extensions.map()?.get()

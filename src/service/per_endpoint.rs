@@ -123,6 +123,10 @@ impl<S: Clone + Send + 'static, E> PerEndpoint<S, E> {
         let host = host.filter(|host| !self.trusts_uri || placement.address().is_reached_by(host));
         let origin = host.map_or_else(|| logical.clone(), Arc::new);
         request.set_origin(&origin);
+        if placement.has_added_host {
+            // The URI has the name now, and the client knows whether its protocol wants the header.
+            request.headers_mut().remove(HOST);
+        }
         placement.clients().get(&self.id, &origin, || {
             (self.make)(&Target {
                 address: placement.address().clone(),

@@ -283,3 +283,24 @@ async fn reloads_do_not_keep_a_lost_name_alive_and_its_calls_go_to_the_fallback(
     get(&layer, &mock).await.unwrap();
     assert_eq!(hosts(&mock), ["10.0.0.1", "dr"]);
 }
+
+#[tokio::test]
+async fn the_server_sees_the_name_in_host_and_not_the_address() {
+    let (url, record) = scripted(&[200]).await;
+    let name = url.replace("127.0.0.1", "orders.shop");
+    let lookup = |_| async { Ok::<_, BoxError>([IpAddr::from([127, 0, 0, 1])]) };
+    let policy = steady().endpoints(Endpoints::resolve_with(&name, lookup).unwrap());
+    let own = crate::support::RequestExt::header(request("GET", "/", ""), "host", "shop.test");
+    for request in [request("GET", &name, ""), request("GET", "/", ""), own] {
+        through(policy.clone(), client(Protocol::Http1), request)
+            .await
+            .unwrap();
+    }
+    let hosts: Vec<_> = record
+        .all()
+        .iter()
+        .map(|it| it.headers["host"].clone())
+        .collect();
+    let authority = name.trim_start_matches("http://").trim_end_matches('/');
+    assert_eq!(hosts, [authority, authority, "shop.test"]);
+}
