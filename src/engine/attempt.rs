@@ -135,7 +135,6 @@ impl RunningAttempt {
             number: self.number,
             is_hedge: self.is_hedge,
             endpoint: self.permit.origin().cloned(),
-            is_at_fallback: self.permit.is_at_fallback(),
             elapsed: now - self.started,
             status: result.status,
             grpc_code: result.grpc_code,

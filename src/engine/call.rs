@@ -520,6 +520,7 @@ impl Call {
             report.outcome = Outcome::InDoubt;
         }
         if outcome != Outcome::Success {
+            report.pins = running.nesting.pins(limits);
             report.longest_wait = limits
                 .waits()
                 .longest(now)

@@ -19,10 +19,10 @@ use super::deadlines::Deadlines;
 use super::identity::Identity;
 use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
-use crate::limit::{CallLimits, PacingId, Pause, TierPin, Waits};
+use crate::limit::{CallLimits, PacingId, Pause, Waits};
 use crate::sync::lock;
 use crate::time::Instant;
-use crate::types::{Likeness, Outcome, Report};
+use crate::types::{Likeness, Outcome, Report, TierPin};
 
 /// An operation that writes to this many tiers is not repeated.
 const MAX_PINS: usize = 64;
@@ -248,6 +248,7 @@ impl Nesting {
             limits.waits_mut().merge(&known.waits, now);
         }
         if !subject.rules.is_read {
+            known.add_pins(subject.rules.resend.as_ref().map_or(&[], |it| &it.pins));
             limits.follow(mem::take(&mut known.pins));
         }
         known
@@ -274,6 +275,13 @@ impl Nesting {
         shared.map(|it| it.inside(None)).unwrap_or_default()
     }
 
+    /// Where the call with these `limits`, or any inside it, may have had a write applied.
+    pub(super) fn pins(&self, limits: &CallLimits) -> Vec<TierPin> {
+        let mut pins = self.inside().pins;
+        pins.extend(limits.pin());
+        pins
+    }
+
     /// Tells the outer call how far this one has come. It `has_error` if it ends without a response.
     pub(super) fn publish(
         &self,
@@ -285,8 +293,7 @@ impl Nesting {
         let Some(link) = &self.outer else {
             return;
         };
-        let (mut pins, now) = (self.inside().pins, Instant::now());
-        pins.extend(limits.pin());
+        let (pins, now) = (self.pins(limits), Instant::now());
         let wait = report
             .retry_after
             .map(|length| Pause { since: now, length });

@@ -161,13 +161,9 @@ impl Subject {
         };
         let timing = || deadlines.timing();
         let mut limits = CallLimits::new(self.limits(), self.scope, patience, timing, self, now);
-        if rules.was_previously_sent || rules.has_inherited_doubt() {
-            limits.pin_to(
-                rules
-                    .resend
-                    .as_ref()
-                    .and_then(|it| it.last_attempt.as_ref()),
-            );
+        let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
+        if rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown()) {
+            limits.pin_to_primary();
         }
         limits
     }

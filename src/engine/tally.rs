@@ -102,6 +102,7 @@ impl Tally {
             is_reconciled: false,
             retry_after,
             longest_wait: Duration::ZERO,
+            pins: Vec::new(),
             elapsed,
             queued: self.queued,
             history: self.history.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::circuits::Pass;
-use super::member::{EndpointLease, Tier};
+use super::member::EndpointLease;
 use super::{OpenResponse, Pause, Placement, pacing};
 use crate::time::Instant;
 use crate::types::{Origin, Outcome};
@@ -86,10 +86,6 @@ impl Permit {
 
     pub(crate) fn placement(&self) -> Option<Placement> {
         Some(Placement::new(self.lease.as_ref()?.endpoint.clone()))
-    }
-
-    pub(crate) fn is_at_fallback(&self) -> bool {
-        (self.lease.as_ref()).is_some_and(|lease| lease.endpoint.tier == Tier::Fallback)
     }
 
     /// The endpoint that the attempt must go to.

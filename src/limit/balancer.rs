@@ -16,13 +16,13 @@ use super::circuits::{Circuits, Extent};
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
-use super::member::{Endpoint, EndpointLease, Member, Tier, TierPin};
+use super::member::{Endpoint, EndpointLease, Member};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
 use crate::sync::lock;
 use crate::time::{Instant, after};
-use crate::types::{EndpointSnapshot, Origin, State, StateChange, UriText};
+use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin, UriText};
 
 /// A failure counts as an answer that is this many times slower than the other endpoints'.
 const FAILURE_PENALTY: u32 = 3;
@@ -227,8 +227,8 @@ impl Balancer {
     /// The tier that holds the write of `pin` now. `None` if the write went to another set.
     pub(super) fn tier_of(&self, pin: &TierPin) -> Option<Tier> {
         let mut tiers = [pin.tier, Tier::Primary, Tier::Fallback].into_iter();
-        let tier = tiers.find(|tier| self.pool.index(pin.endpoint, *tier).is_some());
-        tier.or((pin.set == self.key).then_some(pin.tier))
+        let tier = tiers.find(|tier| self.pool.index(pin.endpoint.into(), *tier).is_some());
+        tier.or((self.key == pin.set.into()).then_some(pin.tier))
     }
 
     pub(super) fn origins(&self, tier: Tier) -> impl Iterator<Item = &Origin> {

@@ -15,7 +15,6 @@ use super::circuit::Terms;
 use super::circuits::{Extent, Pass, Visitor};
 use super::discovery::FirstAnswer;
 use super::gate::{Answer, Seat};
-use super::member::{Tier, TierPin};
 use super::pacing::{self, Paced};
 use super::trailing::Awaited;
 use super::{
@@ -23,7 +22,7 @@ use super::{
 };
 use crate::sync::lock;
 use crate::time::{Instant, after};
-use crate::types::{AttemptRecord, Outcome, StateChange, UriText};
+use crate::types::{Outcome, StateChange, Tier, TierPin, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
 const LONGEST_FIRST_LOOKUP: Duration = Duration::from_secs(45);
@@ -468,17 +467,12 @@ impl CallLimits {
         self.pin
     }
 
-    /// Keeps a write that may have been applied before this call in the tier of that `earlier`
-    /// attempt. If that is not known, it was the primary one.
-    pub(crate) fn pin_to(&mut self, earlier: Option<&AttemptRecord>) {
-        let endpoint = earlier.and_then(|it| it.endpoint.as_ref());
+    /// Keeps a write that an earlier process may have sent in the primary tier.
+    pub(crate) fn pin_to_primary(&mut self) {
         self.pin = self.endpoints.as_ref().map(|_| TierPin {
-            set: self.scope.origin,
-            tier: match earlier.is_some_and(|it| it.is_at_fallback) {
-                true => Tier::Fallback,
-                false => Tier::Primary,
-            },
-            endpoint: endpoint.map(|it| Key::of_uri(it.uri())).unwrap_or_default(),
+            set: self.scope.origin.into(),
+            tier: Tier::Primary,
+            endpoint: 0,
         });
     }
 

@@ -6,10 +6,11 @@ use smallvec::SmallVec;
 
 use super::health::{Moment, RISK_GAP};
 use super::load::Age;
-use super::member::{Member, Tier};
+use super::member::Member;
 use super::pool::{Pool, SAMPLE, shuffled};
 use super::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
 use crate::time::Instant;
+use crate::types::Tier;
 
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.
 const REPEATABLE_GAP: Duration = Duration::from_secs(1);

@@ -14,10 +14,9 @@ use tower::BoxError;
 use super::balancer::Balancer;
 use super::endpoints::MAX_ENDPOINTS;
 use super::gate::{Answer, Gate, Queue, Rule, Standing};
-use super::member::Tier;
 use crate::sync::lock;
 use crate::time::Instant;
-use crate::types::Origin;
+use crate::types::{Origin, Tier};
 
 /// The shortest and the usual time between two lookups.
 const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];

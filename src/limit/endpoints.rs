@@ -9,10 +9,9 @@ use tower::BoxError;
 
 use super::balancer::Balancer;
 use super::discovery::{Discovery, Lookup};
-use super::member::Tier;
 use super::{Ejection, Key};
 use crate::sync::lock;
-use crate::types::{EndpointError, Origin, UriText, parse_authority};
+use crate::types::{EndpointError, Origin, Tier, UriText, parse_authority};
 
 pub(super) const MAX_ENDPOINTS: usize = 4_096;
 

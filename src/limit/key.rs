@@ -84,6 +84,12 @@ impl From<Key> for u64 {
     }
 }
 
+impl From<u64> for Key {
+    fn from(hash: u64) -> Self {
+        Self(hash)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,24 +12,10 @@ use super::load::{Age, PeakEwma};
 use super::placement::{Clients, Placement};
 use super::probes::Probe;
 use crate::time::Instant;
-use crate::types::Origin;
+use crate::types::{Origin, Tier, TierPin};
 
 /// An endpoint seems to hang if it has at least this many attempts, and any answer is overdue.
 const SILENT_ATTEMPTS: usize = 3;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tier {
-    Primary,
-    Fallback,
-}
-
-/// Where a write may have been applied.
-#[derive(Clone, Copy)]
-pub(crate) struct TierPin {
-    pub(super) set: Key,
-    pub(super) tier: Tier,
-    pub(super) endpoint: Key,
-}
 
 /// An endpoint in the list of a set.
 #[derive(Clone)]
@@ -68,12 +54,6 @@ pub(super) struct OpenStream(Arc<Endpoint>);
 pub(super) struct EndpointLease {
     pub(super) endpoint: Arc<Endpoint>,
     _probe: Option<Probe>,
-}
-
-impl TierPin {
-    pub(crate) fn is_same_tier(&self, other: &Self) -> bool {
-        (self.set, self.tier) == (other.set, other.tier)
-    }
 }
 
 impl Member {
@@ -147,9 +127,9 @@ impl EndpointLease {
 
     pub(super) fn pin(&self, set: Key) -> TierPin {
         TierPin {
-            set,
+            set: set.into(),
             tier: self.endpoint.tier,
-            endpoint: self.endpoint.key,
+            endpoint: self.endpoint.key.into(),
         }
     }
 }

@@ -58,8 +58,6 @@ use self::failing::Failing;
 pub(crate) use self::failing::LogLine;
 pub(crate) use self::key::Key;
 use self::latency::Latencies;
-use self::member::Tier;
-pub(crate) use self::member::TierPin;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
 pub use self::open::OpenResponse;
@@ -80,7 +78,7 @@ pub(crate) use self::waits::Waits;
 use crate::classify::KnownService;
 use crate::sync::lock;
 use crate::time::Instant;
-use crate::types::{Hook, RequestHead};
+use crate::types::{Hook, RequestHead, Tier};
 
 type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;
 

@@ -4,9 +4,9 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Key;
-use super::member::{Endpoint, Tier};
+use super::member::Endpoint;
 use crate::sync::lock;
-use crate::types::{Origin, UriText};
+use crate::types::{Origin, Tier, UriText};
 
 /// An endpoint keeps this many clients. A further one displaces the oldest.
 const MAX_CLIENTS: usize = 16;

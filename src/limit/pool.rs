@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::Key;
 use super::load::{Age, RESOLUTION, is_second_better};
-use super::member::{Endpoint, Member, Tier};
+use super::member::{Endpoint, Member};
+use crate::types::Tier;
 
 /// A choice looks at about this many members of a list. A set that is no larger is looked at whole.
 pub(super) const SAMPLE: usize = 8;

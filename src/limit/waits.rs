@@ -1,8 +1,8 @@
 //! The waits that hold one call.
 
-use super::member::Tier;
 use super::{Key, Pause};
 use crate::time::Instant;
+use crate::types::Tier;
 
 /// The wait of a further endpoint holds the call everywhere.
 const MAX_ORIGINS: usize = 64;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::{AttemptRecord, Report};
+use super::{Report, TierPin};
 use crate::time::{Instant, after};
 
 /// A request extension that says whether the request may be repeated. It outranks method and key.
@@ -43,8 +43,8 @@ pub(crate) struct Resend {
     pub(crate) key: Option<HeaderValue>,
     /// Whether an earlier send may still be applied. The request must then stay in its tier.
     pub(crate) is_in_doubt: bool,
-    /// The last attempt that went to an endpoint, which shows that tier.
-    pub(crate) last_attempt: Option<AttemptRecord>,
+    /// The tiers of the sends that are in doubt, as far as they were made by this process.
+    pub(crate) pins: Vec<TierPin>,
     /// Whether the budget pays for it, as for a retry.
     pub(crate) is_retry: bool,
 }
@@ -56,11 +56,12 @@ impl Resend {
             key: report.key.clone(),
             is_in_doubt,
             is_retry: false,
-            last_attempt: report
-                .history
+            pins: report
+                .pins
                 .iter()
-                .rfind(|it| it.endpoint.is_some())
-                .cloned(),
+                .filter(|_| is_in_doubt)
+                .copied()
+                .collect(),
         }
     }
 }

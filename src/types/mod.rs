@@ -14,6 +14,7 @@ mod result;
 #[cfg(feature = "serde")]
 mod serialize;
 mod state;
+mod tier;
 
 pub use self::class::{Class, ErrorClass, ErrorKind};
 pub use self::error::Error;
@@ -35,3 +36,4 @@ pub use self::result::AttemptResult;
 pub use self::state::{
     BudgetSnapshot, CircuitSnapshot, EndpointSnapshot, QuotaSnapshot, Snapshot, State, StateChange,
 };
+pub(crate) use self::tier::{Tier, TierPin};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Error, ErrorKind, Idempotency, Likeness, Origin};
+use super::{Error, ErrorKind, Idempotency, Likeness, Origin, TierPin};
 
 /// Most calls make one attempt, and its record needs no allocation.
 pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
@@ -39,6 +39,8 @@ pub struct Report {
     pub(crate) retry_after: Option<Duration>,
     /// The longest wait of any endpoint or tier, to which a new call of the same request might go.
     pub(crate) longest_wait: Duration,
+    /// The tiers in which a write that has failed may have been applied.
+    pub(crate) pins: Vec<TierPin>,
     pub(crate) elapsed: Duration,
     pub(crate) queued: Duration,
     pub(crate) history: History,
@@ -166,6 +168,7 @@ impl Report {
             is_reconciled: false,
             retry_after: None,
             longest_wait: Duration::ZERO,
+            pins: Vec::new(),
             elapsed: Duration::ZERO,
             queued: Duration::ZERO,
             history: History::new(),
@@ -271,7 +274,6 @@ pub struct AttemptRecord {
     pub(crate) number: u32,
     pub(crate) is_hedge: bool,
     pub(crate) endpoint: Option<Arc<Origin>>,
-    pub(crate) is_at_fallback: bool,
     pub(crate) status: Option<StatusCode>,
     pub(crate) grpc_code: Option<u8>,
     pub(crate) error: Option<ErrorKind>,

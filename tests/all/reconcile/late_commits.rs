@@ -6,7 +6,7 @@ use tower::{BoxError, Layer, ServiceExt};
 use tower_safe_retry::Outcome::{InDoubt, PermanentFailure, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    Endpoints, EventKind, Lookup, PreviouslySent, ReconcileLayer, Report, RequestHead,
+    Endpoints, EventKind, Lookup, PreviouslySent, ReconcileLayer, Report, RequestHead, SafeRetry,
 };
 
 use super::Says::{Applied, Cancelled, NotApplied};
@@ -106,4 +106,27 @@ async fn over_a_bare_client_the_doubt_stays_too() {
         .oneshot(post())
         .await;
     assert!(report(&answer).may_have_applied());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_an_outer_layer_has_cut_short_at_the_fallback_stays_there() {
+    let tiers = Endpoints::new(["http://a"])
+        .unwrap()
+        .fallback(["http://b"])
+        .unwrap();
+    let server = Mock::new([Step::refused(), Step::hang(), Step::ok()]);
+    let inner = SafeRetry::new(
+        server.clone(),
+        steady()
+            .retry_unsent(true)
+            .endpoints(tiers.named("api.test").unwrap()),
+    );
+    let outer = SafeRetry::new(inner, steady().attempt_timeout(crate::support::ms(1_000)));
+    let not_found = |_: &RequestHead, _: &Report| async { Ok::<_, BoxError>(Lookup::NotApplied) };
+    ReconcileLayer::new(steady(), not_found)
+        .layer(outer)
+        .oneshot(post())
+        .await
+        .unwrap();
+    assert_eq!(hosts(&server), ["a", "b", "b"]);
 }
