@@ -17,13 +17,11 @@ pub(super) struct Identity {
     names_origin: bool,
     /// Whether each attempt carries a [`Mark`].
     pub(super) is_marked: bool,
-    /// A read has no effect to be in doubt about, so any likeness will do.
-    is_read: bool,
     /// Whether it may be repeated. `None` if nothing says so, and nothing forbids it.
     pub(super) idempotency: Option<Idempotency>,
 }
 
-/// The extension on a write whose policy accepts a proof. A request that other code builds lacks it.
+/// The extension on a request that must be told from its likes. A request that other code builds lacks it.
 #[derive(Clone, Copy)]
 pub(crate) struct Mark;
 
@@ -33,12 +31,11 @@ impl Identity {
         // The mark costs two allocations, unless the request gets its endpoint's extension anyway.
         // At one origin, a key tells a write from others as well as the mark would.
         let is_named_by_key = || names_origin && rules.idempotency().key(head.headers).is_some();
-        let needs_mark = || scope.is_balanced || (rules.accepts_proof() && !is_named_by_key());
+        let is_at_stake = !rules.is_read && rules.accepts_proof();
         Self {
             request: Some(likeness(head)),
             names_origin,
-            is_marked: !rules.is_read && needs_mark(),
-            is_read: rules.is_read,
+            is_marked: scope.is_balanced || (is_at_stake && !is_named_by_key()),
             idempotency: rules.idempotency_of_request(),
         }
     }
@@ -51,12 +48,12 @@ impl Identity {
     /// Whether what is proven of `other` is proven of this request.
     pub(super) fn is_certainly(&self, other: Option<Likeness>) -> bool {
         // The mark alone would not do, since a copy for another server has the extensions too.
-        let is_same_write = |(own, other): (Likeness, Likeness)| {
+        let is_same = |(own, other): (Likeness, Likeness)| {
             (other.has_mark || !self.is_marked)
                 && (own.origin == other.origin || !self.names_origin)
                 && !other.has_left_endpoint
         };
-        self.is_like(other) && (self.is_read || self.request.zip(other).is_some_and(is_same_write))
+        self.is_like(other) && self.request.zip(other).is_some_and(is_same)
     }
 }
 

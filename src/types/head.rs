@@ -41,7 +41,7 @@ pub(crate) struct Likeness {
     pub(crate) target: u64,
     /// A hash of the origin.
     pub(crate) origin: u64,
-    /// Whether it has the extension that a retry layer gives to its writes.
+    /// Whether it has the extension with which a retry layer marks its own request.
     pub(crate) has_mark: bool,
     /// Whether it has the endpoint of an attempt, but goes somewhere else.
     pub(crate) has_left_endpoint: bool,

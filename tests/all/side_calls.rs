@@ -213,3 +213,14 @@ async fn a_failed_login_for_a_side_call_with_the_same_path_does_not_deny_the_cha
     assert!(report(&answer).may_have_applied());
     assert_eq!(charges.received().len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_from_another_origin_lends_neither_its_proof_nor_its_key() {
+    let read_twice = service_fn(async |read| {
+        Mock::new([]).oneshot(read).await?;
+        let other = request("GET", "http://audit.test/orders", "").keyed();
+        Ok::<_, BoxError>(play(trusting(), [Step::refused()], other).await.0?)
+    });
+    let answer = through(trusting(), read_twice, get()).await;
+    assert!(report(&answer).may_have_applied() && report(&answer).idempotency_key().is_none());
+}
