@@ -51,7 +51,12 @@ struct Bounds {
     time: Duration,
 }
 
-pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
+/// Now and then it returns its response unread, as the calls of a batch do.
+pub async fn call(
+    world: Arc<World>,
+    mut stack: Stack,
+    mut dice: SmallRng,
+) -> Option<Response<ResponseBody>> {
     stack.ready().await.expect("the servers are always ready");
     let (call, request, bounds) = prepare(&world, &mut dice).await;
     let patience = match dice.random_bool(0.1) {
@@ -88,7 +93,8 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         let Ok(result) = result else {
             ledger.step(call, "dropped");
             ledger.count("dropped");
-            return ledger.check(call, patience <= bounds.time, Breach::EndedLate);
+            ledger.check(call, patience <= bounds.time, Breach::EndedLate);
+            return None;
         };
         let is_good = result.as_ref().is_ok_and(side::is_good);
         let report = Report::of(&result);
@@ -101,7 +107,7 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         // A download goes on in calls of its own.
         entry.side_wait = Duration::ZERO;
         entry.is_denied = report.is_some_and(|report| !report.may_have_applied());
-        let (is_applied, has_side_failure) = (entry.applied != [0, 0], entry.has_side_failure);
+        let (is_applied, has_side_attempts) = (entry.applied != [0, 0], entry.has_side_attempts);
         ledger.check(
             call,
             is_good == (outcome == Outcome::Success),
@@ -111,10 +117,9 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         // An outer attempt counts even if the inner layer has not yet sent anything for it.
         let is_counted =
             attempts == requests || (world.features.outer.is_some() && attempts > requests);
-        // A call that fails after a side call has given up takes that call's attempts.
         ledger.check(
             call,
-            is_counted || has_side_failure,
+            is_counted || has_side_attempts,
             Breach::AttemptsMiscounted,
         );
         let key = report.and_then(Report::idempotency_key);
@@ -125,9 +130,13 @@ pub async fn call(world: Arc<World>, mut stack: Stack, mut dice: SmallRng) {
         );
         result.ok().filter(|_| is_good)
     };
-    if let Some(response) = response {
-        read(&world, call, response).await;
+    let response = response?;
+    if dice.random_bool(0.05) {
+        world.ledger().count("unread");
+        return Some(response);
     }
+    read(&world, call, response).await;
+    None
 }
 
 async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<ReplayBody>, Bounds) {
@@ -169,10 +178,19 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
         RetriedRpc => ("POST", "http://a/shop.Retried/Set"),
         HedgedRpc => ("POST", "http://a/shop.Hedged/Get"),
     };
+    let credentials = [dice.random_bool(0.3), dice.random_bool(0.1)];
+    let query = if credentials[1] {
+        "?access_token=s3cret"
+    } else {
+        ""
+    };
     let mut request = Request::builder()
         .method(method)
-        .uri(http::Uri::from_static(uri))
+        .uri(format!("{uri}{query}"))
         .header("x-call", call);
+    if credentials[0] {
+        request = request.header("x-api-key", "s3cret");
+    }
     match kind {
         KeyedPost | KeyedRpc => request = request.header("idempotency-key", call),
         DeclaredPost => request = request.extension(Idempotency::Idempotent),
@@ -249,6 +267,7 @@ async fn prepare(world: &Arc<World>, dice: &mut SmallRng) -> (usize, Request<Rep
         payload,
         is_idempotent: matches!(kind, Get | Put | DeclaredPost | RetriedRpc | HedgedRpc),
         may_overlap: matches!(kind, Get | DeclaredPost | HedgedRpc),
+        credentials,
         deadline,
         applied: [u32::from(was_sent && dice.random()), 0],
         has_lost_key: was_sent && !matches!(kind, KeyedPost | KeyedRpc),

@@ -32,6 +32,7 @@ pub enum Breach {
     AlteredRequest,
     AlteredResponse,
     TokenMisplaced,
+    CredentialsMisplaced,
     // Never early.
     EarlyRetry,
     SharedPauseIgnored,
@@ -83,6 +84,8 @@ pub struct Entry {
     pub payload: Bytes,
     pub is_idempotent: bool,
     pub may_overlap: bool,
+    /// Whether it has the primary's credentials in a header, and in its query.
+    pub credentials: [bool; 2],
     /// No request may start after this.
     pub deadline: Option<Duration>,
     pub requests: u32,
@@ -105,7 +108,8 @@ pub struct Entry {
     pub is_denied: bool,
     /// The time that a side call's server has asked for.
     pub side_wait: Duration,
-    pub has_side_failure: bool,
+    /// Whether its report may count the attempts of a side call: one that has failed, or looks like it.
+    pub has_side_attempts: bool,
 }
 
 impl Totals {

@@ -1,4 +1,4 @@
-//! The lookup of a write in doubt, at servers that can cancel by reference.
+//! The lookup of a write in doubt, at servers that cancel by reference or have a unique constraint.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,14 +40,17 @@ async fn look_up(
     ledger.step(call, ("lookup", fault));
     ledger.count("lookups");
     let entry = &mut ledger.entries[call];
-    entry.cancelled = entry.requests;
+    if world.features.cancels {
+        entry.cancelled = entry.requests;
+    }
     let found = Full::new(object(call, 0))
         .map_err(BoxError::from)
         .boxed_unsync();
     match fault {
         0 => Err("the answer is lost".into()),
         1 => Ok(Lookup::Unknown),
-        _ if entry.applied == [0, 0] => Ok(Lookup::Cancelled),
+        _ if entry.applied == [0, 0] && world.features.cancels => Ok(Lookup::Cancelled),
+        _ if entry.applied == [0, 0] => Ok(Lookup::NotApplied),
         _ => Ok(Lookup::Applied(
             Response::builder().header("etag", "\"0\"").body(found)?,
         )),

@@ -17,8 +17,13 @@ use crate::ledger::{Breach, noise};
 use crate::settings::{BudgetKind, REPLAY_MEMORY, RESERVE};
 use crate::world::World;
 
-/// No call is left, so nothing may wait or count as in flight.
-pub fn check_idle(world: &World, layer: &SafeRetryLayer) {
+/// No call is left, so nothing may wait or count as in flight. The `unread` responses must not keep
+/// a place under pacing either.
+pub async fn check_idle(world: &World, layer: &SafeRetryLayer, unread: impl Sized) {
+    sleep(Duration::from_millis(1_001)).await;
+    let has_room = layer.snapshot().quotas.iter().all(|it| it.in_flight == 0);
+    world.ledger().check(0, has_room, Breach::StillCounted);
+    drop(unread);
     let state = layer.snapshot();
     let is_idle = state.circuits.iter().all(|it| it.waiting == 0)
         && state.endpoints.iter().all(|it| it.in_flight == 0)

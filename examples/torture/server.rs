@@ -2,7 +2,6 @@
 
 use std::future::pending;
 use std::io;
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,17 +10,18 @@ use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use http::request::Parts;
 use http::response::Builder;
-use http::{HeaderMap, Method, Request, Response};
+use http::{HeaderMap, Method, Request, Response, Uri};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, StreamBody};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::{BoxError, ServiceExt};
+use tower_http::follow_redirect::RequestUri;
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{NotSent, ReplayBody};
 
-use crate::ledger::{Breach, HOSTS, noise, tier};
+use crate::ledger::{Breach, FALLBACK, HOSTS, noise, tier};
 use crate::settings::{millis, pick};
 use crate::stack::ResponseBody;
 use crate::tokens;
@@ -41,6 +41,8 @@ pub enum Fault {
     Down,
     LostBefore,
     HangsBefore,
+    // It is applied after its answer.
+    CommitsLate,
     // After it.
     Failed,
     Unavailable,
@@ -48,9 +50,12 @@ pub enum Fault {
     HangsAfter,
     BodyBreaks,
     BodyStalls,
+    // After it, a client that follows redirects meets a fault at the next hop.
+    RedirectedToClosedPort,
+    RedirectedToLimit,
 }
 
-const FAULTS: [Fault; 14] = {
+const FAULTS: [Fault; 17] = {
     use Fault::*;
     [
         Refused,
@@ -67,6 +72,9 @@ const FAULTS: [Fault; 14] = {
         BodyBreaks,
         BodyBreaks,
         BodyStalls,
+        CommitsLate,
+        RedirectedToClosedPort,
+        RedirectedToLimit,
     ]
 };
 
@@ -142,7 +150,16 @@ impl Exchange {
             self.head.headers.get("idempotency-key"),
         );
         let is_rest = entry.is_read;
+        let credentials = [
+            self.head.headers.contains_key("x-api-key"),
+            self.head.uri.query().is_some(),
+        ];
+        let may_see = self.host != FALLBACK || features.shares_credentials;
         let checks = [
+            (
+                credentials == entry.credentials.map(|has| has && may_see),
+                Breach::CredentialsMisplaced,
+            ),
             (now >= entry.not_before[self.host], Breach::EarlyRetry),
             (now >= paused_until, Breach::SharedPauseIgnored),
             (
@@ -159,10 +176,8 @@ impl Exchange {
             ),
             (!self.world.is_shut_down(), Breach::SentLate),
         ];
-        // gRPC has no redirects, so there a refused connection is always proof.
-        let is_trusted = features.trusts_unsent || self.is_grpc();
         let is_unsent =
-            self.fault == Fault::NotSent || (self.fault == Fault::Refused && is_trusted);
+            self.fault == Fault::NotSent || (self.fault == Fault::Refused && self.is_trusted());
         entry.loads += u32::from(!is_unsent);
         entry.requests += 1;
         entry.running += 1;
@@ -174,17 +189,28 @@ impl Exchange {
 
     pub async fn answer(mut self, body: ReplayBody) -> Answer {
         match self.fault {
-            Fault::Refused => {
-                let refusing =
-                    Mock::new([Step::refused()]).oneshot(Request::new(Empty::<Bytes>::new()));
-                return Err(Box::pin(refusing).await.unwrap_err());
-            }
+            Fault::Refused => return Err(refused().await),
             Fault::NotSent => return Err(NotSent::new("no token").into()),
             Fault::Limited => return self.refuse(429).await,
             Fault::Down => return self.refuse(503).await,
             Fault::LostBefore => return Err(reset()),
             Fault::HangsBefore => return pending().await,
             _ => {}
+        }
+        if self.fault == Fault::CommitsLate {
+            // A gateway has the whole request, and gives up on the server behind it.
+            let body = body.collect().await?.to_bytes().into();
+            let delay = millis(&mut self.dice, &[10, 50, 2_000]);
+            self.world.ledger().count("late commits");
+            tokio::spawn(apply(
+                self.world.clone(),
+                self.call,
+                self.number,
+                self.host,
+                body,
+                delay,
+            ));
+            return self.refuse(504).await;
         }
         // A real transport goes on with the body after its attempt has been dropped.
         let delay = millis(&mut self.dice, &[0, 0, 3, 100]);
@@ -196,12 +222,24 @@ impl Exchange {
             body,
             delay,
         );
-        if self.dice.random_bool(0.3) {
-            tokio::spawn(applying).await??;
-        } else {
-            applying.await?;
-        }
+        let is_accepted = match self.dice.random_bool(0.3) {
+            true => tokio::spawn(applying).await??,
+            false => applying.await?,
+        };
         match self.fault {
+            _ if !is_accepted => self.refuse(409).await,
+            Fault::RedirectedToClosedPort if !self.is_trusted() => {
+                self.world.ledger().count("redirects");
+                Err(refused().await)
+            }
+            Fault::RedirectedToLimit if !self.is_trusted() => {
+                self.world.ledger().count("redirects");
+                let last_hop = RequestUri(Uri::from_static("http://a/receipts"));
+                Ok(Response::builder()
+                    .status(429)
+                    .extension(last_hop)
+                    .body(Default::default())?)
+            }
             Fault::Failed => self.refuse(500).await,
             Fault::Unavailable => self.refuse(503).await,
             Fault::LostAfter => Err(reset()),
@@ -227,9 +265,10 @@ impl Exchange {
         self.think().await;
         let mut response = match status {
             503 if self.is_grpc() => Response::builder().header("grpc-status", 14),
+            409 if self.is_grpc() => Response::builder().header("grpc-status", 6),
             _ => Response::builder().status(status),
         };
-        if status != 500 && self.dice.random_bool(0.4) {
+        if matches!(status, 429 | 503) && self.dice.random_bool(0.4) {
             let wait = millis(&mut self.dice, &[5, 5, 50, 50, 50, 700, 700, 4_000]);
             let name = if self.is_grpc() {
                 "grpc-retry-pushback-ms"
@@ -344,6 +383,11 @@ impl Exchange {
             .body(StreamBody::new(frames.map(|data| data.map(Frame::data))).boxed_unsync())?)
     }
 
+    /// Whether the client follows no redirects, so that a refused connection is proof. gRPC has none.
+    fn is_trusted(&self) -> bool {
+        self.world.features.trusts_unsent || self.is_grpc()
+    }
+
     fn is_grpc(&self) -> bool {
         self.head.headers.contains_key("content-type")
     }
@@ -355,7 +399,8 @@ impl Drop for Exchange {
     }
 }
 
-/// Applies a request whose body ends cleanly, unless its tier knows its key.
+/// Applies a request whose body ends cleanly, unless its tier knows its key. False if it breaks the
+/// unique constraint of its tier.
 async fn apply(
     world: Arc<World>,
     call: usize,
@@ -363,7 +408,7 @@ async fn apply(
     host: usize,
     body: ReplayBody,
     delay: Duration,
-) -> Result<(), BoxError> {
+) -> Result<bool, BoxError> {
     if !delay.is_zero() {
         sleep(delay).await;
     }
@@ -375,11 +420,21 @@ async fn apply(
         return Err("it has been cancelled".into());
     }
     let applied = &mut entry.applied[tier(host)];
-    let is_new = mem::take(&mut entry.has_lost_key) || entry.key.is_none();
+    let is_new = entry.has_lost_key || entry.key.is_none();
+    let is_unique = world.features.reconciles && !world.features.cancels && !entry.is_idempotent;
+    if is_unique && is_new && *applied > 0 {
+        return Ok(false);
+    }
+    entry.has_lost_key = false;
     *applied += u32::from(*applied == 0 || is_new);
     let is_exact = body == entry.payload;
     ledger.check(call, is_exact, Breach::AlteredRequest);
-    Ok(())
+    Ok(true)
+}
+
+async fn refused() -> BoxError {
+    let refusing = Mock::new([Step::refused()]).oneshot(Request::new(Empty::<Bytes>::new()));
+    Box::pin(refusing).await.unwrap_err()
 }
 
 fn reset() -> BoxError {

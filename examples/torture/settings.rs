@@ -44,6 +44,9 @@ pub struct Features {
     pub buffer: Option<BufferResponseLayer>,
     pub resumes: bool,
     pub reconciles: bool,
+    /// Whether a lookup cancels the write. If not, the servers apply each write at most once.
+    pub cancels: bool,
+    pub shares_credentials: bool,
     pub has_tokens: bool,
     pub has_side_calls: bool,
     pub concurrency: Option<usize>,
@@ -77,7 +80,8 @@ pub struct Schedule {
     pub total_timeout: Option<Duration>,
     backoff: Duration,
     max_retry_after: Duration,
-    hedge_after: Option<Duration>,
+    /// The outer `None` leaves the default.
+    hedge_after: Option<Option<Duration>>,
     hedges_at_percentile: bool,
     replay_limit: usize,
     seed: u64,
@@ -119,6 +123,8 @@ impl Features {
             buffer: dice.random_bool(0.6).then(|| pick(dice, &buffers)),
             resumes: dice.random_bool(0.4),
             reconciles: dice.random_bool(0.25),
+            cancels: dice.random(),
+            shares_credentials: dice.random_bool(0.2),
             has_tokens: dice.random_bool(0.2),
             concurrency: dice.random_bool(0.25).then(|| pick(dice, &[1, 4, 30])),
             outer: dice.random_bool(0.25).then(|| Schedule::draw(dice)),
@@ -141,7 +147,9 @@ impl Features {
             .unwrap()
             .named("a")
             .unwrap();
-        let primary = primary.ejection(self.ejects.then(Ejection::new));
+        let primary = primary
+            .ejection(self.ejects.then(Ejection::new))
+            .share_credentials(self.shares_credentials);
         self.has_endpoints.then(|| match dice.random() {
             true => primary.fallback(["http://dr"]).unwrap(),
             false => primary,
@@ -205,7 +213,9 @@ impl Schedule {
                 .then(|| millis(dice, &[200, 3_000, 60_000])),
             backoff: millis(dice, &[0, 10, 500]),
             max_retry_after: millis(dice, &[0, 1_000, 30_000]),
-            hedge_after: dice.random_bool(0.3).then(|| millis(dice, &[0, 15, 200])),
+            hedge_after: dice
+                .random_bool(0.4)
+                .then(|| dice.random_bool(0.75).then(|| millis(dice, &[0, 15, 200]))),
             hedges_at_percentile: dice.random_bool(0.1),
             replay_limit: pick(dice, &[0, 3_000, 1 << 20]),
             seed: dice.random(),
@@ -218,8 +228,11 @@ impl Schedule {
             .max_attempts(self.attempts)
             .backoff(Backoff::exponential(self.backoff, 8 * self.backoff))
             .max_retry_after(self.max_retry_after)
-            .hedge_after(self.hedge_after)
             .replay_limit(self.replay_limit);
+        policy = self
+            .hedge_after
+            .into_iter()
+            .fold(policy, Policy::hedge_after);
         if self.hedges_at_percentile {
             policy = policy.hedge_at_percentile(0.8);
         }

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::future::{Either, select};
+use http::request::Builder;
 use http::{Request, Response};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -49,9 +50,19 @@ pub fn receive(
         let is_due = ledger.now() >= ledger.entries[call].side_wait;
         ledger.check(call, is_due, Breach::EarlyRetry);
     }
+    // It is for another origin, but may have the same method, path and query.
+    let side = match (dice.random_bool(0.3), request.uri().path_and_query()) {
+        (true, Some(same)) => {
+            world.ledger().entries[call].has_side_attempts = true;
+            Request::builder()
+                .method(request.method())
+                .uri(format!("http://audit{same}"))
+        }
+        _ => Request::post("http://audit/log"),
+    };
     let main = server::receive(world.clone(), request);
     async move {
-        let side = pin!(side_call(&world, call, dice));
+        let side = pin!(side_call(&world, call, side, dice));
         let (response, side) = match kind {
             Kind::None => return main.await,
             Kind::Ignored => {
@@ -78,7 +89,12 @@ pub fn is_good(response: &Response<ResponseBody>) -> bool {
     response.status().is_success() && !response.headers().contains_key("grpc-status")
 }
 
-async fn side_call(world: &World, call: usize, mut dice: SmallRng) -> Result<(), BoxError> {
+async fn side_call(
+    world: &World,
+    call: usize,
+    mut request: Builder,
+    mut dice: SmallRng,
+) -> Result<(), BoxError> {
     world.ledger().count("side calls");
     let (wait, fault) = (millis(&mut dice, &[5, 700]), dice.random_range(0..5));
     let server = service_fn(|request: Request<ReplayBody>| {
@@ -101,13 +117,12 @@ async fn side_call(world: &World, call: usize, mut dice: SmallRng) -> Result<(),
         .retry_unsent(true)
         .max_attempts(pick(&mut dice, &[1, 3]))
         .backoff(Backoff::constant(millis(&mut dice, &[0, 10])));
-    let mut request = Request::post("http://audit/log");
     if dice.random() {
         request = request.header("idempotency-key", KEY);
     }
     let result = SafeRetry::new(server, policy)
         .oneshot(request.body(ReplayBody::default())?)
         .await;
-    world.ledger().entries[call].has_side_failure |= fault < 4;
+    world.ledger().entries[call].has_side_attempts |= fault < 4;
     Ok(result.map(drop)?)
 }

@@ -114,8 +114,8 @@ async fn play(world: &Arc<World>) {
             sleep(2 * gap).await;
         }
     }
-    calls.join_all().await;
-    recovery::check_idle(world, &layer);
+    let unread = calls.join_all().await;
+    recovery::check_idle(world, &layer, unread).await;
     if shutdown_at.is_none() && world.sabotage.is_none() {
         if let Some(endpoints) = endpoints {
             endpoints.replace(LISTS[0]).unwrap();
