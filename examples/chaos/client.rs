@@ -29,6 +29,7 @@ use tower_safe_retry::{
 use crate::hosts::{self, HOSTS};
 use crate::ledger::{Breach, Ledger};
 use crate::server::{ATTEMPT, GRPC, NOT_BEFORE, number};
+use crate::stories::Stories;
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(300);
 const DEADLINE: Duration = Duration::from_millis(500);
@@ -43,6 +44,7 @@ struct NotBefore(Arc<[AtomicU64; 2]>);
 
 pub struct Clients {
     stacks: Vec<Stack>,
+    stories: Stories,
     relay: SocketAddr,
     ledger: Arc<Ledger>,
     _closed_port: TcpSocket,
@@ -100,6 +102,7 @@ impl Clients {
         };
         Ok(Self {
             stacks: (0..128).map(variant).collect(),
+            stories: Stories::new(policy, relay, closed.to_string(), ledger.clone())?,
             relay,
             ledger,
             _closed_port: closed_port,
@@ -108,26 +111,19 @@ impl Clients {
 
     pub async fn call(&self, id: usize) {
         let (ledger, payload) = (&self.ledger, self.ledger.payload(id));
+        if ledger.dice(("is story", id)).random_bool(0.2) {
+            // The longest story has two calls, and a wait between them.
+            return match timeout(2 * (DEADLINE + SCHEDULING), self.stories.call(id)).await {
+                Ok(report) => _ = self.check(id, report.as_ref()),
+                Err(_) => ledger.breach(Breach::PastDeadline),
+            };
+        }
         let (stack, request) = self.choose(id, payload.clone());
         let Ok(result) = timeout(DEADLINE + SCHEDULING, stack.oneshot(request)).await else {
             return ledger.breach(Breach::PastDeadline);
         };
-        let report = Report::of(&result);
-        let outcome = report.map_or(Outcome::Success, Report::outcome);
-        ledger.count(format!("outcome {outcome}"));
-        if report.is_some_and(|report| report.history().iter().any(AttemptRecord::is_hedge)) {
-            ledger.count("hedged calls");
-        }
-        if report.is_some_and(|report| !report.queued().is_zero()) {
-            ledger.count("queued calls");
-        }
-        if report.is_some_and(|report| !report.may_have_applied()) {
-            ledger.deny(id);
-        }
+        let outcome = self.check(id, Report::of(&result));
         if let (Outcome::Success, Ok(response)) = (outcome, result) {
-            if !ledger.is_applied(id) {
-                ledger.breach(Breach::SucceededButNotApplied);
-            }
             // A gRPC response is not buffered, so it may still break.
             let may_break = response.headers().contains_key(CONTENT_TYPE);
             if !response
@@ -138,6 +134,28 @@ impl Clients {
                 ledger.breach(Breach::AlteredBody);
             }
         }
+    }
+
+    /// Compares what call `id` was told with the ledger, and returns its outcome.
+    fn check(&self, id: usize, report: Option<&Report>) -> Outcome {
+        let (ledger, outcome) = (
+            &self.ledger,
+            report.map_or(Outcome::Success, Report::outcome),
+        );
+        ledger.count(format!("outcome {outcome}"));
+        if report.is_some_and(|report| report.history().iter().any(AttemptRecord::is_hedge)) {
+            ledger.count("hedged calls");
+        }
+        if report.is_some_and(|report| !report.queued().is_zero()) {
+            ledger.count("queued calls");
+        }
+        if report.is_some_and(|report| !report.may_have_applied()) {
+            ledger.deny(id);
+        }
+        if outcome == Outcome::Success && !ledger.is_applied(id) {
+            ledger.breach(Breach::SucceededButNotApplied);
+        }
+        outcome
     }
 
     fn choose(&self, id: usize, payload: Bytes) -> (Stack, Request<ReplayBody>) {

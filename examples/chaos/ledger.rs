@@ -5,10 +5,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 
 use bytes::Bytes;
-use http::HeaderValue;
+use http::request::Parts;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
+
+use crate::server::{ATTEMPT, UNIQUE, number};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Breach {
@@ -18,6 +20,8 @@ pub enum Breach {
     AppliedButDenied,
     SucceededButNotApplied,
     PastDeadline,
+    CredentialsMisplaced,
+    HeldByUnreadBody,
     LeftOver,
 }
 
@@ -34,6 +38,9 @@ struct Entry {
     /// A hash of the key under which it was applied.
     key: Option<u64>,
     is_denied: bool,
+    /// How many sends have been numbered, and how many of those a lookup has cancelled.
+    sends: u64,
+    cancelled: u64,
 }
 
 impl Ledger {
@@ -66,12 +73,35 @@ impl Ledger {
         self.started.elapsed().as_micros() as u64
     }
 
-    /// Applies a request, unless it repeats an idempotent one or a key.
-    pub fn commit(&self, id: usize, is_idempotent: bool, key: Option<&HeaderValue>) {
-        let (mut entry, key) = (self.entries[id].lock().unwrap(), key.map(hash));
+    /// The number of the next send of call `id`, counted from 1.
+    pub fn next_send(&self, id: usize) -> u64 {
+        let sends = &mut self.entries[id].lock().unwrap().sends;
+        *sends += 1;
+        *sends
+    }
+
+    /// Blocks the sends so far for good.
+    pub fn cancel(&self, id: usize) {
+        let entry = &mut *self.entries[id].lock().unwrap();
+        entry.cancelled = entry.sends;
+    }
+
+    /// Applies a request, unless it repeats an idempotent one or a key. False if it is refused, since
+    /// it has been cancelled or breaks the unique constraint.
+    pub fn commit(&self, id: usize, head: &Parts) -> bool {
+        let (is_idempotent, key) = (
+            head.method.is_idempotent(),
+            head.headers.get("idempotency-key").map(hash),
+        );
+        let mut entry = self.entries[id].lock().unwrap();
+        let is_cancelled = number(&head.headers, ATTEMPT).is_some_and(|it| it <= entry.cancelled);
+        if is_cancelled || (entry.applied > 0 && head.headers.contains_key(UNIQUE)) {
+            return false;
+        }
         let is_repeat = entry.applied > 0 && (is_idempotent || (key.is_some() && key == entry.key));
         entry.applied += u8::from(!is_repeat);
         entry.key = key;
+        true
     }
 
     pub fn is_applied(&self, id: usize) -> bool {

@@ -1,13 +1,15 @@
 //! The ledger's server, on HTTP/1 and HTTP/2, with the faults that only a server can have.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, HOST, LOCATION};
 use http::{HeaderMap, Method, Request, Response};
+use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -25,6 +27,14 @@ pub const ATTEMPT: &str = "x-attempt";
 /// The ledger's time before which no retry may come. The client sends back what it has seen.
 pub const NOT_BEFORE: &str = "x-not-before";
 
+/// The server applies at most one request of a call that has this header.
+pub const UNIQUE: &str = "x-unique";
+/// Where the server sends the client after its work.
+pub const REDIRECT: &str = "x-redirect";
+/// Asks for an answer without a length.
+pub const CHUNKED: &str = "x-chunked";
+/// Its value is the only host that may see it.
+pub const CREDENTIAL: &str = "x-api-key";
 pub const GRPC: &str = "application/grpc";
 /// Longer than any call's deadline.
 const STALL: Duration = Duration::from_secs(3);
@@ -63,11 +73,27 @@ async fn answer(
     request: Request<Incoming>,
     ledger: Arc<Ledger>,
     shutdown: Arc<Notify>,
-) -> Result<Response<Full<Bytes>>, BoxError> {
+) -> Result<Response<BoxBody<Bytes, Infallible>>, BoxError> {
     let (head, body) = request.into_parts();
     let id: usize = head.uri.path()[1..].parse()?;
     if number(&head.headers, NOT_BEFORE).is_some_and(|time| ledger.micros() < time) {
         ledger.breach(Breach::EarlyRetry);
+    }
+    let host = head
+        .headers
+        .get(HOST)
+        .and_then(|it| it.to_str().ok()?.split(':').next());
+    let header = head.headers.get(CREDENTIAL).and_then(|it| it.to_str().ok());
+    let parameter = head
+        .uri
+        .query()
+        .and_then(|it| it.strip_prefix("access_token="));
+    if header
+        .into_iter()
+        .chain(parameter)
+        .any(|meant_for| Some(meant_for) != host)
+    {
+        ledger.breach(Breach::CredentialsMisplaced);
     }
     let mut dice = ledger.dice(("server", id, number(&head.headers, ATTEMPT)));
     let (roll, wait) = (dice.random_range(0..1_000), dice.random_range(10..40));
@@ -93,7 +119,7 @@ async fn answer(
         };
         Ok(response
             .header(NOT_BEFORE, ledger.micros() + wait * 1_000)
-            .body(Full::default())?)
+            .body(BoxBody::default())?)
     };
 
     match roll {
@@ -113,12 +139,18 @@ async fn answer(
     if head.method != Method::GET && body != payload {
         ledger.breach(Breach::AlteredBody);
     }
-    ledger.commit(
-        id,
-        head.method.is_idempotent(),
-        head.headers.get("idempotency-key"),
-    );
-
+    if (103..130).contains(&roll) {
+        fault("504, and the commit later");
+        let ledger = ledger.clone();
+        tokio::spawn(async move {
+            sleep(Duration::from_millis(wait)).await;
+            ledger.commit(id, &head);
+        });
+        return Ok(Response::builder().status(504).body(Default::default())?);
+    }
+    if !ledger.commit(id, &head) {
+        return Ok(Response::builder().status(409).body(Default::default())?);
+    }
     match roll {
         60..80 => return busy(503),
         80..100 => {
@@ -131,5 +163,13 @@ async fn answer(
         }
         _ => {}
     }
-    Ok(ok().body(Full::new(payload))?)
+    let response = match head.headers.get(REDIRECT) {
+        Some(location) => Response::builder().status(303).header(LOCATION, location),
+        None => ok(),
+    };
+    Ok(response.body(match head.headers.contains_key(CHUNKED) {
+        // `map_frame` forgets the length.
+        true => Full::new(payload).map_frame(|frame| frame).boxed(),
+        false => Full::new(payload).boxed(),
+    })?)
 }

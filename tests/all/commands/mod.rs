@@ -205,6 +205,8 @@ async fn a_short_chaos_run_finds_no_breach() {
             && output.contains("gRPC calls")
             && output.contains("lookups")
             && output.contains("queued calls")
+            && output.contains("story unread")
+            && output.contains("fault 504, and the commit later")
             && output.contains("fault reset after the commit"),
         "{output}{log}"
     );
