@@ -146,6 +146,10 @@ impl Report {
     /// Adds the `earlier` sends of the same request, after which a lookup has permitted this one.
     pub(crate) fn follow(&mut self, earlier: Self) {
         self.has_inherited_doubt = earlier.may_have_applied();
+        if self.has_inherited_doubt && self.outcome == Outcome::PermanentFailure {
+            // The refusal of this send says nothing of the earlier one.
+            self.outcome = Outcome::InDoubt;
+        }
         self.is_reconciled = self.outcome == Outcome::Success || !self.has_inherited_doubt;
         for attempt in &mut self.history {
             attempt.number = attempt.number.saturating_add(earlier.attempts);

@@ -54,6 +54,7 @@ async fn the_doubt_stays_when_no_resend_is_allowed_or_it_is_refused() {
         let story = story(steady(), script, &[NotApplied], request).await;
         assert_eq!(story.server.received().len(), sends);
         assert!(report(&story.answer).may_have_applied());
+        assert_ne!(end(&story.answer).0, PermanentFailure);
     }
 }
 
