@@ -22,7 +22,6 @@ pub fn connect(policy: Policy, for_lookups: Policy, journal: Arc<Journal>) -> Pa
         .map_request(move |request| journal.number(request))
         .service(Client::builder(TokioExecutor::new()).build_http());
     let lookups = SafeRetry::new(signed.clone(), for_lookups);
-    // The ledger returns the payment, or else refuses every send with a lower number for good.
     let look_up = move |head: &RequestHead, _: &Report| {
         let cancel = Request::put(format!("http://ledger{}/cancel", head.path()));
         let (lookups, cancel) = (lookups.clone(), cancel.body(String::new()));
@@ -30,7 +29,10 @@ pub fn connect(policy: Policy, for_lookups: Policy, journal: Arc<Journal>) -> Pa
             let response = lookups.oneshot(cancel?).await?;
             Ok::<_, BoxError>(match response.status().as_u16() {
                 200 => Lookup::Applied(response),
+                // Every send with a lower number is refused for good.
                 410 => Lookup::Cancelled,
+                // A send is too far along to be cancelled, but no order is charged twice.
+                404 => Lookup::NotApplied,
                 _ => Lookup::Unknown,
             })
         }

@@ -1,4 +1,4 @@
-//! A payment service that honours keys, can cancel by reference, and fails in several ways.
+//! A payment service that honours keys, charges an order once, can cancel by reference, and fails in several ways.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
@@ -31,6 +31,8 @@ pub struct Books {
     /// While this is set, it makes each payment but answers everything with 503 and a long wait.
     /// The client's shutdown begins just before the first such answer.
     pub stuck: Option<Shutdown>,
+    /// A payment that is too far along to be cancelled. It commits just after the next try.
+    pub committing: Option<String>,
     keys: HashSet<HeaderValue>,
     /// For each payment, the number below which a send is refused.
     cancelled: HashMap<String, u64>,
@@ -75,6 +77,7 @@ impl Books {
         let status = match path.strip_suffix("/cancel") {
             _ if headers["authorization"] != format!("Bearer {}", GENERATION.load(SeqCst)) => 401,
             Some(payment) => self.cancel(payment, number),
+            None if self.requests == 3 => 501,
             None => self.charge(path, number, &headers["idempotency-key"]),
         };
         self.stuck.iter().for_each(Shutdown::begin);
@@ -84,22 +87,34 @@ impl Books {
             201 if self.requests.is_multiple_of(8) => Response::builder().status(501),
             status => Response::builder().status(status),
         };
-        Ok(response.body(String::new())?)
+        Ok(response.body(format!("request {}", self.requests))?)
     }
 
     fn charge(&mut self, payment: &str, number: u64, key: &HeaderValue) -> u16 {
         if self.cancelled.get(payment) > Some(&number) {
             return 410;
         }
-        if self.keys.insert(key.clone()) {
+        if !self.keys.contains(key) {
+            if self.is_charged(payment) {
+                return 409;
+            }
+            self.keys.insert(key.clone());
             self.charges.push(payment.to_owned());
         }
         201
     }
 
+    fn is_charged(&self, payment: &str) -> bool {
+        self.charges.iter().any(|charged| charged == payment)
+    }
+
     fn cancel(&mut self, payment: &str, number: u64) -> u16 {
-        if self.charges.iter().any(|charged| charged == payment) {
+        if self.is_charged(payment) {
             return 200;
+        }
+        if let Some(late) = self.committing.take_if(|late| late == payment) {
+            self.charges.push(late);
+            return 404;
         }
         let lowest = self.cancelled.entry(payment.to_owned()).or_default();
         *lowest = number.max(*lowest);

@@ -54,8 +54,9 @@ async fn main() -> Result<(), BoxError> {
     let after = pay(payments, &journal, 21).await?;
     println!("At the shutdown: {at_shutdown}; after it: {after}");
 
-    println!("The client dies just before it sends order 22, and starts again");
+    println!("The client dies after it has sent order 22, which commits late, and starts again");
     journal.begin(22)?;
+    books.lock().unwrap().committing = Some("/payments/22".into());
     books.lock().unwrap().stuck = None;
     let (payments, journal, _) = start(&config, file.path())?;
     for order in journal.unfinished() {
