@@ -469,3 +469,29 @@ async fn the_wait_on_a_401_is_kept() {
         assert_eq!([tokens(&mock).len(), tokens(&alone).len()], [sends; 2]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_login_may_go_through_the_same_layer() {
+    let (shared, mock) = (
+        Arc::new(std::sync::OnceLock::<BearerLayer>::new()),
+        Mock::new([]),
+    );
+    let (itself, server) = (Arc::downgrade(&shared), mock.clone());
+    let layer = shared.get_or_init(|| {
+        BearerLayer::new(ORIGIN, move || {
+            let client = itself
+                .upgrade()
+                .unwrap()
+                .get()
+                .unwrap()
+                .layer(server.clone());
+            let logging_in = tower::Service::call(&mut { client }, post());
+            async { logging_in.await.and(numbered(1).await) }
+        })
+    });
+    assert_eq!(
+        end(&call(steady(), layer, &mock, get()).await),
+        (Success, 1)
+    );
+    assert_eq!(tokens(&mock), [0, 1]);
+}

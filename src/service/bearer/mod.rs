@@ -67,7 +67,7 @@ impl BearerLayer {
     /// A layer that gets the tokens for `origin`, such as `https://api.example.test`, from `login`.
     ///
     /// Requests for other origins are sent unchanged. If `origin` is invalid, every call fails unsent,
-    /// with an error that says why. `login` runs in a task of its own, and must not use this layer.
+    /// with an error that says why. `login` runs in a task of its own, whose requests pass this layer unchanged.
     pub fn new<F, Fut, E>(origin: impl AsRef<str>, login: F) -> Self
     where
         F: Fn() -> Fut + Send + Sync + 'static,
@@ -105,7 +105,7 @@ impl BearerLayer {
         Req: Outgoing<Body: RetryBody>,
     {
         let head = request.head();
-        if !self.is_for_origin(&head)? {
+        if !self.is_for_origin(&head)? || self.session.is_own_login() {
             return service.call(request).await.map_err(Into::into);
         }
         let custody = Custody::take(&head);

@@ -30,6 +30,11 @@ const LOGIN_BACKOFF: [Duration; 2] = [Duration::from_millis(250), Duration::from
 pub(super) type LoginFuture = Pin<Box<dyn Future<Output = Result<Token, BoxError>> + Send>>;
 type LoginResult = Result<HeaderValue, LoginError>;
 
+tokio::task_local! {
+    /// The session whose login this task runs.
+    static LOGGING_IN: usize;
+}
+
 pub(super) struct Session {
     login: Box<dyn Fn() -> LoginFuture + Send + Sync>,
     state: Mutex<State>,
@@ -75,6 +80,15 @@ impl Session {
             login: Box::new(login),
             state: Mutex::default(),
         }
+    }
+
+    /// Whether the current task is its login, which would wait for itself if it asked for the token.
+    pub(super) fn is_own_login(&self) -> bool {
+        LOGGING_IN.try_get() == Ok(self.id())
+    }
+
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     /// The token, or else the login to wait for. A login that starts here has this time `limit`.
@@ -127,7 +141,8 @@ impl Session {
                 sleep_until(start).await;
             }
             let started = Instant::now();
-            let token = timeout(limit, (session.login)()).await;
+            let logging_in = LOGGING_IN.scope(session.id(), async { (session.login)().await });
+            let token = timeout(limit, logging_in).await;
             let token = token.unwrap_or_else(|_| Err(timed_out()));
             let token = token.and_then(|token| Current::new(&token, started));
             let result = lock(&session.state).end_login(token);
