@@ -58,6 +58,7 @@ fn errors(statements: &str) -> String {
 }
 
 #[test]
+#[ignore = "runs cargo"]
 fn an_unsupported_body_request_or_service_gets_advice() {
     let fine =
         "needs_a_service(layer.layer(service_fn(answer)), http::Request::new(String::new()));";

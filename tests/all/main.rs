@@ -12,7 +12,7 @@ mod breaker;
 mod budget;
 mod buffer;
 mod combinations;
-// It builds the examples with all features, which would be a second build of everything.
+// Some of the examples need each feature.
 #[cfg(feature = "full")]
 mod commands;
 mod composition;

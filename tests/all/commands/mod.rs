@@ -7,38 +7,13 @@ mod retry_command;
 #[cfg(target_os = "linux")]
 mod scripts;
 
+use std::env::consts::EXE_EXTENSION;
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::LazyLock;
 
 use tokio::process::Command;
 
 use crate::support::ms;
-
-/// `cargo test` builds the examples, but not when it is asked for this test binary alone.
-static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut build = std::process::Command::new(env!("CARGO"));
-    build
-        .args(["build", "--quiet", "--examples", "--features=full"])
-        .args(cfg!(feature = "native-tls").then_some("--all-features"))
-        .args(cfg!(not(debug_assertions)).then_some("--release"));
-    // ring's build script watches these, and would rebuild half the tree when it sees ours.
-    for (name, _) in std::env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
-            .iter()
-            .any(|prefix| name.to_string_lossy().starts_with(prefix))
-        {
-            build.env_remove(name);
-        }
-    }
-    assert!(build.status().unwrap().success());
-    std::env::current_exe()
-        .unwrap()
-        .ancestors()
-        .nth(2)
-        .unwrap()
-        .join("examples")
-});
 
 struct Ran {
     status: i32,
@@ -46,8 +21,20 @@ struct Ran {
     log: String,
 }
 
+/// The folder of the built examples.
+fn examples() -> PathBuf {
+    let tests = std::env::current_exe().unwrap();
+    let folder = tests.ancestors().nth(2).unwrap().join("examples");
+    let is_built = folder.join("fetch").with_extension(EXE_EXTENSION).exists();
+    assert!(
+        is_built,
+        "`cargo test` builds the examples, but not with `--test`: run it without that"
+    );
+    folder
+}
+
 fn example(name: &str) -> Command {
-    let mut command = Command::new(EXAMPLES.join(name));
+    let mut command = Command::new(examples().join(name));
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

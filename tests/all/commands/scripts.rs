@@ -8,14 +8,18 @@ use http::Response;
 use http_body::Frame;
 use tokio::process::Command;
 
-use super::{EXAMPLES, Ran, run};
+use super::{Ran, examples, run};
 use crate::support::server::{respond, scripted, serve};
 use crate::support::{blob, streamed};
 
 /// Runs `script` in an empty folder, with the commands on the path and `url` as `$URL`.
 async fn bash(script: &str, url: &str) -> Ran {
     let folder = tempfile::tempdir().unwrap();
-    let path = format!("{}:{}", EXAMPLES.display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{}",
+        examples().display(),
+        std::env::var("PATH").unwrap()
+    );
     // The test runner may itself have been started with signals ignored.
     run(Command::new("env")
         .args(["--default-signal", "bash", "-c", script])
