@@ -22,7 +22,7 @@ use tower::timeout::Timeout;
 use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
 use tower_safe_retry::{Policy, SafeRetryLayer};
 
-use crate::shapes::Upstream;
+use super::shapes::Upstream;
 
 pub const NAMES: [&str; 6] = [
     "Bare",

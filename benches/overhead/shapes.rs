@@ -19,7 +19,7 @@ use tower_safe_retry::{
     Backoff, Breaker, Budget, Class, Deadline, Endpoints, EventKind, Overrides, Pacing, Policy,
 };
 
-use crate::peers::{Contender, Stream, balancing, cloning, streaming};
+use super::peers::{Contender, Stream, balancing, cloning, streaming};
 
 pub struct Shape {
     pub name: &'static str,
@@ -148,6 +148,8 @@ pub fn all() -> Vec<Shape> {
         ),
         shape("an observer", 1, under(counting)),
         shape("a classifier", 1, under(classifying)),
+        shape("a preset", 1, under(Policy::stripe())),
+        shape("pacing", 1, under(Policy::new().pacing(Pacing::new()))),
         shape(
             "hedging on",
             1,
@@ -197,11 +199,6 @@ pub fn all() -> Vec<Shape> {
             "two threads, 8 shared",
             2,
             cloning(own, Policy::new(), false),
-        ),
-        shape(
-            "pacing, against ours without it",
-            1,
-            against(Policy::new().pacing(Pacing::new()), Policy::new()),
         ),
         shape(
             "1,024 endpoints, against ours with 4",

@@ -1,12 +1,15 @@
 //! The time and the allocations that each retry layer adds to a bare in-memory service.
 //!
-//! `cargo bench --bench overhead [-- SHAPE]`. For a profiler, `-- SHAPE --only N` makes a million
-//! calls, or `$CALLS`, through the contender in column N, counted from 0 for the bare service.
+//! `cargo bench --bench overhead [-- SHAPE]`. With `--instructions`, it counts those instead, which
+//! needs valgrind. For a profiler, `-- SHAPE --only N` makes a million calls, or `$CALLS`, through
+//! the contender in column N, counted from 0 for the bare service.
 
-#[path = "../common/mod.rs"]
 mod common;
-mod peers;
-mod shapes;
+mod overhead {
+    pub mod instructions;
+    pub mod peers;
+    pub mod shapes;
+}
 
 use std::time::Duration;
 
@@ -14,8 +17,8 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
 use self::common::{interleave, median};
-use self::peers::{Contender, NAMES};
-use self::shapes::Shape;
+use self::overhead::peers::{Contender, NAMES};
+use self::overhead::shapes::{self, Shape};
 
 const ROUNDS: usize = 101;
 const BATCH: Duration = Duration::from_millis(4);
@@ -23,7 +26,7 @@ const BATCH: Duration = Duration::from_millis(4);
 fn main() {
     let arguments: Vec<_> = std::env::args()
         .skip(1)
-        .filter(|word| word != "--bench")
+        .filter(|word| word != "--bench" && word != "--instructions")
         .collect();
     let wanted = |shape: &Shape| {
         arguments
@@ -38,6 +41,10 @@ fn main() {
         let contender = &shape.contenders[column.parse::<usize>().expect("not a column")];
         let calls = std::env::var("CALLS").map_or(1_000_000, |calls| calls.parse().unwrap());
         return runtime(1).block_on(async { tokio::spawn(contender(calls)).await.unwrap() });
+    }
+
+    if std::env::args().any(|word| word == "--instructions") {
+        return overhead::instructions::print_table(shapes::all().into_iter().filter(wanted));
     }
 
     println!(
