@@ -21,8 +21,8 @@ use tower_safe_retry::{
     SafeRetryLayer,
 };
 
-use crate::log::Log;
-use crate::options::Options;
+use super::log::Log;
+use super::options::Options;
 
 const BUFFER_LIMIT: usize = 64 << 20;
 

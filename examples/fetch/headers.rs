@@ -72,3 +72,45 @@ fn read(path: &str) -> io::Result<Vec<u8>> {
         .ok_or_else(|| io::Error::other("it is not valid UTF-16"))?;
     Ok(text.into_bytes())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    /// Pieces of header files in both encodings, and any other byte.
+    fn piece() -> impl Strategy<Value = Vec<u8>> {
+        let known = [
+            &b"a: b"[..],
+            b"a\0:\0",
+            b"\r",
+            b"\n",
+            b"#",
+            b"\xff\xfe",
+            b"\xef\xbb\xbf",
+        ];
+        prop_oneof![
+            4 => prop::sample::select(known.map(<[u8]>::to_vec).to_vec()),
+            1 => any::<u8>().prop_map(|byte| vec![byte]),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 5_000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_file_gives_an_error_or_sensitive_values_of_one_line(pieces in prop::collection::vec(piece(), 0..8)) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, pieces.concat()).unwrap();
+            let parsed = super::parse(&[format!("@{}", file.path().display()).into()]);
+            for value in parsed.unwrap_or_default().values() {
+                prop_assert!(value.is_sensitive() && !value.as_bytes().contains(&b'\r'));
+            }
+        }
+    }
+}

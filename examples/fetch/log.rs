@@ -10,8 +10,8 @@ use http::{HeaderValue, Response, StatusCode, Uri};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tower_safe_retry::{ErrorKind, Event, EventKind, Outcome, Policy, Report};
 
+use super::options::Options;
 use crate::cli::{self, Limits, or_dash};
-use crate::options::Options;
 
 #[derive(Clone)]
 pub struct Log(Arc<Shared>);

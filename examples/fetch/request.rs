@@ -17,8 +17,8 @@ use tower::BoxError;
 use tower_safe_retry::ReplayBody;
 use url::{Position, Url};
 
-use crate::headers;
-use crate::options::Options;
+use super::headers;
+use super::options::Options;
 
 pub async fn build(options: &Options) -> Result<Request<ReplayBody>, BoxError> {
     let url = Url::parse(&options.url).map_err(|error| format!("the URL is not valid: {error}"))?;

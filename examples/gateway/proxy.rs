@@ -1,8 +1,5 @@
 //! The gateway itself.
 
-#[path = "../hop_headers/mod.rs"]
-mod hop_headers;
-
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -20,7 +17,7 @@ use tower_safe_retry::{
     DeadlineLayer, Dial, Error, PerEndpoint, Policy, SafeRetry, SafeRetryLayer,
 };
 
-use self::hop_headers::remove_hop_headers;
+use crate::hop_headers::remove_hop_headers;
 
 type Upstream = SafeRetry<PerEndpoint<Client<Dial<HttpConnector>, Body>, legacy::Error>>;
 

@@ -246,30 +246,3 @@ async fn a_breaker_holds_a_call_with_grpcs_own_wait_for_ready_until_its_deadline
             .all(|answer| (ms(19_000)..=ms(20_000)).contains(&report(answer).elapsed()))
     );
 }
-
-#[tokio::test]
-#[ignore = "takes 16 s"]
-async fn every_post_is_applied_once_while_its_only_server_is_stopped_for_ten_seconds() {
-    use crate::support::replica::{Ledger, Mode, Replica, restart};
-    use crate::support::server::{Protocol, client};
-
-    let ledger = Ledger::default();
-    let mut server = Replica::start("127.0.0.1:0".parse().unwrap(), ledger.clone())
-        .await
-        .unwrap();
-    let (address, policy, client) = (server.address, waiting(), client(Protocol::Http1));
-    let call = async |number: u64| {
-        sleep(ms(2_000 * number)).await;
-        let payment = request("POST", &format!("http://{address}/pay/{number}"), "");
-        end(&through(policy.clone(), client.clone(), payment).await).0
-    };
-    let stop = async {
-        sleep(ms(3_000)).await;
-        server.set(Mode::Killed).await;
-        sleep(ms(10_000)).await;
-        restart(address, &ledger).await
-    };
-    let (outcomes, _server) = join(join_all((0..9).map(call)), stop).await;
-    assert_eq!(outcomes, [Success; 9]);
-    assert_eq!((ledger.applied(), ledger.applied_twice()), (9, 0));
-}

@@ -4,7 +4,6 @@ pub mod fleet;
 pub mod frames;
 pub mod program;
 pub mod relay;
-pub mod replica;
 pub mod server;
 pub mod tls;
 

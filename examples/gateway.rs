@@ -8,11 +8,16 @@
 //! The calls are GETs and POSTs with a key. A POST without one fails if the replica dies while it
 //! has the request, since no proxy can know whether it was applied.
 
-#[allow(dead_code, reason = "the comparison with HAProxy uses the rest")]
-mod callers;
-mod proxy;
-#[allow(dead_code, reason = "the comparison with HAProxy uses the rest")]
-mod replica;
+mod gateway {
+    #[allow(dead_code, reason = "the tests use the rest")]
+    pub mod callers;
+    pub mod proxy;
+    #[allow(dead_code, reason = "the tests use the rest")]
+    pub mod replica;
+    #[cfg(test)]
+    mod tests;
+}
+mod hop_headers;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -23,8 +28,9 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::BoxError;
 use tower_safe_retry::{Endpoints, Policy};
 
-use self::callers::{Kind, failed_calls};
-use self::replica::{Ledger, Mode, Replica};
+use self::gateway::callers::{Kind, failed_calls};
+use self::gateway::proxy;
+use self::gateway::replica::{Ledger, Mode, Replica};
 
 const CALLS: usize = 400;
 

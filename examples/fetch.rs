@@ -4,14 +4,15 @@
 //! cargo run --features rustls --example fetch -- -o page.html http://localhost:8080/
 //! ```
 
-#[path = "../cli/mod.rs"]
 mod cli;
-mod client;
-mod headers;
-mod log;
-mod options;
-mod output;
-mod request;
+mod fetch {
+    pub mod client;
+    pub mod headers;
+    pub mod log;
+    pub mod options;
+    pub mod output;
+    pub mod request;
+}
 
 use std::time::Duration;
 
@@ -24,10 +25,11 @@ use tokio::time::{Instant, timeout};
 use tower::{BoxError, ServiceExt};
 use tower_safe_retry::{Error, Outcome, Report, classify_error};
 
-use self::client::ResponseBody;
-use self::log::{Ending, Log};
-use self::options::Options;
-use self::output::Output;
+use self::fetch::client::{self, ResponseBody};
+use self::fetch::log::{Ending, Log};
+use self::fetch::options::Options;
+use self::fetch::output::Output;
+use self::fetch::request;
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;

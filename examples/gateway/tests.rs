@@ -1,24 +1,26 @@
-//! The `gateway` example beside HAProxy, over the same replicas at the same time.
-
-#[path = "../../examples/gateway/callers.rs"]
-mod callers;
-#[path = "../../examples/gateway/proxy.rs"]
-mod proxy;
+//! The gateway beside HAProxy, over the same replicas at the same time, and a replica that stops.
+//!
+//! `cargo test --features full --example gateway` runs them. They need `haproxy`.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use axum::body::Body;
 use futures_util::future::join_all;
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use hyper::body::Incoming;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use tokio::net::TcpListener;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
-use tower::{BoxError, Service, ServiceExt};
+use tower::{Service, ServiceExt};
 use tower_safe_retry::{Endpoints, Policy, ReplayBody, SafeRetry};
 
-use self::callers::{Kind, failed_calls};
-use crate::support::replica::{Ledger, Mode, Replica, restart};
-use crate::support::server::{Protocol, client, closed_port, serve};
-use crate::support::{RequestExt, ms, request};
+use super::callers::{Kind, failed_calls};
+use super::proxy;
+use super::replica::{Ledger, Mode, Replica};
 
 const CALLS: usize = 1_500;
 const CHANCE: usize = 4;
@@ -40,12 +42,39 @@ listen gateway
     http-request disable-l7-retry if METH_POST !{ req.hdr(idempotency-key) -m found }
 ";
 
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+async fn listen() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").await.unwrap()
+}
+
+fn client(is_grpc: bool) -> Client<HttpConnector, ReplayBody> {
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    Client::builder(TokioExecutor::new())
+        .http2_only(is_grpc)
+        .build(tcp)
+}
+
+/// Some other connection may have taken the port for a moment.
+async fn restart(address: SocketAddr, ledger: &Ledger) -> Replica {
+    for _ in 0..1_000 {
+        if let Ok(replica) = Replica::start(address, ledger.clone()).await {
+            return replica;
+        }
+        sleep(ms(10)).await;
+    }
+    panic!("{address} stays taken");
+}
+
 /// `options` go on its own address and on that of each replica.
 async fn start_haproxy(
     replicas: impl Iterator<Item = String>,
     options: &str,
 ) -> (SocketAddr, Child) {
-    let address = closed_port().1.local_addr().unwrap();
+    let address = listen().await.local_addr().unwrap();
     let mut config = format!("{CONFIG}    bind {address} {options}\n");
     for (index, replica) in replicas.enumerate() {
         config += &format!("    server replica{index} {replica} {options}\n");
@@ -89,7 +118,6 @@ async fn disturb(fault: Mode, replicas: &mut [Replica], ledger: &Ledger) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs haproxy"]
 async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_write() {
     println!("| Fault | Ours | HAProxy | Writes applied twice |\n|---|---|---|---|");
     // Only a POST without a key may fail, and only one that the replica got before it was ejected.
@@ -148,42 +176,42 @@ async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_wri
     }
 }
 
-/// `/search` is unavailable, and every other path works.
-async fn half_broken(
-    _: usize,
-    request: Request<Incoming>,
-) -> Result<Response<ReplayBody>, BoxError> {
-    let is_bad = request.uri().path().ends_with("search");
-    sleep(ms(if is_bad { 0 } else { 10 })).await;
-    let response = match request.headers().get("content-type") {
-        Some(grpc) => (Response::builder().header("content-type", grpc))
-            .header("grpc-status", if is_bad { 14 } else { 0 }),
-        None => Response::builder().status(if is_bad { 503 } else { 200 }),
+/// Starts a server whose `/search` is unavailable, while every other path works.
+async fn half_broken() -> String {
+    let answer = async |uri: Uri, headers: http::HeaderMap, _: bytes::Bytes| {
+        let is_bad = uri.path().ends_with("search");
+        sleep(ms(if is_bad { 0 } else { 10 })).await;
+        let response = match headers.get("content-type") {
+            Some(grpc) => (Response::builder().header("content-type", grpc))
+                .header("grpc-status", if is_bad { 14 } else { 0 }),
+            None => Response::builder().status(if is_bad { 503 } else { 200 }),
+        };
+        response.body(Body::empty()).unwrap()
     };
-    Ok(response.body(ReplayBody::default())?)
+    let listener = listen().await;
+    let origin = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    origin
 }
 
 /// Makes 200 calls a second, 30% of them to the bad route. Returns how many of the others fail.
-async fn failed_payments<S>(client: S, origin: &str, protocol: Protocol) -> usize
+async fn failed_payments<S>(client: S, origin: &str, is_grpc: bool) -> usize
 where
     S: Service<Request<ReplayBody>, Response = Response<Incoming>> + Clone,
 {
     let call = async |number: u64| {
         sleep(ms(5 * number)).await;
         let path = if number % 10 < 3 { "search" } else { "pay" };
-        let mut call = request(
-            "POST",
-            &format!("{origin}/shop.Orders/{path}"),
-            "\0\0\0\0\0",
-        );
+        let mut call = Request::post(format!("{origin}/shop.Orders/{path}"));
         if path == "search" {
-            call = call.header("idempotency-key", &number.to_string());
+            call = call.header("idempotency-key", number);
         }
-        if matches!(protocol, Protocol::Http2) {
+        if is_grpc {
             call = call
                 .header("content-type", "application/grpc")
                 .header("te", "trailers");
         }
+        let call = call.body("\0\0\0\0\0".into()).unwrap();
         let is_ok = client.clone().oneshot(call).await.is_ok_and(|response| {
             response.status() == 200
                 && response
@@ -202,25 +230,53 @@ where
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs haproxy"]
 async fn a_bad_route_costs_the_healthy_one_nothing_over_http_and_grpc() {
-    for (protocol, options) in [(Protocol::Http1, ""), (Protocol::Http2, "proto h2")] {
-        let origins = join_all((0..3).map(|_| serve(half_broken))).await;
+    for (is_grpc, options) in [(false, ""), (true, "proto h2")] {
+        let origins = join_all((0..3).map(|_| half_broken())).await;
         let addresses = origins.iter().map(|origin| origin.replace("http://", ""));
         let (haproxy, _process) = start_haproxy(addresses, options).await;
         let haproxy = format!("http://{haproxy}");
         let ours = |endpoints| {
-            let layered = SafeRetry::new(client(protocol), Policy::mesh().endpoints(endpoints));
-            failed_payments(layered, &origins[0], protocol)
+            let layered = SafeRetry::new(client(is_grpc), Policy::mesh().endpoints(endpoints));
+            failed_payments(layered, &origins[0], is_grpc)
         };
         let failed = tokio::join!(
             ours(Endpoints::new(&origins).ok()),
             ours(None),
-            failed_payments(client(protocol), &haproxy, protocol)
+            failed_payments(client(is_grpc), &haproxy, is_grpc)
         );
         println!(
-            "{protocol:?}: failed with endpoints, with one origin, and through HAProxy: {failed:?}"
+            "gRPC: {is_grpc}; failed with endpoints, with one origin, and through HAProxy: {failed:?}"
         );
         assert_eq!(failed, (0, 0, 0));
     }
+}
+
+#[tokio::test]
+async fn every_post_is_applied_once_while_its_only_server_is_stopped_for_ten_seconds() {
+    let ledger = Ledger::default();
+    let mut server = Replica::start("127.0.0.1:0".parse().unwrap(), ledger.clone())
+        .await
+        .unwrap();
+    let address = server.address;
+    let policy = Policy::new().retry_unsent(true).wait_for_ready(ms(30_000));
+    let client = client(false);
+    let call = async |number: u64| {
+        sleep(ms(2_000 * number)).await;
+        let payment = Request::post(format!("http://{address}/pay/{number}"));
+        let payment = payment.body(ReplayBody::default()).unwrap();
+        let result = SafeRetry::new(client.clone(), policy.clone())
+            .oneshot(payment)
+            .await;
+        result.is_ok_and(|response| response.status().is_success())
+    };
+    let stop = async {
+        sleep(ms(3_000)).await;
+        server.set(Mode::Killed).await;
+        sleep(ms(10_000)).await;
+        restart(address, &ledger).await
+    };
+    let (succeeded, _server) = tokio::join!(join_all((0..9).map(call)), stop);
+    assert_eq!(succeeded, [true; 9]);
+    assert_eq!((ledger.applied(), ledger.applied_twice()), (9, 0));
 }
