@@ -45,7 +45,7 @@ async fn endless(content_type: &'static str) -> String {
 #[tokio::test]
 async fn the_time_limit_ends_a_body_that_never_does() {
     for content_type in ["text/plain", "application/x-ndjson"] {
-        for output in [">/dev/null", "> >(exec sleep 20 2>&-)"] {
+        for output in [">/dev/null", "> >(exec sleep 20 >&- 2>&-)"] {
             let script = format!("timeout 15 fetch --attempts 1 --max-time 1 $URL {output}");
             let ran = bash(&script, &endless(content_type).await).await;
             assert!(
