@@ -1,4 +1,4 @@
-//! `FixedBodyLayer`. The crate in `interop/` runs it under kube and octocrab themselves.
+//! `FixedBodyLayer`. The crate in `tools/interop` runs it under kube and octocrab themselves.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};

@@ -11,7 +11,6 @@ mod bearer;
 mod breaker;
 mod budget;
 mod buffer;
-mod combinations;
 // Some of the examples need each feature.
 #[cfg(feature = "full")]
 mod commands;
@@ -31,8 +30,6 @@ mod fixed_body;
 mod gate;
 #[cfg(all(feature = "grpc-config", feature = "tonic-0_14"))]
 mod grpc;
-#[cfg(feature = "axum-0_8")]
-mod haproxy;
 mod health;
 mod health_checks;
 mod hedging;
@@ -62,7 +59,6 @@ mod resume_servers;
 mod run;
 mod shutdown;
 mod side_calls;
-mod simulation;
 mod spans;
 #[cfg_attr(
     not(feature = "rustls"),

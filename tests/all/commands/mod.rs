@@ -62,42 +62,40 @@ async fn run(command: &mut Command) -> Ran {
 
 #[tokio::test]
 async fn each_story_ends_as_it_says() {
-    for (name, ending) in [
+    let stories: [(&str, &[&str]); 5] = [
         (
             "quickstart",
-            r#"Payments applied: ["/pay/plain", "/pay/keyed"]"#,
+            &[r#"Payments applied: ["/pay/plain", "/pay/keyed"]"#],
         ),
         (
             "proxy",
-            "200 OK b\"stored 13 bytes\"\nPOST to an upstream that is down: 502",
-        ),
-        ("gateway", "400 calls, 0 failed, 0 writes applied twice"),
-        (
-            "gateway",
-            r#"safe_retry_calls_total{client="gateway",outcome="success"} 400"#,
+            &["200 OK b\"stored 13 bytes\"\nPOST to an upstream that is down: 502"],
         ),
         (
             "gateway",
-            r#""reason":"no connection can be made","state":"endpoint_ejected""#,
+            &[
+                "400 calls, 0 failed, 0 writes applied twice",
+                r#"safe_retry_calls_total{client="gateway",outcome="success"} 400"#,
+                r#""reason":"no connection can be made","state":"endpoint_ejected""#,
+            ],
         ),
         (
             "reqwest",
-            "Some((Success, 2))\nmiddleware, a plain POST: 503",
+            &["Some((Success, 2))\nmiddleware, a plain POST: 503"],
         ),
         (
             "grpc",
-            "Serving, Some((Success, 3))\nWithout one: Unavailable",
+            &["Serving, Some((Success, 3))\nWithout one: Unavailable"],
         ),
-    ] {
+    ];
+    for (name, lines) in stories {
         let Ran {
             status,
             output,
             log,
         } = run(&mut example(name)).await;
-        assert!(
-            status == 0 && output.contains(ending),
-            "{name}: {output}{log}"
-        );
+        let says_all = lines.iter().all(|line| output.contains(line));
+        assert!(status == 0 && says_all, "{name}: {output}{log}");
     }
 }
 
@@ -125,86 +123,5 @@ async fn the_payments_client_is_short_and_charges_each_order_once() {
     assert!(
         log.contains("attempt{") && log.contains("status_code=401"),
         "{log}"
-    );
-}
-
-#[tokio::test]
-async fn a_short_simulation_finds_no_breach_and_repeats_exactly() {
-    let simulate = async |options: &[&str]| run(example("torture").args(options)).await;
-    let (first, again) = (
-        simulate(&["--seeds=60"]).await,
-        simulate(&["--seeds=60", "--threads=3"]).await,
-    );
-    assert!(
-        first.status == 0 && first.output == again.output,
-        "{}{}",
-        first.output,
-        first.log
-    );
-    for what in [
-        "resumed: ",
-        "lookups: ",
-        "rejected tokens: ",
-        "dropped: ",
-        "late commits: ",
-        "redirects: ",
-        "unread: ",
-        "unpolled: ",
-        "side calls: ",
-        "circuit_open: ",
-        "shutting_down: ",
-        "body_not_replayable: ",
-    ] {
-        assert!(first.output.contains(what), "{what}");
-    }
-}
-
-#[tokio::test]
-async fn the_simulation_catches_a_breach_of_each_promise() {
-    for (sabotage, breach) in [
-        ("duplicate", "AppliedTwice"),
-        ("wrong-bytes", "AlteredRequest"),
-        ("early", "EarlyRetry"),
-        ("endless", "EndedLate"),
-        ("endless", "TooManyAttempts"),
-        ("false-report", "AppliedButDenied"),
-    ] {
-        let ran = run(example("torture").args(["--seeds=20", "--sabotage", sabotage])).await;
-        assert!(
-            ran.status == 1 && ran.output.contains(&format!("breach {breach}: ")),
-            "{sabotage}: {}",
-            ran.output
-        );
-    }
-}
-
-#[tokio::test]
-async fn a_short_chaos_run_finds_no_breach() {
-    let Ran {
-        status,
-        output,
-        log,
-    } = run(example("chaos").args(["--calls", "5000"])).await;
-    assert!(
-        status == 0
-            && output.contains("outcome success")
-            && output.contains("fault no token")
-            && output.contains("gRPC calls")
-            && output.contains("lookups")
-            && output.contains("queued calls")
-            && output.contains("story unread")
-            && output.contains("fault 504, and the commit later")
-            && output.contains("fault reset after the commit"),
-        "{output}{log}"
-    );
-}
-
-#[tokio::test]
-async fn the_chaos_run_catches_a_policy_that_retries_everything() {
-    let Ran { status, output, .. } =
-        run(example("chaos").args(["--calls", "2000", "--retry-everything"])).await;
-    assert!(
-        status == 1 && output.contains("breach AppliedTwice: "),
-        "{output}"
     );
 }

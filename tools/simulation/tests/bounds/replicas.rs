@@ -1,33 +1,13 @@
-//! Bounds on the figures of the simulation benchmark for replicas, outages and pacing.
-//!
-//! They take minutes without optimisation, so they have a crate of their own.
-
-#![cfg(test)]
-
-#[allow(dead_code, reason = "the benchmark uses the rest")]
-#[path = "../../benches/simulation/model.rs"]
-mod model;
-mod no_harm;
-#[allow(dead_code, reason = "the benchmark uses the rest")]
-#[path = "../../benches/simulation/outages/mod.rs"]
-mod outages;
-mod paced;
-#[allow(dead_code, reason = "the benchmark uses the rest")]
-#[path = "../../benches/simulation/pacing/mod.rs"]
-mod pacing;
-
-use std::time::Duration;
+//! Replicas and outages.
 
 use http::Method;
 
-use self::model::{
+use simulation::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
-use self::outages::{Grid, Worst};
+use simulation::outages::{Grid, Worst};
 
-const fn ms(count: u64) -> Duration {
-    Duration::from_millis(count)
-}
+use crate::ms;
 
 fn gets_and_posts(client: Client, load: Load) -> [Figures; 2] {
     [Method::GET, Method::POST].map(|method| simulate_method(client, load, &method))

@@ -1,7 +1,7 @@
 //! Checks the five promises where features meet, on paused time and with an in-memory ledger.
 //!
 //! ```sh
-//! cargo run --release --features full --example torture -- --seeds 250000
+//! cargo run --release -p torture -- --seeds 250000
 //! ```
 //!
 //! One seed fixes a whole world: its settings, its stack, its calls and its faults. So a breach

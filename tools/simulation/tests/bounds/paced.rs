@@ -8,9 +8,9 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tower_safe_retry::{Pacing, Policy};
 
-use crate::outages::world::{Answer, Route, World, endpoints, percent};
-use crate::pacing::overload;
-use crate::pacing::quotas::{ROWS, Worst};
+use simulation::outages::world::{Answer, Route, World, endpoints, percent};
+use simulation::pacing::overload;
+use simulation::pacing::quotas::{ROWS, Worst};
 
 /// Another seed than the benchmark's. Every third cell is run, which meets each way of calling.
 #[test]

@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tower_safe_retry::{Breaker, Policy};
 
-use crate::outages::world::{Answer, LATENCY, Route, World, endpoints, percent};
+use simulation::outages::world::{Answer, LATENCY, Route, World, endpoints, percent};
 
 /// The last of these has a name of its own in each call.
 const PATHS: [&str; 4] = ["/orders", "/search", "/login", "/files/"];

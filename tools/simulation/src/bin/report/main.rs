@@ -1,24 +1,21 @@
 //! How clients behave under load. It runs on paused time with fixed seeds.
 //!
-//! `cargo bench --bench simulation` prints the tables of `docs/simulation.md` and redraws its plots.
+//! `cargo run --release -p simulation` prints the tables of `docs/simulation.md` and redraws its plots.
 
 mod chart;
-mod model;
-mod outages;
-mod pacing;
 
 use http::Method;
 use tower::BoxError;
 use tower_safe_retry::Pacing;
 
 use self::chart::Chart;
-use self::model::{
+use simulation::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
-use self::outages::{Grid, RATES};
-use self::pacing::batch::Batch;
-use self::pacing::server::{Quota, Says};
-use self::pacing::{overload, quotas};
+use simulation::outages::{Grid, RATES};
+use simulation::pacing::batch::Batch;
+use simulation::pacing::server::{Quota, Says};
+use simulation::pacing::{overload, quotas};
 
 const CLIENTS: [(Client, &str, &str); 4] = [
     (Client::NoRetry, "no retry", "#999999"),
@@ -267,5 +264,8 @@ fn cell(figures: &Figures) -> String {
 }
 
 fn save(name: &str, svg: String) -> std::io::Result<()> {
-    std::fs::write(format!("{}/docs/{name}", env!("CARGO_MANIFEST_DIR")), svg)
+    std::fs::write(
+        format!("{}/../../docs/{name}", env!("CARGO_MANIFEST_DIR")),
+        svg,
+    )
 }

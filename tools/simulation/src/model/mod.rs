@@ -1,8 +1,6 @@
 //! Loads on paused time, through the real layers, against a modelled upstream.
 
-#[path = "tower_policy.rs"]
 mod tower_policy;
-#[path = "upstream.rs"]
 mod upstream;
 
 use std::sync::{Arc, Mutex};

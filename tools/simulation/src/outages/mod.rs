@@ -186,12 +186,11 @@ impl Grid<'_> {
             Worst::new("from 20 a second, %", Target::AtLeast(99.0)),
         ];
         for cell in self.cells(&[3]) {
-            // Without its feature, the layer does not know the errors of rustls.
-            let expired = cfg!(feature = "rustls").then_some(Answer::ExpiredCertificate);
-            for fault in [Answer::Status(500), Answer::Internal]
-                .into_iter()
-                .chain(expired)
-            {
+            for fault in [
+                Answer::Status(500),
+                Answer::Internal,
+                Answer::ExpiredCertificate,
+            ] {
                 let route = Route {
                     is_grpc: fault == Answer::Internal,
                     ..Route::new(Method::POST, "/orders", 1.0)

@@ -1,11 +1,8 @@
-//! Bounds on the figures of the simulation benchmark. `tests/replicas` has the heavier ones.
+//! Retries, the budget and hedging.
 
-#[allow(unused, reason = "the benchmark uses the rest")]
-#[path = "../../benches/simulation/model.rs"]
-mod model;
+use simulation::model::{Client, Load, simulate};
 
-use self::model::{Client, Load, simulate};
-use crate::support::ms;
+use crate::ms;
 
 #[test]
 fn a_blip_is_ridden_out_and_an_outage_adds_little_load() {

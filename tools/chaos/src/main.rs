@@ -1,7 +1,7 @@
 //! Checks the five promises against a ledger, through a relay and a server that fail on purpose.
 //!
 //! ```sh
-//! cargo run --release --features reqwest-0_13 --example chaos -- --calls 1000000
+//! cargo run --release -p chaos -- --calls 1000000
 //! ```
 
 mod client;
