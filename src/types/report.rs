@@ -159,6 +159,10 @@ impl Report {
         self.attempts = self.attempts.saturating_add(earlier.attempts);
         self.queued += earlier.queued;
         self.key = self.key.take().or(earlier.key);
+        // This send may never have got as far as an endpoint.
+        if self.has_inherited_doubt && !earlier.pins.is_empty() {
+            self.pins = earlier.pins;
+        }
     }
 
     /// The report of a call that ended before any attempt.

@@ -1,5 +1,7 @@
 //! A write that a lookup has not found may still commit, unless it was cancelled.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use tower::{BoxError, Layer, ServiceExt};
@@ -126,6 +128,39 @@ async fn a_write_that_an_outer_layer_has_cut_short_at_the_fallback_stays_there()
     let not_found = |_: &RequestHead, _: &Report| async { Ok::<_, BoxError>(Lookup::NotApplied) };
     ReconcileLayer::new(steady(), not_found)
         .layer(outer)
+        .oneshot(post())
+        .await
+        .unwrap();
+    assert_eq!(hosts(&server), ["a", "b", "b"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_send_that_reaches_no_endpoint_does_not_free_the_write_from_its_tier() {
+    let tiers = Endpoints::new(["http://a"])
+        .unwrap()
+        .fallback(["http://b"])
+        .unwrap();
+    let server = Mock::new([Step::refused(), lost(), Step::ok()]);
+    let policy = steady()
+        .retry_unsent(true)
+        .endpoints(tiers.named("api.test").unwrap());
+    let (inner, sends) = (
+        SafeRetry::new(server.clone(), policy),
+        Arc::new(AtomicUsize::new(0)),
+    );
+    let breaks_the_second = tower::service_fn(move |request| {
+        let (inner, number) = (inner.clone(), sends.fetch_add(1, SeqCst));
+        async move {
+            match number {
+                1 => Err(BoxError::from("a layer in between has failed")),
+                _ => Ok(inner.oneshot(request).await?),
+            }
+        }
+    });
+    let not_found = |_: &RequestHead, _: &Report| async { Ok::<_, BoxError>(Lookup::NotApplied) };
+    let layer = ReconcileLayer::new(steady(), not_found);
+    layer
+        .layer(breaks_the_second)
         .oneshot(post())
         .await
         .unwrap();
