@@ -1,34 +1,45 @@
 //! The policy of a layer, which a reload replaces.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arc_swap::ArcSwap;
+
 use super::Policy;
+use super::settings::Settings;
 use crate::sync::lock;
 
-/// What a layer and all its services share.
+/// What a layer and all its services share. A call reads it without a lock.
 #[derive(Debug)]
 pub(crate) struct CurrentPolicy {
-    policy: Mutex<Policy>,
-    /// The policy's setting. It is read before each call, so it is kept outside the lock.
+    settings: ArcSwap<Settings>,
+    /// Held during a reload, so that each one takes over from the one before.
+    reloading: Mutex<()>,
+    /// The policy's setting, which each `poll_ready` reads.
     ready_in_call: AtomicBool,
 }
+
+// The settings are replaced whole, so a panic cannot leave them half changed.
+impl UnwindSafe for CurrentPolicy {}
+impl RefUnwindSafe for CurrentPolicy {}
 
 impl CurrentPolicy {
     pub(crate) fn new(policy: Policy) -> Self {
         Self {
             ready_in_call: policy.0.ready_in_call.into(),
-            policy: Mutex::new(policy.with(|settings| settings.limits.detach())),
+            settings: ArcSwap::new(policy.with(|settings| settings.limits.detach()).0),
+            reloading: Mutex::default(),
         }
     }
 
     pub(crate) fn get(&self) -> Policy {
-        lock(&self.policy).clone()
+        Policy(self.settings.load_full())
     }
 
     pub(crate) fn has_endpoints(&self) -> bool {
-        lock(&self.policy).limits().endpoints.is_some()
+        self.settings.load().limits.endpoints.is_some()
     }
 
     pub(crate) fn is_ready_in_call(&self) -> bool {
@@ -36,11 +47,11 @@ impl CurrentPolicy {
     }
 
     pub(crate) fn replace(&self, policy: Policy) {
-        let mut current = lock(&self.policy);
-        let policy = policy.with(|settings| settings.inherit(&current.0));
+        let (reloading, old) = (lock(&self.reloading), self.settings.load_full());
+        let policy = policy.with(|settings| settings.inherit(&old));
         self.ready_in_call.store(policy.0.ready_in_call, Relaxed);
-        let _old = std::mem::replace(&mut *current, policy);
+        self.settings.store(policy.0);
         // The old hooks are the user's, so they are dropped outside the lock.
-        drop(current);
+        drop(reloading);
     }
 }
