@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::time::{Instant, after};
 
 /// Earnings expire in this many steps over the window.
-const SLOTS: u32 = 10;
+pub(super) const SLOTS: u32 = 10;
 
 /// What a [`Budget`](crate::Budget) allows each origin.
 ///
@@ -14,7 +14,8 @@ const SLOTS: u32 = 10;
 pub(super) struct BudgetConfig {
     pub(super) retries: u32,
     pub(super) successes: u32,
-    pub(super) window: Duration,
+    /// A tenth of the window.
+    pub(super) slot: Duration,
     pub(super) reserve: u32,
     pub(super) refill: Duration,
 }
@@ -38,12 +39,6 @@ pub(super) struct Account {
     refilled: Instant,
 }
 
-impl BudgetConfig {
-    pub(super) fn slot(&self) -> Duration {
-        self.window / SLOTS
-    }
-}
-
 impl Account {
     pub(super) fn new(now: Instant) -> Self {
         Self {
@@ -61,7 +56,7 @@ impl Account {
         let slot = match at < self.slot_start {
             true => (self.slot_start - at)
                 .as_nanos()
-                .div_ceil(config.slot().as_nanos().max(1)),
+                .div_ceil(config.slot.as_nanos().max(1)),
             false => 0,
         };
         if let Some(earned) = self.earned.get_mut(slot.try_into().unwrap_or(usize::MAX)) {
@@ -120,24 +115,26 @@ impl Account {
                 |units: u64| units.saturating_mul(config.successes.into()) / u64::from(self.price);
             (self.earned, self.price) = (self.earned.map(repriced), config.successes);
         }
-        let expired = take_periods(&mut self.slot_start, config.slot(), SLOTS, now) as usize;
+        let expired = take_periods(&mut self.slot_start, config.slot, SLOTS, now) as usize;
         if expired > 0 {
             self.earned.rotate_right(expired);
             self.earned[..expired].fill(0);
         }
-        self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now);
+        match self.borrowed {
+            0 => self.refilled = self.refilled.max(now),
+            _ => {
+                self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now)
+            }
+        }
     }
 }
 
 /// Counts the whole periods from `since` to `now`, up to `most`, and moves `since` past them.
 fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) -> u32 {
-    if most > 0 && !period.is_zero() && now < after(*since, period) {
+    if !period.is_zero() && now < after(*since, period) {
         return 0;
     }
-    let periods = match most {
-        0 => None,
-        _ => (now - *since).as_nanos().checked_div(period.as_nanos()),
-    };
+    let periods = (now - *since).as_nanos().checked_div(period.as_nanos());
     match periods.and_then(|periods| u32::try_from(periods).ok()) {
         Some(periods) if periods < most => {
             *since += period * periods;
@@ -158,7 +155,7 @@ mod tests {
     const ONE_IN_THREE: BudgetConfig = BudgetConfig {
         retries: 1,
         successes: 3,
-        window: ms(10_000),
+        slot: ms(1_000),
         reserve: 0,
         refill: ms(1_000),
     };
@@ -269,7 +266,7 @@ mod tests {
             let config = BudgetConfig {
                 retries: u32::MAX,
                 successes: 1,
-                window: span,
+                slot: span / SLOTS,
                 reserve: 1,
                 refill: span,
             };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Key;
-use super::account::{Account, BudgetConfig, TokenSource};
+use super::account::{Account, BudgetConfig, SLOTS, TokenSource};
 use super::table::Table;
 use crate::sync::lock;
 use crate::time::Instant;
@@ -44,7 +44,7 @@ impl Budget {
         Self::with_config(BudgetConfig {
             retries: 1,
             successes: 5,
-            window: Duration::from_secs(10),
+            slot: Duration::from_secs(10) / SLOTS,
             reserve: 250,
             refill: Duration::from_secs(1),
         })
@@ -62,7 +62,7 @@ impl Budget {
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
         Self::with_config(BudgetConfig {
-            window,
+            slot: window / SLOTS,
             ..self.0.config
         })
     }
