@@ -11,7 +11,7 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, StatusCode};
 
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
-pub(crate) use self::quota::{Count, MAX_QUOTAS, Quotas, quotas};
+pub(crate) use self::quota::{Count, MAX_QUOTAS, Quotas, may_state_limit, quotas};
 use self::quota::{OPENAI, Spelling, WINDOWS};
 
 /// When the server wants the next attempt.
@@ -48,6 +48,9 @@ pub(crate) fn server_wait(
     headers: &HeaderMap,
     local: SystemTime,
 ) -> Option<Duration> {
+    if !may_state_limit(headers) {
+        return None;
+    }
     let clock = Clock::new(headers, local);
     let is_limited = status == StatusCode::TOO_MANY_REQUESTS;
     let quota = |Spelling {

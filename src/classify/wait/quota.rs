@@ -89,16 +89,27 @@ pub(crate) struct Count {
     pub(crate) is_of_tokens: bool,
 }
 
+/// Whether any header is named like one of a quota or a wait. Most responses have none, and one look
+/// at their names is cheaper than a lookup of each spelling.
+pub(crate) fn may_state_limit(headers: &HeaderMap) -> bool {
+    let prefixes = [
+        "x-rate",
+        "ratelimit",
+        "anthropic-rate",
+        "x-shopify-shop",
+        "retry-after",
+        "x-ms-retry",
+        "x-amz-retry",
+    ];
+    let is_like = |name: &HeaderName| prefixes.iter().any(|it| name.as_str().starts_with(it));
+    headers.keys().any(is_like)
+}
+
 /// `None` if the response states no quota.
 pub(crate) fn quotas(headers: &HeaderMap, local: impl FnOnce() -> SystemTime) -> Option<Quotas> {
-    // Most responses have none, and one look at their names is cheaper than a lookup of each spelling.
-    let may_state = |name: &HeaderName| {
-        let prefixes = ["x-rate", "ratelimit", "anthropic-rate", "x-shopify-shop"];
-        prefixes.iter().any(|it| name.as_str().starts_with(it))
-    };
     // A response from a cache has the counts of its own time.
     let is_cached = || members(headers, &AGE).filter_map(units).any(|age| age > 0);
-    if !headers.keys().any(may_state) || is_cached() {
+    if !may_state_limit(headers) || is_cached() {
         return None;
     }
 
