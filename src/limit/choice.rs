@@ -75,6 +75,9 @@ impl Constraints<'_> {
     /// The wait until any endpoint may be asked.
     pub(super) fn pause(&self, pool: &Pool, waits: &EndpointWaits) -> Option<Pause> {
         let mut shortest: Option<Pause> = None;
+        if !self.has_waits(waits) {
+            return None;
+        }
         for &index in pool.lists(self.tiers).flatten() {
             let pause = self.pause_of(&pool[index], waits)?;
             if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
@@ -95,17 +98,18 @@ impl Constraints<'_> {
         let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
+        let has_waits = self.has_waits(waits);
         move |index| {
             let member = &pool[index];
             let is_fallback = member.endpoint.tier == Tier::Fallback;
-            let is_usable =
-                self.tiers[member.endpoint.tier as usize] && self.pause_of(member, waits).is_none();
+            let is_usable = self.tiers[member.endpoint.tier as usize]
+                && !(has_waits && self.pause_of(member, waits).is_some());
             let rank = || Rank {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected(),
                 is_down: is_down(member),
                 is_tried: is_tried(member),
-                is_avoided: waits.of(member, None, self.now).is_some(),
+                is_avoided: has_waits && waits.of(member, None, self.now).is_some(),
                 is_fallback,
                 is_risky: is_risky(member),
             };
@@ -154,6 +158,11 @@ impl Constraints<'_> {
             }
         }
         found
+    }
+
+    /// False if no server has ever asked for a wait, as is usual.
+    fn has_waits(&self, waits: &EndpointWaits) -> bool {
+        waits.0.is_used() || !self.waits.is_empty()
     }
 
     fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {

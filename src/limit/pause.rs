@@ -85,8 +85,12 @@ impl SharedPauses {
         }
     }
 
+    pub(super) fn is_used(&self) -> bool {
+        self.is_used.load(Relaxed)
+    }
+
     pub(crate) fn current(&self, key: impl FnOnce() -> Key, now: Instant) -> Option<Pause> {
-        let key = self.is_used.load(Relaxed).then(key)?;
+        let key = self.is_used().then(key)?;
         lock(&self.table)
             .get(key)
             .copied()
