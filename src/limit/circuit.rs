@@ -290,17 +290,24 @@ impl Rule for Circuit {
         }
         self.last_call = now;
 
+        let is_backlog = self.outage.is_none() && (standing != Standing::Outside || call.is_unpaid);
+        if !is_held && !is_backlog {
+            return match call.is_ready {
+                true => Answer::Go(Turn::Free),
+                false => Answer::WhenReady,
+            };
+        }
+
         let held_until = self.held_until(request, is_held, now);
         let max_held = terms.config.max_held(terms.waits_for_ready);
         let can_wait =
             now < held_until && (standing != Standing::Outside || queue.len() < max_held);
-        let is_backlog = self.outage.is_none() && (standing != Standing::Outside || call.is_unpaid);
         let is_next = standing == Standing::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane).is_some_and(|turn| turn <= now);
         // A call that is out of time leaves out of turn, if the origin can take it.
         let is_hurried = is_backlog && !can_wait && !self.backlog.is_limited;
 
-        if (is_held || is_backlog) && !has_turn && !is_hurried {
+        if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
                 outage.note_waiter(lane, held_until, now);
             }
@@ -311,12 +318,11 @@ impl Rule for Circuit {
         }
         Answer::Go(match &mut self.outage {
             _ if !call.is_ready => return Answer::WhenReady,
-            Some(outage) if is_held => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
-            _ if is_backlog => {
+            Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
+            _ => {
                 self.backlog.start(now);
                 Turn::Backlog
             }
-            _ => Turn::Free,
         })
     }
 }
