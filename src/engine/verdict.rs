@@ -36,7 +36,6 @@ pub(super) fn feedback(
 }
 
 /// What an attempt that `started` then shows of its server's limits.
-#[inline(always)] // Keeps the cost of pacing under a fifth of a call.
 pub(super) fn reply(result: &Classification, started: Instant, ended: Instant) -> Reply<'_> {
     let status = result.status.map(|status| status.as_u16());
     let signal = match (verdict(result), status, result.grpc_code) {

@@ -55,7 +55,6 @@ struct Quota {
 
 impl Allowance {
     /// `None` if an attempt may start at once.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn next_turn(&self, in_flight: usize, last_start: Instant) -> Option<Instant> {
         let turns = self
             .0
@@ -98,7 +97,6 @@ impl Allowance {
     /// Records the `reply` to the attempt of this `number`, when so many have `started`.
     ///
     /// Returns whether its counts would explain a refusal.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn record(
         &mut self,
         number: u64,

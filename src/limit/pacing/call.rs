@@ -54,7 +54,6 @@ pub(in crate::limit) struct Pass {
 }
 
 impl Paced {
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(in crate::limit) fn new(
         pacing: &Pacing,
         scope: &Scope,
@@ -82,7 +81,6 @@ impl Paced {
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(in crate::limit) fn admit(
         &mut self,
         may_queue: bool,
@@ -177,7 +175,6 @@ impl Paced {
     }
 
     /// Learns from the `reply` to the attempt that went with this `pass`.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(in crate::limit) fn record(
         &mut self,
         pass: &mut Pass,

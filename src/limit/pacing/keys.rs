@@ -63,7 +63,6 @@ impl Keys {
 
     /// The gate of an `account`, and that of its `partition` if the user has stated a limit.
     /// `None` if there is no room for them.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn gates(
         &self,
         account: Key,
@@ -84,7 +83,6 @@ impl Keys {
     }
 
     /// The gate of the bucket that a `route` of this `account` counts toward, if that is known.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn of_route(
         &self,
         account: Key,

@@ -181,7 +181,6 @@ impl Limit for Learnt {
         }
     }
 
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     fn next_turn(&self, _: &Config, is_urgent: bool) -> Option<Instant> {
         let has_room = self
             .in_flight_limit()
@@ -204,7 +203,6 @@ impl Limit for Learnt {
         self.window.time_to_answer()
     }
 
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     fn start(&mut self, _: &Config, now: Instant) -> Sent {
         let (number, was_limited) = (self.started, self.rate.is_limited());
         let is_probe = self.rate.start(number, now - self.last_start, now);

@@ -163,7 +163,6 @@ impl Rate {
     }
 
     /// Counts the attempt of this `number`, which starts a `gap` after the last. Returns whether it is a probe.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn start(&mut self, number: u64, gap: Duration, now: Instant) -> bool {
         let interval = self.limit().map(|rate| Duration::from_secs_f64(1.0 / rate));
         let interval = interval.map(|interval| interval.min(self.longest_interval));
@@ -232,7 +231,6 @@ impl Rate {
     /// Opens the gate after a good probe, when so many attempts have `started`.
     ///
     /// Returns whether it has opened with only a guess at the rate: the first may include a burst.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn accepted(&mut self, sent: Sent, started: u64, reply: &Reply<'_>) -> bool {
         let is_free = sent.is_probe && self.least_wait(reply.ended).is_zero();
         let Some(closed) = self.closed.take_if(|_| is_free) else {

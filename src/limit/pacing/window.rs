@@ -91,7 +91,6 @@ impl Window {
 
     /// Records the `reply` to an attempt that had this `timeout`. So many attempts were in flight
     /// `ahead` of it at its start, and so many `others` are now.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn record(
         &mut self,
         reply: &Reply<'_>,
