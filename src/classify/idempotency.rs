@@ -163,7 +163,7 @@ pub(crate) fn is_key(value: &[u8]) -> bool {
 }
 
 pub(crate) fn only_reads(method: &Method) -> bool {
-    matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS" | "QUERY")
+    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) || method == "QUERY"
 }
 
 /// Version 4, as RFC 9562 lays it out.

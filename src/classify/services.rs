@@ -99,6 +99,11 @@ impl KnownService {
         matches!(self, Self::OpenAi | Self::Anthropic)
     }
 
+    /// Whether any of its rules is about a 2xx that is not a gRPC failure.
+    pub(crate) fn reviews_successes(self) -> bool {
+        matches!(self, Self::GitHub | Self::S3)
+    }
+
     /// The class of a response. `None` leaves it to the general rules.
     pub(crate) fn classify(self, result: &AttemptResult<'_>) -> Option<Class> {
         let (status, headers) = result.head?;

@@ -5,14 +5,15 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::classification::Delivery;
-use super::{Classification, Classifier, Subject, verdict};
-use crate::body::UploadHandle;
+use super::nested::Nesting;
+use super::{Classification, Classifier, Subject, Transport, verdict};
+use crate::body::{Upload, UploadHandle};
 use crate::classify::Wait;
-use crate::limit::{CallLimits, Pause, Permit, Receipt};
+use crate::limit::{CallLimits, Ended, Pause, Permit, Receipt};
 use crate::message::Incoming;
 use crate::policy::Hedge;
 use crate::time::Instant;
-use crate::types::{AttemptRecord, Class};
+use crate::types::{AttemptRecord, Class, Outcome};
 
 /// What the call knows of a running attempt. The transport has its future.
 pub(super) struct RunningAttempt {
@@ -26,6 +27,8 @@ pub(super) struct RunningAttempt {
     pub(super) receipt: Receipt,
     /// Present if the request's body is a stream.
     pub(super) upload: Option<UploadHandle>,
+    /// The length of a body in memory.
+    pub(super) body_length: u64,
     /// Boxed, since it is large and rare.
     pub(super) span: Option<Box<Span>>,
     /// It has passed the default attempt timeout, and was left to run.
@@ -39,22 +42,27 @@ pub(super) struct RunningAttempt {
 }
 
 impl RunningAttempt {
-    /// It gets its number and its receipt when it is counted.
+    /// A first attempt. A later one gets its number and its receipt when it is counted.
     pub(super) fn new(
         id: u32,
         is_hedge: bool,
         permit: Permit,
-        upload: Option<UploadHandle>,
+        upload: Upload,
         started: Instant,
     ) -> Self {
+        let (upload, body_length) = match upload {
+            Upload::Streamed(handle) => (Some(handle), 0),
+            Upload::InMemory(length) => (None, length),
+        };
         Self {
             id,
-            number: 0,
+            number: 1,
             is_hedge,
             started,
             permit,
             receipt: Receipt::default(),
             upload,
+            body_length,
             span: None,
             is_overdue: false,
             has_failing_head: false,
@@ -73,6 +81,50 @@ impl RunningAttempt {
         self.has_failing_head = subject.protocol.is_failing_head(response);
         let head = Classifier::new(subject, self).head(response);
         self.record_wait(&head, subject, limits, Instant::now());
+    }
+
+    /// Classifies its result. `is_in_doubt` is about the other attempts of the call.
+    pub(super) fn classify(
+        &self,
+        transport: &mut impl Transport,
+        subject: &Subject,
+        nesting: &mut Nesting,
+        is_in_doubt: bool,
+    ) -> Classification {
+        let upload = self.upload.as_ref().map(UploadHandle::hold);
+        let is_sound = upload
+            .as_ref()
+            .is_none_or(|it| it.failure.is_none() && !it.is_evicted);
+        if let Some(response) = transport
+            .response()
+            .filter(|_| is_sound && !nesting.has_inner())
+            && let Some(status) = subject.plain_success(response)
+        {
+            return Classification::success(status);
+        }
+        transport.classify(Classifier {
+            subject,
+            attempt: self,
+            upload,
+            inner: nesting.has_inner().then(|| nesting.end(self.id)).flatten(),
+            other_may_have_applied: is_in_doubt,
+        })
+    }
+
+    /// Leaves to the response, with which the call stops, what must last as long as its body.
+    pub(super) fn hand_over(
+        &mut self,
+        transport: &mut impl Transport,
+        subject: &Subject,
+        outcome: Outcome,
+    ) {
+        if outcome == Outcome::Success && self.permit.counts_in_flight() {
+            transport.hold_response(|| self.permit.take_open(), subject);
+        }
+        // A response may come before the upload has ended, as in a duplex stream.
+        if let Some(upload) = self.upload.take() {
+            upload.release();
+        }
     }
 
     /// Records the wait in `result`, unless one as long is already running since its head arrived.
@@ -106,14 +158,25 @@ impl RunningAttempt {
         now: Instant,
     ) {
         let (shared, scope) = (subject.limits(), &subject.scope);
-        self.record_wait(result, subject, limits, now);
-        let reply = || verdict::reply(result, self.started, now);
-        limits.record_reply(shared, &mut self.permit, reply, subject);
-        if let Some(feedback) = verdict::feedback(result, self.started, now) {
-            let is_returned = result.class == Class::Success;
-            let trailers = || subject.head.extension().filter(|_| is_returned).cloned();
-            limits.record_health(shared, &self.permit, &feedback, trailers, subject);
-            limits.run_checks(shared, || subject.head.uri(), now);
+        if result.wait.is_some() || result.inner_wait.is_some() {
+            self.record_wait(result, subject, limits, now);
+        }
+        if limits.has_stages() {
+            let reply = subject
+                .rules
+                .is_paced()
+                .then(|| verdict::reply(result, self.started, now));
+            let feedback = verdict::feedback(result, self.started, now);
+            let trailers = subject
+                .head
+                .extension()
+                .filter(|_| result.class == Class::Success);
+            let result = Ended {
+                reply,
+                feedback,
+                trailers,
+            };
+            limits.record(shared, &mut self.permit, &result, subject);
         }
         if result.class == Class::Success {
             shared.record_success(scope, now);

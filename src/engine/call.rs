@@ -5,21 +5,24 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tower::BoxError;
+
 use super::attempt::RunningAttempt;
 use super::deadlines::{Deadlines, Expired};
 use super::decide::Situation;
+use super::first::{Event, FirstAttempt};
 use super::nested::Stage;
 use super::recorder::Recorder;
 use super::retries::Retries;
 use super::running::Running;
-use super::subject::Overdue;
+use super::subject::{Overdue, Sender};
 use super::tally::Tally;
 use super::{Classification, Classifier, Failure, Subject, Transport, verdict};
 use crate::body::Upload;
-use crate::limit::{Admission, CallLimits, Candidate, Permit, ShutdownListener};
+use crate::limit::{Admission, CallLimits, Permit, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::time::{Instant, Timer, after, earlier};
-use crate::types::{Class, Error, Outcome, Report};
+use crate::types::{Class, Error, History, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
@@ -54,31 +57,78 @@ enum Next {
 
 impl Call {
     pub(crate) fn new(subject: Subject, now: Instant) -> Self {
-        let (deadlines, mut running) = (Deadlines::new(&subject.rules, now), Running::default());
-        if subject.identity.request.is_some() {
-            running.nesting.join(&subject);
+        let mut call = Self::grown(*FirstAttempt::new(subject, now));
+        if call.subject.identity.request.is_some() {
+            call.running.nesting.join(&call.subject);
         }
-        Self {
+        call
+    }
+
+    /// The call that a `first` attempt grows into.
+    pub(super) fn grown(first: FirstAttempt) -> Self {
+        let mut call = Self {
             next: Next::Readiness,
-            running,
-            limits: subject.call_limits(&deadlines),
-            deadlines,
+            running: Running::default(),
+            limits: first.limits,
+            deadlines: Deadlines::new(&first.subject.rules, first.started),
             retries: Retries::default(),
-            tally: Tally::new(&subject),
-            recorder: Recorder::new(&subject),
+            tally: Tally::new(&first.subject),
+            recorder: first.recorder,
             shutdown: ShutdownListener::default(),
-            subject,
+            subject: first.subject,
+        };
+        call.running.nesting = first.nesting;
+        call.deadlines.is_polled = first.is_polled;
+        if let Some(mut attempt) = first.attempt {
+            call.deadlines.watch(&attempt);
+            call.retries.start(&mut attempt);
+            call.add_running(attempt, first.hedge_at);
         }
+        call
+    }
+
+    /// Goes on from the `event` at which its first attempt has stopped being small.
+    pub(super) fn poll_after(
+        &mut self,
+        event: Event,
+        io: &mut impl Transport,
+        timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
+        match event {
+            Event::Unpolled => {}
+            Event::NotSent(readiness) => _ = self.try_send(readiness, io),
+            Event::Held(admission) => self.hold(admission, Instant::now()),
+            Event::Pending => return self.run(true, io, timer, cx),
+            Event::Ended(result) => {
+                let attempt = self.running.attempts.remove(0);
+                if self.end_attempt(attempt, result, io, cx).is_pending() {
+                    return Poll::Pending;
+                }
+            }
+        }
+        self.poll(io, timer, cx)
     }
 
     /// The loop. Once it has returned an outcome, nothing is running, and `finish` comes next.
     pub(crate) fn poll(
         &mut self,
         io: &mut impl Transport,
-        mut timer: Pin<&mut Timer>,
+        timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
         self.running.nesting.join(&self.subject);
+        self.run(false, io, timer, cx)
+    }
+
+    /// If its attempt `is_polled` already, and pending, the first round does not poll it again.
+    fn run(
+        &mut self,
+        mut is_polled: bool,
+        io: &mut impl Transport,
+        mut timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
         loop {
             debug_assert!(self.next != Next::Nothing || !self.running.is_empty());
             if let Next::Stop(outcome) = self.next {
@@ -97,11 +147,12 @@ impl Call {
                 self.timer_fired(io);
             }
             // Results come first, so that an answer which arrives at the deadline is not lost.
-            if let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx) {
-                self.end_attempt(index, io);
-                if self.next == Next::Readiness {
-                    // Yield, or a service that fails at once would keep the thread to itself.
-                    cx.waker().wake_by_ref();
+            if !mem::take(&mut is_polled)
+                && let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx)
+            {
+                let is_in_doubt = self.tally.may_have_applied;
+                let (attempt, result) = self.running.end(index, io, &self.subject, is_in_doubt);
+                if self.end_attempt(attempt, result, io, cx).is_pending() {
                     break;
                 }
             } else if self.poll_next(io, cx).is_pending() {
@@ -114,6 +165,7 @@ impl Call {
         }
         if self.next != Next::Readiness {
             io.release_readiness();
+            self.subject.head.shrink();
         }
         self.publish_progress();
         Poll::Pending
@@ -126,7 +178,7 @@ impl Call {
                 .limits
                 .poll_turn(cx)
                 .map(|()| self.next = Next::Readiness),
-            Next::Readiness => self.poll_send(io, cx),
+            Next::Readiness => self.try_send(io.poll_ready(cx), io),
             _ => Poll::Pending,
         };
         if polled.is_ready() || !self.running.is_empty() {
@@ -136,12 +188,20 @@ impl Call {
         shutdown.map(|()| self.give_up(Outcome::ShuttingDown))
     }
 
-    fn poll_send(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
-        let (readiness, now) = (io.poll_ready(cx), Instant::now());
+    /// Sends the attempt that is due, if the limits and the inner service's `readiness` let it go.
+    fn try_send(
+        &mut self,
+        readiness: Poll<Result<(), BoxError>>,
+        io: &mut impl Transport,
+    ) -> Poll<()> {
+        let now = Instant::now();
         if let Some(permit) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
             let extensions = self.running.extensions(self.retries.next_number());
             match io.request(&self.subject.head, extensions) {
-                Some(request) => self.start_attempt(permit, request, now, |id, it| io.send(id, it)),
+                Some((mut request, upload)) => {
+                    self.start_attempt(permit, &mut request, upload, now);
+                    self.enter(|id| io.send(id, request));
+                }
                 None => self.give_up(Outcome::BodyNotReplayable),
             }
         } else if self.next != Next::Readiness {
@@ -179,16 +239,6 @@ impl Call {
             ..
         } = self;
         let others = running.nesting.follow_others(subject, limits, now);
-        let ready_by = limits.ready_by(now);
-        let wait_until = || deadlines.wait_until(ready_by, now);
-        let candidate = Candidate {
-            is_repeatable: subject.rules.is_repeatable(),
-            trusts_unsent: subject.rules.trusts_unsent,
-            is_unpaid: self.retries.is_unpaid,
-            is_ready,
-            // A hedge never queues.
-            wait_until: running.is_empty().then_some(&wait_until),
-        };
         let admission = if deadlines.is_late(now) {
             self.tally.failure = Some(Failure::timeout());
             Admission::Stop(Outcome::DeadlineExceeded)
@@ -197,17 +247,25 @@ impl Call {
         } else if !self.retries.pay_for_resend(subject, now) {
             Admission::Stop(Outcome::BudgetExhausted)
         } else {
-            limits.admit(
-                subject.limits(),
-                candidate,
-                subject,
-                || subject.rules.draw(),
-                now,
-            )
+            let sender = Sender {
+                is_ready,
+                is_unpaid: self.retries.is_unpaid,
+                // A hedge never queues.
+                may_queue: running.is_empty(),
+            };
+            subject.ask_limits(limits, &|| deadlines.clone(), sender, now)
         };
-        limits.run_checks(subject.limits(), || subject.head.uri(), now);
+        if let Admission::Go(permit) = admission {
+            return Some(permit);
+        }
+        self.hold(admission, now);
+        None
+    }
+
+    /// Waits or stops, as an `admission` says that has not let the attempt go.
+    pub(super) fn hold(&mut self, admission: Admission, now: Instant) {
         match admission {
-            Admission::Go(permit) => return Some(permit),
+            Admission::Go(_) => {}
             Admission::WhenReady => self.deadlines.resume(now),
             Admission::Queued(until, uncounted) => {
                 if self.tally.join_queue(now) {
@@ -229,7 +287,6 @@ impl Call {
             }
             Admission::Stop(outcome) => self.give_up(outcome),
         }
-        None
     }
 
     fn sleep_through_pause(&mut self, now: Instant) {
@@ -244,41 +301,49 @@ impl Call {
         }
     }
 
-    /// Completes the `request` of an attempt, plans its hedge, and lets `send` start it.
-    pub(crate) fn start_attempt<Req: Outgoing, T>(
+    /// Counts an attempt, completes its `request` and plans its hedge. [`enter`](Self::enter) then sends it.
+    pub(super) fn start_attempt(
         &mut self,
         permit: Permit,
-        (mut request, upload): (Req, Upload),
+        request: &mut impl Outgoing,
+        upload: Upload,
         now: Instant,
-        send: impl FnOnce(u32, Req) -> T,
-    ) -> T {
-        let (index, upload) = (
-            self.running.attempts.len(),
-            self.deadlines.watch(upload, now),
-        );
-        let mut attempt = RunningAttempt::new(self.running.next_id, index > 0, permit, upload, now);
+    ) {
+        let is_hedge = !self.running.is_empty();
+        let mut attempt = RunningAttempt::new(self.running.next_id, is_hedge, permit, upload, now);
+        self.deadlines.watch(&attempt);
         let previous = self.retries.start(&mut attempt);
         self.subject
-            .complete(&mut request, &attempt, previous, &self.deadlines);
+            .complete(request, &attempt, previous, || self.deadlines.clone());
         self.limits
             .visit(&attempt.permit, !self.subject.rules.is_read);
         self.tally.leave_queue(now);
         self.recorder.attempt_started(&self.subject, &mut attempt);
-        self.running.push(attempt);
-        self.running.spent = self.retries.spent();
-        self.next = self
-            .subject
-            .hedge_at(now)
-            .map_or(Next::Nothing, Next::Hedge);
+        self.add_running(attempt, self.subject.hedge_at(now));
         self.publish_progress();
-        self.running
-            .enter(index, &self.subject, |id| send(id, request))
     }
 
-    /// Classifies an attempt that has ended, and decides what follows.
-    fn end_attempt(&mut self, index: usize, io: &mut impl Transport) {
-        let (now, is_in_doubt) = (Instant::now(), self.tally.may_have_applied);
-        let (mut attempt, mut result) = self.running.end(index, io, &self.subject, is_in_doubt);
+    /// Lets `send` start the attempt that was counted last.
+    pub(super) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> T {
+        let last = self.running.attempts.len() - 1;
+        self.running.enter(last, &self.subject, send)
+    }
+
+    fn add_running(&mut self, attempt: RunningAttempt, hedge_at: Option<Instant>) {
+        self.running.push(attempt);
+        self.running.spent = self.retries.spent();
+        self.next = hedge_at.map_or(Next::Nothing, Next::Hedge);
+    }
+
+    /// Decides what follows an attempt that has ended. `Pending` if the task is to yield first.
+    fn end_attempt(
+        &mut self,
+        mut attempt: RunningAttempt,
+        mut result: Classification,
+        io: &mut impl Transport,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        let now = Instant::now();
         while let Some(evicted) = self.running.evicted().filter(|_| !result.is_cancelled) {
             self.cancel_attempt(evicted, io, Classification::cancelled());
         }
@@ -294,15 +359,17 @@ impl Call {
         } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
             self.give_up(Outcome::BodyNotReplayable);
         }
-        if self.next == Next::Stop(Outcome::Success) && attempt.permit.counts_in_flight() {
-            io.hold_response(|| attempt.permit.take_open(), &self.subject);
-        }
-        match (self.next, attempt.upload) {
-            // A response may come before the upload has ended, as in a duplex stream.
-            (Next::Stop(_), Some(upload)) if has_response => upload.release(),
-            (Next::Stop(_), _) => {}
+        match self.next {
+            Next::Stop(outcome) if has_response => attempt.hand_over(io, &self.subject, outcome),
+            Next::Stop(_) => {}
             _ => io.keep_response(self.limits.may_reject(self.subject.limits())),
         }
+        if self.next != Next::Readiness {
+            return Poll::Ready(());
+        }
+        // Otherwise a service that fails at once would keep the thread to itself.
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn cancel_attempt(&mut self, index: usize, io: &mut impl Transport, mut end: Classification) {
@@ -488,7 +555,8 @@ impl Call {
     ) -> (Result<T, Failure>, Report) {
         let now = Instant::now();
         self.tally.leave_queue(now);
-        let report = self.report(outcome, now);
+        let history = mem::take(&mut self.tally.history);
+        let report = self.report(outcome, history, now);
         self.recorder.finished(&self.subject, &report);
         self.running
             .nesting
@@ -499,7 +567,7 @@ impl Call {
         )
     }
 
-    fn report(&mut self, outcome: Outcome, now: Instant) -> Report {
+    fn report(&mut self, outcome: Outcome, history: History, now: Instant) -> Report {
         let Self {
             subject,
             limits,
@@ -511,7 +579,12 @@ impl Call {
         let elapsed = now - self.deadlines.started;
         let mut report = self
             .tally
-            .report(subject, running, outcome, retry_after, elapsed);
+            .report(subject, outcome, history, retry_after, elapsed);
+        // The attempts that are still running count too.
+        let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
+        report.attempts = report.attempts.saturating_add(unfinished);
+        report.may_have_applied |= !running.is_empty();
+        report.request.take_if(|_| running.nesting.is_side_call());
         let is_write = subject.head.method().is_some() && !subject.rules.is_read;
         if outcome == Outcome::PermanentFailure
             && is_write
@@ -536,7 +609,7 @@ impl Call {
                 (1, Next::Nothing) => Stage::FirstAttempt,
                 _ => Stage::Retrying,
             };
-            let report = self.report(Outcome::Success, Instant::now());
+            let report = self.report(Outcome::Success, self.tally.history.clone(), Instant::now());
             self.running
                 .nesting
                 .publish(stage, &report, false, &self.limits);
@@ -548,8 +621,12 @@ impl Call {
         let mut call = Self::new(subject, now);
         // The inner retry layer reports the start of each request.
         call.recorder.is_open = false;
-        let request = (http::Request::new(()), Upload::InMemory(0));
-        call.start_attempt(Permit::default(), request, now, |_, _| ());
+        call.start_attempt(
+            Permit::default(),
+            &mut http::Request::new(()),
+            Upload::InMemory(0),
+            now,
+        );
         call
     }
 

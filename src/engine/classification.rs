@@ -95,6 +95,13 @@ impl Classification {
         }
     }
 
+    pub(super) fn success(status: StatusCode) -> Self {
+        Self {
+            status: Some(status),
+            ..Self::new(Class::Success)
+        }
+    }
+
     /// An attempt that our own timer has ended.
     pub(super) fn timeout() -> Self {
         Self {

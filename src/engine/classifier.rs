@@ -32,7 +32,7 @@ pub(crate) struct Classifier<'a> {
     /// Present if the request's body is a stream.
     pub(super) upload: Option<UploadStatus>,
     /// Present if the attempt has made calls through this crate.
-    pub(super) inner: Option<Notes>,
+    pub(super) inner: Option<Box<Notes>>,
     /// Whether another attempt of the call is running, or may have been applied.
     pub(super) other_may_have_applied: bool,
 }
@@ -279,8 +279,10 @@ impl<'a> Classifier<'a> {
             self.review(found, response, body);
             found.class != Class::Success
         });
-        self.inner_calls(response.extensions().get())
-            .overrule(&mut found, None);
+        let carried = response.extensions().get();
+        if self.inner.is_some() || carried.is_some() {
+            self.inner_calls(carried).overrule(&mut found, None);
+        }
         found
     }
 
@@ -461,7 +463,7 @@ impl<'a> Classifier<'a> {
     }
 
     fn inner_calls<'r>(&'r self, carried: Option<&'r Report>) -> InnerCalls<'r> {
-        InnerCalls::new(self.subject, self.inner.as_ref(), carried)
+        InnerCalls::new(self.subject, self.inner.as_deref(), carried)
     }
 
     fn server_wait(

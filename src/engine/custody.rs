@@ -5,6 +5,7 @@
 
 use super::identity::likeness;
 use super::nested::OuterAttempt;
+use crate::limit::Key;
 use crate::types::{Idempotency, RequestHead};
 
 /// Where the request of an attempt is.
@@ -39,7 +40,8 @@ impl Custody {
         let Some(attempt) = OuterAttempt::current().or_else(|| head.extension().cloned()) else {
             return Self::Alone;
         };
-        let whereabouts = attempt.update_whereabouts(Some(likeness(head)), |known| {
+        let request = likeness(head, Key::of_uri(head.uri));
+        let whereabouts = attempt.update_whereabouts(Some(request), |known| {
             known.map_or(Whereabouts::Held, |_| Whereabouts::Unknown)
         });
         match whereabouts {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::attempt::RunningAttempt;
 use super::decide::TimeLeft;
 use super::{Classification, Subject};
-use crate::body::{Progress, Upload, UploadHandle};
+use crate::body::Progress;
 use crate::classify::grpc::code;
 use crate::limit::Timing;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
@@ -37,7 +37,7 @@ pub(super) struct Deadlines {
     pub(super) has_timed_out: bool,
     /// Whether it has given one a parallel copy.
     pub(super) has_hedged: bool,
-    is_polled: bool,
+    pub(super) is_polled: bool,
 }
 
 /// Which of an attempt's timeouts has passed.
@@ -63,6 +63,16 @@ impl Deadlines {
             has_hedged: false,
             is_polled: false,
         }
+    }
+
+    /// No timeout of a call with these `rules` expires before this, whatever happens in it.
+    pub(super) fn earliest(rules: &Rules, started: Instant) -> Option<Instant> {
+        let spans =
+            [rules.attempt_timeout(), rules.total_timeout()].map(|it| it.map(Timeout::span));
+        earlier(
+            earlier(spans[0], spans[1]).map(|span| after(started, span)),
+            rules.deadline(),
+        )
     }
 
     /// From when no attempt may start: the total timeout or the caller's deadline.
@@ -114,7 +124,6 @@ impl Deadlines {
     }
 
     /// What is left of the timeouts while the default total timeout is suspended.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn timing(&self) -> Timing {
         let deadline = match self.total {
             Some(Timeout::Fixed(_)) => self.call(),
@@ -185,14 +194,10 @@ impl Deadlines {
         }
     }
 
-    /// Allows for an attempt that starts `now` with this body. Returns the handle of a stream.
-    pub(super) fn watch(&mut self, upload: Upload, now: Instant) -> Option<UploadHandle> {
-        self.resume(now);
-        match upload {
-            Upload::Streamed(handle) => return Some(handle),
-            Upload::InMemory(length) => self.body_length = self.body_length.max(length),
-        }
-        None
+    /// Allows for an `attempt` that has started.
+    pub(super) fn watch(&mut self, attempt: &RunningAttempt) {
+        self.resume(attempt.started);
+        self.body_length = self.body_length.max(attempt.body_length);
     }
 
     /// Corrects the `failure` of an `attempt` that has only run into one of our own limits.

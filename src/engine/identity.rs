@@ -26,14 +26,14 @@ pub(super) struct Identity {
 pub(crate) struct Mark;
 
 impl Identity {
-    pub(super) fn new(head: &RequestHead<'_>, rules: &Rules, scope: &Scope) -> Self {
+    pub(super) fn new(head: &RequestHead<'_>, origin: Key, rules: &Rules, scope: &Scope) -> Self {
         let names_origin = !scope.is_balanced && !head.uri.authority.is_empty();
         // The mark costs two allocations, unless the request gets its endpoint's extension anyway.
         // At one origin, a key tells a write from others as well as the mark would.
         let is_named_by_key = || names_origin && rules.idempotency().key(head.headers).is_some();
         let is_at_stake = !rules.is_read && rules.accepts_proof();
         Self {
-            request: Some(likeness(head)),
+            request: Some(likeness(head, origin)),
             names_origin,
             is_marked: scope.is_balanced || (is_at_stake && !is_named_by_key()),
             idempotency: rules.idempotency_of_request(),
@@ -57,11 +57,11 @@ impl Identity {
     }
 }
 
-pub(super) fn likeness(head: &RequestHead<'_>) -> Likeness {
-    let origin = Key::of_uri(head.uri);
+/// `origin` is the key of its URI.
+pub(super) fn likeness(head: &RequestHead<'_>, origin: Key) -> Likeness {
     let is_elsewhere = |it: &Placement| Key::of_uri(it.address().uri()) != origin;
     Likeness {
-        target: Key::of(&(head.method, head.uri.target())).into(),
+        target: Key::of_target(head.method, head.uri.target().as_bytes()).into(),
         origin: origin.into(),
         has_mark: head.extension::<Mark>().is_some(),
         has_left_endpoint: head.extension().is_some_and(is_elsewhere),

@@ -10,8 +10,10 @@ mod custody;
 mod deadlines;
 mod decide;
 mod failure;
+mod first;
 mod identity;
 mod inner;
+mod lazy;
 mod nested;
 mod protocol;
 mod recorder;
@@ -31,6 +33,7 @@ pub(crate) use self::custody::{Custody, Whereabouts};
 pub(crate) use self::failure::Failure;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::identity::Mark;
+pub(crate) use self::lazy::LazyCall;
 pub(crate) use self::nested::OuterAttempt;
 pub(crate) use self::rounds::Rounds;
 pub(crate) use self::subject::Subject;

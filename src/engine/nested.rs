@@ -10,11 +10,12 @@
 //! and its proofs too if its [`Identity`] is certain. Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
 //! proof are its own.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::identity::Identity;
 use super::{Subject, Whereabouts};
@@ -28,10 +29,15 @@ use crate::types::{Likeness, Outcome, Report, TierPin};
 const MAX_PINS: usize = 64;
 
 thread_local! {
-    static CURRENT: RefCell<Option<Frame>> = const { RefCell::new(None) };
+    /// Every poll of an attempt sets these two, so they are plain values with nothing to drop.
+    static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing) };
+    static FRAME: Cell<Option<Frame>> = const { Cell::new(None) };
+    /// What that attempt's call shares with its inner calls. The first of them makes it.
+    static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
 }
 
 /// The attempt that this thread is running.
+#[derive(Clone, Copy)]
 struct Frame {
     id: u32,
     identity: Identity,
@@ -39,13 +45,25 @@ struct Frame {
     spent: u32,
     /// Names the pacing that it has passed.
     paced: Option<PacingId>,
-    /// Made by the first inner call, so that a call without one allocates nothing.
-    shared: Option<Arc<Mutex<Shared>>>,
 }
 
+/// Which of the other thread-locals count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Running {
+    Nothing,
+    /// The attempt in `FRAME`.
+    Attempt,
+    /// The same, and its call has a value in `SHARED`.
+    Linked,
+}
+
+/// Boxed, since it is large and rare.
+type Enclosing = Box<(Running, Option<Frame>)>;
+
 /// Puts the `enclosing` frame back, even after a panic, and returns what is `shared` to its call.
+/// Until then, `shared` has that of the enclosing frame.
 struct Restore<'a> {
-    enclosing: Option<Frame>,
+    enclosing: Option<Enclosing>,
     shared: &'a mut Option<Arc<Mutex<Shared>>>,
 }
 
@@ -133,6 +151,7 @@ impl Nesting {
     /// Links to the attempt that is running on this thread, if there is one and no link yet.
     pub(super) fn join(&mut self, subject: &Subject) {
         if self.outer.is_none()
+            && OuterAttempt::is_around(subject)
             && let Some(attempt) =
                 OuterAttempt::current().or_else(|| subject.head.extension().cloned())
         {
@@ -170,32 +189,50 @@ impl Nesting {
         self.outer.as_ref().is_some_and(|it| !it.is_same_request)
     }
 
-    /// Runs `work` for the attempt `id` of a call that has `spent` this many, that one included.
+    /// Whether a call has been made inside any of its attempts.
+    pub(super) fn has_inner(&self) -> bool {
+        self.inner.is_some()
+    }
+
+    /// Runs `work` in the span of an `attempt`, and lets the calls inside it find this one. Its call
+    /// has `spent` this many attempts, that one included.
     pub(super) fn enter<T>(
         &mut self,
         subject: &Subject,
-        id: u32,
+        attempt: &RunningAttempt,
         spent: u32,
         work: impl FnOnce() -> T,
     ) -> T {
-        let (identity, spent) = (subject.identity, spent.saturating_sub(1));
-        let paced = subject.pacing_id();
-        if self.outer.is_some() || self.inner.is_some() {
-            let outer = self.around();
-            lock(self.inner.get_or_insert_default()).pass_on(identity, spent, paced, outer);
+        let _entered = attempt.span.as_ref().map(|span| span.enter());
+        let enclosing = match RUNNING.replace(Running::Attempt) {
+            Running::Nothing => None,
+            running => Some(Box::new((running, FRAME.get()))),
+        };
+        FRAME.set(Some(Frame {
+            id: attempt.id,
+            identity: subject.identity,
+            spent: spent.saturating_sub(1),
+            paced: subject.scope.pacing,
+        }));
+        if enclosing.is_some() || self.outer.is_some() || self.inner.is_some() {
+            self.share();
         }
-        let frame = Frame {
-            id,
-            identity,
-            spent,
-            paced,
-            shared: self.inner.take(),
-        };
-        let _restore = Restore {
-            enclosing: with_frame(|current| current.replace(frame)),
-            shared: &mut self.inner,
-        };
+        let shared = &mut self.inner;
+        let _restore = Restore { enclosing, shared };
         work()
+    }
+
+    /// Puts what it shares with its inner calls in `SHARED`, with all that it knows by now.
+    fn share(&mut self) {
+        if let Some(frame) = FRAME
+            .get()
+            .filter(|_| self.outer.is_some() || self.inner.is_some())
+        {
+            let outer = self.around();
+            lock(self.inner.get_or_insert_default()).pass_on(&frame, outer);
+            RUNNING.set(Running::Linked);
+        }
+        swap_shared(&mut self.inner);
     }
 
     /// The extension for the attempt `id`, if this call has met an inner one before.
@@ -212,12 +249,12 @@ impl Nesting {
     }
 
     /// Takes the notes of an attempt that has ended. The call counts its inner attempts itself.
-    pub(super) fn end(&mut self, id: u32) -> Option<Notes> {
+    pub(super) fn end(&mut self, id: u32) -> Option<Box<Notes>> {
         let shared = &mut *lock(self.inner.as_ref()?);
         let notes = shared.attempts.remove(&id)?;
         shared.ended.add_notes(&notes);
         shared.ended.attempts = 0;
-        Some(notes)
+        Some(Box::new(notes))
     }
 
     /// What the calls around and inside this one have done. Its `limits` take on their waits, and
@@ -237,11 +274,7 @@ impl Nesting {
             let longest = Pause::later(inside.waits.longest(now), shared.side_wait, now);
             known.waits.hold_all(longest, now);
         }
-        if !known.paced.is_empty()
-            && subject
-                .pacing_id()
-                .is_some_and(|id| known.paced.contains(&id))
-        {
+        if (subject.scope.pacing).is_some_and(|id| known.paced.contains(&id)) {
             limits.skip_pacing();
         }
         if !known.waits.is_empty() {
@@ -366,16 +399,10 @@ impl Known {
 }
 
 impl Shared {
-    fn pass_on(
-        &mut self,
-        identity: Identity,
-        spent: u32,
-        paced: Option<PacingId>,
-        mut outer: Known,
-    ) {
-        outer.paced.extend(paced);
-        outer.attempts = outer.attempts.saturating_add(spent);
-        (self.identity, self.outer) = (identity, outer);
+    fn pass_on(&mut self, frame: &Frame, mut outer: Known) {
+        outer.paced.extend(frame.paced);
+        outer.attempts = outer.attempts.saturating_add(frame.spent);
+        (self.identity, self.outer) = (frame.identity, outer);
     }
 
     /// What the inner calls have done, `except` those of one attempt.
@@ -399,25 +426,30 @@ impl Drop for Link {
     }
 }
 
-impl Frame {
-    fn open(&mut self) -> OuterAttempt {
-        if self.shared.is_none() {
-            let shared = self.shared.insert(Arc::default());
-            lock(shared).pass_on(self.identity, self.spent, self.paced, Known::default());
-        }
-        OuterAttempt::open(self.shared.get_or_insert_default(), self.id)
-    }
-}
-
 impl OuterAttempt {
     /// Whether an attempt is running on this thread.
     pub(crate) fn is_running() -> bool {
-        with_frame(|frame| frame.as_ref().map(|_| ())).is_some()
+        RUNNING.get() != Running::Nothing
+    }
+
+    /// Whether the call of this `subject` is made or polled inside an attempt.
+    pub(super) fn is_around(subject: &Subject) -> bool {
+        Self::is_running() || subject.head.extension::<Self>().is_some()
     }
 
     /// The attempt that is running on this thread.
     pub(super) fn current() -> Option<Self> {
-        with_frame(|frame| frame.as_mut().map(Frame::open))
+        let (frame, mut slot) = (Self::is_running().then(|| FRAME.get())??, None);
+        swap_shared(&mut slot);
+        let shared = slot.get_or_insert_with(|| {
+            let mut shared = Shared::default();
+            shared.pass_on(&frame, Known::default());
+            Arc::new(Mutex::new(shared))
+        });
+        let attempt = Self::open(shared, frame.id);
+        swap_shared(&mut slot);
+        RUNNING.set(Running::Linked);
+        Some(attempt)
     }
 
     /// Changes the note on where its request is, unless it has ended, or `request` may be another.
@@ -457,16 +489,22 @@ impl OuterAttempt {
 }
 
 impl Drop for Restore<'_> {
+    #[inline] // It runs after each poll, and mostly does nothing.
     fn drop(&mut self) {
-        *self.shared = with_frame(|frame| mem::replace(frame, self.enclosing.take())?.shared);
+        let own = RUNNING.replace(Running::Nothing);
+        if own == Running::Linked || self.enclosing.is_some() {
+            swap_shared(self.shared);
+        }
+        if let Some((running, frame)) = self.enclosing.as_deref() {
+            RUNNING.set(*running);
+            FRAME.set(*frame);
+        }
     }
 }
 
-/// A thread that is ending has no frame.
-fn with_frame<T>(act: impl FnOnce(&mut Option<Frame>) -> Option<T>) -> Option<T> {
-    CURRENT
-        .try_with(|frame| act(&mut frame.borrow_mut()))
-        .ok()?
+/// A thread that is ending has lost the variable, and then links no calls.
+fn swap_shared(other: &mut Option<Arc<Mutex<Shared>>>) {
+    let _ = SHARED.try_with(|shared| *other = shared.replace(other.take()));
 }
 
 /// Whether the policy says no to a repeat, rather than just not knowing that one is safe.

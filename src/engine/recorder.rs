@@ -137,10 +137,13 @@ impl Recorder {
 
     /// Tells of the changes in the state that the call shares.
     pub(super) fn shared_state(&mut self, subject: &Subject, limits: &CallLimits) {
+        if !limits.has_stages() && self.observed.is_none() {
+            return;
+        }
         let changes = limits.take_changes(subject.limits());
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
-            metrics.set_pace(subject.head.uri().authority(), &limits.pace());
+            metrics.set_pace(subject.head.uri().authority(), &limits.pace(Instant::now()));
             metrics.set_endpoints(subject.limits(), !changes.is_empty());
         }
         for change in &changes {
@@ -209,14 +212,12 @@ fn event<'a>(
     kind: EventKind<'a>,
     attempt: Option<&'a AttemptRecord>,
 ) -> Event<'a> {
-    let mut uri = subject.head.uri();
-    uri.rest = subject.shown_path();
     Event {
         kind,
         call_id: 0,
         is_hedge: false,
         method: subject.head.method(),
-        uri,
+        uri: subject.shown_uri(),
         rpc_system: subject.protocol.rpc_system(),
         endpoint: attempt.and_then(|attempt| attempt.endpoint.as_deref()),
         key: None,

@@ -64,15 +64,10 @@ impl Retries {
 
     /// What has come to rule out an attempt since it was planned.
     pub(super) fn obstacle(&self, subject: &Subject, others: &Known) -> Option<Outcome> {
-        match self.has_attempt_left(subject, others) {
-            _ if subject.limits().is_shutting_down() => Some(Outcome::ShuttingDown),
-            _ if subject.rules.awaits_lookup() => Some(Outcome::NotIdempotent),
-            _ if others.forbids_repeating && others.may_have_applied => {
-                Some(Outcome::NotIdempotent)
-            }
-            true => None,
-            false => Some(Outcome::RetryExhausted),
-        }
+        let is_forbidden = others.forbids_repeating && others.may_have_applied;
+        (subject.obstacle())
+            .or(is_forbidden.then_some(Outcome::NotIdempotent))
+            .or((!self.has_attempt_left(subject, others)).then_some(Outcome::RetryExhausted))
     }
 
     /// Pays for a first attempt that is the retry of an outer layer. False if the budget cannot.

@@ -50,9 +50,8 @@ impl Running {
         subject: &Subject,
         work: impl FnOnce(u32) -> T,
     ) -> T {
-        let RunningAttempt { id, span, .. } = &self.attempts[index];
-        let _entered = span.as_ref().map(|span| span.enter());
-        self.nesting.enter(subject, *id, self.spent, || work(*id))
+        let attempt = &self.attempts[index];
+        (self.nesting).enter(subject, attempt, self.spent, || work(attempt.id))
     }
 
     /// Polls each attempt, and returns the index of the first that has ended.
@@ -86,13 +85,8 @@ impl Running {
         is_in_doubt: bool,
     ) -> (RunningAttempt, Classification) {
         let attempt = self.attempts.remove(index);
-        let result = transport.classify(Classifier {
-            subject,
-            attempt: &attempt,
-            upload: attempt.upload.as_ref().map(UploadHandle::hold),
-            inner: self.nesting.end(attempt.id),
-            other_may_have_applied: is_in_doubt || !self.is_empty(),
-        });
+        let is_in_doubt = is_in_doubt || !self.is_empty();
+        let result = attempt.classify(transport, subject, &mut self.nesting, is_in_doubt);
         (attempt, result)
     }
 
@@ -135,10 +129,7 @@ impl Running {
     }
 
     pub(super) fn is_inner_layer_retrying(&self) -> bool {
-        let mut stages = self
-            .attempts
-            .iter()
-            .map(|attempt| self.nesting.stage_inside(attempt.id));
-        stages.any(|stage| stage == Stage::Retrying)
+        let stage = |attempt: &RunningAttempt| self.nesting.stage_inside(attempt.id);
+        self.nesting.has_inner() && self.attempts.iter().any(|it| stage(it) == Stage::Retrying)
     }
 }

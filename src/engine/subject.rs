@@ -14,16 +14,17 @@ use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
 use crate::classify::{
     KnownService, Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch,
-    without_credentials,
+    may_state_limit, without_credentials,
 };
 use crate::limit::{
-    CallLimits, CallName, Key, Limits, Named, PacingId, Patience, Placement, Scope,
+    Admission, CallLimits, CallName, Candidate, Key, Limits, Named, Patience, Permit, Placement,
+    Scope,
 };
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::telemetry::Mistake;
 use crate::time::{Instant, after};
-use crate::types::{RequestHead, mask_path};
+use crate::types::{Outcome, Report, RequestHead, UriText, mask_path};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct Subject {
@@ -32,8 +33,21 @@ pub(crate) struct Subject {
     pub(super) protocol: Protocol,
     pub(super) scope: Scope,
     pub(super) identity: Identity,
-    /// The path that is shown, if that differs from the real one.
-    masked_path: OnceLock<Option<Box<str>>>,
+    shown_path: OnceLock<ShownPath>,
+}
+
+enum ShownPath {
+    /// So many bytes of the URI's path and query.
+    Start(usize),
+    Masked(Box<str>),
+}
+
+/// What only the call knows of an attempt that asks to go. See [`Candidate`].
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    pub(super) is_ready: bool,
+    pub(super) is_unpaid: bool,
+    pub(super) may_queue: bool,
 }
 
 /// What is done about an attempt that seems to hang.
@@ -58,9 +72,13 @@ impl Subject {
     ) -> Self {
         let mut head = request.head();
         let (mut rules, protocol) = resolve(&head, policy, now);
-        let scope = rules
-            .limits()
-            .scope(&head, service, rules.service(), protocol.throttling());
+        let origin = Key::of_uri(head.uri);
+        // A request that names no origin is known by its `Host`, or else by its service.
+        let key = match head.uri.authority {
+            "" => Key::of_host(&head).unwrap_or(service),
+            _ => origin,
+        };
+        let scope = (rules.limits()).scope(&head, key, rules.service(), protocol.throttling());
         if head.extension::<OuterBuffer>().is_some() {
             rules.telemetry().warnings.log_once(Mistake::BufferOutside);
         }
@@ -88,8 +106,8 @@ impl Subject {
         rules.resolve_replay(protocol.has_transparent_retry());
         Self {
             head: SavedHead::new(&head, rules.replay),
-            masked_path: OnceLock::new(),
-            identity: Identity::new(&head, &rules, &scope),
+            shown_path: OnceLock::new(),
+            identity: Identity::new(&head, origin, &rules, &scope),
             rules,
             protocol,
             scope,
@@ -104,10 +122,10 @@ impl Subject {
         }
         Self {
             head: SavedHead::new(head, rules.replay),
+            scope: rules.limits().scope_without_origin(),
             rules,
             protocol,
-            scope: Scope::default(),
-            masked_path: OnceLock::new(),
+            shown_path: OnceLock::new(),
             identity: Identity::default(),
         }
     }
@@ -123,53 +141,84 @@ impl Subject {
             rules: Rules::for_operation(policy),
             head: SavedHead::none(),
             protocol: Protocol::Http,
-            scope: Scope::default(),
-            masked_path: OnceLock::new(),
+            scope: policy.limits().scope_without_origin(),
+            shown_path: OnceLock::new(),
             identity: Identity::default(),
         }
     }
 
-    /// The path as logs, spans and events show it.
-    pub(super) fn shown_path(&self) -> &str {
-        let path = self.head.uri().path();
-        let mask = || match mask_path(path) {
-            _ if self.rules.hides_paths() => Some(Box::default()),
+    /// The URI as logs, spans and events show it: without its query, and with no token in its path.
+    pub(super) fn shown_uri(&self) -> UriText<'_> {
+        let uri = self.head.uri();
+        let shown = self.shown_path.get_or_init(|| match mask_path(uri.path()) {
+            _ if self.rules.hides_paths() => ShownPath::Start(0),
             // The path of a gRPC call is the name of its method.
-            Cow::Owned(masked) if self.protocol.rpc_system().is_none() => Some(masked.into()),
-            _ => None,
+            Cow::Owned(_) if self.protocol.rpc_system().is_some() => {
+                ShownPath::Start(uri.path().len())
+            }
+            Cow::Owned(masked) => ShownPath::Masked(masked.into()),
+            Cow::Borrowed(path) => ShownPath::Start(path.len()),
+        });
+        let rest = match shown {
+            ShownPath::Start(length) => &uri.rest[..*length],
+            ShownPath::Masked(masked) => masked,
         };
-        self.masked_path
-            .get_or_init(mask)
-            .as_deref()
-            .unwrap_or(path)
+        UriText { rest, ..uri }
     }
 
     pub(super) fn limits(&self) -> &Limits {
         self.rules.limits()
     }
 
-    /// The part of the shared limits for a call that starts now, with these `deadlines`.
-    pub(super) fn call_limits(&self, deadlines: &Deadlines) -> CallLimits {
-        let (rules, now) = (&self.rules, deadlines.started);
+    /// Gives the `limits` of a call that starts `now` their stages, if a setter has installed any.
+    pub(super) fn add_stages(&self, limits: &mut CallLimits, now: Instant) {
+        let rules = &self.rules;
+        let Some(stages) = self.limits().stages.or(rules.schedule().stages).0 else {
+            return;
+        };
+        let deadlines = || Deadlines::new(rules, now);
         let patience = match rules.schedule().wait_for_ready {
             Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
             _ if rules.reconnects => {
-                let total = deadlines.call();
+                let total = deadlines().call();
                 Patience::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
             }
             _ => Patience::Usual,
         };
-        let timing = || deadlines.timing();
-        let mut limits = CallLimits::new(self.limits(), self.scope, patience, timing, self, now);
+        let timing = rules.is_paced().then(|| deadlines().timing());
+        limits.install(stages, self.limits(), patience, timing, self, now);
         let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
         if rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown()) {
             limits.pin_to_primary();
         }
-        limits
     }
 
-    pub(super) fn pacing_id(&self) -> Option<PacingId> {
-        self.limits().pacing_id(&self.scope)
+    /// What rules out any attempt now.
+    pub(super) fn obstacle(&self) -> Option<Outcome> {
+        match self.limits().is_shutting_down() {
+            true => Some(Outcome::ShuttingDown),
+            false => self.rules.awaits_lookup().then_some(Outcome::NotIdempotent),
+        }
+    }
+
+    /// Asks the shared `limits` whether an attempt may go, and where.
+    pub(super) fn ask_limits(
+        &self,
+        limits: &mut CallLimits,
+        deadlines: &dyn Fn() -> Deadlines,
+        sender: Sender,
+        now: Instant,
+    ) -> Admission {
+        let ready_by = limits.ready_by(now);
+        let wait_until = || deadlines().wait_until(ready_by, now);
+        let candidate = Candidate {
+            is_repeatable: self.rules.is_repeatable(),
+            trusts_unsent: self.rules.trusts_unsent,
+            is_unpaid: sender.is_unpaid,
+            is_ready: sender.is_ready,
+            wait_until: sender.may_queue.then_some(&wait_until),
+        };
+        limits.admit(self.limits(), candidate, self, now)
     }
 
     /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
@@ -178,24 +227,37 @@ impl Subject {
         request: &mut impl Outgoing,
         attempt: &RunningAttempt,
         previous_attempts: u32,
-        deadlines: &Deadlines,
+        deadlines: impl Fn() -> Deadlines,
     ) {
         if self.identity.is_marked {
             request.insert_extension(Mark);
         }
-        if let Some(mut placement) = attempt.permit.placement() {
+        if self.scope.is_balanced {
+            self.place(request, &attempt.permit);
+        }
+        if self.protocol.writes_headers(&self.rules) {
+            let limit = deadlines().limit(&self.rules, attempt);
+            (self.protocol).write_headers(
+                request.headers_mut(),
+                &self.rules,
+                previous_attempts,
+                limit,
+            );
+        }
+    }
+
+    /// Sends the `request` to the endpoint of its `permit`.
+    fn place(&self, request: &mut impl Outgoing, permit: &Permit) {
+        if let Some(mut placement) = permit.placement() {
             placement.has_added_host = self.add_host(request.headers_mut(), &placement);
             request.set_origin(placement.address());
-            request.insert_extension(placement.asked_for(self.head.uri()));
+            request.insert_extension(
+                placement.asked_for(self.identity.request.map(|it| it.origin.into())),
+            );
         }
-        if self.scope.is_foreign(&attempt.permit) {
+        if self.scope.is_foreign(permit) {
             self.remove_credentials(request);
         }
-        let (headers, limit) = (request.headers_mut(), || {
-            deadlines.limit(&self.rules, attempt)
-        });
-        self.protocol
-            .write_headers(headers, &self.rules, previous_attempts, limit);
     }
 
     /// Names the service in `Host`, where a client would take the address from the URI. Returns whether it has.
@@ -260,6 +322,26 @@ impl Subject {
         Some(after(now, delay))
     }
 
+    /// The status of a `response` that is a success by its protocol, if no further rule can apply to
+    /// it: the policy has none for a success, no inner layer has marked it, and it states no quota.
+    pub(super) fn plain_success(&self, response: &dyn Incoming) -> Option<StatusCode> {
+        let (status, headers, marks) =
+            (response.status(), response.headers(), response.extensions());
+        let is_marked =
+            || marks.get::<Report>().is_some() || BufferFiller::of(marks, true).is_some();
+        let is_plain = status.is_success()
+            && !self.rules.reviews_successes()
+            && self.protocol.failure_code(status, headers).is_none()
+            && (marks.is_empty() || !is_marked())
+            && !(self.rules.is_paced() && may_state_limit(headers));
+        is_plain.then_some(status)
+    }
+
+    /// False if neither an inner layer nor the preset can want the body of `response` buffered.
+    pub(crate) fn may_buffer(&self, response: &impl Incoming) -> bool {
+        !response.extensions().is_empty() || self.rules.service().is_some()
+    }
+
     /// The buffer of `response`, if an attempt lasts until that is filled.
     pub(crate) fn buffer(&self, response: &dyn Incoming) -> Option<BufferFiller> {
         let buffer = BufferFiller::of(response.extensions(), self.may_fail_late(response))?;
@@ -314,6 +396,14 @@ impl Named for Subject {
             route: self.head.method().map(|method| (method, uri.path())),
             hides_path: self.rules.hides_paths(),
         }
+    }
+
+    fn uri(&self) -> UriText<'_> {
+        self.head.uri()
+    }
+
+    fn draw(&self) -> f64 {
+        self.rules.draw()
     }
 }
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::running::Running;
 use super::{Classification, Failure, Subject};
 use crate::time::Instant;
 use crate::types::{AttemptRecord, History, Outcome, Report};
@@ -82,21 +81,20 @@ impl Tally {
         }
     }
 
-    /// The report, in which the attempts that are still `running` count too.
+    /// The caller gives the `history`, since the last report needs no copy of it.
     pub(super) fn report(
         &self,
         subject: &Subject,
-        running: &Running,
         outcome: Outcome,
+        history: History,
         retry_after: Option<Duration>,
         elapsed: Duration,
     ) -> Report {
         let own_key = subject.head.idempotency_key(subject.rules.idempotency());
-        let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
         Report {
             outcome,
-            attempts: self.attempts.saturating_add(unfinished),
-            may_have_applied: self.may_have_applied || !running.is_empty(),
+            attempts: self.attempts,
+            may_have_applied: self.may_have_applied,
             had_earlier_doubt: self.had_earlier_doubt,
             has_inherited_doubt: subject.rules.has_inherited_doubt(),
             is_reconciled: false,
@@ -105,13 +103,10 @@ impl Tally {
             pins: Vec::new(),
             elapsed,
             queued: self.queued,
-            history: self.history.clone(),
+            history,
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
             idempotency: subject.rules.idempotency_of_request(),
-            request: subject
-                .identity
-                .request
-                .filter(|_| !running.nesting.is_side_call()),
+            request: subject.identity.request,
         }
     }
 }

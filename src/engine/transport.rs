@@ -45,6 +45,11 @@ pub(crate) trait Transport {
         cx: &mut Context<'_>,
     ) -> Poll<Arrived<'_>>;
 
+    /// The response with which an attempt has just ended, if it has one.
+    fn response(&self) -> Option<&dyn Incoming> {
+        None
+    }
+
     /// Classifies the attempt that has just ended.
     fn classify(&mut self, classifier: Classifier<'_>) -> Classification;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::circuits::Pass;
 use super::member::EndpointLease;
-use super::{OpenResponse, Pause, Placement, pacing};
+use super::{Feedback, OpenResponse, Pause, Placement, Reply, TrailingVerdict, pacing};
 use crate::time::Instant;
 use crate::types::{Origin, Outcome};
 
@@ -56,6 +56,16 @@ pub(crate) struct Permit {
     pub(super) lease: Option<EndpointLease>,
     pub(super) pass: Option<Pass>,
     pub(super) paced: pacing::Pass,
+}
+
+/// How an attempt has ended, as the stages learn it.
+pub(crate) struct Ended<'a> {
+    /// Present with pacing.
+    pub(crate) reply: Option<Reply<'a>>,
+    /// Absent if it shows nothing of the server's health.
+    pub(crate) feedback: Option<Feedback>,
+    /// Present if an outer layer will report how the response ends.
+    pub(crate) trailers: Option<&'a TrailingVerdict>,
 }
 
 /// What another attempt would meet now.

@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use http::uri::Authority;
 use smallvec::SmallVec;
 
@@ -13,6 +14,7 @@ use super::changes::Changes;
 use super::check::{Checker, HealthCheck};
 use super::choice::{Constraints, EndpointWaits, Risks};
 use super::circuits::{Circuits, Extent};
+use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
@@ -22,7 +24,7 @@ use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
 use crate::sync::lock;
 use crate::time::{Instant, after};
-use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin, UriText};
+use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 
 /// A failure counts as an answer that is this many times slower than the other endpoints'.
 const FAILURE_PENALTY: u32 = 3;
@@ -39,6 +41,7 @@ pub(super) struct Balancer {
     pub(super) key: Key,
     /// The logical name.
     name: Option<Authority>,
+    pub(super) directory: Arc<ArcSwap<Directory>>,
     pool: Pool,
     pub(super) waits: Arc<EndpointWaits>,
     pub(super) ejection: Option<Ejection>,
@@ -63,6 +66,7 @@ impl Balancer {
         Self {
             key: Key::unique(),
             name: None,
+            directory: Arc::default(),
             pool: Pool::default(),
             waits: Arc::new(EndpointWaits(SharedPauses::new())),
             ejection: Some(Ejection::new()),
@@ -83,6 +87,7 @@ impl Balancer {
     pub(super) fn copy(&self) -> Self {
         Self {
             name: self.name.clone(),
+            directory: Arc::default(),
             pool: self.pool.clone(),
             waits: self.waits.clone(),
             discovery: None,
@@ -109,6 +114,7 @@ impl Balancer {
             self.pool = Pool::new(self.pool.members().iter().map(renamed).collect());
         }
         self.name = Some(name);
+        self.publish();
     }
 
     /// Without ejection, it takes back any endpoint that is ejected.
@@ -204,6 +210,7 @@ impl Balancer {
             }
         }
         self.pool = Pool::new(members);
+        self.publish();
         for member in old
             .members()
             .iter()
@@ -256,30 +263,22 @@ impl Balancer {
         self.pool.members().iter().map(snapshot).collect()
     }
 
-    /// The tier that a request to `uri` is meant for. `None` if it is not meant for this set.
-    ///
-    /// A name without a port stands for every port.
-    pub(super) fn tier_for(&self, uri: UriText<'_>) -> Option<Tier> {
-        let is_named = |name: &Authority| {
-            let (asked, host) = (uri.authority(), name.host());
-            let has_host = |(own, _): (&str, _)| own.eq_ignore_ascii_case(host);
-            Key::of_authority(uri.scheme, name.as_str().as_bytes()) == Key::of_uri(uri)
-                || (name.port().is_none() && asked.rsplit_once(':').is_some_and(has_host))
-        };
-        match (uri.scheme, uri.authority) {
-            ("", "") => Some(Tier::Primary),
-            ("http" | "https", _) if self.name.as_ref().is_some_and(is_named) => {
-                Some(Tier::Primary)
-            }
-            ("http" | "https", _) => {
-                let (key, mut tiers) = (
-                    Key::of_uri(uri),
-                    [Tier::Primary, Tier::Fallback].into_iter(),
-                );
-                tiers.find(|tier| self.pool.index(key, *tier).is_some())
-            }
-            _ => None,
-        }
+    pub(super) fn set_shares_credentials(&mut self, shares: bool) {
+        self.shares_credentials = shares;
+        self.publish();
+    }
+
+    pub(super) fn publish(&self) {
+        let listed = |tier| self.endpoints().filter(move |it| it.tier == tier);
+        let primary_last = listed(Tier::Fallback).chain(listed(Tier::Primary));
+        self.directory.store(Arc::new(Directory {
+            key: self.key,
+            name: self.name.clone(),
+            tiers: primary_last.map(|it| (it.key, it.tier)).collect(),
+            shares_credentials: self.shares_credentials,
+            follows_name: self.discovery.is_some(),
+            changes: self.changes.clone(),
+        }));
     }
 
     /// Whether the next attempt could go now to an endpoint that the call has not tried.
@@ -300,9 +299,11 @@ impl Balancer {
         if let Some(ejection) = &self.ejection {
             config.failures = config.failures.min(ejection.failures.saturating_mul(count));
         }
-        config.probes = config
-            .probes
-            .shared_by(count.div_ceil(ENDPOINTS_FOR_A_PROBE));
+        if count > ENDPOINTS_FOR_A_PROBE {
+            config.probes = config
+                .probes
+                .shared_by(count.div_ceil(ENDPOINTS_FOR_A_PROBE));
+        }
     }
 
     /// How far an outage reaches. It remembers to close the `circuits` when an endpoint is new or back.
@@ -557,10 +558,11 @@ impl Balancer {
     pub(super) fn run_checks(
         &mut self,
         check: &HealthCheck,
-        set: &Weak<Mutex<Self>>,
+        set: impl Fn() -> Weak<Mutex<Self>>,
         now: Instant,
     ) {
-        if self.pool.failing().len() > SAMPLE && self.checkers.1 > Some(now) {
+        let is_idle = self.checkers.0.is_empty() && !check.is_set();
+        if is_idle || (self.pool.failing().len() > SAMPLE && self.checkers.1 > Some(now)) {
             return;
         }
         let mut running = mem::take(&mut self.checkers.0);
@@ -573,7 +575,7 @@ impl Balancer {
             .failing()
             .filter(|member| member.health.awaits_check())
         {
-            let (key, set) = (member.endpoint.key, set.clone());
+            let (key, set) = (member.endpoint.key, set());
             let start = || {
                 let schedule = (member.health.interval(&config), config.probes);
                 check.start(

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use http::Method;
 
 use crate::sync::lock;
-use crate::types::{State, StateChange, mask_path, shown};
+use crate::types::{State, StateChange, UriText, mask_path, shown};
 
 /// While no call is made, the observers miss all but this many of the latest changes.
 const MAX_PENDING: usize = 1_024;
@@ -31,9 +31,14 @@ pub(crate) struct CallName<'a> {
     pub(crate) hides_path: bool,
 }
 
-/// Gives the name of a call, which is seldom needed.
+/// What the shared limits seldom need to know of a call.
 pub(crate) trait Named {
     fn name(&self) -> CallName<'_>;
+
+    fn uri(&self) -> UriText<'_>;
+
+    /// A uniform random number from 0 up to 1.
+    fn draw(&self) -> f64;
 }
 
 /// The name of one circuit or quota, and its state as last reported.
@@ -96,7 +101,6 @@ impl Reporter {
     }
 
     /// Reports the `state`, unless it is the same as before.
-    #[inline(always)] // Keeps the cost of pacing under a fifth of a call.
     pub(super) fn set(&mut self, state: State, reason: &'static str) {
         if self.state != state {
             (self.state, self.reason) = (state, Some(reason));

@@ -3,15 +3,18 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::net::IpAddr;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use arc_swap::{ArcSwap, Guard};
 use tower::BoxError;
 
 use super::balancer::Balancer;
+use super::directory::Directory;
 use super::discovery::{Discovery, Lookup};
 use super::{Ejection, Key};
 use crate::sync::lock;
-use crate::types::{EndpointError, Origin, Tier, UriText, parse_authority};
+use crate::types::{EndpointError, Origin, Tier, parse_authority};
 
 pub(super) const MAX_ENDPOINTS: usize = 4_096;
 
@@ -41,16 +44,11 @@ pub(super) const MAX_ENDPOINTS: usize = 4_096;
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Endpoints(Arc<Mutex<Balancer>>);
+pub struct Endpoints(Arc<Mutex<Balancer>>, Arc<ArcSwap<Directory>>);
 
-/// What a set says of a request that is meant for it.
-pub(super) struct Membership {
-    pub(super) set: Key,
-    /// The only tier that may see the request's credentials. `None` if both may.
-    pub(super) credentials_for: Option<Tier>,
-    /// Whether the primary endpoints are the addresses of a name.
-    pub(super) follows_name: bool,
-}
+// The directory is replaced whole, so a panic cannot leave it half changed.
+impl UnwindSafe for Endpoints {}
+impl RefUnwindSafe for Endpoints {}
 
 impl Endpoints {
     /// A set of up to 4,096 primary endpoints, each written as `http://host:port` or `https://host`.
@@ -61,7 +59,7 @@ impl Endpoints {
     ///
     /// If the list is empty or too long, or an entry is not an HTTP origin.
     pub fn new(origins: impl IntoIterator<Item: ToString>) -> Result<Self, EndpointError> {
-        let endpoints = Self(Arc::new(Mutex::new(Balancer::new())));
+        let endpoints = Self::of(Balancer::new());
         endpoints.replace(origins)?;
         Ok(endpoints)
     }
@@ -101,7 +99,7 @@ impl Endpoints {
         E: Into<BoxError>,
     {
         let endpoints = Self::unresolved(origin, resolver)?;
-        endpoints.run_lookups(&mut endpoints.lock());
+        drop(endpoints.lock_for_call());
         Ok(endpoints)
     }
 
@@ -124,7 +122,7 @@ impl Endpoints {
         let authority = format!("{}:{}", name.authority.host(), name.port()).parse();
         balancer.set_name(authority.unwrap_or(name.authority.clone()));
         balancer.discovery = Some(Discovery::new(name.into(), Arc::new(resolver)));
-        Ok(Self(Arc::new(Mutex::new(balancer))))
+        Ok(Self::of(balancer))
     }
 
     /// Sets the endpoints that a call uses only when no primary one is left for it.
@@ -151,7 +149,7 @@ impl Endpoints {
     ///
     /// Use it if the [fallback](Self::fallback) is the same service, as in another region.
     pub fn share_credentials(self, share: bool) -> Self {
-        self.lock().shares_credentials = share;
+        self.lock().set_shares_credentials(share);
         self
     }
 
@@ -193,23 +191,23 @@ impl Endpoints {
         self.set(Tier::Primary, origins)
     }
 
-    /// `None` if a request to `uri` is not meant for this set.
-    pub(super) fn membership(&self, uri: UriText<'_>) -> Option<Membership> {
-        let mut balancer = self.lock();
-        self.run_lookups(&mut balancer);
-        let tier = balancer.tier_for(uri)?;
-        Some(Membership {
-            set: balancer.key,
-            credentials_for: (!balancer.shares_credentials).then_some(tier),
-            follows_name: balancer.discovery.is_some(),
-        })
+    fn of(balancer: Balancer) -> Self {
+        balancer.publish();
+        let directory = balancer.directory.clone();
+        Self(Arc::new(Mutex::new(balancer)), directory)
     }
 
-    /// The set may have been made outside a runtime, or on one that has stopped.
-    fn run_lookups(&self, balancer: &mut Balancer) {
+    pub(super) fn directory(&self) -> Guard<Arc<Directory>> {
+        self.1.load()
+    }
+
+    /// Locks the set, and sees that its lookups run. It may have been made outside this runtime.
+    pub(super) fn lock_for_call(&self) -> MutexGuard<'_, Balancer> {
+        let mut balancer = self.lock();
         if let Some(discovery) = &mut balancer.discovery {
             discovery.run(|| self.downgrade());
         }
+        balancer
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {

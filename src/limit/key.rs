@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 
 use foldhash::fast::FixedState;
 use http::header::HOST;
-use http::{HeaderName, HeaderValue};
-use smallvec::SmallVec;
+use http::{HeaderName, HeaderValue, Method};
 
 use crate::classify::{KnownService, names_account};
 use crate::types::{RequestHead, UriText};
@@ -27,13 +26,20 @@ impl Key {
         Self(rand::random())
     }
 
-    /// The key of the URI's origin, or else of the `Host` header.
-    pub(crate) fn of_origin(head: &RequestHead<'_>) -> Option<Self> {
-        let authority = match head.uri.authority {
-            "" => head.headers.get(HOST)?.as_bytes(),
-            authority => authority.as_bytes(),
-        };
-        Some(Self::of_authority(head.uri.scheme, authority))
+    /// The key of the origin that the `Host` header names.
+    pub(crate) fn of_host(head: &RequestHead<'_>) -> Option<Self> {
+        let host = head.headers.get(HOST)?;
+        Some(Self::of_authority(head.uri.scheme, host.as_bytes()))
+    }
+
+    /// The key of a method with a path and a query.
+    pub(crate) fn of_target(method: &Method, target: &[u8]) -> Self {
+        Self::of_bytes(method.as_str().as_bytes(), target)
+    }
+
+    /// The key of what this one names, followed by `more`.
+    pub(super) fn and(self, more: &[u8]) -> Self {
+        Self::of_bytes(&self.0.to_ne_bytes(), more)
     }
 
     /// The key of the credentials with which a request goes to this `origin`.
@@ -59,12 +65,22 @@ impl Key {
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
         let is_secure = scheme == "https";
         let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
-        let user_info = authority.iter().rposition(|byte| *byte == b'@');
-        let host = &authority[user_info.map_or(0, |at| at + 1)..];
-        let mut host =
-            SmallVec::<[u8; 64]>::from_slice(host.strip_suffix(default_port).unwrap_or(host));
-        host.make_ascii_lowercase();
-        Self::of(&(is_secure, &*host))
+        let scheme: &[u8] = if is_secure { b"https" } else { b"http" };
+        let authority = authority.strip_suffix(default_port).unwrap_or(authority);
+        // Most have neither user info nor capitals. In ASCII, `@` comes just before `A`.
+        if !authority.iter().any(|byte| (b'@'..=b'Z').contains(byte)) {
+            return Self::of_bytes(scheme, authority);
+        }
+        let host = authority.rsplit(|byte| *byte == b'@').next();
+        Self::of_bytes(scheme, &host.unwrap_or_default().to_ascii_lowercase())
+    }
+
+    /// The hasher mixes in the length of each write, so no two pairs run together.
+    fn of_bytes(first: &[u8], second: &[u8]) -> Self {
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        hasher.write(first);
+        hasher.write(second);
+        Self(hasher.finish())
     }
 }
 
@@ -101,16 +117,16 @@ mod tests {
 
     #[test]
     fn spellings_of_one_origin_share_a_key() {
-        let key = |uri| Key::of_origin(&get(uri).head());
+        let key = |uri| Key::of_uri(get(uri).head().uri);
         assert_eq!(key("https://API.test:443/a"), key("https://me@api.test/b"));
         assert_ne!(key("https://api.test"), key("http://api.test"));
         assert_ne!(key("http://api.test:443"), key("http://api.test"));
-        assert_eq!(key("/a"), None);
+        assert_eq!(Key::of_host(&get("/a").head()), None);
         let mut by_host = http::Request::get("/a")
             .header(HOST, "api.test:80")
             .body(())
             .unwrap();
-        assert_eq!(Key::of_origin(&by_host.head()), key("http://api.test"));
+        assert_eq!(Key::of_host(&by_host.head()), Some(key("http://api.test")));
     }
 
     #[test]

@@ -12,12 +12,14 @@ mod check;
 mod choice;
 mod circuit;
 mod circuits;
+mod directory;
 mod discovery;
 mod ejection;
 mod endpoints;
 mod failing;
 mod gate;
 mod health;
+mod holds;
 mod key;
 mod latency;
 mod load;
@@ -33,6 +35,7 @@ mod route_keys;
 mod routes;
 mod shutdown;
 mod snapshot;
+mod stages;
 mod table;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod throttle;
@@ -43,7 +46,7 @@ mod waits;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub(crate) use self::admission::{Admission, Candidate, Outlook, Patience, Permit};
+pub(crate) use self::admission::{Admission, Candidate, Ended, Outlook, Patience, Permit};
 pub use self::breaker::Breaker;
 pub use self::budget::Budget;
 pub(crate) use self::budget::{Receipt, Token};
@@ -69,6 +72,7 @@ pub use self::placement::Placement;
 use self::route_keys::RouteKeys;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
+pub(crate) use self::stages::Installed;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::throttle::TOKEN;
 pub(crate) use self::throttle::Throttle;
@@ -87,6 +91,8 @@ type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;
 /// A call reaches the endpoints, the breaker, the pacing and the pauses through its [`CallLimits`].
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
+    /// By the setters of the endpoints, the breaker and the pacing.
+    pub(crate) stages: Installed,
     pub(crate) budget: Option<Budget>,
     pub(crate) throttle: Option<Arc<Throttle>>,
     pub(crate) pauses: Option<Hook<SharedPauses>>,
@@ -123,6 +129,8 @@ pub(crate) struct Scope {
     /// The only tier that may see its credentials. `None` if any may.
     credentials_for: Option<Tier>,
     throttling: Throttling,
+    /// The same for all calls that pacing holds in the same queues.
+    pub(crate) pacing: Option<PacingId>,
 }
 
 /// How gRPC's throttle, if there is one, applies to a call.
@@ -185,22 +193,19 @@ impl Limits {
         self.shutdown = self.shutdown.take().or_else(|| old.shutdown.clone());
     }
 
-    /// `service` is the key for requests that name no origin, as tonic's do not.
+    /// The part of the limits for a request to this `origin`.
     pub(crate) fn scope(
         &self,
         head: &RequestHead<'_>,
-        service: Key,
+        origin: Key,
         known: Option<KnownService>,
         throttling: Throttling,
     ) -> Scope {
         let set = self
             .endpoints
             .as_ref()
-            .and_then(|endpoints| endpoints.membership(head.uri));
-        let origin = match &set {
-            Some(it) => it.set,
-            None => Key::of_origin(head).unwrap_or(service),
-        };
+            .and_then(|set| set.directory().membership(head.uri, origin));
+        let origin = set.as_ref().map_or(origin, |it| it.set);
         let chosen = self.partition.as_ref().and_then(|key| key(head));
         // Each of GitHub's quotas is for one token and one resource.
         let pauses_by_account = known == Some(KnownService::GitHub);
@@ -219,12 +224,19 @@ impl Limits {
             follows_name: set.as_ref().is_some_and(|it| it.follows_name),
             credentials_for: set.and_then(|it| it.credentials_for),
             throttling,
+            pacing: self
+                .pacing
+                .as_ref()
+                .map(|it| it.id(chosen.unwrap_or(origin))),
         }
     }
 
-    /// The same for all calls that pacing holds in the same queues. `None` without pacing.
-    pub(crate) fn pacing_id(&self, scope: &Scope) -> Option<PacingId> {
-        Some(self.pacing.as_ref()?.id(scope.partition))
+    /// The scope of an operation or a download, which has no origin of its own.
+    pub(crate) fn scope_without_origin(&self) -> Scope {
+        Scope {
+            pacing: self.pacing.as_ref().map(|it| it.id(Key::default())),
+            ..Scope::default()
+        }
     }
 
     pub(crate) fn is_shutting_down(&self) -> bool {
@@ -316,6 +328,7 @@ impl Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            stages: Installed::default(),
             budget: Some(Budget::new()),
             throttle: None,
             pauses: None,

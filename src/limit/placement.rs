@@ -48,11 +48,8 @@ impl Placement {
         }
     }
 
-    pub(crate) fn asked_for(self, uri: UriText<'_>) -> Self {
-        Self {
-            asked: Some(Key::of_uri(uri)),
-            ..self
-        }
+    pub(crate) fn asked_for(self, asked: Option<Key>) -> Self {
+        Self { asked, ..self }
     }
 
     /// Whether the endpoint is a primary one that is known by this `origin`.

@@ -4,7 +4,6 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use http::Method;
-use smallvec::SmallVec;
 
 use super::Key;
 use super::table::Table;
@@ -28,11 +27,17 @@ impl RouteKeys {
     }
 
     pub(super) fn of(&self, origin: Key, method: &Method, path: &str, now: Instant) -> Key {
-        let segments = path.as_bytes().split(|byte| *byte == b'/').skip(1);
-        let segments: SmallVec<[_; 8]> = segments.map(|it| (!is_id(it)).then_some(it)).collect();
-        let (exact, count) = (Key::of(&(method, &segments)), segments.len());
-        let first = segments.first().filter(|_| count > 1);
-        let shape = Key::of(&(origin, method, first, count));
+        let (mut exact, mut first, mut count) = (Key::of_target(method, b""), None, 0_usize);
+        for segment in path.as_bytes().split(|byte| *byte == b'/').skip(1) {
+            // No segment has a slash.
+            exact = exact.and(if is_id(segment) { b"/" } else { segment });
+            first = first.or(Some(exact));
+            count += 1;
+        }
+        let start = first
+            .filter(|_| count > 1)
+            .unwrap_or_else(|| Key::of_target(method, b""));
+        let shape = Key::of(&(origin, start, count));
 
         let mut shapes = lock(&self.0);
         let is_idle = |(_, called): &mut (_, Instant)| now - *called >= FORGET_AFTER;

@@ -9,9 +9,12 @@ use crate::types::{RequestHead, UriText};
 /// The lengths of a header. The first is doubled, and odd if the value is sensitive.
 const PREFIX: usize = 2 * size_of::<usize>();
 
+/// The room that is reserved for each header. Measuring them would cost a second pass.
+const USUAL_HEADER: usize = 80;
+
 #[derive(Default)]
 pub(super) struct Fields {
-    buffer: Box<[u8]>,
+    buffer: Vec<u8>,
     /// Where the scheme, the authority and the rest of the URI end.
     uri_ends: [usize; 3],
 }
@@ -28,16 +31,17 @@ pub(super) struct Line<'a> {
 
 impl Fields {
     pub(super) fn new(head: &RequestHead<'_>) -> Self {
-        let uri = [head.uri.scheme, head.uri.authority, head.uri.rest];
-        let mut size = uri.iter().map(|part| part.len()).sum();
-        for (name, value) in head.headers {
-            size += PREFIX + name.as_str().len() + value.len();
-        }
-        let mut buffer = Vec::with_capacity(size);
-        let uri_ends = uri.map(|part| {
-            buffer.extend_from_slice(part.as_bytes());
-            buffer.len()
-        });
+        let UriText {
+            scheme,
+            authority,
+            rest,
+        } = head.uri;
+        let origin_end = scheme.len() + authority.len();
+        let uri_ends = [scheme.len(), origin_end, origin_end + rest.len()];
+        let mut buffer = Vec::with_capacity(uri_ends[2] + USUAL_HEADER * head.headers.len());
+        buffer.extend_from_slice(scheme.as_bytes());
+        buffer.extend_from_slice(authority.as_bytes());
+        buffer.extend_from_slice(rest.as_bytes());
         for (name, value) in head.headers {
             let name = name.as_str().as_bytes();
             let lengths = [
@@ -48,18 +52,22 @@ impl Fields {
             buffer.extend_from_slice(name);
             buffer.extend_from_slice(value.as_bytes());
         }
-        let buffer = buffer.into();
         Self { buffer, uri_ends }
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.buffer.shrink_to_fit();
     }
 
     pub(super) fn uri(&self) -> UriText<'_> {
         let [scheme_end, authority_end, end] = self.uri_ends;
         let text = str::from_utf8(&self.buffer[..end]).unwrap_or_default();
-        let part = |range| text.get(range).unwrap_or_default();
+        let (origin, rest) = text.split_at_checked(authority_end).unwrap_or_default();
+        let (scheme, authority) = origin.split_at_checked(scheme_end).unwrap_or_default();
         UriText {
-            scheme: part(0..scheme_end),
-            authority: part(scheme_end..authority_end),
-            rest: part(authority_end..end),
+            scheme,
+            authority,
+            rest,
         }
     }
 

@@ -48,6 +48,11 @@ impl SavedHead {
         }
     }
 
+    /// Gives back the spare room, since the call may last.
+    pub(crate) fn shrink(&mut self) {
+        self.fields.shrink();
+    }
+
     /// Builds the request again, with these further `extensions`.
     pub(crate) fn request<Req: Outgoing>(
         &self,

@@ -99,8 +99,13 @@ pub trait Incoming {
         self
     }
 
-    /// Keeps `open` until the body ends, if the type has a place for it or an outer layer `follows_body`.
-    fn hold(self, open: impl FnOnce() -> OpenResponse, follows_body: bool) -> Self
+    /// Whether [`hold`](Self::hold) works even if no outer layer follows the body.
+    fn can_hold(&self) -> bool {
+        false
+    }
+
+    /// Keeps `open` until the body ends.
+    fn hold(self, open: OpenResponse) -> Self
     where
         Self: Sized;
 }
@@ -220,11 +225,9 @@ impl<B> Incoming for http::Response<B> {
         None
     }
 
-    fn hold(mut self, open: impl FnOnce() -> OpenResponse, follows_body: bool) -> Self {
-        if follows_body {
-            let inner = self.extensions_mut().remove();
-            self.extensions_mut().insert(open().with(inner));
-        }
+    fn hold(mut self, open: OpenResponse) -> Self {
+        let inner = self.extensions_mut().remove();
+        self.extensions_mut().insert(open.with(inner));
         self
     }
 }

@@ -53,12 +53,16 @@ impl<B: RetryBody> SavedRequest<B> {
 }
 
 /// Saves the body of `request` as far as the `rules` ask for that, and watches it if it is a stream.
+#[inline(always)] // A request is large, and a call would copy it three times.
 pub(crate) fn save_body<Req: Outgoing<Body: RetryBody>>(
     request: Req,
     rules: &Rules,
 ) -> (Req, Option<SavedBody<Req::Body>>, Upload) {
     let (body, source) = request.body();
     let (mut saved, mut upload) = (source.save(body, rules), source.upload());
+    if !source.is_converted() {
+        return (request, saved, upload);
+    }
     let request =
         request.map_body(|body| source.convert(body, rules, &mut saved, Some(&mut upload)));
     (request, saved, upload)

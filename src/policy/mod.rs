@@ -44,6 +44,7 @@ pub(crate) use self::timeouts::{
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
+use crate::limit::Installed;
 use crate::limit::{
     Breaker, Budget, Endpoints, Key, Limits, Pacing, ReplayMemory, SharedPauses, Shutdown,
 };
@@ -129,7 +130,7 @@ impl Policy {
     ///     .pacing(Pacing::new());
     /// ```
     pub fn pacing(self, pacing: impl Into<Option<Pacing>>) -> Self {
-        self.with(|settings| settings.limits.pacing = pacing.into())
+        self.with_stages(|settings| settings.limits.pacing = pacing.into())
     }
 }
 
@@ -297,19 +298,23 @@ impl Policy {
     /// let policy = Policy::new().retry_unsent(true).wait_for_ready(Duration::from_secs(30));
     /// ```
     pub fn wait_for_ready(self, longest: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| settings.schedule.wait_for_ready = longest.into())
+        self.with(|settings| {
+            Overrides::new()
+                .wait_for_ready(longest)
+                .apply(&mut settings.schedule)
+        })
     }
 
     /// Spreads the attempts over these replicas, and moves retries to another one.
     ///
     /// The whole set shares one budget, one pause for each tier, and one breaker.
     pub fn endpoints(self, endpoints: impl Into<Option<Endpoints>>) -> Self {
-        self.with(|settings| settings.limits.endpoints = endpoints.into())
+        self.with_stages(|settings| settings.limits.endpoints = endpoints.into())
     }
 
     /// Holds calls while their origin is down. Off by default.
     pub fn breaker(self, breaker: impl Into<Option<Breaker>>) -> Self {
-        self.with(|settings| settings.limits.breaker = breaker.into())
+        self.with_stages(|settings| settings.limits.breaker = breaker.into())
     }
 
     /// Asks `check` whether an origin is back, so that no call has to find out.
@@ -642,6 +647,11 @@ impl Policy {
     /// Lengthens the default of `max_retry_after`, which unlike one that is set gives way to pacing.
     fn default_max_retry_after(self, longest: Duration) -> Self {
         self.with(|settings| settings.schedule.max_retry_after = longest)
+    }
+
+    fn with_stages(self, change: impl FnOnce(&mut Settings)) -> Self {
+        self.with(|settings| settings.limits.stages = Installed::stages())
+            .with(change)
     }
 
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {

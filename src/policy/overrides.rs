@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Backoff, Hedge, Schedule, TimeoutSetting};
+use crate::limit::Installed;
 use crate::types::Idempotency;
 
 /// Changes some settings of a [`Policy`](crate::Policy) for some requests, and leaves all others as they are.
@@ -27,6 +28,7 @@ pub struct Overrides {
     max_retry_after: Option<Duration>,
     hedge: Option<Hedge>,
     wait_for_ready: Option<Option<Duration>>,
+    stages: Installed,
     pub(super) idempotency: Option<Idempotency>,
 }
 
@@ -80,7 +82,7 @@ impl Overrides {
 
     /// As [`Policy::wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn wait_for_ready(mut self, longest: impl Into<Option<Duration>>) -> Self {
-        self.wait_for_ready = Some(longest.into());
+        (self.wait_for_ready, self.stages) = (Some(longest.into()), Installed::stages());
         self
     }
 
@@ -98,6 +100,7 @@ impl Overrides {
         }
         schedule.set_max_attempts(self.max_attempts);
         set(&mut schedule.wait_for_ready, &self.wait_for_ready);
+        schedule.stages = schedule.stages.or(self.stages);
         set(&mut schedule.backoff, &self.backoff);
         set(&mut schedule.timeouts.attempt, &self.attempt_timeout);
         set(&mut schedule.timeouts.total, &self.total_timeout);

@@ -9,7 +9,8 @@ use rand::RngExt;
 
 use super::settings::{Observer, Settings};
 use super::{
-    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Policy, Schedule, Timeout, TimeoutSetting,
+    DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
+    TimeoutSetting,
 };
 use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_reads};
 use crate::limit::{FollowsBody, Limits, MemoryLease};
@@ -85,40 +86,34 @@ impl Rules {
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self) -> P,
     ) -> (Self, P) {
-        let own = head.extension::<Policy>().map(|own| &own.0);
-        let settings = own.unwrap_or(&layer.0);
+        let own = head.extension::<Policy>().map(|own| own.0.clone());
+        let own_client = layer.0.own_client.is_some();
+        let mut rules = match own {
+            None => Self::new(layer.0),
+            Some(own) => Self {
+                layer: Some(own.under(layer.0)),
+                ..Self::new(own)
+            },
+        };
+        let (settings, service) = (&*rules.settings, rules.settings.service);
         let route = settings.route(head);
-        let overrides = [route.map(|route| &route.overrides), head.extension()];
-        let service = settings.service;
-        let mut rules = Self::new(settings.clone());
-        rules.layer = own.map(|own| own.under(layer.0.clone()));
-        rules.needs_own_client = layer.0.own_client.is_some();
-        rules.trusts_unsent |= rules.needs_own_client;
-        rules.deadline = earlier(
-            rules.deadline,
-            head.extension().copied().map(Deadline::instant),
-        );
         rules.safety = settings.safety(head, route);
-        if own.is_some() {
-            rules.safety = rules.safety.min(layer.0.safety_limit(head));
+        if let Some(layer) = &rules.layer {
+            rules.safety = rules.safety.min(layer.safety_limit(head));
         }
+        let is_reading = only_reads(head.method);
+        rules.needs_own_client = own_client;
+        rules.trusts_unsent |= own_client;
         rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
-        rules.is_read = rules.safety == Safety::Hedgeable && only_reads(head.method);
+        rules.is_read = rules.safety == Safety::Hedgeable && is_reading;
         // A proxy passes the redirect of a read on to its own caller.
-        rules.fails_on_redirect = head.extension::<NoRedirects>().is_some()
-            || (layer.0.own_client.is_some() && !only_reads(head.method));
+        rules.fails_on_redirect = own_client && !is_reading;
         let protocol = protocol(&mut rules);
-        rules.is_body_followed = head.extension::<FollowsBody>().is_some();
-        rules.resend = head.extension().cloned().map(Box::new);
-        rules.was_previously_sent = !rules.is_read
-            && head.extension::<PreviouslySent>().is_some()
-            && rules.resend.is_none();
-        let [mut of_route, of_request] = overrides;
-        if let Some(route) = route.filter(|_| rules.schedule.is_none()) {
-            (rules.schedule, of_route) = (Some(route.schedule(&settings.schedule)), None);
+        if let Some(index) = route {
+            rules.apply_route(index);
         }
-        for overrides in of_route.into_iter().chain(of_request) {
-            overrides.apply(rules.schedule_mut());
+        if !head.extensions.is_empty() {
+            rules.apply_extensions(head);
         }
         if let (Some(timeout), TimeoutSetting::Default) =
             (head.timeout, rules.schedule().timeouts.attempt)
@@ -132,6 +127,29 @@ impl Rules {
             rules.schedule_mut().timeouts.attempt = TimeoutSetting::Set(None);
         }
         (rules, protocol)
+    }
+
+    fn apply_route(&mut self, index: usize) {
+        let route = &self.settings.routes[index];
+        match &mut self.schedule {
+            None => self.schedule = Some(route.schedule(&self.settings.schedule)),
+            Some(own) => route.overrides.apply(Arc::make_mut(own)),
+        }
+    }
+
+    fn apply_extensions(&mut self, head: &RequestHead<'_>) {
+        self.deadline = earlier(
+            self.deadline,
+            head.extension().copied().map(Deadline::instant),
+        );
+        self.fails_on_redirect |= head.extension::<NoRedirects>().is_some();
+        self.is_body_followed = head.extension::<FollowsBody>().is_some();
+        self.resend = head.extension().cloned().map(Box::new);
+        self.was_previously_sent =
+            !self.is_read && head.extension::<PreviouslySent>().is_some() && self.resend.is_none();
+        if let Some(overrides) = head.extension::<Overrides>() {
+            overrides.apply(self.schedule_mut());
+        }
     }
 
     /// The rules for an operation that the user guarantees to be safe to repeat.
@@ -293,6 +311,11 @@ impl Rules {
         self.schedule().timeouts.total(self.default_timeouts())
     }
 
+    /// Whether the user has set a total timeout.
+    pub(crate) fn has_fixed_total(&self) -> bool {
+        matches!(self.schedule().timeouts.total, TimeoutSetting::Set(Some(_)))
+    }
+
     /// When an attempt gets a parallel copy, if that is safe for this request.
     pub(crate) fn hedge(&self) -> Option<Hedge> {
         let is_safe = self.safety == Safety::Hedgeable || self.is_hedging_permitted;
@@ -315,6 +338,19 @@ impl Rules {
             0
         };
         MemoryLease::new(self.limits().memory.clone(), limit)
+    }
+
+    /// Whether any setting might take a 2xx for a failure.
+    pub(crate) fn reviews_successes(&self) -> bool {
+        let Settings {
+            classifiers,
+            service,
+            not_applied_statuses,
+            ..
+        } = &*self.settings;
+        !classifiers.is_empty()
+            || service.is_some_and(KnownService::reviews_successes)
+            || not_applied_statuses.iter().any(StatusCode::is_success)
     }
 
     pub(crate) fn is_not_applied(&self, status: StatusCode) -> bool {

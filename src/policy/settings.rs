@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 
 use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
 use crate::classify::{IdempotencyRules, KnownService, Methods, Safety, Unwrapper};
-use crate::limit::Limits;
+use crate::limit::{Installed, Limits};
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, Idempotency, RequestHead};
 
@@ -108,6 +108,8 @@ pub(crate) struct Schedule {
     /// With none, a read that seems to hang still gets one copy.
     pub(crate) hedge: Option<Hedge>,
     pub(crate) wait_for_ready: Option<Duration>,
+    /// By the setter of `wait_for_ready`, which needs the circuit.
+    pub(crate) stages: Installed,
 }
 
 impl Schedule {
@@ -153,17 +155,17 @@ impl Hedge {
 }
 
 impl Settings {
-    /// The first route that matches.
-    pub(super) fn route(&self, head: &RequestHead<'_>) -> Option<&RouteRule> {
-        self.routes.iter().find(|route| (route.matches)(head))
+    /// The index of the first route that matches.
+    pub(super) fn route(&self, head: &RequestHead<'_>) -> Option<usize> {
+        self.routes.iter().position(|route| (route.matches)(head))
     }
 
     /// Whether a request of this `route` may be repeated.
-    pub(super) fn safety(&self, head: &RequestHead<'_>, route: Option<&RouteRule>) -> Safety {
+    pub(super) fn safety(&self, head: &RequestHead<'_>, route: Option<usize>) -> Safety {
         let is_forbidden = self.service.is_some_and(|it| it.forbids_repeating(head));
         let declared = (head.extension().copied())
             .or_else(|| head.extension::<Overrides>()?.idempotency)
-            .or_else(|| route?.overrides.idempotency)
+            .or_else(|| self.routes[route?].overrides.idempotency)
             .or(is_forbidden.then_some(Idempotency::NotIdempotent));
         self.idempotency.assess(head, declared)
     }
@@ -219,6 +221,7 @@ impl Default for Settings {
                 has_default_max_retry_after: true,
                 hedge: None,
                 wait_for_ready: None,
+                stages: Installed::default(),
             },
             retry_unsent: false,
             own_client: None,

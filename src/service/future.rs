@@ -1,8 +1,8 @@
-//! The future of one call. It sends the first attempt, and then lets its [`Call`] run.
+//! The future of one call. It sends the first attempt, and then lets its [`LazyCall`] run.
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
@@ -10,7 +10,7 @@ use tower::{BoxError, Service};
 use super::in_flight::InFlightSet;
 use super::transport::{Sender, ServiceTransport};
 use crate::body::RetryBody;
-use crate::engine::{Call, Subject};
+use crate::engine::{LazyCall, Subject};
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing, save_body};
 use crate::policy::Policy;
@@ -30,7 +30,7 @@ pin_project! {
         // One timer serves every deadline.
         #[pin]
         timer: Timer,
-        call: Box<Call>,
+        call: LazyCall,
         sender: Sender<S, Req, B, Res>,
     }
 }
@@ -53,19 +53,19 @@ where
     ) -> Self {
         let now = Instant::now();
         let subject = Subject::of_request(&mut request, policy, service_key, now);
-        let (request, saved, upload) = save_body(request, &subject.rules);
+        let (mut request, saved, upload) = save_body(request, &subject.rules);
 
         // A future may be first polled long after it was made. Where the caller has a deadline, the
         // first attempt waits for that poll, so that nothing is sent late.
         let is_due = is_ready && subject.rules.deadline().is_none();
-        let mut call = Box::new(Call::new(subject, now));
-        let (first, sender) = match is_due.then(|| call.admit(true, now)).flatten() {
+        let mut call = LazyCall::new(subject, now);
+        let (first, sender) = match is_due.then(|| call.admit(now)).flatten() {
             Some(permit) => {
-                let send = |id, request| (id, service.call(request));
-                let first = call.start_attempt(permit, (request, upload), now, send);
+                call.start(permit, &mut request, upload, now);
+                let first = call.enter(|id| (id, service.call(request)));
                 // Cloned after the call, so that the permit stays with the first attempt.
                 (
-                    Some(first),
+                    first,
                     Sender::new(saved.is_some().then(|| service.clone()), saved),
                 )
             }
@@ -99,9 +99,7 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let mut transport = ServiceTransport::new(this.sender, this.attempts);
-        let outcome = ready!(this.call.poll(&mut transport, this.timer, cx));
-        let response = transport.close(&this.call.subject);
-        Poll::Ready(this.call.respond(outcome, response))
+        (this.call).poll(&mut transport, this.timer, ServiceTransport::close, cx)
     }
 }
 

@@ -68,19 +68,20 @@ impl<F, Res> InFlightSet<F, Res> {
         let result = if let Some(future) = attempt.future.as_mut().as_pin_mut() {
             let result = ready!(future.poll(cx)).map_err(Failure::new);
             attempt.future.set(None);
-            let result = result.map(|response| match subject.lacks_body(&response) {
-                true => response.with_buffer(),
-                false => response,
-            });
-            let buffer = result
-                .as_ref()
-                .ok()
-                .and_then(|response| subject.buffer(response));
-            if let Some(buffer) = buffer {
-                *attempt.buffering = result.ok().map(|response| Box::new((response, buffer)));
-                return Poll::Ready(None);
+            match result {
+                Ok(response) if subject.may_buffer(&response) => {
+                    let response = match subject.lacks_body(&response) {
+                        true => response.with_buffer(),
+                        false => response,
+                    };
+                    if let Some(buffer) = subject.buffer(&response) {
+                        *attempt.buffering = Some(Box::new((response, buffer)));
+                        return Poll::Ready(None);
+                    }
+                    Ok(response)
+                }
+                result => result,
             }
-            result
         } else {
             if let Some(buffering) = attempt.buffering {
                 ready!(buffering.1.poll_fill(cx));

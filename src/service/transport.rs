@@ -81,12 +81,16 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
     }
 
     /// The last response of a call that has stopped. All else is freed, even if the future is kept.
-    pub(super) fn close(self, subject: &Subject) -> Option<Res>
+    pub(super) fn close(&mut self, subject: &Subject) -> Option<Res>
     where
         Res: Incoming,
     {
         let kept = mem::replace(self.sender, Sender::new(None, None)).kept;
-        let response = self.ended.and_then(Result::ok).or(kept.map(|kept| *kept))?;
+        let response = self
+            .ended
+            .take()
+            .and_then(Result::ok)
+            .or_else(|| Some(*kept?))?;
         Some(response.with_stall_timeout(|response| {
             subject
                 .body_timeout(response)
@@ -162,6 +166,10 @@ where
         Poll::Ready(Arrived::End)
     }
 
+    fn response(&self) -> Option<&dyn Incoming> {
+        Some(self.ended.as_ref()?.as_ref().ok()?)
+    }
+
     fn classify(&mut self, classifier: Classifier<'_>) -> Classification {
         self.sender.kept = None;
         let (found, response) =
@@ -190,13 +198,19 @@ where
     }
 
     fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, subject: &Subject) {
-        let is_small =
-            |response: &Res| content_length(response.headers()).is_some_and(|it| it <= SMALL_BODY);
-        let hold = |response: Res| match is_small(&response) || is_read_to_end(&response) {
-            true => response,
-            false => response.hold(open, subject.rules.is_body_followed),
+        let is_large =
+            |response: &Res| content_length(response.headers()).is_none_or(|it| it > SMALL_BODY);
+        let can_hold =
+            self.response().is_some_and(Incoming::can_hold) || subject.rules.is_body_followed;
+        let is_open = |ended: &mut Result<Res, _>| {
+            can_hold
+                && ended
+                    .as_ref()
+                    .is_ok_and(|it| is_large(it) && !is_read_to_end(it))
         };
-        self.ended = self.ended.take().map(|ended| ended.map(hold));
+        if let Some(ended) = self.ended.take_if(is_open) {
+            self.ended = Some(ended.map(|response| response.hold(open())));
+        }
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) fn could_be_token(text: &str) -> bool {
 
 /// The `path` without the segments that could be a token, as those of webhooks and bots are.
 pub(crate) fn mask_path(path: &str) -> Cow<'_, str> {
-    if !path.split('/').any(could_be_token) {
+    if path.len() < SHORTEST_TOKEN || !path.split('/').any(could_be_token) {
         return path.into();
     }
     let segments = path

@@ -203,8 +203,12 @@ impl Incoming for Response {
         }
     }
 
-    fn hold(self, open: impl FnOnce() -> OpenResponse, _: bool) -> Self {
-        Self::close(to_http(self).map(|body| OpenBody::new(body, Some(open()))))
+    fn can_hold(&self) -> bool {
+        true
+    }
+
+    fn hold(self, open: OpenResponse) -> Self {
+        Self::close(to_http(self).map(|body| OpenBody::new(body, Some(open))))
     }
 }
 

@@ -110,6 +110,10 @@ impl<B> BodySource<B> {
         Self { source, length }
     }
 
+    pub(crate) fn is_converted(&self) -> bool {
+        matches!(self.source, Source::Converted(..))
+    }
+
     /// The upload of a body that is not converted.
     pub(crate) fn upload(&self) -> Upload {
         Upload::InMemory(self.length as u64)

@@ -74,23 +74,28 @@ impl Protocol {
         (is_listed && failure.delivery != Delivery::NotSent) || failure.wait == Some(Wait::Never)
     }
 
+    /// Whether any header differs from attempt to attempt.
+    pub(super) fn writes_headers(&self, rules: &Rules) -> bool {
+        matches!(self, Self::Grpc(_)) || rules.deadline_header().is_some()
+    }
+
     /// Writes the headers that differ from attempt to attempt. `limit` is the time that it has.
     pub(super) fn write_headers(
         &self,
         headers: &mut HeaderMap,
         rules: &Rules,
         previous_attempts: u32,
-        limit: impl Fn() -> Option<Duration>,
+        limit: Option<Duration>,
     ) {
         if let Some(name) = rules.deadline_header()
-            && let Some(limit) = limit()
+            && let Some(limit) = limit
         {
             // Rounded up, so that the server's timer never fires before ours. To Envoy, 0 would mean no limit.
             let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             let _ = headers.try_insert(name, millis.max(1).into());
         }
         if let Self::Grpc(_) = self {
-            grpc::write_headers(headers, previous_attempts, limit());
+            grpc::write_headers(headers, previous_attempts, limit);
         }
     }
 

@@ -15,6 +15,7 @@ mod rate;
 mod window;
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -156,7 +157,8 @@ impl Pacing {
 
     /// The same for this `partition` in all clones, and after a reload.
     pub(super) fn id(&self, partition: Key) -> PacingId {
-        PacingId(Arc::as_ptr(self.keys()).addr(), partition)
+        let key = Key::of(&(Arc::as_ptr(self.keys()).addr(), partition));
+        PacingId(NonZeroU64::MIN | u64::from(key))
     }
 
     pub(super) fn changes(&self) -> &Changes {
@@ -177,7 +179,7 @@ impl Pacing {
 
 /// Names the queues of one partition of one pacing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PacingId(usize, Key);
+pub(crate) struct PacingId(NonZeroU64);
 
 impl Default for Pacing {
     fn default() -> Self {
