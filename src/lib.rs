@@ -92,6 +92,7 @@ mod limit;
 pub mod manual;
 mod message;
 mod policy;
+mod rt;
 mod service;
 mod sync;
 mod telemetry;
@@ -99,7 +100,6 @@ mod telemetry;
 pub mod test_util;
 #[cfg(test)]
 mod testing;
-mod time;
 mod types;
 
 pub use crate::adapters::{FixedBody, FixedBodyLayer};

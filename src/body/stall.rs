@@ -9,7 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
-use crate::time::{Instant, Timer, after};
+use crate::rt::{Instant, Timer, after};
 use crate::types::timed_out;
 
 pin_project! {

@@ -12,7 +12,7 @@ use crate::classify::Wait;
 use crate::limit::{CallLimits, Ended, Pause, Permit, Receipt};
 use crate::message::Incoming;
 use crate::policy::Hedge;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{AttemptRecord, Class, Outcome};
 
 /// What the call knows of a running attempt. The transport has its future.

@@ -21,7 +21,7 @@ use super::{Classification, Classifier, Failure, Subject, Transport, verdict};
 use crate::body::Upload;
 use crate::limit::{Admission, CallLimits, Permit, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
-use crate::time::{Instant, Timer, after, earlier};
+use crate::rt::{Instant, Timer, after, earlier};
 use crate::types::{Class, Error, History, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].

@@ -10,7 +10,7 @@ use crate::body::Progress;
 use crate::classify::grpc::code;
 use crate::limit::Timing;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
-use crate::time::{Instant, after, earlier};
+use crate::rt::{Instant, after, earlier};
 use crate::types::Class;
 
 /// The clock of one call.

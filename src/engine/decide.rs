@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::limit::Pause;
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, fraction_of};
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{Class, Outcome};
 
 /// An attempt with less time than this is not worth sending.

@@ -22,7 +22,7 @@ use super::{Arrived, Classification, Subject, Transport};
 use crate::body::Upload;
 use crate::limit::{Admission, CallLimits, Permit};
 use crate::message::Outgoing;
-use crate::time::{Instant, Timer, earlier};
+use crate::rt::{Instant, Timer, earlier};
 use crate::types::{Class, Outcome};
 
 pub(super) struct FirstAttempt {

@@ -9,7 +9,7 @@ use super::{Call, Subject, Transport};
 use crate::body::Upload;
 use crate::limit::{Admission, Permit};
 use crate::message::{Incoming, Outgoing};
-use crate::time::{Instant, Timer};
+use crate::rt::{Instant, Timer};
 use crate::types::{Error, Outcome};
 
 /// A [`FirstAttempt`] until that has to grow, and then a [`Call`]. After a success it may be neither.

@@ -22,7 +22,7 @@ use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
 use crate::limit::{CallLimits, PacingId, Pause, Waits};
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Likeness, Outcome, Report, TierPin};
 
 /// An operation that writes to this many tiers is not repeated.

@@ -13,7 +13,7 @@ use crate::limit::{CallLimits, LogLine};
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
 
 pub(super) struct Recorder {

@@ -13,7 +13,7 @@ use super::nested::Known;
 use super::{Classification, Subject};
 use crate::classify::Wait;
 use crate::limit::{CallLimits, Outlook, Token};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.

@@ -14,7 +14,7 @@ use super::nested::Known;
 use super::retries::Retries;
 use crate::limit::{Outlook, Pause, ShutdownListener};
 use crate::policy::{Policy, Timeout};
-use crate::time::{Instant, Timer, after, earlier};
+use crate::rt::{Instant, Timer, after, earlier};
 use crate::types::Outcome;
 
 /// Applies a policy's attempts, backoff, timeouts and shutdown. The inner retry layer has the budget.

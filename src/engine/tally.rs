@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 use super::{Classification, Failure, Subject};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{AttemptRecord, History, Outcome, Report};
 
 #[derive(Default)]

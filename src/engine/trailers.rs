@@ -12,7 +12,7 @@ use crate::classify::{Evidence, classify_with};
 use crate::limit::{FollowsBody, TrailingVerdict, Verdict};
 use crate::policy::Policy;
 use crate::telemetry::TrailingSpan;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{RequestHead, timed_out};
 
 const EXPIRED: &str = "the deadline passed during the response";

@@ -6,7 +6,7 @@ use super::Classification;
 use super::classification::Delivery;
 use crate::classify::grpc::code;
 use crate::limit::{Feedback, Reply, Signal, TimedOut, Verdict};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Class, ErrorKind};
 
 /// What an attempt that `started` then shows of its server. `None` if it shows nothing.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// Earnings expire in this many steps over the window.
 pub(super) const SLOTS: u32 = 10;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::circuits::Pass;
 use super::member::EndpointLease;
 use super::{Feedback, OpenResponse, Pause, Placement, Reply, TrailingVerdict, pacing};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Origin, Outcome};
 
 /// An attempt that asks to go.

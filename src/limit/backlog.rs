@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// The first attempts leave this far apart, since a small server may take a burst without slowing
 /// down, and is then overloaded. The gap has halved after this many, and ends at the timer's tick.

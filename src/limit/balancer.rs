@@ -23,7 +23,7 @@ use super::pool::{Pool, SAMPLE, median, two_of};
 use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
 use crate::sync::lock;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 
 /// A failure counts as an answer that is this many times slower than the other endpoints'.

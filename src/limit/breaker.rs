@@ -10,7 +10,7 @@ use super::circuits::Circuits;
 use super::probes::ProbeConfig;
 use super::table::Table;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::CircuitSnapshot;
 
 /// A circuit breaker that holds calls while their origin is down. Off by default.

@@ -8,7 +8,7 @@ use super::Key;
 use super::account::{Account, BudgetConfig, SLOTS, TokenSource};
 use super::table::Table;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///

@@ -8,7 +8,7 @@ use super::changes::Named;
 use super::holds::Holds;
 use super::stages::{StageCode, Stages};
 use super::{Limits, Pause, Scope, Timing, Waits};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Outcome, StateChange, Tier, TierPin};
 
 /// Says whether an attempt of one call may go, where and when, and learns how it ended.

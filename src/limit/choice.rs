@@ -9,7 +9,7 @@ use super::load::Age;
 use super::member::Member;
 use super::pool::{Pool, SAMPLE, shuffled};
 use super::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::Tier;
 
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.

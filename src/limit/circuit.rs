@@ -9,7 +9,7 @@ use super::check::Checker;
 use super::gate::{Answer, Queue, Rule, Standing};
 use super::probes::{Probe, ProbeConfig, Probes};
 use super::{Candidate, Feedback, Verdict};
-use crate::time::{Instant, after, earlier};
+use crate::rt::{Instant, after, earlier};
 use crate::types::State;
 
 /// After a failure, and no answer for this long, calls that wait for readiness are held.

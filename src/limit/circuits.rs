@@ -11,7 +11,7 @@ use super::gate::{Answer, Gate, Queue, Seat};
 use super::routes::{Routes, WORKS_FOR};
 use super::{Candidate, Feedback, Key, Verdict};
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{CircuitSnapshot, State};
 
 /// A route that has not been tried for this long may have recovered before the others.

@@ -15,7 +15,7 @@ use super::balancer::Balancer;
 use super::endpoints::MAX_ENDPOINTS;
 use super::gate::{Answer, Gate, Queue, Rule, Standing};
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Origin, Tier};
 
 /// The shortest and the usual time between two lookups.

@@ -7,7 +7,7 @@ use super::pool::Pool;
 use super::probes::ProbeConfig;
 use super::routes::Routes;
 use super::{Key, Verdict};
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// The other endpoints need this many results together to be a measure for an outlier.
 const OUTLIER_PEER_RESULTS: u32 = 20;

@@ -21,7 +21,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use crate::sync::lock;
-use crate::time::{Alarm, Instant, after};
+use crate::rt::{Alarm, Instant, after};
 
 /// An offer that nobody has taken after this long also goes to the next waiter.
 const OFFER_TIME: Duration = Duration::from_millis(50);

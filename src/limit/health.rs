@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::probes::{Probe, Probes};
 use super::{Candidate, Ejection, Feedback, Key, Verdict};
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// An endpoint that is ejected again within this time resumes its probes at their last interval.
 const RELAPSE: Duration = Duration::from_secs(30);

@@ -1,7 +1,7 @@
 //! What holds a call whatever its stages: the waits that servers have asked for.
 
 use super::{Pause, Scope, Waits};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::Tier;
 
 pub(super) struct Holds {

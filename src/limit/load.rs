@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// An estimate falls to 1/e in this many seconds, so an endpoint that was slow is tried again.
 const DECAY: f64 = 10.0;

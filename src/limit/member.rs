@@ -11,7 +11,7 @@ use super::health::Health;
 use super::load::{Age, PeakEwma};
 use super::placement::{Clients, Placement};
 use super::probes::Probe;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Origin, Tier, TierPin};
 
 /// An endpoint seems to hang if it has at least this many attempts, and any answer is overdue.

@@ -81,7 +81,7 @@ pub(crate) use self::verdict::{Feedback, TimedOut, Verdict};
 pub(crate) use self::waits::Waits;
 use crate::classify::KnownService;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Hook, RequestHead, Tier};
 
 type Partition = dyn Fn(&RequestHead<'_>) -> Option<Key> + Send + Sync;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::member::OpenStream;
 use super::pacing::Slot;
 use crate::sync::lock;
-use crate::time::{Alarm, Instant, after};
+use crate::rt::{Alarm, Instant, after};
 
 /// A body gives up its place when no read of it has been pending for this long.
 const UNREAD_FOR: Duration = Duration::from_secs(1);

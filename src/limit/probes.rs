@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// The probes of one outage. One runs at a time, at an interval that doubles.
 #[derive(Clone)]

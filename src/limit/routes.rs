@@ -9,7 +9,7 @@ use foldhash::fast::RandomState;
 use super::circuit::Circuit;
 use super::gate::Gate;
 use super::{Feedback, Key, TimedOut, Verdict};
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// A further route displaces the one that was called longest ago.
 const MAX_ROUTES: usize = 128;

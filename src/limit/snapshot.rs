@@ -1,7 +1,7 @@
 //! Gathers the shared state for an operator.
 
 use super::Limits;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{BudgetSnapshot, EndpointSnapshot, Snapshot};
 
 impl Limits {

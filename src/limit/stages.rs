@@ -24,7 +24,7 @@ use super::pacing::{self, Paced};
 use super::trailing::Awaited;
 use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, Timing, TrailingVerdict, Verdict};
 use crate::sync::lock;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{Outcome, StateChange, Tier, TierPin, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::fast::RandomState;
 
 use super::Key;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// Origins beyond this many share one entry.
 ///

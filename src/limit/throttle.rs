@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Key;
 use super::table::Table;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// The throttle counts in thousandths of a token.
 pub(crate) const TOKEN: u32 = 1_000;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::member::Endpoint;
 use super::{Endpoints, Feedback, Key, Verdict};
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// A request extension with which an outer layer offers to report how the response ends.
 #[derive(Clone, Default)]

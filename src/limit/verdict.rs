@@ -1,6 +1,6 @@
 //! What the result of an attempt shows of its server's health.
 
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// Whether the server is well. That is another question than whether the call is retried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The waits that hold one call.
 
 use super::{Key, Pause};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::Tier;
 
 /// The wait of a further endpoint holds the call everywhere.

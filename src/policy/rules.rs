@@ -16,7 +16,7 @@ use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_re
 use crate::limit::{FollowsBody, Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
-use crate::time::{Instant, earlier};
+use crate::rt::{Instant, earlier};
 use crate::types::{
     AttemptResult, Class, Deadline, Event, Hook, Idempotency, PreviouslySent, RequestHead, Resend,
 };

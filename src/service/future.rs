@@ -14,7 +14,7 @@ use crate::engine::{LazyCall, Subject};
 use crate::limit::Key;
 use crate::message::{Incoming, Outgoing, save_body};
 use crate::policy::Policy;
-use crate::time::{Instant, Timer};
+use crate::rt::{Instant, Timer};
 use crate::types::Error;
 
 pin_project! {

@@ -11,7 +11,7 @@ use crate::engine::Failure;
 use crate::limit::{Key, ShutdownListener};
 use crate::message::{Incoming, Outgoing};
 use crate::policy::{CurrentPolicy, Policy};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Error, Snapshot};
 
 /// Retries HTTP and gRPC calls when that is safe. See the [crate docs](crate).

@@ -11,7 +11,7 @@ use crate::body::Upload;
 use crate::engine::{Arrived, Call, Classification, Classifier, Failure, Subject, Transport};
 use crate::message::SavedHead;
 use crate::policy::Policy;
-use crate::time::{Instant, Timer};
+use crate::rt::{Instant, Timer};
 use crate::types::{Class, Error, Report};
 
 /// The transport of [`Policy::run`] during one poll.

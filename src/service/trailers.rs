@@ -14,7 +14,7 @@ use crate::engine::TrailersWatch;
 use crate::limit::OpenResponse;
 use crate::message::Outgoing;
 use crate::policy::Policy;
-use crate::time::{Instant, Timer};
+use crate::rt::{Instant, Timer};
 use crate::types::Error;
 
 /// Keeps the deadline of a gRPC call until its trailers, and tells the observers its final status.

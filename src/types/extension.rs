@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 use super::{Report, TierPin};
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// A request extension that says whether the request may be repeated. It outranks method and key.
 ///

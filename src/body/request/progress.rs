@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// An upload that moves at this many bytes a second is not cut by the default timeouts.
 const SLOWEST_RATE: u64 = 64 << 10;

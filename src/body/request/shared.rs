@@ -17,7 +17,7 @@ use super::progress::Progress;
 use crate::body::{DynBody, consume};
 use crate::limit::MemoryLease;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 

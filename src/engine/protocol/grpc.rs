@@ -9,7 +9,7 @@ use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::engine::Classification;
 use crate::policy::{Hedge, Rules};
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");

@@ -16,7 +16,7 @@ use crate::engine::{Classification, Failure};
 use crate::limit::Throttling;
 use crate::message::Incoming;
 use crate::policy::Rules;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead};
 
 const HTTP_NO_RETRY: (HeaderName, HeaderValue) = (

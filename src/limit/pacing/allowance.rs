@@ -10,7 +10,7 @@ use super::cost::{Cost, Reading};
 use super::learnt::{Reply, Signal};
 use crate::classify::{Count, MAX_QUOTAS};
 use crate::limit::{Key, Pause};
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// Other clients may share a quota, so only this share of what remains is in flight.
 const SHARE_IN_FLIGHT: f64 = 0.25;

@@ -12,7 +12,7 @@ use super::line::{COME_BACK_AFTER, Limit, Line, Request, Stay};
 use crate::limit::changes::Named;
 use crate::limit::gate::{Answer, Seat};
 use crate::limit::{Key, Scope};
-use crate::time::{Instant, after, earlier};
+use crate::rt::{Instant, after, earlier};
 
 /// One call's places at the gates of its key.
 ///

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Config;
 use super::line::{Limit, Line};
 use crate::limit::gate::Gate;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{QuotaSnapshot, State};
 
 /// The starts of one period are kept in about this many groups, whatever their number.

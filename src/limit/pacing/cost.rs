@@ -1,7 +1,7 @@
 //! What a call costs of a quota, learnt from how its count falls.
 
 use crate::classify::Count;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 /// The mean is of about this many calls.
 const SAMPLE: f64 = 64.0;

@@ -14,7 +14,7 @@ use crate::limit::changes::{Changes, Named, Reporter};
 use crate::limit::gate::Gate;
 use crate::limit::table::Table;
 use crate::sync::lock;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{QuotaSnapshot, State, shown};
 
 /// A full table is swept at once if this many keys are new, so a key that is used once takes no room for long.

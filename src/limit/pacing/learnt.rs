@@ -9,7 +9,7 @@ use super::rate::Rate;
 use super::window::Window;
 use crate::classify::Quotas;
 use crate::limit::gate::Queue;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{QuotaSnapshot, State};
 
 /// Until a key's first answer, at most this many of its attempts are in flight.

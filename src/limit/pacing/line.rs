@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Config;
 use crate::limit::changes::Reporter;
 use crate::limit::gate::{Answer, Queue, Rule, Standing};
-use crate::time::{Instant, after, earlier};
+use crate::rt::{Instant, after, earlier};
 use crate::types::{QuotaSnapshot, State};
 
 /// What a rejected call is told to wait, if nothing better is known.

@@ -26,7 +26,7 @@ use self::keys::Keys;
 pub(crate) use self::learnt::{Reply, Signal};
 use super::Key;
 use super::changes::Changes;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::QuotaSnapshot;
 
 /// Makes calls wait their turn, unsent, so that a batch gets through a rate limit or an overloaded

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::learnt::{Reply, Sent};
 use crate::limit::Pause;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// A round has at least this many attempts, and lasts at least this long.
 const ROUND: (u32, Duration) = (12, Duration::from_millis(250));

@@ -7,7 +7,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::learnt::{Reply, Signal};
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 
 /// The limit never falls below this.
 const SMALLEST: f64 = 2.0;

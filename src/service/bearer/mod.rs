@@ -25,7 +25,7 @@ use crate::engine::{Custody, Failure, Subject, Whereabouts};
 use crate::limit::{Key, Placement};
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, Resend, UriText};
 
 /// How often one attempt is sent again with another token.

@@ -9,7 +9,7 @@ use crate::classify::{Wait, server_wait};
 use crate::engine::Custody;
 use crate::message::Incoming;
 use crate::policy::Rules;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::{Idempotency, Report};
 
 pub(super) struct Rejection {

@@ -15,7 +15,7 @@ use super::Token;
 use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
 use crate::sync::lock;
-use crate::time::{Instant, after};
+use crate::rt::{Instant, after};
 use crate::types::timed_out;
 
 /// Rejections cause at most one login in this time, since a route may reject every token.

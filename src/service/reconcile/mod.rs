@@ -19,7 +19,7 @@ use crate::engine::{Failure, Rounds, Subject};
 use crate::limit::Pause;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay};
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{Deadline, Error, Hook, Outcome, Report, RequestHead, Resend};
 
 type LookingUp<Res> = Pin<Box<dyn Future<Output = Result<Lookup<Res>, BoxError>> + Send>>;

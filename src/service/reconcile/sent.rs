@@ -10,7 +10,7 @@ use crate::classify::{classify_error, forbids_retry, server_wait};
 use crate::engine::Failure;
 use crate::limit::Pause;
 use crate::message::Incoming;
-use crate::time::Instant;
+use crate::rt::Instant;
 use crate::types::{AttemptRecord, Error, FindReport, Outcome, Report};
 
 /// The gRPC codes with which a server may end a call whose work was done, or is still running.

@@ -13,7 +13,7 @@ use super::range::NOT_RESUMABLE;
 use super::rest::{Fetch, Rest, Stage};
 use crate::body::DynBody;
 use crate::engine::{Call, Failure};
-use crate::time::Timer;
+use crate::rt::Timer;
 use crate::types::{Class, Error};
 
 /// The state of one download. Each request for a part of it is an attempt of its [`Call`].

@@ -13,7 +13,7 @@ use super::cursor::{Cursor, Headers, Polled, Read, Stop};
 use crate::body::cut_short;
 use crate::classify::{BYTE_ORDER_MARK, Block, Boundaries, Stream};
 use crate::limit::Key;
-use crate::time::Instant;
+use crate::rt::Instant;
 
 const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 /// So many of the last ids are kept, besides the first, to notice a server that starts over.

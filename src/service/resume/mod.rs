@@ -27,7 +27,7 @@ use crate::engine::{Call, Subject};
 use crate::limit::FollowsBody;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
-use crate::time::Instant;
+use crate::rt::Instant;
 
 const DEFAULT_EVENT_LIMIT: usize = 4 << 20;
 
