@@ -10,13 +10,13 @@ use http::{Request, Response};
 use http_body::Body;
 use http_body_util::BodyExt;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
 use tower::{BoxError, Layer, Service};
 
 use crate::body::{BodySource, BufferedBody, RetryBody, box_body};
 use crate::engine::Failure;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::DEFAULT_TOTAL_TIMEOUT;
+use crate::rt::timeout;
 use crate::service::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer, until_ready};
 use crate::types::{Error, ErrorClass, ErrorKind};
 
@@ -176,10 +176,10 @@ impl<S> fmt::Debug for FixedBody<S> {
 
 async fn read(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> Result<Bytes, Error> {
     let failure = match timeout(DEFAULT_TOTAL_TIMEOUT, box_body(body).collect()).await {
-        Ok(Ok(body)) if body.trailers().is_none() => return Ok(body.to_bytes()),
-        Ok(Ok(_)) => Failure::new("the client's body type cannot be given trailers again"),
-        Ok(Err(error)) => Failure::new(error),
-        Err(_) => Failure::timeout(),
+        Some(Ok(body)) if body.trailers().is_none() => return Ok(body.to_bytes()),
+        Some(Ok(_)) => Failure::new("the client's body type cannot be given trailers again"),
+        Some(Err(error)) => Failure::new(error),
+        None => Failure::timeout(),
     };
     Err(failure
         .classified(ErrorClass::permanent(ErrorKind::RequestBody))

@@ -12,11 +12,11 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Full};
-use tokio::time::{Instant, sleep};
 use tower::{BoxError, Service};
 
 use crate::body::box_body;
 use crate::classify::MockRefused;
+use crate::rt::{Instant, sleep};
 use crate::sync::lock;
 
 /// A service that answers request N with step N, and repeats the last step.

@@ -5,8 +5,6 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::time::sleep_until;
-
 use super::Subject;
 use super::deadlines::Deadlines;
 use super::decide::{Decision, Situation, decide};
@@ -14,7 +12,7 @@ use super::nested::Known;
 use super::retries::Retries;
 use crate::limit::{Outlook, Pause, ShutdownListener};
 use crate::policy::{Policy, Timeout};
-use crate::rt::{Instant, Timer, after, earlier};
+use crate::rt::{Instant, Timer, after, earlier, sleep_until};
 use crate::types::Outcome;
 
 /// Applies a policy's attempts, backoff, timeouts and shutdown. The inner retry layer has the budget.

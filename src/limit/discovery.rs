@@ -5,17 +5,14 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
 use tower::BoxError;
 
 use super::balancer::Balancer;
 use super::endpoints::MAX_ENDPOINTS;
 use super::gate::{Answer, Gate, Queue, Rule, Standing};
+use crate::rt::{Aborted, Instant, Task, isolated, sleep, timeout};
 use crate::sync::lock;
-use crate::rt::Instant;
 use crate::types::{Origin, Tier};
 
 /// The shortest and the usual time between two lookups.
@@ -50,7 +47,7 @@ pub(super) struct Discovery {
     name: Arc<Origin>,
     resolver: Arc<Resolver>,
     hurry: Arc<Notify>,
-    task: JoinSet<()>,
+    task: Option<Task>,
     pub(super) first_answer: Arc<Gate<FirstAnswer>>,
 }
 
@@ -63,23 +60,23 @@ impl Discovery {
             name,
             resolver,
             hurry: Arc::default(),
-            task: JoinSet::new(),
+            task: None,
             first_answer: Gate::new(FirstAnswer(None)),
         }
     }
 
-    /// Starts the lookups for this `set` on the current runtime, unless they run on one.
+    /// Sees that the lookups for this `set` go on for as long as the current runtime does.
     pub(super) fn run(&mut self, set: impl FnOnce() -> Weak<Mutex<Balancer>>) {
-        self.task.try_join_next();
-        if let Some(runtime) = self
-            .task
-            .is_empty()
-            .then(Handle::try_current)
-            .and_then(Result::ok)
-        {
-            let (name, resolver) = (self.name.clone(), self.resolver.clone());
-            (self.task).spawn_on(follow(name, resolver, self.hurry.clone(), set()), &runtime);
-        }
+        let task = self.task.get_or_insert_with(|| {
+            let (name, resolver, hurry, set) = (
+                self.name.clone(),
+                self.resolver.clone(),
+                self.hurry.clone(),
+                set(),
+            );
+            Task::new(move || follow(name.clone(), resolver.clone(), hurry.clone(), set.clone()))
+        });
+        task.join();
     }
 
     pub(super) fn host(&self) -> &str {
@@ -164,14 +161,12 @@ async fn follow(
 
 /// The origins at the addresses of a `name`, or why the lookup has failed.
 async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, String> {
-    // A task of its own, so that a panic ends only this lookup.
-    let (mut task, host) = (JoinSet::new(), name.bare_host().to_owned());
-    task.spawn(async move { resolver(host).await });
-    let mut addresses = match timeout(LOOKUP_TIMEOUT, task.join_next()).await {
-        Ok(Some(Ok(Err(error)))) if is_absence(&error) => Vec::new(),
-        Ok(Some(Ok(found))) => found.map_err(|error| error.to_string())?,
-        Ok(_) => return Err("the resolver has panicked".into()),
-        Err(_) => return Err("the resolver has not answered in time".into()),
+    let host = name.bare_host().to_owned();
+    let mut addresses = match isolated(LOOKUP_TIMEOUT, async move { resolver(host).await }).await {
+        Ok(Err(error)) if is_absence(&error) => Vec::new(),
+        Ok(found) => found.map_err(|error| error.to_string())?,
+        Err(Aborted::Panicked) => return Err("the resolver has panicked".into()),
+        Err(Aborted::TimedOut) => return Err("the resolver has not answered in time".into()),
     };
     addresses.sort_unstable();
     addresses.dedup();

@@ -20,8 +20,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use crate::sync::lock;
 use crate::rt::{Alarm, Instant, after};
+use crate::sync::lock;
 
 /// An offer that nobody has taken after this long also goes to the next waiter.
 const OFFER_TIME: Duration = Duration::from_millis(50);
@@ -83,8 +83,6 @@ pub(super) struct Gate<R>(Mutex<State<R>>);
 struct State<R> {
     rule: R,
     queue: Queue,
-    /// Its waker is the gate's own, so it works while no waiter is polled.
-    timer: Option<Alarm>,
 }
 
 #[derive(Default)]
@@ -94,6 +92,8 @@ pub(super) struct Queue {
     places: usize,
     /// The latest offer, and when it expires.
     offer: Option<(Ticket, Instant)>,
+    /// It rings on the runtime of each waiter. Its waker is the gate's own, so no waiter has to be polled.
+    timer: Alarm,
     /// Woken once the lock is free.
     to_wake: Vec<Waker>,
 }
@@ -120,7 +120,6 @@ impl<R: Rule> Gate<R> {
         Arc::new(Self(Mutex::new(State {
             rule,
             queue: Queue::default(),
-            timer: None,
         })))
     }
 
@@ -135,7 +134,10 @@ impl<R: Rule> Gate<R> {
         let state = &mut *guard;
         let value = change(&mut state.rule, &mut state.queue);
         // Most calls meet an empty queue, and the benchmark of pacing shows the cost of searching it.
-        if state.queue.places == 0 && state.queue.to_wake.is_empty() && state.timer.is_none() {
+        if state.queue.places == 0
+            && state.queue.to_wake.is_empty()
+            && !state.queue.timer.has_runtime()
+        {
             return value;
         }
         state.advance(self);
@@ -148,6 +150,7 @@ impl<R: Rule> Gate<R> {
 
 impl<R: Rule> State<R> {
     fn advance(&mut self, gate: &Arc<Gate<R>>) {
+        let waker = || Arc::new(TimerWaker(Arc::downgrade(gate))).into();
         while let Some((turn, ticket, lane)) = self.next() {
             let now = Instant::now();
             let due = self
@@ -158,14 +161,17 @@ impl<R: Rule> State<R> {
                 let waker = self.queue.waiters[lane].remove(&ticket);
                 self.queue.to_wake.extend(waker);
                 self.queue.offer = Some((ticket, after(now, OFFER_TIME)));
-            } else if self.set_timer(gate, due, now) {
+            } else if self.queue.timer.ring_by(now, due, waker) {
                 return;
-            } else if Instant::now() < due {
-                // This runtime has stopped. A waiter on another one will set the timer there.
+            } else if !self.queue.timer.has_runtime() {
+                // The runtimes of all waiters have ended. One that has moved to another will join again.
                 self.queue.offer_all();
             }
         }
-        self.timer = None;
+        match self.queue.places {
+            0 => self.queue.timer = Alarm::default(),
+            _ => self.queue.timer.stop(),
+        }
     }
 
     /// The time of the next turn, and the ticket and the lane of its waiter.
@@ -176,18 +182,6 @@ impl<R: Rule> State<R> {
             Some((self.rule.next_turn(lane)?.max(*now), *ticket, lane))
         });
         heads.min_by_key(|&(turn, ticket, lane)| (turn, Reverse(self.rule.priority(lane)), ticket))
-    }
-
-    /// Returns whether the timer will fire by `due`.
-    fn set_timer(&mut self, gate: &Arc<Gate<R>>, due: Instant, now: Instant) -> bool {
-        if !self
-            .timer
-            .as_ref()
-            .is_some_and(|timer| timer.rings_between(now, due))
-        {
-            self.timer = Alarm::set(due, &Arc::new(TimerWaker(Arc::downgrade(gate))).into());
-        }
-        self.timer.is_some()
     }
 }
 
@@ -209,6 +203,15 @@ impl<R: Rule> Seat<R> {
     pub(super) fn new(gate: Arc<Gate<R>>) -> Self {
         let place = Place::new();
         Self { gate, place }
+    }
+
+    /// A seat at this `gate`, with the ticket of any `old` one.
+    pub(super) fn at(gate: Arc<Gate<R>>, old: Option<Self>) -> Self {
+        let Some(mut seat) = old else {
+            return Self::new(gate);
+        };
+        seat.move_to(&gate);
+        seat
     }
 
     /// Leaves its gate for another. Tickets are in the order of arrival at any gate, so it keeps its own.
@@ -244,6 +247,7 @@ impl<R: Rule> Seat<R> {
             }
             queue.waiters[usize::from(self.place.lane)]
                 .insert(self.place.ticket, cx.waker().clone());
+            queue.timer.join();
             self.place.standing = Standing::Queued;
             Poll::Pending
         })

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use super::member::OpenStream;
 use super::pacing::Slot;
-use crate::sync::lock;
 use crate::rt::{Alarm, Instant, after};
+use crate::sync::lock;
 
 /// A body gives up its place when no read of it has been pending for this long.
 const UNREAD_FOR: Duration = Duration::from_secs(1);
@@ -36,7 +36,7 @@ struct Place {
     last_read: Instant,
     /// The task whose read is pending.
     reader: Option<Waker>,
-    alarm: Option<Alarm>,
+    alarm: Alarm,
 }
 
 struct AlarmWaker(Weak<Open>);
@@ -47,7 +47,7 @@ impl OpenResponse {
             _slot: slot,
             last_read: Instant::now(),
             reader: None,
-            alarm: None,
+            alarm: Alarm::default(),
         });
         let open = Arc::new(Open {
             place: Mutex::new(place),
@@ -85,10 +85,12 @@ impl Open {
         if reader.is_some() {
             place.last_read = now;
         }
-        let due = Some(after(place.last_read, UNREAD_FOR)).filter(|due| *due > now);
-        place.alarm =
-            due.and_then(|due| Alarm::set(due, &Arc::new(AlarmWaker(Arc::downgrade(self))).into()));
-        let unread = guard.take_if(|place| place.alarm.is_none());
+        let (due, waker) = (after(place.last_read, UNREAD_FOR), || {
+            Arc::new(AlarmWaker(Arc::downgrade(self))).into()
+        });
+        place.alarm.join();
+        let is_watched = due > now && place.alarm.ring_by(now, due, waker);
+        let unread = guard.take_if(|_| !is_watched);
         // Both of these wake other tasks, so they come after the lock.
         drop(guard);
         drop(unread);

@@ -1,14 +1,27 @@
-//! The clock and the timer. All time is tokio's, so that paused time controls the whole crate.
+//! The only clock, timers and tasks of the crate. `.ci/imports.py` bans tokio's elsewhere.
+//!
+//! All time is tokio's, so that paused time controls the whole crate. Calls on several runtimes may
+//! share one layer, and a runtime may go idle or end. So an [`Alarm`] and a [`Task`] serve from
+//! whichever of those runtimes is running.
+
+mod alarm;
+mod task;
 
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
-use tokio::runtime::Handle;
+pub(crate) use tokio::task::JoinHandle;
 use tokio::task::coop::unconstrained;
 pub(crate) use tokio::time::Instant;
-use tokio::time::{Sleep, sleep_until};
+use tokio::time::Sleep;
+
+pub(crate) use self::alarm::Alarm;
+pub(crate) use self::task::{Aborted, Task, isolated};
+
+/// An alarm or a task serves from at most this many runtimes.
+const MAX_RUNTIMES: usize = 256;
 
 /// Stands in for "never": every platform's clock can count this far.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
@@ -55,27 +68,23 @@ impl Timer {
     }
 }
 
-/// A timer that calls a waker, so that no task has to poll it.
-pub(crate) struct Alarm(Pin<Box<Sleep>>);
+pub(crate) fn sleep(span: Duration) -> Sleep {
+    tokio::time::sleep(span)
+}
 
-impl Alarm {
-    /// `None` if `at` has passed, or if there is no runtime or it is shutting down.
-    pub(crate) fn set(at: Instant, waker: &Waker) -> Option<Self> {
-        Handle::try_current().ok()?;
-        let mut sleep = Box::pin(sleep_until(at));
-        // On a runtime that is shutting down, a poll panics, whereas a reset marks it as elapsed.
-        sleep.as_mut().reset(at);
-        if sleep.is_elapsed() {
-            return None;
-        }
-        let polled = Pin::new(&mut unconstrained(&mut sleep)).poll(&mut Context::from_waker(waker));
-        polled.is_pending().then_some(Self(sleep))
-    }
+pub(crate) fn sleep_until(end: Instant) -> Sleep {
+    tokio::time::sleep_until(end)
+}
 
-    /// Whether it is still to ring, after `now` and by `latest`.
-    pub(crate) fn rings_between(&self, now: Instant, latest: Instant) -> bool {
-        !self.0.is_elapsed() && now < self.0.deadline() && self.0.deadline() <= latest
-    }
+/// The result of `work`, unless that takes longer than `limit`.
+pub(crate) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    tokio::time::timeout(limit, work).await.ok()
+}
+
+pub(crate) fn spawn_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
+    tokio::task::spawn_blocking(work)
 }
 
 /// `start + span`, saturating.

@@ -11,7 +11,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
-use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::rt::{JoinHandle, spawn_blocking};
 
 const FRAME: u64 = 128 << 10;
 /// File times move in steps of up to this long, and two writes within one step look like one.

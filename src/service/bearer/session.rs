@@ -8,14 +8,13 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use tokio::sync::SetOnce;
-use tokio::time::{sleep_until, timeout};
 use tower::BoxError;
 
 use super::Token;
 use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
+use crate::rt::{Aborted, Instant, Task, after, isolated, sleep_until};
 use crate::sync::lock;
-use crate::rt::{Instant, after};
 use crate::types::timed_out;
 
 /// Rejections cause at most one login in this time, since a route may reject every token.
@@ -43,7 +42,7 @@ pub(super) struct Session {
 #[derive(Default)]
 struct State {
     token: Option<Current>,
-    running: Option<Login>,
+    running: Option<(Login, Task)>,
     failed: Option<Failed>,
     /// When a rejection last caused a login.
     rejected_at: Option<Instant>,
@@ -66,9 +65,6 @@ struct Failed {
 /// The result of a login, now or later.
 #[derive(Clone, Default)]
 pub(super) struct Login(Arc<SetOnce<LoginResult>>);
-
-/// Fails a login whose task is dropped before it has a result.
-struct Unfinished(Login);
 
 /// The error of one login, which every call that has waited for it gets.
 #[derive(Clone, Debug)]
@@ -113,7 +109,7 @@ impl Session {
             return false;
         }
         // A login that is running may be what has revoked it.
-        let is_replacing = state.running_login().is_some();
+        let is_replacing = state.running.is_some();
         let is_due = !is_replacing
             && state
                 .rejected_at
@@ -124,7 +120,8 @@ impl Session {
     }
 
     fn join_login(self: &Arc<Self>, state: &mut State, limit: Duration) -> Login {
-        if let Some(login) = state.running_login() {
+        if let Some((login, task)) = &mut state.running {
+            task.join();
             return login.clone();
         }
         let now = Instant::now();
@@ -132,33 +129,42 @@ impl Session {
         if let Some(failed) = failed.filter(|it| it.retry_at - now > limit) {
             return Login(Arc::new(SetOnce::new_with(Some(Err(failed.last.clone())))));
         }
-        let (session, start) = (self.clone(), failed.map(|it| it.retry_at));
-        let login = Login::default();
-        let task = Unfinished(login.clone());
+        let (session, start) = (Arc::downgrade(self), failed.map(|it| it.retry_at));
         // A task, so that the login goes on when the call that began it is dropped.
-        tokio::spawn(async move {
-            if let Some(start) = start {
-                sleep_until(start).await;
+        let mut task = Task::new(move || {
+            let session = session.upgrade();
+            async move {
+                if let Some(session) = session {
+                    session.log_in(start, limit).await;
+                }
             }
-            let started = Instant::now();
-            let logging_in = LOGGING_IN.scope(session.id(), async { (session.login)().await });
-            let token = timeout(limit, logging_in).await;
-            let token = token.unwrap_or_else(|_| Err(timed_out()));
-            let token = token.and_then(|token| Current::new(&token, started));
-            let result = lock(&session.state).end_login(token);
-            task.set(result);
         });
-        state.running.insert(login).clone()
+        task.join();
+        state.running.insert((Login::default(), task)).0.clone()
+    }
+
+    async fn log_in(self: Arc<Self>, start: Option<Instant>, limit: Duration) {
+        if let Some(start) = start {
+            sleep_until(start).await;
+        }
+        let (started, session) = (Instant::now(), self.clone());
+        let logging_in = LOGGING_IN.scope(self.id(), async move { (session.login)().await });
+        let token = match isolated(limit, logging_in).await {
+            Ok(token) => token.and_then(|token| Current::new(&token, started)),
+            Err(Aborted::TimedOut) => Err(timed_out()),
+            Err(Aborted::Panicked) => Err("it has panicked".into()),
+        };
+        let mut state = lock(&self.state);
+        let (running, result) = (state.running.take(), state.end_login(token));
+        drop(state);
+        if let Some((login, _)) = running {
+            let _ = login.0.set(result);
+        }
     }
 }
 
 impl State {
-    fn running_login(&self) -> Option<&Login> {
-        self.running.as_ref().filter(|it| !it.0.initialized())
-    }
-
     fn end_login(&mut self, result: Result<Current, BoxError>) -> LoginResult {
-        self.running = None;
         let count = self
             .failed
             .take()
@@ -206,20 +212,6 @@ impl Current {
 impl Login {
     pub(super) async fn result(self) -> LoginResult {
         self.0.wait().await.clone()
-    }
-}
-
-impl Unfinished {
-    /// Only the first result counts.
-    fn set(&self, result: LoginResult) {
-        let _ = self.0.0.set(result);
-    }
-}
-
-impl Drop for Unfinished {
-    fn drop(&mut self) {
-        let error = BoxError::from("it has panicked, or its runtime has ended");
-        self.set(Err(LoginError(error.into())));
     }
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::Extensions;
-use tokio::time::timeout_at;
 use tower::{BoxError, Layer, Service};
 
 use self::sent::Sent;
@@ -19,7 +18,7 @@ use crate::engine::{Failure, Rounds, Subject};
 use crate::limit::Pause;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay};
-use crate::rt::Instant;
+use crate::rt::{Instant, timeout};
 use crate::types::{Deadline, Error, Hook, Outcome, Report, RequestHead, Resend};
 
 type LookingUp<Res> = Pin<Box<dyn Future<Output = Result<Lookup<Res>, BoxError>> + Send>>;
@@ -223,7 +222,7 @@ impl<Res> ReconcileLayer<Res> {
         for count in 1.. {
             let lookup = head.view(|head| (self.look_up)(head, report));
             let result = match rounds.timeout() {
-                Some(timeout) => timeout_at(timeout, lookup).await.ok(),
+                Some(end) => timeout(end - Instant::now(), lookup).await,
                 None => Some(lookup.await),
             };
             let wait = match result {
