@@ -21,8 +21,9 @@ use super::identity::Identity;
 use super::{Subject, Whereabouts};
 use crate::classify::{IdempotencyRules, Safety};
 use crate::limit::{CallLimits, PacingId, Pause, Waits};
-use crate::sync::lock;
+use crate::policy::Policy;
 use crate::rt::Instant;
+use crate::sync::lock;
 use crate::types::{Likeness, Outcome, Report, TierPin};
 
 /// An operation that writes to this many tiers is not repeated.
@@ -34,6 +35,8 @@ thread_local! {
     static FRAME: Cell<Option<Frame>> = const { Cell::new(None) };
     /// What that attempt's call shares with its inner calls. The first of them makes it.
     static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
+    /// The policy of the innermost retry layer whose running attempt streams its body.
+    static STREAMING: Cell<Option<Policy>> = const { Cell::new(None) };
 }
 
 /// The attempt that this thread is running.
@@ -204,6 +207,7 @@ impl Nesting {
         work: impl FnOnce() -> T,
     ) -> T {
         let _entered = attempt.span.as_ref().map(|span| span.enter());
+        let _streaming = attempt.upload.as_ref().map(|_| Streaming::enter(subject));
         let enclosing = match RUNNING.replace(Running::Attempt) {
             Running::Nothing => None,
             running => Some(Box::new((running, FRAME.get()))),
@@ -437,6 +441,13 @@ impl OuterAttempt {
         Self::is_running() || subject.head.extension::<Self>().is_some()
     }
 
+    /// The policy whose replay limits cover the stream that is being sent on this thread.
+    pub(crate) fn streaming_policy() -> Option<Policy> {
+        let read =
+            |it: &Cell<Option<Policy>>| it.take().inspect(|policy| it.set(Some(policy.clone())));
+        STREAMING.try_with(read).ok()?
+    }
+
     /// The attempt that is running on this thread.
     pub(super) fn current() -> Option<Self> {
         let (frame, mut slot) = (Self::is_running().then(|| FRAME.get())??, None);
@@ -499,6 +510,22 @@ impl Drop for Restore<'_> {
             RUNNING.set(*running);
             FRAME.set(*frame);
         }
+    }
+}
+
+/// Puts the enclosing value of `STREAMING` back.
+struct Streaming(Option<Policy>);
+
+impl Streaming {
+    fn enter(subject: &Subject) -> Self {
+        let policy = Some(subject.rules.policy_of_layer());
+        Self(STREAMING.try_with(|it| it.replace(policy)).ok().flatten())
+    }
+}
+
+impl Drop for Streaming {
+    fn drop(&mut self) {
+        let _ = STREAMING.try_with(|it| it.set(self.0.take()));
     }
 }
 

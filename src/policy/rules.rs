@@ -14,9 +14,9 @@ use super::{
 };
 use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_reads};
 use crate::limit::{FollowsBody, Limits, MemoryLease};
+use crate::rt::{Instant, earlier};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
-use crate::rt::{Instant, earlier};
 use crate::types::{
     AttemptResult, Class, Deadline, Event, Hook, Idempotency, PreviouslySent, RequestHead, Resend,
 };
@@ -216,6 +216,10 @@ impl Rules {
     /// For resolving the rules. The earliest deadline counts.
     pub(crate) fn add_deadline(&mut self, deadline: Instant) {
         self.deadline = earlier(self.deadline, Some(deadline));
+    }
+
+    pub(crate) fn policy_of_layer(&self) -> Policy {
+        Policy(self.layer.as_ref().unwrap_or(&self.settings).clone())
     }
 
     pub(crate) fn limits(&self) -> &Limits {

@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{Extensions, HeaderValue};
-use tokio::time::sleep;
 use tower::{BoxError, Layer, Service};
 
 use self::rejection::Rejection;
@@ -21,11 +20,11 @@ pub use self::token::Token;
 use super::ready::{call_when_ready, take_ready};
 use crate::body::RetryBody;
 use crate::classify::is_unauthenticated;
-use crate::engine::{Custody, Failure, Subject, Whereabouts};
+use crate::engine::{Custody, Failure, OuterAttempt, Subject, Whereabouts};
 use crate::limit::{Key, Placement};
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
-use crate::policy::{Policy, Replay};
-use crate::rt::Instant;
+use crate::policy::{Policy, Replay, Rules};
+use crate::rt::{Instant, sleep};
 use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, Resend, UriText};
 
 /// How often one attempt is sent again with another token.
@@ -59,8 +58,8 @@ pub struct BearerLayer {
     origin: Result<Key, EndpointError>,
     session: Hook<Session>,
     login_timeout: Duration,
-    /// Has the limits within which a streamed body is recorded.
-    replay: Policy,
+    /// Applies where no retry layer is around it.
+    alone: Policy,
 }
 
 impl BearerLayer {
@@ -82,7 +81,7 @@ impl BearerLayer {
             origin: Origin::parse(origin.as_ref()).map(|origin| Key::of_uri(origin.uri())),
             session: Hook(Arc::new(session)),
             login_timeout: DEFAULT_LOGIN_TIMEOUT,
-            replay: Policy::new(),
+            alone: Policy::new(),
         }
     }
 
@@ -109,9 +108,11 @@ impl BearerLayer {
             return service.call(request).await.map_err(Into::into);
         }
         let custody = Custody::take(&head);
-        let mut rules = Subject::rules_for(&head, &self.replay, Instant::now());
-        rules.replay = Replay::Always;
-        let (mut saved, mut request) = SavedRequest::new(request, &rules);
+        let rules = Subject::rules_for(&head, &self.alone, Instant::now());
+        let outer = OuterAttempt::streaming_policy();
+        let mut limits = Rules::for_operation(outer.as_ref().unwrap_or(&self.alone));
+        limits.replay = Replay::Always;
+        let (mut saved, mut request) = SavedRequest::new(request, &limits);
 
         let (mut token, mut is_ready) = match self.session.0.token(self.login_timeout) {
             Ok(token) => (token, true),
