@@ -145,7 +145,13 @@ impl RunningAttempt {
         {
             self.wait = Some(length);
             let shared = subject.limits();
-            limits.record_wait(shared, &self.permit, pause(length), result.is_unavailable);
+            limits.record_wait(
+                shared,
+                &self.permit,
+                pause(length),
+                result.is_unavailable,
+                subject,
+            );
         }
     }
 

@@ -176,7 +176,7 @@ impl Call {
         let polled = match self.next {
             Next::Queue(_) => self
                 .limits
-                .poll_turn(cx)
+                .poll_turn(self.subject.limits(), cx)
                 .map(|()| self.next = Next::Readiness),
             Next::Readiness => self.try_send(io.poll_ready(cx), io),
             _ => Poll::Pending,
@@ -425,7 +425,7 @@ impl Call {
             subject, limits, ..
         } = self;
         let others = self.running.nesting.follow_others(subject, limits, now);
-        let outlook = limits.outlook(subject.limits(), now);
+        let outlook = limits.outlook(subject.limits(), subject, now);
         let situation = self
             .retries
             .situation(subject, &outlook, &others, &self.deadlines, now);
@@ -575,7 +575,7 @@ impl Call {
             ..
         } = self;
         running.nesting.follow_others(subject, limits, now);
-        let retry_after = limits.retry_after(subject.limits(), outcome, now);
+        let retry_after = limits.retry_after(subject.limits(), outcome, subject, now);
         let elapsed = now - self.deadlines.started;
         let mut report = self
             .tally

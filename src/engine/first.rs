@@ -197,7 +197,7 @@ impl FirstAttempt {
         recorder.shared_state(subject, limits);
         let mut tally = Tally::new(subject);
         tally.add(attempt.record(result, now), result);
-        let wait = limits.retry_after(subject.limits(), Outcome::Success, now);
+        let wait = limits.retry_after(subject.limits(), Outcome::Success, subject, now);
         let history = mem::take(&mut tally.history);
         recorder.finished(
             subject,

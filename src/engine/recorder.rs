@@ -10,10 +10,10 @@ use super::attempt::RunningAttempt;
 use super::tally::Tally;
 use super::{Classification, Subject};
 use crate::limit::{CallLimits, LogLine};
+use crate::rt::Instant;
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
-use crate::rt::Instant;
 use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
 
 pub(super) struct Recorder {
@@ -140,7 +140,7 @@ impl Recorder {
         if !limits.has_stages() && self.observed.is_none() {
             return;
         }
-        let changes = limits.take_changes(subject.limits());
+        let changes = limits.take_changes();
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
             metrics.set_pace(subject.head.uri().authority(), &limits.pace(Instant::now()));

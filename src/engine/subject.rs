@@ -22,8 +22,8 @@ use crate::limit::{
 };
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
-use crate::telemetry::Mistake;
 use crate::rt::{Instant, after};
+use crate::telemetry::Mistake;
 use crate::types::{Outcome, Report, RequestHead, UriText, mask_path};
 
 /// The request of a call, and the rules for it.

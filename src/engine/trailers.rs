@@ -11,8 +11,8 @@ use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
 use crate::limit::{FollowsBody, TrailingVerdict, Verdict};
 use crate::policy::Policy;
-use crate::telemetry::TrailingSpan;
 use crate::rt::Instant;
+use crate::telemetry::TrailingSpan;
 use crate::types::{RequestHead, timed_out};
 
 const EXPIRED: &str = "the deadline passed during the response";

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::breaker::BreakerConfig;
 use super::changes::Changes;
-use super::check::{Checker, HealthCheck};
+use super::check::{Checker, HealthCheck, Passed};
 use super::choice::{Constraints, EndpointWaits, Risks};
 use super::circuits::{Circuits, Extent};
 use super::directory::Directory;
@@ -22,8 +22,8 @@ use super::member::{Endpoint, EndpointLease, Member};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use super::routes::Routes;
 use super::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
-use crate::sync::lock;
 use crate::rt::{Instant, after};
+use crate::sync::lock;
 use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 
 /// A failure counts as an answer that is this many times slower than the other endpoints'.
@@ -164,11 +164,10 @@ impl Balancer {
     }
 
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
-    /// Returns whether it has that place.
-    pub(super) fn inherit(&mut self, old: Self) -> bool {
+    pub(super) fn inherit(&mut self, old: Self) {
         self.waits.0.merge(&old.waits.0);
         if self.attempts > 0 || (old.name.is_some() && self.name != old.name) {
-            return self.key == old.key;
+            return;
         }
         (self.key, self.circuits, self.routes) = (old.key, old.circuits, old.routes);
         (self.attempts, self.rounds, self.risks) = (old.attempts, old.rounds, old.risks);
@@ -187,7 +186,6 @@ impl Balancer {
         }
         self.succeed(&old.pool, members);
         self.set_ejection(self.ejection);
-        true
     }
 
     /// Makes these `members` the list after the `old` one. An endpoint that stays in its tier keeps its state.
@@ -566,7 +564,7 @@ impl Balancer {
             return;
         }
         let mut running = mem::take(&mut self.checkers.0);
-        let Some(config) = self.ejection.filter(|_| check.is_set()) else {
+        let Some(config) = self.ejection else {
             return;
         };
         self.checkers.1 = Some(after(now, CHECKS_INTERVAL));
@@ -575,25 +573,21 @@ impl Balancer {
             .failing()
             .filter(|member| member.health.awaits_check())
         {
-            let (key, set) = (member.endpoint.key, set());
-            let start = || {
-                let schedule = (member.health.interval(&config), config.probes);
-                check.start(
-                    vec![member.endpoint.to_checked()],
-                    schedule,
-                    move |passed| {
+            let key = member.endpoint.key;
+            let mut checker = running.remove(&key).unwrap_or_default();
+            check.run(
+                &mut checker,
+                (member.health.interval(&config), config.probes),
+                || {
+                    let set = set();
+                    (vec![member.endpoint.to_checked()], move |passed: Passed| {
                         if let Some(set) = set.upgrade() {
                             lock(&set).check_passed(key, passed.has_seen_outage);
                         }
-                    },
-                )
-            };
-            let old = running
-                .remove(&key)
-                .and_then(|mut old| check.is_run_by(&mut old).then_some(old));
-            self.checkers
-                .0
-                .extend(old.or_else(start).map(|checker| (key, checker)));
+                    })
+                },
+            );
+            self.checkers.0.insert(key, checker);
         }
     }
 

@@ -1,16 +1,16 @@
 //! The circuit breaker, which holds calls while their origin is down.
 
-use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::Key;
 use super::changes::{Changes, Named};
 use super::circuits::Circuits;
+use super::handle::Handle;
 use super::probes::ProbeConfig;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 use crate::types::CircuitSnapshot;
 
 /// A circuit breaker that holds calls while their origin is down. Off by default.
@@ -37,16 +37,11 @@ use crate::types::CircuitSnapshot;
 ///
 /// let policy = Policy::new().breaker(Breaker::new().hold_for(Duration::from_secs(10)));
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
-pub struct Breaker(Arc<BreakerState>);
+pub struct Breaker(Handle<BreakerConfig, Origins>);
 
-struct BreakerState {
-    config: BreakerConfig,
-    /// Made at the first use, so that a breaker from a reload can take over those of the old one.
-    circuits: OnceLock<Arc<Origins>>,
-}
-
+#[derive(Default)]
 struct Origins {
     table: Mutex<Table<Arc<Circuits>>>,
     changes: Arc<Changes>,
@@ -69,7 +64,7 @@ impl BreakerConfig {
 impl Breaker {
     /// The default breaker.
     pub fn new() -> Self {
-        Self::with_config(BreakerConfig {
+        Self(Handle::new(BreakerConfig {
             failures: 20,
             probes: ProbeConfig {
                 first_interval: Duration::from_millis(50),
@@ -78,15 +73,12 @@ impl Breaker {
             },
             hold_for: Duration::from_secs(3),
             max_held: None,
-        })
+        }))
     }
 
     /// Sets how many failures in a row open it. Default 20; zero counts as 1.
     pub fn failures(self, count: u32) -> Self {
-        Self::with_config(BreakerConfig {
-            failures: count.max(1),
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.failures = count.max(1)))
     }
 
     /// Sets the time between probes, which doubles from `first` up to `max`. Default 50 to 500 ms.
@@ -95,32 +87,23 @@ impl Breaker {
     /// longer keeps the next one waiting.
     pub fn probe_interval(self, first: Duration, max: Duration) -> Self {
         let probes = ProbeConfig::new(first, max, max.max(first).saturating_mul(2));
-        Self::with_config(BreakerConfig {
-            probes,
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.probes = probes))
     }
 
     /// Sets how long after opening it holds calls. Default 3 s; with zero it holds none.
     pub fn hold_for(self, span: Duration) -> Self {
-        Self::with_config(BreakerConfig {
-            hold_for: span,
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.hold_for = span))
     }
 
     /// Sets how many calls each circuit holds. Further ones are rejected.
     ///
     /// Default 10,000, and 100,000 for calls with [`wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn max_held(self, calls: usize) -> Self {
-        Self::with_config(BreakerConfig {
-            max_held: Some(calls),
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.max_held = Some(calls)))
     }
 
     pub(super) fn config(&self) -> &BreakerConfig {
-        &self.0.config
+        self.0.config()
     }
 
     /// The circuits of an origin. `None` if there is no room for another.
@@ -131,14 +114,13 @@ impl Breaker {
         now: Instant,
     ) -> Option<Arc<Circuits>> {
         let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);
-        let Origins { table, changes } = &**self.circuits();
+        let Origins { table, changes } = &**self.0.state();
         let fresh = || Circuits::new(changes, call.name().origin, now);
         lock(table).own_entry(origin, now, fresh, is_idle).cloned()
     }
 
     pub(super) fn snapshot(&self) -> Vec<CircuitSnapshot> {
-        // Asking for the circuits would count as a use, after which it inherits none.
-        let table = self.0.circuits.get().map(|origins| lock(&origins.table));
+        let table = self.0.peek().map(|origins| lock(&origins.table));
         let all: Vec<_> = table
             .iter()
             .flat_map(|it| it.iter())
@@ -152,34 +134,12 @@ impl Breaker {
 
     /// Takes over the circuits of `old`, unless this breaker has been used already.
     pub(super) fn inherit(&self, old: &Self) {
-        let _ = self.0.circuits.set(old.circuits().clone());
-    }
-
-    fn circuits(&self) -> &Arc<Origins> {
-        self.0.circuits.get_or_init(|| {
-            Arc::new(Origins {
-                table: Mutex::new(Table::new()),
-                changes: Arc::default(),
-            })
-        })
-    }
-
-    fn with_config(config: BreakerConfig) -> Self {
-        Self(Arc::new(BreakerState {
-            config,
-            circuits: OnceLock::new(),
-        }))
+        self.0.adopt(|| old.0.state().clone());
     }
 }
 
 impl Default for Breaker {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Breaker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Breaker").field(&self.0.config).finish()
     }
 }

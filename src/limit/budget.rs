@@ -1,14 +1,14 @@
 //! The limit on extra load, which all calls to one origin share.
 
-use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::Key;
 use super::account::{Account, BudgetConfig, SLOTS, TokenSource};
+use super::handle::Handle;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///
@@ -28,59 +28,43 @@ use crate::rt::Instant;
 /// let reads = Policy::new().budget(budget.clone());
 /// let writes = Policy::new().max_attempts(2).budget(budget);
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
-pub struct Budget(Arc<BudgetState>);
-
-struct BudgetState {
-    config: BudgetConfig,
-    /// Made at the first use, so that a budget from a reload can take over those of the old one.
-    accounts: OnceLock<Arc<Mutex<Table<Account>>>>,
-}
+pub struct Budget(Handle<BudgetConfig, Mutex<Table<Account>>>);
 
 impl Budget {
     /// The default budget.
     pub fn new() -> Self {
-        Self::with_config(BudgetConfig {
+        Self(Handle::new(BudgetConfig {
             retries: 1,
             successes: 5,
             slot: Duration::from_secs(10) / SLOTS,
             reserve: 250,
             refill: Duration::from_secs(1),
-        })
+        }))
     }
 
     /// Earns exactly `retries` for every `successes`. Zero successes count as one.
     pub fn ratio(self, retries: u32, successes: u32) -> Self {
-        Self::with_config(BudgetConfig {
-            retries,
-            successes: successes.max(1),
-            ..self.0.config
-        })
+        Self(self.0.with(|config| {
+            config.retries = retries;
+            config.successes = successes.max(1);
+        }))
     }
 
     /// Sets how long earned retries last. They expire a tenth at a time; with zero, at once.
     pub fn window(self, window: Duration) -> Self {
-        Self::with_config(BudgetConfig {
-            slot: window / SLOTS,
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.slot = window / SLOTS))
     }
 
     /// Sets how many retries an origin has without earning them.
     pub fn reserve(self, retries: u32) -> Self {
-        Self::with_config(BudgetConfig {
-            reserve: retries,
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.reserve = retries))
     }
 
     /// Sets how long the reserve takes to regain one retry. Zero keeps it full.
     pub fn refill_every(self, interval: Duration) -> Self {
-        Self::with_config(BudgetConfig {
-            refill: interval,
-            ..self.0.config
-        })
+        Self(self.0.with(|config| config.refill = interval))
     }
 
     pub(crate) fn deposit(&self, key: Key, now: Instant) {
@@ -95,7 +79,7 @@ impl Budget {
     }
 
     pub(super) fn refund(&self, key: Key, receipt: Receipt) {
-        if let (Some(source), Some(account)) = (receipt.0, lock(self.accounts()).get(key)) {
+        if let (Some(source), Some(account)) = (receipt.0, lock(self.0.state()).get(key)) {
             account.refund(source);
         }
     }
@@ -108,20 +92,7 @@ impl Budget {
 
     /// Takes over the accounts of `old`, unless this budget has been used already.
     pub(super) fn inherit(&self, old: &Self) {
-        let _ = self.0.accounts.set(old.accounts().clone());
-    }
-
-    fn with_config(config: BudgetConfig) -> Self {
-        Self(Arc::new(BudgetState {
-            config,
-            accounts: OnceLock::new(),
-        }))
-    }
-
-    fn accounts(&self) -> &Arc<Mutex<Table<Account>>> {
-        self.0
-            .accounts
-            .get_or_init(|| Arc::new(Mutex::new(Table::new())))
+        self.0.adopt(|| old.0.state().clone());
     }
 
     fn with_account<T>(
@@ -130,7 +101,7 @@ impl Budget {
         now: Instant,
         act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
     ) -> T {
-        let (config, accounts) = (&self.0.config, self.accounts());
+        let (config, accounts) = (self.0.config(), self.0.state());
         let is_idle = |account: &mut Account| account.is_idle(config, now);
         act(
             lock(accounts).entry(key, now, || Account::new(now), is_idle),
@@ -142,12 +113,6 @@ impl Budget {
 impl Default for Budget {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Budget").field(&self.0.config).finish()
     }
 }
 
@@ -243,9 +208,9 @@ mod tests {
         for origin in 0..1_000 {
             budget.withdraw(Key::of(&origin), now).unwrap().spend();
         }
-        assert_eq!(lock(budget.accounts()).len(), 1_000);
+        assert_eq!(lock(budget.0.state()).len(), 1_000);
         let _token = budget.withdraw(Key::unique(), now + 2 * SECOND);
-        assert_eq!(lock(budget.accounts()).len(), 1);
+        assert_eq!(lock(budget.0.state()).len(), 1);
     }
 
     #[test]

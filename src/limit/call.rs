@@ -58,7 +58,7 @@ impl CallLimits {
         call: &dyn Named,
         now: Instant,
     ) -> Admission {
-        self.refresh(limits, now);
+        self.refresh(limits, call, now);
         match &mut self.stages {
             Some(stages) => {
                 (stages.code.admit)(stages, &mut self.holds, limits, candidate, call, now)
@@ -70,10 +70,15 @@ impl CallLimits {
     }
 
     /// Waits for the turn, after [`Admission::Queued`].
-    pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.stages
-            .as_mut()
-            .map_or(Poll::Ready(()), |stages| stages.poll_turn(cx))
+    pub(crate) fn poll_turn(&mut self, limits: &Limits, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(stages) = &mut self.stages else {
+            return Poll::Ready(());
+        };
+        // A reload wakes only those that are in the queue already, so this is asked afterwards.
+        match stages.poll_turn(cx).is_ready() || limits.reloads.has_news(stages.reloads) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
     }
 
     pub(crate) fn leave_queue(&mut self) {
@@ -107,10 +112,10 @@ impl CallLimits {
     }
 
     /// The changes of the state that it shares which no call has told the observers of.
-    pub(crate) fn take_changes(&self, limits: &Limits) -> Vec<StateChange> {
+    pub(crate) fn take_changes(&self) -> Vec<StateChange> {
         self.stages
             .as_ref()
-            .map(|stages| stages.take_changes(limits))
+            .map(Stages::take_changes)
             .unwrap_or_default()
     }
 
@@ -147,10 +152,11 @@ impl CallLimits {
         permit: &Permit,
         pause: Pause,
         is_unavailable: bool,
+        call: &dyn Named,
     ) {
         let (holds, mut tier) = (&mut self.holds, Tier::Primary);
         if let Some(stages) = &mut self.stages {
-            stages.follow_reload(holds, limits, pause.since);
+            (stages.code.follow_reload)(stages, holds, limits, call, pause.since);
         }
         let (scope, waits) = (holds.scope, holds.waits_mut());
         waits.last = Some(pause);
@@ -174,8 +180,8 @@ impl CallLimits {
         }
     }
 
-    pub(crate) fn outlook(&mut self, limits: &Limits, now: Instant) -> Outlook {
-        self.refresh(limits, now);
+    pub(crate) fn outlook(&mut self, limits: &Limits, call: &dyn Named, now: Instant) -> Outlook {
+        self.refresh(limits, call, now);
         match &self.stages {
             Some(stages) => (stages.code.outlook)(stages, &self.holds, limits, now),
             None => Outlook {
@@ -190,12 +196,13 @@ impl CallLimits {
         &mut self,
         limits: &Limits,
         outcome: Outcome,
+        call: &dyn Named,
         now: Instant,
     ) -> Option<Duration> {
         if outcome == Outcome::Success && self.holds.waits.is_none() {
             return None;
         }
-        let (outlook, waits) = (self.outlook(limits, now), self.waits());
+        let (outlook, waits) = (self.outlook(limits, call, now), self.waits());
         // The report has a wait of zero too.
         let last = waits
             .last
@@ -265,10 +272,10 @@ impl CallLimits {
     }
 
     /// Catches up with a reload, and with the pauses that other calls have been asked for.
-    fn refresh(&mut self, limits: &Limits, now: Instant) {
+    fn refresh(&mut self, limits: &Limits, call: &dyn Named, now: Instant) {
         let (scope, holds) = (self.holds.scope, &mut self.holds);
         if let Some(stages) = &mut self.stages {
-            stages.follow_reload(holds, limits, now);
+            (stages.code.follow_reload)(stages, holds, limits, call, now);
         }
         let Some(pauses) = &limits.pauses else {
             return;

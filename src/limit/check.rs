@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Uri;
-use tokio::runtime::Handle;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
 
 use super::placement::{CHECKED, Placement};
 use super::probes::ProbeConfig;
+use super::reload::Version;
+use crate::rt::{Task, isolated, sleep};
 use crate::types::Hook;
+
+/// So many different checks run for one outage. Layers that share the endpoints may each have their own.
+const MAX_CHECKS: usize = 8;
 
 type Check = dyn Fn(Uri) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync;
 
@@ -22,13 +24,13 @@ pub(super) type Checked = (Uri, Option<Placement>);
 pub(crate) struct HealthCheck {
     check: Option<Hook<Check>>,
     pub(crate) timeout: Duration,
+    /// Of the policy that has it.
+    pub(super) version: Version,
 }
 
-/// Checks some origins in turn, until one passes or this is dropped.
-pub(super) struct Checker {
-    task: JoinSet<()>,
-    check: Hook<Check>,
-}
+/// The checks that run for one outage, until one of them passes or this is dropped.
+#[derive(Default)]
+pub(super) struct Checker(Vec<(Hook<Check>, Version, Task)>);
 
 /// A check that has passed.
 #[derive(Clone, Copy)]
@@ -51,27 +53,48 @@ impl HealthCheck {
         self.check.is_some()
     }
 
-    /// Whether `checker` is still running this check. Its runtime may have stopped.
-    pub(super) fn is_run_by(&self, checker: &mut Checker) -> bool {
-        let is_same = |check: &Hook<Check>| Arc::ptr_eq(&check.0, &checker.check.0);
-        checker.task.try_join_next();
-        !checker.task.is_empty() && self.check.as_ref().is_some_and(is_same)
-    }
-
-    /// Starts checking after `interval`, which then grows as that of probes does.
-    pub(super) fn start(
+    /// Sees that the `checker` runs this check, and none that a reload has replaced by it.
+    ///
+    /// It starts after `interval`, which then grows as that of probes does. `targets` gives the origins
+    /// to check in turn, and what to do when one passes.
+    pub(super) fn run<F: Fn(Passed) + Send + Sync + 'static>(
         &self,
-        origins: Vec<Checked>,
-        (mut interval, config): (Duration, ProbeConfig),
-        on_pass: impl FnOnce(Passed) + Send + 'static,
-    ) -> Option<Checker> {
-        let (check, limit, mut task) = (self.check.clone()?, self.timeout, JoinSet::new());
-        let checking = {
-            let check = check.clone();
+        checker: &mut Checker,
+        (interval, config): (Duration, ProbeConfig),
+        targets: impl FnOnce() -> (Vec<Checked>, F),
+    ) {
+        let is_own = |other: &Hook<Check>| {
+            self.check
+                .as_ref()
+                .is_some_and(|own| Arc::ptr_eq(&own.0, &other.0))
+        };
+        let running = &mut checker.0;
+        running.retain(|(check, version, task)| {
+            !task.is_done() && (is_own(check) || !self.version.replaces(*version))
+        });
+        if let Some((.., task)) = running.iter_mut().find(|(check, ..)| is_own(check)) {
+            return task.join();
+        }
+        let is_replaced = running
+            .iter()
+            .any(|(_, version, _)| version.replaces(self.version));
+        let Some(check) = self
+            .check
+            .clone()
+            .filter(|_| !is_replaced && running.len() < MAX_CHECKS)
+        else {
+            return;
+        };
+        let (own, limit, targets) = (check.clone(), self.timeout, Arc::new(targets()));
+        let mut task = Task::new(move || {
+            let (check, targets, mut interval) = (check.clone(), targets.clone(), interval);
             async move {
+                let (origins, on_pass) = &*targets;
                 for (count, index) in (0..origins.len()).cycle().enumerate() {
                     sleep(interval).await;
-                    if passes(check.clone(), origins[index].clone(), limit).await {
+                    let (check, (origin, endpoint)) = (check.clone(), origins[index].clone());
+                    let checking = CHECKED.scope(endpoint, async move { check(origin).await });
+                    if let Ok(true) = isolated(limit, checking).await {
                         let has_seen_outage = count >= origins.len();
                         return on_pass(Passed {
                             index,
@@ -81,9 +104,9 @@ impl HealthCheck {
                     interval = config.next_interval(interval);
                 }
             }
-        };
-        task.spawn_on(checking, &Handle::try_current().ok()?);
-        Some(Checker { task, check })
+        });
+        task.join();
+        running.push((own, self.version, task));
     }
 }
 
@@ -92,13 +115,7 @@ impl Default for HealthCheck {
         Self {
             check: None,
             timeout: Duration::from_secs(1),
+            version: Version::default(),
         }
     }
-}
-
-/// It has a task of its own, so that a panic ends only this check.
-async fn passes(check: Hook<Check>, (origin, endpoint): Checked, limit: Duration) -> bool {
-    let mut task = JoinSet::new();
-    task.spawn(CHECKED.scope(endpoint, async move { check(origin).await }));
-    matches!(timeout(limit, task.join_next()).await, Ok(Some(Ok(true))))
 }

@@ -65,7 +65,7 @@ enum CheckState {
     /// There is no health check.
     Clear,
     /// No call is a probe until it has passed.
-    Awaited(Option<Checker>),
+    Awaited(Checker),
     /// Calls may probe until the next failure.
     Passed,
 }
@@ -161,7 +161,7 @@ impl Circuit {
         if let Some(outage) = &mut self.outage
             && let CheckState::Passed = outage.check
         {
-            outage.check = CheckState::Awaited(None);
+            outage.check = CheckState::Awaited(Checker::default());
         }
         if is_whole && self.failures >= terms.config.failures && self.opened().is_none() {
             (self.begin_outage(terms, now).opened, self.changed) = (Some(now), now);
@@ -191,9 +191,7 @@ impl Circuit {
     }
 
     /// The place for the task of a health check that is awaited, and when it is to run.
-    pub(super) fn awaited_check(
-        &mut self,
-    ) -> Option<(&mut Option<Checker>, (Duration, ProbeConfig))> {
+    pub(super) fn awaited_check(&mut self) -> Option<(&mut Checker, (Duration, ProbeConfig))> {
         let outage = self.outage.as_mut()?;
         match &mut outage.check {
             CheckState::Awaited(checker) => {
@@ -336,7 +334,7 @@ impl Outage {
             has_seen_free: false,
             untried_turns: [None; 2],
             check: match terms.has_check {
-                true => CheckState::Awaited(None),
+                true => CheckState::Awaited(Checker::default()),
                 false => CheckState::Clear,
             },
         }

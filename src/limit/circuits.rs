@@ -10,8 +10,8 @@ use super::circuit::{Circuit, Request, Terms, Turn};
 use super::gate::{Answer, Gate, Queue, Seat};
 use super::routes::{Routes, WORKS_FOR};
 use super::{Candidate, Feedback, Key, Verdict};
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 use crate::types::{CircuitSnapshot, State};
 
 /// A route that has not been tried for this long may have recovered before the others.
@@ -229,7 +229,7 @@ impl Visitor {
     }
 
     /// Runs the health `check` for the outage that holds this `route`, unless it is running.
-    pub(super) fn start_check<F: FnOnce(Passed) + Send + 'static>(
+    pub(super) fn start_check<F: Fn(Passed) + Send + Sync + 'static>(
         &self,
         (route, terms): (Key, &Terms),
         check: &HealthCheck,
@@ -244,16 +244,15 @@ impl Visitor {
             let Some((checker, schedule)) = circuit.awaited_check() else {
                 return;
             };
-            if checker.as_mut().is_some_and(|it| check.is_run_by(it)) {
-                return;
-            }
-            let ((origins, on_pass), gate) = (targets(), Arc::downgrade(gate));
-            *checker = check.start(origins, schedule, move |passed| {
-                on_pass(passed);
-                if let Some(gate) = gate.upgrade() {
-                    let now = Instant::now();
-                    gate.update(|it, _| it.check_passed(passed.has_seen_outage, now));
-                }
+            check.run(checker, schedule, || {
+                let ((origins, on_pass), gate) = (targets(), Arc::downgrade(gate));
+                (origins, move |passed: Passed| {
+                    on_pass(passed);
+                    if let Some(gate) = gate.upgrade() {
+                        let now = Instant::now();
+                        gate.update(|it, _| it.check_passed(passed.has_seen_outage, now));
+                    }
+                })
             });
         });
     }

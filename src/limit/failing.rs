@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::{Instant, after};
+use crate::sync::lock;
 use crate::types::shown;
 
 /// So many lines of each kind are logged at once, and then one in each interval.

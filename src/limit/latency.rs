@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// Each doubling of the latency is split into this many buckets, so a bound is 9% above the last.
 const BUCKETS_PER_DOUBLING: f64 = 8.0;

@@ -18,6 +18,7 @@ mod ejection;
 mod endpoints;
 mod failing;
 mod gate;
+mod handle;
 mod health;
 mod holds;
 mod key;
@@ -31,6 +32,7 @@ mod pause;
 mod placement;
 mod pool;
 mod probes;
+mod reload;
 mod route_keys;
 mod routes;
 mod shutdown;
@@ -43,7 +45,7 @@ mod trailing;
 mod verdict;
 mod waits;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::admission::{Admission, Candidate, Ended, Outlook, Patience, Permit};
@@ -69,6 +71,7 @@ pub(crate) use self::pacing::{PacingId, Reply, Signal, Timing};
 pub(crate) use self::pause::{Pause, SharedPauses};
 pub(crate) use self::placement::Clients;
 pub use self::placement::Placement;
+use self::reload::{Latest, Reloads, Version};
 use self::route_keys::RouteKeys;
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
@@ -80,7 +83,6 @@ pub(crate) use self::trailing::TrailingVerdict;
 pub(crate) use self::verdict::{Feedback, TimedOut, Verdict};
 pub(crate) use self::waits::Waits;
 use crate::classify::KnownService;
-use crate::sync::lock;
 use crate::rt::Instant;
 use crate::types::{Hook, RequestHead, Tier};
 
@@ -97,8 +99,8 @@ pub(crate) struct Limits {
     pub(crate) throttle: Option<Arc<Throttle>>,
     pub(crate) pauses: Option<Hook<SharedPauses>>,
     pub(crate) endpoints: Option<Endpoints>,
-    /// The set that the latest reload of the layer has put in the place of `endpoints`.
-    pub(crate) successor: Hook<Mutex<Option<Endpoints>>>,
+    /// Of the layer that has these limits.
+    pub(crate) reloads: Hook<Reloads>,
     pub(crate) breaker: Option<Breaker>,
     /// Holds the calls that wait for readiness where there is no `breaker`.
     pub(crate) waiting_room: Breaker,
@@ -149,7 +151,7 @@ impl Limits {
     pub(crate) fn detach(&mut self) {
         self.memory = ReplayMemory::new(self.memory.limit());
         self.failing = Hook(Arc::new(Failing::new()));
-        self.successor = Hook(Arc::default());
+        (self.reloads, self.check.version) = (Hook(Arc::default()), Version::of_new_layer());
     }
 
     /// Takes over the state of the `old` limits, which these replace in a reload.
@@ -161,23 +163,14 @@ impl Limits {
             new.inherit(old);
         }
         if let Some((new, old)) = self.pacing.as_ref().zip(old.pacing.as_ref()) {
-            new.inherit(old);
+            new.inherit(old, Instant::now());
         }
         self.route_keys = old.route_keys.clone();
         self.waiting_room = old.waiting_room.clone();
-        self.successor = Hook(Arc::default());
-        if let Some((new, replaced)) = self.endpoints.as_ref().zip(old.endpoints.as_ref()) {
+        if let Some((new, old)) = self.endpoints.as_ref().zip(old.endpoints.as_ref()) {
             // Copied first, since both may be the same set.
-            let copy = replaced.lock().copy();
-            if new.lock().inherit(copy) {
-                self.successor = old.successor.clone();
-                *lock(&self.successor) = Some(new.clone());
-                replaced
-                    .lock()
-                    .discovery
-                    .iter()
-                    .for_each(|it| it.wake_all());
-            }
+            let copy = old.lock().copy();
+            new.lock().inherit(copy);
         }
         if let Some((new, old)) = self.pauses.as_mut().zip(old.pauses.as_ref()) {
             new.clone_from(old);
@@ -191,6 +184,18 @@ impl Limits {
         self.latencies = old.latencies.clone();
         self.failing = old.failing.clone();
         self.shutdown = self.shutdown.take().or_else(|| old.shutdown.clone());
+
+        let latest = Latest {
+            endpoints: self.endpoints.clone(),
+            pacing: self.pacing.clone(),
+        };
+        self.reloads = old.reloads.clone();
+        self.check.version = self.reloads.add(old.check.version, latest);
+        // The calls that wait catch up with it now, and not only when their turn comes.
+        old.pacing.iter().for_each(Pacing::wake_all);
+        if let Some(set) = &old.endpoints {
+            set.lock().discovery.iter().for_each(|it| it.wake_all());
+        }
     }
 
     /// The part of the limits for a request to this `origin`.
@@ -304,14 +309,6 @@ impl Limits {
         self.breaker.as_ref().unwrap_or(&self.waiting_room)
     }
 
-    fn successor_of(&self, endpoints: &Endpoints) -> Option<Endpoints> {
-        let successor = lock(&self.successor);
-        successor
-            .as_ref()
-            .filter(|newer| !newer.is_same(endpoints))
-            .cloned()
-    }
-
     fn throttle(&self, scope: &Scope) -> Option<&Throttle> {
         self.throttle
             .as_deref()
@@ -333,7 +330,7 @@ impl Default for Limits {
             throttle: None,
             pauses: None,
             endpoints: None,
-            successor: Hook(Arc::default()),
+            reloads: Hook(Arc::default()),
             breaker: None,
             waiting_room: Breaker::new().hold_for(Duration::ZERO),
             pacing: None,

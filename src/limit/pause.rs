@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// After this long a call goes out and asks again, so one absurd header cannot shut an origin for good.
 const LONGEST_SHARED_PAUSE: Duration = Duration::from_secs(60 * 60);

@@ -7,8 +7,8 @@ use http::Method;
 
 use super::Key;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// So many paths of one shape are remembered. With more, they differ in a name, such as a file's.
 const PATHS_OF_A_SHAPE: usize = 32;

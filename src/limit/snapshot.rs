@@ -1,6 +1,6 @@
 //! Gathers the shared state for an operator.
 
-use super::Limits;
+use super::{Endpoints, Limits};
 use crate::rt::Instant;
 use crate::types::{BudgetSnapshot, EndpointSnapshot, Snapshot};
 
@@ -37,7 +37,11 @@ impl Limits {
 
     /// Those of the latest reload, so that a call from before it shows none that have left.
     pub(crate) fn endpoint_snapshots(&self, now: Instant) -> Vec<EndpointSnapshot> {
-        let latest = |own| self.successor_of(own).unwrap_or_else(|| own.clone());
+        let news = self.reloads.take_news(&mut { self.check.version.reloads });
+        let latest = |own: &Endpoints| {
+            news.and_then(|it| it.successor_of(own))
+                .unwrap_or_else(|| own.clone())
+        };
         let set = self.endpoints.as_ref().map(latest);
         set.map(|set| set.lock().snapshot(now)).unwrap_or_default()
     }

@@ -23,8 +23,8 @@ use super::holds::Holds;
 use super::pacing::{self, Paced};
 use super::trailing::Awaited;
 use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, Timing, TrailingVerdict, Verdict};
-use crate::sync::lock;
 use crate::rt::{Instant, after};
+use crate::sync::lock;
 use crate::types::{Outcome, StateChange, Tier, TierPin, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
@@ -40,6 +40,7 @@ pub(crate) struct StageCode {
     pub(super) admit:
         fn(&mut Stages, &mut Holds, &Limits, Candidate<'_>, &dyn Named, Instant) -> Admission,
     pub(super) record: fn(&mut Stages, &mut Holds, &Limits, &mut Permit, &Ended<'_>, &dyn Named),
+    pub(super) follow_reload: fn(&mut Stages, &mut Holds, &Limits, &dyn Named, Instant),
     pub(super) outlook: fn(&Stages, &Holds, &Limits, Instant) -> Outlook,
 }
 
@@ -47,6 +48,7 @@ static STAGES: StageCode = StageCode {
     new: Stages::new,
     admit: Stages::admit,
     record: Stages::record,
+    follow_reload: Stages::follow_reload,
     outlook: Stages::outlook,
 };
 
@@ -61,6 +63,8 @@ pub(super) struct Stages {
     /// Its place among the calls that wait for the first addresses of the endpoints, and until when.
     unresolved: Option<Box<(Seat<FirstAnswer>, Instant)>>,
     patience: Patience,
+    /// How many reloads of its layer it has caught up with.
+    pub(super) reloads: u32,
     /// The endpoints of this round, sorted, and at most one for each attempt.
     pub(super) tried: SmallVec<[Key; 2]>,
     /// Where a write of this call may have been applied.
@@ -97,6 +101,7 @@ impl Stages {
             paced: limits.pacing.as_ref().zip(timing).map(paced),
             circuit: circuits.flatten().map(Visitor::new),
             patience,
+            reloads: limits.check.version.reloads,
             tried: SmallVec::new(),
             pin: None,
             outer_pins: Box::default(),
@@ -201,14 +206,8 @@ impl Stages {
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
         let route = || route_key(&mut self.route, limits, &holds.scope, call, now);
-        let by_pacing = match self.paced.as_mut().zip(limits.pacing.as_ref()) {
-            Some((paced, pacing)) => paced.admit(
-                may_queue,
-                is_held,
-                (pacing, route, call),
-                &mut may_go_on,
-                now,
-            ),
+        let by_pacing = match &mut self.paced {
+            Some(paced) => paced.admit(may_queue, is_held, route, call, &mut may_go_on, now),
             None if may_go_on() => Answer::Go(pacing::Pass::default()),
             None => Answer::WhenReady,
         };
@@ -258,7 +257,7 @@ impl Stages {
         self.circuit.is_some() || self.paced.is_some()
     }
 
-    pub(super) fn take_changes(&self, limits: &Limits) -> Vec<StateChange> {
+    pub(super) fn take_changes(&self) -> Vec<StateChange> {
         let mut taken = Vec::new();
         if let Some(set) = &self.endpoints {
             set.directory().changes.move_to(&mut taken);
@@ -266,8 +265,8 @@ impl Stages {
         if let Some(circuit) = &self.circuit {
             circuit.circuits.reporter.changes.move_to(&mut taken);
         }
-        if let Some(pacing) = limits.pacing.as_ref().filter(|_| self.paced.is_some()) {
-            pacing.changes().move_to(&mut taken);
+        if let Some(paced) = &self.paced {
+            paced.changes().move_to(&mut taken);
         }
         taken
     }
@@ -281,14 +280,9 @@ impl Stages {
         ended: &Ended<'_>,
         call: &dyn Named,
     ) {
-        if let Some(((paced, pacing), reply)) = self
-            .paced
-            .as_mut()
-            .zip(limits.pacing.as_ref())
-            .zip(ended.reply.as_ref())
-        {
+        if let Some((paced, reply)) = self.paced.as_mut().zip(ended.reply.as_ref()) {
             let route = || route_key(&mut self.route, limits, &holds.scope, call, reply.ended);
-            paced.record(&mut permit.paced, reply, (pacing, route, call));
+            paced.record(&mut permit.paced, reply, route, call);
         }
         let Some(result) = ended
             .feedback
@@ -297,7 +291,7 @@ impl Stages {
         else {
             return;
         };
-        self.follow_reload(holds, limits, result.ended);
+        self.follow_reload(holds, limits, call, result.ended);
         let mut balancer = self.endpoints.as_ref().map(Endpoints::lock);
         let extent = balancer
             .as_mut()
@@ -379,7 +373,7 @@ impl Stages {
                 origins.push((origin_of(call.uri()), None));
             }
             (origins, move |passed: Passed| {
-                if let Some(set) = set.and_then(|set| set.upgrade()) {
+                if let Some(set) = set.as_ref().and_then(|set| set.upgrade()) {
                     lock(&set).check_passed(keys[passed.index], passed.has_seen_outage);
                 }
             })
@@ -424,13 +418,26 @@ impl Stages {
         }
     }
 
-    /// A reload's list of endpoints applies to running calls too, as that of `replace` does.
-    pub(super) fn follow_reload(&mut self, holds: &mut Holds, limits: &Limits, now: Instant) {
-        let Some(newer) = self
+    /// Catches up with a reload, whose pacing and list of endpoints apply to calls in progress too.
+    fn follow_reload(
+        &mut self,
+        holds: &mut Holds,
+        limits: &Limits,
+        call: &dyn Named,
+        now: Instant,
+    ) {
+        let Some(latest) = limits.reloads.take_news(&mut self.reloads) else {
+            return;
+        };
+        let newer = self
             .endpoints
             .as_ref()
-            .and_then(|own| limits.successor_of(own))
-        else {
+            .and_then(|own| latest.successor_of(own));
+        match (&mut self.paced, latest.pacing) {
+            (Some(paced), Some(pacing)) => paced.follow(pacing, &holds.scope, call, now),
+            _ => self.paced = None,
+        }
+        let Some(newer) = newer else {
             return;
         };
         self.endpoints = Some(newer);

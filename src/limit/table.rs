@@ -25,6 +25,12 @@ pub(crate) struct Table<T> {
     next_sweep: Option<Instant>,
 }
 
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl<T> Table<T> {
     pub(crate) fn new() -> Self {
         Self {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// The throttle counts in thousandths of a token.
 pub(crate) const TOKEN: u32 = 1_000;

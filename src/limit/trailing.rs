@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use super::member::Endpoint;
 use super::{Endpoints, Feedback, Key, Verdict};
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 /// A request extension with which an outer layer offers to report how the response ends.
 #[derive(Clone, Default)]

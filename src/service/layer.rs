@@ -33,8 +33,8 @@ impl SafeRetryLayer {
 
     /// Replaces the policy of this layer, of its clones, and of every service made from them.
     ///
-    /// Calls in progress keep their rules, but follow the new list of endpoints and the new limits
-    /// of the pacing.
+    /// Calls in progress keep their rules, but follow the new list of endpoints and the new pacing.
+    /// Another layer that shares the old budget, breaker or pacing keeps its settings.
     ///
     /// The new policy takes over the state of the old one's budget, pauses, breaker, pacing and endpoints,
     /// wherever it has an unused one of its own. It keeps the old [`Shutdown`](crate::Shutdown) if

@@ -9,7 +9,7 @@ use super::configured::{Configured, Slot};
 use super::keys::PacedGate;
 use super::learnt::{Learnt, Reply, Sent};
 use super::line::{COME_BACK_AFTER, Limit, Line, Request, Stay};
-use crate::limit::changes::Named;
+use crate::limit::changes::{Changes, Named};
 use crate::limit::gate::{Answer, Seat};
 use crate::limit::{Key, Scope};
 use crate::rt::{Instant, after, earlier};
@@ -19,6 +19,7 @@ use crate::rt::{Instant, after, earlier};
 /// It waits at one of them at a time. While it waits at the second, it keeps any offer of the
 /// first, so that the calls behind it do not all move from one queue to the other at each turn.
 pub(in crate::limit) struct Paced {
+    pacing: Pacing,
     origin: Key,
     account: Key,
     /// Absent if there is no room for its key.
@@ -61,23 +62,55 @@ impl Paced {
         call: &dyn Named,
         now: Instant,
     ) -> Self {
-        let (learnt, configured) = pacing
-            .keys()
-            .gates(scope.account, scope.partition, call, now)
-            .unzip();
-        Self {
+        let mut paced = Self {
+            pacing: pacing.clone(),
             origin: scope.origin,
             account: scope.account,
-            learnt: learnt.map(Seat::new),
-            configured: configured.flatten().map(Seat::new),
+            learnt: None,
+            configured: None,
             waits_for_configured: false,
             has_place: false,
             last_reply: now,
             do_others_pass: false,
             is_overloaded: false,
-            until: after(now, pacing.0.config.max_wait),
+            until: after(now, pacing.0.config().max_wait),
             timing,
+        };
+        paced.find_gates(scope, call, now);
+        paced
+    }
+
+    /// Moves to the `pacing` that a reload has brought.
+    pub(in crate::limit) fn follow(
+        &mut self,
+        pacing: Pacing,
+        scope: &Scope,
+        call: &dyn Named,
+        now: Instant,
+    ) {
+        if !pacing.0.is_same(&self.pacing.0) {
+            self.pacing = pacing;
+            self.find_gates(scope, call, now);
         }
+    }
+
+    pub(in crate::limit) fn changes(&self) -> &Changes {
+        &self.pacing.keys().learnt.changes
+    }
+
+    fn find_gates(&mut self, scope: &Scope, call: &dyn Named, now: Instant) {
+        let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
+        let configured = config
+            .has_limits()
+            .then(|| keys.configured_gate(scope.partition, config, call, now));
+        let has_room = !matches!(configured, Some(None));
+        let learnt = has_room
+            .then(|| keys.learnt_gate(scope.account, call, now))
+            .flatten();
+        self.learnt = learnt.map(|gate| Seat::at(gate, self.learnt.take()));
+        self.configured = configured
+            .flatten()
+            .map(|gate| Seat::at(gate, self.configured.take()));
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
@@ -85,7 +118,8 @@ impl Paced {
         &mut self,
         may_queue: bool,
         has_later_place: bool,
-        (pacing, route, call): (&Pacing, impl FnOnce() -> Key, &dyn Named),
+        route: impl FnOnce() -> Key,
+        call: &dyn Named,
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<Pass> {
@@ -93,7 +127,7 @@ impl Paced {
             return Answer::Reject(COME_BACK_AFTER);
         };
         let route = || Key::of(&(self.origin, route()));
-        if let Some(gate) = pacing.keys().of_route(self.account, route, call, now) {
+        if let Some(gate) = self.pacing.keys().of_route(self.account, route, call, now) {
             learnt.move_to(&gate);
         }
         let stay = Stay {
@@ -101,6 +135,7 @@ impl Paced {
             deadline: self.timing.deadline,
             has_place: self.has_place,
             has_passed: has_later_place,
+            max_queued: self.pacing.0.config().max_queued,
             is_urgent: Stay::urgent_from(self.timing.deadline, now).is_some_and(|from| from <= now),
         };
         let (mut second, mut slot) = (Answer::WhenReady, None);
@@ -152,7 +187,7 @@ impl Paced {
             } else {
                 ahead + queue.len()
             };
-            line.limit.least_wait(&line.config, ahead, now)
+            line.limit.least_wait(ahead, now)
         });
         match Some(after(now, wait)) <= stay.leave_by {
             true => Answer::Wait(until),
@@ -179,7 +214,8 @@ impl Paced {
         &mut self,
         pass: &mut Pass,
         reply: &Reply<'_>,
-        (pacing, route, call): (&Pacing, impl FnOnce() -> Key, &dyn Named),
+        route: impl FnOnce() -> Key,
+        call: &dyn Named,
     ) {
         let Some((gate, mut sent)) = pass.learnt.take() else {
             return;
@@ -188,8 +224,10 @@ impl Paced {
         let named = reply.quotas.and_then(|quotas| {
             let name = quotas.bucket.as_ref()?;
             let route = Key::of(&(self.origin, route()));
-            pacing.keys().name_bucket(route, name, now);
-            pacing.keys().of_route(self.account, || route, call, now)
+            self.pacing.keys().name_bucket(route, name, now);
+            self.pacing
+                .keys()
+                .of_route(self.account, || route, call, now)
         });
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
         let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
@@ -204,7 +242,13 @@ impl Paced {
             None => gate,
         };
         self.do_others_pass = gate.update(|line, queue| {
-            line.record(sent, reply, self.timing.timeout, queue);
+            line.record(
+                sent,
+                reply,
+                self.timing.timeout,
+                self.pacing.0.config().max_wait,
+                queue,
+            );
             self.is_overloaded = line.limit.is_overloaded();
             line.limit.has_accepted_since(self.last_reply)
         });

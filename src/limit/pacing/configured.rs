@@ -14,8 +14,11 @@ use crate::types::{QuotaSnapshot, State};
 const GROUPS: u32 = 256;
 
 pub(super) struct Configured {
+    config: Config,
     created: Instant,
     in_flight: usize,
+    /// For each gate that a reload has made from this one, its count of the attempts that were in flight then.
+    heirs: Vec<Vec<Slot>>,
     /// One for each limit of `at_most`, from the shortest period.
     logs: Vec<StartLog>,
 }
@@ -41,21 +44,54 @@ struct Group {
 pub(in crate::limit) struct Slot(pub(super) Arc<Gate<Line<Configured>>>);
 
 impl Configured {
-    /// When the call may start that has this many `ahead` of it, by `at_most` alone.
-    fn turn(&self, config: &Config, ahead: usize, now: Instant) -> Instant {
-        let turn = |rate: &(u32, Duration)| match self.log(rate.1) {
-            Some(log) => log.turn(*rate, ahead, now),
-            None => StartLog::default().turn(*rate, ahead, now),
-        };
-        config.at_most.iter().map(turn).max().unwrap_or(now)
+    pub(super) fn new(config: &Config, now: Instant) -> Self {
+        Self {
+            config: config.clone(),
+            created: now,
+            in_flight: 0,
+            heirs: Vec::new(),
+            logs: config
+                .at_most
+                .iter()
+                .map(|&(_, period)| StartLog {
+                    period,
+                    ..StartLog::default()
+                })
+                .collect(),
+        }
     }
 
-    /// The log for a `period`. One that a reload has brought starts from the log that goes back furthest.
-    fn log(&self, period: Duration) -> Option<&StartLog> {
-        self.logs
-            .iter()
-            .find(|log| log.period == period)
-            .or(self.logs.last())
+    /// The same starts under other limits. A period that is new starts from the log that goes back furthest.
+    pub(super) fn fork(&self, config: &Config) -> Self {
+        let log = |&(_, period): &(u32, Duration)| {
+            let same = self.logs.iter().find(|log| log.period == period);
+            let old = same.or(self.logs.last()).cloned();
+            StartLog {
+                period,
+                ..old.unwrap_or_default()
+            }
+        };
+        Self {
+            in_flight: self.in_flight,
+            logs: config.at_most.iter().map(log).collect(),
+            ..Self::new(config, self.created)
+        }
+    }
+
+    /// Frees a place at the gate of a `fork` whenever one of the attempts ends that it has counted.
+    pub(super) fn count_toward(&mut self, fork: &Arc<Gate<Line<Self>>>) {
+        self.heirs.retain(|slots| !slots.is_empty());
+        self.heirs
+            .push((0..self.in_flight).map(|_| Slot(fork.clone())).collect());
+    }
+
+    /// When the call may start that has this many `ahead` of it, by `at_most` alone.
+    fn turn(&self, ahead: usize, now: Instant) -> Instant {
+        let rates = self.config.at_most.iter().zip(&self.logs);
+        rates
+            .map(|(rate, log)| log.turn(*rate, ahead, now))
+            .max()
+            .unwrap_or(now)
     }
 }
 
@@ -109,33 +145,17 @@ impl StartLog {
 impl Limit for Configured {
     type Pass = ();
 
-    fn new(now: Instant) -> Self {
-        Self {
-            created: now,
-            in_flight: 0,
-            logs: Vec::new(),
-        }
+    fn next_turn(&self, _: bool) -> Option<Instant> {
+        let has_room = (self.config.max_in_flight).is_none_or(|most| self.in_flight < most);
+        has_room.then(|| self.turn(0, self.created))
     }
 
-    fn next_turn(&self, config: &Config, _: bool) -> Option<Instant> {
-        let has_room = (config.max_in_flight).is_none_or(|most| self.in_flight < most);
-        has_room.then(|| self.turn(config, 0, self.created))
+    fn least_wait(&self, ahead: usize, now: Instant) -> Duration {
+        self.turn(ahead, now) - now
     }
 
-    fn least_wait(&self, config: &Config, ahead: usize, now: Instant) -> Duration {
-        self.turn(config, ahead, now) - now
-    }
-
-    fn start(&mut self, config: &Config, now: Instant) {
+    fn start(&mut self, now: Instant) {
         self.in_flight += 1;
-        let periods = config.at_most.iter().map(|(_, period)| *period);
-        if !periods.clone().eq(self.logs.iter().map(|log| log.period)) {
-            let log = |period| StartLog {
-                period,
-                ..self.log(period).cloned().unwrap_or_default()
-            };
-            self.logs = periods.map(log).collect();
-        }
         self.logs.iter_mut().for_each(|log| log.add(now));
     }
 
@@ -143,27 +163,32 @@ impl Limit for Configured {
         (State::QuotaAvailable, "")
     }
 
-    fn describe(&self, config: &Config, snapshot: &mut QuotaSnapshot) {
-        let rates = config
+    fn describe(&self, snapshot: &mut QuotaSnapshot) {
+        let rates = self
+            .config
             .at_most
             .iter()
             .map(|(most, period)| f64::from(*most) / period.as_secs_f64());
         snapshot.rate = rates.reduce(f64::min).filter(|rate| rate.is_finite());
-        (snapshot.max_in_flight, snapshot.in_flight) = (config.max_in_flight, self.in_flight);
+        (snapshot.max_in_flight, snapshot.in_flight) = (self.config.max_in_flight, self.in_flight);
     }
 
-    fn is_idle(&self, config: &Config, _: bool, now: Instant) -> bool {
+    fn is_idle(&self, _: bool, now: Instant) -> bool {
         let latest = self
             .logs
             .last()
             .and_then(|log| log.starts.back())
-            .zip(config.at_most.last());
+            .zip(self.config.at_most.last());
         latest.is_none_or(|(group, (_, period))| now - group.last >= *period)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.update(|line, _| line.limit.in_flight -= 1);
+        // Those of the heirs lock their own gates, so they are dropped after this one is free.
+        let _inherited: Vec<Self> = self.0.update(|line, _| {
+            line.limit.in_flight -= 1;
+            line.limit.heirs.iter_mut().filter_map(Vec::pop).collect()
+        });
     }
 }

@@ -13,8 +13,8 @@ use crate::limit::Key;
 use crate::limit::changes::{Changes, Named, Reporter};
 use crate::limit::gate::Gate;
 use crate::limit::table::Table;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 use crate::types::{QuotaSnapshot, State, shown};
 
 /// A full table is swept at once if this many keys are new, so a key that is used once takes no room for long.
@@ -24,21 +24,24 @@ const FORGET_ROUTE_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub(super) type PacedGate<L> = Arc<Gate<Line<L>>>;
 
-/// The lock of the tables comes before that of any gate.
+/// The lock of a table comes before that of any gate.
+#[derive(Default)]
 pub(super) struct Keys {
-    tables: Mutex<Tables>,
+    /// What the servers have shown is true for any settings, so a reload shares it with the old pacing.
+    pub(super) learnt: Arc<LearntKeys>,
+    configured: Mutex<Gates<Configured>>,
+}
+
+#[derive(Default)]
+pub(super) struct LearntKeys {
+    /// With the bucket of each route, and when that was last said.
+    tables: Mutex<(Gates<Learnt>, Buckets)>,
     /// Whether any server has named a bucket. Until then, no call needs its route.
     has_buckets: AtomicBool,
     pub(super) changes: Arc<Changes>,
 }
 
-struct Tables {
-    config: Config,
-    learnt: Gates<Learnt>,
-    configured: Gates<Configured>,
-    /// The bucket of each route, and when that was last said.
-    buckets: Table<(Box<str>, Instant)>,
-}
+type Buckets = Table<(Box<str>, Instant)>;
 
 struct Gates<L> {
     table: Table<PacedGate<L>>,
@@ -48,38 +51,27 @@ struct Gates<L> {
 }
 
 impl Keys {
-    pub(super) fn new(config: Config) -> Self {
-        Self {
-            tables: Mutex::new(Tables {
-                config,
-                learnt: Gates::new(),
-                configured: Gates::new(),
-                buckets: Table::new(),
-            }),
-            has_buckets: AtomicBool::new(false),
-            changes: Arc::default(),
-        }
-    }
-
-    /// The gate of an `account`, and that of its `partition` if the user has stated a limit.
-    /// `None` if there is no room for them.
-    pub(super) fn gates(
+    /// The gate of an `account`. `None` if there is no room for it.
+    pub(super) fn learnt_gate(
         &self,
         account: Key,
-        partition: Key,
         call: &dyn Named,
         now: Instant,
-    ) -> Option<(PacedGate<Learnt>, Option<PacedGate<Configured>>)> {
-        let tables = &mut *lock(&self.tables);
-        let (config, reporter) = (&tables.config, || self.reporter(call));
-        let configured = match !config.at_most.is_empty() || config.max_in_flight.is_some() {
-            true => Some(tables.configured.get(partition, config, reporter, now)?),
-            false => None,
-        };
-        Some((
-            tables.learnt.get(account, config, reporter, now)?,
-            configured,
-        ))
+    ) -> Option<PacedGate<Learnt>> {
+        let fresh = || (Learnt::new(now), self.reporter(call));
+        lock(&self.learnt.tables).0.get(account, fresh, now)
+    }
+
+    /// The gate of the limits in `config` for a `partition`. `None` if there is no room for it.
+    pub(super) fn configured_gate(
+        &self,
+        partition: Key,
+        config: &Config,
+        call: &dyn Named,
+        now: Instant,
+    ) -> Option<PacedGate<Configured>> {
+        let fresh = || (Configured::new(config, now), self.reporter(call));
+        lock(&self.configured).get(partition, fresh, now)
     }
 
     /// The gate of the bucket that a `route` of this `account` counts toward, if that is known.
@@ -90,58 +82,84 @@ impl Keys {
         call: &dyn Named,
         now: Instant,
     ) -> Option<PacedGate<Learnt>> {
-        let route = self.has_buckets.load(Relaxed).then(route)?;
-        let tables = &mut *lock(&self.tables);
-        let (bucket, _) = &*tables.buckets.get(route)?;
-        let reporter = || self.reporter(call).of_part(bucket, State::QuotaAvailable);
-        (tables.learnt).get(Key::of(&(account, bucket)), &tables.config, reporter, now)
+        let route = self.learnt.has_buckets.load(Relaxed).then(route)?;
+        let (gates, buckets) = &mut *lock(&self.learnt.tables);
+        let (bucket, _) = &*buckets.get(route)?;
+        let fresh = || {
+            (
+                Learnt::new(now),
+                self.reporter(call).of_part(bucket, State::QuotaAvailable),
+            )
+        };
+        gates.get(Key::of(&(account, bucket)), fresh, now)
     }
 
     /// Records that a `route` counts toward the bucket of this `name`.
     pub(super) fn name_bucket(&self, route: Key, name: &str, now: Instant) {
-        let (name, buckets) = (shown(name), &mut lock(&self.tables).buckets);
+        let (name, buckets) = (shown(name), &mut lock(&self.learnt.tables).1);
         let is_idle = |(_, said): &mut (_, Instant)| now - *said >= FORGET_ROUTE_AFTER;
         if let Some(entry) = buckets.own_entry(route, now, || (Box::default(), now), is_idle) {
             *entry = (name.into(), now);
-            self.has_buckets.store(true, Relaxed);
+            self.learnt.has_buckets.store(true, Relaxed);
         }
     }
 
     pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
-        let tables = lock(&self.tables);
-        tables
-            .learnt
-            .snapshot(now)
-            .chain(tables.configured.snapshot(now))
-            .collect()
+        let mut all: Vec<_> = lock(&self.learnt.tables).0.snapshot(now).collect();
+        all.extend(lock(&self.configured).snapshot(now));
+        all
+    }
+
+    /// The keys for other settings. Their gates start from what has passed these, and is still in flight.
+    pub(super) fn fork(&self, config: &Config, now: Instant) -> Self {
+        let mut gates = Gates::default();
+        for (key, old) in lock(&self.configured)
+            .in_order()
+            .into_iter()
+            .filter(|_| config.has_limits())
+        {
+            old.update(|old, _| {
+                let fresh = || (old.limit.fork(config), old.reporter.clone());
+                gates
+                    .get(key, fresh, now)
+                    .inspect(|new| old.limit.count_toward(new));
+            });
+        }
+        Self {
+            learnt: self.learnt.clone(),
+            configured: Mutex::new(gates),
+        }
+    }
+
+    pub(super) fn wake_all(&self) {
+        lock(&self.configured).wake_all();
+        lock(&self.learnt.tables).0.wake_all();
     }
 
     fn reporter(&self, call: &dyn Named) -> Reporter {
-        Reporter::new(&self.changes, call.name().origin, State::QuotaAvailable)
-    }
-
-    pub(super) fn configure(&self, config: &Config) {
-        let tables = &mut *lock(&self.tables);
-        tables.config = config.clone();
-        tables.learnt.configure(config);
-        tables.configured.configure(config);
+        Reporter::new(
+            &self.learnt.changes,
+            call.name().origin,
+            State::QuotaAvailable,
+        )
     }
 }
 
-impl<L: Limit> Gates<L> {
-    fn new() -> Self {
+impl<L> Default for Gates<L> {
+    fn default() -> Self {
         Self {
             table: Table::new(),
             made: 0,
             swept_at: 0,
         }
     }
+}
 
+impl<L: Limit> Gates<L> {
     fn get(
         &mut self,
         key: Key,
-        config: &Config,
-        reporter: impl FnOnce() -> Reporter,
+        fresh: impl FnOnce() -> (L, Reporter),
         now: Instant,
     ) -> Option<PacedGate<L>> {
         let is_full = self.table.is_full();
@@ -150,30 +168,31 @@ impl<L: Limit> Gates<L> {
             self.table.sweep_soon();
         }
         let fresh = || {
+            let (limit, reporter) = fresh();
             self.made += 1;
-            Gate::new(Line::new(config.clone(), self.made, reporter(), now))
+            Gate::new(Line::new(limit, self.made, reporter))
         };
         let is_idle = |gate: &mut PacedGate<L>| {
-            !gate.is_used() && gate.update(|line, _| line.limit.is_idle(config, is_full, now))
+            !gate.is_used() && gate.update(|line, _| line.limit.is_idle(is_full, now))
         };
         self.table.own_entry(key, now, fresh, is_idle).cloned()
     }
 
-    fn configure(&self, config: &Config) {
-        for gate in self.in_order() {
-            gate.update(|line, _| line.config = config.clone());
+    fn wake_all(&self) {
+        for (_, gate) in self.in_order() {
+            gate.update(|_, queue| queue.offer_all());
         }
     }
 
     fn snapshot(&self, now: Instant) -> impl Iterator<Item = QuotaSnapshot> {
         let gates = self.in_order().into_iter();
-        gates.map(move |gate| gate.update(|line, queue| line.snapshot(queue, now)))
+        gates.map(move |(_, gate)| gate.update(|line, queue| line.snapshot(queue, now)))
     }
 
     /// From the oldest, so that a seeded run repeats.
-    fn in_order(&self) -> Vec<&PacedGate<L>> {
-        let mut gates: Vec<_> = self.table.iter().map(|(_, gate)| gate).collect();
-        gates.sort_by_cached_key(|gate| gate.update(|line, _| line.number));
+    fn in_order(&self) -> Vec<(Key, &PacedGate<L>)> {
+        let mut gates: Vec<_> = self.table.iter().map(|(key, gate)| (*key, gate)).collect();
+        gates.sort_by_cached_key(|(_, gate)| gate.update(|line, _| line.number));
         gates
     }
 }

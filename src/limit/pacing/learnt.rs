@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::Config;
 use super::allowance::Allowance;
 use super::line::{Limit, Line};
 use super::rate::Rate;
@@ -86,6 +85,19 @@ impl Reply<'_> {
 }
 
 impl Learnt {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            in_flight: 0,
+            started: 0,
+            last_start: now,
+            last_accepted: None,
+            ramp: Some(FIRST_WAVE),
+            allowance: Allowance::default(),
+            rate: Rate::new(now),
+            window: Window::new(now),
+        }
+    }
+
     fn in_flight_limit(&self) -> Option<usize> {
         let limits = self.ramp.into_iter().chain(self.window.limit());
         limits.reduce(f64::min).map(|most| most as usize)
@@ -123,15 +135,16 @@ impl Learnt {
 }
 
 impl Line<Learnt> {
-    /// Ends an attempt, which had this `timeout`, and learns from its `reply`.
+    /// Ends an attempt, which had this `timeout` and whose call has this `max_wait`, and learns from its `reply`.
     pub(super) fn record(
         &mut self,
         sent: Sent,
         reply: &Reply<'_>,
         timeout: Option<Duration>,
+        max_wait: Duration,
         queue: &mut Queue,
     ) {
-        let (now, max_wait, has_queue) = (reply.ended, self.config.max_wait, queue.len() > 0);
+        let (now, has_queue) = (reply.ended, queue.len() > 0);
         let is_hurried = has_queue && self.has_waiter_due(after(now, HURRIED));
         let learnt = &mut self.limit;
         learnt.in_flight -= 1;
@@ -168,20 +181,7 @@ impl Limit for Learnt {
 
     const FAVOURS_URGENT: bool = true;
 
-    fn new(now: Instant) -> Self {
-        Self {
-            in_flight: 0,
-            started: 0,
-            last_start: now,
-            last_accepted: None,
-            ramp: Some(FIRST_WAVE),
-            allowance: Allowance::default(),
-            rate: Rate::new(now),
-            window: Window::new(now),
-        }
-    }
-
-    fn next_turn(&self, _: &Config, is_urgent: bool) -> Option<Instant> {
+    fn next_turn(&self, is_urgent: bool) -> Option<Instant> {
         let has_room = self
             .in_flight_limit()
             .is_none_or(|most| self.in_flight < most);
@@ -193,7 +193,7 @@ impl Limit for Learnt {
         })
     }
 
-    fn least_wait(&self, _: &Config, _: usize, now: Instant) -> Duration {
+    fn least_wait(&self, _: usize, now: Instant) -> Duration {
         self.allowance
             .least_wait(now)
             .max(self.rate.least_wait(now))
@@ -203,7 +203,7 @@ impl Limit for Learnt {
         self.window.time_to_answer()
     }
 
-    fn start(&mut self, _: &Config, now: Instant) -> Sent {
+    fn start(&mut self, now: Instant) -> Sent {
         let (number, was_limited) = (self.started, self.rate.is_limited());
         let is_probe = self.rate.start(number, now - self.last_start, now);
         (self.started, self.last_start) = (number + 1, now);
@@ -239,16 +239,13 @@ impl Limit for Learnt {
         }
     }
 
-    fn describe(&self, _: &Config, snapshot: &mut QuotaSnapshot) {
+    fn describe(&self, snapshot: &mut QuotaSnapshot) {
         (snapshot.rate, snapshot.max_in_flight) = (self.rate.limit(), self.in_flight_limit());
         (snapshot.remaining, snapshot.in_flight) = (self.allowance.remaining(), self.in_flight);
     }
 
-    fn is_idle(&self, config: &Config, is_room_needed: bool, now: Instant) -> bool {
+    fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool {
         let is_old = now - self.last_start >= FORGET_AFTER;
-        (is_old || is_room_needed)
-            && self
-                .next_turn(config, false)
-                .is_some_and(|turn| turn <= now)
+        (is_old || is_room_needed) && self.next_turn(false).is_some_and(|turn| turn <= now)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::Config;
 use crate::limit::changes::Reporter;
 use crate::limit::gate::{Answer, Queue, Rule, Standing};
 use crate::rt::{Instant, after, earlier};
@@ -22,38 +21,35 @@ pub(super) trait Limit: Send + 'static {
 
     const FAVOURS_URGENT: bool = false;
 
-    fn new(now: Instant) -> Self;
-
     /// `None` until an attempt has ended. A time in the past is now.
-    fn next_turn(&self, config: &Config, is_urgent: bool) -> Option<Instant>;
+    fn next_turn(&self, is_urgent: bool) -> Option<Instant>;
 
     /// How long a call is sure to wait, behind this many others.
-    fn least_wait(&self, config: &Config, ahead: usize, now: Instant) -> Duration;
+    fn least_wait(&self, ahead: usize, now: Instant) -> Duration;
 
     /// The time that a call which has queued must have left, for its answer.
     fn time_to_answer(&self) -> Duration {
         Duration::ZERO
     }
 
-    fn start(&mut self, config: &Config, now: Instant) -> Self::Pass;
+    fn start(&mut self, now: Instant) -> Self::Pass;
 
     /// Its state, and the reason for that.
     fn state(&self, now: Instant) -> (State, &'static str);
 
     /// Adds its limits, and its attempts in flight.
-    fn describe(&self, config: &Config, snapshot: &mut QuotaSnapshot);
+    fn describe(&self, snapshot: &mut QuotaSnapshot);
 
     /// Whether nothing of use is lost with it. If `is_room_needed`, whether it holds no call back.
-    fn is_idle(&self, config: &Config, is_room_needed: bool, now: Instant) -> bool;
+    fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool;
 }
 
 /// A first in, first out queue in front of a [`Limit`].
 pub(super) struct Line<L> {
     pub(super) limit: L,
-    pub(super) config: Config,
     /// Orders the lines by age.
     pub(super) number: u64,
-    reporter: Reporter,
+    pub(super) reporter: Reporter,
     /// No waiter has to leave before this time.
     first_to_leave: Option<Instant>,
 }
@@ -77,6 +73,8 @@ pub(super) struct Stay {
     /// Whether it has been here before, and so has a place ahead of the new calls.
     pub(super) has_place: bool,
     pub(super) is_urgent: bool,
+    /// It joins no queue that has this many already.
+    pub(super) max_queued: usize,
     /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here
     /// again, the two gates could send it back and forth for ever.
     pub(super) has_passed: bool,
@@ -100,10 +98,9 @@ impl<'a> Request<'a> {
 }
 
 impl<L: Limit> Line<L> {
-    pub(super) fn new(config: Config, number: u64, reporter: Reporter, now: Instant) -> Self {
+    pub(super) fn new(limit: L, number: u64, reporter: Reporter) -> Self {
         Self {
-            limit: L::new(now),
-            config,
+            limit,
             number,
             reporter,
             first_to_leave: None,
@@ -129,7 +126,7 @@ impl<L: Limit> Line<L> {
             in_flight: 0,
             waiting: queue.len(),
         };
-        self.limit.describe(&self.config, &mut snapshot);
+        self.limit.describe(&mut snapshot);
         snapshot
     }
 
@@ -144,7 +141,7 @@ impl<L: Limit> Line<L> {
             self.first_to_leave = None;
             return;
         }
-        let wait = self.limit.least_wait(&self.config, 0, now);
+        let wait = self.limit.least_wait(0, now);
         if !wait.is_zero() && self.has_waiter_due(after(now, wait)) {
             self.first_to_leave = None;
             queue.offer_all();
@@ -161,7 +158,7 @@ impl<L: Limit> Rule for Line<L> {
     }
 
     fn next_turn(&self, lane: usize) -> Option<Instant> {
-        self.limit.next_turn(&self.config, lane == 1)
+        self.limit.next_turn(lane == 1)
     }
 
     fn admit(
@@ -186,13 +183,13 @@ impl<L: Limit> Rule for Line<L> {
         let turn = self.next_turn(self.lane(request));
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
             return match (request.may_go_on)() {
-                true => Answer::Go(self.limit.start(&self.config, now)),
+                true => Answer::Go(self.limit.start(now)),
                 false => Answer::WhenReady,
             };
         }
         request.ahead = if stay.has_place { 0 } else { others };
-        let wait = self.limit.least_wait(&self.config, request.ahead, now);
-        let has_room = is_inside || others < self.config.max_queued;
+        let wait = self.limit.least_wait(request.ahead, now);
+        let has_room = is_inside || others < stay.max_queued;
         match leave_by {
             Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
                 self.first_to_leave = earlier(self.first_to_leave, Some(latest));
@@ -201,7 +198,7 @@ impl<L: Limit> Rule for Line<L> {
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }
             _ => {
-                let wait = self.limit.least_wait(&self.config, others, now);
+                let wait = self.limit.least_wait(others, now);
                 Answer::Reject(
                     Some(wait)
                         .filter(|it| !it.is_zero())

@@ -14,9 +14,8 @@ mod line;
 mod rate;
 mod window;
 
-use std::fmt;
 use std::num::NonZeroU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::call::Timing;
@@ -25,7 +24,7 @@ pub(super) use self::configured::Slot;
 use self::keys::Keys;
 pub(crate) use self::learnt::{Reply, Signal};
 use super::Key;
-use super::changes::Changes;
+use super::handle::Handle;
 use crate::rt::Instant;
 use crate::types::QuotaSnapshot;
 
@@ -47,15 +46,9 @@ use crate::types::QuotaSnapshot;
 /// let learns = Policy::new().pacing(Pacing::new());
 /// let knows = Policy::new().pacing(Pacing::new().at_most(100, Duration::from_secs(60)).max_in_flight(8));
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
-pub struct Pacing(Arc<PacingState>);
-
-struct PacingState {
-    config: Config,
-    /// Made at the first use, so that pacing from a reload can take over those of the old one.
-    keys: OnceLock<Arc<Keys>>,
-}
+pub struct Pacing(Handle<Config, Keys>);
 
 #[derive(Clone, Debug)]
 struct Config {
@@ -66,15 +59,21 @@ struct Config {
     max_queued: usize,
 }
 
+impl Config {
+    fn has_limits(&self) -> bool {
+        !self.at_most.is_empty() || self.max_in_flight.is_some()
+    }
+}
+
 impl Pacing {
     /// Pacing that learns the limits from the server's answers.
     pub fn new() -> Self {
-        Self::with_config(Config {
+        Self(Handle::new(Config {
             at_most: Arc::default(),
             max_in_flight: None,
             max_wait: Duration::from_secs(60 * 60),
             max_queued: 100_000,
-        })
+        }))
     }
 
     /// Starts at most this many `attempts` in any `period`, for each origin. Zero counts as 1.
@@ -85,16 +84,13 @@ impl Pacing {
     pub fn at_most(self, attempts: u32, period: Duration) -> Self {
         let others = self
             .0
-            .config
+            .config()
             .at_most
             .iter()
             .filter(|(_, other)| *other != period);
         let mut rates: Vec<_> = others.copied().chain([(attempts.max(1), period)]).collect();
         rates.sort_by_key(|(_, period)| *period);
-        Self::with_config(Config {
-            at_most: rates.into(),
-            ..self.0.config.clone()
-        })
+        Self(self.0.with(|config| config.at_most = rates.into()))
     }
 
     /// Lets at most this many `attempts` run at once, for each origin. Zero counts as 1.
@@ -104,10 +100,10 @@ impl Pacing {
     /// ended, is dropped, or has not been read for a second. Without those, and for a body whose
     /// stated length is at most 64 KiB, it runs until the response head.
     pub fn max_in_flight(self, attempts: usize) -> Self {
-        Self::with_config(Config {
-            max_in_flight: Some(attempts.max(1)),
-            ..self.0.config.clone()
-        })
+        Self(
+            self.0
+                .with(|config| config.max_in_flight = Some(attempts.max(1))),
+        )
     }
 
     /// Sets how long a call may wait, counted from its start. Default one hour.
@@ -115,65 +111,49 @@ impl Pacing {
     /// A call that cannot leave in time ends as [`Deferred`](crate::Outcome::Deferred). This
     /// replaces the default of [`max_retry_after`](crate::Policy::max_retry_after).
     pub fn max_wait(self, longest: Duration) -> Self {
-        Self::with_config(Config {
-            max_wait: longest,
-            ..self.0.config.clone()
-        })
+        Self(self.0.with(|config| config.max_wait = longest))
     }
 
     /// Sets how many calls may wait in one queue. Default 100,000.
     ///
     /// A further call ends at once as [`Deferred`](crate::Outcome::Deferred), unsent.
     pub fn max_queued(self, calls: usize) -> Self {
-        Self::with_config(Config {
-            max_queued: calls,
-            ..self.0.config.clone()
-        })
+        Self(self.0.with(|config| config.max_queued = calls))
     }
 
     /// This pacing without any limit of [`at_most`](Self::at_most).
     #[cfg(feature = "serde")]
     pub(crate) fn without_rates(self) -> Self {
-        Self::with_config(Config {
-            at_most: Arc::default(),
-            ..self.0.config.clone()
-        })
+        Self(self.0.with(|config| config.at_most = Arc::default()))
     }
 
-    /// Takes over what `old` has learnt, unless this one has been used already. The calls that
-    /// wait there get the new limits.
-    pub(super) fn inherit(&self, old: &Self) {
-        let _ = self.0.keys.set(old.keys().clone());
-        self.keys().configure(&self.0.config);
+    /// Starts from what `old` has learnt and sent, unless this one has been used already. `old`
+    /// keeps its own limits, since another layer may still have it.
+    pub(super) fn inherit(&self, old: &Self, now: Instant) {
+        self.0
+            .adopt(|| Arc::new(old.keys().fork(self.0.config(), now)));
+    }
+
+    /// Makes the calls that wait ask again, since a reload may have given them other pacing.
+    pub(super) fn wake_all(&self) {
+        self.0.peek().inspect(|keys| keys.wake_all());
     }
 
     pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
         self.0
-            .keys
-            .get()
+            .peek()
             .map(|keys| keys.snapshot(now))
             .unwrap_or_default()
     }
 
     /// The same for this `partition` in all clones, and after a reload.
     pub(super) fn id(&self, partition: Key) -> PacingId {
-        let key = Key::of(&(Arc::as_ptr(self.keys()).addr(), partition));
+        let key = Key::of(&(Arc::as_ptr(&self.keys().learnt).addr(), partition));
         PacingId(NonZeroU64::MIN | u64::from(key))
     }
 
-    pub(super) fn changes(&self) -> &Changes {
-        &self.keys().changes
-    }
-
-    fn keys(&self) -> &Arc<Keys> {
-        (self.0.keys).get_or_init(|| Arc::new(Keys::new(self.0.config.clone())))
-    }
-
-    fn with_config(config: Config) -> Self {
-        Self(Arc::new(PacingState {
-            config,
-            keys: OnceLock::new(),
-        }))
+    fn keys(&self) -> &Keys {
+        self.0.state()
     }
 }
 
@@ -184,11 +164,5 @@ pub(crate) struct PacingId(NonZeroU64);
 impl Default for Pacing {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Pacing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pacing").field(&self.0.config).finish()
     }
 }
