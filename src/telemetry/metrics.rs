@@ -10,8 +10,8 @@ use metrics::{
 
 use crate::classify::grpc::code;
 use crate::limit::{Limits, Scope};
-use crate::sync::lock;
 use crate::rt::{Instant, after};
+use crate::sync::lock;
 use crate::types::{AttemptRecord, Event, EventKind, QuotaSnapshot, State};
 
 /// Origins come from the traffic and endpoints from discovery, so only this many of each have a gauge at a time.

@@ -57,6 +57,7 @@ mod reqwest_versions;
 mod resume;
 mod resume_servers;
 mod run;
+mod sharing;
 mod shutdown;
 mod side_calls;
 mod spans;

@@ -16,8 +16,8 @@ use super::buffer::ReplayBuffer;
 use super::progress::Progress;
 use crate::body::{DynBody, consume};
 use crate::limit::MemoryLease;
-use crate::sync::lock;
 use crate::rt::Instant;
+use crate::sync::lock;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
