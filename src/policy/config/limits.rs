@@ -4,35 +4,15 @@
 
 use std::time::Duration;
 
-use super::field::{Field, Result, Table};
+use super::changes::{Changes, Reader};
+use super::field::{Field, Result};
 use super::value::Value;
 use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing};
 use crate::policy::Policy;
 use crate::types::EndpointError;
 
-#[derive(Clone, Default)]
-pub(super) struct BudgetConfig {
-    ratio: Option<(u32, u32)>,
-    window: Option<Duration>,
-    reserve: Option<u32>,
-    refill_every: Option<Duration>,
-}
-
-#[derive(Clone, Default)]
-pub(super) struct BreakerConfig {
-    failures: Option<u32>,
-    probe_interval: Option<(Duration, Duration)>,
-    hold_for: Option<Duration>,
-    max_held: Option<usize>,
-}
-
-#[derive(Clone, Default)]
-pub(super) struct PacingConfig {
-    at_most: Option<Vec<(u32, Duration)>>,
-    max_in_flight: Option<usize>,
-    max_wait: Option<Duration>,
-    max_queued: Option<usize>,
-}
+/// `None` turns the feature off.
+type Switch<T> = Option<Changes<T>>;
 
 #[derive(Clone, Default)]
 pub(super) struct EndpointsConfig {
@@ -45,77 +25,69 @@ pub(super) struct EndpointsConfig {
     ejection: Option<Option<Ejection>>,
 }
 
-pub(super) fn read_budget(field: Field) -> Result<Option<BudgetConfig>> {
-    switch_or_table(field, |table| {
-        Ok(BudgetConfig {
-            ratio: table.get("ratio", ratio)?,
-            window: table.get("window", Field::duration)?,
-            reserve: table.get("reserve", |field| field.number(0..=u32::MAX))?,
-            refill_every: table.get("refill_every", Field::duration)?,
-        })
+pub(super) fn read_budget(field: Field) -> Result<Switch<Budget>> {
+    switch_or_table(field, |keys| {
+        keys.key("ratio", ratio, |it: Budget, (retries, successes)| {
+            it.ratio(retries, successes)
+        })?;
+        keys.key("window", Field::duration, Budget::window)?;
+        keys.key(
+            "reserve",
+            |field| field.number(0..=u32::MAX),
+            Budget::reserve,
+        )?;
+        keys.key("refill_every", Field::duration, Budget::refill_every)
     })
 }
 
-pub(super) fn set_budget(policy: Policy, config: Option<BudgetConfig>) -> Policy {
-    let budget = config.map(|config| {
-        let budget = policy.0.limits.budget.clone().unwrap_or_default();
-        let budget = set(budget, config.ratio, |budget, (retries, successes)| {
-            budget.ratio(retries, successes)
-        });
-        let budget = set(budget, config.window, Budget::window);
-        let budget = set(budget, config.reserve, Budget::reserve);
-        set(budget, config.refill_every, Budget::refill_every)
-    });
-    policy.budget(budget)
+pub(super) fn set_budget(policy: Policy, switch: Switch<Budget>) -> Policy {
+    let old = policy.0.limits.budget.clone().unwrap_or_default();
+    policy.budget(switch.map(|changes| changes.apply(old)))
 }
 
-pub(super) fn read_breaker(field: Field) -> Result<Option<BreakerConfig>> {
-    switch_or_table(field, |table| {
-        Ok(BreakerConfig {
-            failures: table.get("failures", |field| field.number(1..=u32::MAX))?,
-            probe_interval: table.get("probe_interval", probe_interval)?,
-            hold_for: table.get("hold_for", Field::duration)?,
-            max_held: table.get("max_held", |field| field.number(0..=usize::MAX))?,
-        })
+pub(super) fn read_breaker(field: Field) -> Result<Switch<Breaker>> {
+    switch_or_table(field, |keys| {
+        keys.key("failures", count, Breaker::failures)?;
+        keys.key("probe_interval", probe_interval, |it, (first, max)| {
+            it.probe_interval(first, max)
+        })?;
+        keys.key("hold_for", Field::duration, Breaker::hold_for)?;
+        keys.key("max_held", size, Breaker::max_held)
     })
 }
 
-pub(super) fn set_breaker(policy: Policy, config: Option<BreakerConfig>) -> Policy {
-    let breaker = config.map(|config| {
-        let breaker = policy.0.limits.breaker.clone().unwrap_or_default();
-        let breaker = set(breaker, config.failures, Breaker::failures);
-        let breaker = set(breaker, config.probe_interval, |breaker, (first, max)| {
-            breaker.probe_interval(first, max)
-        });
-        let breaker = set(breaker, config.hold_for, Breaker::hold_for);
-        set(breaker, config.max_held, Breaker::max_held)
-    });
-    policy.breaker(breaker)
+pub(super) fn set_breaker(policy: Policy, switch: Switch<Breaker>) -> Policy {
+    let old = policy.0.limits.breaker.clone().unwrap_or_default();
+    policy.breaker(switch.map(|changes| changes.apply(old)))
 }
 
-pub(super) fn read_pacing(field: Field) -> Result<Option<PacingConfig>> {
-    switch_or_table(field, |table| {
-        Ok(PacingConfig {
-            at_most: table.get("at_most", rates)?,
-            max_in_flight: table.get("max_in_flight", |field| field.number(1..=usize::MAX))?,
-            max_wait: table.get("max_wait", Field::duration)?,
-            max_queued: table.get("max_queued", |field| field.number(0..=usize::MAX))?,
-        })
-    })
-}
-
-pub(super) fn set_pacing(policy: Policy, config: Option<PacingConfig>) -> Policy {
-    let pacing = config.map(|config| {
-        let pacing = policy.0.limits.pacing.clone().unwrap_or_default();
-        let pacing = set(pacing, config.at_most, |pacing, rates| {
+pub(super) fn read_pacing(field: Field) -> Result<Switch<Pacing>> {
+    switch_or_table(field, |keys| {
+        keys.key("at_most", rates, |pacing: Pacing, rates| {
             let add = |pacing: Pacing, (attempts, period)| pacing.at_most(attempts, period);
             rates.into_iter().fold(pacing.without_rates(), add)
-        });
-        let pacing = set(pacing, config.max_in_flight, Pacing::max_in_flight);
-        let pacing = set(pacing, config.max_wait, Pacing::max_wait);
-        set(pacing, config.max_queued, Pacing::max_queued)
-    });
-    policy.pacing(pacing)
+        })?;
+        keys.key(
+            "max_in_flight",
+            |field| field.number(1..=usize::MAX),
+            Pacing::max_in_flight,
+        )?;
+        keys.key("max_wait", Field::duration, Pacing::max_wait)?;
+        keys.key("max_queued", size, Pacing::max_queued)
+    })
+}
+
+pub(super) fn set_pacing(policy: Policy, switch: Switch<Pacing>) -> Policy {
+    let old = policy.0.limits.pacing.clone().unwrap_or_default();
+    policy.pacing(switch.map(|changes| changes.apply(old)))
+}
+
+fn count(field: Field) -> Result<u32> {
+    field.number(1..=u32::MAX)
+}
+
+fn size(field: Field) -> Result<usize> {
+    field.number(0..=usize::MAX)
 }
 
 /// Reads one rate, or a list of them.
@@ -186,34 +158,24 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
 }
 
 fn read_ejection(field: Field) -> Result<Option<Ejection>> {
-    switch_or_table(field, |table| {
-        let count = |field: Field| field.number(1..=u32::MAX);
-        let margin = |field: Field| {
-            let error = field.error(r#"must be a share such as 0.15 or "15%""#);
-            field.fraction().ok_or(error)
-        };
-        let ejection = set(
-            Ejection::new(),
-            table.get("failures", count)?,
-            Ejection::failures,
-        );
-        let interval = table.get("probe_interval", probe_interval)?;
-        let ejection = set(ejection, interval, |it, (first, max)| {
+    let margin = |field: Field| {
+        let error = field.error(r#"must be a share such as 0.15 or "15%""#);
+        field.fraction().ok_or(error)
+    };
+    let switch = switch_or_table(field, |keys| {
+        keys.key("failures", count, Ejection::failures)?;
+        keys.key("probe_interval", probe_interval, |it, (first, max)| {
             it.probe_interval(first, max)
-        });
-        let ejection = set(
-            ejection,
-            table.get("outlier_failures", count)?,
-            Ejection::outlier_failures,
-        );
-        let factor = table.get("outlier_factor", |field| field.number(1.0..=1_000.0))?;
-        let ejection = set(ejection, factor, Ejection::outlier_factor);
-        Ok(set(
-            ejection,
-            table.get("outlier_margin", margin)?,
-            Ejection::outlier_margin,
-        ))
-    })
+        })?;
+        keys.key("outlier_failures", count, Ejection::outlier_failures)?;
+        keys.key(
+            "outlier_factor",
+            |field| field.number(1.0..=1_000.0),
+            Ejection::outlier_factor,
+        )?;
+        keys.key("outlier_margin", margin, Ejection::outlier_margin)
+    })?;
+    Ok(switch.map(|changes| changes.apply(Ejection::new())))
 }
 
 pub(super) fn set_endpoints(policy: Policy, config: Option<EndpointsConfig>) -> Policy {
@@ -251,16 +213,19 @@ impl EndpointsConfig {
     }
 }
 
-/// A table of settings, or just on or off. `None` is off.
-fn switch_or_table<T: Default>(
+/// A table of settings, or just on or off.
+fn switch_or_table<T: Default + 'static, V>(
     field: Field,
-    read: fn(&mut Table) -> Result<T>,
-) -> Result<Option<T>> {
+    read: impl Fn(&mut Reader<'_, T>) -> Result<V>,
+) -> Result<Switch<T>> {
     if field.text().is_err() {
-        return field.table(read).map(Some);
+        return field.table(|table| {
+            let mut keys = Reader::new(table);
+            read(&mut keys).map(|_| Some(keys.changes))
+        });
     }
     let error = field.error("must be a table, true or false");
-    Ok(field.flag().or(Err(error))?.then(T::default))
+    Ok(field.flag().or(Err(error))?.then(Changes::default))
 }
 
 /// Reads "1/5", 0.2 or "20%".
