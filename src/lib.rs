@@ -83,17 +83,18 @@
 
 mod adapters;
 mod body;
+mod call;
 mod classify;
-mod engine;
 pub mod grpc;
-mod limit;
+mod layers;
 // Its snippets use these features.
 #[cfg(any(all(doc, not(doctest)), all(doctest, feature = "full")))]
 pub mod manual;
 mod message;
 mod policy;
+mod presets;
 mod rt;
-mod service;
+mod shared;
 mod sync;
 mod telemetry;
 #[cfg(feature = "test-util")]
@@ -105,16 +106,16 @@ mod types;
 pub use crate::adapters::{FixedBody, FixedBodyLayer};
 pub use crate::body::{BodySource, BufferedBody, ReplayBody, RetryBody};
 pub use crate::classify::{classify_error, classify_response};
-pub use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
-#[cfg(feature = "serde")]
-pub use crate::policy::PolicyConfig;
-pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
-pub use crate::service::{
+pub use crate::layers::{
     Bearer, BearerLayer, BufferResponse, BufferResponseFuture, BufferResponseLayer, DeadlineFuture,
     DeadlineLayer, DeadlineService, Dial, Lookup, PerEndpoint, PerEndpointFuture, Reconcile,
     ReconcileLayer, ResponseFuture, Resume, ResumeFuture, ResumeLayer, ResumedBody, SafeRetry,
     SafeRetryLayer, Target, Token,
 };
+#[cfg(feature = "serde")]
+pub use crate::policy::PolicyConfig;
+pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
+pub use crate::shared::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, BudgetSnapshot, CircuitSnapshot, Class, Deadline,
     EndpointError, EndpointSnapshot, Error, ErrorClass, ErrorKind, Event, EventKind, HasReport,

@@ -13,11 +13,11 @@ use tokio::sync::Mutex;
 use tower::{BoxError, Layer, Service};
 
 use crate::body::{BodySource, BufferedBody, RetryBody, box_body};
-use crate::engine::Failure;
+use crate::call::Failure;
+use crate::layers::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer, until_ready};
 use crate::message::{Outgoing, Rebody};
 use crate::policy::DEFAULT_TOTAL_TIMEOUT;
 use crate::rt::timeout;
-use crate::service::{BufferPlan, BufferResponseLayer, SafeRetry, SafeRetryLayer, until_ready};
 use crate::types::{Error, ErrorClass, ErrorKind};
 
 const MAX_BODY: u64 = 64 << 20;

@@ -10,7 +10,7 @@ use hyper_util::client::legacy::{Builder, Client, Error};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 
-use crate::service::{Dial, PerEndpoint};
+use crate::layers::{Dial, PerEndpoint};
 
 /// A hyper client for each endpoint. It connects to the endpoint's address with `tcp`, and checks the
 /// certificate against the service's name.

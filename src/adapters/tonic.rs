@@ -14,7 +14,7 @@ use tonic::transport::{Channel, Endpoint, Error};
 use tower::{Service, service_fn};
 
 use crate::body::{BodySource, RetryBody};
-use crate::service::PerEndpoint;
+use crate::layers::PerEndpoint;
 use crate::types::{FindReport, Report};
 
 /// A `Channel` for each endpoint. It connects to the endpoint's address, and checks the certificate

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::limit::OpenResponse;
+use crate::shared::OpenResponse;
 
 pin_project! {
     pub(crate) struct OpenBody<B> {

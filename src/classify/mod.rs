@@ -4,13 +4,10 @@
 mod credentials;
 mod error;
 mod events;
-mod github;
 pub(crate) mod grpc;
 mod idempotency;
 mod range;
 mod response;
-mod s3;
-mod services;
 mod stream;
 mod wait;
 
@@ -26,7 +23,6 @@ pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, on
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub use self::response::classify_response;
 pub(crate) use self::response::{forbids_retry, is_unauthenticated, transient_unless_refused};
-pub(crate) use self::services::KnownService;
 pub(crate) use self::stream::{Stream, asks_for_stream, is_watch};
 pub(crate) use self::wait::{
     Count, MAX_QUOTAS, Quotas, Wait, has_retry_after, may_state_limit, quotas, server_wait,

@@ -21,7 +21,7 @@ use tower::BoxError;
 pub(crate) use self::head::SavedHead;
 pub(crate) use self::saved::{SavedRequest, save_body};
 use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
-use crate::limit::OpenResponse;
+use crate::shared::OpenResponse;
 use crate::types::{Origin, RequestHead, UriText};
 
 /// A request that can be taken apart and built again.

@@ -44,9 +44,9 @@ pub(crate) use self::timeouts::{
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
-use crate::limit::Installed;
-use crate::limit::{
-    Breaker, Budget, Endpoints, Key, Limits, Pacing, ReplayMemory, SharedPauses, Shutdown,
+use crate::shared::{
+    Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, SharedPauses,
+    Shutdown,
 };
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Backoff, Hedge, Schedule, TimeoutSetting};
-use crate::limit::Installed;
+use crate::shared::Installed;
 use crate::types::Idempotency;
 
 /// Changes some settings of a [`Policy`](crate::Policy) for some requests, and leaves all others as they are.

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Backoff, Policy};
-use crate::classify::KnownService;
-use crate::limit::Breaker;
+use crate::presets::KnownService;
+use crate::shared::Breaker;
 
 /// A set of settings that a policy can start from.
 #[derive(Clone, Copy, Debug)]

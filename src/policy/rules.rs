@@ -12,9 +12,10 @@ use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
     TimeoutSetting,
 };
-use crate::classify::{IdempotencyRules, KnownService, Safety, Unwrapper, only_reads};
-use crate::limit::{FollowsBody, Limits, MemoryLease};
+use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
+use crate::presets::KnownService;
 use crate::rt::{Instant, earlier};
+use crate::shared::{FollowsBody, Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::types::{

@@ -8,8 +8,9 @@ use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
 use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
-use crate::classify::{IdempotencyRules, KnownService, Methods, Safety, Unwrapper};
-use crate::limit::{Installed, Limits};
+use crate::classify::{IdempotencyRules, Methods, Safety, Unwrapper};
+use crate::presets::KnownService;
+use crate::shared::{Installed, Limits};
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, Idempotency, RequestHead};
 

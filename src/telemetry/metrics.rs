@@ -9,8 +9,8 @@ use metrics::{
 };
 
 use crate::classify::grpc::code;
-use crate::limit::{Limits, Scope};
 use crate::rt::{Instant, after};
+use crate::shared::{Limits, Scope};
 use crate::sync::lock;
 use crate::types::{AttemptRecord, Event, EventKind, QuotaSnapshot, State};
 

@@ -6,10 +6,10 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::util::MapRequestLayer;
 
 use super::reqwest::{self, Client, ClientBuilder};
+use crate::call::OuterAttempt;
 use crate::classify::credential_headers;
-use crate::engine::OuterAttempt;
+use crate::layers::SafeRetryLayer;
 use crate::policy::Policy;
-use crate::service::SafeRetryLayer;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -16,8 +16,8 @@ use crate::body::{
     BodySource, BufferedBody, DynBody, Extent, OpenBody, ReplayBody, RetryBody, StallTimeout,
     box_body,
 };
-use crate::limit::OpenResponse;
 use crate::message::{Incoming, Outgoing, Rebody};
+use crate::shared::OpenResponse;
 use crate::types::{FindReport, Origin, Report, RequestHead, UriText};
 
 /// Stands in for a URL while it is converted, since `http` rejects some that reqwest accepts.

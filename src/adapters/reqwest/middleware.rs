@@ -12,13 +12,13 @@ use super::reqwest::{self, Request, Response};
 use super::reqwest_middleware::{Error, Middleware, Next};
 use super::upload::{set_replay_body, take_replay_body};
 use crate::body::OuterBuffer;
+use crate::call::{Mark, OuterAttempt};
 use crate::classify::find_cause;
-use crate::engine::{Mark, OuterAttempt};
-use crate::limit::Placement;
-use crate::message::Outgoing;
-use crate::service::{
+use crate::layers::{
     BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, SafeRetryLayer,
 };
+use crate::message::Outgoing;
+use crate::shared::Placement;
 use crate::sync::lock;
 use crate::types::{self, Attempt, FindReport, Report, Resend};
 

@@ -2,7 +2,7 @@
 
 use super::client::build_own;
 use super::reqwest::{Client, ClientBuilder, Error};
-use crate::service::PerEndpoint;
+use crate::layers::PerEndpoint;
 
 /// A reqwest client for each endpoint. It connects to the endpoint's address, and checks the
 /// certificate against the service's name.

@@ -11,13 +11,13 @@ use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use super::extended::ExtendedRequest;
 use super::reqwest::{self, Client, RequestBuilder, Response};
 use crate::body::ReplayBody;
-use crate::engine::Failure;
-use crate::message::Outgoing;
-use crate::policy::{NoRedirects, Overrides};
-use crate::service::{
+use crate::call::Failure;
+use crate::layers::{
     BearerLayer, BufferPlan, BufferResponseLayer, PerEndpoint, ReconcileLayer, ResumeLayer,
     SafeRetryLayer,
 };
+use crate::message::Outgoing;
+use crate::policy::{NoRedirects, Overrides};
 use crate::types::{Error, Idempotency, Outcome, Report};
 
 type Sending = Pin<Box<dyn Future<Output = Result<Response, Error>> + Send>>;

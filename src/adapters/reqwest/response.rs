@@ -2,7 +2,7 @@
 
 use super::error::sealed;
 use super::reqwest::Response;
-use crate::engine::Failure;
+use crate::call::Failure;
 use crate::types::{Error, ErrorClass, ErrorKind, Outcome, Report};
 
 /// Keeps the [`Report`] that reqwest's `error_for_status` drops.

@@ -8,8 +8,8 @@ use tower::service_fn;
 use super::extended::ExtendedRequest;
 use super::reqwest::{Request, Response};
 use super::reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next};
-use crate::limit::FollowsBody;
-use crate::service::ResumeLayer;
+use crate::layers::ResumeLayer;
+use crate::shared::FollowsBody;
 
 /// A [`ResumeLayer`] as a middleware. Add it before the retry layer.
 ///

@@ -16,7 +16,7 @@ use tower::BoxError;
 use super::reqwest::{self, Request};
 use super::reqwest_middleware::RequestBuilder;
 use crate::body::ReplayBody;
-use crate::engine::Failure;
+use crate::call::Failure;
 use crate::sync::lock;
 use crate::types::Error;
 

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue};
 use http_body::Frame;
 use smallvec::SmallVec;
 
-use crate::limit::MemoryLease;
+use crate::shared::MemoryLease;
 
 /// What a frame or a trailer costs beyond its bytes: its place in a list that grows by doubling,
 /// its reference count, and the allocator's rounding.

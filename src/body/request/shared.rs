@@ -15,8 +15,8 @@ use tower::BoxError;
 use super::buffer::ReplayBuffer;
 use super::progress::Progress;
 use crate::body::{DynBody, consume};
-use crate::limit::MemoryLease;
 use crate::rt::Instant;
+use crate::shared::MemoryLease;
 use crate::sync::lock;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;

@@ -31,7 +31,7 @@ pub(crate) use self::cause::Evidence;
 use self::cause::{Cause, classify_causes};
 #[cfg(feature = "test-util")]
 pub(crate) use self::mock::MockRefused;
-use crate::classify::classify_response;
+use super::classify_response;
 use crate::types::{
     Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, RetryAfter, UriText,
 };

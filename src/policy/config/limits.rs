@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::changes::{Changes, Reader};
 use super::field::{Field, Result};
 use super::value::Value;
-use crate::limit::{Breaker, Budget, Ejection, Endpoints, Pacing};
 use crate::policy::Policy;
+use crate::shared::{Breaker, Budget, Ejection, Endpoints, Pacing};
 use crate::types::EndpointError;
 
 /// `None` turns the feature off.
@@ -192,7 +192,7 @@ impl EndpointsConfig {
                     "`resolve` cannot be set beside `primary`".into(),
                 ));
             }
-            return Endpoints::unresolved(origin, crate::limit::system_lookup);
+            return Endpoints::unresolved(origin, crate::shared::system_lookup);
         }
         Endpoints::new(&self.primary)
     }

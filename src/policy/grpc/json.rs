@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::field::Field;
 use super::{GrpcConfig, MethodConfig, MethodPolicy};
 use crate::classify::grpc::code::NAMES;
-use crate::limit::{TOKEN, Throttle};
 use crate::policy::{Backoff, Jitter};
+use crate::shared::{TOKEN, Throttle};
 
 const MAX_BYTES: usize = 1 << 20;
 

@@ -18,9 +18,9 @@ pub use self::descriptor::DescriptorError;
 pub use self::json::{ConfigError, ServiceConfig};
 pub(crate) use self::methods::MethodKind;
 pub use self::methods::Methods;
+use super::Backoff;
 use crate::classify::grpc::code::CodeSet;
-use crate::limit::Throttle;
-use crate::policy::Backoff;
+use crate::shared::Throttle;
 
 #[derive(Debug, Default)]
 pub(crate) struct GrpcConfig {

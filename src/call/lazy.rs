@@ -1,0 +1,108 @@
+//! The call of the retry layer, in whichever size it has.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use super::first::FirstAttempt;
+use super::nested::OuterAttempt;
+use super::{Call, Subject, Transport};
+use crate::body::Upload;
+use crate::message::{Incoming, Outgoing};
+use crate::rt::{Instant, Timer};
+use crate::shared::{Admission, Permit};
+use crate::types::{Error, Outcome};
+
+/// A [`FirstAttempt`] until that has to grow, and then a [`Call`]. After a success it may be neither.
+pub(crate) struct LazyCall {
+    first: Option<Box<FirstAttempt>>,
+    full: Option<Box<Call>>,
+}
+
+impl LazyCall {
+    pub(crate) fn new(subject: Subject, now: Instant) -> Self {
+        // These share their attempts with another call, and so need to count them.
+        let (first, full) =
+            match subject.rules.resend.is_some() || OuterAttempt::is_around(&subject) {
+                true => (None, Some(Box::new(Call::new(subject, now)))),
+                false => (Some(FirstAttempt::new(subject, now)), None),
+            };
+        Self { first, full }
+    }
+
+    /// Lets the first attempt go, to an inner service that is ready, or else notes what it waits for.
+    pub(crate) fn admit(&mut self, now: Instant) -> Option<Permit> {
+        let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
+            return self.grow()?.admit(true, now);
+        };
+        match first.admit(now) {
+            Admission::Go(permit) => return Some(permit),
+            admission => self.grow()?.hold(admission, now),
+        }
+        None
+    }
+
+    /// Completes the `request` of the first attempt. [`enter`](Self::enter) then sends it.
+    pub(crate) fn start(
+        &mut self,
+        permit: Permit,
+        request: &mut impl Outgoing,
+        upload: Upload,
+        now: Instant,
+    ) {
+        if let Some(first) = &mut self.first {
+            first.start(permit, request, upload, now);
+        } else if let Some(call) = &mut self.full {
+            call.start_attempt(permit, request, upload, now);
+        }
+    }
+
+    /// Lets `send` start the first attempt.
+    pub(crate) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> Option<T> {
+        match &mut self.first {
+            Some(first) => first.enter(send),
+            None => Some(self.full.as_mut()?.enter(send)),
+        }
+    }
+
+    /// Runs the call to its end. `close` takes the last response out of the transport.
+    pub(crate) fn poll<T: Transport, Res: Incoming>(
+        &mut self,
+        io: &mut T,
+        mut timer: Pin<&mut Timer>,
+        close: impl Fn(&mut T, &Subject) -> Option<Res>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Res, Error>> {
+        let mut event = None;
+        if let Some(first) = &mut self.first {
+            event = ready!(first.poll(io, timer.as_mut(), cx)).err();
+            if let Some(response) = event.is_none().then(|| close(io, &first.subject)).flatten() {
+                self.first = None;
+                return Poll::Ready(Ok(response));
+            }
+        }
+        let Some(call) = self.grow() else {
+            return Poll::Pending;
+        };
+        let outcome: Outcome = ready!(match event {
+            Some(event) => call.poll_after(event, io, timer, cx),
+            None => call.poll(io, timer, cx),
+        });
+        let response = close(io, &call.subject);
+        Poll::Ready(call.respond(outcome, response))
+    }
+
+    fn grow(&mut self) -> Option<&mut Call> {
+        if let Some(first) = self.first.take() {
+            self.full = Some(Box::new(Call::grown(*first)));
+        }
+        self.full.as_deref_mut()
+    }
+}
+
+impl Drop for LazyCall {
+    fn drop(&mut self) {
+        if let Some(first) = &mut self.first {
+            (first.recorder).dropped(&first.subject, first.attempt.as_mut_slice());
+        }
+    }
+}

@@ -1,0 +1,663 @@
+//! The life of one call. The methods come in the order in which a retried call meets them.
+
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tower::BoxError;
+
+use super::attempt::RunningAttempt;
+use super::deadlines::{Deadlines, Expired};
+use super::decide::Situation;
+use super::first::{Event, FirstAttempt};
+use super::ledger::Tally;
+use super::nested::Stage;
+use super::recorder::Recorder;
+use super::result::verdict;
+use super::retries::Retries;
+use super::running::Running;
+use super::spec::{Overdue, Sender};
+use super::{Classification, Classifier, Failure, Subject, Transport};
+use crate::body::Upload;
+use crate::message::{Incoming, Outgoing};
+use crate::rt::{Instant, Timer, after, earlier};
+use crate::shared::{Admission, CallLimits, Permit, ShutdownListener};
+use crate::types::{Class, Error, History, Outcome, Report};
+
+/// One call, from its request to its result. It does its I/O through a [`Transport`].
+///
+/// - Until it stops, it has an attempt that is running or planned, so it cannot hang.
+/// - It holds a budget token only while an attempt is planned, and a permit only while one runs.
+pub(crate) struct Call {
+    pub(crate) subject: Subject,
+    next: Next,
+    running: Running,
+    limits: CallLimits,
+    deadlines: Deadlines,
+    retries: Retries,
+    tally: Tally,
+    recorder: Recorder,
+    shutdown: ShutdownListener,
+}
+
+/// What comes next, besides the end of a running attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Next {
+    Nothing,
+    /// A parallel copy, if the rules allow one at this time.
+    Hedge(Instant),
+    /// An attempt that is decided on and paid for sleeps until this time.
+    Backoff(Instant),
+    /// It waits in a queue for its turn, or until this time.
+    Queue(Instant),
+    /// It goes as soon as the inner service is ready.
+    Readiness,
+    Stop(Outcome),
+}
+
+impl Call {
+    pub(crate) fn new(subject: Subject, now: Instant) -> Self {
+        let mut call = Self::grown(*FirstAttempt::new(subject, now));
+        if call.subject.identity.request.is_some() {
+            call.running.nesting.join(&call.subject);
+        }
+        call
+    }
+
+    /// The call that a `first` attempt grows into.
+    pub(super) fn grown(first: FirstAttempt) -> Self {
+        let mut call = Self {
+            next: Next::Readiness,
+            running: Running::default(),
+            limits: first.limits,
+            deadlines: Deadlines::new(&first.subject.rules, first.started),
+            retries: Retries::default(),
+            tally: Tally::new(&first.subject),
+            recorder: first.recorder,
+            shutdown: ShutdownListener::default(),
+            subject: first.subject,
+        };
+        call.running.nesting = first.nesting;
+        call.deadlines.is_polled = first.is_polled;
+        if let Some(mut attempt) = first.attempt {
+            call.deadlines.watch(&attempt);
+            call.retries.start(&mut attempt);
+            call.add_running(attempt, first.hedge_at);
+        }
+        call
+    }
+
+    /// Goes on from the `event` at which its first attempt has stopped being small.
+    pub(super) fn poll_after(
+        &mut self,
+        event: Event,
+        io: &mut impl Transport,
+        timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
+        match event {
+            Event::Unpolled => {}
+            Event::NotSent(readiness) => _ = self.try_send(readiness, io),
+            Event::Held(admission) => self.hold(admission, Instant::now()),
+            Event::Pending => return self.run(true, io, timer, cx),
+            Event::Ended(result) => {
+                let attempt = self.running.attempts.remove(0);
+                if self.end_attempt(attempt, result, io, cx).is_pending() {
+                    return Poll::Pending;
+                }
+            }
+        }
+        self.poll(io, timer, cx)
+    }
+
+    /// The loop. Once it has returned an outcome, nothing is running, and `finish` comes next.
+    pub(crate) fn poll(
+        &mut self,
+        io: &mut impl Transport,
+        timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
+        self.running.nesting.join(&self.subject);
+        self.run(false, io, timer, cx)
+    }
+
+    /// If its attempt `is_polled` already, and pending, the first round does not poll it again.
+    fn run(
+        &mut self,
+        mut is_polled: bool,
+        io: &mut impl Transport,
+        mut timer: Pin<&mut Timer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Outcome> {
+        loop {
+            debug_assert!(self.next != Next::Nothing || !self.running.is_empty());
+            if let Next::Stop(outcome) = self.next {
+                while !self.running.is_empty() {
+                    self.cancel_attempt(0, io, Classification::cancelled());
+                }
+                self.retries.cancel_next();
+                timer.stop();
+                return Poll::Ready(outcome);
+            }
+            // A lazy client, or an inner layer that has slept, would send its request late.
+            if self.deadlines.is_first_polled_late()
+                || (self.running.is_inner_layer_retrying()
+                    && self.deadlines.is_late(Instant::now()))
+            {
+                self.timer_fired(io);
+            }
+            // Results come first, so that an answer which arrives at the deadline is not lost.
+            if !mem::take(&mut is_polled)
+                && let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx)
+            {
+                let is_in_doubt = self.tally.may_have_applied;
+                let (attempt, result) = self.running.end(index, io, &self.subject, is_in_doubt);
+                if self.end_attempt(attempt, result, io, cx).is_pending() {
+                    break;
+                }
+            } else if self.poll_next(io, cx).is_pending() {
+                self.running.nesting.share_waiting(&mut self.deadlines);
+                if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
+                    break;
+                }
+                self.timer_fired(io);
+            }
+        }
+        if self.next != Next::Readiness {
+            io.release_readiness();
+            self.subject.head.shrink();
+        }
+        self.publish_progress();
+        Poll::Pending
+    }
+
+    /// Moves the planned attempt on, and listens for a shutdown.
+    fn poll_next(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+        let polled = match self.next {
+            Next::Queue(_) => self
+                .limits
+                .poll_turn(self.subject.limits(), cx)
+                .map(|()| self.next = Next::Readiness),
+            Next::Readiness => self.try_send(io.poll_ready(cx), io),
+            _ => Poll::Pending,
+        };
+        if polled.is_ready() || !self.running.is_empty() {
+            return polled;
+        }
+        let shutdown = self.shutdown.poll(self.subject.limits(), cx);
+        shutdown.map(|()| self.give_up(Outcome::ShuttingDown))
+    }
+
+    /// Sends the attempt that is due, if the limits and the inner service's `readiness` let it go.
+    fn try_send(
+        &mut self,
+        readiness: Poll<Result<(), BoxError>>,
+        io: &mut impl Transport,
+    ) -> Poll<()> {
+        let now = Instant::now();
+        if let Some(permit) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
+            let extensions = self.running.extensions(self.retries.next_number());
+            match io.request(&self.subject.head, extensions) {
+                Some((mut request, upload)) => {
+                    self.start_attempt(permit, &mut request, upload, now);
+                    self.enter(|id| io.send(id, request));
+                }
+                None => self.give_up(Outcome::BodyNotReplayable),
+            }
+        } else if self.next != Next::Readiness {
+            // It has to wait for something else, or has stopped.
+        } else if let Poll::Ready(Err(error)) = readiness {
+            self.retries.halted = Some(Outcome::PermanentFailure);
+            self.tally.failure = Some(Failure::not_ready(error));
+            self.give_up(Outcome::PermanentFailure);
+        } else {
+            // The permit that it waits for may be held by its last response, or by a hung attempt.
+            io.drop_response();
+            if self.running.is_empty() {
+                self.recorder.held(&self.subject, &self.tally, None);
+            }
+            match self.running.hanging() {
+                Some(index) if !self.deadlines.has_timed_out => {
+                    self.deadlines.has_timed_out = true;
+                    self.cancel_attempt(index, io, Classification::timeout());
+                }
+                _ => return Poll::Pending,
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Lets the attempt that is due go, or else says in `next` what it waits for.
+    ///
+    /// It is asked at the last moment, since another call may have been told to wait meanwhile.
+    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Permit> {
+        let Self {
+            subject,
+            limits,
+            running,
+            deadlines,
+            ..
+        } = self;
+        let others = running.nesting.follow_others(subject, limits, now);
+        let admission = if deadlines.is_late(now) {
+            self.tally.failure = Some(Failure::timeout());
+            Admission::Stop(Outcome::DeadlineExceeded)
+        } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
+            Admission::Stop(outcome)
+        } else if !self.retries.pay_for_resend(subject, now) {
+            Admission::Stop(Outcome::BudgetExhausted)
+        } else {
+            let sender = Sender {
+                is_ready,
+                is_unpaid: self.retries.is_unpaid,
+                // A hedge never queues.
+                may_queue: running.is_empty(),
+            };
+            subject.ask_limits(limits, &|| deadlines.clone(), sender, now)
+        };
+        if let Admission::Go(permit) = admission {
+            return Some(permit);
+        }
+        self.hold(admission, now);
+        None
+    }
+
+    /// Waits or stops, as an `admission` says that has not let the attempt go.
+    pub(super) fn hold(&mut self, admission: Admission, now: Instant) {
+        match admission {
+            Admission::Go(_) => {}
+            Admission::WhenReady => self.deadlines.resume(now),
+            Admission::Queued(until, uncounted) => {
+                if self.tally.join_queue(now) {
+                    self.recorder.shared_state(&self.subject, &self.limits);
+                    self.recorder
+                        .queued(&self.subject, &self.tally, until - now);
+                }
+                self.deadlines.suspend(uncounted);
+                self.next = Next::Queue(until);
+            }
+            Admission::Paused => self.sleep_through_pause(now),
+            Admission::Deferred => {
+                self.tally.failure.get_or_insert_with(Failure::no_turn);
+                self.give_up(Outcome::Deferred);
+            }
+            Admission::Unresolved => {
+                self.tally.failure = Some(Failure::unresolved());
+                self.give_up(Outcome::DeadlineExceeded);
+            }
+            Admission::Stop(outcome) => self.give_up(outcome),
+        }
+    }
+
+    fn sleep_through_pause(&mut self, now: Instant) {
+        self.deadlines.suspend(self.limits.paced_until());
+        let situation = self.situation(true, now);
+        match self.retries.decide_hold(&situation) {
+            Ok(wait) => {
+                self.recorder.held(&self.subject, &self.tally, Some(wait));
+                self.sleep(wait, now);
+            }
+            Err(outcome) => self.give_up(outcome),
+        }
+    }
+
+    /// Counts an attempt, completes its `request` and plans its hedge. [`enter`](Self::enter) then sends it.
+    pub(super) fn start_attempt(
+        &mut self,
+        permit: Permit,
+        request: &mut impl Outgoing,
+        upload: Upload,
+        now: Instant,
+    ) {
+        let is_hedge = !self.running.is_empty();
+        let mut attempt = RunningAttempt::new(self.running.next_id, is_hedge, permit, upload, now);
+        self.deadlines.watch(&attempt);
+        let previous = self.retries.start(&mut attempt);
+        self.subject
+            .complete(request, &attempt, previous, || self.deadlines.clone());
+        self.limits
+            .visit(&attempt.permit, !self.subject.rules.is_read);
+        self.tally.leave_queue(now);
+        self.recorder.attempt_started(&self.subject, &mut attempt);
+        self.add_running(attempt, self.subject.hedge_at(now));
+        self.publish_progress();
+    }
+
+    /// Lets `send` start the attempt that was counted last.
+    pub(super) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> T {
+        let last = self.running.attempts.len() - 1;
+        self.running.enter(last, &self.subject, send)
+    }
+
+    fn add_running(&mut self, attempt: RunningAttempt, hedge_at: Option<Instant>) {
+        self.running.push(attempt);
+        self.running.spent = self.retries.spent();
+        self.next = hedge_at.map_or(Next::Nothing, Next::Hedge);
+    }
+
+    /// Decides what follows an attempt that has ended. `Pending` if the task is to yield first.
+    fn end_attempt(
+        &mut self,
+        mut attempt: RunningAttempt,
+        mut result: Classification,
+        io: &mut impl Transport,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        let now = Instant::now();
+        while let Some(evicted) = self.running.evicted().filter(|_| !result.is_cancelled) {
+            self.cancel_attempt(evicted, io, Classification::cancelled());
+        }
+        self.deadlines
+            .blame(&self.subject, &attempt, &mut result, now);
+        let has_response = result.failure.is_none();
+        self.record(&mut attempt, &mut result, now);
+
+        if result.class == Class::Success {
+            self.next = Next::Stop(Outcome::Success);
+        } else if !result.is_cancelled {
+            self.retry(&attempt, &result, io.is_replayable(), now);
+        } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
+            self.give_up(Outcome::BodyNotReplayable);
+        }
+        match self.next {
+            Next::Stop(outcome) if has_response => attempt.hand_over(io, &self.subject, outcome),
+            Next::Stop(_) => {}
+            _ => io.keep_response(self.limits.may_reject(self.subject.limits())),
+        }
+        if self.next != Next::Readiness {
+            return Poll::Ready(());
+        }
+        // Otherwise a service that fails at once would keep the thread to itself.
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn cancel_attempt(&mut self, index: usize, io: &mut impl Transport, mut end: Classification) {
+        let mut attempt = self.running.cancel(index, io, &self.subject, &mut end);
+        self.record(&mut attempt, &mut end, Instant::now());
+    }
+
+    fn record(&mut self, attempt: &mut RunningAttempt, result: &mut Classification, now: Instant) {
+        attempt.settle(result, &self.subject, &mut self.limits, now);
+        self.retries.count(result);
+        self.running.spent = self.retries.spent();
+        self.recorder
+            .attempt_ended(&self.subject, attempt, result, now);
+        self.recorder.shared_state(&self.subject, &self.limits);
+        self.tally.add(attempt.record(result, now), result);
+        let is_in_doubt = self.tally.may_have_applied || self.subject.rules.has_inherited_doubt();
+        if !is_in_doubt && self.running.is_empty() {
+            self.limits.unpin();
+        }
+    }
+
+    /// Decides what follows a failure. This replaces any plan that an earlier one has led to.
+    fn retry(
+        &mut self,
+        of: &RunningAttempt,
+        result: &Classification,
+        replayable: bool,
+        now: Instant,
+    ) {
+        let ready_by = self
+            .limits
+            .ready_by(now)
+            .filter(|_| verdict::is_outage(result));
+        let is_held_back = result.is_refusal || result.wait.is_some();
+        let paced_until = self.limits.paced_until().filter(|_| is_held_back);
+        self.deadlines.suspend(ready_by.max(paced_until));
+        let is_refusal = result.is_refusal && paced_until.is_some();
+        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.subject);
+        let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
+        self.retries
+            .add_failure(&mut situation, of.number, result, subject, &mut self.limits);
+        // An attempt that is retried transparently stays in the history, but is not counted.
+        self.tally.attempts -= self.tally.attempts.min(situation.is_transparent().into());
+        match self.plan(&situation, now) {
+            Ok(()) => {}
+            Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
+            Err(outcome) => self.give_up(outcome),
+        }
+    }
+
+    fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
+        let Self {
+            subject, limits, ..
+        } = self;
+        let others = self.running.nesting.follow_others(subject, limits, now);
+        let outlook = limits.outlook(subject.limits(), subject, now);
+        let situation = self
+            .retries
+            .situation(subject, &outlook, &others, &self.deadlines, now);
+        Situation {
+            replayable,
+            ..situation
+        }
+    }
+
+    /// Asks `decide` for a retry or a hedge, and plans it.
+    fn plan(&mut self, situation: &Situation, now: Instant) -> Result<(), Outcome> {
+        let wait = self.retries.decide(situation, &self.subject, now)?;
+        self.recorder
+            .retrying(&self.subject, &self.tally, self.retries.attempts, wait);
+        self.sleep(wait, now);
+        Ok(())
+    }
+
+    fn sleep(&mut self, wait: Duration, now: Instant) {
+        self.tally.leave_queue(now);
+        self.tally.add_wait(wait);
+        self.next = match wait {
+            Duration::ZERO => Next::Readiness,
+            wait => Next::Backoff(after(now, wait)),
+        };
+    }
+
+    /// Drops the planned attempt. The call stops, unless another attempt is still running.
+    fn give_up(&mut self, outcome: Outcome) {
+        self.retries.cancel_next();
+        self.limits.leave_queue();
+        self.deadlines.resume(Instant::now());
+        self.next = match self.running.is_empty() {
+            true => Next::Stop(outcome),
+            false => Next::Nothing,
+        };
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        let planned = match self.next {
+            Next::Hedge(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
+            Next::Nothing | Next::Readiness | Next::Stop(_) => None,
+        };
+        earlier(planned, self.deadlines.next(&self.running.attempts))
+    }
+
+    /// Does what is due now. That may be nothing, if an upload has moved the timeouts.
+    fn timer_fired(&mut self, io: &mut impl Transport) {
+        let (now, replayable) = (Instant::now(), io.is_replayable());
+        let attempts = &mut self.running.attempts;
+        match (
+            self.deadlines.expired(&self.subject, attempts, now),
+            self.next,
+        ) {
+            (Some((index, Expired::Guess)), _)
+                if !self.is_worth_timing_out(index, replayable, now) => {}
+            (Some((index, _)), _) => io.time_out(self.running.attempts[index].id),
+            (None, Next::Hedge(at)) if at <= now => self.hedge(replayable, now),
+            (None, Next::Backoff(at) | Next::Queue(at))
+                if at <= now || self.deadlines.is_late(now) =>
+            {
+                self.next = Next::Readiness;
+            }
+            (None, _) => {}
+        }
+    }
+
+    /// The default attempt timeout is only a guess, which must not end a call that works.
+    fn is_worth_timing_out(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
+        if !self.running.is_hanging(&self.running.attempts[index]) {
+            return false;
+        }
+        match self.subject.when_overdue() {
+            Overdue::TimeOut => {
+                let situation = self.situation(replayable, now);
+                self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.subject, now);
+            }
+            Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
+                if !mem::replace(&mut self.deadlines.has_hedged, true) {
+                    self.hedge(replayable, now);
+                }
+            }
+            Overdue::Hedge | Overdue::Wait => {}
+        }
+        self.deadlines.has_timed_out
+    }
+
+    fn hedge(&mut self, replayable: bool, now: Instant) {
+        // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
+        let is_needless = self.subject.head.is_upgrade() || self.running.is_inner_layer_retrying();
+        let situation = self.situation(replayable, now);
+        if is_needless || self.plan(&situation, now).is_err() {
+            self.next = Next::Nothing;
+        }
+    }
+
+    /// Ends a call of the retry layer, with its report on the result.
+    pub(crate) fn respond<Res: Incoming>(
+        &mut self,
+        outcome: Outcome,
+        response: Option<Res>,
+    ) -> Result<Res, Error> {
+        // A success at the first attempt carries no report, unless it has waited for its turn.
+        let was_paced = self.tally.has_queued() && self.subject.rules.is_paced();
+        let is_plain = outcome == Outcome::Success && self.tally.history.len() == 1 && !was_paced;
+        let is_watched = self.recorder.id().is_some() || self.running.nesting.is_inner();
+        match response {
+            // A report that nobody reads would be a tenth of the work of such a call.
+            Some(response) if is_plain && !is_watched => {
+                self.recorder.is_open = false;
+                Ok(response)
+            }
+            response => match self.finish(outcome, response) {
+                (Ok(response), _) if is_plain => Ok(response),
+                (result, report) => {
+                    (self.subject.protocol).attach_report(result, report, &self.subject.rules)
+                }
+            },
+        }
+    }
+
+    /// Ends the call. Without a `value`, such as a response, its result is the last error.
+    pub(crate) fn finish<T>(
+        &mut self,
+        outcome: Outcome,
+        value: Option<T>,
+    ) -> (Result<T, Failure>, Report) {
+        let now = Instant::now();
+        self.tally.leave_queue(now);
+        let history = mem::take(&mut self.tally.history);
+        let report = self.report(outcome, history, now);
+        self.recorder.finished(&self.subject, &report);
+        self.running
+            .nesting
+            .publish(Stage::Ended, &report, value.is_none(), &self.limits);
+        (
+            value.ok_or_else(|| self.tally.failure.take().unwrap_or_default()),
+            report,
+        )
+    }
+
+    fn report(&mut self, outcome: Outcome, history: History, now: Instant) -> Report {
+        let Self {
+            subject,
+            limits,
+            running,
+            ..
+        } = self;
+        running.nesting.follow_others(subject, limits, now);
+        let retry_after = limits.retry_after(subject.limits(), outcome, subject, now);
+        let elapsed = now - self.deadlines.started;
+        let mut report = self
+            .tally
+            .report(subject, outcome, history, retry_after, elapsed);
+        // The attempts that are still running count too.
+        let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
+        report.attempts = report.attempts.saturating_add(unfinished);
+        report.may_have_applied |= !running.is_empty();
+        report.request.take_if(|_| running.nesting.is_side_call());
+        let is_write = subject.head.method().is_some() && !subject.rules.is_read;
+        if outcome == Outcome::PermanentFailure
+            && is_write
+            && report.conflicts_with_earlier_attempt()
+        {
+            report.outcome = Outcome::InDoubt;
+        }
+        if outcome != Outcome::Success {
+            report.pins = running.nesting.pins(limits);
+            report.longest_wait = limits
+                .waits()
+                .longest(now)
+                .map_or(Duration::ZERO, |it| it.left(now));
+        }
+        report
+    }
+
+    /// Tells the call around this one, if there is one, how far it has come.
+    fn publish_progress(&mut self) {
+        if self.running.nesting.is_inner() {
+            let stage = match (self.retries.attempts, self.next) {
+                (1, Next::Nothing) => Stage::FirstAttempt,
+                _ => Stage::Retrying,
+            };
+            let report = self.report(Outcome::Success, self.tally.history.clone(), Instant::now());
+            self.running
+                .nesting
+                .publish(stage, &report, false, &self.limits);
+        }
+    }
+
+    /// The call of a download. Its running attempt is the response that is being read.
+    pub(crate) fn for_download(subject: Subject, now: Instant) -> Self {
+        let mut call = Self::new(subject, now);
+        // The inner retry layer reports the start of each request.
+        call.recorder.is_open = false;
+        call.start_attempt(
+            Permit::default(),
+            &mut http::Request::new(()),
+            Upload::InMemory(0),
+            now,
+        );
+        call
+    }
+
+    /// Keeps to any wait in a response of a download, and returns the means to classify it.
+    pub(crate) fn download_answered(&mut self, response: &dyn Incoming) -> Classifier<'_> {
+        let attempt = &mut self.running.attempts[0];
+        attempt.head_arrived(response, &self.subject, &mut self.limits);
+        Classifier::new(&self.subject, attempt)
+    }
+
+    /// Lets a download's total timeout count from now. If it `is_renewed`, so do its attempts.
+    pub(crate) fn download_progressed(&mut self, is_renewed: bool) {
+        self.deadlines = Deadlines::new(&self.subject.rules, Instant::now());
+        if is_renewed {
+            (self.retries, self.tally) = (Retries::default(), Tally::default());
+            self.retries.start(&mut self.running.attempts[0]);
+        }
+        // Whatever becomes of the later requests, the first was answered.
+        self.tally.may_have_applied = true;
+    }
+
+    /// Whether a download may make a further request at once, within its running attempt.
+    pub(crate) fn download_may_continue(&mut self) -> bool {
+        self.situation(true, Instant::now()).is_free_to_go()
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.recorder
+            .dropped(&self.subject, &mut self.running.attempts);
+    }
+}

@@ -1,0 +1,35 @@
+//! One call without I/O. Every rule of stopping, waiting and retrying is here.
+//!
+//! Start with [`Call`], which has the loop.
+
+mod attempt;
+mod deadlines;
+mod decide;
+mod first;
+mod lazy;
+mod ledger;
+mod machine;
+mod nested;
+mod protocol;
+mod recorder;
+mod result;
+mod retries;
+mod rounds;
+mod running;
+mod spec;
+mod trailers;
+mod transport;
+
+pub(crate) use self::lazy::LazyCall;
+pub(crate) use self::machine::Call;
+pub(crate) use self::nested::OuterAttempt;
+#[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
+pub(crate) use self::nested::identity::Mark;
+pub(crate) use self::nested::link::{Custody, Whereabouts};
+pub(crate) use self::result::Classification;
+pub(crate) use self::result::classifier::Classifier;
+pub(crate) use self::result::failure::Failure;
+pub(crate) use self::rounds::Rounds;
+pub(crate) use self::spec::Subject;
+pub(crate) use self::trailers::TrailersWatch;
+pub(crate) use self::transport::{Arrived, Transport};

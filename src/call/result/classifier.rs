@@ -1,0 +1,499 @@
+//! From the result of an attempt to a [`Classification`].
+
+use std::cell::LazyCell;
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, StatusCode};
+use tower::BoxError;
+
+use super::Delivery;
+use super::inner::InnerCalls;
+use crate::body::{Filled, UploadStatus};
+use crate::call::attempt::RunningAttempt;
+use crate::call::nested::Notes;
+use crate::call::{Classification, Failure, Subject, Whereabouts};
+use crate::classify::grpc::code;
+use crate::classify::{
+    Evidence, Wait, classify_with, forbids_retry, has_retry_after, is_unauthenticated, named_uri,
+    quotas, server_wait, transient_unless_refused, without_credentials,
+};
+use crate::message::Incoming;
+use crate::shared::Key;
+use crate::telemetry::Mistake;
+use crate::types::{
+    AttemptResult, Class, Error, ErrorClass, ErrorKind, Outcome, Report, RetryAfter, UriText,
+};
+
+/// Classifies the result of one attempt: first by the protocol's rules, then by the user's
+/// settings, and last by what inner calls have done. Each outranks the one before.
+pub(crate) struct Classifier<'a> {
+    pub(crate) subject: &'a Subject,
+    pub(crate) attempt: &'a RunningAttempt,
+    /// Present if the request's body is a stream.
+    pub(crate) upload: Option<UploadStatus>,
+    /// Present if the attempt has made calls through this crate.
+    pub(crate) inner: Option<Box<Notes>>,
+    /// Whether another attempt of the call is running, or may have been applied.
+    pub(crate) other_may_have_applied: bool,
+}
+
+/// What is known of a response's body.
+#[derive(Clone, Copy, Default)]
+struct Body<'a> {
+    bytes: Option<&'a [u8]>,
+    /// It shows a failure, whatever the status says.
+    has_failed: bool,
+    /// It cannot be read, and the status was sent before the work was done.
+    hides_result: bool,
+}
+
+impl<'a> Classifier<'a> {
+    pub(crate) fn new(subject: &'a Subject, attempt: &'a RunningAttempt) -> Self {
+        Self {
+            subject,
+            attempt,
+            upload: None,
+            inner: None,
+            other_may_have_applied: false,
+        }
+    }
+
+    /// Classifies what the inner service returned. The response comes back, unless the request's
+    /// body or the buffered response body has failed.
+    pub(crate) fn result<Res: Incoming>(
+        mut self,
+        result: Result<Res, Failure>,
+    ) -> (Classification, Option<Res>) {
+        let body_error = self
+            .upload
+            .as_mut()
+            .and_then(|upload| upload.failure.take());
+        let (found, response) = match (result, body_error) {
+            // The transport's error is only a consequence of the body's, and HTTP/2 loses the cause.
+            (_, Some(error)) => {
+                let class = ErrorClass::permanent(ErrorKind::RequestBody);
+                (self.failure(Failure::new(error).classified(class)), None)
+            }
+            (Ok(response), None) => {
+                let found = self.buffered(&response);
+                let response = found.failure.is_none().then_some(response);
+                (found, response)
+            }
+            (Err(failure), None) => (self.failure(failure), None),
+        };
+        if !self.upload.as_ref().is_some_and(|upload| upload.is_evicted) {
+            return (found, response);
+        }
+        // It lacked its body. But a server may ask for a wait without reading that.
+        let mut cancelled = Classification::cancelled();
+        (cancelled.wait, cancelled.is_unavailable) = (found.wait, found.is_unavailable);
+        cancelled.failure = found.failure;
+        self.dropped(&mut cancelled);
+        (cancelled, response)
+    }
+
+    pub(crate) fn response(&self, response: &dyn Incoming) -> Classification {
+        self.response_with(response, Body::default())
+    }
+
+    /// The waits that the head of a `response` shows, before its body has arrived.
+    pub(crate) fn head(&self, response: &dyn Incoming) -> Classification {
+        let mut found = self.by_protocol(response, None, |_| self.attempt.has_failing_head);
+        found.inner_wait = response.extensions().get().and_then(Report::retry_after);
+        found
+    }
+
+    pub(crate) fn failure(&self, mut failure: Failure) -> Classification {
+        let Subject {
+            rules,
+            protocol,
+            head,
+            ..
+        } = self.subject;
+        let body_polled = self.upload.as_ref().map(|upload| upload.polled);
+        let evidence = Evidence {
+            body_polled: body_polled == Some(true) && !self.is(Whereabouts::SentAgain),
+            foreign_scheme: head.uri().is_foreign(),
+        };
+        let mut class = failure.classify(evidence, rules);
+        if self.is(Whereabouts::Held) {
+            (class.unsent, class.guaranteed) = (true, true);
+        }
+        let is_own = !self.may_be_of_other_request(&failure);
+        class.unsent &= class.guaranteed || is_own;
+        let own_error = is_own.then_some(class);
+        // An error of the body says nothing of whether the server has read it.
+        let is_unread = body_polled == Some(false) && class.kind != ErrorKind::RequestBody;
+        let class = protocol.prove_unread(class, is_unread);
+        let mut found = protocol.classify_error(class);
+        self.describe_error(&mut found, &failure, class);
+        found.own_error = own_error;
+        // One replica's certificate may have expired, and another's not.
+        if class.kind == ErrorKind::Tls && !class.transient && self.may_move_on() {
+            (found.class, found.is_misdirected) = (Class::Transient, true);
+        }
+        let is_own_client = self.inner.as_ref().is_some_and(|it| it.has_own_client);
+        let is_trusted = rules.trusts_unsent && (is_own_client || !rules.needs_own_client);
+        if class.unsent && is_trusted && !class.guaranteed {
+            // With these two there was a connection, so the server can take the call at once.
+            found.is_unseen = matches!(class.kind, ErrorKind::Refused | ErrorKind::ConnectionLost);
+            found.delivery = match class.kind {
+                ErrorKind::Refused => Delivery::NotApplied,
+                _ => Delivery::NotSent,
+            };
+        }
+
+        let result = || AttemptResult {
+            error: failure.source().map(|error| (class.kind, error)),
+            ..self.attempt_result(found.grpc_code)
+        };
+        match rules.classify(result) {
+            Some(Class::NotApplied) => {
+                found.class = Class::Transient;
+                found.delivery = found.delivery.max(Delivery::NotApplied);
+            }
+            // There is no response to return, so an error cannot be a success.
+            Some(class) => found.class = Class::failure(class == Class::Transient),
+            None => {}
+        }
+        self.with_failure(found, failure, class)
+    }
+
+    /// Classifies the error of a response body.
+    pub(crate) fn broken_body(
+        &self,
+        status: Option<StatusCode>,
+        error: BoxError,
+    ) -> Classification {
+        // The server has answered, so nothing was unsent, and what broke is most likely the network.
+        let unwrappers = self.subject.rules.unwrappers();
+        let class = match classify_with(&*error, Evidence::default(), unwrappers) {
+            class if class.transient => class.unsent_if(false),
+            _ => ErrorClass::transient(ErrorKind::ConnectionLost),
+        };
+        let answered = Self {
+            upload: None,
+            inner: None,
+            ..*self
+        };
+        let mut found = answered.failure(Failure::new(error).classified(class));
+        (found.status, found.is_unavailable) = (status, false);
+        if found.inner.is_none() {
+            self.inner_calls(None).add_attempts(&mut found);
+        }
+        found
+    }
+
+    /// Classifies a failure of [`Policy::run`](crate::Policy::run), whose user gives the `class`.
+    pub(crate) fn operation(&self, mut failure: Failure, class: Class) -> Classification {
+        let mut found = Classification::new(class);
+        let error = failure.classify(Evidence::default(), &self.subject.rules);
+        self.describe_error(&mut found, &failure, error);
+        found.own_error = Some(error);
+        let mut found = self.with_failure(found, failure, error);
+        // An operation has no server of its own, so a shared pause is that of its inner calls.
+        found.wait = found.inner_wait.map(Wait::AtLeast).or(found.wait);
+        found
+    }
+
+    /// Completes the `result` of an attempt that was dropped while it ran.
+    pub(crate) fn dropped(&self, result: &mut Classification) {
+        if self.is(Whereabouts::Held) {
+            (result.delivery, result.own_error) = (Delivery::NotSent, None);
+        } else if self.attempt.is_overdue && self.attempt.number == 1 {
+            // An attempt that has hung and lost to its successor counts as the timeout that it was.
+            (result.expired, result.is_unavailable) = (true, true);
+        }
+        let inner = self.inner_calls(None);
+        inner.add_attempts(result);
+        inner.keep_doubt(result);
+    }
+
+    /// Classifies a response by as much of its body as has been buffered.
+    fn buffered(&self, response: &dyn Incoming) -> Classification {
+        let Some(buffer) = self.subject.buffer(response) else {
+            let (rules, lacks_body) = (&self.subject.rules, self.subject.lacks_body(response));
+            if lacks_body {
+                rules.telemetry().warnings.log_once(Mistake::NoBuffer);
+            }
+            let hides_result = lacks_body && rules.is_slow && self.subject.may_fail_late(response);
+            return self.response_with(
+                response,
+                Body {
+                    hides_result,
+                    ..Body::default()
+                },
+            );
+        };
+        let service = self.subject.rules.service();
+        let service = service.filter(|_| self.subject.may_fail_late(response));
+        let partial_body = match buffer.filled() {
+            Filled::Whole(bytes) | Filled::Start(bytes) => {
+                let has_failed = (response.status().is_success()
+                    && buffer.opens_with_error(&bytes))
+                    || service.is_some_and(|it| it.has_failed_late(&bytes, true));
+                return self.response_with(
+                    response,
+                    Body {
+                        bytes: Some(&bytes),
+                        has_failed,
+                        hides_result: false,
+                    },
+                );
+            }
+            Filled::AboveLimit => {
+                let has_failed =
+                    service.is_some_and(|it| it.has_failed_late(&buffer.start(), false));
+                return self.response_with(
+                    response,
+                    Body {
+                        bytes: None,
+                        has_failed,
+                        hides_result: false,
+                    },
+                );
+            }
+            Filled::Broken(partial_body) => partial_body,
+        };
+        // A failing status and its wait still decide, although the body is broken.
+        if self.subject.protocol.is_failing_head(response) {
+            let found = self.response(response);
+            if found.class != Class::Success {
+                return found;
+            }
+        }
+        let mut found = self.broken_body(Some(response.status()), buffer.take_error());
+        if forbids_retry(response.headers()) {
+            (found.class, found.forbids_retry) = (Class::Permanent, true);
+        }
+        // Our timer ends the buffering with a plain timeout error.
+        found.expired |= found.error == Some(ErrorKind::Timeout);
+        found.failure = found
+            .failure
+            .map(|failure| failure.with_partial_body(partial_body));
+        found
+    }
+
+    fn response_with(&self, response: &dyn Incoming, body: Body<'_>) -> Classification {
+        let mut found = self.by_protocol(response, body.bytes, |found| {
+            self.review(found, response, body);
+            found.class != Class::Success
+        });
+        let carried = response.extensions().get();
+        if self.inner.is_some() || carried.is_some() {
+            self.inner_calls(carried).overrule(&mut found, None);
+        }
+        found
+    }
+
+    /// Applies the protocol's rules and then `review`, which says whether the response is a failure.
+    /// Only a failure has a wait.
+    fn by_protocol(
+        &self,
+        response: &dyn Incoming,
+        body: Option<&[u8]>,
+        review: impl FnOnce(&mut Classification) -> bool,
+    ) -> Classification {
+        let (status, headers) = (response.status(), response.headers());
+        let wait = LazyCell::new(|| self.server_wait(status, headers, body));
+        let mut found = self
+            .subject
+            .protocol
+            .classify_response(status, headers, || *wait);
+        found.wait = match review(&mut found) {
+            true => found.wait.or_else(|| wait.map(Wait::AtLeast)),
+            false => None,
+        };
+        found
+    }
+
+    /// Applies the rules that depend on the call, and then the user's.
+    fn review(&self, found: &mut Classification, response: &dyn Incoming, body: Body<'_>) {
+        let (rules, status, headers) = (&self.subject.rules, response.status(), response.headers());
+        found.is_misdirected =
+            status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
+        let is_listed = rules.is_not_applied(status);
+        let is_transient = is_listed || found.is_misdirected || rules.is_transient(status);
+        found.is_key_in_use = self.is_key_in_use(found, headers);
+        if is_transient || body.has_failed || found.is_key_in_use {
+            found.class = transient_unless_refused(headers);
+        }
+        if (self.subject.head.method()).is_some_and(|it| rules.is_failing_redirect(it, status)) {
+            found.class = Class::Permanent;
+        }
+        // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
+        // 421. Like an error of the client, that is proof only if nothing follows redirects.
+        let mut is_proven = is_listed || (found.is_misdirected && rules.trusts_unsent);
+        if self.inner.is_some() && is_unauthenticated(status, headers) {
+            is_proven |= self.is(Whereabouts::Rejected) || self.is(Whereabouts::Stale);
+            if self.is(Whereabouts::Stale) {
+                found.class = Class::Transient;
+            }
+        }
+
+        let grpc_code = found.grpc_code;
+        let result = || AttemptResult {
+            head: Some((status, headers)),
+            body: body.bytes,
+            ..self.attempt_result(grpc_code)
+        };
+        match rules.classify(result) {
+            Some(Class::NotApplied) => (found.class, is_proven) = (Class::Transient, true),
+            Some(class) => found.class = class,
+            None if body.hides_result => {
+                (found.class, found.ends) = (Class::Permanent, Some(Outcome::InDoubt))
+            }
+            None => {}
+        }
+        found.forbids_retry = found.class != Class::Success && forbids_retry(headers);
+        // After a redirect, the proof is about the last hop, and the first may have been applied.
+        let is_first_hop = || {
+            response
+                .final_uri()
+                .is_none_or(|uri| self.is_own(uri) && self.is_own_query(uri.query()))
+        };
+        if found.class != Class::Success && is_proven && is_first_hop() {
+            found.delivery = Delivery::NotApplied;
+        }
+        if rules.is_paced() {
+            found.quotas = quotas(headers, SystemTime::now).map(Box::new);
+            found.is_refusal = found.class != Class::Success && self.is_refusal(found, &result());
+        }
+    }
+
+    /// Whether a failed response comes from a rate limit. No pace gets past one that is permanent.
+    fn is_refusal(&self, found: &Classification, result: &AttemptResult<'_>) -> bool {
+        let rules = &self.subject.rules;
+        let is_limit = match found.status {
+            Some(StatusCode::TOO_MANY_REQUESTS) => true,
+            Some(status @ StatusCode::SERVICE_UNAVAILABLE) => rules.is_not_applied(status),
+            _ => found.grpc_code == Some(code::RESOURCE_EXHAUSTED),
+        };
+        let by_preset = rules.service().and_then(|it| it.is_rate_limit(result));
+        by_preset.unwrap_or(is_limit && found.class == Class::Transient)
+    }
+
+    /// Whether this is a 409 with which the server says that it is still working on our key: for
+    /// another attempt of this call, or if it asks for a wait, for an earlier call.
+    fn is_key_in_use(&self, found: &Classification, headers: &HeaderMap) -> bool {
+        let Subject { rules, head, .. } = self.subject;
+        (found.status, found.grpc_code) == (Some(StatusCode::CONFLICT), None)
+            && (self.other_may_have_applied || has_retry_after(headers))
+            && head.idempotency_key(rules.idempotency()).is_some()
+    }
+
+    /// Whether a layer inside the attempt has left this note on its request.
+    fn is(&self, whereabouts: Whereabouts) -> bool {
+        (self.inner.as_ref()).is_some_and(|notes| notes.whereabouts == Some(whereabouts))
+    }
+
+    /// Whether the request could be sent to another endpoint, whatever became of this attempt.
+    fn may_move_on(&self) -> bool {
+        self.attempt.permit.origin().is_some() && self.subject.rules.is_repeatable()
+    }
+
+    /// Whether an error may come from some other request that the inner service has made.
+    fn may_be_of_other_request(&self, failure: &Failure) -> bool {
+        let unwrappers = self.subject.rules.unwrappers();
+        match failure
+            .source()
+            .and_then(|error| named_uri(error, unwrappers))
+        {
+            // An inner layer may add to the query, as one that signs does.
+            Some(uri) => !self.is_own(uri),
+            None => {
+                (self.inner.as_ref()).is_some_and(|notes| notes.has_side_error)
+                    || !self.inner_calls(None).is_certain
+            }
+        }
+    }
+
+    /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its path.
+    fn is_own(&self, uri: UriText<'_>) -> bool {
+        let asked = self.subject.head.uri();
+        let endpoint = self.attempt.permit.placement();
+        let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
+        // Where the request names no origin, an inner layer has chosen it.
+        let is_chosen_inside = endpoint.is_none() && asked.authority.is_empty();
+        let is_at_endpoint =
+            endpoint.is_some_and(|it| is_at(it.address().uri()) || is_at(it.logical().uri()));
+        let [own_path, path] = [asked, uri].map(|it| it.path().trim_start_matches('/'));
+        (is_chosen_inside || is_at(asked) || is_at_endpoint) && own_path == path
+    }
+
+    /// Whether this attempt was sent with this `query`.
+    fn is_own_query(&self, query: &str) -> bool {
+        let asked = self.subject.head.uri().query();
+        let is_foreign = self.subject.scope.is_foreign(&self.attempt.permit);
+        let sent = is_foreign.then(|| without_credentials(asked)).flatten();
+        sent.as_deref().unwrap_or(asked) == query
+    }
+
+    /// Adds what an error says of itself, whoever has classified it.
+    fn describe_error(&self, found: &mut Classification, failure: &Failure, class: ErrorClass) {
+        (found.error, found.expired) = (Some(class.kind), class.expired);
+        found.is_unavailable =
+            class.transient && !class.guaranteed && class.kind != ErrorKind::Status;
+        found.wait = failure
+            .find(&self.subject.rules)
+            .map(|error: &RetryAfter| Wait::AtLeast(error.wait));
+        if class.guaranteed {
+            found.delivery = Delivery::NotSent;
+        }
+    }
+
+    fn with_failure(
+        &self,
+        mut found: Classification,
+        failure: Failure,
+        class: ErrorClass,
+    ) -> Classification {
+        found.is_refusal = self.subject.rules.is_paced()
+            && found.class == Class::Transient
+            && (class.limited || found.wait.is_some());
+        if class.kind == ErrorKind::RequestBody {
+            // The report on a failed request body is that of some other call, such as a download.
+            self.inner_calls(None).add_attempts(&mut found);
+        } else {
+            let carried = failure.find(&self.subject.rules).map(Error::report);
+            self.inner_calls(carried).overrule(&mut found, Some(class));
+        }
+        found.failure = Some(failure);
+        found
+    }
+
+    fn inner_calls<'r>(&'r self, carried: Option<&'r Report>) -> InnerCalls<'r> {
+        InnerCalls::new(self.subject, self.inner.as_deref(), carried)
+    }
+
+    fn server_wait(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        body: Option<&[u8]>,
+    ) -> Option<Duration> {
+        let result = AttemptResult {
+            head: Some((status, headers)),
+            body,
+            ..self.attempt_result(self.subject.protocol.failure_code(status, headers))
+        };
+        let parsed = self
+            .subject
+            .rules
+            .parse_wait(&result, self.attempt.longest_wait);
+        parsed.or_else(|| server_wait(status, headers, SystemTime::now()))
+    }
+
+    /// What the user's functions see of the request.
+    fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
+        AttemptResult {
+            number: self.attempt.number,
+            method: self.subject.head.method(),
+            path: self.subject.head.uri().path(),
+            grpc_code,
+            head: None,
+            body: None,
+            error: None,
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! The counts on which a retry depends, and how a failure changes them.
+
+use std::time::Duration;
+
+use super::attempt::RunningAttempt;
+use super::deadlines::Deadlines;
+use super::decide::{
+    Decision, ServerWait, Situation, await_key, decide, decide_hold, reconnect, refused,
+    wait_for_ready,
+};
+use super::nested::Known;
+use super::result::Delivery;
+use super::{Classification, Subject};
+use crate::classify::Wait;
+use crate::rt::Instant;
+use crate::shared::{CallLimits, Outlook, Token};
+use crate::types::{Class, Outcome};
+
+/// With pacing and the default attempts, a call ends after this many refusals.
+const MAX_REFUSALS: u8 = 20;
+
+#[derive(Default)]
+pub(super) struct Retries {
+    /// How many attempts have started, less those that gRPC does not count.
+    pub(super) attempts: u32,
+    /// The further attempts that inner calls made inside those that have ended.
+    inner_attempts: u32,
+    /// How many attempts were refused under pacing, or met an outage while the call waited for readiness.
+    excused: u32,
+    /// How many of those were refused.
+    refusals: u8,
+    /// Whether the last attempt has met such an outage.
+    is_waiting_for_ready: bool,
+    /// Whether the next attempt needs no token, because it goes through the queue.
+    pub(super) is_unpaid: bool,
+    /// How many attempts provably never left.
+    unsent: u32,
+    /// By how much the attempts' numbers are ahead of their count.
+    skipped_numbers: u32,
+    has_retried_transparently: bool,
+    /// The number of the attempt that the next one replaces transparently.
+    replaced: Option<u32>,
+    /// How many sleeps the backoff has given.
+    backoff_step: u32,
+    /// The longest wait that the server has asked for.
+    longest_wait: Duration,
+    /// How often a shared pause has held the call.
+    holds: u32,
+    /// Why no further attempt may start, whatever the running ones return.
+    pub(super) halted: Option<Outcome>,
+    /// Pays for the next attempt, from the decision to send it until it starts.
+    token: Option<Token>,
+}
+
+impl Retries {
+    pub(super) fn next_number(&self) -> u32 {
+        self.attempts.saturating_add(self.skipped_numbers + 1)
+    }
+
+    /// The attempts that count toward `max_attempts`. Layers that are stacked share theirs.
+    pub(super) fn spent(&self) -> u32 {
+        (self.attempts.saturating_sub(self.excused)).saturating_add(self.inner_attempts)
+    }
+
+    /// What has come to rule out an attempt since it was planned.
+    pub(super) fn obstacle(&self, subject: &Subject, others: &Known) -> Option<Outcome> {
+        let is_forbidden = others.forbids_repeating && others.may_have_applied;
+        (subject.obstacle())
+            .or(is_forbidden.then_some(Outcome::NotIdempotent))
+            .or((!self.has_attempt_left(subject, others)).then_some(Outcome::RetryExhausted))
+    }
+
+    /// Pays for a first attempt that is the retry of an outer layer. False if the budget cannot.
+    pub(super) fn pay_for_resend(&mut self, subject: &Subject, now: Instant) -> bool {
+        let is_retry = subject.rules.resend.as_ref().is_some_and(|it| it.is_retry);
+        if !is_retry || self.attempts > 0 || self.token.is_some() {
+            return true;
+        }
+        self.token = subject.limits().reserve(&subject.scope, now);
+        self.token.is_some()
+    }
+
+    fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
+        let spent = self.spent().saturating_add(others.attempts);
+        let most = subject.rules.schedule().max_attempts;
+        self.attempts == 0 || (spent < most && self.refusals < MAX_REFUSALS)
+    }
+
+    /// Counts and pays for an `attempt` that starts. Returns how many the server is told went before it.
+    pub(super) fn start(&mut self, attempt: &mut RunningAttempt) -> u32 {
+        let previous = self.replaced.take().map(|number| number - 1);
+        let previous = previous.unwrap_or(self.attempts);
+        attempt.number = self.next_number();
+        attempt.longest_wait = self.longest_wait;
+        attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
+        self.attempts = self.attempts.saturating_add(1);
+        self.is_unpaid = false;
+        previous
+    }
+
+    /// Refunds the next attempt, because it will not be sent.
+    pub(super) fn cancel_next(&mut self) {
+        (self.token, self.replaced) = (None, None);
+    }
+
+    /// Counts what an attempt that has ended has shown.
+    pub(super) fn count(&mut self, result: &Classification) {
+        let further = result.attempts().saturating_sub(1);
+        self.inner_attempts = self.inner_attempts.saturating_add(further);
+        self.unsent += u32::from(result.delivery == Delivery::NotSent);
+        self.longest_wait = self
+            .longest_wait
+            .max(result.wait_length().unwrap_or_default());
+        let forbidden = (result.wait == Some(Wait::Never)).then_some(Outcome::PermanentFailure);
+        self.halted = result.ends.or(forbidden).or(self.halted);
+    }
+
+    /// Records whether a failure is an outage that the call waits out, or a refusal under pacing.
+    /// Those do not count toward the default number of attempts, and nor does a key that is in use.
+    pub(super) fn excuse(
+        &mut self,
+        is_waited_out: bool,
+        is_refusal: bool,
+        result: &Classification,
+        subject: &Subject,
+    ) {
+        self.is_waiting_for_ready = is_waited_out;
+        if subject.rules.schedule().has_default_attempts {
+            // Only the total timeout would end such a call.
+            let awaits_key = result.is_key_in_use && subject.rules.total_timeout().is_some();
+            self.excused += u32::from(is_waited_out || is_refusal || awaits_key);
+            self.refusals = self.refusals.saturating_add(is_refusal.into());
+        }
+    }
+
+    /// The situation of a further attempt before any failure is known, as a hedge meets it.
+    pub(super) fn situation(
+        &self,
+        subject: &Subject,
+        outlook: &Outlook,
+        others: &Known,
+        deadlines: &Deadlines,
+        now: Instant,
+    ) -> Situation {
+        let rules = &subject.rules;
+        Situation {
+            class: Class::Transient,
+            ends: None,
+            halted: self.halted,
+            may_retry_transparently: false,
+            safe_to_repeat: !others.forbids_repeating,
+            server_wait: outlook
+                .pause
+                .map(|pause| ServerWait::new(pause, rules.draw(), now)),
+            max_retry_after: match outlook.paced_until {
+                Some(until) if rules.schedule().has_default_max_retry_after => until - now,
+                _ => rules.schedule().max_retry_after,
+            },
+            attempt_left: self.has_attempt_left(subject, others),
+            replayable: true,
+            backoff: Duration::ZERO,
+            has_untried_endpoint: outlook.has_untried_endpoint,
+            is_misdirected: false,
+            is_circuit_open: outlook.rejection.is_some(),
+            is_shutting_down: rules.limits().is_shutting_down(),
+            is_free: self.unsent == self.attempts,
+            is_held: outlook.is_held,
+            may_queue: false,
+            elapsed: now - deadlines.started,
+            time: deadlines.time_left(now),
+        }
+    }
+
+    /// Adds to the `situation` that the attempt of this `number` has failed with `result`.
+    pub(super) fn add_failure(
+        &mut self,
+        situation: &mut Situation,
+        number: u32,
+        result: &Classification,
+        subject: &Subject,
+        limits: &mut CallLimits,
+    ) {
+        let Subject {
+            rules, protocol, ..
+        } = subject;
+        self.cancel_next();
+        (situation.class, situation.ends) = (result.class, result.ends);
+        situation.is_misdirected = result.is_misdirected;
+        situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
+        situation.safe_to_repeat |= !result.may_have_applied();
+        situation.may_retry_transparently =
+            result.is_unseen && !self.has_retried_transparently && protocol.has_transparent_retry();
+        if situation.is_transparent() {
+            // The retry takes the number of the refused attempt, unless a hedge has a later one.
+            self.skipped_numbers += u32::from(number + 1 != self.next_number());
+            (self.has_retried_transparently, self.replaced) = (true, Some(number));
+            return;
+        }
+
+        // gRFC A6: the debit comes before the decision, also for the last attempt.
+        let paced_until = limits.paced_until().filter(|_| result.is_refusal);
+        if protocol.is_throttled(result) && paced_until.is_none() {
+            rules
+                .limits()
+                .record_failure(&subject.scope, Instant::now());
+        }
+        // The quota is not spent, so a longer backoff would not help.
+        if result.is_refusal && limits.do_others_pass() {
+            self.backoff_step = 0;
+        }
+        // Another endpoint has no need of a rest.
+        if result.class == Class::Transient && !situation.has_untried_endpoint {
+            if situation.server_wait.is_none() {
+                limits.start_round();
+            }
+            self.add_backoff(situation, result, subject);
+        }
+        let has_tried_enough = self.attempts >= rules.schedule().max_attempts;
+        if let Some(until) = paced_until {
+            refused(situation, until - Instant::now(), has_tried_enough);
+        } else if self.is_waiting_for_ready {
+            wait_for_ready(situation, has_tried_enough);
+        } else if result.is_key_in_use {
+            await_key(situation, has_tried_enough);
+        } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
+        {
+            reconnect(situation);
+            (self.attempts, self.unsent) = (self.attempts - 1, self.unsent - 1);
+            self.skipped_numbers += 1;
+        }
+    }
+
+    /// Decides on a retry or a hedge, and pays for it. Returns the wait before it.
+    pub(super) fn decide(
+        &mut self,
+        situation: &Situation,
+        subject: &Subject,
+        now: Instant,
+    ) -> Result<Duration, Outcome> {
+        let reserve = || {
+            self.token = subject.limits().reserve(&subject.scope, now);
+            self.token.is_some()
+        };
+        match decide(situation, reserve) {
+            Decision::Stop(outcome) => Err(outcome),
+            Decision::RetryAfter(wait) => {
+                self.is_unpaid = situation.may_queue && self.token.is_none();
+                Ok(wait)
+            }
+            Decision::RetryTransparently => {
+                self.attempts -= 1;
+                Ok(Duration::ZERO)
+            }
+        }
+    }
+
+    /// Whether a retry would be allowed. Nothing is paid.
+    pub(super) fn would_retry(situation: &Situation, subject: &Subject, now: Instant) -> bool {
+        let can_pay = || subject.limits().reserve(&subject.scope, now).is_some();
+        !matches!(decide(situation, can_pay), Decision::Stop(_))
+    }
+
+    /// Decides how long an attempt that is due waits for a pause.
+    pub(super) fn decide_hold(&mut self, situation: &Situation) -> Result<Duration, Outcome> {
+        self.holds = self.holds.saturating_add(1);
+        decide_hold(situation, self.holds - 1)
+    }
+
+    fn add_backoff(
+        &mut self,
+        situation: &mut Situation,
+        result: &Classification,
+        subject: &Subject,
+    ) {
+        let schedule = subject.rules.schedule();
+        if let Some(Wait::Exactly(_)) = result.wait {
+            // gRPC's pushback is waited exactly, and restarts the backoff.
+            self.backoff_step = 0;
+            if let Some(wait) = &mut situation.server_wait {
+                wait.spread = Duration::ZERO;
+            }
+        } else if !schedule.skips_backoff || result.delivery == Delivery::NotSent {
+            self.backoff_step = self.backoff_step.saturating_add(1);
+            situation.backoff = schedule
+                .backoff
+                .delay_with(self.backoff_step, subject.rules.draw());
+        }
+    }
+}

@@ -1,0 +1,413 @@
+//! What a call is about. It is fixed before the first attempt.
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use http::header::HOST;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
+
+use super::attempt::RunningAttempt;
+use super::deadlines::Deadlines;
+use super::nested::identity::{Identity, Mark};
+use super::protocol::Protocol;
+use crate::body::{BufferFiller, OuterBuffer};
+use crate::classify::{
+    Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch, may_state_limit,
+    without_credentials,
+};
+use crate::message::{Incoming, Outgoing, SavedHead};
+use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
+use crate::presets::KnownService;
+use crate::rt::{Instant, after};
+use crate::shared::{
+    Admission, CallLimits, CallName, Candidate, Key, Limits, Named, Patience, Permit, Placement,
+    Scope,
+};
+use crate::telemetry::Mistake;
+use crate::types::{Outcome, Report, RequestHead, UriText, mask_path};
+
+/// The request of a call, and the rules for it.
+pub(crate) struct Subject {
+    pub(crate) rules: Rules,
+    pub(crate) head: SavedHead,
+    pub(super) protocol: Protocol,
+    pub(super) scope: Scope,
+    pub(super) identity: Identity,
+    shown_path: OnceLock<ShownPath>,
+}
+
+enum ShownPath {
+    /// So many bytes of the URI's path and query.
+    Start(usize),
+    Masked(Box<str>),
+}
+
+/// What only the call knows of an attempt that asks to go. See [`Candidate`].
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    pub(super) is_ready: bool,
+    pub(super) is_unpaid: bool,
+    pub(super) may_queue: bool,
+}
+
+/// What is done about an attempt that seems to hang.
+pub(super) enum Overdue {
+    /// It keeps running beside one copy.
+    Hedge,
+    /// It is dropped, if a retry can follow.
+    TimeOut,
+    /// It keeps all the time of its call.
+    Wait,
+}
+
+impl Subject {
+    /// A request to the retry layer. It gets an idempotency key if the policy says so.
+    ///
+    /// `service` is the key of its limits if it names no origin.
+    pub(crate) fn of_request(
+        request: &mut impl Outgoing,
+        policy: Policy,
+        service: Key,
+        now: Instant,
+    ) -> Self {
+        let mut head = request.head();
+        let (mut rules, protocol) = resolve(&head, policy, now);
+        let origin = Key::of_uri(head.uri);
+        // A request that names no origin is known by its `Host`, or else by its service.
+        let key = match head.uri.authority {
+            "" => Key::of_host(&head).unwrap_or(service),
+            _ => origin,
+        };
+        let scope = (rules.limits()).scope(&head, key, rules.service(), protocol.throttling());
+        if head.extension::<OuterBuffer>().is_some() {
+            rules.telemetry().warnings.log_once(Mistake::BufferOutside);
+        }
+        let keys = rules.idempotency();
+        let wants_key = rules.service().is_some_and(|it| it.wants_key(&head));
+        let safety = match rules.safety {
+            Safety::Repeatable if wants_key && keys.key(head.headers).is_none() => Safety::Unknown,
+            safety => safety,
+        };
+        // A new key would not protect a write that an earlier process has sent.
+        if keys.needs_preparing(&head, safety)
+            && !rules.awaits_lookup()
+            && (safety != Safety::Unknown || rules.may_generate_key())
+        {
+            if keys.key_headers.is_empty() {
+                rules.telemetry().warnings.log_once(Mistake::NoKeyHeader);
+            }
+            let earlier = rules.resend.as_ref().and_then(|it| it.key.clone());
+            rules.safety =
+                rules
+                    .safety
+                    .max(keys.prepare_key(request.headers_mut(), safety, earlier));
+            head = request.head();
+        }
+        rules.resolve_replay(protocol.has_transparent_retry());
+        Self {
+            head: SavedHead::new(&head, rules.replay),
+            shown_path: OnceLock::new(),
+            identity: Identity::new(&head, origin, &rules, &scope),
+            rules,
+            protocol,
+            scope,
+        }
+    }
+
+    /// A request that a layer outside the retry layer follows to the end of its response.
+    pub(crate) fn of_response(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
+        let (mut rules, protocol) = resolve(head, policy.clone(), now);
+        if head.method == Method::GET && rules.is_repeatable() {
+            rules.replay = Replay::Always;
+        }
+        Self {
+            head: SavedHead::new(head, rules.replay),
+            scope: rules.limits().scope_without_origin(),
+            rules,
+            protocol,
+            shown_path: OnceLock::new(),
+            identity: Identity::default(),
+        }
+    }
+
+    /// The rules that a retry layer with this `policy` would have for a request.
+    pub(crate) fn rules_for(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Rules {
+        resolve(head, policy.clone(), now).0
+    }
+
+    /// The operation of [`Policy::run`].
+    pub(crate) fn of_operation(policy: &Policy) -> Self {
+        Self {
+            rules: Rules::for_operation(policy),
+            head: SavedHead::none(),
+            protocol: Protocol::Http,
+            scope: policy.limits().scope_without_origin(),
+            shown_path: OnceLock::new(),
+            identity: Identity::default(),
+        }
+    }
+
+    /// The URI as logs, spans and events show it: without its query, and with no token in its path.
+    pub(super) fn shown_uri(&self) -> UriText<'_> {
+        let uri = self.head.uri();
+        let shown = self.shown_path.get_or_init(|| match mask_path(uri.path()) {
+            _ if self.rules.hides_paths() => ShownPath::Start(0),
+            // The path of a gRPC call is the name of its method.
+            Cow::Owned(_) if self.protocol.rpc_system().is_some() => {
+                ShownPath::Start(uri.path().len())
+            }
+            Cow::Owned(masked) => ShownPath::Masked(masked.into()),
+            Cow::Borrowed(path) => ShownPath::Start(path.len()),
+        });
+        let rest = match shown {
+            ShownPath::Start(length) => &uri.rest[..*length],
+            ShownPath::Masked(masked) => masked,
+        };
+        UriText { rest, ..uri }
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        self.rules.limits()
+    }
+
+    /// Gives the `limits` of a call that starts `now` their stages, if a setter has installed any.
+    pub(super) fn add_stages(&self, limits: &mut CallLimits, now: Instant) {
+        let rules = &self.rules;
+        let Some(stages) = self.limits().stages.or(rules.schedule().stages).0 else {
+            return;
+        };
+        let deadlines = || Deadlines::new(rules, now);
+        let patience = match rules.schedule().wait_for_ready {
+            Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
+            _ if rules.reconnects => {
+                let total = deadlines().call();
+                Patience::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
+            }
+            _ => Patience::Usual,
+        };
+        let timing = rules.is_paced().then(|| deadlines().timing());
+        limits.install(stages, self.limits(), patience, timing, self, now);
+        let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
+        if rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown()) {
+            limits.pin_to_primary();
+        }
+    }
+
+    /// What rules out any attempt now.
+    pub(super) fn obstacle(&self) -> Option<Outcome> {
+        match self.limits().is_shutting_down() {
+            true => Some(Outcome::ShuttingDown),
+            false => self.rules.awaits_lookup().then_some(Outcome::NotIdempotent),
+        }
+    }
+
+    /// Asks the shared `limits` whether an attempt may go, and where.
+    pub(super) fn ask_limits(
+        &self,
+        limits: &mut CallLimits,
+        deadlines: &dyn Fn() -> Deadlines,
+        sender: Sender,
+        now: Instant,
+    ) -> Admission {
+        let ready_by = limits.ready_by(now);
+        let wait_until = || deadlines().wait_until(ready_by, now);
+        let candidate = Candidate {
+            is_repeatable: self.rules.is_repeatable(),
+            trusts_unsent: self.rules.trusts_unsent,
+            is_unpaid: sender.is_unpaid,
+            is_ready: sender.is_ready,
+            wait_until: sender.may_queue.then_some(&wait_until),
+        };
+        limits.admit(self.limits(), candidate, self, now)
+    }
+
+    /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
+    pub(super) fn complete(
+        &self,
+        request: &mut impl Outgoing,
+        attempt: &RunningAttempt,
+        previous_attempts: u32,
+        deadlines: impl Fn() -> Deadlines,
+    ) {
+        if self.identity.is_marked {
+            request.insert_extension(Mark);
+        }
+        if self.scope.is_balanced {
+            self.place(request, &attempt.permit);
+        }
+        if self.protocol.writes_headers(&self.rules) {
+            let limit = deadlines().limit(&self.rules, attempt);
+            (self.protocol).write_headers(
+                request.headers_mut(),
+                &self.rules,
+                previous_attempts,
+                limit,
+            );
+        }
+    }
+
+    /// Sends the `request` to the endpoint of its `permit`.
+    fn place(&self, request: &mut impl Outgoing, permit: &Permit) {
+        if let Some(mut placement) = permit.placement() {
+            placement.has_added_host = self.add_host(request.headers_mut(), &placement);
+            request.set_origin(placement.address());
+            request.insert_extension(
+                placement.asked_for(self.identity.request.map(|it| it.origin.into())),
+            );
+        }
+        if self.scope.is_foreign(permit) {
+            self.remove_credentials(request);
+        }
+    }
+
+    /// Names the service in `Host`, where a client would take the address from the URI. Returns whether it has.
+    fn add_host(&self, headers: &mut HeaderMap, placement: &Placement) -> bool {
+        // On HTTP/2, `Host` must not differ from the URI's authority (RFC 9113, section 8.3.1).
+        let is_wanted = self.scope.follows_name
+            && !placement.is_fallback()
+            && self.head.version() != Version::HTTP_2
+            && !headers.contains_key(HOST);
+        let name = || HeaderValue::from_str(placement.logical().authority.as_str());
+        is_wanted && name().is_ok_and(|name| headers.try_insert(HOST, name).is_ok())
+    }
+
+    /// The user info has gone with the origin. The idempotency key stays, or a retry could be applied twice.
+    fn remove_credentials(&self, request: &mut impl Outgoing) {
+        if let Some(query) = without_credentials(self.head.uri().query()) {
+            request.set_query(&query);
+        }
+        let headers = request.headers_mut();
+        let secret = credential_headers(headers)
+            .filter(|name| !self.rules.idempotency().is_key_header(name));
+        for name in secret.cloned().collect::<Vec<_>>() {
+            headers.remove(name);
+        }
+        // reqwest adds a default header only to a request that lacks it.
+        for name in self.rules.credentials_of_client() {
+            let _ = headers.try_insert(name, HeaderValue::from_static(""));
+        }
+    }
+
+    /// What is done about an attempt that outlasts the default attempt timeout.
+    ///
+    /// Its server may only be slow. A write that is abandoned may then land after the caller's next
+    /// one, unless a key or a precondition stops it. A copy of any other request may be billed.
+    pub(super) fn when_overdue(&self) -> Overdue {
+        let Self { rules, head, .. } = self;
+        if rules.is_read {
+            return match rules.schedule().hedge {
+                Some(Hedge::Never) => Overdue::Wait,
+                // Each copy of an upgrade would open a session.
+                _ if head.is_upgrade() => Overdue::TimeOut,
+                _ => Overdue::Hedge,
+            };
+        }
+        let is_operation = head.method().is_none();
+        match is_operation
+            || head.idempotency_key(rules.idempotency()).is_some()
+            || head.has_precondition()
+        {
+            true => Overdue::TimeOut,
+            false => Overdue::Wait,
+        }
+    }
+
+    /// When an attempt that starts `now` gets a parallel copy, if it gets one.
+    pub(super) fn hedge_at(&self, now: Instant) -> Option<Instant> {
+        let delay = match self.rules.hedge()? {
+            Hedge::Never => return None,
+            Hedge::After(delay) => delay,
+            Hedge::AtPercentile(fraction) => self.limits().latency(&self.scope, fraction, now)?,
+        };
+        Some(after(now, delay))
+    }
+
+    /// The status of a `response` that is a success by its protocol, if no further rule can apply to
+    /// it: the policy has none for a success, no inner layer has marked it, and it states no quota.
+    pub(super) fn plain_success(&self, response: &dyn Incoming) -> Option<StatusCode> {
+        let (status, headers, marks) =
+            (response.status(), response.headers(), response.extensions());
+        let is_marked =
+            || marks.get::<Report>().is_some() || BufferFiller::of(marks, true).is_some();
+        let is_plain = status.is_success()
+            && !self.rules.reviews_successes()
+            && self.protocol.failure_code(status, headers).is_none()
+            && (marks.is_empty() || !is_marked())
+            && !(self.rules.is_paced() && may_state_limit(headers));
+        is_plain.then_some(status)
+    }
+
+    /// False if neither an inner layer nor the preset can want the body of `response` buffered.
+    pub(crate) fn may_buffer(&self, response: &impl Incoming) -> bool {
+        !response.extensions().is_empty() || self.rules.service().is_some()
+    }
+
+    /// The buffer of `response`, if an attempt lasts until that is filled.
+    pub(crate) fn buffer(&self, response: &dyn Incoming) -> Option<BufferFiller> {
+        let buffer = BufferFiller::of(response.extensions(), self.may_fail_late(response))?;
+        Some(
+            match self.rules.service().is_some_and(KnownService::is_llm) {
+                true => buffer.until_content(),
+                false => buffer,
+            },
+        )
+    }
+
+    /// Whether the body of `response` may rightly stay silent for any time.
+    pub(crate) fn is_live_stream(&self, response: &dyn Incoming) -> bool {
+        let (uri, headers) = (self.head.uri(), response.headers());
+        let asks_for_stream = asks_for_stream(uri.path(), uri.query());
+        Stream::of(headers).is_some() || is_watch(asks_for_stream, response.status(), headers)
+    }
+
+    /// How long a read of the body of the call's last `response` may wait. An outer layer that
+    /// follows the body has a limit of its own.
+    pub(crate) fn body_timeout(&self, response: &dyn Incoming) -> Option<Duration> {
+        let has_length = content_length(response.headers()).is_some();
+        let timeout = self.rules.schedule().timeouts.body(has_length);
+        timeout.filter(|_| !self.rules.is_body_followed && !self.is_live_stream(response))
+    }
+
+    /// Whether the preset cannot judge `response` without its body, which is not buffered.
+    pub(crate) fn lacks_body(&self, response: &dyn Incoming) -> bool {
+        let reads =
+            |it: KnownService| self.may_fail_late(response) || it.reads_failure(response.status());
+        self.rules.service().is_some_and(reads)
+            && self.head.method() != Some(&Method::HEAD)
+            && content_length(response.headers()) != Some(0)
+            && self.buffer(response).is_none()
+    }
+
+    /// Whether only its body shows if `response` is a success.
+    pub(super) fn may_fail_late(&self, response: &dyn Incoming) -> bool {
+        self.rules.may_fail_late && response.status() == StatusCode::OK
+    }
+}
+
+impl Named for Subject {
+    fn name(&self) -> CallName<'_> {
+        let uri = self.head.uri();
+        CallName {
+            origin: if self.scope.is_balanced {
+                "endpoints"
+            } else {
+                uri.authority()
+            },
+            route: self.head.method().map(|method| (method, uri.path())),
+            hides_path: self.rules.hides_paths(),
+        }
+    }
+
+    fn uri(&self) -> UriText<'_> {
+        self.head.uri()
+    }
+
+    fn draw(&self) -> f64 {
+        self.rules.draw()
+    }
+}
+
+fn resolve(head: &RequestHead<'_>, policy: Policy, now: Instant) -> (Rules, Protocol) {
+    Rules::for_request(policy, head, |rules| Protocol::detect(head, rules, now))
+}

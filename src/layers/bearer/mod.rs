@@ -1,0 +1,281 @@
+//! Gives each attempt a bearer token, and sends it again with a new one after a 401.
+
+mod rejection;
+mod session;
+mod token;
+
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::{Extensions, HeaderValue};
+use tower::{BoxError, Layer, Service};
+
+use self::rejection::Rejection;
+use self::session::{LoginError, Session};
+pub use self::token::Token;
+use super::ready::{call_when_ready, take_ready};
+use crate::body::RetryBody;
+use crate::call::{Custody, Failure, OuterAttempt, Subject, Whereabouts};
+use crate::classify::is_unauthenticated;
+use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
+use crate::policy::{Policy, Replay, Rules};
+use crate::rt::{Instant, sleep};
+use crate::shared::{Key, Placement};
+use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, Resend, UriText};
+
+/// How often one attempt is sent again with another token.
+const MAX_RESENDS: u32 = 2;
+const DEFAULT_LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Adds a bearer token to each request for one origin, and logs in when it needs a new one.
+///
+/// Place it inside [`SafeRetryLayer`](crate::SafeRetryLayer). All its clones share one token and one
+/// login at a time. When a login fails, the calls that wait for it fail as [`NotSent`].
+///
+/// After a 401, which a server gives before any work, the request is sent again with a different
+/// token, at most twice. gRPC's UNAUTHENTICATED may come after some work, so only a call that is safe
+/// to repeat is sent again after that. The manual has
+/// [the rules](crate::manual::apis#bearer-tokens).
+///
+/// ```
+/// use std::time::Duration;
+/// use tower::{BoxError, ServiceBuilder};
+/// use tower_safe_retry::{BearerLayer, SafeRetryLayer, Token};
+///
+/// # async fn log_in() -> Result<String, BoxError> { Ok("secret".into()) }
+/// let bearer = BearerLayer::new("https://api.example.test", || async {
+///     Ok::<_, BoxError>(Token::new(log_in().await?).expires_in(Duration::from_secs(3600)))
+/// });
+/// let layers = ServiceBuilder::new().layer(SafeRetryLayer::default()).layer(bearer);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BearerLayer {
+    origin: Result<Key, EndpointError>,
+    session: Hook<Session>,
+    login_timeout: Duration,
+    /// Applies where no retry layer is around it.
+    alone: Policy,
+}
+
+impl BearerLayer {
+    /// A layer that gets the tokens for `origin`, such as `https://api.example.test`, from `login`.
+    ///
+    /// Requests for other origins are sent unchanged. If `origin` is invalid, every call fails unsent,
+    /// with an error that says why. `login` runs in a task of its own, whose requests pass this layer unchanged.
+    pub fn new<F, Fut, E>(origin: impl AsRef<str>, login: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Token, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let session = Session::new(move || {
+            let token = login();
+            Box::pin(async { token.await.map_err(Into::into) })
+        });
+        Self {
+            origin: Origin::parse(origin.as_ref()).map(|origin| Key::of_uri(origin.uri())),
+            session: Hook(Arc::new(session)),
+            login_timeout: DEFAULT_LOGIN_TIMEOUT,
+            alone: Policy::new(),
+        }
+    }
+
+    /// Sets how long one login may take. The default is 30 s.
+    pub fn login_timeout(self, timeout: Duration) -> Self {
+        Self {
+            login_timeout: timeout,
+            ..self
+        }
+    }
+
+    /// Sends `request` with a token through `service`, which is ready.
+    pub(crate) async fn send<S, Req>(
+        &self,
+        mut service: S,
+        mut request: Req,
+    ) -> Result<S::Response, BoxError>
+    where
+        S: Service<Req, Response: Incoming, Error: Into<BoxError>> + Clone,
+        Req: Outgoing<Body: RetryBody>,
+    {
+        let head = request.head();
+        if !self.is_for_origin(&head)? || self.session.is_own_login() {
+            return service.call(request).await.map_err(Into::into);
+        }
+        let custody = Custody::take(&head);
+        let rules = Subject::rules_for(&head, &self.alone, Instant::now());
+        let outer = OuterAttempt::streaming_policy();
+        let mut limits = Rules::for_operation(outer.as_ref().unwrap_or(&self.alone));
+        limits.replay = Replay::Always;
+        let (mut saved, mut request) = SavedRequest::new(request, &limits);
+
+        let (mut token, mut is_ready) = match self.session.0.token(self.login_timeout) {
+            Ok(token) => (token, true),
+            Err(login) => {
+                // A call that waits holds no permit, which the login itself may need.
+                service = service.clone();
+                let token = login.result().await;
+                (token.map_err(|error| unsent(error, &custody))?, false)
+            }
+        };
+        let (mut resends, mut is_in_doubt) = (0, false);
+        let response = loop {
+            let headers = request.headers_mut();
+            headers.try_insert(AUTHORIZATION, token.clone())?;
+            custody.note(match resends {
+                0 => Whereabouts::Sent,
+                _ => Whereabouts::SentAgain,
+            });
+            let result = call_when_ready(&mut service, mem::take(&mut is_ready), request).await;
+            let response = result.map_err(|error| saved.take_body_error().unwrap_or(error))?;
+            if !self.is_rejection(&response, &saved.head) {
+                break response;
+            }
+            if self.session.reject(&token) {
+                let status = response.status().as_u16();
+                tracing::info!(target: "tower_safe_retry", { http.response.status_code = status }, "token rejected");
+            }
+            let rejection = Rejection::of(&response, &custody, &rules);
+            if rejection.is_in_doubt {
+                is_in_doubt = true;
+                custody.note_doubt();
+            }
+            // Asking starts the next login, even if this request will not use it.
+            let is_same = |current| current == token;
+            if resends == MAX_RESENDS || self.session.0.token(self.login_timeout).is_ok_and(is_same)
+            {
+                custody.note(Whereabouts::Rejected);
+                break response;
+            }
+            let Some(wait) = rejection.wait_before_resend else {
+                custody.note(Whereabouts::Stale);
+                break response;
+            };
+            custody.note(Whereabouts::Held);
+            if !wait.is_zero() {
+                sleep(wait).await;
+            }
+            let next = match self.token().await {
+                Ok(next) => Some(next).filter(|next| *next != token),
+                // `NotSent` would deny the send that is in doubt.
+                Err(_) if is_in_doubt => None,
+                Err(error) => return Err(unsent(error, &custody)),
+            };
+            let Some(next) = next else {
+                custody.note(Whereabouts::Rejected);
+                break response;
+            };
+            // A retry layer inside makes a new call of it, which must have the same key.
+            let mut extensions = Extensions::new();
+            if let Some(report) = response.extensions().get() {
+                extensions.insert(Resend::after(report, is_in_doubt));
+            }
+            let Some(copy) = saved.copy(extensions) else {
+                custody.note(Whereabouts::Stale);
+                return Ok(response);
+            };
+            (request, token, resends) = (copy, next, resends + 1);
+        };
+        saved.release();
+        Ok(response)
+    }
+
+    async fn token(&self) -> Result<HeaderValue, LoginError> {
+        match self.session.0.token(self.login_timeout) {
+            Ok(token) => Ok(token),
+            Err(login) => login.result().await,
+        }
+    }
+
+    fn is_for_origin(&self, head: &RequestHead<'_>) -> Result<bool, BoxError> {
+        let origin = self.origin.clone().map_err(|error| {
+            // The note stays, and tells the retry layer that nothing was sent.
+            Custody::take(head);
+            let remark = "the origin of the `BearerLayer` is invalid";
+            Failure::new(error).with_remark(remark).before_call()
+        })?;
+        let sent_to = Key::of_uri(head.uri);
+        // A redirect may have kept the extension of an attempt that went elsewhere.
+        let is_current = |it: &&Placement| Key::of_uri(it.address().uri()) == sent_to;
+        Ok(match head.extension().filter(is_current) {
+            Some(placement) => placement.serves(origin),
+            None => head.uri.authority.is_empty() || sent_to == origin,
+        })
+    }
+
+    /// Whether the server has rejected the token of this `request`. After a redirect, the first hop
+    /// may have been applied.
+    fn is_rejection(&self, response: &impl Incoming, request: &SavedHead) -> bool {
+        let is_first_hop = |uri: UriText<'_>| {
+            let (origin, asked) = (Key::of_uri(uri), request.uri());
+            // A client of the endpoint may have put the service's name back.
+            let is_own = origin == Key::of_uri(asked)
+                || Ok(origin) == self.origin
+                || request
+                    .extension()
+                    .is_some_and(|it: &Placement| it.serves(origin));
+            is_own && uri.target() == asked.target()
+        };
+        is_unauthenticated(response.status(), response.headers())
+            && response.final_uri().is_none_or(is_first_hop)
+    }
+}
+
+/// [`NotSent`] speaks for the whole attempt, so a side call must not return it.
+fn unsent(error: LoginError, custody: &Custody) -> BoxError {
+    match custody {
+        Custody::SideCall => error.into(),
+        Custody::Alone | Custody::Of(_) => NotSent::new(error).into(),
+    }
+}
+
+impl<S> Layer<S> for BearerLayer {
+    type Service = Bearer<S>;
+
+    fn layer(&self, inner: S) -> Bearer<S> {
+        Bearer {
+            inner,
+            layer: self.clone(),
+        }
+    }
+}
+
+/// The service of [`BearerLayer`].
+///
+/// Its future is boxed and may send again, so the inner service must be `Clone + Send + 'static`.
+#[derive(Clone, Debug)]
+pub struct Bearer<S> {
+    inner: S,
+    layer: BearerLayer,
+}
+
+impl<S> Bearer<S> {
+    accessors!();
+}
+
+impl<S, Req> Service<Req> for Bearer<S>
+where
+    S: Service<Req> + Clone + Send + 'static,
+    S::Response: Incoming + Send,
+    S::Error: Into<BoxError>,
+    S::Future: Send,
+    Req: Outgoing<Body: RetryBody + Send> + Send + 'static,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = Pin<Box<dyn Future<Output = Result<S::Response, BoxError>> + Send>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        let (layer, service) = (self.layer.clone(), take_ready(&mut self.inner));
+        Box::pin(async move { layer.send(service, request).await })
+    }
+}

@@ -1,0 +1,57 @@
+//! What may follow a 401, or gRPC's UNAUTHENTICATED.
+
+use std::time::{Duration, SystemTime};
+
+use http::StatusCode;
+
+use crate::call::Custody;
+use crate::classify::grpc::retry_info;
+use crate::classify::{Wait, server_wait};
+use crate::message::Incoming;
+use crate::policy::Rules;
+use crate::rt::{Instant, after};
+use crate::types::{Idempotency, Report};
+
+pub(super) struct Rejection {
+    /// Whether this send, or an earlier attempt of a retry layer inside, may have been applied.
+    pub(super) is_in_doubt: bool,
+    /// `None` if the layer must not send the request again.
+    pub(super) wait_before_resend: Option<Duration>,
+}
+
+impl Rejection {
+    /// `rules` are those of the default policy. A retry layer around this one, or inside it, knows better.
+    pub(super) fn of(response: &impl Incoming, custody: &Custody, rules: &Rules) -> Self {
+        let (status, headers) = (response.status(), response.headers());
+        let report = response.extensions().get::<Report>();
+        let idempotency = match (report, custody) {
+            (Some(report), _) => report.idempotency,
+            (None, Custody::Of(_)) => custody.idempotency(),
+            (None, _) => rules.idempotency_of_request(),
+        };
+        // A gRPC handler may pass on the UNAUTHENTICATED of some other service, after its own work.
+        let had_no_effect =
+            status == StatusCode::UNAUTHORIZED && idempotency != Some(Idempotency::NotIdempotent);
+        let is_safe = had_no_effect || idempotency == Some(Idempotency::Idempotent);
+
+        let wait = match retry_info::wait(headers) {
+            Some(Wait::Never) => Duration::MAX,
+            Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) => wait,
+            None => server_wait(status, headers, SystemTime::now()).unwrap_or_default(),
+        };
+        let wait = wait.max(report.and_then(Report::retry_after).unwrap_or_default());
+        let can_wait = match custody {
+            // The retry layer does the waiting, within its own limits.
+            Custody::Of(_) => false,
+            Custody::Alone | Custody::SideCall => {
+                let is_in_time = |deadline| after(Instant::now(), wait) < deadline;
+                wait <= rules.schedule().max_retry_after && rules.deadline().is_none_or(is_in_time)
+            }
+        };
+        Self {
+            is_in_doubt: !had_no_effect
+                || report.is_some_and(|it| it.had_earlier_doubt || it.has_inherited_doubt),
+            wait_before_resend: (is_safe && (wait.is_zero() || can_wait)).then_some(wait),
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Makes an attempt last until its response body has arrived.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, Method, StatusCode};
+use pin_project_lite::pin_project;
+use tower::{Layer, Service};
+
+use crate::body::{BufferedBody, Extent, OuterBuffer};
+use crate::call::OuterAttempt;
+use crate::classify::{Stream, asks_for_stream, is_watch};
+use crate::message::{Outgoing, Rebody};
+use crate::types::{Attempt, AttemptResult, RequestHead};
+
+/// Lets an outer [`SafeRetryLayer`](crate::SafeRetryLayer) wait for the response body.
+///
+/// Both timeouts then cover the body, a body that breaks is a failed attempt like any other, and
+/// the [classifier](crate::Policy::classifier) can read it. Where the body of a failing status
+/// breaks, the status still decides.
+///
+/// A body above the limit flows on as a stream, with nothing lost. By default,
+/// [live streams](crate::manual::bodies#buffering) pass straight through. So, in every mode, do
+/// gRPC, upgrades, answers without a body, and everything if there is no outer retry layer.
+///
+/// ```
+/// use tower::ServiceBuilder;
+/// use tower_safe_retry::{BufferResponseLayer, SafeRetryLayer};
+///
+/// let layers = ServiceBuilder::new()
+///     .layer(SafeRetryLayer::default())
+///     .layer(BufferResponseLayer::new(8 << 20));
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct BufferResponseLayer {
+    limit: usize,
+    predicate: Option<fn(&AttemptResult<'_>) -> bool>,
+    waits_for_first_frame: bool,
+}
+
+impl BufferResponseLayer {
+    /// Buffers up to `limit` bytes of each response.
+    pub fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            predicate: None,
+            waits_for_first_frame: false,
+        }
+    }
+
+    /// Buffers only a status of 400 or above, so that a classifier can read error bodies while
+    /// successes flow at once.
+    #[must_use]
+    pub fn failures_only(self) -> Self {
+        self.when(|result| result.status().is_some_and(is_failure))
+    }
+
+    /// Buffers the responses that `predicate` picks, and no others. It can pick a stream too.
+    ///
+    /// It sees the request's method and path, and the response's status and headers.
+    ///
+    /// ```
+    /// # use tower_safe_retry::BufferResponseLayer;
+    /// let layer = BufferResponseLayer::new(8 << 20).when(|result| result.path() != "/events");
+    /// ```
+    #[must_use]
+    pub fn when(self, predicate: fn(&AttemptResult<'_>) -> bool) -> Self {
+        Self {
+            predicate: Some(predicate),
+            ..self
+        }
+    }
+
+    /// Holds a success only until its first frame, so that a stream that stalls or breaks at its
+    /// start is retried while the caller has seen nothing.
+    ///
+    /// Server-sent events and JSON lines are held until their first whole event. One named `error`,
+    /// or of the form `{"error": ...}`, is a transient failure. The classifier sees what has arrived.
+    ///
+    /// Failures are still buffered whole, or else the responses that [`when`](Self::when) picks. A
+    /// Kubernetes watch is not held, since it may rightly be silent.
+    #[must_use]
+    pub fn first_frame(self) -> Self {
+        Self {
+            waits_for_first_frame: true,
+            ..self
+        }
+    }
+}
+
+impl<S> Layer<S> for BufferResponseLayer {
+    type Service = BufferResponse<S>;
+
+    fn layer(&self, inner: S) -> BufferResponse<S> {
+        BufferResponse {
+            inner,
+            layer: *self,
+        }
+    }
+}
+
+/// The service of [`BufferResponseLayer`].
+///
+/// An `http::Response` gets a [`BufferedBody`]; a `reqwest::Response` keeps its type.
+#[derive(Clone, Debug)]
+pub struct BufferResponse<S> {
+    inner: S,
+    layer: BufferResponseLayer,
+}
+
+impl<S> BufferResponse<S> {
+    /// Wraps `inner`, as [`BufferResponseLayer::new`] would.
+    pub fn new(inner: S, limit: usize) -> Self {
+        BufferResponseLayer::new(limit).layer(inner)
+    }
+
+    accessors!();
+}
+
+impl<S, Req> Service<Req> for BufferResponse<S>
+where
+    S: Service<Req, Response: Rebody>,
+    Req: Outgoing,
+{
+    type Response = <S::Response as Rebody>::With<BufferedBody>;
+    type Error = S::Error;
+    type Future = BufferResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let plan = BufferPlan::new(self.layer, &request.head());
+        if !OuterAttempt::is_running() {
+            request.insert_extension(OuterBuffer);
+        }
+        BufferResponseFuture {
+            future: self.inner.call(request),
+            plan,
+        }
+    }
+}
+
+pin_project! {
+    /// The future of [`BufferResponse`].
+    #[must_use = "futures do nothing unless polled"]
+    pub struct BufferResponseFuture<F> {
+        #[pin]
+        future: F,
+        plan: BufferPlan,
+    }
+}
+
+impl<F, Res, E> Future for BufferResponseFuture<F>
+where
+    F: Future<Output = Result<Res, E>>,
+    Res: Rebody,
+{
+    type Output = Result<Res::With<BufferedBody>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let response = ready!(this.future.poll(cx))?;
+        Poll::Ready(Ok(this.plan.apply(response)))
+    }
+}
+
+impl<F> fmt::Debug for BufferResponseFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferResponseFuture")
+            .finish_non_exhaustive()
+    }
+}
+
+/// The layer's settings, and what they need to know of one request.
+pub(crate) struct BufferPlan {
+    layer: BufferResponseLayer,
+    method: Method,
+    /// Empty unless there is a predicate.
+    path: String,
+    number: u32,
+    asks_for_stream: bool,
+}
+
+impl BufferPlan {
+    pub(crate) fn new(layer: BufferResponseLayer, head: &RequestHead<'_>) -> Self {
+        let path = layer.predicate.map(|_| head.path().to_owned());
+        Self {
+            layer,
+            method: head.method.clone(),
+            path: path.unwrap_or_default(),
+            number: head.extension().copied().map_or(1, Attempt::number),
+            asks_for_stream: asks_for_stream(head.path(), head.uri.query()),
+        }
+    }
+
+    pub(crate) fn apply<Res: Rebody>(&self, response: Res) -> Res::With<BufferedBody> {
+        let extent = self.extent(response.status(), response.headers());
+        let (mut head, body) = response.open().into_parts();
+        let body = BufferedBody::new(body);
+        // The retry layer does the waiting, so that it still has the head when its timer fires.
+        // Some services report a failed write in the body of a 200.
+        let may_be_needed =
+            head.status == StatusCode::OK && matches!(self.method, Method::PUT | Method::POST);
+        if let Some(handle) = body.handle(extent, self.layer.limit, may_be_needed) {
+            head.extensions.insert(handle);
+        }
+        Res::close(http::Response::from_parts(head, body))
+    }
+
+    /// How much of the body the attempt waits for. `None` if it ends at the head.
+    fn extent(&self, status: StatusCode, headers: &HeaderMap) -> Option<Extent> {
+        let stream = Stream::of(headers);
+        let has_no_body = matches!(self.method, Method::HEAD | Method::CONNECT)
+            || status.is_informational()
+            || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        if has_no_body || stream == Some(Stream::Grpc) {
+            return None;
+        }
+        let is_watch = is_watch(self.asks_for_stream, status, headers);
+        let is_whole = match self.layer.predicate {
+            Some(predicate) => predicate(&AttemptResult {
+                number: self.number,
+                method: Some(&self.method),
+                path: &self.path,
+                grpc_code: None,
+                head: Some((status, headers)),
+                body: None,
+                error: None,
+            }),
+            None if self.layer.waits_for_first_frame => is_failure(status),
+            None => stream.is_none() && !is_watch,
+        };
+        if is_whole {
+            return Some(Extent::Whole);
+        }
+        // Events cannot be told apart in compressed bytes.
+        let stream = stream.filter(|_| !headers.contains_key(CONTENT_ENCODING));
+        (self.layer.waits_for_first_frame && !is_watch)
+            .then(|| Extent::FirstEvent(stream.unwrap_or(Stream::Other)))
+    }
+}
+
+fn is_failure(status: StatusCode) -> bool {
+    status.as_u16() >= 400
+}

@@ -1,0 +1,110 @@
+//! The future of one call. It sends the first attempt, and then lets its [`LazyCall`] run.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
+use tower::{BoxError, Service};
+
+use super::in_flight::InFlightSet;
+use super::transport::{Sender, ServiceTransport};
+use crate::body::RetryBody;
+use crate::call::{LazyCall, Subject};
+use crate::message::{Incoming, Outgoing, save_body};
+use crate::policy::Policy;
+use crate::rt::{Instant, Timer};
+use crate::shared::Key;
+use crate::types::Error;
+
+pin_project! {
+    /// The future of [`SafeRetry`](crate::SafeRetry). It sleeps and retries in place and spawns
+    /// nothing, so dropping it ends the call.
+    ///
+    /// Name it as `<SafeRetry<S> as Service<Req>>::Future`. Its parameters are spelled out, rather
+    /// than projected from `S`, so that a task that holds it is `Send`.
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<S, Req, B, F, Res> {
+        #[pin]
+        attempts: InFlightSet<F, Res>,
+        // One timer serves every deadline.
+        #[pin]
+        timer: Timer,
+        call: LazyCall,
+        sender: Sender<S, Req, B, Res>,
+    }
+}
+
+impl<S, Req, B, F, Res> ResponseFuture<S, Req, B, F, Res>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    Req: Outgoing<Body = B>,
+    B: RetryBody,
+    Res: Incoming,
+{
+    /// Sends the first attempt on `service`, unless the call has to wait or stop.
+    pub(super) fn start(
+        service: &mut S,
+        is_ready: bool,
+        mut request: Req,
+        policy: Policy,
+        service_key: Key,
+    ) -> Self {
+        let now = Instant::now();
+        let subject = Subject::of_request(&mut request, policy, service_key, now);
+        let (mut request, saved, upload) = save_body(request, &subject.rules);
+
+        // A future may be first polled long after it was made. Where the caller has a deadline, the
+        // first attempt waits for that poll, so that nothing is sent late.
+        let is_due = is_ready && subject.rules.deadline().is_none();
+        let mut call = LazyCall::new(subject, now);
+        let (first, sender) = match is_due.then(|| call.admit(now)).flatten() {
+            Some(permit) => {
+                call.start(permit, &mut request, upload, now);
+                let first = call.enter(|id| (id, service.call(request)));
+                // Cloned after the call, so that the permit stays with the first attempt.
+                (
+                    first,
+                    Sender::new(saved.is_some().then(|| service.clone()), saved),
+                )
+            }
+            None => {
+                let mut sender = Sender::holding(service, saved, (request, upload));
+                if is_due {
+                    sender.release_readiness();
+                }
+                (None, sender)
+            }
+        };
+        Self {
+            attempts: InFlightSet::new(first),
+            timer: Timer::new(),
+            call,
+            sender,
+        }
+    }
+}
+
+impl<S, Req, B, F, Res> Future for ResponseFuture<S, Req, B, F, Res>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    Req: Outgoing<Body = B>,
+    B: RetryBody,
+    Res: Incoming,
+{
+    type Output = Result<Res, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let mut transport = ServiceTransport::new(this.sender, this.attempts);
+        (this.call).poll(&mut transport, this.timer, ServiceTransport::close, cx)
+    }
+}
+
+impl<S, Req, B, F, Res> fmt::Debug for ResponseFuture<S, Req, B, F, Res> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,67 @@
+//! GitHub's rate limits.
+
+use std::time::{Duration, SystemTime};
+
+use http::{Method, StatusCode};
+
+use super::{is, mentions};
+use crate::classify::{has_retry_after, server_wait};
+use crate::types::AttemptResult;
+
+/// What GitHub asks for after a secondary limit that names no wait.
+const SECONDARY_WAIT: Duration = Duration::from_secs(60);
+/// A GraphQL answer without data is shorter than this.
+const MAX_ERROR_LENGTH: usize = 16 << 10;
+
+/// GitHub's name for the quota of a path. Enterprise Server has its API under `/api/v3`.
+pub(super) fn resource(path: &str) -> &'static str {
+    let segments = path.split('/');
+    let mut segments = segments.skip_while(|name| matches!(*name, "" | "api" | "v3"));
+    match (segments.next(), segments.next()) {
+        (Some("search"), Some("code")) => "code_search",
+        (Some("search"), _) => "search",
+        (Some("graphql"), _) => "graphql",
+        _ => "core",
+    }
+}
+
+pub(super) fn is_graphql(method: Option<&Method>, path: &str) -> bool {
+    method == Some(&Method::POST) && resource(path) == "graphql"
+}
+
+pub(super) fn is_limit(result: &AttemptResult<'_>) -> bool {
+    let is_secondary =
+        || mentions(result, "secondary rate limit") || mentions(result, "abuse detection");
+    match result.head {
+        Some((StatusCode::FORBIDDEN, headers)) => {
+            has_retry_after(headers) || is(headers, "x-ratelimit-remaining", "0") || is_secondary()
+        }
+        // With data, a part of the request has run, and the text may be a user's.
+        Some((StatusCode::OK, _)) if is_graphql(result.method, result.path) => {
+            let body = result.body.filter(|body| body.len() <= MAX_ERROR_LENGTH);
+            let mut json = String::from_utf8_lossy(body.unwrap_or_default()).into_owned();
+            json.retain(|c| !c.is_whitespace());
+            !json.contains(r#""data":{"#)
+                && (json.contains(r#""type":"RATE_LIMIT"#) || is_secondary())
+        }
+        _ => result.status() == Some(StatusCode::TOO_MANY_REQUESTS),
+    }
+}
+
+/// The wait after a limit, in a call whose `longest_wait` so far was this.
+pub(super) fn wait(
+    result: &AttemptResult<'_>,
+    longest_wait: Duration,
+    now: SystemTime,
+) -> Option<Duration> {
+    let headers = result.headers().filter(|_| is_limit(result))?;
+    let is_named = has_retry_after(headers) || is(headers, "x-ratelimit-remaining", "0");
+    let named = server_wait(StatusCode::TOO_MANY_REQUESTS, headers, now).filter(|_| is_named);
+    // It doubles with each secondary limit that follows another.
+    let doubled = longest_wait.saturating_mul(2);
+    named.or(Some(if longest_wait < SECONDARY_WAIT {
+        SECONDARY_WAIT
+    } else {
+        doubled
+    }))
+}

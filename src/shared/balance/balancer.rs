@@ -1,0 +1,638 @@
+//! The state of a set of endpoints: it places each attempt, and learns how it ended.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use http::uri::Authority;
+use smallvec::SmallVec;
+
+use super::choice::{Constraints, EndpointWaits, Risks};
+use super::directory::Directory;
+use super::discovery::{Discovery, LONGEST_ABSENCE};
+use super::health::Health;
+use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
+use super::member::{Endpoint, EndpointLease, Member};
+use super::pool::{Pool, SAMPLE, median, two_of};
+use crate::rt::{Instant, after};
+use crate::shared::breaker::BreakerConfig;
+use crate::shared::breaker::circuits::{Circuits, Extent};
+use crate::shared::changes::Changes;
+use crate::shared::health::check::{Checker, HealthCheck, Passed};
+use crate::shared::health::routes::Routes;
+use crate::shared::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
+use crate::sync::lock;
+use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
+
+/// A failure counts as an answer that is this many times slower than the other endpoints'.
+const FAILURE_PENALTY: u32 = 3;
+
+/// While many endpoints fail, their health checks are looked after at most this often.
+const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
+
+/// An open circuit probes a set of up to this many endpoints as often as it does one origin.
+const ENDPOINTS_FOR_A_PROBE: u32 = 8;
+
+/// The state of one set of [`Endpoints`](crate::Endpoints).
+pub(crate) struct Balancer {
+    /// Stands for the whole set in the budget, the pauses and the breaker.
+    pub(crate) key: Key,
+    /// The logical name.
+    name: Option<Authority>,
+    pub(crate) directory: Arc<ArcSwap<Directory>>,
+    pool: Pool,
+    pub(crate) waits: Arc<EndpointWaits>,
+    pub(crate) ejection: Option<Ejection>,
+    pub(crate) shares_credentials: bool,
+    pub(crate) discovery: Option<Discovery>,
+    /// Since when each answer for its name has been that it has no address.
+    absent_since: Option<Instant>,
+    pub(crate) changes: Arc<Changes>,
+    routes: Routes,
+    /// The running health checks, by endpoint, and when to look at them again.
+    checkers: (HashMap<Key, Checker>, Option<Instant>),
+    /// The circuits that have seen it fail, which an endpoint that is new or back must close.
+    circuits: Vec<Weak<Circuits>>,
+    /// How many attempts it has placed, and the sum of their shares of the endpoints.
+    attempts: u64,
+    rounds: f64,
+    risks: Risks,
+}
+
+impl Balancer {
+    pub(crate) fn new() -> Self {
+        Self {
+            key: Key::unique(),
+            name: None,
+            directory: Arc::default(),
+            pool: Pool::default(),
+            waits: Arc::new(EndpointWaits(SharedPauses::new())),
+            ejection: Some(Ejection::new()),
+            shares_credentials: false,
+            discovery: None,
+            absent_since: None,
+            changes: Arc::default(),
+            routes: Routes::default(),
+            checkers: Default::default(),
+            circuits: Vec::new(),
+            attempts: 0,
+            rounds: 0.0,
+            risks: Risks::default(),
+        }
+    }
+
+    /// All that a reload takes over. The health checks and the lookups report to this set, so it has none.
+    pub(crate) fn copy(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            directory: Arc::default(),
+            pool: self.pool.clone(),
+            waits: self.waits.clone(),
+            discovery: None,
+            changes: self.changes.clone(),
+            routes: self.routes.clone(),
+            checkers: Default::default(),
+            circuits: self.circuits.clone(),
+            ..*self
+        }
+    }
+
+    /// The name of a set that follows one stays that, since its certificates are for it.
+    pub(crate) fn set_name(&mut self, name: Authority) {
+        if self.discovery.is_none() {
+            let renamed = |old: &Member| Member {
+                endpoint: Member::new(
+                    old.endpoint.origin.clone(),
+                    old.endpoint.tier,
+                    Some(name.host()),
+                )
+                .endpoint,
+                ..old.clone()
+            };
+            self.pool = Pool::new(self.pool.members().iter().map(renamed).collect());
+        }
+        self.name = Some(name);
+        self.publish();
+    }
+
+    /// Without ejection, it takes back any endpoint that is ejected.
+    pub(crate) fn set_ejection(&mut self, ejection: Option<Ejection>) {
+        self.ejection = ejection;
+        for index in (0..self.pool.members().len()).filter(|_| ejection.is_none()) {
+            self.update_health(index, "ejection is turned off", |it| {
+                it.take_back(Instant::now())
+            });
+        }
+    }
+
+    pub(crate) fn replace(&mut self, tier: Tier, origins: Vec<Origin>) {
+        self.absent_since
+            .take_if(|_| tier == Tier::Primary && !origins.is_empty());
+        let name = (self.discovery.as_ref().map(Discovery::host))
+            .or(self.name.as_ref().map(Authority::host));
+        let listed = origins
+            .into_iter()
+            .map(|origin| Member::new(origin.into(), tier, name));
+        let others = self
+            .pool
+            .members()
+            .iter()
+            .filter(|it| it.endpoint.tier != tier);
+        let members = others.cloned().chain(listed).collect();
+        let old = mem::take(&mut self.pool);
+        self.succeed(&old, members);
+    }
+
+    /// Records that its name has no address. After a while of that, the old ones are dropped.
+    pub(crate) fn name_is_absent(&mut self, now: Instant) {
+        self.absent_since.get_or_insert(now);
+        if self.has_lost_name(now) && !self.is_unresolved() {
+            self.replace(Tier::Primary, Vec::new());
+        }
+    }
+
+    fn has_lost_name(&self, now: Instant) -> bool {
+        self.absent_since
+            .is_some_and(|since| now - since >= LONGEST_ABSENCE)
+    }
+
+    /// Whether calls wait for a lookup. They do not if the name is lost and there is a fallback.
+    pub(crate) fn awaits_addresses(&self, now: Instant) -> bool {
+        self.is_unresolved() && !(self.has_lost_name(now) && self.pool.fallback().next().is_some())
+    }
+
+    /// Takes the place of the set `old`, unless this one has been used already or has another name.
+    pub(crate) fn inherit(&mut self, old: Self) {
+        self.waits.0.merge(&old.waits.0);
+        if self.attempts > 0 || (old.name.is_some() && self.name != old.name) {
+            return;
+        }
+        (self.key, self.circuits, self.routes) = (old.key, old.circuits, old.routes);
+        (self.attempts, self.rounds, self.risks) = (old.attempts, old.rounds, old.risks);
+        self.changes = old.changes;
+        let mut members = self.pool.members().to_vec();
+        // The old addresses serve until the first lookup.
+        if self.is_unresolved() && old.name.is_some() {
+            self.absent_since = old.absent_since;
+            members.extend(
+                old.pool
+                    .members()
+                    .iter()
+                    .filter(|it| it.endpoint.tier == Tier::Primary)
+                    .cloned(),
+            );
+        }
+        self.succeed(&old.pool, members);
+        self.set_ejection(self.ejection);
+    }
+
+    /// Makes these `members` the list after the `old` one. An endpoint that stays in its tier keeps its state.
+    fn succeed(&mut self, old: &Pool, mut members: Vec<Member>) {
+        let now = self.age(Instant::now());
+        let usual = median(old.ready()).map(|usual| PeakEwma::new(usual.as_secs_f64(), now));
+        let is_first = self.attempts == 0 && self.discovery.is_none();
+        for member in &mut members {
+            let Endpoint { key, tier, .. } = *member.endpoint;
+            match old.index(key, tier).map(|index| &old[index]) {
+                Some(same) if same.endpoint.is_named_as(&member.endpoint) => {
+                    member.clone_from(same)
+                }
+                _ => {
+                    member.latency = usual;
+                    if !is_first {
+                        self.report(member, State::EndpointReady, "it has joined the list");
+                    }
+                }
+            }
+        }
+        self.pool = Pool::new(members);
+        self.publish();
+        for member in old
+            .members()
+            .iter()
+            .filter(|it| !is_first && !self.pool.contains(it.endpoint.key))
+        {
+            self.report(member, State::EndpointRemoved, "it has left the list");
+        }
+        if self.endpoints().any(|endpoint| !old.contains(endpoint.key)) {
+            self.close_circuits();
+        }
+        if let Some(discovery) = &self.discovery {
+            discovery.set_resolved(!self.is_unresolved());
+        }
+    }
+
+    /// Whether it follows a name, and has no address for it.
+    fn is_unresolved(&self) -> bool {
+        self.discovery.is_some() && self.pool.lists([true, false]).all(<[_]>::is_empty)
+    }
+
+    /// The tier that holds the write of `pin` now. `None` if the write went to another set.
+    pub(crate) fn tier_of(&self, pin: &TierPin) -> Option<Tier> {
+        let mut tiers = [pin.tier, Tier::Primary, Tier::Fallback].into_iter();
+        let tier = tiers.find(|tier| self.pool.index(pin.endpoint.into(), *tier).is_some());
+        tier.or((self.key == pin.set.into()).then_some(pin.tier))
+    }
+
+    pub(crate) fn origins(&self, tier: Tier) -> impl Iterator<Item = &Origin> {
+        self.endpoints()
+            .filter(move |endpoint| endpoint.tier == tier)
+            .map(|endpoint| &*endpoint.origin)
+    }
+
+    pub(crate) fn snapshot(&self, now: Instant) -> Vec<EndpointSnapshot> {
+        let snapshot = |member: &Member| {
+            let is_ejected = member.health.is_ejected();
+            EndpointSnapshot {
+                origin: member.endpoint.origin.as_str().to_owned(),
+                is_fallback: member.endpoint.tier == Tier::Fallback,
+                state: if is_ejected {
+                    State::EndpointEjected
+                } else {
+                    State::EndpointReady
+                },
+                reason: is_ejected.then_some(member.health.reason),
+                in_flight: member.load(),
+                latency_seconds: member.seconds(self.age(now)),
+            }
+        };
+        self.pool.members().iter().map(snapshot).collect()
+    }
+
+    pub(crate) fn set_shares_credentials(&mut self, shares: bool) {
+        self.shares_credentials = shares;
+        self.publish();
+    }
+
+    pub(crate) fn publish(&self) {
+        let listed = |tier| self.endpoints().filter(move |it| it.tier == tier);
+        let primary_last = listed(Tier::Fallback).chain(listed(Tier::Primary));
+        self.directory.store(Arc::new(Directory {
+            key: self.key,
+            name: self.name.clone(),
+            tiers: primary_last.map(|it| (it.key, it.tier)).collect(),
+            shares_credentials: self.shares_credentials,
+            follows_name: self.discovery.is_some(),
+            changes: self.changes.clone(),
+        }));
+    }
+
+    /// Whether the next attempt could go now to an endpoint that the call has not tried.
+    pub(crate) fn has_untried(&self, call: &Constraints<'_>) -> bool {
+        let ranks = call.sample(
+            &self.pool,
+            call.ranking(&self.pool, &self.waits, |_| false),
+            0.0,
+        );
+        let best = ranks.iter().map(|(_, rank)| rank).min();
+        best.is_some_and(|rank| !rank.is_tried)
+    }
+
+    /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
+    /// and the more endpoints there are, the more often it probes.
+    pub(crate) fn adapt(&self, config: &mut BreakerConfig) {
+        let count = self.pool.members().len().max(1) as u32;
+        if let Some(ejection) = &self.ejection {
+            config.failures = config.failures.min(ejection.failures.saturating_mul(count));
+        }
+        if count > ENDPOINTS_FOR_A_PROBE {
+            config.probes = config
+                .probes
+                .shared_by(count.div_ceil(ENDPOINTS_FOR_A_PROBE));
+        }
+    }
+
+    /// How far an outage reaches. It remembers to close the `circuits` when an endpoint is new or back.
+    pub(crate) fn extent(&mut self, route: Key, circuits: &Arc<Circuits>, now: Instant) -> Extent {
+        let is_other = |other: &Weak<_>| other.as_ptr() != Arc::as_ptr(circuits);
+        (self.circuits).retain(|other| other.strong_count() > 0 && is_other(other));
+        self.circuits.push(Arc::downgrade(circuits));
+
+        let all = |has_failed: &dyn Fn(&Health) -> bool| {
+            let is_waiting = |member| self.waits.of(member, Some(route), now).is_some();
+            (self.pool.members().iter())
+                .all(|member| has_failed(&member.health) || is_waiting(member))
+        };
+        Extent {
+            is_origin: all(&|it| it.last.is_outage()),
+            is_route: all(&|it| {
+                it.has_failed(route) || it.is_ejected() || it.last == Verdict::Down
+            }),
+        }
+    }
+
+    /// How many attempts are in flight on endpoints that have failed. `None` if none has.
+    pub(crate) fn attempts_at_risk(&self) -> Option<usize> {
+        self.pool
+            .failing()
+            .map(Member::load)
+            .reduce(usize::saturating_add)
+    }
+
+    /// The wait until any endpoint may be asked.
+    pub(crate) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
+        call.pause(&self.pool, &self.waits)
+    }
+
+    /// Chooses the endpoint of an attempt. `None` if the call may use none.
+    pub(crate) fn choose(
+        &mut self,
+        call: &Constraints<'_>,
+        candidate: &Candidate<'_>,
+        has_check: bool,
+        draw: f64,
+    ) -> Option<EndpointLease> {
+        let (patience, now) = (self.routes.patience(call.route), call.now);
+        let is_routes_fault = self.is_routes_fault(call.route, now);
+        let age = self.age(now);
+        let (failing, pool) = (self.pool.next_failing(), &self.pool);
+        let is_risky = |member: &Member| match member.health.failures(call.route) {
+            _ if self.ejection.is_none() => false,
+            0 => !candidate.is_repeatable && member.is_silent(patience, now),
+            _ => !member.health.is_free_for(candidate),
+        };
+        // One that seems to hang has enough attempts to show when it is back.
+        let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
+        let (ranks, best, failed) = {
+            let rank = call.ranking(pool, &self.waits, is_risky);
+            // The low bits, since the high ones choose the pair below.
+            let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
+            let best = ranks.iter().map(|(_, rank)| *rank).min()?;
+            let failed = failing
+                .into_iter()
+                .filter(|index| has_failed(&pool[*index].health));
+            let is_retry = !call.tried.is_empty();
+            let failed = failed
+                .filter_map(rank)
+                .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
+            (
+                ranks,
+                best,
+                failed
+                    .map(|(index, _)| index)
+                    .collect::<SmallVec<[_; SAMPLE]>>(),
+            )
+        };
+        if candidate.is_repeatable {
+            self.risks.last_repeatable = Some(now);
+        }
+        if let Some(config) = self.ejection.filter(|_| !is_routes_fault)
+            && let Some(index) = (self.risks).choose_probe(
+                &mut self.pool,
+                &config,
+                failed,
+                candidate,
+                has_check,
+                age,
+            )
+        {
+            return Some(self.lease(index, true, now));
+        }
+
+        // The power of two choices.
+        let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
+        let pair = two_of(candidates().count(), draw).map(|nth| candidates().nth(nth));
+        let pair = [pair[0]?.0, pair[1]?.0];
+        let load = |index: usize| {
+            let member = &self.pool[index];
+            // Calls that lose nothing by it find out soon whether it is to be ejected.
+            let is_on_trial = self.ejection.is_some() && member.health.failures(call.route) > 0;
+            let is_tested = is_on_trial && member.health.is_free_for(candidate);
+            (member.seconds(age).filter(|_| !is_tested), member.load())
+        };
+        Some(self.lease(
+            pair[usize::from(is_second_better(pair.map(load)))],
+            false,
+            now,
+        ))
+    }
+
+    /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
+    pub(crate) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
+        let usable = (0..self.pool.members().len()).filter_map(call.ranking(
+            &self.pool,
+            &self.waits,
+            |_| false,
+        ));
+        let (index, _) = usable.min_by_key(|(index, _)| {
+            let member = &self.pool[*index];
+            (member.health.awaits_check(), member.last_attempt)
+        })?;
+        Some(self.lease(index, true, call.now))
+    }
+
+    /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.
+    pub(crate) fn trusts_head(&self, endpoint: &Endpoint) -> bool {
+        let health = self
+            .pool
+            .index_of(endpoint)
+            .map(|index| &self.pool[index].health);
+        health.is_some_and(|health| health.is_ejected() && !health.fails_late)
+    }
+
+    /// Records how long an attempt has waited for its response.
+    pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
+        if let Some(index) = self.pool.index_of(endpoint) {
+            let took = result.ended - result.started;
+            self.pool
+                .update(index, |member| member.last_latency = Some(took));
+            self.add_latency(index, took, result.ended);
+        }
+    }
+
+    /// Records how an attempt of this `route` has ended: with the head of its response, unless it `is_late`.
+    pub(crate) fn record(
+        &mut self,
+        endpoint: &Endpoint,
+        route: Key,
+        result: &Feedback,
+        is_late: bool,
+    ) {
+        let (now, index) = (
+            self.risks.moment(result.ended),
+            self.pool.index_of(endpoint),
+        );
+        let Some(index) =
+            index.filter(|_| self.routes.record(route, endpoint.key, result).is_some())
+        else {
+            return;
+        };
+        if let Some(discovery) = self
+            .discovery
+            .as_ref()
+            .filter(|_| result.verdict == Verdict::Down)
+        {
+            discovery.hurry();
+        }
+        let was_all_ejected = self.pool.ready().next().is_none();
+        let is_routes_fault =
+            result.verdict != Verdict::Down && self.is_routes_fault(route, now.time);
+        if result.timeout.is_none() {
+            self.pool
+                .update(index, |member| member.last_heard = Some(now.time));
+        }
+        if is_routes_fault && result.verdict != Verdict::Up {
+            // Its earlier failures of this route were no fault of its own, so their penalty goes.
+            let age = self.age(now.time);
+            let unpenalized = |took: Duration| PeakEwma::new(took.as_secs_f64(), age);
+            (self.pool).update(index, |it| it.latency = it.last_latency.map(unpenalized));
+        }
+        let record = |health: &mut Health| health.record(route, result, is_routes_fault, now);
+        if !self.update_health(index, "an attempt has succeeded", record) {
+            return;
+        }
+        if result.verdict != Verdict::Up {
+            self.record_failure(index, route, result, is_late);
+        } else if was_all_ejected {
+            // The outage was a common one. The first to return must not carry all the load for long.
+            self.pool.update_all(|member| member.health.hasten());
+        }
+    }
+
+    fn record_failure(&mut self, index: usize, route: Key, result: &Feedback, is_late: bool) {
+        let now = result.ended;
+        self.pool
+            .update(index, |member| member.health.fails_late = is_late);
+        let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
+        let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
+        let waited = if is_late {
+            Duration::ZERO
+        } else {
+            now - result.started
+        };
+        self.add_latency(index, waited.max(penalty), now);
+
+        if let Some(config) = self.ejection
+            && let Some(reason) = config.reason(&self.pool, index, (route, &self.routes), now)
+        {
+            self.update_health(index, reason, |health| health.eject(&config, reason, now));
+        }
+    }
+
+    fn add_latency(&mut self, index: usize, took: Duration, now: Instant) {
+        let now = self.age(now);
+        let latency = |it: &mut Member| {
+            it.latency
+                .get_or_insert(PeakEwma::new(0.0, now))
+                .record(took, now)
+        };
+        self.pool.update(index, latency);
+    }
+
+    /// Changes the health of a member, and reports it with this `reason` if that ejects it or takes it back.
+    fn update_health<T>(
+        &mut self,
+        index: usize,
+        reason: &'static str,
+        change: impl FnOnce(&mut Health) -> T,
+    ) -> T {
+        let was_ejected = self.pool[index].health.is_ejected();
+        let value = self.pool.update(index, |member| change(&mut member.health));
+        match (was_ejected, self.pool[index].health.is_ejected()) {
+            (false, true) => self.report(&self.pool[index], State::EndpointEjected, reason),
+            (true, false) => {
+                self.report(&self.pool[index], State::EndpointReady, reason);
+                // Its latency is that of the fault.
+                self.pool.update(index, |member| member.latency = None);
+            }
+            _ => {}
+        }
+        value
+    }
+
+    fn report(&self, member: &Member, state: State, reason: &'static str) {
+        let origin = member.endpoint.origin.as_str().to_owned();
+        self.changes.add(StateChange {
+            state,
+            reason,
+            origin,
+            part: None,
+        });
+    }
+
+    /// Runs the health `check` for each endpoint that awaits one, and for no other. `set` is this one.
+    pub(crate) fn run_checks(
+        &mut self,
+        check: &HealthCheck,
+        set: impl Fn() -> Weak<Mutex<Self>>,
+        now: Instant,
+    ) {
+        let is_idle = self.checkers.0.is_empty() && !check.is_set();
+        if is_idle || (self.pool.failing().len() > SAMPLE && self.checkers.1 > Some(now)) {
+            return;
+        }
+        let mut running = mem::take(&mut self.checkers.0);
+        let Some(config) = self.ejection else {
+            return;
+        };
+        self.checkers.1 = Some(after(now, CHECKS_INTERVAL));
+        for member in self
+            .pool
+            .failing()
+            .filter(|member| member.health.awaits_check())
+        {
+            let key = member.endpoint.key;
+            let mut checker = running.remove(&key).unwrap_or_default();
+            check.run(
+                &mut checker,
+                (member.health.interval(&config), config.probes),
+                || {
+                    let set = set();
+                    (vec![member.endpoint.to_checked()], move |passed: Passed| {
+                        if let Some(set) = set.upgrade() {
+                            lock(&set).check_passed(key, passed.has_seen_outage);
+                        }
+                    })
+                },
+            );
+            self.checkers.0.insert(key, checker);
+        }
+    }
+
+    pub(crate) fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
+        self.checkers.0.remove(&endpoint);
+        let mut indices = [Tier::Primary, Tier::Fallback].into_iter();
+        let pass = |health: &mut Health| health.check_passed(has_seen_outage, Instant::now());
+        if let Some(index) = indices.find_map(|tier| self.pool.index(endpoint, tier))
+            && self.update_health(index, "its health check has passed", pass)
+        {
+            self.close_circuits();
+        }
+    }
+
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
+        self.pool.members().iter().map(|member| &member.endpoint)
+    }
+
+    /// Whether the route fails on several endpoints while other routes work.
+    fn is_routes_fault(&mut self, route: Key, now: Instant) -> bool {
+        let route = self.routes.get(route, now);
+        route.is_some_and(|route| route.fails_on_several) && self.routes.any_works(now)
+    }
+
+    fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
+        self.attempts += 1;
+        self.rounds += 1.0 / self.pool.members().len() as f64;
+        let config = self.ejection.filter(|_| is_probe);
+        self.pool.update(index, |member| {
+            member.last_attempt = self.attempts;
+            let probe = config.and_then(|config| member.health.start_probe(&config, now));
+            member.lease(probe, now)
+        })
+    }
+
+    fn age(&self, time: Instant) -> Age {
+        Age {
+            time,
+            rounds: self.rounds,
+        }
+    }
+
+    fn close_circuits(&mut self) {
+        for circuits in self.circuits.drain(..).filter_map(|it| it.upgrade()) {
+            circuits.close(Instant::now());
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Which endpoints suit an attempt, and when it may probe one that has failed.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::health::{Moment, RISK_GAP};
+use super::load::Age;
+use super::member::Member;
+use super::pool::{Pool, SAMPLE, shuffled};
+use crate::rt::Instant;
+use crate::shared::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
+use crate::types::Tier;
+
+/// While repeatable requests come at least this often, they alone try an endpoint that has failed.
+const REPEATABLE_GAP: Duration = Duration::from_secs(1);
+
+/// What one call may use.
+pub(crate) struct Constraints<'a> {
+    pub(crate) route: Key,
+    /// Sorted.
+    pub(crate) tried: &'a [Key],
+    /// Whether it may use each tier.
+    pub(crate) tiers: [bool; 2],
+    pub(crate) waits: &'a Waits,
+    pub(crate) now: Instant,
+}
+
+/// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
+pub(crate) struct EndpointWaits(pub(crate) SharedPauses);
+
+/// Keeps down the calls that are lost to probes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Risks {
+    /// How many calls could have been risked on a probe and were not, and how many when one last was.
+    spared: u64,
+    last_risk: Option<u64>,
+    pub(crate) last_repeatable: Option<Instant>,
+}
+
+/// How well an endpoint suits an attempt. The least is the best, and the first field counts most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    /// This call could not connect to it. One dead fallback stands for all.
+    is_dead: bool,
+    is_ejected: bool,
+    /// Another call could not connect to it, and this one has no attempts to spare.
+    is_down: bool,
+    pub(crate) is_tried: bool,
+    /// It has asked another route to wait.
+    is_avoided: bool,
+    is_fallback: bool,
+    /// It has just failed or seems to hang, and the same again would lose this call.
+    is_risky: bool,
+}
+
+impl Rank {
+    /// Whether no other in its list can be better.
+    fn is_best_of_list(self) -> bool {
+        !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
+    }
+
+    /// A retry has few attempts left, so it probes only in a tier that has nothing better.
+    pub(crate) fn is_worth_probing(self, best: Self, is_retry: bool) -> bool {
+        let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
+        (self.is_ejected || (self.is_risky && !best.is_risky))
+            && !self.is_tried
+            && self.is_avoided <= best.is_avoided
+            && self.is_fallback <= best.is_fallback
+            && (!is_retry || is_needed)
+    }
+}
+
+impl Constraints<'_> {
+    /// The wait until any endpoint may be asked.
+    pub(crate) fn pause(&self, pool: &Pool, waits: &EndpointWaits) -> Option<Pause> {
+        let mut shortest: Option<Pause> = None;
+        if !self.has_waits(waits) {
+            return None;
+        }
+        for &index in pool.lists(self.tiers).flatten() {
+            let pause = self.pause_of(&pool[index], waits)?;
+            if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
+                shortest = Some(pause);
+            }
+        }
+        shortest
+    }
+
+    /// Gives the rank of the member at an index, unless the call may not use it now.
+    pub(crate) fn ranking<'a>(
+        &'a self,
+        pool: &'a Pool,
+        waits: &'a EndpointWaits,
+        is_risky: impl Fn(&Member) -> bool + 'a,
+    ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
+        let is_tried = |member: &Member| self.tried.binary_search(&member.endpoint.key).is_ok();
+        let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
+        let is_dead = move |member: &Member| is_down(member) && is_tried(member);
+        let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
+        let has_waits = self.has_waits(waits);
+        move |index| {
+            let member = &pool[index];
+            let is_fallback = member.endpoint.tier == Tier::Fallback;
+            let is_usable = self.tiers[member.endpoint.tier as usize]
+                && !(has_waits && self.pause_of(member, waits).is_some());
+            let rank = || Rank {
+                is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
+                is_ejected: member.health.is_ejected(),
+                is_down: is_down(member),
+                is_tried: is_tried(member),
+                is_avoided: has_waits && waits.of(member, None, self.now).is_some(),
+                is_fallback,
+                is_risky: is_risky(member),
+            };
+            is_usable.then(|| (index, rank()))
+        }
+    }
+
+    /// A few members with their `rank`, among which are the best ones or as good as those.
+    ///
+    /// `draw` is a uniform number from 0 up to 1.
+    pub(crate) fn sample(
+        &self,
+        pool: &Pool,
+        rank: impl Fn(usize) -> Option<(usize, Rank)>,
+        draw: f64,
+    ) -> SmallVec<[(usize, Rank); SAMPLE]> {
+        if pool.members().len() <= SAMPLE {
+            return (0..pool.members().len()).filter_map(rank).collect();
+        }
+        let mut found = SmallVec::<[(usize, Rank); SAMPLE]>::new();
+        for list in pool.lists(self.tiers) {
+            // Tried ones only if the list has no other.
+            let is_tried =
+                |index: &usize| self.tried.binary_search(&pool[*index].endpoint.key).is_ok();
+            let before = found.len();
+            for wants_tried in [false, true] {
+                let wanted = shuffled(list, draw).filter(|index| is_tried(index) == wants_tried);
+                // While most that are not yet ejected fail, it searches on for one that does not.
+                let ranked = (wanted.filter_map(&rank).enumerate())
+                    .take_while(|(count, (_, rank))| *count < SAMPLE || !rank.is_ejected)
+                    .filter(|(count, (_, rank))| *count < SAMPLE || rank.is_best_of_list());
+                for (_, ranked) in ranked {
+                    found.push(ranked);
+                    if found
+                        .iter()
+                        .filter(|(_, rank)| rank.is_best_of_list())
+                        .count()
+                        == 2
+                    {
+                        return found;
+                    }
+                }
+                if found.len() > before {
+                    break;
+                }
+            }
+        }
+        found
+    }
+
+    /// False if no server has ever asked for a wait, as is usual.
+    fn has_waits(&self, waits: &EndpointWaits) -> bool {
+        waits.0.is_used() || !self.waits.is_empty()
+    }
+
+    fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {
+        let (endpoint, now) = (&member.endpoint, self.now);
+        let own = self.waits.of(endpoint.tier, endpoint.key, now);
+        Pause::later(own, waits.of(member, Some(self.route), now), now)
+    }
+}
+
+impl EndpointWaits {
+    pub(crate) fn record(&self, endpoint: Key, route: Key, pause: Pause) {
+        for route in [None, Some(route)] {
+            self.0.announce(Key::of(&(endpoint, route)), pause);
+        }
+    }
+
+    /// The wait that `member` has asked of this `route`, or else of any.
+    pub(crate) fn of(&self, member: &Member, route: Option<Key>, now: Instant) -> Option<Pause> {
+        self.0
+            .current(|| Key::of(&(member.endpoint.key, route)), now)
+    }
+}
+
+impl Risks {
+    pub(crate) fn moment(&self, time: Instant) -> Moment {
+        let spared = self.spared;
+        Moment { time, spared }
+    }
+
+    /// Which of these endpoints, that have failed, a call is to probe now. A call that a failure
+    /// would lose leaves that to repeatable ones while they come, and is rarely risked.
+    pub(crate) fn choose_probe(
+        &mut self,
+        pool: &mut Pool,
+        config: &Ejection,
+        indices: impl IntoIterator<Item = usize>,
+        candidate: &Candidate<'_>,
+        has_check: bool,
+        age: Age,
+    ) -> Option<usize> {
+        let now = age.time;
+        let (moment, mut is_spared) = (self.moment(now), false);
+        let are_repeatables_coming =
+            (self.last_repeatable).is_some_and(|last| now - last < REPEATABLE_GAP);
+        let may_risk = self
+            .last_risk
+            .is_none_or(|last| self.spared - last >= RISK_GAP);
+        for index in indices {
+            let health = &pool[index].health;
+            if !health.is_probe_due(config, now) || (has_check && health.awaits_check()) {
+                continue;
+            }
+            if health.is_free_for(candidate) {
+                return Some(index);
+            }
+            if !(health.is_transient && are_repeatables_coming) {
+                let count = pool.members().len();
+                if may_risk && health.is_risk_due(moment, pool.is_slow(index, age), count) {
+                    pool.update(index, |member| member.health.record_risk(moment));
+                    self.last_risk = Some(self.spared);
+                    return Some(index);
+                }
+                is_spared = true;
+            }
+        }
+        self.spared += u64::from(is_spared);
+        None
+    }
+}

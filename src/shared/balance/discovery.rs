@@ -1,0 +1,200 @@
+//! Follows the addresses of a name, and holds calls until the first are known.
+
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tower::BoxError;
+
+use super::MAX_ENDPOINTS;
+use super::balancer::Balancer;
+use crate::rt::{Aborted, Instant, Task, isolated, sleep, timeout};
+use crate::shared::gate::{Answer, Gate, Queue, Rule, Standing};
+use crate::sync::lock;
+use crate::types::{Origin, Tier};
+
+/// The shortest and the usual time between two lookups.
+const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A name that has had no address for this long loses its list. A shorter gap may be a fault of
+/// the DNS, but an address that its pod has given up is soon given to another.
+pub(crate) const LONGEST_ABSENCE: Duration = Duration::from_secs(60);
+
+/// How resolvers say that a name does not exist or has no address: those of glibc, musl and macOS,
+/// and hickory. std gives these errors no kind, so only their text tells them from a failed lookup.
+const ABSENT: [&str; 6] = [
+    "Name or service not known",
+    "No address associated with",
+    "Name does not resolve",
+    "Name has no usable address",
+    "nodename nor servname provided",
+    "no records found",
+];
+
+/// The same on Windows: `WSAHOST_NOT_FOUND` and `WSANO_DATA`.
+const ABSENT_CODES: [i32; 2] = [11_001, 11_004];
+
+const MAX_WAITING: usize = 100_000;
+
+pub(crate) type Lookup = Pin<Box<dyn Future<Output = Result<Vec<IpAddr>, BoxError>> + Send>>;
+pub(crate) type Resolver = dyn Fn(String) -> Lookup + Send + Sync;
+
+/// The lookups of one set. Dropping this ends them.
+pub(crate) struct Discovery {
+    name: Arc<Origin>,
+    resolver: Arc<Resolver>,
+    hurry: Arc<Notify>,
+    task: Option<Task>,
+    pub(crate) first_answer: Arc<Gate<FirstAnswer>>,
+}
+
+/// The rule for calls that are made before there is any address. It has the time of that answer.
+pub(crate) struct FirstAnswer(Option<Instant>);
+
+impl Discovery {
+    pub(crate) fn new(name: Arc<Origin>, resolver: Arc<Resolver>) -> Self {
+        Self {
+            name,
+            resolver,
+            hurry: Arc::default(),
+            task: None,
+            first_answer: Gate::new(FirstAnswer(None)),
+        }
+    }
+
+    /// Sees that the lookups for this `set` go on for as long as the current runtime does.
+    pub(crate) fn run(&mut self, set: impl FnOnce() -> Weak<Mutex<Balancer>>) {
+        let task = self.task.get_or_insert_with(|| {
+            let (name, resolver, hurry, set) = (
+                self.name.clone(),
+                self.resolver.clone(),
+                self.hurry.clone(),
+                set(),
+            );
+            Task::new(move || follow(name.clone(), resolver.clone(), hurry.clone(), set.clone()))
+        });
+        task.join();
+    }
+
+    pub(crate) fn host(&self) -> &str {
+        self.name.authority.host()
+    }
+
+    /// Asks for a lookup soon, because an endpoint is down.
+    pub(crate) fn hurry(&self) {
+        self.hurry.notify_one();
+    }
+
+    /// Makes the calls that wait for the first addresses look again, because a reload has replaced the set.
+    pub(crate) fn wake_all(&self) {
+        self.first_answer.update(|_, queue| queue.offer_all());
+    }
+
+    /// Lets the calls go that wait for addresses, or else makes later ones wait again.
+    pub(crate) fn set_resolved(&self, is_resolved: bool) {
+        let since = |rule: &FirstAnswer| is_resolved.then(|| rule.0.unwrap_or_else(Instant::now));
+        self.first_answer.update(|rule, _| rule.0 = since(rule));
+    }
+}
+
+impl Rule for FirstAnswer {
+    /// Until when the call can wait.
+    type Request<'a> = Instant;
+    type Pass = ();
+
+    fn next_turn(&self, _: usize) -> Option<Instant> {
+        self.0
+    }
+
+    fn admit(
+        &mut self,
+        until: &mut Instant,
+        standing: Standing,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Answer<()> {
+        let has_room = standing != Standing::Outside || queue.len() < MAX_WAITING;
+        match self.0 {
+            Some(_) => Answer::Go(()),
+            None if has_room && now < *until => Answer::Wait(*until),
+            None => Answer::Reject(INTERVAL[1]),
+        }
+    }
+}
+
+async fn follow(
+    name: Arc<Origin>,
+    resolver: Arc<Resolver>,
+    hurry: Arc<Notify>,
+    set: Weak<Mutex<Balancer>>,
+) {
+    let (mut has_failed, mut pause) = (false, INTERVAL[0]);
+    loop {
+        let (found, Some(set)) = (look_up(&name, resolver.clone()).await, set.upgrade()) else {
+            return;
+        };
+        let fault = match found {
+            Ok(origins) if origins.is_empty() => {
+                lock(&set).name_is_absent(Instant::now());
+                Some("the name has no addresses".into())
+            }
+            Ok(origins) => {
+                lock(&set).replace(Tier::Primary, origins);
+                pause = INTERVAL[1];
+                None
+            }
+            Err(reason) => Some(reason),
+        };
+        drop(set);
+        if let Some(reason) = fault.as_ref().filter(|_| !has_failed) {
+            tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
+        }
+        has_failed = fault.is_some();
+        sleep(INTERVAL[0]).await;
+        let _ = timeout(pause - INTERVAL[0], hurry.notified()).await;
+        pause = INTERVAL[1].min(pause * 2);
+    }
+}
+
+/// The origins at the addresses of a `name`, or why the lookup has failed.
+async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, String> {
+    let host = name.bare_host().to_owned();
+    let mut addresses = match isolated(LOOKUP_TIMEOUT, async move { resolver(host).await }).await {
+        Ok(Err(error)) if is_absence(&error) => Vec::new(),
+        Ok(found) => found.map_err(|error| error.to_string())?,
+        Err(Aborted::Panicked) => return Err("the resolver has panicked".into()),
+        Err(Aborted::TimedOut) => return Err("the resolver has not answered in time".into()),
+    };
+    addresses.sort_unstable();
+    addresses.dedup();
+    addresses.truncate(MAX_ENDPOINTS);
+    let origin = |address| {
+        Origin::parse(&format!(
+            "{}://{}",
+            name.scheme,
+            SocketAddr::new(address, name.port())
+        ))
+    };
+    Ok(addresses
+        .into_iter()
+        .filter_map(|it| origin(it).ok())
+        .collect())
+}
+
+/// Whether the resolver has answered that the name has no address, rather than failed to answer.
+fn is_absence(error: &BoxError) -> bool {
+    let code = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+    let text = error.to_string();
+    code.is_some_and(|code| ABSENT_CODES.contains(&code))
+        || ABSENT.iter().any(|words| text.contains(words))
+}
+
+/// The system's resolver, as tokio runs it.
+#[cfg(feature = "dns")]
+pub(crate) async fn system_lookup(host: String) -> std::io::Result<Vec<IpAddr>> {
+    let found = tokio::net::lookup_host((host, 0)).await?;
+    Ok(found.map(|address| address.ip()).collect())
+}

@@ -1,0 +1,282 @@
+//! The user's list of endpoints.
+
+pub(super) mod balancer;
+pub(super) mod choice;
+pub(super) mod directory;
+pub(super) mod discovery;
+pub(super) mod ejection;
+pub(super) mod health;
+pub(super) mod load;
+pub(super) mod member;
+pub(super) mod placement;
+pub(super) mod pool;
+pub(super) mod trailing;
+
+use std::collections::HashSet;
+use std::fmt;
+use std::net::IpAddr;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use arc_swap::{ArcSwap, Guard};
+use tower::BoxError;
+
+use self::balancer::Balancer;
+use self::directory::Directory;
+use self::discovery::{Discovery, Lookup};
+use super::{Ejection, Key};
+use crate::sync::lock;
+use crate::types::{EndpointError, Origin, Tier, parse_authority};
+
+pub(super) const MAX_ENDPOINTS: usize = 4_096;
+
+/// The replicas of one service, for [`Policy::endpoints`](crate::Policy::endpoints).
+///
+/// The layer writes an endpoint's origin into the URI of each attempt. It does so for a request
+/// whose URI has no authority, or names a listed endpoint or the set's [name](Self::named). Any
+/// other request passes as it is, so its credentials never go to another host. A `Host` header that
+/// you set is kept.
+///
+/// Each attempt goes to the better of two random endpoints, by latency and by attempts in flight.
+/// A retry goes to one that the call has
+/// not tried, without a backoff. An endpoint that keeps failing is [ejected](Ejection), and probed until it has
+/// recovered. The [manual](crate::manual::replicas) has the exact rules.
+///
+/// Clones share the list and the health of its endpoints.
+///
+/// ```
+/// use tower_safe_retry::{Endpoints, Policy, SafeRetryLayer};
+///
+/// let endpoints = Endpoints::new(["http://a:80", "http://b:80"])?.fallback(["https://dr.example.test"])?;
+/// let layer = SafeRetryLayer::new(Policy::new().endpoints(endpoints.clone()));
+///
+/// // Later, from service discovery:
+/// endpoints.replace(["http://a:80", "http://c:80"])?;
+/// # Ok::<(), tower_safe_retry::EndpointError>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Endpoints(Arc<Mutex<Balancer>>, Arc<ArcSwap<Directory>>);
+
+// The directory is replaced whole, so a panic cannot leave it half changed.
+impl UnwindSafe for Endpoints {}
+impl RefUnwindSafe for Endpoints {}
+
+impl Endpoints {
+    /// A set of up to 4,096 primary endpoints, each written as `http://host:port` or `https://host`.
+    ///
+    /// An origin that is listed twice counts once.
+    ///
+    /// # Errors
+    ///
+    /// If the list is empty or too long, or an entry is not an HTTP origin.
+    pub fn new(origins: impl IntoIterator<Item: ToString>) -> Result<Self, EndpointError> {
+        let endpoints = Self::of(Balancer::new());
+        endpoints.replace(origins)?;
+        Ok(endpoints)
+    }
+
+    /// The endpoints at the addresses of a name, such as `https://orders.shop.svc:8443`.
+    ///
+    /// It looks the name up every 5 s, and soon after an endpoint is down. A lookup that fails keeps the
+    /// last list. A name that has had no address for a minute loses it. Calls wait while there is none. The lookups run on a
+    /// task that ends with the last clone of this set.
+    ///
+    /// The origin also [names](Self::named) the set. For TLS, put a [`PerEndpoint`](crate::PerEndpoint)
+    /// inside the retry layer. The manual has [a guide](crate::manual::guides::kubernetes).
+    ///
+    /// # Errors
+    ///
+    /// If `origin` is not an HTTP origin.
+    #[cfg(feature = "dns")]
+    pub fn resolve(origin: &str) -> Result<Self, EndpointError> {
+        Self::resolve_with(origin, discovery::system_lookup)
+    }
+
+    /// Like [`resolve`](Self::resolve), with a `resolver` of your own. It is given the host.
+    ///
+    /// For a name that does not exist, return no addresses. An error of the system's resolver or of
+    /// hickory that says so counts the same. A lookup that panics or takes over 10 s has failed.
+    ///
+    /// # Errors
+    ///
+    /// If `origin` is not an HTTP origin.
+    pub fn resolve_with<F, A, E>(
+        origin: &str,
+        resolver: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Result<Self, EndpointError>
+    where
+        F: Future<Output = Result<A, E>> + Send + 'static,
+        A: IntoIterator<Item = IpAddr>,
+        E: Into<BoxError>,
+    {
+        let endpoints = Self::unresolved(origin, resolver)?;
+        drop(endpoints.lock_for_call());
+        Ok(endpoints)
+    }
+
+    /// Like [`resolve_with`](Self::resolve_with), but the lookups start with the first call.
+    pub(crate) fn unresolved<F, A, E>(
+        origin: &str,
+        resolver: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Result<Self, EndpointError>
+    where
+        F: Future<Output = Result<A, E>> + Send + 'static,
+        A: IntoIterator<Item = IpAddr>,
+        E: Into<BoxError>,
+    {
+        let resolver = move |host| -> Lookup {
+            let lookup = resolver(host);
+            Box::pin(async { Ok(lookup.await.map_err(Into::into)?.into_iter().collect()) })
+        };
+        let (name, mut balancer) = (Origin::parse(origin)?, Balancer::new());
+        // With its port, so that the name does not stand for the host's other ports too.
+        let authority = format!("{}:{}", name.authority.host(), name.port()).parse();
+        balancer.set_name(authority.unwrap_or(name.authority.clone()));
+        balancer.discovery = Some(Discovery::new(name.into(), Arc::new(resolver)));
+        Ok(Self::of(balancer))
+    }
+
+    /// Sets the endpoints that a call uses only when no primary one is left for it.
+    ///
+    /// A write that may have been applied never moves between the two tiers, since another region
+    /// may not know its idempotency key.
+    ///
+    /// A request loses its credentials on the way there, since the fallback may be another provider.
+    /// Give that tier [its own](crate::manual::replicas#credentials-for-a-fallback), or else
+    /// [share them](Self::share_credentials).
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn fallback(
+        self,
+        origins: impl IntoIterator<Item: ToString>,
+    ) -> Result<Self, EndpointError> {
+        self.set(Tier::Fallback, origins)?;
+        Ok(self)
+    }
+
+    /// Lets a request keep its credentials when it moves to the other tier. Off by default.
+    ///
+    /// Use it if the [fallback](Self::fallback) is the same service, as in another region.
+    pub fn share_credentials(self, share: bool) -> Self {
+        self.lock().set_shares_credentials(share);
+        self
+    }
+
+    /// Gives the set a logical name, such as `orders`, for use in URIs like `http://orders/path`.
+    ///
+    /// The name is never resolved. It suits clients that need an absolute URL, as reqwest does. A name
+    /// without a port stands for every port. Under [`PerEndpoint`](crate::PerEndpoint), it is the name for
+    /// which the certificate of an endpoint that is an IP address must be valid.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is not a host with an optional port.
+    pub fn named(self, name: &str) -> Result<Self, EndpointError> {
+        let host = match name.contains("://") {
+            true => Origin::parse(name)?.authority,
+            false => {
+                parse_authority(name.trim()).map_err(|rule| EndpointError::invalid(name, rule))?
+            }
+        };
+        self.lock().set_name(host);
+        Ok(self)
+    }
+
+    /// Replaces the default [`Ejection`]. With `None`, no endpoint is ejected, so a fallback gets only
+    /// retries. One that fails still counts as slow.
+    pub fn ejection(self, ejection: impl Into<Option<Ejection>>) -> Self {
+        self.lock().set_ejection(ejection.into());
+        self
+    }
+
+    /// Replaces the primary endpoints, for every layer that uses this set.
+    ///
+    /// An endpoint that stays keeps its health. Attempts that are running finish where they are.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new). The set is then unchanged.
+    pub fn replace(&self, origins: impl IntoIterator<Item: ToString>) -> Result<(), EndpointError> {
+        self.set(Tier::Primary, origins)
+    }
+
+    fn of(balancer: Balancer) -> Self {
+        balancer.publish();
+        let directory = balancer.directory.clone();
+        Self(Arc::new(Mutex::new(balancer)), directory)
+    }
+
+    pub(super) fn directory(&self) -> Guard<Arc<Directory>> {
+        self.1.load()
+    }
+
+    /// Locks the set, and sees that its lookups run. It may have been made outside this runtime.
+    pub(super) fn lock_for_call(&self) -> MutexGuard<'_, Balancer> {
+        let mut balancer = self.lock();
+        if let Some(discovery) = &mut balancer.discovery {
+            discovery.run(|| self.downgrade());
+        }
+        balancer
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn downgrade(&self) -> Weak<Mutex<Balancer>> {
+        Arc::downgrade(&self.0)
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Balancer> {
+        lock(&self.0)
+    }
+
+    fn set(
+        &self,
+        tier: Tier,
+        origins: impl IntoIterator<Item: ToString>,
+    ) -> Result<(), EndpointError> {
+        let origins = origins.into_iter().take(MAX_ENDPOINTS + 1);
+        let origins = origins.map(|text| Origin::parse(&text.to_string()));
+        let mut origins = origins.collect::<Result<Vec<_>, _>>()?;
+        let list = if tier == Tier::Primary {
+            "primary"
+        } else {
+            "fallback"
+        };
+        let invalid = |rule| {
+            Err(EndpointError::new(format!(
+                "the list of {list} endpoints {rule}"
+            )))
+        };
+        match origins.len() {
+            0 => return invalid("is empty"),
+            1..=MAX_ENDPOINTS => {}
+            _ => return invalid("has more than 4,096 entries"),
+        }
+        let mut seen = HashSet::new();
+        origins.retain(|origin| seen.insert(Key::of_uri(origin.uri())));
+        self.lock().replace(tier, origins);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Endpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let balancer = self.lock();
+        let list = |tier| balancer.origins(tier).collect::<Vec<_>>();
+        let mut fields = f.debug_struct("Endpoints");
+        fields.field("primary", &list(Tier::Primary));
+        fields.field("fallback", &list(Tier::Fallback));
+        if balancer.ejection != Some(Ejection::new()) {
+            fields.field("ejection", &balancer.ejection);
+        }
+        if balancer.shares_credentials {
+            fields.field("share_credentials", &true);
+        }
+        fields.finish_non_exhaustive()
+    }
+}

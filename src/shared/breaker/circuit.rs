@@ -1,0 +1,391 @@
+//! The rule for the gate of one origin, or of one of its routes.
+
+use std::time::Duration;
+
+use super::BreakerConfig;
+use super::slow_start::Backlog;
+use crate::rt::{Instant, after, earlier};
+use crate::shared::changes::Reporter;
+use crate::shared::gate::{Answer, Queue, Rule, Standing};
+use crate::shared::health::check::Checker;
+use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
+use crate::shared::{Candidate, Feedback, Verdict};
+use crate::types::State;
+
+/// After a failure, and no answer for this long, calls that wait for readiness are held.
+const SILENCE: Duration = Duration::from_millis(100);
+/// The breaker's calls wait this much longer than `hold_for` in a backlog that is moving.
+const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
+
+/// With no call for this long after a probe was due, nothing shows that the origin is still down.
+const STALE_AFTER: Duration = Duration::from_secs(10);
+/// An origin with no call for this long is forgotten.
+const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
+
+/// The bits of a lane. A *free* probe does not lose its call if it fails.
+const FREE: usize = 2;
+/// An *untried* route has not failed lately, so it may work while the others do not.
+const UNTRIED: usize = 1;
+
+/// It holds calls during an outage, lets one probe go at a time, and then releases the backlog.
+///
+/// It holds calls with `wait_for_ready` as soon as the origin is silent. Others are held, and then
+/// rejected, only once the breaker's run of failures has *opened* it.
+pub(crate) struct Circuit {
+    last_answer: Option<Instant>,
+    /// How many attempts have failed since.
+    failures: u32,
+    /// When the last of them failed, if nothing else is left to try.
+    last_failure: Option<Instant>,
+    /// Whether the last of them got no connection.
+    is_down: bool,
+    outage: Option<Outage>,
+    /// Only attempts that began after this count. A slow success from before an outage is no sign
+    /// of recovery, and timeouts from during an outage are no sign of a new one.
+    changed: Instant,
+    last_call: Instant,
+    pub(crate) backlog: Backlog,
+    pub(crate) reporter: Reporter,
+}
+
+struct Outage {
+    opened: Option<Instant>,
+    probes: Probes,
+    /// That of the call which began it. Calls from before and after a reload share it.
+    config: ProbeConfig,
+    /// Whether a call that makes a free probe has come since the last probe.
+    has_seen_free: bool,
+    /// When an untried route gets a probe of its own, so that failing ones cannot crowd it out.
+    /// The second is for free probes.
+    untried_turns: [Option<Instant>; 2],
+    check: CheckState,
+}
+
+enum CheckState {
+    /// There is no health check.
+    Clear,
+    /// No call is a probe until it has passed.
+    Awaited(Checker),
+    /// Calls may probe until the next failure.
+    Passed,
+}
+
+pub(crate) struct Request<'a> {
+    pub(crate) terms: &'a Terms,
+    pub(crate) candidate: Candidate<'a>,
+    /// When the call was first held.
+    pub(crate) held_since: Instant,
+    pub(crate) is_untried: bool,
+    /// Its route has never been tried.
+    pub(crate) is_new: bool,
+    /// Its route works, so the origin's outage does not hold it.
+    pub(crate) is_spared: bool,
+}
+
+/// How the circuit treats one call.
+pub(crate) struct Terms {
+    pub(crate) config: BreakerConfig,
+    pub(crate) has_check: bool,
+    pub(crate) waits_for_ready: bool,
+    /// It is held until this time at least, even if the breaker would reject it.
+    pub(crate) patient_until: Option<Instant>,
+}
+
+/// Why an attempt may go.
+pub(crate) enum Turn {
+    /// Nothing holds it.
+    Free,
+    Probe(#[expect(dead_code, reason = "it is only dropped")] Probe),
+    Backlog,
+}
+
+impl Circuit {
+    pub(crate) fn new(reporter: Reporter, last_answer: Option<Instant>, now: Instant) -> Self {
+        Self {
+            last_answer,
+            failures: 0,
+            last_failure: None,
+            is_down: false,
+            outage: None,
+            changed: now,
+            last_call: now,
+            backlog: Backlog::new(now),
+            reporter,
+        }
+    }
+
+    /// Whether an outage holds calls on these `terms`.
+    pub(crate) fn holds(&mut self, terms: &Terms, now: Instant) -> bool {
+        if !terms.waits_for_ready {
+            return self.opened().is_some();
+        }
+        let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
+        if let Some(since) = self.last_failure.filter(|_| is_silent) {
+            self.begin_outage(terms, since);
+        }
+        self.outage.is_some()
+    }
+
+    /// If it is rejecting calls on these `terms`, how long it is until the next probe.
+    pub(crate) fn rejection(&self, terms: &Terms, now: Instant) -> Option<Duration> {
+        let end = after(self.opened()?, terms.config.hold_for);
+        (Some(end).max(terms.patient_until) <= Some(now)).then(|| self.time_to_turn(FREE, now))
+    }
+
+    /// Records any answer but one that says "unavailable".
+    pub(crate) fn record_answer(&mut self, result: &Feedback, queue: &Queue) {
+        self.last_answer = Some(result.ended);
+        (self.backlog.latency).record(result.ended - result.started, queue.len() > 0);
+        if self.opened().is_none() || self.changed <= result.started {
+            self.close("an attempt was answered", result.ended);
+        }
+    }
+
+    /// Records a failure. It opens the circuit only if it `is_whole`: no other endpoint is left to
+    /// try, and no narrower circuit would do.
+    pub(crate) fn record_failure(
+        &mut self,
+        terms: &Terms,
+        result: &Feedback,
+        (is_probe, is_whole): (bool, bool),
+        queue: &mut Queue,
+    ) {
+        let now = result.ended;
+        if result.started < self.changed {
+            return;
+        }
+        // The probes of calls that wait for readiness change nothing for the others.
+        self.failures = self.failures.saturating_add((!is_probe).into());
+        self.is_down = result.verdict == Verdict::Down;
+        self.last_failure = is_whole.then_some(now);
+        if let Some(outage) = &mut self.outage
+            && let CheckState::Passed = outage.check
+        {
+            outage.check = CheckState::Awaited(Checker::default());
+        }
+        if is_whole && self.failures >= terms.config.failures && self.opened().is_none() {
+            (self.begin_outage(terms, now).opened, self.changed) = (Some(now), now);
+            // What is left of an earlier backlog is now held for a limited time again.
+            queue.offer_all();
+        }
+    }
+
+    /// Records the result of an attempt of the backlog.
+    pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
+        let had_failed = self.backlog.has_failed();
+        let has_failed = result.verdict.is_outage() || result.is_transient;
+        self.backlog
+            .record(has_failed, result.started, result.ended);
+        if self.backlog.has_failed() && !had_failed {
+            queue.offer_all();
+        }
+    }
+
+    pub(crate) fn close(&mut self, reason: &'static str, now: Instant) {
+        (self.failures, self.last_failure, self.is_down) = (0, None, false);
+        if self.outage.take().is_some() {
+            self.reporter.set(State::CircuitClosed, reason);
+            self.changed = now;
+            self.backlog.restart(now);
+        }
+    }
+
+    /// The place for the task of a health check that is awaited, and when it is to run.
+    pub(crate) fn awaited_check(&mut self) -> Option<(&mut Checker, (Duration, ProbeConfig))> {
+        let outage = self.outage.as_mut()?;
+        match &mut outage.check {
+            CheckState::Awaited(checker) => {
+                Some((checker, (outage.probes.interval, outage.config)))
+            }
+            _ => None,
+        }
+    }
+
+    /// A check that `has_seen_outage` ends it. One that may be blind to it only lets a call probe.
+    pub(crate) fn check_passed(&mut self, has_seen_outage: bool, now: Instant) {
+        if has_seen_outage || self.is_down {
+            self.close("the health check has passed", now);
+        } else if let Some(outage) = &mut self.outage {
+            outage.check = CheckState::Passed;
+        }
+    }
+
+    pub(crate) fn is_idle(&self, now: Instant) -> bool {
+        (self.failures == 0 && self.outage.is_none()) || now - self.last_call >= FORGET_AFTER
+    }
+
+    fn begin_outage(&mut self, terms: &Terms, since: Instant) -> &mut Outage {
+        let reason = match self.is_down {
+            true => "no connection can be made",
+            false => "it is unavailable or does not answer",
+        };
+        self.reporter.set(State::CircuitOpen, reason);
+        self.outage.get_or_insert_with(|| Outage::new(terms, since))
+    }
+
+    fn opened(&self) -> Option<Instant> {
+        self.outage.as_ref()?.opened
+    }
+
+    fn time_to_turn(&self, lane: usize, now: Instant) -> Duration {
+        let interval = self
+            .outage
+            .as_ref()
+            .map(|outage| outage.config.max_interval);
+        let turn = self.next_turn(lane).map(|turn| turn - now);
+        turn.or(interval).unwrap_or_default()
+    }
+
+    /// Until when the call may wait here.
+    fn held_until(&self, request: &Request<'_>, is_held: bool, now: Instant) -> Instant {
+        let Terms {
+            config,
+            patient_until,
+            ..
+        } = request.terms;
+        let own_end = after(request.held_since, config.hold_for);
+        let end = match self.opened().filter(|_| is_held) {
+            Some(opened) => own_end.min(after(opened, config.hold_for)),
+            None if request.terms.waits_for_ready || self.backlog.has_failed() => own_end,
+            None => after(own_end, LONGEST_BACKLOG),
+        };
+        let end = patient_until.map_or(end, |until| until.max(end));
+        request.candidate.leave_by(end, now)
+    }
+}
+
+impl Rule for Circuit {
+    type Request<'a> = Request<'a>;
+    type Pass = Turn;
+
+    fn lane(&self, request: &Request<'_>) -> usize {
+        let is_free = request.candidate.survives(self.is_down);
+        FREE * usize::from(is_free) + UNTRIED * usize::from(request.is_untried && !self.is_down)
+    }
+
+    fn priority(&self, lane: usize) -> usize {
+        self.outage.as_ref().map_or(0, |_| lane)
+    }
+
+    fn next_turn(&self, lane: usize) -> Option<Instant> {
+        match &self.outage {
+            Some(outage) => outage.next_probe(lane),
+            None => Some(self.backlog.next_turn()),
+        }
+    }
+
+    fn admit(
+        &mut self,
+        request: &mut Request<'_>,
+        standing: Standing,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Answer<Turn> {
+        let (terms, call, lane) = (request.terms, request.candidate, self.lane(request));
+        let is_held = self.holds(terms, now) && !request.is_spared;
+        if let Some(outage) = &mut self.outage {
+            outage.follow(terms, now - self.last_call, now);
+        }
+        self.last_call = now;
+
+        let is_backlog = self.outage.is_none() && (standing != Standing::Outside || call.is_unpaid);
+        if !is_held && !is_backlog {
+            return match call.is_ready {
+                true => Answer::Go(Turn::Free),
+                false => Answer::WhenReady,
+            };
+        }
+
+        let held_until = self.held_until(request, is_held, now);
+        let max_held = terms.config.max_held(terms.waits_for_ready);
+        let can_wait =
+            now < held_until && (standing != Standing::Outside || queue.len() < max_held);
+        let is_next = standing == Standing::Offered || queue.len() == 0 || !can_wait;
+        let has_turn = is_next && self.next_turn(lane).is_some_and(|turn| turn <= now);
+        // A call that is out of time leaves out of turn, if the origin can take it.
+        let is_hurried = is_backlog && !can_wait && !self.backlog.is_limited;
+
+        if !has_turn && !is_hurried {
+            if let Some(outage) = &mut self.outage {
+                outage.note_waiter(lane, held_until, now);
+            }
+            return match can_wait {
+                true => Answer::Wait(held_until),
+                false => Answer::Reject(self.time_to_turn(lane, now)),
+            };
+        }
+        Answer::Go(match &mut self.outage {
+            _ if !call.is_ready => return Answer::WhenReady,
+            Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
+            _ => {
+                self.backlog.start(now);
+                Turn::Backlog
+            }
+        })
+    }
+}
+
+impl Outage {
+    fn new(terms: &Terms, since: Instant) -> Self {
+        Self {
+            opened: None,
+            probes: Probes::new(terms.config.probes.first_interval, since),
+            config: terms.config.probes,
+            has_seen_free: false,
+            untried_turns: [None; 2],
+            check: match terms.has_check {
+                true => CheckState::Awaited(Checker::default()),
+                false => CheckState::Clear,
+            },
+        }
+    }
+
+    /// Catches up with a call that comes after this much `idle` time.
+    fn follow(&mut self, terms: &Terms, idle: Duration, now: Instant) {
+        // Otherwise a client that calls in bursts would lose a whole burst to an old outage.
+        if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
+            self.opened = self.opened.and(Some(now));
+        }
+        // A reload may have removed the check.
+        if !terms.has_check {
+            self.check = CheckState::Clear;
+        }
+    }
+
+    /// While free probes are coming, the others leave them the first fifth of an interval.
+    fn next_probe(&self, lane: usize) -> Option<Instant> {
+        let mut turn = self.probes.next(&self.config);
+        if lane & FREE == 0 && self.has_seen_free {
+            turn = after(turn, self.probes.interval / 5);
+        }
+        let turn = earlier(
+            Some(turn),
+            self.untried_turns[lane / FREE].filter(|_| lane & UNTRIED != 0),
+        );
+        turn.filter(|_| !matches!(self.check, CheckState::Awaited(_)))
+    }
+
+    /// Records a call that came while no probe was due, and can wait `until` then.
+    fn note_waiter(&mut self, lane: usize, until: Instant, now: Instant) {
+        self.has_seen_free |= lane & FREE != 0;
+        if lane & UNTRIED != 0 {
+            let mut turn = self.probes.next(&self.config);
+            // A call that a failure would lose first leaves others most of its time to find out.
+            if lane & FREE == 0 {
+                turn = turn.max(now + (until - now) / 3 * 2);
+            }
+            let own = &mut self.untried_turns[lane / FREE];
+            *own = earlier(*own, Some(turn));
+        }
+    }
+
+    /// After a route that `is_new`, other new ones may be waiting, so their lane keeps its turn.
+    fn start_probe(&mut self, lane: usize, is_new: bool, now: Instant) -> Probe {
+        let probe = self.probes.start(&self.config, now);
+        self.has_seen_free = false;
+        if lane & UNTRIED != 0 {
+            self.untried_turns[lane / FREE] = is_new.then(|| after(now, self.probes.interval));
+        }
+        probe
+    }
+}

@@ -1,0 +1,274 @@
+//! The circuits of one origin, and which of them a call or a result belongs to.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::circuit::{Circuit, Request, Terms, Turn};
+use super::slow_start::Latency;
+use crate::rt::Instant;
+use crate::shared::changes::{Changes, Named, Reporter};
+use crate::shared::gate::{Answer, Gate, Queue, Seat};
+use crate::shared::health::check::{Checked, HealthCheck, Passed};
+use crate::shared::health::routes::{Routes, WORKS_FOR};
+use crate::shared::{Candidate, Feedback, Key, Verdict};
+use crate::sync::lock;
+use crate::types::{CircuitSnapshot, State};
+
+/// A route that has not been tried for this long may have recovered before the others.
+const RETRY_ROUTE_AFTER: Duration = Duration::from_secs(2);
+
+/// At most this many routes hold calls in queues of their own, since each sends its own probes.
+const MAX_HOLDING: usize = 16;
+
+/// One circuit for the whole origin, and one for each route that fails while others work.
+///
+/// The lock of the routes comes before that of any gate.
+pub(crate) struct Circuits {
+    origin: Arc<Gate<Circuit>>,
+    /// The pattern for those of the circuits.
+    pub(crate) reporter: Reporter,
+    /// With the time of the last result.
+    routes: Mutex<(Routes, Instant)>,
+}
+
+/// One call's place at the circuits of its origin.
+pub(crate) struct Visitor {
+    pub(crate) circuits: Arc<Circuits>,
+    seat: Seat<Circuit>,
+    held_since: Option<Instant>,
+}
+
+/// An attempt that a circuit has let go. When it is dropped, the gate may offer the next.
+pub(crate) struct Pass {
+    turn: Turn,
+    gate: Arc<Gate<Circuit>>,
+}
+
+/// Where a failure leaves nothing else to try. Without endpoints, that is everywhere.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub(crate) is_origin: bool,
+    pub(crate) is_route: bool,
+}
+
+impl Circuits {
+    pub(crate) fn new(changes: &Arc<Changes>, origin: &str, now: Instant) -> Arc<Self> {
+        let reporter = Reporter::new(changes, origin, State::CircuitClosed);
+        Arc::new(Self {
+            origin: Gate::new(Circuit::new(reporter.clone(), None, now)),
+            reporter,
+            routes: Mutex::new((Routes::default(), now)),
+        })
+    }
+
+    /// Closes them all, because an endpoint is new or is known to be back.
+    pub(crate) fn close(&self, now: Instant) {
+        for gate in lock(&self.routes).0.gates().chain([&self.origin]) {
+            gate.update(|circuit, _| circuit.close("an endpoint is new or back", now));
+        }
+    }
+
+    pub(crate) fn snapshot(&self) -> Vec<CircuitSnapshot> {
+        let snapshot = |circuit: &mut Circuit, queue: &mut Queue| CircuitSnapshot {
+            origin: circuit.reporter.origin.to_string(),
+            route: circuit.reporter.part.as_deref().map(str::to_owned),
+            state: circuit.reporter.state,
+            reason: circuit.reporter.reason,
+            waiting: queue.len(),
+        };
+        let routes = &lock(&self.routes).0;
+        routes
+            .gates()
+            .chain([&self.origin])
+            .map(|gate| gate.update(snapshot))
+            .collect()
+    }
+
+    pub(crate) fn is_idle(&self, now: Instant) -> bool {
+        let (routes, last_result) = &*lock(&self.routes);
+        let mut gates = routes.gates().chain([&self.origin]);
+        now - *last_result >= WORKS_FOR && gates.all(|gate| gate.update(|it, _| it.is_idle(now)))
+    }
+
+    /// The gate whose outage holds calls of this `route`. The origin's spares a route that works.
+    fn holding<'a>(
+        &'a self,
+        routes: &'a mut Routes,
+        route: Key,
+        terms: &Terms,
+        now: Instant,
+    ) -> Option<&'a Arc<Gate<Circuit>>> {
+        let origin = Some(&self.origin).filter(|_| !routes.works(route));
+        let own = routes.get(route, now).and_then(|route| route.gate.as_ref());
+        let mut gates = origin.into_iter().chain(own);
+        gates.find(|gate| gate.update(|circuit, _| circuit.holds(terms, now)))
+    }
+}
+
+impl Visitor {
+    pub(crate) fn new(circuits: Arc<Circuits>) -> Self {
+        Self {
+            seat: Seat::new(circuits.origin.clone()),
+            circuits,
+            held_since: None,
+        }
+    }
+
+    pub(crate) fn seat(&mut self) -> &mut Seat<Circuit> {
+        &mut self.seat
+    }
+
+    /// Asks the circuit that holds this `route`, or else the one in whose backlog the call is.
+    pub(crate) fn admit(
+        &mut self,
+        route: Key,
+        terms: &Terms,
+        candidate: Candidate<'_>,
+        now: Instant,
+    ) -> Answer<Option<Pass>> {
+        let routes = &mut lock(&self.circuits.routes).0;
+        let tried = routes.get(route, now).and_then(|route| route.tried());
+        let holding = self.circuits.holding(routes, route, terms, now);
+        if let Some(gate) = holding {
+            self.seat.move_to(gate);
+        }
+        let mut request = Request {
+            terms,
+            candidate,
+            held_since: self.held_since.unwrap_or(now),
+            is_untried: tried.is_none_or(|tried| now - tried >= RETRY_ROUTE_AFTER),
+            is_new: tried.is_none(),
+            is_spared: holding.is_none(),
+        };
+        match self.seat.admit(&mut request, now) {
+            Answer::Go(Turn::Free) => Answer::Go(None),
+            Answer::Go(turn) => {
+                let gate = self.seat.gate.clone();
+                Answer::Go(Some(Pass { turn, gate }))
+            }
+            Answer::Wait(until) => {
+                self.held_since.get_or_insert(now);
+                Answer::Wait(until)
+            }
+            Answer::WhenReady => Answer::WhenReady,
+            Answer::Reject(wait) => Answer::Reject(wait),
+        }
+    }
+
+    /// `None` if no outage holds this `route`. Else the time until the next probe, if it rejects.
+    pub(crate) fn outlook(
+        &self,
+        route: Key,
+        terms: &Terms,
+        now: Instant,
+    ) -> Option<Option<Duration>> {
+        let routes = &mut lock(&self.circuits.routes).0;
+        let gate = self.circuits.holding(routes, route, terms, now)?;
+        Some(gate.update(|circuit, _| circuit.rejection(terms, now)))
+    }
+
+    /// Records the `result` of an attempt of this route, which went with this `pass`.
+    pub(crate) fn record(
+        &mut self,
+        (key, pass): (Key, Option<&Pass>),
+        terms: &Terms,
+        result: &Feedback,
+        extent: Extent,
+        call: &dyn Named,
+    ) {
+        let (verdict, now, origin) = (result.verdict, result.ended, &self.circuits.origin);
+        let is_probe = pass.is_some_and(Pass::is_probe);
+        let (routes, last_result) = &mut *lock(&self.circuits.routes);
+        *last_result = now;
+        let tried = routes.get(key, now).and_then(|route| route.tried());
+        // A route that has never worked, while others do, does not slow their backlog down.
+        let is_broken =
+            verdict == Verdict::Unavailable && !routes.has_worked(key) && routes.any_works(now);
+        let has_room =
+            verdict.is_outage() && routes.gates().filter(|it| it.is_used()).count() < MAX_HOLDING;
+        if let Some(pass) = pass.filter(|_| !(is_probe || is_broken && has_room)) {
+            (pass.gate).update(|circuit, queue| circuit.record_release(result, queue));
+        }
+        let Some(route) = routes.record(key, Key::default(), result) else {
+            return;
+        };
+        if !verdict.is_outage() {
+            for gate in route.gate.iter().chain([origin]) {
+                gate.update(|circuit, queue| circuit.record_answer(result, queue));
+            }
+            let is_idle = |gate: &mut Arc<Gate<Circuit>>| gate.update(|it, _| it.is_idle(now));
+            route.gate.take_if(|gate| !gate.is_used() && is_idle(gate));
+            return;
+        }
+
+        let latency = route.latency;
+        let fresh = || {
+            let reporter = self
+                .circuits
+                .reporter
+                .of_part(&call.name().route_text(), State::CircuitClosed);
+            let mut circuit = Circuit::new(reporter, tried, result.started);
+            circuit.backlog.latency = latency.map(Latency::new).unwrap_or_default();
+            Gate::new(circuit)
+        };
+        let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());
+        let own = is_routes.then(|| route.gate.get_or_insert_with(fresh).clone());
+        let is_narrow = routes.any_works(now);
+        let fail = |gate: &Arc<Gate<Circuit>>, is_whole| {
+            gate.update(|it, queue| it.record_failure(terms, result, (is_probe, is_whole), queue));
+        };
+        own.iter()
+            .for_each(|gate| fail(gate, is_narrow && extent.is_route));
+        // The probe of a route's circuit says nothing of the origin, unless it got no connection.
+        if own.is_none() || !is_probe || pass.is_some_and(|pass| Arc::ptr_eq(&pass.gate, origin)) {
+            fail(origin, !is_narrow && extent.is_origin);
+        }
+        if pass.is_some() {
+            self.seat.go_to_back();
+        }
+    }
+
+    /// Runs the health `check` for the outage that holds this `route`, unless it is running.
+    pub(crate) fn start_check<F: Fn(Passed) + Send + Sync + 'static>(
+        &self,
+        (route, terms): (Key, &Terms),
+        check: &HealthCheck,
+        targets: impl FnOnce() -> (Vec<Checked>, F),
+        now: Instant,
+    ) {
+        let routes = &mut lock(&self.circuits.routes).0;
+        let Some(gate) = self.circuits.holding(routes, route, terms, now) else {
+            return;
+        };
+        gate.update(|circuit, _| {
+            let Some((checker, schedule)) = circuit.awaited_check() else {
+                return;
+            };
+            check.run(checker, schedule, || {
+                let ((origins, on_pass), gate) = (targets(), Arc::downgrade(gate));
+                (origins, move |passed: Passed| {
+                    on_pass(passed);
+                    if let Some(gate) = gate.upgrade() {
+                        let now = Instant::now();
+                        gate.update(|it, _| it.check_passed(passed.has_seen_outage, now));
+                    }
+                })
+            });
+        });
+    }
+}
+
+impl Pass {
+    pub(crate) fn is_probe(&self) -> bool {
+        matches!(self.turn, Turn::Probe(_))
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.gate.update(|circuit, _| {
+            circuit.backlog.in_flight -= u32::from(matches!(self.turn, Turn::Backlog));
+            self.turn = Turn::Free;
+        });
+    }
+}

@@ -1,0 +1,175 @@
+//! The pace at which held calls leave once their origin is back.
+//!
+//! New calls go at once, so the backlog may take only the capacity that is left. Like TCP, it finds
+//! that with a window of attempts in flight. The window grows with each answer, and shrinks when
+//! answers slow down or fail. A window below one leaves a gap between attempts.
+
+use std::time::Duration;
+
+use crate::rt::{Instant, after};
+
+/// The first attempts leave this far apart, since a small server may take a burst without slowing
+/// down, and is then overloaded. The gap has halved after this many, and ends at the timer's tick.
+const FIRST_GAP: Duration = Duration::from_millis(50);
+const RAMP: u32 = 9;
+const TICK: Duration = Duration::from_millis(1);
+/// An attempt leaves at least this often, even if all the others hang.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
+
+const FIRST_WINDOW: f64 = 2.0;
+const SMALLEST_WINDOW: f64 = 0.004;
+/// The first window where the last backlog may have caused the outage.
+const CAUTIOUS_WINDOW: f64 = 0.25;
+/// Slow growth is by one each round trip, and by at most this share each answer.
+const GROWTH: f64 = 0.02;
+/// This many failures among the last 8 attempts are more than chance.
+const FAILURES_TO_HALVE: u32 = 3;
+
+/// At the first of these multiples of the usual latency the window grows slowly, and at the second
+/// it shrinks. The usual latency has this allowance for noise.
+const BUSY: f64 = 1.2;
+const SLOW: f64 = 1.8;
+const NOISE: Duration = Duration::from_millis(5);
+/// How many answers the two averages span.
+const RECENT_ANSWERS: u32 = 4;
+const USUAL_ANSWERS: u32 = 64;
+/// With no attempt for this long, the window is out of date.
+const FORGET_AFTER: Duration = Duration::from_secs(10);
+
+pub(crate) struct Backlog {
+    window: f64,
+    pub(crate) in_flight: u32,
+    starts: u32,
+    last_start: Instant,
+    /// The last 8 attempts, with a set bit for a failure.
+    failures: u8,
+    /// When failures last halved the window.
+    halved: Option<Instant>,
+    /// Whether the origin has shown that it cannot take the backlog any faster.
+    pub(crate) is_limited: bool,
+    pub(crate) latency: Latency,
+}
+
+/// How long answers take, those to new calls too.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Latency {
+    answers: u32,
+    /// A quick and a slow moving average. The slow one stands still while calls are waiting.
+    recent: Duration,
+    usual: Duration,
+    /// The least since the outage. A server that has just started may be slow without any load.
+    least: Option<Duration>,
+}
+
+impl Backlog {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self {
+            window: FIRST_WINDOW,
+            in_flight: 0,
+            starts: 0,
+            last_start: now,
+            failures: 0,
+            halved: None,
+            is_limited: false,
+            latency: Latency::default(),
+        }
+    }
+
+    /// Starts over at the end of an outage, unless the last backlog may have caused that.
+    pub(crate) fn restart(&mut self, now: Instant) {
+        let has_overloaded = self.latency.is_above(SLOW) && now - self.last_start < FORGET_AFTER;
+        *self = Self {
+            window: if has_overloaded {
+                CAUTIOUS_WINDOW
+            } else {
+                FIRST_WINDOW
+            },
+            in_flight: self.in_flight,
+            is_limited: has_overloaded,
+            latency: Latency {
+                least: self.latency.least.filter(|_| has_overloaded),
+                ..self.latency
+            },
+            ..Self::new(now)
+        };
+    }
+
+    /// When the next attempt may leave.
+    pub(crate) fn next_turn(&self) -> Instant {
+        let latency = self.latency.recent.clamp(TICK * 10, LONGEST_GAP);
+        let gap = match self.window {
+            window if f64::from(self.in_flight) + 1.0 > window.max(1.0) => LONGEST_GAP,
+            1.0.. => Duration::ZERO,
+            window => latency.div_f64(window).min(LONGEST_GAP),
+        };
+        let ramp = Some(FIRST_GAP * RAMP / self.starts.saturating_add(RAMP));
+        let ramp = ramp.filter(|ramp| self.starts > 0 && *ramp >= TICK);
+        after(self.last_start, gap.max(ramp.unwrap_or_default()))
+    }
+
+    /// Whether its attempts have failed too often.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.halved.is_some()
+    }
+
+    pub(crate) fn start(&mut self, now: Instant) {
+        if now - self.last_start >= FORGET_AFTER {
+            self.restart(now);
+        }
+        (self.in_flight, self.last_start) = (self.in_flight + 1, now);
+        self.starts = self.starts.saturating_add(1);
+    }
+
+    /// Records the end of one of its attempts, which `started` then.
+    pub(crate) fn record(&mut self, has_failed: bool, started: Instant, now: Instant) {
+        // Attempts that left before the window was halved say nothing of the new one.
+        if self.halved.is_some_and(|halved| started < halved) {
+            return;
+        }
+        self.failures = self.failures << 1 | u8::from(has_failed);
+        let window = match self.halved {
+            _ if self.failures.count_ones() >= FAILURES_TO_HALVE => {
+                (self.failures, self.halved) = (0, Some(now));
+                self.window / 2.0
+            }
+            _ if self.latency.is_above(SLOW) => (self.window - 1.0).max(self.window / 2.0),
+            _ if has_failed => self.window,
+            None if !self.latency.is_above(BUSY) => self.window + self.window.min(1.0),
+            _ => self.window + (GROWTH * self.window).min(1.0 / self.window),
+        };
+        self.is_limited |= window < self.window;
+        // A window that is not used has not been tested.
+        let tested = FIRST_WINDOW.max(2.0 * f64::from(self.in_flight) - 1.0);
+        self.window = window.clamp(SMALLEST_WINDOW, tested.max(self.window));
+    }
+}
+
+impl Latency {
+    /// One that is known to be `usual`.
+    pub(crate) fn new(usual: Duration) -> Self {
+        Self {
+            answers: USUAL_ANSWERS,
+            recent: usual,
+            usual,
+            least: None,
+        }
+    }
+
+    pub(crate) fn record(&mut self, took: Duration, are_calls_waiting: bool) {
+        self.answers = self.answers.saturating_add(1);
+        let average = |old: Duration, span: u32| {
+            let weight = span.min(self.answers);
+            old - old / weight + took / weight
+        };
+        self.recent = average(self.recent, RECENT_ANSWERS);
+        if !are_calls_waiting || self.answers <= 2 * RECENT_ANSWERS {
+            self.usual = average(self.usual, USUAL_ANSWERS);
+        }
+        self.least = Some(self.least.map_or(took, |least| least.min(took)));
+    }
+
+    fn is_above(&self, factor: f64) -> bool {
+        let usual = self.usual.max(self.least.unwrap_or_default());
+        self.recent > (usual + NOISE).mul_f64(factor)
+    }
+}

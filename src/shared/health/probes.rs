@@ -1,0 +1,88 @@
+//! When something that is down may be probed. Both ejection and the breaker are built on it.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::rt::{Instant, after};
+
+/// The probes of one outage. One runs at a time, at an interval that doubles.
+#[derive(Clone)]
+pub(crate) struct Probes {
+    /// When the last probe began, or else the outage.
+    last: Instant,
+    /// The time between the last probe and the next.
+    pub(crate) interval: Duration,
+    running: Weak<()>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ProbeConfig {
+    pub(crate) first_interval: Duration,
+    pub(crate) max_interval: Duration,
+    /// A probe that has run this long no longer keeps the next one from starting.
+    pub(crate) patience: Duration,
+}
+
+/// The right to probe. The next probe may start once this is dropped.
+pub(crate) struct Probe(#[expect(dead_code, reason = "only its count is read")] Arc<()>);
+
+impl Probes {
+    pub(crate) fn new(interval: Duration, now: Instant) -> Self {
+        Self {
+            last: now,
+            interval,
+            running: Weak::new(),
+        }
+    }
+
+    /// When the next probe is due.
+    pub(crate) fn next(&self, config: &ProbeConfig) -> Instant {
+        match self.running.strong_count() {
+            0 => after(self.last, self.interval),
+            _ => after(self.last, self.interval.max(config.patience)),
+        }
+    }
+
+    /// Starts a probe, due or not.
+    pub(crate) fn start(&mut self, config: &ProbeConfig, now: Instant) -> Probe {
+        let token = Arc::new(());
+        *self = Self {
+            last: now,
+            interval: config.next_interval(self.interval),
+            running: Arc::downgrade(&token),
+        };
+        Probe(token)
+    }
+}
+
+impl ProbeConfig {
+    /// An interval of less than 1 ms counts as that.
+    pub(crate) fn new(first: Duration, max: Duration, patience: Duration) -> Self {
+        let first_interval = first.max(Duration::from_millis(1));
+        Self {
+            first_interval,
+            max_interval: max.max(first_interval),
+            patience: patience.max(Duration::from_secs(1)),
+        }
+    }
+
+    pub(crate) fn next_interval(&self, interval: Duration) -> Duration {
+        let doubled = interval.saturating_mul(2);
+        doubled.clamp(self.first_interval, self.max_interval)
+    }
+
+    /// The same for each of this many groups of endpoints, whose probes take turns.
+    pub(crate) fn shared_by(&self, groups: u32) -> Self {
+        let share = |span: Duration| (span / groups.max(1)).max(Duration::from_millis(1));
+        Self {
+            first_interval: self.first_interval.min(share(self.max_interval)),
+            max_interval: share(self.max_interval),
+            // Among many, a probe that hangs must not delay the turn of the one that is back.
+            patience: if groups > 1 {
+                share(self.max_interval)
+            } else {
+                self.patience
+            },
+        }
+    }
+}

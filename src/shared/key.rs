@@ -1,0 +1,140 @@
+//! The keys under which calls share state.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::LazyLock;
+
+use foldhash::fast::FixedState;
+use http::header::HOST;
+use http::{HeaderName, HeaderValue, Method};
+
+use crate::classify::names_account;
+use crate::presets::KnownService;
+use crate::types::{RequestHead, UriText};
+
+/// Secret, so that nobody can choose a name that shares another origin's budget.
+static SEED: LazyLock<u64> = LazyLock::new(rand::random);
+
+/// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    pub(crate) fn of(value: &impl Hash) -> Self {
+        Self(FixedState::with_seed(*SEED).hash_one(value))
+    }
+
+    pub(crate) fn unique() -> Self {
+        Self(rand::random())
+    }
+
+    /// The key of the origin that the `Host` header names.
+    pub(crate) fn of_host(head: &RequestHead<'_>) -> Option<Self> {
+        let host = head.headers.get(HOST)?;
+        Some(Self::of_authority(head.uri.scheme, host.as_bytes()))
+    }
+
+    /// The key of a method with a path and a query.
+    pub(crate) fn of_target(method: &Method, target: &[u8]) -> Self {
+        Self::of_bytes(method.as_str().as_bytes(), target)
+    }
+
+    /// The key of what this one names, followed by `more`.
+    pub(super) fn and(self, more: &[u8]) -> Self {
+        Self::of_bytes(&self.0.to_ne_bytes(), more)
+    }
+
+    /// The key of the credentials with which a request goes to this `origin`.
+    pub(super) fn of_account(
+        origin: Self,
+        head: &RequestHead<'_>,
+        service: Option<KnownService>,
+    ) -> Self {
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        let authority = Some(head.uri.authority).filter(|it| it.as_bytes().contains(&b'@'));
+        (origin, authority).hash(&mut hasher);
+        service.inspect(|service| service.quota_of(head).hash(&mut hasher));
+        let credentials = head.headers.iter().filter_map(credential);
+        // A sum, since the order of the headers must not matter.
+        Self(credentials.fold(hasher.finish(), |sum, it| sum.wrapping_add(Self::of(&it).0)))
+    }
+
+    pub(crate) fn of_uri(uri: UriText<'_>) -> Self {
+        Self::of_authority(uri.scheme, uri.authority.as_bytes())
+    }
+
+    /// The same key for each spelling of an origin (RFC 6454, section 4).
+    pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
+        let is_secure = scheme == "https";
+        let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
+        let scheme: &[u8] = if is_secure { b"https" } else { b"http" };
+        let authority = authority.strip_suffix(default_port).unwrap_or(authority);
+        // Most have neither user info nor capitals. In ASCII, `@` comes just before `A`.
+        if !authority.iter().any(|byte| (b'@'..=b'Z').contains(byte)) {
+            return Self::of_bytes(scheme, authority);
+        }
+        let host = authority.rsplit(|byte| *byte == b'@').next();
+        Self::of_bytes(scheme, &host.unwrap_or_default().to_ascii_lowercase())
+    }
+
+    /// The hasher mixes in the length of each write, so no two pairs run together.
+    fn of_bytes(first: &[u8], second: &[u8]) -> Self {
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        hasher.write(first);
+        hasher.write(second);
+        Self(hasher.finish())
+    }
+}
+
+/// The part of a header that names the caller, if it is one in which APIs take a key or a token.
+fn credential<'a>((name, value): (&HeaderName, &'a HeaderValue)) -> Option<&'a [u8]> {
+    let value = value.as_bytes();
+    match name.as_str() {
+        // A signature, which differs in each request, comes after a comma.
+        "authorization" if !value.starts_with(b"Bearer ") => value.split(|it| *it == b',').next(),
+        _ => names_account(name).then_some(value),
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> Self {
+        key.0
+    }
+}
+
+impl From<u64> for Key {
+    fn from(hash: u64) -> Self {
+        Self(hash)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::Outgoing;
+
+    fn get(uri: &str) -> http::Request<()> {
+        http::Request::get(uri).body(()).unwrap()
+    }
+
+    #[test]
+    fn spellings_of_one_origin_share_a_key() {
+        let key = |uri| Key::of_uri(get(uri).head().uri);
+        assert_eq!(key("https://API.test:443/a"), key("https://me@api.test/b"));
+        assert_ne!(key("https://api.test"), key("http://api.test"));
+        assert_ne!(key("http://api.test:443"), key("http://api.test"));
+        assert_eq!(Key::of_host(&get("/a").head()), None);
+        let mut by_host = http::Request::get("/a")
+            .header(HOST, "api.test:80")
+            .body(())
+            .unwrap();
+        assert_eq!(Key::of_host(&by_host.head()), Some(key("http://api.test")));
+    }
+
+    #[test]
+    fn no_host_over_http_has_the_key_of_another_over_https() {
+        let keys = ["http", "https"]
+            .map(|scheme| (b'a'..=b'z').map(move |host| Key::of_authority(scheme, &[host])));
+        let keys: std::collections::HashSet<_> = keys.into_iter().flatten().collect();
+        assert_eq!(keys.len(), 52);
+    }
+}

@@ -1,0 +1,237 @@
+//! The first source of pacing: what the server says remains of its quotas.
+//!
+//! Answers arrive out of order. Of two counts whose attempts ran at the same time, the lower is
+//! taken as the newer. A higher count is believed only if its attempt started after the lower one
+//! had arrived.
+
+use std::time::Duration;
+
+use super::cost::{Cost, Reading};
+use super::learnt::{Reply, Signal};
+use crate::classify::{Count, MAX_QUOTAS};
+use crate::rt::{Instant, after};
+use crate::shared::{Key, Pause};
+
+/// Other clients may share a quota, so only this share of what remains is in flight.
+const SHARE_IN_FLIGHT: f64 = 0.25;
+
+/// A count without a reset holds this long. It is also the time between attempts that ask for a
+/// new count, while older ones are still unanswered.
+const PROBE_AFTER: Duration = Duration::from_secs(1);
+
+/// Resets in whole seconds may differ by this much, and still be the end of the same window.
+const ROUNDING: Duration = Duration::from_secs(2);
+
+/// Each count may lower the refill to this share.
+const REFILL_KEPT: f64 = 0.99;
+
+/// One call may cost this many times the mean.
+const COST_SPREAD: f64 = 4.0;
+
+#[derive(Default)]
+pub(super) struct Allowance(Vec<Quota>);
+
+struct Quota {
+    name: Key,
+    is_of_tokens: bool,
+    remaining: f64,
+    /// Until when `remaining` holds.
+    until: Instant,
+    /// If it is spent, the wait that the server has stated. `max_wait` may end the count sooner.
+    stated: Option<Pause>,
+    spent_since: Option<Instant>,
+    /// The first attempt that started after the count had arrived.
+    first_newer: u64,
+    /// The attempt that last showed a higher count. Those before it are out of date.
+    first_current: u64,
+    /// The shortest reset since then. Only that of a bucket grows as its count falls.
+    shortest_reset: Option<Duration>,
+    /// The units a second that come back, once it has shown that it is a bucket.
+    refill: Option<f64>,
+    /// What comes back while an attempt runs.
+    refill_in_flight: f64,
+    cost: Cost,
+}
+
+impl Allowance {
+    /// `None` if an attempt may start at once.
+    pub(super) fn next_turn(&self, in_flight: usize, last_start: Instant) -> Option<Instant> {
+        let turns = self
+            .0
+            .iter()
+            .filter_map(|quota| match quota.has_room(in_flight) {
+                true => quota.is_spent().then_some(quota.until),
+                false => Some(quota.until.max(after(last_start, PROBE_AFTER))),
+            });
+        turns.max()
+    }
+
+    pub(super) fn least_wait(&self, now: Instant) -> Duration {
+        let held = self.0.iter().filter(|quota| now < quota.until);
+        let waits = held.filter_map(|quota| Some(quota.stated?.left(now)));
+        waits.max().unwrap_or_default()
+    }
+
+    /// Whether a quota is spent for long enough to be worth telling. A bucket often is for a moment.
+    pub(super) fn is_spent(&self, now: Instant) -> bool {
+        let is_long = |quota: &Quota| quota.stated.is_some_and(|wait| wait.length >= PROBE_AFTER);
+        self.0
+            .iter()
+            .any(|quota| now < quota.until && is_long(quota))
+    }
+
+    /// The attempts that the tightest quota has room for.
+    pub(super) fn remaining(&self) -> Option<u64> {
+        let calls = self.0.iter().map(|it| it.remaining / it.least_cost());
+        calls.map(|calls| calls as u64).min()
+    }
+
+    /// Counts an attempt that has brought no count. That is a guess, so it leaves room for one more.
+    pub(super) fn spend(&mut self) {
+        for quota in self.0.iter_mut().filter(|quota| !quota.is_spent()) {
+            let cost = quota.least_cost();
+            quota.remaining = (quota.remaining - cost).max(cost);
+        }
+    }
+
+    /// Records the `reply` to the attempt of this `number`, when so many have `started`.
+    ///
+    /// Returns whether its counts would explain a refusal.
+    pub(super) fn record(
+        &mut self,
+        number: u64,
+        started: u64,
+        reply: &Reply<'_>,
+        max_wait: Duration,
+    ) -> bool {
+        let counts = reply.quotas.map_or(&[][..], |quotas| &quotas.counts);
+        match reply.signal {
+            Signal::Lost | Signal::TimedOut => self.spend(),
+            // The server no longer states a quota whose count has run out.
+            Signal::Accepted => self.0.retain(|quota| {
+                let is_stated = |count: &Count| Key::of(&count.name) == quota.name;
+                reply.started < quota.until || counts.iter().any(is_stated)
+            }),
+            _ => {}
+        }
+        let mut is_explained = false;
+        for count in counts {
+            let name = Key::of(&count.name);
+            if self.0.len() < MAX_QUOTAS && self.0.iter().all(|quota| quota.name != name) {
+                self.0.push(Quota::new(name, count, number, reply.started));
+            }
+            let Some(quota) = self.0.iter_mut().find(|quota| quota.name == name) else {
+                continue;
+            };
+            if quota.learn(count, number, reply) {
+                quota.hold(count, reply, max_wait);
+                quota.first_newer = started;
+            }
+            let spread = if count.is_of_tokens { COST_SPREAD } else { 1.0 };
+            is_explained |= (count.remaining as f64) < spread * quota.least_cost();
+        }
+        is_explained
+    }
+}
+
+impl Quota {
+    fn new(name: Key, count: &Count, number: u64, started: Instant) -> Self {
+        Self {
+            name,
+            is_of_tokens: count.is_of_tokens,
+            remaining: f64::INFINITY,
+            until: started,
+            stated: None,
+            spent_since: None,
+            first_newer: 0,
+            first_current: 0,
+            shortest_reset: None,
+            refill: None,
+            refill_in_flight: 0.0,
+            cost: Cost::new(Reading::of(count, number, started)),
+        }
+    }
+
+    /// What one call needs. The mean includes other clients' use, so it is only for tokens.
+    fn least_cost(&self) -> f64 {
+        if self.is_of_tokens {
+            self.cost.mean()
+        } else {
+            1.0
+        }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.remaining < self.least_cost()
+    }
+
+    fn has_room(&self, in_flight: usize) -> bool {
+        // With all of the refill in flight, a bucket would run empty.
+        let units = self.remaining * SHARE_IN_FLIGHT + self.refill_in_flight / 2.0;
+        in_flight == 0 || (in_flight + 1) as f64 * self.cost.mean() <= units
+    }
+
+    /// Learns the refill and the cost from a `count`. Returns whether it is the newest.
+    fn learn(&mut self, count: &Count, number: u64, reply: &Reply<'_>) -> bool {
+        let (remaining, is_newer) = (count.remaining as f64, number >= self.first_newer);
+        if number < self.first_current {
+            return false;
+        }
+        let is_renewed = is_newer && remaining > self.remaining;
+        let rounding = count.size.map_or(ROUNDING, |_| Duration::ZERO);
+        let has_grown = (count.reset.zip(self.shortest_reset))
+            .is_some_and(|(reset, shortest)| reset > shortest + rounding);
+        let is_bucket = has_grown && remaining < self.remaining && reply.started < self.until;
+        if let Some(refill) = refill_of(count).filter(|_| is_bucket || self.refill.is_some()) {
+            // A reset that is rounded up makes it seem less than it is.
+            let refill = refill.max(self.refill.unwrap_or(0.0) * REFILL_KEPT);
+            self.refill = Some(refill);
+            self.refill_in_flight = refill * reply.latency().as_secs_f64();
+        }
+        let reading = Reading::of(count, number, reply.started);
+        match (is_renewed, self.refill) {
+            (true, None) => self.cost.restart(reading),
+            (_, refill) => self.cost.add(reading, refill, reply.is_refusal()),
+        }
+
+        if is_renewed {
+            (self.first_current, self.shortest_reset) = (number, None);
+        }
+        let is_newest = is_newer
+            || remaining < self.remaining
+            || reply.is_refusal() && remaining == self.remaining;
+        if is_newest {
+            self.remaining = remaining;
+            self.shortest_reset = self.shortest_reset.into_iter().chain(count.reset).min();
+        }
+        is_newest
+    }
+
+    /// Sets how long the newest `count` holds.
+    fn hold(&mut self, count: &Count, reply: &Reply<'_>, max_wait: Duration) {
+        let (now, is_spent) = (reply.ended, self.is_spent());
+        let is_positive = |span: &Duration| !span.is_zero();
+        let missing = self.least_cost() - self.remaining;
+        let refilled = (self.refill.filter(|_| is_spent))
+            .and_then(|refill| Duration::try_from_secs_f64(missing / refill).ok());
+        // A `Retry-After` outranks the reset.
+        let asked = reply
+            .wait
+            .filter(|wait| is_spent && Some(*wait) != count.reset);
+        let stated = (asked.filter(is_positive))
+            .or(refilled)
+            .or(count.reset.filter(is_positive));
+
+        let is_still_spent = is_spent && reply.is_refusal();
+        self.spent_since = is_still_spent.then(|| self.spent_since.unwrap_or(now));
+        let guess = PROBE_AFTER.max((now - self.spent_since.unwrap_or(now)) / 4);
+        self.until = after(now, stated.unwrap_or(guess).min(max_wait));
+        self.stated = (stated.filter(|_| is_spent)).map(|length| Pause { since: now, length });
+    }
+}
+
+/// The units a second that would fill the bucket by its reset.
+fn refill_of(count: &Count) -> Option<f64> {
+    let missing = count.size?.checked_sub(count.remaining)?;
+    Some(missing as f64 / count.reset?.as_secs_f64()).filter(|refill| refill.is_normal())
+}

@@ -1,0 +1,275 @@
+//! One call's way through the paced gates.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::Pacing;
+use super::configured::{Configured, Slot};
+use super::keys::PacedGate;
+use super::learnt::{Learnt, Reply, Sent};
+use super::queue::{COME_BACK_AFTER, Limit, Line, Request, Stay};
+use crate::rt::{Instant, after, earlier};
+use crate::shared::changes::{Changes, Named};
+use crate::shared::gate::{Answer, Seat};
+use crate::shared::{Key, Scope};
+
+/// One call's places at the gates of its key.
+///
+/// It waits at one of them at a time. While it waits at the second, it keeps any offer of the
+/// first, so that the calls behind it do not all move from one queue to the other at each turn.
+pub(crate) struct Paced {
+    pacing: Pacing,
+    origin: Key,
+    account: Key,
+    /// Absent if there is no room for its key.
+    learnt: Option<Seat<Line<Learnt>>>,
+    configured: Option<Seat<Line<Configured>>>,
+    waits_for_configured: bool,
+    has_place: bool,
+    /// When its last attempt ended, and whether the server had accepted others since the one before.
+    last_reply: Instant,
+    pub(crate) do_others_pass: bool,
+    /// Whether its key was overloaded then.
+    pub(crate) is_overloaded: bool,
+    /// The end of its `max_wait`.
+    pub(crate) until: Instant,
+    timing: Timing,
+}
+
+/// The timeouts of a call that time in a queue does not move.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    /// The last time at which an attempt is worth sending.
+    pub(crate) last_start: Option<Instant>,
+    pub(crate) deadline: Option<Instant>,
+    /// How long an attempt may take.
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
+#[derive(Default)]
+pub(crate) struct Pass {
+    learnt: Option<(PacedGate<Learnt>, Sent)>,
+    pub(crate) slot: Option<Slot>,
+}
+
+impl Paced {
+    pub(crate) fn new(
+        pacing: &Pacing,
+        scope: &Scope,
+        timing: Timing,
+        call: &dyn Named,
+        now: Instant,
+    ) -> Self {
+        let mut paced = Self {
+            pacing: pacing.clone(),
+            origin: scope.origin,
+            account: scope.account,
+            learnt: None,
+            configured: None,
+            waits_for_configured: false,
+            has_place: false,
+            last_reply: now,
+            do_others_pass: false,
+            is_overloaded: false,
+            until: after(now, pacing.0.config().max_wait),
+            timing,
+        };
+        paced.find_gates(scope, call, now);
+        paced
+    }
+
+    /// Moves to the `pacing` that a reload has brought.
+    pub(crate) fn follow(&mut self, pacing: Pacing, scope: &Scope, call: &dyn Named, now: Instant) {
+        if !pacing.0.is_same(&self.pacing.0) {
+            self.pacing = pacing;
+            self.find_gates(scope, call, now);
+        }
+    }
+
+    pub(crate) fn changes(&self) -> &Changes {
+        &self.pacing.keys().learnt.changes
+    }
+
+    fn find_gates(&mut self, scope: &Scope, call: &dyn Named, now: Instant) {
+        let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
+        let configured = config
+            .has_limits()
+            .then(|| keys.configured_gate(scope.partition, config, call, now));
+        let has_room = !matches!(configured, Some(None));
+        let learnt = has_room
+            .then(|| keys.learnt_gate(scope.account, call, now))
+            .flatten();
+        self.learnt = learnt.map(|gate| Seat::at(gate, self.learnt.take()));
+        self.configured = configured
+            .flatten()
+            .map(|gate| Seat::at(gate, self.configured.take()));
+    }
+
+    /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
+    pub(crate) fn admit(
+        &mut self,
+        may_queue: bool,
+        has_later_place: bool,
+        route: impl FnOnce() -> Key,
+        call: &dyn Named,
+        may_go_on: &mut dyn FnMut() -> bool,
+        now: Instant,
+    ) -> Answer<Pass> {
+        let Some(learnt) = &mut self.learnt else {
+            return Answer::Reject(COME_BACK_AFTER);
+        };
+        let route = || Key::of(&(self.origin, route()));
+        if let Some(gate) = self.pacing.keys().of_route(self.account, route, call, now) {
+            learnt.move_to(&gate);
+        }
+        let stay = Stay {
+            leave_by: earlier(Some(self.until), self.timing.last_start).filter(|_| may_queue),
+            deadline: self.timing.deadline,
+            has_place: self.has_place,
+            has_passed: has_later_place,
+            max_queued: self.pacing.0.config().max_queued,
+            is_urgent: Stay::urgent_from(self.timing.deadline, now).is_some_and(|from| from <= now),
+        };
+        let (mut second, mut slot) = (Answer::WhenReady, None);
+        let has_passed = has_later_place || self.configured.as_ref().is_some_and(Seat::has_place);
+        let mut ask_second = || {
+            let Some(seat) = &mut self.configured else {
+                return may_go_on();
+            };
+            match seat.admit(&mut Request::new(stay, may_go_on), now) {
+                Answer::Go(()) => slot = Some(Slot(seat.gate.clone())),
+                Answer::WhenReady => {}
+                Answer::Wait(until) => second = Answer::Wait(until),
+                Answer::Reject(wait) => second = Answer::Reject(wait),
+            }
+            slot.is_some()
+        };
+        let mut request = Request::new(Stay { has_passed, ..stay }, &mut ask_second);
+        let (first, ahead) = (learnt.admit(&mut request, now), request.ahead);
+
+        self.waits_for_configured = matches!(second, Answer::Wait(_));
+        let answer = match first {
+            Answer::Go(sent) => Answer::Go(Pass {
+                learnt: Some((learnt.gate.clone(), sent)),
+                slot,
+            }),
+            Answer::WhenReady => second,
+            Answer::Wait(until) => self.wait_behind(ahead, until, stay, now),
+            Answer::Reject(wait) => Answer::Reject(wait),
+        };
+        self.has_place |= !matches!(answer, Answer::WhenReady);
+        answer
+    }
+
+    /// Waits at the first gate, unless the calls `ahead` there will use up the second for too long.
+    fn wait_behind(
+        &mut self,
+        ahead: usize,
+        until: Instant,
+        stay: Stay,
+        now: Instant,
+    ) -> Answer<Pass> {
+        let Some(seat) = &mut self.configured else {
+            return Answer::Wait(until);
+        };
+        seat.leave();
+        let wait = seat.gate.update(|line, queue| {
+            let ahead = if self.has_place {
+                0
+            } else {
+                ahead + queue.len()
+            };
+            line.limit.least_wait(ahead, now)
+        });
+        match Some(after(now, wait)) <= stay.leave_by {
+            true => Answer::Wait(until),
+            false => Answer::Reject(wait),
+        }
+    }
+
+    /// Waits for an offer, after [`Answer::Wait`].
+    pub(crate) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match (&mut self.learnt, &mut self.configured) {
+            (_, Some(seat)) if self.waits_for_configured => seat.poll_offer(cx),
+            (Some(seat), _) => seat.poll_offer(cx),
+            (None, _) => Poll::Ready(()),
+        }
+    }
+
+    pub(crate) fn leave(&mut self) {
+        self.learnt.iter_mut().for_each(Seat::leave);
+        self.configured.iter_mut().for_each(Seat::leave);
+    }
+
+    /// Learns from the `reply` to the attempt that went with this `pass`.
+    pub(crate) fn record(
+        &mut self,
+        pass: &mut Pass,
+        reply: &Reply<'_>,
+        route: impl FnOnce() -> Key,
+        call: &dyn Named,
+    ) {
+        let Some((gate, mut sent)) = pass.learnt.take() else {
+            return;
+        };
+        let now = reply.ended;
+        let named = reply.quotas.and_then(|quotas| {
+            let name = quotas.bucket.as_ref()?;
+            let route = Key::of(&(self.origin, route()));
+            self.pacing.keys().name_bucket(route, name, now);
+            self.pacing
+                .keys()
+                .of_route(self.account, || route, call, now)
+        });
+        // The first calls of a route go through the account's gate. Their answers are the bucket's.
+        let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
+            Some(named) => {
+                let has_queue = gate.update(|line, queue| {
+                    line.limit.forget();
+                    queue.len() > 0
+                });
+                sent = named.update(|line, _| line.limit.adopt(has_queue));
+                named
+            }
+            None => gate,
+        };
+        self.do_others_pass = gate.update(|line, queue| {
+            line.record(
+                sent,
+                reply,
+                self.timing.timeout,
+                self.pacing.0.config().max_wait,
+                queue,
+            );
+            self.is_overloaded = line.limit.is_overloaded();
+            line.limit.has_accepted_since(self.last_reply)
+        });
+        self.last_reply = now;
+        if sent.is_probe && reply.is_refusal() {
+            self.learnt.iter_mut().for_each(Seat::go_to_back);
+        }
+    }
+
+    /// Those of its gates.
+    #[cfg(feature = "metrics-0_25")]
+    pub(crate) fn snapshots(&self, now: Instant) -> Vec<crate::types::QuotaSnapshot> {
+        let learnt = self
+            .learnt
+            .iter()
+            .map(|it| it.gate.update(|line, queue| line.snapshot(queue, now)));
+        let configured = self.configured.iter();
+        learnt
+            .chain(configured.map(|it| it.gate.update(|line, queue| line.snapshot(queue, now))))
+            .collect()
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if let Some((gate, _)) = &self.learnt {
+            gate.update(|line, _| line.limit.abandon());
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! What the answers to one key have shown of its limits. The tightest of them counts.
+
+use std::time::Duration;
+
+use super::advertised::Allowance;
+use super::concurrency_limit::Window;
+use super::queue::{Limit, Line};
+use super::rate::Rate;
+use crate::classify::Quotas;
+use crate::rt::{Instant, after};
+use crate::shared::gate::Queue;
+use crate::types::{QuotaSnapshot, State};
+
+/// Until a key's first answer, at most this many of its attempts are in flight.
+const FIRST_WAVE: f64 = 256.0;
+
+/// The same after the gate has opened with only a guess at the rate.
+const RESTART: f64 = 4.0;
+
+/// The calls behind the first wave all go at its first answer, if one has less time than this.
+const HURRIED: Duration = Duration::from_secs(30);
+
+/// What a key has learnt is forgotten when it has not been used for this long.
+const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
+
+pub(super) struct Learnt {
+    in_flight: usize,
+    /// How many attempts have started, and when the last one did.
+    started: u64,
+    last_start: Instant,
+    last_accepted: Option<Instant>,
+    /// Limits the attempts in flight while nothing is known. Three answers raise it by one, so that
+    /// a queue does not flood a quota that has not shown itself yet. It ends with that queue.
+    ramp: Option<f64>,
+    allowance: Allowance,
+    rate: Rate,
+    window: Window,
+}
+
+/// An attempt that is in flight.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    /// How many attempts of its key have started before it.
+    pub(super) number: u64,
+    /// How many were in flight then.
+    ahead: u32,
+    pub(super) is_probe: bool,
+    /// Whether it comes from another gate, where calls wait that may follow it.
+    had_queue: bool,
+}
+
+/// How an attempt has ended.
+pub(crate) struct Reply<'a> {
+    pub(crate) signal: Signal,
+    pub(crate) quotas: Option<&'a Quotas>,
+    /// The wait that the server has asked for.
+    pub(crate) wait: Option<Duration>,
+    pub(crate) started: Instant,
+    pub(crate) ended: Instant,
+}
+
+/// What the result of an attempt shows of the server's limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    /// The server has worked on it, whatever the answer.
+    Accepted,
+    /// A rate limit has refused it.
+    Refused,
+    /// The server had no capacity for it.
+    Shed,
+    TimedOut,
+    /// It may have used the quota, but has brought no answer.
+    Lost,
+    Nothing,
+}
+
+impl Reply<'_> {
+    pub(super) fn is_refusal(&self) -> bool {
+        self.signal == Signal::Refused
+    }
+
+    pub(super) fn latency(&self) -> Duration {
+        self.ended - self.started
+    }
+}
+
+impl Learnt {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            in_flight: 0,
+            started: 0,
+            last_start: now,
+            last_accepted: None,
+            ramp: Some(FIRST_WAVE),
+            allowance: Allowance::default(),
+            rate: Rate::new(now),
+            window: Window::new(now),
+        }
+    }
+
+    fn in_flight_limit(&self) -> Option<usize> {
+        let limits = self.ramp.into_iter().chain(self.window.limit());
+        limits.reduce(f64::min).map(|most| most as usize)
+    }
+
+    pub(super) fn is_overloaded(&self) -> bool {
+        self.window.limit().is_some()
+    }
+
+    pub(super) fn has_accepted_since(&self, time: Instant) -> bool {
+        self.last_accepted > Some(time)
+    }
+
+    /// Ends an attempt that was dropped.
+    pub(super) fn abandon(&mut self) {
+        self.forget();
+        self.allowance.spend();
+    }
+
+    /// Ends an attempt that has turned out to be another bucket's.
+    pub(super) fn forget(&mut self) {
+        self.in_flight -= 1;
+    }
+
+    /// Takes on an attempt of which another gate has kept count. It is older than all of our own.
+    pub(super) fn adopt(&mut self, had_queue: bool) -> Sent {
+        self.in_flight += 1;
+        Sent {
+            number: 0,
+            ahead: u32::MAX,
+            is_probe: false,
+            had_queue,
+        }
+    }
+}
+
+impl Line<Learnt> {
+    /// Ends an attempt, which had this `timeout` and whose call has this `max_wait`, and learns from its `reply`.
+    pub(super) fn record(
+        &mut self,
+        sent: Sent,
+        reply: &Reply<'_>,
+        timeout: Option<Duration>,
+        max_wait: Duration,
+        queue: &mut Queue,
+    ) {
+        let (now, has_queue) = (reply.ended, queue.len() > 0);
+        let is_hurried = has_queue && self.has_waiter_due(after(now, HURRIED));
+        let learnt = &mut self.limit;
+        learnt.in_flight -= 1;
+
+        if reply.signal == Signal::Accepted {
+            learnt.last_accepted = Some(now);
+        }
+        let is_explained = (learnt.allowance).record(sent.number, learnt.started, reply, max_wait);
+        (learnt.window).record(
+            reply,
+            timeout,
+            [sent.ahead.into(), learnt.in_flight as f64],
+            has_queue,
+        );
+        match reply.signal {
+            Signal::Refused if !is_explained => learnt.rate.refused(sent, reply, max_wait),
+            Signal::Accepted | Signal::Refused => {
+                let step = if reply.is_refusal() { 0.0 } else { 1.0 / 3.0 };
+                let is_ramping = (has_queue || sent.had_queue) && !is_hurried;
+                learnt.ramp = learnt.ramp.filter(|_| is_ramping).map(|most| most + step);
+                if learnt.rate.accepted(sent, learnt.started, reply) && !is_hurried {
+                    learnt.ramp = Some(RESTART);
+                }
+            }
+            _ => {}
+        }
+        self.reject_hopeless(queue, now);
+        self.report(now);
+    }
+}
+
+impl Limit for Learnt {
+    type Pass = Sent;
+
+    const FAVOURS_URGENT: bool = true;
+
+    fn next_turn(&self, is_urgent: bool) -> Option<Instant> {
+        let has_room = self
+            .in_flight_limit()
+            .is_none_or(|most| self.in_flight < most);
+        has_room.then(|| {
+            let allowed = self.allowance.next_turn(self.in_flight, self.last_start);
+            allowed
+                .unwrap_or(self.rate.created)
+                .max(self.rate.next_turn(is_urgent))
+        })
+    }
+
+    fn least_wait(&self, _: usize, now: Instant) -> Duration {
+        self.allowance
+            .least_wait(now)
+            .max(self.rate.least_wait(now))
+    }
+
+    fn time_to_answer(&self) -> Duration {
+        self.window.time_to_answer()
+    }
+
+    fn start(&mut self, now: Instant) -> Sent {
+        let (number, was_limited) = (self.started, self.rate.is_limited());
+        let is_probe = self.rate.start(number, now - self.last_start, now);
+        (self.started, self.last_start) = (number + 1, now);
+        self.in_flight += 1;
+        if was_limited && !self.rate.is_limited() {
+            self.ramp = Some(FIRST_WAVE.max(2.0 * self.in_flight as f64));
+        }
+        Sent {
+            number,
+            ahead: (self.in_flight - 1).try_into().unwrap_or(u32::MAX),
+            is_probe,
+            had_queue: false,
+        }
+    }
+
+    fn state(&self, now: Instant) -> (State, &'static str) {
+        if self.allowance.is_spent(now) {
+            (State::QuotaSpent, "the server says that nothing remains")
+        } else if self.rate.is_closed() {
+            (
+                State::QuotaSpent,
+                "the server has refused a run of attempts",
+            )
+        } else if self.rate.is_limited() {
+            (
+                State::QuotaLimited,
+                "the server has refused attempts at a higher rate",
+            )
+        } else if self.is_overloaded() {
+            (State::QuotaLimited, "the server is overloaded")
+        } else {
+            (State::QuotaAvailable, "the server accepts all that is sent")
+        }
+    }
+
+    fn describe(&self, snapshot: &mut QuotaSnapshot) {
+        (snapshot.rate, snapshot.max_in_flight) = (self.rate.limit(), self.in_flight_limit());
+        (snapshot.remaining, snapshot.in_flight) = (self.allowance.remaining(), self.in_flight);
+    }
+
+    fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool {
+        let is_old = now - self.last_start >= FORGET_AFTER;
+        (is_old || is_room_needed) && self.next_turn(false).is_some_and(|turn| turn <= now)
+    }
+}

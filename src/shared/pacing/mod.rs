@@ -1,0 +1,168 @@
+//! Pacing: unsent attempts wait until a server's quota or capacity has room for them.
+//!
+//! An attempt passes up to two gates, each with a [`line::Line`] as its rule. The first has what was
+//! [`learnt`] of its key, from three sources: [`allowance`], [`rate`] and [`window`]. The second
+//! has the limits that the user has [`configured`], if there are any.
+
+mod advertised;
+mod call;
+mod concurrency_limit;
+mod configured;
+mod cost;
+mod keys;
+mod learnt;
+mod queue;
+mod rate;
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use self::call::Timing;
+pub(super) use self::call::{Paced, Pass};
+pub(super) use self::configured::Slot;
+use self::keys::Keys;
+pub(crate) use self::learnt::{Reply, Signal};
+use super::Key;
+use super::handle::Handle;
+use crate::rt::Instant;
+use crate::types::QuotaSnapshot;
+
+/// Makes calls wait their turn, unsent, so that a batch gets through a rate limit or an overloaded
+/// server. Give it to [`Policy::pacing`](crate::Policy::pacing).
+///
+/// It learns the limit from quota headers, from refusals such as 429, and from timeouts. You can
+/// also state a limit that you know. The [manual](crate::manual::pacing#pacing) has the rules.
+///
+/// Pacing makes no request safe to repeat. To retry a POST that was refused, declare that the
+/// server has [not applied](crate::Policy::not_applied_statuses) it.
+///
+/// Clones share their state. A setter returns pacing with fresh state of its own.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_safe_retry::{Pacing, Policy};
+///
+/// let learns = Policy::new().pacing(Pacing::new());
+/// let knows = Policy::new().pacing(Pacing::new().at_most(100, Duration::from_secs(60)).max_in_flight(8));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pacing(Handle<Config, Keys>);
+
+#[derive(Clone, Debug)]
+struct Config {
+    /// Attempts in a period, for each period that was given, from the shortest.
+    at_most: Arc<[(u32, Duration)]>,
+    max_in_flight: Option<usize>,
+    max_wait: Duration,
+    max_queued: usize,
+}
+
+impl Config {
+    fn has_limits(&self) -> bool {
+        !self.at_most.is_empty() || self.max_in_flight.is_some()
+    }
+}
+
+impl Pacing {
+    /// Pacing that learns the limits from the server's answers.
+    pub fn new() -> Self {
+        Self(Handle::new(Config {
+            at_most: Arc::default(),
+            max_in_flight: None,
+            max_wait: Duration::from_secs(60 * 60),
+            max_queued: 100_000,
+        }))
+    }
+
+    /// Starts at most this many `attempts` in any `period`, for each origin. Zero counts as 1.
+    ///
+    /// They may all start at once. To space them evenly, give one attempt and a short period.
+    ///
+    /// Limits for different periods all hold. One for the same period replaces the earlier one.
+    pub fn at_most(self, attempts: u32, period: Duration) -> Self {
+        let others = self
+            .0
+            .config()
+            .at_most
+            .iter()
+            .filter(|(_, other)| *other != period);
+        let mut rates: Vec<_> = others.copied().chain([(attempts.max(1), period)]).collect();
+        rates.sort_by_key(|(_, period)| *period);
+        Self(self.0.with(|config| config.at_most = rates.into()))
+    }
+
+    /// Lets at most this many `attempts` run at once, for each origin. Zero counts as 1.
+    ///
+    /// With reqwest, [`ResumeLayer`](crate::ResumeLayer) or
+    /// [`TrailersLayer`](crate::grpc::TrailersLayer), an attempt runs until its response body has
+    /// ended, is dropped, or has not been read for a second. Without those, and for a body whose
+    /// stated length is at most 64 KiB, it runs until the response head.
+    pub fn max_in_flight(self, attempts: usize) -> Self {
+        Self(
+            self.0
+                .with(|config| config.max_in_flight = Some(attempts.max(1))),
+        )
+    }
+
+    /// Sets how long a call may wait, counted from its start. Default one hour.
+    ///
+    /// A call that cannot leave in time ends as [`Deferred`](crate::Outcome::Deferred). This
+    /// replaces the default of [`max_retry_after`](crate::Policy::max_retry_after).
+    pub fn max_wait(self, longest: Duration) -> Self {
+        Self(self.0.with(|config| config.max_wait = longest))
+    }
+
+    /// Sets how many calls may wait in one queue. Default 100,000.
+    ///
+    /// A further call ends at once as [`Deferred`](crate::Outcome::Deferred), unsent.
+    pub fn max_queued(self, calls: usize) -> Self {
+        Self(self.0.with(|config| config.max_queued = calls))
+    }
+
+    /// This pacing without any limit of [`at_most`](Self::at_most).
+    #[cfg(feature = "serde")]
+    pub(crate) fn without_rates(self) -> Self {
+        Self(self.0.with(|config| config.at_most = Arc::default()))
+    }
+
+    /// Starts from what `old` has learnt and sent, unless this one has been used already. `old`
+    /// keeps its own limits, since another layer may still have it.
+    pub(super) fn inherit(&self, old: &Self, now: Instant) {
+        self.0
+            .adopt(|| Arc::new(old.keys().fork(self.0.config(), now)));
+    }
+
+    /// Makes the calls that wait ask again, since a reload may have given them other pacing.
+    pub(super) fn wake_all(&self) {
+        self.0.peek().inspect(|keys| keys.wake_all());
+    }
+
+    pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
+        self.0
+            .peek()
+            .map(|keys| keys.snapshot(now))
+            .unwrap_or_default()
+    }
+
+    /// The same for this `partition` in all clones, and after a reload.
+    pub(super) fn id(&self, partition: Key) -> PacingId {
+        let key = Key::of(&(Arc::as_ptr(&self.keys().learnt).addr(), partition));
+        PacingId(NonZeroU64::MIN | u64::from(key))
+    }
+
+    fn keys(&self) -> &Keys {
+        self.0.state()
+    }
+}
+
+/// Names the queues of one partition of one pacing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PacingId(NonZeroU64);
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,210 @@
+//! The rule of a paced gate: who goes, who waits and who is rejected, whatever the limit is.
+
+use std::time::Duration;
+
+use crate::rt::{Instant, after, earlier};
+use crate::shared::changes::Reporter;
+use crate::shared::gate::{Answer, Queue, Rule, Standing};
+use crate::types::{QuotaSnapshot, State};
+
+/// What a rejected call is told to wait, if nothing better is known.
+pub(super) const COME_BACK_AFTER: Duration = Duration::from_secs(1);
+
+/// A call that has less time than this left is *urgent*. A rate that is only a guess holds it back
+/// less, since a refusal loses no more than a wait until its deadline would.
+const URGENT: Duration = Duration::from_secs(5);
+
+/// Says when the next attempt may start.
+pub(super) trait Limit: Send + 'static {
+    /// What an attempt holds while it runs.
+    type Pass;
+
+    const FAVOURS_URGENT: bool = false;
+
+    /// `None` until an attempt has ended. A time in the past is now.
+    fn next_turn(&self, is_urgent: bool) -> Option<Instant>;
+
+    /// How long a call is sure to wait, behind this many others.
+    fn least_wait(&self, ahead: usize, now: Instant) -> Duration;
+
+    /// The time that a call which has queued must have left, for its answer.
+    fn time_to_answer(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn start(&mut self, now: Instant) -> Self::Pass;
+
+    /// Its state, and the reason for that.
+    fn state(&self, now: Instant) -> (State, &'static str);
+
+    /// Adds its limits, and its attempts in flight.
+    fn describe(&self, snapshot: &mut QuotaSnapshot);
+
+    /// Whether nothing of use is lost with it. If `is_room_needed`, whether it holds no call back.
+    fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool;
+}
+
+/// A first in, first out queue in front of a [`Limit`].
+pub(super) struct Line<L> {
+    pub(super) limit: L,
+    /// Orders the lines by age.
+    pub(super) number: u64,
+    pub(super) reporter: Reporter,
+    /// No waiter has to leave before this time.
+    first_to_leave: Option<Instant>,
+}
+
+/// An attempt that asks to go.
+pub(super) struct Request<'a> {
+    pub(super) stay: Stay,
+    /// Asks all that comes after this gate. The turn is taken only if that lets the attempt go too.
+    pub(super) may_go_on: &'a mut dyn FnMut() -> bool,
+    /// Set to how many calls are ahead of one that has to wait.
+    pub(super) ahead: usize,
+}
+
+/// How long a call can stay in a queue.
+#[derive(Clone, Copy)]
+pub(super) struct Stay {
+    /// `None` for a hedge, which never queues.
+    pub(super) leave_by: Option<Instant>,
+    /// When its answer must have arrived.
+    pub(super) deadline: Option<Instant>,
+    /// Whether it has been here before, and so has a place ahead of the new calls.
+    pub(super) has_place: bool,
+    pub(super) is_urgent: bool,
+    /// It joins no queue that has this many already.
+    pub(super) max_queued: usize,
+    /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here
+    /// again, the two gates could send it back and forth for ever.
+    pub(super) has_passed: bool,
+}
+
+impl Stay {
+    /// From when a call with this `deadline` is urgent.
+    pub(super) fn urgent_from(deadline: Option<Instant>, now: Instant) -> Option<Instant> {
+        Some(deadline?.checked_sub(URGENT).unwrap_or(now))
+    }
+}
+
+impl<'a> Request<'a> {
+    pub(super) fn new(stay: Stay, may_go_on: &'a mut dyn FnMut() -> bool) -> Self {
+        Self {
+            stay,
+            may_go_on,
+            ahead: 0,
+        }
+    }
+}
+
+impl<L: Limit> Line<L> {
+    pub(super) fn new(limit: L, number: u64, reporter: Reporter) -> Self {
+        Self {
+            limit,
+            number,
+            reporter,
+            first_to_leave: None,
+        }
+    }
+
+    /// Reports the limit's state, if that has changed.
+    pub(super) fn report(&mut self, now: Instant) {
+        let (state, reason) = self.limit.state(now);
+        self.reporter.set(state, reason);
+    }
+
+    pub(super) fn snapshot(&mut self, queue: &Queue, now: Instant) -> QuotaSnapshot {
+        self.report(now);
+        let mut snapshot = QuotaSnapshot {
+            origin: self.reporter.origin.to_string(),
+            bucket: self.reporter.part.as_deref().map(str::to_owned),
+            state: self.reporter.state,
+            reason: self.reporter.reason,
+            rate: None,
+            max_in_flight: None,
+            remaining: None,
+            in_flight: 0,
+            waiting: queue.len(),
+        };
+        self.limit.describe(&mut snapshot);
+        snapshot
+    }
+
+    /// Whether a waiter has to leave before this time.
+    pub(super) fn has_waiter_due(&self, by: Instant) -> bool {
+        self.first_to_leave.is_some_and(|first| first < by)
+    }
+
+    /// Wakes the waiters, if the limit has grown so tight that some of them cannot leave in time.
+    pub(super) fn reject_hopeless(&mut self, queue: &mut Queue, now: Instant) {
+        if queue.len() == 0 {
+            self.first_to_leave = None;
+            return;
+        }
+        let wait = self.limit.least_wait(0, now);
+        if !wait.is_zero() && self.has_waiter_due(after(now, wait)) {
+            self.first_to_leave = None;
+            queue.offer_all();
+        }
+    }
+}
+
+impl<L: Limit> Rule for Line<L> {
+    type Request<'a> = Request<'a>;
+    type Pass = L::Pass;
+
+    fn lane(&self, request: &Request<'_>) -> usize {
+        usize::from(L::FAVOURS_URGENT && request.stay.is_urgent)
+    }
+
+    fn next_turn(&self, lane: usize) -> Option<Instant> {
+        self.limit.next_turn(lane == 1)
+    }
+
+    fn admit(
+        &mut self,
+        request: &mut Request<'_>,
+        standing: Standing,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Answer<L::Pass> {
+        let (stay, is_inside) = (request.stay, standing != Standing::Outside);
+        let others = queue.len() - usize::from(is_inside);
+        let last_chance = (stay.deadline).map(|end| {
+            let needed = self.limit.time_to_answer();
+            end.checked_sub(needed).unwrap_or(now)
+        });
+        // A call that goes without queueing is sent however little time it has, as without pacing.
+        let is_hopeless = is_inside && last_chance.is_some_and(|last| last < now);
+        let leave_by = stay.leave_by.and(earlier(stay.leave_by, last_chance));
+        let is_due = is_inside && leave_by <= Some(now);
+        let is_first = others == 0 || standing == Standing::Offered || stay.has_passed || is_due;
+
+        let turn = self.next_turn(self.lane(request));
+        if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
+            return match (request.may_go_on)() {
+                true => Answer::Go(self.limit.start(now)),
+                false => Answer::WhenReady,
+            };
+        }
+        request.ahead = if stay.has_place { 0 } else { others };
+        let wait = self.limit.least_wait(request.ahead, now);
+        let has_room = is_inside || others < stay.max_queued;
+        match leave_by {
+            Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
+                self.first_to_leave = earlier(self.first_to_leave, Some(latest));
+                let urgent_from = Stay::urgent_from(stay.deadline, now);
+                let urgent_from = urgent_from.filter(|_| L::FAVOURS_URGENT && !stay.is_urgent);
+                Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
+            }
+            _ => {
+                let wait = self.limit.least_wait(others, now);
+                Answer::Reject(
+                    Some(wait)
+                        .filter(|it| !it.is_zero())
+                        .unwrap_or(COME_BACK_AFTER),
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,424 @@
+//! The second source of pacing: a rate that is learnt from refusals.
+//!
+//! Attempts are judged in rounds, and too many refusals in one cut the rate. A run of refusals
+//! closes the gate until a probe gets through.
+
+use std::mem;
+use std::time::Duration;
+
+use super::learnt::{Reply, Sent};
+use crate::rt::{Instant, after};
+use crate::shared::Pause;
+
+/// A round has at least this many attempts, and lasts at least this long.
+const ROUND: (u32, Duration) = (12, Duration::from_millis(250));
+/// The share of a round that may be refused.
+const TOLERATED: f64 = 0.04;
+/// A cut goes to this share of the accepted rate, but keeps this share of the rate that was sent.
+const CUT_TO: f64 = 0.95;
+const KEPT: f64 = 2.0 / 3.0;
+
+/// So many attempts in a row are refused before the gate closes.
+const RUN: u32 = 8;
+/// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
+const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
+/// A probe that has not been refused after this long no longer keeps the next one waiting. It is
+/// also the longest time between the probes of urgent calls.
+const PROBE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Turns that nobody has used are kept for a burst, up to this many.
+const BURST: f64 = 256.0;
+/// Urgent calls may go this many times faster than the rate, and so many of them at once.
+const URGENT: (u32, f64) = (4, 32.0);
+/// A longer gap between attempts is a lack of calls, and says nothing of the limit.
+const IDLE_GAP: Duration = Duration::from_secs(1);
+/// The slowest rate, in attempts a second.
+const SLOWEST: f64 = 1.0 / 3_600.0;
+/// The limit is lifted when the rate has grown this many times above the last good one.
+const LIFTED_AT: f64 = 100.0;
+
+/// A share of refusals that our rate does not cause is tolerated for at least so many attempts and
+/// this long, and then tested again.
+const NOISE_LASTS: (u32, Duration) = (1_000, Duration::from_secs(20));
+/// That test compares at least this many attempts at a lower rate with half as many at a higher.
+const TRIAL_ATTEMPTS: u32 = 48;
+/// The lower rate is at most this share of the higher. Where the gate has been closed, a real limit
+/// is likelier, and other clients may take what we give up. So it is then the second share.
+const SLOWDOWN: [f64; 2] = [0.7, 0.25];
+/// It ends when the rate has grown for so long without a cut.
+const TRIAL_ENDS_AT: f64 = 3.0;
+
+pub(super) struct Rate {
+    pub(super) created: Instant,
+    limit: Option<Curve>,
+    /// However slow the limit, turns are no further apart than this.
+    longest_interval: Duration,
+    next_turn: Instant,
+    next_urgent_turn: Instant,
+    closed: Option<Closed>,
+    has_closed: bool,
+    /// The refusals of attempts before this one are of an earlier rate.
+    first_current: u64,
+    round: Tally,
+    /// All since the gate last opened.
+    since_opening: Tally,
+    run: Run,
+    trial: Option<Trial>,
+    noise: Option<Noise>,
+}
+
+/// A rate that returns quickly to the last good one, passes it slowly, and then grows ever faster.
+#[derive(Clone, Copy)]
+struct Curve {
+    good: f64,
+    /// The seconds of use since the cut. At low rates they count for less, since a round is long.
+    age: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    sent: u32,
+    refused: u32,
+    span: Duration,
+}
+
+struct Closed {
+    since: Instant,
+    probed: Instant,
+    /// The longest wait that the server has asked for, and until when it holds.
+    asked: Option<(Pause, Instant)>,
+}
+
+/// Which of the latest 64 attempts were refused. Refusals come back sooner than other answers, so
+/// their order of arrival would show runs that are none.
+#[derive(Default)]
+struct Run {
+    first: u64,
+    latest: u64,
+    bits: u64,
+}
+
+/// Finds out whether slowing down lowers the share that is refused.
+#[derive(Default)]
+struct Trial {
+    limit_before: Option<Curve>,
+    fast: Tally,
+    slow: Tally,
+}
+
+/// Refusals that our rate does not cause.
+struct Noise {
+    /// The trial, and all rounds since.
+    tested: Tally,
+    since: Tally,
+    until: Instant,
+}
+
+impl Rate {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            created: now,
+            limit: None,
+            longest_interval: Duration::MAX,
+            next_turn: now,
+            next_urgent_turn: now,
+            closed: None,
+            has_closed: false,
+            first_current: 0,
+            round: Tally::default(),
+            since_opening: Tally::default(),
+            run: Run::default(),
+            trial: None,
+            noise: None,
+        }
+    }
+
+    /// Attempts a second.
+    pub(super) fn limit(&self) -> Option<f64> {
+        self.limit.map(Curve::rate)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    pub(super) fn is_limited(&self) -> bool {
+        self.limit.is_some()
+    }
+
+    pub(super) fn next_turn(&self, is_urgent: bool) -> Instant {
+        let urgent_turn = match &self.closed {
+            _ if !is_urgent => return self.next_turn,
+            None => self.next_urgent_turn,
+            Some(Closed { asked: Some(_), .. }) => return self.next_turn,
+            Some(closed) => after(closed.probed, PROBE_PATIENCE),
+        };
+        urgent_turn.min(self.next_turn)
+    }
+
+    pub(super) fn least_wait(&self, now: Instant) -> Duration {
+        let asked = self.closed.as_ref().and_then(|closed| closed.asked);
+        let asked = asked.filter(|(_, until)| now < *until);
+        asked.map_or(Duration::ZERO, |(pause, _)| pause.left(now))
+    }
+
+    /// Counts the attempt of this `number`, which starts a `gap` after the last. Returns whether it is a probe.
+    pub(super) fn start(&mut self, number: u64, gap: Duration, now: Instant) -> bool {
+        let interval = self.limit().map(|rate| Duration::from_secs_f64(1.0 / rate));
+        let interval = interval.map(|interval| interval.min(self.longest_interval));
+        // A call that goes before its turn leaves no debt.
+        let next = |turn: Instant, interval: Duration, burst| {
+            let kept_since = now.checked_sub(interval.mul_f64(burst));
+            after(turn.min(now).max(kept_since.unwrap_or(now)), interval)
+        };
+        if let Some(interval) = interval {
+            self.next_urgent_turn = next(self.next_urgent_turn, interval / URGENT.0, URGENT.1);
+        }
+        if let Some(closed) = &mut self.closed {
+            (closed.probed, self.next_turn) = (now, after(now, PROBE_PATIENCE));
+            return true;
+        }
+        let gap = gap.min(IDLE_GAP.max(interval.unwrap_or_default()));
+        self.round.span += gap;
+        self.since_opening.span += gap;
+        if self.round.is_complete() {
+            self.judge(number, now);
+        }
+        self.round.sent = self.round.sent.saturating_add(1);
+        self.since_opening.count();
+
+        if let Some((curve, interval)) = self.limit.as_mut().zip(interval) {
+            curve.age += curve.step();
+            self.next_turn = next(self.next_turn, interval, BURST);
+            self.limit
+                .take_if(|curve| curve.rate() > curve.good * LIFTED_AT);
+        }
+        false
+    }
+
+    pub(super) fn refused(&mut self, sent: Sent, reply: &Reply<'_>, max_wait: Duration) {
+        let now = reply.ended;
+        self.longest_interval = max_wait.max(PROBE_PATIENCE);
+        if !sent.is_probe {
+            self.since_opening.refused = self.since_opening.refused.saturating_add(1);
+            let is_current = sent.number >= self.first_current;
+            self.round.refused = self.round.refused.saturating_add(is_current.into());
+            let limit = self.limit.as_mut().filter(|_| self.noise.is_none());
+            limit.into_iter().for_each(Curve::hesitate);
+            // Among many refusals, short runs come by chance.
+            let length = if self.noise.is_some() { 3 * RUN } else { RUN };
+            if self.closed.is_none() && self.run.add(sent.number, length) {
+                self.closed = Some(Closed {
+                    since: now,
+                    probed: now,
+                    asked: None,
+                });
+            }
+        }
+        let Some(closed) = &mut self.closed else {
+            return;
+        };
+        let asked = reply.wait.map(|length| {
+            let pause = Pause { since: now, length };
+            (pause, after(now, length.min(max_wait)))
+        });
+        closed.asked = (closed.asked.into_iter().chain(asked)).max_by_key(|(_, until)| *until);
+        let gap = ((now - closed.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
+        let asked_until = closed.asked.map_or(now, |(_, until)| until);
+        self.next_turn = asked_until.max(after(now, gap.min(max_wait)));
+    }
+
+    /// Opens the gate after a good probe, when so many attempts have `started`.
+    ///
+    /// Returns whether it has opened with only a guess at the rate: the first may include a burst.
+    pub(super) fn accepted(&mut self, sent: Sent, started: u64, reply: &Reply<'_>) -> bool {
+        let is_free = sent.is_probe && self.least_wait(reply.ended).is_zero();
+        let Some(closed) = self.closed.take_if(|_| is_free) else {
+            return false;
+        };
+        // The quota was spent at both openings, so what it accepted between them is what it gives.
+        let mut cycle = mem::take(&mut self.since_opening);
+        cycle.span += reply.started - closed.since;
+        if cycle.sent > cycle.refused {
+            // A bucket that small may have been full for most of the wait.
+            let is_rough = cycle.sent - cycle.refused < ROUND.0;
+            let curve = Curve::new(cycle.accepted_rate());
+            self.limit = Some(if is_rough { curve.hurried() } else { curve });
+        }
+        self.since_opening.count();
+        (self.run, self.trial) = (Run::starting_at(started), None);
+        self.begin(started, reply.ended);
+        !mem::replace(&mut self.has_closed, true) || self.limit.is_none()
+    }
+
+    fn judge(&mut self, number: u64, now: Instant) {
+        let round = mem::take(&mut self.round);
+        self.noise.take_if(|noise| !noise.explains(round, now));
+        let is_refused = self.noise.is_none() && round.share() > TOLERATED;
+        let has_settled = self.limit.is_none_or(|curve| curve.age > TRIAL_ENDS_AT);
+        self.trial.take_if(|_| has_settled);
+        let slowdown = SLOWDOWN[usize::from(self.has_closed)];
+        if let Some(mut trial) = self
+            .trial
+            .take_if(|trial| trial.shows_noise(round, slowdown))
+        {
+            trial.slow.add(trial.fast);
+            self.limit = trial.limit_before;
+            self.noise = Some(Noise {
+                tested: trial.slow,
+                since: Tally::default(),
+                until: after(now, NOISE_LASTS.1),
+            });
+        } else if is_refused && !self.trial.as_ref().is_some_and(Trial::is_undecided) {
+            // This round is left out of the trial, since the refusals may have begun within it.
+            self.trial.get_or_insert(Trial {
+                limit_before: self.limit,
+                ..Trial::default()
+            });
+            let least = round.rate() * KEPT / CUT_TO;
+            self.limit = Some(Curve::new(round.accepted_rate().max(least)));
+            self.begin(number, now);
+        }
+    }
+
+    /// Begins a new rate with the attempt of this `number`.
+    fn begin(&mut self, number: u64, now: Instant) {
+        (self.first_current, self.next_turn, self.round) = (number, now, Tally::default());
+    }
+}
+
+impl Curve {
+    fn new(good: f64) -> Self {
+        Self {
+            good: good.max(SLOWEST),
+            age: 0.0,
+        }
+    }
+
+    fn rate(self) -> f64 {
+        let returned = 1.0 - (1.0 - CUT_TO) * (-self.age).exp();
+        self.good * returned * (0.004 * (self.age + self.age.powi(3) / 12.0)).exp()
+    }
+
+    /// Starts at the same rate, in the part of the curve that grows fast.
+    fn hurried(self) -> Self {
+        let aged = Self { age: 10.0, ..self };
+        Self {
+            good: self.good * self.rate() / aged.rate(),
+            ..aged
+        }
+    }
+
+    /// The age that one attempt adds.
+    fn step(self) -> f64 {
+        let interval = 1.0 / self.rate();
+        interval.min((interval / 5.0).sqrt())
+    }
+
+    /// After a refusal. So it stops growing at half of the share that is tolerated. A slow client
+    /// gives way less, so that it catches up with others on the same quota.
+    fn hesitate(&mut self) {
+        self.age = (self.age - (self.step() * 2.0 / TOLERATED).min(2.0)).max(0.0);
+    }
+}
+
+impl Tally {
+    /// Counts an attempt. Past the range of the counts, it starts again.
+    fn count(&mut self) {
+        match self.sent.checked_add(1) {
+            Some(sent) => self.sent = sent,
+            None => *self = Self::default(),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.sent = self.sent.saturating_add(other.sent);
+        self.refused = self.refused.saturating_add(other.refused);
+        self.span += other.span;
+    }
+
+    /// Whether its share of refusals is above the `other`'s by more than chance.
+    fn exceeds(self, other: Self) -> bool {
+        let mut both = self;
+        both.add(other);
+        let weight = 1.0 / f64::from(self.sent) + 1.0 / f64::from(other.sent);
+        let deviation = (both.share() * (1.0 - both.share()) * weight).sqrt();
+        self.share() > other.share() + 3.0 * deviation
+    }
+
+    /// One refusal may be chance, so a round with one goes on until it would tolerate that.
+    fn is_complete(&self) -> bool {
+        let is_open = self.refused == 1 && f64::from(self.sent) * TOLERATED < 1.0;
+        self.sent >= ROUND.0 && self.span >= ROUND.1 && !is_open
+    }
+
+    fn rate(&self) -> f64 {
+        f64::from(self.sent) / self.span.max(PROBE_GAP[0]).as_secs_f64()
+    }
+
+    fn share(&self) -> f64 {
+        (f64::from(self.refused) / f64::from(self.sent)).min(1.0)
+    }
+
+    fn accepted_rate(&self) -> f64 {
+        self.rate() * (1.0 - self.share())
+    }
+}
+
+impl Run {
+    /// Attempts before this one are left out.
+    fn starting_at(number: u64) -> Self {
+        Self {
+            latest: number,
+            bits: 0,
+            first: number,
+        }
+    }
+
+    /// Records that the attempt of this `number` was refused. Returns whether that makes a run of this `length`.
+    fn add(&mut self, number: u64, length: u32) -> bool {
+        let shifted = |bits: u64, by: u64| bits.unbounded_shl(by.try_into().unwrap_or(u32::MAX));
+        if number < self.first {
+            return false;
+        }
+        let latest = self.latest.max(number);
+        self.bits = shifted(self.bits, latest - self.latest) | shifted(1, latest - number);
+        self.latest = latest;
+        (0..length).fold(u64::MAX, |run, step| run & (self.bits >> step)) != 0
+    }
+}
+
+impl Trial {
+    /// Adds a `round`. Returns whether it is now clear that our rate is not the cause of the refusals.
+    fn shows_noise(&mut self, round: Tally, slowdown: f64) -> bool {
+        if self.fast.sent < TRIAL_ATTEMPTS / 2 {
+            self.fast.add(round);
+        } else if round.rate() < self.fast.rate() * slowdown {
+            self.slow.add(round);
+        }
+        let (fast, slow) = (self.fast, self.slow);
+        // A limit accepts as much as before, and refuses a smaller share. One that has just grown
+        // tighter accepts less, but refuses a larger share.
+        let is_alike =
+            slow.share() >= 0.6 * fast.share() && !slow.exceeds(fast) && !fast.exceeds(slow);
+        slow.sent >= TRIAL_ATTEMPTS && self.accepts_less() && is_alike
+    }
+
+    /// Whether the rate is low enough for the test, so that a further cut would only delay its result.
+    fn is_undecided(&self) -> bool {
+        (1..TRIAL_ATTEMPTS).contains(&self.slow.sent) && self.accepts_less()
+    }
+
+    fn accepts_less(&self) -> bool {
+        self.slow.accepted_rate() < 0.8 * self.fast.accepted_rate()
+    }
+}
+
+impl Noise {
+    /// Whether the share that is refused has stayed the same, now that the rate is up again.
+    fn explains(&mut self, round: Tally, now: Instant) -> bool {
+        self.since.add(round);
+        let is_recent = now < self.until || self.since.sent < NOISE_LASTS.0;
+        is_recent && !round.exceeds(self.tested) && !self.since.exceeds(self.tested)
+    }
+}

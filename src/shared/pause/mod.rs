@@ -1,0 +1,169 @@
+//! Waits that a server named, for one call or for all calls that share a key.
+
+pub(super) mod waits;
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Key;
+use super::table::Table;
+use crate::rt::Instant;
+use crate::sync::lock;
+
+/// After this long a call goes out and asks again, so one absurd header cannot shut an origin for good.
+const LONGEST_SHARED_PAUSE: Duration = Duration::from_secs(60 * 60);
+
+/// A start and a length, because the end of an absurd wait does not fit in an `Instant`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pause {
+    pub(crate) since: Instant,
+    pub(crate) length: Duration,
+}
+
+impl Pause {
+    pub(crate) fn left(self, now: Instant) -> Duration {
+        self.length.saturating_sub(now.duration_since(self.since))
+    }
+
+    pub(crate) fn holds(self, now: Instant) -> bool {
+        !self.left(now).is_zero()
+    }
+
+    /// Whichever of the two ends later.
+    pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
+        match (a, b) {
+            (Some(a), Some(b)) if a.left(now) > b.left(now) => Some(a),
+            // Of two that end together, the second wins.
+            _ => b.or(a),
+        }
+    }
+
+    /// Whether it no longer holds calls other than the one that it was named to.
+    pub(super) fn is_over(self, now: Instant) -> bool {
+        now.duration_since(self.since) >= self.length.min(LONGEST_SHARED_PAUSE)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct SharedPauses {
+    table: Mutex<Table<Pause>>,
+    /// Whether it has ever had a pause. A choice asks for each endpoint, so this is outside the lock.
+    is_used: AtomicBool,
+}
+
+impl SharedPauses {
+    pub(crate) fn new() -> Self {
+        Self {
+            table: Mutex::new(Table::new()),
+            is_used: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn announce(&self, key: Key, pause: Pause) {
+        let (now, mut pauses) = (pause.since, lock(&self.table));
+        self.is_used.store(true, Relaxed);
+        let is_over = |other: &mut Pause| other.is_over(now);
+        // An entry for all further origins would hold calls that no server has asked to wait.
+        if pauses.own_entry(key, now, || pause, is_over).is_none() {
+            pauses.evict(|other| other.left(now) < pause.length);
+        }
+        if let Some(current) = pauses.own_entry(key, now, || pause, is_over)
+            && (current.is_over(now) || current.left(now) <= pause.length)
+        {
+            *current = pause;
+        }
+    }
+
+    /// Takes on the pauses of `other`, which may be the same.
+    pub(super) fn merge(&self, other: &Self) {
+        let pauses: Vec<_> = lock(&other.table)
+            .iter()
+            .map(|(key, pause)| (*key, *pause))
+            .collect();
+        for (key, pause) in pauses {
+            self.announce(key, pause);
+        }
+    }
+
+    pub(super) fn is_used(&self) -> bool {
+        self.is_used.load(Relaxed)
+    }
+
+    pub(crate) fn current(&self, key: impl FnOnce() -> Key, now: Instant) -> Option<Pause> {
+        let key = self.is_used().then(key)?;
+        lock(&self.table)
+            .get(key)
+            .copied()
+            .filter(|pause| !pause.is_over(now))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::secs;
+
+    #[test]
+    fn a_pause_is_extended_but_never_shortened() {
+        let (pauses, key, start) = (SharedPauses::new(), Key::unique(), Instant::now());
+        let announce = |at, length| {
+            let since = start + secs(at);
+            pauses.announce(
+                key,
+                Pause {
+                    since,
+                    length: secs(length),
+                },
+            );
+            pauses
+                .current(|| key, since)
+                .map(|pause| (pause.left(since).as_secs(), pause.length.as_secs()))
+        };
+        assert_eq!(announce(0, 10), Some((10, 10)));
+        assert_eq!(announce(2, 3), Some((8, 10)));
+        assert_eq!(announce(3, 7), Some((7, 7)));
+        assert_eq!(announce(4, 9), Some((9, 9)));
+        assert_eq!(pauses.current(Key::unique, start), None);
+        assert_eq!(pauses.current(|| key, start + secs(13)), None);
+    }
+
+    #[test]
+    fn a_full_table_keeps_the_longer_pauses_and_holds_no_other_origin() {
+        let (pauses, since) = (SharedPauses::new(), Instant::now());
+        let announce = |origin: u32, length| {
+            pauses.announce(
+                Key::of(&origin),
+                Pause {
+                    since,
+                    length: secs(length),
+                },
+            )
+        };
+        (0..25_000).for_each(|origin| announce(origin, 5));
+        announce(25_000, 3_600);
+        announce(25_001, 1);
+        let is_held = |origin: u32, at| {
+            pauses
+                .current(|| Key::of(&origin), since + secs(at))
+                .is_some()
+        };
+        assert!(is_held(25_000, 600) && !is_held(25_001, 0));
+        assert!(!is_held(25_002, 0) && !is_held(25_002, 600));
+    }
+
+    #[test]
+    fn an_absurd_pause_is_shared_for_an_hour() {
+        let (pauses, key, since) = (SharedPauses::new(), Key::unique(), Instant::now());
+        pauses.announce(
+            key,
+            Pause {
+                since,
+                length: Duration::MAX,
+            },
+        );
+        assert!(pauses.current(|| key, since + secs(3_599)).is_some());
+        assert_eq!(pauses.current(|| key, since + secs(3_600)), None);
+    }
+}
