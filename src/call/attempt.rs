@@ -6,7 +6,7 @@ use tracing::Span;
 
 use super::nested::Nesting;
 use super::result::{Delivery, verdict};
-use super::{Classification, Classifier, Subject, Transport};
+use super::{CallSpec, Classification, Classifier, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::classify::Wait;
 use crate::message::Incoming;
@@ -75,19 +75,19 @@ impl RunningAttempt {
     pub(super) fn head_arrived(
         &mut self,
         response: &dyn Incoming,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
     ) {
-        self.has_failing_head = subject.protocol.is_failing_head(response);
-        let head = Classifier::new(subject, self).head(response);
-        self.record_wait(&head, subject, limits, Instant::now());
+        self.has_failing_head = spec.protocol.is_failing_head(response);
+        let head = Classifier::new(spec, self).head(response);
+        self.record_wait(&head, spec, limits, Instant::now());
     }
 
     /// Classifies its result. `is_in_doubt` is about the other attempts of the call.
     pub(super) fn classify(
         &self,
         transport: &mut impl Transport,
-        subject: &Subject,
+        spec: &CallSpec,
         nesting: &mut Nesting,
         is_in_doubt: bool,
     ) -> Classification {
@@ -98,12 +98,12 @@ impl RunningAttempt {
         if let Some(response) = transport
             .response()
             .filter(|_| is_sound && !nesting.has_inner())
-            && let Some(status) = subject.plain_success(response)
+            && let Some(status) = spec.plain_success(response)
         {
             return Classification::success(status);
         }
         transport.classify(Classifier {
-            subject,
+            spec,
             attempt: self,
             upload,
             inner: nesting.has_inner().then(|| nesting.end(self.id)).flatten(),
@@ -115,11 +115,11 @@ impl RunningAttempt {
     pub(super) fn hand_over(
         &mut self,
         transport: &mut impl Transport,
-        subject: &Subject,
+        spec: &CallSpec,
         outcome: Outcome,
     ) {
         if outcome == Outcome::Success && self.permit.counts_in_flight() {
-            transport.hold_response(|| self.permit.take_open(), subject);
+            transport.hold_response(|| self.permit.take_open(), spec);
         }
         // A response may come before the upload has ended, as in a duplex stream.
         if let Some(upload) = self.upload.take() {
@@ -131,7 +131,7 @@ impl RunningAttempt {
     fn record_wait(
         &mut self,
         result: &Classification,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
         now: Instant,
     ) {
@@ -144,13 +144,13 @@ impl RunningAttempt {
             .filter(|length| Some(*length) > self.wait)
         {
             self.wait = Some(length);
-            let shared = subject.limits();
+            let shared = spec.limits();
             limits.record_wait(
                 shared,
                 &self.permit,
                 pause(length),
                 result.is_unavailable,
-                subject,
+                spec,
             );
         }
     }
@@ -159,21 +159,21 @@ impl RunningAttempt {
     pub(super) fn settle(
         &mut self,
         result: &Classification,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
         now: Instant,
     ) {
-        let (shared, scope) = (subject.limits(), &subject.scope);
+        let (shared, scope) = (spec.limits(), &spec.scope);
         if result.wait.is_some() || result.inner_wait.is_some() {
-            self.record_wait(result, subject, limits, now);
+            self.record_wait(result, spec, limits, now);
         }
         if limits.has_stages() {
-            let reply = subject
+            let reply = spec
                 .rules
                 .is_paced()
                 .then(|| verdict::reply(result, self.started, now));
             let feedback = verdict::feedback(result, self.started, now);
-            let trailers = subject
+            let trailers = spec
                 .head
                 .extension()
                 .filter(|_| result.class == Class::Success);
@@ -182,7 +182,7 @@ impl RunningAttempt {
                 feedback,
                 trailers,
             };
-            limits.record(shared, &mut self.permit, &result, subject);
+            limits.record(shared, &mut self.permit, &result, spec);
         }
         if result.class == Class::Success {
             shared.record_success(scope, now);
@@ -192,7 +192,7 @@ impl RunningAttempt {
         // Only first attempts are measured, since a hedge that wins is by selection a quick one.
         // Without the slow attempts that lose to their hedges, the percentile would drift down.
         let is_measured = result.class == Class::Success || result.is_cancelled;
-        let hedge = subject.rules.schedule().hedge;
+        let hedge = spec.rules.schedule().hedge;
         if is_measured && self.number == 1 && matches!(hedge, Some(Hedge::AtPercentile(_))) {
             shared.record_latency(scope, self.started, now);
         }

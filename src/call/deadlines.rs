@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::attempt::RunningAttempt;
 use super::decide::TimeLeft;
-use super::{Classification, Subject};
+use super::{CallSpec, Classification};
 use crate::body::Progress;
 use crate::classify::grpc::code;
 use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
@@ -149,12 +149,12 @@ impl Deadlines {
     /// The first of the `running` attempts whose time is up. After a guess, it is marked as overdue.
     pub(super) fn expired(
         &mut self,
-        subject: &Subject,
+        spec: &CallSpec,
         running: &mut [RunningAttempt],
         now: Instant,
     ) -> Option<(usize, Expired)> {
         for attempt in &*running {
-            self.record_progress(subject, attempt, now);
+            self.record_progress(spec, attempt, now);
         }
         running.iter_mut().enumerate().find_map(|(index, attempt)| {
             if self.total(attempt).is_some_and(|total| total <= now) {
@@ -203,7 +203,7 @@ impl Deadlines {
     /// Corrects the `failure` of an `attempt` that has only run into one of our own limits.
     pub(super) fn blame(
         &mut self,
-        subject: &Subject,
+        spec: &CallSpec,
         attempt: &RunningAttempt,
         failure: &mut Classification,
         now: Instant,
@@ -211,11 +211,11 @@ impl Deadlines {
         if failure.class == Class::Success {
             return;
         }
-        self.record_progress(subject, attempt, now);
+        self.record_progress(spec, attempt, now);
         if self.is_late(now) {
-            subject.protocol.blame_deadline(failure);
+            spec.protocol.blame_deadline(failure);
         } else if self.is_attempt_late(attempt, now) {
-            return subject.protocol.blame_attempt_timeout(failure);
+            return spec.protocol.blame_attempt_timeout(failure);
         }
         // A gRPC server that was told the deadline may give up a little before it.
         let is_near = self
@@ -226,9 +226,9 @@ impl Deadlines {
     }
 
     /// Moves the default timeouts for what `attempt` has uploaded.
-    fn record_progress(&mut self, subject: &Subject, attempt: &RunningAttempt, now: Instant) {
+    fn record_progress(&mut self, spec: &CallSpec, attempt: &RunningAttempt, now: Instant) {
         // The layer cannot measure a body of the user's own type.
-        let stated = subject.head.content_length().unwrap_or_default();
+        let stated = spec.head.content_length().unwrap_or_default();
         self.body_length = self.body_length.max(stated);
         let (progress, (id, bytes)) = (self.progress(attempt), self.furthest_upload);
         if progress.bytes > bytes || attempt.id == id {

@@ -3,7 +3,7 @@
 //! Most calls succeed at once, and have no use for a history, a budget token or a queue. So a
 //! [`FirstAttempt`] decides nothing. It asks whether it may start, until when nothing is due, and
 //! whether the result is a success, each with the function that `Call` uses. Any other answer is an
-//! [`Event`], from which the `Call` goes on.
+//! [`Growth`], from which the `Call` goes on.
 
 use std::mem;
 use std::pin::Pin;
@@ -14,11 +14,11 @@ use tower::BoxError;
 
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
-use super::ledger::Tally;
+use super::ledger::Ledger;
 use super::nested::{Nesting, OuterAttempt};
 use super::recorder::Recorder;
-use super::spec::Sender;
-use super::{Arrived, Classification, Subject, Transport};
+use super::spec::Asker;
+use super::{Arrived, CallSpec, Classification, Transport};
 use crate::body::Upload;
 use crate::message::Outgoing;
 use crate::rt::{Instant, Timer, earlier};
@@ -26,7 +26,7 @@ use crate::shared::{Admission, CallLimits, Permit};
 use crate::types::{Class, Outcome};
 
 pub(super) struct FirstAttempt {
-    pub(super) subject: Subject,
+    pub(super) spec: CallSpec,
     pub(super) limits: CallLimits,
     pub(super) recorder: Recorder,
     pub(super) nesting: Nesting,
@@ -40,7 +40,7 @@ pub(super) struct FirstAttempt {
 }
 
 /// What makes a call grow.
-pub(super) enum Event {
+pub(super) enum Growth {
     /// It has not polled its attempt, because it is late or has met another call.
     Unpolled,
     /// It has not asked the limits, because of this readiness or an obstacle.
@@ -53,40 +53,40 @@ pub(super) enum Event {
 }
 
 impl FirstAttempt {
-    pub(super) fn new(subject: Subject, now: Instant) -> Box<Self> {
+    pub(super) fn new(spec: CallSpec, now: Instant) -> Box<Self> {
         let mut first = Box::new(Self {
-            limits: CallLimits::new(subject.scope),
-            recorder: Recorder::new(&subject),
+            limits: CallLimits::new(spec.scope),
+            recorder: Recorder::new(&spec),
             nesting: Nesting::default(),
             attempt: None,
             started: now,
             hedge_at: None,
-            expiry: Deadlines::earliest(&subject.rules, now),
+            expiry: Deadlines::earliest(&spec.rules, now),
             is_polled: false,
-            subject,
+            spec,
         });
-        first.subject.add_stages(&mut first.limits, now);
+        first.spec.add_stages(&mut first.limits, now);
         first
     }
 
     /// Whether neither a timeout nor an obstacle is in the way.
     pub(super) fn may_ask(&self, now: Instant) -> bool {
-        self.expiry.is_none_or(|expiry| now < expiry) && self.subject.obstacle().is_none()
+        self.expiry.is_none_or(|expiry| now < expiry) && self.spec.obstacle().is_none()
     }
 
     /// What the limits say of an attempt for which the inner service is ready.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
-        let (subject, started) = (&self.subject, self.started);
-        if !self.limits.may_reject(subject.limits()) {
+        let (spec, started) = (&self.spec, self.started);
+        if !self.limits.may_reject(spec.limits()) {
             return Admission::Go(Permit::default());
         }
-        let sender = Sender {
+        let asker = Asker {
             is_ready: true,
             is_unpaid: false,
             may_queue: true,
         };
-        let deadlines = || Deadlines::new(&subject.rules, started);
-        subject.ask_limits(&mut self.limits, &deadlines, sender, now)
+        let deadlines = || Deadlines::new(&spec.rules, started);
+        spec.ask_limits(&mut self.limits, &deadlines, asker, now)
     }
 
     /// Completes the `request`. [`enter`](Self::enter) then sends it.
@@ -97,24 +97,24 @@ impl FirstAttempt {
         upload: Upload,
         now: Instant,
     ) {
-        let subject = &self.subject;
+        let spec = &self.spec;
         let attempt = &*(self.attempt).insert(RunningAttempt::new(0, false, permit, upload, now));
-        subject.complete(request, attempt, 0, || {
-            let mut deadlines = Deadlines::new(&subject.rules, self.started);
+        spec.complete(request, attempt, 0, || {
+            let mut deadlines = Deadlines::new(&spec.rules, self.started);
             deadlines.watch(attempt);
             deadlines
         });
-        if subject.scope.is_balanced {
-            self.limits.visit(&attempt.permit, !subject.rules.is_read);
+        if spec.scope.is_balanced {
+            self.limits.visit(&attempt.permit, !spec.rules.is_read);
         }
         if let Some(attempt) = self
             .attempt
             .as_mut()
             .filter(|_| self.recorder.id().is_some())
         {
-            self.recorder.attempt_started(subject, attempt);
+            self.recorder.attempt_started(spec, attempt);
         }
-        self.hedge_at = subject.hedge_at(now);
+        self.hedge_at = spec.hedge_at(now);
     }
 
     /// Runs `work` as a part of its attempt. `None` if that has not started.
@@ -122,7 +122,7 @@ impl FirstAttempt {
         let attempt = self.attempt.as_ref()?;
         Some(
             self.nesting
-                .enter(&self.subject, attempt, 1, || work(attempt.id)),
+                .enter(&self.spec, attempt, 1, || work(attempt.id)),
         )
     }
 
@@ -132,45 +132,44 @@ impl FirstAttempt {
         io: &mut impl Transport,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Event>> {
+    ) -> Poll<Result<(), Growth>> {
         let grow = |event| Poll::Ready(Err(event));
         if OuterAttempt::is_running() || self.nesting.has_inner() {
-            return grow(Event::Unpolled);
+            return grow(Growth::Unpolled);
         }
         // Reading the clock is worth it only for a total timeout that the user has set.
-        if !self.is_polled && self.subject.rules.has_fixed_total() && !self.may_ask(Instant::now())
-        {
-            return grow(Event::Unpolled);
+        if !self.is_polled && self.spec.rules.has_fixed_total() && !self.may_ask(Instant::now()) {
+            return grow(Growth::Unpolled);
         }
         self.is_polled = true;
         if self.attempt.is_none() {
             self.send(io, cx)?;
         }
-        let (subject, Some(attempt)) = (&self.subject, &mut self.attempt) else {
-            return grow(Event::Unpolled);
+        let (spec, Some(attempt)) = (&self.spec, &mut self.attempt) else {
+            return grow(Growth::Unpolled);
         };
         loop {
             let io = &mut *io;
-            match (self.nesting).enter(subject, attempt, 1, || io.poll_attempt(0, subject, cx)) {
+            match (self.nesting).enter(spec, attempt, 1, || io.poll_attempt(0, spec, cx)) {
                 Poll::Ready(Arrived::End) => break,
                 Poll::Ready(Arrived::Head(head)) => {
-                    attempt.head_arrived(head, subject, &mut self.limits)
+                    attempt.head_arrived(head, spec, &mut self.limits)
                 }
-                Poll::Pending if self.nesting.has_inner() => return grow(Event::Pending),
+                Poll::Pending if self.nesting.has_inner() => return grow(Growth::Pending),
                 Poll::Pending => {
                     ready!(timer.poll_until(earlier(self.hedge_at, self.expiry), cx));
-                    return grow(Event::Pending);
+                    return grow(Growth::Pending);
                 }
             }
         }
-        let mut result = attempt.classify(io, subject, &mut self.nesting, false);
+        let mut result = attempt.classify(io, spec, &mut self.nesting, false);
         if result.class != Class::Success || self.nesting.has_inner() || result.inner.is_some() {
-            return grow(Event::Ended(result));
+            return grow(Growth::Ended(result));
         }
         timer.stop();
         self.succeed(&mut result);
         if let Some(attempt) = &mut self.attempt {
-            attempt.hand_over(io, &self.subject, Outcome::Success);
+            attempt.hand_over(io, &self.spec, Outcome::Success);
         }
         Poll::Ready(Ok(()))
     }
@@ -178,7 +177,7 @@ impl FirstAttempt {
     /// Tells the shared limits of the success, and any observer.
     fn succeed(&mut self, result: &mut Classification) {
         let Self {
-            subject,
+            spec,
             limits,
             recorder,
             attempt: Some(attempt),
@@ -188,36 +187,36 @@ impl FirstAttempt {
             return;
         };
         let now = Instant::now();
-        attempt.settle(result, subject, limits, now);
+        attempt.settle(result, spec, limits, now);
         if recorder.id().is_none() {
             recorder.is_open = false;
-            return recorder.shared_state(subject, limits);
+            return recorder.shared_state(spec, limits);
         }
-        recorder.attempt_ended(subject, attempt, result, now);
-        recorder.shared_state(subject, limits);
-        let mut tally = Tally::new(subject);
-        tally.add(attempt.record(result, now), result);
-        let wait = limits.retry_after(subject.limits(), Outcome::Success, subject, now);
-        let history = mem::take(&mut tally.history);
+        recorder.attempt_ended(spec, attempt, result, now);
+        recorder.shared_state(spec, limits);
+        let mut ledger = Ledger::new(spec);
+        ledger.add(attempt.record(result, now), result);
+        let wait = limits.retry_after(spec.limits(), Outcome::Success, spec, now);
+        let history = mem::take(&mut ledger.history);
         recorder.finished(
-            subject,
-            &tally.report(subject, Outcome::Success, history, wait, now - self.started),
+            spec,
+            &ledger.report(spec, Outcome::Success, history, wait, now - self.started),
         );
     }
 
     /// Sends the request that has waited for the first poll.
-    fn send(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Result<(), Event> {
+    fn send(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Result<(), Growth> {
         let (readiness, now) = (io.poll_ready(cx), Instant::now());
         let is_ready = matches!(readiness, Poll::Ready(Ok(())));
         if !is_ready || !self.may_ask(now) {
-            return Err(Event::NotSent(readiness));
+            return Err(Growth::NotSent(readiness));
         }
         let permit = match self.admit(now) {
             Admission::Go(permit) => permit,
-            admission => return Err(Event::Held(admission)),
+            admission => return Err(Growth::Held(admission)),
         };
-        let Some((mut request, upload)) = io.request(&self.subject.head, Extensions::new()) else {
-            return Err(Event::Held(Admission::Stop(Outcome::BodyNotReplayable)));
+        let Some((mut request, upload)) = io.request(&self.spec.head, Extensions::new()) else {
+            return Err(Growth::Held(Admission::Stop(Outcome::BodyNotReplayable)));
         };
         self.start(permit, &mut request, upload, now);
         self.enter(|id| io.send(id, request));

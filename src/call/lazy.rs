@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use super::first::FirstAttempt;
 use super::nested::OuterAttempt;
-use super::{Call, Subject, Transport};
+use super::{Call, CallSpec, Transport};
 use crate::body::Upload;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};
@@ -19,13 +19,12 @@ pub(crate) struct LazyCall {
 }
 
 impl LazyCall {
-    pub(crate) fn new(subject: Subject, now: Instant) -> Self {
+    pub(crate) fn new(spec: CallSpec, now: Instant) -> Self {
         // These share their attempts with another call, and so need to count them.
-        let (first, full) =
-            match subject.rules.resend.is_some() || OuterAttempt::is_around(&subject) {
-                true => (None, Some(Box::new(Call::new(subject, now)))),
-                false => (Some(FirstAttempt::new(subject, now)), None),
-            };
+        let (first, full) = match spec.rules.resend.is_some() || OuterAttempt::is_around(&spec) {
+            true => (None, Some(Box::new(Call::new(spec, now)))),
+            false => (Some(FirstAttempt::new(spec, now)), None),
+        };
         Self { first, full }
     }
 
@@ -69,13 +68,13 @@ impl LazyCall {
         &mut self,
         io: &mut T,
         mut timer: Pin<&mut Timer>,
-        close: impl Fn(&mut T, &Subject) -> Option<Res>,
+        close: impl Fn(&mut T, &CallSpec) -> Option<Res>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Res, Error>> {
         let mut event = None;
         if let Some(first) = &mut self.first {
             event = ready!(first.poll(io, timer.as_mut(), cx)).err();
-            if let Some(response) = event.is_none().then(|| close(io, &first.subject)).flatten() {
+            if let Some(response) = event.is_none().then(|| close(io, &first.spec)).flatten() {
                 self.first = None;
                 return Poll::Ready(Ok(response));
             }
@@ -87,7 +86,7 @@ impl LazyCall {
             Some(event) => call.poll_after(event, io, timer, cx),
             None => call.poll(io, timer, cx),
         });
-        let response = close(io, &call.subject);
+        let response = close(io, &call.spec);
         Poll::Ready(call.respond(outcome, response))
     }
 
@@ -102,7 +101,7 @@ impl LazyCall {
 impl Drop for LazyCall {
     fn drop(&mut self) {
         if let Some(first) = &mut self.first {
-            (first.recorder).dropped(&first.subject, first.attempt.as_mut_slice());
+            (first.recorder).dropped(&first.spec, first.attempt.as_mut_slice());
         }
     }
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::{Classification, Failure, Subject};
+use super::{CallSpec, Classification, Failure};
 use crate::rt::Instant;
 use crate::types::{AttemptRecord, History, Outcome, Report};
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Ledger {
     /// The attempts that have ended, those of inner calls included.
     pub(super) attempts: u32,
     pub(super) history: History,
@@ -27,10 +27,10 @@ pub(super) struct Tally {
     queued: Duration,
 }
 
-impl Tally {
-    pub(super) fn new(subject: &Subject) -> Self {
+impl Ledger {
+    pub(super) fn new(spec: &CallSpec) -> Self {
         Self {
-            may_have_applied: subject.rules.was_previously_sent,
+            may_have_applied: spec.rules.was_previously_sent,
             ..Self::default()
         }
     }
@@ -84,19 +84,19 @@ impl Tally {
     /// The caller gives the `history`, since the last report needs no copy of it.
     pub(super) fn report(
         &self,
-        subject: &Subject,
+        spec: &CallSpec,
         outcome: Outcome,
         history: History,
         retry_after: Option<Duration>,
         elapsed: Duration,
     ) -> Report {
-        let own_key = subject.head.idempotency_key(subject.rules.idempotency());
+        let own_key = spec.head.idempotency_key(spec.rules.idempotency());
         Report {
             outcome,
             attempts: self.attempts,
             may_have_applied: self.may_have_applied,
             had_earlier_doubt: self.had_earlier_doubt,
-            has_inherited_doubt: subject.rules.has_inherited_doubt(),
+            has_inherited_doubt: spec.rules.has_inherited_doubt(),
             is_reconciled: false,
             retry_after,
             longest_wait: Duration::ZERO,
@@ -105,8 +105,8 @@ impl Tally {
             queued: self.queued,
             history,
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
-            idempotency: subject.rules.idempotency_of_request(),
-            request: subject.identity.request,
+            idempotency: spec.rules.idempotency_of_request(),
+            request: spec.identity.request,
         }
     }
 }

@@ -10,15 +10,15 @@ use tower::BoxError;
 use super::attempt::RunningAttempt;
 use super::deadlines::{Deadlines, Expired};
 use super::decide::Situation;
-use super::first::{Event, FirstAttempt};
-use super::ledger::Tally;
+use super::first::{FirstAttempt, Growth};
+use super::ledger::Ledger;
 use super::nested::Stage;
 use super::recorder::Recorder;
 use super::result::verdict;
 use super::retries::Retries;
 use super::running::Running;
-use super::spec::{Overdue, Sender};
-use super::{Classification, Classifier, Failure, Subject, Transport};
+use super::spec::{Asker, Overdue};
+use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::Upload;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
@@ -30,13 +30,13 @@ use crate::types::{Class, Error, History, Outcome, Report};
 /// - Until it stops, it has an attempt that is running or planned, so it cannot hang.
 /// - It holds a budget token only while an attempt is planned, and a permit only while one runs.
 pub(crate) struct Call {
-    pub(crate) subject: Subject,
+    pub(crate) spec: CallSpec,
     next: Next,
     running: Running,
     limits: CallLimits,
     deadlines: Deadlines,
     retries: Retries,
-    tally: Tally,
+    ledger: Ledger,
     recorder: Recorder,
     shutdown: ShutdownListener,
 }
@@ -57,10 +57,10 @@ enum Next {
 }
 
 impl Call {
-    pub(crate) fn new(subject: Subject, now: Instant) -> Self {
-        let mut call = Self::grown(*FirstAttempt::new(subject, now));
-        if call.subject.identity.request.is_some() {
-            call.running.nesting.join(&call.subject);
+    pub(crate) fn new(spec: CallSpec, now: Instant) -> Self {
+        let mut call = Self::grown(*FirstAttempt::new(spec, now));
+        if call.spec.identity.request.is_some() {
+            call.running.nesting.join(&call.spec);
         }
         call
     }
@@ -71,12 +71,12 @@ impl Call {
             next: Next::Readiness,
             running: Running::default(),
             limits: first.limits,
-            deadlines: Deadlines::new(&first.subject.rules, first.started),
+            deadlines: Deadlines::new(&first.spec.rules, first.started),
             retries: Retries::default(),
-            tally: Tally::new(&first.subject),
+            ledger: Ledger::new(&first.spec),
             recorder: first.recorder,
             shutdown: ShutdownListener::default(),
-            subject: first.subject,
+            spec: first.spec,
         };
         call.running.nesting = first.nesting;
         call.deadlines.is_polled = first.is_polled;
@@ -91,17 +91,17 @@ impl Call {
     /// Goes on from the `event` at which its first attempt has stopped being small.
     pub(super) fn poll_after(
         &mut self,
-        event: Event,
+        event: Growth,
         io: &mut impl Transport,
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
         match event {
-            Event::Unpolled => {}
-            Event::NotSent(readiness) => _ = self.try_send(readiness, io),
-            Event::Held(admission) => self.hold(admission, Instant::now()),
-            Event::Pending => return self.run(true, io, timer, cx),
-            Event::Ended(result) => {
+            Growth::Unpolled => {}
+            Growth::NotSent(readiness) => _ = self.try_send(readiness, io),
+            Growth::Held(admission) => self.hold(admission, Instant::now()),
+            Growth::Pending => return self.run(true, io, timer, cx),
+            Growth::Ended(result) => {
                 let attempt = self.running.attempts.remove(0);
                 if self.end_attempt(attempt, result, io, cx).is_pending() {
                     return Poll::Pending;
@@ -118,7 +118,7 @@ impl Call {
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
-        self.running.nesting.join(&self.subject);
+        self.running.nesting.join(&self.spec);
         self.run(false, io, timer, cx)
     }
 
@@ -149,10 +149,10 @@ impl Call {
             }
             // Results come first, so that an answer which arrives at the deadline is not lost.
             if !mem::take(&mut is_polled)
-                && let Some(index) = self.running.poll(io, &self.subject, &mut self.limits, cx)
+                && let Some(index) = self.running.poll(io, &self.spec, &mut self.limits, cx)
             {
-                let is_in_doubt = self.tally.may_have_applied;
-                let (attempt, result) = self.running.end(index, io, &self.subject, is_in_doubt);
+                let is_in_doubt = self.ledger.may_have_applied;
+                let (attempt, result) = self.running.end(index, io, &self.spec, is_in_doubt);
                 if self.end_attempt(attempt, result, io, cx).is_pending() {
                     break;
                 }
@@ -166,7 +166,7 @@ impl Call {
         }
         if self.next != Next::Readiness {
             io.release_readiness();
-            self.subject.head.shrink();
+            self.spec.head.shrink();
         }
         self.publish_progress();
         Poll::Pending
@@ -177,7 +177,7 @@ impl Call {
         let polled = match self.next {
             Next::Queue(_) => self
                 .limits
-                .poll_turn(self.subject.limits(), cx)
+                .poll_turn(self.spec.limits(), cx)
                 .map(|()| self.next = Next::Readiness),
             Next::Readiness => self.try_send(io.poll_ready(cx), io),
             _ => Poll::Pending,
@@ -185,7 +185,7 @@ impl Call {
         if polled.is_ready() || !self.running.is_empty() {
             return polled;
         }
-        let shutdown = self.shutdown.poll(self.subject.limits(), cx);
+        let shutdown = self.shutdown.poll(self.spec.limits(), cx);
         shutdown.map(|()| self.give_up(Outcome::ShuttingDown))
     }
 
@@ -198,7 +198,7 @@ impl Call {
         let now = Instant::now();
         if let Some(permit) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
             let extensions = self.running.extensions(self.retries.next_number());
-            match io.request(&self.subject.head, extensions) {
+            match io.request(&self.spec.head, extensions) {
                 Some((mut request, upload)) => {
                     self.start_attempt(permit, &mut request, upload, now);
                     self.enter(|id| io.send(id, request));
@@ -209,13 +209,13 @@ impl Call {
             // It has to wait for something else, or has stopped.
         } else if let Poll::Ready(Err(error)) = readiness {
             self.retries.halted = Some(Outcome::PermanentFailure);
-            self.tally.failure = Some(Failure::not_ready(error));
+            self.ledger.failure = Some(Failure::not_ready(error));
             self.give_up(Outcome::PermanentFailure);
         } else {
             // The permit that it waits for may be held by its last response, or by a hung attempt.
             io.drop_response();
             if self.running.is_empty() {
-                self.recorder.held(&self.subject, &self.tally, None);
+                self.recorder.held(&self.spec, &self.ledger, None);
             }
             match self.running.hanging() {
                 Some(index) if !self.deadlines.has_timed_out => {
@@ -233,28 +233,28 @@ impl Call {
     /// It is asked at the last moment, since another call may have been told to wait meanwhile.
     pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Permit> {
         let Self {
-            subject,
+            spec,
             limits,
             running,
             deadlines,
             ..
         } = self;
-        let others = running.nesting.follow_others(subject, limits, now);
+        let others = running.nesting.follow_others(spec, limits, now);
         let admission = if deadlines.is_late(now) {
-            self.tally.failure = Some(Failure::timeout());
+            self.ledger.failure = Some(Failure::timeout());
             Admission::Stop(Outcome::DeadlineExceeded)
-        } else if let Some(outcome) = self.retries.obstacle(subject, &others) {
+        } else if let Some(outcome) = self.retries.obstacle(spec, &others) {
             Admission::Stop(outcome)
-        } else if !self.retries.pay_for_resend(subject, now) {
+        } else if !self.retries.pay_for_resend(spec, now) {
             Admission::Stop(Outcome::BudgetExhausted)
         } else {
-            let sender = Sender {
+            let asker = Asker {
                 is_ready,
                 is_unpaid: self.retries.is_unpaid,
                 // A hedge never queues.
                 may_queue: running.is_empty(),
             };
-            subject.ask_limits(limits, &|| deadlines.clone(), sender, now)
+            spec.ask_limits(limits, &|| deadlines.clone(), asker, now)
         };
         if let Admission::Go(permit) = admission {
             return Some(permit);
@@ -269,21 +269,20 @@ impl Call {
             Admission::Go(_) => {}
             Admission::WhenReady => self.deadlines.resume(now),
             Admission::Queued(until, uncounted) => {
-                if self.tally.join_queue(now) {
-                    self.recorder.shared_state(&self.subject, &self.limits);
-                    self.recorder
-                        .queued(&self.subject, &self.tally, until - now);
+                if self.ledger.join_queue(now) {
+                    self.recorder.shared_state(&self.spec, &self.limits);
+                    self.recorder.queued(&self.spec, &self.ledger, until - now);
                 }
                 self.deadlines.suspend(uncounted);
                 self.next = Next::Queue(until);
             }
             Admission::Paused => self.sleep_through_pause(now),
             Admission::Deferred => {
-                self.tally.failure.get_or_insert_with(Failure::no_turn);
+                self.ledger.failure.get_or_insert_with(Failure::no_turn);
                 self.give_up(Outcome::Deferred);
             }
             Admission::Unresolved => {
-                self.tally.failure = Some(Failure::unresolved());
+                self.ledger.failure = Some(Failure::unresolved());
                 self.give_up(Outcome::DeadlineExceeded);
             }
             Admission::Stop(outcome) => self.give_up(outcome),
@@ -295,7 +294,7 @@ impl Call {
         let situation = self.situation(true, now);
         match self.retries.decide_hold(&situation) {
             Ok(wait) => {
-                self.recorder.held(&self.subject, &self.tally, Some(wait));
+                self.recorder.held(&self.spec, &self.ledger, Some(wait));
                 self.sleep(wait, now);
             }
             Err(outcome) => self.give_up(outcome),
@@ -314,20 +313,19 @@ impl Call {
         let mut attempt = RunningAttempt::new(self.running.next_id, is_hedge, permit, upload, now);
         self.deadlines.watch(&attempt);
         let previous = self.retries.start(&mut attempt);
-        self.subject
+        self.spec
             .complete(request, &attempt, previous, || self.deadlines.clone());
-        self.limits
-            .visit(&attempt.permit, !self.subject.rules.is_read);
-        self.tally.leave_queue(now);
-        self.recorder.attempt_started(&self.subject, &mut attempt);
-        self.add_running(attempt, self.subject.hedge_at(now));
+        self.limits.visit(&attempt.permit, !self.spec.rules.is_read);
+        self.ledger.leave_queue(now);
+        self.recorder.attempt_started(&self.spec, &mut attempt);
+        self.add_running(attempt, self.spec.hedge_at(now));
         self.publish_progress();
     }
 
     /// Lets `send` start the attempt that was counted last.
     pub(super) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> T {
         let last = self.running.attempts.len() - 1;
-        self.running.enter(last, &self.subject, send)
+        self.running.enter(last, &self.spec, send)
     }
 
     fn add_running(&mut self, attempt: RunningAttempt, hedge_at: Option<Instant>) {
@@ -348,8 +346,7 @@ impl Call {
         while let Some(evicted) = self.running.evicted().filter(|_| !result.is_cancelled) {
             self.cancel_attempt(evicted, io, Classification::cancelled());
         }
-        self.deadlines
-            .blame(&self.subject, &attempt, &mut result, now);
+        self.deadlines.blame(&self.spec, &attempt, &mut result, now);
         let has_response = result.failure.is_none();
         self.record(&mut attempt, &mut result, now);
 
@@ -361,9 +358,9 @@ impl Call {
             self.give_up(Outcome::BodyNotReplayable);
         }
         match self.next {
-            Next::Stop(outcome) if has_response => attempt.hand_over(io, &self.subject, outcome),
+            Next::Stop(outcome) if has_response => attempt.hand_over(io, &self.spec, outcome),
             Next::Stop(_) => {}
-            _ => io.keep_response(self.limits.may_reject(self.subject.limits())),
+            _ => io.keep_response(self.limits.may_reject(self.spec.limits())),
         }
         if self.next != Next::Readiness {
             return Poll::Ready(());
@@ -374,19 +371,19 @@ impl Call {
     }
 
     fn cancel_attempt(&mut self, index: usize, io: &mut impl Transport, mut end: Classification) {
-        let mut attempt = self.running.cancel(index, io, &self.subject, &mut end);
+        let mut attempt = self.running.cancel(index, io, &self.spec, &mut end);
         self.record(&mut attempt, &mut end, Instant::now());
     }
 
     fn record(&mut self, attempt: &mut RunningAttempt, result: &mut Classification, now: Instant) {
-        attempt.settle(result, &self.subject, &mut self.limits, now);
+        attempt.settle(result, &self.spec, &mut self.limits, now);
         self.retries.count(result);
         self.running.spent = self.retries.spent();
         self.recorder
-            .attempt_ended(&self.subject, attempt, result, now);
-        self.recorder.shared_state(&self.subject, &self.limits);
-        self.tally.add(attempt.record(result, now), result);
-        let is_in_doubt = self.tally.may_have_applied || self.subject.rules.has_inherited_doubt();
+            .attempt_ended(&self.spec, attempt, result, now);
+        self.recorder.shared_state(&self.spec, &self.limits);
+        self.ledger.add(attempt.record(result, now), result);
+        let is_in_doubt = self.ledger.may_have_applied || self.spec.rules.has_inherited_doubt();
         if !is_in_doubt && self.running.is_empty() {
             self.limits.unpin();
         }
@@ -408,12 +405,12 @@ impl Call {
         let paced_until = self.limits.paced_until().filter(|_| is_held_back);
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
-        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.subject);
-        let (mut situation, subject) = (self.situation(replayable, now), &self.subject);
+        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.spec);
+        let (mut situation, spec) = (self.situation(replayable, now), &self.spec);
         self.retries
-            .add_failure(&mut situation, of.number, result, subject, &mut self.limits);
+            .add_failure(&mut situation, of.number, result, spec, &mut self.limits);
         // An attempt that is retried transparently stays in the history, but is not counted.
-        self.tally.attempts -= self.tally.attempts.min(situation.is_transparent().into());
+        self.ledger.attempts -= self.ledger.attempts.min(situation.is_transparent().into());
         match self.plan(&situation, now) {
             Ok(()) => {}
             Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
@@ -422,14 +419,12 @@ impl Call {
     }
 
     fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
-        let Self {
-            subject, limits, ..
-        } = self;
-        let others = self.running.nesting.follow_others(subject, limits, now);
-        let outlook = limits.outlook(subject.limits(), subject, now);
+        let Self { spec, limits, .. } = self;
+        let others = self.running.nesting.follow_others(spec, limits, now);
+        let forecast = limits.forecast(spec.limits(), spec, now);
         let situation = self
             .retries
-            .situation(subject, &outlook, &others, &self.deadlines, now);
+            .situation(spec, &forecast, &others, &self.deadlines, now);
         Situation {
             replayable,
             ..situation
@@ -438,16 +433,16 @@ impl Call {
 
     /// Asks `decide` for a retry or a hedge, and plans it.
     fn plan(&mut self, situation: &Situation, now: Instant) -> Result<(), Outcome> {
-        let wait = self.retries.decide(situation, &self.subject, now)?;
+        let wait = self.retries.decide(situation, &self.spec, now)?;
         self.recorder
-            .retrying(&self.subject, &self.tally, self.retries.attempts, wait);
+            .retrying(&self.spec, &self.ledger, self.retries.attempts, wait);
         self.sleep(wait, now);
         Ok(())
     }
 
     fn sleep(&mut self, wait: Duration, now: Instant) {
-        self.tally.leave_queue(now);
-        self.tally.add_wait(wait);
+        self.ledger.leave_queue(now);
+        self.ledger.add_wait(wait);
         self.next = match wait {
             Duration::ZERO => Next::Readiness,
             wait => Next::Backoff(after(now, wait)),
@@ -477,10 +472,7 @@ impl Call {
     fn timer_fired(&mut self, io: &mut impl Transport) {
         let (now, replayable) = (Instant::now(), io.is_replayable());
         let attempts = &mut self.running.attempts;
-        match (
-            self.deadlines.expired(&self.subject, attempts, now),
-            self.next,
-        ) {
+        match (self.deadlines.expired(&self.spec, attempts, now), self.next) {
             (Some((index, Expired::Guess)), _)
                 if !self.is_worth_timing_out(index, replayable, now) => {}
             (Some((index, _)), _) => io.time_out(self.running.attempts[index].id),
@@ -499,10 +491,10 @@ impl Call {
         if !self.running.is_hanging(&self.running.attempts[index]) {
             return false;
         }
-        match self.subject.when_overdue() {
+        match self.spec.when_overdue() {
             Overdue::TimeOut => {
                 let situation = self.situation(replayable, now);
-                self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.subject, now);
+                self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.spec, now);
             }
             Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
                 if !mem::replace(&mut self.deadlines.has_hedged, true) {
@@ -516,7 +508,7 @@ impl Call {
 
     fn hedge(&mut self, replayable: bool, now: Instant) {
         // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
-        let is_needless = self.subject.head.is_upgrade() || self.running.is_inner_layer_retrying();
+        let is_needless = self.spec.head.is_upgrade() || self.running.is_inner_layer_retrying();
         let situation = self.situation(replayable, now);
         if is_needless || self.plan(&situation, now).is_err() {
             self.next = Next::Nothing;
@@ -530,8 +522,8 @@ impl Call {
         response: Option<Res>,
     ) -> Result<Res, Error> {
         // A success at the first attempt carries no report, unless it has waited for its turn.
-        let was_paced = self.tally.has_queued() && self.subject.rules.is_paced();
-        let is_plain = outcome == Outcome::Success && self.tally.history.len() == 1 && !was_paced;
+        let was_paced = self.ledger.has_queued() && self.spec.rules.is_paced();
+        let is_plain = outcome == Outcome::Success && self.ledger.history.len() == 1 && !was_paced;
         let is_watched = self.recorder.id().is_some() || self.running.nesting.is_inner();
         match response {
             // A report that nobody reads would be a tenth of the work of such a call.
@@ -542,7 +534,7 @@ impl Call {
             response => match self.finish(outcome, response) {
                 (Ok(response), _) if is_plain => Ok(response),
                 (result, report) => {
-                    (self.subject.protocol).attach_report(result, report, &self.subject.rules)
+                    (self.spec.protocol).attach_report(result, report, &self.spec.rules)
                 }
             },
         }
@@ -555,38 +547,38 @@ impl Call {
         value: Option<T>,
     ) -> (Result<T, Failure>, Report) {
         let now = Instant::now();
-        self.tally.leave_queue(now);
-        let history = mem::take(&mut self.tally.history);
+        self.ledger.leave_queue(now);
+        let history = mem::take(&mut self.ledger.history);
         let report = self.report(outcome, history, now);
-        self.recorder.finished(&self.subject, &report);
+        self.recorder.finished(&self.spec, &report);
         self.running
             .nesting
             .publish(Stage::Ended, &report, value.is_none(), &self.limits);
         (
-            value.ok_or_else(|| self.tally.failure.take().unwrap_or_default()),
+            value.ok_or_else(|| self.ledger.failure.take().unwrap_or_default()),
             report,
         )
     }
 
     fn report(&mut self, outcome: Outcome, history: History, now: Instant) -> Report {
         let Self {
-            subject,
+            spec,
             limits,
             running,
             ..
         } = self;
-        running.nesting.follow_others(subject, limits, now);
-        let retry_after = limits.retry_after(subject.limits(), outcome, subject, now);
+        running.nesting.follow_others(spec, limits, now);
+        let retry_after = limits.retry_after(spec.limits(), outcome, spec, now);
         let elapsed = now - self.deadlines.started;
         let mut report = self
-            .tally
-            .report(subject, outcome, history, retry_after, elapsed);
+            .ledger
+            .report(spec, outcome, history, retry_after, elapsed);
         // The attempts that are still running count too.
         let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
         report.attempts = report.attempts.saturating_add(unfinished);
         report.may_have_applied |= !running.is_empty();
         report.request.take_if(|_| running.nesting.is_side_call());
-        let is_write = subject.head.method().is_some() && !subject.rules.is_read;
+        let is_write = spec.head.method().is_some() && !spec.rules.is_read;
         if outcome == Outcome::PermanentFailure
             && is_write
             && report.conflicts_with_earlier_attempt()
@@ -610,7 +602,11 @@ impl Call {
                 (1, Next::Nothing) => Stage::FirstAttempt,
                 _ => Stage::Retrying,
             };
-            let report = self.report(Outcome::Success, self.tally.history.clone(), Instant::now());
+            let report = self.report(
+                Outcome::Success,
+                self.ledger.history.clone(),
+                Instant::now(),
+            );
             self.running
                 .nesting
                 .publish(stage, &report, false, &self.limits);
@@ -618,8 +614,8 @@ impl Call {
     }
 
     /// The call of a download. Its running attempt is the response that is being read.
-    pub(crate) fn for_download(subject: Subject, now: Instant) -> Self {
-        let mut call = Self::new(subject, now);
+    pub(crate) fn for_download(spec: CallSpec, now: Instant) -> Self {
+        let mut call = Self::new(spec, now);
         // The inner retry layer reports the start of each request.
         call.recorder.is_open = false;
         call.start_attempt(
@@ -634,19 +630,19 @@ impl Call {
     /// Keeps to any wait in a response of a download, and returns the means to classify it.
     pub(crate) fn download_answered(&mut self, response: &dyn Incoming) -> Classifier<'_> {
         let attempt = &mut self.running.attempts[0];
-        attempt.head_arrived(response, &self.subject, &mut self.limits);
-        Classifier::new(&self.subject, attempt)
+        attempt.head_arrived(response, &self.spec, &mut self.limits);
+        Classifier::new(&self.spec, attempt)
     }
 
     /// Lets a download's total timeout count from now. If it `is_renewed`, so do its attempts.
     pub(crate) fn download_progressed(&mut self, is_renewed: bool) {
-        self.deadlines = Deadlines::new(&self.subject.rules, Instant::now());
+        self.deadlines = Deadlines::new(&self.spec.rules, Instant::now());
         if is_renewed {
-            (self.retries, self.tally) = (Retries::default(), Tally::default());
+            (self.retries, self.ledger) = (Retries::default(), Ledger::default());
             self.retries.start(&mut self.running.attempts[0]);
         }
         // Whatever becomes of the later requests, the first was answered.
-        self.tally.may_have_applied = true;
+        self.ledger.may_have_applied = true;
     }
 
     /// Whether a download may make a further request at once, within its running attempt.
@@ -658,6 +654,6 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.recorder
-            .dropped(&self.subject, &mut self.running.attempts);
+            .dropped(&self.spec, &mut self.running.attempts);
     }
 }

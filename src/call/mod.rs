@@ -25,11 +25,11 @@ pub(crate) use self::machine::Call;
 pub(crate) use self::nested::OuterAttempt;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::nested::identity::Mark;
-pub(crate) use self::nested::link::{Custody, Whereabouts};
+pub(crate) use self::nested::link::{AttemptLink, SendState};
 pub(crate) use self::result::Classification;
 pub(crate) use self::result::classifier::Classifier;
 pub(crate) use self::result::failure::Failure;
 pub(crate) use self::rounds::Rounds;
-pub(crate) use self::spec::Subject;
+pub(crate) use self::spec::CallSpec;
 pub(crate) use self::trailers::TrailersWatch;
 pub(crate) use self::transport::{Arrived, Transport};

@@ -7,8 +7,8 @@ use std::{mem, thread};
 use http::HeaderValue;
 
 use super::attempt::RunningAttempt;
-use super::ledger::Tally;
-use super::{Classification, Subject};
+use super::ledger::Ledger;
+use super::{CallSpec, Classification};
 use crate::rt::Instant;
 use crate::shared::{CallLimits, LogLine};
 #[cfg(feature = "metrics-0_25")]
@@ -33,14 +33,14 @@ struct Observed {
 }
 
 impl Recorder {
-    pub(super) fn new(subject: &Subject) -> Self {
-        let Subject { rules, head, .. } = subject;
+    pub(super) fn new(spec: &CallSpec) -> Self {
+        let CallSpec { rules, head, .. } = spec;
         let observed = || Observed {
             id: (head.extension().copied()).unwrap_or_else(|| CallId(rand::random())),
             key: head.idempotency_key(rules.idempotency()),
             #[cfg(feature = "metrics-0_25")]
             metrics: (rules.telemetry().metrics.clone())
-                .map(|metrics| CallMetrics::new(metrics, subject.scope)),
+                .map(|metrics| CallMetrics::new(metrics, spec.scope)),
         };
         Self {
             observed: rules.is_observed().then(|| Box::new(observed())),
@@ -54,24 +54,24 @@ impl Recorder {
         Some(self.observed.as_ref()?.id)
     }
 
-    pub(super) fn attempt_started(&mut self, subject: &Subject, attempt: &mut RunningAttempt) {
+    pub(super) fn attempt_started(&mut self, spec: &CallSpec, attempt: &mut RunningAttempt) {
         self.is_waiting = false;
         if !self.is_open || self.observed.is_none() {
             return;
         }
-        let mut event = event(subject, EventKind::AttemptStarted(attempt.number), None);
+        let mut event = event(spec, EventKind::AttemptStarted(attempt.number), None);
         (event.endpoint, event.is_hedge) =
             (attempt.permit.origin().map(Arc::as_ref), attempt.is_hedge);
-        if subject.rules.telemetry().has_spans {
+        if spec.rules.telemetry().has_spans {
             let span = start_span(&event, attempt.number);
             attempt.span = Some(Box::new(span));
         }
-        self.notify(subject, event);
+        self.notify(spec, event);
     }
 
     pub(super) fn attempt_ended(
         &mut self,
-        subject: &Subject,
+        spec: &CallSpec,
         attempt: &mut RunningAttempt,
         result: &Classification,
         now: Instant,
@@ -83,45 +83,43 @@ impl Recorder {
         if let Some(span) = attempt.span.take() {
             let has_failed = result.class != Class::Success;
             end_span(&span, record, has_failed);
-            if !has_failed && subject.protocol.rpc_system().is_some() {
-                TrailingSpan::commit(*span, subject.head.extension());
+            if !has_failed && spec.protocol.rpc_system().is_some() {
+                TrailingSpan::commit(*span, spec.head.extension());
             }
         }
-        let mut event = event(subject, EventKind::AttemptEnded(record), Some(record));
+        let mut event = event(spec, EventKind::AttemptEnded(record), Some(record));
         event.is_hedge = record.is_hedge;
-        self.notify(subject, event);
+        self.notify(spec, event);
     }
 
     /// Records the wait before a retry or a hedge, which is resend number `count`.
     pub(super) fn retrying(
         &mut self,
-        subject: &Subject,
-        tally: &Tally,
+        spec: &CallSpec,
+        ledger: &Ledger,
         count: u32,
         wait: Duration,
     ) {
-        let last = AttemptRecord::last_result(&tally.history);
-        let event = event(subject, EventKind::Waiting(wait), last);
-        let left_out = subject
-            .limits()
-            .may_log(&subject.scope, subject, LogLine::Retrying);
+        let last = AttemptRecord::last_result(&ledger.history);
+        let event = event(spec, EventKind::Waiting(wait), last);
+        let left_out = spec.limits().may_log(&spec.scope, spec, LogLine::Retrying);
         log_retry(&event, last, count, wait, left_out);
         self.is_waiting = true;
-        self.notify(subject, event);
+        self.notify(spec, event);
     }
 
     /// Records that the call has joined a queue, for this `wait` at most.
-    pub(super) fn queued(&mut self, subject: &Subject, tally: &Tally, wait: Duration) {
+    pub(super) fn queued(&mut self, spec: &CallSpec, ledger: &Ledger, wait: Duration) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
             metrics.queue();
         }
-        self.held(subject, tally, Some(wait));
+        self.held(spec, ledger, Some(wait));
     }
 
     /// Records that a pause or a queue holds the next attempt, for this `wait` at most. With none,
     /// it waits for the inner service, and nobody knows for how long.
-    pub(super) fn held(&mut self, subject: &Subject, tally: &Tally, wait: Option<Duration>) {
+    pub(super) fn held(&mut self, spec: &CallSpec, ledger: &Ledger, wait: Option<Duration>) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
             metrics.hold();
@@ -129,66 +127,59 @@ impl Recorder {
         if !mem::replace(&mut self.is_waiting, true) || wait.is_some() {
             let kind = EventKind::Waiting(wait.unwrap_or_default());
             self.notify(
-                subject,
-                event(subject, kind, AttemptRecord::last_result(&tally.history)),
+                spec,
+                event(spec, kind, AttemptRecord::last_result(&ledger.history)),
             );
         }
     }
 
     /// Tells of the changes in the state that the call shares.
-    pub(super) fn shared_state(&mut self, subject: &Subject, limits: &CallLimits) {
+    pub(super) fn shared_state(&mut self, spec: &CallSpec, limits: &CallLimits) {
         if !limits.has_stages() && self.observed.is_none() {
             return;
         }
         let changes = limits.take_changes();
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
-            metrics.set_pace(subject.head.uri().authority(), &limits.pace(Instant::now()));
-            metrics.set_endpoints(subject.limits(), !changes.is_empty());
+            metrics.set_pace(spec.head.uri().authority(), &limits.pace(Instant::now()));
+            metrics.set_endpoints(spec.limits(), !changes.is_empty());
         }
         for change in &changes {
-            self.notify(
-                subject,
-                event(subject, EventKind::StateChanged(change), None),
-            );
+            self.notify(spec, event(spec, EventKind::StateChanged(change), None));
         }
     }
 
-    pub(super) fn grpc_status(&mut self, subject: &Subject, code: u8) {
-        self.notify(subject, event(subject, EventKind::GrpcStatus(code), None));
+    pub(super) fn grpc_status(&mut self, spec: &CallSpec, code: u8) {
+        self.notify(spec, event(spec, EventKind::GrpcStatus(code), None));
     }
 
-    pub(super) fn finished(&mut self, subject: &Subject, report: &Report) {
-        let event = || event(subject, EventKind::Finished(report), report.last_result());
+    pub(super) fn finished(&mut self, spec: &CallSpec, report: &Report) {
+        let event = || event(spec, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
-            let may_log = || {
-                subject
-                    .limits()
-                    .may_log(&subject.scope, subject, LogLine::GivingUp)
-            };
+            let may_log = || spec.limits().may_log(&spec.scope, spec, LogLine::GivingUp);
             log_giving_up(&event(), report, may_log);
         }
         self.is_open = false;
         if let Some(observed) = &mut self.observed {
             observed.key.clone_from(&report.key);
-            self.notify(subject, event());
+            self.notify(spec, event());
         }
         self.observed = None;
     }
 
     /// Reports the end of a call that has not finished, and of its `running` attempts.
-    pub(super) fn dropped(&mut self, subject: &Subject, running: &mut [RunningAttempt]) {
+    pub(super) fn dropped(&mut self, spec: &CallSpec, running: &mut [RunningAttempt]) {
         // The panic may be an observer's, and a second one would abort the process.
         if self.is_open && !thread::panicking() {
             let (result, now) = (Classification::cancelled(), Instant::now());
             for attempt in running.iter_mut().rev() {
-                self.attempt_ended(subject, attempt, &result, now);
+                self.attempt_ended(spec, attempt, &result, now);
             }
-            self.notify(subject, event(subject, EventKind::Dropped, None));
+            self.notify(spec, event(spec, EventKind::Dropped, None));
         }
     }
 
-    fn notify(&mut self, subject: &Subject, event: Event<'_>) {
+    fn notify(&mut self, spec: &CallSpec, event: Event<'_>) {
         let Some(observed) = self.observed.as_deref_mut() else {
             return;
         };
@@ -200,15 +191,15 @@ impl Recorder {
         };
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = &mut observed.metrics {
-            metrics.record(&event, subject.limits());
+            metrics.record(&event, spec.limits());
         }
-        subject.rules.notify(&event);
+        spec.rules.notify(&event);
     }
 }
 
 /// An event at the endpoint of `attempt`, without what only observers see.
 fn event<'a>(
-    subject: &'a Subject,
+    spec: &'a CallSpec,
     kind: EventKind<'a>,
     attempt: Option<&'a AttemptRecord>,
 ) -> Event<'a> {
@@ -216,9 +207,9 @@ fn event<'a>(
         kind,
         call_id: 0,
         is_hedge: false,
-        method: subject.head.method(),
-        uri: subject.shown_uri(),
-        rpc_system: subject.protocol.rpc_system(),
+        method: spec.head.method(),
+        uri: spec.shown_uri(),
+        rpc_system: spec.protocol.rpc_system(),
         endpoint: attempt.and_then(|attempt| attempt.endpoint.as_deref()),
         key: None,
     }

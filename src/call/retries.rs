@@ -10,10 +10,10 @@ use super::decide::{
 };
 use super::nested::Known;
 use super::result::Delivery;
-use super::{Classification, Subject};
+use super::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::rt::Instant;
-use crate::shared::{CallLimits, Outlook, Token};
+use crate::shared::{CallLimits, Forecast, RetryToken};
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.
@@ -49,7 +49,7 @@ pub(super) struct Retries {
     /// Why no further attempt may start, whatever the running ones return.
     pub(super) halted: Option<Outcome>,
     /// Pays for the next attempt, from the decision to send it until it starts.
-    token: Option<Token>,
+    token: Option<RetryToken>,
 }
 
 impl Retries {
@@ -63,26 +63,26 @@ impl Retries {
     }
 
     /// What has come to rule out an attempt since it was planned.
-    pub(super) fn obstacle(&self, subject: &Subject, others: &Known) -> Option<Outcome> {
+    pub(super) fn obstacle(&self, spec: &CallSpec, others: &Known) -> Option<Outcome> {
         let is_forbidden = others.forbids_repeating && others.may_have_applied;
-        (subject.obstacle())
+        (spec.obstacle())
             .or(is_forbidden.then_some(Outcome::NotIdempotent))
-            .or((!self.has_attempt_left(subject, others)).then_some(Outcome::RetryExhausted))
+            .or((!self.has_attempt_left(spec, others)).then_some(Outcome::RetryExhausted))
     }
 
     /// Pays for a first attempt that is the retry of an outer layer. False if the budget cannot.
-    pub(super) fn pay_for_resend(&mut self, subject: &Subject, now: Instant) -> bool {
-        let is_retry = subject.rules.resend.as_ref().is_some_and(|it| it.is_retry);
+    pub(super) fn pay_for_resend(&mut self, spec: &CallSpec, now: Instant) -> bool {
+        let is_retry = spec.rules.resend.as_ref().is_some_and(|it| it.is_retry);
         if !is_retry || self.attempts > 0 || self.token.is_some() {
             return true;
         }
-        self.token = subject.limits().reserve(&subject.scope, now);
+        self.token = spec.limits().reserve(&spec.scope, now);
         self.token.is_some()
     }
 
-    fn has_attempt_left(&self, subject: &Subject, others: &Known) -> bool {
+    fn has_attempt_left(&self, spec: &CallSpec, others: &Known) -> bool {
         let spent = self.spent().saturating_add(others.attempts);
-        let most = subject.rules.schedule().max_attempts;
+        let most = spec.rules.schedule().max_attempts;
         self.attempts == 0 || (spent < most && self.refusals < MAX_REFUSALS)
     }
 
@@ -92,7 +92,7 @@ impl Retries {
         let previous = previous.unwrap_or(self.attempts);
         attempt.number = self.next_number();
         attempt.longest_wait = self.longest_wait;
-        attempt.receipt = self.token.take().map(Token::spend).unwrap_or_default();
+        attempt.receipt = self.token.take().map(RetryToken::spend).unwrap_or_default();
         self.attempts = self.attempts.saturating_add(1);
         self.is_unpaid = false;
         previous
@@ -122,12 +122,12 @@ impl Retries {
         is_waited_out: bool,
         is_refusal: bool,
         result: &Classification,
-        subject: &Subject,
+        spec: &CallSpec,
     ) {
         self.is_waiting_for_ready = is_waited_out;
-        if subject.rules.schedule().has_default_attempts {
+        if spec.rules.schedule().has_default_attempts {
             // Only the total timeout would end such a call.
-            let awaits_key = result.is_key_in_use && subject.rules.total_timeout().is_some();
+            let awaits_key = result.is_key_in_use && spec.rules.total_timeout().is_some();
             self.excused += u32::from(is_waited_out || is_refusal || awaits_key);
             self.refusals = self.refusals.saturating_add(is_refusal.into());
         }
@@ -136,35 +136,35 @@ impl Retries {
     /// The situation of a further attempt before any failure is known, as a hedge meets it.
     pub(super) fn situation(
         &self,
-        subject: &Subject,
-        outlook: &Outlook,
+        spec: &CallSpec,
+        forecast: &Forecast,
         others: &Known,
         deadlines: &Deadlines,
         now: Instant,
     ) -> Situation {
-        let rules = &subject.rules;
+        let rules = &spec.rules;
         Situation {
             class: Class::Transient,
             ends: None,
             halted: self.halted,
             may_retry_transparently: false,
             safe_to_repeat: !others.forbids_repeating,
-            server_wait: outlook
+            server_wait: forecast
                 .pause
                 .map(|pause| ServerWait::new(pause, rules.draw(), now)),
-            max_retry_after: match outlook.paced_until {
+            max_retry_after: match forecast.paced_until {
                 Some(until) if rules.schedule().has_default_max_retry_after => until - now,
                 _ => rules.schedule().max_retry_after,
             },
-            attempt_left: self.has_attempt_left(subject, others),
+            attempt_left: self.has_attempt_left(spec, others),
             replayable: true,
             backoff: Duration::ZERO,
-            has_untried_endpoint: outlook.has_untried_endpoint,
+            has_untried_endpoint: forecast.has_untried_endpoint,
             is_misdirected: false,
-            is_circuit_open: outlook.rejection.is_some(),
+            is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
             is_free: self.unsent == self.attempts,
-            is_held: outlook.is_held,
+            is_held: forecast.is_held,
             may_queue: false,
             elapsed: now - deadlines.started,
             time: deadlines.time_left(now),
@@ -177,12 +177,12 @@ impl Retries {
         situation: &mut Situation,
         number: u32,
         result: &Classification,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
     ) {
-        let Subject {
+        let CallSpec {
             rules, protocol, ..
-        } = subject;
+        } = spec;
         self.cancel_next();
         (situation.class, situation.ends) = (result.class, result.ends);
         situation.is_misdirected = result.is_misdirected;
@@ -200,9 +200,7 @@ impl Retries {
         // gRFC A6: the debit comes before the decision, also for the last attempt.
         let paced_until = limits.paced_until().filter(|_| result.is_refusal);
         if protocol.is_throttled(result) && paced_until.is_none() {
-            rules
-                .limits()
-                .record_failure(&subject.scope, Instant::now());
+            rules.limits().record_failure(&spec.scope, Instant::now());
         }
         // The quota is not spent, so a longer backoff would not help.
         if result.is_refusal && limits.do_others_pass() {
@@ -213,7 +211,7 @@ impl Retries {
             if situation.server_wait.is_none() {
                 limits.start_round();
             }
-            self.add_backoff(situation, result, subject);
+            self.add_backoff(situation, result, spec);
         }
         let has_tried_enough = self.attempts >= rules.schedule().max_attempts;
         if let Some(until) = paced_until {
@@ -234,11 +232,11 @@ impl Retries {
     pub(super) fn decide(
         &mut self,
         situation: &Situation,
-        subject: &Subject,
+        spec: &CallSpec,
         now: Instant,
     ) -> Result<Duration, Outcome> {
         let reserve = || {
-            self.token = subject.limits().reserve(&subject.scope, now);
+            self.token = spec.limits().reserve(&spec.scope, now);
             self.token.is_some()
         };
         match decide(situation, reserve) {
@@ -255,8 +253,8 @@ impl Retries {
     }
 
     /// Whether a retry would be allowed. Nothing is paid.
-    pub(super) fn would_retry(situation: &Situation, subject: &Subject, now: Instant) -> bool {
-        let can_pay = || subject.limits().reserve(&subject.scope, now).is_some();
+    pub(super) fn would_retry(situation: &Situation, spec: &CallSpec, now: Instant) -> bool {
+        let can_pay = || spec.limits().reserve(&spec.scope, now).is_some();
         !matches!(decide(situation, can_pay), Decision::Stop(_))
     }
 
@@ -266,13 +264,8 @@ impl Retries {
         decide_hold(situation, self.holds - 1)
     }
 
-    fn add_backoff(
-        &mut self,
-        situation: &mut Situation,
-        result: &Classification,
-        subject: &Subject,
-    ) {
-        let schedule = subject.rules.schedule();
+    fn add_backoff(&mut self, situation: &mut Situation, result: &Classification, spec: &CallSpec) {
+        let schedule = spec.rules.schedule();
         if let Some(Wait::Exactly(_)) = result.wait {
             // gRPC's pushback is waited exactly, and restarts the backoff.
             self.backoff_step = 0;
@@ -283,7 +276,7 @@ impl Retries {
             self.backoff_step = self.backoff_step.saturating_add(1);
             situation.backoff = schedule
                 .backoff
-                .delay_with(self.backoff_step, subject.rules.draw());
+                .delay_with(self.backoff_step, spec.rules.draw());
         }
     }
 }

@@ -5,27 +5,27 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::Subject;
+use super::CallSpec;
 use super::deadlines::Deadlines;
 use super::decide::{Decision, Situation, decide};
 use super::nested::Known;
 use super::retries::Retries;
 use crate::policy::{Policy, Timeout};
 use crate::rt::{Instant, Timer, after, earlier, sleep_until};
-use crate::shared::{Outlook, Pause, ShutdownListener};
+use crate::shared::{Forecast, Pause, ShutdownListener};
 use crate::types::Outcome;
 
 /// Applies a policy's attempts, backoff, timeouts and shutdown. The inner retry layer has the budget.
 pub(crate) struct Rounds {
-    subject: Subject,
+    spec: CallSpec,
     deadlines: Deadlines,
 }
 
 impl Rounds {
     /// The rounds of a call that starts now, and whose caller has this `deadline`.
     pub(crate) fn new(policy: &Policy, deadline: Option<Instant>) -> Self {
-        let (mut subject, now) = (Subject::of_operation(policy), Instant::now());
-        let rules = &mut subject.rules;
+        let (mut spec, now) = (CallSpec::of_operation(policy), Instant::now());
+        let rules = &mut spec.rules;
         let total = match rules.total_timeout() {
             Some(Timeout::Fixed(span)) => Some(after(now, span)),
             _ => None,
@@ -35,24 +35,24 @@ impl Rounds {
         }
         Self {
             deadlines: Deadlines::new(rules, now),
-            subject,
+            spec,
         }
     }
 
     /// The end that the user has set, if any.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.subject.rules.deadline()
+        self.spec.rules.deadline()
     }
 
     /// Lets the default total timeout count from now.
     pub(crate) fn renew(&mut self) {
-        self.deadlines = Deadlines::new(&self.subject.rules, Instant::now());
+        self.deadlines = Deadlines::new(&self.spec.rules, Instant::now());
     }
 
     /// When a round that starts now times out.
     pub(crate) fn timeout(&self) -> Option<Instant> {
         let limit = |timeout: Timeout| after(Instant::now(), timeout.span());
-        let attempt = self.subject.rules.attempt_timeout().map(limit);
+        let attempt = self.spec.rules.attempt_timeout().map(limit);
         earlier(attempt, self.deadlines.call())
     }
 
@@ -63,20 +63,20 @@ impl Rounds {
         server_wait: Option<Pause>,
         replayable: bool,
     ) -> Result<(), Outcome> {
-        let (subject, now) = (&self.subject, Instant::now());
-        let (schedule, others) = (subject.rules.schedule(), Known::default());
-        let outlook = Outlook {
+        let (spec, now) = (&self.spec, Instant::now());
+        let (schedule, others) = (spec.rules.schedule(), Known::default());
+        let forecast = Forecast {
             pause: server_wait.filter(|pause| pause.holds(now)),
-            ..Outlook::default()
+            ..Forecast::default()
         };
         let situation = Situation {
             attempt_left: done < schedule.max_attempts,
             backoff: match done {
                 0 => Duration::ZERO,
-                _ => schedule.backoff.delay_with(done, subject.rules.draw()),
+                _ => schedule.backoff.delay_with(done, spec.rules.draw()),
             },
             replayable,
-            ..Retries::default().situation(subject, &outlook, &others, &self.deadlines, now)
+            ..Retries::default().situation(spec, &forecast, &others, &self.deadlines, now)
         };
         let due = match decide(&situation, || true) {
             Decision::Stop(outcome) => return Err(outcome),
@@ -94,7 +94,7 @@ impl Rounds {
         let (mut work, mut timer) = (pin!(work), pin!(Timer::new()));
         let mut shutdown = ShutdownListener::default();
         poll_fn(|cx| {
-            if shutdown.poll(self.subject.limits(), cx).is_ready() {
+            if shutdown.poll(self.spec.limits(), cx).is_ready() {
                 return Poll::Ready(Err(Outcome::ShuttingDown));
             }
             if let Poll::Ready(value) = work.as_mut().poll(cx) {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::attempt::RunningAttempt;
 use super::nested::{Nesting, Stage};
-use super::{Arrived, Classification, Classifier, Subject, Transport};
+use super::{Arrived, CallSpec, Classification, Classifier, Transport};
 use crate::body::UploadHandle;
 use crate::shared::CallLimits;
 use crate::types::Attempt;
@@ -47,28 +47,28 @@ impl Running {
     pub(super) fn enter<T>(
         &mut self,
         index: usize,
-        subject: &Subject,
+        spec: &CallSpec,
         work: impl FnOnce(u32) -> T,
     ) -> T {
         let attempt = &self.attempts[index];
-        (self.nesting).enter(subject, attempt, self.spent, || work(attempt.id))
+        (self.nesting).enter(spec, attempt, self.spent, || work(attempt.id))
     }
 
     /// Polls each attempt, and returns the index of the first that has ended.
     pub(super) fn poll(
         &mut self,
         transport: &mut impl Transport,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
         cx: &mut Context<'_>,
     ) -> Option<usize> {
         let mut index = 0;
         while index < self.attempts.len() {
             let transport = &mut *transport;
-            match self.enter(index, subject, |id| transport.poll_attempt(id, subject, cx)) {
+            match self.enter(index, spec, |id| transport.poll_attempt(id, spec, cx)) {
                 Poll::Ready(Arrived::End) => return Some(index),
                 Poll::Ready(Arrived::Head(head)) => {
-                    self.attempts[index].head_arrived(head, subject, limits)
+                    self.attempts[index].head_arrived(head, spec, limits)
                 }
                 Poll::Pending => index += 1,
             }
@@ -81,12 +81,12 @@ impl Running {
         &mut self,
         index: usize,
         transport: &mut impl Transport,
-        subject: &Subject,
+        spec: &CallSpec,
         is_in_doubt: bool,
     ) -> (RunningAttempt, Classification) {
         let attempt = self.attempts.remove(index);
         let is_in_doubt = is_in_doubt || !self.is_empty();
-        let result = attempt.classify(transport, subject, &mut self.nesting, is_in_doubt);
+        let result = attempt.classify(transport, spec, &mut self.nesting, is_in_doubt);
         (attempt, result)
     }
 
@@ -95,12 +95,12 @@ impl Running {
         &mut self,
         index: usize,
         transport: &mut impl Transport,
-        subject: &Subject,
+        spec: &CallSpec,
         result: &mut Classification,
     ) -> RunningAttempt {
         let attempt = self.attempts.remove(index);
         transport.cancel(attempt.id);
-        let mut classifier = Classifier::new(subject, &attempt);
+        let mut classifier = Classifier::new(spec, &attempt);
         classifier.inner = self.nesting.end(attempt.id);
         classifier.dropped(result);
         attempt

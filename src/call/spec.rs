@@ -21,14 +21,14 @@ use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
 use crate::presets::KnownService;
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, CallLimits, CallName, Candidate, Key, Limits, Named, Patience, Permit, Placement,
-    Scope,
+    Admission, CallInfo, CallLimits, CallName, Candidate, Key, Limits, OutageWait, Permit,
+    Placement, Scope,
 };
 use crate::telemetry::Mistake;
 use crate::types::{Outcome, Report, RequestHead, UriText, mask_path};
 
 /// The request of a call, and the rules for it.
-pub(crate) struct Subject {
+pub(crate) struct CallSpec {
     pub(crate) rules: Rules,
     pub(crate) head: SavedHead,
     pub(super) protocol: Protocol,
@@ -45,7 +45,7 @@ enum ShownPath {
 
 /// What only the call knows of an attempt that asks to go. See [`Candidate`].
 #[derive(Clone, Copy)]
-pub(super) struct Sender {
+pub(super) struct Asker {
     pub(super) is_ready: bool,
     pub(super) is_unpaid: bool,
     pub(super) may_queue: bool,
@@ -61,7 +61,7 @@ pub(super) enum Overdue {
     Wait,
 }
 
-impl Subject {
+impl CallSpec {
     /// A request to the retry layer. It gets an idempotency key if the policy says so.
     ///
     /// `service` is the key of its limits if it names no origin.
@@ -178,16 +178,16 @@ impl Subject {
             return;
         };
         let deadlines = || Deadlines::new(rules, now);
-        let patience = match rules.schedule().wait_for_ready {
-            Some(span) if !span.is_zero() => Patience::ReadyBy(after(now, span)),
+        let outage_wait = match rules.schedule().wait_for_ready {
+            Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
             _ if rules.reconnects => {
                 let total = deadlines().call();
-                Patience::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
+                OutageWait::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
             }
-            _ => Patience::Usual,
+            _ => OutageWait::Usual,
         };
         let timing = rules.is_paced().then(|| deadlines().timing());
-        limits.install(stages, self.limits(), patience, timing, self, now);
+        limits.install(stages, self.limits(), outage_wait, timing, self, now);
         let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
         if rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown()) {
             limits.pin_to_primary();
@@ -207,7 +207,7 @@ impl Subject {
         &self,
         limits: &mut CallLimits,
         deadlines: &dyn Fn() -> Deadlines,
-        sender: Sender,
+        asker: Asker,
         now: Instant,
     ) -> Admission {
         let ready_by = limits.ready_by(now);
@@ -215,9 +215,9 @@ impl Subject {
         let candidate = Candidate {
             is_repeatable: self.rules.is_repeatable(),
             trusts_unsent: self.rules.trusts_unsent,
-            is_unpaid: sender.is_unpaid,
-            is_ready: sender.is_ready,
-            wait_until: sender.may_queue.then_some(&wait_until),
+            is_unpaid: asker.is_unpaid,
+            is_ready: asker.is_ready,
+            wait_until: asker.may_queue.then_some(&wait_until),
         };
         limits.admit(self.limits(), candidate, self, now)
     }
@@ -385,7 +385,7 @@ impl Subject {
     }
 }
 
-impl Named for Subject {
+impl CallInfo for CallSpec {
     fn name(&self) -> CallName<'_> {
         let uri = self.head.uri();
         CallName {

@@ -3,7 +3,7 @@
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, StatusCode};
 use tower::BoxError;
 
-use super::Subject;
+use super::CallSpec;
 use super::deadlines::Deadlines;
 use super::protocol::Framing;
 use super::recorder::Recorder;
@@ -20,7 +20,7 @@ const EXPIRED: &str = "the deadline passed during the response";
 
 /// The deadline of a gRPC response, and the means to report its status. It reports at most once.
 pub(crate) struct TrailersWatch {
-    subject: Subject,
+    spec: CallSpec,
     /// Absent once the status is known.
     recorder: Option<Recorder>,
     verdict: TrailingVerdict,
@@ -35,12 +35,12 @@ impl TrailersWatch {
     /// `None` if the request is not gRPC.
     pub(crate) fn new(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Option<Self> {
         let framing = Framing::of(head.headers)?;
-        let subject = Subject::of_response(head, policy, now);
-        let deadline = Deadlines::new(&subject.rules, now).call();
+        let spec = CallSpec::of_response(head, policy, now);
+        let deadline = Deadlines::new(&spec.rules, now).call();
         Some(Self {
-            recorder: Some(Recorder::new(&subject)),
+            recorder: Some(Recorder::new(&spec)),
             span: TrailingSpan::default(),
-            subject,
+            spec,
             verdict: TrailingVerdict::default(),
             framing,
             deadline,
@@ -92,7 +92,7 @@ impl TrailersWatch {
         if let Some(code) = super::protocol::tonic::code_in(error) {
             return self.report(code);
         }
-        let class = classify_with(error, Evidence::default(), self.subject.rules.unwrappers());
+        let class = classify_with(error, Evidence::default(), self.spec.rules.unwrappers());
         self.report(code::of_error(class).unwrap_or(code::UNKNOWN));
     }
 
@@ -126,7 +126,7 @@ impl TrailersWatch {
         self.verdict.report(verdict::of_code(code));
         self.span.end(code);
         if let Some(mut recorder) = self.recorder.take() {
-            recorder.grpc_status(&self.subject, code);
+            recorder.grpc_status(&self.spec, code);
         }
     }
 }

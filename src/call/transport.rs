@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use http::Extensions;
 use tower::BoxError;
 
-use super::{Classification, Classifier, Subject};
+use super::{CallSpec, Classification, Classifier};
 use crate::body::Upload;
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::shared::OpenResponse;
@@ -38,12 +38,8 @@ pub(crate) trait Transport {
 
     fn send(&mut self, id: u32, request: Self::Request);
 
-    fn poll_attempt(
-        &mut self,
-        id: u32,
-        subject: &Subject,
-        cx: &mut Context<'_>,
-    ) -> Poll<Arrived<'_>>;
+    fn poll_attempt(&mut self, id: u32, spec: &CallSpec, cx: &mut Context<'_>)
+    -> Poll<Arrived<'_>>;
 
     /// The response with which an attempt has just ended, if it has one.
     fn response(&self) -> Option<&dyn Incoming> {
@@ -68,7 +64,7 @@ pub(crate) trait Transport {
     fn drop_response(&mut self) {}
 
     /// The call stops with the response that has just arrived, which is `open` until its body ends.
-    fn hold_response(&mut self, _open: impl FnOnce() -> OpenResponse, _: &Subject) {}
+    fn hold_response(&mut self, _open: impl FnOnce() -> OpenResponse, _: &CallSpec) {}
 }
 
 /// What a poll of an attempt has brought.

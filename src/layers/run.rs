@@ -8,7 +8,7 @@ use http::{Extensions, Request};
 use tower::BoxError;
 
 use crate::body::Upload;
-use crate::call::{Arrived, Call, Classification, Classifier, Failure, Subject, Transport};
+use crate::call::{Arrived, Call, CallSpec, Classification, Classifier, Failure, Transport};
 use crate::message::SavedHead;
 use crate::policy::Policy;
 use crate::rt::{Instant, Timer};
@@ -59,7 +59,7 @@ impl Policy {
         Fut: Future<Output = Result<T, E>>,
         E: Into<BoxError>,
     {
-        let mut call = Call::new(Subject::of_operation(self), Instant::now());
+        let mut call = Call::new(CallSpec::of_operation(self), Instant::now());
         let (mut running, mut timer) = (pin!(None), pin!(Timer::new()));
         poll_fn(|cx| {
             let mut transport = Operation {
@@ -97,7 +97,7 @@ where
         self.running.set(Some((self.start)()));
     }
 
-    fn poll_attempt(&mut self, _: u32, _: &Subject, cx: &mut Context<'_>) -> Poll<Arrived<'_>> {
+    fn poll_attempt(&mut self, _: u32, _: &CallSpec, cx: &mut Context<'_>) -> Poll<Arrived<'_>> {
         if let Some(running) = self.running.as_mut().as_pin_mut() {
             self.ended = Some(ready!(running.poll(cx)));
             self.running.set(None);

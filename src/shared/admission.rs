@@ -14,14 +14,14 @@ use super::balance::balancer::Balancer;
 use super::balance::choice::Constraints;
 use super::balance::discovery::FirstAnswer;
 use super::balance::trailing::Awaited;
-use super::breaker::circuit::Terms;
-use super::breaker::circuits::{Extent, Pass, Visitor};
-use super::changes::Named;
-use super::gate::{Answer, Seat};
+use super::breaker::circuit::CircuitParams;
+use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};
+use super::changes::CallInfo;
+use super::gate::{Answer, Waiter};
 use super::health::check::Passed;
 use super::holds::Holds;
-use super::pacing::Paced;
-use super::permit::{Admission, Candidate, Ended, Outlook, Patience, Permit};
+use super::pacing::{Paced, PacingPermit};
+use super::permit::{Admission, Candidate, Ended, Forecast, OutageWait, Permit};
 use super::{
     Endpoints, Feedback, Key, Limits, Pause, Scope, Timing, TrailingVerdict, Verdict, pacing,
 };
@@ -38,12 +38,13 @@ const LONGEST_FIRST_LOOKUP: Duration = Duration::from_secs(45);
 pub(crate) struct Installed(pub(crate) Option<&'static StageCode>);
 
 pub(crate) struct StageCode {
-    pub(super) new: fn(&Limits, &Scope, Patience, Option<Timing>, &dyn Named, Instant) -> Stages,
+    pub(super) new:
+        fn(&Limits, &Scope, OutageWait, Option<Timing>, &dyn CallInfo, Instant) -> Stages,
     pub(super) admit:
-        fn(&mut Stages, &mut Holds, &Limits, Candidate<'_>, &dyn Named, Instant) -> Admission,
-    pub(super) record: fn(&mut Stages, &mut Holds, &Limits, &mut Permit, &Ended<'_>, &dyn Named),
-    pub(super) follow_reload: fn(&mut Stages, &mut Holds, &Limits, &dyn Named, Instant),
-    pub(super) outlook: fn(&Stages, &Holds, &Limits, Instant) -> Outlook,
+        fn(&mut Stages, &mut Holds, &Limits, Candidate<'_>, &dyn CallInfo, Instant) -> Admission,
+    pub(super) record: fn(&mut Stages, &mut Holds, &Limits, &mut Permit, &Ended<'_>, &dyn CallInfo),
+    pub(super) follow_reload: fn(&mut Stages, &mut Holds, &Limits, &dyn CallInfo, Instant),
+    pub(super) forecast: fn(&Stages, &Holds, &Limits, Instant) -> Forecast,
 }
 
 static STAGES: StageCode = StageCode {
@@ -51,7 +52,7 @@ static STAGES: StageCode = StageCode {
     admit: Stages::admit,
     record: Stages::record,
     follow_reload: Stages::follow_reload,
-    outlook: Stages::outlook,
+    forecast: Stages::forecast,
 };
 
 /// One call's state in each stage.
@@ -60,11 +61,11 @@ pub(super) struct Stages {
     pub(super) endpoints: Option<Endpoints>,
     /// The default until it is needed. Endpoints and circuits need it from the start.
     pub(super) route: Key,
-    circuit: Option<Visitor>,
+    circuit: Option<CircuitHandle>,
     pub(super) paced: Option<Box<Paced>>,
     /// Its place among the calls that wait for the first addresses of the endpoints, and until when.
-    unresolved: Option<Box<(Seat<FirstAnswer>, Instant)>>,
-    patience: Patience,
+    unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
+    outage_wait: OutageWait,
     /// How many reloads of its layer it has caught up with.
     pub(super) reloads: u32,
     /// The endpoints of this round, sorted, and at most one for each attempt.
@@ -79,12 +80,13 @@ impl Stages {
     fn new(
         limits: &Limits,
         scope: &Scope,
-        patience: Patience,
+        outage_wait: OutageWait,
         timing: Option<Timing>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Self {
-        let has_circuits = limits.breaker.is_some() || matches!(patience, Patience::ReadyBy(_));
+        let has_circuits =
+            limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_));
         let circuits = has_circuits.then(|| limits.holder().circuits_of(scope.origin, call, now));
         let mut route = Key::default();
         if has_circuits || scope.is_balanced {
@@ -101,8 +103,8 @@ impl Stages {
             route,
             unresolved: None,
             paced: limits.pacing.as_ref().zip(timing).map(paced),
-            circuit: circuits.flatten().map(Visitor::new),
-            patience,
+            circuit: circuits.flatten().map(CircuitHandle::new),
+            outage_wait,
             reloads: limits.check.version.reloads,
             tried: SmallVec::new(),
             pin: None,
@@ -122,12 +124,12 @@ impl Stages {
         holds: &mut Holds,
         limits: &Limits,
         candidate: Candidate<'_>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Admission {
         let endpoints = self.endpoints.clone();
         let mut balancer = endpoints.as_ref().map(Endpoints::lock_for_call);
-        let terms = self.terms(limits, balancer.as_deref());
+        let params = self.params(limits, balancer.as_deref());
         let admission = if self.pause(holds, balancer.as_deref(), now).is_some() {
             self.leave_queue();
             Admission::Paused
@@ -135,7 +137,7 @@ impl Stages {
             waiting
         } else {
             match (
-                self.pass_gates(holds, limits, &terms, candidate, call, now),
+                self.pass_gates(holds, limits, &params, candidate, call, now),
                 &mut balancer,
             ) {
                 (Err(waiting), _) => waiting,
@@ -143,10 +145,10 @@ impl Stages {
                 (Ok(mut permit), Some(balancer)) => {
                     let candidate = at_risk(candidate, balancer, limits, &holds.scope, now);
                     let constraints = self.constraints(holds, balancer, now);
-                    permit.lease = match permit.pass.as_ref().is_some_and(Pass::is_probe) {
+                    permit.lease = match permit.pass.as_ref().is_some_and(CircuitPermit::is_probe) {
                         true => balancer.choose_probe(&constraints),
                         false => {
-                            balancer.choose(&constraints, &candidate, terms.has_check, call.draw())
+                            balancer.choose(&constraints, &candidate, params.has_check, call.draw())
                         }
                     };
                     match permit.lease {
@@ -157,7 +159,7 @@ impl Stages {
                 }
             }
         };
-        self.run_checks(limits, balancer.as_deref_mut(), &terms, call, now);
+        self.run_checks(limits, balancer.as_deref_mut(), &params, call, now);
         admission
     }
 
@@ -171,14 +173,14 @@ impl Stages {
         let discovery = balancer
             .filter(|it| it.awaits_addresses(now))
             .and_then(|it| it.discovery.as_ref());
-        let (ready_by, seat) = (self.ready_by(now), self.unresolved.take());
+        let (ready_by, waiter) = (self.ready_by(now), self.unresolved.take());
         let gate = &discovery?.first_answer;
         let usual = after(now, LONGEST_FIRST_LOOKUP);
         let until = candidate.leave_by(ready_by.unwrap_or(now).max(usual), now);
-        let fresh = || Box::new((Seat::new(gate.clone()), until));
-        let (seat, until) = &mut **self.unresolved.insert(seat.unwrap_or_else(fresh));
-        seat.move_to(gate);
-        Some(match seat.admit(until, now) {
+        let fresh = || Box::new((Waiter::new(gate.clone()), until));
+        let (waiter, until) = &mut **self.unresolved.insert(waiter.unwrap_or_else(fresh));
+        waiter.move_to(gate);
+        Some(match waiter.admit(until, now) {
             Answer::Wait(until) => Admission::Queued(until, ready_by),
             _ => Admission::Unresolved,
         })
@@ -192,17 +194,17 @@ impl Stages {
         &mut self,
         holds: &mut Holds,
         limits: &Limits,
-        terms: &Terms,
+        params: &CircuitParams,
         candidate: Candidate<'_>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Result<Permit, Admission> {
         let (mut by_circuit, known_route) = (Answer::WhenReady, self.route);
         let may_queue = candidate.wait_until.is_some();
-        let is_held = (self.circuit.as_mut()).is_some_and(|it| it.seat().has_place());
+        let is_held = (self.circuit.as_mut()).is_some_and(|it| it.waiter().has_place());
         let mut may_go_on = || {
             by_circuit = match &mut self.circuit {
-                Some(circuit) => circuit.admit(known_route, terms, candidate, now),
+                Some(circuit) => circuit.admit(known_route, params, candidate, now),
                 None => Answer::Go(None),
             };
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
@@ -210,7 +212,7 @@ impl Stages {
         let route = || route_key(&mut self.route, limits, &holds.scope, call, now);
         let by_pacing = match &mut self.paced {
             Some(paced) => paced.admit(may_queue, is_held, route, call, &mut may_go_on, now),
-            None if may_go_on() => Answer::Go(pacing::Pass::default()),
+            None if may_go_on() => Answer::Go(PacingPermit::default()),
             None => Answer::WhenReady,
         };
         let mut reject = |length, admission| {
@@ -225,7 +227,7 @@ impl Stages {
             (Answer::Reject(wait), _) => reject(wait, Admission::Deferred),
             (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
             (Answer::Wait(until), _) => {
-                self.circuit.iter_mut().for_each(|it| it.seat().leave());
+                self.circuit.iter_mut().for_each(|it| it.waiter().leave());
                 Admission::Queued(until, Some(until))
             }
             (_, Answer::Wait(until)) => {
@@ -241,9 +243,9 @@ impl Stages {
         if let Some(waiting) = &mut self.unresolved {
             return waiting.0.poll_offer(cx);
         }
-        let seat = self.circuit.as_mut().map(Visitor::seat);
-        match (seat.filter(|seat| seat.has_place()), &mut self.paced) {
-            (Some(seat), _) => seat.poll_offer(cx),
+        let waiter = self.circuit.as_mut().map(CircuitHandle::waiter);
+        match (waiter.filter(|waiter| waiter.has_place()), &mut self.paced) {
+            (Some(waiter), _) => waiter.poll_offer(cx),
             (None, Some(paced)) => paced.poll_offer(cx),
             (None, None) => Poll::Ready(()),
         }
@@ -251,7 +253,7 @@ impl Stages {
 
     pub(super) fn leave_queue(&mut self) {
         self.unresolved = None;
-        self.circuit.iter_mut().for_each(|it| it.seat().leave());
+        self.circuit.iter_mut().for_each(|it| it.waiter().leave());
         self.paced.iter_mut().for_each(|paced| paced.leave());
     }
 
@@ -280,7 +282,7 @@ impl Stages {
         limits: &Limits,
         permit: &mut Permit,
         ended: &Ended<'_>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
     ) {
         if let Some((paced, reply)) = self.paced.as_mut().zip(ended.reply.as_ref()) {
             let route = || route_key(&mut self.route, limits, &holds.scope, call, reply.ended);
@@ -298,7 +300,7 @@ impl Stages {
         let extent = balancer
             .as_mut()
             .and_then(|balancer| self.record_endpoint(balancer, permit, result, ended.trailers));
-        let terms = self.terms(limits, balancer.as_deref());
+        let params = self.params(limits, balancer.as_deref());
         if let Some(circuit) = &mut self.circuit {
             let extent = extent.unwrap_or(Extent {
                 is_origin: true,
@@ -306,13 +308,13 @@ impl Stages {
             });
             circuit.record(
                 (self.route, permit.pass.as_ref()),
-                &terms,
+                &params,
                 result,
                 extent,
                 call,
             );
         }
-        self.run_checks(limits, balancer.as_deref_mut(), &terms, call, result.ended);
+        self.run_checks(limits, balancer.as_deref_mut(), &params, call, result.ended);
     }
 
     /// Records what an attempt has shown of its endpoint. After an outage, returns how far that reaches.
@@ -356,8 +358,8 @@ impl Stages {
         &self,
         limits: &Limits,
         mut balancer: Option<&mut Balancer>,
-        terms: &Terms,
-        call: &dyn Named,
+        params: &CircuitParams,
+        call: &dyn CallInfo,
         now: Instant,
     ) {
         if let Some((balancer, set)) = balancer.as_mut().zip(self.endpoints.as_ref()) {
@@ -380,15 +382,15 @@ impl Stages {
                 }
             })
         };
-        circuit.start_check((self.route, terms), &limits.check, targets, now);
+        circuit.start_check((self.route, params), &limits.check, targets, now);
     }
 
-    fn outlook(&self, holds: &Holds, limits: &Limits, now: Instant) -> Outlook {
+    fn forecast(&self, holds: &Holds, limits: &Limits, now: Instant) -> Forecast {
         let balancer = self.endpoints.as_ref().map(Endpoints::lock);
         let balancer = balancer.as_deref();
-        let terms = self.terms(limits, balancer);
-        let outage = (self.circuit.as_ref()).and_then(|it| it.outlook(self.route, &terms, now));
-        Outlook {
+        let params = self.params(limits, balancer);
+        let outage = (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, now));
+        Forecast {
             pause: self.pause(holds, balancer, now),
             has_untried_endpoint: balancer
                 .is_some_and(|set| set.has_untried(&self.constraints(holds, set, now))),
@@ -400,22 +402,22 @@ impl Stages {
 
     /// Until when the call waits for readiness, if it still does.
     pub(super) fn ready_by(&self, now: Instant) -> Option<Instant> {
-        match self.patience {
-            Patience::ReadyBy(end) if now < end => Some(end),
+        match self.outage_wait {
+            OutageWait::ReadyBy(end) if now < end => Some(end),
             _ => None,
         }
     }
 
-    fn terms(&self, limits: &Limits, balancer: Option<&Balancer>) -> Terms {
+    fn params(&self, limits: &Limits, balancer: Option<&Balancer>) -> CircuitParams {
         let mut config = *limits.holder().config();
         balancer.inspect(|set| set.adapt(&mut config));
-        Terms {
+        CircuitParams {
             config,
             has_check: limits.check.is_set(),
-            waits_for_ready: matches!(self.patience, Patience::ReadyBy(_)),
-            patient_until: match self.patience {
-                Patience::Usual => None,
-                Patience::HeldUntil(end) | Patience::ReadyBy(end) => Some(end),
+            waits_for_ready: matches!(self.outage_wait, OutageWait::ReadyBy(_)),
+            patient_until: match self.outage_wait {
+                OutageWait::Usual => None,
+                OutageWait::HeldUntil(end) | OutageWait::ReadyBy(end) => Some(end),
             },
         }
     }
@@ -425,7 +427,7 @@ impl Stages {
         &mut self,
         holds: &mut Holds,
         limits: &Limits,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) {
         let Some(latest) = limits.reloads.take_news(&mut self.reloads) else {
@@ -507,7 +509,13 @@ fn at_risk<'a>(
 }
 
 /// Makes the `key` of a call's `route`, unless it is known.
-fn route_key(key: &mut Key, limits: &Limits, scope: &Scope, call: &dyn Named, now: Instant) -> Key {
+fn route_key(
+    key: &mut Key,
+    limits: &Limits,
+    scope: &Scope,
+    call: &dyn CallInfo,
+    now: Instant,
+) -> Key {
     if let Some((method, path)) = (*key == Key::default())
         .then(|| call.name().route)
         .flatten()

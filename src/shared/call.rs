@@ -4,9 +4,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::admission::{StageCode, Stages};
-use super::changes::Named;
+use super::changes::CallInfo;
 use super::holds::Holds;
-use super::permit::{Admission, Candidate, Ended, Outlook, Patience, Permit};
+use super::permit::{Admission, Candidate, Ended, Forecast, OutageWait, Permit};
 use super::{Limits, Pause, Scope, Timing, Waits};
 use crate::rt::Instant;
 use crate::types::{Outcome, StateChange, Tier, TierPin};
@@ -31,15 +31,15 @@ impl CallLimits {
         &mut self,
         code: &StageCode,
         limits: &Limits,
-        patience: Patience,
+        outage_wait: OutageWait,
         timing: Option<Timing>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) {
         self.stages = Some((code.new)(
             limits,
             &self.holds.scope,
-            patience,
+            outage_wait,
             timing,
             call,
             now,
@@ -55,7 +55,7 @@ impl CallLimits {
         &mut self,
         limits: &Limits,
         candidate: Candidate<'_>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Admission {
         self.refresh(limits, call, now);
@@ -135,7 +135,7 @@ impl CallLimits {
         limits: &Limits,
         permit: &mut Permit,
         result: &Ended<'_>,
-        call: &dyn Named,
+        call: &dyn CallInfo,
     ) {
         if let Some(stages) = &mut self.stages {
             (stages.code.record)(stages, &mut self.holds, limits, permit, result, call);
@@ -152,7 +152,7 @@ impl CallLimits {
         permit: &Permit,
         pause: Pause,
         is_unavailable: bool,
-        call: &dyn Named,
+        call: &dyn CallInfo,
     ) {
         let (holds, mut tier) = (&mut self.holds, Tier::Primary);
         if let Some(stages) = &mut self.stages {
@@ -180,13 +180,18 @@ impl CallLimits {
         }
     }
 
-    pub(crate) fn outlook(&mut self, limits: &Limits, call: &dyn Named, now: Instant) -> Outlook {
+    pub(crate) fn forecast(
+        &mut self,
+        limits: &Limits,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) -> Forecast {
         self.refresh(limits, call, now);
         match &self.stages {
-            Some(stages) => (stages.code.outlook)(stages, &self.holds, limits, now),
-            None => Outlook {
+            Some(stages) => (stages.code.forecast)(stages, &self.holds, limits, now),
+            None => Forecast {
                 pause: self.holds.pause_of_origin(now),
-                ..Outlook::default()
+                ..Forecast::default()
             },
         }
     }
@@ -196,23 +201,23 @@ impl CallLimits {
         &mut self,
         limits: &Limits,
         outcome: Outcome,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Option<Duration> {
         if outcome == Outcome::Success && self.holds.waits.is_none() {
             return None;
         }
-        let (outlook, waits) = (self.outlook(limits, call, now), self.waits());
+        let (forecast, waits) = (self.forecast(limits, call, now), self.waits());
         // The report has a wait of zero too.
         let last = waits
             .last
             .filter(|pause| pause.length.is_zero() || pause.holds(now));
         let wait = match outcome {
             // An outer layer may follow up with another request, which could go to any tier.
-            Outcome::Success => Pause::later(outlook.pause, waits.longest(now), now),
-            _ => outlook.pause.or(last),
+            Outcome::Success => Pause::later(forecast.pause, waits.longest(now), now),
+            _ => forecast.pause.or(last),
         };
-        let rejection = outlook
+        let rejection = forecast
             .rejection
             .filter(|_| outcome == Outcome::CircuitOpen);
         wait.map(|pause| pause.left(now)).max(rejection)
@@ -272,7 +277,7 @@ impl CallLimits {
     }
 
     /// Catches up with a reload, and with the pauses that other calls have been asked for.
-    fn refresh(&mut self, limits: &Limits, call: &dyn Named, now: Instant) {
+    fn refresh(&mut self, limits: &Limits, call: &dyn CallInfo, now: Instant) {
         let (scope, holds) = (self.holds.scope, &mut self.holds);
         if let Some(stages) = &mut self.stages {
             (stages.code.follow_reload)(stages, holds, limits, call, now);

@@ -32,7 +32,7 @@ pub(crate) struct CallName<'a> {
 }
 
 /// What the shared limits seldom need to know of a call.
-pub(crate) trait Named {
+pub(crate) trait CallInfo {
     fn name(&self) -> CallName<'_>;
 
     fn uri(&self) -> UriText<'_>;

@@ -1,14 +1,14 @@
-//! The queue in which unsent attempts wait, and the rule that lets them out.
+//! The queue in which unsent attempts wait, and the policy that lets them out.
 //!
 //! The gate *offers* the turn to one waiter by taking it off the queue and waking it. That waiter
-//! first waits for the inner service's readiness, and then asks the rule again. So an offer reserves
+//! first waits for the inner service's readiness, and then asks the policy again. So an offer reserves
 //! nothing, and a waiter that is too late goes back to its old place.
 //!
 //! These invariants hold whenever the lock is free:
 //!
-//! - If the rule has a turn for a waiter, then either an offer is less than [`OFFER_TIME`] old, or
+//! - If the policy has a turn for a waiter, then either an offer is less than [`OFFER_TIME`] old, or
 //!   the timer is set for that turn. So no waiter has to ask again by itself.
-//! - `Queue::places` counts the seats that are not [`Standing::Outside`].
+//! - `Queue::places` counts the waiters that are not [`WaiterState::Outside`].
 
 use std::cell::LazyCell;
 use std::cmp::Reverse;
@@ -29,11 +29,11 @@ const OFFER_TIME: Duration = Duration::from_millis(50);
 const LANES: usize = 4;
 
 /// A state machine without I/O that says when an attempt may go.
-pub(super) trait Rule: Send + 'static {
-    /// What the rule needs to know of an attempt.
+pub(crate) trait QueuePolicy: Send + 'static {
+    /// What the policy needs to know of an attempt.
     type Request<'a>;
     /// What an attempt holds while it runs.
-    type Pass;
+    type Permit;
 
     /// Which of the [`LANES`] it waits in. Each lane is first in, first out.
     fn lane(&self, _: &Self::Request<'_>) -> usize {
@@ -52,14 +52,14 @@ pub(super) trait Rule: Send + 'static {
     fn admit(
         &mut self,
         request: &mut Self::Request<'_>,
-        standing: Standing,
+        status: WaiterState,
         queue: &mut Queue,
         now: Instant,
-    ) -> Answer<Self::Pass>;
+    ) -> Answer<Self::Permit>;
 }
 
-pub(super) enum Answer<Pass> {
-    Go(Pass),
+pub(crate) enum Answer<Permit> {
+    Go(Permit),
     /// It could go, if the inner service were ready. Nothing is reserved for it.
     WhenReady,
     /// Wait for an offer, and ask again at this time if none has come.
@@ -70,7 +70,7 @@ pub(super) enum Answer<Pass> {
 
 /// Where a call stands with a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(crate) enum WaiterState {
     Outside,
     /// It has a place, but has not been polled since, so the gate cannot wake it.
     Reserved,
@@ -81,58 +81,58 @@ pub(super) enum Standing {
 pub(crate) struct Gate<R>(Mutex<State<R>>);
 
 struct State<R> {
-    rule: R,
+    policy: R,
     queue: Queue,
 }
 
 #[derive(Default)]
 pub(crate) struct Queue {
     /// The waiters of each lane, in order of arrival.
-    waiters: [BTreeMap<Ticket, Waker>; LANES],
+    waiters: [BTreeMap<WaiterId, Waker>; LANES],
     places: usize,
     /// The latest offer, and when it expires.
-    offer: Option<(Ticket, Instant)>,
+    offer: Option<(WaiterId, Instant)>,
     /// It rings on the runtime of each waiter. Its waker is the gate's own, so no waiter has to be polled.
     timer: Alarm,
     /// Woken once the lock is free.
     to_wake: Vec<Waker>,
 }
 
-/// One call's link to a gate. It keeps its ticket between attempts, so a retry keeps its place.
-pub(super) struct Seat<R: Rule> {
+/// One call's link to a gate. It keeps its id between attempts, so a retry keeps its place.
+pub(super) struct Waiter<R: QueuePolicy> {
     pub(super) gate: Arc<Gate<R>>,
     place: Place,
 }
 
 struct Place {
-    ticket: Ticket,
-    standing: Standing,
+    id: WaiterId,
+    status: WaiterState,
     lane: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Ticket(u64);
+struct WaiterId(u64);
 
 struct TimerWaker<R>(Weak<Gate<R>>);
 
-impl<R: Rule> Gate<R> {
-    pub(super) fn new(rule: R) -> Arc<Self> {
+impl<R: QueuePolicy> Gate<R> {
+    pub(super) fn new(policy: R) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State {
-            rule,
+            policy,
             queue: Queue::default(),
         })))
     }
 
-    /// Whether anything but its owner has it: a call's seat, or a running attempt.
+    /// Whether anything but its owner has it: a call's waiter, or a running attempt.
     pub(super) fn is_used(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) > 1
     }
 
-    /// Applies `change`, and then makes whatever offer the rule allows.
+    /// Applies `change`, and then makes whatever offer the policy allows.
     pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut R, &mut Queue) -> T) -> T {
         let mut guard = lock(&self.0);
         let state = &mut *guard;
-        let value = change(&mut state.rule, &mut state.queue);
+        let value = change(&mut state.policy, &mut state.queue);
         // Most calls meet an empty queue, and the benchmark of pacing shows the cost of searching it.
         if state.queue.places == 0
             && state.queue.to_wake.is_empty()
@@ -148,19 +148,19 @@ impl<R: Rule> Gate<R> {
     }
 }
 
-impl<R: Rule> State<R> {
+impl<R: QueuePolicy> State<R> {
     fn advance(&mut self, gate: &Arc<Gate<R>>) {
         let waker = || Arc::new(TimerWaker(Arc::downgrade(gate))).into();
-        while let Some((turn, ticket, lane)) = self.next() {
+        while let Some((turn, id, lane)) = self.next() {
             let now = Instant::now();
             let due = self
                 .queue
                 .offer
                 .map_or(turn, |(_, expiry)| turn.max(expiry));
             if due <= now {
-                let waker = self.queue.waiters[lane].remove(&ticket);
+                let waker = self.queue.waiters[lane].remove(&id);
                 self.queue.to_wake.extend(waker);
-                self.queue.offer = Some((ticket, after(now, OFFER_TIME)));
+                self.queue.offer = Some((id, after(now, OFFER_TIME)));
             } else if self.queue.timer.ring_by(now, due, waker) {
                 return;
             } else if !self.queue.timer.has_runtime() {
@@ -174,14 +174,14 @@ impl<R: Rule> State<R> {
         }
     }
 
-    /// The time of the next turn, and the ticket and the lane of its waiter.
-    fn next(&self) -> Option<(Instant, Ticket, usize)> {
+    /// The time of the next turn, and the id and the lane of its waiter.
+    fn next(&self) -> Option<(Instant, WaiterId, usize)> {
         let now = LazyCell::new(Instant::now);
         let heads = (0..LANES).filter_map(|lane| {
-            let (ticket, _) = self.queue.waiters[lane].first_key_value()?;
-            Some((self.rule.next_turn(lane)?.max(*now), *ticket, lane))
+            let (id, _) = self.queue.waiters[lane].first_key_value()?;
+            Some((self.policy.next_turn(lane)?.max(*now), *id, lane))
         });
-        heads.min_by_key(|&(turn, ticket, lane)| (turn, Reverse(self.rule.priority(lane)), ticket))
+        heads.min_by_key(|&(turn, id, lane)| (turn, Reverse(self.policy.priority(lane)), id))
     }
 }
 
@@ -191,7 +191,7 @@ impl Queue {
         self.places
     }
 
-    /// Makes every waiter ask the rule again, because the terms of its wait have changed.
+    /// Makes every waiter ask the policy again, because the terms of its wait have changed.
     pub(super) fn offer_all(&mut self) {
         let waiters = mem::take(&mut self.waiters);
         self.to_wake
@@ -199,22 +199,22 @@ impl Queue {
     }
 }
 
-impl<R: Rule> Seat<R> {
+impl<R: QueuePolicy> Waiter<R> {
     pub(super) fn new(gate: Arc<Gate<R>>) -> Self {
         let place = Place::new();
         Self { gate, place }
     }
 
-    /// A seat at this `gate`, with the ticket of any `old` one.
+    /// A waiter at this `gate`, with the id of any `old` one.
     pub(super) fn at(gate: Arc<Gate<R>>, old: Option<Self>) -> Self {
-        let Some(mut seat) = old else {
+        let Some(mut waiter) = old else {
             return Self::new(gate);
         };
-        seat.move_to(&gate);
-        seat
+        waiter.move_to(&gate);
+        waiter
     }
 
-    /// Leaves its gate for another. Tickets are in the order of arrival at any gate, so it keeps its own.
+    /// Leaves its gate for another. Ids are in the order of arrival at any gate, so it keeps its own.
     pub(super) fn move_to(&mut self, gate: &Arc<Gate<R>>) {
         if !Arc::ptr_eq(&self.gate, gate) {
             self.leave();
@@ -222,17 +222,23 @@ impl<R: Rule> Seat<R> {
         }
     }
 
-    /// Asks the rule whether an attempt may go, and takes or gives up a place to match.
-    pub(super) fn admit(&mut self, request: &mut R::Request<'_>, now: Instant) -> Answer<R::Pass> {
-        self.gate.update(|rule, queue| {
-            let answer = rule.admit(request, self.place.standing(queue), queue, now);
+    /// Asks the policy whether an attempt may go, and takes or gives up a place to match.
+    pub(super) fn admit(
+        &mut self,
+        request: &mut R::Request<'_>,
+        now: Instant,
+    ) -> Answer<R::Permit> {
+        self.gate.update(|policy, queue| {
+            let answer = policy.admit(request, self.place.status(queue), queue, now);
             match answer {
                 Answer::WhenReady => {}
                 Answer::Wait(_) => {
-                    self.place.stand(Standing::Reserved, queue);
-                    self.place.lane = rule.lane(request) as u8;
+                    self.place.set_status(WaiterState::Reserved, queue);
+                    self.place.lane = policy.lane(request) as u8;
                 }
-                Answer::Go(_) | Answer::Reject(_) => self.place.stand(Standing::Outside, queue),
+                Answer::Go(_) | Answer::Reject(_) => {
+                    self.place.set_status(WaiterState::Outside, queue)
+                }
             }
             answer
         })
@@ -242,25 +248,24 @@ impl<R: Rule> Seat<R> {
     pub(super) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         debug_assert!(self.has_place());
         self.gate.update(|_, queue| {
-            if self.place.standing(queue) == Standing::Offered {
+            if self.place.status(queue) == WaiterState::Offered {
                 return Poll::Ready(());
             }
-            queue.waiters[usize::from(self.place.lane)]
-                .insert(self.place.ticket, cx.waker().clone());
+            queue.waiters[usize::from(self.place.lane)].insert(self.place.id, cx.waker().clone());
             queue.timer.join();
-            self.place.standing = Standing::Queued;
+            self.place.status = WaiterState::Queued;
             Poll::Pending
         })
     }
 
     pub(super) fn has_place(&self) -> bool {
-        self.place.standing != Standing::Outside
+        self.place.status != WaiterState::Outside
     }
 
     /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
     pub(super) fn leave(&mut self) {
         if self.has_place() {
-            (self.gate).update(|_, queue| self.place.stand(Standing::Outside, queue));
+            (self.gate).update(|_, queue| self.place.set_status(WaiterState::Outside, queue));
         }
     }
 
@@ -273,43 +278,43 @@ impl<R: Rule> Seat<R> {
 
 impl Place {
     fn new() -> Self {
-        static TICKETS: AtomicU64 = AtomicU64::new(0);
+        static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
-            ticket: Ticket(TICKETS.fetch_add(1, Relaxed)),
-            standing: Standing::Outside,
+            id: WaiterId(IDS.fetch_add(1, Relaxed)),
+            status: WaiterState::Outside,
             lane: 0,
         }
     }
 
-    fn standing(&self, queue: &Queue) -> Standing {
-        let is_listed = || queue.waiters[usize::from(self.lane)].contains_key(&self.ticket);
-        match self.standing {
-            Standing::Queued if !is_listed() => Standing::Offered,
-            standing => standing,
+    fn status(&self, queue: &Queue) -> WaiterState {
+        let is_listed = || queue.waiters[usize::from(self.lane)].contains_key(&self.id);
+        match self.status {
+            WaiterState::Queued if !is_listed() => WaiterState::Offered,
+            status => status,
         }
     }
 
     /// Takes the call off the queue, and ends any offer that it has.
-    fn stand(&mut self, standing: Standing, queue: &mut Queue) {
+    fn set_status(&mut self, status: WaiterState, queue: &mut Queue) {
         // As in `Gate::update`: most calls never queue.
-        if (self.standing, standing) == (Standing::Outside, Standing::Outside) {
+        if (self.status, status) == (WaiterState::Outside, WaiterState::Outside) {
             return;
         }
-        queue.waiters[usize::from(self.lane)].remove(&self.ticket);
-        queue.offer.take_if(|(ticket, _)| *ticket == self.ticket);
-        queue.places += usize::from(standing != Standing::Outside);
-        queue.places -= usize::from(self.standing != Standing::Outside);
-        self.standing = standing;
+        queue.waiters[usize::from(self.lane)].remove(&self.id);
+        queue.offer.take_if(|(id, _)| *id == self.id);
+        queue.places += usize::from(status != WaiterState::Outside);
+        queue.places -= usize::from(self.status != WaiterState::Outside);
+        self.status = status;
     }
 }
 
-impl<R: Rule> Drop for Seat<R> {
+impl<R: QueuePolicy> Drop for Waiter<R> {
     fn drop(&mut self) {
         self.leave();
     }
 }
 
-impl<R: Rule> Wake for TimerWaker<R> {
+impl<R: QueuePolicy> Wake for TimerWaker<R> {
     fn wake(self: Arc<Self>) {
         if let Some(gate) = self.0.upgrade() {
             gate.update(|_, _| ());

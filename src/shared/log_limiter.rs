@@ -15,7 +15,7 @@ const INTERVAL: Duration = Duration::from_secs(30);
 
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
-pub(crate) struct Failing(Mutex<Table<Origin>>);
+pub(crate) struct LogLimiter(Mutex<Table<Origin>>);
 
 /// The kinds of line, each with an allowance of its own.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ struct Origin {
     lines: [(Instant, u64); 2],
 }
 
-impl Failing {
+impl LogLimiter {
     pub(super) fn new() -> Self {
         Self(Mutex::new(Table::new()))
     }

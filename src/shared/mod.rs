@@ -39,15 +39,15 @@ pub use self::budget::Budget;
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::budget::throttle::TOKEN;
 pub(crate) use self::budget::throttle::Throttle;
-pub(crate) use self::budget::{Receipt, Token};
+pub(crate) use self::budget::{Receipt, RetryToken};
 pub(crate) use self::call::CallLimits;
-pub(crate) use self::changes::{CallName, Named};
+pub(crate) use self::changes::{CallInfo, CallName};
 pub(crate) use self::health::check::HealthCheck;
 use self::health::route_keys::RouteKeys;
 pub(crate) use self::health::{Feedback, TimedOut, Verdict};
 pub(crate) use self::key::Key;
 use self::latency::Latencies;
-use self::log_limiter::Failing;
+use self::log_limiter::LogLimiter;
 pub(crate) use self::log_limiter::LogLine;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
@@ -56,8 +56,8 @@ pub use self::pacing::Pacing;
 pub(crate) use self::pacing::{PacingId, Reply, Signal, Timing};
 pub(crate) use self::pause::waits::Waits;
 pub(crate) use self::pause::{Pause, SharedPauses};
-pub(crate) use self::permit::{Admission, Candidate, Ended, Outlook, Patience, Permit};
-use self::reload::{Latest, Reloads, Version};
+pub(crate) use self::permit::{Admission, Candidate, Ended, Forecast, OutageWait, Permit};
+use self::reload::{Latest, PolicyVersion, Reloads};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 use crate::presets::KnownService;
@@ -88,7 +88,7 @@ pub(crate) struct Limits {
     pub(crate) partition: Option<Hook<Partition>>,
     pub(crate) memory: Arc<ReplayMemory>,
     pub(crate) latencies: Hook<Latencies>,
-    pub(crate) failing: Hook<Failing>,
+    pub(crate) log_limiter: Hook<LogLimiter>,
     pub(crate) shutdown: Option<Shutdown>,
 }
 
@@ -128,8 +128,8 @@ impl Limits {
     /// Gives a new layer the state that no other layer may share.
     pub(crate) fn detach(&mut self) {
         self.memory = ReplayMemory::new(self.memory.limit());
-        self.failing = Hook(Arc::new(Failing::new()));
-        (self.reloads, self.check.version) = (Hook(Arc::default()), Version::of_new_layer());
+        self.log_limiter = Hook(Arc::new(LogLimiter::new()));
+        (self.reloads, self.check.version) = (Hook(Arc::default()), PolicyVersion::of_new_layer());
     }
 
     /// Takes over the state of the `old` limits, which these replace in a reload.
@@ -160,7 +160,7 @@ impl Limits {
         }
         self.memory = old.memory.with_limit(self.memory.limit());
         self.latencies = old.latencies.clone();
-        self.failing = old.failing.clone();
+        self.log_limiter = old.log_limiter.clone();
         self.shutdown = self.shutdown.take().or_else(|| old.shutdown.clone());
 
         let latest = Latest {
@@ -227,16 +227,17 @@ impl Limits {
     }
 
     /// Pays for one retry or hedge. `None` if the origin has had too many.
-    pub(crate) fn reserve(&self, scope: &Scope, now: Instant) -> Option<Token> {
+    pub(crate) fn reserve(&self, scope: &Scope, now: Instant) -> Option<RetryToken> {
         if self
             .throttle(scope)
             .is_some_and(|throttle| !throttle.allows(scope.partition))
         {
             return None;
         }
-        self.budget(scope).map_or(Some(Token::default()), |budget| {
-            budget.withdraw(scope.partition, now)
-        })
+        self.budget(scope)
+            .map_or(Some(RetryToken::default()), |budget| {
+                budget.withdraw(scope.partition, now)
+            })
     }
 
     /// Returns the payment for an attempt that never left.
@@ -278,8 +279,8 @@ impl Limits {
     }
 
     /// `None` if a failure's `line` is to be left out of the log. Else how many were since the last one.
-    pub(crate) fn may_log(&self, scope: &Scope, call: &dyn Named, line: LogLine) -> Option<u64> {
-        (self.failing).may_log(scope.partition, call.name().origin, line, Instant::now())
+    pub(crate) fn may_log(&self, scope: &Scope, call: &dyn CallInfo, line: LogLine) -> Option<u64> {
+        (self.log_limiter).may_log(scope.partition, call.name().origin, line, Instant::now())
     }
 
     /// What holds calls during an outage.
@@ -317,7 +318,7 @@ impl Default for Limits {
             partition: None,
             memory: ReplayMemory::new(64 << 20),
             latencies: Hook(Arc::new(Latencies::new())),
-            failing: Hook(Arc::new(Failing::new())),
+            log_limiter: Hook(Arc::new(LogLimiter::new())),
             shutdown: None,
         }
     }

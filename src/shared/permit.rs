@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::balance::member::EndpointLease;
-use super::breaker::circuits::Pass;
-use super::{Feedback, OpenResponse, Pause, Placement, Reply, TrailingVerdict, pacing};
+use super::breaker::circuits::CircuitPermit;
+use super::pacing::PacingPermit;
+use super::{Feedback, OpenResponse, Pause, Placement, Reply, TrailingVerdict};
 use crate::rt::Instant;
 use crate::types::{Origin, Outcome};
 
@@ -25,7 +26,7 @@ pub(crate) struct Candidate<'a> {
 
 /// How a call waits for an origin that is down.
 #[derive(Clone, Copy)]
-pub(crate) enum Patience {
+pub(crate) enum OutageWait {
     /// As the breaker says, if there is one.
     Usual,
     /// An open breaker holds it until this time.
@@ -54,8 +55,8 @@ pub(crate) enum Admission {
 #[derive(Default)]
 pub(crate) struct Permit {
     pub(super) lease: Option<EndpointLease>,
-    pub(super) pass: Option<Pass>,
-    pub(super) paced: pacing::Pass,
+    pub(super) pass: Option<CircuitPermit>,
+    pub(super) paced: PacingPermit,
 }
 
 /// How an attempt has ended, as the stages learn it.
@@ -70,7 +71,7 @@ pub(crate) struct Ended<'a> {
 
 /// What another attempt would meet now.
 #[derive(Default)]
-pub(crate) struct Outlook {
+pub(crate) struct Forecast {
     /// The wait until any endpoint, or the only origin, may be asked.
     pub(crate) pause: Option<Pause>,
     pub(crate) has_untried_endpoint: bool,

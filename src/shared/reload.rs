@@ -10,7 +10,7 @@ use crate::sync::lock;
 
 /// Which policy of which layer. The default is that of a policy that no layer has.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Version {
+pub(crate) struct PolicyVersion {
     layer: Key,
     pub(super) reloads: u32,
 }
@@ -29,7 +29,7 @@ pub(super) struct Latest {
     pub(super) pacing: Option<Pacing>,
 }
 
-impl Version {
+impl PolicyVersion {
     pub(super) fn of_new_layer() -> Self {
         Self {
             layer: Key::unique(),
@@ -45,10 +45,10 @@ impl Version {
 
 impl Reloads {
     /// Records a reload of the policy of this `old` version, and returns the new version.
-    pub(super) fn add(&self, old: Version, latest: Latest) -> Version {
+    pub(super) fn add(&self, old: PolicyVersion, latest: Latest) -> PolicyVersion {
         *lock(&self.latest) = latest;
         let reloads = self.count.fetch_add(1, SeqCst).wrapping_add(1);
-        Version { reloads, ..old }
+        PolicyVersion { reloads, ..old }
     }
 
     /// Whether there has been one since a call has `seen` so many.
@@ -73,7 +73,7 @@ impl Latest {
 }
 
 /// Policies with the same settings look the same.
-impl fmt::Debug for Version {
+impl fmt::Debug for PolicyVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }

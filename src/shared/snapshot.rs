@@ -19,7 +19,7 @@ impl Limits {
                 .flat_map(|pacing| pacing.snapshot(now))
                 .collect(),
             budgets: self
-                .failing
+                .log_limiter
                 .names()
                 .into_iter()
                 .filter_map(budget)

@@ -10,7 +10,7 @@ use crate::types::{Idempotency, RequestHead};
 
 /// Where the request of an attempt is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Whereabouts {
+pub(crate) enum SendState {
     /// The layer holds it. Any earlier send was rejected.
     Held,
     Sent,
@@ -25,7 +25,7 @@ pub(crate) enum Whereabouts {
 }
 
 /// A layer's link to the attempt around it.
-pub(crate) enum Custody {
+pub(crate) enum AttemptLink {
     /// There is no such attempt.
     Alone,
     /// The layer has that attempt's request.
@@ -34,18 +34,18 @@ pub(crate) enum Custody {
     SideCall,
 }
 
-impl Custody {
+impl AttemptLink {
     /// Notes that the request with this `head` is held.
     pub(crate) fn take(head: &RequestHead<'_>) -> Self {
         let Some(attempt) = OuterAttempt::current().or_else(|| head.extension().cloned()) else {
             return Self::Alone;
         };
         let request = likeness(head, Key::of_uri(head.uri));
-        let whereabouts = attempt.update_whereabouts(Some(request), |known| {
-            known.map_or(Whereabouts::Held, |_| Whereabouts::Unknown)
+        let send_state = attempt.update_send_state(Some(request), |known| {
+            known.map_or(SendState::Held, |_| SendState::Unknown)
         });
-        match whereabouts {
-            Some(Whereabouts::Held) => Self::Of(attempt),
+        match send_state {
+            Some(SendState::Held) => Self::Of(attempt),
             _ => Self::SideCall,
         }
     }
@@ -65,11 +65,11 @@ impl Custody {
         }
     }
 
-    pub(crate) fn note(&self, whereabouts: Whereabouts) {
+    pub(crate) fn note(&self, send_state: SendState) {
         if let Self::Of(attempt) = self {
-            attempt.update_whereabouts(None, |known| match known {
-                Some(Whereabouts::Unknown) => Whereabouts::Unknown,
-                _ => whereabouts,
+            attempt.update_send_state(None, |known| match known {
+                Some(SendState::Unknown) => SendState::Unknown,
+                _ => send_state,
             });
         }
     }

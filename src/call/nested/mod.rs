@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex};
 use self::identity::Identity;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
-use super::{Subject, Whereabouts};
+use super::{CallSpec, SendState};
 use crate::classify::{IdempotencyRules, Safety};
 use crate::policy::Policy;
 use crate::rt::Instant;
@@ -34,7 +34,7 @@ const MAX_PINS: usize = 64;
 
 thread_local! {
     /// Every poll of an attempt sets these two, so they are plain values with nothing to drop.
-    static RUNNING: Cell<Running> = const { Cell::new(Running::Nothing) };
+    static CURRENT: Cell<Current> = const { Cell::new(Current::Nothing) };
     static FRAME: Cell<Option<Frame>> = const { Cell::new(None) };
     /// What that attempt's call shares with its inner calls. The first of them makes it.
     static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
@@ -55,7 +55,7 @@ struct Frame {
 
 /// Which of the other thread-locals count.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Running {
+enum Current {
     Nothing,
     /// The attempt in `FRAME`.
     Attempt,
@@ -64,7 +64,7 @@ enum Running {
 }
 
 /// Boxed, since it is large and rare.
-type Enclosing = Box<(Running, Option<Frame>)>;
+type Enclosing = Box<(Current, Option<Frame>)>;
 
 /// Puts the `enclosing` frame back, even after a panic, and returns what is `shared` to its call.
 /// Until then, `shared` has that of the enclosing frame.
@@ -129,8 +129,8 @@ pub(crate) struct Notes {
     pub(super) has_side_error: bool,
     /// Whether a side call with the attempt's method, path and query may have been applied.
     pub(super) has_sent_again: bool,
-    /// What a layer that has had the attempt's request in its custody says of it.
-    pub(super) whereabouts: Option<Whereabouts>,
+    /// What an inner layer that has held the attempt's request says of it.
+    pub(super) send_state: Option<SendState>,
     /// Whether a send of that layer may have been applied, whatever became of its later ones.
     pub(super) is_in_doubt: bool,
     /// Whether one of our own clients, which neither resend nor redirect, has had the request.
@@ -155,18 +155,18 @@ pub(super) struct Known {
 
 impl Nesting {
     /// Links to the attempt that is running on this thread, if there is one and no link yet.
-    pub(super) fn join(&mut self, subject: &Subject) {
+    pub(super) fn join(&mut self, spec: &CallSpec) {
         if self.outer.is_none()
-            && OuterAttempt::is_around(subject)
+            && OuterAttempt::is_around(spec)
             && let Some(attempt) =
-                OuterAttempt::current().or_else(|| subject.head.extension().cloned())
+                OuterAttempt::current().or_else(|| spec.head.extension().cloned())
         {
-            self.link(subject, attempt);
+            self.link(spec, attempt);
         }
     }
 
-    fn link(&mut self, subject: &Subject, attempt: OuterAttempt) {
-        let (mut shared, request) = (lock(&attempt.0), subject.identity.request);
+    fn link(&mut self, spec: &CallSpec, attempt: OuterAttempt) {
+        let (mut shared, request) = (lock(&attempt.0), spec.identity.request);
         let has_same_target = shared.identity.is_like(request);
         let notes = shared.attempts.get_mut(&attempt.1);
         let first = notes.filter(|notes| has_same_target && notes.same.is_none());
@@ -176,7 +176,7 @@ impl Nesting {
                 request,
                 ..Report::unstarted(Outcome::Success)
             });
-            shared.ended.forbids_repeating |= forbids_repeating(subject);
+            shared.ended.forbids_repeating |= forbids_repeating(spec);
         }
         shared.links += 1;
         self.outer = Some(Box::new(Link {
@@ -204,22 +204,22 @@ impl Nesting {
     /// has `spent` this many attempts, that one included.
     pub(super) fn enter<T>(
         &mut self,
-        subject: &Subject,
+        spec: &CallSpec,
         attempt: &RunningAttempt,
         spent: u32,
         work: impl FnOnce() -> T,
     ) -> T {
         let _entered = attempt.span.as_ref().map(|span| span.enter());
-        let _streaming = attempt.upload.as_ref().map(|_| Streaming::enter(subject));
-        let enclosing = match RUNNING.replace(Running::Attempt) {
-            Running::Nothing => None,
+        let _streaming = attempt.upload.as_ref().map(|_| Streaming::enter(spec));
+        let enclosing = match CURRENT.replace(Current::Attempt) {
+            Current::Nothing => None,
             running => Some(Box::new((running, FRAME.get()))),
         };
         FRAME.set(Some(Frame {
             id: attempt.id,
-            identity: subject.identity,
+            identity: spec.identity,
             spent: spent.saturating_sub(1),
-            paced: subject.scope.pacing,
+            paced: spec.scope.pacing,
         }));
         if enclosing.is_some() || self.outer.is_some() || self.inner.is_some() {
             self.share();
@@ -237,7 +237,7 @@ impl Nesting {
         {
             let outer = self.around();
             lock(self.inner.get_or_insert_default()).pass_on(&frame, outer);
-            RUNNING.set(Running::Linked);
+            CURRENT.set(Current::Linked);
         }
         swap_shared(&mut self.inner);
     }
@@ -268,7 +268,7 @@ impl Nesting {
     /// for a write their tier.
     pub(super) fn follow_others(
         &self,
-        subject: &Subject,
+        spec: &CallSpec,
         limits: &mut CallLimits,
         now: Instant,
     ) -> Known {
@@ -281,14 +281,14 @@ impl Nesting {
             let longest = Pause::later(inside.waits.longest(now), shared.side_wait, now);
             known.waits.hold_all(longest, now);
         }
-        if (subject.scope.pacing).is_some_and(|id| known.paced.contains(&id)) {
+        if (spec.scope.pacing).is_some_and(|id| known.paced.contains(&id)) {
             limits.skip_pacing();
         }
         if !known.waits.is_empty() {
             limits.waits_mut().merge(&known.waits, now);
         }
-        if !subject.rules.is_read {
-            known.add_pins(subject.rules.resend.as_ref().map_or(&[], |it| &it.pins));
+        if !spec.rules.is_read {
+            known.add_pins(spec.rules.resend.as_ref().map_or(&[], |it| &it.pins));
             limits.follow(mem::take(&mut known.pins));
         }
         known
@@ -436,12 +436,12 @@ impl Drop for Link {
 impl OuterAttempt {
     /// Whether an attempt is running on this thread.
     pub(crate) fn is_running() -> bool {
-        RUNNING.get() != Running::Nothing
+        CURRENT.get() != Current::Nothing
     }
 
-    /// Whether the call of this `subject` is made or polled inside an attempt.
-    pub(super) fn is_around(subject: &Subject) -> bool {
-        Self::is_running() || subject.head.extension::<Self>().is_some()
+    /// Whether the call of this `spec` is made or polled inside an attempt.
+    pub(super) fn is_around(spec: &CallSpec) -> bool {
+        Self::is_running() || spec.head.extension::<Self>().is_some()
     }
 
     /// The policy whose replay limits cover the stream that is being sent on this thread.
@@ -462,21 +462,21 @@ impl OuterAttempt {
         });
         let attempt = Self::open(shared, frame.id);
         swap_shared(&mut slot);
-        RUNNING.set(Running::Linked);
+        CURRENT.set(Current::Linked);
         Some(attempt)
     }
 
     /// Changes the note on where its request is, unless it has ended, or `request` may be another.
-    pub(super) fn update_whereabouts(
+    pub(super) fn update_send_state(
         &self,
         request: Option<Likeness>,
-        update: impl FnOnce(Option<Whereabouts>) -> Whereabouts,
-    ) -> Option<Whereabouts> {
+        update: impl FnOnce(Option<SendState>) -> SendState,
+    ) -> Option<SendState> {
         let shared = &mut *lock(&self.0);
         let notes = shared.attempts.get_mut(&self.1);
         let notes = notes.filter(|_| request.is_none() || shared.identity.is_certainly(request))?;
-        notes.whereabouts = Some(update(notes.whereabouts));
-        notes.whereabouts
+        notes.send_state = Some(update(notes.send_state));
+        notes.send_state
     }
 
     /// Changes its notes, unless it has ended.
@@ -505,12 +505,12 @@ impl OuterAttempt {
 impl Drop for Restore<'_> {
     #[inline] // It runs after each poll, and mostly does nothing.
     fn drop(&mut self) {
-        let own = RUNNING.replace(Running::Nothing);
-        if own == Running::Linked || self.enclosing.is_some() {
+        let own = CURRENT.replace(Current::Nothing);
+        if own == Current::Linked || self.enclosing.is_some() {
             swap_shared(self.shared);
         }
         if let Some((running, frame)) = self.enclosing.as_deref() {
-            RUNNING.set(*running);
+            CURRENT.set(*running);
             FRAME.set(*frame);
         }
     }
@@ -520,8 +520,8 @@ impl Drop for Restore<'_> {
 struct Streaming(Option<Policy>);
 
 impl Streaming {
-    fn enter(subject: &Subject) -> Self {
-        let policy = Some(subject.rules.policy_of_layer());
+    fn enter(spec: &CallSpec) -> Self {
+        let policy = Some(spec.rules.policy_of_layer());
         Self(STREAMING.try_with(|it| it.replace(policy)).ok().flatten())
     }
 }
@@ -538,8 +538,8 @@ fn swap_shared(other: &mut Option<Arc<Mutex<Shared>>>) {
 }
 
 /// Whether the policy says no to a repeat, rather than just not knowing that one is safe.
-fn forbids_repeating(subject: &Subject) -> bool {
-    let Subject { rules, head, .. } = subject;
+fn forbids_repeating(spec: &CallSpec) -> bool {
+    let CallSpec { rules, head, .. } = spec;
     let is_usually_safe = |usual: IdempotencyRules| {
         let is_idempotent = head.method().is_some_and(|it| usual.methods.contains(it));
         is_idempotent || head.idempotency_key(&usual).is_some()

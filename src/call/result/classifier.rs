@@ -11,7 +11,7 @@ use super::inner::InnerCalls;
 use crate::body::{Filled, UploadStatus};
 use crate::call::attempt::RunningAttempt;
 use crate::call::nested::Notes;
-use crate::call::{Classification, Failure, Subject, Whereabouts};
+use crate::call::{CallSpec, Classification, Failure, SendState};
 use crate::classify::grpc::code;
 use crate::classify::{
     Evidence, Wait, classify_with, forbids_retry, has_retry_after, is_unauthenticated, named_uri,
@@ -27,7 +27,7 @@ use crate::types::{
 /// Classifies the result of one attempt: first by the protocol's rules, then by the user's
 /// settings, and last by what inner calls have done. Each outranks the one before.
 pub(crate) struct Classifier<'a> {
-    pub(crate) subject: &'a Subject,
+    pub(crate) spec: &'a CallSpec,
     pub(crate) attempt: &'a RunningAttempt,
     /// Present if the request's body is a stream.
     pub(crate) upload: Option<UploadStatus>,
@@ -48,9 +48,9 @@ struct Body<'a> {
 }
 
 impl<'a> Classifier<'a> {
-    pub(crate) fn new(subject: &'a Subject, attempt: &'a RunningAttempt) -> Self {
+    pub(crate) fn new(spec: &'a CallSpec, attempt: &'a RunningAttempt) -> Self {
         Self {
-            subject,
+            spec,
             attempt,
             upload: None,
             inner: None,
@@ -104,19 +104,19 @@ impl<'a> Classifier<'a> {
     }
 
     pub(crate) fn failure(&self, mut failure: Failure) -> Classification {
-        let Subject {
+        let CallSpec {
             rules,
             protocol,
             head,
             ..
-        } = self.subject;
+        } = self.spec;
         let body_polled = self.upload.as_ref().map(|upload| upload.polled);
         let evidence = Evidence {
-            body_polled: body_polled == Some(true) && !self.is(Whereabouts::SentAgain),
+            body_polled: body_polled == Some(true) && !self.is(SendState::SentAgain),
             foreign_scheme: head.uri().is_foreign(),
         };
         let mut class = failure.classify(evidence, rules);
-        if self.is(Whereabouts::Held) {
+        if self.is(SendState::Held) {
             (class.unsent, class.guaranteed) = (true, true);
         }
         let is_own = !self.may_be_of_other_request(&failure);
@@ -166,7 +166,7 @@ impl<'a> Classifier<'a> {
         error: BoxError,
     ) -> Classification {
         // The server has answered, so nothing was unsent, and what broke is most likely the network.
-        let unwrappers = self.subject.rules.unwrappers();
+        let unwrappers = self.spec.rules.unwrappers();
         let class = match classify_with(&*error, Evidence::default(), unwrappers) {
             class if class.transient => class.unsent_if(false),
             _ => ErrorClass::transient(ErrorKind::ConnectionLost),
@@ -187,7 +187,7 @@ impl<'a> Classifier<'a> {
     /// Classifies a failure of [`Policy::run`](crate::Policy::run), whose user gives the `class`.
     pub(crate) fn operation(&self, mut failure: Failure, class: Class) -> Classification {
         let mut found = Classification::new(class);
-        let error = failure.classify(Evidence::default(), &self.subject.rules);
+        let error = failure.classify(Evidence::default(), &self.spec.rules);
         self.describe_error(&mut found, &failure, error);
         found.own_error = Some(error);
         let mut found = self.with_failure(found, failure, error);
@@ -198,7 +198,7 @@ impl<'a> Classifier<'a> {
 
     /// Completes the `result` of an attempt that was dropped while it ran.
     pub(crate) fn dropped(&self, result: &mut Classification) {
-        if self.is(Whereabouts::Held) {
+        if self.is(SendState::Held) {
             (result.delivery, result.own_error) = (Delivery::NotSent, None);
         } else if self.attempt.is_overdue && self.attempt.number == 1 {
             // An attempt that has hung and lost to its successor counts as the timeout that it was.
@@ -211,12 +211,12 @@ impl<'a> Classifier<'a> {
 
     /// Classifies a response by as much of its body as has been buffered.
     fn buffered(&self, response: &dyn Incoming) -> Classification {
-        let Some(buffer) = self.subject.buffer(response) else {
-            let (rules, lacks_body) = (&self.subject.rules, self.subject.lacks_body(response));
+        let Some(buffer) = self.spec.buffer(response) else {
+            let (rules, lacks_body) = (&self.spec.rules, self.spec.lacks_body(response));
             if lacks_body {
                 rules.telemetry().warnings.log_once(Mistake::NoBuffer);
             }
-            let hides_result = lacks_body && rules.is_slow && self.subject.may_fail_late(response);
+            let hides_result = lacks_body && rules.is_slow && self.spec.may_fail_late(response);
             return self.response_with(
                 response,
                 Body {
@@ -225,8 +225,8 @@ impl<'a> Classifier<'a> {
                 },
             );
         };
-        let service = self.subject.rules.service();
-        let service = service.filter(|_| self.subject.may_fail_late(response));
+        let service = self.spec.rules.service();
+        let service = service.filter(|_| self.spec.may_fail_late(response));
         let partial_body = match buffer.filled() {
             Filled::Whole(bytes) | Filled::Start(bytes) => {
                 let has_failed = (response.status().is_success()
@@ -256,7 +256,7 @@ impl<'a> Classifier<'a> {
             Filled::Broken(partial_body) => partial_body,
         };
         // A failing status and its wait still decide, although the body is broken.
-        if self.subject.protocol.is_failing_head(response) {
+        if self.spec.protocol.is_failing_head(response) {
             let found = self.response(response);
             if found.class != Class::Success {
                 return found;
@@ -297,7 +297,7 @@ impl<'a> Classifier<'a> {
         let (status, headers) = (response.status(), response.headers());
         let wait = LazyCell::new(|| self.server_wait(status, headers, body));
         let mut found = self
-            .subject
+            .spec
             .protocol
             .classify_response(status, headers, || *wait);
         found.wait = match review(&mut found) {
@@ -309,7 +309,7 @@ impl<'a> Classifier<'a> {
 
     /// Applies the rules that depend on the call, and then the user's.
     fn review(&self, found: &mut Classification, response: &dyn Incoming, body: Body<'_>) {
-        let (rules, status, headers) = (&self.subject.rules, response.status(), response.headers());
+        let (rules, status, headers) = (&self.spec.rules, response.status(), response.headers());
         found.is_misdirected =
             status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
         let is_listed = rules.is_not_applied(status);
@@ -318,15 +318,15 @@ impl<'a> Classifier<'a> {
         if is_transient || body.has_failed || found.is_key_in_use {
             found.class = transient_unless_refused(headers);
         }
-        if (self.subject.head.method()).is_some_and(|it| rules.is_failing_redirect(it, status)) {
+        if (self.spec.head.method()).is_some_and(|it| rules.is_failing_redirect(it, status)) {
             found.class = Class::Permanent;
         }
         // RFC 9110, section 15.5.20, allows any method to be retried on another connection after a
         // 421. Like an error of the client, that is proof only if nothing follows redirects.
         let mut is_proven = is_listed || (found.is_misdirected && rules.trusts_unsent);
         if self.inner.is_some() && is_unauthenticated(status, headers) {
-            is_proven |= self.is(Whereabouts::Rejected) || self.is(Whereabouts::Stale);
-            if self.is(Whereabouts::Stale) {
+            is_proven |= self.is(SendState::Rejected) || self.is(SendState::Stale);
+            if self.is(SendState::Stale) {
                 found.class = Class::Transient;
             }
         }
@@ -363,7 +363,7 @@ impl<'a> Classifier<'a> {
 
     /// Whether a failed response comes from a rate limit. No pace gets past one that is permanent.
     fn is_refusal(&self, found: &Classification, result: &AttemptResult<'_>) -> bool {
-        let rules = &self.subject.rules;
+        let rules = &self.spec.rules;
         let is_limit = match found.status {
             Some(StatusCode::TOO_MANY_REQUESTS) => true,
             Some(status @ StatusCode::SERVICE_UNAVAILABLE) => rules.is_not_applied(status),
@@ -376,25 +376,25 @@ impl<'a> Classifier<'a> {
     /// Whether this is a 409 with which the server says that it is still working on our key: for
     /// another attempt of this call, or if it asks for a wait, for an earlier call.
     fn is_key_in_use(&self, found: &Classification, headers: &HeaderMap) -> bool {
-        let Subject { rules, head, .. } = self.subject;
+        let CallSpec { rules, head, .. } = self.spec;
         (found.status, found.grpc_code) == (Some(StatusCode::CONFLICT), None)
             && (self.other_may_have_applied || has_retry_after(headers))
             && head.idempotency_key(rules.idempotency()).is_some()
     }
 
     /// Whether a layer inside the attempt has left this note on its request.
-    fn is(&self, whereabouts: Whereabouts) -> bool {
-        (self.inner.as_ref()).is_some_and(|notes| notes.whereabouts == Some(whereabouts))
+    fn is(&self, send_state: SendState) -> bool {
+        (self.inner.as_ref()).is_some_and(|notes| notes.send_state == Some(send_state))
     }
 
     /// Whether the request could be sent to another endpoint, whatever became of this attempt.
     fn may_move_on(&self) -> bool {
-        self.attempt.permit.origin().is_some() && self.subject.rules.is_repeatable()
+        self.attempt.permit.origin().is_some() && self.spec.rules.is_repeatable()
     }
 
     /// Whether an error may come from some other request that the inner service has made.
     fn may_be_of_other_request(&self, failure: &Failure) -> bool {
-        let unwrappers = self.subject.rules.unwrappers();
+        let unwrappers = self.spec.rules.unwrappers();
         match failure
             .source()
             .and_then(|error| named_uri(error, unwrappers))
@@ -410,7 +410,7 @@ impl<'a> Classifier<'a> {
 
     /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its path.
     fn is_own(&self, uri: UriText<'_>) -> bool {
-        let asked = self.subject.head.uri();
+        let asked = self.spec.head.uri();
         let endpoint = self.attempt.permit.placement();
         let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
         // Where the request names no origin, an inner layer has chosen it.
@@ -423,8 +423,8 @@ impl<'a> Classifier<'a> {
 
     /// Whether this attempt was sent with this `query`.
     fn is_own_query(&self, query: &str) -> bool {
-        let asked = self.subject.head.uri().query();
-        let is_foreign = self.subject.scope.is_foreign(&self.attempt.permit);
+        let asked = self.spec.head.uri().query();
+        let is_foreign = self.spec.scope.is_foreign(&self.attempt.permit);
         let sent = is_foreign.then(|| without_credentials(asked)).flatten();
         sent.as_deref().unwrap_or(asked) == query
     }
@@ -435,7 +435,7 @@ impl<'a> Classifier<'a> {
         found.is_unavailable =
             class.transient && !class.guaranteed && class.kind != ErrorKind::Status;
         found.wait = failure
-            .find(&self.subject.rules)
+            .find(&self.spec.rules)
             .map(|error: &RetryAfter| Wait::AtLeast(error.wait));
         if class.guaranteed {
             found.delivery = Delivery::NotSent;
@@ -448,14 +448,14 @@ impl<'a> Classifier<'a> {
         failure: Failure,
         class: ErrorClass,
     ) -> Classification {
-        found.is_refusal = self.subject.rules.is_paced()
+        found.is_refusal = self.spec.rules.is_paced()
             && found.class == Class::Transient
             && (class.limited || found.wait.is_some());
         if class.kind == ErrorKind::RequestBody {
             // The report on a failed request body is that of some other call, such as a download.
             self.inner_calls(None).add_attempts(&mut found);
         } else {
-            let carried = failure.find(&self.subject.rules).map(Error::report);
+            let carried = failure.find(&self.spec.rules).map(Error::report);
             self.inner_calls(carried).overrule(&mut found, Some(class));
         }
         found.failure = Some(failure);
@@ -463,7 +463,7 @@ impl<'a> Classifier<'a> {
     }
 
     fn inner_calls<'r>(&'r self, carried: Option<&'r Report>) -> InnerCalls<'r> {
-        InnerCalls::new(self.subject, self.inner.as_deref(), carried)
+        InnerCalls::new(self.spec, self.inner.as_deref(), carried)
     }
 
     fn server_wait(
@@ -475,10 +475,10 @@ impl<'a> Classifier<'a> {
         let result = AttemptResult {
             head: Some((status, headers)),
             body,
-            ..self.attempt_result(self.subject.protocol.failure_code(status, headers))
+            ..self.attempt_result(self.spec.protocol.failure_code(status, headers))
         };
         let parsed = self
-            .subject
+            .spec
             .rules
             .parse_wait(&result, self.attempt.longest_wait);
         parsed.or_else(|| server_wait(status, headers, SystemTime::now()))
@@ -488,8 +488,8 @@ impl<'a> Classifier<'a> {
     fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
         AttemptResult {
             number: self.attempt.number,
-            method: self.subject.head.method(),
-            path: self.subject.head.uri().path(),
+            method: self.spec.head.method(),
+            path: self.spec.head.uri().path(),
             grpc_code,
             head: None,
             body: None,

@@ -2,7 +2,7 @@
 
 use super::Delivery;
 use crate::call::nested::Notes;
-use crate::call::{Classification, Subject};
+use crate::call::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::types::{Class, ErrorClass, Outcome, Report};
 
@@ -22,15 +22,15 @@ pub(crate) struct InnerCalls<'a> {
 
 impl<'a> InnerCalls<'a> {
     pub(crate) fn new(
-        subject: &Subject,
+        spec: &CallSpec,
         notes: Option<&'a Notes>,
         carried: Option<&'a Report>,
     ) -> Self {
-        let own = carried.filter(|report| subject.identity.is_like(report.request));
+        let own = carried.filter(|report| spec.identity.is_like(report.request));
         let same = notes.and_then(|notes| notes.same.as_ref());
         let is_certain = |report: &Report| {
-            let key = subject.head.idempotency_key(subject.rules.idempotency());
-            subject.identity.is_certainly(report.request) && (key.is_none() || key == report.key)
+            let key = spec.head.idempotency_key(spec.rules.idempotency());
+            spec.identity.is_certainly(report.request) && (key.is_none() || key == report.key)
         };
         Self {
             notes,
@@ -38,7 +38,7 @@ impl<'a> InnerCalls<'a> {
             own,
             same,
             is_certain: own.into_iter().chain(same).all(is_certain),
-            trusts_unsent: subject.rules.trusts_unsent,
+            trusts_unsent: spec.rules.trusts_unsent,
         }
     }
 

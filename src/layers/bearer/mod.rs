@@ -19,7 +19,7 @@ use self::session::{LoginError, Session};
 pub use self::token::Token;
 use super::ready::{call_when_ready, take_ready};
 use crate::body::RetryBody;
-use crate::call::{Custody, Failure, OuterAttempt, Subject, Whereabouts};
+use crate::call::{AttemptLink, CallSpec, Failure, OuterAttempt, SendState};
 use crate::classify::is_unauthenticated;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay, Rules};
@@ -107,8 +107,8 @@ impl BearerLayer {
         if !self.is_for_origin(&head)? || self.session.is_own_login() {
             return service.call(request).await.map_err(Into::into);
         }
-        let custody = Custody::take(&head);
-        let rules = Subject::rules_for(&head, &self.alone, Instant::now());
+        let link = AttemptLink::take(&head);
+        let rules = CallSpec::rules_for(&head, &self.alone, Instant::now());
         let outer = OuterAttempt::streaming_policy();
         let mut limits = Rules::for_operation(outer.as_ref().unwrap_or(&self.alone));
         limits.replay = Replay::Always;
@@ -120,16 +120,16 @@ impl BearerLayer {
                 // A call that waits holds no permit, which the login itself may need.
                 service = service.clone();
                 let token = login.result().await;
-                (token.map_err(|error| unsent(error, &custody))?, false)
+                (token.map_err(|error| unsent(error, &link))?, false)
             }
         };
         let (mut resends, mut is_in_doubt) = (0, false);
         let response = loop {
             let headers = request.headers_mut();
             headers.try_insert(AUTHORIZATION, token.clone())?;
-            custody.note(match resends {
-                0 => Whereabouts::Sent,
-                _ => Whereabouts::SentAgain,
+            link.note(match resends {
+                0 => SendState::Sent,
+                _ => SendState::SentAgain,
             });
             let result = call_when_ready(&mut service, mem::take(&mut is_ready), request).await;
             let response = result.map_err(|error| saved.take_body_error().unwrap_or(error))?;
@@ -140,23 +140,23 @@ impl BearerLayer {
                 let status = response.status().as_u16();
                 tracing::info!(target: "tower_safe_retry", { http.response.status_code = status }, "token rejected");
             }
-            let rejection = Rejection::of(&response, &custody, &rules);
+            let rejection = Rejection::of(&response, &link, &rules);
             if rejection.is_in_doubt {
                 is_in_doubt = true;
-                custody.note_doubt();
+                link.note_doubt();
             }
             // Asking starts the next login, even if this request will not use it.
             let is_same = |current| current == token;
             if resends == MAX_RESENDS || self.session.0.token(self.login_timeout).is_ok_and(is_same)
             {
-                custody.note(Whereabouts::Rejected);
+                link.note(SendState::Rejected);
                 break response;
             }
             let Some(wait) = rejection.wait_before_resend else {
-                custody.note(Whereabouts::Stale);
+                link.note(SendState::Stale);
                 break response;
             };
-            custody.note(Whereabouts::Held);
+            link.note(SendState::Held);
             if !wait.is_zero() {
                 sleep(wait).await;
             }
@@ -164,10 +164,10 @@ impl BearerLayer {
                 Ok(next) => Some(next).filter(|next| *next != token),
                 // `NotSent` would deny the send that is in doubt.
                 Err(_) if is_in_doubt => None,
-                Err(error) => return Err(unsent(error, &custody)),
+                Err(error) => return Err(unsent(error, &link)),
             };
             let Some(next) = next else {
-                custody.note(Whereabouts::Rejected);
+                link.note(SendState::Rejected);
                 break response;
             };
             // A retry layer inside makes a new call of it, which must have the same key.
@@ -176,7 +176,7 @@ impl BearerLayer {
                 extensions.insert(Resend::after(report, is_in_doubt));
             }
             let Some(copy) = saved.copy(extensions) else {
-                custody.note(Whereabouts::Stale);
+                link.note(SendState::Stale);
                 return Ok(response);
             };
             (request, token, resends) = (copy, next, resends + 1);
@@ -195,7 +195,7 @@ impl BearerLayer {
     fn is_for_origin(&self, head: &RequestHead<'_>) -> Result<bool, BoxError> {
         let origin = self.origin.clone().map_err(|error| {
             // The note stays, and tells the retry layer that nothing was sent.
-            Custody::take(head);
+            AttemptLink::take(head);
             let remark = "the origin of the `BearerLayer` is invalid";
             Failure::new(error).with_remark(remark).before_call()
         })?;
@@ -227,10 +227,10 @@ impl BearerLayer {
 }
 
 /// [`NotSent`] speaks for the whole attempt, so a side call must not return it.
-fn unsent(error: LoginError, custody: &Custody) -> BoxError {
-    match custody {
-        Custody::SideCall => error.into(),
-        Custody::Alone | Custody::Of(_) => NotSent::new(error).into(),
+fn unsent(error: LoginError, link: &AttemptLink) -> BoxError {
+    match link {
+        AttemptLink::SideCall => error.into(),
+        AttemptLink::Alone | AttemptLink::Of(_) => NotSent::new(error).into(),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
 
-use crate::call::Custody;
+use crate::call::AttemptLink;
 use crate::classify::grpc::retry_info;
 use crate::classify::{Wait, server_wait};
 use crate::message::Incoming;
@@ -21,12 +21,12 @@ pub(super) struct Rejection {
 
 impl Rejection {
     /// `rules` are those of the default policy. A retry layer around this one, or inside it, knows better.
-    pub(super) fn of(response: &impl Incoming, custody: &Custody, rules: &Rules) -> Self {
+    pub(super) fn of(response: &impl Incoming, link: &AttemptLink, rules: &Rules) -> Self {
         let (status, headers) = (response.status(), response.headers());
         let report = response.extensions().get::<Report>();
-        let idempotency = match (report, custody) {
+        let idempotency = match (report, link) {
             (Some(report), _) => report.idempotency,
-            (None, Custody::Of(_)) => custody.idempotency(),
+            (None, AttemptLink::Of(_)) => link.idempotency(),
             (None, _) => rules.idempotency_of_request(),
         };
         // A gRPC handler may pass on the UNAUTHENTICATED of some other service, after its own work.
@@ -40,10 +40,10 @@ impl Rejection {
             None => server_wait(status, headers, SystemTime::now()).unwrap_or_default(),
         };
         let wait = wait.max(report.and_then(Report::retry_after).unwrap_or_default());
-        let can_wait = match custody {
+        let can_wait = match link {
             // The retry layer does the waiting, within its own limits.
-            Custody::Of(_) => false,
-            Custody::Alone | Custody::SideCall => {
+            AttemptLink::Of(_) => false,
+            AttemptLink::Alone | AttemptLink::SideCall => {
                 let is_in_time = |deadline| after(Instant::now(), wait) < deadline;
                 wait <= rules.schedule().max_retry_after && rules.deadline().is_none_or(is_in_time)
             }

@@ -13,7 +13,7 @@ use tower::{BoxError, Layer, Service};
 use self::sent::Sent;
 use super::ready::{take_ready, until_ready};
 use crate::body::RetryBody;
-use crate::call::{Failure, Rounds, Subject};
+use crate::call::{CallSpec, Failure, Rounds};
 use crate::classify::wait_in;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay};
@@ -111,7 +111,7 @@ impl<Res> ReconcileLayer<Res> {
         Res: Incoming,
     {
         let (started, mut write) = (Instant::now(), None);
-        let mut rules = Subject::rules_for(&request.head(), &self.policy, started);
+        let mut rules = CallSpec::rules_for(&request.head(), &self.policy, started);
         if !rules.is_read {
             rules.replay = Replay::Always;
             let rounds = Rounds::new(&self.policy, rules.deadline());

@@ -22,7 +22,7 @@ pub use self::body::ResumedBody;
 use self::plan::{Planned, ResumePlan};
 use self::rest::Fetch;
 use crate::body::RetryBody;
-use crate::call::{Call, Subject};
+use crate::call::{Call, CallSpec};
 use crate::classify::wants_identity;
 use crate::message::{Outgoing, Rebody};
 use crate::policy::{Policy, Replay, TimeoutSetting};
@@ -119,21 +119,20 @@ impl ResumeLayer {
         }
         request.insert_extension(FollowsBody);
         let head = request.head();
-        let mut subject = Subject::of_response(&head, &self.policy, Instant::now());
+        let mut spec = CallSpec::of_response(&head, &self.policy, Instant::now());
         let wants_identity = wants_identity(head.headers);
         let mut fetch = None;
-        if subject.rules.replay == Replay::Always {
+        if spec.rules.replay == Replay::Always {
             // A stream is not recorded, so a GET with a streamed body is not resumed.
             let (body, source) = request.body();
-            let mut saved = source.save(body, &subject.rules);
-            request =
-                request.map_body(|body| source.convert(body, &subject.rules, &mut saved, None));
+            let mut saved = source.save(body, &spec.rules);
+            request = request.map_body(|body| source.convert(body, &spec.rules, &mut saved, None));
             fetch = saved.map(|body| Fetch::new::<S, Req>(service.clone(), body));
         }
-        let timeouts = subject.rules.schedule().timeouts;
-        subject.rules.leave_attempts_to_inner_layer();
+        let timeouts = spec.rules.schedule().timeouts;
+        spec.rules.leave_attempts_to_inner_layer();
         let planned = Planned {
-            call: Call::for_download(subject, Instant::now()),
+            call: Call::for_download(spec, Instant::now()),
             fetch,
             timeouts,
             stall_timeout: self.stall_timeout,

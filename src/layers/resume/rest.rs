@@ -11,7 +11,7 @@ use tower::{BoxError, Service};
 
 use super::cursor::Headers;
 use crate::body::{DynBody, SavedBody, Upload};
-use crate::call::{Arrived, Classification, Classifier, Failure, Subject, Transport};
+use crate::call::{Arrived, CallSpec, Classification, Classifier, Failure, Transport};
 use crate::layers::ready::call_when_ready;
 use crate::message::{Outgoing, Rebody, SavedHead};
 use crate::sync::lock;
@@ -119,7 +119,7 @@ impl Transport for Rest<'_> {
 
     fn send(&mut self, _: u32, _: Request<()>) {}
 
-    fn poll_attempt(&mut self, _: u32, _: &Subject, cx: &mut Context<'_>) -> Poll<Arrived<'_>> {
+    fn poll_attempt(&mut self, _: u32, _: &CallSpec, cx: &mut Context<'_>) -> Poll<Arrived<'_>> {
         if let Stage::Fetching(fetching) = &mut self.stage {
             self.stage = match ready!(fetching.as_mut().poll(cx)) {
                 Ok(response) => Stage::Answered(Box::new(response)),

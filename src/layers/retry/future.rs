@@ -10,7 +10,7 @@ use tower::{BoxError, Service};
 use super::in_flight::InFlightSet;
 use super::transport::{Sender, ServiceTransport};
 use crate::body::RetryBody;
-use crate::call::{LazyCall, Subject};
+use crate::call::{CallSpec, LazyCall};
 use crate::message::{Incoming, Outgoing, save_body};
 use crate::policy::Policy;
 use crate::rt::{Instant, Timer};
@@ -52,13 +52,13 @@ where
         service_key: Key,
     ) -> Self {
         let now = Instant::now();
-        let subject = Subject::of_request(&mut request, policy, service_key, now);
-        let (mut request, saved, upload) = save_body(request, &subject.rules);
+        let spec = CallSpec::of_request(&mut request, policy, service_key, now);
+        let (mut request, saved, upload) = save_body(request, &spec.rules);
 
         // A future may be first polled long after it was made. Where the caller has a deadline, the
         // first attempt waits for that poll, so that nothing is sent late.
-        let is_due = is_ready && subject.rules.deadline().is_none();
-        let mut call = LazyCall::new(subject, now);
+        let is_due = is_ready && spec.rules.deadline().is_none();
+        let mut call = LazyCall::new(spec, now);
         let (first, sender) = match is_due.then(|| call.admit(now)).flatten() {
             Some(permit) => {
                 call.start(permit, &mut request, upload, now);

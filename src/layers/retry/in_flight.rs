@@ -8,7 +8,7 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use crate::body::BufferFiller;
-use crate::call::{Failure, Subject};
+use crate::call::{CallSpec, Failure};
 use crate::message::Incoming;
 use crate::types::timed_out;
 
@@ -54,7 +54,7 @@ impl<F, Res> InFlightSet<F, Res> {
     pub(super) fn poll<E: Into<BoxError>>(
         self: Pin<&mut Self>,
         id: u32,
-        subject: &Subject,
+        spec: &CallSpec,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Res, Failure>>>
     where
@@ -69,12 +69,12 @@ impl<F, Res> InFlightSet<F, Res> {
             let result = ready!(future.poll(cx)).map_err(Failure::new);
             attempt.future.set(None);
             match result {
-                Ok(response) if subject.may_buffer(&response) => {
-                    let response = match subject.lacks_body(&response) {
+                Ok(response) if spec.may_buffer(&response) => {
+                    let response = match spec.lacks_body(&response) {
                         true => response.with_buffer(),
                         false => response,
                     };
-                    if let Some(buffer) = subject.buffer(&response) {
+                    if let Some(buffer) = spec.buffer(&response) {
                         *attempt.buffering = Some(Box::new((response, buffer)));
                         return Poll::Ready(None);
                     }

@@ -9,7 +9,7 @@ use tower::{BoxError, Service};
 
 use super::in_flight::InFlightSet;
 use crate::body::{BufferFiller, Filled, RetryBody, SavedBody, Upload};
-use crate::call::{Arrived, Classification, Classifier, Failure, Subject, Transport};
+use crate::call::{Arrived, CallSpec, Classification, Classifier, Failure, Transport};
 use crate::classify::content_length;
 use crate::layers::ready::take_ready;
 use crate::message::{Incoming, Outgoing, SavedHead};
@@ -81,7 +81,7 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
     }
 
     /// The last response of a call that has stopped. All else is freed, even if the future is kept.
-    pub(super) fn close(&mut self, subject: &Subject) -> Option<Res>
+    pub(super) fn close(&mut self, spec: &CallSpec) -> Option<Res>
     where
         Res: Incoming,
     {
@@ -92,8 +92,7 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
             .and_then(Result::ok)
             .or_else(|| Some(*kept?))?;
         Some(response.with_stall_timeout(|response| {
-            subject
-                .body_timeout(response)
+            spec.body_timeout(response)
                 .filter(|_| !is_read_to_end(response))
         }))
     }
@@ -150,10 +149,10 @@ where
     fn poll_attempt(
         &mut self,
         id: u32,
-        subject: &Subject,
+        spec: &CallSpec,
         cx: &mut Context<'_>,
     ) -> Poll<Arrived<'_>> {
-        match ready!(self.attempts.as_mut().poll(id, subject, cx)) {
+        match ready!(self.attempts.as_mut().poll(id, spec, cx)) {
             Some(result) => self.ended = Some(result),
             None => {
                 return Poll::Ready(
@@ -197,11 +196,11 @@ where
         self.sender.kept = None;
     }
 
-    fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, subject: &Subject) {
+    fn hold_response(&mut self, open: impl FnOnce() -> OpenResponse, spec: &CallSpec) {
         let is_large =
             |response: &Res| content_length(response.headers()).is_none_or(|it| it > SMALL_BODY);
         let can_hold =
-            self.response().is_some_and(Incoming::can_hold) || subject.rules.is_body_followed;
+            self.response().is_some_and(Incoming::can_hold) || spec.rules.is_body_followed;
         let is_open = |ended: &mut Result<Res, _>| {
             can_hold
                 && ended

@@ -11,7 +11,7 @@ use tower::BoxError;
 use super::MAX_ENDPOINTS;
 use super::balancer::Balancer;
 use crate::rt::{Aborted, Instant, Task, isolated, sleep, timeout};
-use crate::shared::gate::{Answer, Gate, Queue, Rule, Standing};
+use crate::shared::gate::{Answer, Gate, Queue, QueuePolicy, WaiterState};
 use crate::sync::lock;
 use crate::types::{Origin, Tier};
 
@@ -51,7 +51,7 @@ pub(crate) struct Discovery {
     pub(crate) first_answer: Arc<Gate<FirstAnswer>>,
 }
 
-/// The rule for calls that are made before there is any address. It has the time of that answer.
+/// The queue policy for calls that are made before there is any address. It has the time of that answer.
 pub(crate) struct FirstAnswer(Option<Instant>);
 
 impl Discovery {
@@ -100,10 +100,10 @@ impl Discovery {
     }
 }
 
-impl Rule for FirstAnswer {
+impl QueuePolicy for FirstAnswer {
     /// Until when the call can wait.
     type Request<'a> = Instant;
-    type Pass = ();
+    type Permit = ();
 
     fn next_turn(&self, _: usize) -> Option<Instant> {
         self.0
@@ -112,11 +112,11 @@ impl Rule for FirstAnswer {
     fn admit(
         &mut self,
         until: &mut Instant,
-        standing: Standing,
+        status: WaiterState,
         queue: &mut Queue,
         now: Instant,
     ) -> Answer<()> {
-        let has_room = standing != Standing::Outside || queue.len() < MAX_WAITING;
+        let has_room = status != WaiterState::Outside || queue.len() < MAX_WAITING;
         match self.0 {
             Some(_) => Answer::Go(()),
             None if has_room && now < *until => Answer::Wait(*until),

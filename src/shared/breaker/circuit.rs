@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::BreakerConfig;
-use super::slow_start::Backlog;
+use super::slow_start::SlowStart;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::changes::Reporter;
-use crate::shared::gate::{Answer, Queue, Rule, Standing};
+use crate::shared::gate::{Answer, Queue, QueuePolicy, WaiterState};
 use crate::shared::health::check::Checker;
 use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
 use crate::shared::{Candidate, Feedback, Verdict};
@@ -44,7 +44,7 @@ pub(crate) struct Circuit {
     /// of recovery, and timeouts from during an outage are no sign of a new one.
     changed: Instant,
     last_call: Instant,
-    pub(crate) backlog: Backlog,
+    pub(crate) slow_start: SlowStart,
     pub(crate) reporter: Reporter,
 }
 
@@ -70,8 +70,8 @@ enum CheckState {
     Passed,
 }
 
-pub(crate) struct Request<'a> {
-    pub(crate) terms: &'a Terms,
+pub(crate) struct CircuitRequest<'a> {
+    pub(crate) params: &'a CircuitParams,
     pub(crate) candidate: Candidate<'a>,
     /// When the call was first held.
     pub(crate) held_since: Instant,
@@ -83,7 +83,7 @@ pub(crate) struct Request<'a> {
 }
 
 /// How the circuit treats one call.
-pub(crate) struct Terms {
+pub(crate) struct CircuitParams {
     pub(crate) config: BreakerConfig,
     pub(crate) has_check: bool,
     pub(crate) waits_for_ready: bool,
@@ -109,33 +109,33 @@ impl Circuit {
             outage: None,
             changed: now,
             last_call: now,
-            backlog: Backlog::new(now),
+            slow_start: SlowStart::new(now),
             reporter,
         }
     }
 
-    /// Whether an outage holds calls on these `terms`.
-    pub(crate) fn holds(&mut self, terms: &Terms, now: Instant) -> bool {
-        if !terms.waits_for_ready {
+    /// Whether an outage holds calls on these `params`.
+    pub(crate) fn holds(&mut self, params: &CircuitParams, now: Instant) -> bool {
+        if !params.waits_for_ready {
             return self.opened().is_some();
         }
         let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
         if let Some(since) = self.last_failure.filter(|_| is_silent) {
-            self.begin_outage(terms, since);
+            self.begin_outage(params, since);
         }
         self.outage.is_some()
     }
 
-    /// If it is rejecting calls on these `terms`, how long it is until the next probe.
-    pub(crate) fn rejection(&self, terms: &Terms, now: Instant) -> Option<Duration> {
-        let end = after(self.opened()?, terms.config.hold_for);
-        (Some(end).max(terms.patient_until) <= Some(now)).then(|| self.time_to_turn(FREE, now))
+    /// If it is rejecting calls on these `params`, how long it is until the next probe.
+    pub(crate) fn rejection(&self, params: &CircuitParams, now: Instant) -> Option<Duration> {
+        let end = after(self.opened()?, params.config.hold_for);
+        (Some(end).max(params.patient_until) <= Some(now)).then(|| self.time_to_turn(FREE, now))
     }
 
     /// Records any answer but one that says "unavailable".
     pub(crate) fn record_answer(&mut self, result: &Feedback, queue: &Queue) {
         self.last_answer = Some(result.ended);
-        (self.backlog.latency).record(result.ended - result.started, queue.len() > 0);
+        (self.slow_start.latency).record(result.ended - result.started, queue.len() > 0);
         if self.opened().is_none() || self.changed <= result.started {
             self.close("an attempt was answered", result.ended);
         }
@@ -145,7 +145,7 @@ impl Circuit {
     /// try, and no narrower circuit would do.
     pub(crate) fn record_failure(
         &mut self,
-        terms: &Terms,
+        params: &CircuitParams,
         result: &Feedback,
         (is_probe, is_whole): (bool, bool),
         queue: &mut Queue,
@@ -163,8 +163,8 @@ impl Circuit {
         {
             outage.check = CheckState::Awaited(Checker::default());
         }
-        if is_whole && self.failures >= terms.config.failures && self.opened().is_none() {
-            (self.begin_outage(terms, now).opened, self.changed) = (Some(now), now);
+        if is_whole && self.failures >= params.config.failures && self.opened().is_none() {
+            (self.begin_outage(params, now).opened, self.changed) = (Some(now), now);
             // What is left of an earlier backlog is now held for a limited time again.
             queue.offer_all();
         }
@@ -172,11 +172,11 @@ impl Circuit {
 
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
-        let had_failed = self.backlog.has_failed();
+        let had_failed = self.slow_start.has_failed();
         let has_failed = result.verdict.is_outage() || result.is_transient;
-        self.backlog
+        self.slow_start
             .record(has_failed, result.started, result.ended);
-        if self.backlog.has_failed() && !had_failed {
+        if self.slow_start.has_failed() && !had_failed {
             queue.offer_all();
         }
     }
@@ -186,7 +186,7 @@ impl Circuit {
         if self.outage.take().is_some() {
             self.reporter.set(State::CircuitClosed, reason);
             self.changed = now;
-            self.backlog.restart(now);
+            self.slow_start.restart(now);
         }
     }
 
@@ -214,13 +214,14 @@ impl Circuit {
         (self.failures == 0 && self.outage.is_none()) || now - self.last_call >= FORGET_AFTER
     }
 
-    fn begin_outage(&mut self, terms: &Terms, since: Instant) -> &mut Outage {
+    fn begin_outage(&mut self, params: &CircuitParams, since: Instant) -> &mut Outage {
         let reason = match self.is_down {
             true => "no connection can be made",
             false => "it is unavailable or does not answer",
         };
         self.reporter.set(State::CircuitOpen, reason);
-        self.outage.get_or_insert_with(|| Outage::new(terms, since))
+        self.outage
+            .get_or_insert_with(|| Outage::new(params, since))
     }
 
     fn opened(&self) -> Option<Instant> {
@@ -237,16 +238,16 @@ impl Circuit {
     }
 
     /// Until when the call may wait here.
-    fn held_until(&self, request: &Request<'_>, is_held: bool, now: Instant) -> Instant {
-        let Terms {
+    fn held_until(&self, request: &CircuitRequest<'_>, is_held: bool, now: Instant) -> Instant {
+        let CircuitParams {
             config,
             patient_until,
             ..
-        } = request.terms;
+        } = request.params;
         let own_end = after(request.held_since, config.hold_for);
         let end = match self.opened().filter(|_| is_held) {
             Some(opened) => own_end.min(after(opened, config.hold_for)),
-            None if request.terms.waits_for_ready || self.backlog.has_failed() => own_end,
+            None if request.params.waits_for_ready || self.slow_start.has_failed() => own_end,
             None => after(own_end, LONGEST_BACKLOG),
         };
         let end = patient_until.map_or(end, |until| until.max(end));
@@ -254,11 +255,11 @@ impl Circuit {
     }
 }
 
-impl Rule for Circuit {
-    type Request<'a> = Request<'a>;
-    type Pass = Turn;
+impl QueuePolicy for Circuit {
+    type Request<'a> = CircuitRequest<'a>;
+    type Permit = Turn;
 
-    fn lane(&self, request: &Request<'_>) -> usize {
+    fn lane(&self, request: &CircuitRequest<'_>) -> usize {
         let is_free = request.candidate.survives(self.is_down);
         FREE * usize::from(is_free) + UNTRIED * usize::from(request.is_untried && !self.is_down)
     }
@@ -270,25 +271,26 @@ impl Rule for Circuit {
     fn next_turn(&self, lane: usize) -> Option<Instant> {
         match &self.outage {
             Some(outage) => outage.next_probe(lane),
-            None => Some(self.backlog.next_turn()),
+            None => Some(self.slow_start.next_turn()),
         }
     }
 
     fn admit(
         &mut self,
-        request: &mut Request<'_>,
-        standing: Standing,
+        request: &mut CircuitRequest<'_>,
+        status: WaiterState,
         queue: &mut Queue,
         now: Instant,
     ) -> Answer<Turn> {
-        let (terms, call, lane) = (request.terms, request.candidate, self.lane(request));
-        let is_held = self.holds(terms, now) && !request.is_spared;
+        let (params, call, lane) = (request.params, request.candidate, self.lane(request));
+        let is_held = self.holds(params, now) && !request.is_spared;
         if let Some(outage) = &mut self.outage {
-            outage.follow(terms, now - self.last_call, now);
+            outage.follow(params, now - self.last_call, now);
         }
         self.last_call = now;
 
-        let is_backlog = self.outage.is_none() && (standing != Standing::Outside || call.is_unpaid);
+        let is_backlog =
+            self.outage.is_none() && (status != WaiterState::Outside || call.is_unpaid);
         if !is_held && !is_backlog {
             return match call.is_ready {
                 true => Answer::Go(Turn::Free),
@@ -297,13 +299,13 @@ impl Rule for Circuit {
         }
 
         let held_until = self.held_until(request, is_held, now);
-        let max_held = terms.config.max_held(terms.waits_for_ready);
+        let max_held = params.config.max_held(params.waits_for_ready);
         let can_wait =
-            now < held_until && (standing != Standing::Outside || queue.len() < max_held);
-        let is_next = standing == Standing::Offered || queue.len() == 0 || !can_wait;
+            now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
+        let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane).is_some_and(|turn| turn <= now);
         // A call that is out of time leaves out of turn, if the origin can take it.
-        let is_hurried = is_backlog && !can_wait && !self.backlog.is_limited;
+        let is_hurried = is_backlog && !can_wait && !self.slow_start.is_limited;
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
@@ -318,7 +320,7 @@ impl Rule for Circuit {
             _ if !call.is_ready => return Answer::WhenReady,
             Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
             _ => {
-                self.backlog.start(now);
+                self.slow_start.start(now);
                 Turn::Backlog
             }
         })
@@ -326,14 +328,14 @@ impl Rule for Circuit {
 }
 
 impl Outage {
-    fn new(terms: &Terms, since: Instant) -> Self {
+    fn new(params: &CircuitParams, since: Instant) -> Self {
         Self {
             opened: None,
-            probes: Probes::new(terms.config.probes.first_interval, since),
-            config: terms.config.probes,
+            probes: Probes::new(params.config.probes.first_interval, since),
+            config: params.config.probes,
             has_seen_free: false,
             untried_turns: [None; 2],
-            check: match terms.has_check {
+            check: match params.has_check {
                 true => CheckState::Awaited(Checker::default()),
                 false => CheckState::Clear,
             },
@@ -341,13 +343,13 @@ impl Outage {
     }
 
     /// Catches up with a call that comes after this much `idle` time.
-    fn follow(&mut self, terms: &Terms, idle: Duration, now: Instant) {
+    fn follow(&mut self, params: &CircuitParams, idle: Duration, now: Instant) {
         // Otherwise a client that calls in bursts would lose a whole burst to an old outage.
         if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
             self.opened = self.opened.and(Some(now));
         }
         // A reload may have removed the check.
-        if !terms.has_check {
+        if !params.has_check {
             self.check = CheckState::Clear;
         }
     }

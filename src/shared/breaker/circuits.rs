@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::circuit::{Circuit, Request, Terms, Turn};
-use super::slow_start::Latency;
+use super::circuit::{Circuit, CircuitParams, CircuitRequest, Turn};
+use super::slow_start::LatencyAverages;
 use crate::rt::Instant;
-use crate::shared::changes::{Changes, Named, Reporter};
-use crate::shared::gate::{Answer, Gate, Queue, Seat};
+use crate::shared::changes::{CallInfo, Changes, Reporter};
+use crate::shared::gate::{Answer, Gate, Queue, Waiter};
 use crate::shared::health::check::{Checked, HealthCheck, Passed};
 use crate::shared::health::routes::{Routes, WORKS_FOR};
 use crate::shared::{Candidate, Feedback, Key, Verdict};
@@ -32,14 +32,14 @@ pub(crate) struct Circuits {
 }
 
 /// One call's place at the circuits of its origin.
-pub(crate) struct Visitor {
+pub(crate) struct CircuitHandle {
     pub(crate) circuits: Arc<Circuits>,
-    seat: Seat<Circuit>,
+    waiter: Waiter<Circuit>,
     held_since: Option<Instant>,
 }
 
 /// An attempt that a circuit has let go. When it is dropped, the gate may offer the next.
-pub(crate) struct Pass {
+pub(crate) struct CircuitPermit {
     turn: Turn,
     gate: Arc<Gate<Circuit>>,
 }
@@ -95,56 +95,56 @@ impl Circuits {
         &'a self,
         routes: &'a mut Routes,
         route: Key,
-        terms: &Terms,
+        params: &CircuitParams,
         now: Instant,
     ) -> Option<&'a Arc<Gate<Circuit>>> {
         let origin = Some(&self.origin).filter(|_| !routes.works(route));
         let own = routes.get(route, now).and_then(|route| route.gate.as_ref());
         let mut gates = origin.into_iter().chain(own);
-        gates.find(|gate| gate.update(|circuit, _| circuit.holds(terms, now)))
+        gates.find(|gate| gate.update(|circuit, _| circuit.holds(params, now)))
     }
 }
 
-impl Visitor {
+impl CircuitHandle {
     pub(crate) fn new(circuits: Arc<Circuits>) -> Self {
         Self {
-            seat: Seat::new(circuits.origin.clone()),
+            waiter: Waiter::new(circuits.origin.clone()),
             circuits,
             held_since: None,
         }
     }
 
-    pub(crate) fn seat(&mut self) -> &mut Seat<Circuit> {
-        &mut self.seat
+    pub(crate) fn waiter(&mut self) -> &mut Waiter<Circuit> {
+        &mut self.waiter
     }
 
     /// Asks the circuit that holds this `route`, or else the one in whose backlog the call is.
     pub(crate) fn admit(
         &mut self,
         route: Key,
-        terms: &Terms,
+        params: &CircuitParams,
         candidate: Candidate<'_>,
         now: Instant,
-    ) -> Answer<Option<Pass>> {
+    ) -> Answer<Option<CircuitPermit>> {
         let routes = &mut lock(&self.circuits.routes).0;
         let tried = routes.get(route, now).and_then(|route| route.tried());
-        let holding = self.circuits.holding(routes, route, terms, now);
+        let holding = self.circuits.holding(routes, route, params, now);
         if let Some(gate) = holding {
-            self.seat.move_to(gate);
+            self.waiter.move_to(gate);
         }
-        let mut request = Request {
-            terms,
+        let mut request = CircuitRequest {
+            params,
             candidate,
             held_since: self.held_since.unwrap_or(now),
             is_untried: tried.is_none_or(|tried| now - tried >= RETRY_ROUTE_AFTER),
             is_new: tried.is_none(),
             is_spared: holding.is_none(),
         };
-        match self.seat.admit(&mut request, now) {
+        match self.waiter.admit(&mut request, now) {
             Answer::Go(Turn::Free) => Answer::Go(None),
             Answer::Go(turn) => {
-                let gate = self.seat.gate.clone();
-                Answer::Go(Some(Pass { turn, gate }))
+                let gate = self.waiter.gate.clone();
+                Answer::Go(Some(CircuitPermit { turn, gate }))
             }
             Answer::Wait(until) => {
                 self.held_since.get_or_insert(now);
@@ -156,28 +156,28 @@ impl Visitor {
     }
 
     /// `None` if no outage holds this `route`. Else the time until the next probe, if it rejects.
-    pub(crate) fn outlook(
+    pub(crate) fn forecast(
         &self,
         route: Key,
-        terms: &Terms,
+        params: &CircuitParams,
         now: Instant,
     ) -> Option<Option<Duration>> {
         let routes = &mut lock(&self.circuits.routes).0;
-        let gate = self.circuits.holding(routes, route, terms, now)?;
-        Some(gate.update(|circuit, _| circuit.rejection(terms, now)))
+        let gate = self.circuits.holding(routes, route, params, now)?;
+        Some(gate.update(|circuit, _| circuit.rejection(params, now)))
     }
 
     /// Records the `result` of an attempt of this route, which went with this `pass`.
     pub(crate) fn record(
         &mut self,
-        (key, pass): (Key, Option<&Pass>),
-        terms: &Terms,
+        (key, pass): (Key, Option<&CircuitPermit>),
+        params: &CircuitParams,
         result: &Feedback,
         extent: Extent,
-        call: &dyn Named,
+        call: &dyn CallInfo,
     ) {
         let (verdict, now, origin) = (result.verdict, result.ended, &self.circuits.origin);
-        let is_probe = pass.is_some_and(Pass::is_probe);
+        let is_probe = pass.is_some_and(CircuitPermit::is_probe);
         let (routes, last_result) = &mut *lock(&self.circuits.routes);
         *last_result = now;
         let tried = routes.get(key, now).and_then(|route| route.tried());
@@ -208,14 +208,14 @@ impl Visitor {
                 .reporter
                 .of_part(&call.name().route_text(), State::CircuitClosed);
             let mut circuit = Circuit::new(reporter, tried, result.started);
-            circuit.backlog.latency = latency.map(Latency::new).unwrap_or_default();
+            circuit.slow_start.latency = latency.map(LatencyAverages::new).unwrap_or_default();
             Gate::new(circuit)
         };
         let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());
         let own = is_routes.then(|| route.gate.get_or_insert_with(fresh).clone());
         let is_narrow = routes.any_works(now);
         let fail = |gate: &Arc<Gate<Circuit>>, is_whole| {
-            gate.update(|it, queue| it.record_failure(terms, result, (is_probe, is_whole), queue));
+            gate.update(|it, queue| it.record_failure(params, result, (is_probe, is_whole), queue));
         };
         own.iter()
             .for_each(|gate| fail(gate, is_narrow && extent.is_route));
@@ -224,20 +224,20 @@ impl Visitor {
             fail(origin, !is_narrow && extent.is_origin);
         }
         if pass.is_some() {
-            self.seat.go_to_back();
+            self.waiter.go_to_back();
         }
     }
 
     /// Runs the health `check` for the outage that holds this `route`, unless it is running.
     pub(crate) fn start_check<F: Fn(Passed) + Send + Sync + 'static>(
         &self,
-        (route, terms): (Key, &Terms),
+        (route, params): (Key, &CircuitParams),
         check: &HealthCheck,
         targets: impl FnOnce() -> (Vec<Checked>, F),
         now: Instant,
     ) {
         let routes = &mut lock(&self.circuits.routes).0;
-        let Some(gate) = self.circuits.holding(routes, route, terms, now) else {
+        let Some(gate) = self.circuits.holding(routes, route, params, now) else {
             return;
         };
         gate.update(|circuit, _| {
@@ -258,16 +258,16 @@ impl Visitor {
     }
 }
 
-impl Pass {
+impl CircuitPermit {
     pub(crate) fn is_probe(&self) -> bool {
         matches!(self.turn, Turn::Probe(_))
     }
 }
 
-impl Drop for Pass {
+impl Drop for CircuitPermit {
     fn drop(&mut self) {
         self.gate.update(|circuit, _| {
-            circuit.backlog.in_flight -= u32::from(matches!(self.turn, Turn::Backlog));
+            circuit.slow_start.in_flight -= u32::from(matches!(self.turn, Turn::Backlog));
             self.turn = Turn::Free;
         });
     }

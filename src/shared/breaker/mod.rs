@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use self::circuits::Circuits;
 use super::Key;
-use super::changes::{Changes, Named};
+use super::changes::{CallInfo, Changes};
 use super::handle::Handle;
 use super::health::probes::ProbeConfig;
 use super::table::Table;
@@ -114,7 +114,7 @@ impl Breaker {
     pub(super) fn circuits_of(
         &self,
         origin: Key,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Option<Arc<Circuits>> {
         let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);

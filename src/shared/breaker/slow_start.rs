@@ -36,7 +36,7 @@ const USUAL_ANSWERS: u32 = 64;
 /// With no attempt for this long, the window is out of date.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
-pub(crate) struct Backlog {
+pub(crate) struct SlowStart {
     window: f64,
     pub(crate) in_flight: u32,
     starts: u32,
@@ -47,12 +47,12 @@ pub(crate) struct Backlog {
     halved: Option<Instant>,
     /// Whether the origin has shown that it cannot take the backlog any faster.
     pub(crate) is_limited: bool,
-    pub(crate) latency: Latency,
+    pub(crate) latency: LatencyAverages,
 }
 
 /// How long answers take, those to new calls too.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Latency {
+pub(crate) struct LatencyAverages {
     answers: u32,
     /// A quick and a slow moving average. The slow one stands still while calls are waiting.
     recent: Duration,
@@ -61,7 +61,7 @@ pub(crate) struct Latency {
     least: Option<Duration>,
 }
 
-impl Backlog {
+impl SlowStart {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             window: FIRST_WINDOW,
@@ -71,7 +71,7 @@ impl Backlog {
             failures: 0,
             halved: None,
             is_limited: false,
-            latency: Latency::default(),
+            latency: LatencyAverages::default(),
         }
     }
 
@@ -86,7 +86,7 @@ impl Backlog {
             },
             in_flight: self.in_flight,
             is_limited: has_overloaded,
-            latency: Latency {
+            latency: LatencyAverages {
                 least: self.latency.least.filter(|_| has_overloaded),
                 ..self.latency
             },
@@ -144,7 +144,7 @@ impl Backlog {
     }
 }
 
-impl Latency {
+impl LatencyAverages {
     /// One that is known to be `usual`.
     pub(crate) fn new(usual: Duration) -> Self {
         Self {

@@ -76,10 +76,10 @@ impl Budget {
     }
 
     /// Checks and debits in one step.
-    pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<Token> {
+    pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<RetryToken> {
         let source =
             self.with_account(key, now, |account, config| account.withdraw(config, now))?;
-        Some(Token(Some((self.clone(), key, source))))
+        Some(RetryToken(Some((self.clone(), key, source))))
     }
 
     pub(super) fn refund(&self, key: Key, receipt: Receipt) {
@@ -122,19 +122,19 @@ impl Default for Budget {
 
 /// Pays for one retry. Dropping it unspent refunds it. The default token costs nothing.
 #[derive(Debug, Default)]
-pub(crate) struct Token(Option<(Budget, Key, TokenSource)>);
+pub(crate) struct RetryToken(Option<(Budget, Key, TokenSource)>);
 
 /// Shows that an attempt was paid for, so that it can be refunded if it turns out never to have left.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Receipt(Option<TokenSource>);
 
-impl Token {
+impl RetryToken {
     pub(crate) fn spend(mut self) -> Receipt {
         Receipt(self.0.take().map(|(.., source)| source))
     }
 }
 
-impl Drop for Token {
+impl Drop for RetryToken {
     fn drop(&mut self) {
         if let Some((budget, key, source)) = &self.0 {
             budget.refund(*key, Receipt(Some(*source)));
@@ -153,7 +153,7 @@ mod tests {
     fn drain(budget: &Budget, key: Key, now: Instant) -> usize {
         std::iter::from_fn(|| budget.withdraw(key, now))
             .take(10_000)
-            .map(Token::spend)
+            .map(RetryToken::spend)
             .count()
     }
 

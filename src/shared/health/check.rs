@@ -9,7 +9,7 @@ use http::Uri;
 use super::probes::ProbeConfig;
 use crate::rt::{Task, isolated, sleep};
 use crate::shared::balance::placement::{CHECKED, Placement};
-use crate::shared::reload::Version;
+use crate::shared::reload::PolicyVersion;
 use crate::types::Hook;
 
 /// So many different checks run for one outage. Layers that share the endpoints may each have their own.
@@ -25,12 +25,12 @@ pub(crate) struct HealthCheck {
     check: Option<Hook<Check>>,
     pub(crate) timeout: Duration,
     /// Of the policy that has it.
-    pub(crate) version: Version,
+    pub(crate) version: PolicyVersion,
 }
 
 /// The checks that run for one outage, until one of them passes or this is dropped.
 #[derive(Default)]
-pub(crate) struct Checker(Vec<(Hook<Check>, Version, Task)>);
+pub(crate) struct Checker(Vec<(Hook<Check>, PolicyVersion, Task)>);
 
 /// A check that has passed.
 #[derive(Clone, Copy)]
@@ -115,7 +115,7 @@ impl Default for HealthCheck {
         Self {
             check: None,
             timeout: Duration::from_secs(1),
-            version: Version::default(),
+            version: PolicyVersion::default(),
         }
     }
 }

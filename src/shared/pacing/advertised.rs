@@ -29,7 +29,7 @@ const REFILL_KEPT: f64 = 0.99;
 const COST_SPREAD: f64 = 4.0;
 
 #[derive(Default)]
-pub(super) struct Allowance(Vec<Quota>);
+pub(super) struct AdvertisedQuota(Vec<Quota>);
 
 struct Quota {
     name: Key,
@@ -53,7 +53,7 @@ struct Quota {
     cost: Cost,
 }
 
-impl Allowance {
+impl AdvertisedQuota {
     /// `None` if an attempt may start at once.
     pub(super) fn next_turn(&self, in_flight: usize, last_start: Instant) -> Option<Instant> {
         let turns = self

@@ -7,11 +7,11 @@ use std::time::Duration;
 use super::Pacing;
 use super::configured::{Configured, Slot};
 use super::keys::PacedGate;
-use super::learnt::{Learnt, Reply, Sent};
-use super::queue::{COME_BACK_AFTER, Limit, Line, Request, Stay};
+use super::learnt::{Learnt, Reply, Started};
+use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use crate::rt::{Instant, after, earlier};
-use crate::shared::changes::{Changes, Named};
-use crate::shared::gate::{Answer, Seat};
+use crate::shared::changes::{CallInfo, Changes};
+use crate::shared::gate::{Answer, Waiter};
 use crate::shared::{Key, Scope};
 
 /// One call's places at the gates of its key.
@@ -23,8 +23,8 @@ pub(crate) struct Paced {
     origin: Key,
     account: Key,
     /// Absent if there is no room for its key.
-    learnt: Option<Seat<Line<Learnt>>>,
-    configured: Option<Seat<Line<Configured>>>,
+    learnt: Option<Waiter<PacedQueue<Learnt>>>,
+    configured: Option<Waiter<PacedQueue<Configured>>>,
     waits_for_configured: bool,
     has_place: bool,
     /// When its last attempt ended, and whether the server had accepted others since the one before.
@@ -49,8 +49,8 @@ pub(crate) struct Timing {
 
 /// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
 #[derive(Default)]
-pub(crate) struct Pass {
-    learnt: Option<(PacedGate<Learnt>, Sent)>,
+pub(crate) struct PacingPermit {
+    learnt: Option<(PacedGate<Learnt>, Started)>,
     pub(crate) slot: Option<Slot>,
 }
 
@@ -59,7 +59,7 @@ impl Paced {
         pacing: &Pacing,
         scope: &Scope,
         timing: Timing,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Self {
         let mut paced = Self {
@@ -81,7 +81,13 @@ impl Paced {
     }
 
     /// Moves to the `pacing` that a reload has brought.
-    pub(crate) fn follow(&mut self, pacing: Pacing, scope: &Scope, call: &dyn Named, now: Instant) {
+    pub(crate) fn follow(
+        &mut self,
+        pacing: Pacing,
+        scope: &Scope,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) {
         if !pacing.0.is_same(&self.pacing.0) {
             self.pacing = pacing;
             self.find_gates(scope, call, now);
@@ -92,7 +98,7 @@ impl Paced {
         &self.pacing.keys().learnt.changes
     }
 
-    fn find_gates(&mut self, scope: &Scope, call: &dyn Named, now: Instant) {
+    fn find_gates(&mut self, scope: &Scope, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
         let configured = config
             .has_limits()
@@ -101,10 +107,10 @@ impl Paced {
         let learnt = has_room
             .then(|| keys.learnt_gate(scope.account, call, now))
             .flatten();
-        self.learnt = learnt.map(|gate| Seat::at(gate, self.learnt.take()));
+        self.learnt = learnt.map(|gate| Waiter::at(gate, self.learnt.take()));
         self.configured = configured
             .flatten()
-            .map(|gate| Seat::at(gate, self.configured.take()));
+            .map(|gate| Waiter::at(gate, self.configured.take()));
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
@@ -113,10 +119,10 @@ impl Paced {
         may_queue: bool,
         has_later_place: bool,
         route: impl FnOnce() -> Key,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
-    ) -> Answer<Pass> {
+    ) -> Answer<PacingPermit> {
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
         };
@@ -124,39 +130,46 @@ impl Paced {
         if let Some(gate) = self.pacing.keys().of_route(self.account, route, call, now) {
             learnt.move_to(&gate);
         }
-        let stay = Stay {
+        let bounds = WaitBounds {
             leave_by: earlier(Some(self.until), self.timing.last_start).filter(|_| may_queue),
             deadline: self.timing.deadline,
             has_place: self.has_place,
             has_passed: has_later_place,
             max_queued: self.pacing.0.config().max_queued,
-            is_urgent: Stay::urgent_from(self.timing.deadline, now).is_some_and(|from| from <= now),
+            is_urgent: WaitBounds::urgent_from(self.timing.deadline, now)
+                .is_some_and(|from| from <= now),
         };
         let (mut second, mut slot) = (Answer::WhenReady, None);
-        let has_passed = has_later_place || self.configured.as_ref().is_some_and(Seat::has_place);
+        let has_passed = has_later_place || self.configured.as_ref().is_some_and(Waiter::has_place);
         let mut ask_second = || {
-            let Some(seat) = &mut self.configured else {
+            let Some(waiter) = &mut self.configured else {
                 return may_go_on();
             };
-            match seat.admit(&mut Request::new(stay, may_go_on), now) {
-                Answer::Go(()) => slot = Some(Slot(seat.gate.clone())),
+            match waiter.admit(&mut PacedRequest::new(bounds, may_go_on), now) {
+                Answer::Go(()) => slot = Some(Slot(waiter.gate.clone())),
                 Answer::WhenReady => {}
                 Answer::Wait(until) => second = Answer::Wait(until),
                 Answer::Reject(wait) => second = Answer::Reject(wait),
             }
             slot.is_some()
         };
-        let mut request = Request::new(Stay { has_passed, ..stay }, &mut ask_second);
+        let mut request = PacedRequest::new(
+            WaitBounds {
+                has_passed,
+                ..bounds
+            },
+            &mut ask_second,
+        );
         let (first, ahead) = (learnt.admit(&mut request, now), request.ahead);
 
         self.waits_for_configured = matches!(second, Answer::Wait(_));
         let answer = match first {
-            Answer::Go(sent) => Answer::Go(Pass {
+            Answer::Go(sent) => Answer::Go(PacingPermit {
                 learnt: Some((learnt.gate.clone(), sent)),
                 slot,
             }),
             Answer::WhenReady => second,
-            Answer::Wait(until) => self.wait_behind(ahead, until, stay, now),
+            Answer::Wait(until) => self.wait_behind(ahead, until, bounds, now),
             Answer::Reject(wait) => Answer::Reject(wait),
         };
         self.has_place |= !matches!(answer, Answer::WhenReady);
@@ -168,22 +181,22 @@ impl Paced {
         &mut self,
         ahead: usize,
         until: Instant,
-        stay: Stay,
+        bounds: WaitBounds,
         now: Instant,
-    ) -> Answer<Pass> {
-        let Some(seat) = &mut self.configured else {
+    ) -> Answer<PacingPermit> {
+        let Some(waiter) = &mut self.configured else {
             return Answer::Wait(until);
         };
-        seat.leave();
-        let wait = seat.gate.update(|line, queue| {
+        waiter.leave();
+        let wait = waiter.gate.update(|paced, queue| {
             let ahead = if self.has_place {
                 0
             } else {
                 ahead + queue.len()
             };
-            line.limit.least_wait(ahead, now)
+            paced.limit.least_wait(ahead, now)
         });
-        match Some(after(now, wait)) <= stay.leave_by {
+        match Some(after(now, wait)) <= bounds.leave_by {
             true => Answer::Wait(until),
             false => Answer::Reject(wait),
         }
@@ -192,24 +205,24 @@ impl Paced {
     /// Waits for an offer, after [`Answer::Wait`].
     pub(crate) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match (&mut self.learnt, &mut self.configured) {
-            (_, Some(seat)) if self.waits_for_configured => seat.poll_offer(cx),
-            (Some(seat), _) => seat.poll_offer(cx),
+            (_, Some(waiter)) if self.waits_for_configured => waiter.poll_offer(cx),
+            (Some(waiter), _) => waiter.poll_offer(cx),
             (None, _) => Poll::Ready(()),
         }
     }
 
     pub(crate) fn leave(&mut self) {
-        self.learnt.iter_mut().for_each(Seat::leave);
-        self.configured.iter_mut().for_each(Seat::leave);
+        self.learnt.iter_mut().for_each(Waiter::leave);
+        self.configured.iter_mut().for_each(Waiter::leave);
     }
 
     /// Learns from the `reply` to the attempt that went with this `pass`.
     pub(crate) fn record(
         &mut self,
-        pass: &mut Pass,
+        pass: &mut PacingPermit,
         reply: &Reply<'_>,
         route: impl FnOnce() -> Key,
-        call: &dyn Named,
+        call: &dyn CallInfo,
     ) {
         let Some((gate, mut sent)) = pass.learnt.take() else {
             return;
@@ -226,29 +239,29 @@ impl Paced {
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
         let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
             Some(named) => {
-                let has_queue = gate.update(|line, queue| {
-                    line.limit.forget();
+                let has_queue = gate.update(|paced, queue| {
+                    paced.limit.forget();
                     queue.len() > 0
                 });
-                sent = named.update(|line, _| line.limit.adopt(has_queue));
+                sent = named.update(|paced, _| paced.limit.adopt(has_queue));
                 named
             }
             None => gate,
         };
-        self.do_others_pass = gate.update(|line, queue| {
-            line.record(
+        self.do_others_pass = gate.update(|paced, queue| {
+            paced.record(
                 sent,
                 reply,
                 self.timing.timeout,
                 self.pacing.0.config().max_wait,
                 queue,
             );
-            self.is_overloaded = line.limit.is_overloaded();
-            line.limit.has_accepted_since(self.last_reply)
+            self.is_overloaded = paced.limit.is_overloaded();
+            paced.limit.has_accepted_since(self.last_reply)
         });
         self.last_reply = now;
         if sent.is_probe && reply.is_refusal() {
-            self.learnt.iter_mut().for_each(Seat::go_to_back);
+            self.learnt.iter_mut().for_each(Waiter::go_to_back);
         }
     }
 
@@ -258,18 +271,18 @@ impl Paced {
         let learnt = self
             .learnt
             .iter()
-            .map(|it| it.gate.update(|line, queue| line.snapshot(queue, now)));
+            .map(|it| it.gate.update(|paced, queue| paced.snapshot(queue, now)));
         let configured = self.configured.iter();
         learnt
-            .chain(configured.map(|it| it.gate.update(|line, queue| line.snapshot(queue, now))))
+            .chain(configured.map(|it| it.gate.update(|paced, queue| paced.snapshot(queue, now))))
             .collect()
     }
 }
 
-impl Drop for Pass {
+impl Drop for PacingPermit {
     fn drop(&mut self) {
         if let Some((gate, _)) = &self.learnt {
-            gate.update(|line, _| line.limit.abandon());
+            gate.update(|paced, _| paced.limit.abandon());
         }
     }
 }

@@ -28,14 +28,14 @@ const CAUTIOUS: (f64, f64) = (0.05, 30.0);
 /// depend on the load are ignored for as long.
 const CALM: Duration = Duration::from_secs(10);
 
-pub(super) struct Window {
+pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     is_from_shedding: bool,
     /// When it was last halved. The timeouts of earlier attempts are of the old limit.
     halved: Instant,
     last_needed: Instant,
     /// In seconds.
-    latency: Option<Latency>,
+    latency: Option<LatencyEstimate>,
     timeouts_in_a_row: u32,
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
@@ -51,7 +51,7 @@ pub(super) struct Window {
 }
 
 #[derive(Clone, Copy)]
-struct Latency {
+struct LatencyEstimate {
     recent: f64,
     /// The least that `recent` has been, which is the time without a queue at the server.
     unloaded: f64,
@@ -59,7 +59,7 @@ struct Latency {
     deviation: f64,
 }
 
-impl Window {
+impl ConcurrencyLimit {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             limit: None,
@@ -116,7 +116,7 @@ impl Window {
     }
 
     fn answered(&mut self, took: f64, timeout: Option<Duration>, others: f64) {
-        let latency = self.latency.get_or_insert(Latency {
+        let latency = self.latency.get_or_insert(LatencyEstimate {
             recent: took,
             unloaded: took,
             deviation: 0.0,

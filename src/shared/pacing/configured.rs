@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Config;
-use super::queue::{Limit, Line};
+use super::queue::{Limit, PacedQueue};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Gate;
 use crate::types::{QuotaSnapshot, State};
@@ -41,7 +41,7 @@ struct Group {
 }
 
 /// Counts an attempt as in flight until it is dropped.
-pub(crate) struct Slot(pub(super) Arc<Gate<Line<Configured>>>);
+pub(crate) struct Slot(pub(super) Arc<Gate<PacedQueue<Configured>>>);
 
 impl Configured {
     pub(super) fn new(config: &Config, now: Instant) -> Self {
@@ -79,7 +79,7 @@ impl Configured {
     }
 
     /// Frees a place at the gate of a `fork` whenever one of the attempts ends that it has counted.
-    pub(super) fn count_toward(&mut self, fork: &Arc<Gate<Line<Self>>>) {
+    pub(super) fn count_toward(&mut self, fork: &Arc<Gate<PacedQueue<Self>>>) {
         self.heirs.retain(|slots| !slots.is_empty());
         self.heirs
             .push((0..self.in_flight).map(|_| Slot(fork.clone())).collect());
@@ -143,7 +143,7 @@ impl StartLog {
 }
 
 impl Limit for Configured {
-    type Pass = ();
+    type Permit = ();
 
     fn next_turn(&self, _: bool) -> Option<Instant> {
         let has_room = (self.config.max_in_flight).is_none_or(|most| self.in_flight < most);
@@ -186,9 +186,9 @@ impl Limit for Configured {
 impl Drop for Slot {
     fn drop(&mut self) {
         // Those of the heirs lock their own gates, so they are dropped after this one is free.
-        let _inherited: Vec<Self> = self.0.update(|line, _| {
-            line.limit.in_flight -= 1;
-            line.limit.heirs.iter_mut().filter_map(Vec::pop).collect()
+        let _inherited: Vec<Self> = self.0.update(|paced, _| {
+            paced.limit.in_flight -= 1;
+            paced.limit.heirs.iter_mut().filter_map(Vec::pop).collect()
         });
     }
 }

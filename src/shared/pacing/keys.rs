@@ -8,10 +8,10 @@ use std::time::Duration;
 use super::Config;
 use super::configured::Configured;
 use super::learnt::Learnt;
-use super::queue::{Limit, Line};
+use super::queue::{Limit, PacedQueue};
 use crate::rt::Instant;
 use crate::shared::Key;
-use crate::shared::changes::{Changes, Named, Reporter};
+use crate::shared::changes::{CallInfo, Changes, Reporter};
 use crate::shared::gate::Gate;
 use crate::shared::table::Table;
 use crate::sync::lock;
@@ -22,7 +22,7 @@ const NEW_KEYS_FOR_A_SWEEP: u64 = 1_024;
 
 const FORGET_ROUTE_AFTER: Duration = Duration::from_secs(60 * 60);
 
-pub(super) type PacedGate<L> = Arc<Gate<Line<L>>>;
+pub(super) type PacedGate<L> = Arc<Gate<PacedQueue<L>>>;
 
 /// The lock of a table comes before that of any gate.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Keys {
     pub(super) fn learnt_gate(
         &self,
         account: Key,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Option<PacedGate<Learnt>> {
         let fresh = || (Learnt::new(now), self.reporter(call));
@@ -67,7 +67,7 @@ impl Keys {
         &self,
         partition: Key,
         config: &Config,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Option<PacedGate<Configured>> {
         let fresh = || (Configured::new(config, now), self.reporter(call));
@@ -79,7 +79,7 @@ impl Keys {
         &self,
         account: Key,
         route: impl FnOnce() -> Key,
-        call: &dyn Named,
+        call: &dyn CallInfo,
         now: Instant,
     ) -> Option<PacedGate<Learnt>> {
         let route = self.learnt.has_buckets.load(Relaxed).then(route)?;
@@ -136,7 +136,7 @@ impl Keys {
         lock(&self.learnt.tables).0.wake_all();
     }
 
-    fn reporter(&self, call: &dyn Named) -> Reporter {
+    fn reporter(&self, call: &dyn CallInfo) -> Reporter {
         Reporter::new(
             &self.learnt.changes,
             call.name().origin,
@@ -170,10 +170,10 @@ impl<L: Limit> Gates<L> {
         let fresh = || {
             let (limit, reporter) = fresh();
             self.made += 1;
-            Gate::new(Line::new(limit, self.made, reporter))
+            Gate::new(PacedQueue::new(limit, self.made, reporter))
         };
         let is_idle = |gate: &mut PacedGate<L>| {
-            !gate.is_used() && gate.update(|line, _| line.limit.is_idle(is_full, now))
+            !gate.is_used() && gate.update(|paced, _| paced.limit.is_idle(is_full, now))
         };
         self.table.own_entry(key, now, fresh, is_idle).cloned()
     }
@@ -186,13 +186,13 @@ impl<L: Limit> Gates<L> {
 
     fn snapshot(&self, now: Instant) -> impl Iterator<Item = QuotaSnapshot> {
         let gates = self.in_order().into_iter();
-        gates.map(move |(_, gate)| gate.update(|line, queue| line.snapshot(queue, now)))
+        gates.map(move |(_, gate)| gate.update(|paced, queue| paced.snapshot(queue, now)))
     }
 
     /// From the oldest, so that a seeded run repeats.
     fn in_order(&self) -> Vec<(Key, &PacedGate<L>)> {
         let mut gates: Vec<_> = self.table.iter().map(|(key, gate)| (*key, gate)).collect();
-        gates.sort_by_cached_key(|(_, gate)| gate.update(|line, _| line.number));
+        gates.sort_by_cached_key(|(_, gate)| gate.update(|paced, _| paced.number));
         gates
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::advertised::Allowance;
-use super::concurrency_limit::Window;
-use super::queue::{Limit, Line};
+use super::advertised::AdvertisedQuota;
+use super::concurrency_limit::ConcurrencyLimit;
+use super::queue::{Limit, PacedQueue};
 use super::rate::Rate;
 use crate::classify::Quotas;
 use crate::rt::{Instant, after};
@@ -32,14 +32,14 @@ pub(super) struct Learnt {
     /// Limits the attempts in flight while nothing is known. Three answers raise it by one, so that
     /// a queue does not flood a quota that has not shown itself yet. It ends with that queue.
     ramp: Option<f64>,
-    allowance: Allowance,
+    advertised: AdvertisedQuota,
     rate: Rate,
-    window: Window,
+    concurrency: ConcurrencyLimit,
 }
 
 /// An attempt that is in flight.
 #[derive(Clone, Copy)]
-pub(super) struct Sent {
+pub(super) struct Started {
     /// How many attempts of its key have started before it.
     pub(super) number: u64,
     /// How many were in flight then.
@@ -92,19 +92,19 @@ impl Learnt {
             last_start: now,
             last_accepted: None,
             ramp: Some(FIRST_WAVE),
-            allowance: Allowance::default(),
+            advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
-            window: Window::new(now),
+            concurrency: ConcurrencyLimit::new(now),
         }
     }
 
     fn in_flight_limit(&self) -> Option<usize> {
-        let limits = self.ramp.into_iter().chain(self.window.limit());
+        let limits = self.ramp.into_iter().chain(self.concurrency.limit());
         limits.reduce(f64::min).map(|most| most as usize)
     }
 
     pub(super) fn is_overloaded(&self) -> bool {
-        self.window.limit().is_some()
+        self.concurrency.limit().is_some()
     }
 
     pub(super) fn has_accepted_since(&self, time: Instant) -> bool {
@@ -114,7 +114,7 @@ impl Learnt {
     /// Ends an attempt that was dropped.
     pub(super) fn abandon(&mut self) {
         self.forget();
-        self.allowance.spend();
+        self.advertised.spend();
     }
 
     /// Ends an attempt that has turned out to be another bucket's.
@@ -123,9 +123,9 @@ impl Learnt {
     }
 
     /// Takes on an attempt of which another gate has kept count. It is older than all of our own.
-    pub(super) fn adopt(&mut self, had_queue: bool) -> Sent {
+    pub(super) fn adopt(&mut self, had_queue: bool) -> Started {
         self.in_flight += 1;
-        Sent {
+        Started {
             number: 0,
             ahead: u32::MAX,
             is_probe: false,
@@ -134,11 +134,11 @@ impl Learnt {
     }
 }
 
-impl Line<Learnt> {
+impl PacedQueue<Learnt> {
     /// Ends an attempt, which had this `timeout` and whose call has this `max_wait`, and learns from its `reply`.
     pub(super) fn record(
         &mut self,
-        sent: Sent,
+        sent: Started,
         reply: &Reply<'_>,
         timeout: Option<Duration>,
         max_wait: Duration,
@@ -152,8 +152,8 @@ impl Line<Learnt> {
         if reply.signal == Signal::Accepted {
             learnt.last_accepted = Some(now);
         }
-        let is_explained = (learnt.allowance).record(sent.number, learnt.started, reply, max_wait);
-        (learnt.window).record(
+        let is_explained = (learnt.advertised).record(sent.number, learnt.started, reply, max_wait);
+        (learnt.concurrency).record(
             reply,
             timeout,
             [sent.ahead.into(), learnt.in_flight as f64],
@@ -177,7 +177,7 @@ impl Line<Learnt> {
 }
 
 impl Limit for Learnt {
-    type Pass = Sent;
+    type Permit = Started;
 
     const FAVOURS_URGENT: bool = true;
 
@@ -186,7 +186,7 @@ impl Limit for Learnt {
             .in_flight_limit()
             .is_none_or(|most| self.in_flight < most);
         has_room.then(|| {
-            let allowed = self.allowance.next_turn(self.in_flight, self.last_start);
+            let allowed = self.advertised.next_turn(self.in_flight, self.last_start);
             allowed
                 .unwrap_or(self.rate.created)
                 .max(self.rate.next_turn(is_urgent))
@@ -194,16 +194,16 @@ impl Limit for Learnt {
     }
 
     fn least_wait(&self, _: usize, now: Instant) -> Duration {
-        self.allowance
+        self.advertised
             .least_wait(now)
             .max(self.rate.least_wait(now))
     }
 
     fn time_to_answer(&self) -> Duration {
-        self.window.time_to_answer()
+        self.concurrency.time_to_answer()
     }
 
-    fn start(&mut self, now: Instant) -> Sent {
+    fn start(&mut self, now: Instant) -> Started {
         let (number, was_limited) = (self.started, self.rate.is_limited());
         let is_probe = self.rate.start(number, now - self.last_start, now);
         (self.started, self.last_start) = (number + 1, now);
@@ -211,7 +211,7 @@ impl Limit for Learnt {
         if was_limited && !self.rate.is_limited() {
             self.ramp = Some(FIRST_WAVE.max(2.0 * self.in_flight as f64));
         }
-        Sent {
+        Started {
             number,
             ahead: (self.in_flight - 1).try_into().unwrap_or(u32::MAX),
             is_probe,
@@ -220,7 +220,7 @@ impl Limit for Learnt {
     }
 
     fn state(&self, now: Instant) -> (State, &'static str) {
-        if self.allowance.is_spent(now) {
+        if self.advertised.is_spent(now) {
             (State::QuotaSpent, "the server says that nothing remains")
         } else if self.rate.is_closed() {
             (
@@ -241,7 +241,7 @@ impl Limit for Learnt {
 
     fn describe(&self, snapshot: &mut QuotaSnapshot) {
         (snapshot.rate, snapshot.max_in_flight) = (self.rate.limit(), self.in_flight_limit());
-        (snapshot.remaining, snapshot.in_flight) = (self.allowance.remaining(), self.in_flight);
+        (snapshot.remaining, snapshot.in_flight) = (self.advertised.remaining(), self.in_flight);
     }
 
     fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool {

@@ -1,7 +1,7 @@
 //! Pacing: unsent attempts wait until a server's quota or capacity has room for them.
 //!
-//! An attempt passes up to two gates, each with a [`line::Line`] as its rule. The first has what was
-//! [`learnt`] of its key, from three sources: [`allowance`], [`rate`] and [`window`]. The second
+//! An attempt passes up to two gates, each with a [`paced::PacedQueue`] as its rule. The first has what was
+//! [`learnt`] of its key, from three sources: [`advertised`], [`rate`] and [`concurrency`]. The second
 //! has the limits that the user has [`configured`], if there are any.
 
 mod advertised;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::call::Timing;
-pub(super) use self::call::{Paced, Pass};
+pub(super) use self::call::{Paced, PacingPermit};
 pub(super) use self::configured::Slot;
 use self::keys::Keys;
 pub(crate) use self::learnt::{Reply, Signal};

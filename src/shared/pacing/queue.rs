@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::rt::{Instant, after, earlier};
 use crate::shared::changes::Reporter;
-use crate::shared::gate::{Answer, Queue, Rule, Standing};
+use crate::shared::gate::{Answer, Queue, QueuePolicy, WaiterState};
 use crate::types::{QuotaSnapshot, State};
 
 /// What a rejected call is told to wait, if nothing better is known.
@@ -17,7 +17,7 @@ const URGENT: Duration = Duration::from_secs(5);
 /// Says when the next attempt may start.
 pub(super) trait Limit: Send + 'static {
     /// What an attempt holds while it runs.
-    type Pass;
+    type Permit;
 
     const FAVOURS_URGENT: bool = false;
 
@@ -32,7 +32,7 @@ pub(super) trait Limit: Send + 'static {
         Duration::ZERO
     }
 
-    fn start(&mut self, now: Instant) -> Self::Pass;
+    fn start(&mut self, now: Instant) -> Self::Permit;
 
     /// Its state, and the reason for that.
     fn state(&self, now: Instant) -> (State, &'static str);
@@ -45,9 +45,9 @@ pub(super) trait Limit: Send + 'static {
 }
 
 /// A first in, first out queue in front of a [`Limit`].
-pub(super) struct Line<L> {
+pub(super) struct PacedQueue<L> {
     pub(super) limit: L,
-    /// Orders the lines by age.
+    /// Orders the queues by age.
     pub(super) number: u64,
     pub(super) reporter: Reporter,
     /// No waiter has to leave before this time.
@@ -55,8 +55,8 @@ pub(super) struct Line<L> {
 }
 
 /// An attempt that asks to go.
-pub(super) struct Request<'a> {
-    pub(super) stay: Stay,
+pub(super) struct PacedRequest<'a> {
+    pub(super) bounds: WaitBounds,
     /// Asks all that comes after this gate. The turn is taken only if that lets the attempt go too.
     pub(super) may_go_on: &'a mut dyn FnMut() -> bool,
     /// Set to how many calls are ahead of one that has to wait.
@@ -65,7 +65,7 @@ pub(super) struct Request<'a> {
 
 /// How long a call can stay in a queue.
 #[derive(Clone, Copy)]
-pub(super) struct Stay {
+pub(super) struct WaitBounds {
     /// `None` for a hedge, which never queues.
     pub(super) leave_by: Option<Instant>,
     /// When its answer must have arrived.
@@ -80,24 +80,24 @@ pub(super) struct Stay {
     pub(super) has_passed: bool,
 }
 
-impl Stay {
+impl WaitBounds {
     /// From when a call with this `deadline` is urgent.
     pub(super) fn urgent_from(deadline: Option<Instant>, now: Instant) -> Option<Instant> {
         Some(deadline?.checked_sub(URGENT).unwrap_or(now))
     }
 }
 
-impl<'a> Request<'a> {
-    pub(super) fn new(stay: Stay, may_go_on: &'a mut dyn FnMut() -> bool) -> Self {
+impl<'a> PacedRequest<'a> {
+    pub(super) fn new(bounds: WaitBounds, may_go_on: &'a mut dyn FnMut() -> bool) -> Self {
         Self {
-            stay,
+            bounds,
             may_go_on,
             ahead: 0,
         }
     }
 }
 
-impl<L: Limit> Line<L> {
+impl<L: Limit> PacedQueue<L> {
     pub(super) fn new(limit: L, number: u64, reporter: Reporter) -> Self {
         Self {
             limit,
@@ -149,12 +149,12 @@ impl<L: Limit> Line<L> {
     }
 }
 
-impl<L: Limit> Rule for Line<L> {
-    type Request<'a> = Request<'a>;
-    type Pass = L::Pass;
+impl<L: Limit> QueuePolicy for PacedQueue<L> {
+    type Request<'a> = PacedRequest<'a>;
+    type Permit = L::Permit;
 
-    fn lane(&self, request: &Request<'_>) -> usize {
-        usize::from(L::FAVOURS_URGENT && request.stay.is_urgent)
+    fn lane(&self, request: &PacedRequest<'_>) -> usize {
+        usize::from(L::FAVOURS_URGENT && request.bounds.is_urgent)
     }
 
     fn next_turn(&self, lane: usize) -> Option<Instant> {
@@ -163,22 +163,22 @@ impl<L: Limit> Rule for Line<L> {
 
     fn admit(
         &mut self,
-        request: &mut Request<'_>,
-        standing: Standing,
+        request: &mut PacedRequest<'_>,
+        status: WaiterState,
         queue: &mut Queue,
         now: Instant,
-    ) -> Answer<L::Pass> {
-        let (stay, is_inside) = (request.stay, standing != Standing::Outside);
+    ) -> Answer<L::Permit> {
+        let (bounds, is_inside) = (request.bounds, status != WaiterState::Outside);
         let others = queue.len() - usize::from(is_inside);
-        let last_chance = (stay.deadline).map(|end| {
+        let last_chance = (bounds.deadline).map(|end| {
             let needed = self.limit.time_to_answer();
             end.checked_sub(needed).unwrap_or(now)
         });
         // A call that goes without queueing is sent however little time it has, as without pacing.
         let is_hopeless = is_inside && last_chance.is_some_and(|last| last < now);
-        let leave_by = stay.leave_by.and(earlier(stay.leave_by, last_chance));
+        let leave_by = bounds.leave_by.and(earlier(bounds.leave_by, last_chance));
         let is_due = is_inside && leave_by <= Some(now);
-        let is_first = others == 0 || standing == Standing::Offered || stay.has_passed || is_due;
+        let is_first = others == 0 || status == WaiterState::Offered || bounds.has_passed || is_due;
 
         let turn = self.next_turn(self.lane(request));
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
@@ -187,14 +187,14 @@ impl<L: Limit> Rule for Line<L> {
                 false => Answer::WhenReady,
             };
         }
-        request.ahead = if stay.has_place { 0 } else { others };
+        request.ahead = if bounds.has_place { 0 } else { others };
         let wait = self.limit.least_wait(request.ahead, now);
-        let has_room = is_inside || others < stay.max_queued;
+        let has_room = is_inside || others < bounds.max_queued;
         match leave_by {
             Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
                 self.first_to_leave = earlier(self.first_to_leave, Some(latest));
-                let urgent_from = Stay::urgent_from(stay.deadline, now);
-                let urgent_from = urgent_from.filter(|_| L::FAVOURS_URGENT && !stay.is_urgent);
+                let urgent_from = WaitBounds::urgent_from(bounds.deadline, now);
+                let urgent_from = urgent_from.filter(|_| L::FAVOURS_URGENT && !bounds.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }
             _ => {

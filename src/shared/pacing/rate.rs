@@ -6,7 +6,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::learnt::{Reply, Sent};
+use super::learnt::{Reply, Started};
 use crate::rt::{Instant, after};
 use crate::shared::Pause;
 
@@ -50,7 +50,7 @@ const TRIAL_ENDS_AT: f64 = 3.0;
 
 pub(super) struct Rate {
     pub(super) created: Instant,
-    limit: Option<Curve>,
+    limit: Option<Cubic>,
     /// However slow the limit, turns are no further apart than this.
     longest_interval: Duration,
     next_turn: Instant,
@@ -59,9 +59,9 @@ pub(super) struct Rate {
     has_closed: bool,
     /// The refusals of attempts before this one are of an earlier rate.
     first_current: u64,
-    round: Tally,
+    round: Counts,
     /// All since the gate last opened.
-    since_opening: Tally,
+    since_opening: Counts,
     run: Run,
     trial: Option<Trial>,
     noise: Option<Noise>,
@@ -69,14 +69,14 @@ pub(super) struct Rate {
 
 /// A rate that returns quickly to the last good one, passes it slowly, and then grows ever faster.
 #[derive(Clone, Copy)]
-struct Curve {
+struct Cubic {
     good: f64,
     /// The seconds of use since the cut. At low rates they count for less, since a round is long.
     age: f64,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct Counts {
     sent: u32,
     refused: u32,
     span: Duration,
@@ -101,16 +101,16 @@ struct Run {
 /// Finds out whether slowing down lowers the share that is refused.
 #[derive(Default)]
 struct Trial {
-    limit_before: Option<Curve>,
-    fast: Tally,
-    slow: Tally,
+    limit_before: Option<Cubic>,
+    fast: Counts,
+    slow: Counts,
 }
 
 /// Refusals that our rate does not cause.
 struct Noise {
     /// The trial, and all rounds since.
-    tested: Tally,
-    since: Tally,
+    tested: Counts,
+    since: Counts,
     until: Instant,
 }
 
@@ -125,8 +125,8 @@ impl Rate {
             closed: None,
             has_closed: false,
             first_current: 0,
-            round: Tally::default(),
-            since_opening: Tally::default(),
+            round: Counts::default(),
+            since_opening: Counts::default(),
             run: Run::default(),
             trial: None,
             noise: None,
@@ -135,7 +135,7 @@ impl Rate {
 
     /// Attempts a second.
     pub(super) fn limit(&self) -> Option<f64> {
-        self.limit.map(Curve::rate)
+        self.limit.map(Cubic::rate)
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -187,16 +187,16 @@ impl Rate {
         self.round.sent = self.round.sent.saturating_add(1);
         self.since_opening.count();
 
-        if let Some((curve, interval)) = self.limit.as_mut().zip(interval) {
-            curve.age += curve.step();
+        if let Some((cubic, interval)) = self.limit.as_mut().zip(interval) {
+            cubic.age += cubic.step();
             self.next_turn = next(self.next_turn, interval, BURST);
             self.limit
-                .take_if(|curve| curve.rate() > curve.good * LIFTED_AT);
+                .take_if(|cubic| cubic.rate() > cubic.good * LIFTED_AT);
         }
         false
     }
 
-    pub(super) fn refused(&mut self, sent: Sent, reply: &Reply<'_>, max_wait: Duration) {
+    pub(super) fn refused(&mut self, sent: Started, reply: &Reply<'_>, max_wait: Duration) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
         if !sent.is_probe {
@@ -204,7 +204,7 @@ impl Rate {
             let is_current = sent.number >= self.first_current;
             self.round.refused = self.round.refused.saturating_add(is_current.into());
             let limit = self.limit.as_mut().filter(|_| self.noise.is_none());
-            limit.into_iter().for_each(Curve::hesitate);
+            limit.into_iter().for_each(Cubic::hesitate);
             // Among many refusals, short runs come by chance.
             let length = if self.noise.is_some() { 3 * RUN } else { RUN };
             if self.closed.is_none() && self.run.add(sent.number, length) {
@@ -231,7 +231,7 @@ impl Rate {
     /// Opens the gate after a good probe, when so many attempts have `started`.
     ///
     /// Returns whether it has opened with only a guess at the rate: the first may include a burst.
-    pub(super) fn accepted(&mut self, sent: Sent, started: u64, reply: &Reply<'_>) -> bool {
+    pub(super) fn accepted(&mut self, sent: Started, started: u64, reply: &Reply<'_>) -> bool {
         let is_free = sent.is_probe && self.least_wait(reply.ended).is_zero();
         let Some(closed) = self.closed.take_if(|_| is_free) else {
             return false;
@@ -242,8 +242,8 @@ impl Rate {
         if cycle.sent > cycle.refused {
             // A bucket that small may have been full for most of the wait.
             let is_rough = cycle.sent - cycle.refused < ROUND.0;
-            let curve = Curve::new(cycle.accepted_rate());
-            self.limit = Some(if is_rough { curve.hurried() } else { curve });
+            let cubic = Cubic::new(cycle.accepted_rate());
+            self.limit = Some(if is_rough { cubic.hurried() } else { cubic });
         }
         self.since_opening.count();
         (self.run, self.trial) = (Run::starting_at(started), None);
@@ -255,7 +255,7 @@ impl Rate {
         let round = mem::take(&mut self.round);
         self.noise.take_if(|noise| !noise.explains(round, now));
         let is_refused = self.noise.is_none() && round.share() > TOLERATED;
-        let has_settled = self.limit.is_none_or(|curve| curve.age > TRIAL_ENDS_AT);
+        let has_settled = self.limit.is_none_or(|cubic| cubic.age > TRIAL_ENDS_AT);
         self.trial.take_if(|_| has_settled);
         let slowdown = SLOWDOWN[usize::from(self.has_closed)];
         if let Some(mut trial) = self
@@ -266,7 +266,7 @@ impl Rate {
             self.limit = trial.limit_before;
             self.noise = Some(Noise {
                 tested: trial.slow,
-                since: Tally::default(),
+                since: Counts::default(),
                 until: after(now, NOISE_LASTS.1),
             });
         } else if is_refused && !self.trial.as_ref().is_some_and(Trial::is_undecided) {
@@ -276,18 +276,18 @@ impl Rate {
                 ..Trial::default()
             });
             let least = round.rate() * KEPT / CUT_TO;
-            self.limit = Some(Curve::new(round.accepted_rate().max(least)));
+            self.limit = Some(Cubic::new(round.accepted_rate().max(least)));
             self.begin(number, now);
         }
     }
 
     /// Begins a new rate with the attempt of this `number`.
     fn begin(&mut self, number: u64, now: Instant) {
-        (self.first_current, self.next_turn, self.round) = (number, now, Tally::default());
+        (self.first_current, self.next_turn, self.round) = (number, now, Counts::default());
     }
 }
 
-impl Curve {
+impl Cubic {
     fn new(good: f64) -> Self {
         Self {
             good: good.max(SLOWEST),
@@ -322,7 +322,7 @@ impl Curve {
     }
 }
 
-impl Tally {
+impl Counts {
     /// Counts an attempt. Past the range of the counts, it starts again.
     fn count(&mut self) {
         match self.sent.checked_add(1) {
@@ -390,7 +390,7 @@ impl Run {
 
 impl Trial {
     /// Adds a `round`. Returns whether it is now clear that our rate is not the cause of the refusals.
-    fn shows_noise(&mut self, round: Tally, slowdown: f64) -> bool {
+    fn shows_noise(&mut self, round: Counts, slowdown: f64) -> bool {
         if self.fast.sent < TRIAL_ATTEMPTS / 2 {
             self.fast.add(round);
         } else if round.rate() < self.fast.rate() * slowdown {
@@ -416,7 +416,7 @@ impl Trial {
 
 impl Noise {
     /// Whether the share that is refused has stayed the same, now that the rate is up again.
-    fn explains(&mut self, round: Tally, now: Instant) -> bool {
+    fn explains(&mut self, round: Counts, now: Instant) -> bool {
         self.since.add(round);
         let is_recent = now < self.until || self.since.sent < NOISE_LASTS.0;
         is_recent && !round.exceeds(self.tested) && !self.since.exceeds(self.tested)
