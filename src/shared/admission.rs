@@ -22,9 +22,7 @@ use super::health::check::Passed;
 use super::holds::Holds;
 use super::pacing::{Paced, PacingPermit};
 use super::permit::{Admission, Candidate, Ended, Forecast, OutageWait, Permit};
-use super::{
-    Endpoints, Feedback, Key, Limits, Pause, Scope, Timing, TrailingVerdict, Verdict, pacing,
-};
+use super::{Endpoints, Feedback, Key, Limits, Pause, Scope, Timing, TrailingVerdict, Verdict};
 use crate::rt::{Instant, after};
 use crate::sync::lock;
 use crate::types::{Outcome, StateChange, Tier, TierPin, UriText};

@@ -10,14 +10,15 @@
 //! and its proofs too if its [`Identity`] is certain. Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
 //! proof are its own.
 
+mod frame;
 pub(super) mod identity;
 pub(super) mod link;
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use self::frame::{Frame, Streaming};
 use self::identity::Identity;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
@@ -31,47 +32,6 @@ use crate::types::{Likeness, Outcome, Report, TierPin};
 
 /// An operation that writes to this many tiers is not repeated.
 const MAX_PINS: usize = 64;
-
-thread_local! {
-    /// Every poll of an attempt sets these two, so they are plain values with nothing to drop.
-    static CURRENT: Cell<Current> = const { Cell::new(Current::Nothing) };
-    static FRAME: Cell<Option<Frame>> = const { Cell::new(None) };
-    /// What that attempt's call shares with its inner calls. The first of them makes it.
-    static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
-    /// The policy of the innermost retry layer whose running attempt streams its body.
-    static STREAMING: Cell<Option<Policy>> = const { Cell::new(None) };
-}
-
-/// The attempt that this thread is running.
-#[derive(Clone, Copy)]
-struct Frame {
-    id: u32,
-    identity: Identity,
-    /// How many attempts its call has spent besides this one.
-    spent: u32,
-    /// Names the pacing that it has passed.
-    paced: Option<PacingId>,
-}
-
-/// Which of the other thread-locals count.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Current {
-    Nothing,
-    /// The attempt in `FRAME`.
-    Attempt,
-    /// The same, and its call has a value in `SHARED`.
-    Linked,
-}
-
-/// Boxed, since it is large and rare.
-type Enclosing = Box<(Current, Option<Frame>)>;
-
-/// Puts the `enclosing` frame back, even after a panic, and returns what is `shared` to its call.
-/// Until then, `shared` has that of the enclosing frame.
-struct Restore<'a> {
-    enclosing: Option<Enclosing>,
-    shared: &'a mut Option<Arc<Mutex<Shared>>>,
-}
 
 /// One call's links to the call around it, and to those inside it.
 #[derive(Default)]
@@ -210,36 +170,27 @@ impl Nesting {
         work: impl FnOnce() -> T,
     ) -> T {
         let _entered = attempt.span.as_ref().map(|span| span.enter());
-        let _streaming = attempt.upload.as_ref().map(|_| Streaming::enter(spec));
-        let enclosing = match CURRENT.replace(Current::Attempt) {
-            Current::Nothing => None,
-            running => Some(Box::new((running, FRAME.get()))),
-        };
-        FRAME.set(Some(Frame {
+        let _streaming = attempt
+            .upload
+            .as_ref()
+            .map(|_| Streaming::enter(spec.rules.policy_of_layer()));
+        let frame = Frame {
             id: attempt.id,
             identity: spec.identity,
             spent: spent.saturating_sub(1),
             paced: spec.scope.pacing,
-        }));
-        if enclosing.is_some() || self.outer.is_some() || self.inner.is_some() {
-            self.share();
+        };
+        if self.outer.is_some() || self.inner.is_some() {
+            self.pass_on(&frame);
         }
-        let shared = &mut self.inner;
-        let _restore = Restore { enclosing, shared };
+        let _restore = frame.enter(&mut self.inner);
         work()
     }
 
-    /// Puts what it shares with its inner calls in `SHARED`, with all that it knows by now.
-    fn share(&mut self) {
-        if let Some(frame) = FRAME
-            .get()
-            .filter(|_| self.outer.is_some() || self.inner.is_some())
-        {
-            let outer = self.around();
-            lock(self.inner.get_or_insert_default()).pass_on(&frame, outer);
-            CURRENT.set(Current::Linked);
-        }
-        swap_shared(&mut self.inner);
+    /// Tells its inner calls all that it knows by now.
+    fn pass_on(&mut self, frame: &Frame) {
+        let outer = self.around();
+        lock(self.inner.get_or_insert_default()).pass_on(frame, outer);
     }
 
     /// The extension for the attempt `id`, if this call has met an inner one before.
@@ -436,7 +387,7 @@ impl Drop for Link {
 impl OuterAttempt {
     /// Whether an attempt is running on this thread.
     pub(crate) fn is_running() -> bool {
-        CURRENT.get() != Current::Nothing
+        frame::is_running()
     }
 
     /// Whether the call of this `spec` is made or polled inside an attempt.
@@ -446,24 +397,17 @@ impl OuterAttempt {
 
     /// The policy whose replay limits cover the stream that is being sent on this thread.
     pub(crate) fn streaming_policy() -> Option<Policy> {
-        let read =
-            |it: &Cell<Option<Policy>>| it.take().inspect(|policy| it.set(Some(policy.clone())));
-        STREAMING.try_with(read).ok()?
+        Streaming::policy()
     }
 
     /// The attempt that is running on this thread.
     pub(super) fn current() -> Option<Self> {
-        let (frame, mut slot) = (Self::is_running().then(|| FRAME.get())??, None);
-        swap_shared(&mut slot);
-        let shared = slot.get_or_insert_with(|| {
+        let make = |frame: &Frame| {
             let mut shared = Shared::default();
-            shared.pass_on(&frame, Known::default());
+            shared.pass_on(frame, Known::default());
             Arc::new(Mutex::new(shared))
-        });
-        let attempt = Self::open(shared, frame.id);
-        swap_shared(&mut slot);
-        CURRENT.set(Current::Linked);
-        Some(attempt)
+        };
+        frame::link(make).map(|(shared, id)| Self::open(&shared, id))
     }
 
     /// Changes the note on where its request is, unless it has ended, or `request` may be another.
@@ -500,41 +444,6 @@ impl OuterAttempt {
         lock(shared).attempts.entry(id).or_default();
         Self(shared.clone(), id)
     }
-}
-
-impl Drop for Restore<'_> {
-    #[inline] // It runs after each poll, and mostly does nothing.
-    fn drop(&mut self) {
-        let own = CURRENT.replace(Current::Nothing);
-        if own == Current::Linked || self.enclosing.is_some() {
-            swap_shared(self.shared);
-        }
-        if let Some((running, frame)) = self.enclosing.as_deref() {
-            CURRENT.set(*running);
-            FRAME.set(*frame);
-        }
-    }
-}
-
-/// Puts the enclosing value of `STREAMING` back.
-struct Streaming(Option<Policy>);
-
-impl Streaming {
-    fn enter(spec: &CallSpec) -> Self {
-        let policy = Some(spec.rules.policy_of_layer());
-        Self(STREAMING.try_with(|it| it.replace(policy)).ok().flatten())
-    }
-}
-
-impl Drop for Streaming {
-    fn drop(&mut self) {
-        let _ = STREAMING.try_with(|it| it.set(self.0.take()));
-    }
-}
-
-/// A thread that is ending has lost the variable, and then links no calls.
-fn swap_shared(other: &mut Option<Arc<Mutex<Shared>>>) {
-    let _ = SHARED.try_with(|shared| *other = shared.replace(other.take()));
 }
 
 /// Whether the policy says no to a repeat, rather than just not knowing that one is safe.
