@@ -268,12 +268,15 @@ impl Call {
         match admission {
             Admission::Go(_) => {}
             Admission::WhenReady => self.deadlines.resume(now),
-            Admission::Queued(until, uncounted) => {
+            Admission::Queued {
+                until,
+                suspended_until,
+            } => {
                 if self.ledger.join_queue(now) {
                     self.recorder.shared_state(&self.spec, &self.limits);
                     self.recorder.queued(&self.spec, &self.ledger, until - now);
                 }
-                self.deadlines.suspend(uncounted);
+                self.deadlines.suspend(suspended_until);
                 self.next = Next::Queue(until);
             }
             Admission::Paused => self.sleep_through_pause(now),

@@ -1,6 +1,7 @@
 //! One call without I/O. Every rule of stopping, waiting and retrying is here.
 //!
-//! Start with [`Call`], which has the loop.
+//! A call starts as a small `first` attempt. If that is not a plain success, it grows into a [`Call`],
+//! whose loop is in `machine`.
 
 mod attempt;
 mod deadlines;

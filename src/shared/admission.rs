@@ -179,7 +179,10 @@ impl Stages {
         let (waiter, until) = &mut **self.unresolved.insert(waiter.unwrap_or_else(fresh));
         waiter.move_to(gate);
         Some(match waiter.admit(until, now) {
-            Answer::Wait(until) => Admission::Queued(until, ready_by),
+            Answer::Wait(until) => Admission::Queued {
+                until,
+                suspended_until: ready_by,
+            },
             _ => Admission::Unresolved,
         })
     }
@@ -226,11 +229,17 @@ impl Stages {
             (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
             (Answer::Wait(until), _) => {
                 self.circuit.iter_mut().for_each(|it| it.waiter().leave());
-                Admission::Queued(until, Some(until))
+                Admission::Queued {
+                    until,
+                    suspended_until: Some(until),
+                }
             }
             (_, Answer::Wait(until)) => {
                 self.paced.iter_mut().for_each(|paced| paced.leave());
-                Admission::Queued(until, self.ready_by(now))
+                Admission::Queued {
+                    until,
+                    suspended_until: self.ready_by(now),
+                }
             }
             _ => Admission::WhenReady,
         })

@@ -1,4 +1,6 @@
-//! All state that calls share, behind one interface: [`Limits`].
+//! All state that calls share. A policy has it as [`Limits`], and a call reaches it through [`CallLimits`].
+//!
+//! Start with `admission`, which has the stages of one attempt in order. Each folder is one mechanism.
 
 mod admission;
 mod balance;

@@ -41,9 +41,13 @@ pub(crate) enum Admission {
     WhenReady,
     /// A server has asked for a wait that holds this call too.
     Paused,
-    /// It has a place in a queue. Ask again when it is offered the turn, or at the first time. The
-    /// default total timeout does not run before the second.
-    Queued(Instant, Option<Instant>),
+    /// It has a place in a queue, and asks again when it is offered the turn.
+    Queued {
+        /// When it asks again if no offer has come.
+        until: Instant,
+        /// The default total timeout does not run before this.
+        suspended_until: Option<Instant>,
+    },
     /// Pacing has no turn for it in time, or no room.
     Deferred,
     /// The name of the endpoints has had no address in time.

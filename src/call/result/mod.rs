@@ -1,4 +1,7 @@
 //! What the result of an attempt means for its call.
+//!
+//! `classifier` reads the result, `inner` corrects that for the calls inside the attempt, and `verdict`
+//! tells the shared limits what it shows of the server.
 
 pub(super) mod classifier;
 pub(super) mod failure;

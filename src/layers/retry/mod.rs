@@ -1,4 +1,4 @@
-//! The layer and its service.
+//! The retry layer and its service.
 
 pub(super) mod future;
 pub(super) mod in_flight;

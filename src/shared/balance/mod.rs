@@ -1,4 +1,8 @@
-//! The user's list of endpoints.
+//! Load balancing: the power of two choices (Mitzenmacher, 1996) over peak-EWMA latency, as in Finagle
+//! and tower, with outlier ejection as in Envoy.
+//!
+//! It is part of the retry layer because only that knows which endpoints a call has tried, and in which
+//! tier a write may have been applied. This file has the user's handle, and `balancer` the state.
 
 pub(super) mod balancer;
 pub(super) mod choice;

@@ -1,4 +1,7 @@
-//! The rule for the gate of one origin, or of one of its routes.
+//! The state machine of one circuit, for an origin or one of its routes. It is the policy of a gate.
+//!
+//! It is closed, or has an outage in which only probes go. There is no half-open state that lets a share
+//! of calls through, since a failed probe may lose a write.
 
 use std::time::Duration;
 

@@ -1,4 +1,8 @@
-//! The circuit breaker, which holds calls while their origin is down.
+//! The circuit breaker. It opens after a run of failures, and closes after a good probe.
+//!
+//! The usual breaker rejects calls while it is open. This one first holds them, unsent, because most
+//! outages are restarts of a few seconds, and a write without a key survives only if it never left.
+//! `circuits` picks the circuit of a call, `circuit` is its state machine, and `slow_start` releases the backlog.
 
 pub(super) mod circuit;
 pub(super) mod circuits;

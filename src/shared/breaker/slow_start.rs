@@ -1,4 +1,4 @@
-//! The pace at which held calls leave once their origin is back.
+//! Slow start (RFC 5681, section 3.1) for the calls that were held, once their origin is back.
 //!
 //! New calls go at once, so the backlog may take only the capacity that is left. Like TCP, it finds
 //! that with a window of attempts in flight. The window grows with each answer, and shrinks when

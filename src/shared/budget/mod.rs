@@ -1,4 +1,7 @@
-//! The limit on extra load, which all calls to one origin share.
+//! The retry budget: successes earn retries, as in Finagle's and tower's budgets, and a token bucket adds a reserve.
+//!
+//! A limit on the attempts of each call is not enough. In an outage every call would use all of its
+//! attempts, and so multiply the load just when the server can take it least.
 
 pub(super) mod account;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]

@@ -1,4 +1,6 @@
-//! What the result of an attempt shows of its server's health.
+//! What the breaker and ejection have in common: the verdict on a result, routes, probes and health checks.
+//!
+//! Both must tell a failing server from one failing route, or they would hold calls that work.
 
 pub(super) mod check;
 pub(super) mod probes;

@@ -1,4 +1,4 @@
-//! The first source of pacing: what the server says remains of its quotas.
+//! What the server says remains of its quotas. It lets calls wait before any of them is refused.
 //!
 //! Answers arrive out of order. Of two counts whose attempts ran at the same time, the lower is
 //! taken as the newer. A higher count is believed only if its attempt started after the lower one

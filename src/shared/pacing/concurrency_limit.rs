@@ -1,4 +1,4 @@
-//! The third source of pacing: a limit on attempts in flight, which is learnt from overload.
+//! An adaptive limit on attempts in flight. It grows with each answer, and overload lowers it (AIMD).
 //!
 //! Timeouts and 503s have other causes too, such as a route that hangs, and holding calls back would
 //! then only lose more of them. So each counts only with further signs of load.

@@ -1,4 +1,6 @@
-//! The limits that the user has stated: `at_most` and `max_in_flight`.
+//! The limits that the user has stated: a sliding log for each `at_most`, and a count for `max_in_flight`.
+//!
+//! A token bucket would be smaller, but lets up to twice the limit through in one period.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

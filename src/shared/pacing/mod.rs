@@ -1,8 +1,10 @@
 //! Pacing: unsent attempts wait until a server's quota or capacity has room for them.
 //!
-//! An attempt passes up to two gates, each with a [`paced::PacedQueue`] as its rule. The first has what was
-//! [`learnt`] of its key, from three sources: [`advertised`], [`rate`] and [`concurrency`]. The second
-//! has the limits that the user has [`configured`], if there are any.
+//! Retries alone cannot get a batch through a rate limit, since each call finds the limit for itself and
+//! spends its attempts on that. An attempt passes up to two gates, each with a [`queue::PacedQueue`]:
+//!
+//! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], and a [`concurrency_limit`].
+//! 2. The limits that the user has [`configured`], if there are any.
 
 mod advertised;
 mod call;

@@ -1,4 +1,4 @@
-//! The rule of a paced gate: who goes, who waits and who is rejected, whatever the limit is.
+//! The policy of a paced gate, whatever its limit is: first in, first out, with bounds on the wait and the length.
 
 use std::time::Duration;
 

@@ -1,7 +1,8 @@
-//! The second source of pacing: a rate that is learnt from refusals.
+//! A rate that is learnt from refusals: a multiplicative cut, and growth along a cubic, after TCP's CUBIC (RFC 9438).
 //!
-//! Attempts are judged in rounds, and too many refusals in one cut the rate. A run of refusals
-//! closes the gate until a probe gets through.
+//! It serves where a server states no quota. The cubic stays near the last good rate for long, so few
+//! attempts are refused. Attempts are judged in rounds, and too many refusals in one cut the rate. A
+//! run of refusals closes the gate until a probe gets through.
 
 use std::mem;
 use std::time::Duration;

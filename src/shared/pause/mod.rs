@@ -1,4 +1,7 @@
-//! Waits that a server named, for one call or for all calls that share a key.
+//! Waits that a server has asked for, as with `Retry-After` (RFC 9110, section 10.2.3).
+//!
+//! A wait always holds the call that got it. With `shared_pause` it holds all calls with the same key,
+//! since each of them would otherwise spend a request to learn the same.
 
 pub(super) mod waits;
 
