@@ -321,3 +321,79 @@ impl<R: QueuePolicy> Wake for TimerWaker<R> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+    use crate::testing::{ms, secs};
+
+    /// Lets one attempt go each second, from this time on.
+    struct EachSecond(Instant);
+
+    impl QueuePolicy for EachSecond {
+        type Request<'a> = ();
+        type Permit = ();
+
+        fn next_turn(&self, _: usize) -> Option<Instant> {
+            Some(self.0)
+        }
+
+        fn admit(
+            &mut self,
+            (): &mut (),
+            status: WaiterState,
+            _: &mut Queue,
+            now: Instant,
+        ) -> Answer<()> {
+            if status != WaiterState::Offered || now < self.0 {
+                return Answer::Wait(now + secs(60));
+            }
+            self.0 = now + secs(1);
+            Answer::Go(())
+        }
+    }
+
+    /// Three waiters, in the order of their arrival, at a gate whose first turn is in a second.
+    fn waiters() -> ([Waiter<EachSecond>; 3], Instant) {
+        let start = Instant::now();
+        let gate = Gate::new(EachSecond(start + secs(1)));
+        ([(); 3].map(|()| Waiter::new(gate.clone())), start)
+    }
+
+    /// When the waiter gets through.
+    async fn pass(waiter: &mut Waiter<EachSecond>) -> Instant {
+        while let Answer::Wait(_) = waiter.admit(&mut (), Instant::now()) {
+            poll_fn(|cx| waiter.poll_offer(cx)).await;
+        }
+        Instant::now()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn waiters_go_in_the_order_of_their_ids_and_a_retry_keeps_its_place() {
+        let ([mut a, mut b, mut c], start) = waiters();
+        let twice = async { [pass(&mut a).await, pass(&mut a).await] };
+        let (c, b, a) = tokio::join!(pass(&mut c), pass(&mut b), twice);
+        assert_eq!(
+            [a[0], a[1], b, c].map(|at| at - start),
+            [1, 2, 3, 4].map(secs)
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_offer_that_is_not_taken_passes_on() {
+        let ([mut asleep, mut next, _], start) = waiters();
+        asleep.admit(&mut (), start);
+        assert!(
+            asleep
+                .poll_offer(&mut Context::from_waker(Waker::noop()))
+                .is_pending()
+        );
+        assert_eq!(pass(&mut next).await - start, ms(1_000) + OFFER_TIME);
+
+        let gate = next.gate.clone();
+        drop(asleep);
+        assert_eq!(gate.update(|_, queue| queue.len()), 0);
+    }
+}

@@ -456,3 +456,59 @@ fn forbids_repeating(spec: &CallSpec) -> bool {
     rules.safety == Safety::Forbidden
         || (!rules.is_repeatable() && is_usually_safe(IdempotencyRules::default()))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::body::Upload;
+    use crate::shared::{Key, Permit};
+
+    fn spec(uri: &str) -> CallSpec {
+        let mut request = http::Request::get(uri).body(()).unwrap();
+        CallSpec::of_request(&mut request, Policy::new(), Key::default(), Instant::now())
+    }
+
+    fn inside<T>(nesting: &mut Nesting, uri: &str, spent: u32, work: impl FnOnce() -> T) -> T {
+        let attempt = RunningAttempt::new(
+            0,
+            false,
+            Permit::default(),
+            Upload::InMemory(0),
+            Instant::now(),
+        );
+        nesting.enter(&spec(uri), &attempt, spent, work)
+    }
+
+    fn joined(uri: &str) -> Nesting {
+        let mut nesting = Nesting::default();
+        nesting.join(&spec(uri));
+        nesting
+    }
+
+    #[test]
+    fn only_the_first_call_with_the_same_target_shares_the_attempts() {
+        let mut outer = Nesting::default();
+        let calls = inside(&mut outer, "/a", 3, || ["/b", "/a", "/a"].map(joined));
+        let seen = calls.map(|call| (call.is_side_call(), call.around().attempts));
+        assert_eq!(seen, [(true, 0), (false, 2), (true, 0)]);
+        assert!(outer.has_inner() && !joined("/a").is_inner());
+    }
+
+    #[test]
+    fn the_enclosing_attempt_runs_again_after_an_inner_one_even_if_that_panics() {
+        let (mut outer, mut middle) = (Nesting::default(), Nesting::default());
+        let after = inside(&mut outer, "/a", 1, || {
+            let panics = AssertUnwindSafe(|| {
+                inside(&mut middle, "/b", 1, || {
+                    panic!("{}", joined("/b").is_inner())
+                })
+            });
+            assert!(catch_unwind(panics).is_err());
+            joined("/a")
+        });
+        assert!(after.is_inner() && !after.is_side_call());
+        assert!(outer.has_inner() && middle.has_inner() && !OuterAttempt::is_running());
+    }
+}

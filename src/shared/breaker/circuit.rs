@@ -394,3 +394,122 @@ impl Outage {
         probe
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::shared::Breaker;
+    use crate::testing::ms;
+
+    /// A circuit that three failures open. Its times are milliseconds from the start.
+    struct Bench {
+        circuit: Circuit,
+        params: CircuitParams,
+        start: Instant,
+    }
+
+    impl Bench {
+        fn new() -> Self {
+            let (reporter, start) = (
+                Reporter::new(&Arc::default(), "a", State::CircuitClosed),
+                Instant::now(),
+            );
+            let params = CircuitParams {
+                config: *Breaker::new().failures(3).config(),
+                has_check: false,
+                waits_for_ready: false,
+                patient_until: None,
+            };
+            Self {
+                circuit: Circuit::new(reporter, None, start),
+                params,
+                start,
+            }
+        }
+
+        fn record(&mut self, verdict: Verdict, started: u64, ended: u64) {
+            let (started, ended) = (self.start + ms(started), self.start + ms(ended));
+            let result = Feedback {
+                verdict,
+                timeout: None,
+                is_transient: true,
+                started,
+                ended,
+            };
+            let queue = &mut Queue::default();
+            match verdict {
+                Verdict::Up => self.circuit.record_answer(&result, queue),
+                _ => self
+                    .circuit
+                    .record_failure(&self.params, &result, (false, true), queue),
+            }
+        }
+
+        fn ask(&mut self, at: u64) -> &'static str {
+            let (now, until) = (self.start + ms(at), || self.start + ms(60_000));
+            let candidate = Candidate {
+                is_repeatable: true,
+                trusts_unsent: false,
+                is_unpaid: false,
+                is_ready: true,
+                wait_until: Some(&until),
+            };
+            let mut request = CircuitRequest {
+                params: &self.params,
+                candidate,
+                held_since: now,
+                is_untried: false,
+                is_new: false,
+                is_spared: false,
+            };
+            match self.circuit.admit(
+                &mut request,
+                WaiterState::Outside,
+                &mut Queue::default(),
+                now,
+            ) {
+                Answer::Go(Turn::Probe(_)) => "probe",
+                Answer::Go(_) => "go",
+                Answer::Wait(_) | Answer::WhenReady => "wait",
+                Answer::Reject(_) => "reject",
+            }
+        }
+    }
+
+    #[test]
+    fn an_answer_ends_a_run_of_failures() {
+        let mut bench = Bench::new();
+        for verdict in [
+            Verdict::Down,
+            Verdict::Down,
+            Verdict::Up,
+            Verdict::Down,
+            Verdict::Down,
+        ] {
+            bench.record(verdict, 0, 0);
+            assert_eq!(bench.ask(0), "go");
+        }
+    }
+
+    #[test]
+    fn it_holds_calls_between_probes_and_then_rejects_them() {
+        let mut bench = Bench::new();
+        (0..3).for_each(|_| bench.record(Verdict::Down, 0, 0));
+        assert_eq!(
+            [49, 50, 149, 150, 3_000, 3_001].map(|at| bench.ask(at)),
+            ["wait", "probe", "wait", "probe", "probe", "reject"]
+        );
+    }
+
+    #[test]
+    fn only_an_answer_to_an_attempt_from_after_the_opening_closes_it() {
+        let mut bench = Bench::new();
+        (0..3).for_each(|_| bench.record(Verdict::Down, 5, 10));
+        bench.record(Verdict::Up, 5, 20);
+        assert_eq!(bench.ask(20), "wait");
+        bench.record(Verdict::Up, 60, 70);
+        assert_eq!(bench.ask(70), "go");
+    }
+}

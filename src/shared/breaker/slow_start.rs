@@ -173,3 +173,56 @@ impl LatencyAverages {
         self.recent > (usual + NOISE).mul_f64(factor)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    /// Sends as many attempts as it may, and ends them all. Returns their number and the end.
+    fn round(pace: &mut SlowStart, mut now: Instant, has_failed: bool) -> (u32, Instant) {
+        let started = now;
+        while pace.in_flight == 0 || pace.next_turn() < now + LONGEST_GAP {
+            now = now.max(pace.next_turn());
+            pace.start(now);
+        }
+        let (sent, ended) = (pace.in_flight, now + ms(10));
+        (0..sent).for_each(|_| pace.record(has_failed, started, ended));
+        pace.in_flight = 0;
+        (sent, ended)
+    }
+
+    fn sizes<const N: usize>(failures: [bool; N]) -> [u32; N] {
+        let (mut pace, mut now) = (SlowStart::new(Instant::now()), Instant::now());
+        failures.map(|has_failed| {
+            let sent;
+            (sent, now) = round(&mut pace, now, has_failed);
+            sent
+        })
+    }
+
+    #[test]
+    fn the_window_about_doubles_in_each_good_round() {
+        assert_eq!(sizes([false; 5]), [2, 3, 5, 9, 17]);
+    }
+
+    #[test]
+    fn a_round_that_fails_halves_it_once_and_it_then_grows_slowly() {
+        assert_eq!(
+            sizes([false, false, false, false, true, false, false])[4..],
+            [17, 8, 9]
+        );
+    }
+
+    #[test]
+    fn the_first_attempts_leave_with_a_gap_that_shrinks() {
+        let now = Instant::now();
+        let mut pace = SlowStart::new(now);
+        let gaps = [(); 9].map(|()| {
+            pace.start(now);
+            pace.in_flight = 0;
+            pace.next_turn() - now
+        });
+        assert_eq!((gaps[0], gaps[8]), (ms(45), ms(25)));
+    }
+}

@@ -249,3 +249,115 @@ impl Limit for Learnt {
         (is_old || is_room_needed) && self.next_turn(false).is_some_and(|turn| turn <= now)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::shared::changes::Reporter;
+    use crate::testing::{ms, secs};
+
+    /// The limits of one key, and a clock.
+    struct Bench {
+        paced: PacedQueue<Learnt>,
+        now: Instant,
+    }
+
+    impl Bench {
+        fn new() -> Self {
+            let (reporter, now) = (
+                Reporter::new(&Arc::default(), "a", State::QuotaAvailable),
+                Instant::now(),
+            );
+            Self {
+                paced: PacedQueue::new(Learnt::new(now), 0, reporter),
+                now,
+            }
+        }
+
+        /// Starts so many attempts at the next turn. They all end with this `signal`, `after` a time.
+        fn send(&mut self, count: usize, signal: Signal, after: Duration) {
+            let started = self.now.max(self.paced.limit.next_turn(false).unwrap());
+            let attempts: Vec<_> = (0..count)
+                .map(|_| self.paced.limit.start(started))
+                .collect();
+            self.now = started + after;
+            let reply = Reply {
+                signal,
+                quotas: None,
+                wait: None,
+                started,
+                ended: self.now,
+            };
+            for attempt in attempts {
+                self.paced.record(
+                    attempt,
+                    &reply,
+                    Some(secs(1)),
+                    secs(60),
+                    &mut Queue::default(),
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn the_rate_falls_to_about_what_is_accepted_and_grows_again() {
+        let mut bench = Bench::new();
+        // 100 a second, of which every fourth is refused.
+        for number in 0..30 {
+            let signal = if number % 4 == 0 {
+                Signal::Refused
+            } else {
+                Signal::Accepted
+            };
+            bench.send(1, signal, ms(10));
+        }
+        let cut = bench.paced.limit.rate.limit().unwrap();
+        assert!((60.0..80.0).contains(&cut), "{cut}");
+        (0..1_000).for_each(|_| bench.send(1, Signal::Accepted, ms(1)));
+        assert!(bench.paced.limit.rate.limit().unwrap() > 100.0);
+    }
+
+    #[test]
+    fn a_run_of_refusals_closes_the_gate_until_a_probe_passes() {
+        let mut bench = Bench::new();
+        bench.send(7, Signal::Refused, ms(10));
+        assert!(!bench.paced.limit.rate.is_closed());
+        bench.send(1, Signal::Refused, ms(10));
+        assert_eq!(
+            bench.paced.limit.next_turn(false),
+            Some(bench.now + ms(100))
+        );
+        bench.send(1, Signal::Refused, ms(10));
+        assert!(bench.paced.limit.rate.is_closed());
+        bench.send(1, Signal::Accepted, ms(10));
+        assert!(!bench.paced.limit.rate.is_closed());
+    }
+
+    #[test]
+    fn timeouts_limit_the_concurrency_only_in_a_long_run_and_only_while_calls_need_that() {
+        let mut bench = Bench::new();
+        bench.send(31, Signal::TimedOut, secs(1));
+        assert_eq!(bench.paced.limit.concurrency.limit(), None);
+        bench.send(21, Signal::TimedOut, secs(1));
+        assert_eq!(bench.paced.limit.concurrency.limit(), Some(10.0));
+        bench.send(1, Signal::Accepted, secs(9));
+        assert!(bench.paced.limit.is_overloaded());
+        bench.send(1, Signal::Accepted, secs(1));
+        assert!(!bench.paced.limit.is_overloaded());
+    }
+
+    #[test]
+    fn shedding_limits_the_concurrency_only_near_the_level_that_was_served() {
+        for (in_flight, is_limited) in [(20, true), (5, false)] {
+            let mut bench = Bench::new();
+            bench.send(20, Signal::Accepted, ms(10));
+            let now = bench.now;
+            (0..in_flight).for_each(|_| _ = bench.paced.limit.start(now));
+            bench.send(3, Signal::Shed, ms(1));
+            assert_eq!(bench.paced.limit.is_overloaded(), is_limited);
+        }
+    }
+}
