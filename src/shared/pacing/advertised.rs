@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::cost::{Cost, Reading};
-use super::learnt::{Reply, Signal};
+use super::reply::{Reply, Signal};
 use crate::classify::{Count, MAX_QUOTAS};
 use crate::rt::{Instant, after};
 use crate::shared::{Key, Pause};

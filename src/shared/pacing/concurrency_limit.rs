@@ -6,7 +6,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::learnt::{Reply, Signal};
+use super::reply::{Reply, Signal};
 use crate::rt::{Instant, after};
 
 /// The limit never falls below this.

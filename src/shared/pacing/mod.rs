@@ -15,6 +15,7 @@ mod keys;
 mod learnt;
 mod queue;
 mod rate;
+mod reply;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -24,7 +25,7 @@ pub(crate) use self::call::Timing;
 pub(super) use self::call::{Paced, PacingPermit};
 pub(super) use self::configured::Slot;
 use self::keys::Keys;
-pub(crate) use self::learnt::{Reply, Signal};
+pub(crate) use self::reply::{Reply, Signal};
 use super::Key;
 use super::handle::Handle;
 use crate::rt::Instant;

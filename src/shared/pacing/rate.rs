@@ -7,7 +7,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::learnt::{Reply, Started};
+use super::reply::{Reply, Started};
 use crate::rt::{Instant, after};
 use crate::shared::Pause;
 
