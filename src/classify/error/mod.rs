@@ -135,13 +135,13 @@ pub(crate) fn named_uri<'a>(
 /// Removes what may be a secret from the URL that an error names, as far as that can be reached.
 pub(crate) fn redact_error(error: &mut Link) {
     if let Some(NotSent(source)) = error.downcast_mut() {
-        return redact_error(&mut **source);
+        redact_error(&mut **source);
+    } else if let Some(RetryAfter { source, .. }) = error.downcast_mut() {
+        redact_error(&mut **source);
+    } else {
+        #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+        reqwest::redact(error);
     }
-    if let Some(RetryAfter { source, .. }) = error.downcast_mut() {
-        return redact_error(&mut **source);
-    }
-    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
-    reqwest::redact(error);
 }
 
 fn chain<'a>(error: &'a Link, unwrappers: &[Hook<Unwrapper>]) -> impl Iterator<Item = &'a Link> {
