@@ -23,7 +23,7 @@ pub fn octocrab(base: &str, token: &str, retry: FixedBodyLayer) -> Result<Octocr
 
 #[test]
 fn the_manual_quotes_them() {
-    let manual = include_str!("../../docs/clients.md");
+    let manual = include_str!("../../../docs/clients.md");
     let functions = include_str!("clients.rs").split("#[test]").next().unwrap();
     let statements = functions
         .lines()
