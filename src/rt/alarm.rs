@@ -35,6 +35,10 @@ impl Alarm {
         latest: Instant,
         waker: impl Fn() -> Waker,
     ) -> bool {
+        // A call may be dropped by a thread that is ending, where entering a runtime panics.
+        if Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed()) {
+            self.0.clear();
+        }
         self.0.retain_mut(|(runtime, sleep)| {
             let is_set = |it: &mut Pin<Box<Sleep>>| {
                 !it.is_elapsed() && now < it.deadline() && it.deadline() <= latest
