@@ -62,8 +62,10 @@ async fn main() -> Result<(), BoxError> {
         replicas[0].set(Mode::Killed).await;
         println!("Killed {}", replicas[0].address);
     };
-    let calls = failed_calls(gateway, CALLS, &[Kind::Get, Kind::KeyedPost]);
-    let (failed, ()) = tokio::join!(calls, kill);
+    // The second half starts after the kill, however slow the machine is.
+    let calls = |numbers| failed_calls(gateway, numbers, &[Kind::Get, Kind::KeyedPost]);
+    let (mut failed, ()) = tokio::join!(calls(0..CALLS / 2), kill);
+    failed.extend(calls(CALLS / 2..CALLS).await);
     println!(
         "{CALLS} calls, {} failed, {} writes applied twice",
         failed.len(),

@@ -1,6 +1,7 @@
 //! A steady stream of calls.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use http::Request;
@@ -18,13 +19,13 @@ pub enum Kind {
     Post,
 }
 
-/// Makes `count` calls to `proxy`, 200 a second, each of one of `kinds`. Returns those that fail.
-pub async fn failed_calls(proxy: SocketAddr, count: usize, kinds: &[Kind]) -> Vec<Kind> {
+/// Makes a call for each of these `numbers` to `proxy`, 200 a second, each of one of `kinds`. Returns those that fail.
+pub async fn failed_calls(proxy: SocketAddr, numbers: Range<usize>, kinds: &[Kind]) -> Vec<Kind> {
     let client = Client::builder(TokioExecutor::new()).build_http();
     let (mut calls, mut ticks) = (JoinSet::new(), interval(Duration::from_millis(5)));
     // In a fixed order, one kind could keep meeting the same replica.
     let mut dice = SmallRng::seed_from_u64(1);
-    for number in 0..count {
+    for number in numbers {
         let kind = kinds[dice.random_range(0..kinds.len())];
         ticks.tick().await;
         let uri = format!("http://{proxy}/{}/{number}", proxy.port());

@@ -148,7 +148,8 @@ async fn the_gateway_keeps_up_with_haproxy_through_each_fault_and_repeats_no_wri
         let addresses = replicas.iter().map(|replica| replica.address.to_string());
         let (haproxy, _process) = start_haproxy(addresses, "").await;
 
-        let calls = |proxy| failed_calls(proxy, CALLS, &[Kind::Get, Kind::KeyedPost, Kind::Post]);
+        let calls =
+            |proxy| failed_calls(proxy, 0..CALLS, &[Kind::Get, Kind::KeyedPost, Kind::Post]);
         let (ours, theirs, ()) = tokio::join!(
             calls(gateway),
             calls(haproxy),

@@ -76,7 +76,8 @@ async fn each_story_ends_as_it_says() {
             &[
                 "400 calls, 0 failed, 0 writes applied twice",
                 r#"safe_retry_calls_total{client="gateway",outcome="success"} 400"#,
-                r#""reason":"no connection can be made","state":"endpoint_ejected""#,
+                // Its reason depends on how many calls the replica held when it was killed.
+                r#""state":"endpoint_ejected""#,
             ],
         ),
         (
