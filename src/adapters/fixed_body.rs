@@ -1,6 +1,5 @@
 //! The layers for a client whose body type is its own, and whose service is not `Clone`.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -168,11 +167,7 @@ impl<S> Clone for FixedBody<S> {
     }
 }
 
-impl<S> fmt::Debug for FixedBody<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FixedBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(FixedBody<S>);
 
 async fn read(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> Result<Bytes, Error> {
     let failure = match timeout(DEFAULT_TOTAL_TIMEOUT, box_body(body).collect()).await {

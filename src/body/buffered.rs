@@ -1,9 +1,9 @@
 //! A response body that the retry layer fills before the caller reads it.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
-use std::{fmt, mem};
 
 use bytes::Bytes;
 use http::Extensions;
@@ -279,8 +279,4 @@ impl Default for BufferedBody {
     }
 }
 
-impl fmt::Debug for BufferedBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BufferedBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(BufferedBody);

@@ -1,6 +1,5 @@
 //! Makes an attempt last until its response body has arrived.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -168,12 +167,7 @@ where
     }
 }
 
-impl<F> fmt::Debug for BufferResponseFuture<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BufferResponseFuture")
-            .finish_non_exhaustive()
-    }
-}
+opaque_debug!(BufferResponseFuture<F>);
 
 /// The layer's settings, and what they need to know of one request.
 pub(crate) struct BufferPlan {

@@ -1,6 +1,5 @@
 //! Takes a caller's deadline into a server.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -115,8 +114,4 @@ impl<F: Future> Future for DeadlineFuture<F> {
     }
 }
 
-impl<F> fmt::Debug for DeadlineFuture<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeadlineFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(DeadlineFuture<F>);

@@ -1,25 +1,5 @@
 //! The I/O: the layers and their futures.
 
-/// The three accessors that every tower middleware has.
-macro_rules! accessors {
-    () => {
-        /// Returns a reference to the inner service.
-        pub fn get_ref(&self) -> &S {
-            &self.inner
-        }
-
-        /// Returns a mutable reference to the inner service.
-        pub fn get_mut(&mut self) -> &mut S {
-            &mut self.inner
-        }
-
-        /// Consumes this service and returns the inner one.
-        pub fn into_inner(self) -> S {
-            self.inner
-        }
-    };
-}
-
 mod bearer;
 mod buffer;
 mod deadline;

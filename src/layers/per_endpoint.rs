@@ -1,6 +1,5 @@
 //! One inner client for each endpoint.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -255,14 +254,6 @@ impl<S, E> Clone for PerEndpoint<S, E> {
     }
 }
 
-impl<S, E> fmt::Debug for PerEndpoint<S, E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PerEndpoint").finish_non_exhaustive()
-    }
-}
+opaque_debug!(PerEndpoint<S, E>);
 
-impl<S, E, Req, F> fmt::Debug for PerEndpointFuture<S, E, Req, F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PerEndpointFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(PerEndpointFuture<S, E, Req, F>);

@@ -1,7 +1,6 @@
 //! Follows a gRPC response to its trailers.
 
 use std::any::Any;
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -149,11 +148,7 @@ fn as_error(error: &dyn Any) -> Option<&(dyn std::error::Error + 'static)> {
     }
 }
 
-impl<F> fmt::Debug for TrailersFuture<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TrailersFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(TrailersFuture<F>);
 
 pin_project! {
     /// The body of a response from [`Trailers`].
@@ -258,8 +253,4 @@ impl<B> Default for TrailersBody<B> {
     }
 }
 
-impl<B> fmt::Debug for TrailersBody<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TrailersBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(TrailersBody<B>);

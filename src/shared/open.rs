@@ -4,7 +4,6 @@
 //! that nobody reads must give the place up: a batch that collects its responses first, and reads them
 //! afterwards, would otherwise wait for itself.
 
-use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
@@ -106,8 +105,4 @@ impl Wake for AlarmWaker {
     }
 }
 
-impl fmt::Debug for OpenResponse {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OpenResponse").finish_non_exhaustive()
-    }
-}
+opaque_debug!(OpenResponse);

@@ -4,9 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
-use metrics::{
-    Gauge, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
-};
+use metrics::{Gauge, Unit, counter, gauge, histogram};
 
 use crate::classify::grpc::code;
 use crate::rt::{Instant, after};
@@ -225,73 +223,28 @@ impl Drop for Counted {
 }
 
 fn describe() {
-    describe_counter!(
-        "safe_retry_calls_total",
-        Unit::Count,
-        "Calls that have ended, by outcome."
-    );
-    describe_counter!(
-        "safe_retry_attempts_total",
-        Unit::Count,
-        "Attempts that have ended, by result."
-    );
-    describe_counter!("safe_retry_retries_total", Unit::Count, "Retries sent.");
-    describe_counter!("safe_retry_hedges_total", Unit::Count, "Hedges sent.");
-    describe_histogram!(
-        "safe_retry_call_duration_seconds",
-        Unit::Seconds,
-        "Time of a call."
-    );
-    describe_histogram!(
-        "safe_retry_attempt_duration_seconds",
-        Unit::Seconds,
-        "Time of an attempt."
-    );
-    describe_histogram!(
-        "safe_retry_wait_seconds",
-        Unit::Seconds,
-        "Time of a backoff, a pause or a stay in a queue."
-    );
-    describe_gauge!(
-        "safe_retry_calls_in_flight",
-        Unit::Count,
-        "Calls that have not ended."
-    );
-    describe_gauge!(
-        "safe_retry_calls_held",
-        Unit::Count,
-        "Calls whose next attempt has to wait."
-    );
-    describe_gauge!(
-        "safe_retry_calls_queued",
-        Unit::Count,
-        "Calls in the queue of the pacing or a circuit."
-    );
-    describe_gauge!(
-        "safe_retry_pacing_rate",
-        Unit::CountPerSecond,
-        "Attempts that the pacing lets go."
-    );
-    describe_gauge!(
-        "safe_retry_pacing_in_flight_limit",
-        Unit::Count,
-        "Attempts that may be in flight."
-    );
-    describe_gauge!(
-        "safe_retry_pacing_remaining",
-        Unit::Count,
-        "Attempts left in the quota."
-    );
-    describe_gauge!(
-        "safe_retry_budget_balance",
-        Unit::Count,
-        "Retries that the budget can pay for."
-    );
-    describe_gauge!(
-        "safe_retry_endpoint_up",
-        Unit::Count,
-        "1 if ready, 0 if ejected, NaN if removed."
-    );
+    macro_rules! describe {
+        ($($kind:ident $name:literal $unit:ident $help:literal)+) => {
+            $(metrics::$kind!(concat!("safe_retry_", $name), Unit::$unit, $help);)+
+        };
+    }
+    describe! {
+        describe_counter "calls_total" Count "Calls that have ended, by outcome."
+        describe_counter "attempts_total" Count "Attempts that have ended, by result."
+        describe_counter "retries_total" Count "Retries sent."
+        describe_counter "hedges_total" Count "Hedges sent."
+        describe_histogram "call_duration_seconds" Seconds "Time of a call."
+        describe_histogram "attempt_duration_seconds" Seconds "Time of an attempt."
+        describe_histogram "wait_seconds" Seconds "Time of a backoff, a pause or a stay in a queue."
+        describe_gauge "calls_in_flight" Count "Calls that have not ended."
+        describe_gauge "calls_held" Count "Calls whose next attempt has to wait."
+        describe_gauge "calls_queued" Count "Calls in the queue of the pacing or a circuit."
+        describe_gauge "pacing_rate" CountPerSecond "Attempts that the pacing lets go."
+        describe_gauge "pacing_in_flight_limit" Count "Attempts that may be in flight."
+        describe_gauge "pacing_remaining" Count "Attempts left in the quota."
+        describe_gauge "budget_balance" Count "Retries that the budget can pay for."
+        describe_gauge "endpoint_up" Count "1 if ready, 0 if ejected, NaN if removed."
+    }
 }
 
 /// `None` if `value` is new and there is no room for it.

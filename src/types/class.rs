@@ -1,7 +1,5 @@
 //! The classes of results and errors.
 
-use std::fmt;
-
 /// Whether an attempt failed, and whether another might do better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -85,11 +83,7 @@ impl ErrorKind {
     }
 }
 
-impl fmt::Display for ErrorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
+display_as_str!(ErrorKind);
 
 /// The built-in classification on an error. See [`classify_error`](crate::classify_error).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,13 +139,8 @@ impl ErrorClass {
 
     pub(crate) const fn permanent(kind: ErrorKind) -> Self {
         Self {
-            kind,
             transient: false,
-            unsent: false,
-            guaranteed: false,
-            reset_code: None,
-            expired: false,
-            limited: false,
+            ..Self::transient(kind)
         }
     }
 

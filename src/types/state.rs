@@ -1,7 +1,5 @@
 //! The state that calls share, as an operator sees it.
 
-use std::fmt;
-
 /// The state of a circuit, an endpoint or a quota.
 ///
 /// `Display` gives the name in snake case, for logs and metric labels.
@@ -151,8 +149,4 @@ impl State {
     }
 }
 
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
+display_as_str!(State);

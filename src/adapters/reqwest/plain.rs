@@ -1,6 +1,5 @@
 //! A plain `RequestBuilder` through the layers.
 
-use std::fmt;
 use std::pin::Pin;
 
 use http::header::LOCATION;
@@ -194,8 +193,4 @@ fn refuse_redirect(response: Response) -> Result<Response, Error> {
     }
 }
 
-impl fmt::Debug for RetryRequest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryRequest").finish_non_exhaustive()
-    }
-}
+opaque_debug!(RetryRequest);

@@ -7,7 +7,7 @@ mod reopen;
 mod replay;
 mod shared;
 
-use std::{fmt, io};
+use std::io;
 
 use bytes::{Buf, Bytes};
 use http_body::Body;
@@ -170,11 +170,7 @@ impl<B> BodySource<B> {
     }
 }
 
-impl<B> fmt::Debug for BodySource<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BodySource").finish_non_exhaustive()
-    }
-}
+opaque_debug!(BodySource<B>);
 
 /// The body of one attempt, as its call sees it.
 pub(crate) enum Upload {

@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use std::path::Path;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::{fmt, io, mem};
+use std::{io, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -210,8 +210,4 @@ macro_rules! impl_from {
 
 impl_from!(Bytes, String, Vec<u8>, &'static str, &'static [u8]);
 
-impl fmt::Debug for ReplayBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReplayBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ReplayBody);

@@ -1,9 +1,9 @@
 //! A response body made of as many responses as it takes.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
-use std::{fmt, mem};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -139,8 +139,4 @@ impl Default for ResumedBody {
     }
 }
 
-impl fmt::Debug for ResumedBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResumedBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResumedBody);

@@ -9,10 +9,10 @@ mod position;
 mod range;
 mod rest;
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use http::Method;
 use pin_project_lite::pin_project;
@@ -222,8 +222,4 @@ where
     }
 }
 
-impl<F> fmt::Debug for ResumeFuture<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResumeFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResumeFuture<F>);

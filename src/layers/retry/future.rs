@@ -1,6 +1,5 @@
 //! The future of one call. It sends the first attempt, and then lets its [`LazyCall`] run.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -103,8 +102,4 @@ where
     }
 }
 
-impl<S, Req, B, F, Res> fmt::Debug for ResponseFuture<S, Req, B, F, Res> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResponseFuture<S, Req, B, F, Res>);
