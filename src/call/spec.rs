@@ -18,7 +18,6 @@ use crate::classify::{
 };
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
-use crate::presets::KnownService;
 use crate::rt::{Instant, after};
 use crate::shared::{
     Admission, CallInfo, CallLimits, CallName, Candidate, Key, Limits, OutageWait, Permit,
@@ -79,12 +78,12 @@ impl CallSpec {
             "" => Key::of_host(&head).unwrap_or(service),
             _ => origin,
         };
-        let scope = (rules.limits()).scope(&head, key, rules.service(), protocol.throttling());
+        let scope = (rules.limits()).scope(&head, key, rules.api(), protocol.throttling());
         if head.extension::<OuterBuffer>().is_some() {
             rules.telemetry().warnings.log_once(Mistake::BufferOutside);
         }
         let keys = rules.idempotency();
-        let wants_key = rules.service().is_some_and(|it| it.wants_key(&head));
+        let wants_key = rules.traits.wants_key;
         let safety = match rules.safety {
             Safety::Repeatable if wants_key && keys.key(head.headers).is_none() => Safety::Unknown,
             safety => safety,
@@ -340,18 +339,16 @@ impl CallSpec {
 
     /// False if neither an inner layer nor the preset can want the body of `response` buffered.
     pub(crate) fn may_buffer(&self, response: &impl Incoming) -> bool {
-        !response.extensions().is_empty() || self.rules.service().is_some()
+        !response.extensions().is_empty() || !self.rules.api().reads_failures.is_empty()
     }
 
     /// The buffer of `response`, if an attempt lasts until that is filled.
     pub(crate) fn buffer(&self, response: &dyn Incoming) -> Option<BufferFiller> {
         let buffer = BufferFiller::of(response.extensions(), self.may_fail_late(response))?;
-        Some(
-            match self.rules.service().is_some_and(KnownService::is_llm) {
-                true => buffer.until_content(),
-                false => buffer,
-            },
-        )
+        Some(match self.rules.api().is_llm {
+            true => buffer.until_content(),
+            false => buffer,
+        })
     }
 
     /// Whether the body of `response` may rightly stay silent for any time.
@@ -371,9 +368,8 @@ impl CallSpec {
 
     /// Whether the preset cannot judge `response` without its body, which is not buffered.
     pub(crate) fn lacks_body(&self, response: &dyn Incoming) -> bool {
-        let reads =
-            |it: KnownService| self.may_fail_late(response) || it.reads_failure(response.status());
-        self.rules.service().is_some_and(reads)
+        let statuses = self.rules.api().reads_failures;
+        (self.may_fail_late(response) || statuses.contains(&response.status().as_u16()))
             && self.head.method() != Some(&Method::HEAD)
             && content_length(response.headers()) != Some(0)
             && self.buffer(response).is_none()
@@ -381,7 +377,7 @@ impl CallSpec {
 
     /// Whether only its body shows if `response` is a success.
     pub(super) fn may_fail_late(&self, response: &dyn Incoming) -> bool {
-        self.rules.may_fail_late && response.status() == StatusCode::OK
+        self.rules.traits.may_fail_late && response.status() == StatusCode::OK
     }
 }
 

@@ -7,8 +7,8 @@ mod current;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 mod grpc;
 mod overrides;
-mod presets;
 mod rules;
+mod schedule;
 mod settings;
 mod timeouts;
 
@@ -33,17 +33,17 @@ pub use self::grpc::Methods as GrpcMethods;
 pub use self::grpc::{ConfigError, ServiceConfig};
 pub(crate) use self::grpc::{GrpcConfig, MethodConfig, MethodKind};
 pub use self::overrides::Overrides;
-use self::presets::Preset;
 #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 pub(crate) use self::rules::NoRedirects;
 pub(crate) use self::rules::{Replay, Rules};
-pub(crate) use self::settings::{Hedge, Schedule};
+pub(crate) use self::schedule::{Hedge, Schedule};
 use self::settings::{RouteRule, Settings};
 pub(crate) use self::timeouts::{
     DEFAULT_ATTEMPT_TIMEOUT, DEFAULT_TOTAL_TIMEOUT, DefaultTimeouts, Timeout, TimeoutSetting,
     Timeouts,
 };
 use crate::classify::{Methods, Unwrapper};
+use crate::presets::{self, Api, Keys};
 use crate::shared::{
     Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, SharedPauses,
     Shutdown,
@@ -134,7 +134,7 @@ impl Policy {
     }
 }
 
-/// # Presets and config files
+/// # Presets
 ///
 /// Each preset is a plain policy that you can change further, and your classifiers take precedence over its
 /// rules. The manual has [their settings and sources](crate::manual::apis#presets).
@@ -145,45 +145,39 @@ impl Policy {
     /// For calls inside a service mesh: a short backoff, the breaker and
     /// [`mark_exhausted`](Self::mark_exhausted). What Envoy has shed or limited is not retried.
     pub fn mesh() -> Self {
-        Preset::Mesh.apply(Self::new())
+        Self::new().preset(&presets::ENVOY)
     }
 
     /// For GitHub's APIs. A rate limit pauses the calls of its token and resource, and any method is
     /// sent again after one.
     pub fn github() -> Self {
-        Preset::GitHub.apply(Self::new())
+        Self::new().preset(&presets::GITHUB)
     }
 
     /// For Stripe. A POST without a key gets one, and an attempt may take 80 s, as in Stripe's own libraries.
     pub fn stripe() -> Self {
-        Preset::Stripe.apply(Self::new())
+        Self::new().preset(&presets::STRIPE)
     }
 
     /// For OpenAI. An attempt may take 10 minutes, and a POST is sent again only after a 429.
     pub fn openai() -> Self {
-        Preset::OpenAi.apply(Self::new())
+        Self::new().preset(&presets::OPENAI)
     }
 
     /// For Anthropic. An attempt may take 10 minutes, and a POST is sent again only after a 429 or 529.
     pub fn anthropic() -> Self {
-        Preset::Anthropic.apply(Self::new())
+        Self::new().preset(&presets::ANTHROPIC)
     }
 
     /// For S3. A copy, or the completion of an upload, can fail inside its 200. If that body cannot be
     /// read, the call ends as [`InDoubt`](crate::Outcome::InDoubt).
     pub fn s3() -> Self {
-        Preset::S3.apply(Self::new())
+        Self::new().preset(&presets::S3)
     }
 
     /// For the Kubernetes API. Only reads are repeated.
     pub fn kubernetes() -> Self {
-        Preset::Kubernetes.apply(Self::new())
-    }
-
-    /// Applies the keys that `config` has, and leaves all other settings and the hooks as they are.
-    #[cfg(feature = "serde")]
-    pub fn with_config(self, config: &PolicyConfig) -> Self {
-        config.apply(self)
+        Self::new().preset(&presets::KUBERNETES)
     }
 }
 
@@ -639,14 +633,25 @@ impl Policy {
         &self.0.limits
     }
 
-    /// Lengthens the default total timeout, which unlike one that is set allows for an upload.
-    fn default_total_timeout(self, timeout: Duration) -> Self {
-        self.with(|settings| settings.schedule.timeouts.default_total = timeout)
-    }
-
-    /// Lengthens the default of `max_retry_after`, which unlike one that is set gives way to pacing.
-    fn default_max_retry_after(self, longest: Duration) -> Self {
-        self.with(|settings| settings.schedule.max_retry_after = longest)
+    fn preset(self, api: &'static Api) -> Self {
+        let mut policy = match api.keys {
+            Keys::Unknown => self,
+            Keys::Honoured => self.generate_keys(true),
+            Keys::Ignored => self.key_headers([]),
+        };
+        if api.repeats_only_reads {
+            policy = policy.read_only();
+        }
+        if api.pauses_account {
+            policy = policy.shared_pause(true);
+        }
+        if api.is_mesh {
+            policy = policy.breaker(Breaker::new()).mark_exhausted(true);
+        }
+        policy.with(|settings| {
+            settings.api = api;
+            settings.schedule.adapt_to(api);
+        })
     }
 
     fn with_stages(self, change: impl FnOnce(&mut Settings)) -> Self {

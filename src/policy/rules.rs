@@ -1,6 +1,5 @@
 //! The settings of one call.
 
-use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +12,7 @@ use super::{
     TimeoutSetting,
 };
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
-use crate::presets::KnownService;
+use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier};
 use crate::shared::{FollowsBody, Limits, MemoryLease};
 use crate::sync::lock;
@@ -43,10 +42,7 @@ pub(crate) struct Rules {
     pub(crate) was_previously_sent: bool,
     /// Present if an outer layer has sent the request before.
     pub(crate) resend: Option<Box<Resend>>,
-    /// Whether only its body shows if a 200 is a success.
-    pub(crate) may_fail_late: bool,
-    /// Whether the server may work on it for minutes, and so sends its 200 before it knows the result.
-    pub(crate) is_slow: bool,
+    pub(crate) traits: RequestTraits,
     /// Whether an outer layer follows the response's body to its end.
     pub(crate) is_body_followed: bool,
     pub(crate) replay: Replay,
@@ -96,16 +92,17 @@ impl Rules {
                 ..Self::new(own)
             },
         };
-        let (settings, service) = (&*rules.settings, rules.settings.service);
+        let settings = &*rules.settings;
+        rules.traits = (settings.api.traits)(head);
         let route = settings.route(head);
-        rules.safety = settings.safety(head, route);
+        rules.safety = settings.safety(head, route, rules.traits);
         if let Some(layer) = &rules.layer {
             rules.safety = rules.safety.min(layer.safety_limit(head));
         }
         let is_reading = only_reads(head.method);
         rules.needs_own_client = own_client;
         rules.trusts_unsent |= own_client;
-        rules.may_fail_late = service.is_some_and(|service| service.may_fail_late(head));
+
         rules.is_read = rules.safety == Safety::Hedgeable && is_reading;
         // A proxy passes the redirect of a read on to its own caller.
         rules.fails_on_redirect = own_client && !is_reading;
@@ -116,16 +113,13 @@ impl Rules {
         if !head.extensions.is_empty() {
             rules.apply_extensions(head);
         }
-        if let (Some(timeout), TimeoutSetting::Default) =
-            (head.timeout, rules.schedule().timeouts.attempt)
-        {
-            rules.schedule_mut().timeouts.attempt = TimeoutSetting::Client(timeout);
-        }
-        rules.is_slow = service.is_some_and(|service| service.is_slow(head));
-        if rules.is_slow
+        if (head.timeout.is_some() || rules.traits.is_slow)
             && let TimeoutSetting::Default = rules.schedule().timeouts.attempt
         {
-            rules.schedule_mut().timeouts.attempt = TimeoutSetting::Set(None);
+            let limit = head
+                .timeout
+                .map_or(TimeoutSetting::Set(None), TimeoutSetting::Client);
+            rules.schedule_mut().timeouts.attempt = limit;
         }
         (rules, protocol)
     }
@@ -170,8 +164,7 @@ impl Rules {
             is_read: false,
             was_previously_sent: false,
             resend: None,
-            may_fail_late: false,
-            is_slow: false,
+            traits: RequestTraits::default(),
             is_body_followed: false,
             replay: Replay::Never,
             trusts_unsent: settings.retry_unsent,
@@ -239,8 +232,8 @@ impl Rules {
         self.limits().pacing.is_some()
     }
 
-    pub(crate) fn service(&self) -> Option<KnownService> {
-        self.settings.service
+    pub(crate) fn api(&self) -> &'static Api {
+        self.settings.api
     }
 
     pub(crate) fn idempotency(&self) -> &IdempotencyRules {
@@ -268,7 +261,7 @@ impl Rules {
     /// Whether a result could show that the request was not applied, other than by a `NotSent`.
     pub(crate) fn accepts_proof(&self) -> bool {
         self.trusts_unsent
-            || self.service().is_some_and(KnownService::has_refusals)
+            || self.api().has_refusals
             || !self.settings.classifiers.is_empty()
             || !self.settings.not_applied_statuses.is_empty()
     }
@@ -347,15 +340,10 @@ impl Rules {
 
     /// Whether any setting might take a 2xx for a failure.
     pub(crate) fn reviews_successes(&self) -> bool {
-        let Settings {
-            classifiers,
-            service,
-            not_applied_statuses,
-            ..
-        } = &*self.settings;
-        !classifiers.is_empty()
-            || service.is_some_and(KnownService::reviews_successes)
-            || not_applied_statuses.iter().any(StatusCode::is_success)
+        let statuses = &self.settings.not_applied_statuses;
+        self.traits.may_fail_late
+            || !self.settings.classifiers.is_empty()
+            || statuses.iter().any(StatusCode::is_success)
     }
 
     pub(crate) fn is_not_applied(&self, status: StatusCode) -> bool {
@@ -383,31 +371,25 @@ impl Rules {
     }
 
     /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.
-    pub(crate) fn classify<'a>(&self, result: impl FnOnce() -> AttemptResult<'a>) -> Option<Class> {
-        let result = &LazyCell::new(result);
-        self.settings
-            .classifiers
-            .iter()
-            .rev()
-            .find_map(|classify| classify(result))
-            .or_else(|| self.settings.service?.classify(result))
+    pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
+        let by_api = || {
+            result
+                .head
+                .and_then(|(status, headers)| (self.api().classify)(result, status, headers))
+        };
+        let mut classifiers = self.settings.classifiers.iter().rev();
+        classifiers.find_map(|it| it(result)).or_else(by_api)
     }
 
-    /// What the user's wait parsers say, or else a preset's rules, which may go by the call's `longest_wait` so far.
+    /// What the user's wait parsers say, or else a preset's rules, which may go by the call's `longest` wait so far.
     pub(crate) fn parse_wait(
         &self,
         result: &AttemptResult<'_>,
-        longest_wait: Duration,
+        longest: Duration,
     ) -> Option<Duration> {
-        self.settings
-            .wait_parsers
-            .iter()
-            .find_map(|parse| parse(result))
-            .or_else(|| {
-                self.settings
-                    .service?
-                    .wait(result, longest_wait, SystemTime::now())
-            })
+        let by_api = || (self.api().wait)(result, longest, SystemTime::now());
+        let mut parsers = self.settings.wait_parsers.iter();
+        parsers.find_map(|parse| parse(result)).or_else(by_api)
     }
 
     pub(crate) fn is_observed(&self) -> bool {

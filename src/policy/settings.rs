@@ -7,10 +7,10 @@ use std::time::Duration;
 use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
-use super::{Backoff, GrpcConfig, GrpcMethods, Overrides, Timeouts};
+use super::{GrpcConfig, GrpcMethods, Overrides, Schedule};
 use crate::classify::{IdempotencyRules, Methods, Safety, Unwrapper};
-use crate::presets::KnownService;
-use crate::shared::{Installed, Limits};
+use crate::presets::{Api, RequestTraits};
+use crate::shared::Limits;
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, Idempotency, RequestHead};
 
@@ -29,7 +29,7 @@ pub(super) struct Settings {
     pub(super) own_client: Option<OwnClient>,
     pub(super) not_applied_statuses: Vec<StatusCode>,
     pub(super) transient_statuses: Vec<StatusCode>,
-    pub(super) service: Option<KnownService>,
+    pub(super) api: &'static Api,
     pub(super) unwrappers: Vec<Hook<Unwrapper>>,
     pub(super) grpc_methods: Option<Arc<GrpcMethods>>,
     pub(super) mark_exhausted: bool,
@@ -93,68 +93,6 @@ impl<T> fmt::Debug for Cached<T> {
     }
 }
 
-/// How often and for how long to try: the settings that may differ between the requests of a policy.
-#[derive(Clone, Debug)]
-pub(crate) struct Schedule {
-    pub(crate) max_attempts: u32,
-    /// The default gives way to `wait_for_ready` and to pacing, and a number that the user has set does not.
-    pub(crate) has_default_attempts: bool,
-    pub(crate) backoff: Backoff,
-    /// Whether a failure that reached the server is followed by the next attempt at once.
-    pub(crate) skips_backoff: bool,
-    pub(crate) timeouts: Timeouts,
-    pub(crate) max_retry_after: Duration,
-    /// The default gives way to pacing.
-    pub(crate) has_default_max_retry_after: bool,
-    /// With none, a read that seems to hang still gets one copy.
-    pub(crate) hedge: Option<Hedge>,
-    pub(crate) wait_for_ready: Option<Duration>,
-    /// By the setter of `wait_for_ready`, which needs the circuit.
-    pub(crate) stages: Installed,
-}
-
-impl Schedule {
-    pub(crate) fn set_max_attempts(&mut self, attempts: Option<u32>) {
-        if let Some(attempts) = attempts {
-            (self.max_attempts, self.has_default_attempts) = (attempts, false);
-        }
-    }
-
-    pub(crate) fn set_max_retry_after(&mut self, longest: Option<Duration>) {
-        if let Some(longest) = longest {
-            (self.max_retry_after, self.has_default_max_retry_after) = (longest, false);
-        }
-    }
-}
-
-/// When an attempt gets a parallel copy.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Hedge {
-    Never,
-    After(Duration),
-    /// When it has run longer than this fraction of its origin's recent attempts.
-    AtPercentile(f64),
-}
-
-impl Hedge {
-    pub(super) fn after(delay: Option<Duration>) -> Self {
-        delay.map_or(Self::Never, Self::After)
-    }
-
-    /// Reads a fraction such as 0.95, or a percentage such as 95.
-    pub(super) fn at_percentile(percentile: f64) -> Self {
-        let fraction = if percentile > 1.0 {
-            percentile / 100.0
-        } else {
-            percentile
-        };
-        match fraction > 0.0 && fraction <= 1.0 {
-            true => Self::AtPercentile(fraction),
-            false => Self::Never,
-        }
-    }
-}
-
 impl Settings {
     /// The index of the first route that matches.
     pub(super) fn route(&self, head: &RequestHead<'_>) -> Option<usize> {
@@ -162,12 +100,18 @@ impl Settings {
     }
 
     /// Whether a request of this `route` may be repeated.
-    pub(super) fn safety(&self, head: &RequestHead<'_>, route: Option<usize>) -> Safety {
-        let is_forbidden = self.service.is_some_and(|it| it.forbids_repeating(head));
+    pub(super) fn safety(
+        &self,
+        head: &RequestHead<'_>,
+        route: Option<usize>,
+        traits: RequestTraits,
+    ) -> Safety {
         let declared = (head.extension().copied())
             .or_else(|| head.extension::<Overrides>()?.idempotency)
             .or_else(|| self.routes[route?].overrides.idempotency)
-            .or(is_forbidden.then_some(Idempotency::NotIdempotent));
+            .or(traits
+                .forbids_repeating
+                .then_some(Idempotency::NotIdempotent));
         self.idempotency.assess(head, declared)
     }
 
@@ -178,7 +122,7 @@ impl Settings {
             !matches!(self.idempotency.methods, Methods::Idempotent)
                 || IdempotencyRules::default().key(head.headers).is_some()
         };
-        match self.safety(head, self.route(head)) {
+        match self.safety(head, self.route(head), (self.api.traits)(head)) {
             Safety::Forbidden => Safety::Forbidden,
             Safety::Unknown if is_ruled_out() => Safety::Unknown,
             _ => Safety::Hedgeable,
@@ -212,24 +156,13 @@ impl Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            schedule: Schedule {
-                max_attempts: 4,
-                has_default_attempts: true,
-                backoff: Backoff::default(),
-                skips_backoff: false,
-                timeouts: Timeouts::default(),
-                max_retry_after: Duration::from_secs(30),
-                has_default_max_retry_after: true,
-                hedge: None,
-                wait_for_ready: None,
-                stages: Installed::default(),
-            },
+            schedule: Schedule::default(),
             retry_unsent: false,
             own_client: None,
             mark_exhausted: false,
             not_applied_statuses: Vec::new(),
             transient_statuses: Vec::new(),
-            service: None,
+            api: &Api::ANY,
             unwrappers: Vec::new(),
             grpc_methods: None,
             idempotency: IdempotencyRules::default(),

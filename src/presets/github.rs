@@ -1,10 +1,10 @@
-//! GitHub's rate limits.
+//! GitHub's APIs, and their rate limits.
 
 use std::time::{Duration, SystemTime};
 
 use http::{Method, StatusCode};
 
-use super::{is, mentions};
+use super::api::{Api, Keys, RequestTraits, is, mentions, refusal};
 use crate::classify::{has_retry_after, server_wait};
 use crate::types::AttemptResult;
 
@@ -13,8 +13,27 @@ const SECONDARY_WAIT: Duration = Duration::from_secs(60);
 /// A GraphQL answer without data is shorter than this.
 const MAX_ERROR_LENGTH: usize = 16 << 10;
 
+pub(crate) const GITHUB: Api = Api {
+    name: "github",
+    total_timeout: Some(Duration::from_secs(300)),
+    max_retry_after: Some(Duration::from_secs(120)),
+    keys: Keys::Ignored,
+    pauses_account: true,
+    has_refusals: true,
+    reads_failures: &[403],
+    traits: |head| RequestTraits {
+        may_fail_late: is_graphql(Some(head.method), head.path()),
+        ..RequestTraits::default()
+    },
+    quota_of: |head| [Some(resource(head.path()).as_bytes()), None],
+    classify: |result, _, headers| is_limit(result).then(|| refusal(headers)),
+    is_rate_limit: |result| is_limit(result).then_some(true),
+    wait,
+    ..Api::ANY
+};
+
 /// GitHub's name for the quota of a path. Enterprise Server has its API under `/api/v3`.
-pub(super) fn resource(path: &str) -> &'static str {
+fn resource(path: &str) -> &'static str {
     let segments = path.split('/');
     let mut segments = segments.skip_while(|name| matches!(*name, "" | "api" | "v3"));
     match (segments.next(), segments.next()) {
@@ -25,11 +44,11 @@ pub(super) fn resource(path: &str) -> &'static str {
     }
 }
 
-pub(super) fn is_graphql(method: Option<&Method>, path: &str) -> bool {
+fn is_graphql(method: Option<&Method>, path: &str) -> bool {
     method == Some(&Method::POST) && resource(path) == "graphql"
 }
 
-pub(super) fn is_limit(result: &AttemptResult<'_>) -> bool {
+fn is_limit(result: &AttemptResult<'_>) -> bool {
     let is_secondary =
         || mentions(result, "secondary rate limit") || mentions(result, "abuse detection");
     match result.head {
@@ -49,19 +68,12 @@ pub(super) fn is_limit(result: &AttemptResult<'_>) -> bool {
 }
 
 /// The wait after a limit, in a call whose `longest_wait` so far was this.
-pub(super) fn wait(
-    result: &AttemptResult<'_>,
-    longest_wait: Duration,
-    now: SystemTime,
-) -> Option<Duration> {
+fn wait(result: &AttemptResult<'_>, longest_wait: Duration, now: SystemTime) -> Option<Duration> {
     let headers = result.headers().filter(|_| is_limit(result))?;
     let is_named = has_retry_after(headers) || is(headers, "x-ratelimit-remaining", "0");
     let named = server_wait(StatusCode::TOO_MANY_REQUESTS, headers, now).filter(|_| is_named);
     // It doubles with each secondary limit that follows another.
     let doubled = longest_wait.saturating_mul(2);
-    named.or(Some(if longest_wait < SECONDARY_WAIT {
-        SECONDARY_WAIT
-    } else {
-        doubled
-    }))
+    let is_first = longest_wait < SECONDARY_WAIT;
+    named.or(Some(if is_first { SECONDARY_WAIT } else { doubled }))
 }

@@ -1,17 +1,58 @@
-//! S3's error documents. A long write sends its 200 at once, then spaces, and then its result.
+//! S3, and its error documents. A long write sends its 200 at once, then spaces, and then its result.
 
-use http::Method;
+use std::time::Duration;
 
-use crate::types::RequestHead;
+use http::{HeaderMap, Method, StatusCode};
 
-/// Whether a 200 to this request may still be a failure. The body of a GET or of a `select` is the
-/// user's data, whatever it looks like.
-pub(super) fn may_fail_late(head: &RequestHead<'_>) -> bool {
-    is_write(head.method) && !has_parameter(head, "select")
+use super::{Api, Keys, RequestTraits};
+use crate::classify::transient_unless_refused;
+use crate::types::{AttemptResult, Class, RequestHead};
+
+/// The error codes that are transient whatever the status, besides those of throttling.
+const TRANSIENT: [&str; 5] = [
+    "ConditionalRequestConflict",
+    "InternalError",
+    "PriorRequestNotComplete",
+    "RequestTimeout",
+    "ServiceUnavailable",
+];
+
+pub(crate) const S3: Api = Api {
+    name: "s3",
+    // Completing a multipart upload can take minutes.
+    total_timeout: Some(Duration::from_secs(300)),
+    keys: Keys::Ignored,
+    reads_failures: &[400, 409],
+    traits: |head| RequestTraits {
+        // The body of a GET or of a `select` is the user's data, whatever it looks like.
+        may_fail_late: is_write(head.method) && !has_parameter(head, "select"),
+        is_slow: is_slow(head),
+        ..RequestTraits::default()
+    },
+    has_failed_late,
+    classify,
+    is_rate_limit: |result| error_code(result).map(is_throttling),
+    ..Api::ANY
+};
+
+fn classify(result: &AttemptResult<'_>, status: StatusCode, headers: &HeaderMap) -> Option<Class> {
+    // The bucket is in another region, and the signature is not valid there.
+    if matches!(status.as_u16(), 301 | 307 | 308) {
+        return Some(Class::Permanent);
+    }
+    let code = error_code(result)?;
+    match TRANSIENT.contains(&code) || is_throttling(code) {
+        true => Some(transient_unless_refused(headers)),
+        false => status.is_success().then_some(Class::Permanent),
+    }
+}
+
+fn is_throttling(code: &str) -> bool {
+    code == "SlowDown" || code.starts_with("Throttl")
 }
 
 /// Whether it is a copy or completes an upload, which takes as long as the object is large.
-pub(super) fn is_slow(head: &RequestHead<'_>) -> bool {
+fn is_slow(head: &RequestHead<'_>) -> bool {
     match *head.method {
         Method::PUT => {
             head.headers.contains_key("x-amz-copy-source")
@@ -27,13 +68,13 @@ fn has_parameter(head: &RequestHead<'_>, name: &str) -> bool {
     parameters.any(|parameter| parameter.split('=').next() == Some(name))
 }
 
-pub(super) fn is_write(method: &Method) -> bool {
+fn is_write(method: &Method) -> bool {
     matches!(*method, Method::PUT | Method::POST)
 }
 
 /// Whether the `body` of a write's 200 is an error, or stops before it shows a result. Unless it
 /// `is_whole`, it is only the start. As in botocore, an empty body is a success.
-pub(super) fn has_failed_late(body: &[u8], is_whole: bool) -> bool {
+fn has_failed_late(body: &[u8], is_whole: bool) -> bool {
     let document = document(body).trim_ascii_end();
     let Some(tag) = document.strip_prefix(b"<") else {
         return document.is_empty() && !body.is_empty();
@@ -48,7 +89,9 @@ pub(super) fn has_failed_late(body: &[u8], is_whole: bool) -> bool {
 }
 
 /// The code in an error document.
-pub(super) fn error_code(body: &[u8]) -> Option<&str> {
+fn error_code<'a>(result: &AttemptResult<'a>) -> Option<&'a str> {
+    let may_be_error = result.status()?.as_u16() >= 400 || is_write(result.method?);
+    let body = result.body.filter(|_| may_be_error)?;
     let text = document(body).utf8_chunks().next()?.valid();
     let (_, code) = text.strip_prefix("<Error")?.split_once("<Code>")?;
     Some(code.split_once('<')?.0.trim())

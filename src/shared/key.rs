@@ -8,7 +8,7 @@ use http::header::HOST;
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::classify::names_account;
-use crate::presets::KnownService;
+use crate::presets::Api;
 use crate::types::{RequestHead, UriText};
 
 /// Secret, so that nobody can choose a name that shares another origin's budget.
@@ -44,15 +44,10 @@ impl Key {
     }
 
     /// The key of the credentials with which a request goes to this `origin`.
-    pub(super) fn of_account(
-        origin: Self,
-        head: &RequestHead<'_>,
-        service: Option<KnownService>,
-    ) -> Self {
+    pub(super) fn of_account(origin: Self, head: &RequestHead<'_>, api: &Api) -> Self {
         let mut hasher = FixedState::with_seed(*SEED).build_hasher();
         let authority = Some(head.uri.authority).filter(|it| it.as_bytes().contains(&b'@'));
-        (origin, authority).hash(&mut hasher);
-        service.inspect(|service| service.quota_of(head).hash(&mut hasher));
+        (origin, authority, (api.quota_of)(head)).hash(&mut hasher);
         let credentials = head.headers.iter().filter_map(credential);
         // A sum, since the order of the headers must not matter.
         Self(credentials.fold(hasher.finish(), |sum, it| sum.wrapping_add(Self::of(&it).0)))

@@ -11,7 +11,7 @@ use super::{
     Breaker, Budget, CallInfo, Endpoints, HealthCheck, Installed, Key, LogLine, Pacing, PacingId,
     Permit, Receipt, ReplayMemory, RetryToken, SharedPauses, Shutdown, Throttle,
 };
-use crate::presets::KnownService;
+use crate::presets::Api;
 use crate::rt::Instant;
 use crate::types::{Hook, RequestHead, Tier};
 
@@ -132,7 +132,7 @@ impl Limits {
         &self,
         head: &RequestHead<'_>,
         origin: Key,
-        known: Option<KnownService>,
+        api: &Api,
         throttling: Throttling,
     ) -> Scope {
         let set = self
@@ -141,11 +141,10 @@ impl Limits {
             .and_then(|set| set.directory().membership(head.uri, origin));
         let origin = set.as_ref().map_or(origin, |it| it.set);
         let chosen = self.partition.as_ref().and_then(|key| key(head));
-        // Each of GitHub's quotas is for one token and one resource.
-        let pauses_by_account = known == Some(KnownService::GitHub);
+        let pauses_by_account = api.pauses_account;
         let account = match chosen {
             None if pauses_by_account || self.pacing.is_some() => {
-                Key::of_account(origin, head, known)
+                Key::of_account(origin, head, api)
             }
             _ => chosen.unwrap_or(origin),
         };

@@ -143,7 +143,7 @@ impl<'a> Classifier<'a> {
             };
         }
 
-        let result = || AttemptResult {
+        let result = &AttemptResult {
             error: failure.source().map(|error| (class.kind, error)),
             ..self.attempt_result(found.grpc_code)
         };
@@ -211,47 +211,28 @@ impl<'a> Classifier<'a> {
 
     /// Classifies a response by as much of its body as has been buffered.
     fn buffered(&self, response: &dyn Incoming) -> Classification {
+        let (rules, may_fail_late) = (&self.spec.rules, self.spec.may_fail_late(response));
+        let mut body = Body::default();
         let Some(buffer) = self.spec.buffer(response) else {
-            let (rules, lacks_body) = (&self.spec.rules, self.spec.lacks_body(response));
-            if lacks_body {
+            if self.spec.lacks_body(response) {
                 rules.telemetry().warnings.log_once(Mistake::NoBuffer);
+                body.hides_result = may_fail_late && rules.traits.is_slow;
             }
-            let hides_result = lacks_body && rules.is_slow && self.spec.may_fail_late(response);
-            return self.response_with(
-                response,
-                Body {
-                    hides_result,
-                    ..Body::default()
-                },
-            );
+            return self.response_with(response, body);
         };
-        let service = self.spec.rules.service();
-        let service = service.filter(|_| self.spec.may_fail_late(response));
+        let has_failed_late = |bytes: &[u8], is_whole| {
+            may_fail_late && (rules.api().has_failed_late)(bytes, is_whole)
+        };
         let partial_body = match buffer.filled() {
             Filled::Whole(bytes) | Filled::Start(bytes) => {
-                let has_failed = (response.status().is_success()
-                    && buffer.opens_with_error(&bytes))
-                    || service.is_some_and(|it| it.has_failed_late(&bytes, true));
-                return self.response_with(
-                    response,
-                    Body {
-                        bytes: Some(&bytes),
-                        has_failed,
-                        hides_result: false,
-                    },
-                );
+                let is_error = response.status().is_success() && buffer.opens_with_error(&bytes);
+                body.has_failed = is_error || has_failed_late(&bytes, true);
+                body.bytes = Some(&bytes);
+                return self.response_with(response, body);
             }
             Filled::AboveLimit => {
-                let has_failed =
-                    service.is_some_and(|it| it.has_failed_late(&buffer.start(), false));
-                return self.response_with(
-                    response,
-                    Body {
-                        bytes: None,
-                        has_failed,
-                        hides_result: false,
-                    },
-                );
+                body.has_failed = has_failed_late(&buffer.start(), false);
+                return self.response_with(response, body);
             }
             Filled::Broken(partial_body) => partial_body,
         };
@@ -332,7 +313,7 @@ impl<'a> Classifier<'a> {
         }
 
         let grpc_code = found.grpc_code;
-        let result = || AttemptResult {
+        let result = &AttemptResult {
             head: Some((status, headers)),
             body: body.bytes,
             ..self.attempt_result(grpc_code)
@@ -357,7 +338,7 @@ impl<'a> Classifier<'a> {
         }
         if rules.is_paced() {
             found.quotas = quotas(headers, SystemTime::now).map(Box::new);
-            found.is_refusal = found.class != Class::Success && self.is_refusal(found, &result());
+            found.is_refusal = found.class != Class::Success && self.is_refusal(found, result);
         }
     }
 
@@ -369,7 +350,7 @@ impl<'a> Classifier<'a> {
             Some(status @ StatusCode::SERVICE_UNAVAILABLE) => rules.is_not_applied(status),
             _ => found.grpc_code == Some(code::RESOURCE_EXHAUSTED),
         };
-        let by_preset = rules.service().and_then(|it| it.is_rate_limit(result));
+        let by_preset = (rules.api().is_rate_limit)(result);
         by_preset.unwrap_or(is_limit && found.class == Class::Transient)
     }
 

@@ -18,17 +18,18 @@ use self::field::{Field, Result, Table};
 use self::route::RouteConfig;
 use self::schedule::ScheduleConfig;
 use self::value::AtDepth;
-use super::{GrpcMethods, Policy, Preset};
+use super::{GrpcMethods, Policy};
 use crate::classify::Methods;
+use crate::presets::{ANTHROPIC, Api, ENVOY, GITHUB, KUBERNETES, OPENAI, S3, STRIPE};
 
-const PRESETS: [(&str, Preset); 7] = [
-    ("mesh", Preset::Mesh),
-    ("github", Preset::GitHub),
-    ("stripe", Preset::Stripe),
-    ("openai", Preset::OpenAi),
-    ("anthropic", Preset::Anthropic),
-    ("s3", Preset::S3),
-    ("kubernetes", Preset::Kubernetes),
+const PRESETS: [&Api; 7] = [
+    &ENVOY,
+    &GITHUB,
+    &STRIPE,
+    &OPENAI,
+    &ANTHROPIC,
+    &S3,
+    &KUBERNETES,
 ];
 
 /// The settings of a [`Policy`] that are data, from any format that serde reads.
@@ -49,18 +50,19 @@ const PRESETS: [(&str, Preset); 7] = [
 #[derive(Clone, Default)]
 pub struct PolicyConfig(Changes<Policy>);
 
-impl PolicyConfig {
-    pub(super) fn apply(&self, policy: Policy) -> Policy {
-        self.0.apply(policy)
+/// # Config files
+impl Policy {
+    /// Applies the keys that `config` has, and leaves all other settings and the hooks as they are.
+    pub fn with_config(self, config: &PolicyConfig) -> Self {
+        config.0.apply(self)
     }
+}
 
+impl PolicyConfig {
     fn read(table: &mut Table) -> Result<Self> {
         let mut reader = Reader::new(table);
-        reader.key(
-            "preset",
-            |field| field.choice(&PRESETS),
-            |policy, preset| preset.apply(policy),
-        )?;
+        let presets = PRESETS.map(|api| (api.name, api));
+        reader.key("preset", |field| field.choice(&presets), Policy::preset)?;
         let schedule = ScheduleConfig::read(reader.table)?;
         reader.change(schedule, |policy, schedule| schedule.apply(policy));
         safety(&mut reader)?;
@@ -157,7 +159,7 @@ impl<'de> Deserialize<'de> for PolicyConfig {
 impl fmt::Debug for PolicyConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PolicyConfig")
-            .field(&self.apply(Policy::new()))
+            .field(&self.0.apply(Policy::new()))
             .finish()
     }
 }

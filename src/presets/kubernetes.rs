@@ -1,0 +1,31 @@
+//! The Kubernetes API server.
+
+use std::time::Duration;
+
+use http::header::UPGRADE;
+
+use super::{Api, Keys, RequestTraits};
+use crate::classify::{has_retry_after, transient_unless_refused};
+
+pub(crate) const KUBERNETES: Api = Api {
+    name: "kubernetes",
+    // The API server itself ends a request after a minute.
+    total_timeout: Some(Duration::from_secs(90)),
+    keys: Keys::Ignored,
+    repeats_only_reads: true,
+    traits: |head| {
+        // These are GETs, but they run a command or open a session in the pod.
+        let mut segments = head.path().rsplit('/').filter(|it| !it.is_empty());
+        let is_session = matches!(segments.next(), Some("exec" | "attach" | "portforward"))
+            && segments.nth(1) == Some("pods");
+        RequestTraits {
+            forbids_repeating: is_session || head.headers.contains_key(UPGRADE),
+            ..RequestTraits::default()
+        }
+    },
+    classify: |_, status, headers| {
+        let asks_for_retry = status.is_server_error() && has_retry_after(headers);
+        asks_for_retry.then(|| transient_unless_refused(headers))
+    },
+    ..Api::ANY
+};

@@ -1,0 +1,60 @@
+//! The APIs of OpenAI and Anthropic, which differ in little.
+
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, StatusCode};
+
+use super::api::{Api, Keys, conflict_or_fault, header, is, mentions, refusal};
+use crate::classify::{Count, quotas, server_wait};
+use crate::types::{AttemptResult, Class};
+
+pub(crate) const OPENAI: Api = Api {
+    name: "openai",
+    max_retry_after: Some(Duration::from_secs(120)),
+    reads_failures: &[429],
+    quota_of: |head| ["openai-organization", "openai-project"].map(|it| header(head.headers, it)),
+    ..LLM
+};
+
+pub(crate) const ANTHROPIC: Api = Api {
+    name: "anthropic",
+    max_retry_after: Some(Duration::from_secs(60)),
+    classify: |result, status, headers| match status.as_u16() {
+        529 => Some(refusal(headers)),
+        _ => classify(result, status, headers),
+    },
+    ..LLM
+};
+
+const LLM: Api = Api {
+    backoff: Some([Duration::from_millis(500), Duration::from_secs(8)]),
+    attempt_timeout: Some(Duration::from_secs(600)),
+    keys: Keys::Ignored,
+    is_llm: true,
+    has_refusals: true,
+    classify,
+    wait,
+    ..Api::ANY
+};
+
+fn classify(result: &AttemptResult<'_>, status: StatusCode, headers: &HeaderMap) -> Option<Class> {
+    match status.as_u16() {
+        429 if mentions(result, "insufficient_quota") => {
+            (!is(headers, "x-should-retry", "true")).then_some(Class::Permanent)
+        }
+        429 => Some(refusal(headers)),
+        _ => conflict_or_fault(status, headers),
+    }
+}
+
+/// After a 429 without a wait: if requests remain, the call has needed more tokens than remain.
+fn wait(result: &AttemptResult<'_>, _: Duration, now: SystemTime) -> Option<Duration> {
+    let (status, headers) = result.head.filter(|(status, _)| *status == 429)?;
+    let longest = |picks: fn(&Count) -> bool| {
+        let counts = quotas(headers, || now)?.counts.into_iter();
+        counts.filter(picks).filter_map(|it| it.reset).max()
+    };
+    server_wait(status, headers, now)
+        .or_else(|| longest(|count| count.remaining == 0))
+        .or_else(|| longest(|count| count.is_of_tokens))
+}
