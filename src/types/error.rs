@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue};
 use tower::BoxError;
 
 use super::redact::{redact_url, redact_urls};
-use super::{ErrorKind, Outcome, Report};
+use super::{ErrorKind, FindReport, Outcome, Report};
 
 /// A call that ended without a response to return.
 ///
@@ -189,5 +189,11 @@ fn explain(outcome: Outcome) -> &'static str {
             "the origin or the route is down (see `Policy::breaker` and `Policy::wait_for_ready`)"
         }
         Outcome::ShuttingDown => "a shutdown has begun",
+    }
+}
+
+impl FindReport for Error {
+    fn find_report(&self) -> Option<&Report> {
+        Some(self.report())
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::{Report, TierPin};
+use super::TierPin;
 use crate::rt::{Instant, after};
 
 /// A request extension that says whether the request may be repeated. It outranks method and key.
@@ -47,23 +47,6 @@ pub(crate) struct Resend {
     pub(crate) pins: Vec<TierPin>,
     /// Whether the budget pays for it, as for a retry.
     pub(crate) is_retry: bool,
-}
-
-impl Resend {
-    /// The send after the call of this `report`.
-    pub(crate) fn after(report: &Report, is_in_doubt: bool) -> Self {
-        Self {
-            key: report.key.clone(),
-            is_in_doubt,
-            is_retry: false,
-            pins: report
-                .pins
-                .iter()
-                .filter(|_| is_in_doubt)
-                .copied()
-                .collect(),
-        }
-    }
 }
 
 /// A request extension that passes the caller's own deadline on.

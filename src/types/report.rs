@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Error, ErrorKind, Idempotency, Likeness, Origin, TierPin};
+use super::{ErrorKind, Idempotency, Likeness, Origin, Resend, TierPin};
 
 /// Most calls make one attempt, and its record needs no allocation.
 pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
@@ -52,7 +52,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// Finds the report on a response, an [`Error`], an error caused by one, a tonic `Status`, or a
+    /// Finds the report on a response, an [`Error`](crate::Error), an error caused by one, a tonic `Status`, or a
     /// `Result` of those.
     ///
     /// A call that succeeds at its first attempt has none, unless pacing has made it wait. So
@@ -162,6 +162,17 @@ impl Report {
         // This send may never have got as far as an endpoint.
         if self.has_inherited_doubt && !earlier.pins.is_empty() {
             self.pins = earlier.pins;
+        }
+    }
+
+    /// Marks the send that follows this call.
+    pub(crate) fn resend(&self, is_in_doubt: bool) -> Resend {
+        let pins = self.pins.iter().filter(|_| is_in_doubt).copied().collect();
+        Resend {
+            key: self.key.clone(),
+            is_in_doubt,
+            is_retry: false,
+            pins,
         }
     }
 
@@ -343,7 +354,7 @@ impl AttemptRecord {
 
 /// The types that [`Report::of`] can search. Sealed.
 ///
-/// They are `http::Response`, [`Error`] and boxed or borrowed `dyn Error`; and with their
+/// They are `http::Response`, [`Error`](crate::Error) and boxed or borrowed `dyn Error`; and with their
 /// features, the responses and errors of tonic, reqwest and reqwest-middleware; and a `Result` of
 /// any of these, or of [`Policy::run`](crate::Policy::run).
 pub trait HasReport: FindReport {}
@@ -384,11 +395,5 @@ impl<T> FindReport for (T, Report) {
 impl<B> FindReport for http::Response<B> {
     fn find_report(&self) -> Option<&Report> {
         self.extensions().get()
-    }
-}
-
-impl FindReport for Error {
-    fn find_report(&self) -> Option<&Report> {
-        Some(self.report())
     }
 }

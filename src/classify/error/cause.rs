@@ -1,10 +1,16 @@
 //! From the causes of an error to two answers: is it transient, and did the request arrive?
 
+use std::error::Error as StdError;
 use std::io;
+use std::sync::Arc;
 
-use crate::types::{ErrorClass, ErrorKind};
+use http::{HeaderMap, StatusCode};
 
-pub(super) const BAD_URI: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
+use crate::classify::classify_response;
+use crate::types::{Class, ErrorClass, ErrorKind};
+
+/// The client cannot send this request, as a rule because of its URI.
+pub(super) const INVALID: ErrorClass = ErrorClass::permanent(ErrorKind::InvalidRequest);
 
 pub(super) const NETWORK_FAILURES: [(io::ErrorKind, ErrorKind); 11] = [
     (io::ErrorKind::TimedOut, ErrorKind::Timeout),
@@ -48,6 +54,26 @@ pub(crate) struct Evidence {
     pub(crate) body_polled: bool,
     /// The URI's scheme is neither `http` nor `https`.
     pub(crate) foreign_scheme: bool,
+}
+
+/// One error in a chain of causes.
+pub(super) type Link = dyn StdError + 'static;
+
+/// `Arc<T>` and `Box<T>` are errors of their own, whose `source` skips the `T`.
+pub(super) fn downcast<T: StdError + 'static>(link: &Link) -> Option<&T> {
+    let shared = || link.downcast_ref::<Arc<T>>().map(Arc::as_ref);
+    let boxed = || link.downcast_ref::<Box<T>>().map(Box::as_ref);
+    link.downcast_ref().or_else(shared).or_else(boxed)
+}
+
+/// The cause of an error that stands for this HTTP status.
+pub(super) fn status_cause(status: StatusCode) -> Cause {
+    let transient = classify_response(status, &HeaderMap::new()) == Class::Transient;
+    Cause::Final(ErrorClass {
+        transient,
+        limited: status == StatusCode::TOO_MANY_REQUESTS,
+        ..ErrorClass::permanent(ErrorKind::Status)
+    })
 }
 
 /// Classifies a chain of causes, outermost first. Without proof, a request counts as sent.
@@ -110,17 +136,15 @@ fn connecting(
                 Some(ErrorClass::permanent(ErrorKind::Tls))
             }
             Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
-            Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(BAD_URI),
+            Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(INVALID),
             Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
             Cause::Connecting | Cause::NotSent | Cause::Unknown => found,
         };
     }
-    let unknown = if evidence.foreign_scheme {
-        BAD_URI
-    } else {
-        ErrorClass::transient(ErrorKind::Connect)
-    };
-    found.unwrap_or(unknown)
+    let unknown = ErrorClass::transient(ErrorKind::Connect);
+    found
+        .or(evidence.foreign_scheme.then_some(INVALID))
+        .unwrap_or(unknown)
 }
 
 fn network_failure(kind: io::ErrorKind) -> Option<ErrorKind> {
@@ -191,7 +215,7 @@ mod tests {
             (&[Connecting, io(Io::Other)], "connect transient unsent"),
             (&[Connecting, Unknown], "connect transient unsent"),
             (
-                &[Connecting, Final(BAD_URI)],
+                &[Connecting, Final(INVALID)],
                 "invalid_request permanent unsent",
             ),
             (&[Connecting, Unknown, Unknown], "connect transient unsent"),

@@ -7,8 +7,8 @@ use http::Uri;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use tower::Service;
 
-use super::cause::BAD_URI;
-use super::{Cause, Link, downcast, opaque};
+use super::cause::{Cause, INVALID, Link, downcast};
+use super::opaque;
 use crate::types::{ErrorClass, ErrorKind};
 
 /// hyper-util does not export this type.
@@ -23,7 +23,7 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
         // The connector gives no cause only where it rejects the URI.
         Some(match error.source() {
             Some(_) => Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)),
-            None => Cause::Final(BAD_URI),
+            None => Cause::Final(INVALID),
         })
     } else {
         downcast(link).and_then(pool_cause)
@@ -39,23 +39,13 @@ fn pool_cause(error: &legacy::Error) -> Option<Cause> {
         return Some(Cause::Connecting);
     }
     // A relative URI, or a version or method that the client does not support.
-    error
-        .source()
-        .is_none()
-        .then_some(Cause::Final(ErrorClass::permanent(
-            ErrorKind::InvalidRequest,
-        )))
+    error.source().is_none().then_some(Cause::Final(INVALID))
 }
 
 fn hyper_cause(error: &hyper::Error) -> Cause {
     if error.is_user() && !opaque::is_dispatch_gone(error) {
-        let has_cause = error.source().is_some();
-        let kind = if has_cause {
-            ErrorKind::RequestBody
-        } else {
-            ErrorKind::InvalidRequest
-        };
-        return Cause::Final(ErrorClass::permanent(kind));
+        let of_body = ErrorClass::permanent(ErrorKind::RequestBody);
+        return Cause::Final(error.source().map_or(INVALID, |_| of_body));
     }
     let kind = match error {
         _ if error.is_timeout() => ErrorKind::Timeout,
@@ -72,7 +62,7 @@ fn h2_cause(error: &h2::Error) -> Cause {
         return if error.is_io() {
             Cause::Tentative(ErrorClass::transient(ErrorKind::ConnectionLost))
         } else {
-            Cause::Final(ErrorClass::permanent(ErrorKind::InvalidRequest))
+            Cause::Final(INVALID)
         };
     };
     let class = match reason {

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::{fmt, io};
 
-use super::Cause;
+use super::cause::Cause;
 
 /// Stands in for a client's connect error, none of which has a public constructor.
 #[derive(Debug)]

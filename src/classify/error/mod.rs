@@ -25,19 +25,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, iter};
 
-use http::{HeaderMap, StatusCode};
-
 pub(crate) use self::cause::Evidence;
-use self::cause::{Cause, classify_causes};
+use self::cause::{Cause, Link, classify_causes, downcast};
 #[cfg(feature = "test-util")]
 pub(crate) use self::mock::MockRefused;
-use super::classify_response;
 use crate::types::{
-    Class, Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, RetryAfter, UriText,
+    Error, ErrorClass, ErrorKind, FindReport, Hook, NotSent, Report, RetryAfter, UriText,
 };
-
-/// One error in a chain of causes.
-type Link = dyn StdError + 'static;
 
 /// A function of the user's that returns what one of their errors wraps.
 pub(crate) type Unwrapper = dyn Fn(&Link) -> Option<&Link> + Send + Sync;
@@ -140,7 +134,7 @@ pub(crate) fn redact_error(error: &mut Link) {
         redact_error(&mut **source);
     } else {
         #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
-        reqwest::redact(error);
+        reqwest::redact(error, redact_error);
     }
 }
 
@@ -154,13 +148,6 @@ fn chain<'a>(error: &'a Link, unwrappers: &[Hook<Unwrapper>]) -> impl Iterator<I
     iter::successors(Some(error), deeper).take(MAX_LINKS)
 }
 
-/// `Arc<T>` and `Box<T>` are errors of their own, whose `source` skips the `T`.
-fn downcast<T: StdError + 'static>(link: &Link) -> Option<&T> {
-    let shared = || link.downcast_ref::<Arc<T>>().map(Arc::as_ref);
-    let boxed = || link.downcast_ref::<Box<T>>().map(Box::as_ref);
-    link.downcast_ref().or_else(shared).or_else(boxed)
-}
-
 fn own_cause(link: &Link) -> Option<Cause> {
     if downcast::<NotSent>(link).is_some() {
         return Some(Cause::NotSent);
@@ -171,16 +158,6 @@ fn own_cause(link: &Link) -> Option<Cause> {
 
 fn io_cause(link: &Link) -> Option<Cause> {
     downcast(link).map(io::Error::kind).map(Cause::Io)
-}
-
-/// The cause of an error that stands for this HTTP status.
-fn status_cause(status: StatusCode) -> Cause {
-    let transient = classify_response(status, &HeaderMap::new()) == Class::Transient;
-    Cause::Final(ErrorClass {
-        transient,
-        limited: status == StatusCode::TOO_MANY_REQUESTS,
-        ..ErrorClass::permanent(ErrorKind::Status)
-    })
 }
 
 impl FindReport for dyn StdError {

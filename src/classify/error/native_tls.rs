@@ -3,7 +3,7 @@
 //! Its one error type hides the system's, so only the message tells why a handshake has failed. One
 //! that is not recognised here is transient, like any other error while connecting.
 
-use super::{Cause, Link, downcast};
+use super::cause::{Cause, Link, downcast};
 use crate::types::{ErrorClass, ErrorKind};
 
 /// Words with which OpenSSL, Windows and macOS say that one side refuses the other, or that the peer

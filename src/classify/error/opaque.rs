@@ -8,8 +8,7 @@
 use std::fmt::{self, Write};
 use std::io;
 
-use super::cause::{BAD_URI, NETWORK_FAILURES};
-use super::{Cause, Link, downcast, status_cause};
+use super::cause::{Cause, INVALID, Link, NETWORK_FAILURES, downcast, status_cause};
 use crate::types::{ErrorClass, ErrorKind};
 
 /// How much of the output is read. The rest is never formatted.
@@ -32,7 +31,7 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
     }
     let shape = Shape::of(link);
     if URI_REJECTIONS.iter().any(|name| shape.0.starts_with(name)) {
-        return Some(Cause::Final(BAD_URI));
+        return Some(Cause::Final(INVALID));
     }
     // All that a transparent wrapper leaves of a timeout of reqwest's.
     if shape.0 == "TimedOut" && link.to_string() == "operation timed out" {
@@ -76,7 +75,7 @@ pub(super) fn tls_message(link: &Link) -> Option<Cause> {
         }
         io::ErrorKind::Other => message
             .starts_with("unsupported scheme ")
-            .then_some(Cause::Final(BAD_URI)),
+            .then_some(Cause::Final(INVALID)),
         _ => None,
     }
 }

@@ -5,8 +5,8 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use tower::Service;
 
-use super::cause::BAD_URI;
-use super::{Cause, Link, downcast, opaque};
+use super::cause::{Cause, INVALID, Link, downcast};
+use super::opaque;
 use crate::types::{ErrorClass, ErrorKind};
 
 // hyper-util exports neither type. That of SOCKS is the same for versions 4 and 5.
@@ -19,7 +19,7 @@ const FAILED: Cause = Cause::Tentative(ErrorClass::transient(ErrorKind::Connect)
 pub(super) fn cause(link: &Link) -> Option<Cause> {
     if let Some(error) = downcast(link) {
         return Some(match error {
-            TunnelError::MissingHost => Cause::Final(BAD_URI),
+            TunnelError::MissingHost => Cause::Final(INVALID),
             TunnelError::ProxyAuthRequired => DENIED,
             // The error does not keep the proxy's status, so a 403 looks like a 502.
             _ => FAILED,
@@ -27,7 +27,7 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
     }
     Some(match downcast(link)? {
         SocksError::MissingHost | SocksError::MissingPort | SocksError::Serialize(_) => {
-            Cause::Final(BAD_URI)
+            Cause::Final(INVALID)
         }
         SocksError::V4(reply) if opaque::is_socks_denial(reply) => DENIED,
         SocksError::V5(reply) if opaque::is_socks_denial(reply) => DENIED,

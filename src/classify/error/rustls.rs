@@ -5,7 +5,7 @@ use rustls::AlertDescription::{
 };
 use rustls::Error;
 
-use super::{Cause, Link, downcast};
+use super::cause::{Cause, Link, downcast};
 use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {

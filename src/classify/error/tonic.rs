@@ -2,7 +2,7 @@
 
 use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
-use super::{Cause, Link, downcast};
+use super::cause::{Cause, Link, downcast};
 use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {

@@ -4,7 +4,7 @@ use tower::buffer::error::{Closed, ServiceError};
 use tower::load_shed::error::Overloaded;
 use tower::timeout::error::Elapsed;
 
-use super::{Cause, Link, downcast};
+use super::cause::{Cause, Link, downcast};
 use crate::types::{ErrorClass, ErrorKind};
 
 pub(super) fn cause(link: &Link) -> Option<Cause> {

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 use http::header::AGE;
 use http::{HeaderMap, HeaderName};
 
-use super::{Clock, RATE_LIMIT, SECOND, decimal, members, name, rate_limit, values};
+use super::header::{Clock, members, name, values};
+use super::{SECOND, decimal, rate_limit};
 
 /// A response is read for at most this many quotas.
 pub(crate) const MAX_QUOTAS: usize = 8;
@@ -169,7 +170,7 @@ impl Count {
 }
 
 fn structured(headers: &HeaderMap) -> impl Iterator<Item = Count> {
-    rate_limit::items(values(headers, &RATE_LIMIT)).filter_map(|item| {
+    rate_limit::items(headers).filter_map(|item| {
         let remaining = item.remaining?.try_into().ok()?;
         Some(Count::of_requests(item.name, remaining, item.reset))
     })

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use http::HeaderMap;
 use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
+
+use super::header::{name, values};
 
 /// What the field says of one quota.
 pub(super) struct Item {
@@ -11,8 +14,8 @@ pub(super) struct Item {
     pub(super) reset: Option<Duration>,
 }
 
-pub(super) fn items<'a>(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = Item> {
-    lines
+pub(super) fn items(headers: &HeaderMap) -> impl Iterator<Item = Item> {
+    values(headers, &name("ratelimit"))
         .filter_map(|line| from_list(line).or_else(|| from_dictionary(line)))
         .flatten()
 }

@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::testing::{check, headers};
+use std::time::UNIX_EPOCH;
 
 /// Sun, 01 Mar 2026 10:00:00 GMT.
 const NOW: u64 = 1_772_359_200;

@@ -25,7 +25,7 @@ use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay, Rules};
 use crate::rt::{Instant, sleep};
 use crate::shared::{Key, Placement};
-use crate::types::{EndpointError, Hook, NotSent, Origin, RequestHead, Resend, UriText};
+use crate::types::{EndpointError, Hook, NotSent, Origin, Report, RequestHead, UriText};
 
 /// How often one attempt is sent again with another token.
 const MAX_RESENDS: u32 = 2;
@@ -172,8 +172,8 @@ impl BearerLayer {
             };
             // A retry layer inside makes a new call of it, which must have the same key.
             let mut extensions = Extensions::new();
-            if let Some(report) = response.extensions().get() {
-                extensions.insert(Resend::after(report, is_in_doubt));
+            if let Some(report) = response.extensions().get::<Report>() {
+                extensions.insert(report.resend(is_in_doubt));
             }
             let Some(copy) = saved.copy(extensions) else {
                 link.note(SendState::Stale);

@@ -195,7 +195,7 @@ impl<Res> ReconcileLayer<Res> {
             };
             request.insert_extension(Resend {
                 is_retry: sends > 0,
-                ..Resend::after(&sent.report, sent.report.may_have_applied())
+                ..sent.report.resend(sent.report.may_have_applied())
             });
             // The last response may hold a connection that the next send needs.
             let (earlier, now) = (sent.into_report(), Instant::now());

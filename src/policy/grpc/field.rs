@@ -1,10 +1,11 @@
 //! A JSON value that knows its path, and reads itself as proto3's JSON mapping allows.
 
+use std::error::Error as StdError;
+use std::fmt;
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::json::{ConfigError, Result};
 use crate::classify::{SECOND, decimal};
 
 pub(super) struct Field<'a> {
@@ -107,3 +108,30 @@ impl<'a> Field<'a> {
         }
     }
 }
+
+/// Why a service config is invalid. The message names the field and the rule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    pub(super) field: String,
+    pub(super) rule: String,
+}
+
+pub(super) type Result<T> = std::result::Result<T, ConfigError>;
+
+impl ConfigError {
+    /// The path of the field, such as `methodConfig[0].retryPolicy.maxAttempts`. Empty if the
+    /// fault is the whole document's.
+    pub fn field(&self) -> &str {
+        &self.field
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let field = Some(&*self.field).filter(|it| !it.is_empty());
+        let field = field.unwrap_or("the document");
+        write!(f, "invalid gRPC service config: {field} {}", self.rule)
+    }
+}
+
+impl StdError for ConfigError {}

@@ -1,12 +1,10 @@
 //! Reads a service config.
 
 use std::collections::HashMap;
-use std::error::Error as StdError;
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::field::Field;
+use super::field::{ConfigError, Field, Result};
 use super::{GrpcConfig, MethodConfig, MethodPolicy};
 use crate::classify::grpc::code::NAMES;
 use crate::policy::{Backoff, Jitter};
@@ -45,20 +43,11 @@ const MAX_ATTEMPTS: f64 = 5.0;
 #[derive(Clone, Debug)]
 pub struct ServiceConfig(Arc<GrpcConfig>);
 
-/// Why a service config is invalid. The message names the field and the rule.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ConfigError {
-    pub(super) field: String,
-    pub(super) rule: String,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     Strict,
     Lenient,
 }
-
-pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
 impl ServiceConfig {
     /// Reads a config of up to 1 MiB.
@@ -118,27 +107,6 @@ impl FromStr for ServiceConfig {
         Self::from_json(json)
     }
 }
-
-impl ConfigError {
-    /// The path of the field, such as `methodConfig[0].retryPolicy.maxAttempts`. Empty if the
-    /// fault is the whole document's.
-    pub fn field(&self) -> &str {
-        &self.field
-    }
-}
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let field = if self.field.is_empty() {
-            "the document"
-        } else {
-            &self.field
-        };
-        write!(f, "invalid gRPC service config: {field} {}", self.rule)
-    }
-}
-
-impl StdError for ConfigError {}
 
 fn methods(root: &Field<'_>, mode: Mode) -> Result<HashMap<String, Arc<MethodConfig>>> {
     let mut methods = HashMap::new();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::names;
+use super::{MethodKind, names};
 
 /// Which gRPC methods are idempotent and which take a single message, for
 /// [`Policy::grpc_methods`](crate::Policy::grpc_methods). A request shows neither.
@@ -23,13 +23,6 @@ use super::names;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Methods(HashMap<String, MethodKind>);
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct MethodKind {
-    pub(crate) is_idempotent: bool,
-    pub(crate) has_no_side_effects: bool,
-    pub(crate) takes_single_message: bool,
-}
 
 impl Methods {
     /// An empty list.

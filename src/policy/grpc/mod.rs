@@ -14,10 +14,9 @@ use std::time::Duration;
 
 #[cfg(feature = "grpc-descriptor")]
 pub use self::descriptor::DescriptorError;
-#[cfg(feature = "grpc-config")]
-pub use self::json::{ConfigError, ServiceConfig};
-pub(crate) use self::methods::MethodKind;
 pub use self::methods::Methods;
+#[cfg(feature = "grpc-config")]
+pub use self::{field::ConfigError, json::ServiceConfig};
 use super::Backoff;
 use crate::classify::grpc::code::CodeSet;
 use crate::shared::Throttle;
@@ -46,6 +45,13 @@ pub(crate) struct MethodPolicy {
     pub(crate) hedging_delay: Option<Duration>,
     /// The retryable or non-fatal codes.
     pub(crate) codes: CodeSet,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct MethodKind {
+    pub(crate) is_idempotent: bool,
+    pub(crate) has_no_side_effects: bool,
+    pub(crate) takes_single_message: bool,
 }
 
 impl GrpcConfig {
