@@ -353,7 +353,7 @@ impl Policy {
     /// wait ends at once as [`Deferred`](crate::Outcome::Deferred), unsent. A pause lasts
     /// an hour at most, and up to 25,000 origins have one of their own.
     pub fn shared_pause(self, enabled: bool) -> Self {
-        let pauses = enabled.then(|| Hook(Arc::new(SharedPauses::new())));
+        let pauses = enabled.then(|| Hook(Arc::new(SharedPauses::default())));
         self.with(|settings| settings.limits.pauses = pauses)
     }
 

@@ -205,13 +205,13 @@ impl<R: QueuePolicy> Waiter<R> {
         Self { gate, place }
     }
 
-    /// A waiter at this `gate`, with the id of any `old` one.
-    pub(super) fn at(gate: Arc<Gate<R>>, old: Option<Self>) -> Self {
+    /// A waiter at this `gate`, if there is one, with the id of any `old` one.
+    pub(super) fn at(gate: Option<Arc<Gate<R>>>, old: Option<Self>) -> Option<Self> {
         let Some(mut waiter) = old else {
-            return Self::new(gate);
+            return gate.map(Self::new);
         };
-        waiter.move_to(&gate);
-        waiter
+        waiter.move_to(&gate?);
+        Some(waiter)
     }
 
     /// Leaves its gate for another. Ids are in the order of arrival at any gate, so it keeps its own.

@@ -19,6 +19,9 @@ static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 pub(crate) struct Key(u64);
 
 impl Key {
+    /// No hash is expected to be this.
+    pub(super) const NONE: Self = Self(u64::MAX);
+
     pub(crate) fn of(value: &impl Hash) -> Self {
         Self(FixedState::with_seed(*SEED).hash_one(value))
     }

@@ -1,12 +1,10 @@
 //! The recent latencies of each origin, for hedging at a percentile.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
 use crate::rt::Instant;
-use crate::sync::lock;
 
 /// Each doubling of the latency is split into this many buckets, so a bound is 9% above the last.
 const BUCKETS_PER_DOUBLING: f64 = 8.0;
@@ -21,11 +19,10 @@ const MIN_SAMPLES: u16 = 20;
 /// Latencies older than this say little, and a quiet origin starts again.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
-#[derive(Debug)]
-pub(crate) struct Latencies(Mutex<Table<Histogram>>);
+#[derive(Default)]
+pub(crate) struct Latencies(Table<Histogram>);
 
 /// `total` is the sum of `counts`.
-#[derive(Debug)]
 struct Histogram {
     counts: [u16; BUCKETS],
     total: u16,
@@ -33,52 +30,49 @@ struct Histogram {
 }
 
 impl Latencies {
-    pub(super) fn new() -> Self {
-        Self(Mutex::new(Table::new()))
-    }
-
     pub(super) fn record(&self, key: Key, latency: Duration, now: Instant) {
         let fresh = || Histogram {
             counts: [0; BUCKETS],
             total: 0,
             last_sample: now,
         };
-        let mut table = lock(&self.0);
-        let Some(histogram) = table.own_entry(key, now, fresh, |other| other.is_stale(now)) else {
-            return;
-        };
-        let doublings = latency.div_duration_f64(SHORTEST).log2();
-        // The cast turns a negative number into zero.
-        let bucket = ((doublings * BUCKETS_PER_DOUBLING).floor() + 1.0) as usize;
-        histogram.counts[bucket.min(BUCKETS - 1)] += 1;
-        (histogram.total, histogram.last_sample) = (histogram.total + 1, now);
-        if histogram.total >= MAX_SAMPLES {
-            histogram.counts = histogram.counts.map(|count| count / 2);
-            histogram.total = histogram.counts.iter().sum();
-        }
+        let add = |it: &mut Histogram| it.add(latency, now);
+        self.0.entry(key, now, fresh, |it| it.is_stale(now), add);
     }
 
     /// A bound that this `fraction` of the latencies are below. `None` until two samples are
     /// expected above it, or as many as are kept.
     pub(super) fn percentile(&self, key: Key, fraction: f64, now: Instant) -> Option<Duration> {
-        let mut table = lock(&self.0);
-        let histogram = table
-            .get(key)
-            .filter(|histogram| !histogram.is_stale(now))?;
+        self.0.get(key, |it| it.percentile(fraction, now))?
+    }
+}
+
+impl Histogram {
+    fn add(&mut self, latency: Duration, now: Instant) {
+        let doublings = latency.div_duration_f64(SHORTEST).log2();
+        // The cast turns a negative number into zero.
+        let bucket = ((doublings * BUCKETS_PER_DOUBLING).floor() + 1.0) as usize;
+        self.counts[bucket.min(BUCKETS - 1)] += 1;
+        (self.total, self.last_sample) = (self.total + 1, now);
+        if self.total >= MAX_SAMPLES {
+            self.counts = self.counts.map(|count| count / 2);
+            self.total = self.counts.iter().sum();
+        }
+    }
+
+    fn percentile(&self, fraction: f64, now: Instant) -> Option<Duration> {
         let needed = ((2.0 / (1.0 - fraction)).round() as u16).clamp(MIN_SAMPLES, MAX_SAMPLES / 4);
-        if histogram.total < needed {
+        if self.total < needed || self.is_stale(now) {
             return None;
         }
-        let (rank, mut seen) = ((f64::from(histogram.total) * fraction).ceil() as u16, 0);
-        let bucket = histogram.counts.iter().position(|count| {
+        let (rank, mut seen) = ((f64::from(self.total) * fraction).ceil() as u16, 0);
+        let bucket = self.counts.iter().position(|count| {
             seen += count;
             seen >= rank
         })?;
         Some(SHORTEST.mul_f64((bucket as f64 / BUCKETS_PER_DOUBLING).exp2()))
     }
-}
 
-impl Histogram {
     fn is_stale(&self, now: Instant) -> bool {
         now - self.last_sample >= FORGET_AFTER
     }
@@ -92,7 +86,7 @@ mod tests {
     #[test]
     fn a_percentile_is_at_most_a_tenth_too_high_and_never_too_low() {
         check((100..1_000_000u64, 1..100u64), |(step, percent)| {
-            let (latencies, key, now) = (Latencies::new(), Key::unique(), Instant::now());
+            let (latencies, key, now) = (Latencies::default(), Key::unique(), Instant::now());
             let sample = |index| Duration::from_micros(step * index);
             (1..=1_000).for_each(|index| latencies.record(key, sample(index), now));
             let found = latencies
@@ -108,7 +102,7 @@ mod tests {
 
     #[test]
     fn old_samples_fade_and_extremes_are_kept_in_range() {
-        let (latencies, key, now) = (Latencies::new(), Key::unique(), Instant::now());
+        let (latencies, key, now) = (Latencies::default(), Key::unique(), Instant::now());
         let after = |count, latency| {
             (0..count).for_each(|_| latencies.record(key, latency, now));
             latencies

@@ -79,7 +79,7 @@ impl Limits {
     /// Gives a new layer the state that no other layer may share.
     pub(crate) fn detach(&mut self) {
         self.memory = ReplayMemory::new(self.memory.limit());
-        self.log_limiter = Hook(Arc::new(LogLimiter::new()));
+        self.log_limiter = Hook(Arc::default());
         (self.reloads, self.check.version) = (Hook(Arc::default()), PolicyVersion::of_new_layer());
     }
 
@@ -264,11 +264,11 @@ impl Default for Limits {
             waiting_room: Breaker::new().hold_for(Duration::ZERO),
             pacing: None,
             check: HealthCheck::default(),
-            route_keys: Hook(Arc::new(RouteKeys::new())),
+            route_keys: Hook(Arc::default()),
             partition: None,
             memory: ReplayMemory::new(64 << 20),
-            latencies: Hook(Arc::new(Latencies::new())),
-            log_limiter: Hook(Arc::new(LogLimiter::new())),
+            latencies: Hook(Arc::default()),
+            log_limiter: Hook(Arc::default()),
             shutdown: None,
         }
     }

@@ -18,12 +18,7 @@ impl Limits {
                 .iter()
                 .flat_map(|pacing| pacing.snapshot(now))
                 .collect(),
-            budgets: self
-                .log_limiter
-                .names()
-                .into_iter()
-                .filter_map(budget)
-                .collect(),
+            budgets: self.log_limiter.names().filter_map(budget).collect(),
         };
         all.circuits
             .sort_by(|a, b| (&a.origin, &a.route).cmp(&(&b.origin, &b.route)));

@@ -68,7 +68,7 @@ impl Balancer {
             name: None,
             directory: Arc::default(),
             pool: Pool::default(),
-            waits: Arc::new(EndpointWaits(SharedPauses::new())),
+            waits: Arc::new(EndpointWaits(SharedPauses::default())),
             ejection: Some(Ejection::new()),
             shares_credentials: false,
             discovery: None,

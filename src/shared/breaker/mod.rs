@@ -8,7 +8,7 @@ pub(super) mod circuit;
 pub(super) mod circuits;
 pub(super) mod slow_start;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::circuits::Circuits;
@@ -18,7 +18,6 @@ use super::handle::Handle;
 use super::health::probes::ProbeConfig;
 use super::table::Table;
 use crate::rt::Instant;
-use crate::sync::lock;
 use crate::types::CircuitSnapshot;
 
 /// A circuit breaker that holds calls while their origin is down. Off by default.
@@ -51,7 +50,7 @@ pub struct Breaker(Handle<BreakerConfig, Origins>);
 
 #[derive(Default)]
 struct Origins {
-    table: Mutex<Table<Arc<Circuits>>>,
+    table: Table<Arc<Circuits>>,
     changes: Arc<Changes>,
 }
 
@@ -124,20 +123,12 @@ impl Breaker {
         let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);
         let Origins { table, changes } = &**self.0.state();
         let fresh = || Circuits::new(changes, call.name().origin, now);
-        lock(table).own_entry(origin, now, fresh, is_idle).cloned()
+        table.entry(origin, now, fresh, is_idle, |it| it.clone())
     }
 
     pub(super) fn snapshot(&self) -> Vec<CircuitSnapshot> {
-        let table = self.0.peek().map(|origins| lock(&origins.table));
-        let all: Vec<_> = table
-            .iter()
-            .flat_map(|it| it.iter())
-            .map(|(_, it)| it.clone())
-            .collect();
-        drop(table);
-        all.iter()
-            .flat_map(|circuits| circuits.snapshot())
-            .collect()
+        let all = self.0.peek().into_iter().flat_map(|it| it.table.to_vec());
+        all.flat_map(|(_, circuits)| circuits.snapshot()).collect()
     }
 
     /// Takes over the circuits of `old`, unless this breaker has been used already.

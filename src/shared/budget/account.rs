@@ -76,6 +76,9 @@ impl Account {
             }
             Some(TokenSource::Earnings)
         } else if self.borrowed < config.reserve {
+            if self.borrowed == 0 {
+                self.refilled = now;
+            }
             self.borrowed += 1;
             Some(TokenSource::Reserve)
         } else {
@@ -120,11 +123,8 @@ impl Account {
             self.earned.rotate_right(expired);
             self.earned[..expired].fill(0);
         }
-        match self.borrowed {
-            0 => self.refilled = self.refilled.max(now),
-            _ => {
-                self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now)
-            }
+        if self.borrowed > 0 {
+            self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now);
         }
     }
 }

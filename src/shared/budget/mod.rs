@@ -7,7 +7,6 @@ pub(super) mod account;
 #[cfg_attr(not(feature = "grpc-config"), allow(dead_code))]
 pub(super) mod throttle;
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use self::account::{Account, BudgetConfig, SLOTS, TokenSource};
@@ -15,7 +14,6 @@ use super::Key;
 use super::handle::Handle;
 use super::table::Table;
 use crate::rt::Instant;
-use crate::sync::lock;
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
 ///
@@ -37,7 +35,7 @@ use crate::sync::lock;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Budget(Handle<BudgetConfig, Mutex<Table<Account>>>);
+pub struct Budget(Handle<BudgetConfig, Table<Account>>);
 
 impl Budget {
     /// The default budget.
@@ -75,26 +73,23 @@ impl Budget {
     }
 
     pub(crate) fn deposit(&self, key: Key, now: Instant) {
-        self.with_account(key, now, |account, config| account.deposit(config, 1, now));
+        self.account(key, now, |it, config| it.deposit(config, 1, now));
     }
 
     /// Checks and debits in one step.
     pub(crate) fn withdraw(&self, key: Key, now: Instant) -> Option<RetryToken> {
-        let source =
-            self.with_account(key, now, |account, config| account.withdraw(config, now))?;
+        let source = self.account(key, now, |it, config| it.withdraw(config, now))?;
         Some(RetryToken(Some((self.clone(), key, source))))
     }
 
     pub(super) fn refund(&self, key: Key, receipt: Receipt) {
-        if let (Some(source), Some(account)) = (receipt.0, lock(self.0.state()).get(key)) {
-            account.refund(source);
+        if let (Some(source), accounts) = (receipt.0, self.0.state()) {
+            accounts.get(accounts.or_overflow(key), |it| it.refund(source));
         }
     }
 
     pub(super) fn balance(&self, key: Key, now: Instant) -> u64 {
-        self.with_account(key, now, |account, config| {
-            account.retries_left(config, now)
-        })
+        self.account(key, now, |it, config| it.retries_left(config, now))
     }
 
     /// Takes over the accounts of `old`, unless this budget has been used already.
@@ -102,18 +97,20 @@ impl Budget {
         self.0.adopt(|| old.0.state().clone());
     }
 
-    fn with_account<T>(
+    fn account<T: Default>(
         &self,
         key: Key,
         now: Instant,
-        act: impl FnOnce(&mut Account, &BudgetConfig) -> T,
+        act: impl Fn(&mut Account, &BudgetConfig) -> T,
     ) -> T {
         let (config, accounts) = (self.0.config(), self.0.state());
-        let is_idle = |account: &mut Account| account.is_idle(config, now);
-        act(
-            lock(accounts).entry(key, now, || Account::new(now), is_idle),
-            config,
-        )
+        let (fresh, is_idle) = (
+            || Account::new(now),
+            |it: &mut Account| it.is_idle(config, now),
+        );
+        let visit = |key| accounts.entry(key, now, fresh, is_idle, |it| act(it, config));
+        let mut keys = [key, Table::<Account>::OVERFLOW].into_iter();
+        keys.find_map(visit).unwrap_or_default()
     }
 }
 
@@ -215,9 +212,9 @@ mod tests {
         for origin in 0..1_000 {
             budget.withdraw(Key::of(&origin), now).unwrap().spend();
         }
-        assert_eq!(lock(budget.0.state()).len(), 1_000);
+        assert_eq!(budget.0.state().len(), 1_000);
         let _token = budget.withdraw(Key::unique(), now + 2 * SECOND);
-        assert_eq!(lock(budget.0.state()).len(), 1);
+        assert_eq!(budget.0.state().len(), 1);
     }
 
     #[test]

@@ -1,12 +1,10 @@
 //! gRPC's retry throttle, which replaces the budget where a service config has one.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::rt::Instant;
 use crate::shared::Key;
 use crate::shared::table::Table;
-use crate::sync::lock;
 
 /// The throttle counts in thousandths of a token.
 pub(crate) const TOKEN: u32 = 1_000;
@@ -19,22 +17,16 @@ const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 pub(crate) struct Throttle {
     max: u32,
     ratio: u32,
-    debts: Mutex<Table<Debt>>,
+    debts: Table<Debt>,
 }
 
-#[derive(Debug)]
-struct Debt {
-    missing: u32,
-    last_failure: Instant,
-}
+/// The tokens that are missing, and the time of the last failure.
+type Debt = (u32, Instant);
 
 impl Throttle {
     pub(crate) fn new(max: u32, ratio: u32) -> Self {
-        Self {
-            max,
-            ratio,
-            debts: Mutex::new(Table::new()),
-        }
+        let debts = Table::default();
+        Self { max, ratio, debts }
     }
 
     pub(crate) fn has_terms_of(&self, other: &Self) -> bool {
@@ -42,31 +34,20 @@ impl Throttle {
     }
 
     pub(crate) fn debit(&self, key: Key, now: Instant) {
-        let is_idle =
-            |debt: &mut Debt| debt.missing == 0 || now - debt.last_failure >= FORGET_AFTER;
-        let (mut debts, last_failure) = (lock(&self.debts), now);
-        let debt = debts.entry(
-            key,
-            now,
-            || Debt {
-                missing: 0,
-                last_failure,
-            },
-            is_idle,
-        );
-        (debt.missing, debt.last_failure) = (self.max.min(debt.missing + TOKEN), now);
+        let is_idle = |(missing, last): &mut Debt| *missing == 0 || now - *last >= FORGET_AFTER;
+        let debit = |debt: &mut Debt| *debt = (self.max.min(debt.0 + TOKEN), now);
+        let visit = |key| self.debts.entry(key, now, || (0, now), is_idle, debit);
+        [key, Table::<Debt>::OVERFLOW].into_iter().find_map(visit);
     }
 
     pub(crate) fn credit(&self, key: Key) {
-        if let Some(debt) = lock(&self.debts).get(key) {
-            debt.missing = debt.missing.saturating_sub(self.ratio);
-        }
+        let credit = |(missing, _): &mut Debt| *missing = missing.saturating_sub(self.ratio);
+        self.debts.get(self.debts.or_overflow(key), credit);
     }
 
     /// Whether more than half of the tokens are left.
     pub(crate) fn allows(&self, key: Key) -> bool {
-        lock(&self.debts)
-            .get(key)
-            .is_none_or(|debt| 2 * debt.missing < self.max)
+        let missing = self.debts.get(self.debts.or_overflow(key), |it| it.0);
+        2 * missing.unwrap_or(0) < self.max
     }
 }

@@ -1,6 +1,5 @@
 //! Which calls count as one route.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use http::Method;
@@ -8,7 +7,6 @@ use http::Method;
 use crate::rt::Instant;
 use crate::shared::Key;
 use crate::shared::table::Table;
-use crate::sync::lock;
 
 /// So many paths of one shape are remembered. With more, they differ in a name, such as a file's.
 const PATHS_OF_A_SHAPE: usize = 32;
@@ -19,13 +17,10 @@ const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 /// Names cannot be told from fixed segments by their looks. So this has the latest paths of each
 /// *shape*, which is a method, a first segment and a number of segments. Once a shape has too many,
 /// its new paths count as one route, each until it is called a second time.
-pub(crate) struct RouteKeys(Mutex<Table<(Vec<Key>, Instant)>>);
+#[derive(Default)]
+pub(crate) struct RouteKeys(Table<(Vec<Key>, Instant)>);
 
 impl RouteKeys {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::new(Table::new()))
-    }
-
     pub(crate) fn of(&self, origin: Key, method: &Method, path: &str, now: Instant) -> Key {
         let (mut exact, mut first, mut count) = (Key::of_target(method, b""), None, 0_usize);
         for segment in path.as_bytes().split(|byte| *byte == b'/').skip(1) {
@@ -39,20 +34,19 @@ impl RouteKeys {
             .unwrap_or_else(|| Key::of_target(method, b""));
         let shape = Key::of(&(origin, start, count));
 
-        let mut shapes = lock(&self.0);
         let is_idle = |(_, called): &mut (_, Instant)| now - *called >= FORGET_AFTER;
-        let Some((paths, called)) = shapes.own_entry(shape, now, || (Vec::new(), now), is_idle)
-        else {
-            return exact;
+        let remember = |(paths, called): &mut (Vec<Key>, Instant)| {
+            let known = paths.iter().position(|path| *path == exact);
+            let is_overflow = known.is_none() && paths.len() == PATHS_OF_A_SHAPE;
+            if let Some(index) = known.or(is_overflow.then_some(0)) {
+                paths.remove(index);
+            }
+            paths.push(exact);
+            *called = now;
+            if is_overflow { shape } else { exact }
         };
-        let known = paths.iter().position(|path| *path == exact);
-        let is_overflow = known.is_none() && paths.len() == PATHS_OF_A_SHAPE;
-        if let Some(index) = known.or(is_overflow.then_some(0)) {
-            paths.remove(index);
-        }
-        paths.push(exact);
-        *called = now;
-        if is_overflow { shape } else { exact }
+        let route = (self.0).entry(shape, now, || (Vec::new(), now), is_idle, remember);
+        route.unwrap_or(exact)
     }
 }
 
@@ -74,7 +68,7 @@ mod tests {
 
     #[test]
     fn ids_share_a_route_and_fixed_segments_do_not() {
-        let keys = &RouteKeys::new();
+        let keys = &RouteKeys::default();
         for id in [
             "7",
             "f81d4fae-7dec-11d0-a765-00a0c91e6bf6",
@@ -104,7 +98,7 @@ mod tests {
 
     #[test]
     fn endless_names_share_a_route_and_one_that_recurs_has_its_own() {
-        let keys = &RouteKeys::new();
+        let keys = &RouteKeys::default();
         let named = |number| key(keys, &format!("/files/name{number}"));
         let index = key(keys, "/files/index");
         let routes: Vec<_> = (0..100).map(named).collect();

@@ -11,9 +11,10 @@ use super::learnt::Learnt;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use super::reply::{Reply, Started};
 use crate::rt::{Instant, after, earlier};
-use crate::shared::changes::{CallInfo, Changes};
+use crate::shared::changes::{CallInfo, Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::{Key, Scope};
+use crate::types::State;
 
 /// One call's places at the gates of its key.
 ///
@@ -101,17 +102,36 @@ impl Paced {
 
     fn find_gates(&mut self, scope: &Scope, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
+        let fresh = || (Configured::new(config, now), self.reporter(call));
         let configured = config
             .has_limits()
-            .then(|| keys.configured_gate(scope.partition, config, call, now));
+            .then(|| keys.configured.gate(scope.partition, now, fresh));
+        let fresh = || (Learnt::new(now), self.reporter(call));
         let has_room = !matches!(configured, Some(None));
-        let learnt = has_room
-            .then(|| keys.learnt_gate(scope.account, call, now))
-            .flatten();
-        self.learnt = learnt.map(|gate| Waiter::at(gate, self.learnt.take()));
-        self.configured = configured
-            .flatten()
-            .map(|gate| Waiter::at(gate, self.configured.take()));
+        let learnt = has_room.then(|| keys.learnt.gates.gate(self.account, now, fresh));
+        self.learnt = Waiter::at(learnt.flatten(), self.learnt.take());
+        self.configured = Waiter::at(configured.flatten(), self.configured.take());
+    }
+
+    /// The gate of the bucket that its `route` counts toward, if that is known.
+    fn bucket_gate(
+        &self,
+        route: impl FnOnce() -> Key,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) -> Option<PacedGate<Learnt>> {
+        let keys = self.pacing.keys();
+        let bucket = keys.bucket(|| Key::of(&(self.origin, route())))?;
+        let reporter = || self.reporter(call).of_part(&bucket, State::QuotaAvailable);
+        let key = Key::of(&(self.account, &bucket));
+        keys.learnt
+            .gates
+            .gate(key, now, || (Learnt::new(now), reporter()))
+    }
+
+    fn reporter(&self, call: &dyn CallInfo) -> Reporter {
+        let changes = &self.pacing.keys().learnt.changes;
+        Reporter::new(changes, call.name().origin, State::QuotaAvailable)
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
@@ -124,13 +144,11 @@ impl Paced {
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
+        let bucket = self.bucket_gate(route, call, now);
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
         };
-        let route = || Key::of(&(self.origin, route()));
-        if let Some(gate) = self.pacing.keys().of_route(self.account, route, call, now) {
-            learnt.move_to(&gate);
-        }
+        bucket.inspect(|gate| learnt.move_to(gate));
         let bounds = WaitBounds {
             leave_by: earlier(Some(self.until), self.timing.last_start).filter(|_| may_queue),
             deadline: self.timing.deadline,
@@ -231,11 +249,11 @@ impl Paced {
         let now = reply.ended;
         let named = reply.quotas.and_then(|quotas| {
             let name = quotas.bucket.as_ref()?;
-            let route = Key::of(&(self.origin, route()));
-            self.pacing.keys().name_bucket(route, name, now);
+            let route = route();
             self.pacing
                 .keys()
-                .of_route(self.account, || route, call, now)
+                .name_bucket(Key::of(&(self.origin, route)), name, now);
+            self.bucket_gate(|| route, call, now)
         });
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
         let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {

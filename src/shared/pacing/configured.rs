@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Config;
 use super::queue::{Limit, PacedQueue};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Gate;
@@ -14,6 +13,22 @@ use crate::types::{QuotaSnapshot, State};
 
 /// The starts of one period are kept in about this many groups, whatever their number.
 const GROUPS: u32 = 256;
+
+/// The settings of a [`Pacing`](crate::Pacing).
+#[derive(Clone, Debug)]
+pub(super) struct Config {
+    /// Attempts in a period, for each period that was given, from the shortest.
+    pub(super) at_most: Arc<[(u32, Duration)]>,
+    pub(super) max_in_flight: Option<usize>,
+    pub(super) max_wait: Duration,
+    pub(super) max_queued: usize,
+}
+
+impl Config {
+    pub(super) fn has_limits(&self) -> bool {
+        !self.at_most.is_empty() || self.max_in_flight.is_some()
+    }
+}
 
 pub(super) struct Configured {
     config: Config,

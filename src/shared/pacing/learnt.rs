@@ -224,7 +224,7 @@ mod tests {
                 Instant::now(),
             );
             Self {
-                paced: PacedQueue::new(Learnt::new(now), 0, reporter),
+                paced: PacedQueue::new((Learnt::new(now), reporter)),
                 now,
             }
         }

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 pub(crate) use self::call::Timing;
 pub(super) use self::call::{Paced, PacingPermit};
+use self::configured::Config;
 pub(super) use self::configured::Slot;
 use self::keys::Keys;
 pub(crate) use self::reply::{Reply, Signal};
@@ -52,21 +53,6 @@ use crate::types::QuotaSnapshot;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pacing(Handle<Config, Keys>);
-
-#[derive(Clone, Debug)]
-struct Config {
-    /// Attempts in a period, for each period that was given, from the shortest.
-    at_most: Arc<[(u32, Duration)]>,
-    max_in_flight: Option<usize>,
-    max_wait: Duration,
-    max_queued: usize,
-}
-
-impl Config {
-    fn has_limits(&self) -> bool {
-        !self.at_most.is_empty() || self.max_in_flight.is_some()
-    }
-}
 
 impl Pacing {
     /// Pacing that learns the limits from the server's answers.

@@ -47,8 +47,6 @@ pub(super) trait Limit: Send + 'static {
 /// A first in, first out queue in front of a [`Limit`].
 pub(super) struct PacedQueue<L> {
     pub(super) limit: L,
-    /// Orders the queues by age.
-    pub(super) number: u64,
     pub(super) reporter: Reporter,
     /// No waiter has to leave before this time.
     first_to_leave: Option<Instant>,
@@ -98,10 +96,9 @@ impl<'a> PacedRequest<'a> {
 }
 
 impl<L: Limit> PacedQueue<L> {
-    pub(super) fn new(limit: L, number: u64, reporter: Reporter) -> Self {
+    pub(super) fn new((limit, reporter): (L, Reporter)) -> Self {
         Self {
             limit,
-            number,
             reporter,
             first_to_leave: None,
         }

@@ -5,15 +5,11 @@
 
 pub(super) mod waits;
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Key;
 use super::table::Table;
 use crate::rt::Instant;
-use crate::sync::lock;
 
 /// After this long a call goes out and asks again, so one absurd header cannot shut an origin for good.
 const LONGEST_SHARED_PAUSE: Duration = Duration::from_secs(60 * 60);
@@ -49,57 +45,43 @@ impl Pause {
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct SharedPauses {
-    table: Mutex<Table<Pause>>,
-    /// Whether it has ever had a pause. A choice asks for each endpoint, so this is outside the lock.
-    is_used: AtomicBool,
-}
+#[derive(Default)]
+pub(crate) struct SharedPauses(Table<Pause>);
 
 impl SharedPauses {
-    pub(crate) fn new() -> Self {
-        Self {
-            table: Mutex::new(Table::new()),
-            is_used: AtomicBool::new(false),
-        }
-    }
-
     pub(crate) fn announce(&self, key: Key, pause: Pause) {
-        let (now, mut pauses) = (pause.since, lock(&self.table));
-        self.is_used.store(true, Relaxed);
-        let is_over = |other: &mut Pause| other.is_over(now);
+        let now = pause.since;
+        let extend = |current: &mut Pause| {
+            if current.is_over(now) || current.left(now) <= pause.length {
+                *current = pause;
+            }
+        };
+        let record = || {
+            self.0
+                .entry(key, now, || pause, |it| it.is_over(now), extend)
+        };
         // An entry for all further origins would hold calls that no server has asked to wait.
-        if pauses.own_entry(key, now, || pause, is_over).is_none() {
-            pauses.evict(|other| other.left(now) < pause.length);
-        }
-        if let Some(current) = pauses.own_entry(key, now, || pause, is_over)
-            && (current.is_over(now) || current.left(now) <= pause.length)
-        {
-            *current = pause;
+        if record().is_none() {
+            self.0.evict(key, |other| other.left(now) < pause.length);
+            record();
         }
     }
 
     /// Takes on the pauses of `other`, which may be the same.
     pub(super) fn merge(&self, other: &Self) {
-        let pauses: Vec<_> = lock(&other.table)
-            .iter()
-            .map(|(key, pause)| (*key, *pause))
-            .collect();
-        for (key, pause) in pauses {
+        for (key, pause) in other.0.to_vec() {
             self.announce(key, pause);
         }
     }
 
+    /// False if it has never had a pause, as is usual.
     pub(super) fn is_used(&self) -> bool {
-        self.is_used.load(Relaxed)
+        self.0.len() > 0
     }
 
     pub(crate) fn current(&self, key: impl FnOnce() -> Key, now: Instant) -> Option<Pause> {
-        let key = self.is_used().then(key)?;
-        lock(&self.table)
-            .get(key)
-            .copied()
-            .filter(|pause| !pause.is_over(now))
+        let pause = self.0.get(self.is_used().then(key)?, |pause| *pause);
+        pause.filter(|pause| !pause.is_over(now))
     }
 }
 
@@ -110,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_pause_is_extended_but_never_shortened() {
-        let (pauses, key, start) = (SharedPauses::new(), Key::unique(), Instant::now());
+        let (pauses, key, start) = (SharedPauses::default(), Key::unique(), Instant::now());
         let announce = |at, length| {
             let since = start + secs(at);
             pauses.announce(
@@ -134,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_full_table_keeps_the_longer_pauses_and_holds_no_other_origin() {
-        let (pauses, since) = (SharedPauses::new(), Instant::now());
+        let (pauses, since) = (SharedPauses::default(), Instant::now());
         let announce = |origin: u32, length| {
             pauses.announce(
                 Key::of(&origin),
@@ -158,7 +140,7 @@ mod tests {
 
     #[test]
     fn an_absurd_pause_is_shared_for_an_hour() {
-        let (pauses, key, since) = (SharedPauses::new(), Key::unique(), Instant::now());
+        let (pauses, key, since) = (SharedPauses::default(), Key::unique(), Instant::now());
         pauses.announce(
             key,
             Pause {
