@@ -67,12 +67,9 @@ impl Deadlines {
 
     /// No timeout of a call with these `rules` expires before this, whatever happens in it.
     pub(super) fn earliest(rules: &Rules, started: Instant) -> Option<Instant> {
-        let spans =
-            [rules.attempt_timeout(), rules.total_timeout()].map(|it| it.map(Timeout::span));
-        earlier(
-            earlier(spans[0], spans[1]).map(|span| after(started, span)),
-            rules.deadline(),
-        )
+        let span = rules.attempt_timeout().map(Timeout::span);
+        let span = earlier(span, rules.total_timeout().map(Timeout::span));
+        earlier(span.map(|span| after(started, span)), rules.deadline())
     }
 
     /// From when no attempt may start: the total timeout or the caller's deadline.
@@ -156,23 +153,17 @@ impl Deadlines {
         for attempt in &*running {
             self.record_progress(spec, attempt, now);
         }
-        running.iter_mut().enumerate().find_map(|(index, attempt)| {
-            if self.total(attempt).is_some_and(|total| total <= now) {
-                return Some((index, Expired::Limit));
-            }
-            self.is_attempt_late(attempt, now).then(|| {
-                attempt.is_overdue =
-                    matches!(self.attempt, Some(Timeout::Idle(_))) && !attempt.has_failing_head;
-                (
-                    index,
-                    if attempt.is_overdue {
-                        Expired::Guess
-                    } else {
-                        Expired::Limit
-                    },
-                )
-            })
-        })
+        let is_over = |it: &RunningAttempt| self.total(it).is_some_and(|total| total <= now);
+        let index = running
+            .iter()
+            .position(|it| is_over(it) || self.is_attempt_late(it, now))?;
+        let attempt = &mut running[index];
+        let is_default = matches!(self.attempt, Some(Timeout::Idle(_)));
+        if is_over(attempt) || !is_default || attempt.has_failing_head {
+            return Some((index, Expired::Limit));
+        }
+        attempt.is_overdue = true;
+        Some((index, Expired::Guess))
     }
 
     fn is_attempt_late(&self, attempt: &RunningAttempt, now: Instant) -> bool {
@@ -195,9 +186,10 @@ impl Deadlines {
     }
 
     /// Allows for an `attempt` that has started.
-    pub(super) fn watch(&mut self, attempt: &RunningAttempt) {
+    pub(super) fn watch(&mut self, attempt: &RunningAttempt) -> &Self {
         self.resume(attempt.started);
         self.body_length = self.body_length.max(attempt.body_length);
+        self
     }
 
     /// Corrects the `failure` of an `attempt` that has only run into one of our own limits.
@@ -263,10 +255,10 @@ impl Deadlines {
             Timeout::Fixed(span) => Some(after(attempt.started, span)),
             // The server may just be slow, so after one timeout the next attempt gets all the time.
             Timeout::Idle(_) if self.has_timed_out || attempt.is_overdue => None,
-            Timeout::Idle(span) => Some(after(
-                self.progress(attempt).latest().unwrap_or(attempt.started),
-                span,
-            )),
+            Timeout::Idle(span) => {
+                let moved = self.progress(attempt).latest();
+                Some(after(moved.unwrap_or(attempt.started), span))
+            }
         }
     }
 

@@ -1,11 +1,10 @@
-//! A call starts small, and grows into a [`Call`] only if it needs one.
+//! A call starts small, and grows into a [`Call`](super::Call) only if it needs one.
 //!
 //! Most calls succeed at once, and have no use for a history, a budget token or a queue. So a
 //! [`FirstAttempt`] decides nothing. It asks whether it may start, until when nothing is due, and
-//! whether the result is a success, each with the function that `Call` uses. Any other answer is an
+//! whether the result is a success, each with the function that `Call` uses. Any other answer is a
 //! [`Growth`], from which the `Call` goes on.
 
-use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -13,23 +12,18 @@ use http::Extensions;
 use tower::BoxError;
 
 use super::attempt::RunningAttempt;
+use super::base::Base;
 use super::deadlines::Deadlines;
 use super::ledger::Ledger;
-use super::nested::{Nesting, OuterAttempt};
-use super::recorder::Recorder;
-use super::spec::Asker;
-use super::{Arrived, CallSpec, Classification, Transport};
-use crate::body::Upload;
+use super::nested::frame::Entered;
+use super::{CallSpec, Classification, OuterAttempt, Transport};
 use crate::message::Outgoing;
 use crate::rt::{Instant, Timer, earlier};
-use crate::shared::{Admission, CallLimits, Permit};
+use crate::shared::Admission;
 use crate::types::{Class, Outcome};
 
 pub(super) struct FirstAttempt {
-    pub(super) spec: CallSpec,
-    pub(super) limits: CallLimits,
-    pub(super) recorder: Recorder,
-    pub(super) nesting: Nesting,
+    pub(super) base: Base,
     /// Absent until it is sent.
     pub(super) attempt: Option<RunningAttempt>,
     pub(super) started: Instant,
@@ -54,79 +48,54 @@ pub(super) enum Growth {
 
 impl FirstAttempt {
     pub(super) fn new(spec: CallSpec, now: Instant) -> Box<Self> {
-        let mut first = Box::new(Self {
-            limits: CallLimits::new(spec.scope),
-            recorder: Recorder::new(&spec),
-            nesting: Nesting::default(),
+        // Allocated first, so that it is built in place.
+        let place = Box::new_uninit();
+        let first = Self {
             attempt: None,
             started: now,
             hedge_at: None,
             expiry: Deadlines::earliest(&spec.rules, now),
             is_polled: false,
-            spec,
-        });
-        first.spec.add_stages(&mut first.limits, now);
+            base: Base::new(spec),
+        };
+        let mut first = Box::write(place, first);
+        first.base.limits.install(&first.base.spec, now);
         first
     }
 
     /// Whether neither a timeout nor an obstacle is in the way.
     pub(super) fn may_ask(&self, now: Instant) -> bool {
-        self.expiry.is_none_or(|expiry| now < expiry) && self.spec.obstacle().is_none()
+        self.expiry.is_none_or(|expiry| now < expiry) && self.base.spec.obstacle().is_none()
     }
 
     /// What the limits say of an attempt for which the inner service is ready.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
-        let (spec, started) = (&self.spec, self.started);
-        if !self.limits.may_reject(spec.limits()) {
-            return Admission::Go(Permit::default());
+        let Base { spec, limits, .. } = &mut self.base;
+        if !limits.may_reject(spec) {
+            return Admission::Go(None);
         }
-        let asker = Asker {
-            is_ready: true,
-            is_unpaid: false,
-            may_queue: true,
-        };
-        let deadlines = || Deadlines::new(&spec.rules, started);
-        spec.ask_limits(&mut self.limits, &deadlines, asker, now)
+        let ready_by = limits.read(|it| it.ready_by(now));
+        let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
+        let mut candidate = spec.candidate();
+        candidate.wait_until = Some(&wait_until);
+        limits.admit(spec, candidate, now)
     }
 
-    /// Completes the `request`. [`enter`](Self::enter) then sends it.
+    /// Completes the `request` of its `attempt`. Send it while the result is held.
     pub(super) fn start(
         &mut self,
-        permit: Permit,
+        attempt: RunningAttempt,
         request: &mut impl Outgoing,
-        upload: Upload,
-        now: Instant,
-    ) {
-        let spec = &self.spec;
-        let attempt = &*(self.attempt).insert(RunningAttempt::new(0, false, permit, upload, now));
-        spec.complete(request, attempt, 0, || {
-            let mut deadlines = Deadlines::new(&spec.rules, self.started);
-            deadlines.watch(attempt);
-            deadlines
-        });
-        if spec.scope.is_balanced {
-            self.limits.visit(&attempt.permit, !spec.rules.is_read);
-        }
-        if let Some(attempt) = self
-            .attempt
-            .as_mut()
-            .filter(|_| self.recorder.id().is_some())
-        {
-            self.recorder.attempt_started(spec, attempt);
-        }
-        self.hedge_at = spec.hedge_at(now);
-    }
-
-    /// Runs `work` as a part of its attempt. `None` if that has not started.
-    pub(super) fn enter<T>(&mut self, work: impl FnOnce(u32) -> T) -> Option<T> {
-        let attempt = self.attempt.as_ref()?;
-        Some(
-            self.nesting
-                .enter(&self.spec, attempt, 1, || work(attempt.id)),
-        )
+    ) -> Entered<'_> {
+        let (base, attempt) = (&mut self.base, self.attempt.insert(attempt));
+        let deadlines = |spec: &CallSpec| Deadlines::new(&spec.rules, self.started);
+        base.start(attempt, request, 0, deadlines);
+        self.hedge_at = base.spec.hedge_at(attempt.started);
+        base.nesting.enter(&base.spec, attempt, 1)
     }
 
     /// Waits for the attempt to succeed, or else for the event with which the call must grow.
+    #[inline(always)] // A poll is then one function, which spares the moves of its results.
     pub(super) fn poll(
         &mut self,
         io: &mut impl Transport,
@@ -134,92 +103,71 @@ impl FirstAttempt {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Growth>> {
         let grow = |event| Poll::Ready(Err(event));
-        if OuterAttempt::is_running() || self.nesting.has_inner() {
-            return grow(Growth::Unpolled);
-        }
         // Reading the clock is worth it only for a total timeout that the user has set.
-        if !self.is_polled && self.spec.rules.has_fixed_total() && !self.may_ask(Instant::now()) {
+        let is_late = !self.is_polled
+            && self.base.spec.rules.has_fixed_total()
+            && !self.may_ask(Instant::now());
+        if is_late || OuterAttempt::is_running() || self.base.nesting.has_inner() {
             return grow(Growth::Unpolled);
         }
         self.is_polled = true;
         if self.attempt.is_none() {
             self.send(io, cx)?;
         }
-        let (spec, Some(attempt)) = (&self.spec, &mut self.attempt) else {
+        let (base, Some(attempt)) = (&mut self.base, &mut self.attempt) else {
             return grow(Growth::Unpolled);
         };
-        loop {
-            let io = &mut *io;
-            match (self.nesting).enter(spec, attempt, 1, || io.poll_attempt(0, spec, cx)) {
-                Poll::Ready(Arrived::End) => break,
-                Poll::Ready(Arrived::Head(head)) => {
-                    attempt.head_arrived(head, spec, &mut self.limits)
-                }
-                Poll::Pending if self.nesting.has_inner() => return grow(Growth::Pending),
-                Poll::Pending => {
-                    ready!(timer.poll_until(earlier(self.hedge_at, self.expiry), cx));
-                    return grow(Growth::Pending);
-                }
+        if base.poll(attempt, 1, io, cx).is_pending() {
+            if !base.nesting.has_inner() {
+                ready!(timer.poll_until(earlier(self.hedge_at, self.expiry), cx));
             }
+            return grow(Growth::Pending);
         }
-        let mut result = attempt.classify(io, spec, &mut self.nesting, false);
-        if result.class != Class::Success || self.nesting.has_inner() || result.inner.is_some() {
+        let mut result = base.classify(attempt, io, false);
+        if result.class != Class::Success || base.nesting.has_inner() || result.inner.is_some() {
             return grow(Growth::Ended(result));
         }
         timer.stop();
-        self.succeed(&mut result);
-        if let Some(attempt) = &mut self.attempt {
-            attempt.hand_over(io, &self.spec, Outcome::Success);
-        }
+        succeed(base, attempt, &mut result, self.started);
+        base.hand_over(attempt, io);
         Poll::Ready(Ok(()))
-    }
-
-    /// Tells the shared limits of the success, and any observer.
-    fn succeed(&mut self, result: &mut Classification) {
-        let Self {
-            spec,
-            limits,
-            recorder,
-            attempt: Some(attempt),
-            ..
-        } = self
-        else {
-            return;
-        };
-        let now = Instant::now();
-        attempt.settle(result, spec, limits, now);
-        if recorder.id().is_none() {
-            recorder.is_open = false;
-            return recorder.shared_state(spec, limits);
-        }
-        recorder.attempt_ended(spec, attempt, result, now);
-        recorder.shared_state(spec, limits);
-        let mut ledger = Ledger::new(spec);
-        ledger.add(attempt.record(result, now), result);
-        let wait = limits.retry_after(spec.limits(), Outcome::Success, spec, now);
-        let history = mem::take(&mut ledger.history);
-        recorder.finished(
-            spec,
-            &ledger.report(spec, Outcome::Success, history, wait, now - self.started),
-        );
     }
 
     /// Sends the request that has waited for the first poll.
     fn send(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Result<(), Growth> {
         let (readiness, now) = (io.poll_ready(cx), Instant::now());
-        let is_ready = matches!(readiness, Poll::Ready(Ok(())));
-        if !is_ready || !self.may_ask(now) {
+        if !matches!(readiness, Poll::Ready(Ok(()))) || !self.may_ask(now) {
             return Err(Growth::NotSent(readiness));
         }
-        let permit = match self.admit(now) {
-            Admission::Go(permit) => permit,
+        let placement = match self.admit(now) {
+            Admission::Go(placement) => placement,
             admission => return Err(Growth::Held(admission)),
         };
-        let Some((mut request, upload)) = io.request(&self.spec.head, Extensions::new()) else {
-            return Err(Growth::Held(Admission::Stop(Outcome::BodyNotReplayable)));
-        };
-        self.start(permit, &mut request, upload, now);
-        self.enter(|id| io.send(id, request));
+        let request = io.request(&self.base.spec.head, Extensions::new());
+        let stop = Growth::Held(Admission::Stop(Outcome::BodyNotReplayable));
+        let (mut request, upload) = request.ok_or(stop)?;
+        let _entered = self.start(RunningAttempt::new(placement, upload, now), &mut request);
+        io.send(0, request);
         Ok(())
     }
+}
+
+/// Tells the shared limits of the success of a call that `started` then, and any observer.
+fn succeed(
+    base: &mut Base,
+    attempt: &mut RunningAttempt,
+    result: &mut Classification,
+    started: Instant,
+) {
+    let now = Instant::now();
+    base.end(attempt, result, now);
+    if base.recorder.id().is_some() {
+        let mut ledger = Ledger::new(&base.spec);
+        ledger.add(attempt.record(result, now), result);
+        let mut report = ledger.report(&base.spec, Outcome::Success, true);
+        report.retry_after = base.limits.retry_after(&base.spec, Outcome::Success, now);
+        (report.attempts, report.elapsed) = (1, now - started);
+        base.recorder.finished(&base.spec, &report);
+    }
+    base.recorder.is_open = false;
 }

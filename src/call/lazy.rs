@@ -3,14 +3,14 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use super::attempt::RunningAttempt;
 use super::first::FirstAttempt;
-use super::nested::OuterAttempt;
-use super::{Call, CallSpec, Transport};
-use crate::body::Upload;
+use super::nested::frame::Entered;
+use super::{Call, CallSpec, OuterAttempt, Transport};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};
-use crate::shared::{Admission, Permit};
-use crate::types::{Error, Outcome};
+use crate::shared::{Admission, Placement};
+use crate::types::Error;
 
 /// A [`FirstAttempt`] until that has to grow, and then a [`Call`]. After a success it may be neither.
 pub(crate) struct LazyCall {
@@ -28,38 +28,27 @@ impl LazyCall {
         Self { first, full }
     }
 
-    /// Lets the first attempt go, to an inner service that is ready, or else notes what it waits for.
-    pub(crate) fn admit(&mut self, now: Instant) -> Option<Permit> {
+    /// Lets the first attempt go, to an inner service that is ready and to any endpoint. Or else notes what it waits for.
+    pub(crate) fn admit(&mut self, now: Instant) -> Option<Option<Placement>> {
         let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
             return self.grow()?.admit(true, now);
         };
         match first.admit(now) {
-            Admission::Go(permit) => return Some(permit),
+            Admission::Go(placement) => return Some(placement),
             admission => self.grow()?.hold(admission, now),
         }
         None
     }
 
-    /// Completes the `request` of the first attempt. [`enter`](Self::enter) then sends it.
+    /// Completes the `request` of the first `attempt`. Send it while the result is held.
     pub(crate) fn start(
         &mut self,
-        permit: Permit,
+        attempt: RunningAttempt,
         request: &mut impl Outgoing,
-        upload: Upload,
-        now: Instant,
-    ) {
-        if let Some(first) = &mut self.first {
-            first.start(permit, request, upload, now);
-        } else if let Some(call) = &mut self.full {
-            call.start_attempt(permit, request, upload, now);
-        }
-    }
-
-    /// Lets `send` start the first attempt.
-    pub(crate) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> Option<T> {
+    ) -> Option<Entered<'_>> {
         match &mut self.first {
-            Some(first) => first.enter(send),
-            None => Some(self.full.as_mut()?.enter(send)),
+            Some(first) => Some(first.start(attempt, request)),
+            None => Some(self.full.as_mut()?.start(attempt, request)),
         }
     }
 
@@ -74,7 +63,11 @@ impl LazyCall {
         let mut event = None;
         if let Some(first) = &mut self.first {
             event = ready!(first.poll(io, timer.as_mut(), cx)).err();
-            if let Some(response) = event.is_none().then(|| close(io, &first.spec)).flatten() {
+            if let Some(response) = event
+                .is_none()
+                .then(|| close(io, &first.base.spec))
+                .flatten()
+            {
                 self.first = None;
                 return Poll::Ready(Ok(response));
             }
@@ -82,11 +75,11 @@ impl LazyCall {
         let Some(call) = self.grow() else {
             return Poll::Pending;
         };
-        let outcome: Outcome = ready!(match event {
+        let outcome = ready!(match event {
             Some(event) => call.poll_after(event, io, timer, cx),
             None => call.poll(io, timer, cx),
         });
-        let response = close(io, &call.spec);
+        let response = close(io, &call.base.spec);
         Poll::Ready(call.respond(outcome, response))
     }
 
@@ -101,7 +94,7 @@ impl LazyCall {
 impl Drop for LazyCall {
     fn drop(&mut self) {
         if let Some(first) = &mut self.first {
-            (first.recorder).dropped(&first.spec, first.attempt.as_mut_slice());
+            (first.base.recorder).dropped(&first.base.spec, first.attempt.as_mut_slice());
         }
     }
 }

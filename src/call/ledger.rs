@@ -1,5 +1,6 @@
 //! What has happened in a call so far. The report is made from it.
 
+use std::mem;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -10,8 +11,6 @@ use crate::types::{AttemptRecord, History, Outcome, Report};
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// The attempts that have ended, those of inner calls included.
-    pub(super) attempts: u32,
     pub(super) history: History,
     /// Whether any of them may have reached the server's application.
     pub(super) may_have_applied: bool,
@@ -42,7 +41,7 @@ impl Ledger {
         if !result.is_cancelled || result.failure.is_some() {
             self.failure = result.failure.take();
         }
-        self.attempts = self.attempts.saturating_add(result.attempts());
+
         if let Some(inner) = result.inner.take() {
             self.had_earlier_doubt |=
                 inner.had_earlier_doubt || (result.follows_inner && inner.may_have_applied);
@@ -81,32 +80,26 @@ impl Ledger {
         }
     }
 
-    /// The caller gives the `history`, since the last report needs no copy of it.
-    pub(super) fn report(
-        &self,
-        spec: &CallSpec,
-        outcome: Outcome,
-        history: History,
-        retry_after: Option<Duration>,
-        elapsed: Duration,
-    ) -> Report {
+    /// Its part of a report. The last one, which `is_final`, needs no copy of the history.
+    pub(super) fn report(&mut self, spec: &CallSpec, outcome: Outcome, is_final: bool) -> Report {
         let own_key = spec.head.idempotency_key(spec.rules.idempotency());
         Report {
-            outcome,
-            attempts: self.attempts,
             may_have_applied: self.may_have_applied,
             had_earlier_doubt: self.had_earlier_doubt,
             has_inherited_doubt: spec.rules.has_inherited_doubt(),
-            is_reconciled: false,
-            retry_after,
-            longest_wait: Duration::ZERO,
-            pins: Vec::new(),
-            elapsed,
             queued: self.queued,
-            history,
+            history: match is_final {
+                true => mem::take(&mut self.history),
+                false => self.history.clone(),
+            },
             key: own_key.or_else(|| self.inner_key.as_deref().cloned()),
             idempotency: spec.rules.idempotency_of_request(),
             request: spec.identity.request,
+            ..Report::unstarted(outcome)
         }
+    }
+
+    pub(super) fn last_result(&self) -> Option<&AttemptRecord> {
+        AttemptRecord::last_result(&self.history)
     }
 }

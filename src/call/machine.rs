@@ -5,39 +5,40 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use http::Extensions;
+use smallvec::SmallVec;
 use tower::BoxError;
 
 use super::attempt::RunningAttempt;
+use super::base::Base;
 use super::deadlines::{Deadlines, Expired};
 use super::decide::Situation;
 use super::first::{FirstAttempt, Growth};
 use super::ledger::Ledger;
-use super::nested::Stage;
-use super::recorder::Recorder;
-use super::result::verdict;
+use super::nested::frame::Entered;
+use super::nested::notes::{Known, Stage};
+use super::result::cause;
 use super::retries::Retries;
-use super::running::Running;
-use super::spec::{Asker, Overdue};
+use super::spec::Overdue;
 use super::{CallSpec, Classification, Classifier, Failure, Transport};
-use crate::body::Upload;
+use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, CallLimits, Permit, ShutdownListener};
-use crate::types::{Class, Error, History, Outcome, Report};
+use crate::shared::{Admission, Placement, ShutdownListener};
+use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
 /// - Until it stops, it has an attempt that is running or planned, so it cannot hang.
 /// - It holds a budget token only while an attempt is planned, and a permit only while one runs.
 pub(crate) struct Call {
-    pub(crate) spec: CallSpec,
+    pub(crate) base: Base,
     next: Next,
-    running: Running,
-    limits: CallLimits,
+    /// One as a rule, more when hedged.
+    running: SmallVec<[RunningAttempt; 1]>,
     deadlines: Deadlines,
     retries: Retries,
     ledger: Ledger,
-    recorder: Recorder,
     shutdown: ShutdownListener,
 }
 
@@ -59,8 +60,8 @@ enum Next {
 impl Call {
     pub(crate) fn new(spec: CallSpec, now: Instant) -> Self {
         let mut call = Self::grown(*FirstAttempt::new(spec, now));
-        if call.spec.identity.request.is_some() {
-            call.running.nesting.join(&call.spec);
+        if call.base.spec.identity.request.is_some() {
+            call.base.nesting.join(&call.base.spec);
         }
         call
     }
@@ -69,16 +70,13 @@ impl Call {
     pub(super) fn grown(first: FirstAttempt) -> Self {
         let mut call = Self {
             next: Next::Readiness,
-            running: Running::default(),
-            limits: first.limits,
-            deadlines: Deadlines::new(&first.spec.rules, first.started),
+            running: SmallVec::new(),
+            deadlines: Deadlines::new(&first.base.spec.rules, first.started),
             retries: Retries::default(),
-            ledger: Ledger::new(&first.spec),
-            recorder: first.recorder,
+            ledger: Ledger::new(&first.base.spec),
             shutdown: ShutdownListener::default(),
-            spec: first.spec,
+            base: first.base,
         };
-        call.running.nesting = first.nesting;
         call.deadlines.is_polled = first.is_polled;
         if let Some(mut attempt) = first.attempt {
             call.deadlines.watch(&attempt);
@@ -102,7 +100,7 @@ impl Call {
             Growth::Held(admission) => self.hold(admission, Instant::now()),
             Growth::Pending => return self.run(true, io, timer, cx),
             Growth::Ended(result) => {
-                let attempt = self.running.attempts.remove(0);
+                let attempt = self.running.remove(0);
                 if self.end_attempt(attempt, result, io, cx).is_pending() {
                     return Poll::Pending;
                 }
@@ -118,7 +116,7 @@ impl Call {
         timer: Pin<&mut Timer>,
         cx: &mut Context<'_>,
     ) -> Poll<Outcome> {
-        self.running.nesting.join(&self.spec);
+        self.base.nesting.join(&self.base.spec);
         self.run(false, io, timer, cx)
     }
 
@@ -142,22 +140,23 @@ impl Call {
             }
             // A lazy client, or an inner layer that has slept, would send its request late.
             if self.deadlines.is_first_polled_late()
-                || (self.running.is_inner_layer_retrying()
-                    && self.deadlines.is_late(Instant::now()))
+                || (self.is_inner_layer_retrying() && self.deadlines.is_late(Instant::now()))
             {
                 self.timer_fired(io);
             }
             // Results come first, so that an answer which arrives at the deadline is not lost.
-            if !mem::take(&mut is_polled)
-                && let Some(index) = self.running.poll(io, &self.spec, &mut self.limits, cx)
-            {
-                let is_in_doubt = self.ledger.may_have_applied;
-                let (attempt, result) = self.running.end(index, io, &self.spec, is_in_doubt);
+            let must_poll = !mem::take(&mut is_polled);
+            let (base, spent) = (&mut self.base, self.retries.spent());
+            let has_ended = |it: &mut _| must_poll && base.poll(it, spent, io, cx).is_ready();
+            if let Some(index) = self.running.iter_mut().position(has_ended) {
+                let attempt = self.running.remove(index);
+                let is_in_doubt = self.ledger.may_have_applied || !self.running.is_empty();
+                let result = self.base.classify(&attempt, io, is_in_doubt);
                 if self.end_attempt(attempt, result, io, cx).is_pending() {
                     break;
                 }
             } else if self.poll_next(io, cx).is_pending() {
-                self.running.nesting.share_waiting(&mut self.deadlines);
+                self.base.nesting.share_waiting(&mut self.deadlines);
                 if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
                     break;
                 }
@@ -166,7 +165,6 @@ impl Call {
         }
         if self.next != Next::Readiness {
             io.release_readiness();
-            self.spec.head.shrink();
         }
         self.publish_progress();
         Poll::Pending
@@ -175,17 +173,17 @@ impl Call {
     /// Moves the planned attempt on, and listens for a shutdown.
     fn poll_next(&mut self, io: &mut impl Transport, cx: &mut Context<'_>) -> Poll<()> {
         let polled = match self.next {
-            Next::Queue(_) => self
-                .limits
-                .poll_turn(self.spec.limits(), cx)
-                .map(|()| self.next = Next::Readiness),
+            Next::Queue(_) => {
+                let turn = self.base.limits.poll_turn(&self.base.spec, cx);
+                turn.map(|()| self.next = Next::Readiness)
+            }
             Next::Readiness => self.try_send(io.poll_ready(cx), io),
             _ => Poll::Pending,
         };
         if polled.is_ready() || !self.running.is_empty() {
             return polled;
         }
-        let shutdown = self.shutdown.poll(self.spec.limits(), cx);
+        let shutdown = self.shutdown.poll(&self.base.spec.limits().shutdown, cx);
         shutdown.map(|()| self.give_up(Outcome::ShuttingDown))
     }
 
@@ -196,12 +194,13 @@ impl Call {
         io: &mut impl Transport,
     ) -> Poll<()> {
         let now = Instant::now();
-        if let Some(permit) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
-            let extensions = self.running.extensions(self.retries.next_number());
-            match io.request(&self.spec.head, extensions) {
+        if let Some(placement) = self.admit(matches!(readiness, Poll::Ready(Ok(()))), now) {
+            let id = self.retries.started;
+            match io.request(&self.base.spec.head, self.extensions()) {
                 Some((mut request, upload)) => {
-                    self.start_attempt(permit, &mut request, upload, now);
-                    self.enter(|id| io.send(id, request));
+                    let attempt = RunningAttempt::new(placement, upload, now);
+                    let _entered = self.start(attempt, &mut request);
+                    io.send(id, request);
                 }
                 None => self.give_up(Outcome::BodyNotReplayable),
             }
@@ -215,9 +214,11 @@ impl Call {
             // The permit that it waits for may be held by its last response, or by a hung attempt.
             io.drop_response();
             if self.running.is_empty() {
-                self.recorder.held(&self.spec, &self.ledger, None);
+                self.base
+                    .recorder
+                    .held(&self.base.spec, self.ledger.last_result(), None);
             }
-            match self.running.hanging() {
+            match self.running.iter().position(|it| self.is_hanging(it)) {
                 Some(index) if !self.deadlines.has_timed_out => {
                     self.deadlines.has_timed_out = true;
                     self.cancel_attempt(index, io, Classification::timeout());
@@ -231,15 +232,9 @@ impl Call {
     /// Lets the attempt that is due go, or else says in `next` what it waits for.
     ///
     /// It is asked at the last moment, since another call may have been told to wait meanwhile.
-    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Permit> {
-        let Self {
-            spec,
-            limits,
-            running,
-            deadlines,
-            ..
-        } = self;
-        let others = running.nesting.follow_others(spec, limits, now);
+    pub(crate) fn admit(&mut self, is_ready: bool, now: Instant) -> Option<Option<Placement>> {
+        let others = self.follow_others(now);
+        let (spec, deadlines) = (&self.base.spec, &self.deadlines);
         let admission = if deadlines.is_late(now) {
             self.ledger.failure = Some(Failure::timeout());
             Admission::Stop(Outcome::DeadlineExceeded)
@@ -248,16 +243,17 @@ impl Call {
         } else if !self.retries.pay_for_resend(spec, now) {
             Admission::Stop(Outcome::BudgetExhausted)
         } else {
-            let asker = Asker {
-                is_ready,
-                is_unpaid: self.retries.is_unpaid,
-                // A hedge never queues.
-                may_queue: running.is_empty(),
-            };
-            spec.ask_limits(limits, &|| deadlines.clone(), asker, now)
+            let ready_by = self.base.limits.read(|it| it.ready_by(now));
+            let (wait_until, mut candidate) =
+                (|| deadlines.wait_until(ready_by, now), spec.candidate());
+            (candidate.id, candidate.is_ready) = (self.retries.started, is_ready);
+            candidate.is_unpaid = self.retries.is_unpaid;
+            // A hedge never queues.
+            candidate.wait_until = self.running.is_empty().then_some(&wait_until);
+            self.base.limits.admit(spec, candidate, now)
         };
-        if let Admission::Go(permit) = admission {
-            return Some(permit);
+        if let Admission::Go(placement) = admission {
+            return Some(placement);
         }
         self.hold(admission, now);
         None
@@ -268,15 +264,13 @@ impl Call {
         match admission {
             Admission::Go(_) => {}
             Admission::WhenReady => self.deadlines.resume(now),
-            Admission::Queued {
-                until,
-                suspended_until,
-            } => {
+            Admission::Queued { until, suspended } => {
                 if self.ledger.join_queue(now) {
-                    self.recorder.shared_state(&self.spec, &self.limits);
-                    self.recorder.queued(&self.spec, &self.ledger, until - now);
+                    let (base, last) = (&mut self.base, self.ledger.last_result());
+                    base.recorder.shared_state(&base.spec, &base.limits);
+                    base.recorder.queued(&base.spec, last, until - now);
                 }
-                self.deadlines.suspend(suspended_until);
+                self.deadlines.suspend(suspended);
                 self.next = Next::Queue(until);
             }
             Admission::Paused => self.sleep_through_pause(now),
@@ -293,47 +287,51 @@ impl Call {
     }
 
     fn sleep_through_pause(&mut self, now: Instant) {
-        self.deadlines.suspend(self.limits.paced_until());
+        self.deadlines.suspend(self.base.limits.paced_until());
         let situation = self.situation(true, now);
         match self.retries.decide_hold(&situation) {
             Ok(wait) => {
-                self.recorder.held(&self.spec, &self.ledger, Some(wait));
+                let last = self.ledger.last_result();
+                self.base.recorder.held(&self.base.spec, last, Some(wait));
                 self.sleep(wait, now);
             }
             Err(outcome) => self.give_up(outcome),
         }
     }
 
-    /// Counts an attempt, completes its `request` and plans its hedge. [`enter`](Self::enter) then sends it.
-    pub(super) fn start_attempt(
-        &mut self,
-        permit: Permit,
-        request: &mut impl Outgoing,
-        upload: Upload,
-        now: Instant,
-    ) {
-        let is_hedge = !self.running.is_empty();
-        let mut attempt = RunningAttempt::new(self.running.next_id, is_hedge, permit, upload, now);
-        self.deadlines.watch(&attempt);
-        let previous = self.retries.start(&mut attempt);
-        self.spec
-            .complete(request, &attempt, previous, || self.deadlines.clone());
-        self.limits.visit(&attempt.permit, !self.spec.rules.is_read);
-        self.ledger.leave_queue(now);
-        self.recorder.attempt_started(&self.spec, &mut attempt);
-        self.add_running(attempt, self.spec.hedge_at(now));
-        self.publish_progress();
+    /// What the layers inside learn of the next attempt.
+    fn extensions(&self) -> Extensions {
+        let (mut extensions, number) = (Extensions::new(), self.retries.next_number());
+        if number > 1 {
+            extensions.insert(Attempt(number));
+        }
+        if let Some(attempt) = self.base.nesting.extension(self.retries.started) {
+            extensions.insert(attempt);
+        }
+        extensions
     }
 
-    /// Lets `send` start the attempt that was counted last.
-    pub(super) fn enter<T>(&mut self, send: impl FnOnce(u32) -> T) -> T {
-        let last = self.running.attempts.len() - 1;
-        self.running.enter(last, &self.spec, send)
+    /// Counts an `attempt`, completes its `request`, and plans its hedge. Send it while the result is held.
+    pub(super) fn start(
+        &mut self,
+        mut attempt: RunningAttempt,
+        request: &mut impl Outgoing,
+    ) -> Entered<'_> {
+        let (now, index) = (attempt.started, self.running.len());
+        attempt.is_hedge = index > 0;
+        self.deadlines.watch(&attempt);
+        let previous = self.retries.start(&mut attempt);
+        self.ledger.leave_queue(now);
+        let deadlines = |_: &_| self.deadlines.clone();
+        self.base.start(&mut attempt, request, previous, deadlines);
+        self.add_running(attempt, self.base.spec.hedge_at(now));
+        self.publish_progress();
+        let (base, attempt) = (&mut self.base, &self.running[index]);
+        (base.nesting).enter(&base.spec, attempt, self.retries.spent())
     }
 
     fn add_running(&mut self, attempt: RunningAttempt, hedge_at: Option<Instant>) {
         self.running.push(attempt);
-        self.running.spent = self.retries.spent();
         self.next = hedge_at.map_or(Next::Nothing, Next::Hedge);
     }
 
@@ -346,10 +344,15 @@ impl Call {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let now = Instant::now();
-        while let Some(evicted) = self.running.evicted().filter(|_| !result.is_cancelled) {
+        // A hedge that fell behind when the recorded body overflowed can never finish.
+        let is_evicted = |it: &RunningAttempt| it.upload.iter().any(UploadHandle::is_evicted);
+        while !result.is_cancelled
+            && let Some(evicted) = self.running.iter().position(is_evicted)
+        {
             self.cancel_attempt(evicted, io, Classification::cancelled());
         }
-        self.deadlines.blame(&self.spec, &attempt, &mut result, now);
+        self.deadlines
+            .blame(&self.base.spec, &attempt, &mut result, now);
         let has_response = result.failure.is_none();
         self.record(&mut attempt, &mut result, now);
 
@@ -361,9 +364,9 @@ impl Call {
             self.give_up(Outcome::BodyNotReplayable);
         }
         match self.next {
-            Next::Stop(outcome) if has_response => attempt.hand_over(io, &self.spec, outcome),
+            Next::Stop(_) if has_response => self.base.hand_over(&mut attempt, io),
             Next::Stop(_) => {}
-            _ => io.keep_response(self.limits.may_reject(self.spec.limits())),
+            _ => io.keep_response(self.base.limits.may_reject(&self.base.spec)),
         }
         if self.next != Next::Readiness {
             return Poll::Ready(());
@@ -374,21 +377,23 @@ impl Call {
     }
 
     fn cancel_attempt(&mut self, index: usize, io: &mut impl Transport, mut end: Classification) {
-        let mut attempt = self.running.cancel(index, io, &self.spec, &mut end);
+        let mut attempt = self.running.remove(index);
+        io.cancel(attempt.id);
+        let mut classifier = Classifier::new(&self.base.spec, &attempt);
+        classifier.inner = self.base.nesting.end(attempt.id);
+        classifier.dropped(&mut end);
         self.record(&mut attempt, &mut end, Instant::now());
     }
 
     fn record(&mut self, attempt: &mut RunningAttempt, result: &mut Classification, now: Instant) {
-        attempt.settle(result, &self.spec, &mut self.limits, now);
+        self.base.end(attempt, result, now);
         self.retries.count(result);
-        self.running.spent = self.retries.spent();
-        self.recorder
-            .attempt_ended(&self.spec, attempt, result, now);
-        self.recorder.shared_state(&self.spec, &self.limits);
         self.ledger.add(attempt.record(result, now), result);
-        let is_in_doubt = self.ledger.may_have_applied || self.spec.rules.has_inherited_doubt();
+        let is_in_doubt =
+            self.ledger.may_have_applied || self.base.spec.rules.has_inherited_doubt();
         if !is_in_doubt && self.running.is_empty() {
-            self.limits.unpin();
+            // The write may change its tier again.
+            self.base.limits.update(|it| it.pin = None);
         }
     }
 
@@ -400,20 +405,16 @@ impl Call {
         replayable: bool,
         now: Instant,
     ) {
-        let ready_by = self
-            .limits
-            .ready_by(now)
-            .filter(|_| verdict::is_outage(result));
+        let ready_by = self.base.limits.read(|it| it.ready_by(now));
+        let ready_by = ready_by.filter(|_| cause::of(result).verdict().is_outage());
         let is_held_back = result.is_refusal || result.wait.is_some();
-        let paced_until = self.limits.paced_until().filter(|_| is_held_back);
+        let paced_until = self.base.limits.paced_until().filter(|_| is_held_back);
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
-        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.spec);
-        let (mut situation, spec) = (self.situation(replayable, now), &self.spec);
-        self.retries
-            .add_failure(&mut situation, of.number, result, spec, &mut self.limits);
-        // An attempt that is retried transparently stays in the history, but is not counted.
-        self.ledger.attempts -= self.ledger.attempts.min(situation.is_transparent().into());
+        (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.base.spec);
+        let (mut situation, spec) = (self.situation(replayable, now), &self.base.spec);
+        let limits = &mut self.base.limits;
+        (self.retries).add_failure(&mut situation, of.number, result, spec, limits);
         match self.plan(&situation, now) {
             Ok(()) => {}
             Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
@@ -422,23 +423,26 @@ impl Call {
     }
 
     fn situation(&mut self, replayable: bool, now: Instant) -> Situation {
-        let Self { spec, limits, .. } = self;
-        let others = self.running.nesting.follow_others(spec, limits, now);
-        let forecast = limits.forecast(spec.limits(), spec, now);
-        let situation = self
-            .retries
-            .situation(spec, &forecast, &others, &self.deadlines, now);
-        Situation {
-            replayable,
-            ..situation
-        }
+        let (others, spec) = (self.follow_others(now), &self.base.spec);
+        let forecast = self.base.limits.forecast(spec, now);
+        let mut situation =
+            (self.retries).situation(spec, &forecast, &others, &self.deadlines, now);
+        situation.replayable = replayable;
+        situation
+    }
+
+    fn follow_others(&mut self, now: Instant) -> Known {
+        let base = &mut self.base;
+        (base.nesting).follow_others(&base.spec, &mut base.limits, now)
     }
 
     /// Asks `decide` for a retry or a hedge, and plans it.
     fn plan(&mut self, situation: &Situation, now: Instant) -> Result<(), Outcome> {
-        let wait = self.retries.decide(situation, &self.spec, now)?;
-        self.recorder
-            .retrying(&self.spec, &self.ledger, self.retries.attempts, wait);
+        let wait = self.retries.decide(situation, &self.base.spec, now)?;
+        let (last, count) = (self.ledger.last_result(), self.retries.attempts());
+        self.base
+            .recorder
+            .retrying(&self.base.spec, last, count, wait);
         self.sleep(wait, now);
         Ok(())
     }
@@ -455,7 +459,7 @@ impl Call {
     /// Drops the planned attempt. The call stops, unless another attempt is still running.
     fn give_up(&mut self, outcome: Outcome) {
         self.retries.cancel_next();
-        self.limits.leave_queue();
+        self.base.limits.withdraw(self.retries.started);
         self.deadlines.resume(Instant::now());
         self.next = match self.running.is_empty() {
             true => Next::Stop(outcome),
@@ -468,17 +472,20 @@ impl Call {
             Next::Hedge(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
             Next::Nothing | Next::Readiness | Next::Stop(_) => None,
         };
-        earlier(planned, self.deadlines.next(&self.running.attempts))
+        earlier(planned, self.deadlines.next(&self.running))
     }
 
     /// Does what is due now. That may be nothing, if an upload has moved the timeouts.
     fn timer_fired(&mut self, io: &mut impl Transport) {
         let (now, replayable) = (Instant::now(), io.is_replayable());
-        let attempts = &mut self.running.attempts;
-        match (self.deadlines.expired(&self.spec, attempts, now), self.next) {
+        let attempts = &mut self.running;
+        match (
+            self.deadlines.expired(&self.base.spec, attempts, now),
+            self.next,
+        ) {
             (Some((index, Expired::Guess)), _)
                 if !self.is_worth_timing_out(index, replayable, now) => {}
-            (Some((index, _)), _) => io.time_out(self.running.attempts[index].id),
+            (Some((index, _)), _) => io.time_out(self.running[index].id),
             (None, Next::Hedge(at)) if at <= now => self.hedge(replayable, now),
             (None, Next::Backoff(at) | Next::Queue(at))
                 if at <= now || self.deadlines.is_late(now) =>
@@ -491,13 +498,14 @@ impl Call {
 
     /// The default attempt timeout is only a guess, which must not end a call that works.
     fn is_worth_timing_out(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
-        if !self.running.is_hanging(&self.running.attempts[index]) {
+        if !self.is_hanging(&self.running[index]) {
             return false;
         }
-        match self.spec.when_overdue() {
+        match self.base.spec.when_overdue() {
             Overdue::TimeOut => {
                 let situation = self.situation(replayable, now);
-                self.deadlines.has_timed_out = Retries::would_retry(&situation, &self.spec, now);
+                self.deadlines.has_timed_out =
+                    Retries::would_retry(&situation, &self.base.spec, now);
             }
             Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
                 if !mem::replace(&mut self.deadlines.has_hedged, true) {
@@ -509,9 +517,19 @@ impl Call {
         self.deadlines.has_timed_out
     }
 
+    /// Whether an attempt seems to hang. If an inner retry layer is running, that one judges it.
+    fn is_hanging(&self, attempt: &RunningAttempt) -> bool {
+        attempt.is_overdue && self.base.nesting.stage_inside(attempt.id) == Stage::Ended
+    }
+
+    fn is_inner_layer_retrying(&self) -> bool {
+        let stage = |attempt: &RunningAttempt| self.base.nesting.stage_inside(attempt.id);
+        self.base.nesting.has_inner() && self.running.iter().any(|it| stage(it) == Stage::Retrying)
+    }
+
     fn hedge(&mut self, replayable: bool, now: Instant) {
         // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
-        let is_needless = self.spec.head.is_upgrade() || self.running.is_inner_layer_retrying();
+        let is_needless = self.base.spec.head.is_upgrade() || self.is_inner_layer_retrying();
         let situation = self.situation(replayable, now);
         if is_needless || self.plan(&situation, now).is_err() {
             self.next = Next::Nothing;
@@ -525,19 +543,19 @@ impl Call {
         response: Option<Res>,
     ) -> Result<Res, Error> {
         // A success at the first attempt carries no report, unless it has waited for its turn.
-        let was_paced = self.ledger.has_queued() && self.spec.rules.is_paced();
+        let was_paced = self.ledger.has_queued() && self.base.spec.rules.is_paced();
         let is_plain = outcome == Outcome::Success && self.ledger.history.len() == 1 && !was_paced;
-        let is_watched = self.recorder.id().is_some() || self.running.nesting.is_inner();
+        let is_watched = self.base.recorder.id().is_some() || self.base.nesting.is_inner();
         match response {
             // A report that nobody reads would be a tenth of the work of such a call.
             Some(response) if is_plain && !is_watched => {
-                self.recorder.is_open = false;
+                self.base.recorder.is_open = false;
                 Ok(response)
             }
             response => match self.finish(outcome, response) {
                 (Ok(response), _) if is_plain => Ok(response),
                 (result, report) => {
-                    (self.spec.protocol).attach_report(result, report, &self.spec.rules)
+                    (self.base.spec.protocol).attach_report(result, report, &self.base.spec.rules)
                 }
             },
         }
@@ -551,36 +569,26 @@ impl Call {
     ) -> (Result<T, Failure>, Report) {
         let now = Instant::now();
         self.ledger.leave_queue(now);
-        let history = mem::take(&mut self.ledger.history);
-        let report = self.report(outcome, history, now);
-        self.recorder.finished(&self.spec, &report);
-        self.running
-            .nesting
-            .publish(Stage::Ended, &report, value.is_none(), &self.limits);
-        (
-            value.ok_or_else(|| self.ledger.failure.take().unwrap_or_default()),
-            report,
-        )
+        let report = self.report(outcome, true, now);
+        self.base.recorder.finished(&self.base.spec, &report);
+        (self.base.nesting).publish(Stage::Ended, &report, value.is_none(), &self.base.limits);
+        let result = value.ok_or_else(|| self.ledger.failure.take().unwrap_or_default());
+        (result, report)
     }
 
-    fn report(&mut self, outcome: Outcome, history: History, now: Instant) -> Report {
-        let Self {
-            spec,
-            limits,
-            running,
-            ..
-        } = self;
-        running.nesting.follow_others(spec, limits, now);
-        let retry_after = limits.retry_after(spec.limits(), outcome, spec, now);
-        let elapsed = now - self.deadlines.started;
-        let mut report = self
-            .ledger
-            .report(spec, outcome, history, retry_after, elapsed);
+    fn report(&mut self, outcome: Outcome, is_final: bool, now: Instant) -> Report {
+        self.follow_others(now);
+        let (spec, limits, nesting) = (&self.base.spec, &mut self.base.limits, &self.base.nesting);
+        let mut report = self.ledger.report(spec, outcome, is_final);
+        report.retry_after = limits.retry_after(spec, outcome, now);
+        report.elapsed = now - self.deadlines.started;
         // The attempts that are still running count too.
-        let unfinished = running.attempts.len() as u32 + running.nesting.inside().attempts;
-        report.attempts = report.attempts.saturating_add(unfinished);
-        report.may_have_applied |= !running.is_empty();
-        report.request.take_if(|_| running.nesting.is_side_call());
+        report.attempts = self
+            .retries
+            .reported()
+            .saturating_add(nesting.inside().attempts);
+        report.may_have_applied |= !self.running.is_empty();
+        report.request.take_if(|_| nesting.is_side_call());
         let is_write = spec.head.method().is_some() && !spec.rules.is_read;
         if outcome == Outcome::PermanentFailure
             && is_write
@@ -589,30 +597,24 @@ impl Call {
             report.outcome = Outcome::InDoubt;
         }
         if outcome != Outcome::Success {
-            report.pins = running.nesting.pins(limits);
-            report.longest_wait = limits
-                .waits()
-                .longest(now)
-                .map_or(Duration::ZERO, |it| it.left(now));
+            report.pins = nesting.pins(limits);
+            let longest = limits.waits.longest(now);
+            report.longest_wait = longest.map_or(Duration::ZERO, |it| it.left(now));
         }
         report
     }
 
     /// Tells the call around this one, if there is one, how far it has come.
     fn publish_progress(&mut self) {
-        if self.running.nesting.is_inner() {
-            let stage = match (self.retries.attempts, self.next) {
+        if self.base.nesting.is_inner() {
+            let stage = match (self.retries.attempts(), self.next) {
                 (1, Next::Nothing) => Stage::FirstAttempt,
                 _ => Stage::Retrying,
             };
-            let report = self.report(
-                Outcome::Success,
-                self.ledger.history.clone(),
-                Instant::now(),
-            );
-            self.running
+            let report = self.report(Outcome::Success, false, Instant::now());
+            self.base
                 .nesting
-                .publish(stage, &report, false, &self.limits);
+                .publish(stage, &report, false, &self.base.limits);
         }
     }
 
@@ -620,29 +622,25 @@ impl Call {
     pub(crate) fn for_download(spec: CallSpec, now: Instant) -> Self {
         let mut call = Self::new(spec, now);
         // The inner retry layer reports the start of each request.
-        call.recorder.is_open = false;
-        call.start_attempt(
-            Permit::default(),
-            &mut http::Request::new(()),
-            Upload::InMemory(0),
-            now,
-        );
+        call.base.recorder.is_open = false;
+        let attempt = RunningAttempt::new(None, Upload::InMemory(0), now);
+        call.start(attempt, &mut http::Request::new(()));
         call
     }
 
     /// Keeps to any wait in a response of a download, and returns the means to classify it.
     pub(crate) fn download_answered(&mut self, response: &dyn Incoming) -> Classifier<'_> {
-        let attempt = &mut self.running.attempts[0];
-        attempt.head_arrived(response, &self.spec, &mut self.limits);
-        Classifier::new(&self.spec, attempt)
+        let attempt = &mut self.running[0];
+        self.base.head_arrived(attempt, response);
+        Classifier::new(&self.base.spec, attempt)
     }
 
     /// Lets a download's total timeout count from now. If it `is_renewed`, so do its attempts.
     pub(crate) fn download_progressed(&mut self, is_renewed: bool) {
-        self.deadlines = Deadlines::new(&self.spec.rules, Instant::now());
+        self.deadlines = Deadlines::new(&self.base.spec.rules, Instant::now());
         if is_renewed {
             (self.retries, self.ledger) = (Retries::default(), Ledger::default());
-            self.retries.start(&mut self.running.attempts[0]);
+            self.retries.start(&mut self.running[0]);
         }
         // Whatever becomes of the later requests, the first was answered.
         self.ledger.may_have_applied = true;
@@ -656,7 +654,8 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.recorder
-            .dropped(&self.spec, &mut self.running.attempts);
+        self.base
+            .recorder
+            .dropped(&self.base.spec, &mut self.running);
     }
 }

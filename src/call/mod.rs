@@ -4,11 +4,13 @@
 //! whose loop is in `machine`.
 
 mod attempt;
+mod base;
 mod deadlines;
 mod decide;
 mod first;
 mod lazy;
 mod ledger;
+mod limits;
 mod machine;
 mod nested;
 mod protocol;
@@ -16,17 +18,17 @@ mod recorder;
 mod result;
 mod retries;
 mod rounds;
-mod running;
 mod spec;
 mod trailers;
 mod transport;
 
+pub(crate) use self::attempt::RunningAttempt;
 pub(crate) use self::lazy::LazyCall;
 pub(crate) use self::machine::Call;
-pub(crate) use self::nested::OuterAttempt;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::nested::identity::Mark;
-pub(crate) use self::nested::link::{AttemptLink, SendState};
+pub(crate) use self::nested::link::{AttemptLink, OuterAttempt};
+pub(crate) use self::nested::notes::SendState;
 pub(crate) use self::result::Classification;
 pub(crate) use self::result::classifier::Classifier;
 pub(crate) use self::result::failure::Failure;

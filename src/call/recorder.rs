@@ -1,16 +1,15 @@
 //! Tells the observers and the telemetry what happens in a call. No decision depends on it.
 
-use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
 use http::HeaderValue;
 
 use super::attempt::RunningAttempt;
-use super::ledger::Ledger;
+use super::limits::CallLimits;
 use super::{CallSpec, Classification};
 use crate::rt::Instant;
-use crate::shared::{CallLimits, LogLine};
+use crate::shared::LogLine;
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
@@ -60,8 +59,8 @@ impl Recorder {
             return;
         }
         let mut event = event(spec, EventKind::AttemptStarted(attempt.number), None);
-        (event.endpoint, event.is_hedge) =
-            (attempt.permit.origin().map(Arc::as_ref), attempt.is_hedge);
+        event.endpoint = attempt.placement.as_ref().map(|it| &**it.address());
+        event.is_hedge = attempt.is_hedge;
         if spec.rules.telemetry().has_spans {
             let span = start_span(&event, attempt.number);
             attempt.span = Some(Box::new(span));
@@ -96,52 +95,53 @@ impl Recorder {
     pub(super) fn retrying(
         &mut self,
         spec: &CallSpec,
-        ledger: &Ledger,
+        last: Option<&AttemptRecord>,
         count: u32,
         wait: Duration,
     ) {
-        let last = AttemptRecord::last_result(&ledger.history);
         let event = event(spec, EventKind::Waiting(wait), last);
-        let left_out = spec.limits().may_log(&spec.scope, spec, LogLine::Retrying);
+        let left_out = spec.limits().may_log(spec, LogLine::Retrying);
         log_retry(&event, last, count, wait, left_out);
         self.is_waiting = true;
         self.notify(spec, event);
     }
 
     /// Records that the call has joined a queue, for this `wait` at most.
-    pub(super) fn queued(&mut self, spec: &CallSpec, ledger: &Ledger, wait: Duration) {
+    pub(super) fn queued(&mut self, spec: &CallSpec, last: Option<&AttemptRecord>, wait: Duration) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
             metrics.queue();
         }
-        self.held(spec, ledger, Some(wait));
+        self.held(spec, last, Some(wait));
     }
 
     /// Records that a pause or a queue holds the next attempt, for this `wait` at most. With none,
     /// it waits for the inner service, and nobody knows for how long.
-    pub(super) fn held(&mut self, spec: &CallSpec, ledger: &Ledger, wait: Option<Duration>) {
+    pub(super) fn held(
+        &mut self,
+        spec: &CallSpec,
+        last: Option<&AttemptRecord>,
+        wait: Option<Duration>,
+    ) {
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
             metrics.hold();
         }
         if !mem::replace(&mut self.is_waiting, true) || wait.is_some() {
             let kind = EventKind::Waiting(wait.unwrap_or_default());
-            self.notify(
-                spec,
-                event(spec, kind, AttemptRecord::last_result(&ledger.history)),
-            );
+            self.notify(spec, event(spec, kind, last));
         }
     }
 
     /// Tells of the changes in the state that the call shares.
     pub(super) fn shared_state(&mut self, spec: &CallSpec, limits: &CallLimits) {
-        if !limits.has_stages() && self.observed.is_none() {
+        let Some(stages) = &limits.stages else {
             return;
-        }
-        let changes = limits.take_changes();
+        };
+        let changes = stages.take_changes();
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = self.observed.as_ref().and_then(|it| it.metrics.as_ref()) {
-            metrics.set_pace(spec.head.uri().authority(), &limits.pace(Instant::now()));
+            metrics.set_pace(spec.head.uri().authority(), &stages.quotas(Instant::now()));
             metrics.set_endpoints(spec.limits(), !changes.is_empty());
         }
         for change in &changes {
@@ -156,7 +156,7 @@ impl Recorder {
     pub(super) fn finished(&mut self, spec: &CallSpec, report: &Report) {
         let event = || event(spec, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
-            let may_log = || spec.limits().may_log(&spec.scope, spec, LogLine::GivingUp);
+            let may_log = || spec.limits().may_log(spec, LogLine::GivingUp);
             log_giving_up(&event(), report, may_log);
         }
         self.is_open = false;

@@ -1,4 +1,4 @@
-//! The counts on which a retry depends, and how a failure changes them.
+//! The only count of a call's attempts, and how a failure changes it.
 
 use std::time::Duration;
 
@@ -8,12 +8,13 @@ use super::decide::{
     Decision, ServerWait, Situation, await_key, decide, decide_hold, reconnect, refused,
     wait_for_ready,
 };
-use super::nested::Known;
+use super::limits::CallLimits;
+use super::nested::notes::Known;
 use super::result::Delivery;
 use super::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::rt::Instant;
-use crate::shared::{CallLimits, Forecast, RetryToken};
+use crate::shared::{Forecast, RetryToken};
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.
@@ -21,10 +22,15 @@ const MAX_REFUSALS: u8 = 20;
 
 #[derive(Default)]
 pub(super) struct Retries {
-    /// How many attempts have started, less those that gRPC does not count.
-    pub(super) attempts: u32,
+    /// How many attempts have started. That is also the id of the next.
+    pub(super) started: u32,
+    /// Those of them that gRPC does not count: one that is retried transparently, and failed connects under `waitForReady`.
+    transparent: u32,
+    reconnects: u32,
     /// The further attempts that inner calls made inside those that have ended.
     inner_attempts: u32,
+    /// How many of those ended before an inner call had made any.
+    empty: u32,
     /// How many attempts were refused under pacing, or met an outage while the call waited for readiness.
     excused: u32,
     /// How many of those were refused.
@@ -35,9 +41,8 @@ pub(super) struct Retries {
     pub(super) is_unpaid: bool,
     /// How many attempts provably never left.
     unsent: u32,
-    /// By how much the attempts' numbers are ahead of their count.
-    skipped_numbers: u32,
-    has_retried_transparently: bool,
+    /// Whether a transparent retry has taken the number of the attempt that it replaced.
+    has_reused_number: bool,
     /// The number of the attempt that the next one replaces transparently.
     replaced: Option<u32>,
     /// How many sleeps the backoff has given.
@@ -54,12 +59,23 @@ pub(super) struct Retries {
 
 impl Retries {
     pub(super) fn next_number(&self) -> u32 {
-        self.attempts.saturating_add(self.skipped_numbers + 1)
+        (self.started - u32::from(self.has_reused_number)).saturating_add(1)
+    }
+
+    /// The call's own attempts, as gRPC counts them.
+    pub(super) fn attempts(&self) -> u32 {
+        self.started - self.transparent - self.reconnects
+    }
+
+    /// The attempts that the report gives.
+    pub(super) fn reported(&self) -> u32 {
+        let all = self.started.saturating_add(self.inner_attempts);
+        all.saturating_sub(self.transparent + self.empty)
     }
 
     /// The attempts that count toward `max_attempts`. Layers that are stacked share theirs.
     pub(super) fn spent(&self) -> u32 {
-        (self.attempts.saturating_sub(self.excused)).saturating_add(self.inner_attempts)
+        (self.attempts().saturating_sub(self.excused)).saturating_add(self.inner_attempts)
     }
 
     /// What has come to rule out an attempt since it was planned.
@@ -73,7 +89,7 @@ impl Retries {
     /// Pays for a first attempt that is the retry of an outer layer. False if the budget cannot.
     pub(super) fn pay_for_resend(&mut self, spec: &CallSpec, now: Instant) -> bool {
         let is_retry = spec.rules.resend.as_ref().is_some_and(|it| it.is_retry);
-        if !is_retry || self.attempts > 0 || self.token.is_some() {
+        if !is_retry || self.attempts() > 0 || self.token.is_some() {
             return true;
         }
         self.token = spec.limits().reserve(&spec.scope, now);
@@ -83,17 +99,17 @@ impl Retries {
     fn has_attempt_left(&self, spec: &CallSpec, others: &Known) -> bool {
         let spent = self.spent().saturating_add(others.attempts);
         let most = spec.rules.schedule().max_attempts;
-        self.attempts == 0 || (spent < most && self.refusals < MAX_REFUSALS)
+        self.attempts() == 0 || (spent < most && self.refusals < MAX_REFUSALS)
     }
 
     /// Counts and pays for an `attempt` that starts. Returns how many the server is told went before it.
     pub(super) fn start(&mut self, attempt: &mut RunningAttempt) -> u32 {
         let previous = self.replaced.take().map(|number| number - 1);
-        let previous = previous.unwrap_or(self.attempts);
+        let previous = previous.unwrap_or(self.attempts());
         attempt.number = self.next_number();
         attempt.longest_wait = self.longest_wait;
         attempt.receipt = self.token.take().map(RetryToken::spend).unwrap_or_default();
-        self.attempts = self.attempts.saturating_add(1);
+        (attempt.id, self.started) = (self.started, self.started.saturating_add(1));
         self.is_unpaid = false;
         previous
     }
@@ -107,6 +123,7 @@ impl Retries {
     pub(super) fn count(&mut self, result: &Classification) {
         let further = result.attempts().saturating_sub(1);
         self.inner_attempts = self.inner_attempts.saturating_add(further);
+        self.empty += u32::from(result.attempts() == 0);
         self.unsent += u32::from(result.delivery == Delivery::NotSent);
         self.longest_wait = self
             .longest_wait
@@ -163,7 +180,7 @@ impl Retries {
             is_misdirected: false,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
-            is_free: self.unsent == self.attempts,
+            is_free: self.unsent - self.reconnects == self.attempts(),
             is_held: forecast.is_held,
             may_queue: false,
             elapsed: now - deadlines.started,
@@ -180,20 +197,18 @@ impl Retries {
         spec: &CallSpec,
         limits: &mut CallLimits,
     ) {
-        let CallSpec {
-            rules, protocol, ..
-        } = spec;
+        let (rules, protocol) = (&spec.rules, &spec.protocol);
         self.cancel_next();
         (situation.class, situation.ends) = (result.class, result.ends);
         situation.is_misdirected = result.is_misdirected;
         situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
         situation.safe_to_repeat |= !result.may_have_applied();
         situation.may_retry_transparently =
-            result.is_unseen && !self.has_retried_transparently && protocol.has_transparent_retry();
+            result.is_unseen && self.transparent == 0 && protocol.has_transparent_retry();
         if situation.is_transparent() {
             // The retry takes the number of the refused attempt, unless a hedge has a later one.
-            self.skipped_numbers += u32::from(number + 1 != self.next_number());
-            (self.has_retried_transparently, self.replaced) = (true, Some(number));
+            self.has_reused_number = number + 1 == self.next_number();
+            (self.transparent, self.replaced) = (1, Some(number));
             return;
         }
 
@@ -203,17 +218,17 @@ impl Retries {
             rules.limits().record_failure(&spec.scope, Instant::now());
         }
         // The quota is not spent, so a longer backoff would not help.
-        if result.is_refusal && limits.do_others_pass() {
+        if result.is_refusal && limits.read(|it| Some(it.do_others_pass)) == Some(true) {
             self.backoff_step = 0;
         }
         // Another endpoint has no need of a rest.
         if result.class == Class::Transient && !situation.has_untried_endpoint {
             if situation.server_wait.is_none() {
-                limits.start_round();
+                limits.update(|it| it.tried.clear());
             }
             self.add_backoff(situation, result, spec);
         }
-        let has_tried_enough = self.attempts >= rules.schedule().max_attempts;
+        let has_tried_enough = self.attempts() >= rules.schedule().max_attempts;
         if let Some(until) = paced_until {
             refused(situation, until - Instant::now(), has_tried_enough);
         } else if self.is_waiting_for_ready {
@@ -223,8 +238,7 @@ impl Retries {
         } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
         {
             reconnect(situation);
-            (self.attempts, self.unsent) = (self.attempts - 1, self.unsent - 1);
-            self.skipped_numbers += 1;
+            self.reconnects += 1;
         }
     }
 
@@ -245,10 +259,7 @@ impl Retries {
                 self.is_unpaid = situation.may_queue && self.token.is_none();
                 Ok(wait)
             }
-            Decision::RetryTransparently => {
-                self.attempts -= 1;
-                Ok(Duration::ZERO)
-            }
+            Decision::RetryTransparently => Ok(Duration::ZERO),
         }
     }
 

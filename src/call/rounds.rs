@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::CallSpec;
 use super::deadlines::Deadlines;
 use super::decide::{Decision, Situation, decide};
-use super::nested::Known;
+use super::nested::notes::Known;
 use super::retries::Retries;
 use crate::policy::{Policy, Timeout};
 use crate::rt::{Instant, Timer, after, earlier, sleep_until};
@@ -94,7 +94,7 @@ impl Rounds {
         let (mut work, mut timer) = (pin!(work), pin!(Timer::new()));
         let mut shutdown = ShutdownListener::default();
         poll_fn(|cx| {
-            if shutdown.poll(self.spec.limits(), cx).is_ready() {
+            if shutdown.poll(&self.spec.limits().shutdown, cx).is_ready() {
                 return Poll::Ready(Err(Outcome::ShuttingDown));
             }
             if let Poll::Ready(value) = work.as_mut().poll(cx) {

@@ -7,9 +7,7 @@ use std::time::Duration;
 use http::header::HOST;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 
-use super::attempt::RunningAttempt;
-use super::deadlines::Deadlines;
-use super::nested::identity::{Identity, Mark};
+use super::nested::identity::Identity;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
 use crate::classify::{
@@ -17,12 +15,9 @@ use crate::classify::{
     without_credentials,
 };
 use crate::message::{Incoming, Outgoing, SavedHead};
-use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge, Policy, Replay, Rules};
+use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::rt::{Instant, after};
-use crate::shared::{
-    Admission, CallInfo, CallLimits, CallName, Candidate, Key, Limits, OutageWait, Permit,
-    Placement, Scope,
-};
+use crate::shared::{CallInfo, CallName, Candidate, Key, Limits, Placement, Scope};
 use crate::telemetry::Mistake;
 use crate::types::{Outcome, Report, RequestHead, UriText, mask_path};
 
@@ -40,14 +35,6 @@ enum ShownPath {
     /// So many bytes of the URI's path and query.
     Start(usize),
     Masked(Box<str>),
-}
-
-/// What only the call knows of an attempt that asks to go. See [`Candidate`].
-#[derive(Clone, Copy)]
-pub(super) struct Asker {
-    pub(super) is_ready: bool,
-    pub(super) is_unpaid: bool,
-    pub(super) may_queue: bool,
 }
 
 /// What is done about an attempt that seems to hang.
@@ -139,7 +126,7 @@ impl CallSpec {
     pub(crate) fn of_operation(policy: &Policy) -> Self {
         Self {
             rules: Rules::for_operation(policy),
-            head: SavedHead::none(),
+            head: SavedHead::default(),
             protocol: Protocol::Http,
             scope: policy.limits().scope_without_origin(),
             shown_path: OnceLock::new(),
@@ -170,29 +157,6 @@ impl CallSpec {
         self.rules.limits()
     }
 
-    /// Gives the `limits` of a call that starts `now` their stages, if a setter has installed any.
-    pub(super) fn add_stages(&self, limits: &mut CallLimits, now: Instant) {
-        let rules = &self.rules;
-        let Some(stages) = self.limits().stages.or(rules.schedule().stages).0 else {
-            return;
-        };
-        let deadlines = || Deadlines::new(rules, now);
-        let outage_wait = match rules.schedule().wait_for_ready {
-            Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
-            _ if rules.reconnects => {
-                let total = deadlines().call();
-                OutageWait::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
-            }
-            _ => OutageWait::Usual,
-        };
-        let timing = rules.is_paced().then(|| deadlines().timing());
-        limits.install(stages, self.limits(), outage_wait, timing, self, now);
-        let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
-        if rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown()) {
-            limits.pin_to_primary();
-        }
-    }
-
     /// What rules out any attempt now.
     pub(super) fn obstacle(&self) -> Option<Outcome> {
         match self.limits().is_shutting_down() {
@@ -201,63 +165,28 @@ impl CallSpec {
         }
     }
 
-    /// Asks the shared `limits` whether an attempt may go, and where.
-    pub(super) fn ask_limits(
-        &self,
-        limits: &mut CallLimits,
-        deadlines: &dyn Fn() -> Deadlines,
-        asker: Asker,
-        now: Instant,
-    ) -> Admission {
-        let ready_by = limits.ready_by(now);
-        let wait_until = || deadlines().wait_until(ready_by, now);
-        let candidate = Candidate {
+    /// A first attempt for which the inner service is ready, and which cannot wait.
+    pub(super) fn candidate(&self) -> Candidate<'static> {
+        Candidate {
+            id: 0,
+            is_write: !self.rules.is_read,
             is_repeatable: self.rules.is_repeatable(),
             trusts_unsent: self.rules.trusts_unsent,
-            is_unpaid: asker.is_unpaid,
-            is_ready: asker.is_ready,
-            wait_until: asker.may_queue.then_some(&wait_until),
-        };
-        limits.admit(self.limits(), candidate, self, now)
-    }
-
-    /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
-    pub(super) fn complete(
-        &self,
-        request: &mut impl Outgoing,
-        attempt: &RunningAttempt,
-        previous_attempts: u32,
-        deadlines: impl Fn() -> Deadlines,
-    ) {
-        if self.identity.is_marked {
-            request.insert_extension(Mark);
-        }
-        if self.scope.is_balanced {
-            self.place(request, &attempt.permit);
-        }
-        if self.protocol.writes_headers(&self.rules) {
-            let limit = deadlines().limit(&self.rules, attempt);
-            (self.protocol).write_headers(
-                request.headers_mut(),
-                &self.rules,
-                previous_attempts,
-                limit,
-            );
+            is_unpaid: false,
+            is_ready: true,
+            wait_until: None,
         }
     }
 
-    /// Sends the `request` to the endpoint of its `permit`.
-    fn place(&self, request: &mut impl Outgoing, permit: &Permit) {
-        if let Some(mut placement) = permit.placement() {
-            placement.has_added_host = self.add_host(request.headers_mut(), &placement);
-            request.set_origin(placement.address());
-            request.insert_extension(
-                placement.asked_for(self.identity.request.map(|it| it.origin.into())),
-            );
-        }
-        if self.scope.is_foreign(permit) {
+    /// Sends the `request` to the endpoint of this `placement`.
+    pub(super) fn place(&self, request: &mut impl Outgoing, mut placement: Placement) {
+        placement.has_added_host = self.add_host(request.headers_mut(), &placement);
+        placement.asked = self.identity.request.map(|it| it.origin.into());
+        request.set_origin(placement.address());
+        if self.scope.is_foreign(placement.tier()) {
             self.remove_credentials(request);
         }
+        request.insert_extension(placement);
     }
 
     /// Names the service in `Host`, where a client would take the address from the URI. Returns whether it has.
@@ -302,11 +231,8 @@ impl CallSpec {
                 _ => Overdue::Hedge,
             };
         }
-        let is_operation = head.method().is_none();
-        match is_operation
-            || head.idempotency_key(rules.idempotency()).is_some()
-            || head.has_precondition()
-        {
+        let has_key = || head.idempotency_key(rules.idempotency()).is_some();
+        match head.method().is_none() || has_key() || head.has_precondition() {
             true => Overdue::TimeOut,
             false => Overdue::Wait,
         }
@@ -382,14 +308,15 @@ impl CallSpec {
 }
 
 impl CallInfo for CallSpec {
+    fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
     fn name(&self) -> CallName<'_> {
         let uri = self.head.uri();
+        let set = self.scope.is_balanced.then_some("endpoints");
         CallName {
-            origin: if self.scope.is_balanced {
-                "endpoints"
-            } else {
-                uri.authority()
-            },
+            origin: set.unwrap_or(uri.authority()),
             route: self.head.method().map(|method| (method, uri.path())),
             hides_path: self.rules.hides_paths(),
         }

@@ -7,12 +7,12 @@ use super::CallSpec;
 use super::deadlines::Deadlines;
 use super::protocol::Framing;
 use super::recorder::Recorder;
-use super::result::verdict;
+use super::result::cause;
 use crate::classify::grpc::code;
 use crate::classify::{Evidence, classify_with};
 use crate::policy::Policy;
 use crate::rt::Instant;
-use crate::shared::{FollowsBody, TrailingVerdict, Verdict};
+use crate::shared::{Cause, FollowsBody, TrailingVerdict};
 use crate::telemetry::TrailingSpan;
 use crate::types::{RequestHead, timed_out};
 
@@ -80,7 +80,7 @@ impl TrailersWatch {
             (None, Framing::Native) => self.report(code::UNKNOWN),
             // The status is inside the body, which is not read here.
             (None, Framing::Web) => {
-                self.verdict.report(Verdict::Up);
+                self.verdict.report(Cause::Success);
                 self.recorder = None;
             }
         }
@@ -103,7 +103,7 @@ impl TrailersWatch {
     /// Returns the trailers or the error with which the body ends at its deadline.
     pub(crate) fn expired(&mut self) -> Result<HeaderMap, BoxError> {
         // A stream that is open at its deadline is no fault of the server.
-        self.verdict.report(Verdict::Up);
+        self.verdict.report(Cause::Success);
         self.report(code::DEADLINE_EXCEEDED);
         // In the middle of a message, tonic ignores trailers and reports a broken stream.
         #[cfg(feature = "tonic-0_14")]
@@ -111,19 +111,19 @@ impl TrailersWatch {
             return Err(tonic::Status::deadline_exceeded(EXPIRED).into());
         }
         match self.framing {
-            Framing::Native => Ok(HeaderMap::from_iter([
-                (code::STATUS, u16::from(code::DEADLINE_EXCEEDED).into()),
-                (
-                    HeaderName::from_static("grpc-message"),
-                    HeaderValue::from_static(EXPIRED),
-                ),
-            ])),
+            Framing::Native => {
+                let status = (code::STATUS, u16::from(code::DEADLINE_EXCEEDED).into());
+                let name = HeaderName::from_static("grpc-message");
+                Ok([status, (name, HeaderValue::from_static(EXPIRED))]
+                    .into_iter()
+                    .collect())
+            }
             Framing::Web => Err(timed_out()),
         }
     }
 
     fn report(&mut self, code: u8) {
-        self.verdict.report(verdict::of_code(code));
+        self.verdict.report(cause::of_code(code));
         self.span.end(code);
         if let Some(mut recorder) = self.recorder.take() {
             recorder.grpc_status(&self.spec, code);

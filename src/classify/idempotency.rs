@@ -49,11 +49,15 @@ impl IdempotencyRules {
     }
 
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let mut lines = self
-            .key_headers
-            .iter()
-            .flat_map(|name| headers.get_all(name));
-        lines.find(|value| is_key(value.as_bytes()))
+        // Comparing a few names is cheaper than hashing one that is not a standard one.
+        let mut sent =
+            (self.key_headers.iter()).filter(|name| headers.keys().any(|it| it == *name));
+        sent.find_map(|name| {
+            headers
+                .get_all(name)
+                .iter()
+                .find(|it| is_key(it.as_bytes()))
+        })
     }
 
     /// Whether this header holds an idempotency key, even one that the policy does not count.
@@ -87,11 +91,8 @@ impl IdempotencyRules {
         earlier: Option<HeaderValue>,
     ) -> Safety {
         if safety == Safety::Unknown {
-            return if self.generate_key(headers, earlier) {
-                Safety::Repeatable
-            } else {
-                safety
-            };
+            let has_key = self.generate_key(headers, earlier);
+            return if has_key { Safety::Repeatable } else { safety };
         }
         // A server that reads only one line might take the empty one, and apply a retry again.
         for name in &self.key_headers {
@@ -99,10 +100,11 @@ impl IdempotencyRules {
                 let keys = headers
                     .get_all(name)
                     .iter()
-                    .filter(|value| is_key(value.as_bytes()));
-                let keys: HeaderMap = keys.map(|key| (name.clone(), key.clone())).collect();
+                    .filter(|it| is_key(it.as_bytes()));
+                let keys: Vec<_> = keys.cloned().collect();
                 headers.remove(name);
-                headers.extend(keys);
+                keys.into_iter()
+                    .for_each(|key| _ = headers.try_append(name, key));
             }
         }
         safety
@@ -113,14 +115,9 @@ impl IdempotencyRules {
         let name = self.key_headers.first().filter(|_| self.generate_keys);
         name.is_some_and(|name| {
             let quote = if self.quote_keys { "\"" } else { "" };
-            let new = || {
-                format!("{quote}{}{quote}", uuid(rand::random()))
-                    .try_into()
-                    .ok()
-            };
-            earlier
-                .or_else(new)
-                .is_some_and(|key| headers.try_insert(name, key).is_ok())
+            let new = || format!("{quote}{}{quote}", uuid(rand::random()));
+            let key = earlier.or_else(|| new().try_into().ok());
+            key.is_some_and(|key| headers.try_insert(name, key).is_ok())
         })
     }
 }
@@ -148,12 +145,8 @@ impl Methods {
 }
 
 fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
-    let has = |wanted| {
-        headers
-            .get_all(name)
-            .iter()
-            .any(|value| is_key(value.as_bytes()) == wanted)
-    };
+    let lines = headers.get_all(name);
+    let has = |wanted| lines.iter().any(|it| is_key(it.as_bytes()) == wanted);
     has(false) && has(true)
 }
 

@@ -11,13 +11,16 @@ use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use super::extensions::SavedExtensions;
-use super::fields::{Fields, Line, Lines};
+use super::fields::{Fields, Line, lines};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{RequestHead, UriText};
 
 /// The head of a request as the caller gave it. Every later attempt is built from this, so that
 /// inner layers sign and trace it afresh.
+///
+/// The default stands in for the head of an operation that is not HTTP. It has no method.
+#[derive(Default)]
 pub(crate) struct SavedHead {
     fields: Fields,
     method: Option<Method>,
@@ -26,19 +29,13 @@ pub(crate) struct SavedHead {
 }
 
 impl SavedHead {
-    /// Stands in for the head of an operation that is not HTTP. It has no method.
-    pub(crate) fn none() -> Self {
-        Self {
-            fields: Fields::default(),
-            method: None,
-            version: Version::default(),
-            extensions: SavedExtensions::default(),
-        }
-    }
-
     pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
+        // No transport could send a head of 4 GiB, and without a method it is not built again.
+        let Some(fields) = Fields::new(head) else {
+            return Self::default();
+        };
         Self {
-            fields: Fields::new(head),
+            fields,
             method: Some(head.method.clone()),
             version: head.version,
             extensions: match replay {
@@ -46,11 +43,6 @@ impl SavedHead {
                 _ => SavedExtensions::new(&head.extensions),
             },
         }
-    }
-
-    /// Gives back the spare room, since the call may last.
-    pub(crate) fn shrink(&mut self) {
-        self.fields.shrink();
     }
 
     /// Builds the request again, with these further `extensions`.
@@ -110,9 +102,8 @@ impl SavedHead {
     pub(crate) fn content_length(&self) -> Option<u64> {
         let mut headers = HeaderMap::new();
         for line in self.lines(&CONTENT_LENGTH) {
-            headers
-                .try_append(CONTENT_LENGTH, HeaderValue::from_bytes(line.value).ok()?)
-                .ok()?;
+            let value = HeaderValue::from_bytes(line.value).ok()?;
+            headers.try_append(CONTENT_LENGTH, value).ok()?;
         }
         content_length(&headers)
     }
@@ -140,7 +131,7 @@ impl SavedHead {
 }
 
 fn header_map(bytes: &Bytes) -> Option<HeaderMap> {
-    let lines = Lines::of(bytes);
+    let lines = lines(bytes);
     // Repeated names take less room than their count, which may be above the map's limit.
     let mut headers = HeaderMap::try_with_capacity(lines.clone().count()).unwrap_or_default();
     for line in lines {

@@ -29,7 +29,7 @@ impl CurrentPolicy {
     pub(crate) fn new(policy: Policy) -> Self {
         Self {
             ready_in_call: policy.0.ready_in_call.into(),
-            settings: ArcSwap::new(policy.with(|settings| settings.limits.detach()).0),
+            settings: ArcSwap::new(policy.with(|settings| settings.limits.start_layer()).0),
             reloading: Mutex::default(),
         }
     }
@@ -48,7 +48,7 @@ impl CurrentPolicy {
 
     pub(crate) fn replace(&self, policy: Policy) {
         let (reloading, old) = (lock(&self.reloading), self.settings.load_full());
-        let policy = policy.with(|settings| settings.inherit(&old));
+        let policy = policy.with(|settings| settings.reload(&old));
         self.ready_in_call.store(policy.0.ready_in_call, Relaxed);
         self.settings.store(policy.0);
         // The old hooks are the user's, so they are dropped outside the lock.

@@ -46,7 +46,7 @@ use crate::classify::{Methods, Unwrapper};
 use crate::presets::{self, Api, Keys};
 use crate::shared::{
     Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, SharedPauses,
-    Shutdown,
+    Shutdown, stages,
 };
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
@@ -606,11 +606,7 @@ impl Policy {
     /// This policy for an outer layer, which leaves the shared state, spans and metrics to the retry layer.
     pub(crate) fn without_limits(self) -> Self {
         self.with(|settings| {
-            settings.limits = Limits {
-                budget: None,
-                shutdown: settings.limits.shutdown.take(),
-                ..Limits::default()
-            };
+            settings.limits = settings.limits.only_shutdown();
             settings.telemetry = Telemetry {
                 hides_paths: settings.telemetry.hides_paths,
                 ..Telemetry::default()
@@ -655,7 +651,7 @@ impl Policy {
     }
 
     fn with_stages(self, change: impl FnOnce(&mut Settings)) -> Self {
-        self.with(|settings| settings.limits.stages = Installed::stages())
+        self.with(|settings| settings.schedule.stages = Installed(Some(stages)))
             .with(change)
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Backoff, Hedge, Schedule, TimeoutSetting};
-use crate::shared::Installed;
+use crate::shared::{Installed, stages};
 use crate::types::Idempotency;
 
 /// Changes some settings of a [`Policy`](crate::Policy) for some requests, and leaves all others as they are.
@@ -82,7 +82,7 @@ impl Overrides {
 
     /// As [`Policy::wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn wait_for_ready(mut self, longest: impl Into<Option<Duration>>) -> Self {
-        (self.wait_for_ready, self.stages) = (Some(longest.into()), Installed::stages());
+        (self.wait_for_ready, self.stages) = (Some(longest.into()), Installed(Some(stages)));
         self
     }
 
@@ -100,7 +100,7 @@ impl Overrides {
         }
         schedule.set_max_attempts(self.max_attempts);
         set(&mut schedule.wait_for_ready, &self.wait_for_ready);
-        schedule.stages = schedule.stages.or(self.stages);
+        schedule.stages.0 = schedule.stages.0.or(self.stages.0);
         set(&mut schedule.backoff, &self.backoff);
         set(&mut schedule.timeouts.attempt, &self.attempt_timeout);
         set(&mut schedule.timeouts.total, &self.total_timeout);

@@ -14,7 +14,7 @@ use super::{
 use crate::classify::{IdempotencyRules, Safety, Unwrapper, only_reads};
 use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier};
-use crate::shared::{FollowsBody, Limits, MemoryLease};
+use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
 use crate::types::{
@@ -226,6 +226,10 @@ impl Rules {
             .own_client
             .as_ref()
             .map_or(&[], |it| &it.credentials)
+    }
+
+    pub(crate) fn stages(&self) -> Option<NewStages> {
+        self.schedule().stages.0.or(self.layer().schedule.stages.0)
     }
 
     pub(crate) fn is_paced(&self) -> bool {

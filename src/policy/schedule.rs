@@ -22,7 +22,7 @@ pub(crate) struct Schedule {
     /// With none, a read that seems to hang still gets one copy.
     pub(crate) hedge: Option<Hedge>,
     pub(crate) wait_for_ready: Option<Duration>,
-    /// By the setter of `wait_for_ready`, which needs the circuit.
+    /// By the setters of the endpoints, the breaker, the pacing and `wait_for_ready`.
     pub(crate) stages: Installed,
 }
 

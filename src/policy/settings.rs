@@ -130,8 +130,8 @@ impl Settings {
     }
 
     /// Takes over the state of the `old` settings, which these replace in a reload.
-    pub(super) fn inherit(&mut self, old: &Self) {
-        self.limits.inherit(&old.limits);
+    pub(super) fn reload(&mut self, old: &Self) {
+        self.limits.reload(&old.limits);
         self.own_client.clone_from(&old.own_client);
         // The labels that were used stay counted toward their limit.
         #[cfg(feature = "metrics-0_25")]

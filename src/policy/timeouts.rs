@@ -69,7 +69,8 @@ impl Timeouts {
             TimeoutSetting::Default if defaults == DefaultTimeouts::Both => {
                 // Who allows a call ten minutes does not expect an answer within 15 s.
                 let total = self.total(defaults).map_or(Duration::ZERO, Timeout::span);
-                Some(Timeout::Idle(DEFAULT_ATTEMPT_TIMEOUT.max(total / 3)))
+                let third = (total > DEFAULT_TOTAL_TIMEOUT).then(|| total / 3);
+                Some(Timeout::Idle(third.unwrap_or(DEFAULT_ATTEMPT_TIMEOUT)))
             }
             TimeoutSetting::Default => None,
         }

@@ -5,10 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use http::Method;
-
 use crate::sync::lock;
-use crate::types::{State, StateChange, UriText, mask_path, shown};
+use crate::types::{State, StateChange, shown};
 
 /// While no call is made, the observers miss all but this many of the latest changes.
 const MAX_PENDING: usize = 1_024;
@@ -19,26 +17,6 @@ pub(super) struct Changes {
     pending: Mutex<VecDeque<StateChange>>,
     /// Every attempt asks, so this is kept outside the lock.
     has_pending: AtomicBool,
-}
-
-/// What a call is for. Shared state takes its name from the call that makes it.
-#[derive(Clone, Copy)]
-pub(crate) struct CallName<'a> {
-    /// The host and the port.
-    pub(crate) origin: &'a str,
-    /// An operation has none.
-    pub(crate) route: Option<(&'a Method, &'a str)>,
-    pub(crate) hides_path: bool,
-}
-
-/// What the shared limits seldom need to know of a call.
-pub(crate) trait CallInfo {
-    fn name(&self) -> CallName<'_>;
-
-    fn uri(&self) -> UriText<'_>;
-
-    /// A uniform random number from 0 up to 1.
-    fn draw(&self) -> f64;
 }
 
 /// The name of one circuit or quota, and its state as last reported.
@@ -67,16 +45,6 @@ impl Changes {
             let mut pending = lock(&self.pending);
             changes.extend(pending.drain(..));
             self.has_pending.store(false, Relaxed);
-        }
-    }
-}
-
-impl CallName<'_> {
-    pub(super) fn route_text(&self) -> String {
-        match self.route {
-            Some((method, path)) if !self.hides_path => format!("{method} {}", mask_path(path)),
-            Some((method, _)) => method.to_string(),
-            None => String::new(),
         }
     }
 }

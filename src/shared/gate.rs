@@ -99,7 +99,7 @@ pub(crate) struct Queue {
 }
 
 /// One call's link to a gate. It keeps its id between attempts, so a retry keeps its place.
-pub(super) struct Waiter<R: QueuePolicy> {
+pub(crate) struct Waiter<R: QueuePolicy> {
     pub(super) gate: Arc<Gate<R>>,
     place: Place,
 }

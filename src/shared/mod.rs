@@ -1,17 +1,16 @@
-//! All state that calls share. A policy has it as [`Limits`], and a call reaches it through [`CallLimits`].
+//! All state that calls share. A policy has it as [`Limits`], and a call reaches most of it through its [`Stages`].
 //!
 //! Start with `admission`, which has the stages of one attempt in order. Each folder is one mechanism.
 
 mod admission;
+mod attempt;
 mod balance;
 mod breaker;
 mod budget;
-mod call;
 mod changes;
 mod gate;
 mod handle;
 mod health;
-mod holds;
 mod key;
 mod latency;
 mod limits;
@@ -20,18 +19,20 @@ mod memory;
 mod open;
 mod pacing;
 mod pause;
-mod permit;
 mod reload;
+mod scope;
 mod shutdown;
 mod snapshot;
+mod stages;
 mod table;
 
-pub(crate) use self::admission::Installed;
+pub(crate) use self::admission::stages;
+pub(crate) use self::attempt::{Candidate, Cause, Feedback, Verdict};
 pub use self::balance::Endpoints;
+pub(crate) use self::balance::clients::Clients;
 #[cfg(all(feature = "dns", feature = "serde"))]
 pub(crate) use self::balance::discovery::system_lookup;
 pub use self::balance::ejection::Ejection;
-pub(crate) use self::balance::placement::Clients;
 pub use self::balance::placement::Placement;
 pub(crate) use self::balance::trailing::TrailingVerdict;
 pub use self::breaker::Breaker;
@@ -40,20 +41,20 @@ pub use self::budget::Budget;
 pub(crate) use self::budget::throttle::TOKEN;
 pub(crate) use self::budget::throttle::Throttle;
 pub(crate) use self::budget::{Receipt, RetryToken};
-pub(crate) use self::call::CallLimits;
-pub(crate) use self::changes::{CallInfo, CallName};
 pub(crate) use self::health::check::HealthCheck;
-pub(crate) use self::health::{Feedback, TimedOut, Verdict};
 pub(crate) use self::key::Key;
-pub(crate) use self::limits::{Limits, Scope, Throttling};
+pub(crate) use self::limits::Limits;
 pub(crate) use self::log_limiter::LogLine;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
 pub use self::open::OpenResponse;
 pub use self::pacing::Pacing;
-pub(crate) use self::pacing::{PacingId, Reply, Signal, Timing};
+pub(crate) use self::pacing::Timing;
 pub(crate) use self::pause::waits::Waits;
 pub(crate) use self::pause::{Pause, SharedPauses};
-pub(crate) use self::permit::{Admission, Candidate, Ended, Forecast, OutageWait, Permit};
+pub(crate) use self::scope::{CallInfo, CallName, PacingId, Scope, Throttling};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
+pub(crate) use self::stages::{
+    Admission, Caller, Forecast, Installed, NewStages, OutageWait, StageState, Stages,
+};

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use super::balance::member::OpenStream;
+use super::balance::endpoint::OpenStream;
 use super::pacing::Slot;
 use crate::rt::{Alarm, Instant, after};
 use crate::sync::lock;

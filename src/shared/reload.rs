@@ -1,19 +1,11 @@
 //! How the calls in progress learn that their layer has been reloaded.
 
-use std::fmt;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::{Endpoints, Key, Pacing};
+use super::{Endpoints, Pacing};
 use crate::sync::lock;
-
-/// Which policy of which layer. The default is that of a policy that no layer has.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct PolicyVersion {
-    layer: Key,
-    pub(super) reloads: u32,
-}
 
 /// What the last reload of one layer has brought.
 #[derive(Default)]
@@ -29,26 +21,11 @@ pub(super) struct Latest {
     pub(super) pacing: Option<Pacing>,
 }
 
-impl PolicyVersion {
-    pub(super) fn of_new_layer() -> Self {
-        Self {
-            layer: Key::unique(),
-            reloads: 0,
-        }
-    }
-
-    /// Whether it is a later policy of the same layer.
-    pub(super) fn replaces(self, other: Self) -> bool {
-        self.layer == other.layer && self.reloads > other.reloads
-    }
-}
-
 impl Reloads {
-    /// Records a reload of the policy of this `old` version, and returns the new version.
-    pub(super) fn add(&self, old: PolicyVersion, latest: Latest) -> PolicyVersion {
+    /// Records a reload, and returns how many there have been.
+    pub(super) fn add(&self, latest: Latest) -> u32 {
         *lock(&self.latest) = latest;
-        let reloads = self.count.fetch_add(1, SeqCst).wrapping_add(1);
-        PolicyVersion { reloads, ..old }
+        self.count.fetch_add(1, SeqCst).wrapping_add(1)
     }
 
     /// Whether there has been one since a call has `seen` so many.
@@ -69,12 +46,5 @@ impl Latest {
         let is_successor =
             |it: &&Endpoints| !it.is_same(own) && it.directory().key == own.directory().key;
         self.endpoints.as_ref().filter(is_successor).cloned()
-    }
-}
-
-/// Policies with the same settings look the same.
-impl fmt::Debug for PolicyVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
     }
 }

@@ -10,8 +10,6 @@ use std::task::{Context, Poll};
 use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
 
-use super::Limits;
-
 /// A signal that ends calls gracefully, for [`Policy::shutdown`](crate::Policy::shutdown).
 ///
 /// Once it has begun, no attempt starts. A call that sleeps, is held or waits for readiness ends at
@@ -57,9 +55,9 @@ impl Shutdown {
 }
 
 impl ShutdownListener {
-    /// Waits for the shutdown of these `limits`, if they have one.
-    pub(crate) fn poll(&mut self, limits: &Limits, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(signal) = &limits.shutdown else {
+    /// Waits for the `signal`, if there is one.
+    pub(crate) fn poll(&mut self, signal: &Option<Shutdown>, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(signal) = signal else {
             return Poll::Pending;
         };
         // Made before the flag is read, so that a signal in between is not missed.

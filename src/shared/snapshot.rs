@@ -18,7 +18,7 @@ impl Limits {
                 .iter()
                 .flat_map(|pacing| pacing.snapshot(now))
                 .collect(),
-            budgets: self.log_limiter.names().filter_map(budget).collect(),
+            budgets: self.layer.log_limiter.names().filter_map(budget).collect(),
         };
         all.circuits
             .sort_by(|a, b| (&a.origin, &a.route).cmp(&(&b.origin, &b.route)));
@@ -32,7 +32,10 @@ impl Limits {
 
     /// Those of the latest reload, so that a call from before it shows none that have left.
     pub(crate) fn endpoint_snapshots(&self, now: Instant) -> Vec<EndpointSnapshot> {
-        let news = self.reloads.take_news(&mut { self.check.version.reloads });
+        let news = self
+            .layer
+            .reloads
+            .take_news(&mut { self.check.version.reloads });
         let latest = |own: &Endpoints| {
             news.and_then(|it| it.successor_of(own))
                 .unwrap_or_else(|| own.clone())

@@ -104,8 +104,13 @@ impl<'a> UriText<'a> {
 
     /// The path and the query, without the first slash, which a URI may lack.
     pub(crate) fn target(self) -> &'a str {
-        let end = self.rest.bytes().position(|byte| byte == b'#');
-        let target = &self.rest[..end.unwrap_or(self.rest.len())];
+        // `contains` looks at a word at a time, and most URIs have no fragment.
+        let fragment = self
+            .rest
+            .as_bytes()
+            .contains(&b'#')
+            .then(|| self.rest.find('#'));
+        let target = &self.rest[..fragment.flatten().unwrap_or(self.rest.len())];
         target.strip_prefix('/').unwrap_or(target)
     }
 

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
-use super::Shared;
-use super::identity::Identity;
+use tracing::span::EnteredSpan;
+
+use super::notes::{Frame, Known, Shared};
 use crate::policy::Policy;
-use crate::shared::PacingId;
+use crate::sync::lock;
 
 thread_local! {
     /// Every poll of an attempt sets these two, so they are plain values with nothing to drop.
@@ -16,17 +17,6 @@ thread_local! {
     static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
     /// The policy of the innermost retry layer whose running attempt streams its body.
     static STREAMING: Cell<Option<Policy>> = const { Cell::new(None) };
-}
-
-/// The attempt that this thread is running.
-#[derive(Clone, Copy)]
-pub(super) struct Frame {
-    pub(super) id: u32,
-    pub(super) identity: Identity,
-    /// How many attempts its call has spent besides this one.
-    pub(super) spent: u32,
-    /// Names the pacing that it has passed.
-    pub(super) paced: Option<PacingId>,
 }
 
 /// Which of the other thread-locals count.
@@ -39,89 +29,77 @@ enum Current {
     Linked,
 }
 
-/// Boxed, since it is large and rare.
-type Enclosing = Box<(Current, Option<Frame>)>;
-
-/// Puts the `enclosing` frame back, even after a panic, and returns what is `shared` to its call.
-/// Until then, `shared` has that of the enclosing frame.
-pub(super) struct Restore<'a> {
-    enclosing: Option<Enclosing>,
+/// An attempt runs on this thread until this is dropped, which puts any enclosing one back.
+pub(crate) struct Entered<'a> {
+    /// What its call shares, or until the drop that of the enclosing frame.
     shared: &'a mut Option<Arc<Mutex<Shared>>>,
+    /// The rest is boxed or absent, since most attempts have none of it.
+    enclosing: Option<Box<(Current, Option<Frame>)>>,
+    pub(super) span: Option<Box<EnteredSpan>>,
+    /// The enclosing value of `STREAMING`, if that was replaced.
+    streaming: Option<Option<Policy>>,
 }
 
-/// Puts the enclosing value of `STREAMING` back.
-pub(super) struct Streaming(Option<Policy>);
-
-impl Frame {
-    /// Makes this the running attempt, whose call has what is `shared` with any inner calls so far.
-    #[inline] // It runs before each poll, and is mostly a few stores.
-    pub(super) fn enter(self, shared: &mut Option<Arc<Mutex<Shared>>>) -> Restore<'_> {
-        let own = if shared.is_some() {
-            Current::Linked
-        } else {
-            Current::Attempt
-        };
+impl<'a> Entered<'a> {
+    /// Makes this `frame` the running attempt, whose call has what is `shared` with any inner calls so far.
+    #[inline(always)] // It runs before each poll, and is mostly a few stores.
+    pub(super) fn new(frame: Frame, shared: &'a mut Option<Arc<Mutex<Shared>>>) -> Self {
+        let own = (shared.as_ref()).map_or(Current::Attempt, |_| Current::Linked);
         let enclosing = match CURRENT.replace(own) {
             Current::Nothing => None,
             current => Some(Box::new((current, FRAME.get()))),
         };
-        FRAME.set(Some(self));
+        FRAME.set(Some(frame));
         if own == Current::Linked || enclosing.is_some() {
             swap_shared(shared);
         }
-        Restore { enclosing, shared }
+        Self {
+            enclosing,
+            shared,
+            span: None,
+            streaming: None,
+        }
+    }
+
+    /// Says that the replay limits of this `policy` cover the attempt's body.
+    pub(super) fn stream(&mut self, policy: Policy) {
+        self.streaming = STREAMING.try_with(|it| it.replace(Some(policy))).ok();
     }
 }
 
-impl Drop for Restore<'_> {
-    #[inline] // It runs after each poll, and mostly does nothing.
+impl Drop for Entered<'_> {
     fn drop(&mut self) {
-        let own = CURRENT.replace(Current::Nothing);
-        if own == Current::Linked || self.enclosing.is_some() {
+        if CURRENT.replace(Current::Nothing) == Current::Linked || self.enclosing.is_some() {
             swap_shared(self.shared);
         }
-        if let Some((running, frame)) = self.enclosing.as_deref() {
-            CURRENT.set(*running);
+        if let Some((current, frame)) = self.enclosing.as_deref() {
+            CURRENT.set(*current);
             FRAME.set(*frame);
+        }
+        if let Some(enclosing) = &mut self.streaming {
+            let _ = STREAMING.try_with(|it| it.set(enclosing.take()));
         }
     }
 }
 
-impl Streaming {
-    pub(super) fn enter(policy: Policy) -> Self {
-        Self(
-            STREAMING
-                .try_with(|it| it.replace(Some(policy)))
-                .ok()
-                .flatten(),
-        )
-    }
-
-    pub(super) fn policy() -> Option<Policy> {
-        let read =
-            |it: &Cell<Option<Policy>>| it.take().inspect(|policy| it.set(Some(policy.clone())));
-        STREAMING.try_with(read).ok()?
-    }
-}
-
-impl Drop for Streaming {
-    fn drop(&mut self) {
-        let _ = STREAMING.try_with(|it| it.set(self.0.take()));
-    }
+pub(super) fn streaming_policy() -> Option<Policy> {
+    let read = |it: &Cell<Option<Policy>>| it.take().inspect(|policy| it.set(Some(policy.clone())));
+    STREAMING.try_with(read).ok()?
 }
 
 pub(super) fn is_running() -> bool {
     CURRENT.get() != Current::Nothing
 }
 
-/// What the running attempt's call shares with its inner calls, and that attempt's id. For the first
-/// inner call, `make` makes it.
-pub(super) fn link(
-    make: impl FnOnce(&Frame) -> Arc<Mutex<Shared>>,
-) -> Option<(Arc<Mutex<Shared>>, u32)> {
+/// What the running attempt's call shares with its inner calls, and that attempt's id.
+pub(super) fn link() -> Option<(Arc<Mutex<Shared>>, u32)> {
     let (frame, mut slot) = (is_running().then(|| FRAME.get())??, None);
     swap_shared(&mut slot);
-    let shared = slot.get_or_insert_with(|| make(&frame)).clone();
+    let is_new = slot.is_none();
+    let shared = slot.get_or_insert_default().clone();
+    if is_new {
+        lock(&shared).pass_on(&frame, Known::default());
+    }
     swap_shared(&mut slot);
     CURRENT.set(Current::Linked);
     Some((shared, frame.id))

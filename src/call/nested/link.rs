@@ -3,25 +3,66 @@
 //! An attempt that times out is dropped and returns nothing, so only such a note can prove that its
 //! request was still waiting for a token.
 
-use super::OuterAttempt;
+use std::sync::{Arc, Mutex};
+
+use super::frame;
 use super::identity::likeness;
+use super::notes::{Notes, SendState, Shared};
+use crate::call::CallSpec;
+use crate::policy::Policy;
 use crate::shared::Key;
+use crate::sync::lock;
 use crate::types::{Idempotency, RequestHead};
 
-/// Where the request of an attempt is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum SendState {
-    /// The layer holds it. Any earlier send was rejected.
-    Held,
-    Sent,
-    /// It was sent after a rejection, so that its body was read says nothing of this send.
-    SentAgain,
-    /// The server has rejected its credentials.
-    Rejected,
-    /// The same, but there are new credentials, and the call decides whether to send it again.
-    Stale,
-    /// It has passed the layer twice in this attempt, so no note covers it.
-    Unknown,
+/// An attempt of an outer call, by its id. A retry carries it as a request extension too, so that a
+/// layer behind a `Buffer`, which is called on another task, knows where the write has been.
+#[derive(Clone)]
+pub(crate) struct OuterAttempt(pub(super) Arc<Mutex<Shared>>, pub(super) u32);
+
+impl OuterAttempt {
+    /// Whether an attempt is running on this thread.
+    pub(crate) fn is_running() -> bool {
+        frame::is_running()
+    }
+
+    /// Whether the call of this `spec` is made or polled inside an attempt.
+    pub(crate) fn is_around(spec: &CallSpec) -> bool {
+        Self::is_running() || spec.head.extension::<Self>().is_some()
+    }
+
+    /// The policy whose replay limits cover the stream that is being sent on this thread.
+    pub(crate) fn streaming_policy() -> Option<Policy> {
+        frame::streaming_policy()
+    }
+
+    /// The attempt that is running on this thread.
+    pub(super) fn current() -> Option<Self> {
+        frame::link().map(|(shared, id)| Self::open(&shared, id))
+    }
+
+    /// Changes its notes, unless it has ended.
+    pub(super) fn note(&self, change: impl FnOnce(&mut Notes)) {
+        lock(&self.0).notes(self.1).map(change);
+    }
+
+    /// Tells the attempt that is running on this thread that one of our own clients has its request.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn note_own_client() {
+        if let Some(attempt) = Self::current() {
+            attempt.note(|notes| notes.has_own_client = true);
+        }
+    }
+
+    pub(super) fn open(shared: &Arc<Mutex<Shared>>, id: u32) -> Self {
+        let mut known = lock(shared);
+        if known.notes(id).is_none() {
+            known.attempts.push(Notes {
+                id,
+                ..Notes::default()
+            });
+        }
+        Self(shared.clone(), id)
+    }
 }
 
 /// A layer's link to the attempt around it.
@@ -40,20 +81,22 @@ impl AttemptLink {
         let Some(attempt) = OuterAttempt::current().or_else(|| head.extension().cloned()) else {
             return Self::Alone;
         };
-        let request = likeness(head, Key::of_uri(head.uri));
-        let send_state = attempt.update_send_state(Some(request), |known| {
-            known.map_or(SendState::Held, |_| SendState::Unknown)
-        });
-        match send_state {
-            Some(SendState::Held) => Self::Of(attempt),
-            _ => Self::SideCall,
+        let (request, mut shared) = (likeness(head, Key::of_uri(head.uri)), lock(&attempt.0));
+        let is_own = shared.identity.is_certainly(Some(request));
+        let Some(notes) = shared.notes(attempt.1).filter(|_| is_own) else {
+            return Self::SideCall;
+        };
+        if notes.send_state.replace(SendState::Held).is_none() {
+            return Self::Of(attempt.clone());
         }
+        notes.send_state = Some(SendState::Unknown);
+        Self::SideCall
     }
 
     /// Whether the attempt's rules let the request be repeated. `None` if they do not say.
     pub(crate) fn idempotency(&self) -> Option<Idempotency> {
         match self {
-            Self::Of(attempt) => attempt.identity().idempotency,
+            Self::Of(attempt) => lock(&attempt.0).identity.idempotency,
             Self::Alone | Self::SideCall => None,
         }
     }
@@ -67,9 +110,10 @@ impl AttemptLink {
 
     pub(crate) fn note(&self, send_state: SendState) {
         if let Self::Of(attempt) = self {
-            attempt.update_send_state(None, |known| match known {
-                Some(SendState::Unknown) => SendState::Unknown,
-                _ => send_state,
+            attempt.note(|notes| {
+                if notes.send_state != Some(SendState::Unknown) {
+                    notes.send_state = Some(send_state);
+                }
             });
         }
     }

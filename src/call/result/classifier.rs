@@ -10,7 +10,7 @@ use super::Delivery;
 use super::inner::InnerCalls;
 use crate::body::{Filled, UploadStatus};
 use crate::call::attempt::RunningAttempt;
-use crate::call::nested::Notes;
+use crate::call::nested::notes::Notes;
 use crate::call::{CallSpec, Classification, Failure, SendState};
 use crate::classify::grpc::code;
 use crate::classify::{
@@ -292,7 +292,7 @@ impl<'a> Classifier<'a> {
     fn review(&self, found: &mut Classification, response: &dyn Incoming, body: Body<'_>) {
         let (rules, status, headers) = (&self.spec.rules, response.status(), response.headers());
         found.is_misdirected =
-            status == StatusCode::MISDIRECTED_REQUEST && self.attempt.permit.origin().is_some();
+            status == StatusCode::MISDIRECTED_REQUEST && self.attempt.placement.is_some();
         let is_listed = rules.is_not_applied(status);
         let is_transient = is_listed || found.is_misdirected || rules.is_transient(status);
         found.is_key_in_use = self.is_key_in_use(found, headers);
@@ -370,7 +370,7 @@ impl<'a> Classifier<'a> {
 
     /// Whether the request could be sent to another endpoint, whatever became of this attempt.
     fn may_move_on(&self) -> bool {
-        self.attempt.permit.origin().is_some() && self.spec.rules.is_repeatable()
+        self.attempt.placement.is_some() && self.spec.rules.is_repeatable()
     }
 
     /// Whether an error may come from some other request that the inner service has made.
@@ -392,7 +392,7 @@ impl<'a> Classifier<'a> {
     /// Whether `uri` has this attempt's origin, which is its endpoint or the logical one, and its path.
     fn is_own(&self, uri: UriText<'_>) -> bool {
         let asked = self.spec.head.uri();
-        let endpoint = self.attempt.permit.placement();
+        let endpoint = self.attempt.placement.as_ref();
         let is_at = |own: UriText<'_>| Key::of_uri(own) == Key::of_uri(uri);
         // Where the request names no origin, an inner layer has chosen it.
         let is_chosen_inside = endpoint.is_none() && asked.authority.is_empty();
@@ -405,7 +405,8 @@ impl<'a> Classifier<'a> {
     /// Whether this attempt was sent with this `query`.
     fn is_own_query(&self, query: &str) -> bool {
         let asked = self.spec.head.uri().query();
-        let is_foreign = self.spec.scope.is_foreign(&self.attempt.permit);
+        let mut placement = self.attempt.placement.iter();
+        let is_foreign = placement.any(|it| self.spec.scope.is_foreign(it.tier()));
         let sent = is_foreign.then(|| without_credentials(asked)).flatten();
         sent.as_deref().unwrap_or(asked) == query
     }

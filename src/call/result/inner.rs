@@ -1,7 +1,7 @@
 //! What the calls inside an attempt mean for its result.
 
 use super::Delivery;
-use crate::call::nested::Notes;
+use crate::call::nested::notes::Notes;
 use crate::call::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::types::{Class, ErrorClass, Outcome, Report};

@@ -1,18 +1,18 @@
 //! What the result of an attempt means for its call.
 //!
-//! `classifier` reads the result, `inner` corrects that for the calls inside the attempt, and `verdict`
+//! `classifier` reads the result, `inner` corrects that for the calls inside the attempt, and `cause`
 //! tells the shared limits what it shows of the server.
 
+pub(super) mod cause;
 pub(super) mod classifier;
 pub(super) mod failure;
 pub(super) mod inner;
-pub(super) mod verdict;
 
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 
-use super::Failure;
+use self::failure::Failure;
 use crate::classify::{Quotas, Wait};
 use crate::types::{Class, ErrorClass, ErrorKind, Outcome, Report};
 
@@ -103,13 +103,6 @@ impl Classification {
         }
     }
 
-    pub(super) fn success(status: StatusCode) -> Self {
-        Self {
-            status: Some(status),
-            ..Self::new(Class::Success)
-        }
-    }
-
     /// An attempt that our own timer has ended.
     pub(super) fn timeout() -> Self {
         Self {
@@ -159,10 +152,7 @@ impl Classification {
     /// Whether this result ends the call even while a hedge runs. A copy that the local stack
     /// turned away says nothing about the others.
     pub(super) fn is_final(&self) -> bool {
-        let is_shed = matches!(
-            self.error,
-            Some(ErrorKind::Overloaded | ErrorKind::ServiceClosed)
-        );
-        self.class != Class::Transient && !is_shed
+        let sheds = [ErrorKind::Overloaded, ErrorKind::ServiceClosed].map(Some);
+        self.class != Class::Transient && !sheds.contains(&self.error)
     }
 }

@@ -9,7 +9,7 @@ use super::date;
 use super::number::{self, SECOND, decimal};
 
 /// A number this close to the present is a Unix time: nobody asks for a wait of fifty years.
-const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+pub(super) const NEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// In a reset header, which often holds a Unix time, every number from here on is one.
 const FIRST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);

@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 
+use super::header::NEAR;
 use super::*;
 use crate::testing::{check, headers};
 use std::time::UNIX_EPOCH;

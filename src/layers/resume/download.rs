@@ -85,12 +85,12 @@ impl Download {
         let with_fetch = |headers| Ok((self.fetch.as_ref().ok_or(NOT_RESUMABLE)?, headers));
         let mut rest = Rest {
             request: self.cursor.headers().and_then(with_fetch),
-            is_repeatable: call.spec.rules.is_repeatable(),
+            is_repeatable: call.base.spec.rules.is_repeatable(),
             wait: self.cursor.wait(),
             stage,
         };
         if let Stage::Idle = rest.stage {
-            rest.fetch(&call.spec.head);
+            rest.fetch(&call.base.spec.head);
         }
         let response = poll_fn(|cx| match call.poll(&mut rest, timer.as_mut(), cx) {
             Poll::Ready(outcome) => Poll::Ready(Err(outcome)),

@@ -34,7 +34,7 @@ impl ResumePlan {
         let Some(plan) = self.0 else {
             return Res::close(response.map(|_| ResumedBody::default()));
         };
-        let is_live = plan.call.spec.is_live_stream(&response);
+        let is_live = plan.call.base.spec.is_live_stream(&response);
         let (status, headers) = (response.status(), response.headers_mut());
         let cursor: Box<dyn Cursor> = match plan.event_limit {
             Some(limit) if has_events(status, headers) => {

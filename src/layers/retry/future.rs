@@ -9,7 +9,7 @@ use tower::{BoxError, Service};
 use super::in_flight::InFlightSet;
 use super::transport::{Sender, ServiceTransport};
 use crate::body::RetryBody;
-use crate::call::{CallSpec, LazyCall};
+use crate::call::{CallSpec, LazyCall, RunningAttempt};
 use crate::message::{Incoming, Outgoing, save_body};
 use crate::policy::Policy;
 use crate::rt::{Instant, Timer};
@@ -59,14 +59,14 @@ where
         let is_due = is_ready && spec.rules.deadline().is_none();
         let mut call = LazyCall::new(spec, now);
         let (first, sender) = match is_due.then(|| call.admit(now)).flatten() {
-            Some(permit) => {
-                call.start(permit, &mut request, upload, now);
-                let first = call.enter(|id| (id, service.call(request)));
+            Some(placement) => {
+                let attempt = RunningAttempt::new(placement, upload, now);
+                let entered = call.start(attempt, &mut request);
+                let first = Some(service.call(request));
+                drop(entered);
                 // Cloned after the call, so that the permit stays with the first attempt.
-                (
-                    first,
-                    Sender::new(saved.is_some().then(|| service.clone()), saved),
-                )
+                let service = saved.is_some().then(|| service.clone());
+                (first, Sender::new(service, saved))
             }
             None => {
                 let mut sender = Sender::holding(service, saved, (request, upload));

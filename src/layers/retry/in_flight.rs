@@ -34,9 +34,9 @@ pin_project! {
 }
 
 impl<F, Res> InFlightSet<F, Res> {
-    pub(super) fn new(first: Option<(u32, F)>) -> Self {
+    pub(super) fn new(first: Option<F>) -> Self {
         Self {
-            first: InFlight::new(first),
+            first: InFlight::new(first.map(|future| (0, future))),
             hedges: Vec::new(),
         }
     }
@@ -51,6 +51,7 @@ impl<F, Res> InFlightSet<F, Res> {
     }
 
     /// The result of an attempt, or once `None`, when only the [head](Self::head) has arrived.
+    #[inline(always)] // It would otherwise copy each response twice.
     pub(super) fn poll<E: Into<BoxError>>(
         self: Pin<&mut Self>,
         id: u32,

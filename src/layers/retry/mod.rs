@@ -186,7 +186,7 @@ where
                 );
             }
             // At a shutdown the call ends unsent, so it needs no readiness.
-            ready!(self.shutdown.poll(self.policy.get().limits(), cx));
+            ready!(self.shutdown.poll(&self.policy.get().limits().shutdown, cx));
             self.is_inner_ready = false;
         }
         Poll::Ready(Ok(()))

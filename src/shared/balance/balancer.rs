@@ -12,17 +12,19 @@ use smallvec::SmallVec;
 use super::choice::{Constraints, EndpointWaits, Risks};
 use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
+use super::endpoint::{Endpoint, EndpointLease};
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
-use super::member::{Endpoint, EndpointLease, Member};
+use super::member::Member;
+use super::outliers::reason_to_eject;
 use super::pool::{Pool, SAMPLE, median, two_of};
 use crate::rt::{Instant, after};
-use crate::shared::breaker::BreakerConfig;
+use crate::shared::breaker::circuit::BreakerConfig;
 use crate::shared::breaker::circuits::{Circuits, Extent};
 use crate::shared::changes::Changes;
-use crate::shared::health::check::{Checker, HealthCheck, Passed};
+use crate::shared::health::check::{Checker, HealthCheck, Target};
 use crate::shared::health::routes::Routes;
-use crate::shared::{Candidate, Ejection, Feedback, Key, Pause, SharedPauses, Verdict};
+use crate::shared::{Candidate, Ejection, Feedback, Key, Pause, Placement, Verdict};
 use crate::sync::lock;
 use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 
@@ -36,6 +38,7 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints).
+#[derive(Default)]
 pub(crate) struct Balancer {
     /// Stands for the whole set in the budget, the pauses and the breaker.
     pub(crate) key: Key,
@@ -65,21 +68,8 @@ impl Balancer {
     pub(crate) fn new() -> Self {
         Self {
             key: Key::unique(),
-            name: None,
-            directory: Arc::default(),
-            pool: Pool::default(),
-            waits: Arc::new(EndpointWaits(SharedPauses::default())),
             ejection: Some(Ejection::new()),
-            shares_credentials: false,
-            discovery: None,
-            absent_since: None,
-            changes: Arc::default(),
-            routes: Routes::default(),
-            checkers: Default::default(),
-            circuits: Vec::new(),
-            attempts: 0,
-            rounds: 0.0,
-            risks: Risks::default(),
+            ..Self::default()
         }
     }
 
@@ -102,16 +92,12 @@ impl Balancer {
     /// The name of a set that follows one stays that, since its certificates are for it.
     pub(crate) fn set_name(&mut self, name: Authority) {
         if self.discovery.is_none() {
-            let renamed = |old: &Member| Member {
-                endpoint: Member::new(
-                    old.endpoint.origin.clone(),
-                    old.endpoint.tier,
-                    Some(name.host()),
-                )
-                .endpoint,
-                ..old.clone()
-            };
-            self.pool = Pool::new(self.pool.members().iter().map(renamed).collect());
+            let mut members = self.pool.members().to_vec();
+            for Member { endpoint, .. } in &mut members {
+                *endpoint =
+                    Endpoint::new(endpoint.origin.clone(), endpoint.tier, Some(name.host()));
+            }
+            self.pool = Pool::new(members);
         }
         self.name = Some(name);
         self.publish();
@@ -128,28 +114,25 @@ impl Balancer {
     }
 
     pub(crate) fn replace(&mut self, tier: Tier, origins: Vec<Origin>) {
-        self.absent_since
-            .take_if(|_| tier == Tier::Primary && !origins.is_empty());
-        let name = (self.discovery.as_ref().map(Discovery::host))
-            .or(self.name.as_ref().map(Authority::host));
-        let listed = origins
-            .into_iter()
-            .map(|origin| Member::new(origin.into(), tier, name));
-        let others = self
-            .pool
-            .members()
-            .iter()
-            .filter(|it| it.endpoint.tier != tier);
-        let members = others.cloned().chain(listed).collect();
+        if tier == Tier::Primary && !origins.is_empty() {
+            self.absent_since = None;
+        }
+        let resolved = self.discovery.as_ref().map(Discovery::host);
+        let name = resolved.or(self.name.as_ref().map(Authority::host));
+        let member = |origin: Origin| Member::new(Endpoint::new(origin.into(), tier, name));
+        let mut members = self.pool.members().to_vec();
+        members.retain(|it| it.endpoint.tier != tier);
+        members.extend(origins.into_iter().map(member));
         let old = mem::take(&mut self.pool);
         self.succeed(&old, members);
     }
 
-    /// Records that its name has no address. After a while of that, the old ones are dropped.
-    pub(crate) fn name_is_absent(&mut self, now: Instant) {
+    /// Takes the answer of a lookup. If that has had no address for a while, the old ones are dropped.
+    pub(crate) fn resolved(&mut self, origins: Vec<Origin>) {
+        let now = Instant::now();
         self.absent_since.get_or_insert(now);
-        if self.has_lost_name(now) && !self.is_unresolved() {
-            self.replace(Tier::Primary, Vec::new());
+        if !origins.is_empty() || (self.has_lost_name(now) && !self.is_unresolved()) {
+            self.replace(Tier::Primary, origins);
         }
     }
 
@@ -176,13 +159,8 @@ impl Balancer {
         // The old addresses serve until the first lookup.
         if self.is_unresolved() && old.name.is_some() {
             self.absent_since = old.absent_since;
-            members.extend(
-                old.pool
-                    .members()
-                    .iter()
-                    .filter(|it| it.endpoint.tier == Tier::Primary)
-                    .cloned(),
-            );
+            let is_primary = |it: &&Member| it.endpoint.tier == Tier::Primary;
+            members.extend(old.pool.members().iter().filter(is_primary).cloned());
         }
         self.succeed(&old.pool, members);
         self.set_ejection(self.ejection);
@@ -196,7 +174,7 @@ impl Balancer {
         for member in &mut members {
             let Endpoint { key, tier, .. } = *member.endpoint;
             match old.index(key, tier).map(|index| &old[index]) {
-                Some(same) if same.endpoint.is_named_as(&member.endpoint) => {
+                Some(same) if same.endpoint.named_key == member.endpoint.named_key => {
                     member.clone_from(same)
                 }
                 _ => {
@@ -209,12 +187,10 @@ impl Balancer {
         }
         self.pool = Pool::new(members);
         self.publish();
-        for member in old
-            .members()
-            .iter()
-            .filter(|it| !is_first && !self.pool.contains(it.endpoint.key))
-        {
-            self.report(member, State::EndpointRemoved, "it has left the list");
+        for member in old.members() {
+            if !is_first && !self.pool.contains(member.endpoint.key) {
+                self.report(member, State::EndpointRemoved, "it has left the list");
+            }
         }
         if self.endpoints().any(|endpoint| !old.contains(endpoint.key)) {
             self.close_circuits();
@@ -254,7 +230,7 @@ impl Balancer {
                     State::EndpointReady
                 },
                 reason: is_ejected.then_some(member.health.reason),
-                in_flight: member.load(),
+                in_flight: member.endpoint.load(),
                 latency_seconds: member.seconds(self.age(now)),
             }
         };
@@ -281,11 +257,8 @@ impl Balancer {
 
     /// Whether the next attempt could go now to an endpoint that the call has not tried.
     pub(crate) fn has_untried(&self, call: &Constraints<'_>) -> bool {
-        let ranks = call.sample(
-            &self.pool,
-            call.ranking(&self.pool, &self.waits, |_| false),
-            0.0,
-        );
+        let rank = call.ranking(&self.pool, &self.waits, |_| false);
+        let ranks = call.sample(&self.pool, rank, 0.0);
         let best = ranks.iter().map(|(_, rank)| rank).min();
         best.is_some_and(|rank| !rank.is_tried)
     }
@@ -327,7 +300,7 @@ impl Balancer {
     pub(crate) fn attempts_at_risk(&self) -> Option<usize> {
         self.pool
             .failing()
-            .map(Member::load)
+            .map(|it| it.endpoint.load())
             .reduce(usize::saturating_add)
     }
 
@@ -355,7 +328,7 @@ impl Balancer {
         };
         // One that seems to hang has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
-        let (ranks, best, failed) = {
+        let (ranks, best, mut failed) = {
             let rank = call.ranking(pool, &self.waits, is_risky);
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
@@ -367,30 +340,20 @@ impl Balancer {
             let failed = failed
                 .filter_map(rank)
                 .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
-            (
-                ranks,
-                best,
-                failed
-                    .map(|(index, _)| index)
-                    .collect::<SmallVec<[_; SAMPLE]>>(),
-            )
+            let failed: SmallVec<[_; SAMPLE]> = failed.map(|(index, _)| index).collect();
+            (ranks, best, failed)
         };
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
         }
-        if let Some(config) = self.ejection.filter(|_| !is_routes_fault)
-            && let Some(index) = (self.risks).choose_probe(
-                &mut self.pool,
-                &config,
-                failed,
-                candidate,
-                has_check,
-                age,
-            )
+        let may_probe = |it: &Health| !(has_check && it.awaits_check());
+        failed.retain(|index| !is_routes_fault && may_probe(&self.pool[*index].health));
+        if let Some(config) = &self.ejection
+            && let Some(index) =
+                (self.risks).choose_probe(&mut self.pool, config, &failed, candidate, age)
         {
             return Some(self.lease(index, true, now));
         }
-
         // The power of two choices.
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
         let pair = two_of(candidates().count(), draw).map(|nth| candidates().nth(nth));
@@ -400,22 +363,19 @@ impl Balancer {
             // Calls that lose nothing by it find out soon whether it is to be ejected.
             let is_on_trial = self.ejection.is_some() && member.health.failures(call.route) > 0;
             let is_tested = is_on_trial && member.health.is_free_for(candidate);
-            (member.seconds(age).filter(|_| !is_tested), member.load())
+            (
+                member.seconds(age).filter(|_| !is_tested),
+                member.endpoint.load(),
+            )
         };
-        Some(self.lease(
-            pair[usize::from(is_second_better(pair.map(load)))],
-            false,
-            now,
-        ))
+        let better = pair[usize::from(is_second_better(pair.map(load)))];
+        Some(self.lease(better, false, now))
     }
 
     /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
     pub(crate) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
-        let usable = (0..self.pool.members().len()).filter_map(call.ranking(
-            &self.pool,
-            &self.waits,
-            |_| false,
-        ));
+        let rank = call.ranking(&self.pool, &self.waits, |_| false);
+        let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
             (member.health.awaits_check(), member.last_attempt)
@@ -435,7 +395,7 @@ impl Balancer {
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         if let Some(index) = self.pool.index_of(endpoint) {
-            let took = result.ended - result.started;
+            let took = result.latency();
             self.pool
                 .update(index, |member| member.last_latency = Some(took));
             self.add_latency(index, took, result.ended);
@@ -450,30 +410,22 @@ impl Balancer {
         result: &Feedback,
         is_late: bool,
     ) {
-        let (now, index) = (
-            self.risks.moment(result.ended),
-            self.pool.index_of(endpoint),
-        );
-        let Some(index) =
-            index.filter(|_| self.routes.record(route, endpoint.key, result).is_some())
-        else {
+        let now = self.risks.moment(result.ended);
+        let mut is_telling = || self.routes.record(route, endpoint.key, result).is_some();
+        let Some(index) = self.pool.index_of(endpoint).filter(|_| is_telling()) else {
             return;
         };
-        if let Some(discovery) = self
-            .discovery
-            .as_ref()
-            .filter(|_| result.verdict == Verdict::Down)
-        {
-            discovery.hurry();
+        if result.verdict() == Verdict::Down {
+            self.discovery.iter().for_each(Discovery::hurry);
         }
         let was_all_ejected = self.pool.ready().next().is_none();
         let is_routes_fault =
-            result.verdict != Verdict::Down && self.is_routes_fault(route, now.time);
-        if result.timeout.is_none() {
+            result.verdict() != Verdict::Down && self.is_routes_fault(route, now.time);
+        if !result.is_timeout() {
             self.pool
                 .update(index, |member| member.last_heard = Some(now.time));
         }
-        if is_routes_fault && result.verdict != Verdict::Up {
+        if is_routes_fault && result.verdict() != Verdict::Up {
             // Its earlier failures of this route were no fault of its own, so their penalty goes.
             let age = self.age(now.time);
             let unpenalized = |took: Duration| PeakEwma::new(took.as_secs_f64(), age);
@@ -483,7 +435,7 @@ impl Balancer {
         if !self.update_health(index, "an attempt has succeeded", record) {
             return;
         }
-        if result.verdict != Verdict::Up {
+        if result.verdict() != Verdict::Up {
             self.record_failure(index, route, result, is_late);
         } else if was_all_ejected {
             // The outage was a common one. The first to return must not carry all the load for long.
@@ -497,15 +449,12 @@ impl Balancer {
             .update(index, |member| member.health.fails_late = is_late);
         let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
         let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
-        let waited = if is_late {
-            Duration::ZERO
-        } else {
-            now - result.started
-        };
+        let waited = (now - result.started) * u32::from(!is_late);
         self.add_latency(index, waited.max(penalty), now);
 
         if let Some(config) = self.ejection
-            && let Some(reason) = config.reason(&self.pool, index, (route, &self.routes), now)
+            && let Some(reason) =
+                reason_to_eject(&config, &self.pool, index, route, &self.routes, now)
         {
             self.update_health(index, reason, |health| health.eject(&config, reason, now));
         }
@@ -568,30 +517,39 @@ impl Balancer {
             return;
         };
         self.checkers.1 = Some(after(now, CHECKS_INTERVAL));
-        for member in self
-            .pool
-            .failing()
-            .filter(|member| member.health.awaits_check())
-        {
+        for member in self.pool.failing().filter(|it| it.health.awaits_check()) {
             let key = member.endpoint.key;
             let mut checker = running.remove(&key).unwrap_or_default();
-            check.run(
-                &mut checker,
-                (member.health.interval(&config), config.probes),
-                || {
-                    let set = set();
-                    (vec![member.endpoint.to_checked()], move |passed: Passed| {
-                        if let Some(set) = set.upgrade() {
-                            lock(&set).check_passed(key, passed.has_seen_outage);
-                        }
-                    })
-                },
-            );
+            let schedule = (member.health.interval(&config), config.probes);
+            check.run(&mut checker, schedule, || {
+                Self::targets(set(), [&member.endpoint])
+            });
             self.checkers.0.insert(key, checker);
         }
     }
 
-    pub(crate) fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
+    /// What a health check of these `endpoints` of a `set` asks, and whom it tells when one passes.
+    pub(crate) fn targets<'a>(
+        set: Weak<Mutex<Self>>,
+        endpoints: impl IntoIterator<Item = &'a Arc<Endpoint>>,
+    ) -> Vec<Target> {
+        let target = |endpoint: &Arc<Endpoint>| {
+            let (set, key) = (set.clone(), endpoint.key);
+            let pass = move |has_seen| {
+                _ = set
+                    .upgrade()
+                    .map(|it| lock(&it).check_passed(key, has_seen))
+            };
+            Target {
+                origin: endpoint.origin.to_uri(),
+                endpoint: Some(Placement::new(endpoint.clone())),
+                on_pass: vec![Box::new(pass)],
+            }
+        };
+        endpoints.into_iter().map(target).collect()
+    }
+
+    fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
         self.checkers.0.remove(&endpoint);
         let mut indices = [Tier::Primary, Tier::Fallback].into_iter();
         let pass = |health: &mut Health| health.check_passed(has_seen_outage, Instant::now());
@@ -619,7 +577,10 @@ impl Balancer {
         self.pool.update(index, |member| {
             member.last_attempt = self.attempts;
             let probe = config.and_then(|config| member.health.start_probe(&config, now));
-            member.lease(probe, now)
+            if member.endpoint.in_flight() == 0 {
+                member.last_heard = Some(now);
+            }
+            member.endpoint.lease(probe)
         })
     }
 

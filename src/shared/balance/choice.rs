@@ -27,6 +27,7 @@ pub(crate) struct Constraints<'a> {
 }
 
 /// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
+#[derive(Default)]
 pub(crate) struct EndpointWaits(pub(crate) SharedPauses);
 
 /// Keeps down the calls that are lost to probes.
@@ -143,12 +144,8 @@ impl Constraints<'_> {
                     .filter(|(count, (_, rank))| *count < SAMPLE || rank.is_best_of_list());
                 for (_, ranked) in ranked {
                     found.push(ranked);
-                    if found
-                        .iter()
-                        .filter(|(_, rank)| rank.is_best_of_list())
-                        .count()
-                        == 2
-                    {
+                    let best = found.iter().filter(|(_, rank)| rank.is_best_of_list());
+                    if best.count() == 2 {
                         return found;
                     }
                 }
@@ -198,9 +195,8 @@ impl Risks {
         &mut self,
         pool: &mut Pool,
         config: &Ejection,
-        indices: impl IntoIterator<Item = usize>,
+        indices: &[usize],
         candidate: &Candidate<'_>,
-        has_check: bool,
         age: Age,
     ) -> Option<usize> {
         let now = age.time;
@@ -210,9 +206,9 @@ impl Risks {
         let may_risk = self
             .last_risk
             .is_none_or(|last| self.spared - last >= RISK_GAP);
-        for index in indices {
+        for &index in indices {
             let health = &pool[index].health;
-            if !health.is_probe_due(config, now) || (has_check && health.awaits_check()) {
+            if !health.is_probe_due(config, now) {
                 continue;
             }
             if health.is_free_for(candidate) {

@@ -2,19 +2,17 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tower::BoxError;
 
-use super::MAX_ENDPOINTS;
-use super::balancer::Balancer;
 use crate::rt::{Aborted, Instant, Task, isolated, sleep, timeout};
 use crate::shared::gate::{Answer, Gate, Queue, QueuePolicy, WaiterState};
-use crate::sync::lock;
-use crate::types::{Origin, Tier};
+use crate::types::Origin;
 
+pub(crate) const MAX_ENDPOINTS: usize = 4_096;
 /// The shortest and the usual time between two lookups.
 const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,16 +63,16 @@ impl Discovery {
         }
     }
 
-    /// Sees that the lookups for this `set` go on for as long as the current runtime does.
-    pub(crate) fn run(&mut self, set: impl FnOnce() -> Weak<Mutex<Balancer>>) {
+    /// Sees that the lookups go on for as long as the current runtime does. The first time, `listener`
+    /// makes the function that is given each answer.
+    pub(crate) fn run<F>(&mut self, listener: impl FnOnce() -> F)
+    where
+        F: Fn(Vec<Origin>) + Clone + Send + Sync + 'static,
+    {
         let task = self.task.get_or_insert_with(|| {
-            let (name, resolver, hurry, set) = (
-                self.name.clone(),
-                self.resolver.clone(),
-                self.hurry.clone(),
-                set(),
-            );
-            Task::new(move || follow(name.clone(), resolver.clone(), hurry.clone(), set.clone()))
+            let (name, resolver) = (self.name.clone(), self.resolver.clone());
+            let (hurry, tell) = (self.hurry.clone(), listener());
+            Task::new(move || follow(name.clone(), resolver.clone(), hurry.clone(), tell.clone()))
         });
         task.join();
     }
@@ -129,26 +127,17 @@ async fn follow(
     name: Arc<Origin>,
     resolver: Arc<Resolver>,
     hurry: Arc<Notify>,
-    set: Weak<Mutex<Balancer>>,
+    tell: impl Fn(Vec<Origin>),
 ) {
     let (mut has_failed, mut pause) = (false, INTERVAL[0]);
     loop {
-        let (found, Some(set)) = (look_up(&name, resolver.clone()).await, set.upgrade()) else {
-            return;
+        let found = look_up(&name, resolver.clone()).await;
+        let fault = match &found {
+            Ok(origins) if origins.is_empty() => Some("the name has no addresses".into()),
+            other => other.as_ref().err().cloned(),
         };
-        let fault = match found {
-            Ok(origins) if origins.is_empty() => {
-                lock(&set).name_is_absent(Instant::now());
-                Some("the name has no addresses".into())
-            }
-            Ok(origins) => {
-                lock(&set).replace(Tier::Primary, origins);
-                pause = INTERVAL[1];
-                None
-            }
-            Err(reason) => Some(reason),
-        };
-        drop(set);
+        found.into_iter().for_each(&tell);
+        pause = if fault.is_none() { INTERVAL[1] } else { pause };
         if let Some(reason) = fault.as_ref().filter(|_| !has_failed) {
             tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
         }
@@ -171,17 +160,9 @@ async fn look_up(name: &Origin, resolver: Arc<Resolver>) -> Result<Vec<Origin>, 
     addresses.sort_unstable();
     addresses.dedup();
     addresses.truncate(MAX_ENDPOINTS);
-    let origin = |address| {
-        Origin::parse(&format!(
-            "{}://{}",
-            name.scheme,
-            SocketAddr::new(address, name.port())
-        ))
-    };
-    Ok(addresses
-        .into_iter()
-        .filter_map(|it| origin(it).ok())
-        .collect())
+    let sockets = addresses.iter().map(|it| SocketAddr::new(*it, name.port()));
+    let origins = sockets.map(|it| Origin::parse(&format!("{}://{it}", name.scheme)));
+    Ok(origins.flatten().collect())
 }
 
 /// Whether the resolver has answered that the name has no address, rather than failed to answer.

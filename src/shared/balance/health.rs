@@ -136,8 +136,8 @@ impl Health {
         }
         let run = self.of_route(route).unwrap_or(0);
         self.failing.retain(|(other, _)| *other != route);
-        self.last = result.verdict;
-        if result.verdict == Verdict::Up {
+        self.last = result.verdict();
+        if result.verdict() == Verdict::Up {
             self.take_back(now.time);
             self.recent.push(false);
             return true;
@@ -149,7 +149,7 @@ impl Health {
         } else {
             run.saturating_add(1)
         };
-        if result.verdict != Verdict::Down {
+        if result.verdict() != Verdict::Down {
             self.failing.push((route, run));
             self.failing
                 .drain(..self.failing.len().saturating_sub(MAX_FAILING_ROUTES));

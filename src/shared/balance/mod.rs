@@ -6,12 +6,15 @@
 
 pub(super) mod balancer;
 pub(super) mod choice;
+pub(super) mod clients;
 pub(super) mod directory;
 pub(super) mod discovery;
 pub(super) mod ejection;
+pub(super) mod endpoint;
 pub(super) mod health;
 pub(super) mod load;
 pub(super) mod member;
+pub(super) mod outliers;
 pub(super) mod placement;
 pub(super) mod pool;
 pub(super) mod trailing;
@@ -27,12 +30,10 @@ use tower::BoxError;
 
 use self::balancer::Balancer;
 use self::directory::Directory;
-use self::discovery::{Discovery, Lookup};
+use self::discovery::{Discovery, Lookup, MAX_ENDPOINTS};
 use super::{Ejection, Key};
 use crate::sync::lock;
 use crate::types::{EndpointError, Origin, Tier, parse_authority};
-
-pub(super) const MAX_ENDPOINTS: usize = 4_096;
 
 /// The replicas of one service, for [`Policy::endpoints`](crate::Policy::endpoints).
 ///
@@ -221,9 +222,18 @@ impl Endpoints {
     pub(super) fn lock_for_call(&self) -> MutexGuard<'_, Balancer> {
         let mut balancer = self.lock();
         if let Some(discovery) = &mut balancer.discovery {
-            discovery.run(|| self.downgrade());
+            discovery.run(|| {
+                let set = self.downgrade();
+                move |origins| _ = set.upgrade().map(|set| lock(&set).resolved(origins))
+            });
         }
         balancer
+    }
+
+    pub(super) fn inherit(&self, old: &Self) {
+        // Copied first, since both may be the same set.
+        let copy = old.lock().copy();
+        self.lock().inherit(copy);
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
@@ -246,20 +256,12 @@ impl Endpoints {
         let origins = origins.into_iter().take(MAX_ENDPOINTS + 1);
         let origins = origins.map(|text| Origin::parse(&text.to_string()));
         let mut origins = origins.collect::<Result<Vec<_>, _>>()?;
-        let list = if tier == Tier::Primary {
-            "primary"
-        } else {
-            "fallback"
-        };
-        let invalid = |rule| {
-            Err(EndpointError::new(format!(
-                "the list of {list} endpoints {rule}"
-            )))
-        };
+        let list = ["primary", "fallback"][tier as usize];
+        let invalid = |rule| EndpointError::new(format!("the list of {list} endpoints {rule}"));
         match origins.len() {
-            0 => return invalid("is empty"),
+            0 => return Err(invalid("is empty")),
             1..=MAX_ENDPOINTS => {}
-            _ => return invalid("has more than 4,096 entries"),
+            _ => return Err(invalid("has more than 4,096 entries")),
         }
         let mut seen = HashSet::new();
         origins.retain(|origin| seen.insert(Key::of_uri(origin.uri())));

@@ -1,15 +1,11 @@
 //! Where an attempt goes, as the services inside the retry layer learn it.
 
-use std::any::Any;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
-use super::member::Endpoint;
+use super::clients::Clients;
+use super::endpoint::Endpoint;
 use crate::shared::Key;
-use crate::sync::lock;
 use crate::types::{Origin, Tier, UriText};
-
-/// An endpoint keeps this many clients. A further one displaces the oldest.
-const MAX_CLIENTS: usize = 16;
 
 /// The request extension of an attempt that has an endpoint. Public in name only.
 #[derive(Clone)]
@@ -17,21 +13,9 @@ const MAX_CLIENTS: usize = 16;
 pub struct Placement {
     endpoint: Arc<Endpoint>,
     /// The origin that the caller's request has named.
-    asked: Option<Key>,
+    pub(crate) asked: Option<Key>,
     /// Whether the request's `Host` header is not the caller's, but the name of the set.
     pub(crate) has_added_host: bool,
-}
-
-/// The clients that others have made for one endpoint. They are dropped with it, once it has left
-/// its list and its last attempt has ended.
-#[derive(Default)]
-pub(crate) struct Clients(Mutex<Vec<Client>>);
-
-struct Client {
-    owner: Weak<()>,
-    /// What the owner's requests name.
-    origin: Arc<Origin>,
-    client: Box<dyn Any + Send>,
 }
 
 tokio::task_local! {
@@ -46,10 +30,6 @@ impl Placement {
             asked: None,
             has_added_host: false,
         }
-    }
-
-    pub(crate) fn asked_for(self, asked: Option<Key>) -> Self {
-        Self { asked, ..self }
     }
 
     /// Whether the endpoint is a primary one that is known by this `origin`.
@@ -73,43 +53,15 @@ impl Placement {
         self.endpoint.logical()
     }
 
+    pub(crate) fn tier(&self) -> Tier {
+        self.endpoint.tier
+    }
+
     pub(crate) fn is_fallback(&self) -> bool {
         self.endpoint.tier == Tier::Fallback
     }
 
     pub(crate) fn clients(&self) -> &Clients {
         &self.endpoint.clients
-    }
-}
-
-impl Clients {
-    /// A clone of the client that an `owner` has for this `origin`. The first time, `make` makes it.
-    pub(crate) fn get<S: Clone + Send + 'static, E>(
-        &self,
-        owner: &Arc<()>,
-        origin: &Arc<Origin>,
-        make: impl FnOnce() -> Result<S, E>,
-    ) -> Result<S, E> {
-        let mut clients = lock(&self.0);
-        let is_wanted =
-            |it: &&Client| it.owner.as_ptr() == Arc::as_ptr(owner) && it.origin == *origin;
-        if let Some(found) = clients
-            .iter()
-            .find(is_wanted)
-            .and_then(|it| it.client.downcast_ref::<S>())
-        {
-            return Ok(found.clone());
-        }
-        let client = make()?;
-        clients.retain(|it| it.owner.strong_count() > 0);
-        if clients.len() == MAX_CLIENTS {
-            clients.remove(0);
-        }
-        clients.push(Client {
-            owner: Arc::downgrade(owner),
-            origin: origin.clone(),
-            client: Box::new(client.clone()),
-        });
-        Ok(client)
     }
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
+use super::endpoint::Endpoint;
 use super::load::{Age, RESOLUTION, is_second_better};
-use super::member::{Endpoint, Member};
+use super::member::Member;
 use crate::shared::Key;
 use crate::types::Tier;
 

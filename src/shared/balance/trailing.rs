@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::member::Endpoint;
+use super::endpoint::Endpoint;
 use crate::rt::Instant;
-use crate::shared::{Endpoints, Feedback, Key, Verdict};
+use crate::shared::{Cause, Endpoints, Feedback, Key};
 use crate::sync::lock;
 
 /// A request extension with which an outer layer offers to report how the response ends.
@@ -24,17 +24,11 @@ impl TrailingVerdict {
         *lock(&self.0) = Some(attempt);
     }
 
-    pub(crate) fn report(&self, verdict: Verdict) {
-        let Some(attempt) = lock(&self.0).take() else {
-            return;
-        };
-        let result = Feedback {
-            verdict,
-            timeout: None,
-            is_transient: false,
-            started: attempt.started,
-            ended: Instant::now(),
-        };
-        (attempt.set.lock()).record(&attempt.endpoint, attempt.route, &result, true);
+    pub(crate) fn report(&self, cause: Cause) {
+        let attempt = lock(&self.0).take();
+        if let Some(it) = attempt {
+            let result = Feedback::new(cause, it.started, Instant::now());
+            it.set.lock().record(&it.endpoint, it.route, &result, true);
+        }
     }
 }

@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use super::BreakerConfig;
 use super::slow_start::SlowStart;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::changes::Reporter;
@@ -25,6 +24,8 @@ const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
+/// How many calls it holds by default: for the breaker, and for those that wait for readiness.
+const MAX_HELD: [usize; 2] = [10_000, 100_000];
 /// The bits of a lane. A *free* probe does not lose its call if it fails.
 const FREE: usize = 2;
 /// An *untried* route has not failed lately, so it may work while the others do not.
@@ -85,6 +86,14 @@ pub(crate) struct CircuitRequest<'a> {
     pub(crate) is_spared: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BreakerConfig {
+    pub(crate) failures: u32,
+    pub(crate) probes: ProbeConfig,
+    pub(crate) hold_for: Duration,
+    pub(crate) max_held: Option<usize>,
+}
+
 /// How the circuit treats one call.
 pub(crate) struct CircuitParams {
     pub(crate) config: BreakerConfig,
@@ -138,7 +147,7 @@ impl Circuit {
     /// Records any answer but one that says "unavailable".
     pub(crate) fn record_answer(&mut self, result: &Feedback, queue: &Queue) {
         self.last_answer = Some(result.ended);
-        (self.slow_start.latency).record(result.ended - result.started, queue.len() > 0);
+        (self.slow_start.latency).record(result.latency(), queue.len() > 0);
         if self.opened().is_none() || self.changed <= result.started {
             self.close("an attempt was answered", result.ended);
         }
@@ -159,7 +168,7 @@ impl Circuit {
         }
         // The probes of calls that wait for readiness change nothing for the others.
         self.failures = self.failures.saturating_add((!is_probe).into());
-        self.is_down = result.verdict == Verdict::Down;
+        self.is_down = result.verdict() == Verdict::Down;
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage
             && let CheckState::Passed = outage.check
@@ -176,7 +185,7 @@ impl Circuit {
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
         let had_failed = self.slow_start.has_failed();
-        let has_failed = result.verdict.is_outage() || result.is_transient;
+        let has_failed = result.verdict().is_outage() || result.is_transient;
         self.slow_start
             .record(has_failed, result.started, result.ended);
         if self.slow_start.has_failed() && !had_failed {
@@ -302,7 +311,8 @@ impl QueuePolicy for Circuit {
         }
 
         let held_until = self.held_until(request, is_held, now);
-        let max_held = params.config.max_held(params.waits_for_ready);
+        let max_held =
+            (params.config.max_held).unwrap_or(MAX_HELD[usize::from(params.waits_for_ready)]);
         let can_wait =
             now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
@@ -400,7 +410,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::shared::Breaker;
+    use crate::shared::{Breaker, Cause};
     use crate::testing::ms;
 
     /// A circuit that three failures open. Its times are milliseconds from the start.
@@ -429,18 +439,12 @@ mod tests {
             }
         }
 
-        fn record(&mut self, verdict: Verdict, started: u64, ended: u64) {
+        fn record(&mut self, cause: Cause, started: u64, ended: u64) {
             let (started, ended) = (self.start + ms(started), self.start + ms(ended));
-            let result = Feedback {
-                verdict,
-                timeout: None,
-                is_transient: true,
-                started,
-                ended,
-            };
+            let result = Feedback::new(cause, started, ended);
             let queue = &mut Queue::default();
-            match verdict {
-                Verdict::Up => self.circuit.record_answer(&result, queue),
+            match cause {
+                Cause::Success => self.circuit.record_answer(&result, queue),
                 _ => self
                     .circuit
                     .record_failure(&self.params, &result, (false, true), queue),
@@ -450,6 +454,8 @@ mod tests {
         fn ask(&mut self, at: u64) -> &'static str {
             let (now, until) = (self.start + ms(at), || self.start + ms(60_000));
             let candidate = Candidate {
+                id: 0,
+                is_write: false,
                 is_repeatable: true,
                 trusts_unsent: false,
                 is_unpaid: false,
@@ -481,14 +487,14 @@ mod tests {
     #[test]
     fn an_answer_ends_a_run_of_failures() {
         let mut bench = Bench::new();
-        for verdict in [
-            Verdict::Down,
-            Verdict::Down,
-            Verdict::Up,
-            Verdict::Down,
-            Verdict::Down,
+        for cause in [
+            Cause::Down,
+            Cause::Down,
+            Cause::Success,
+            Cause::Down,
+            Cause::Down,
         ] {
-            bench.record(verdict, 0, 0);
+            bench.record(cause, 0, 0);
             assert_eq!(bench.ask(0), "go");
         }
     }
@@ -496,7 +502,7 @@ mod tests {
     #[test]
     fn it_holds_calls_between_probes_and_then_rejects_them() {
         let mut bench = Bench::new();
-        (0..3).for_each(|_| bench.record(Verdict::Down, 0, 0));
+        (0..3).for_each(|_| bench.record(Cause::Down, 0, 0));
         assert_eq!(
             [49, 50, 149, 150, 3_000, 3_001].map(|at| bench.ask(at)),
             ["wait", "probe", "wait", "probe", "probe", "reject"]
@@ -506,10 +512,10 @@ mod tests {
     #[test]
     fn only_an_answer_to_an_attempt_from_after_the_opening_closes_it() {
         let mut bench = Bench::new();
-        (0..3).for_each(|_| bench.record(Verdict::Down, 5, 10));
-        bench.record(Verdict::Up, 5, 20);
+        (0..3).for_each(|_| bench.record(Cause::Down, 5, 10));
+        bench.record(Cause::Success, 5, 20);
         assert_eq!(bench.ask(20), "wait");
-        bench.record(Verdict::Up, 60, 70);
+        bench.record(Cause::Success, 60, 70);
         assert_eq!(bench.ask(70), "go");
     }
 }

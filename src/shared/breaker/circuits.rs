@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::circuit::{Circuit, CircuitParams, CircuitRequest, Turn};
 use super::slow_start::LatencyAverages;
 use crate::rt::Instant;
-use crate::shared::changes::{CallInfo, Changes, Reporter};
+use crate::shared::CallInfo;
+use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Gate, Queue, Waiter};
-use crate::shared::health::check::{Checked, HealthCheck, Passed};
+use crate::shared::health::check::{HealthCheck, Target};
 use crate::shared::health::routes::{Routes, WORKS_FOR};
 use crate::shared::{Candidate, Feedback, Key, Verdict};
 use crate::sync::lock;
@@ -34,7 +35,7 @@ pub(crate) struct Circuits {
 /// One call's place at the circuits of its origin.
 pub(crate) struct CircuitHandle {
     pub(crate) circuits: Arc<Circuits>,
-    waiter: Waiter<Circuit>,
+    pub(crate) waiter: Waiter<Circuit>,
     held_since: Option<Instant>,
 }
 
@@ -49,6 +50,13 @@ pub(crate) struct CircuitPermit {
 pub(crate) struct Extent {
     pub(crate) is_origin: bool,
     pub(crate) is_route: bool,
+}
+
+impl Extent {
+    pub(crate) const ALL: Self = Self {
+        is_origin: true,
+        is_route: true,
+    };
 }
 
 impl Circuits {
@@ -114,10 +122,6 @@ impl CircuitHandle {
         }
     }
 
-    pub(crate) fn waiter(&mut self) -> &mut Waiter<Circuit> {
-        &mut self.waiter
-    }
-
     /// Asks the circuit that holds this `route`, or else the one in whose backlog the call is.
     pub(crate) fn admit(
         &mut self,
@@ -176,7 +180,7 @@ impl CircuitHandle {
         extent: Extent,
         call: &dyn CallInfo,
     ) {
-        let (verdict, now, origin) = (result.verdict, result.ended, &self.circuits.origin);
+        let (verdict, now, origin) = (result.verdict(), result.ended, &self.circuits.origin);
         let is_probe = pass.is_some_and(CircuitPermit::is_probe);
         let (routes, last_result) = &mut *lock(&self.circuits.routes);
         *last_result = now;
@@ -229,31 +233,33 @@ impl CircuitHandle {
     }
 
     /// Runs the health `check` for the outage that holds this `route`, unless it is running.
-    pub(crate) fn start_check<F: Fn(Passed) + Send + Sync + 'static>(
+    pub(crate) fn start_check(
         &self,
-        (route, params): (Key, &CircuitParams),
+        route: Key,
+        params: &CircuitParams,
         check: &HealthCheck,
-        targets: impl FnOnce() -> (Vec<Checked>, F),
+        targets: impl FnOnce() -> Vec<Target>,
         now: Instant,
     ) {
         let routes = &mut lock(&self.circuits.routes).0;
         let Some(gate) = self.circuits.holding(routes, route, params, now) else {
             return;
         };
+        let tell_gate = |mut target: Target| {
+            let gate = Arc::downgrade(gate);
+            target.on_pass.push(Box::new(move |has_seen_outage| {
+                let pass =
+                    |it: &mut Circuit, _: &mut _| it.check_passed(has_seen_outage, Instant::now());
+                gate.upgrade().inspect(|gate| gate.update(pass));
+            }));
+            target
+        };
         gate.update(|circuit, _| {
-            let Some((checker, schedule)) = circuit.awaited_check() else {
-                return;
-            };
-            check.run(checker, schedule, || {
-                let ((origins, on_pass), gate) = (targets(), Arc::downgrade(gate));
-                (origins, move |passed: Passed| {
-                    on_pass(passed);
-                    if let Some(gate) = gate.upgrade() {
-                        let now = Instant::now();
-                        gate.update(|it, _| it.check_passed(passed.has_seen_outage, now));
-                    }
-                })
-            });
+            if let Some((checker, schedule)) = circuit.awaited_check() {
+                check.run(checker, schedule, || {
+                    targets().into_iter().map(tell_gate).collect()
+                });
+            }
         });
     }
 }

@@ -11,13 +11,14 @@ pub(super) mod slow_start;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::circuit::BreakerConfig;
 use self::circuits::Circuits;
-use super::Key;
-use super::changes::{CallInfo, Changes};
+use super::changes::Changes;
 use super::handle::Handle;
 use super::health::probes::ProbeConfig;
 use super::table::Table;
 use crate::rt::Instant;
+use crate::shared::CallInfo;
 use crate::types::CircuitSnapshot;
 
 /// A circuit breaker that holds calls while their origin is down. Off by default.
@@ -52,20 +53,6 @@ pub struct Breaker(Handle<BreakerConfig, Origins>);
 struct Origins {
     table: Table<Arc<Circuits>>,
     changes: Arc<Changes>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct BreakerConfig {
-    pub(super) failures: u32,
-    pub(super) probes: ProbeConfig,
-    pub(super) hold_for: Duration,
-    max_held: Option<usize>,
-}
-
-impl BreakerConfig {
-    pub(super) fn max_held(&self, waits_for_ready: bool) -> usize {
-        (self.max_held).unwrap_or(if waits_for_ready { 100_000 } else { 10_000 })
-    }
 }
 
 impl Breaker {
@@ -114,16 +101,11 @@ impl Breaker {
     }
 
     /// The circuits of an origin. `None` if there is no room for another.
-    pub(super) fn circuits_of(
-        &self,
-        origin: Key,
-        call: &dyn CallInfo,
-        now: Instant,
-    ) -> Option<Arc<Circuits>> {
+    pub(super) fn circuits_of(&self, call: &dyn CallInfo, now: Instant) -> Option<Arc<Circuits>> {
         let is_idle = |it: &mut Arc<Circuits>| Arc::strong_count(it) == 1 && it.is_idle(now);
         let Origins { table, changes } = &**self.0.state();
         let fresh = || Circuits::new(changes, call.name().origin, now);
-        table.entry(origin, now, fresh, is_idle, |it| it.clone())
+        table.entry(call.scope().origin, now, fresh, is_idle, |it| it.clone())
     }
 
     pub(super) fn snapshot(&self) -> Vec<CircuitSnapshot> {

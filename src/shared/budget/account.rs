@@ -34,6 +34,8 @@ pub(crate) struct Account {
     /// How many of those units a retry cost when they were last counted. A reload may change it.
     price: u32,
     slot_start: Instant,
+    /// Kept, so that most deposits need no arithmetic on times.
+    slot_end: Instant,
     /// Tokens missing from the reserve.
     borrowed: u32,
     refilled: Instant,
@@ -45,6 +47,7 @@ impl Account {
             earned: [0; SLOTS as usize],
             price: 1,
             slot_start: now,
+            slot_end: now,
             borrowed: 0,
             refilled: now,
         }
@@ -53,12 +56,8 @@ impl Account {
     /// Credits `count` successes that happened `at` that time, which may lie in the past.
     pub(crate) fn deposit(&mut self, config: &BudgetConfig, count: u64, at: Instant) {
         self.advance(config, at);
-        let slot = match at < self.slot_start {
-            true => (self.slot_start - at)
-                .as_nanos()
-                .div_ceil(config.slot.as_nanos().max(1)),
-            false => 0,
-        };
+        let age = (at < self.slot_start).then(|| (self.slot_start - at).as_nanos());
+        let slot = age.map_or(0, |age| age.div_ceil(config.slot.as_nanos().max(1)));
         if let Some(earned) = self.earned.get_mut(slot.try_into().unwrap_or(usize::MAX)) {
             *earned = earned.saturating_add(count.saturating_mul(config.retries.into()));
         }
@@ -118,10 +117,11 @@ impl Account {
                 |units: u64| units.saturating_mul(config.successes.into()) / u64::from(self.price);
             (self.earned, self.price) = (self.earned.map(repriced), config.successes);
         }
-        let expired = take_periods(&mut self.slot_start, config.slot, SLOTS, now) as usize;
-        if expired > 0 {
+        if now >= self.slot_end {
+            let expired = take_periods(&mut self.slot_start, config.slot, SLOTS, now) as usize;
             self.earned.rotate_right(expired);
             self.earned[..expired].fill(0);
+            self.slot_end = after(self.slot_start, config.slot);
         }
         if self.borrowed > 0 {
             self.borrowed -= take_periods(&mut self.refilled, config.refill, self.borrowed, now);
@@ -131,9 +131,6 @@ impl Account {
 
 /// Counts the whole periods from `since` to `now`, up to `most`, and moves `since` past them.
 fn take_periods(since: &mut Instant, period: Duration, most: u32, now: Instant) -> u32 {
-    if !period.is_zero() && now < after(*since, period) {
-        return 0;
-    }
     let periods = (now - *since).as_nanos().checked_div(period.as_nanos());
     match periods.and_then(|periods| u32::try_from(periods).ok()) {
         Some(periods) if periods < most => {

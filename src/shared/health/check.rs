@@ -8,17 +8,14 @@ use http::Uri;
 
 use super::probes::ProbeConfig;
 use crate::rt::{Task, isolated, sleep};
+use crate::shared::Key;
 use crate::shared::balance::placement::{CHECKED, Placement};
-use crate::shared::reload::PolicyVersion;
 use crate::types::Hook;
 
 /// So many different checks run for one outage. Layers that share the endpoints may each have their own.
 const MAX_CHECKS: usize = 8;
 
 type Check = dyn Fn(Uri) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync;
-
-/// An origin, and its endpoint if it is one.
-pub(crate) type Checked = (Uri, Option<Placement>);
 
 #[derive(Clone, Debug)]
 pub(crate) struct HealthCheck {
@@ -32,14 +29,29 @@ pub(crate) struct HealthCheck {
 #[derive(Default)]
 pub(crate) struct Checker(Vec<(Hook<Check>, PolicyVersion, Task)>);
 
-/// A check that has passed.
-#[derive(Clone, Copy)]
-pub(crate) struct Passed {
-    /// The index of its origin.
-    pub(crate) index: usize,
-    /// Whether an earlier one has failed. If not, the check may be blind to this outage.
-    pub(crate) has_seen_outage: bool,
+/// An origin to check, and its endpoint if it is one.
+pub(crate) struct Target {
+    pub(crate) origin: Uri,
+    pub(crate) endpoint: Option<Placement>,
+    /// Each is told when the check passes, and whether an earlier one has failed. If not, the check may be blind to this outage.
+    pub(crate) on_pass: Vec<Box<dyn Fn(bool) + Send + Sync>>,
 }
+
+/// Which policy of which layer. The default is that of a policy that no layer has.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PolicyVersion {
+    pub(crate) layer: Key,
+    pub(crate) reloads: u32,
+}
+
+impl PolicyVersion {
+    /// Whether it is a later policy of the same layer.
+    pub(crate) fn replaces(self, other: Self) -> bool {
+        self.layer == other.layer && self.reloads > other.reloads
+    }
+}
+
+opaque_debug!(PolicyVersion);
 
 impl HealthCheck {
     pub(crate) fn set<F>(&mut self, check: impl Fn(Uri) -> F + Send + Sync + 'static)
@@ -55,19 +67,15 @@ impl HealthCheck {
 
     /// Sees that the `checker` runs this check, and none that a reload has replaced by it.
     ///
-    /// It starts after `interval`, which then grows as that of probes does. `targets` gives the origins
-    /// to check in turn, and what to do when one passes.
-    pub(crate) fn run<F: Fn(Passed) + Send + Sync + 'static>(
+    /// It starts after `interval`, which then grows as that of probes does. It checks the `targets` in turn.
+    pub(crate) fn run(
         &self,
         checker: &mut Checker,
         (interval, config): (Duration, ProbeConfig),
-        targets: impl FnOnce() -> (Vec<Checked>, F),
+        targets: impl FnOnce() -> Vec<Target>,
     ) {
-        let is_own = |other: &Hook<Check>| {
-            self.check
-                .as_ref()
-                .is_some_and(|own| Arc::ptr_eq(&own.0, &other.0))
-        };
+        let is_own =
+            |other: &Hook<Check>| self.check.iter().any(|own| Arc::ptr_eq(&own.0, &other.0));
         let running = &mut checker.0;
         running.retain(|(check, version, task)| {
             !task.is_done() && (is_own(check) || !self.version.replaces(*version))
@@ -75,31 +83,23 @@ impl HealthCheck {
         if let Some((.., task)) = running.iter_mut().find(|(check, ..)| is_own(check)) {
             return task.join();
         }
-        let is_replaced = running
-            .iter()
-            .any(|(_, version, _)| version.replaces(self.version));
-        let Some(check) = self
-            .check
-            .clone()
-            .filter(|_| !is_replaced && running.len() < MAX_CHECKS)
-        else {
+        let is_replaced = running.iter().any(|it| it.1.replaces(self.version));
+        let has_room = !is_replaced && running.len() < MAX_CHECKS;
+        let Some(check) = self.check.clone().filter(|_| has_room) else {
             return;
         };
         let (own, limit, targets) = (check.clone(), self.timeout, Arc::new(targets()));
         let mut task = Task::new(move || {
             let (check, targets, mut interval) = (check.clone(), targets.clone(), interval);
             async move {
-                let (origins, on_pass) = &*targets;
-                for (count, index) in (0..origins.len()).cycle().enumerate() {
+                for (count, target) in targets.iter().cycle().enumerate() {
                     sleep(interval).await;
-                    let (check, (origin, endpoint)) = (check.clone(), origins[index].clone());
-                    let checking = CHECKED.scope(endpoint, async move { check(origin).await });
+                    let (check, origin) = (check.clone(), target.origin.clone());
+                    let checking = async move { check(origin).await };
+                    let checking = CHECKED.scope(target.endpoint.clone(), checking);
                     if let Ok(true) = isolated(limit, checking).await {
-                        let has_seen_outage = count >= origins.len();
-                        return on_pass(Passed {
-                            index,
-                            has_seen_outage,
-                        });
+                        let has_seen_outage = count >= targets.len();
+                        return target.on_pass.iter().for_each(|tell| tell(has_seen_outage));
                     }
                     interval = config.next_interval(interval);
                 }

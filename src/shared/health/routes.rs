@@ -9,7 +9,7 @@ use foldhash::fast::RandomState;
 use crate::rt::Instant;
 use crate::shared::breaker::circuit::Circuit;
 use crate::shared::gate::Gate;
-use crate::shared::{Feedback, Key, TimedOut, Verdict};
+use crate::shared::{Cause, Feedback, Key, Verdict};
 
 /// A further route displaces the one that was called longest ago.
 const MAX_ROUTES: usize = 128;
@@ -72,7 +72,7 @@ impl Routes {
         if !self.is_telling(key, result) {
             return None;
         }
-        let (verdict, started, now) = (result.verdict, result.started, result.ended);
+        let (verdict, started, now) = (result.verdict(), result.started, result.ended);
         let last = self.entry(key, now)?.last;
         match verdict {
             Verdict::Up | Verdict::Error => {
@@ -91,6 +91,7 @@ impl Routes {
                 self.is_down = false;
             }
             Verdict::Down => self.is_down = true,
+            Verdict::Unknown => {}
         }
 
         let route = self.routes.get_mut(&key)?;
@@ -156,15 +157,15 @@ impl Routes {
 
     /// Whether the result is the server's doing. A timeout may not be.
     fn is_telling(&self, key: Key, result: &Feedback) -> bool {
-        let Some(timeout) = result.timeout else {
+        if !result.is_timeout() {
             return true;
-        };
+        }
         // Answers came while it waited, but only to earlier attempts. So it was in a queue.
         let started = result.started;
         let was_queued =
             (self.answered).is_some_and(|(at, latest)| latest <= started && started < at);
         let enough = self.patience(key);
-        !was_queued && (timeout == TimedOut::Attempt || result.ended - started >= enough)
+        !was_queued && (result.cause == Cause::TimedOut || result.latency() >= enough)
     }
 
     /// `None` if the table is full of routes that hold calls.

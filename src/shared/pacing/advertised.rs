@@ -7,10 +7,9 @@
 use std::time::Duration;
 
 use super::cost::{Cost, Reading};
-use super::reply::{Reply, Signal};
 use crate::classify::{Count, MAX_QUOTAS};
 use crate::rt::{Instant, after};
-use crate::shared::{Key, Pause};
+use crate::shared::{Cause, Feedback, Key, Pause};
 
 /// Other clients may share a quota, so only this share of what remains is in flight.
 const SHARE_IN_FLIGHT: f64 = 0.25;
@@ -101,18 +100,20 @@ impl AdvertisedQuota {
         &mut self,
         number: u64,
         started: u64,
-        reply: &Reply<'_>,
+        reply: &Feedback,
         max_wait: Duration,
     ) -> bool {
-        let counts = reply.quotas.map_or(&[][..], |quotas| &quotas.counts);
-        match reply.signal {
-            Signal::Lost | Signal::TimedOut => self.spend(),
+        let counts = reply
+            .quotas
+            .as_ref()
+            .map_or(&[][..], |quotas| &quotas.counts);
+        if reply.is_late() || matches!(reply.cause, Cause::Lost | Cause::Cancelled) {
+            self.spend();
+        } else if reply.is_accepted() {
             // The server no longer states a quota whose count has run out.
-            Signal::Accepted => self.0.retain(|quota| {
-                let is_stated = |count: &Count| Key::of(&count.name) == quota.name;
-                reply.started < quota.until || counts.iter().any(is_stated)
-            }),
-            _ => {}
+            let is_stated = |name| counts.iter().any(|count| Key::of(&count.name) == name);
+            self.0
+                .retain(|it| reply.started < it.until || is_stated(it.name));
         }
         let mut is_explained = false;
         for count in counts {
@@ -172,7 +173,7 @@ impl Quota {
     }
 
     /// Learns the refill and the cost from a `count`. Returns whether it is the newest.
-    fn learn(&mut self, count: &Count, number: u64, reply: &Reply<'_>) -> bool {
+    fn learn(&mut self, count: &Count, number: u64, reply: &Feedback) -> bool {
         let (remaining, is_newer) = (count.remaining as f64, number >= self.first_newer);
         if number < self.first_current {
             return false;
@@ -208,7 +209,7 @@ impl Quota {
     }
 
     /// Sets how long the newest `count` holds.
-    fn hold(&mut self, count: &Count, reply: &Reply<'_>, max_wait: Duration) {
+    fn hold(&mut self, count: &Count, reply: &Feedback, max_wait: Duration) {
         let (now, is_spent) = (reply.ended, self.is_spent());
         let is_positive = |span: &Duration| !span.is_zero();
         let missing = self.least_cost() - self.remaining;

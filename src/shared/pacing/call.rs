@@ -9,12 +9,13 @@ use super::configured::{Configured, Slot};
 use super::keys::PacedGate;
 use super::learnt::Learnt;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
-use super::reply::{Reply, Started};
+use super::rate::Started;
 use crate::rt::{Instant, after, earlier};
-use crate::shared::changes::{CallInfo, Changes, Reporter};
+use crate::shared::CallInfo;
+use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
-use crate::shared::{Key, Scope};
-use crate::types::State;
+use crate::shared::{Feedback, Key};
+use crate::types::{QuotaSnapshot, State};
 
 /// One call's places at the gates of its key.
 ///
@@ -22,20 +23,15 @@ use crate::types::State;
 /// first, so that the calls behind it do not all move from one queue to the other at each turn.
 pub(crate) struct Paced {
     pacing: Pacing,
-    origin: Key,
-    account: Key,
     /// Absent if there is no room for its key.
     learnt: Option<Waiter<PacedQueue<Learnt>>>,
     configured: Option<Waiter<PacedQueue<Configured>>>,
     waits_for_configured: bool,
     has_place: bool,
-    /// When its last attempt ended, and whether the server had accepted others since the one before.
+    /// When its last attempt ended.
     last_reply: Instant,
-    pub(crate) do_others_pass: bool,
     /// Whether its key was overloaded then.
     pub(crate) is_overloaded: bool,
-    /// The end of its `max_wait`.
-    pub(crate) until: Instant,
     timing: Timing,
 }
 
@@ -57,42 +53,26 @@ pub(crate) struct PacingPermit {
 }
 
 impl Paced {
-    pub(crate) fn new(
-        pacing: &Pacing,
-        scope: &Scope,
-        timing: Timing,
-        call: &dyn CallInfo,
-        now: Instant,
-    ) -> Self {
+    pub(crate) fn new(pacing: &Pacing, timing: Timing, call: &dyn CallInfo, now: Instant) -> Self {
         let mut paced = Self {
             pacing: pacing.clone(),
-            origin: scope.origin,
-            account: scope.account,
             learnt: None,
             configured: None,
             waits_for_configured: false,
             has_place: false,
             last_reply: now,
-            do_others_pass: false,
             is_overloaded: false,
-            until: after(now, pacing.0.config().max_wait),
             timing,
         };
-        paced.find_gates(scope, call, now);
+        paced.find_gates(call, now);
         paced
     }
 
     /// Moves to the `pacing` that a reload has brought.
-    pub(crate) fn follow(
-        &mut self,
-        pacing: Pacing,
-        scope: &Scope,
-        call: &dyn CallInfo,
-        now: Instant,
-    ) {
+    pub(crate) fn follow(&mut self, pacing: Pacing, call: &dyn CallInfo, now: Instant) {
         if !pacing.0.is_same(&self.pacing.0) {
             self.pacing = pacing;
-            self.find_gates(scope, call, now);
+            self.find_gates(call, now);
         }
     }
 
@@ -100,15 +80,15 @@ impl Paced {
         &self.pacing.keys().learnt.changes
     }
 
-    fn find_gates(&mut self, scope: &Scope, call: &dyn CallInfo, now: Instant) {
+    fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
         let fresh = || (Configured::new(config, now), self.reporter(call));
         let configured = config
             .has_limits()
-            .then(|| keys.configured.gate(scope.partition, now, fresh));
+            .then(|| keys.configured.gate(call.scope().partition, now, fresh));
         let fresh = || (Learnt::new(now), self.reporter(call));
         let has_room = !matches!(configured, Some(None));
-        let learnt = has_room.then(|| keys.learnt.gates.gate(self.account, now, fresh));
+        let learnt = has_room.then(|| keys.learnt.gates.gate(call.scope().account, now, fresh));
         self.learnt = Waiter::at(learnt.flatten(), self.learnt.take());
         self.configured = Waiter::at(configured.flatten(), self.configured.take());
     }
@@ -121,9 +101,9 @@ impl Paced {
         now: Instant,
     ) -> Option<PacedGate<Learnt>> {
         let keys = self.pacing.keys();
-        let bucket = keys.bucket(|| Key::of(&(self.origin, route())))?;
+        let bucket = keys.bucket(|| Key::of(&(call.scope().origin, route())))?;
         let reporter = || self.reporter(call).of_part(&bucket, State::QuotaAvailable);
-        let key = Key::of(&(self.account, &bucket));
+        let key = Key::of(&(call.scope().account, &bucket));
         keys.learnt
             .gates
             .gate(key, now, || (Learnt::new(now), reporter()))
@@ -134,10 +114,11 @@ impl Paced {
         Reporter::new(changes, call.name().origin, State::QuotaAvailable)
     }
 
-    /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none.
+    /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none. A call that can
+    /// wait must `leave_by` the end of its `max_wait`.
     pub(crate) fn admit(
         &mut self,
-        may_queue: bool,
+        leave_by: Option<Instant>,
         has_later_place: bool,
         route: impl FnOnce() -> Key,
         call: &dyn CallInfo,
@@ -150,7 +131,7 @@ impl Paced {
         };
         bucket.inspect(|gate| learnt.move_to(gate));
         let bounds = WaitBounds {
-            leave_by: earlier(Some(self.until), self.timing.last_start).filter(|_| may_queue),
+            leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
             has_place: self.has_place,
             has_passed: has_later_place,
@@ -172,13 +153,11 @@ impl Paced {
             }
             slot.is_some()
         };
-        let mut request = PacedRequest::new(
-            WaitBounds {
-                has_passed,
-                ..bounds
-            },
-            &mut ask_second,
-        );
+        let outer_bounds = WaitBounds {
+            has_passed,
+            ..bounds
+        };
+        let mut request = PacedRequest::new(outer_bounds, &mut ask_second);
         let (first, ahead) = (learnt.admit(&mut request, now), request.ahead);
 
         self.waits_for_configured = matches!(second, Answer::Wait(_));
@@ -208,11 +187,7 @@ impl Paced {
         };
         waiter.leave();
         let wait = waiter.gate.update(|paced, queue| {
-            let ahead = if self.has_place {
-                0
-            } else {
-                ahead + queue.len()
-            };
+            let ahead = (ahead + queue.len()) * usize::from(!self.has_place);
             paced.limit.least_wait(ahead, now)
         });
         match Some(after(now, wait)) <= bounds.leave_by {
@@ -235,24 +210,25 @@ impl Paced {
         self.configured.iter_mut().for_each(Waiter::leave);
     }
 
-    /// Learns from the `reply` to the attempt that went with this `pass`.
+    /// Learns from the `reply` to the attempt that went with this `pass`. Returns whether the
+    /// server has accepted others since the call's attempt before.
     pub(crate) fn record(
         &mut self,
         pass: &mut PacingPermit,
-        reply: &Reply<'_>,
+        reply: &Feedback,
         route: impl FnOnce() -> Key,
         call: &dyn CallInfo,
-    ) {
+    ) -> bool {
         let Some((gate, mut sent)) = pass.learnt.take() else {
-            return;
+            return false;
         };
         let now = reply.ended;
-        let named = reply.quotas.and_then(|quotas| {
+        let named = reply.quotas.as_ref().and_then(|quotas| {
             let name = quotas.bucket.as_ref()?;
             let route = route();
             self.pacing
                 .keys()
-                .name_bucket(Key::of(&(self.origin, route)), name, now);
+                .name_bucket(Key::of(&(call.scope().origin, route)), name, now);
             self.bucket_gate(|| route, call, now)
         });
         // The first calls of a route go through the account's gate. Their answers are the bucket's.
@@ -267,14 +243,9 @@ impl Paced {
             }
             None => gate,
         };
-        self.do_others_pass = gate.update(|paced, queue| {
-            paced.record(
-                sent,
-                reply,
-                self.timing.timeout,
-                self.pacing.0.config().max_wait,
-                queue,
-            );
+        let max_wait = self.pacing.longest_wait();
+        let do_others_pass = gate.update(|paced, queue| {
+            paced.record(sent, reply, self.timing.timeout, max_wait, queue);
             self.is_overloaded = paced.limit.is_overloaded();
             paced.limit.has_accepted_since(self.last_reply)
         });
@@ -282,19 +253,20 @@ impl Paced {
         if sent.is_probe && reply.is_refusal() {
             self.learnt.iter_mut().for_each(Waiter::go_to_back);
         }
+        do_others_pass
     }
 
     /// Those of its gates.
-    #[cfg(feature = "metrics-0_25")]
-    pub(crate) fn snapshots(&self, now: Instant) -> Vec<crate::types::QuotaSnapshot> {
-        let learnt = self
-            .learnt
-            .iter()
-            .map(|it| it.gate.update(|paced, queue| paced.snapshot(queue, now)));
-        let configured = self.configured.iter();
-        learnt
-            .chain(configured.map(|it| it.gate.update(|paced, queue| paced.snapshot(queue, now))))
-            .collect()
+    pub(crate) fn snapshots(&self, now: Instant) -> impl Iterator<Item = QuotaSnapshot> {
+        fn of<L: Limit>(
+            waiter: &Option<Waiter<PacedQueue<L>>>,
+            now: Instant,
+        ) -> Option<QuotaSnapshot> {
+            Some((waiter.as_ref()?.gate).update(|it, queue| it.snapshot(queue, now)))
+        }
+        of(&self.learnt, now)
+            .into_iter()
+            .chain(of(&self.configured, now))
     }
 }
 

@@ -6,8 +6,8 @@
 use std::mem;
 use std::time::Duration;
 
-use super::reply::{Reply, Signal};
 use crate::rt::{Instant, after};
+use crate::shared::{Cause, Feedback};
 
 /// The limit never falls below this.
 const SMALLEST: f64 = 2.0;
@@ -93,7 +93,7 @@ impl ConcurrencyLimit {
     /// `ahead` of it at its start, and so many `others` are now.
     pub(super) fn record(
         &mut self,
-        reply: &Reply<'_>,
+        reply: &Feedback,
         timeout: Option<Duration>,
         [ahead, others]: [f64; 2],
         has_queue: bool,
@@ -103,14 +103,14 @@ impl ConcurrencyLimit {
             self.last_needed = now;
         }
         self.limit.take_if(|_| now - self.last_needed >= CALM);
-        match reply.signal {
-            Signal::Accepted => {
+        match reply.cause {
+            _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 self.answered(reply.latency().as_secs_f64(), timeout, others);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
-            Signal::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
-            Signal::TimedOut => self.timed_out(reply, timeout, others),
+            Cause::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
+            _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
         }
     }
@@ -162,7 +162,7 @@ impl ConcurrencyLimit {
     }
 
     /// A queue at the server shows first in answers that grow slow. A hang does not.
-    fn timed_out(&mut self, reply: &Reply<'_>, timeout: Option<Duration>, others: f64) {
+    fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency().as_secs_f64();
         // A deadline that is too short for any answer says nothing of the server.
         if self.latency.is_some_and(|it| waited <= it.unloaded) {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::advertised::AdvertisedQuota;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue};
-use super::rate::Rate;
-use super::reply::{Reply, Signal, Started};
+use super::rate::{Rate, Started};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
+use crate::shared::{Cause, Feedback};
 use crate::types::{QuotaSnapshot, State};
 
 /// Until a key's first answer, at most this many of its attempts are in flight.
@@ -92,7 +92,7 @@ impl PacedQueue<Learnt> {
     pub(super) fn record(
         &mut self,
         sent: Started,
-        reply: &Reply<'_>,
+        reply: &Feedback,
         timeout: Option<Duration>,
         max_wait: Duration,
         queue: &mut Queue,
@@ -102,19 +102,15 @@ impl PacedQueue<Learnt> {
         let learnt = &mut self.limit;
         learnt.in_flight -= 1;
 
-        if reply.signal == Signal::Accepted {
+        if reply.is_accepted() {
             learnt.last_accepted = Some(now);
         }
         let is_explained = (learnt.advertised).record(sent.number, learnt.started, reply, max_wait);
-        (learnt.concurrency).record(
-            reply,
-            timeout,
-            [sent.ahead.into(), learnt.in_flight as f64],
-            has_queue,
-        );
-        match reply.signal {
-            Signal::Refused if !is_explained => learnt.rate.refused(sent, reply, max_wait),
-            Signal::Accepted | Signal::Refused => {
+        let load = [sent.ahead.into(), learnt.in_flight as f64];
+        learnt.concurrency.record(reply, timeout, load, has_queue);
+        match reply.cause {
+            Cause::Refused if !is_explained => learnt.rate.refused(sent, reply, max_wait),
+            _ if reply.is_accepted() || reply.is_refusal() => {
                 let step = if reply.is_refusal() { 0.0 } else { 1.0 / 3.0 };
                 let is_ramping = (has_queue || sent.had_queue) && !is_hurried;
                 learnt.ramp = learnt.ramp.filter(|_| is_ramping).map(|most| most + step);
@@ -173,22 +169,13 @@ impl Limit for Learnt {
     }
 
     fn state(&self, now: Instant) -> (State, &'static str) {
-        if self.advertised.is_spent(now) {
-            (State::QuotaSpent, "the server says that nothing remains")
-        } else if self.rate.is_closed() {
-            (
-                State::QuotaSpent,
-                "the server has refused a run of attempts",
-            )
-        } else if self.rate.is_limited() {
-            (
-                State::QuotaLimited,
-                "the server has refused attempts at a higher rate",
-            )
-        } else if self.is_overloaded() {
-            (State::QuotaLimited, "the server is overloaded")
-        } else {
-            (State::QuotaAvailable, "the server accepts all that is sent")
+        let (spent, limited) = (State::QuotaSpent, State::QuotaLimited);
+        match &self.rate {
+            _ if self.advertised.is_spent(now) => (spent, "the server says that nothing remains"),
+            rate if rate.is_closed() => (spent, "the server has refused a run of attempts"),
+            rate if rate.is_limited() => (limited, "the server has refused a higher rate"),
+            _ if self.is_overloaded() => (limited, "the server is overloaded"),
+            _ => (State::QuotaAvailable, "the server accepts all that is sent"),
         }
     }
 
@@ -229,20 +216,14 @@ mod tests {
             }
         }
 
-        /// Starts so many attempts at the next turn. They all end with this `signal`, `after` a time.
-        fn send(&mut self, count: usize, signal: Signal, after: Duration) {
+        /// Starts so many attempts at the next turn. They all end with this `cause`, `after` a time.
+        fn send(&mut self, count: usize, cause: Cause, after: Duration) {
             let started = self.now.max(self.paced.limit.next_turn(false).unwrap());
             let attempts: Vec<_> = (0..count)
                 .map(|_| self.paced.limit.start(started))
                 .collect();
             self.now = started + after;
-            let reply = Reply {
-                signal,
-                quotas: None,
-                wait: None,
-                started,
-                ended: self.now,
-            };
+            let reply = Feedback::new(cause, started, self.now);
             for attempt in attempts {
                 self.paced.record(
                     attempt,
@@ -260,45 +241,45 @@ mod tests {
         let mut bench = Bench::new();
         // 100 a second, of which every fourth is refused.
         for number in 0..30 {
-            let signal = if number % 4 == 0 {
-                Signal::Refused
+            let cause = if number % 4 == 0 {
+                Cause::Refused
             } else {
-                Signal::Accepted
+                Cause::Success
             };
-            bench.send(1, signal, ms(10));
+            bench.send(1, cause, ms(10));
         }
         let cut = bench.paced.limit.rate.limit().unwrap();
         assert!((60.0..80.0).contains(&cut), "{cut}");
-        (0..1_000).for_each(|_| bench.send(1, Signal::Accepted, ms(1)));
+        (0..1_000).for_each(|_| bench.send(1, Cause::Success, ms(1)));
         assert!(bench.paced.limit.rate.limit().unwrap() > 100.0);
     }
 
     #[test]
     fn a_run_of_refusals_closes_the_gate_until_a_probe_passes() {
         let mut bench = Bench::new();
-        bench.send(7, Signal::Refused, ms(10));
+        bench.send(7, Cause::Refused, ms(10));
         assert!(!bench.paced.limit.rate.is_closed());
-        bench.send(1, Signal::Refused, ms(10));
+        bench.send(1, Cause::Refused, ms(10));
         assert_eq!(
             bench.paced.limit.next_turn(false),
             Some(bench.now + ms(100))
         );
-        bench.send(1, Signal::Refused, ms(10));
+        bench.send(1, Cause::Refused, ms(10));
         assert!(bench.paced.limit.rate.is_closed());
-        bench.send(1, Signal::Accepted, ms(10));
+        bench.send(1, Cause::Success, ms(10));
         assert!(!bench.paced.limit.rate.is_closed());
     }
 
     #[test]
     fn timeouts_limit_the_concurrency_only_in_a_long_run_and_only_while_calls_need_that() {
         let mut bench = Bench::new();
-        bench.send(31, Signal::TimedOut, secs(1));
+        bench.send(31, Cause::TimedOut, secs(1));
         assert_eq!(bench.paced.limit.concurrency.limit(), None);
-        bench.send(21, Signal::TimedOut, secs(1));
+        bench.send(21, Cause::TimedOut, secs(1));
         assert_eq!(bench.paced.limit.concurrency.limit(), Some(10.0));
-        bench.send(1, Signal::Accepted, secs(9));
+        bench.send(1, Cause::Success, secs(9));
         assert!(bench.paced.limit.is_overloaded());
-        bench.send(1, Signal::Accepted, secs(1));
+        bench.send(1, Cause::Success, secs(1));
         assert!(!bench.paced.limit.is_overloaded());
     }
 
@@ -306,10 +287,10 @@ mod tests {
     fn shedding_limits_the_concurrency_only_near_the_level_that_was_served() {
         for (in_flight, is_limited) in [(20, true), (5, false)] {
             let mut bench = Bench::new();
-            bench.send(20, Signal::Accepted, ms(10));
+            bench.send(20, Cause::Success, ms(10));
             let now = bench.now;
             (0..in_flight).for_each(|_| _ = bench.paced.limit.start(now));
-            bench.send(3, Signal::Shed, ms(1));
+            bench.send(3, Cause::Shed, ms(1));
             assert_eq!(bench.paced.limit.is_overloaded(), is_limited);
         }
     }

@@ -15,7 +15,6 @@ mod keys;
 mod learnt;
 mod queue;
 mod rate;
-mod reply;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -26,9 +25,8 @@ pub(super) use self::call::{Paced, PacingPermit};
 use self::configured::Config;
 pub(super) use self::configured::Slot;
 use self::keys::Keys;
-pub(crate) use self::reply::{Reply, Signal};
-use super::Key;
 use super::handle::Handle;
+use super::{Key, PacingId};
 use crate::rt::Instant;
 use crate::types::QuotaSnapshot;
 
@@ -118,14 +116,18 @@ impl Pacing {
 
     /// Starts from what `old` has learnt and sent, unless this one has been used already. `old`
     /// keeps its own limits, since another layer may still have it.
-    pub(super) fn inherit(&self, old: &Self, now: Instant) {
+    pub(super) fn inherit(&self, old: &Self) {
         self.0
-            .adopt(|| Arc::new(old.keys().fork(self.0.config(), now)));
+            .adopt(|| Arc::new(old.keys().fork(self.0.config(), Instant::now())));
     }
 
     /// Makes the calls that wait ask again, since a reload may have given them other pacing.
     pub(super) fn wake_all(&self) {
         self.0.peek().inspect(|keys| keys.wake_all());
+    }
+
+    pub(super) fn longest_wait(&self) -> Duration {
+        self.0.config().max_wait
     }
 
     pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
@@ -145,10 +147,6 @@ impl Pacing {
         self.0.state()
     }
 }
-
-/// Names the queues of one partition of one pacing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PacingId(NonZeroU64);
 
 impl Default for Pacing {
     fn default() -> Self {

@@ -7,9 +7,8 @@
 use std::mem;
 use std::time::Duration;
 
-use super::reply::{Reply, Started};
 use crate::rt::{Instant, after};
-use crate::shared::Pause;
+use crate::shared::{Feedback, Pause};
 
 /// A round has at least this many attempts, and lasts at least this long.
 const ROUND: (u32, Duration) = (12, Duration::from_millis(250));
@@ -48,6 +47,18 @@ const TRIAL_ATTEMPTS: u32 = 48;
 const SLOWDOWN: [f64; 2] = [0.7, 0.25];
 /// It ends when the rate has grown for so long without a cut.
 const TRIAL_ENDS_AT: f64 = 3.0;
+
+/// An attempt that is in flight.
+#[derive(Clone, Copy)]
+pub(super) struct Started {
+    /// How many attempts of its key have started before it.
+    pub(super) number: u64,
+    /// How many were in flight then.
+    pub(super) ahead: u32,
+    pub(super) is_probe: bool,
+    /// Whether it comes from another gate, where calls wait that may follow it.
+    pub(super) had_queue: bool,
+}
 
 pub(super) struct Rate {
     pub(super) created: Instant,
@@ -197,7 +208,7 @@ impl Rate {
         false
     }
 
-    pub(super) fn refused(&mut self, sent: Started, reply: &Reply<'_>, max_wait: Duration) {
+    pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
         if !sent.is_probe {
@@ -232,7 +243,7 @@ impl Rate {
     /// Opens the gate after a good probe, when so many attempts have `started`.
     ///
     /// Returns whether it has opened with only a guess at the rate: the first may include a burst.
-    pub(super) fn accepted(&mut self, sent: Started, started: u64, reply: &Reply<'_>) -> bool {
+    pub(super) fn accepted(&mut self, sent: Started, started: u64, reply: &Feedback) -> bool {
         let is_free = sent.is_probe && self.least_wait(reply.ended).is_zero();
         let Some(closed) = self.closed.take_if(|_| is_free) else {
             return false;

@@ -7,63 +7,76 @@ use crate::types::Tier;
 /// The wait of a further endpoint holds the call everywhere.
 const MAX_ORIGINS: usize = 64;
 
+/// A call's own copy of each wait that applies to it, so that no reload or eviction makes it early.
+///
+/// Boxed, since most calls have none.
+#[derive(Clone, Default)]
+pub(crate) struct Waits(Option<Box<Known>>);
+
 /// The longest wait for each tier, and for each endpoint that has asked for one.
 #[derive(Clone, Default)]
-pub(crate) struct Waits {
+struct Known {
     tiers: [Option<Pause>; 2],
     origins: Vec<(Key, Pause)>,
     /// What the report gives if no other applies: the last one asked for, or the breaker's.
-    pub(crate) last: Option<Pause>,
+    last: Option<Pause>,
 }
 
 impl Waits {
-    pub(crate) const NONE: &Self = &Self {
-        tiers: [None; 2],
-        origins: Vec::new(),
-        last: None,
-    };
-
     pub(crate) fn is_empty(&self) -> bool {
-        self.tiers == [None; 2] && self.origins.is_empty()
+        self.0.is_none()
+    }
+
+    pub(crate) fn last(&self) -> Option<Pause> {
+        self.0.as_ref()?.last
+    }
+
+    pub(crate) fn set_last(&mut self, pause: Pause) {
+        self.0.get_or_insert_default().last = Some(pause);
     }
 
     /// The longest wait that still holds for a whole tier.
     pub(crate) fn longest(&self, now: Instant) -> Option<Pause> {
-        let longest = Pause::later(self.tiers[0], self.tiers[1], now);
-        longest.filter(|pause| pause.holds(now))
+        let [primary, fallback] = self.0.as_ref()?.tiers;
+        Pause::later(primary, fallback, now).filter(|pause| pause.holds(now))
     }
 
     /// The wait that still holds for this `origin` in this `tier`.
     pub(crate) fn of(&self, tier: Tier, origin: Key, now: Instant) -> Option<Pause> {
-        let own = self.origins.iter().find(|(key, _)| *key == origin);
-        let longest = Pause::later(self.tiers[tier as usize], own.map(|(_, pause)| *pause), now);
+        let Known { tiers, origins, .. } = &**self.0.as_ref()?;
+        let own = origins.iter().find(|(key, _)| *key == origin);
+        let longest = Pause::later(tiers[tier as usize], own.map(|(_, pause)| *pause), now);
         longest.filter(|pause| pause.holds(now))
     }
 
     /// Takes on the waits of another call of the same request, whose tiers may be other ones.
     pub(crate) fn merge(&mut self, other: &Self, now: Instant) {
         self.hold_all(other.longest(now), now);
-        for &(origin, pause) in &other.origins {
+        for &(origin, pause) in other.0.iter().flat_map(|it| &it.origins) {
             self.hold_origin(origin, pause, now);
         }
     }
 
     pub(crate) fn hold_all(&mut self, pause: Option<Pause>, now: Instant) {
-        self.tiers = self.tiers.map(|own| Pause::later(own, pause, now));
+        if let Some(pause) = pause {
+            self.hold_tier(Tier::Primary, pause, now);
+            self.hold_tier(Tier::Fallback, pause, now);
+        }
     }
 
     pub(crate) fn hold_tier(&mut self, tier: Tier, pause: Pause, now: Instant) {
-        let own = &mut self.tiers[tier as usize];
+        let own = &mut self.0.get_or_insert_default().tiers[tier as usize];
         *own = Pause::later(*own, Some(pause), now);
     }
 
     pub(crate) fn hold_origin(&mut self, origin: Key, pause: Pause, now: Instant) {
-        self.origins.retain(|(_, pause)| pause.holds(now));
-        let has_room = self.origins.len() < MAX_ORIGINS;
-        match self.origins.iter_mut().find(|(key, _)| *key == origin) {
+        let origins = &mut self.0.get_or_insert_default().origins;
+        origins.retain(|(_, pause)| pause.holds(now));
+        let has_room = origins.len() < MAX_ORIGINS;
+        match origins.iter_mut().find(|(key, _)| *key == origin) {
             Some((_, own)) if own.left(now) > pause.left(now) => {}
             Some((_, own)) => *own = pause,
-            None if has_room => self.origins.push((origin, pause)),
+            None if has_room => origins.push((origin, pause)),
             None => self.hold_all(Some(pause), now),
         }
     }

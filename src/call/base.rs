@@ -1,0 +1,136 @@
+//! What a call has from its start, and the steps of an attempt. Both sizes of a call take these.
+
+use std::task::{Context, Poll, ready};
+
+use super::attempt::RunningAttempt;
+use super::deadlines::Deadlines;
+use super::limits::CallLimits;
+use super::nested::Nesting;
+use super::nested::identity::Mark;
+use super::recorder::Recorder;
+use super::{Arrived, CallSpec, Classification, Classifier, Transport};
+use crate::body::UploadHandle;
+use crate::message::{Incoming, Outgoing};
+use crate::rt::Instant;
+use crate::types::Class;
+
+pub(crate) struct Base {
+    pub(crate) spec: CallSpec,
+    pub(super) limits: CallLimits,
+    pub(super) recorder: Recorder,
+    pub(super) nesting: Nesting,
+}
+
+impl Base {
+    #[inline(always)] // It would otherwise copy the spec once more.
+    pub(super) fn new(spec: CallSpec) -> Self {
+        Self {
+            limits: CallLimits::default(),
+            recorder: Recorder::new(&spec),
+            nesting: Nesting::default(),
+            spec,
+        }
+    }
+
+    /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
+    /// The server is told that so many were `previous`.
+    pub(super) fn start(
+        &mut self,
+        attempt: &mut RunningAttempt,
+        request: &mut impl Outgoing,
+        previous: u32,
+        deadlines: impl FnOnce(&CallSpec) -> Deadlines,
+    ) {
+        let spec = &self.spec;
+        if spec.identity.is_marked {
+            request.insert_extension(Mark);
+        }
+        if let Some(placement) = &attempt.placement {
+            spec.place(request, placement.clone());
+        }
+        if spec.protocol.writes_headers(&spec.rules) {
+            let limit = deadlines(spec).watch(attempt).limit(&spec.rules, attempt);
+            (spec.protocol).write_headers(request.headers_mut(), &spec.rules, previous, limit);
+        }
+        self.recorder.attempt_started(spec, attempt);
+    }
+
+    /// Waits for the end of an `attempt`. Its call has `spent` so many, that one included.
+    #[inline(always)] // As for `FirstAttempt::poll`.
+    pub(super) fn poll(
+        &mut self,
+        attempt: &mut RunningAttempt,
+        spent: u32,
+        io: &mut impl Transport,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        loop {
+            let inside = self.nesting.enter(&self.spec, attempt, spent);
+            let Arrived::Head(head) = ready!(io.poll_attempt(attempt.id, &self.spec, cx)) else {
+                return Poll::Ready(());
+            };
+            drop(inside);
+            self.head_arrived(attempt, head);
+        }
+    }
+
+    /// The wait in the head of a `response` holds from now on, whatever becomes of the body.
+    pub(super) fn head_arrived(&mut self, attempt: &mut RunningAttempt, response: &dyn Incoming) {
+        attempt.has_failing_head = self.spec.protocol.is_failing_head(response);
+        let head = Classifier::new(&self.spec, attempt).head(response);
+        (self.limits).record_wait(&self.spec, attempt, &head, Instant::now());
+    }
+
+    /// Classifies the result of an `attempt`. `is_in_doubt` is about the others of the call.
+    pub(super) fn classify(
+        &mut self,
+        attempt: &RunningAttempt,
+        io: &mut impl Transport,
+        is_in_doubt: bool,
+    ) -> Classification {
+        let upload = attempt.upload.as_ref().map(UploadHandle::hold);
+        let is_sound = upload
+            .iter()
+            .all(|it| it.failure.is_none() && !it.is_evicted);
+        let response = io
+            .response()
+            .filter(|_| is_sound && !self.nesting.has_inner());
+        if let Some(status) = response.and_then(|it| self.spec.plain_success(it)) {
+            return Classification {
+                status: Some(status),
+                ..Classification::new(Class::Success)
+            };
+        }
+        io.classify(Classifier {
+            spec: &self.spec,
+            attempt,
+            upload,
+            inner: self.nesting.end(attempt.id),
+            other_may_have_applied: is_in_doubt,
+        })
+    }
+
+    /// Tells the shared limits and the observers how an `attempt` has ended.
+    pub(super) fn end(
+        &mut self,
+        attempt: &mut RunningAttempt,
+        result: &mut Classification,
+        now: Instant,
+    ) {
+        self.limits.record(&self.spec, attempt, result, now);
+        self.recorder
+            .attempt_ended(&self.spec, attempt, result, now);
+        self.recorder.shared_state(&self.spec, &self.limits);
+    }
+
+    /// Leaves to the response, with which the call stops, what must last as long as its body.
+    pub(super) fn hand_over(&mut self, attempt: &mut RunningAttempt, io: &mut impl Transport) {
+        if let Some(stages) = &mut self.limits.stages {
+            stages.release(attempt.id, &mut |open| io.hold_response(open, &self.spec));
+        }
+        // A response may come before the upload has ended, as in a duplex stream.
+        if let Some(upload) = attempt.upload.take() {
+            upload.release();
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! One call's dealings with the state that calls share.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::attempt::RunningAttempt;
+use super::deadlines::Deadlines;
+use super::result::{Delivery, cause};
+use super::{CallSpec, Classification};
+use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge};
+use crate::rt::{Instant, after};
+use crate::shared::{
+    Admission, Caller, Candidate, Feedback, Forecast, OutageWait, Pause, StageState, Stages, Waits,
+};
+use crate::types::{Class, Outcome, Tier, TierPin};
+
+/// Says whether an attempt of one call may go, where and when, and learns how it ended.
+#[derive(Default)]
+pub(super) struct CallLimits {
+    pub(super) waits: Waits,
+    /// Absent unless a setter has installed them. Without them, only a server's wait holds the call.
+    pub(super) stages: Option<Box<dyn Stages>>,
+}
+
+impl CallLimits {
+    /// Gives a call that starts `now` its stages, if a setter has installed any.
+    pub(super) fn install(&mut self, spec: &CallSpec, now: Instant) {
+        let (rules, Some(new_stages)) = (&spec.rules, spec.rules.stages()) else {
+            return;
+        };
+        let deadlines = || Deadlines::new(rules, now);
+        let outage_wait = match rules.schedule().wait_for_ready {
+            Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
+            _ if rules.reconnects => {
+                let total = deadlines().call();
+                OutageWait::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
+            }
+            _ => OutageWait::Usual,
+        };
+        let timing = rules.is_paced().then(|| deadlines().timing());
+        self.stages = new_stages(&caller(spec, &mut self.waits, now), outage_wait, timing);
+
+        // A write that an earlier process may have sent stays in the primary tier.
+        let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
+        let was_sent =
+            rules.was_previously_sent || (rules.has_inherited_doubt() && is_tier_unknown());
+        if was_sent && spec.scope.is_balanced {
+            let pin = TierPin {
+                set: spec.scope.origin.into(),
+                tier: Tier::Primary,
+                endpoint: 0,
+            };
+            self.update(|state| state.pin = Some(pin));
+        }
+    }
+
+    /// Whether a limit may stop an attempt, even after the call has decided on it.
+    pub(super) fn may_reject(&self, spec: &CallSpec) -> bool {
+        self.stages.is_some() || spec.limits().pauses.is_some()
+    }
+
+    /// Whether an attempt may go now, and where.
+    pub(super) fn admit(
+        &mut self,
+        spec: &CallSpec,
+        candidate: Candidate<'_>,
+        now: Instant,
+    ) -> Admission {
+        self.follow_pauses(spec, now);
+        if let Some(stages) = &mut self.stages {
+            return stages.admit(candidate, &mut caller(spec, &mut self.waits, now));
+        }
+        match self.pause(spec, now) {
+            Some(_) => Admission::Paused,
+            None if candidate.is_ready => Admission::Go(None),
+            None => Admission::WhenReady,
+        }
+    }
+
+    /// Waits for the turn, after [`Admission::Queued`].
+    pub(super) fn poll_turn(&mut self, spec: &CallSpec, cx: &mut Context<'_>) -> Poll<()> {
+        let stages = self.stages.as_mut();
+        stages.map_or(Poll::Ready(()), |it| it.poll_turn(spec.limits(), cx))
+    }
+
+    /// Records the wait in `result`, unless one as long is already running since its head arrived.
+    pub(super) fn record_wait(
+        &mut self,
+        spec: &CallSpec,
+        attempt: &mut RunningAttempt,
+        result: &Classification,
+        now: Instant,
+    ) {
+        let pause = |length| Pause { since: now, length };
+        self.waits.hold_all(result.inner_wait.map(pause), now);
+        let Some(length) = result.wait_length().filter(|it| Some(*it) > attempt.wait) else {
+            return;
+        };
+        attempt.wait = Some(length);
+        let (pause, call) = (pause(length), &mut caller(spec, &mut self.waits, now));
+        call.waits.set_last(pause);
+        let tier = match &mut self.stages {
+            Some(stages) => stages.record_wait(attempt.id, pause, result.is_unavailable, call),
+            None => Some(Tier::Primary),
+        };
+        if let Some(tier) = tier {
+            self.waits.hold_tier(tier, pause, now);
+            if let Some(pauses) = &spec.limits().pauses {
+                pauses.announce(spec.scope.pause_key(tier), pause);
+            }
+        }
+    }
+
+    /// Tells the shared limits how an `attempt` has ended. Unless it has succeeded, it then holds nothing.
+    pub(super) fn record(
+        &mut self,
+        spec: &CallSpec,
+        attempt: &mut RunningAttempt,
+        result: &mut Classification,
+        now: Instant,
+    ) {
+        let (shared, scope, is_success) =
+            (spec.limits(), &spec.scope, result.class == Class::Success);
+        if result.wait.is_some() || result.inner_wait.is_some() {
+            self.record_wait(spec, attempt, result, now);
+        }
+        if let Some(stages) = &mut self.stages {
+            let feedback = Feedback {
+                is_transient: result.class == Class::Transient,
+                quotas: result.quotas.take(),
+                wait: result.wait_length(),
+                ..Feedback::new(cause::of(result), attempt.started, now)
+            };
+            let (trailers, call) = (
+                spec.head.extension(),
+                &mut caller(spec, &mut self.waits, now),
+            );
+            stages.record(attempt.id, &feedback, trailers.filter(|_| is_success), call);
+        }
+        if is_success {
+            shared.record_success(scope, now);
+        } else {
+            self.release(attempt.id);
+            if result.delivery == Delivery::NotSent {
+                shared.refund(scope, attempt.receipt);
+            }
+        }
+        // Only first attempts are measured, since a hedge that wins is by selection a quick one.
+        // Without the slow attempts that lose to their hedges, the percentile would drift down.
+        let is_measured = (is_success || result.is_cancelled) && attempt.number == 1;
+        if is_measured && matches!(spec.rules.schedule().hedge, Some(Hedge::AtPercentile(_))) {
+            shared.record_latency(scope, attempt.started, now);
+        }
+    }
+
+    /// Frees what the attempt of this `id` holds.
+    fn release(&mut self, id: u32) {
+        if let Some(stages) = &mut self.stages {
+            stages.release(id, &mut |_| ());
+        }
+    }
+
+    pub(super) fn forecast(&mut self, spec: &CallSpec, now: Instant) -> Forecast {
+        self.follow_pauses(spec, now);
+        match &mut self.stages {
+            Some(stages) => stages.forecast(&mut caller(spec, &mut self.waits, now)),
+            None => Forecast {
+                pause: self.pause(spec, now),
+                ..Forecast::default()
+            },
+        }
+    }
+
+    /// When the caller may come back, after a call that ends with this `outcome`.
+    pub(super) fn retry_after(
+        &mut self,
+        spec: &CallSpec,
+        outcome: Outcome,
+        now: Instant,
+    ) -> Option<Duration> {
+        if outcome == Outcome::Success && self.waits.is_empty() {
+            return None;
+        }
+        let (forecast, waits) = (self.forecast(spec, now), &self.waits);
+        // The report has a wait of zero too.
+        let last = waits
+            .last()
+            .filter(|it| it.length.is_zero() || it.holds(now));
+        let wait = match outcome {
+            // An outer layer may follow up with another request, which could go to any tier.
+            Outcome::Success => Pause::later(forecast.pause, waits.longest(now), now),
+            _ => forecast.pause.or(last),
+        };
+        let rejection = forecast
+            .rejection
+            .filter(|_| outcome == Outcome::CircuitOpen);
+        wait.map(|pause| pause.left(now)).max(rejection)
+    }
+
+    /// With pacing, the end of the call's `max_wait`.
+    pub(super) fn paced_until(&self) -> Option<Instant> {
+        self.read(|it| it.paced_until)
+    }
+
+    /// Gives up its place in any queue, and what the attempt of this `id` has been granted.
+    pub(super) fn withdraw(&mut self, id: u32) {
+        self.release(id);
+        self.stages.iter_mut().for_each(|it| it.leave_queue());
+    }
+
+    /// A part of the state of its stages, if it has any.
+    pub(super) fn read<T>(&self, part: impl FnOnce(&StageState) -> Option<T>) -> Option<T> {
+        part(self.stages.as_ref()?.state())
+    }
+
+    pub(super) fn update(&mut self, change: impl FnOnce(&mut StageState)) {
+        if let Some(stages) = &mut self.stages {
+            change(stages.state_mut());
+        }
+    }
+
+    /// The wait of a call without endpoints, which has one tier.
+    fn pause(&self, spec: &CallSpec, now: Instant) -> Option<Pause> {
+        self.waits.of(Tier::Primary, spec.scope.origin, now)
+    }
+
+    /// Catches up with the pauses that other calls have been asked for.
+    fn follow_pauses(&mut self, spec: &CallSpec, now: Instant) {
+        let (Some(pauses), scope) = (&spec.limits().pauses, &spec.scope) else {
+            return;
+        };
+        for &tier in &[Tier::Primary, Tier::Fallback][..1 + usize::from(scope.is_balanced)] {
+            if let Some(shared) = pauses.current(|| scope.pause_key(tier), now) {
+                self.waits.hold_tier(tier, shared, now);
+            }
+        }
+    }
+}
+
+fn caller<'a>(info: &'a CallSpec, waits: &'a mut Waits, now: Instant) -> Caller<'a> {
+    let limits = info.limits();
+    Caller {
+        limits,
+        info,
+        waits,
+        now,
+    }
+}

@@ -1,0 +1,50 @@
+//! Outlier detection, as in Envoy: a run of failures, or far more of them than the other endpoints have.
+
+use super::member::Member;
+use super::pool::Pool;
+use crate::rt::Instant;
+use crate::shared::health::routes::Routes;
+use crate::shared::{Ejection, Key, Verdict};
+
+/// The other endpoints need this many results together to be a measure for an outlier.
+const OUTLIER_PEER_RESULTS: u32 = 20;
+/// Where even the best of the others fails this often, a run of failures is chance.
+const COMMON_FAILURE_RATE: f64 = 0.25;
+
+/// Why the member at `index`, which has just failed this `route`, is to be ejected, if it is.
+pub(crate) fn reason_to_eject(
+    config: &Ejection,
+    pool: &Pool,
+    index: usize,
+    route: Key,
+    routes: &Routes,
+    now: Instant,
+) -> Option<&'static str> {
+    let (own, health) = (&pool[index], &pool[index].health);
+    let recent = health.recent;
+    let peers = || pool.peers(index).map(|it| it.health.recent);
+
+    let best = peers().map(|peer| peer.rate()).min_by(f64::total_cmp);
+    let is_chance =
+        health.last != Verdict::Down && recent.rate() < 1.0 && best > Some(COMMON_FAILURE_RATE);
+    let has_run = health.failures(route) >= config.failures && !is_chance;
+
+    let count: u32 = peers().map(|peer| peer.count).sum();
+    let usual = f64::from(peers().map(|peer| peer.failures()).sum::<u32>()) / f64::from(count);
+    let is_outlier = recent.failures() >= config.outlier_failures
+        && count >= OUTLIER_PEER_RESULTS
+        && recent.rate() > usual * config.outlier_factor + config.outlier_margin;
+
+    // The last endpoint that answers is kept for the routes that work.
+    let is_usable = |it: &Member| {
+        it.endpoint.key != own.endpoint.key && !it.is_silent(routes.patience(route), now)
+    };
+    let is_needed = || routes.any_works(now) && !pool.ready().any(is_usable);
+    let reason = match health.last {
+        _ if !has_run => "it fails far more often than the others",
+        Verdict::Down => "no connection can be made",
+        Verdict::Unavailable => "it is unavailable or does not answer",
+        _ => "it answers with errors",
+    };
+    (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
+}
