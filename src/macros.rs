@@ -41,3 +41,25 @@ macro_rules! display_as_str {
         }
     };
 }
+
+/// The two methods of a `Body` that passes on the frames of its field `body`.
+macro_rules! same_size_as_body {
+    () => {
+        fn is_end_stream(&self) -> bool {
+            self.body.is_end_stream()
+        }
+
+        fn size_hint(&self) -> SizeHint {
+            self.body.size_hint()
+        }
+    };
+}
+
+/// Methods of a trait that return a field through the type's own method of the same name.
+macro_rules! same_as_inherent {
+    ($(fn $name:ident(self: $receiver:ty) -> $value:ty;)+) => {$(
+        fn $name(self: $receiver) -> $value {
+            self.$name()
+        }
+    )+};
+}

@@ -121,10 +121,8 @@ where
     }
 
     fn call(&mut self, mut request: Request<SavedOrNot<B>>) -> Self::Future {
-        let (shared, plan) = (
-            self.service.clone(),
-            BufferPlan::new(self.buffer, &request.head()),
-        );
+        let shared = self.service.clone();
+        let plan = BufferPlan::new(self.buffer, &request.head());
         let request = request.map(|body| match body {
             SavedOrNot::Saved(bytes) => bytes.into(),
             SavedOrNot::Not(body) => body,

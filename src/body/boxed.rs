@@ -11,6 +11,9 @@ use tower::BoxError;
 
 pub(crate) type DynBody = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
+/// What a poll of a body gives.
+pub(crate) type Polled<Data = Bytes, E = BoxError> = Poll<Option<Result<Frame<Data>, E>>>;
+
 pub(crate) fn box_body(body: impl Body<Error: Into<BoxError>> + Send + 'static) -> DynBody {
     Box::pin(AsBytes { body })
 }
@@ -27,10 +30,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for AsBytes<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         // For `Bytes`, `copy_to_bytes` only hands the buffer over.
         let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
         let frame = self.project().body.poll_frame(cx);
@@ -39,17 +39,11 @@ impl<B: Body<Error: Into<BoxError>>> Body for AsBytes<B> {
             .map_err(Into::into)
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+    same_size_as_body!();
 }
 
 /// Takes a frame that was just yielded off a body's size hint.
-pub(crate) fn consume<E>(hint: &mut SizeHint, polled: &Poll<Option<Result<Frame<Bytes>, E>>>) {
+pub(crate) fn consume<E>(hint: &mut SizeHint, polled: &Polled<Bytes, E>) {
     if let Poll::Ready(Some(Ok(frame))) = polled {
         let read = frame.data_ref().map_or(0, Bytes::len) as u64;
         hint.set_lower(hint.lower().saturating_sub(read));

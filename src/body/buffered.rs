@@ -12,6 +12,7 @@ use http_body_util::Empty;
 use tower::BoxError;
 
 use super::{DynBody, box_body, consume, cut_short};
+use crate::body::Polled;
 use crate::classify::Stream;
 use crate::sync::lock;
 
@@ -168,11 +169,8 @@ impl BufferFiller {
 
     /// Takes the error of a broken body, whose response must then be dropped.
     pub(crate) fn take_error(&self) -> BoxError {
-        lock(&self.buffer)
-            .next
-            .take()
-            .and_then(Result::err)
-            .unwrap_or_else(cut_short)
+        let next = lock(&self.buffer).next.take();
+        next.and_then(Result::err).unwrap_or_else(cut_short)
     }
 }
 
@@ -201,11 +199,8 @@ impl Buffer {
             .and_then(|upper| usize::try_from(upper).ok());
         let most = stated.unwrap_or(limit).min(limit);
         let wanted = self.data.capacity().saturating_mul(2).min(most).max(needed);
-        needed <= self.data.capacity()
-            || self
-                .data
-                .try_reserve_exact(wanted - self.data.len())
-                .is_ok()
+        let more = wanted - self.data.len();
+        needed <= self.data.capacity() || self.data.try_reserve_exact(more).is_ok()
     }
 
     fn end(&mut self, last: Option<Result<Frame<Bytes>, BoxError>>) {
@@ -213,11 +208,7 @@ impl Buffer {
         let is_short =
             (self.data.len() as u64) < self.hint.lower() && !matches!(last, Some(Err(_)));
         self.source = None;
-        self.freeze(if is_short {
-            Some(Err(cut_short()))
-        } else {
-            last
-        });
+        self.freeze(is_short.then(|| Err(cut_short())).or(last));
     }
 
     fn freeze(&mut self, next: Option<Result<Frame<Bytes>, BoxError>>) {
@@ -231,10 +222,7 @@ impl Body for BufferedBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let mut buffer = lock(&self.0);
         if !buffer.is_filled {
             buffer.freeze(None);
@@ -258,13 +246,9 @@ impl Body for BufferedBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        let Buffer {
-            frozen,
-            next,
-            source,
-            ..
-        } = &*lock(&self.0);
-        frozen.is_empty() && next.is_none() && source.as_ref().is_none_or(Body::is_end_stream)
+        let buffer = lock(&self.0);
+        let is_drained = buffer.frozen.is_empty() && buffer.next.is_none();
+        is_drained && buffer.source.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -6,7 +6,7 @@ mod open;
 mod request;
 mod stall;
 
-pub(crate) use self::boxed::{DynBody, box_body, consume, cut_short};
+pub(crate) use self::boxed::{DynBody, Polled, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
 pub(crate) use self::buffered::{BufferFiller, Extent, Filled, OuterBuffer};
 pub(crate) use self::open::OpenBody;

@@ -3,9 +3,10 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body, SizeHint};
 use pin_project_lite::pin_project;
 
+use crate::body::Polled;
 use crate::shared::OpenResponse;
 
 pin_project! {
@@ -27,10 +28,7 @@ impl<B: Body> Body for OpenBody<B> {
     type Data = B::Data;
     type Error = B::Error;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<B::Data, B::Error> {
         let mut this = self.project();
         let polled = this.body.as_mut().poll_frame(cx);
         if let Some(open) = this.open {
@@ -43,11 +41,5 @@ impl<B: Body> Body for OpenBody<B> {
         Poll::Ready(polled)
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+    same_size_as_body!();
 }

@@ -9,6 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
+use crate::body::Polled;
 use crate::rt::{Instant, Timer, after};
 use crate::types::timed_out;
 
@@ -38,10 +39,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for StallTimeout<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.project();
         let Poll::Ready(polled) = this.body.poll_frame(cx).map_err(Into::into) else {
             let from_now = || Some(after(Instant::now(), (*this.timeout)?));
@@ -56,11 +54,5 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for StallTimeout<B> {
         Poll::Ready(polled)
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+    same_size_as_body!();
 }

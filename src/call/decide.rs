@@ -111,11 +111,7 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
 ///
 /// Once the queue holds it, or it `has_tried_enough`, the queue sets its pace in place of the budget.
 pub(super) fn wait_for_ready(now: &mut Situation, has_tried_enough: bool) {
-    now.backoff = now.backoff.min(if now.is_held {
-        Duration::ZERO
-    } else {
-        RECONNECT[1]
-    });
+    now.backoff = now.backoff.min(RECONNECT[1] * u32::from(!now.is_held));
     now.is_free |= now.is_held || has_tried_enough;
     now.may_queue = true;
 }

@@ -179,16 +179,11 @@ impl Recorder {
         }
     }
 
-    fn notify(&mut self, spec: &CallSpec, event: Event<'_>) {
+    fn notify<'a>(&'a mut self, spec: &CallSpec, mut event: Event<'a>) {
         let Some(observed) = self.observed.as_deref_mut() else {
             return;
         };
-        let (call_id, key) = (observed.id.0, observed.key.as_ref());
-        let event = Event {
-            call_id,
-            key,
-            ..event
-        };
+        (event.call_id, event.key) = (observed.id.0, observed.key.as_ref());
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = &mut observed.metrics {
             metrics.record(&event, spec.limits());

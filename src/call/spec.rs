@@ -127,7 +127,7 @@ impl CallSpec {
         Self {
             rules: Rules::for_operation(policy),
             head: SavedHead::default(),
-            protocol: Protocol::Http,
+            protocol: Protocol::default(),
             scope: policy.limits().scope_without_origin(),
             shown_path: OnceLock::new(),
             identity: Identity::default(),

@@ -27,8 +27,6 @@ pub(crate) struct TrailersWatch {
     span: TrailingSpan,
     framing: Framing,
     deadline: Option<Instant>,
-    #[cfg(feature = "tonic-0_14")]
-    is_from_tonic: bool,
 }
 
 impl TrailersWatch {
@@ -44,8 +42,6 @@ impl TrailersWatch {
             verdict: TrailingVerdict::default(),
             framing,
             deadline,
-            #[cfg(feature = "tonic-0_14")]
-            is_from_tonic: super::protocol::tonic::is_caller(head),
         })
     }
 
@@ -107,7 +103,7 @@ impl TrailersWatch {
         self.report(code::DEADLINE_EXCEEDED);
         // In the middle of a message, tonic ignores trailers and reports a broken stream.
         #[cfg(feature = "tonic-0_14")]
-        if self.is_from_tonic {
+        if self.spec.protocol.is_from_tonic() {
             return Err(tonic::Status::deadline_exceeded(EXPIRED).into());
         }
         match self.framing {

@@ -143,24 +143,15 @@ impl ObjectVersion {
 
 /// Whether a request's `Accept-Encoding` allows no content coding.
 pub(crate) fn wants_identity(headers: &HeaderMap) -> bool {
-    let is_refused = |weight: &str| {
-        weight
-            .trim()
-            .strip_prefix("q=")
-            .and_then(|q| q.parse().ok())
-            == Some(0.0)
-    };
+    let is_refused =
+        |weight: &str| weight.trim().strip_prefix("q=").map(str::parse) == Some(Ok(0.0));
     let allows_no_coding = |entry: &str| {
         let (name, weight) = entry.split_once(';').unwrap_or((entry, ""));
         name.trim().eq_ignore_ascii_case("identity") || is_refused(weight)
     };
     let mut values = headers.get_all(ACCEPT_ENCODING).iter();
-    headers.contains_key(ACCEPT_ENCODING)
-        && values.all(|value| {
-            value
-                .to_str()
-                .is_ok_and(|list| list.split(',').all(allows_no_coding))
-        })
+    let allows_none = |list: &str| list.split(',').all(allows_no_coding);
+    headers.contains_key(ACCEPT_ENCODING) && values.all(|it| it.to_str().is_ok_and(allows_none))
 }
 
 /// `Content-Length`, which may be repeated if the values agree.
@@ -189,11 +180,7 @@ fn content_range(headers: &HeaderMap) -> Option<(Range<u64>, Option<u64>)> {
     let (range, total) = rest.split_once('/')?;
     let (first, last) = range.split_once('-')?;
     let range = number(first)?..number(last)?.checked_add(1)?;
-    let total = if total == "*" {
-        None
-    } else {
-        Some(number(total)?)
-    };
+    let total = number(total).map(Some).or((total == "*").then_some(None))?;
     let is_valid = unit.eq_ignore_ascii_case("bytes")
         && !range.is_empty()
         && total.is_none_or(|total| range.end <= total)
@@ -214,12 +201,8 @@ fn validator(headers: &HeaderMap) -> Option<(HeaderName, HeaderValue)> {
     }
     let time = |name| httpdate::parse_http_date(only(headers, &name)?.to_str().ok()?).ok();
     let age = time(DATE)?.duration_since(time(LAST_MODIFIED)?).ok()?;
-    Some((
-        LAST_MODIFIED,
-        only(headers, &LAST_MODIFIED)
-            .filter(|_| age >= MIN_AGE)?
-            .clone(),
-    ))
+    let date = only(headers, &LAST_MODIFIED).filter(|_| age >= MIN_AGE)?;
+    Some((LAST_MODIFIED, date.clone()))
 }
 
 fn encoding(headers: &HeaderMap) -> Vec<Vec<u8>> {

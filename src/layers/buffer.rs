@@ -216,15 +216,12 @@ impl BufferPlan {
         }
         let is_watch = is_watch(self.asks_for_stream, status, headers);
         let is_whole = match self.layer.predicate {
-            Some(predicate) => predicate(&AttemptResult {
-                number: self.number,
-                method: Some(&self.method),
-                path: &self.path,
-                grpc_code: None,
-                head: Some((status, headers)),
-                body: None,
-                error: None,
-            }),
+            Some(predicate) => {
+                let mut result =
+                    AttemptResult::of_request(self.number, Some(&self.method), &self.path);
+                result.head = Some((status, headers));
+                predicate(&result)
+            }
             None if self.layer.waits_for_first_frame => is_failure(status),
             None => stream.is_none() && !is_watch,
         };

@@ -69,12 +69,11 @@ impl Policy {
                 ended: None,
             };
             let outcome = ready!(call.poll(&mut transport, timer.as_mut(), cx));
-            Poll::Ready(
-                match call.finish(outcome, transport.ended.and_then(Result::ok)) {
-                    (Ok(value), report) => Ok((value, report)),
-                    (Err(failure), report) => Err(failure.into_error(report)),
-                },
-            )
+            let value = transport.ended.and_then(Result::ok);
+            Poll::Ready(match call.finish(outcome, value) {
+                (Ok(value), report) => Ok((value, report)),
+                (Err(failure), report) => Err(failure.into_error(report)),
+            })
         })
         .await
     }

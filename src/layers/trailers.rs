@@ -9,6 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
+use crate::body::Polled;
 use crate::call::TrailersWatch;
 use crate::message::Outgoing;
 use crate::policy::Policy;
@@ -177,10 +178,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
     type Data = B::Data;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<B::Data> {
         let mut this = self.project();
         let Some(body) = this.body.as_mut().as_pin_mut() else {
             return Poll::Ready(None);
@@ -201,11 +199,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for TrailersBody<B> {
         if let Some(in_flight) = in_flight {
             in_flight.record_read(polled.is_pending().then_some(cx.waker()));
         }
-        let is_late = || {
-            watch
-                .deadline()
-                .is_some_and(|deadline| deadline <= Instant::now())
-        };
+        let is_late = || watch.deadline().is_some_and(|end| end <= Instant::now());
         let has_expired = match &polled {
             Poll::Pending => timer.as_mut().poll_until(watch.deadline(), cx).is_ready(),
             // A status that has arrived is the truth, even if the caller reads it late.

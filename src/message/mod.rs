@@ -197,24 +197,12 @@ impl<B> Outgoing for http::Request<B> {
 }
 
 impl<B> Incoming for http::Response<B> {
-    fn status(&self) -> StatusCode {
-        self.status()
-    }
-
-    fn headers(&self) -> &HeaderMap {
-        self.headers()
-    }
-
-    fn headers_mut(&mut self) -> &mut HeaderMap {
-        self.headers_mut()
-    }
-
-    fn extensions(&self) -> &Extensions {
-        self.extensions()
-    }
-
-    fn extensions_mut(&mut self) -> &mut Extensions {
-        self.extensions_mut()
+    same_as_inherent! {
+        fn status(self: &Self) -> StatusCode;
+        fn headers(self: &Self) -> &HeaderMap;
+        fn headers_mut(self: &mut Self) -> &mut HeaderMap;
+        fn extensions(self: &Self) -> &Extensions;
+        fn extensions_mut(self: &mut Self) -> &mut Extensions;
     }
 
     fn final_uri(&self) -> Option<UriText<'_>> {

@@ -45,13 +45,8 @@ pub enum Jitter {
 impl Backoff {
     /// `base` before the first retry, doubling up to `cap`, with [`Jitter::UpperHalf`].
     pub fn exponential(base: Duration, cap: Duration) -> Self {
-        let steps = Steps::Exponential {
-            base,
-            cap,
-            factor: 2.0,
-        };
         Self {
-            steps,
+            steps: Steps::Exponential([base, cap], 2.0),
             jitter: Jitter::UpperHalf,
         }
     }
@@ -76,10 +71,7 @@ impl Backoff {
     ///
     /// A negative factor or NaN counts as 1.
     pub fn factor(mut self, factor: f64) -> Self {
-        if let Steps::Exponential {
-            factor: current, ..
-        } = &mut self.steps
-        {
+        if let Steps::Exponential(_, current) = &mut self.steps {
             *current = if factor >= 0.0 { factor } else { 1.0 };
         }
         self
@@ -99,15 +91,9 @@ impl Backoff {
         cap: Option<Duration>,
         factor: Option<f64>,
     ) -> Self {
-        let Steps::Exponential {
-            base: old_base,
-            cap: old_cap,
-            factor: old_factor,
-        } = self.steps
-        else {
-            return Self::default()
-                .jitter(self.jitter)
-                .with_steps(base, cap, factor);
+        let Steps::Exponential([old_base, old_cap], old_factor) = self.steps else {
+            let default = Self::default().jitter(self.jitter);
+            return default.with_steps(base, cap, factor);
         };
         let base = base.unwrap_or(old_base);
         Self::exponential(base, cap.unwrap_or(old_cap.max(base)))
@@ -125,7 +111,7 @@ impl Backoff {
     /// The same, given a uniform `draw` between 0 and 1.
     pub(crate) fn delay_with(&self, retry: u32, draw: f64) -> Duration {
         let step = match &self.steps {
-            Steps::Exponential { base, cap, factor } => {
+            Steps::Exponential([base, cap], factor) => {
                 scale(*base, factor.powf(f64::from(retry.saturating_sub(1)))).min(*cap)
             }
             Steps::Constant(delay) => *delay,
@@ -153,11 +139,8 @@ impl Default for Backoff {
 
 #[derive(Clone, Debug)]
 enum Steps {
-    Exponential {
-        base: Duration,
-        cap: Duration,
-        factor: f64,
-    },
+    /// The first and the longest step, and the factor.
+    Exponential([Duration; 2], f64),
     Constant(Duration),
     Custom(Hook<dyn Fn(u32) -> Duration + Send + Sync>),
 }

@@ -259,15 +259,8 @@ impl Policy {
         matches: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
         overrides: Overrides,
     ) -> Self {
-        let matches = Hook(Arc::new(matches) as _);
-        self.with(|settings| {
-            settings.routes.push(RouteRule {
-                matches,
-                overrides,
-                is_from_config: false,
-                schedule: Default::default(),
-            })
-        })
+        let route = RouteRule::new(Arc::new(matches), overrides, false);
+        self.with(|settings| settings.routes.push(route))
     }
 }
 
@@ -292,11 +285,8 @@ impl Policy {
     /// let policy = Policy::new().retry_unsent(true).wait_for_ready(Duration::from_secs(30));
     /// ```
     pub fn wait_for_ready(self, longest: impl Into<Option<Duration>>) -> Self {
-        self.with(|settings| {
-            Overrides::new()
-                .wait_for_ready(longest)
-                .apply(&mut settings.schedule)
-        })
+        let overrides = Overrides::new().wait_for_ready(longest);
+        self.with(|settings| overrides.apply(&mut settings.schedule))
     }
 
     /// Spreads the attempts over these replicas, and moves retries to another one.
@@ -439,7 +429,7 @@ impl Policy {
     /// A larger body is still sent whole, but not retried. With zero, a stream is retried only
     /// while unread. Bookkeeping beyond the first 8 KiB counts toward the limit.
     pub fn replay_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.replay_limit = bytes)
+        self.with(|settings| settings.schedule.replay_limit = bytes)
     }
 
     /// Limits the memory that records all streamed request bodies of one layer. Default 64 MiB.
@@ -659,7 +649,9 @@ impl Policy {
         let settings = Arc::make_mut(&mut self.0);
         change(settings);
         for route in &mut settings.routes {
-            route.schedule = Default::default();
+            let schedule = Arc::make_mut(&mut route.schedule.0);
+            schedule.clone_from(&settings.schedule);
+            route.overrides.apply(schedule);
         }
         self
     }

@@ -127,16 +127,14 @@ impl Rules {
     fn apply_route(&mut self, index: usize) {
         let route = &self.settings.routes[index];
         match &mut self.schedule {
-            None => self.schedule = Some(route.schedule(&self.settings.schedule)),
+            None => self.schedule = Some(route.schedule.0.clone()),
             Some(own) => route.overrides.apply(Arc::make_mut(own)),
         }
     }
 
     fn apply_extensions(&mut self, head: &RequestHead<'_>) {
-        self.deadline = earlier(
-            self.deadline,
-            head.extension().copied().map(Deadline::instant),
-        );
+        let deadline = head.extension().copied().map(Deadline::instant);
+        self.deadline = earlier(self.deadline, deadline);
         self.fails_on_redirect |= head.extension::<NoRedirects>().is_some();
         self.is_body_followed = head.extension::<FollowsBody>().is_some();
         self.resend = head.extension().cloned().map(Box::new);
@@ -190,16 +188,12 @@ impl Rules {
     /// For a download, whose requests an inner retry layer times, hedges and holds.
     pub(crate) fn leave_attempts_to_inner_layer(&mut self) {
         let total = self.total_timeout();
-        let Schedule {
-            timeouts,
-            hedge,
-            wait_for_ready,
-            ..
-        } = self.schedule_mut();
+        let schedule = self.schedule_mut();
         if let Some(Timeout::Idle(span)) = total {
-            timeouts.default_total = span;
+            schedule.timeouts.default_total = span;
         }
-        (timeouts.attempt, *hedge, *wait_for_ready) = (TimeoutSetting::Set(None), None, None);
+        schedule.timeouts.attempt = TimeoutSetting::Set(None);
+        (schedule.hedge, schedule.wait_for_ready) = (None, None);
     }
 
     /// The caller's own deadline.
@@ -271,11 +265,8 @@ impl Rules {
     }
 
     pub(crate) fn grpc_method_kind(&self, path: &str) -> MethodKind {
-        self.settings
-            .grpc_methods
-            .as_ref()
-            .map(|methods| methods.for_path(path))
-            .unwrap_or_default()
+        let methods = self.settings.grpc_methods.as_ref();
+        methods.map(|it| it.for_path(path)).unwrap_or_default()
     }
 
     pub(crate) fn grpc_method(&self, path: &str) -> Option<Arc<MethodConfig>> {
@@ -334,12 +325,8 @@ impl Rules {
 
     /// The memory in which the request's body may be recorded.
     pub(crate) fn replay_memory(&self) -> MemoryLease {
-        let limit = if self.replay == Replay::Always {
-            self.settings.replay_limit
-        } else {
-            0
-        };
-        MemoryLease::new(self.limits().memory.clone(), limit)
+        let limit = (self.replay == Replay::Always).then_some(self.schedule().replay_limit);
+        MemoryLease::new(self.limits().memory.clone(), limit.unwrap_or(0))
     }
 
     /// Whether any setting might take a 2xx for a failure.
@@ -376,11 +363,7 @@ impl Rules {
 
     /// What the user's classifiers say. The one added last is asked first, and a preset's rules last.
     pub(crate) fn classify(&self, result: &AttemptResult<'_>) -> Option<Class> {
-        let by_api = || {
-            result
-                .head
-                .and_then(|(status, headers)| (self.api().classify)(result, status, headers))
-        };
+        let by_api = || (self.api().classify)(result, result.status()?, result.headers()?);
         let mut classifiers = self.settings.classifiers.iter().rev();
         classifiers.find_map(|it| it(result)).or_else(by_api)
     }

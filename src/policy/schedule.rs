@@ -22,6 +22,7 @@ pub(crate) struct Schedule {
     /// With none, a read that seems to hang still gets one copy.
     pub(crate) hedge: Option<Hedge>,
     pub(crate) wait_for_ready: Option<Duration>,
+    pub(crate) replay_limit: usize,
     /// By the setters of the endpoints, the breaker, the pacing and `wait_for_ready`.
     pub(crate) stages: Installed,
 }
@@ -38,6 +39,7 @@ impl Default for Schedule {
             has_default_max_retry_after: true,
             hedge: None,
             wait_for_ready: None,
+            replay_limit: 1 << 20,
             stages: Installed::default(),
         }
     }

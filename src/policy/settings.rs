@@ -1,7 +1,6 @@
 //! What a [`Policy`](crate::Policy) holds.
 
-use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::{HeaderName, StatusCode};
@@ -19,7 +18,7 @@ type WaitParser = dyn Fn(&AttemptResult<'_>) -> Option<Duration> + Send + Sync;
 type Matcher = dyn Fn(&RequestHead<'_>) -> bool + Send + Sync;
 pub(super) type Observer = dyn Fn(&Event<'_>) + Send + Sync;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Settings {
     pub(super) schedule: Schedule,
     pub(super) routes: Vec<RouteRule>,
@@ -34,7 +33,6 @@ pub(super) struct Settings {
     pub(super) grpc_methods: Option<Arc<GrpcMethods>>,
     pub(super) mark_exhausted: bool,
     pub(super) idempotency: IdempotencyRules,
-    pub(super) replay_limit: usize,
     pub(super) classifiers: Vec<Hook<Classifier>>,
     pub(super) wait_parsers: Vec<Hook<WaitParser>>,
     pub(super) observers: Vec<Hook<Observer>>,
@@ -63,33 +61,17 @@ pub(super) struct RouteRule {
     #[cfg_attr(not(feature = "serde"), expect(dead_code))]
     pub(super) is_from_config: bool,
     /// The policy's schedule with these overrides, which spares each call an allocation.
-    pub(super) schedule: Cached<Arc<Schedule>>,
+    pub(super) schedule: Hook<Schedule>,
 }
 
 impl RouteRule {
-    pub(super) fn schedule(&self, of_policy: &Schedule) -> Arc<Schedule> {
-        let apply = || {
-            let mut schedule = of_policy.clone();
-            self.overrides.apply(&mut schedule);
-            Arc::new(schedule)
-        };
-        self.schedule.0.get_or_init(apply).clone()
-    }
-}
-
-/// A value that follows from the settings, so `Debug` leaves it out.
-#[derive(Clone)]
-pub(super) struct Cached<T>(OnceLock<T>);
-
-impl<T> Default for Cached<T> {
-    fn default() -> Self {
-        Self(OnceLock::new())
-    }
-}
-
-impl<T> fmt::Debug for Cached<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
+    pub(super) fn new(matches: Arc<Matcher>, overrides: Overrides, is_from_config: bool) -> Self {
+        Self {
+            matches: Hook(matches),
+            overrides,
+            is_from_config,
+            schedule: Hook(Arc::default()),
+        }
     }
 }
 
@@ -150,33 +132,5 @@ impl Settings {
             Arc::make_mut(&mut layer).limits.throttle = self.limits.throttle.clone();
         }
         layer
-    }
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            schedule: Schedule::default(),
-            retry_unsent: false,
-            own_client: None,
-            mark_exhausted: false,
-            not_applied_statuses: Vec::new(),
-            transient_statuses: Vec::new(),
-            api: &Api::ANY,
-            unwrappers: Vec::new(),
-            grpc_methods: None,
-            idempotency: IdempotencyRules::default(),
-            replay_limit: 1 << 20,
-            classifiers: Vec::new(),
-            wait_parsers: Vec::new(),
-            observers: Vec::new(),
-            telemetry: Telemetry::default(),
-            routes: Vec::new(),
-            deadline_header: None,
-            ready_in_call: false,
-            seeded: None,
-            grpc: None,
-            limits: Limits::default(),
-        }
     }
 }

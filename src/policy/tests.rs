@@ -18,7 +18,10 @@ fn the_defaults_are_as_documented() {
         (4, secs(30))
     );
     assert_eq!(
-        (settings.replay_limit, settings.limits.memory.limit()),
+        (
+            settings.schedule.replay_limit,
+            settings.limits.memory.limit()
+        ),
         (1_048_576, 67_108_864)
     );
     assert!(!settings.retry_unsent && settings.schedule.hedge.is_none());
@@ -67,7 +70,7 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
     );
     assert_eq!(
         (
-            settings.replay_limit,
+            settings.schedule.replay_limit,
             limits.memory.limit(),
             settings.wait_parsers.len()
         ),

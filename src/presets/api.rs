@@ -92,6 +92,12 @@ impl Api {
     };
 }
 
+impl Default for &Api {
+    fn default() -> Self {
+        &Api::ANY
+    }
+}
+
 impl fmt::Debug for Api {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)

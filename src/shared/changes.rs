@@ -83,11 +83,7 @@ impl Reporter {
 }
 
 fn log(change: &StateChange) {
-    let (origin, part, reason) = (
-        change.origin.as_str(),
-        change.part.as_deref(),
-        change.reason,
-    );
+    let (origin, part, reason) = (&*change.origin, change.part.as_deref(), change.reason);
     macro_rules! log {
         ($level:ident, $message:literal) => {
             tracing::$level!(target: "tower_safe_retry", origin, part, reason, $message)

@@ -117,10 +117,8 @@ struct TimerWaker<R>(Weak<Gate<R>>);
 
 impl<R: QueuePolicy> Gate<R> {
     pub(super) fn new(policy: R) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State {
-            policy,
-            queue: Queue::default(),
-        })))
+        let queue = Queue::default();
+        Arc::new(Self(Mutex::new(State { policy, queue })))
     }
 
     /// Whether anything but its owner has it: a call's waiter, or a running attempt.
@@ -134,10 +132,8 @@ impl<R: QueuePolicy> Gate<R> {
         let state = &mut *guard;
         let value = change(&mut state.policy, &mut state.queue);
         // Most calls meet an empty queue, and the benchmark of pacing shows the cost of searching it.
-        if state.queue.places == 0
-            && state.queue.to_wake.is_empty()
-            && !state.queue.timer.has_runtime()
-        {
+        let queue = &state.queue;
+        if queue.places == 0 && queue.to_wake.is_empty() && !queue.timer.has_runtime() {
             return value;
         }
         state.advance(self);

@@ -98,20 +98,15 @@ impl CallMetrics {
         let tightest = |limit: fn(&QuotaSnapshot) -> Option<f64>| {
             quotas.iter().filter_map(limit).reduce(f64::min)
         };
-        for (name, limit) in [
-            ("safe_retry_pacing_rate", tightest(|it| it.rate)),
-            (
-                "safe_retry_pacing_in_flight_limit",
-                tightest(|it| Some(it.max_in_flight? as f64)),
-            ),
-            (
-                "safe_retry_pacing_remaining",
-                tightest(|it| Some(it.remaining? as f64)),
-            ),
-        ] {
-            gauge!(name, "client" => self.metrics.client(), "origin" => origin.clone())
-                .set(limit.unwrap_or(f64::INFINITY));
-        }
+        let set = |name: &'static str, limit: Option<f64>| {
+            let gauge = gauge!(name, "client" => self.metrics.client(), "origin" => origin.clone());
+            gauge.set(limit.unwrap_or(f64::INFINITY));
+        };
+        set("safe_retry_pacing_rate", tightest(|it| it.rate));
+        let in_flight = tightest(|it| Some(it.max_in_flight? as f64));
+        set("safe_retry_pacing_in_flight_limit", in_flight);
+        let remaining = tightest(|it| Some(it.remaining? as f64));
+        set("safe_retry_pacing_remaining", remaining);
     }
 
     /// Sets the gauge of each endpoint. A gauge cannot be removed, so one that has left gets no value.
@@ -130,11 +125,8 @@ impl CallMetrics {
         let endpoints = limits.endpoint_snapshots(now);
         let listed: HashSet<_> = endpoints.iter().map(|it| it.origin.as_str()).collect();
         // A label is free again only after a while, so a list that changes wildly adds few series.
-        let Labels {
-            endpoints: known,
-            left,
-            ..
-        } = &mut *labels;
+        let labels = &mut *labels;
+        let (known, left) = (&mut labels.endpoints, &mut labels.left);
         left.retain(|endpoint, _| !listed.contains(&**endpoint));
         for endpoint in known.iter().filter(|it| !listed.contains(&***it)) {
             left.entry(endpoint.clone()).or_insert(now);
@@ -200,12 +192,11 @@ impl CallMetrics {
 
     /// All endpoints of a set share one budget and one pace.
     fn origin_label(&self, authority: &str) -> Option<Arc<str>> {
-        let origin = if self.scope.is_balanced {
-            "endpoints"
-        } else {
-            authority
-        };
-        label(&mut lock(&self.metrics.labels).origins, origin)
+        let set = self.scope.is_balanced.then_some("endpoints");
+        label(
+            &mut lock(&self.metrics.labels).origins,
+            set.unwrap_or(authority),
+        )
     }
 }
 

@@ -1,7 +1,6 @@
 //! Warnings about a client that is set up in a way that cannot do what its author meant.
 
-use std::fmt;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Mistake {
@@ -11,8 +10,8 @@ pub(crate) enum Mistake {
 }
 
 /// Which warnings a policy and its clones have given.
-#[derive(Clone)]
-pub(crate) struct Warnings(Arc<[Once; 2]>);
+#[derive(Clone, Default)]
+pub(crate) struct Warnings(Arc<[OnceLock<()>; 2]>);
 
 impl Warnings {
     pub(crate) fn log_once(&self, mistake: Mistake) {
@@ -33,18 +32,8 @@ impl Warnings {
                  set `key_headers` if the server honours one",
             ),
         };
-        once.call_once_force(|_| tracing::warn!(target: "tower_safe_retry", "{text}"));
+        once.get_or_init(|| tracing::warn!(target: "tower_safe_retry", "{text}"));
     }
 }
 
-impl Default for Warnings {
-    fn default() -> Self {
-        Self(Arc::new([Once::new(), Once::new()]))
-    }
-}
-
-impl fmt::Debug for Warnings {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
-}
+opaque_debug!(Warnings);

@@ -126,11 +126,8 @@ impl fmt::Display for Error {
             write!(f, " with {count} bytes of the response body")?;
         }
         write!(f, ": {}", self.0.remark.unwrap_or(explain(report.outcome)))?;
-        f.write_str(if report.may_have_applied() {
-            "; the request may have been applied"
-        } else {
-            "; the request was not applied"
-        })
+        let verb = ["was not", "may have been"][usize::from(report.may_have_applied())];
+        write!(f, "; the request {verb} applied")
     }
 }
 

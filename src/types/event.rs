@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 
+use super::origin::default_port;
 use super::{AttemptRecord, Origin, Report, StateChange, UriText};
 
 /// How many bytes of the authority and the path are shown.
@@ -79,7 +80,7 @@ impl<'a> Event<'a> {
             .rsplit_once(':')
             .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))));
         let (host, port) = split.unwrap_or((authority, None));
-        let default_port = |scheme| if scheme == "https" { 443 } else { 80 };
+
         (host, port.or(self.scheme().map(default_port)))
     }
 

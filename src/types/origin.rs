@@ -85,11 +85,7 @@ impl Origin {
     }
 
     fn default_port(&self) -> u16 {
-        if self.scheme == Scheme::HTTPS {
-            443
-        } else {
-            80
-        }
+        default_port(self.scheme.as_str())
     }
 
     pub(crate) fn as_str(&self) -> &str {
@@ -122,12 +118,10 @@ impl EndpointError {
 
     /// User info and a query may be secrets, so the message leaves them out.
     pub(crate) fn invalid(given: &str, rule: &str) -> Self {
-        let (scheme, rest) = given.split_at(
-            given
-                .find("://")
-                .filter(|at| !given[..*at].contains([':', '?']))
-                .map_or(0, |at| at + 3),
-        );
+        let mark = given
+            .find("://")
+            .filter(|at| !given[..*at].contains([':', '?']));
+        let (scheme, rest) = given.split_at(mark.map_or(0, |at| at + 3));
         // Either may hold the other's mark, so only what is outside both is shown.
         let start = rest.rfind('@').map_or(0, |at| at + 1);
         let rest = rest
@@ -168,10 +162,8 @@ pub(crate) fn parse_authority(text: &str) -> Result<Authority, &'static str> {
     {
         Some(address) => address.parse::<Ipv6Addr>().is_ok(),
         None => {
-            (1..=255).contains(&host.len())
-                && host
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+            let is_valid = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+            (1..=255).contains(&host.len()) && host.bytes().all(is_valid)
         }
     };
     let is_port = |port: &str| !port.starts_with(['+', '0']) && port.parse::<u16>().is_ok();
@@ -180,4 +172,8 @@ pub(crate) fn parse_authority(text: &str) -> Result<Authority, &'static str> {
         (_, false) => Err("must have a port from 1 to 65535, or none"),
         _ => text.parse().map_err(|_| HOST),
     }
+}
+
+pub(super) fn default_port(scheme: &str) -> u16 {
+    if scheme == "https" { 443 } else { 80 }
 }

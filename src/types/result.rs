@@ -23,6 +23,19 @@ pub struct AttemptResult<'a> {
 }
 
 impl<'a> AttemptResult<'a> {
+    /// That of the attempt of this `number`, before anything is known of how it has ended.
+    pub(crate) fn of_request(number: u32, method: Option<&'a Method>, path: &'a str) -> Self {
+        Self {
+            number,
+            method,
+            path,
+            grpc_code: None,
+            head: None,
+            body: None,
+            error: None,
+        }
+    }
+
     /// The attempt's number, counted from 1.
     pub fn attempt(&self) -> u32 {
         self.number

@@ -158,10 +158,7 @@ impl RetryRequest {
             let sending = signed.call(request);
             async move {
                 let response = sending.await?;
-                Ok::<_, BoxError>(
-                    plan.iter()
-                        .fold(response, |response, plan| plan.apply(response)),
-                )
+                Ok::<_, BoxError>(plan.iter().fold(response, |it, plan| plan.apply(it)))
             }
         });
         let retry = option_layer(self.reconcile).layer(self.retry.layer(attempt));

@@ -10,12 +10,12 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use http::Extensions;
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body, SizeHint};
 use tower::BoxError;
 
 use super::reqwest::{self, Request};
 use super::reqwest_middleware::RequestBuilder;
-use crate::body::ReplayBody;
+use crate::body::{Polled, ReplayBody};
 use crate::call::Failure;
 use crate::sync::lock;
 use crate::types::Error;
@@ -100,10 +100,7 @@ impl Body for Slot {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         Pin::new(&mut *lock(&self.0)).poll_frame(cx)
     }
 

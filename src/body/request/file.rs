@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use http_body::{Body, Frame};
 
+use crate::body::Polled;
 use crate::rt::{JoinHandle, spawn_blocking};
 
 const FRAME: u64 = 128 << 10;
@@ -31,7 +32,9 @@ struct Version {
     modified: Option<SystemTime>,
     /// The device, the inode and its change time, which a program cannot set back.
     #[cfg(unix)]
-    inode: (u64, u64, i64, i64),
+    inode: (u64, u64),
+    #[cfg(unix)]
+    changed: (i64, i64),
 }
 
 pub(super) struct FileBody {
@@ -102,11 +105,8 @@ impl Source {
     }
 
     fn check(&self, metadata: &Metadata) -> io::Result<()> {
-        if Version::of(metadata) == self.version {
-            Ok(())
-        } else {
-            Err(io::Error::other("the file has changed"))
-        }
+        let is_same = (Version::of(metadata) == self.version).then_some(());
+        is_same.ok_or_else(|| io::Error::other("the file has changed"))
     }
 }
 
@@ -119,12 +119,9 @@ impl Version {
             length: metadata.len(),
             modified: metadata.modified().ok(),
             #[cfg(unix)]
-            inode: (
-                metadata.dev(),
-                metadata.ino(),
-                metadata.ctime(),
-                metadata.ctime_nsec(),
-            ),
+            inode: (metadata.dev(), metadata.ino()),
+            #[cfg(unix)]
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
         }
     }
 }
@@ -133,27 +130,20 @@ impl Body for FileBody {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self {
-            source,
-            file,
-            left,
-            reading,
-        } = self.get_mut();
-        if *left == 0 {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<Bytes, io::Error> {
+        let this = self.get_mut();
+        if this.left == 0 {
             return Poll::Ready(None);
         }
-        let task = reading.get_or_insert_with(|| {
-            let (source, file, count) = (source.clone(), file.clone(), FRAME.min(*left));
+        let task = this.reading.get_or_insert_with(|| {
+            let (source, file, count) =
+                (this.source.clone(), this.file.clone(), FRAME.min(this.left));
             spawn_blocking(move || source.read(&file, count))
         });
         let read = ready!(Pin::new(task).poll(cx));
-        *reading = None;
+        this.reading = None;
         let bytes = read??;
-        *left -= bytes.len() as u64;
+        this.left -= bytes.len() as u64;
         Poll::Ready(Some(Ok(Frame::data(bytes))))
     }
 }

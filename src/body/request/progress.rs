@@ -45,10 +45,8 @@ impl Progress {
             self.last_read = Some(now);
         }
         let backlog = self.sent_by.map_or(Duration::ZERO, |sent_by| sent_by - now);
-        self.sent_by = Some(after(
-            now,
-            backlog.min(time_to_send(MAX_BUFFERED)) + time_to_send(bytes),
-        ));
+        let backlog = backlog.min(time_to_send(MAX_BUFFERED));
+        self.sent_by = Some(after(now, backlog + time_to_send(bytes)));
     }
 
     /// Until when a body of at least 64 KiB may still be on its way. Smaller ones get no extra time.

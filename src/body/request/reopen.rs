@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use tower::BoxError;
 
 use super::shared::Reader;
-use crate::body::{DynBody, box_body};
+use crate::body::{DynBody, Polled, box_body};
 
 type Opening = Pin<Box<dyn Future<Output = Result<(DynBody, u64), BoxError>> + Send>>;
 
@@ -38,16 +38,12 @@ impl Reopen {
         let open = Box::new(move || -> Opening {
             let opening = open();
             Box::pin(async {
-                opening
-                    .await
-                    .map(|(body, length)| (box_body(body), length))
-                    .map_err(Into::into)
+                let (body, length) = opening.await.map_err(Into::into)?;
+                Ok((box_body(body), length))
             })
         });
-        (
-            ExactLength::reader(State::Open(first), length),
-            Self(Arc::new(Opener { open, length })),
-        )
+        let reader = ExactLength::reader(State::Open(first), length);
+        (reader, Self(Arc::new(Opener { open, length })))
     }
 
     pub(super) fn reader(&self) -> Reader {
@@ -91,10 +87,7 @@ impl Body for ExactLength {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let Self { state, left, last } = self.get_mut();
         loop {
             match state {

@@ -15,7 +15,7 @@ use tower::BoxError;
 use super::file;
 use super::reopen::{Reopen, check_empty};
 use super::shared::Reader;
-use crate::body::box_body;
+use crate::body::{Polled, box_body};
 
 /// A request body that can be sent again, made from any other.
 ///
@@ -165,10 +165,7 @@ impl Body for ReplayBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         match &mut self.0 {
             Kind::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Kind::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),

@@ -14,12 +14,10 @@ use tower::BoxError;
 
 use super::buffer::ReplayBuffer;
 use super::progress::Progress;
-use crate::body::{DynBody, consume};
+use crate::body::{DynBody, Polled, consume};
 use crate::rt::Instant;
 use crate::shared::MemoryLease;
 use crate::sync::lock;
-
-type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 /// The transport's side of one attempt.
 pub(super) struct Reader {
@@ -132,10 +130,7 @@ impl Reader {
     }
 
     pub(super) fn was_polled(&self) -> bool {
-        let mut shared = lock(&self.shared);
-        shared
-            .slot(self.id)
-            .is_none_or(|slot| slot.first_polled.is_some())
+        (lock(&self.shared).slot(self.id)).is_none_or(|slot| slot.first_polled.is_some())
     }
 
     pub(super) fn watch(&self) -> UploadHandle {
@@ -182,10 +177,8 @@ impl Reader {
 
 impl UploadHandle {
     pub(crate) fn progress(&self) -> Progress {
-        lock(&self.shared)
-            .slot(self.id)
-            .map(|slot| slot.progress)
-            .unwrap_or_default()
+        let progress = lock(&self.shared).slot(self.id).map(|it| it.progress);
+        progress.unwrap_or_default()
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
@@ -336,11 +329,8 @@ impl SharedBody {
 
     fn store(&mut self, id: u64, frame: &mut Frame<Bytes>) {
         self.length += 1;
-        if !self
-            .buffer
-            .as_mut()
-            .is_some_and(|buffer| buffer.push(frame, self.is_in_memory))
-        {
+        let buffer = self.buffer.as_mut();
+        if !buffer.is_some_and(|buffer| buffer.push(frame, self.is_in_memory)) {
             self.buffer = None;
             self.evict_all_but(id);
         }

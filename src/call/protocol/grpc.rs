@@ -9,7 +9,7 @@ use crate::call::Classification;
 use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::policy::{Hedge, Rules};
-use crate::rt::{Instant, after};
+use crate::rt::{Instant, after, earlier};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
 
 const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
@@ -43,11 +43,8 @@ impl Framing {
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
         }
-        match &*rest
-            .split(|byte| b"+; ".contains(byte))
-            .next()?
-            .to_ascii_lowercase()
-        {
+        let suffix = rest.split(|byte| b"+; ".contains(byte)).next()?;
+        match &*suffix.to_ascii_lowercase() {
             b"" => Some(Self::Native),
             b"-web" | b"-web-text" => Some(Self::Web),
             _ => None,
@@ -100,11 +97,7 @@ impl Grpc {
         }
         rules.reconnects = config.as_ref().is_some_and(|config| config.wait_for_ready);
         let configured = config.as_ref().and_then(|config| config.timeout);
-        let timeout = timeout::read(head.headers)
-            .into_iter()
-            .chain(configured)
-            .min();
-        if let Some(timeout) = timeout {
+        if let Some(timeout) = earlier(timeout::read(head.headers), configured) {
             rules.add_deadline(after(now, timeout));
         }
         Self {
@@ -146,12 +139,8 @@ impl Grpc {
         let never_left = class.guaranteed || (class.unsent && class.kind != ErrorKind::Refused);
         match grpc_code {
             Some(code) if class.transient && !never_left => {
-                let is_transport = [
-                    code::UNAVAILABLE,
-                    code::DEADLINE_EXCEEDED,
-                    code::CANCELLED,
-                    code::INTERNAL,
-                ];
+                use code::{CANCELLED, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE};
+                let is_transport = [UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED, INTERNAL];
                 self.classify_code(code, is_transport.contains(&code))
             }
             // No config makes a bad certificate worth a retry, or a failed connect not worth one.

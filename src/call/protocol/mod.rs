@@ -25,10 +25,10 @@ const HTTP_NO_RETRY: (HeaderName, HeaderValue) = (
 );
 
 /// The protocol of a call. The rest of the engine calls these methods, and never asks which it is.
-pub(super) enum Protocol {
-    Http,
-    Grpc(Grpc),
-}
+///
+/// The default is HTTP.
+#[derive(Default)]
+pub(super) struct Protocol(Option<Grpc>);
 
 impl Protocol {
     /// Finds the protocol of a request, and adds what it prescribes to the `rules`.
@@ -37,17 +37,14 @@ impl Protocol {
         if let Some(left) = name.and_then(|name| time_left(head.headers, name)) {
             rules.add_deadline(after(now, left));
         }
-        match Framing::of(head.headers) {
-            Some(framing) => Self::Grpc(Grpc::new(framing, head, rules, now)),
-            None => Self::Http,
-        }
+        Self(Framing::of(head.headers).map(|framing| Grpc::new(framing, head, rules, now)))
     }
 
     pub(super) fn throttling(&self) -> Throttling {
-        match self {
-            Self::Http => Throttling::None,
-            Self::Grpc(grpc) if grpc.has_policy() => Throttling::Alone,
-            Self::Grpc(_) => Throttling::WithBudget,
+        match &self.0 {
+            None => Throttling::None,
+            Some(grpc) if grpc.has_policy() => Throttling::Alone,
+            Some(_) => Throttling::WithBudget,
         }
     }
 
@@ -59,24 +56,23 @@ impl Protocol {
 
     /// Whether an attempt that the server refused unseen is repeated once, whatever the policy.
     pub(super) fn has_transparent_retry(&self) -> bool {
-        matches!(self, Self::Grpc(_))
+        self.0.is_some()
     }
 
     /// Whether a failure counts toward gRPC's throttle: its code is one that the config lists, or the
     /// server has forbidden a retry (gRFC A6).
     pub(super) fn is_throttled(&self, failure: &Classification) -> bool {
-        let is_listed = match self {
-            Self::Http => false,
-            Self::Grpc(grpc) => failure
-                .grpc_code
-                .is_some_and(|code| grpc.is_listed(code) == Some(true)),
-        };
+        let is_listed = self
+            .0
+            .as_ref()
+            .and_then(|it| it.is_listed(failure.grpc_code?));
+        let is_listed = is_listed == Some(true);
         (is_listed && failure.delivery != Delivery::NotSent) || failure.wait == Some(Wait::Never)
     }
 
     /// Whether any header differs from attempt to attempt.
     pub(super) fn writes_headers(&self, rules: &Rules) -> bool {
-        matches!(self, Self::Grpc(_)) || rules.deadline_header().is_some()
+        self.0.is_some() || rules.deadline_header().is_some()
     }
 
     /// Writes the headers that differ from attempt to attempt. `limit` is the time that it has.
@@ -94,22 +90,25 @@ impl Protocol {
             let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             let _ = headers.try_insert(name, millis.max(1).into());
         }
-        if let Self::Grpc(_) = self {
+        if self.0.is_some() {
             grpc::write_headers(headers, previous_attempts, limit);
         }
     }
 
+    /// Whether the request comes from one of tonic's generated clients.
+    #[cfg(feature = "tonic-0_14")]
+    pub(super) fn is_from_tonic(&self) -> bool {
+        self.0.as_ref().is_some_and(|it| it.is_from_tonic)
+    }
+
     /// OpenTelemetry's name for it, unless it is plain HTTP.
     pub(super) fn rpc_system(&self) -> Option<&'static str> {
-        matches!(self, Self::Grpc(_)).then_some("grpc")
+        self.0.is_some().then_some("grpc")
     }
 
     /// Where the status of a response comes, if that is after its headers.
     pub(super) fn framing(&self) -> Option<Framing> {
-        match self {
-            Self::Http => None,
-            Self::Grpc(grpc) => Some(grpc.framing),
-        }
+        Some(self.0.as_ref()?.framing)
     }
 
     /// `http_wait` reads a wait from the headers of HTTP.
@@ -119,9 +118,9 @@ impl Protocol {
         headers: &HeaderMap,
         http_wait: impl FnOnce() -> Option<Duration>,
     ) -> Classification {
-        let mut found = match self {
-            Self::Http => Classification::new(classify_response(status, headers)),
-            Self::Grpc(grpc) => grpc.classify_response(status, headers, http_wait),
+        let mut found = match &self.0 {
+            None => Classification::new(classify_response(status, headers)),
+            Some(grpc) => grpc.classify_response(status, headers, http_wait),
         };
         found.status = Some(status);
         found.is_unavailable |= status == StatusCode::SERVICE_UNAVAILABLE;
@@ -130,16 +129,15 @@ impl Protocol {
 
     /// The gRPC code of a response that is a failure.
     pub(super) fn failure_code(&self, status: StatusCode, headers: &HeaderMap) -> Option<u8> {
-        match self {
-            Self::Http => None,
-            Self::Grpc(_) => grpc::failure_code(status, headers),
-        }
+        self.0
+            .as_ref()
+            .and_then(|_| grpc::failure_code(status, headers))
     }
 
     /// Marks an error as unsent if the handler needs a body that `is_unread`.
     pub(super) fn prove_unread(&self, class: ErrorClass, is_unread: bool) -> ErrorClass {
-        match self {
-            Self::Grpc(grpc) if grpc.takes_single_message && is_unread && !class.unsent => {
+        match &self.0 {
+            Some(grpc) if grpc.takes_single_message && is_unread && !class.unsent => {
                 class.unsent_if(true)
             }
             // An HTTP handler may act on the head alone, and that may have left.
@@ -148,16 +146,16 @@ impl Protocol {
     }
 
     pub(super) fn classify_error(&self, class: ErrorClass) -> Classification {
-        match self {
-            Self::Http => Classification::new(Class::failure(class.transient)),
-            Self::Grpc(grpc) => grpc.classify_error(class),
+        match &self.0 {
+            None => Classification::new(Class::failure(class.transient)),
+            Some(grpc) => grpc.classify_error(class),
         }
     }
 
     /// Makes a timeout of a failure that comes at the attempt timeout, if the server has only
     /// enforced the limit that it was told.
     pub(super) fn blame_attempt_timeout(&self, failure: &mut Classification) {
-        if let Self::Grpc(grpc) = self
+        if let Some(grpc) = &self.0
             && failure.error.is_none()
             && grpc::blame_deadline(failure)
         {
@@ -169,10 +167,7 @@ impl Protocol {
 
     /// Marks a failure that comes at or after the deadline, if the deadline is what caused it.
     pub(super) fn blame_deadline(&self, failure: &mut Classification) {
-        let is_caused = match self {
-            Self::Http => false,
-            Self::Grpc(_) => grpc::blame_deadline(failure),
-        };
+        let is_caused = self.0.is_some() && grpc::blame_deadline(failure);
         if is_caused || (failure.expired && failure.ends.is_none()) {
             failure.ends = Some(Outcome::DeadlineExceeded);
         }
@@ -185,21 +180,16 @@ impl Protocol {
         report: Report,
         rules: &Rules,
     ) -> Result<Res, Error> {
-        let is_exhausted = matches!(
-            report.outcome,
-            Outcome::RetryExhausted | Outcome::BudgetExhausted
-        );
-        let no_retry = (is_exhausted && rules.marks_exhausted()).then_some(match self {
-            Self::Http => HTTP_NO_RETRY,
-            Self::Grpc(_) => grpc::NO_RETRY,
-        });
+        let exhausted = [Outcome::RetryExhausted, Outcome::BudgetExhausted];
+        let is_marked = exhausted.contains(&report.outcome) && rules.marks_exhausted();
+        let no_retry = is_marked.then(|| self.0.as_ref().map_or(HTTP_NO_RETRY, |_| grpc::NO_RETRY));
         if let (Ok(response), Some((name, value))) = (&mut result, no_retry.clone()) {
             // A full map is no reason to lose the response.
             let _ = response.headers_mut().try_insert(name, value);
         }
-        let result = match self {
+        let result = match &self.0 {
             #[cfg(feature = "tonic-0_14")]
-            Self::Grpc(grpc) if report.outcome != Outcome::Success => {
+            Some(grpc) if report.outcome != Outcome::Success => {
                 tonic::with_status(result, &report, grpc.is_from_tonic, no_retry.clone())
             }
             _ => result,

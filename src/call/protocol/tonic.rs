@@ -46,11 +46,8 @@ pub(super) fn with_status<Res: Incoming>(
     };
     let kind = failure.kind().map_or("not sent", ErrorKind::as_str);
     let metadata = MetadataMap::from_headers(header.into_iter().collect());
-    let mut status = Status::with_metadata(
-        Code::from_i32(code.into()),
-        format!("{}: {kind}", report.outcome),
-        metadata,
-    );
+    let message = format!("{}: {kind}", report.outcome);
+    let mut status = Status::with_metadata(Code::from_i32(code.into()), message, metadata);
     Err(failure.wrap_source(|source| {
         if let Some(source) = source {
             status.set_source(source.into());
@@ -65,17 +62,11 @@ fn of_response(response: &impl Incoming, code: u8) -> Status {
     if details(&headers).is_none() {
         headers.remove(DETAILS);
     }
-    let code = Code::from_i32(code.into());
+    let (code, http) = (Code::from_i32(code.into()), response.status().as_u16());
     match Status::from_header_map(&headers) {
         Some(status) if code != Code::DeadlineExceeded || status.code() == code => status,
         Some(_) => Status::new(code, "the server cancelled the call at its deadline"),
-        None => Status::new(
-            code,
-            format!(
-                "HTTP status {} without a gRPC status",
-                response.status().as_u16()
-            ),
-        ),
+        None => Status::new(code, format!("HTTP status {http} without a gRPC status")),
     }
 }
 

@@ -104,16 +104,11 @@ impl<'a> Classifier<'a> {
     }
 
     pub(crate) fn failure(&self, mut failure: Failure) -> Classification {
-        let CallSpec {
-            rules,
-            protocol,
-            head,
-            ..
-        } = self.spec;
+        let (rules, protocol) = (&self.spec.rules, &self.spec.protocol);
         let body_polled = self.upload.as_ref().map(|upload| upload.polled);
         let evidence = Evidence {
             body_polled: body_polled == Some(true) && !self.is(SendState::SentAgain),
-            foreign_scheme: head.uri().is_foreign(),
+            foreign_scheme: self.spec.head.uri().is_foreign(),
         };
         let mut class = failure.classify(evidence, rules);
         if self.is(SendState::Held) {
@@ -328,12 +323,8 @@ impl<'a> Classifier<'a> {
         }
         found.forbids_retry = found.class != Class::Success && forbids_retry(headers);
         // After a redirect, the proof is about the last hop, and the first may have been applied.
-        let is_first_hop = || {
-            response
-                .final_uri()
-                .is_none_or(|uri| self.is_own(uri) && self.is_own_query(uri.query()))
-        };
-        if found.class != Class::Success && is_proven && is_first_hop() {
+        let is_own = |uri| self.is_own(uri) && self.is_own_query(uri.query());
+        if found.class != Class::Success && is_proven && response.final_uri().is_none_or(is_own) {
             found.delivery = Delivery::NotApplied;
         }
         if rules.is_paced() {
@@ -376,10 +367,7 @@ impl<'a> Classifier<'a> {
     /// Whether an error may come from some other request that the inner service has made.
     fn may_be_of_other_request(&self, failure: &Failure) -> bool {
         let unwrappers = self.spec.rules.unwrappers();
-        match failure
-            .source()
-            .and_then(|error| named_uri(error, unwrappers))
-        {
+        match failure.source().and_then(|it| named_uri(it, unwrappers)) {
             // An inner layer may add to the query, as one that signs does.
             Some(uri) => !self.is_own(uri),
             None => {
@@ -416,9 +404,8 @@ impl<'a> Classifier<'a> {
         (found.error, found.expired) = (Some(class.kind), class.expired);
         found.is_unavailable =
             class.transient && !class.guaranteed && class.kind != ErrorKind::Status;
-        found.wait = failure
-            .find(&self.spec.rules)
-            .map(|error: &RetryAfter| Wait::AtLeast(error.wait));
+        let asked = failure.find::<RetryAfter>(&self.spec.rules);
+        found.wait = asked.map(|it| Wait::AtLeast(it.wait));
         if class.guaranteed {
             found.delivery = Delivery::NotSent;
         }
@@ -468,14 +455,12 @@ impl<'a> Classifier<'a> {
 
     /// What the user's functions see of the request.
     fn attempt_result(&self, grpc_code: Option<u8>) -> AttemptResult<'_> {
+        let head = &self.spec.head;
+        let result =
+            AttemptResult::of_request(self.attempt.number, head.method(), head.uri().path());
         AttemptResult {
-            number: self.attempt.number,
-            method: self.spec.head.method(),
-            path: self.spec.head.uri().path(),
             grpc_code,
-            head: None,
-            body: None,
-            error: None,
+            ..result
         }
     }
 }

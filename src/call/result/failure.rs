@@ -35,13 +35,8 @@ impl Failure {
 
     /// The error of an inner service whose call an outer layer reports on.
     pub(crate) fn of_call(error: BoxError) -> Self {
-        match error.is::<Error>() {
-            true => Self::new(error),
-            false => {
-                let class = classify_error(&*error);
-                Self::new(error).classified(class)
-            }
-        }
+        let class = (!error.is::<Error>()).then(|| classify_error(&*error));
+        class.into_iter().fold(Self::new(error), Self::classified)
     }
 
     /// Replaces the source with the `error` of the request's body, if that has failed.
@@ -135,12 +130,7 @@ impl Failure {
 
     pub(crate) fn into_error(self, report: Report) -> Error {
         let (kind, is_from_inner_layer) = (self.kind(), self.is_from_inner_layer());
-        let Inner {
-            mut source,
-            partial_body,
-            remark,
-            ..
-        } = *self.0;
+        let mut source = self.0.source;
         if let Some(source) = &mut source {
             redact_error(&mut **source);
         }
@@ -155,10 +145,10 @@ impl Failure {
             Some(Ok(other)) => Error::new(report, kind, Some(other)),
             source => Error::new(report, kind, source.and_then(Result::err)),
         };
-        if let Some(body) = partial_body {
+        if let Some(body) = self.0.partial_body {
             (error.0.bytes_received, error.0.partial_body) = (Some(body.len() as u64), Some(body));
         }
-        error.0.remark = remark.or(error.0.remark);
+        error.0.remark = self.0.remark.or(error.0.remark);
         error
     }
 }

@@ -46,10 +46,7 @@ impl<'a> InnerCalls<'a> {
     pub(crate) fn overrule(&self, found: &mut Classification, error: Option<ErrorClass>) {
         self.add_attempts(found);
         // A response is judged by itself, whatever became of a side call.
-        let side = self
-            .notes
-            .and_then(|notes| notes.gave_up.as_ref())
-            .filter(|_| error.is_some());
+        let side = error.and(self.notes).and_then(|it| it.gave_up.as_ref());
         let gave_up = self.same.filter(|same| same.has_given_up()).or(side);
         let has_failed = found.class != Class::Success;
         if let Some(report) = self.carried.or(gave_up.filter(|_| has_failed)) {
@@ -62,11 +59,7 @@ impl<'a> InnerCalls<'a> {
             // Even a success has a wait, if the server asked a hedge that lost for one.
             found.inner_wait = report.retry_after;
         }
-        if let Some(wait) = self
-            .own
-            .and_then(Report::retry_after)
-            .filter(|_| has_failed)
-        {
+        if has_failed && let Some(wait) = self.own.and_then(Report::retry_after) {
             found.wait = Some(Wait::AtLeast(wait));
         }
         // `NotSent` is the user's own guarantee for the whole attempt.

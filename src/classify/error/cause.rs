@@ -44,7 +44,6 @@ pub(crate) enum Cause {
     /// The server sent GOAWAY.
     GoAway,
     Io(io::ErrorKind),
-    Unknown,
 }
 
 /// What the layer knows of an attempt that its error does not say.
@@ -109,7 +108,6 @@ pub(crate) fn classify_causes(
                 found = Some(ErrorClass::transient(ErrorKind::Tls));
             }
             Cause::Io(kind) => found = network_failure(kind).map(ErrorClass::transient).or(found),
-            Cause::Unknown => {}
         }
     }
     found.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
@@ -138,7 +136,7 @@ fn connecting(
             Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
             Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(INVALID),
             Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
-            Cause::Connecting | Cause::NotSent | Cause::Unknown => found,
+            Cause::Connecting | Cause::NotSent => found,
         };
     }
     let unknown = ErrorClass::transient(ErrorKind::Connect);

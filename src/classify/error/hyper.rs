@@ -59,11 +59,8 @@ fn hyper_cause(error: &hyper::Error) -> Cause {
 
 fn h2_cause(error: &h2::Error) -> Cause {
     let Some(reason) = error.reason() else {
-        return if error.is_io() {
-            Cause::Tentative(ErrorClass::transient(ErrorKind::ConnectionLost))
-        } else {
-            Cause::Final(INVALID)
-        };
+        let lost = Cause::Tentative(ErrorClass::transient(ErrorKind::ConnectionLost));
+        return error.get_io().map_or(Cause::Final(INVALID), |_| lost);
     };
     let class = match reason {
         _ if error.is_library() => ErrorClass::transient(ErrorKind::Protocol),

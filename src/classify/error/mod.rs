@@ -96,13 +96,8 @@ pub(crate) fn classify_with(
     evidence: Evidence,
     unwrappers: &[Hook<Unwrapper>],
 ) -> ErrorClass {
-    let cause = |link| {
-        READERS
-            .iter()
-            .find_map(|read| read(link))
-            .unwrap_or(Cause::Unknown)
-    };
-    classify_causes(&mut chain(error, unwrappers).map(cause), evidence)
+    let cause = |link| READERS.iter().find_map(|read| read(link));
+    classify_causes(&mut chain(error, unwrappers).filter_map(cause), evidence)
 }
 
 /// The outermost cause of type `T`.

@@ -62,12 +62,8 @@ pub(crate) fn name(code: u8) -> &'static str {
 /// The status of a Trailers-Only response.
 pub(crate) fn stated(headers: &HeaderMap) -> Option<u8> {
     let text = headers.get(STATUS)?.to_str().unwrap_or_default();
-    Some(
-        text.parse()
-            .ok()
-            .filter(|code| *code <= UNAUTHENTICATED)
-            .unwrap_or(UNKNOWN),
-    )
+    let code = text.parse().ok().filter(|code| *code <= UNAUTHENTICATED);
+    code.or(Some(UNKNOWN))
 }
 
 /// Headers without a status commit the call, so to us they are a success.
@@ -85,6 +81,7 @@ pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap) -> u8 {
 
 /// `None` for an error that is not the transport's, and may carry a status of its own.
 pub(crate) fn of_error(class: ErrorClass) -> Option<u8> {
+    use ErrorKind::{InvalidRequest, Other, RequestBody, ServiceClosed, Status};
     Some(match (class.reset_code, class.kind) {
         // The codes of RFC 9113, section 7.
         (Some(0x7), _) => UNAVAILABLE,
@@ -94,14 +91,7 @@ pub(crate) fn of_error(class: ErrorClass) -> Option<u8> {
         (Some(_), _) => INTERNAL,
         _ if class.expired && !class.unsent => DEADLINE_EXCEEDED,
         (_, ErrorKind::Overloaded) => RESOURCE_EXHAUSTED,
-        (
-            _,
-            ErrorKind::InvalidRequest
-            | ErrorKind::RequestBody
-            | ErrorKind::ServiceClosed
-            | ErrorKind::Status
-            | ErrorKind::Other,
-        ) => return None,
+        (_, InvalidRequest | RequestBody | ServiceClosed | Status | Other) => return None,
         _ => UNAVAILABLE,
     })
 }

@@ -32,17 +32,12 @@ pub(crate) fn details(headers: &HeaderMap) -> Option<Vec<u8>> {
 /// Negative, unreadable or repeated, it says not to retry.
 fn pushback(headers: &HeaderMap) -> Option<Wait> {
     let mut values = headers.get_all(PUSHBACK).iter();
-    let millis = values
-        .next()?
-        .to_str()
-        .ok()
-        .and_then(|text| text.parse::<i32>().ok());
-    let millis = millis
-        .and_then(|millis| u64::try_from(millis).ok())
-        .filter(|_| values.next().is_none());
-    Some(millis.map_or(Wait::Never, |millis| {
-        Wait::Exactly(Duration::from_millis(millis))
-    }))
+    let text = values.next()?.to_str().unwrap_or_default();
+    let millis = u64::try_from(text.parse::<i32>().unwrap_or(-1)).ok();
+    let wait = millis
+        .filter(|_| values.next().is_none())
+        .map(Duration::from_millis);
+    Some(wait.map_or(Wait::Never, Wait::Exactly))
 }
 
 /// `Status.details[] -> Any.value -> RetryInfo.retry_delay`. Of several, the longest wins.
@@ -105,11 +100,8 @@ fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u64, Value<'_>)> {
 fn varint(rest: &mut &[u8]) -> Option<u64> {
     let last = rest.iter().take(10).position(|byte| *byte < 0x80)?;
     let bytes = rest.split_off(..=last)?;
-    Some(
-        bytes
-            .iter()
-            .rfold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)),
-    )
+    let add = |number, byte: &u8| number << 7 | u64::from(byte & 0x7f);
+    Some(bytes.iter().rfold(0, add))
 }
 
 #[cfg(test)]

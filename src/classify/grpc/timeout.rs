@@ -40,11 +40,8 @@ pub(crate) fn write(headers: &mut HeaderMap, left: Duration) {
     }
     let in_unit = |(letter, unit): &(u8, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);
     let limit = 10u128.pow(MAX_DIGITS);
-    let (count, letter) = UNITS
-        .iter()
-        .map(in_unit)
-        .find(|(count, _)| *count < limit)
-        .unwrap_or((limit - 1, b'H'));
+    let finest = UNITS.iter().map(in_unit).find(|(count, _)| *count < limit);
+    let (count, letter) = finest.unwrap_or((limit - 1, b'H'));
     // The protocol asks for a positive number.
     if let Ok(value) = format!("{}{}", count.max(1), char::from(letter)).try_into() {
         // In a full map the header stays as it was, and our own timer still holds.

@@ -1,5 +1,6 @@
 //! Dates in headers: the three forms of HTTP, RFC 3339, and their common misspellings.
 
+use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 const WEEKDAYS: [&str; 7] = [
@@ -30,11 +31,7 @@ fn http_date(text: &str) -> Option<SystemTime> {
     };
     // Java's RFC 1123 formatter writes the first nine days of a month with one digit.
     let (weekday, date) = date.split_once(", ")?;
-    let padding = if date.as_bytes().get(1) == Some(&b' ') {
-        "0"
-    } else {
-        ""
-    };
+    let padding = if date.find(' ') == Some(1) { "0" } else { "" };
     httpdate::parse_http_date(&format!("{weekday}, {padding}{date} GMT")).ok()
 }
 
@@ -61,12 +58,11 @@ fn rfc3339(text: &str) -> Option<SystemTime> {
 /// `hh:mm` or `hhmm`.
 fn zone_offset(text: &str) -> Option<Duration> {
     let (hours, minutes) = text.split_once(':').or_else(|| text.split_at_checked(2))?;
-    let two_digits = |text: &str, most| {
-        text.parse::<u64>()
+    let number = |text: &str, most| {
+        u64::from_str(text)
             .ok()
             .filter(|n| text.len() == 2 && *n <= most)
     };
-    Some(Duration::from_secs(
-        two_digits(hours, 23)? * 3_600 + two_digits(minutes, 59)? * 60,
-    ))
+    let minutes: u64 = number(hours, 23)? * 60 + number(minutes, 59)?;
+    Some(Duration::from_secs(minutes * 60))
 }

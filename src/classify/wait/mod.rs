@@ -84,15 +84,8 @@ fn milliseconds<'a>(
 
 fn retry_after(headers: &HeaderMap, clock: Clock) -> Option<Duration> {
     let millis = |name| milliseconds(headers, name).max();
-    let standard = || {
-        members(headers, &RETRY_AFTER)
-            .filter_map(|value| clock.retry_after(value))
-            .max()
-    };
-    MILLISECOND_HEADERS
-        .iter()
-        .find_map(millis)
-        .or_else(standard)
+    let standard = members(headers, &RETRY_AFTER).filter_map(|value| clock.retry_after(value));
+    (MILLISECOND_HEADERS.iter().find_map(millis)).or_else(|| standard.max())
 }
 
 /// Whether less than one request remains. Some servers count on below zero.

@@ -168,8 +168,7 @@ impl State {
         let count = self
             .failed
             .take()
-            .map_or(0, |it| it.count)
-            .saturating_add(1);
+            .map_or(1, |it| it.count.saturating_add(1));
         let mut error = match result {
             Ok(token) => {
                 tracing::debug!(target: "tower_safe_retry", "logged in");

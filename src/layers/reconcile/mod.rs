@@ -177,13 +177,10 @@ impl<Res> ReconcileLayer<Res> {
                 break;
             }
             let is_replayable = unsent.is_some() || saved.is_replayable();
+            let wait = rounds.wait(sends, Some(sent.server_wait()), is_replayable);
             let due = match sent.obstacle() {
                 Some(outcome) => Err(outcome),
-                None => {
-                    rounds
-                        .wait(sends, Some(sent.server_wait()), is_replayable)
-                        .await
-                }
+                None => wait.await,
             };
             let copy = |()| unsent.take().or_else(|| saved.copy(Extensions::new()));
             let mut request = match due.map(copy) {
@@ -296,11 +293,8 @@ where
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        Box::pin(
-            self.layer
-                .clone()
-                .send(take_ready(&mut self.inner), request),
-        )
+        let service = take_ready(&mut self.inner);
+        Box::pin(self.layer.clone().send(service, request))
     }
 }
 

@@ -2,15 +2,15 @@
 
 use std::mem;
 use std::pin::Pin;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body, SizeHint};
 
 use super::cursor::{Read, Stop};
 use super::download::Download;
-use crate::body::{DynBody, StallTimeout, consume};
+use crate::body::{DynBody, Polled, StallTimeout, consume};
 use crate::sync::lock;
 use crate::types::Error;
 
@@ -49,7 +49,7 @@ impl ResumedBody {
 }
 
 impl State {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled<Bytes, Error> {
         let error = loop {
             match self {
                 Self::Reading(reading) => match ready!(reading.poll(cx)) {
@@ -102,24 +102,15 @@ impl Body for ResumedBody {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let polled = self
-            .state
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner)
-            .poll(cx);
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<Bytes, Error> {
+        let polled = lock(&self.state).poll(cx);
         consume(&mut self.hint, &polled);
         polled
     }
 
     fn is_end_stream(&self) -> bool {
         match &*lock(&self.state) {
-            State::Reading(Reading {
-                source, download, ..
-            }) => download.cursor.may_end() && source.is_end_stream(),
+            State::Reading(it) => it.download.cursor.may_end() && it.source.is_end_stream(),
             state => matches!(state, State::Ended),
         }
     }

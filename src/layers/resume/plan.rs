@@ -36,17 +36,13 @@ impl ResumePlan {
         };
         let is_live = plan.call.base.spec.is_live_stream(&response);
         let (status, headers) = (response.status(), response.headers_mut());
+        let identity = plan.wants_identity;
         let cursor: Box<dyn Cursor> = match plan.event_limit {
             Some(limit) if has_events(status, headers) => {
                 headers.remove(CONTENT_LENGTH);
                 Box::new(EventCursor::new(limit, plan.fetch.is_some()))
             }
-            _ => Box::new(RangeCursor::new(
-                status,
-                headers,
-                plan.wants_identity,
-                Res::MAY_DECODE,
-            )),
+            _ => Box::new(RangeCursor::new(status, headers, identity, Res::MAY_DECODE)),
         };
         let stall_timeout = plan
             .timeouts

@@ -89,14 +89,14 @@ impl Stage {
 impl Rest<'_> {
     pub(super) fn fetch(&mut self, head: &SavedHead) {
         let send = |(fetch, headers): &(&Fetch, Headers)| lock(&fetch.send)(head, headers.clone());
-        self.stage = match self.request.as_ref().ok().and_then(send) {
-            Some(fetching) => Stage::Fetching(fetching),
-            None => Stage::faulty(
-                Class::Permanent,
-                None,
-                "the request for the rest could not be made",
-            ),
-        };
+        let reason = "the request for the rest could not be made";
+        let fetching = self
+            .request
+            .as_ref()
+            .ok()
+            .and_then(send)
+            .map(Stage::Fetching);
+        self.stage = fetching.unwrap_or_else(|| Stage::faulty(Class::Permanent, None, reason));
     }
 
     pub(super) fn take_response(&mut self) -> Option<Response<DynBody>> {

@@ -181,9 +181,8 @@ where
         self.is_inner_ready = !self.policy.is_ready_in_call();
         if self.is_inner_ready {
             if let Poll::Ready(ready) = self.inner.poll_ready(cx) {
-                return Poll::Ready(
-                    ready.map_err(|error| Failure::not_ready(error.into()).before_call()),
-                );
+                let fail = |error: S::Error| Failure::not_ready(error.into()).before_call();
+                return Poll::Ready(ready.map_err(fail));
             }
             // At a shutdown the call ends unsent, so it needs no readiness.
             ready!(self.shutdown.poll(&self.policy.get().limits().shutdown, cx));

@@ -86,11 +86,10 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
         Res: Incoming,
     {
         let kept = mem::replace(self.sender, Sender::new(None, None)).kept;
-        let response = self
-            .ended
-            .take()
-            .and_then(Result::ok)
-            .or_else(|| Some(*kept?))?;
+        let response = match self.ended.take() {
+            Some(Ok(response)) => response,
+            _ => *kept?,
+        };
         Some(response.with_stall_timeout(|response| {
             spec.body_timeout(response)
                 .filter(|_| !is_read_to_end(response))
@@ -132,10 +131,8 @@ where
             return Some(*first);
         }
         let (body, upload) = self.sender.body.as_ref()?.body()?;
-        Some((
-            head.request(body, extensions)?,
-            upload.map_or(Upload::InMemory(0), Upload::Streamed),
-        ))
+        let upload = upload.map_or(Upload::InMemory(0), Upload::Streamed);
+        Some((head.request(body, extensions)?, upload))
     }
 
     fn send(&mut self, id: u32, request: Req) {
@@ -152,17 +149,13 @@ where
         spec: &CallSpec,
         cx: &mut Context<'_>,
     ) -> Poll<Arrived<'_>> {
-        match ready!(self.attempts.as_mut().poll(id, spec, cx)) {
-            Some(result) => self.ended = Some(result),
-            None => {
-                return Poll::Ready(
-                    self.attempts
-                        .head(id)
-                        .map_or(Arrived::End, |head| Arrived::Head(head)),
-                );
-            }
-        }
-        Poll::Ready(Arrived::End)
+        self.ended = ready!(self.attempts.as_mut().poll(id, spec, cx));
+        let head = self
+            .ended
+            .is_none()
+            .then(|| self.attempts.head(id))
+            .flatten();
+        Poll::Ready(head.map_or(Arrived::End, |head| Arrived::Head(head)))
     }
 
     fn response(&self) -> Option<&dyn Incoming> {

@@ -47,3 +47,11 @@ impl<'a, T: 'static> Reader<'a, T> {
         self.changes.0.push(Arc::new(change));
     }
 }
+
+/// Reads keys that have the name of their setter on `$target`, each with the function after it.
+macro_rules! setters {
+    ($reader:expr, $target:ident { $($name:ident: $read:expr,)+ }) => {
+        $($reader.key(stringify!($name), $read, $target::$name)?;)+
+    };
+}
+pub(super) use setters;

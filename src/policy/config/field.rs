@@ -87,37 +87,19 @@ impl Field {
 
     /// `None` for "off", which YAML 1.1 reads as false.
     pub(super) fn or_off<T>(self, read: impl FnOnce(Self) -> Result<T>) -> Result<Option<T>> {
-        let is_off = self
-            .text()
-            .is_ok_and(|text| matches!(&*normalize(text), "off" | "false"));
-        if is_off {
-            Ok(None)
-        } else {
-            read(self).map(Some)
-        }
+        let is_off = matches!(self.text().map(normalize).as_deref(), Ok("off" | "false"));
+        (!is_off).then(|| read(self)).transpose()
     }
 
     pub(super) fn number<T: FromStr + PartialOrd + Display>(
         &self,
         range: RangeInclusive<T>,
     ) -> Result<T> {
-        let number = self
-            .text()?
-            .parse()
-            .ok()
-            .filter(|number| range.contains(number));
-        let kind = if "0.5".parse::<T>().is_ok() {
-            "number"
-        } else {
-            "whole number"
-        };
-        number.ok_or_else(|| {
-            self.error(format_args!(
-                "must be a {kind} from {} to {}",
-                range.start(),
-                range.end()
-            ))
-        })
+        let (number, has_fractions) = (self.text()?.parse().ok(), "0.5".parse::<T>().is_ok());
+        let kind = if has_fractions { "" } else { "whole " };
+        let (least, most) = (range.start(), range.end());
+        let number = number.filter(|number| range.contains(number));
+        number.ok_or_else(|| self.error(format!("must be a {kind}number from {least} to {most}")))
     }
 
     /// A share such as 0.2 or "20%".
@@ -173,10 +155,7 @@ impl Field {
 
     pub(super) fn methods(self) -> Result<Vec<Method>> {
         self.tokens("must be an HTTP method, such as POST", |word| {
-            word.to_ascii_uppercase()
-                .parse()
-                .ok()
-                .filter(|_| word != "*")
+            (word != "*").then(|| word.to_ascii_uppercase().parse().ok())?
         })
     }
 
@@ -249,10 +228,8 @@ impl Field {
             }
         };
         let item = |(index, value)| {
-            read(Self {
-                key: format!("{}[{index}]", self.key),
-                value,
-            })
+            let key = format!("{}[{index}]", self.key);
+            read(Self { key, value })
         };
         items.into_iter().enumerate().map(item).collect()
     }
@@ -302,18 +279,13 @@ impl Table {
             return Ok(());
         };
         let key: String = key.chars().take(64).flat_map(char::escape_debug).collect();
-        Err(self.error(
-            &key,
-            &format!("is not one of the keys {}", self.known.join(", ")),
-        ))
+        let rule = format!("is not one of the keys {}", self.known.join(", "));
+        Err(self.error(&key, &rule))
     }
 
     fn path(&self, name: &str) -> String {
-        if self.key.is_empty() {
-            name.to_owned()
-        } else {
-            format!("{}.{name}", self.key)
-        }
+        let dot = if self.key.is_empty() { "" } else { "." };
+        format!("{}{dot}{name}", self.key)
     }
 }
 

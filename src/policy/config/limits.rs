@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::changes::{Changes, Reader};
+use super::changes::{Changes, Reader, setters};
 use super::field::{Field, Result};
 use super::value::Value;
 use crate::policy::Policy;
@@ -20,7 +20,7 @@ pub(super) struct EndpointsConfig {
     #[cfg(feature = "dns")]
     resolve: Option<String>,
     fallback: Vec<String>,
-    share_credentials: Option<bool>,
+    share_credentials: bool,
     named: Option<String>,
     ejection: Option<Option<Ejection>>,
 }
@@ -30,13 +30,12 @@ pub(super) fn read_budget(field: Field) -> Result<Switch<Budget>> {
         keys.key("ratio", ratio, |it: Budget, (retries, successes)| {
             it.ratio(retries, successes)
         })?;
-        keys.key("window", Field::duration, Budget::window)?;
-        keys.key(
-            "reserve",
-            |field| field.number(0..=u32::MAX),
-            Budget::reserve,
-        )?;
-        keys.key("refill_every", Field::duration, Budget::refill_every)
+        setters! { keys, Budget {
+            window: Field::duration,
+            reserve: |field| field.number(0..=u32::MAX),
+            refill_every: Field::duration,
+        }}
+        Ok(())
     })
 }
 
@@ -67,11 +66,8 @@ pub(super) fn read_pacing(field: Field) -> Result<Switch<Pacing>> {
             let add = |pacing: Pacing, (attempts, period)| pacing.at_most(attempts, period);
             rates.into_iter().fold(pacing.without_rates(), add)
         })?;
-        keys.key(
-            "max_in_flight",
-            |field| field.number(1..=usize::MAX),
-            Pacing::max_in_flight,
-        )?;
+        let most = |field: Field| field.number(1..=usize::MAX);
+        keys.key("max_in_flight", most, Pacing::max_in_flight)?;
         keys.key("max_wait", Field::duration, Pacing::max_wait)?;
         keys.key("max_queued", size, Pacing::max_queued)
     })
@@ -110,28 +106,18 @@ fn attempts_in_a_period(field: Field) -> Result<(u32, Duration)> {
     };
     let read = |(attempts, period): (&str, &str)| {
         let (attempts, period) = (attempts.replace(['_', ','], ""), period.trim());
-        let one = if period.starts_with(char::is_alphabetic) {
-            "1"
-        } else {
-            ""
-        };
-        let period = Field::root(Value::Text(format!("{one}{period}")))
-            .timeout()
-            .ok()?;
-        Some((
-            attempts.trim().parse().ok().filter(|count| *count > 0)?,
-            period,
-        ))
+        let one = period.starts_with(char::is_alphabetic).then_some("1");
+        let period = Value::Text(format!("{}{period}", one.unwrap_or_default()));
+        let attempts = attempts.trim().parse().ok().filter(|count| *count > 0);
+        attempts.zip(Field::root(period).timeout().ok())
     };
     text.split_once('/').and_then(read).ok_or(error)
 }
 
 /// Reads a list of origins, or a table that has one.
 pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
-    let (origins, refused) = (
-        |field: Field| field.list(Field::string),
-        field.error("is refused"),
-    );
+    let origins = |field: Field| field.list(Field::string);
+    let refused = field.error("is refused");
     let config = field.or_off(|field| {
         if !field.has_named_keys() {
             return Ok(EndpointsConfig {
@@ -145,7 +131,7 @@ pub(super) fn read_endpoints(field: Field) -> Result<Option<EndpointsConfig>> {
                 #[cfg(feature = "dns")]
                 resolve: table.get("resolve", Field::string)?,
                 fallback: table.get("fallback", origins)?.unwrap_or_default(),
-                share_credentials: table.get("share_credentials", Field::flag)?,
+                share_credentials: table.get("share_credentials", Field::flag)? == Some(true),
                 named: table.get("named", Field::string)?,
                 ejection: table.get("ejection", read_ejection)?,
             })
@@ -168,11 +154,8 @@ fn read_ejection(field: Field) -> Result<Option<Ejection>> {
             it.probe_interval(first, max)
         })?;
         keys.key("outlier_failures", count, Ejection::outlier_failures)?;
-        keys.key(
-            "outlier_factor",
-            |field| field.number(1.0..=1_000.0),
-            Ejection::outlier_factor,
-        )?;
+        let factor = |field: Field| field.number(1.0..=1_000.0);
+        keys.key("outlier_factor", factor, Ejection::outlier_factor)?;
         keys.key("outlier_margin", margin, Ejection::outlier_margin)
     })?;
     Ok(switch.map(|changes| changes.apply(Ejection::new())))
@@ -188,9 +171,8 @@ impl EndpointsConfig {
         #[cfg(feature = "dns")]
         if let Some(origin) = &self.resolve {
             if !self.primary.is_empty() {
-                return Err(EndpointError::new(
-                    "`resolve` cannot be set beside `primary`".into(),
-                ));
+                let rule = "`resolve` cannot be set beside `primary`";
+                return Err(EndpointError::new(rule.into()));
             }
             return Endpoints::unresolved(origin, crate::shared::system_lookup);
         }
@@ -198,18 +180,12 @@ impl EndpointsConfig {
     }
 
     fn build(&self) -> std::result::Result<Endpoints, EndpointError> {
-        let mut endpoints = set(self.primary()?, self.ejection, Endpoints::ejection);
+        let mut endpoints = self.primary()?.share_credentials(self.share_credentials);
+        endpoints = endpoints.ejection(self.ejection.unwrap_or(Some(Ejection::new())));
         if !self.fallback.is_empty() {
             endpoints = endpoints.fallback(&self.fallback)?;
         }
-        endpoints = set(
-            endpoints,
-            self.share_credentials,
-            Endpoints::share_credentials,
-        );
-        self.named
-            .iter()
-            .try_fold(endpoints, |endpoints, name| endpoints.named(name))
+        (self.named.iter()).try_fold(endpoints, |endpoints, name| endpoints.named(name))
     }
 }
 
@@ -253,8 +229,4 @@ fn probe_interval(field: Field) -> Result<(Duration, Duration)> {
         [first, max] if !first.is_zero() && first <= max => Ok((first, max)),
         _ => Err(error),
     }
-}
-
-fn set<T, V>(target: T, value: Option<V>, setter: impl FnMut(T, V) -> T) -> T {
-    value.into_iter().fold(target, setter)
 }

@@ -13,7 +13,7 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Error};
 use serde::{Deserialize, Deserializer};
 
-use self::changes::{Changes, Reader};
+use self::changes::{Changes, Reader, setters};
 use self::field::{Field, Result, Table};
 use self::route::RouteConfig;
 use self::schedule::ScheduleConfig;
@@ -66,8 +66,7 @@ impl PolicyConfig {
         let schedule = ScheduleConfig::read(reader.table)?;
         reader.change(schedule, |policy, schedule| schedule.apply(policy));
         safety(&mut reader)?;
-        shared_state(&mut reader)?;
-        reporting(&mut reader)?;
+        others(&mut reader)?;
         // Last, since a route's backoff starts from the policy's.
         let routes = |field: Field| field.list(|route| route.table(RouteConfig::read));
         reader.key("routes", routes, route::replace)?;
@@ -76,39 +75,24 @@ impl PolicyConfig {
 }
 
 fn safety(reader: &mut Reader<'_, Policy>) -> Result<()> {
-    let statuses = |field: Field| field.list(Field::status);
-    reader.key("retry_unsent", Field::flag, Policy::retry_unsent)?;
-    reader.key(
-        "not_applied_statuses",
-        statuses,
-        Policy::not_applied_statuses,
-    )?;
-    reader.key("transient_statuses", statuses, Policy::transient_statuses)?;
     let is_read_only = reader.key("read_only", Field::flag, set_read_only)?;
-    let methods = reader.key(
-        "idempotent_methods",
-        Field::methods,
-        Policy::idempotent_methods,
-    )?;
+    let set_methods = Policy::idempotent_methods;
+    let methods = reader.key("idempotent_methods", Field::methods, set_methods)?;
     if is_read_only == Some(true) && methods.is_some() {
-        return Err(reader
-            .table
-            .error("read_only", "cannot be true beside `idempotent_methods`"));
+        let rule = "cannot be true beside `idempotent_methods`";
+        return Err(reader.table.error("read_only", rule));
     }
-    reader.key("key_headers", Field::header_names, Policy::key_headers)?;
-    reader.key("generate_keys", Field::flag, Policy::generate_keys)?;
-    reader.key("quote_keys", Field::flag, Policy::quote_keys)?;
-    reader.key("replay_limit", Field::bytes, Policy::replay_limit)?;
-    reader.key(
-        "total_replay_limit",
-        Field::bytes,
-        Policy::total_replay_limit,
-    )?;
-    reader.key(
-        "grpc_methods",
-        |field| field.table(grpc_methods),
-        Policy::grpc_methods,
-    )?;
+    setters! { reader, Policy {
+        retry_unsent: Field::flag,
+        not_applied_statuses: |field| field.list(Field::status),
+        transient_statuses: |field| field.list(Field::status),
+        key_headers: Field::header_names,
+        generate_keys: Field::flag,
+        quote_keys: Field::flag,
+        replay_limit: Field::bytes,
+        total_replay_limit: Field::bytes,
+        grpc_methods: |field| field.table(grpc_methods),
+    }}
     #[cfg(feature = "grpc-config")]
     reader.key("grpc", service_config, |policy, json| {
         // Read afresh, so that policies do not share a throttle.
@@ -117,31 +101,21 @@ fn safety(reader: &mut Reader<'_, Policy>) -> Result<()> {
     Ok(())
 }
 
-fn shared_state(reader: &mut Reader<'_, Policy>) -> Result<()> {
+fn others(reader: &mut Reader<'_, Policy>) -> Result<()> {
     reader.key("budget", limits::read_budget, limits::set_budget)?;
     reader.key("breaker", limits::read_breaker, limits::set_breaker)?;
     reader.key("pacing", limits::read_pacing, limits::set_pacing)?;
     reader.key("endpoints", limits::read_endpoints, limits::set_endpoints)?;
-    reader.key(
-        "health_check_timeout",
-        Field::timeout,
-        Policy::health_check_timeout,
-    )?;
-    reader.key("shared_pause", Field::flag, Policy::shared_pause)?;
-    reader.key("mark_exhausted", Field::flag, Policy::mark_exhausted)?;
-    reader.key(
-        "deadline_header",
-        Field::header_name,
-        Policy::deadline_header,
-    )?;
-    reader.key("ready_in_call", Field::flag, Policy::ready_in_call)?;
-    reader.key("seed", |field| field.number(0..=u64::MAX), Policy::seed)?;
-    Ok(())
-}
-
-fn reporting(reader: &mut Reader<'_, Policy>) -> Result<()> {
-    reader.key("attempt_spans", Field::flag, Policy::attempt_spans)?;
-    reader.key("hide_paths", Field::flag, Policy::hide_paths)?;
+    setters! { reader, Policy {
+        health_check_timeout: Field::timeout,
+        shared_pause: Field::flag,
+        mark_exhausted: Field::flag,
+        deadline_header: Field::header_name,
+        ready_in_call: Field::flag,
+        seed: |field| field.number(0..=u64::MAX),
+        attempt_spans: Field::flag,
+        hide_paths: Field::flag,
+    }}
     #[cfg(feature = "metrics-0_25")]
     reader.key("metrics", Field::string, |policy, client| {
         policy.metrics(&client)
@@ -175,15 +149,13 @@ fn set_read_only(policy: Policy, is_read_only: bool) -> Policy {
 }
 
 fn grpc_methods(table: &mut Table) -> Result<GrpcMethods> {
-    let mut names = |key| {
-        table
-            .get(key, |field| field.list(Field::string))
-            .map(Option::unwrap_or_default)
-    };
-    Ok(GrpcMethods::new()
-        .no_side_effects(names("no_side_effects")?)
-        .idempotent(names("idempotent")?)
-        .single_message(names("single_message")?))
+    let mut keys = Reader::new(table);
+    setters! { keys, GrpcMethods {
+        no_side_effects: |field| field.list(Field::string),
+        idempotent: |field| field.list(Field::string),
+        single_message: |field| field.list(Field::string),
+    }}
+    Ok(keys.changes.apply(GrpcMethods::new()))
 }
 
 #[cfg(feature = "grpc-config")]

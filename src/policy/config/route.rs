@@ -8,7 +8,7 @@ use super::field::{Field, Result, Table, warn};
 use super::path::{Prefix, climbs};
 use super::schedule::ScheduleConfig;
 use crate::policy::{Policy, RouteRule};
-use crate::types::{Hook, Idempotency, RequestHead};
+use crate::types::{Idempotency, RequestHead};
 
 /// The methods of HTTP, of WebDAV and of caches. Any other word may be a misspelling, or mean "all".
 const KNOWN_METHODS: [&str; 20] = [
@@ -100,12 +100,7 @@ pub(super) fn replace(policy: Policy, routes: Vec<RouteConfig>) -> Policy {
             Some(false) => overrides.idempotency(Idempotency::NotIdempotent),
             None => overrides,
         };
-        RouteRule {
-            matches: Hook(Arc::new(move |head| route.matches(head))),
-            overrides,
-            is_from_config: true,
-            schedule: Default::default(),
-        }
+        RouteRule::new(Arc::new(move |head| route.matches(head)), overrides, true)
     };
     let rules: Vec<_> = routes.into_iter().map(rule).collect();
     policy.with(|settings| {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use super::changes::{Reader, setters};
 use super::field::{Field, Result, Table};
+use super::value::normalize;
 use crate::policy::{Backoff, Jitter, Overrides, Policy};
 
 #[derive(Clone)]
@@ -22,34 +24,24 @@ struct BackoffConfig {
 
 impl ScheduleConfig {
     pub(super) fn read(table: &mut Table) -> Result<Self> {
-        let timeout = |field: Field| field.or_off(Field::timeout);
-        let mut overrides = Overrides::new();
-        if let Some(attempts) = table.get("max_attempts", |field| field.number(1..=u32::MAX))? {
-            overrides = overrides.max_attempts(attempts);
-        }
-        if let Some(limit) = table.get("attempt_timeout", timeout)? {
-            overrides = overrides.attempt_timeout(limit);
-        }
-        if let Some(limit) = table.get("total_timeout", timeout)? {
-            overrides = overrides.total_timeout(limit);
-        }
-        if let Some(limit) = table.get("max_retry_after", |field| field.or_off(Field::duration))? {
-            overrides = overrides.max_retry_after(limit.unwrap_or(Duration::MAX));
-        }
-        if let Some(longest) = table.get("wait_for_ready", |field| field.or_off(Field::duration))? {
-            overrides = overrides.wait_for_ready(longest);
-        }
-        let delay = table.get("hedge_after", |field| field.or_off(Field::duration))?;
-        overrides = match (
-            delay,
-            table.get("hedge_at_percentile", |field| field.or_off(percentile))?,
-        ) {
+        let mut keys = Reader::new(table);
+        let or_off = |field: Field| field.or_off(Field::duration);
+        setters! { keys, Overrides {
+            max_attempts: |field| field.number(1..=u32::MAX),
+            attempt_timeout: |field| field.or_off(Field::timeout),
+            total_timeout: |field| field.or_off(Field::timeout),
+            max_retry_after: |field| Ok(or_off(field)?.unwrap_or(Duration::MAX)),
+            wait_for_ready: or_off,
+        }}
+        let overrides = keys.changes.apply(Overrides::new());
+        let delay = table.get("hedge_after", or_off)?;
+        let share = table.get("hedge_at_percentile", |field| field.or_off(percentile))?;
+        let overrides = match (delay, share) {
             (Some(Some(_)), Some(Some(_))) => {
-                return Err(
-                    table.error("hedge_after", "cannot be set beside `hedge_at_percentile`")
-                );
+                let rule = "cannot be set beside `hedge_at_percentile`";
+                return Err(table.error("hedge_after", rule));
             }
-            (_, Some(Some(percentile))) => overrides.hedge_at_percentile(percentile),
+            (_, Some(Some(share))) => overrides.hedge_at_percentile(share),
             (None, None) => overrides,
             (delay, _) => overrides.hedge_after(delay.flatten()),
         };
@@ -88,43 +80,31 @@ impl BackoffConfig {
     }
 
     fn apply(self, old: &Backoff) -> Backoff {
-        let backoff = match self {
-            Self {
-                base: None,
-                max: None,
-                factor: None,
-                ..
-            } => old.clone(),
-            _ => old.with_steps(self.base, self.max, self.factor),
+        let backoff = match (self.base, self.max, self.factor) {
+            (None, None, None) => old.clone(),
+            (base, max, factor) => old.with_steps(base, max, factor),
         };
         self.jitter.into_iter().fold(backoff, Backoff::jitter)
     }
 }
 
 fn jitter(field: Field) -> Result<Jitter> {
-    let names = [
-        ("none", Jitter::None),
-        ("off", Jitter::None),
-        ("false", Jitter::None),
-        ("full", Jitter::Full),
-        ("upper_half", Jitter::UpperHalf),
-        ("upperhalf", Jitter::UpperHalf),
-    ];
     let rule = r#"must be none, full, upper_half, a share such as "20%", or a duration to add"#;
-    let (error, named) = (field.error(rule), field.choice(&names).ok());
-    named
-        .or(field.fraction().map(Jitter::Fraction))
-        .or(field.duration().ok().map(Jitter::Added))
-        .ok_or(error)
+    let (error, share) = (field.error(rule), field.fraction().map(Jitter::Fraction));
+    match &*field.text().map(normalize).unwrap_or_default() {
+        "none" | "off" | "false" => Ok(Jitter::None),
+        "full" => Ok(Jitter::Full),
+        "upper_half" | "upperhalf" => Ok(Jitter::UpperHalf),
+        _ => share
+            .or(field.duration().ok().map(Jitter::Added))
+            .ok_or(error),
+    }
 }
 
 /// Reads 0.95, 95, "95%" and "p95".
 fn percentile(field: Field) -> Result<f64> {
-    let percent = field
-        .text()?
-        .trim_start_matches(['p', 'P'])
-        .parse::<f64>()
-        .ok();
+    let digits = field.text()?.trim_start_matches(['p', 'P']);
+    let percent = digits.parse::<f64>().ok();
     let share = field.fraction().or(percent.map(|percent| percent / 100.0));
     let share = share.filter(|share| *share > 0.0 && *share <= 1.0);
     share.ok_or_else(|| field.error("must be a share such as 0.95, or a percentage such as 95"))

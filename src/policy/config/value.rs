@@ -29,16 +29,15 @@ impl<'de> DeserializeSeed<'de> for AtDepth {
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
         if self.0 > MAX_DEPTH {
-            return Err(D::Error::custom(
-                "the policy config is nested more than 8 levels deep",
-            ));
+            let rule = "the policy config is nested more than 8 levels deep";
+            return Err(D::Error::custom(rule));
         }
         deserializer.deserialize_any(self)
     }
 }
 
 macro_rules! as_text {
-    ($($visit:ident($scalar:ty)),*) => {$(
+    ($($visit:ident($scalar:ty))*) => {$(
         fn $visit<E>(self, scalar: $scalar) -> Result<Value, E> {
             Ok(Value::Text(scalar.to_string()))
         }
@@ -52,15 +51,8 @@ impl<'de> Visitor<'de> for AtDepth {
         f.write_str("text, a number, a boolean, a list or a table")
     }
 
-    as_text!(
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_i128(i128),
-        visit_u64(u64),
-        visit_u128(u128),
-        visit_f64(f64),
-        visit_str(&str)
-    );
+    as_text! { visit_bool(bool) visit_str(&str) visit_f64(f64) }
+    as_text! { visit_i64(i64) visit_i128(i128) visit_u64(u64) visit_u128(u128) }
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)
@@ -101,9 +93,8 @@ pub(super) fn normalize(name: &str) -> String {
 
 fn push<T, E: Error>(entries: &mut Vec<T>, entry: T) -> Result<(), E> {
     if entries.len() == MAX_ENTRIES {
-        return Err(E::custom(
-            "a list or table of the policy config has more than 10,000 entries",
-        ));
+        let rule = "a list or table of the policy config has more than 10,000 entries";
+        return Err(E::custom(rule));
     }
     entries.push(entry);
     Ok(())

@@ -44,12 +44,8 @@ pub(super) fn read(encoded: &[u8]) -> Result<HashMap<String, MethodKind>, Descri
                     has_no_side_effects: level == Some(IdempotencyLevel::NoSideEffects),
                     takes_single_message: !method.client_streaming(),
                 };
-                let name = format!(
-                    "{}{dot}{}/{}",
-                    file.package(),
-                    service.name(),
-                    method.name()
-                );
+                let (package, service) = (file.package(), service.name());
+                let name = format!("{package}{dot}{service}/{}", method.name());
                 // Sets may be joined. If two define a method differently, only what both say holds.
                 let known = methods.entry(name).or_insert(kind);
                 known.is_idempotent &= kind.is_idempotent;

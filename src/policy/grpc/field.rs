@@ -100,6 +100,10 @@ impl<'a> Field<'a> {
             .ok_or_else(|| self.breaks(rule))
     }
 
+    pub(super) fn optional_duration(&self, name: &str) -> Result<Option<Duration>> {
+        self.optional(name)?.map(|it| it.duration()).transpose()
+    }
+
     fn member(&self, name: &str, value: &'a Value) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         Self {

@@ -83,11 +83,8 @@ impl ServiceConfig {
         let value = serde_json::from_str(json.trim_start_matches('\u{feff}'))
             .map_err(|error| whole(format!("must be JSON: {error}")))?;
         let root = Field::root(&value);
-        let throttle = root
-            .optional("retryThrottling")?
-            .as_ref()
-            .map(throttle)
-            .transpose()?;
+        let throttling = root.optional("retryThrottling")?;
+        let throttle = throttling.as_ref().map(throttle).transpose()?;
         Ok(Self(Arc::new(GrpcConfig {
             methods: methods(&root, mode)?,
             throttle: throttle.map(Arc::new),
@@ -128,10 +125,8 @@ fn methods(root: &Field<'_>, mode: Mode) -> Result<HashMap<String, Arc<MethodCon
 }
 
 fn method_config(config: &Field<'_>, mode: Mode) -> Result<MethodConfig> {
-    let policy = match (
-        config.optional("retryPolicy")?,
-        config.optional("hedgingPolicy")?,
-    ) {
+    let retry = config.optional("retryPolicy")?;
+    let policy = match (retry, config.optional("hedgingPolicy")?) {
         (Some(_), Some(_)) => {
             return Err(config.breaks("must not have both retryPolicy and hedgingPolicy"));
         }
@@ -139,10 +134,7 @@ fn method_config(config: &Field<'_>, mode: Mode) -> Result<MethodConfig> {
         (None, Some(policy)) => Some(hedging_policy(&policy, mode)?),
         (None, None) => None,
     };
-    let timeout = config
-        .optional("timeout")?
-        .map(|timeout| timeout.duration())
-        .transpose()?;
+    let timeout = config.optional_duration("timeout")?;
     // Anything but `true` is off, and no error.
     let wait_for_ready = config
         .optional("waitForReady")
@@ -157,49 +149,34 @@ fn method_config(config: &Field<'_>, mode: Mode) -> Result<MethodConfig> {
 fn retry_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
     let positive = |key| {
         let field = policy.required(key)?;
-        Some(field.duration()?)
-            .filter(|span| !span.is_zero())
-            .ok_or_else(|| field.breaks("must be above 0"))
+        let span = Some(field.duration()?).filter(|span| !span.is_zero());
+        span.ok_or_else(|| field.breaks("must be above 0"))
     };
     let max_attempts = max_attempts(policy, mode)?;
-    let backoff = Backoff::exponential(positive("initialBackoff")?, positive("maxBackoff")?)
-        .factor(
-            policy
-                .required("backoffMultiplier")?
-                .number("above 0", |factor| factor > 0.0)?,
-        )
-        .jitter(Jitter::Fraction(0.2));
+    let backoff = Backoff::exponential(positive("initialBackoff")?, positive("maxBackoff")?);
+    let factor = policy.required("backoffMultiplier")?;
+    let backoff = backoff.factor(factor.number("above 0", |factor| factor > 0.0)?);
     let listed = policy.required("retryableStatusCodes")?;
-    let codes = listed
-        .items()?
-        .iter()
-        .map(code)
-        .collect::<Result<Vec<_>>>()?;
+    let codes = listed.items()?;
     if codes.is_empty() {
         return Err(listed.breaks("must not be empty"));
     }
     Ok(MethodPolicy {
         max_attempts,
-        backoff: Some(backoff),
+        backoff: Some(backoff.jitter(Jitter::Fraction(0.2))),
         hedging_delay: None,
-        codes: codes.into_iter().collect(),
+        codes: codes.iter().map(code).collect::<Result<_>>()?,
     })
 }
 
 fn hedging_policy(policy: &Field<'_>, mode: Mode) -> Result<MethodPolicy> {
-    let delay = policy
-        .optional("hedgingDelay")?
-        .map(|delay| delay.duration())
-        .transpose()?;
+    let delay = policy.optional_duration("hedgingDelay")?;
+    let codes = policy.list("nonFatalStatusCodes")?;
     Ok(MethodPolicy {
         max_attempts: max_attempts(policy, mode)?,
         backoff: None,
         hedging_delay: Some(delay.unwrap_or_default()),
-        codes: policy
-            .list("nonFatalStatusCodes")?
-            .iter()
-            .map(code)
-            .collect::<Result<_>>()?,
+        codes: codes.iter().map(code).collect::<Result<_>>()?,
     })
 }
 
@@ -215,10 +192,8 @@ fn max_attempts(policy: &Field<'_>, mode: Mode) -> Result<Option<u32>> {
 }
 
 fn code(field: &Field<'_>) -> Result<u8> {
-    let (name, number) = (
-        field.text().unwrap_or_default(),
-        field.number("", |_| true).ok(),
-    );
+    let name = field.text().unwrap_or_default();
+    let number = field.number("", |_| true).ok();
     let is_it = |(code, known): &(u8, &str)| {
         known.eq_ignore_ascii_case(name) || number == Some((*code).into())
     };
@@ -230,13 +205,9 @@ fn throttle(config: &Field<'_>) -> Result<Throttle> {
     // The nudge keeps 0.29, which is a hair less as a float, from being cut to 0.289.
     let thousandths = |tokens: f64| (tokens * f64::from(TOKEN) + 1e-6) as u32;
     let is_positive = |tokens| thousandths(tokens) > 0;
-    let max = config
-        .required("maxTokens")?
-        .number("above 0 and at most 1000", |max| {
-            is_positive(max) && max <= 1e3
-        })?;
-    let ratio = config
-        .required("tokenRatio")?
-        .number("above 0 when cut to three decimals", is_positive)?;
+    let is_valid = |max| is_positive(max) && max <= 1e3;
+    let max = (config.required("maxTokens")?).number("above 0 and at most 1000", is_valid)?;
+    let ratio = config.required("tokenRatio")?;
+    let ratio = ratio.number("above 0 when cut to three decimals", is_positive)?;
     Ok(Throttle::new(thousandths(max), thousandths(ratio)))
 }

@@ -224,11 +224,7 @@ impl Balancer {
             EndpointSnapshot {
                 origin: member.endpoint.origin.as_str().to_owned(),
                 is_fallback: member.endpoint.tier == Tier::Fallback,
-                state: if is_ejected {
-                    State::EndpointEjected
-                } else {
-                    State::EndpointReady
-                },
+                state: [State::EndpointReady, State::EndpointEjected][usize::from(is_ejected)],
                 reason: is_ejected.then_some(member.health.reason),
                 in_flight: member.endpoint.load(),
                 latency_seconds: member.seconds(self.age(now)),
@@ -462,11 +458,8 @@ impl Balancer {
 
     fn add_latency(&mut self, index: usize, took: Duration, now: Instant) {
         let now = self.age(now);
-        let latency = |it: &mut Member| {
-            it.latency
-                .get_or_insert(PeakEwma::new(0.0, now))
-                .record(took, now)
-        };
+        let zero = PeakEwma::new(0.0, now);
+        let latency = |it: &mut Member| it.latency.get_or_insert(zero).record(took, now);
         self.pool.update(index, latency);
     }
 

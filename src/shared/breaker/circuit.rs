@@ -251,11 +251,7 @@ impl Circuit {
 
     /// Until when the call may wait here.
     fn held_until(&self, request: &CircuitRequest<'_>, is_held: bool, now: Instant) -> Instant {
-        let CircuitParams {
-            config,
-            patient_until,
-            ..
-        } = request.params;
+        let (config, patient_until) = (&request.params.config, request.params.patient_until);
         let own_end = after(request.held_since, config.hold_for);
         let end = match self.opened().filter(|_| is_held) {
             Some(opened) => own_end.min(after(opened, config.hold_for)),

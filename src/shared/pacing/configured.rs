@@ -43,7 +43,6 @@ pub(super) struct Configured {
 /// The starts of the last period: a sliding log.
 #[derive(Clone, Default)]
 struct StartLog {
-    period: Duration,
     /// Oldest first. Only the first group may be beyond the limit's count.
     starts: VecDeque<Group>,
     count: u64,
@@ -67,26 +66,16 @@ impl Configured {
             created: now,
             in_flight: 0,
             heirs: Vec::new(),
-            logs: config
-                .at_most
-                .iter()
-                .map(|&(_, period)| StartLog {
-                    period,
-                    ..StartLog::default()
-                })
-                .collect(),
+            logs: vec![StartLog::default(); config.at_most.len()],
         }
     }
 
     /// The same starts under other limits. A period that is new starts from the log that goes back furthest.
     pub(super) fn fork(&self, config: &Config) -> Self {
-        let log = |&(_, period): &(u32, Duration)| {
-            let same = self.logs.iter().find(|log| log.period == period);
-            let old = same.or(self.logs.last()).cloned();
-            StartLog {
-                period,
-                ..old.unwrap_or_default()
-            }
+        let log = |(_, period): &(u32, Duration)| {
+            let same = self.config.at_most.iter().position(|it| it.1 == *period);
+            let old = same.map(|index| &self.logs[index]).or(self.logs.last());
+            old.cloned().unwrap_or_default()
         };
         Self {
             in_flight: self.in_flight,
@@ -113,18 +102,14 @@ impl Configured {
 }
 
 impl StartLog {
-    fn add(&mut self, now: Instant) {
-        while let Some(old) = self
-            .starts
-            .front()
-            .filter(|old| now - old.last >= self.period)
-        {
+    fn add(&mut self, period: Duration, now: Instant) {
+        while let Some(old) = self.starts.front().filter(|old| now - old.last >= period) {
             self.count -= u64::from(old.count);
             self.starts.pop_front();
         }
         self.count += 1;
         match self.starts.back_mut() {
-            Some(group) if now - group.first <= self.period / GROUPS => {
+            Some(group) if now - group.first <= period / GROUPS => {
                 (group.last, group.count) = (now, group.count + 1);
             }
             _ => self.starts.push_back(Group {
@@ -136,26 +121,20 @@ impl StartLog {
     }
 
     fn turn(&self, (most, period): (u32, Duration), ahead: usize, now: Instant) -> Instant {
-        let (periods, position) = (
-            ahead as u64 / u64::from(most),
-            ahead as u64 % u64::from(most),
-        );
+        let (ahead, most) = (ahead as u64, u64::from(most));
         // The earlier start that it has to replace, counted from the oldest.
-        let mut replaced = (self.count + position).checked_sub(most.into());
-        let group = self
-            .starts
-            .iter()
-            .take(replaced.map_or(0, |_| usize::MAX))
-            .find(|group| {
-                let is_here = replaced.is_some_and(|index| index < group.count.into());
-                replaced = replaced.and_then(|index| index.checked_sub(group.count.into()));
-                is_here
+        let group = (self.count + ahead % most)
+            .checked_sub(most)
+            .and_then(|replaced| {
+                let mut seen = 0;
+                self.starts.iter().find(|group| {
+                    seen += u64::from(group.count);
+                    replaced < seen
+                })
             });
         let first = group.map_or(now, |group| after(group.last, period).max(now));
-        after(
-            first,
-            period.saturating_mul(periods.try_into().unwrap_or(u32::MAX)),
-        )
+        let periods = (ahead / most).try_into().unwrap_or(u32::MAX);
+        after(first, period.saturating_mul(periods))
     }
 }
 
@@ -173,7 +152,8 @@ impl Limit for Configured {
 
     fn start(&mut self, now: Instant) {
         self.in_flight += 1;
-        self.logs.iter_mut().for_each(|log| log.add(now));
+        let logs = self.logs.iter_mut().zip(&*self.config.at_most);
+        logs.for_each(|(log, (_, period))| log.add(*period, now));
     }
 
     fn state(&self, _: Instant) -> (State, &'static str) {
@@ -181,21 +161,15 @@ impl Limit for Configured {
     }
 
     fn describe(&self, snapshot: &mut QuotaSnapshot) {
-        let rates = self
-            .config
-            .at_most
-            .iter()
-            .map(|(most, period)| f64::from(*most) / period.as_secs_f64());
+        let rate = |(most, period): &(u32, Duration)| f64::from(*most) / period.as_secs_f64();
+        let rates = self.config.at_most.iter().map(rate);
         snapshot.rate = rates.reduce(f64::min).filter(|rate| rate.is_finite());
         (snapshot.max_in_flight, snapshot.in_flight) = (self.config.max_in_flight, self.in_flight);
     }
 
     fn is_idle(&self, _: bool, now: Instant) -> bool {
-        let latest = self
-            .logs
-            .last()
-            .and_then(|log| log.starts.back())
-            .zip(self.config.at_most.last());
+        let latest = self.logs.last().and_then(|log| log.starts.back());
+        let latest = latest.zip(self.config.at_most.last());
         latest.is_none_or(|(group, (_, period))| now - group.last >= *period)
     }
 }

@@ -69,13 +69,9 @@ impl Pacing {
     ///
     /// Limits for different periods all hold. One for the same period replaces the earlier one.
     pub fn at_most(self, attempts: u32, period: Duration) -> Self {
-        let others = self
-            .0
-            .config()
-            .at_most
-            .iter()
-            .filter(|(_, other)| *other != period);
-        let mut rates: Vec<_> = others.copied().chain([(attempts.max(1), period)]).collect();
+        let mut rates = self.0.config().at_most.to_vec();
+        rates.retain(|(_, other)| *other != period);
+        rates.push((attempts.max(1), period));
         rates.sort_by_key(|(_, period)| *period);
         Self(self.0.with(|config| config.at_most = rates.into()))
     }

@@ -195,12 +195,8 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }
             _ => {
-                let wait = self.limit.least_wait(others, now);
-                Answer::Reject(
-                    Some(wait)
-                        .filter(|it| !it.is_zero())
-                        .unwrap_or(COME_BACK_AFTER),
-                )
+                let wait = Some(self.limit.least_wait(others, now)).filter(|it| !it.is_zero());
+                Answer::Reject(wait.unwrap_or(COME_BACK_AFTER))
             }
         }
     }
