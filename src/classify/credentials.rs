@@ -4,17 +4,7 @@ use http::{HeaderMap, HeaderName};
 
 use crate::types::could_be_token;
 
-/// The headers in which APIs take a key or a token, and by which they count a quota.
-const ACCOUNT_HEADERS: [&str; 6] = [
-    "authorization",
-    "api-key",
-    "private-token",
-    "x-api-key",
-    "x-goog-api-key",
-    "x-shopify-access-token",
-];
-
-/// Further secrets. They may change from one request of an account to the next.
+/// Secrets that name no account. They may change from one request of an account to the next.
 const SECRET_HEADERS: [&str; 8] = [
     "apikey",
     "cookie",
@@ -52,8 +42,12 @@ const SECRET_PARAMETERS: [&str; 18] = [
 /// These may as well name what is asked for, as in `?key=color`. So their value decides.
 const AMBIGUOUS_PARAMETERS: [&str; 4] = ["auth", "key", "secret", "token"];
 
+/// Whether it is a header in which APIs take a key or a token, and by which they count a quota.
 pub(crate) fn names_account(name: &HeaderName) -> bool {
-    ACCOUNT_HEADERS.contains(&name.as_str())
+    match name.as_str() {
+        "authorization" | "api-key" | "x-api-key" | "x-goog-api-key" => true,
+        name => matches!(name, "private-token" | "x-shopify-access-token"),
+    }
 }
 
 /// The names of the headers that hold a credential, or that the user has marked as sensitive.

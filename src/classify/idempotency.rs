@@ -49,10 +49,8 @@ impl IdempotencyRules {
     }
 
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        // Comparing a few names is cheaper than hashing one that is not a standard one.
-        let mut sent =
-            (self.key_headers.iter()).filter(|name| headers.keys().any(|it| it == *name));
-        sent.find_map(|name| {
+        let mut names = self.key_headers.iter();
+        names.find_map(|name| {
             headers
                 .get_all(name)
                 .iter()

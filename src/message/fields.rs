@@ -10,7 +10,7 @@ use crate::types::{RequestHead, UriText};
 /// The lengths of a header, in 32 bits each. The first is doubled, and odd if the value is sensitive.
 const PREFIX: usize = 8;
 /// A head of up to this size is written on the stack first, since measuring it would cost a second pass.
-const USUAL_HEAD: usize = 1 << 10;
+const USUAL_HEAD: usize = 512;
 
 #[derive(Default)]
 pub(super) struct Fields {
@@ -59,6 +59,7 @@ impl Fields {
             scheme,
             authority,
             rest,
+            may_have_fragment: true,
         }
     }
 

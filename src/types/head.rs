@@ -32,6 +32,8 @@ pub struct UriText<'a> {
     pub(crate) authority: &'a str,
     /// The path, the query and any fragment.
     pub(crate) rest: &'a str,
+    /// False for a `Uri`, which drops it. That spares each call a search.
+    pub(crate) may_have_fragment: bool,
 }
 
 /// What is compared to find out whether two layers have the same request.
@@ -89,6 +91,7 @@ impl<'a> UriText<'a> {
             scheme,
             authority,
             rest,
+            may_have_fragment: true,
         }
     }
 
@@ -104,12 +107,7 @@ impl<'a> UriText<'a> {
 
     /// The path and the query, without the first slash, which a URI may lack.
     pub(crate) fn target(self) -> &'a str {
-        // `contains` looks at a word at a time, and most URIs have no fragment.
-        let fragment = self
-            .rest
-            .as_bytes()
-            .contains(&b'#')
-            .then(|| self.rest.find('#'));
+        let fragment = self.may_have_fragment.then(|| self.rest.find('#'));
         let target = &self.rest[..fragment.flatten().unwrap_or(self.rest.len())];
         target.strip_prefix('/').unwrap_or(target)
     }
@@ -133,6 +131,7 @@ impl<'a> From<&'a Uri> for UriText<'a> {
             scheme: uri.scheme_str().unwrap_or_default(),
             authority: uri.authority().map_or("", |authority| authority.as_str()),
             rest: uri.path_and_query().map_or("", |rest| rest.as_str()),
+            may_have_fragment: false,
         }
     }
 }

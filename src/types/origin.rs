@@ -100,7 +100,7 @@ impl Origin {
         UriText {
             scheme: self.scheme.as_str(),
             authority: self.authority.as_str(),
-            rest: "",
+            ..UriText::default()
         }
     }
 }

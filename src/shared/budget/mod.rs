@@ -109,8 +109,8 @@ impl Budget {
             |it: &mut Account| it.is_idle(config, now),
         );
         let visit = |key| accounts.entry(key, now, fresh, is_idle, |it| act(it, config));
-        let mut keys = [key, Table::<Account>::OVERFLOW].into_iter();
-        keys.find_map(visit).unwrap_or_default()
+        let result = visit(key).or_else(|| visit(Table::<Account>::OVERFLOW));
+        result.unwrap_or_default()
     }
 }
 
