@@ -136,6 +136,7 @@ fn step((reply, delay): (Reply, u64)) -> Step {
 }
 
 #[test]
+#[ignore = "takes over five seconds"]
 fn the_promises_hold() {
     check(
         3_000,

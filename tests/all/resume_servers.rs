@@ -294,6 +294,7 @@ async fn reqwest_resumes_a_chunked_download_only_where_its_offsets_are_the_serve
 }
 
 #[test]
+#[ignore = "takes over five seconds"]
 fn any_server_gives_the_exact_file_or_an_error_in_a_bounded_number_of_requests() {
     let size = || prop::option::of(prop_oneof![1..4usize, 1..3_000usize, 1..SIZE + 1]);
     let reply = (

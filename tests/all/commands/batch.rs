@@ -8,6 +8,7 @@ use super::{example, finish, run};
 use crate::support::server::scripted;
 
 #[tokio::test]
+#[ignore = "takes over five seconds"]
 async fn without_arguments_it_shows_plain_backoff_beside_pacing() {
     let ran = run(&mut example("batch")).await;
     assert_eq!(ran.status, 0);

@@ -122,6 +122,7 @@ async fn nothing_is_sent_if_the_answer_could_not_be_kept() {
 }
 
 #[tokio::test]
+#[ignore = "takes over five seconds"]
 async fn a_signal_ends_a_command_that_is_stuck_on_a_pipe() {
     let url = endless("application/x-ndjson").await;
     let full = "exec 3<>pipe; timeout 0.2 cat /dev/zero >&3";

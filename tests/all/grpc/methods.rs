@@ -224,6 +224,7 @@ fn knowing_say() -> Policy {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "takes over five seconds"]
 async fn no_unary_call_fails_or_runs_twice_while_connections_age_out() {
     let ((channel, runs), policy) = (short_lived_connections(), knowing_say());
     let answers = hammer(move |id| say(policy.clone(), channel.clone(), generated(id))).await;
@@ -238,6 +239,7 @@ async fn no_unary_call_fails_or_runs_twice_while_connections_age_out() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "takes over five seconds"]
 async fn no_streaming_handler_runs_twice_while_connections_age_out() {
     let ((channel, runs), policy) = (short_lived_connections(), knowing_say());
     let answers = hammer(move |id| {

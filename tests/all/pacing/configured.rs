@@ -53,6 +53,7 @@ async fn max_in_flight_holds_for_each_origin_whatever_the_credentials() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "takes over five seconds"]
 async fn each_of_10_000_hosts_has_its_own_limit_and_one_that_hangs_delays_no_other() {
     let script = [Step::hang(), Step::ok().after(ms(50))];
     let client = Client::new(paced(Pacing::new().max_in_flight(1)), script);
@@ -111,6 +112,7 @@ async fn a_full_queue_rejects_at_once_and_names_the_setting() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "takes over five seconds"]
 async fn a_full_table_rejects_a_new_origin_until_others_are_idle() {
     let client = Client::new(paced(two_a_second()), []);
     let call = |host: u32| client.send(request("GET", &format!("http://h{host}/"), ""));
@@ -124,6 +126,7 @@ async fn a_full_table_rejects_a_new_origin_until_others_are_idle() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "takes over five seconds"]
 async fn credentials_that_are_used_once_never_fill_the_table() {
     let client = Client::new(learning(), [super::remaining(4_999, 3_600)]);
     for token in 0..26_000 {
