@@ -1,12 +1,13 @@
 """Checks the layout of the library.
 
-It fails if a module imports from one that is listed after it in docs/code.md, if a file outside `rt`
-uses tokio's timers or tasks, or if a folder has too many files.
+It fails if a module imports from one that is listed after it in docs/code.md, if files import each other
+in a circle, if a file outside `rt` uses tokio's timers or tasks, or if a folder has too many files.
 """
 
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 OUTSIDE = {"lib", "grpc", "manual", "test_util", "testing"}
 MOST_FILES = 20
 RUNTIME = re.compile(r"\btokio::(?:spawn\b|runtime\b|task::|time::(?!error)|\{)")
+DEFINITION = re.compile(r"^(?:pub(?:\(\w+\))? )?(?:(?:const |async )?fn|struct|enum|trait|type|const|static) (\w+)", re.MULTILINE)
 # It serves real sockets to a user's test.
 MOCK_SERVER = Path("adapters/reqwest/mock.rs")
 
@@ -36,9 +38,34 @@ def imported(path: Path, code: str) -> set[str]:
     return set(re.findall(rf"(?:{to_root})(\w+|\{{|\*)", code))
 
 
+def circle(files: dict[Path, str]) -> list[Path]:
+    """Files that import each other, if there are any. A name leads to the file that defines it, past any re-export."""
+    code = {path: code_of(text) for path, text in files.items() if path.name != "tests.rs"}
+    homes = defaultdict(list)
+    for path, text in code.items():
+        for name in DEFINITION.findall(text):
+            homes[path.parts[0], name].append(path)
+    graph = {path: set() for path in code}
+    for path, text in code.items():
+        for statement in re.findall(r"^use (?:crate|super|self)::([^;]*);", text, re.MULTILINE):
+            words = set(re.findall(r"\w+", statement)) | set(path.parent.parts)
+            for name in re.findall(r"(\w+)\s*(?:[,}]|$)", statement):
+                # The order of the modules rules out a circle between two of them.
+                others = [home for home in homes[path.parts[0], name] if home != path]
+                if others and not re.match(rf"(?!{path.parts[0]}\b)(?:{'|'.join(module_order())})::", statement):
+                    graph[path].add(max(others, key=lambda home: len(words & set(home.with_suffix("").parts))))
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return []
+
+
 def faults(files: dict[Path, str], order: list[str]) -> list[str]:
     folders = Counter(path.parent for path in files)
     found = [f"src/{name} has {count} files" for name, count in folders.items() if count > MOST_FILES]
+    if paths := circle(files):
+        found.append("these import each other: " + " <- ".join(map(str, paths)))
     for path, text in files.items():
         module = path.parts[0].removesuffix(".rs")
         if module in OUTSIDE or path.name == "tests.rs":
@@ -58,5 +85,6 @@ order = module_order()
 for wrong in ["use crate::call::Call;", "crate::Policy::new()", "use super::super::call;", "tokio::spawn(x)"]:
     assert faults({Path("types/head.rs"): wrong}, order), f"the check misses `{wrong}`"
 assert faults({Path(f"types/{number}.rs"): "" for number in range(MOST_FILES + 1)}, order)
+assert faults({Path("types/a.rs"): "use super::B;\nstruct A;", Path("types/b.rs"): "use super::A;\nstruct B;"}, order)
 source = ROOT / "src"
 sys.exit("\n".join(faults({p.relative_to(source): p.read_text() for p in source.rglob("*.rs")}, order)) or 0)
