@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Key;
-use super::table::Table;
+use super::table::{OVERFLOW, Table};
 use crate::rt::{Instant, after};
 use crate::types::shown;
 
@@ -44,14 +44,12 @@ impl LogLimiter {
             self.0
                 .entry(key, now, fresh, is_idle, |it| it.take(line, now))
         };
-        [key, Table::<Origin>::OVERFLOW]
-            .into_iter()
-            .find_map(visit)?
+        [key, OVERFLOW].into_iter().find_map(visit)?
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = (Key, String)> {
         let origins = self.0.to_vec().into_iter();
-        origins.filter_map(|(key, it)| (key != Table::<Origin>::OVERFLOW).then_some((key, it.name)))
+        origins.filter_map(|(key, it)| (key != OVERFLOW).then_some((key, it.name)))
     }
 }
 

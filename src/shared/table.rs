@@ -3,11 +3,13 @@
 //! Each entry has a lock of its own, and finding it takes none, so calls to different origins do not
 //! contend. For that the index is copied on write, in shards that keep the copies small.
 
+use std::any::Any;
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -21,38 +23,36 @@ const SHARDS: u64 = 256;
 /// A sweep visits every entry, so it runs at most this often, or when so many keys are new in a full table.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const NEW_KEYS_FOR_A_SWEEP: u64 = 1_024;
+/// The key that others share once a table is full, where they may share one. It always has room.
+pub(crate) const OVERFLOW: Key = Key::NONE;
 
-pub(crate) struct Table<T> {
-    shards: LazyLock<Vec<ArcSwap<Shard<T>>>>,
+pub(crate) struct Table<T>(Index, PhantomData<fn() -> T>);
+
+/// It does not know the type of its values, so that all tables share its code.
+#[derive(Default)]
+struct Index {
+    shards: OnceLock<Vec<ArcSwap<Shard>>>,
     len: AtomicUsize,
-    /// Held while an entry is added or removed. It comes before the lock of any entry.
-    writes: Mutex<Writes>,
+    /// Held while an entry is added or removed, and before the lock of any entry. It has the number of
+    /// insertions, and when the next sweep is due: by the time, and by that number.
+    writes: Mutex<(u64, Option<(Instant, u64)>)>,
 }
 
 /// Sorted by key. An entry that is being removed is `None`, since a reader may have found it already.
-type Shard<T> = Vec<(Key, Arc<Mutex<Option<Entry<T>>>>)>;
+type Shard = Vec<(Key, Arc<Mutex<Option<Entry>>>)>;
+type Value = dyn Any + Send;
 
-struct Entry<T> {
-    value: T,
+struct Entry {
+    value: Box<Value>,
     /// Its place in the order of insertion.
     number: u64,
     /// When to ask next whether it is idle.
     review_at: Instant,
 }
 
-#[derive(Default)]
-struct Writes {
-    inserted: u64,
-    /// When the next sweep is due, by the time and by the insertions.
-    next_sweep: Option<(Instant, u64)>,
-}
-
-impl<T> Table<T> {
-    /// The entry that keys share once the table is full, where they may share one. It always has room.
-    pub(crate) const OVERFLOW: Key = Key::NONE;
-
+impl<T: Send + 'static> Table<T> {
     pub(crate) fn len(&self) -> usize {
-        self.len.load(Relaxed)
+        self.0.len.load(Relaxed)
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -63,12 +63,16 @@ impl<T> Table<T> {
     /// out the debt of one that is down.
     pub(crate) fn or_overflow(&self, key: Key) -> Key {
         let has_room = !self.is_full() || self.get(key, |_| ()).is_some();
-        if has_room { key } else { Self::OVERFLOW }
+        if has_room { key } else { OVERFLOW }
     }
 
     /// Applies `act` to the value of `key`, if it has one.
-    pub(crate) fn get<R>(&self, key: Key, act: impl FnOnce(&mut T) -> R) -> Option<R> {
-        self.find(key, |entry| act(&mut entry.value))
+    pub(crate) fn get<R>(&self, key: Key, mut act: impl FnMut(&mut T) -> R) -> Option<R> {
+        let mut result = None;
+        (self.0).find(key, &mut |it| {
+            result = it.value.downcast_mut().map(&mut act)
+        });
+        result
     }
 
     /// The same, but a missing or an idle value is replaced by a `fresh` one. `None` if there is no room.
@@ -80,30 +84,27 @@ impl<T> Table<T> {
         is_idle: impl Fn(&mut T) -> bool,
         mut act: impl FnMut(&mut T) -> R,
     ) -> Option<R> {
-        let mut visit = |entry: &mut Entry<T>| {
+        let is_idle = |value: &mut Value| value.downcast_mut().is_some_and(&is_idle);
+        let (fresh, mut result) = (|| Box::new(fresh()) as Box<Value>, None);
+        let mut visit = |entry: &mut Entry| {
             if now >= entry.review_at {
                 entry.review_at = after(now, SWEEP_INTERVAL);
-                if is_idle(&mut entry.value) {
+                if is_idle(&mut *entry.value) {
                     entry.value = fresh();
                 }
             }
-            act(&mut entry.value)
+            result = entry.value.downcast_mut().map(&mut act);
         };
-        loop {
-            let result = self.find(key, &mut visit);
-            if result.is_some() || !self.insert(key, now, &fresh, &is_idle) {
-                return result;
-            }
-        }
+        while !self.0.find(key, &mut visit) && self.0.insert(key, now, &fresh, &is_idle) {}
+        result
     }
 
     /// Makes room in a full table by removing one entry that `is_less_needed`, if one is quick to find.
     pub(crate) fn evict(&self, key: Key, is_less_needed: impl Fn(&mut T) -> bool) {
-        let _writes = lock(&self.writes);
-        let is_found = Cell::new(false);
-        let is_first = |it: &mut T| is_less_needed(it) && !is_found.replace(true);
-        let removed = self.remove(self.shard(key), &is_first);
-        self.len.fetch_sub(removed, Relaxed);
+        let (_writes, is_found) = (lock(&self.0.writes), Cell::new(false));
+        self.0.remove(self.0.shard(key), &|value| {
+            value.downcast_mut().is_some_and(&is_less_needed) && !is_found.replace(true)
+        });
     }
 
     /// A copy of each value, from the oldest, so that a seeded run repeats.
@@ -112,27 +113,28 @@ impl<T> Table<T> {
         T: Clone,
     {
         let mut all = Vec::new();
-        for shard in self.shards.iter() {
+        for shard in self.0.shards.get().into_iter().flatten() {
             for (key, entry) in shard.load().iter() {
-                all.extend(
-                    lock(entry)
-                        .as_ref()
-                        .map(|it| (it.number, (*key, it.value.clone()))),
-                );
+                let copy = |it: &Entry| Some((it.number, *key, it.value.downcast_ref().cloned()?));
+                all.extend(lock(entry).as_ref().and_then(copy));
             }
         }
-        all.sort_unstable_by_key(|(number, _)| *number);
-        all.into_iter().map(|(_, entry)| entry).collect()
+        all.sort_unstable_by_key(|(number, ..)| *number);
+        all.into_iter().map(|(_, key, it)| (key, it)).collect()
+    }
+}
+
+impl Index {
+    fn shard(&self, key: Key) -> &ArcSwap<Shard> {
+        let empty = || (0..SHARDS).map(|_| ArcSwap::default()).collect();
+        &self.shards.get_or_init(empty)[(u64::from(key) % SHARDS) as usize]
     }
 
-    fn shard(&self, key: Key) -> &ArcSwap<Shard<T>> {
-        &self.shards[(u64::from(key) % SHARDS) as usize]
-    }
-
-    fn find<R>(&self, key: Key, act: impl FnOnce(&mut Entry<T>) -> R) -> Option<R> {
+    /// Returns whether `key` has an entry.
+    fn find(&self, key: Key, visit: &mut dyn FnMut(&mut Entry)) -> bool {
         let shard = self.shard(key).load();
-        let index = shard.binary_search_by_key(&key, |(key, _)| *key).ok()?;
-        lock(&shard[index].1).as_mut().map(act)
+        let found = shard.binary_search_by_key(&key, |(key, _)| *key);
+        found.is_ok_and(|index| lock(&shard[index].1).as_mut().map(visit).is_some())
     }
 
     /// Sees that `key` has an entry. False if there is no room for one.
@@ -140,72 +142,53 @@ impl<T> Table<T> {
         &self,
         key: Key,
         now: Instant,
-        fresh: &dyn Fn() -> T,
-        is_idle: &dyn Fn(&mut T) -> bool,
+        fresh: &dyn Fn() -> Box<Value>,
+        is_idle: &dyn Fn(&mut Value) -> bool,
     ) -> bool {
-        let writes = &mut *lock(&self.writes);
-        let is_due = |(at, count)| now >= at || (self.is_full() && writes.inserted >= count);
-        if writes.next_sweep.is_none_or(is_due) {
-            writes.next_sweep = Some((
-                after(now, SWEEP_INTERVAL),
-                writes.inserted + NEW_KEYS_FOR_A_SWEEP,
-            ));
-            let removed = self.shards.iter().map(|shard| self.remove(shard, is_idle));
-            self.len.fetch_sub(removed.sum(), Relaxed);
+        let (inserted, next_sweep) = &mut *lock(&self.writes);
+        let is_full = || self.len.load(Relaxed) >= MAX_ENTRIES;
+        let review_at = after(now, SWEEP_INTERVAL);
+        if next_sweep.is_none_or(|(at, count)| now >= at || (is_full() && *inserted >= count)) {
+            *next_sweep = Some((review_at, *inserted + NEW_KEYS_FOR_A_SWEEP));
+            (self.shards.get().into_iter().flatten()).for_each(|it| self.remove(it, is_idle));
         }
-        let shard = self.shard(key).load();
-        let Err(index) = shard.binary_search_by_key(&key, |(key, _)| *key) else {
-            return true;
-        };
-        if self.is_full() && key != Self::OVERFLOW {
-            return false;
+        let is_there = self.find(key, &mut |_| ());
+        if is_there || (is_full() && key != OVERFLOW) {
+            return is_there;
         }
-        writes.inserted += 1;
+        *inserted += 1;
         let entry = Entry {
             value: fresh(),
-            number: writes.inserted,
-            review_at: after(now, SWEEP_INTERVAL),
+            number: *inserted,
+            review_at,
         };
-        let entry = [(key, Arc::new(Mutex::new(Some(entry))))];
-        self.shard(key)
-            .store([&shard[..index], &entry, &shard[index..]].concat().into());
+        let (old, new) = (self.shard(key).load(), Arc::new(Mutex::new(Some(entry))));
+        let (before, after) = old.split_at(old.partition_point(|it| it.0 < key));
+        (self.shard(key)).store([before, &[(key, new)], after].concat().into());
         self.len.fetch_add(1, Relaxed);
         true
     }
 
-    /// Returns how many entries it has removed.
-    fn remove(&self, shard: &ArcSwap<Shard<T>>, is_unwanted: &dyn Fn(&mut T) -> bool) -> usize {
-        let old = shard.load();
-        let mut kept = Vec::clone(&old);
-        kept.retain(|(_, entry)| {
-            lock(entry)
-                .take_if(|it| is_unwanted(&mut it.value))
-                .is_none()
-        });
-        let removed = old.len() - kept.len();
-        if removed > 0 {
+    fn remove(&self, shard: &ArcSwap<Shard>, is_unwanted: &dyn Fn(&mut Value) -> bool) {
+        let mut kept = Shard::clone(&shard.load());
+        let (before, is_unwanted) = (kept.len(), |it: &mut Entry| is_unwanted(&mut *it.value));
+        kept.retain(|(_, entry)| lock(entry).take_if(is_unwanted).is_none());
+        if kept.len() < before {
+            self.len.fetch_sub(before - kept.len(), Relaxed);
             shard.store(kept.into());
         }
-        removed
     }
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self {
-            shards: LazyLock::new(|| {
-                let empty = Arc::new(Shard::new());
-                (0..SHARDS).map(|_| empty.clone().into()).collect()
-            }),
-            len: AtomicUsize::new(0),
-            writes: Mutex::default(),
-        }
+        Self(Index::default(), PhantomData)
     }
 }
 
 // A shard is replaced whole, so a panic cannot leave it half changed.
-impl<T> UnwindSafe for Table<T> {}
-impl<T> RefUnwindSafe for Table<T> {}
+impl UnwindSafe for Index {}
+impl RefUnwindSafe for Index {}
 
 opaque_debug!(Table<T>);
 
@@ -232,7 +215,7 @@ mod tests {
         }
         let extra = Key::of(&MAX_ENTRIES);
         assert_eq!(table.entry(extra, now, || 0, |_| false, |_| ()), None);
-        assert_eq!(table.or_overflow(extra), Table::<u32>::OVERFLOW);
+        assert_eq!(table.or_overflow(extra), OVERFLOW);
         assert_eq!(count(&table, 7, now), Some(2));
 
         assert_eq!(count(&table, MAX_ENTRIES, now + SWEEP_INTERVAL), Some(1));
@@ -254,7 +237,7 @@ mod tests {
         origins
             .clone()
             .for_each(|origin| _ = count(&table, origin, now));
-        let _writes = lock(&table.writes);
+        let _writes = lock(&table.0.writes);
         let others = || {
             origins
                 .skip(1)

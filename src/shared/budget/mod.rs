@@ -12,7 +12,7 @@ use std::time::Duration;
 use self::account::{Account, BudgetConfig, SLOTS, TokenSource};
 use super::Key;
 use super::handle::Handle;
-use super::table::Table;
+use super::table::{OVERFLOW, Table};
 use crate::rt::Instant;
 
 /// Limits the retries and hedges to each origin, so that an outage does not multiply the load.
@@ -109,7 +109,7 @@ impl Budget {
             |it: &mut Account| it.is_idle(config, now),
         );
         let visit = |key| accounts.entry(key, now, fresh, is_idle, |it| act(it, config));
-        let result = visit(key).or_else(|| visit(Table::<Account>::OVERFLOW));
+        let result = visit(key).or_else(|| visit(OVERFLOW));
         result.unwrap_or_default()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::rt::Instant;
 use crate::shared::Key;
-use crate::shared::table::Table;
+use crate::shared::table::{OVERFLOW, Table};
 
 /// The throttle counts in thousandths of a token.
 pub(crate) const TOKEN: u32 = 1_000;
@@ -37,7 +37,7 @@ impl Throttle {
         let is_idle = |(missing, last): &mut Debt| *missing == 0 || now - *last >= FORGET_AFTER;
         let debit = |debt: &mut Debt| *debt = (self.max.min(debt.0 + TOKEN), now);
         let visit = |key| self.debts.entry(key, now, || (0, now), is_idle, debit);
-        [key, Table::<Debt>::OVERFLOW].into_iter().find_map(visit);
+        [key, OVERFLOW].into_iter().find_map(visit);
     }
 
     pub(crate) fn credit(&self, key: Key) {
