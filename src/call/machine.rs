@@ -6,7 +6,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::Extensions;
-use smallvec::SmallVec;
 use tower::BoxError;
 
 use super::attempt::RunningAttempt;
@@ -35,7 +34,7 @@ pub(crate) struct Call {
     pub(crate) base: Base,
     next: Next,
     /// One as a rule, more when hedged.
-    running: SmallVec<[RunningAttempt; 1]>,
+    running: Vec<RunningAttempt>,
     deadlines: Deadlines,
     retries: Retries,
     ledger: Ledger,
@@ -70,7 +69,7 @@ impl Call {
     pub(super) fn grown(first: FirstAttempt) -> Self {
         let mut call = Self {
             next: Next::Readiness,
-            running: SmallVec::new(),
+            running: Vec::new(),
             deadlines: Deadlines::new(&first.base.spec.rules, first.started),
             retries: Retries::default(),
             ledger: Ledger::new(&first.base.spec),
@@ -165,6 +164,7 @@ impl Call {
         }
         if self.next != Next::Readiness {
             io.release_readiness();
+            self.running.shrink_to_fit();
         }
         self.publish_progress();
         Poll::Pending
@@ -331,6 +331,7 @@ impl Call {
     }
 
     fn add_running(&mut self, attempt: RunningAttempt, hedge_at: Option<Instant>) {
+        self.running.reserve_exact(1);
         self.running.push(attempt);
         self.next = hedge_at.map_or(Next::Nothing, Next::Hedge);
     }

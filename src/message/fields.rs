@@ -15,7 +15,7 @@ const USUAL_HEAD: usize = 512;
 #[derive(Default)]
 pub(super) struct Fields {
     /// A short head needs no allocation.
-    buffer: SmallVec<[u8; 96]>,
+    buffer: SmallVec<[u8; 80]>,
     /// Where the scheme, the authority and the rest of the URI end.
     uri_ends: [u32; 3],
 }

@@ -126,7 +126,8 @@ impl<T: Send + 'static> Table<T> {
 
 impl Index {
     fn shard(&self, key: Key) -> &ArcSwap<Shard> {
-        let empty = || (0..SHARDS).map(|_| ArcSwap::default()).collect();
+        let empty = || vec![Arc::default(); SHARDS as usize].into_iter();
+        let empty = || empty().map(ArcSwap::new).collect();
         &self.shards.get_or_init(empty)[(u64::from(key) % SHARDS) as usize]
     }
 
