@@ -95,19 +95,23 @@ impl Base {
         let response = io
             .response()
             .filter(|_| is_sound && !self.nesting.has_inner());
-        if let Some(status) = response.and_then(|it| self.spec.plain_success(it)) {
-            return Classification {
+        let mut result = match response.and_then(|it| self.spec.plain_success(it)) {
+            Some(status) => Classification {
                 status: Some(status),
                 ..Classification::new(Class::Success)
-            };
+            },
+            None => io.classify(Classifier {
+                spec: &self.spec,
+                attempt,
+                upload,
+                inner: self.nesting.end(attempt.id),
+                other_may_have_applied: is_in_doubt,
+            }),
+        };
+        if let Some((stages, response)) = self.limits.stages.as_ref().zip(io.response()) {
+            result.quotas = stages.read_quotas(response.headers());
         }
-        io.classify(Classifier {
-            spec: &self.spec,
-            attempt,
-            upload,
-            inner: self.nesting.end(attempt.id),
-            other_may_have_applied: is_in_doubt,
-        })
+        result
     }
 
     /// Tells the shared limits and the observers how an `attempt` has ended.

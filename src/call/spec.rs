@@ -11,7 +11,7 @@ use super::nested::identity::Identity;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
 use crate::classify::{
-    Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch, may_state_limit,
+    Safety, Stream, asks_for_stream, content_length, credential_headers, is_watch,
     without_credentials,
 };
 use crate::message::{Incoming, Outgoing, SavedHead};
@@ -249,7 +249,7 @@ impl CallSpec {
     }
 
     /// The status of a `response` that is a success by its protocol, if no further rule can apply to
-    /// it: the policy has none for a success, no inner layer has marked it, and it states no quota.
+    /// it: the policy has none for a success, and no inner layer has marked it.
     pub(super) fn plain_success(&self, response: &dyn Incoming) -> Option<StatusCode> {
         let (status, headers, marks) =
             (response.status(), response.headers(), response.extensions());
@@ -258,8 +258,7 @@ impl CallSpec {
         let is_plain = status.is_success()
             && !self.rules.reviews_successes()
             && self.protocol.failure_code(status, headers).is_none()
-            && (marks.is_empty() || !is_marked())
-            && !(self.rules.is_paced() && may_state_limit(headers));
+            && (marks.is_empty() || !is_marked());
         is_plain.then_some(status)
     }
 

@@ -70,6 +70,6 @@ pub(crate) fn without_credentials(query: &str) -> Option<String> {
         SECRET_PARAMETERS.contains(&&*name)
             || (AMBIGUOUS_PARAMETERS.contains(&&*name) && could_be_token(value))
     };
-    let (secret, kept): (Vec<_>, Vec<_>) = query.split('&').partition(is_secret);
-    (!secret.is_empty()).then(|| kept.join("&"))
+    let kept: Vec<_> = query.split('&').filter(|it| !is_secret(it)).collect();
+    Some(kept.join("&")).filter(|kept| kept.len() < query.len())
 }

@@ -25,8 +25,7 @@ pub use self::response::classify_response;
 pub(crate) use self::response::{forbids_retry, is_unauthenticated, transient_unless_refused};
 pub(crate) use self::stream::{Stream, asks_for_stream, is_watch};
 pub(crate) use self::wait::{
-    Count, MAX_QUOTAS, Quotas, Wait, has_retry_after, may_state_limit, quotas, server_wait,
-    time_left,
+    Count, MAX_QUOTAS, Quotas, Wait, has_retry_after, quotas, server_wait, time_left,
 };
 #[cfg(feature = "grpc-config")]
 pub(crate) use self::wait::{SECOND, decimal};

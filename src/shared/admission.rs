@@ -4,9 +4,9 @@
 //! the paced gates, the circuits.
 
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use http::Uri;
+use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
 
 use super::balance::balancer::Balancer;
@@ -24,6 +24,7 @@ use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
     TrailingVerdict, Verdict,
 };
+use crate::classify::{Quotas, quotas};
 use crate::rt::{Instant, after};
 use crate::types::{Outcome, QuotaSnapshot, StateChange, Tier, UriText};
 
@@ -173,6 +174,11 @@ impl Stages for Admitter {
         // A reload may have moved the endpoint while the attempt ran.
         let current = balancer.tier_of(&lease.pin(call.info.scope().origin));
         current.or(Some(lease.endpoint.tier))
+    }
+
+    fn read_quotas(&self, headers: &HeaderMap) -> Option<Box<Quotas>> {
+        self.paced.as_ref()?;
+        quotas(headers, SystemTime::now).map(Box::new)
     }
 
     fn record(

@@ -5,12 +5,14 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use http::HeaderMap;
 use smallvec::SmallVec;
 
 use super::{
     CallInfo, Candidate, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
     TrailingVerdict, Waits,
 };
+use crate::classify::Quotas;
 use crate::rt::Instant;
 use crate::types::{Outcome, QuotaSnapshot, StateChange, Tier, TierPin};
 
@@ -46,6 +48,9 @@ pub(crate) trait Stages: Send + Sync {
         is_unavailable: bool,
         call: &mut Caller<'_>,
     ) -> Option<Tier>;
+
+    /// What the `headers` of a response say of its quotas, if the call is paced.
+    fn read_quotas(&self, headers: &HeaderMap) -> Option<Box<Quotas>>;
 
     /// Lets each stage learn how an attempt has ended. An outer layer may go on to report its `trailers`.
     fn record(

@@ -15,7 +15,7 @@ use crate::call::{CallSpec, Classification, Failure, SendState};
 use crate::classify::grpc::code;
 use crate::classify::{
     Evidence, Wait, classify_with, forbids_retry, has_retry_after, is_unauthenticated, named_uri,
-    quotas, server_wait, transient_unless_refused, without_credentials,
+    server_wait, transient_unless_refused, without_credentials,
 };
 use crate::message::Incoming;
 use crate::shared::Key;
@@ -327,10 +327,8 @@ impl<'a> Classifier<'a> {
         if found.class != Class::Success && is_proven && response.final_uri().is_none_or(is_own) {
             found.delivery = Delivery::NotApplied;
         }
-        if rules.is_paced() {
-            found.quotas = quotas(headers, SystemTime::now).map(Box::new);
-            found.is_refusal = found.class != Class::Success && self.is_refusal(found, result);
-        }
+        found.is_refusal =
+            rules.is_paced() && found.class != Class::Success && self.is_refusal(found, result);
     }
 
     /// Whether a failed response comes from a rate limit. No pace gets past one that is permanent.

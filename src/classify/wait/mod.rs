@@ -13,8 +13,8 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use self::header::{Clock, members, name};
 pub(crate) use self::number::{MILLISECOND, SECOND, decimal};
-pub(crate) use self::quota::{Count, MAX_QUOTAS, Quotas, may_state_limit, quotas};
-use self::quota::{OPENAI, Spelling, WINDOWS};
+pub(crate) use self::quota::{Count, MAX_QUOTAS, Quotas, quotas};
+use self::quota::{OPENAI, Spelling, WINDOWS, may_state_limit};
 
 /// When the server wants the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -92,7 +92,7 @@ pub(crate) struct Count {
 
 /// Whether any header is named like one of a quota or a wait. Most responses have none, and one look
 /// at their names is cheaper than a lookup of each spelling.
-pub(crate) fn may_state_limit(headers: &HeaderMap) -> bool {
+pub(super) fn may_state_limit(headers: &HeaderMap) -> bool {
     let prefixes = [
         "x-rate",
         "ratelimit",
