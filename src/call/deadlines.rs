@@ -32,7 +32,8 @@ pub(super) struct Deadlines {
     /// The default total timeout counts from the end of a wait that is not counted toward it.
     waited_until: Instant,
     /// The id of the attempt that has sent the most, and its bytes.
-    furthest_upload: (u32, u64),
+    furthest_id: u32,
+    furthest_bytes: u64,
     /// Whether the default attempt timeout has ended an attempt.
     pub(super) has_timed_out: bool,
     /// Whether it has given one a parallel copy.
@@ -58,7 +59,8 @@ impl Deadlines {
             body_length: 0,
             last_progress: started,
             waited_until: started,
-            furthest_upload: (0, 0),
+            furthest_id: 0,
+            furthest_bytes: 0,
             has_timed_out: false,
             has_hedged: false,
             is_polled: false,
@@ -222,9 +224,9 @@ impl Deadlines {
         // The layer cannot measure a body of the user's own type.
         let stated = spec.head.content_length().unwrap_or_default();
         self.body_length = self.body_length.max(stated);
-        let (progress, (id, bytes)) = (self.progress(attempt), self.furthest_upload);
-        if progress.bytes > bytes || attempt.id == id {
-            self.furthest_upload = (attempt.id, progress.bytes);
+        let progress = self.progress(attempt);
+        if progress.bytes > self.furthest_bytes || attempt.id == self.furthest_id {
+            (self.furthest_id, self.furthest_bytes) = (attempt.id, progress.bytes);
             if let Some(latest) = progress.latest() {
                 self.last_progress = self.last_progress.max(latest.min(now));
             }

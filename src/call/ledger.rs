@@ -7,11 +7,11 @@ use http::HeaderValue;
 
 use super::{CallSpec, Classification, Failure};
 use crate::rt::Instant;
-use crate::types::{AttemptRecord, History, Outcome, Report};
+use crate::types::{AttemptRecord, Outcome, Report};
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    pub(super) history: History,
+    pub(super) history: Vec<AttemptRecord>,
     /// Whether any of them may have reached the server's application.
     pub(super) may_have_applied: bool,
     /// The same for all but the last.
@@ -36,6 +36,9 @@ impl Ledger {
 
     /// Adds an attempt that has ended. Where an inner call has made attempts for it, those count.
     pub(super) fn add(&mut self, record: AttemptRecord, result: &mut Classification) {
+        // Most calls that have a history make two attempts.
+        self.history
+            .reserve_exact(2 * usize::from(self.history.is_empty()));
         self.had_earlier_doubt = self.may_have_applied;
         self.may_have_applied |= result.may_have_applied();
         if !result.is_cancelled || result.failure.is_some() {

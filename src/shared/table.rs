@@ -241,6 +241,7 @@ mod tests {
         let _writes = lock(&table.0.writes);
         let others = || {
             origins
+                .clone()
                 .skip(1)
                 .all(|origin| count(&table, origin, now) == Some(2))
         };

@@ -166,6 +166,7 @@ mod tests {
                 scheme: "",
                 authority,
                 rest,
+                may_have_fragment: false,
             },
             rpc_system: None,
             endpoint: None,

@@ -30,8 +30,8 @@ pub use self::marker::{NotSent, RetryAfter};
 pub use self::origin::EndpointError;
 pub(crate) use self::origin::{Origin, parse_authority};
 pub(crate) use self::redact::{could_be_token, mask_path};
+pub(crate) use self::report::FindReport;
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
-pub(crate) use self::report::{FindReport, History};
 pub use self::result::AttemptResult;
 pub use self::state::{
     BudgetSnapshot, CircuitSnapshot, EndpointSnapshot, QuotaSnapshot, Snapshot, State, StateChange,

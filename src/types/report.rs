@@ -5,12 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
-use smallvec::SmallVec;
 
 use super::{ErrorKind, Idempotency, Likeness, Origin, Resend, TierPin};
-
-/// Most calls make one attempt, and its record needs no allocation.
-pub(crate) type History = SmallVec<[AttemptRecord; 1]>;
 
 const MAX_HISTORY: usize = 32;
 /// A longer wait is reported as this one, which can be added to any clock's time.
@@ -43,7 +39,7 @@ pub struct Report {
     pub(crate) pins: Vec<TierPin>,
     pub(crate) elapsed: Duration,
     pub(crate) queued: Duration,
-    pub(crate) history: History,
+    pub(crate) history: Vec<AttemptRecord>,
     pub(crate) key: Option<HeaderValue>,
     /// Whether the request may be repeated. `None` if nothing says so, and nothing forbids it.
     pub(crate) idempotency: Option<Idempotency>,
@@ -154,7 +150,7 @@ impl Report {
         for attempt in &mut self.history {
             attempt.number = attempt.number.saturating_add(earlier.attempts);
         }
-        self.history.insert_many(0, earlier.history);
+        self.history.splice(..0, earlier.history);
         AttemptRecord::trim(&mut self.history);
         self.attempts = self.attempts.saturating_add(earlier.attempts);
         self.queued += earlier.queued;
@@ -190,7 +186,7 @@ impl Report {
             pins: Vec::new(),
             elapsed: Duration::ZERO,
             queued: Duration::ZERO,
-            history: History::new(),
+            history: Vec::new(),
             key: None,
             idempotency: None,
             request: None,
@@ -340,7 +336,7 @@ impl AttemptRecord {
     }
 
     /// Drops the oldest attempts of a `history` that is too long.
-    pub(crate) fn trim(history: &mut History) {
+    pub(crate) fn trim(history: &mut Vec<AttemptRecord>) {
         history.drain(..history.len().saturating_sub(MAX_HISTORY));
     }
 

@@ -44,6 +44,7 @@ pub(crate) enum Cause {
     /// The server sent GOAWAY.
     GoAway,
     Io(io::ErrorKind),
+    Unknown,
 }
 
 /// What the layer knows of an attempt that its error does not say.
@@ -108,6 +109,7 @@ pub(crate) fn classify_causes(
                 found = Some(ErrorClass::transient(ErrorKind::Tls));
             }
             Cause::Io(kind) => found = network_failure(kind).map(ErrorClass::transient).or(found),
+            Cause::Unknown => {}
         }
     }
     found.unwrap_or(ErrorClass::permanent(ErrorKind::Other))
@@ -136,7 +138,7 @@ fn connecting(
             Cause::Io(io::ErrorKind::TimedOut) => Some(ErrorClass::transient(ErrorKind::Timeout)),
             Cause::Io(io::ErrorKind::Other) if evidence.foreign_scheme => Some(INVALID),
             Cause::Io(_) | Cause::GoAway => Some(ErrorClass::transient(ErrorKind::Connect)),
-            Cause::Connecting | Cause::NotSent => found,
+            Cause::Connecting | Cause::NotSent | Cause::Unknown => found,
         };
     }
     let unknown = ErrorClass::transient(ErrorKind::Connect);

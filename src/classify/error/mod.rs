@@ -97,7 +97,8 @@ pub(crate) fn classify_with(
     unwrappers: &[Hook<Unwrapper>],
 ) -> ErrorClass {
     let cause = |link| READERS.iter().find_map(|read| read(link));
-    classify_causes(&mut chain(error, unwrappers).filter_map(cause), evidence)
+    let causes = chain(error, unwrappers).map(cause);
+    classify_causes(&mut causes.map(|it| it.unwrap_or(Cause::Unknown)), evidence)
 }
 
 /// The outermost cause of type `T`.
