@@ -18,7 +18,7 @@ use super::breaker::circuit::CircuitParams;
 use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};
 use super::gate::{Answer, Waiter};
 use super::health::check::Target;
-use super::pacing::{Paced, PacingPermit};
+use super::pacing::{Paced, Pacing, PacingPermit};
 use super::stages::{Admission, Caller, Forecast, OutageWait, StageState, Stages};
 use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
@@ -72,20 +72,15 @@ pub(crate) fn stages(
     if has_circuits || scope.is_balanced {
         route_key(&mut route, call);
     }
+    let longest_wait = limits.pacing.as_ref().map(Pacing::longest_wait);
+    let endpoints = limits.endpoints.as_ref().filter(|_| scope.is_balanced);
     Some(Box::new(Admitter {
         state: StageState {
             outage_wait,
-            paced_until: limits
-                .pacing
-                .as_ref()
-                .map(|it| after(call.now, it.longest_wait())),
+            paced_until: longest_wait.map(|wait| after(call.now, wait)),
             ..StageState::default()
         },
-        endpoints: limits
-            .endpoints
-            .as_ref()
-            .filter(|_| scope.is_balanced)
-            .cloned(),
+        endpoints: endpoints.cloned(),
         route,
         circuit: circuits.flatten().map(CircuitHandle::new),
         paced,
@@ -122,11 +117,8 @@ impl Stages for Admitter {
     }
 
     fn poll_turn(&mut self, limits: &Limits, cx: &mut Context<'_>) -> Poll<()> {
-        let held = self
-            .circuit
-            .as_mut()
-            .map(|it| &mut it.waiter)
-            .filter(|it| it.has_place());
+        let waiter = self.circuit.as_mut().map(|it| &mut it.waiter);
+        let held = waiter.filter(|it| it.has_place());
         let offer = match (&mut self.unresolved, held, &mut self.paced) {
             (Some(waiting), ..) => waiting.0.poll_offer(cx),
             (_, Some(waiter), _) => waiter.poll_offer(cx),
@@ -159,10 +151,8 @@ impl Stages for Admitter {
     ) -> Option<Tier> {
         self.follow_reload(call);
         let permit = self.permits.iter().find(|it| it.id == id);
-        let Some((lease, set)) = permit
-            .and_then(|it| it.lease.as_ref())
-            .zip(self.endpoints.as_ref())
-        else {
+        let lease = permit.and_then(|it| it.lease.as_ref());
+        let Some((lease, set)) = lease.zip(self.endpoints.as_ref()) else {
             return Some(Tier::Primary);
         };
         call.waits.hold_origin(lease.endpoint.key, pause, call.now);
@@ -319,10 +309,7 @@ impl Admitter {
         call: &mut Caller<'_>,
     ) -> Result<Permit, Admission> {
         let (mut by_circuit, known_route, now) = (Answer::WhenReady, self.route, call.now);
-        let leave_by = self
-            .state
-            .paced_until
-            .filter(|_| candidate.wait_until.is_some());
+        let leave_by = candidate.wait_until.and(self.state.paced_until);
         let is_held = self.circuit.iter().any(|it| it.waiter.has_place());
         let mut may_go_on = || {
             by_circuit = match &mut self.circuit {
@@ -478,11 +465,8 @@ impl Admitter {
         let Some(latest) = call.limits.layer.reloads.take_news(&mut self.reloads) else {
             return;
         };
-        if let Some(newer) = self
-            .endpoints
-            .as_ref()
-            .and_then(|own| latest.successor_of(own))
-        {
+        let own = self.endpoints.as_ref();
+        if let Some(newer) = own.and_then(|own| latest.successor_of(own)) {
             self.endpoints = Some(newer);
             // Its tiers may have other members.
             call.waits.hold_all(call.waits.longest(call.now), call.now);

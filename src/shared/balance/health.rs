@@ -128,10 +128,7 @@ impl Health {
         now: Moment,
     ) -> bool {
         // As in a circuit, only attempts that began in the current state count.
-        if self
-            .changed
-            .is_some_and(|(changed, _)| result.started < changed)
-        {
+        if Some(result.started) < self.changed.map(|(at, _)| at) {
             return false;
         }
         let run = self.of_route(route).unwrap_or(0);

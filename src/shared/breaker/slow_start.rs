@@ -4,6 +4,7 @@
 //! that with a window of attempts in flight. The window grows with each answer, and shrinks when
 //! answers slow down or fail. A window below one leaves a gap between attempts.
 
+use std::mem;
 use std::time::Duration;
 
 use crate::rt::{Instant, after};
@@ -78,20 +79,12 @@ impl SlowStart {
     /// Starts over at the end of an outage, unless the last backlog may have caused that.
     pub(crate) fn restart(&mut self, now: Instant) {
         let has_overloaded = self.latency.is_above(SLOW) && now - self.last_start < FORGET_AFTER;
-        *self = Self {
-            window: if has_overloaded {
-                CAUTIOUS_WINDOW
-            } else {
-                FIRST_WINDOW
-            },
-            in_flight: self.in_flight,
-            is_limited: has_overloaded,
-            latency: LatencyAverages {
-                least: self.latency.least.filter(|_| has_overloaded),
-                ..self.latency
-            },
-            ..Self::new(now)
-        };
+        let old = mem::replace(self, Self::new(now));
+        (self.in_flight, self.latency) = (old.in_flight, old.latency);
+        match has_overloaded {
+            true => (self.window, self.is_limited) = (CAUTIOUS_WINDOW, true),
+            false => self.latency.least = None,
+        }
     }
 
     /// When the next attempt may leave.

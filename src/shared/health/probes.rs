@@ -73,16 +73,12 @@ impl ProbeConfig {
 
     /// The same for each of this many groups of endpoints, whose probes take turns.
     pub(crate) fn shared_by(&self, groups: u32) -> Self {
-        let share = |span: Duration| (span / groups.max(1)).max(Duration::from_millis(1));
+        let gap = (self.max_interval / groups.max(1)).max(Duration::from_millis(1));
         Self {
-            first_interval: self.first_interval.min(share(self.max_interval)),
-            max_interval: share(self.max_interval),
+            first_interval: self.first_interval.min(gap),
+            max_interval: gap,
             // Among many, a probe that hangs must not delay the turn of the one that is back.
-            patience: if groups > 1 {
-                share(self.max_interval)
-            } else {
-                self.patience
-            },
+            patience: if groups > 1 { gap } else { self.patience },
         }
     }
 }

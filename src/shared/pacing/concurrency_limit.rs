@@ -28,12 +28,14 @@ const CAUTIOUS: (f64, f64) = (0.05, 30.0);
 /// depend on the load are ignored for as long.
 const CALM: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     is_from_shedding: bool,
     /// When it was last halved. The timeouts of earlier attempts are of the old limit.
-    halved: Instant,
-    last_needed: Instant,
+    halved: Option<Instant>,
+    /// When the limit is lifted, unless a call has to wait for it.
+    ends: Option<Instant>,
     /// In seconds.
     latency: Option<LatencyEstimate>,
     timeouts_in_a_row: u32,
@@ -47,7 +49,7 @@ pub(super) struct ConcurrencyLimit {
     served: f64,
     /// The same for its quick answers. After an outage, the limit returns there at once.
     served_quickly: f64,
-    ignores_shed_until: Instant,
+    ignores_shed_until: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,24 +62,6 @@ struct LatencyEstimate {
 }
 
 impl ConcurrencyLimit {
-    pub(super) fn new(now: Instant) -> Self {
-        Self {
-            limit: None,
-            is_from_shedding: false,
-            halved: now,
-            last_needed: now,
-            latency: None,
-            timeouts_in_a_row: 0,
-            timeout_share: 0.0,
-            last_ahead: 0.0,
-            shed_share: 0.0,
-            cautious: 0.0,
-            served: 0.0,
-            served_quickly: 0.0,
-            ignores_shed_until: now,
-        }
-    }
-
     pub(super) fn limit(&self) -> Option<f64> {
         self.limit
     }
@@ -100,9 +84,9 @@ impl ConcurrencyLimit {
     ) {
         let now = reply.ended;
         if has_queue && self.limit.is_some_and(|limit| others + 2.0 > limit) {
-            self.last_needed = now;
+            self.ends = Some(after(now, CALM));
         }
-        self.limit.take_if(|_| now - self.last_needed >= CALM);
+        self.limit.take_if(|_| Some(now) >= self.ends);
         match reply.cause {
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
@@ -134,24 +118,16 @@ impl ConcurrencyLimit {
         self.served = (self.served - WEIGHT * WEIGHT).max(others + 1.0);
         if took <= 2.0 * latency.unloaded {
             // While attempts time out, the others may be stuck and not served at all.
-            let served = if self.timeout_share < WEIGHT {
-                others + 1.0
-            } else {
-                0.0
-            };
+            let served = (others + 1.0) * f64::from(self.timeout_share < WEIGHT);
             self.served_quickly = (self.served_quickly - WEIGHT).max(served);
-            let limit = self.limit.as_mut().filter(|_| was_silent);
-            limit
-                .into_iter()
-                .for_each(|limit| *limit = limit.max(self.served_quickly));
+            if let Some(limit) = self.limit.as_mut().filter(|_| was_silent) {
+                *limit = limit.max(self.served_quickly);
+            }
         }
 
         // It doubles in a round trip, and grows ever less up to halfway to the timeout.
-        let Some(limit) = self
-            .limit
-            .as_mut()
-            .filter(|limit| **limit < 2.0 * (others + 2.0))
-        else {
+        let is_used = |limit: &&mut f64| **limit < 2.0 * (others + 2.0);
+        let Some(limit) = self.limit.as_mut().filter(is_used) else {
             return;
         };
         let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - latency.unloaded);
@@ -178,21 +154,15 @@ impl ConcurrencyLimit {
         let has_slowed = (self.latency).is_some_and(|it| {
             (is_known || it.recent >= 0.7 * waited) && it.recent >= 3.0 * it.unloaded
         });
-        let share = if is_known {
-            TIMEOUT_SHARE / 2.0
-        } else {
-            TIMEOUT_SHARE
-        };
+        let share = TIMEOUT_SHARE * if is_known { 0.5 } else { 1.0 };
         let is_overload = (has_slowed && self.timeout_share >= share)
             || self.timeouts_in_a_row >= SILENT_TIMEOUTS;
-        if is_overload && reply.started >= self.halved {
-            (self.halved, self.is_from_shedding) = (reply.ended, false);
+        if is_overload && Some(reply.started) >= self.halved {
+            (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
             // By the first timeouts, far more may be in flight than the server answers in time.
             let first = if has_slowed { self.last_ahead } else { others };
-            self.lower(
-                self.limit.unwrap_or(first).min(others + 1.0) / 2.0,
-                reply.ended,
-            );
+            let limit = self.limit.unwrap_or(first).min(others + 1.0);
+            self.lower(limit / 2.0, reply.ended);
         }
     }
 
@@ -202,8 +172,8 @@ impl ConcurrencyLimit {
         self.shed_share += WEIGHT * (1.0 - self.shed_share);
         if others < (self.served * FULL - 1.0).max(SMALLEST) {
             self.limit.take_if(|_| self.is_from_shedding);
-            (self.cautious, self.ignores_shed_until) = (0.0, after(now, CALM));
-        } else if now >= self.ignores_shed_until
+            (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));
+        } else if Some(now) >= self.ignores_shed_until
             && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
         {
             self.is_from_shedding |= self.limit.is_none();
@@ -214,6 +184,6 @@ impl ConcurrencyLimit {
 
     fn lower(&mut self, limit: f64, now: Instant) {
         let limit = self.limit.unwrap_or(limit).min(limit).max(SMALLEST);
-        (self.limit, self.last_needed) = (Some(limit), now);
+        (self.limit, self.ends) = (Some(limit), Some(after(now, CALM)));
     }
 }

@@ -47,7 +47,7 @@ impl Learnt {
             ramp: Some(FIRST_WAVE),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
-            concurrency: ConcurrencyLimit::new(now),
+            concurrency: ConcurrencyLimit::default(),
         }
     }
 

@@ -11,7 +11,7 @@ use crate::rt::{Instant, after};
 use crate::shared::{Feedback, Pause};
 
 /// A round has at least this many attempts, and lasts at least this long.
-const ROUND: (u32, Duration) = (12, Duration::from_millis(250));
+const ROUND: (f64, Duration) = (12.0, Duration::from_millis(250));
 /// The share of a round that may be refused.
 const TOLERATED: f64 = 0.04;
 /// A cut goes to this share of the accepted rate, but keeps this share of the rate that was sent.
@@ -39,9 +39,9 @@ const LIFTED_AT: f64 = 100.0;
 
 /// A share of refusals that our rate does not cause is tolerated for at least so many attempts and
 /// this long, and then tested again.
-const NOISE_LASTS: (u32, Duration) = (1_000, Duration::from_secs(20));
+const NOISE_LASTS: (f64, Duration) = (1_000.0, Duration::from_secs(20));
 /// That test compares at least this many attempts at a lower rate with half as many at a higher.
-const TRIAL_ATTEMPTS: u32 = 48;
+const TRIAL_ATTEMPTS: f64 = 48.0;
 /// The lower rate is at most this share of the higher. Where the gate has been closed, a real limit
 /// is likelier, and other clients may take what we give up. So it is then the second share.
 const SLOWDOWN: [f64; 2] = [0.7, 0.25];
@@ -89,8 +89,8 @@ struct Cubic {
 
 #[derive(Clone, Copy, Default)]
 struct Counts {
-    sent: u32,
-    refused: u32,
+    sent: f64,
+    refused: f64,
     span: Duration,
 }
 
@@ -196,8 +196,8 @@ impl Rate {
         if self.round.is_complete() {
             self.judge(number, now);
         }
-        self.round.sent = self.round.sent.saturating_add(1);
-        self.since_opening.count();
+        self.round.sent += 1.0;
+        self.since_opening.sent += 1.0;
 
         if let Some((cubic, interval)) = self.limit.as_mut().zip(interval) {
             cubic.age += cubic.step();
@@ -212,9 +212,8 @@ impl Rate {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
         if !sent.is_probe {
-            self.since_opening.refused = self.since_opening.refused.saturating_add(1);
-            let is_current = sent.number >= self.first_current;
-            self.round.refused = self.round.refused.saturating_add(is_current.into());
+            self.since_opening.refused += 1.0;
+            self.round.refused += f64::from(sent.number >= self.first_current);
             let limit = self.limit.as_mut().filter(|_| self.noise.is_none());
             limit.into_iter().for_each(Cubic::hesitate);
             // Among many refusals, short runs come by chance.
@@ -257,7 +256,7 @@ impl Rate {
             let cubic = Cubic::new(cycle.accepted_rate());
             self.limit = Some(if is_rough { cubic.hurried() } else { cubic });
         }
-        self.since_opening.count();
+        self.since_opening.sent += 1.0;
         (self.run, self.trial) = (Run::starting_at(started), None);
         self.begin(started, reply.ended);
         !mem::replace(&mut self.has_closed, true) || self.limit.is_none()
@@ -335,17 +334,9 @@ impl Cubic {
 }
 
 impl Counts {
-    /// Counts an attempt. Past the range of the counts, it starts again.
-    fn count(&mut self) {
-        match self.sent.checked_add(1) {
-            Some(sent) => self.sent = sent,
-            None => *self = Self::default(),
-        }
-    }
-
     fn add(&mut self, other: Self) {
-        self.sent = self.sent.saturating_add(other.sent);
-        self.refused = self.refused.saturating_add(other.refused);
+        self.sent += other.sent;
+        self.refused += other.refused;
         self.span += other.span;
     }
 
@@ -353,23 +344,23 @@ impl Counts {
     fn exceeds(self, other: Self) -> bool {
         let mut both = self;
         both.add(other);
-        let weight = 1.0 / f64::from(self.sent) + 1.0 / f64::from(other.sent);
+        let weight = 1.0 / self.sent + 1.0 / other.sent;
         let deviation = (both.share() * (1.0 - both.share()) * weight).sqrt();
         self.share() > other.share() + 3.0 * deviation
     }
 
     /// One refusal may be chance, so a round with one goes on until it would tolerate that.
     fn is_complete(&self) -> bool {
-        let is_open = self.refused == 1 && f64::from(self.sent) * TOLERATED < 1.0;
+        let is_open = self.refused == 1.0 && self.sent * TOLERATED < 1.0;
         self.sent >= ROUND.0 && self.span >= ROUND.1 && !is_open
     }
 
     fn rate(&self) -> f64 {
-        f64::from(self.sent) / self.span.max(PROBE_GAP[0]).as_secs_f64()
+        self.sent / self.span.max(PROBE_GAP[0]).as_secs_f64()
     }
 
     fn share(&self) -> f64 {
-        (f64::from(self.refused) / f64::from(self.sent)).min(1.0)
+        (self.refused / self.sent).min(1.0)
     }
 
     fn accepted_rate(&self) -> f64 {
@@ -403,7 +394,7 @@ impl Run {
 impl Trial {
     /// Adds a `round`. Returns whether it is now clear that our rate is not the cause of the refusals.
     fn shows_noise(&mut self, round: Counts, slowdown: f64) -> bool {
-        if self.fast.sent < TRIAL_ATTEMPTS / 2 {
+        if self.fast.sent < TRIAL_ATTEMPTS / 2.0 {
             self.fast.add(round);
         } else if round.rate() < self.fast.rate() * slowdown {
             self.slow.add(round);
@@ -418,7 +409,7 @@ impl Trial {
 
     /// Whether the rate is low enough for the test, so that a further cut would only delay its result.
     fn is_undecided(&self) -> bool {
-        (1..TRIAL_ATTEMPTS).contains(&self.slow.sent) && self.accepts_less()
+        (1.0..TRIAL_ATTEMPTS).contains(&self.slow.sent) && self.accepts_less()
     }
 
     fn accepts_less(&self) -> bool {

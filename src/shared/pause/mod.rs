@@ -30,13 +30,9 @@ impl Pause {
         !self.left(now).is_zero()
     }
 
-    /// Whichever of the two ends later.
+    /// Whichever of the two ends later, or else the second.
     pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
-        match (a, b) {
-            (Some(a), Some(b)) if a.left(now) > b.left(now) => Some(a),
-            // Of two that end together, the second wins.
-            _ => b.or(a),
-        }
+        a.into_iter().chain(b).max_by_key(|pause| pause.left(now))
     }
 
     /// Whether it no longer holds calls other than the one that it was named to.
