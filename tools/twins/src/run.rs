@@ -1,0 +1,106 @@
+//! One run of a world, on paused time.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
+use http_body_util::BodyExt;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, sleep_until, timeout};
+use tower::ServiceExt;
+use tower_safe_retry::{Deadline, Outcome, Report};
+
+use crate::client::{Answer, Client, ORIGIN, clients, request};
+use crate::server::{Log, Purpose, Server, seconds};
+use crate::world::{Answers, Feature, World};
+
+/// How long the client is watched after its last call.
+pub const AFTERWARDS: f64 = 600.0;
+/// No call may take this long.
+const FOREVER: f64 = 1e6;
+
+pub struct Run {
+    /// In the order in which they were made.
+    pub calls: Vec<Ended>,
+    pub log: Log,
+    /// The owner of each call's quota.
+    pub owners: Vec<u32>,
+}
+
+pub struct Ended {
+    pub is_success: bool,
+    pub outcome: Option<Outcome>,
+    pub at: f64,
+    /// How often it was polled. Unlike its time, that is the same in each run.
+    pub polls: u32,
+}
+
+impl Run {
+    pub fn of(world: &World, off: Option<Feature>) -> Self {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(async {
+            let server = Server::new(world.clone());
+            let (clients, mut running) = (clients(&server, off), JoinSet::new());
+            for number in 0..world.calls.count {
+                if world.start_of(number) > server.now() {
+                    sleep_until(server.start + seconds(world.start_of(number))).await;
+                }
+                let client = clients[server.account_of(number) as usize].clone();
+                running.spawn(call(server.clone(), client, number));
+            }
+            let mut calls = timeout(seconds(FOREVER), running.join_all())
+                .await
+                .expect("a call hangs");
+            calls.sort_by_key(|(number, ..)| *number);
+            sleep(seconds(AFTERWARDS)).await;
+            Self {
+                calls: calls.into_iter().map(|(_, ended, _)| ended).collect(),
+                log: std::mem::take(&mut server.log.lock().unwrap()),
+                owners: (0..world.calls.count)
+                    .map(|call| server.owner_of(call))
+                    .collect(),
+            }
+        })
+    }
+
+    /// When the last call ended.
+    pub fn end(&self) -> f64 {
+        self.calls.iter().map(|it| it.at).fold(0.0, f64::max)
+    }
+}
+
+/// Returns its number, how it has ended, and any answer that is kept unread.
+async fn call(server: Arc<Server>, client: Client, number: u32) -> (u32, Ended, Option<Answer>) {
+    let world = &server.world;
+    let method = if world.is_among("write", number, world.calls.writes) {
+        "POST"
+    } else {
+        "GET"
+    };
+    let uri = format!("{ORIGIN}{}", server.path_of(number));
+    let mut request = request(method, &uri, Purpose::Call(number));
+    if let Some(deadline) = world.deadline_of(number) {
+        request
+            .extensions_mut()
+            .insert(Deadline::after(seconds(deadline)));
+    }
+    let (mut sending, mut polls) = (pin!(client.oneshot(request)), 0);
+    let result = poll_fn(|cx| {
+        polls += 1;
+        sending.as_mut().poll(cx)
+    })
+    .await;
+    let ended = Ended {
+        is_success: result.as_ref().is_ok_and(|it| it.status() == 200),
+        outcome: Report::of(&result).map(Report::outcome),
+        at: server.now(),
+        polls,
+    };
+    let kept = match (result, world.calls.answers) {
+        (Ok(answer), Some(Answers::Kept)) => Some(answer),
+        (Ok(answer), Some(Answers::Read)) => answer.collect().await.ok().and(None),
+        _ => None,
+    };
+    (number, ended, kept)
+}

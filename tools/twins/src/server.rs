@@ -1,0 +1,306 @@
+//! The server of a world. Its answer depends on the call and on the time, not on the order of draws.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{future, io};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Full;
+use tokio::time::{Instant, sleep};
+use tower::{BoxError, ServiceExt};
+use tower_safe_retry::test_util::{Mock, Step};
+
+use crate::world::{Fault, Mark, Owner, Quota, Stated, World};
+
+/// How long a refusal takes.
+const QUICKLY: f64 = 0.004;
+pub const CHANNELS: u32 = 4;
+
+pub type Answer = Response<Full<Bytes>>;
+
+/// What a request is for. It travels as an extension, so that the server need not parse anything.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Call(u32),
+    Lookup(u32),
+    Login,
+    Check,
+}
+
+pub struct Server {
+    pub world: World,
+    pub start: Instant,
+    pub log: Mutex<Log>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    /// When each request of a call has reached the server.
+    pub requests: Vec<f64>,
+    /// When each has got past its limits.
+    pub accepted: Vec<f64>,
+    /// When each call first tried to reach it.
+    pub first_sent: HashMap<u32, f64>,
+    pub logins: Vec<f64>,
+    pub lookups: Vec<f64>,
+    pub checks: Vec<f64>,
+    pub clients: u32,
+    /// The units that each owner has used, and since when.
+    quotas: HashMap<(bool, u32), (f64, f64)>,
+    /// The count that each was last told, and when.
+    told: HashMap<(bool, u32), (f64, f64)>,
+    /// When it has worked off its queue.
+    idle_at: f64,
+}
+
+/// What the server does with a request.
+enum Action {
+    Answer(u16, f64, Vec<(&'static str, String)>),
+    Fail(Fault),
+    /// It does the work, and then loses the connection.
+    Lose(f64),
+}
+
+pub fn seconds(count: f64) -> Duration {
+    Duration::from_secs_f64(count)
+}
+
+impl Server {
+    pub fn new(world: World) -> Arc<Self> {
+        Arc::new(Self {
+            world,
+            start: Instant::now(),
+            log: Mutex::default(),
+        })
+    }
+
+    pub fn now(&self) -> f64 {
+        self.start.elapsed().as_secs_f64()
+    }
+
+    /// `host` is `10.0.*` for a primary endpoint, `fallback`, `tokens`, or the only origin.
+    pub async fn serve(
+        self: Arc<Self>,
+        host: String,
+        request: Request<String>,
+    ) -> Result<Answer, BoxError> {
+        let (status, delay, headers) = match self.act(&host, &request) {
+            Action::Answer(status, delay, headers) => (status, delay, headers),
+            Action::Fail(Fault::Status(status)) => (status, QUICKLY, Vec::new()),
+            Action::Fail(Fault::Refused) => {
+                return Mock::new([Step::refused().after(seconds(0.001))])
+                    .oneshot(request)
+                    .await;
+            }
+            Action::Fail(_) => future::pending().await,
+            Action::Lose(delay) => {
+                sleep(seconds(delay)).await;
+                return Err(io::Error::from(io::ErrorKind::ConnectionReset).into());
+            }
+        };
+        sleep(seconds(delay)).await;
+        let add = |response: http::response::Builder, (name, value)| response.header(name, value);
+        let response = headers
+            .into_iter()
+            .fold(Response::builder().status(status), add);
+        Ok(response.body(Full::from("done"))?)
+    }
+
+    fn act(&self, host: &str, request: &Request<String>) -> Action {
+        let (world, now, log) = (&self.world, self.now(), &mut *self.log.lock().unwrap());
+        let purpose = *request.extensions().get().unwrap();
+        let number = match purpose {
+            Purpose::Call(call) => {
+                log.first_sent.entry(call).or_insert(now);
+                call
+            }
+            Purpose::Lookup(call) => call + 1_000_000,
+            Purpose::Login | Purpose::Check => u32::MAX,
+        };
+        let dice = |purpose| world.draw_for(purpose, [number.into(), (now * 1e3) as u64]);
+        let fault = self.fault_at(host, now, dice("outage"));
+        if let (Purpose::Call(_), true) = (purpose, fault != Some(Fault::Refused)) {
+            log.requests.push(now);
+        }
+        let slowdown = match fault {
+            Some(Fault::Slow) => 20.0,
+            Some(fault) => return Action::Fail(fault),
+            None => 1.0,
+        };
+        let call = match purpose {
+            Purpose::Call(call) | Purpose::Lookup(call) => call,
+            Purpose::Check => return Action::Answer(200, QUICKLY, Vec::new()),
+            Purpose::Login => {
+                return Action::Answer(200, world.logins.unwrap().latency, Vec::new());
+            }
+        };
+
+        // A token is its account and the time at which it expires.
+        let token = request
+            .headers()
+            .get("authorization")
+            .map(|it| it.to_str().unwrap());
+        if token.is_some_and(|it| it.rsplit('-').next().unwrap().parse::<f64>().unwrap() < now) {
+            return Action::Fail(Fault::Status(401));
+        }
+        if let Some(bad) = world.bad_few.filter(|_| world.is_bad(call)) {
+            let wait = bad.wait.map(|wait| ("retry-after", wait.to_string()));
+            return match bad.fault {
+                Fault::Status(status) => Action::Answer(status, QUICKLY, Vec::from_iter(wait)),
+                fault => Action::Fail(fault),
+            };
+        }
+        if world.noise.is_some_and(|share| dice("noise") < share) {
+            return Action::Fail(Fault::Status(429));
+        }
+        let mut headers = Vec::new();
+        if let Some(quota) = &world.quota {
+            let owner = (host == "fallback", self.owner_of(call));
+            if !log.charge(quota, owner, self.cost_of(call), now, &mut headers) {
+                return Action::Answer(429, QUICKLY, headers);
+            }
+        }
+        let mut delay = world.calls.latency * slowdown * (0.9 + 0.2 * dice("latency"));
+        if let Some(capacity) = world.capacity {
+            if capacity.sheds && log.idle_at > now + 0.1 {
+                return Action::Fail(Fault::Status(503));
+            }
+            log.idle_at = log.idle_at.max(now) + 1.0 / capacity.rate;
+            delay += log.idle_at - now;
+        }
+        log.accepted.push(now);
+        match world.is_among("lost", call, world.lookups.map(|it| it.lost))
+            && request.method() == "POST"
+        {
+            true => Action::Lose(delay),
+            false if purpose == Purpose::Lookup(call) => Action::Answer(200, 0.01, headers),
+            false => Action::Answer(200, delay, headers),
+        }
+    }
+
+    fn fault_at(&self, host: &str, now: f64, draw: f64) -> Option<Fault> {
+        let world = &self.world;
+        if matches!(host, "fallback" | "tokens") {
+            return None;
+        }
+        let is_down = world
+            .outage_times()
+            .is_some_and(|(from, to)| (from..to).contains(&now));
+        let outage = world
+            .outage
+            .filter(|it| is_down && it.share.is_none_or(|share| draw < share));
+        outage.map(|it| it.fault).or_else(|| {
+            let (count, (share, fault)) = (world.replicas?.count, world.replicas?.faulty?);
+            let (high, low) = host.strip_prefix("10.0.")?.split_once('.')?;
+            let index = high.parse::<u32>().ok()? * 256 + low.parse::<u32>().ok()?;
+            // At least one has the fault, and at least one has not.
+            (index < ((f64::from(count) * share).ceil() as u32).min(count - 1)).then_some(fault)
+        })
+    }
+
+    pub fn account_of(&self, call: u32) -> u32 {
+        self.choice("account", call, self.world.calls.accounts)
+    }
+
+    pub fn path_of(&self, call: u32) -> String {
+        let world = &self.world;
+        let route = ["orders", "users", "files", "search", "tags"][self.route_of(call) as usize];
+        let is_apart = world.is_bad(call) && world.bad_few.is_some_and(|it| it.by == Mark::Route);
+        match world.quota.map(|it| it.by) {
+            _ if is_apart => format!("/reports/{call}"),
+            Some(Owner::Channel) => format!("/channels/{}/messages", 1_000 + self.owner_of(call)),
+            _ => format!("/{route}/{call}"),
+        }
+    }
+
+    pub fn owner_of(&self, call: u32) -> u32 {
+        match self.world.quota.map(|it| it.by) {
+            Some(Owner::Account) => self.account_of(call),
+            Some(Owner::Route) => self.route_of(call),
+            Some(Owner::Channel) => self.choice("channel", call, CHANNELS),
+            _ => 0,
+        }
+    }
+
+    fn route_of(&self, call: u32) -> u32 {
+        self.choice("route", call, self.world.calls.routes)
+    }
+
+    fn cost_of(&self, call: u32) -> f64 {
+        let most = if self.world.quota.is_some_and(|it| it.has_costs) {
+            5
+        } else {
+            1
+        };
+        f64::from(1 + self.choice("cost", call, most))
+    }
+
+    fn choice(&self, purpose: &str, call: u32, count: u32) -> u32 {
+        (self.world.draw_for(purpose, [call.into(), 0]) * f64::from(count)) as u32
+    }
+}
+
+impl Log {
+    /// Takes the `cost` from the quota of an `owner`, if that has room, and writes the `headers` of the answer.
+    fn charge(
+        &mut self,
+        quota: &Quota,
+        owner: (bool, u32),
+        cost: f64,
+        now: f64,
+        headers: &mut Vec<(&'static str, String)>,
+    ) -> bool {
+        let (size, (used, since)) = (f64::from(quota.size), self.quotas.entry(owner).or_default());
+        let (refill, window) = (
+            size / quota.window,
+            (now / quota.window).floor() * quota.window,
+        );
+        (*used, *since) = match quota.is_bucket {
+            true => ((*used - (now - *since) * refill).max(0.0), now),
+            false => (if window > *since { 0.0 } else { *used }, window),
+        };
+        let spent_until = quota
+            .spent_for
+            .filter(|until| owner == (false, 0) && now < *until);
+        let has_room = spent_until.is_none() && *used + cost <= size;
+        *used += if has_room { cost } else { 0.0 };
+        let (remaining, reset) = match spent_until {
+            Some(until) => (0.0, until - now),
+            None if quota.is_bucket => (size - *used, cost / refill),
+            None => (size - *used, window + quota.window - now),
+        };
+
+        let told = self.told.entry(owner).or_insert((remaining, now));
+        if quota.stated != Stated::Stale || now >= told.1 + 1.0 {
+            *told = (remaining, now);
+        }
+        let count = match quota.stated {
+            Stated::Rightly | Stated::Stale => Some((size, told.0.floor(), reset.ceil())),
+            Stated::Zeros => Some((0.0, 0.0, 0.0)),
+            Stated::OnlyTheWait | Stated::Not => None,
+        };
+        if let Some((size, remaining, reset)) = count {
+            let names = [
+                "x-ratelimit-limit",
+                "x-ratelimit-remaining",
+                "x-ratelimit-reset",
+            ];
+            headers.extend(
+                names
+                    .into_iter()
+                    .zip([size, remaining, reset].map(|it| it.to_string())),
+            );
+            match quota.by {
+                Owner::Route => headers.push(("x-ratelimit-resource", format!("route{}", owner.1))),
+                Owner::Channel => headers.push(("x-ratelimit-bucket", "messages".into())),
+                Owner::Tier | Owner::Account => {}
+            }
+        }
+        if !has_room && !matches!(quota.stated, Stated::Not | Stated::Zeros) {
+            headers.push(("retry-after", reset.ceil().to_string()));
+        }
+        has_room
+    }
+}

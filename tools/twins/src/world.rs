@@ -1,0 +1,484 @@
+//! An ordinary world: its calls, its server and the client's features. Times are in seconds.
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct World {
+    pub seed: u64,
+    pub calls: Calls,
+    pub bad_few: Option<BadFew>,
+    pub quota: Option<Quota>,
+    /// The share of all requests that is refused at random.
+    pub noise: Option<f64>,
+    pub replicas: Option<Replicas>,
+    pub outage: Option<Outage>,
+    pub logins: Option<Logins>,
+    pub lookups: Option<Lookups>,
+    pub capacity: Option<Capacity>,
+    pub features: Features,
+    /// What the twin lacks.
+    pub off: Feature,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calls {
+    pub count: u32,
+    /// Calls a second. With none, they come as one batch.
+    pub rate: Option<f64>,
+    pub latency: f64,
+    /// The share that has a deadline, and its length.
+    pub deadlines: Option<(f64, f64)>,
+    pub routes: u32,
+    pub accounts: u32,
+    /// The share that are POSTs without a key.
+    pub writes: Option<f64>,
+    /// What becomes of the answers, if they have a long body.
+    pub answers: Option<Answers>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answers {
+    Read,
+    Kept,
+    Dropped,
+}
+
+/// The calls that fail whatever the client does.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BadFew {
+    pub share: f64,
+    pub by: Mark,
+    pub fault: Fault,
+    pub wait: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mark {
+    /// They have a route of their own.
+    Route,
+    /// They come one after the other, as the objects of one folder do.
+    Object,
+    /// Nothing in their head tells them from the others.
+    Size,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Fault {
+    Status(u16),
+    Silent,
+    Refused,
+    Slow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quota {
+    /// So many units in each window.
+    pub size: u32,
+    pub window: f64,
+    #[serde(default)]
+    pub is_bucket: bool,
+    pub by: Owner,
+    pub stated: Stated,
+    /// Whether calls cost from 1 to 5 units.
+    #[serde(default)]
+    pub has_costs: bool,
+    /// For so long, nothing is left of the first owner's quota.
+    pub spent_for: Option<f64>,
+}
+
+/// Who has a quota of their own. Each tier always has.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Owner {
+    Tier,
+    Account,
+    Route,
+    /// Each of a few objects, under one name for all of their buckets.
+    Channel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stated {
+    Rightly,
+    Stale,
+    Zeros,
+    OnlyTheWait,
+    Not,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Replicas {
+    pub count: u32,
+    #[serde(default)]
+    pub has_fallback: bool,
+    /// The share that has this fault all the time.
+    pub faulty: Option<(f64, Fault)>,
+    pub name: Option<Name>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Name {
+    /// Each answer has two fifths of the addresses.
+    Rotates,
+    NeverResolves,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outage {
+    /// When it begins, as a share of the time in which the calls come.
+    pub from: f64,
+    pub length: f64,
+    /// The share of the requests to the primary tier that it hits, unless it hits all.
+    pub share: Option<f64>,
+    pub fault: Fault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logins {
+    #[serde(default)]
+    pub is_through_layer: bool,
+    #[serde(default)]
+    pub is_at_server: bool,
+    pub latency: f64,
+    pub lifetime: Option<f64>,
+    /// How they fail after the first, which gives a token that lasts.
+    pub fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lookups {
+    /// The share of the writes whose answer is lost.
+    pub lost: f64,
+    #[serde(default)]
+    pub is_through_layer: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub rate: f64,
+    /// Whether it answers 503 rather than let its queue grow beyond a tenth of a second.
+    #[serde(default)]
+    pub sheds: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Features {
+    #[serde(default)]
+    pub pacing: bool,
+    /// The limits that the user states: attempts a second, and in flight.
+    pub at_most: Option<u32>,
+    pub max_in_flight: Option<usize>,
+    #[serde(default)]
+    pub breaker: bool,
+    #[serde(default)]
+    pub ejection: bool,
+    pub wait_for_ready: Option<f64>,
+    #[serde(default)]
+    pub health_check: bool,
+    #[serde(default)]
+    pub hedging: bool,
+    #[serde(default)]
+    pub one_attempt: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Feature {
+    Pacing,
+    Breaker,
+    Ejection,
+    WaitForReady,
+    HealthCheck,
+    Hedging,
+    /// The twin has a fixed header.
+    Bearer,
+    /// The twin sends each attempt to a random endpoint.
+    Balancing,
+}
+
+struct Dice(SmallRng);
+
+impl Dice {
+    fn chance(&mut self, share: f64) -> bool {
+        self.0.random_bool(share)
+    }
+
+    fn maybe<T>(&mut self, share: f64, draw: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.chance(share).then(|| draw(self))
+    }
+
+    fn pick<T: Copy>(&mut self, all: &[T]) -> T {
+        all[self.0.random_range(0..all.len())]
+    }
+
+    /// Each order of magnitude is as likely as any other. It has few digits, so that it prints well.
+    fn between(&mut self, least: f64, most: f64) -> f64 {
+        let value = least * (most / least).powf(self.0.random());
+        format!("{value:.1e}").parse().unwrap()
+    }
+}
+
+impl World {
+    pub fn draw(seed: u64) -> Self {
+        use Fault::{Refused, Silent, Slow, Status};
+        let dice = &mut Dice(SmallRng::seed_from_u64(seed));
+        let longest = dice.pick(&[0.1, 0.1, 1.0, 120.0]);
+        let latency = dice.between(0.01, longest);
+        let mut calls = Calls {
+            count: dice.between(100.0, 1_500.0) as u32,
+            rate: dice.maybe(0.7, |it| it.between(1.0 / 60.0, 3_000.0)),
+            latency,
+            deadlines: dice.maybe(0.4, |it| {
+                let length = latency * 1.5 + it.between(0.5, 60.0);
+                (it.pick(&[0.1, 0.5, 1.0]), length)
+            }),
+            routes: dice.pick(&[1, 1, 2, 5]),
+            accounts: dice.pick(&[1, 1, 2]),
+            writes: dice.maybe(0.3, |it| it.pick(&[0.2, 1.0])),
+            answers: dice.maybe(0.05, |it| {
+                it.pick(&[Answers::Read, Answers::Kept, Answers::Dropped])
+            }),
+        };
+        let capacity = dice.maybe(0.04, |it| Capacity {
+            rate: it.between(20.0, 2_000.0),
+            sheds: it.chance(0.5),
+        });
+        if let Some(Capacity { rate, .. }) = capacity {
+            let offered = rate * dice.between(0.5, 10.0);
+            calls.latency = dice.between(0.01, 0.1);
+            calls.deadlines = Some((1.0, 1.0));
+            (calls.rate, calls.count) = (Some(offered), (offered * 10.0).min(12_000.0) as u32);
+        }
+        let replicas = dice.maybe(0.4, |it| {
+            let name = it.maybe(0.2, |it| it.pick(&[Name::Rotates, Name::NeverResolves]));
+            let faults = [
+                Refused,
+                Silent,
+                Slow,
+                Status(404),
+                Status(429),
+                Status(500),
+                Status(503),
+            ];
+            let most = if it.chance(0.04) { 4_096 } else { 100 };
+            Replicas {
+                count: it.pick(&[1, 2, 2, 3, 3, 8, 20, most]),
+                has_fallback: it.chance(0.3) || name == Some(Name::NeverResolves),
+                faulty: it.maybe(0.4, |it| (it.between(0.1, 0.6), it.pick(&faults))),
+                name,
+            }
+        });
+        let logins = dice.maybe(0.25, |it| {
+            let fault = it.maybe(0.25, |it| it.pick(&[Silent, Status(503), Refused]));
+            Logins {
+                is_through_layer: it.chance(0.5),
+                is_at_server: it.chance(0.5),
+                latency: it.between(0.01, 3.0),
+                lifetime: it
+                    .maybe(0.5, |it| it.between(30.0, 600.0))
+                    .filter(|_| fault.is_none()),
+                fault,
+            }
+        });
+        let features = Features {
+            pacing: dice.chance(0.55),
+            at_most: dice.maybe(0.12, |it| it.between(5.0, 500.0) as u32),
+            max_in_flight: dice.maybe(0.15, |it| it.between(4.0, 100.0) as usize),
+            breaker: dice.chance(0.35),
+            ejection: replicas.is_some() && dice.chance(0.9),
+            wait_for_ready: dice.maybe(0.35, |it| it.between(1.0, 120.0)),
+            health_check: dice.chance(0.15),
+            hedging: dice.chance(0.1),
+            one_attempt: dice.chance(0.06),
+        };
+        let mut world = Self {
+            seed,
+            calls,
+            bad_few: dice.maybe(0.35, |it| BadFew {
+                share: it.between(0.001, 0.5).max(it.between(0.001, 0.5)),
+                by: it.pick(&[Mark::Route, Mark::Object, Mark::Size]),
+                fault: it.pick(&[
+                    Status(429),
+                    Status(429),
+                    Status(503),
+                    Status(503),
+                    Silent,
+                    Status(401),
+                ]),
+                wait: it.maybe(0.3, |it| it.pick(&[1, 60, 3_000])),
+            }),
+            quota: dice.maybe(0.3, |it| {
+                let window = it.pick(&[1.0, 1.0, 10.0, 60.0]);
+                Quota {
+                    size: (it.between(2.0, 500.0) * f64::sqrt(window)) as u32 + 5,
+                    window,
+                    is_bucket: it.chance(0.4),
+                    by: it.pick(&[
+                        Owner::Tier,
+                        Owner::Tier,
+                        Owner::Account,
+                        Owner::Route,
+                        Owner::Channel,
+                    ]),
+                    stated: it.pick(&[
+                        Stated::Rightly,
+                        Stated::Stale,
+                        Stated::Zeros,
+                        Stated::OnlyTheWait,
+                        Stated::Not,
+                    ]),
+                    has_costs: it.chance(0.15),
+                    spent_for: it.maybe(0.25, |it| it.between(5.0, 3_000.0)),
+                }
+            }),
+            noise: dice.maybe(0.12, |it| it.between(0.02, 0.5)),
+            replicas,
+            outage: dice.maybe(0.35, |it| Outage {
+                from: it.pick(&[0.0, 0.2, 0.5, 0.9]),
+                length: it.between(0.1, 600.0),
+                share: it.maybe(0.3, |it| it.pick(&[0.1, 0.25, 0.5])),
+                fault: it.pick(&[Refused, Refused, Silent, Status(503)]),
+            }),
+            logins,
+            lookups: dice
+                .maybe(0.4, |it| Lookups {
+                    lost: it.between(0.02, 0.3),
+                    is_through_layer: it.chance(0.7),
+                })
+                .filter(|_| calls.writes.is_some()),
+            capacity,
+            features,
+            off: Feature::Pacing,
+        };
+        world.features.pacing |= world.features_on().is_empty();
+        world.off = dice.pick(&world.features_on());
+        world
+    }
+
+    pub fn features_on(&self) -> Vec<Feature> {
+        let features = &self.features;
+        let all = [
+            (Feature::Pacing, features.pacing),
+            (Feature::Breaker, features.breaker),
+            (
+                Feature::Ejection,
+                features.ejection && self.replicas.is_some(),
+            ),
+            (Feature::WaitForReady, features.wait_for_ready.is_some()),
+            (Feature::HealthCheck, features.health_check),
+            (Feature::Hedging, features.hedging),
+            (Feature::Bearer, self.logins.is_some()),
+            (Feature::Balancing, self.replicas.is_some()),
+        ];
+        all.into_iter()
+            .filter_map(|(feature, is_on)| is_on.then_some(feature))
+            .collect()
+    }
+
+    /// When the call of this `number` is made.
+    pub fn start_of(&self, number: u32) -> f64 {
+        self.calls.rate.map_or(0.0, |rate| f64::from(number) / rate)
+    }
+
+    /// The start and the end of the outage.
+    pub fn outage_times(&self) -> Option<(f64, f64)> {
+        let from = self.outage?.from * self.start_of(self.calls.count);
+        Some((from, from + self.outage?.length))
+    }
+
+    /// A number from 0 up to 1 that depends only on the seed and on `what`, so both twins get the same.
+    pub fn draw_for(&self, purpose: &str, what: [u64; 2]) -> f64 {
+        let words = purpose.bytes().map(u64::from).chain(what);
+        let mix = |hash: u64, word: u64| {
+            (hash ^ word)
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                .rotate_left(29)
+        };
+        SmallRng::seed_from_u64(words.fold(self.seed, mix)).random()
+    }
+
+    /// Whether a call is among this `share` of them.
+    pub fn is_among(&self, purpose: &str, call: u32, share: Option<f64>) -> bool {
+        share.is_some_and(|share| self.draw_for(purpose, [call.into(), 0]) < share)
+    }
+
+    pub fn is_bad(&self, call: u32) -> bool {
+        self.bad_few.is_some_and(|bad| match bad.by {
+            Mark::Object => {
+                let place = f64::from(call) / f64::from(self.calls.count);
+                (0.3..0.3 + bad.share).contains(&place)
+            }
+            _ => self.is_among("bad", call, Some(bad.share)),
+        })
+    }
+
+    pub fn deadline_of(&self, call: u32) -> Option<f64> {
+        let (share, length) = self.calls.deadlines?;
+        self.is_among("deadline", call, Some(share))
+            .then_some(length)
+    }
+
+    /// The worlds that are one step simpler.
+    pub fn simpler(&self) -> Vec<Self> {
+        let steps: &[fn(&mut Self)] = &[
+            |it| it.replicas = None,
+            |it| it.bad_few = None,
+            |it| it.quota = None,
+            |it| it.noise = None,
+            |it| it.outage = None,
+            |it| it.logins = None,
+            |it| it.lookups = None,
+            |it| it.capacity = None,
+            |it| it.features.pacing = false,
+            |it| it.features.at_most = None,
+            |it| it.features.max_in_flight = None,
+            |it| it.features.breaker = false,
+            |it| it.features.ejection = false,
+            |it| it.features.wait_for_ready = None,
+            |it| it.features.health_check = false,
+            |it| it.features.hedging = false,
+            |it| it.features.one_attempt = false,
+            |it| it.calls.deadlines = it.calls.deadlines.filter(|_| it.capacity.is_some()),
+            |it| it.calls.writes = it.calls.writes.filter(|_| it.lookups.is_some()),
+            |it| it.calls.answers = None,
+            |it| it.calls.routes = 1,
+            |it| it.calls.accounts = 1,
+            |it| it.bad_few.iter_mut().for_each(|bad| bad.wait = None),
+            |it| it.quota.iter_mut().for_each(|quota| quota.spent_for = None),
+            |it| {
+                it.quota
+                    .iter_mut()
+                    .for_each(|quota| quota.has_costs = false)
+            },
+            |it| it.quota.iter_mut().for_each(|quota| quota.by = Owner::Tier),
+            |it| it.replicas.iter_mut().for_each(|set| set.name = None),
+            |it| it.replicas.iter_mut().for_each(|set| set.faulty = None),
+            |it| {
+                it.replicas
+                    .iter_mut()
+                    .for_each(|set| set.has_fallback = set.name == Some(Name::NeverResolves))
+            },
+            |it| it.logins.iter_mut().for_each(|logins| logins.fault = None),
+            |it| {
+                it.logins
+                    .iter_mut()
+                    .for_each(|logins| logins.is_through_layer = false)
+            },
+            |it| {
+                it.calls.count = if it.capacity.is_some() {
+                    it.calls.count
+                } else {
+                    (it.calls.count / 2).max(100)
+                }
+            },
+        ];
+        let worlds = steps.iter().map(|step| {
+            let mut world = self.clone();
+            step(&mut world);
+            world
+        });
+        worlds
+            .filter(|it| it != self && it.features_on().contains(&it.off))
+            .collect()
+    }
+}
