@@ -24,7 +24,7 @@ use crate::shared::breaker::circuits::{Circuits, Extent};
 use crate::shared::changes::Changes;
 use crate::shared::health::check::{Checker, HealthCheck, Target};
 use crate::shared::health::routes::Routes;
-use crate::shared::{Candidate, Ejection, Feedback, Key, Pause, Placement, Verdict};
+use crate::shared::{Candidate, Cause, Ejection, Feedback, Key, Pause, Placement, Verdict};
 use crate::sync::lock;
 use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 
@@ -365,7 +365,13 @@ impl Balancer {
             )
         };
         let better = pair[usize::from(is_second_better(pair.map(load)))];
-        Some(self.lease(better, false, now))
+        // Only a success makes an endpoint look better than chance would.
+        let chosen = if self.pool[better].is_refusing {
+            pair[0]
+        } else {
+            better
+        };
+        Some(self.lease(chosen, false, now))
     }
 
     /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
@@ -392,9 +398,18 @@ impl Balancer {
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         if let Some(index) = self.pool.index_of(endpoint) {
             let took = result.latency();
-            self.pool
-                .update(index, |member| member.last_latency = Some(took));
-            self.add_latency(index, took, result.ended);
+            let is_refusing = result.verdict() == Verdict::Up && result.cause != Cause::Success;
+            self.pool.update(index, |member| {
+                member.is_refusing = is_refusing;
+                member.last_latency = if is_refusing {
+                    member.last_latency
+                } else {
+                    Some(took)
+                };
+            });
+            if !is_refusing {
+                self.add_latency(index, took, result.ended);
+            }
         }
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Member {
     pub(crate) latency: Option<PeakEwma>,
     /// How long its last answer took. Unlike `latency`, it includes no penalty for a failure.
     pub(crate) last_latency: Option<Duration>,
+    /// Whether its last answer was one such as 404 or 429, which costs a server next to no time.
+    pub(crate) is_refusing: bool,
     /// The number of the last attempt that went to it.
     pub(crate) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
@@ -33,6 +35,7 @@ impl Member {
             health: Health::default(),
             latency: None,
             last_latency: None,
+            is_refusing: false,
             last_attempt: 0,
             last_heard: None,
         }
