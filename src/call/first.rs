@@ -76,7 +76,7 @@ impl FirstAttempt {
         }
         let ready_by = limits.read(|it| it.ready_by(now));
         let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
-        let mut candidate = spec.candidate();
+        let mut candidate = spec.candidate(0);
         candidate.wait_until = Some(&wait_until);
         limits.admit(spec, candidate, now)
     }

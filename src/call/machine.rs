@@ -244,8 +244,9 @@ impl Call {
             Admission::Stop(Outcome::BudgetExhausted)
         } else {
             let ready_by = self.base.limits.read(|it| it.ready_by(now));
-            let (wait_until, mut candidate) =
-                (|| deadlines.wait_until(ready_by, now), spec.candidate());
+            let wait_until = || deadlines.wait_until(ready_by, now);
+            let mut candidate =
+                spec.candidate(self.retries.spent().saturating_add(others.attempts));
             (candidate.id, candidate.is_ready) = (self.retries.started, is_ready);
             candidate.is_unpaid = self.retries.is_unpaid;
             // A hedge never queues.

@@ -165,13 +165,14 @@ impl CallSpec {
         }
     }
 
-    /// A first attempt for which the inner service is ready, and which cannot wait.
-    pub(super) fn candidate(&self) -> Candidate<'static> {
+    /// An attempt after so many are `spent`, for which the inner service is ready, and which cannot wait.
+    pub(super) fn candidate(&self, spent: u32) -> Candidate<'static> {
+        let is_last = spent.saturating_add(1) >= self.rules.schedule().max_attempts;
         Candidate {
             id: 0,
             is_write: !self.rules.is_read,
-            is_repeatable: self.rules.is_repeatable(),
-            trusts_unsent: self.rules.trusts_unsent,
+            is_repeatable: self.rules.is_repeatable() && !is_last,
+            trusts_unsent: self.rules.trusts_unsent && !is_last,
             is_unpaid: false,
             is_ready: true,
             wait_until: None,

@@ -12,6 +12,7 @@ pub(crate) struct Candidate<'a> {
     pub(crate) id: u32,
     /// A write keeps its call in the tier to which it goes.
     pub(crate) is_write: bool,
+    /// Whether it is retried if its server is unavailable. A call's last attempt is not.
     pub(crate) is_repeatable: bool,
     /// Whether it is retried if it gets no connection.
     pub(crate) trusts_unsent: bool,
