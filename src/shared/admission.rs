@@ -284,7 +284,7 @@ impl Admitter {
     ) -> Result<(), Admission> {
         let (waiter, set) = (
             self.unresolved.take(),
-            balancer.filter(|it| it.awaits_addresses(now)),
+            balancer.filter(|it| it.awaits_addresses()),
         );
         let Some(gate) = set.and_then(|it| Some(&it.discovery.as_ref()?.first_answer)) else {
             return Ok(());

@@ -50,6 +50,7 @@ pub(crate) struct Balancer {
     pub(crate) ejection: Option<Ejection>,
     pub(crate) shares_credentials: bool,
     pub(crate) discovery: Option<Discovery>,
+    has_looked_up: bool,
     /// Since when each answer for its name has been that it has no address.
     absent_since: Option<Instant>,
     pub(crate) changes: Arc<Changes>,
@@ -127,23 +128,32 @@ impl Balancer {
         self.succeed(&old, members);
     }
 
-    /// Takes the answer of a lookup. If that has had no address for a while, the old ones are dropped.
-    pub(crate) fn resolved(&mut self, origins: Vec<Origin>) {
+    /// Takes the result of a lookup. If the name has had no address for a while, the old ones are dropped.
+    pub(crate) fn resolved(&mut self, origins: Option<Vec<Origin>>) {
         let now = Instant::now();
-        self.absent_since.get_or_insert(now);
-        if !origins.is_empty() || (self.has_lost_name(now) && !self.is_unresolved()) {
-            self.replace(Tier::Primary, origins);
+        self.has_looked_up = true;
+        if let Some(origins) = origins {
+            let is_lost = now - *self.absent_since.get_or_insert(now) >= LONGEST_ABSENCE;
+            if !origins.is_empty() || (is_lost && !self.is_unresolved()) {
+                self.replace(Tier::Primary, origins);
+            }
         }
+        self.release_waiting();
     }
 
-    fn has_lost_name(&self, now: Instant) -> bool {
-        self.absent_since
-            .is_some_and(|since| now - since >= LONGEST_ABSENCE)
+    /// Whether calls wait for a lookup. Once one has found nothing, they go to any fallback instead.
+    pub(crate) fn awaits_addresses(&self) -> bool {
+        self.is_unresolved() && !(self.has_looked_up && self.has_fallback())
     }
 
-    /// Whether calls wait for a lookup. They do not if the name is lost and there is a fallback.
-    pub(crate) fn awaits_addresses(&self, now: Instant) -> bool {
-        self.is_unresolved() && !(self.has_lost_name(now) && self.pool.fallback().next().is_some())
+    pub(crate) fn has_fallback(&self) -> bool {
+        self.pool.fallback().next().is_some()
+    }
+
+    fn release_waiting(&self) {
+        if let Some(discovery) = &self.discovery {
+            discovery.set_resolved(!self.awaits_addresses());
+        }
     }
 
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
@@ -195,9 +205,7 @@ impl Balancer {
         if self.endpoints().any(|endpoint| !old.contains(endpoint.key)) {
             self.close_circuits();
         }
-        if let Some(discovery) = &self.discovery {
-            discovery.set_resolved(!self.is_unresolved());
-        }
+        self.release_waiting();
     }
 
     /// Whether it follows a name, and has no address for it.

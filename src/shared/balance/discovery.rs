@@ -64,10 +64,10 @@ impl Discovery {
     }
 
     /// Sees that the lookups go on for as long as the current runtime does. The first time, `listener`
-    /// makes the function that is given each answer.
+    /// makes the function that is given each answer, or `None` if a lookup fails.
     pub(crate) fn run<F>(&mut self, listener: impl FnOnce() -> F)
     where
-        F: Fn(Vec<Origin>) + Clone + Send + Sync + 'static,
+        F: Fn(Option<Vec<Origin>>) + Clone + Send + Sync + 'static,
     {
         let task = self.task.get_or_insert_with(|| {
             let (name, resolver) = (self.name.clone(), self.resolver.clone());
@@ -127,7 +127,7 @@ async fn follow(
     name: Arc<Origin>,
     resolver: Arc<Resolver>,
     hurry: Arc<Notify>,
-    tell: impl Fn(Vec<Origin>),
+    tell: impl Fn(Option<Vec<Origin>>),
 ) {
     let (mut has_failed, mut pause) = (false, INTERVAL[0]);
     loop {
@@ -136,7 +136,7 @@ async fn follow(
             Ok(origins) if origins.is_empty() => Some("the name has no addresses".into()),
             other => other.as_ref().err().cloned(),
         };
-        found.into_iter().for_each(&tell);
+        tell(found.ok());
         pause = if fault.is_none() { INTERVAL[1] } else { pause };
         if let Some(reason) = fault.as_ref().filter(|_| !has_failed) {
             tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
