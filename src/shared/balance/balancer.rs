@@ -123,7 +123,11 @@ impl Balancer {
         let member = |origin: Origin| Member::new(Endpoint::new(origin.into(), tier, name));
         let mut members = self.pool.members().to_vec();
         members.retain(|it| it.endpoint.tier != tier);
+        let others = members.len();
         members.extend(origins.into_iter().map(member));
+        if let Some(discovery) = self.discovery.as_mut().filter(|_| tier == Tier::Primary) {
+            discovery.reuse(&mut members[others..], Instant::now());
+        }
         let old = mem::take(&mut self.pool);
         self.succeed(&old, members);
     }

@@ -1,5 +1,6 @@
 //! Follows the addresses of a name, and holds calls until the first are known.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,7 +9,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tower::BoxError;
 
+use super::endpoint::Endpoint;
+use super::member::Member;
 use crate::rt::{Aborted, Instant, Task, isolated, sleep, timeout};
+use crate::shared::Key;
 use crate::shared::gate::{Answer, Gate, Queue, QueuePolicy, WaiterState};
 use crate::types::Origin;
 
@@ -35,6 +39,11 @@ const ABSENT: [&str; 6] = [
 /// The same on Windows: `WSAHOST_NOT_FOUND` and `WSANO_DATA`.
 const ABSENT_CODES: [i32; 2] = [11_001, 11_004];
 
+/// An address that leaves keeps its clients this long, since some resolvers answer with a part of
+/// the addresses in turn. At most so many addresses are kept.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+const MAX_KEPT: usize = 4 * MAX_ENDPOINTS;
+
 const MAX_WAITING: usize = 100_000;
 
 pub(crate) type Lookup = Pin<Box<dyn Future<Output = Result<Vec<IpAddr>, BoxError>> + Send>>;
@@ -46,6 +55,8 @@ pub(crate) struct Discovery {
     resolver: Arc<Resolver>,
     hurry: Arc<Notify>,
     task: Option<Task>,
+    /// The endpoints of the latest answers, and when each was last in one.
+    recent: HashMap<Key, (Arc<Endpoint>, Instant)>,
     pub(crate) first_answer: Arc<Gate<FirstAnswer>>,
 }
 
@@ -59,6 +70,7 @@ impl Discovery {
             resolver,
             hurry: Arc::default(),
             task: None,
+            recent: HashMap::new(),
             first_answer: Gate::new(FirstAnswer(None)),
         }
     }
@@ -75,6 +87,19 @@ impl Discovery {
             Task::new(move || follow(name.clone(), resolver.clone(), hurry.clone(), tell.clone()))
         });
         task.join();
+    }
+
+    /// Gives the `members` of an answer the endpoints that their addresses have lately had.
+    pub(crate) fn reuse(&mut self, members: &mut [Member], now: Instant) {
+        self.recent.retain(|_, (_, seen)| now - *seen < KEPT_FOR);
+        for Member { endpoint, .. } in members {
+            if let Some((earlier, _)) = self.recent.remove(&endpoint.key) {
+                *endpoint = earlier;
+            }
+            if self.recent.len() < MAX_KEPT {
+                self.recent.insert(endpoint.key, (endpoint.clone(), now));
+            }
+        }
     }
 
     pub(crate) fn host(&self) -> &str {
