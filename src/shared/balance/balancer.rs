@@ -541,7 +541,7 @@ impl Balancer {
             let key = member.endpoint.key;
             let mut checker = running.remove(&key).unwrap_or_default();
             let schedule = (member.health.interval(&config), config.probes);
-            check.run(&mut checker, schedule, || {
+            check.run(&mut checker, schedule, now, || {
                 Self::targets(set(), [&member.endpoint])
             });
             self.checkers.0.insert(key, checker);

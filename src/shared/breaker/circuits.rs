@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::circuit::{Circuit, CircuitParams, CircuitRequest, Turn};
 use super::slow_start::LatencyAverages;
-use crate::rt::Instant;
+use crate::rt::{Instant, after};
 use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Gate, Queue, Waiter};
@@ -256,7 +256,9 @@ impl CircuitHandle {
         };
         gate.update(|circuit, _| {
             if let Some((checker, schedule)) = circuit.awaited_check() {
-                check.run(checker, schedule, || {
+                let held_until =
+                    after(now, params.config.hold_for).max(params.patient_until.unwrap_or(now));
+                check.run(checker, schedule, held_until, || {
                     targets().into_iter().map(tell_gate).collect()
                 });
             }

@@ -1,19 +1,24 @@
 //! The user's health check, and the task that runs it while something is down.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
 use std::time::Duration;
 
 use http::Uri;
 
 use super::probes::ProbeConfig;
-use crate::rt::{Task, isolated, sleep};
+use crate::rt::{Instant, Task, after, isolated, sleep};
 use crate::shared::Key;
 use crate::shared::balance::placement::{CHECKED, Placement};
+use crate::sync::lock;
 use crate::types::Hook;
 
 /// So many different checks run for one outage. Layers that share the endpoints may each have their own.
 const MAX_CHECKS: usize = 8;
+
+/// A check runs for this long after the last call that has met its outage. The next starts it again.
+const RUNS_FOR: Duration = Duration::from_secs(60);
 
 type Check = dyn Fn(Uri) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync;
 
@@ -25,9 +30,12 @@ pub(crate) struct HealthCheck {
     pub(crate) version: PolicyVersion,
 }
 
-/// The checks that run for one outage, until one of them passes or this is dropped.
+/// The checks that run for one outage, until one of them passes, no call needs them, or this is dropped.
 #[derive(Default)]
-pub(crate) struct Checker(Vec<(Hook<Check>, PolicyVersion, Task)>);
+pub(crate) struct Checker {
+    running: Vec<(Hook<Check>, PolicyVersion, Task)>,
+    ends: Arc<Mutex<Option<Instant>>>,
+}
 
 /// An origin to check, and its endpoint if it is one.
 pub(crate) struct Target {
@@ -72,11 +80,14 @@ impl HealthCheck {
         &self,
         checker: &mut Checker,
         (interval, config): (Duration, ProbeConfig),
+        needed_until: Instant,
         targets: impl FnOnce() -> Vec<Target>,
     ) {
         let is_own =
             |other: &Hook<Check>| self.check.iter().any(|own| Arc::ptr_eq(&own.0, &other.0));
-        let running = &mut checker.0;
+        let Checker { running, ends } = checker;
+        let end = Some(after(needed_until, RUNS_FOR)).max(*lock(ends));
+        *lock(ends) = end;
         running.retain(|(check, version, task)| {
             !task.is_done() && (is_own(check) || !self.version.replaces(*version))
         });
@@ -89,7 +100,9 @@ impl HealthCheck {
             return;
         };
         let (own, limit, targets) = (check.clone(), self.timeout, Arc::new(targets()));
+        let ends = ends.clone();
         let mut task = Task::new(move || {
+            let ends = ends.clone();
             let (check, targets, mut interval) = (check.clone(), targets.clone(), interval);
             async move {
                 for (count, target) in targets.iter().cycle().enumerate() {
@@ -100,6 +113,9 @@ impl HealthCheck {
                     if let Ok(true) = isolated(limit, checking).await {
                         let has_seen_outage = count >= targets.len();
                         return target.on_pass.iter().for_each(|tell| tell(has_seen_outage));
+                    }
+                    if *lock(&ends) < Some(Instant::now()) {
+                        return;
                     }
                     interval = config.next_interval(interval);
                 }
