@@ -114,12 +114,17 @@ impl BearerLayer {
         limits.replay = Replay::Always;
         let (mut saved, mut request) = SavedRequest::new(request, &limits);
 
-        let (mut token, mut is_ready) = match self.session.0.token(self.login_timeout) {
+        let (mut token, mut is_ready) = match self
+            .session
+            .0
+            .token(self.login_timeout)
+            .or_else(|login| self.session.last_resort().ok_or(login))
+        {
             Ok(token) => (token, true),
             Err(login) => {
                 // A call that waits holds no permit, which the login itself may need.
                 service = service.clone();
-                let token = login.result().await;
+                let token = self.session.any_token(login).await;
                 (token.map_err(|error| unsent(error, &link))?, false)
             }
         };

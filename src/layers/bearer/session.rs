@@ -13,12 +13,15 @@ use tower::BoxError;
 use super::Token;
 use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
-use crate::rt::{Aborted, Instant, Task, after, isolated, sleep_until};
+use crate::rt::{Aborted, Instant, Task, after, isolated, sleep_until, timeout};
 use crate::sync::lock;
 use crate::types::timed_out;
 
 /// Rejections cause at most one login in this time, since a route may reject every token.
 const REJECTION_INTERVAL: Duration = Duration::from_secs(10);
+/// After a rejection, new calls wait this long for the next token. Then they try the old one, which
+/// other routes may still accept.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(1);
 /// A token is used for at least this long, so that one that has expired already causes no storm.
 const SHORTEST_USE: Duration = Duration::from_millis(250);
 /// A token is not sent in the last tenth of its life, or in this time if that is shorter.
@@ -42,6 +45,8 @@ pub(super) struct Session {
 #[derive(Default)]
 struct State {
     token: Option<Current>,
+    /// A token that was rejected, until a login has replaced it.
+    rejected: Option<(Current, Instant)>,
     running: Option<(Login, Task)>,
     failed: Option<Failed>,
     /// When a rejection last caused a login.
@@ -100,7 +105,24 @@ impl Session {
         Ok(header)
     }
 
-    /// Discards the token that the server has `rejected`, unless it has been replaced already.
+    /// The token that was last rejected, if the login that is to replace it fails or is slow.
+    pub(super) fn last_resort(&self) -> Option<HeaderValue> {
+        let (state, now) = (lock(&self.state), Instant::now());
+        let (token, since) = state.rejected.as_ref()?;
+        let is_due = state.failed.is_some() || now - *since >= LOGIN_PATIENCE;
+        (is_due && now < token.usable_until).then(|| token.header.clone())
+    }
+
+    /// Waits for the token of a `login`, or for the [last resort](Self::last_resort).
+    pub(super) async fn any_token(&self, login: Login) -> LoginResult {
+        let quick = timeout(LOGIN_PATIENCE, login.clone().result()).await;
+        match quick.and_then(Result::ok).or_else(|| self.last_resort()) {
+            Some(token) => Ok(token),
+            None => login.result().await,
+        }
+    }
+
+    /// Sets aside the token that the server has `rejected`, unless it has been replaced already.
     ///
     /// Returns whether this is what causes the next login.
     pub(super) fn reject(&self, rejected: &HeaderValue) -> bool {
@@ -114,7 +136,9 @@ impl Session {
             && state
                 .rejected_at
                 .is_none_or(|at| now - at >= REJECTION_INTERVAL);
-        state.token.take_if(|_| is_replacing || is_due);
+        if let Some(token) = state.token.take_if(|_| is_replacing || is_due) {
+            state.rejected = Some((token, now));
+        }
         state.rejected_at = is_due.then_some(now).or(state.rejected_at);
         is_due
     }
@@ -172,6 +196,7 @@ impl State {
         let mut error = match result {
             Ok(token) => {
                 tracing::debug!(target: "tower_safe_retry", "logged in");
+                self.rejected = None;
                 return Ok(self.token.insert(token).header.clone());
             }
             Err(error) => error,
