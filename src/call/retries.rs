@@ -232,7 +232,11 @@ impl Retries {
         if let Some(until) = paced_until {
             refused(situation, until - Instant::now(), has_tried_enough);
         } else if self.is_waiting_for_ready {
-            wait_for_ready(situation, has_tried_enough);
+            wait_for_ready(
+                situation,
+                has_tried_enough,
+                result.delivery == Delivery::NotSent,
+            );
         } else if result.is_key_in_use {
             await_key(situation, has_tried_enough);
         } else if rules.reconnects && result.delivery == Delivery::NotSent && result.is_unavailable
