@@ -16,7 +16,7 @@ use super::first::{FirstAttempt, Growth};
 use super::ledger::Ledger;
 use super::nested::frame::Entered;
 use super::nested::notes::{Known, Stage};
-use super::result::cause;
+use super::result::{Delivery, cause};
 use super::retries::Retries;
 use super::spec::Overdue;
 use super::{CallSpec, Classification, Classifier, Failure, Transport};
@@ -408,7 +408,9 @@ impl Call {
         now: Instant,
     ) {
         let ready_by = self.base.limits.read(|it| it.ready_by(now));
-        let ready_by = ready_by.filter(|_| cause::of(result).verdict().is_outage());
+        // An attempt may also be unsent because its login has met the outage.
+        let is_unsent = result.delivery == Delivery::NotSent;
+        let ready_by = ready_by.filter(|_| is_unsent || cause::of(result).verdict().is_outage());
         let is_held_back = result.is_refusal || result.wait.is_some();
         let paced_until = self.base.limits.paced_until().filter(|_| is_held_back);
         self.deadlines.suspend(ready_by.max(paced_until));
