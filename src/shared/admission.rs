@@ -101,7 +101,7 @@ impl Stages for Admitter {
         self.follow_reload(call);
         let endpoints = self.endpoints.clone();
         let mut balancer = endpoints.as_ref().map(Endpoints::lock_for_call);
-        let params = self.params(call.limits, balancer.as_deref());
+        let params = self.params(call, balancer.as_deref());
         let mut pass = || {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
@@ -199,7 +199,7 @@ impl Stages for Admitter {
         let extent = balancer
             .as_mut()
             .and_then(|set| self.record_endpoint(set, permit, result, trailers));
-        let params = self.params(call.limits, balancer.as_deref());
+        let params = self.params(call, balancer.as_deref());
         if let Some(circuit) = &mut self.circuit {
             let (attempt, extent) = (
                 (self.route, permit.pass.as_ref()),
@@ -224,7 +224,7 @@ impl Stages for Admitter {
         self.follow_reload(call);
         let balancer = self.endpoints.as_ref().map(Endpoints::lock);
         let balancer = balancer.as_deref();
-        let params = self.params(call.limits, balancer);
+        let params = self.params(call, balancer);
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
         Forecast {
@@ -446,13 +446,15 @@ impl Admitter {
         }
     }
 
-    fn params(&self, limits: &Limits, balancer: Option<&Balancer>) -> CircuitParams {
+    fn params(&self, call: &Caller<'_>, balancer: Option<&Balancer>) -> CircuitParams {
+        let (limits, now) = (call.limits, call.now);
         let mut config = *limits.holder().config();
         balancer.inspect(|set| set.adapt(&mut config));
         CircuitParams {
             config,
             has_check: limits.check.is_set(),
-            waits_for_ready: matches!(self.state.outage_wait, OutageWait::ReadyBy(_)),
+            has_breaker: limits.breaker.is_some(),
+            waits_for_ready: self.state.ready_by(now).is_some(),
             patient_until: match self.state.outage_wait {
                 OutageWait::Usual => None,
                 OutageWait::HeldUntil(end) | OutageWait::ReadyBy(end) => Some(end),

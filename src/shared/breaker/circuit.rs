@@ -98,6 +98,8 @@ pub(crate) struct BreakerConfig {
 pub(crate) struct CircuitParams {
     pub(crate) config: BreakerConfig,
     pub(crate) has_check: bool,
+    /// Without a breaker, an outage holds a call only for as long as that waits for readiness.
+    pub(crate) has_breaker: bool,
     pub(crate) waits_for_ready: bool,
     /// It is held until this time at least, even if the breaker would reject it.
     pub(crate) patient_until: Option<Instant>,
@@ -129,7 +131,7 @@ impl Circuit {
     /// Whether an outage holds calls on these `params`.
     pub(crate) fn holds(&mut self, params: &CircuitParams, now: Instant) -> bool {
         if !params.waits_for_ready {
-            return self.opened().is_some();
+            return params.has_breaker && self.opened().is_some();
         }
         let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
         if let Some(since) = self.last_failure.filter(|_| is_silent) {
@@ -425,6 +427,7 @@ mod tests {
             let params = CircuitParams {
                 config: *Breaker::new().failures(3).config(),
                 has_check: false,
+                has_breaker: true,
                 waits_for_ready: false,
                 patient_until: None,
             };
