@@ -37,6 +37,9 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
+/// So many outages in a row, on any endpoints, are one of the whole tier.
+const FAILURES_FOR_ALL: u32 = 20;
+
 /// The state of one set of [`Endpoints`](crate::Endpoints).
 #[derive(Default)]
 pub(crate) struct Balancer {
@@ -63,6 +66,8 @@ pub(crate) struct Balancer {
     attempts: u64,
     rounds: f64,
     risks: Risks,
+    /// The attempts that have met an outage since any was answered.
+    failures_in_a_row: u32,
 }
 
 impl Balancer {
@@ -291,14 +296,18 @@ impl Balancer {
         (self.circuits).retain(|other| other.strong_count() > 0 && is_other(other));
         self.circuits.push(Arc::downgrade(circuits));
 
-        let all = |has_failed: &dyn Fn(&Health) -> bool| {
+        let all = |has_failed: &dyn Fn(&Member) -> bool| {
             let is_waiting = |member| self.waits.of(member, Some(route), now).is_some();
-            (self.pool.members().iter())
-                .all(|member| has_failed(&member.health) || is_waiting(member))
+            (self.pool.members().iter()).all(|member| has_failed(member) || is_waiting(member))
+        };
+        // A large set would take too long to fail whole, so a long run of failures stands for the idle rest.
+        let is_run = self.failures_in_a_row >= FAILURES_FOR_ALL;
+        let is_covered = |it: &Member| {
+            is_run && it.endpoint.tier == Tier::Primary && it.endpoint.in_flight() == 0
         };
         Extent {
-            is_origin: all(&|it| it.last.is_outage()),
-            is_route: all(&|it| {
+            is_origin: all(&|it| it.health.last.is_outage() || is_covered(it)),
+            is_route: all(&|Member { health: it, .. }| {
                 it.has_failed(route) || it.is_ejected() || it.last == Verdict::Down
             }),
         }
@@ -438,6 +447,8 @@ impl Balancer {
         let Some(index) = self.pool.index_of(endpoint).filter(|_| is_telling()) else {
             return;
         };
+        self.failures_in_a_row =
+            self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         if result.verdict() == Verdict::Down {
             self.discovery.iter().for_each(Discovery::hurry);
         }
