@@ -89,6 +89,8 @@ pub(crate) struct CircuitRequest<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BreakerConfig {
     pub(crate) failures: u32,
+    /// Whether those are attempts, as when the user has set their number. Else they are calls.
+    pub(crate) counts_attempts: bool,
     pub(crate) probes: ProbeConfig,
     pub(crate) hold_for: Duration,
     pub(crate) max_held: Option<usize>,
@@ -161,15 +163,14 @@ impl Circuit {
         &mut self,
         params: &CircuitParams,
         result: &Feedback,
-        (is_probe, is_whole): (bool, bool),
+        (is_evidence, is_whole): (bool, bool),
         queue: &mut Queue,
     ) {
         let now = result.ended;
         if result.started < self.changed {
             return;
         }
-        // The probes of calls that wait for readiness change nothing for the others.
-        self.failures = self.failures.saturating_add((!is_probe).into());
+        self.failures = self.failures.saturating_add(is_evidence.into());
         self.is_down = result.verdict() == Verdict::Down;
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage
@@ -446,7 +447,7 @@ mod tests {
                 Cause::Success => self.circuit.record_answer(&result, queue),
                 _ => self
                     .circuit
-                    .record_failure(&self.params, &result, (false, true), queue),
+                    .record_failure(&self.params, &result, (true, true), queue),
             }
         }
 

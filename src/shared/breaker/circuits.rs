@@ -1,5 +1,6 @@
 //! The circuits of one origin, and which of them a call or a result belongs to.
 
+use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -37,6 +38,7 @@ pub(crate) struct CircuitHandle {
     pub(crate) circuits: Arc<Circuits>,
     pub(crate) waiter: Waiter<Circuit>,
     held_since: Option<Instant>,
+    has_failed: bool,
 }
 
 /// An attempt that a circuit has let go. When it is dropped, the gate may offer the next.
@@ -119,6 +121,7 @@ impl CircuitHandle {
             waiter: Waiter::new(circuits.origin.clone()),
             circuits,
             held_since: None,
+            has_failed: false,
         }
     }
 
@@ -218,8 +221,14 @@ impl CircuitHandle {
         let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());
         let own = is_routes.then(|| route.gate.get_or_insert_with(fresh).clone());
         let is_narrow = routes.any_works(now);
+        // The probes of calls that wait for readiness change nothing for the others. Nor does a call
+        // that fails again, unless it got no connection: the fault may be its own.
+        let is_repeat = mem::replace(&mut self.has_failed, true) && verdict != Verdict::Down;
+        let is_evidence = !is_probe && (!is_repeat || params.config.counts_attempts);
         let fail = |gate: &Arc<Gate<Circuit>>, is_whole| {
-            gate.update(|it, queue| it.record_failure(params, result, (is_probe, is_whole), queue));
+            gate.update(|it, queue| {
+                it.record_failure(params, result, (is_evidence, is_whole), queue)
+            });
         };
         own.iter()
             .for_each(|gate| fail(gate, is_narrow && extent.is_route));

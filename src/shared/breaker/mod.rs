@@ -25,7 +25,7 @@ use crate::types::CircuitSnapshot;
 ///
 /// A held call is unsent, so even a POST without a key survives a restart of its server.
 ///
-/// - It opens after 20 failures in a row that show the origin to be down or unavailable: transport
+/// - It opens after 20 calls in a row have failed in ways that show the origin to be down or unavailable: transport
 ///   errors, timeouts, 502 to 504, 520 to 524, 529 and gRPC's UNAVAILABLE. Any other answer shows
 ///   it to be up. With [`Endpoints`](crate::Endpoints), each of them must have failed.
 /// - While other routes work, it opens only for the route that fails.
@@ -60,6 +60,7 @@ impl Breaker {
     pub fn new() -> Self {
         Self(Handle::new(BreakerConfig {
             failures: 20,
+            counts_attempts: false,
             probes: ProbeConfig {
                 first_interval: Duration::from_millis(50),
                 max_interval: Duration::from_millis(500),
@@ -70,9 +71,14 @@ impl Breaker {
         }))
     }
 
-    /// Sets how many failures in a row open it. Default 20; zero counts as 1.
+    /// Sets how many attempts in a row must fail to open it. Zero counts as 1.
+    ///
+    /// By default 20 calls must, so that the retries of a few broken requests do not open it.
     pub fn failures(self, count: u32) -> Self {
-        Self(self.0.with(|config| config.failures = count.max(1)))
+        Self(
+            self.0
+                .with(|config| (config.failures, config.counts_attempts) = (count.max(1), true)),
+        )
     }
 
     /// Sets the time between probes, which doubles from `first` up to `max`. Default 50 to 500 ms.
