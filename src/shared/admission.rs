@@ -13,6 +13,7 @@ use super::balance::balancer::Balancer;
 use super::balance::choice::Constraints;
 use super::balance::discovery::FirstAnswer;
 use super::balance::endpoint::EndpointLease;
+use super::balance::placement::CHECKED;
 use super::balance::trailing::Awaited;
 use super::breaker::circuit::CircuitParams;
 use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};
@@ -61,7 +62,9 @@ pub(crate) fn stages(
     timing: Option<Timing>,
 ) -> Option<Box<dyn Stages>> {
     let (limits, scope) = (call.limits, call.info.scope());
-    let has_circuits = limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_));
+    // An open circuit waits for the health check, so it must not hold the calls of that.
+    let has_circuits = (limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_)))
+        && CHECKED.try_with(|_| ()).is_err();
     if !has_circuits && !scope.is_balanced && timing.is_none() {
         return None;
     }

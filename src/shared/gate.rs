@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use super::precedence::goes_first;
 use crate::rt::{Alarm, Instant, after};
 use crate::sync::lock;
 
@@ -27,6 +28,9 @@ use crate::sync::lock;
 const OFFER_TIME: Duration = Duration::from_millis(50);
 
 const LANES: usize = 4;
+
+/// The first id of the calls that do not go first.
+const ORDINARY: u64 = 1 << 63;
 
 /// A state machine without I/O that says when an attempt may go.
 pub(crate) trait QueuePolicy: Send + 'static {
@@ -258,6 +262,10 @@ impl<R: QueuePolicy> Waiter<R> {
         self.place.status != WaiterState::Outside
     }
 
+    pub(super) fn goes_first(&self) -> bool {
+        self.place.id.0 < ORDINARY
+    }
+
     /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
     pub(super) fn leave(&mut self) {
         if self.has_place() {
@@ -276,7 +284,7 @@ impl Place {
     fn new() -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
-            id: WaiterId(IDS.fetch_add(1, Relaxed)),
+            id: WaiterId(IDS.fetch_add(1, Relaxed) + if goes_first() { 0 } else { ORDINARY }),
             status: WaiterState::Outside,
             lane: 0,
         }

@@ -14,6 +14,7 @@ use super::Token;
 use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
 use crate::rt::{Aborted, Instant, Task, after, isolated, sleep_until, timeout};
+use crate::shared::going_first;
 use crate::sync::lock;
 use crate::types::timed_out;
 
@@ -172,7 +173,7 @@ impl Session {
             sleep_until(start).await;
         }
         let (started, session) = (Instant::now(), self.clone());
-        let logging_in = LOGGING_IN.scope(self.id(), async move { (session.login)().await });
+        let logging_in = LOGGING_IN.scope(self.id(), going_first(move || (session.login)()));
         let token = match isolated(limit, logging_in).await {
             Ok(token) => token.and_then(|token| Current::new(&token, started)),
             Err(Aborted::TimedOut) => Err(timed_out()),

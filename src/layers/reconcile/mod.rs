@@ -18,7 +18,7 @@ use crate::classify::wait_in;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay};
 use crate::rt::{Instant, timeout};
-use crate::shared::Pause;
+use crate::shared::{Pause, going_first};
 use crate::types::{Deadline, Error, Hook, Outcome, Report, RequestHead, Resend};
 
 type LookingUp<Res> = Pin<Box<dyn Future<Output = Result<Lookup<Res>, BoxError>> + Send>>;
@@ -217,7 +217,7 @@ impl<Res> ReconcileLayer<Res> {
     /// Asks until it has an answer. `Unknown` means that the attempts or the time have run out.
     async fn look_up(&self, head: &SavedHead, report: &Report, rounds: &Rounds) -> Lookup<Res> {
         for count in 1.. {
-            let lookup = head.view(|head| (self.look_up)(head, report));
+            let lookup = going_first(|| head.view(|head| (self.look_up)(head, report)));
             let result = match rounds.timeout() {
                 Some(end) => timeout(end - Instant::now(), lookup).await,
                 None => Some(lookup.await),

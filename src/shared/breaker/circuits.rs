@@ -130,7 +130,7 @@ impl CircuitHandle {
         &mut self,
         route: Key,
         params: &CircuitParams,
-        candidate: Candidate<'_>,
+        mut candidate: Candidate<'_>,
         now: Instant,
     ) -> Answer<Option<CircuitPermit>> {
         let routes = &mut lock(&self.circuits.routes).0;
@@ -139,6 +139,8 @@ impl CircuitHandle {
         if let Some(gate) = holding {
             self.waiter.move_to(gate);
         }
+        // It then probes before the calls that wait for it.
+        candidate.is_repeatable |= self.waiter.goes_first();
         let mut request = CircuitRequest {
             params,
             candidate,

@@ -9,8 +9,8 @@ use http::Uri;
 
 use super::probes::ProbeConfig;
 use crate::rt::{Instant, Task, after, isolated, sleep};
-use crate::shared::Key;
 use crate::shared::balance::placement::{CHECKED, Placement};
+use crate::shared::{Key, going_first};
 use crate::sync::lock;
 use crate::types::Hook;
 
@@ -108,7 +108,7 @@ impl HealthCheck {
                 for (count, target) in targets.iter().cycle().enumerate() {
                     sleep(interval).await;
                     let (check, origin) = (check.clone(), target.origin.clone());
-                    let checking = async move { check(origin).await };
+                    let checking = going_first(move || check(origin));
                     let checking = CHECKED.scope(target.endpoint.clone(), checking);
                     if let Ok(true) = isolated(limit, checking).await {
                         let has_seen_outage = count >= targets.len();

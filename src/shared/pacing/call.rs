@@ -133,9 +133,13 @@ impl Paced {
         let bounds = WaitBounds {
             leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
-            has_place: self.has_place,
+            has_place: self.has_place || learnt.goes_first(),
             has_passed: has_later_place,
-            max_queued: self.pacing.0.config().max_queued,
+            max_queued: if learnt.goes_first() {
+                usize::MAX
+            } else {
+                self.pacing.0.config().max_queued
+            },
             is_urgent: WaitBounds::urgent_from(self.timing.deadline, now)
                 .is_some_and(|from| from <= now),
         };
@@ -187,7 +191,7 @@ impl Paced {
         };
         waiter.leave();
         let wait = waiter.gate.update(|paced, queue| {
-            let ahead = (ahead + queue.len()) * usize::from(!self.has_place);
+            let ahead = (ahead + queue.len()) * usize::from(!bounds.has_place);
             paced.limit.least_wait(ahead, now)
         });
         match Some(after(now, wait)) <= bounds.leave_by {
