@@ -18,8 +18,9 @@ const LONGEST_RESET: Duration = Duration::from_secs(32 * 24 * 60 * 60);
 pub(super) struct Spelling {
     pub(super) remaining: HeaderName,
     pub(super) reset: HeaderName,
-    /// Present if the reset is the time when a bucket of this size is full, not the end of a window.
-    size: Option<HeaderName>,
+    size: HeaderName,
+    /// Whether the reset is the time when a bucket is full, not the end of a window.
+    is_bucket: bool,
 }
 
 macro_rules! window {
@@ -27,7 +28,8 @@ macro_rules! window {
         Spelling {
             remaining: name(concat!($prefix, "remaining")),
             reset: name(concat!($prefix, $reset)),
-            size: None,
+            size: name(concat!($prefix, "limit")),
+            is_bucket: false,
         }
     };
 }
@@ -37,7 +39,8 @@ macro_rules! bucket {
         Spelling {
             remaining: name(concat!($prefix, "remaining", $suffix)),
             reset: name(concat!($prefix, "reset", $suffix)),
-            size: Some(name(concat!($prefix, "limit", $suffix))),
+            size: name(concat!($prefix, "limit", $suffix)),
+            is_bucket: true,
         }
     };
 }
@@ -138,7 +141,7 @@ impl Spelling {
         let listed = members(headers, &self.remaining).take(MAX_QUOTAS);
         listed.enumerate().filter_map(move |(index, remaining)| {
             let member = |name| members(headers, name).nth(index);
-            let size = self.size.as_ref().and_then(member).and_then(units);
+            let size = member(&self.size).and_then(units);
             let reset = match member(&self.reset) {
                 // A count whose reset is in the past is out of date.
                 Some(text) => Some(clock.reset(text)?),
@@ -150,7 +153,7 @@ impl Spelling {
                 // Nothing could ever pass a quota of size zero.
                 remaining: units(remaining).filter(|_| size != Some(0))?,
                 reset,
-                size,
+                size: size.filter(|_| self.is_bucket),
                 is_of_tokens,
             })
         })

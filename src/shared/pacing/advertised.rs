@@ -39,6 +39,8 @@ struct Quota {
     /// If it is spent, the wait that the server has stated. `max_wait` may end the count sooner.
     stated: Option<Pause>,
     spent_since: Option<Instant>,
+    /// Whether the server accepts attempts although it says that nothing remains, and names no reset.
+    is_disproved: bool,
     /// The first attempt that started after the count had arrived.
     first_newer: u64,
     /// The attempt that last showed a higher count. Those before it are out of date.
@@ -58,6 +60,7 @@ impl AdvertisedQuota {
         let turns = self
             .0
             .iter()
+            .filter(|quota| !quota.is_disproved)
             .filter_map(|quota| match quota.has_room(in_flight) {
                 true => quota.is_spent().then_some(quota.until),
                 false => Some(quota.until.max(after(last_start, PROBE_AFTER))),
@@ -124,8 +127,11 @@ impl AdvertisedQuota {
             let Some(quota) = self.0.iter_mut().find(|quota| quota.name == name) else {
                 continue;
             };
+            let was_spent = quota.is_spent() && (quota.is_disproved || number >= quota.first_newer);
             if quota.learn(count, number, reply) {
                 quota.hold(count, reply, max_wait);
+                quota.is_disproved =
+                    was_spent && reply.is_accepted() && quota.is_spent() && quota.stated.is_none();
                 quota.first_newer = started;
             }
             let spread = if count.is_of_tokens { COST_SPREAD } else { 1.0 };
@@ -144,6 +150,7 @@ impl Quota {
             until: started,
             stated: None,
             spent_since: None,
+            is_disproved: false,
             first_newer: 0,
             first_current: 0,
             shortest_reset: None,
