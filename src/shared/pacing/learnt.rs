@@ -64,6 +64,12 @@ impl Learnt {
         self.last_accepted > Some(time)
     }
 
+    /// How long the server's refusals and its counts hold the next attempt.
+    pub(super) fn refusal_wait(&self, now: Instant) -> Duration {
+        self.least_wait(0, now)
+            .max(self.rate.next_turn(false) - now)
+    }
+
     /// Ends an attempt that was dropped.
     pub(super) fn abandon(&mut self) {
         self.forget();
@@ -120,7 +126,14 @@ impl PacedQueue<Learnt> {
             }
             _ => {}
         }
-        self.reject_hopeless(queue, now);
+        self.announce(
+            if has_queue {
+                self.limit.refusal_wait(now)
+            } else {
+                Duration::ZERO
+            },
+            queue,
+        );
         self.report(now);
     }
 }

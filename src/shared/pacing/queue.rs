@@ -10,6 +10,8 @@ use crate::types::{QuotaSnapshot, State};
 /// What a rejected call is told to wait, if nothing better is known.
 pub(super) const COME_BACK_AFTER: Duration = Duration::from_secs(1);
 
+const NOTABLE_WAIT: Duration = Duration::from_millis(100);
+
 /// A call that has less time than this left is *urgent*. A rate that is only a guess holds it back
 /// less, since a refusal loses no more than a wait until its deadline would.
 const URGENT: Duration = Duration::from_secs(5);
@@ -50,6 +52,8 @@ pub(super) struct PacedQueue<L> {
     pub(super) reporter: Reporter,
     /// No waiter has to leave before this time.
     first_to_leave: Option<Instant>,
+    /// The longest wait that the waiters have been told of.
+    announced: Duration,
 }
 
 /// An attempt that asks to go.
@@ -101,6 +105,7 @@ impl<L: Limit> PacedQueue<L> {
             limit,
             reporter,
             first_to_leave: None,
+            announced: Duration::ZERO,
         }
     }
 
@@ -132,15 +137,13 @@ impl<L: Limit> PacedQueue<L> {
         self.first_to_leave.is_some_and(|first| first < by)
     }
 
-    /// Wakes the waiters, if the limit has grown so tight that some of them cannot leave in time.
-    pub(super) fn reject_hopeless(&mut self, queue: &mut Queue, now: Instant) {
+    /// Makes the waiters ask again if the `wait` for the next turn has grown, since some may then
+    /// be out of time or better off elsewhere. It must double, so that this is rare.
+    pub(super) fn announce(&mut self, wait: Duration, queue: &mut Queue) {
         if queue.len() == 0 {
-            self.first_to_leave = None;
-            return;
-        }
-        let wait = self.limit.least_wait(0, now);
-        if !wait.is_zero() && self.has_waiter_due(after(now, wait)) {
-            self.first_to_leave = None;
+            (self.first_to_leave, self.announced) = (None, Duration::ZERO);
+        } else if wait >= NOTABLE_WAIT.max(self.announced.saturating_mul(2)) {
+            self.announced = wait;
             queue.offer_all();
         }
     }
