@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::advertised::AdvertisedQuota;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue};
-use super::rate::{Rate, Started};
+use super::rate::{PROBE_PATIENCE, Rate, Started};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
 use crate::shared::{Cause, Feedback};
@@ -31,6 +31,7 @@ pub(super) struct Learnt {
     last_accepted: Option<Instant>,
     /// Limits the attempts in flight while nothing is known. Three answers raise it by one, so that
     /// a queue does not flood a quota that has not shown itself yet. It ends with that queue.
+    /// Refusals come quickly, so it also doubles when attempts are only slow.
     ramp: Option<f64>,
     advertised: AdvertisedQuota,
     rate: Rate,
@@ -144,15 +145,15 @@ impl Limit for Learnt {
     const FAVOURS_URGENT: bool = true;
 
     fn next_turn(&self, is_urgent: bool) -> Option<Instant> {
-        let has_room = self
-            .in_flight_limit()
-            .is_none_or(|most| self.in_flight < most);
-        has_room.then(|| {
-            let allowed = self.advertised.next_turn(self.in_flight, self.last_start);
-            allowed
-                .unwrap_or(self.rate.created)
-                .max(self.rate.next_turn(is_urgent))
-        })
+        let is_full =
+            |limit: Option<f64>| limit.is_some_and(|most| self.in_flight >= most as usize);
+        let by_ramp = is_full(self.ramp).then(|| after(self.last_start, PROBE_PATIENCE));
+        let allowed = self
+            .advertised
+            .next_turn(self.in_flight, self.last_start)
+            .max(by_ramp);
+        let turn = self.rate.next_turn(is_urgent);
+        (!is_full(self.concurrency.limit())).then(|| allowed.map_or(turn, |it| it.max(turn)))
     }
 
     fn least_wait(&self, _: usize, now: Instant) -> Duration {
@@ -169,6 +170,13 @@ impl Limit for Learnt {
         let (number, was_limited) = (self.started, self.rate.is_limited());
         let is_probe = self.rate.start(number, now - self.last_start, now);
         (self.started, self.last_start) = (number + 1, now);
+        if let Some(ramp) = self
+            .ramp
+            .as_mut()
+            .filter(|most| self.in_flight >= **most as usize)
+        {
+            *ramp = 2.0 * self.in_flight as f64;
+        }
         self.in_flight += 1;
         if was_limited && !self.rate.is_limited() {
             self.ramp = Some(FIRST_WAVE.max(2.0 * self.in_flight as f64));

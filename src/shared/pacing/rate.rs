@@ -24,7 +24,7 @@ const RUN: u32 = 8;
 const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 /// A probe that has not been refused after this long no longer keeps the next one waiting. It is
 /// also the longest time between the probes of urgent calls.
-const PROBE_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
@@ -61,7 +61,6 @@ pub(super) struct Started {
 }
 
 pub(super) struct Rate {
-    pub(super) created: Instant,
     limit: Option<Cubic>,
     /// However slow the limit, turns are no further apart than this.
     longest_interval: Duration,
@@ -129,7 +128,6 @@ struct Noise {
 impl Rate {
     pub(super) fn new(now: Instant) -> Self {
         Self {
-            created: now,
             limit: None,
             longest_interval: Duration::MAX,
             next_turn: now,
