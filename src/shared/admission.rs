@@ -10,7 +10,7 @@ use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
 
 use super::balance::balancer::Balancer;
-use super::balance::choice::Constraints;
+use super::balance::choice::{Constraints, Rank};
 use super::balance::discovery::FirstAnswer;
 use super::balance::endpoint::EndpointLease;
 use super::balance::placement::CHECKED;
@@ -40,6 +40,8 @@ struct Admitter {
     route: Key,
     circuit: Option<CircuitHandle>,
     paced: Option<Box<Paced>>,
+    /// While an attempt is admitted, the tier whose quota it keeps away from.
+    avoided: Option<Tier>,
     /// Its place among the calls that wait for the first addresses of the endpoints, and until when.
     unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
     /// How many reloads of its layer it has caught up with.
@@ -87,6 +89,7 @@ pub(crate) fn stages(
         route,
         circuit: circuits.flatten().map(CircuitHandle::new),
         paced,
+        avoided: None,
         unresolved: None,
         reloads: limits.check.version.reloads,
         permits: SmallVec::new(),
@@ -98,7 +101,7 @@ impl Stages for Admitter {
     ///
     /// 1. A wait that a server has asked for. It comes first, so that not even a probe is early.
     /// 2. The first addresses of the endpoints.
-    /// 3. The pacing, then the circuit, then the inner service's readiness.
+    /// 3. The pacing of its tier, then the circuit, then the inner service's readiness.
     /// 4. The endpoint. It is chosen last, so that the choice is fresh and a waiting call holds none.
     fn admit(&mut self, candidate: Candidate<'_>, call: &mut Caller<'_>) -> Admission {
         self.follow_reload(call);
@@ -108,6 +111,7 @@ impl Stages for Admitter {
         let mut pass = || {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
+            self.choose_quota(balancer.as_deref(), call);
             let mut permit = self.pass_gates(&params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
@@ -115,6 +119,7 @@ impl Stages for Admitter {
             Ok(Admission::Go(placement))
         };
         let admission = pass().unwrap_or_else(|waiting| waiting);
+        self.avoided = None;
         self.run_checks(balancer.as_deref_mut(), &params, call);
         admission
     }
@@ -185,9 +190,14 @@ impl Stages for Admitter {
             return;
         };
         if let Some(paced) = &mut self.paced {
-            let route = || route_key(&mut self.route, call);
-            let permit = &mut self.permits[index].paced;
-            self.state.do_others_pass = paced.record(permit, result, route, call.info);
+            let route = &mut || route_key(&mut self.route, call);
+            let permit = &mut self.permits[index];
+            let tier = permit
+                .lease
+                .as_ref()
+                .map_or(Tier::Primary, |it| it.endpoint.tier);
+            self.state.do_others_pass =
+                paced.record(&mut permit.paced, result, tier, route, call.info);
         }
         if result.verdict() == Verdict::Unknown
             || (self.circuit.is_none() && self.endpoints.is_none())
@@ -233,7 +243,8 @@ impl Stages for Admitter {
         Forecast {
             pause: self.pause(balancer, call),
             has_untried_endpoint: balancer
-                .is_some_and(|it| it.has_untried(&self.constraints(it, call))),
+                .and_then(|it| it.best(&self.constraints(it, call)))
+                .is_some_and(|rank| !rank.is_tried),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
             paced_until: self.state.paced_until,
@@ -303,6 +314,37 @@ impl Admitter {
         })
     }
 
+    /// Finds the quota of the tier that the attempt would go to, or of the other if that refuses less.
+    fn choose_quota(&mut self, balancer: Option<&Balancer>, call: &Caller<'_>) {
+        let mut tier = Tier::Primary;
+        if let Some((paced, set)) = self
+            .paced
+            .as_ref()
+            .zip(balancer)
+            .filter(|(_, set)| set.has_fallback())
+        {
+            let wait = |tier| paced.refusal_wait(tier, self.route, call.info, call.now);
+            let mut constraints = self.constraints(set, call);
+            tier = set.best(&constraints).map_or(tier, Rank::tier);
+            constraints.tiers[tier as usize] = false;
+            let other = set
+                .best(&constraints)
+                .filter(|it| it.is_well())
+                .map(Rank::tier);
+            if let Some(other) = other.filter(|other| wait(*other) < wait(tier)) {
+                (self.avoided, tier) = (Some(tier), other);
+            }
+        }
+        if let Some(paced) = &mut self.paced {
+            paced.choose_gate(
+                tier,
+                &mut || route_key(&mut self.route, call),
+                call.info,
+                call.now,
+            );
+        }
+    }
+
     /// The pacing asks the circuit before it counts the attempt, so that no turn is spent on an
     /// attempt that is then held. A call has a place in only one of their queues.
     fn pass_gates(
@@ -321,9 +363,8 @@ impl Admitter {
             };
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
-        let route = || route_key(&mut self.route, call);
         let by_pacing = match &mut self.paced {
-            Some(paced) => paced.admit(leave_by, is_held, route, call.info, &mut may_go_on, now),
+            Some(paced) => paced.admit(leave_by, is_held, &mut may_go_on, now),
             None if may_go_on() => Answer::Go(PacingPermit::default()),
             None => Answer::WhenReady,
         };
@@ -494,7 +535,10 @@ impl Admitter {
 
     fn constraints<'a>(&'a self, balancer: &Balancer, call: &'a Caller<'_>) -> Constraints<'a> {
         let pins = || self.state.pin.iter().chain(&self.state.outer_pins);
-        let allows = |tier| pins().all(|pin| balancer.tier_of(pin).is_none_or(|own| own == tier));
+        let allows = |tier| {
+            self.avoided != Some(tier)
+                && pins().all(|pin| balancer.tier_of(pin).is_none_or(|own| own == tier))
+        };
         Constraints {
             route: self.route,
             tried: &self.state.tried,

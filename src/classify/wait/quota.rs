@@ -70,13 +70,17 @@ static ANTHROPIC: [Spelling; 4] = [
 static SHOPIFY: HeaderName = name("x-shopify-shop-api-call-limit");
 
 /// GitHub's and Discord's names for the quota that a request has counted toward.
-static BUCKET_NAMES: [HeaderName; 2] = [name("x-ratelimit-resource"), name("x-ratelimit-bucket")];
+/// Discord's leaves out the channel, guild or webhook, each of which has such a quota.
+static BUCKET_NAMES: [(HeaderName, bool); 2] = [
+    (name("x-ratelimit-resource"), false),
+    (name("x-ratelimit-bucket"), true),
+];
 
 /// What one response says of its quotas.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Quotas {
-    /// The server's name for them, if it has several for different routes.
-    pub(crate) bucket: Option<String>,
+    /// The server's name for them, if it has several for different routes, and whether each object has its own.
+    pub(crate) bucket: Option<(String, bool)>,
     pub(crate) counts: Vec<Count>,
 }
 
@@ -128,11 +132,13 @@ pub(crate) fn quotas(headers: &HeaderMap, local: impl FnOnce() -> SystemTime) ->
         counts.extend(stated.chain(shopify(headers)).take(MAX_QUOTAS));
     }
     counts.retain(|count| count.reset <= Some(LONGEST_RESET));
-    let bucket = (BUCKET_NAMES.iter()).find_map(|name| values(headers, name).next());
-    (bucket.is_some() || !counts.is_empty()).then(|| Quotas {
-        bucket: bucket.map(|name| name.trim().to_owned()),
-        counts,
-    })
+    let bucket = (BUCKET_NAMES.iter()).find_map(|(name, is_of_object)| {
+        Some((
+            values(headers, name).next()?.trim().to_owned(),
+            *is_of_object,
+        ))
+    });
+    (bucket.is_some() || !counts.is_empty()).then_some(Quotas { bucket, counts })
 }
 
 impl Spelling {

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use http::uri::Authority;
 use smallvec::SmallVec;
 
-use super::choice::{Constraints, EndpointWaits, Risks};
+use super::choice::{Constraints, EndpointWaits, Rank, Risks};
 use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::endpoint::{Endpoint, EndpointLease};
@@ -268,12 +268,11 @@ impl Balancer {
         }));
     }
 
-    /// Whether the next attempt could go now to an endpoint that the call has not tried.
-    pub(crate) fn has_untried(&self, call: &Constraints<'_>) -> bool {
+    /// The rank of the endpoint to which the next attempt could go now.
+    pub(crate) fn best(&self, call: &Constraints<'_>) -> Option<Rank> {
         let rank = call.ranking(&self.pool, &self.waits, |_| false);
         let ranks = call.sample(&self.pool, rank, 0.0);
-        let best = ranks.iter().map(|(_, rank)| rank).min();
-        best.is_some_and(|rank| !rank.is_tried)
+        ranks.iter().map(|(_, rank)| *rank).min()
     }
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,

@@ -56,6 +56,18 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
+    pub(crate) fn tier(self) -> Tier {
+        if self.is_fallback {
+            Tier::Fallback
+        } else {
+            Tier::Primary
+        }
+    }
+
+    pub(crate) fn is_well(self) -> bool {
+        !(self.is_dead || self.is_ejected || self.is_down)
+    }
+
     /// Whether no other in its list can be better.
     fn is_best_of_list(self) -> bool {
         !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)

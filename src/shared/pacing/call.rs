@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
-use super::keys::PacedGate;
+use super::keys::{BucketKind, PacedGate};
 use super::learnt::Learnt;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use super::rate::Started;
@@ -15,7 +15,10 @@ use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::{Feedback, Key};
-use crate::types::{QuotaSnapshot, State};
+use crate::types::{QuotaSnapshot, State, Tier};
+
+/// Gives the key of a call's route, which is made only if it is needed.
+type Route<'a> = &'a mut dyn FnMut() -> Key;
 
 /// One call's places at the gates of its key.
 ///
@@ -25,6 +28,8 @@ pub(crate) struct Paced {
     pacing: Pacing,
     /// Absent if there is no room for its key.
     learnt: Option<Waiter<PacedQueue<Learnt>>>,
+    /// The key of that gate.
+    quota: Key,
     configured: Option<Waiter<PacedQueue<Configured>>>,
     waits_for_configured: bool,
     has_place: bool,
@@ -57,6 +62,7 @@ impl Paced {
         let mut paced = Self {
             pacing: pacing.clone(),
             learnt: None,
+            quota: Key::default(),
             configured: None,
             waits_for_configured: false,
             has_place: false,
@@ -80,7 +86,8 @@ impl Paced {
         &self.pacing.keys().learnt.changes
     }
 
-    fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
+    /// Finds the gates of its account in the primary tier.
+    pub(crate) fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
         let fresh = || (Configured::new(config, now), self.reporter(call));
         let configured = config
@@ -91,22 +98,72 @@ impl Paced {
         let learnt = has_room.then(|| keys.learnt.gates.gate(call.scope().account, now, fresh));
         self.learnt = Waiter::at(learnt.flatten(), self.learnt.take());
         self.configured = Waiter::at(configured.flatten(), self.configured.take());
+        self.quota = call.scope().account;
     }
 
-    /// The gate of the bucket that its `route` counts toward, if that is known.
-    fn bucket_gate(
+    /// The key and the gate of the quota that the call counts toward in a `tier`, unless it is at that gate.
+    fn other_gate(
         &self,
-        route: impl FnOnce() -> Key,
+        tier: Tier,
+        route: Route<'_>,
         call: &dyn CallInfo,
         now: Instant,
-    ) -> Option<PacedGate<Learnt>> {
-        let keys = self.pacing.keys();
-        let bucket = keys.bucket(|| Key::of(&(call.scope().origin, route())))?;
-        let reporter = || self.reporter(call).of_part(&bucket, State::QuotaAvailable);
-        let key = Key::of(&(call.scope().account, &bucket));
-        keys.learnt
-            .gates
-            .gate(key, now, || (Learnt::new(now), reporter()))
+    ) -> Option<(Key, PacedGate<Learnt>)> {
+        let (keys, account) = (self.pacing.keys(), call.scope().account);
+        let bucket = keys.bucket(|| Key::of(&(call.scope().origin, route())), now);
+        let object = bucket
+            .as_ref()
+            .filter(|it| it.kind == BucketKind::EachObject)
+            .map(|_| object_of(call));
+        let name = bucket
+            .map(|it| it.name)
+            .or((tier == Tier::Fallback).then(|| "fallback".into()));
+        let key = name.as_ref().map_or(account, |name| {
+            Key::of(&(account, tier as u8, name, object))
+        });
+        let fresh = || {
+            let whole = self.reporter(call);
+            let part = name
+                .as_ref()
+                .map(|name| whole.of_part(name, State::QuotaAvailable));
+            (Learnt::new(now), part.unwrap_or(whole))
+        };
+        Some((
+            key,
+            (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh))??,
+        ))
+    }
+
+    /// Moves to the gate of the quota that the call counts toward in a `tier`.
+    pub(crate) fn choose_gate(
+        &mut self,
+        tier: Tier,
+        route: Route<'_>,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) {
+        if let Some(((key, gate), waiter)) = self
+            .other_gate(tier, route, call, now)
+            .zip(self.learnt.as_mut())
+        {
+            waiter.move_to(&gate);
+            self.quota = key;
+        }
+    }
+
+    /// How long the refusals of a `tier` would hold the call.
+    pub(crate) fn refusal_wait(
+        &self,
+        tier: Tier,
+        route: Key,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) -> Option<Duration> {
+        let other = self
+            .other_gate(tier, &mut || route, call, now)
+            .map(|(_, gate)| gate);
+        let gate = other.as_ref().or(Some(&self.learnt.as_ref()?.gate))?;
+        Some(gate.update(|paced, _| paced.limit.refusal_wait(now)))
     }
 
     fn reporter(&self, call: &dyn CallInfo) -> Reporter {
@@ -120,16 +177,12 @@ impl Paced {
         &mut self,
         leave_by: Option<Instant>,
         has_later_place: bool,
-        route: impl FnOnce() -> Key,
-        call: &dyn CallInfo,
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
-        let bucket = self.bucket_gate(route, call, now);
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
         };
-        bucket.inspect(|gate| learnt.move_to(gate));
         let bounds = WaitBounds {
             leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
@@ -220,23 +273,28 @@ impl Paced {
         &mut self,
         pass: &mut PacingPermit,
         reply: &Feedback,
-        route: impl FnOnce() -> Key,
+        tier: Tier,
+        route: Route<'_>,
         call: &dyn CallInfo,
     ) -> bool {
         let Some((gate, mut sent)) = pass.learnt.take() else {
             return false;
         };
         let now = reply.ended;
-        let named = reply.quotas.as_ref().and_then(|quotas| {
-            let name = quotas.bucket.as_ref()?;
-            let route = route();
-            self.pacing
-                .keys()
-                .name_bucket(Key::of(&(call.scope().origin, route)), name, now);
-            self.bucket_gate(|| route, call, now)
-        });
-        // The first calls of a route go through the account's gate. Their answers are the bucket's.
-        let gate = match named.filter(|named| !Arc::ptr_eq(named, &gate)) {
+        if let Some((name, is_of_object)) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref())
+        {
+            let kind = if *is_of_object {
+                BucketKind::EachObject
+            } else {
+                BucketKind::Named
+            };
+            let route = Key::of(&(call.scope().origin, route()));
+            self.pacing.keys().name_bucket(route, name, kind, now);
+        }
+        // An attempt may have passed another gate than that of its quota, as a route's first ones do.
+        self.choose_gate(tier, route, call, now);
+        let own = self.learnt.as_ref().map(|it| &it.gate);
+        let gate = match own.filter(|own| !Arc::ptr_eq(own, &gate)).cloned() {
             Some(named) => {
                 let has_queue = gate.update(|paced, queue| {
                     paced.limit.forget();
@@ -272,6 +330,12 @@ impl Paced {
             .into_iter()
             .chain(of(&self.configured, now))
     }
+}
+
+/// The key of the first id in the path of a `call`, such as that of a channel.
+fn object_of(call: &dyn CallInfo) -> Key {
+    let is_id = |segment: &&str| segment.parse::<u64>().is_ok();
+    Key::of(&call.uri().path().split('/').find(is_id))
 }
 
 impl Drop for PacingPermit {

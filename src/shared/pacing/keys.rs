@@ -27,23 +27,42 @@ pub(super) struct Keys {
 #[derive(Default)]
 pub(super) struct LearntKeys {
     pub(super) gates: Table<PacedGate<Learnt>>,
-    /// The bucket that each route counts toward, and when the server last said so.
-    buckets: Table<(Arc<str>, Instant)>,
+    /// The bucket that each route counts toward.
+    buckets: Table<Bucket>,
     pub(super) changes: Arc<Changes>,
 }
 
+/// A quota that some routes have apart from the others of their account.
+#[derive(Clone)]
+pub(super) struct Bucket {
+    pub(super) name: Arc<str>,
+    pub(super) kind: BucketKind,
+    named: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BucketKind {
+    Named,
+    /// Each object has such a quota of its own, as each of Discord's channels has.
+    EachObject,
+}
+
 impl Keys {
-    /// The name of the bucket that a `route` counts toward, if that is known.
-    pub(super) fn bucket(&self, route: impl FnOnce() -> Key) -> Option<Arc<str>> {
+    /// The bucket that a `route` counts toward, if that is known.
+    pub(super) fn bucket(&self, route: impl FnOnce() -> Key, _now: Instant) -> Option<Bucket> {
         let buckets = &self.learnt.buckets;
-        buckets.get((buckets.len() > 0).then(route)?, |(name, _)| name.clone())
+        buckets.get((buckets.len() > 0).then(route)?, |it| it.clone())
     }
 
     /// Records that a `route` counts toward the bucket of this `name`.
-    pub(super) fn name_bucket(&self, route: Key, name: &str, now: Instant) {
-        let named = || (shown(name).into(), now);
-        let is_idle = |(_, said): &mut (_, Instant)| now - *said >= FORGET_ROUTE_AFTER;
-        (self.learnt.buckets).entry(route, now, named, is_idle, |it| *it = named());
+    pub(super) fn name_bucket(&self, route: Key, name: &str, kind: BucketKind, now: Instant) {
+        let bucket = || Bucket {
+            name: shown(name).into(),
+            kind,
+            named: now,
+        };
+        let is_idle = |it: &mut Bucket| now - it.named >= FORGET_ROUTE_AFTER;
+        (self.learnt.buckets).entry(route, now, bucket, is_idle, |it| *it = bucket());
     }
 
     pub(super) fn snapshot(&self, now: Instant) -> Vec<QuotaSnapshot> {
