@@ -153,6 +153,28 @@ impl CallLimits {
         }
     }
 
+    /// Frees what a running `attempt` holds. Unless it `has_sent` a request, its turn counts for nothing.
+    pub(super) fn suspend(&mut self, attempt: &RunningAttempt, has_sent: bool) {
+        if let Some(stages) = self.stages.as_mut().filter(|_| !has_sent) {
+            stages.refund(attempt.id, attempt.started);
+        }
+        self.release(attempt.id);
+    }
+
+    /// Asks whether an unsent `attempt` may go on, now that its account is known.
+    pub(super) fn renew(
+        &mut self,
+        spec: &CallSpec,
+        attempt: &RunningAttempt,
+        now: Instant,
+    ) -> bool {
+        self.forecast(spec, now).pause.is_none()
+            && self.stages.as_mut().is_none_or(|stages| {
+                stages.refund(attempt.id, attempt.started);
+                stages.renew(attempt.id, &mut caller(spec, &mut self.waits, now))
+            })
+    }
+
     /// Frees what the attempt of this `id` holds.
     fn release(&mut self, id: u32) {
         if let Some(stages) = &mut self.stages {

@@ -15,7 +15,7 @@ use super::decide::Situation;
 use super::first::{FirstAttempt, Growth};
 use super::ledger::Ledger;
 use super::nested::frame::Entered;
-use super::nested::notes::{Known, Stage};
+use super::nested::notes::{Known, Need, Stage};
 use super::result::{Delivery, cause};
 use super::retries::Retries;
 use super::spec::Overdue;
@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Placement, ShutdownListener};
+use crate::shared::{Admission, Key, Placement, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -39,6 +39,10 @@ pub(crate) struct Call {
     retries: Retries,
     ledger: Ledger,
     shutdown: ShutdownListener,
+    /// The account that a layer inside has named, or else the default.
+    account: Key,
+    /// Whether the running attempt has given back its turn.
+    is_suspended: bool,
 }
 
 /// What comes next, besides the end of a running attempt.
@@ -74,6 +78,8 @@ impl Call {
             retries: Retries::default(),
             ledger: Ledger::new(&first.base.spec),
             shutdown: ShutdownListener::default(),
+            account: Key::default(),
+            is_suspended: false,
             base: first.base,
         };
         call.deadlines.is_polled = first.is_polled;
@@ -154,7 +160,7 @@ impl Call {
                 if self.end_attempt(attempt, result, io, cx).is_pending() {
                     break;
                 }
-            } else if self.poll_next(io, cx).is_pending() {
+            } else if self.meet_need(io).is_none() && self.poll_next(io, cx).is_pending() {
                 self.base.nesting.share_waiting(&mut self.deadlines);
                 if timer.as_mut().poll_until(self.wake_at(), cx).is_pending() {
                     break;
@@ -168,6 +174,48 @@ impl Call {
         }
         self.publish_progress();
         Poll::Pending
+    }
+
+    /// Acts on what a [`BearerLayer`](crate::BearerLayer) inside the latest attempt needs, if anything.
+    ///
+    /// The attempt holds nothing while it waits for a login. If it then has no turn, or none in the
+    /// quota of its account, the call takes the request back and asks again.
+    fn meet_need(&mut self, io: &mut impl Transport) -> Option<()> {
+        let (attempt, base) = (self.running.last()?, &mut self.base);
+        let (spec, limits, nesting) = (&mut base.spec, &mut base.limits, &mut base.nesting);
+        let (need, is_unapplied) = nesting.take_need(attempt.id)?;
+        let is_only = self.running.len() == 1 && attempt.id + 1 == self.retries.started;
+        let can_return = is_unapplied
+            && is_only
+            && io.is_replayable()
+            && matches!(self.next, Next::Nothing | Next::Hedge(_));
+        let has_turn = match need {
+            Need::Nothing { has_sent } => {
+                if can_return && self.retries.may_return(has_sent) {
+                    limits.suspend(attempt, has_sent);
+                    self.is_suspended = true;
+                }
+                return Some(());
+            }
+            Need::Turn(account) => {
+                let is_new = spec
+                    .scope
+                    .change_account(mem::replace(&mut self.account, account), account);
+                !mem::take(&mut self.is_suspended)
+                    && (!is_new || !can_return || limits.renew(spec, attempt, Instant::now()))
+            }
+        };
+        if !has_turn && can_return {
+            let (mut attempt, now) = (self.running.pop()?, Instant::now());
+            io.cancel(attempt.id);
+            nesting.end(attempt.id);
+            limits.suspend(&attempt, false);
+            let cancelled = Classification::cancelled();
+            base.recorder
+                .attempt_ended(spec, &mut attempt, &cancelled, now);
+            (self.retries.started, self.next) = (attempt.id, Next::Readiness);
+        }
+        Some(())
     }
 
     /// Moves the planned attempt on, and listens for a shutdown.
@@ -319,7 +367,7 @@ impl Call {
         request: &mut impl Outgoing,
     ) -> Entered<'_> {
         let (now, index) = (attempt.started, self.running.len());
-        attempt.is_hedge = index > 0;
+        (attempt.is_hedge, self.is_suspended) = (index > 0, false);
         self.deadlines.watch(&attempt);
         let previous = self.retries.start(&mut attempt);
         self.ledger.leave_queue(now);

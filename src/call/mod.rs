@@ -28,7 +28,7 @@ pub(crate) use self::machine::Call;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
 pub(crate) use self::nested::identity::Mark;
 pub(crate) use self::nested::link::{AttemptLink, OuterAttempt};
-pub(crate) use self::nested::notes::SendState;
+pub(crate) use self::nested::notes::{Need, SendState};
 pub(crate) use self::result::Classification;
 pub(crate) use self::result::classifier::Classifier;
 pub(crate) use self::result::failure::Failure;

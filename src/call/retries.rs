@@ -20,6 +20,9 @@ use crate::types::{Class, Outcome};
 /// With pacing and the default attempts, a call ends after this many refusals.
 const MAX_REFUSALS: u8 = 20;
 
+/// A route may reject every token, so a call takes back only this many attempts for that.
+const MAX_RETURNS: u8 = 2;
+
 #[derive(Default)]
 pub(super) struct Retries {
     /// How many attempts have started. That is also the id of the next.
@@ -35,6 +38,8 @@ pub(super) struct Retries {
     excused: u32,
     /// How many of those were refused.
     refusals: u8,
+    /// How many were taken back after their token was rejected.
+    returned: u8,
     /// Whether the last attempt has met such an outage.
     is_waiting_for_ready: bool,
     /// Whether the next attempt needs no token, because it goes through the queue.
@@ -112,6 +117,12 @@ impl Retries {
         (attempt.id, self.started) = (self.started, self.started.saturating_add(1));
         self.is_unpaid = false;
         previous
+    }
+
+    /// Whether an attempt may be taken back and not be counted. If it `has_sent` a request, this counts that.
+    pub(super) fn may_return(&mut self, has_sent: bool) -> bool {
+        self.returned = self.returned.saturating_add(has_sent.into());
+        !has_sent || self.returned <= MAX_RETURNS
     }
 
     /// Refunds the next attempt, because it will not be sent.

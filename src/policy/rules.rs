@@ -250,7 +250,8 @@ impl Rules {
     pub(crate) fn resolve_replay(&mut self, has_transparent_retry: bool) {
         self.replay = match self.schedule().max_attempts {
             _ if has_transparent_retry => Replay::Always,
-            1 => Replay::Never,
+            // Pacing takes back an attempt that has had to wait for a login.
+            1 if !self.is_paced() => Replay::Never,
             _ if self.is_repeatable() || self.accepts_proof() => Replay::Always,
             _ => Replay::IfCheap,
         };

@@ -99,3 +99,16 @@ pub(crate) fn earlier<T: Ord + Copy>(a: Option<T>, b: Option<T>) -> Option<T> {
         _ => a.or(b),
     }
 }
+
+/// Returns to whoever polls it, once. Unlike tokio's yield, it lets no other task go first.
+pub(crate) async fn yield_once() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|cx| match std::mem::replace(&mut has_yielded, true) {
+        true => std::task::Poll::Ready(()),
+        false => {
+            cx.waker().wake_by_ref();
+            std::task::Poll::Pending
+        }
+    })
+    .await
+}

@@ -57,6 +57,14 @@ struct Permit {
     paced: PacingPermit,
 }
 
+impl Permit {
+    fn tier(&self) -> Tier {
+        self.lease
+            .as_ref()
+            .map_or(Tier::Primary, |it| it.endpoint.tier)
+    }
+}
+
 /// The [`NewStages`](super::NewStages) that the setters install.
 pub(crate) fn stages(
     call: &Caller<'_>,
@@ -192,10 +200,7 @@ impl Stages for Admitter {
         if let Some(paced) = &mut self.paced {
             let route = &mut || route_key(&mut self.route, call);
             let permit = &mut self.permits[index];
-            let tier = permit
-                .lease
-                .as_ref()
-                .map_or(Tier::Primary, |it| it.endpoint.tier);
+            let tier = permit.tier();
             self.state.do_others_pass =
                 paced.record(&mut permit.paced, result, tier, route, call.info);
         }
@@ -231,6 +236,30 @@ impl Stages for Admitter {
             keep(&mut || OpenResponse::new(paced.slot.take(), stream()));
         }
         self.permits.retain(|it| it.id != id);
+    }
+
+    fn refund(&mut self, id: u32, started: Instant) {
+        if let Some(permit) = self.permits.iter_mut().find(|it| it.id == id) {
+            permit.paced.refund(started);
+        }
+    }
+
+    fn renew(&mut self, id: u32, call: &mut Caller<'_>) -> bool {
+        let permit = self.permits.iter_mut().find(|it| it.id == id);
+        let Some((permit, paced)) = permit.zip(self.paced.as_mut()) else {
+            return true;
+        };
+        paced.choose_gate(
+            permit.tier(),
+            &mut || route_key(&mut self.route, call),
+            call.info,
+            call.now,
+        );
+        let Answer::Go(new) = paced.admit(None, true, &mut || true, call.now) else {
+            return false;
+        };
+        permit.paced = new;
+        true
     }
 
     fn forecast(&mut self, call: &mut Caller<'_>) -> Forecast {

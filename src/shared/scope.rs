@@ -45,6 +45,15 @@ impl Scope {
         self.credentials_for.is_some_and(|own| own != tier)
     }
 
+    /// Splits the account by the `new` key of a layer inside, in place of the `old`. Returns whether that changes it.
+    pub(crate) fn change_account(&mut self, old: Key, new: Key) -> bool {
+        let is_change = old != new && self.account != self.partition;
+        if is_change {
+            self.account = (u64::from(self.account) ^ u64::from(old) ^ u64::from(new)).into();
+        }
+        is_change
+    }
+
     pub(crate) fn pause_key(&self, tier: Tier) -> Key {
         let key = match self.pauses_by_account {
             true => self.account,

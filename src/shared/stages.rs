@@ -64,6 +64,12 @@ pub(crate) trait Stages: Send + Sync {
     /// Frees what an attempt holds. `keep` may take the part that lasts as long as a response's body.
     fn release(&mut self, id: u32, keep: &mut dyn FnMut(&mut dyn FnMut() -> OpenResponse));
 
+    /// Takes back the turn of an attempt that `started` then, but is unsent.
+    fn refund(&mut self, id: u32, started: Instant);
+
+    /// Gives that attempt a new turn, if there is one now.
+    fn renew(&mut self, id: u32, call: &mut Caller<'_>) -> bool;
+
     fn forecast(&mut self, call: &mut Caller<'_>) -> Forecast;
 
     /// The changes of the state that it shares which no call has told the observers of.

@@ -17,6 +17,8 @@ pub(crate) struct Identity {
     names_origin: bool,
     /// Whether each attempt carries a [`Mark`].
     pub(crate) is_marked: bool,
+    /// Whether its attempts take turns at the shared limits.
+    pub(super) is_gated: bool,
     /// Whether it may be repeated. `None` if nothing says so, and nothing forbids it.
     pub(crate) idempotency: Option<Idempotency>,
 }
@@ -36,6 +38,7 @@ impl Identity {
             request: Some(likeness(head, origin)),
             names_origin,
             is_marked: scope.is_balanced || (is_at_stake && !is_named_by_key()),
+            is_gated: rules.stages().is_some() || rules.limits().pauses.is_some(),
             idempotency: rules.idempotency_of_request(),
         }
     }

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use super::frame;
 use super::identity::likeness;
-use super::notes::{Notes, SendState, Shared};
+use super::notes::{Need, Notes, SendState, Shared};
 use crate::call::CallSpec;
 use crate::policy::Policy;
+use crate::rt::yield_once;
 use crate::shared::Key;
 use crate::sync::lock;
 use crate::types::{Idempotency, RequestHead};
@@ -105,6 +106,18 @@ impl AttemptLink {
     pub(crate) fn note_doubt(&self) {
         if let Self::Of(attempt) = self {
             attempt.note(|notes| notes.is_in_doubt = true);
+        }
+    }
+
+    /// Tells the call what its held request needs, and lets it act on that before the layer goes on.
+    pub(crate) async fn ask(&self, need: Need) {
+        let Self::Of(attempt) = self else {
+            return;
+        };
+        // On another task, the layer could go on while the call takes the request back.
+        if OuterAttempt::is_running() && lock(&attempt.0).identity.is_gated {
+            attempt.note(|notes| notes.need = Some(need));
+            yield_once().await;
         }
     }
 

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 
 use self::frame::Entered;
 use self::link::OuterAttempt;
-use self::notes::{Frame, InnerCall, Known, Notes, Shared, Stage};
+use self::notes::{Frame, InnerCall, Known, Need, Notes, SendState, Shared, Stage};
 use super::CallSpec;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
@@ -149,6 +149,15 @@ impl Nesting {
             .as_ref()
             .and_then(|it| lock(it).notes(id).and_then(furthest));
         stage.unwrap_or(Stage::Ended)
+    }
+
+    /// What a layer inside the attempt `id` has asked for, and whether nothing of that attempt can have been applied.
+    pub(super) fn take_need(&self, id: u32) -> Option<(Need, bool)> {
+        let mut shared = lock(self.inner.as_ref()?);
+        let notes = shared.notes(id)?;
+        let is_held = notes.send_state == Some(SendState::Held);
+        let is_in_doubt = notes.is_in_doubt || notes.has_sent_again || notes.same.is_some();
+        Some((notes.need.take()?, is_held && !is_in_doubt))
     }
 
     /// Takes the notes of an attempt that has ended. The call counts its inner attempts itself.

@@ -2,7 +2,7 @@
 
 use super::identity::Identity;
 use crate::rt::Instant;
-use crate::shared::{PacingId, Pause, Waits};
+use crate::shared::{Key, PacingId, Pause, Waits};
 use crate::types::{Report, TierPin};
 
 /// The attempt that this thread is running.
@@ -30,6 +30,15 @@ pub(crate) enum SendState {
     Stale,
     /// It has passed the layer twice in this attempt, so no note covers it.
     Unknown,
+}
+
+/// What the layer that holds an attempt's request needs of the shared limits.
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    /// Nothing, while it waits for a login. It says whether it has used the attempt's turn.
+    Nothing { has_sent: bool },
+    /// A turn in the quota of this account.
+    Turn(Key),
 }
 
 /// An operation that writes to this many tiers is not repeated.
@@ -72,6 +81,8 @@ pub(crate) struct Notes {
     pub(crate) has_sent_again: bool,
     /// What an inner layer that has held the attempt's request says of it.
     pub(crate) send_state: Option<SendState>,
+    /// What that layer has asked for since the call last looked.
+    pub(super) need: Option<Need>,
     /// Whether a send of that layer may have been applied, whatever became of its later ones.
     pub(crate) is_in_doubt: bool,
     /// Whether one of our own clients, which neither resend nor redirect, has had the request.

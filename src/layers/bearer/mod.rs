@@ -19,7 +19,7 @@ use self::session::{LoginError, Session};
 pub use self::token::Token;
 use super::ready::{call_when_ready, take_ready};
 use crate::body::RetryBody;
-use crate::call::{AttemptLink, CallSpec, Failure, OuterAttempt, SendState};
+use crate::call::{AttemptLink, CallSpec, Failure, Need, OuterAttempt, SendState};
 use crate::classify::is_unauthenticated;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay, Rules};
@@ -124,12 +124,14 @@ impl BearerLayer {
             Err(login) => {
                 // A call that waits holds no permit, which the login itself may need.
                 service = service.clone();
+                link.ask(Need::Nothing { has_sent: false }).await;
                 let token = self.session.any_token(login).await;
                 (token.map_err(|error| unsent(error, &link))?, false)
             }
         };
         let (mut resends, mut is_in_doubt) = (0, false);
         let response = loop {
+            link.ask(Need::Turn(self.session.id)).await;
             let headers = request.headers_mut();
             headers.try_insert(AUTHORIZATION, token.clone())?;
             link.note(match resends {
@@ -162,6 +164,7 @@ impl BearerLayer {
                 break response;
             };
             link.note(SendState::Held);
+            link.ask(Need::Nothing { has_sent: true }).await;
             if !wait.is_zero() {
                 sleep(wait).await;
             }

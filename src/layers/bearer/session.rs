@@ -14,7 +14,7 @@ use super::Token;
 use crate::classify::{redact_error, wait_in};
 use crate::policy::{Backoff, Jitter};
 use crate::rt::{Aborted, Instant, Task, after, isolated, sleep_until, timeout};
-use crate::shared::going_first;
+use crate::shared::{Key, going_first};
 use crate::sync::lock;
 use crate::types::timed_out;
 
@@ -35,10 +35,12 @@ type LoginResult = Result<HeaderValue, LoginError>;
 
 tokio::task_local! {
     /// The session whose login this task runs.
-    static LOGGING_IN: usize;
+    static LOGGING_IN: Key;
 }
 
 pub(super) struct Session {
+    /// Names its account, which outlasts its tokens.
+    pub(super) id: Key,
     login: Box<dyn Fn() -> LoginFuture + Send + Sync>,
     state: Mutex<State>,
 }
@@ -79,6 +81,7 @@ pub(super) struct LoginError(Arc<dyn StdError + Send + Sync>);
 impl Session {
     pub(super) fn new(login: impl Fn() -> LoginFuture + Send + Sync + 'static) -> Self {
         Self {
+            id: Key::unique(),
             login: Box::new(login),
             state: Mutex::default(),
         }
@@ -86,11 +89,7 @@ impl Session {
 
     /// Whether the current task is its login, which would wait for itself if it asked for the token.
     pub(super) fn is_own_login(&self) -> bool {
-        LOGGING_IN.try_get() == Ok(self.id())
-    }
-
-    fn id(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+        LOGGING_IN.try_get() == Ok(self.id)
     }
 
     /// The token, or else the login to wait for. A login that starts here has this time `limit`.
@@ -173,7 +172,7 @@ impl Session {
             sleep_until(start).await;
         }
         let (started, session) = (Instant::now(), self.clone());
-        let logging_in = LOGGING_IN.scope(self.id(), going_first(move || (session.login)()));
+        let logging_in = LOGGING_IN.scope(self.id, going_first(move || (session.login)()));
         let token = match isolated(limit, logging_in).await {
             Ok(token) => token.and_then(|token| Current::new(&token, started)),
             Err(Aborted::TimedOut) => Err(timed_out()),

@@ -87,7 +87,7 @@ impl Paced {
     }
 
     /// Finds the gates of its account in the primary tier.
-    pub(crate) fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
+    fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
         let fresh = || (Configured::new(config, now), self.reporter(call));
         let configured = config
@@ -336,6 +336,18 @@ impl Paced {
 fn object_of(call: &dyn CallInfo) -> Key {
     let is_id = |segment: &&str| segment.parse::<u64>().is_ok();
     Key::of(&call.uri().path().split('/').find(is_id))
+}
+
+impl PacingPermit {
+    /// Makes it as if the attempt, which `started` then, had never had its turn.
+    pub(crate) fn refund(&mut self, started: Instant) {
+        if let Some((gate, _)) = self.learnt.take() {
+            gate.update(|paced, _| paced.limit.forget());
+        }
+        if let Some(slot) = self.slot.take() {
+            slot.0.update(|paced, _| paced.limit.refund(started));
+        }
+    }
 }
 
 impl Drop for PacingPermit {

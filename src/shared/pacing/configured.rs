@@ -91,6 +91,16 @@ impl Configured {
             .push((0..self.in_flight).map(|_| Slot(fork.clone())).collect());
     }
 
+    /// Strikes out a start at this time.
+    pub(super) fn refund(&mut self, started: Instant) {
+        for log in &mut self.logs {
+            let group = log.starts.iter_mut().rev().find(|it| it.first <= started);
+            if let Some(group) = group.filter(|it| started <= it.last && it.count > 0) {
+                (group.count, log.count) = (group.count - 1, log.count - 1);
+            }
+        }
+    }
+
     /// When the call may start that has this many `ahead` of it, by `at_most` alone.
     fn turn(&self, ahead: usize, now: Instant) -> Instant {
         let rates = self.config.at_most.iter().zip(&self.logs);
