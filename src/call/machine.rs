@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Key, Placement, ShutdownListener};
+use crate::shared::{Admission, Key, Placement, ShutdownListener, Standing};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -464,6 +464,9 @@ impl Call {
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
         (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.base.spec);
+        if self.base.limits.read(|it| Some(it.standing)) == Some(Standing::AtFault) {
+            self.retries.blame_refusals();
+        }
         let (mut situation, spec) = (self.situation(replayable, now), &self.base.spec);
         let limits = &mut self.base.limits;
         (self.retries).add_failure(&mut situation, of.number, result, spec, limits);

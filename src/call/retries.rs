@@ -1,5 +1,6 @@
 //! The only count of a call's attempts, and how a failure changes it.
 
+use std::mem;
 use std::time::Duration;
 
 use super::attempt::RunningAttempt;
@@ -14,7 +15,7 @@ use super::result::Delivery;
 use super::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::rt::Instant;
-use crate::shared::{Forecast, RetryToken};
+use crate::shared::{Forecast, RetryToken, Standing};
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.
@@ -161,6 +162,11 @@ impl Retries {
         }
     }
 
+    /// Counts its refusals as ordinary attempts after all, since they are the call's own fault.
+    pub(super) fn blame_refusals(&mut self) {
+        self.excused -= u32::from(mem::take(&mut self.refusals));
+    }
+
     /// The situation of a further attempt before any failure is known, as a hedge meets it.
     pub(super) fn situation(
         &self,
@@ -229,7 +235,7 @@ impl Retries {
             rules.limits().record_failure(&spec.scope, Instant::now());
         }
         // The quota is not spent, so a longer backoff would not help.
-        if result.is_refusal && limits.read(|it| Some(it.do_others_pass)) == Some(true) {
+        if result.is_refusal && limits.read(|it| Some(it.standing)) == Some(Standing::OthersPass) {
             self.backoff_step = 0;
         }
         // Another endpoint has no need of a rest.

@@ -104,8 +104,18 @@ pub(crate) struct StageState {
     pub(crate) outage_wait: OutageWait,
     /// With pacing, the end of the call's `max_wait`.
     pub(crate) paced_until: Option<Instant>,
-    /// Whether pacing has seen the server accept other calls between this one's last two attempts.
-    pub(crate) do_others_pass: bool,
+    pub(crate) standing: Standing,
+}
+
+/// What pacing has seen of the other calls while this one was refused.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Standing {
+    #[default]
+    Unknown,
+    /// The server has accepted some between its last two attempts.
+    OthersPass,
+    /// That has happened again and again, so the fault is its own.
+    AtFault,
 }
 
 /// How a call waits for an origin that is down.

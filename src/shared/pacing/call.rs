@@ -14,8 +14,11 @@ use crate::rt::{Instant, after, earlier};
 use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
-use crate::shared::{Feedback, Key};
+use crate::shared::{Feedback, Key, Standing};
 use crate::types::{QuotaSnapshot, State, Tier};
+
+/// A call has a fault of its own when it is refused again this often, while others pass.
+const STRIKES: u8 = 3;
 
 /// Gives the key of a call's route, which is made only if it is needed.
 type Route<'a> = &'a mut dyn FnMut() -> Key;
@@ -35,6 +38,10 @@ pub(crate) struct Paced {
     has_place: bool,
     /// When its last attempt ended.
     last_reply: Instant,
+    /// When it was first refused.
+    refused_since: Option<Instant>,
+    /// How often it has been refused again, although others had passed in between.
+    strikes: u8,
     /// Whether its key was overloaded then.
     pub(crate) is_overloaded: bool,
     timing: Timing,
@@ -67,6 +74,8 @@ impl Paced {
             waits_for_configured: false,
             has_place: false,
             last_reply: now,
+            refused_since: None,
+            strikes: 0,
             is_overloaded: false,
             timing,
         };
@@ -267,8 +276,7 @@ impl Paced {
         self.configured.iter_mut().for_each(Waiter::leave);
     }
 
-    /// Learns from the `reply` to the attempt that went with this `pass`. Returns whether the
-    /// server has accepted others since the call's attempt before.
+    /// Learns from the `reply` to the attempt that went with this `pass`.
     pub(crate) fn record(
         &mut self,
         pass: &mut PacingPermit,
@@ -276,9 +284,9 @@ impl Paced {
         tier: Tier,
         route: Route<'_>,
         call: &dyn CallInfo,
-    ) -> bool {
+    ) -> Standing {
         let Some((gate, mut sent)) = pass.learnt.take() else {
-            return false;
+            return Standing::Unknown;
         };
         let now = reply.ended;
         if let Some((name, is_of_object)) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref())
@@ -306,16 +314,33 @@ impl Paced {
             None => gate,
         };
         let max_wait = self.pacing.longest_wait();
-        let do_others_pass = gate.update(|paced, queue| {
+        let standing = gate.update(|paced, queue| {
+            let do_others_pass = paced.limit.has_accepted_since(self.last_reply);
+            sent.is_suspect = self.refused_since.is_some() && do_others_pass;
+            self.strikes = self
+                .strikes
+                .saturating_add((sent.is_suspect && reply.is_refusal()).into());
             paced.record(sent, reply, self.timing.timeout, max_wait, queue);
             self.is_overloaded = paced.limit.is_overloaded();
-            paced.limit.has_accepted_since(self.last_reply)
+            match self.refused_since {
+                // Where refusals come by chance, other calls get through at their retry.
+                Some(since)
+                    if self.strikes >= STRIKES && !paced.limit.has_recovered_since(since) =>
+                {
+                    Standing::AtFault
+                }
+                _ if do_others_pass => Standing::OthersPass,
+                _ => Standing::Unknown,
+            }
         });
         self.last_reply = now;
-        if sent.is_probe && reply.is_refusal() {
-            self.learnt.iter_mut().for_each(Waiter::go_to_back);
+        if reply.is_refusal() {
+            self.refused_since.get_or_insert(now);
+            if sent.is_probe || self.strikes > 1 {
+                self.learnt.iter_mut().for_each(Waiter::go_to_back);
+            }
         }
-        do_others_pass
+        standing
     }
 
     /// Those of its gates.

@@ -29,6 +29,8 @@ pub(super) struct Learnt {
     started: u64,
     last_start: Instant,
     last_accepted: Option<Instant>,
+    /// When a call that others had overtaken was last accepted.
+    last_recovered: Option<Instant>,
     /// Limits the attempts in flight while nothing is known. Three answers raise it by one, so that
     /// a queue does not flood a quota that has not shown itself yet. It ends with that queue.
     /// Refusals come quickly, so it also doubles when attempts are only slow.
@@ -45,6 +47,7 @@ impl Learnt {
             started: 0,
             last_start: now,
             last_accepted: None,
+            last_recovered: None,
             ramp: Some(FIRST_WAVE),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
@@ -63,6 +66,10 @@ impl Learnt {
 
     pub(super) fn has_accepted_since(&self, time: Instant) -> bool {
         self.last_accepted > Some(time)
+    }
+
+    pub(super) fn has_recovered_since(&self, time: Instant) -> bool {
+        self.last_recovered > Some(time)
     }
 
     /// How long the server's refusals and its counts hold the next attempt.
@@ -89,6 +96,7 @@ impl Learnt {
             number: 0,
             ahead: u32::MAX,
             is_probe: false,
+            is_suspect: false,
             had_queue,
         }
     }
@@ -111,6 +119,7 @@ impl PacedQueue<Learnt> {
 
         if reply.is_accepted() {
             learnt.last_accepted = Some(now);
+            learnt.last_recovered = sent.is_suspect.then_some(now).or(learnt.last_recovered);
         }
         let is_explained = (learnt.advertised).record(sent.number, learnt.started, reply, max_wait);
         let load = [sent.ahead.into(), learnt.in_flight as f64];
@@ -185,6 +194,7 @@ impl Limit for Learnt {
             number,
             ahead: (self.in_flight - 1).try_into().unwrap_or(u32::MAX),
             is_probe,
+            is_suspect: false,
             had_queue: false,
         }
     }

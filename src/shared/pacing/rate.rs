@@ -56,6 +56,8 @@ pub(super) struct Started {
     /// How many were in flight then.
     pub(super) ahead: u32,
     pub(super) is_probe: bool,
+    /// Whether its call has been refused before, and others have passed since. A refusal may then be its own fault.
+    pub(super) is_suspect: bool,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }
@@ -209,6 +211,11 @@ impl Rate {
     pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
+        if sent.is_suspect && !sent.is_probe {
+            self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
+            self.round.sent -= f64::from(sent.number >= self.first_current).min(self.round.sent);
+            return;
+        }
         if !sent.is_probe {
             self.since_opening.refused += 1.0;
             self.round.refused += f64::from(sent.number >= self.first_current);
