@@ -40,12 +40,11 @@ const LIFTED_AT: f64 = 100.0;
 /// A share of refusals that our rate does not cause is tolerated for at least so many attempts and
 /// this long, and then tested again.
 const NOISE_LASTS: (f64, Duration) = (1_000.0, Duration::from_secs(20));
-/// That test compares at least this many attempts at a lower rate with half as many at a higher.
-const TRIAL_ATTEMPTS: f64 = 48.0;
-/// The lower rate is at most this share of the higher. Where the gate has been closed, a real limit
-/// is likelier, and other clients may take what we give up. So it is then the second share.
-const SLOWDOWN: [f64; 2] = [0.7, 0.25];
-/// It ends when the rate has grown for so long without a cut.
+/// Cuts have not helped if attempts are still refused at this share of a rate that was accepted before.
+/// Where the gate has been closed, a real limit is likelier, and other clients may take what we give
+/// up. So it is then the second share.
+const SLOWDOWN: [f64; 2] = [0.7, 0.4];
+/// That trial ends when the rate has grown for so long without a cut.
 const TRIAL_ENDS_AT: f64 = 3.0;
 
 /// An attempt that is in flight.
@@ -111,12 +110,12 @@ struct Run {
     bits: u64,
 }
 
-/// Finds out whether slowing down lowers the share that is refused.
-#[derive(Default)]
+/// The cuts since the rate was last settled, which are undone if they do not help.
 struct Trial {
     limit_before: Option<Cubic>,
-    fast: Counts,
-    slow: Counts,
+    /// The rounds since the first cut, and the highest rate that was accepted in one.
+    rounds: Counts,
+    accepted: f64,
 }
 
 /// Refusals that our rate does not cause.
@@ -259,10 +258,10 @@ impl Rate {
             // A bucket that small may have been full for most of the wait.
             let is_rough = cycle.sent - cycle.refused < ROUND.0;
             let cubic = Cubic::new(cycle.accepted_rate());
-            self.limit = Some(if is_rough { cubic.hurried() } else { cubic });
+            self.cut(if is_rough { cubic.hurried() } else { cubic });
         }
         self.since_opening.sent += 1.0;
-        (self.run, self.trial) = (Run::starting_at(started), None);
+        self.run = Run::starting_at(started);
         self.begin(started, reply.ended);
         !mem::replace(&mut self.has_closed, true) || self.limit.is_none()
     }
@@ -273,28 +272,35 @@ impl Rate {
         let is_refused = self.noise.is_none() && round.share() > TOLERATED;
         let has_settled = self.limit.is_none_or(|cubic| cubic.age > TRIAL_ENDS_AT);
         self.trial.take_if(|_| has_settled);
+        if let Some(trial) = &mut self.trial {
+            trial.rounds.add(round);
+            trial.accepted = trial.accepted.max(round.accepted_rate());
+        }
         let slowdown = SLOWDOWN[usize::from(self.has_closed)];
-        if let Some(mut trial) = self
-            .trial
-            .take_if(|trial| trial.shows_noise(round, slowdown))
-        {
-            trial.slow.add(trial.fast);
+        let is_futile = |trial: &mut Trial| is_refused && round.rate() < trial.accepted * slowdown;
+        if let Some(trial) = self.trial.take_if(is_futile) {
             self.limit = trial.limit_before;
             self.noise = Some(Noise {
-                tested: trial.slow,
+                tested: trial.rounds,
                 since: Counts::default(),
                 until: after(now, NOISE_LASTS.1),
             });
-        } else if is_refused && !self.trial.as_ref().is_some_and(Trial::is_undecided) {
-            // This round is left out of the trial, since the refusals may have begun within it.
-            self.trial.get_or_insert(Trial {
-                limit_before: self.limit,
-                ..Trial::default()
-            });
+        } else if is_refused {
             let least = round.rate() * KEPT / CUT_TO;
-            self.limit = Some(Cubic::new(round.accepted_rate().max(least)));
+            self.cut(Cubic::new(round.accepted_rate().max(least)));
             self.begin(number, now);
         }
+    }
+
+    /// The round that leads to the first cut is left out of the trial, since the refusals may have begun within it.
+    fn cut(&mut self, limit: Cubic) {
+        let limit_before = self.limit.replace(limit);
+        let (rounds, accepted) = Default::default();
+        self.trial.get_or_insert(Trial {
+            limit_before,
+            rounds,
+            accepted,
+        });
     }
 
     /// Begins a new rate with the attempt of this `number`.
@@ -393,32 +399,6 @@ impl Run {
         self.bits = shifted(self.bits, latest - self.latest) | shifted(1, latest - number);
         self.latest = latest;
         (0..length).fold(u64::MAX, |run, step| run & (self.bits >> step)) != 0
-    }
-}
-
-impl Trial {
-    /// Adds a `round`. Returns whether it is now clear that our rate is not the cause of the refusals.
-    fn shows_noise(&mut self, round: Counts, slowdown: f64) -> bool {
-        if self.fast.sent < TRIAL_ATTEMPTS / 2.0 {
-            self.fast.add(round);
-        } else if round.rate() < self.fast.rate() * slowdown {
-            self.slow.add(round);
-        }
-        let (fast, slow) = (self.fast, self.slow);
-        // A limit accepts as much as before, and refuses a smaller share. One that has just grown
-        // tighter accepts less, but refuses a larger share.
-        let is_alike =
-            slow.share() >= 0.6 * fast.share() && !slow.exceeds(fast) && !fast.exceeds(slow);
-        slow.sent >= TRIAL_ATTEMPTS && self.accepts_less() && is_alike
-    }
-
-    /// Whether the rate is low enough for the test, so that a further cut would only delay its result.
-    fn is_undecided(&self) -> bool {
-        (1.0..TRIAL_ATTEMPTS).contains(&self.slow.sent) && self.accepts_less()
-    }
-
-    fn accepts_less(&self) -> bool {
-        self.slow.accepted_rate() < 0.8 * self.fast.accepted_rate()
     }
 }
 
