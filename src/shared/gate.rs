@@ -50,6 +50,11 @@ pub(crate) trait QueuePolicy: Send + 'static {
         0
     }
 
+    /// Whether the turn goes to the last of a lane, which is the least like the calls that have failed.
+    fn prefers_newest(&self, _lane: usize) -> bool {
+        false
+    }
+
     /// When a waiter may next go. [`admit`](Self::admit) must not make it wait after that time.
     fn next_turn(&self, lane: usize) -> Option<Instant>;
 
@@ -178,7 +183,12 @@ impl<R: QueuePolicy> State<R> {
     fn next(&self) -> Option<(Instant, WaiterId, usize)> {
         let now = LazyCell::new(Instant::now);
         let heads = (0..LANES).filter_map(|lane| {
-            let (id, _) = self.queue.waiters[lane].first_key_value()?;
+            let mut ids = self.queue.waiters[lane].keys();
+            let id = if self.policy.prefers_newest(lane) {
+                ids.next_back()
+            } else {
+                ids.next()
+            }?;
             Some((self.policy.next_turn(lane)?.max(*now), *id, lane))
         });
         heads.min_by_key(|&(turn, id, lane)| (turn, Reverse(self.policy.priority(lane)), id))

@@ -67,6 +67,7 @@ static ANTHROPIC: [Spelling; 4] = [
     bucket!("anthropic-ratelimit-output-tokens-", ""),
 ];
 
+static GLOBAL: HeaderName = name("x-ratelimit-global");
 static SHOPIFY: HeaderName = name("x-shopify-shop-api-call-limit");
 
 /// GitHub's and Discord's names for the quota that a request has counted toward.
@@ -82,6 +83,8 @@ pub(crate) struct Quotas {
     /// The server's name for them, if it has several for different routes, and whether each object has its own.
     pub(crate) bucket: Option<(String, bool)>,
     pub(crate) counts: Vec<Count>,
+    /// Whether it says, as Discord does, that its limit holds for every request.
+    pub(crate) is_global: bool,
 }
 
 /// What remains of one quota.
@@ -138,7 +141,12 @@ pub(crate) fn quotas(headers: &HeaderMap, local: impl FnOnce() -> SystemTime) ->
             *is_of_object,
         ))
     });
-    (bucket.is_some() || !counts.is_empty()).then_some(Quotas { bucket, counts })
+    let is_global = values(headers, &GLOBAL).any(|it| it.trim().eq_ignore_ascii_case("true"));
+    (bucket.is_some() || is_global || !counts.is_empty()).then_some(Quotas {
+        bucket,
+        counts,
+        is_global,
+    })
 }
 
 impl Spelling {

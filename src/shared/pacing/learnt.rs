@@ -175,6 +175,10 @@ impl Limit for Learnt {
         self.concurrency.time_to_answer()
     }
 
+    fn is_doubted(&self) -> bool {
+        self.rate.is_closed()
+    }
+
     fn start(&mut self, now: Instant) -> Started {
         let (number, was_limited) = (self.started, self.rate.is_limited());
         let is_probe = self.rate.start(number, now - self.last_start, now);

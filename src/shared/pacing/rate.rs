@@ -26,6 +26,10 @@ const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_sec
 /// also the longest time between the probes of urgent calls.
 pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 
+/// While the server's wait runs, this many probes test it, at intervals that double from `PROBE_PATIENCE`.
+/// Some services ban a client that keeps asking.
+const TESTS: u32 = 3;
+
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate, and so many of them at once.
@@ -99,6 +103,8 @@ struct Closed {
     probed: Instant,
     /// The longest wait that the server has asked for, and until when it holds.
     asked: Option<(Pause, Instant)>,
+    /// How many more probes may go before that.
+    tests_left: u32,
 }
 
 /// Which of the latest 64 attempts were refused. Refusals come back sooner than other answers, so
@@ -168,7 +174,8 @@ impl Rate {
     }
 
     pub(super) fn least_wait(&self, now: Instant) -> Duration {
-        let asked = self.closed.as_ref().and_then(|closed| closed.asked);
+        let closed = self.closed.as_ref().filter(|it| it.tests_left == 0);
+        let asked = closed.and_then(|closed| closed.asked);
         let asked = asked.filter(|(_, until)| now < *until);
         asked.map_or(Duration::ZERO, |(pause, _)| pause.left(now))
     }
@@ -186,7 +193,10 @@ impl Rate {
             self.next_urgent_turn = next(self.next_urgent_turn, interval / URGENT.0, URGENT.1);
         }
         if let Some(closed) = &mut self.closed {
-            (closed.probed, self.next_turn) = (now, after(now, PROBE_PATIENCE));
+            let is_test = closed.asked.is_some_and(|(_, until)| now < until);
+            closed.tests_left = closed.tests_left.saturating_sub(is_test.into());
+            closed.probed = now;
+            self.next_turn = closed.next_probe(PROBE_PATIENCE, now);
             return true;
         }
         let gap = gap.min(IDLE_GAP.max(interval.unwrap_or_default()));
@@ -227,6 +237,7 @@ impl Rate {
                     since: now,
                     probed: now,
                     asked: None,
+                    tests_left: TESTS,
                 });
             }
         }
@@ -239,16 +250,22 @@ impl Rate {
         });
         closed.asked = (closed.asked.into_iter().chain(asked)).max_by_key(|(_, until)| *until);
         let gap = ((now - closed.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
-        let asked_until = closed.asked.map_or(now, |(_, until)| until);
-        self.next_turn = asked_until.max(after(now, gap.min(max_wait)));
+        if reply.quotas.as_ref().is_some_and(|it| it.is_global) {
+            closed.tests_left = 0;
+        }
+        self.next_turn = closed.next_probe(gap.min(max_wait), now);
     }
 
     /// Opens the gate after a good probe, when so many attempts have `started`.
     ///
     /// Returns whether it has opened with only a guess at the rate: the first may include a burst.
     pub(super) fn accepted(&mut self, sent: Started, started: u64, reply: &Feedback) -> bool {
-        let is_free = sent.is_probe && self.least_wait(reply.ended).is_zero();
-        let Some(closed) = self.closed.take_if(|_| is_free) else {
+        // A probe from before the server's latest wait does not disprove that.
+        let is_newer = |it: &mut Closed| {
+            it.asked
+                .is_none_or(|(pause, until)| pause.since <= reply.started || until <= reply.ended)
+        };
+        let Some(closed) = self.closed.take_if(|it| sent.is_probe && is_newer(it)) else {
             return false;
         };
         // The quota was spent at both openings, so what it accepted between them is what it gives.
@@ -306,6 +323,19 @@ impl Rate {
     /// Begins a new rate with the attempt of this `number`.
     fn begin(&mut self, number: u64, now: Instant) {
         (self.first_current, self.next_turn, self.round) = (number, now, Counts::default());
+    }
+}
+
+impl Closed {
+    /// When the next probe goes: after this `gap`, and after the server's wait unless it is a test.
+    fn next_probe(&self, gap: Duration, now: Instant) -> Instant {
+        let test = after(now, PROBE_PATIENCE * (1 << (TESTS - self.tests_left)));
+        let asked = self.asked.map_or(now, |(_, until)| until);
+        after(now, gap).max(if self.tests_left > 0 {
+            asked.min(test)
+        } else {
+            asked
+        })
     }
 }
 
