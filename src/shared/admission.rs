@@ -119,8 +119,8 @@ impl Stages for Admitter {
         let mut pass = || {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
-            self.choose_quota(balancer.as_deref(), call);
-            let mut permit = self.pass_gates(&params, candidate, call)?;
+            let tier = self.choose_quota(balancer.as_deref(), call);
+            let mut permit = self.pass_gates(tier, &params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
             self.permits.push(permit);
@@ -343,7 +343,7 @@ impl Admitter {
     }
 
     /// Finds the quota of the tier that the attempt would go to, or of the other if that refuses less.
-    fn choose_quota(&mut self, balancer: Option<&Balancer>, call: &Caller<'_>) {
+    fn choose_quota(&mut self, balancer: Option<&Balancer>, call: &Caller<'_>) -> Tier {
         let mut tier = Tier::Primary;
         if let Some((paced, set)) = self
             .paced
@@ -364,19 +364,17 @@ impl Admitter {
             }
         }
         if let Some(paced) = &mut self.paced {
-            paced.choose_gate(
-                tier,
-                &mut || route_key(&mut self.route, call),
-                call.info,
-                call.now,
-            );
+            let route = &mut || route_key(&mut self.route, call);
+            paced.choose_gate(tier, route, call.info, call.now);
         }
+        tier
     }
 
     /// The pacing asks the circuit before it counts the attempt, so that no turn is spent on an
     /// attempt that is then held. A call has a place in only one of their queues.
     fn pass_gates(
         &mut self,
+        tier: Tier,
         params: &CircuitParams,
         candidate: Candidate<'_>,
         call: &mut Caller<'_>,
@@ -392,7 +390,19 @@ impl Admitter {
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
         let by_pacing = match &mut self.paced {
-            Some(paced) => paced.admit(leave_by, is_held, &mut may_go_on, now),
+            Some(paced) => match paced.admit(leave_by, is_held, &mut may_go_on, now) {
+                Answer::Wait(_) | Answer::Reject(_)
+                    if paced.set_apart(
+                        tier,
+                        &mut || route_key(&mut self.route, call),
+                        call.info,
+                        now,
+                    ) =>
+                {
+                    paced.admit(leave_by, is_held, &mut may_go_on, now)
+                }
+                answer => answer,
+            },
             None if may_go_on() => Answer::Go(PacingPermit::default()),
             None => Answer::WhenReady,
         };

@@ -160,6 +160,37 @@ impl Paced {
         }
     }
 
+    /// Moves what holds the call to a bucket of its own, if one other route alone has caused that. Returns whether it has.
+    pub(crate) fn set_apart(
+        &self,
+        tier: Tier,
+        route: Route<'_>,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) -> bool {
+        let convict = |paced: &mut PacedQueue<Learnt>, _: &mut _| {
+            let convicted = (
+                paced.limit.suspect.convict(route)?,
+                paced.limit.take_rate(now),
+            );
+            paced.report(now);
+            Some(convicted)
+        };
+        let Some(((route, name), rate)) =
+            self.learnt.as_ref().and_then(|it| it.gate.update(convict))
+        else {
+            return false;
+        };
+        let key = Key::of(&(call.scope().origin, route));
+        self.pacing
+            .keys()
+            .name_bucket(key, &name, BucketKind::Inferred, now);
+        if let Some((_, gate)) = self.other_gate(tier, &mut || route, call, now) {
+            gate.update(|paced, _| paced.limit.give_rate(rate));
+        }
+        true
+    }
+
     /// How long the refusals of a `tier` would hold the call.
     pub(crate) fn refusal_wait(
         &self,
@@ -323,6 +354,14 @@ impl Paced {
                 .saturating_add((sent.is_suspect && reply.is_refusal()).into());
             paced.record(sent, reply, self.timing.timeout, max_wait, queue);
             self.is_overloaded = paced.limit.is_overloaded();
+            if reply.is_refusal() {
+                paced
+                    .limit
+                    .suspect
+                    .refused(route(), || call.name().route_text());
+            } else if reply.is_accepted() {
+                paced.limit.suspect.accepted(&mut *route);
+            }
             match self.refused_since {
                 // Where refusals come by chance, other calls get through at their retry.
                 Some(since)

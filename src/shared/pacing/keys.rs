@@ -45,13 +45,16 @@ pub(super) enum BucketKind {
     Named,
     /// Each object has such a quota of its own, as each of Discord's channels has.
     EachObject,
+    /// The route was refused while others were not. That is a guess, which is dropped after a while.
+    Inferred,
 }
 
 impl Keys {
     /// The bucket that a `route` counts toward, if that is known.
-    pub(super) fn bucket(&self, route: impl FnOnce() -> Key, _now: Instant) -> Option<Bucket> {
+    pub(super) fn bucket(&self, route: impl FnOnce() -> Key, now: Instant) -> Option<Bucket> {
         let buckets = &self.learnt.buckets;
-        buckets.get((buckets.len() > 0).then(route)?, |it| it.clone())
+        let bucket = buckets.get((buckets.len() > 0).then(route)?, |it| it.clone());
+        bucket.filter(|it| it.kind != BucketKind::Inferred || now - it.named < FORGET_ROUTE_AFTER)
     }
 
     /// Records that a `route` counts toward the bucket of this `name`.

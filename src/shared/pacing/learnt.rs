@@ -1,11 +1,13 @@
 //! What the answers to one key have shown of its limits. The tightest of them counts.
 
+use std::mem;
 use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue};
 use super::rate::{PROBE_PATIENCE, Rate, Started};
+use super::suspect::Suspect;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
 use crate::shared::{Cause, Feedback};
@@ -37,6 +39,7 @@ pub(super) struct Learnt {
     ramp: Option<f64>,
     advertised: AdvertisedQuota,
     rate: Rate,
+    pub(super) suspect: Suspect,
     concurrency: ConcurrencyLimit,
 }
 
@@ -51,6 +54,7 @@ impl Learnt {
             ramp: Some(FIRST_WAVE),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
+            suspect: Suspect::None,
             concurrency: ConcurrencyLimit::default(),
         }
     }
@@ -76,6 +80,16 @@ impl Learnt {
     pub(super) fn refusal_wait(&self, now: Instant) -> Duration {
         self.least_wait(0, now)
             .max(self.rate.next_turn(false) - now)
+    }
+
+    /// Gives up its rate, with the count of attempts that belongs to that, and starts over with a few.
+    pub(super) fn take_rate(&mut self, now: Instant) -> (Rate, u64) {
+        self.ramp = self.rate.is_closed().then_some(RESTART);
+        (mem::replace(&mut self.rate, Rate::new(now)), self.started)
+    }
+
+    pub(super) fn give_rate(&mut self, (rate, started): (Rate, u64)) {
+        (self.rate, self.started) = (rate, started.max(self.started));
     }
 
     /// Ends an attempt that was dropped.

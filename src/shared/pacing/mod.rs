@@ -15,6 +15,7 @@ mod keys;
 mod learnt;
 mod queue;
 mod rate;
+mod suspect;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
