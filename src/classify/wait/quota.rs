@@ -71,17 +71,13 @@ static GLOBAL: HeaderName = name("x-ratelimit-global");
 static SHOPIFY: HeaderName = name("x-shopify-shop-api-call-limit");
 
 /// GitHub's and Discord's names for the quota that a request has counted toward.
-/// Discord's leaves out the channel, guild or webhook, each of which has such a quota.
-static BUCKET_NAMES: [(HeaderName, bool); 2] = [
-    (name("x-ratelimit-resource"), false),
-    (name("x-ratelimit-bucket"), true),
-];
+static BUCKET_NAMES: [HeaderName; 2] = [name("x-ratelimit-resource"), name("x-ratelimit-bucket")];
 
 /// What one response says of its quotas.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Quotas {
-    /// The server's name for them, if it has several for different routes, and whether each object has its own.
-    pub(crate) bucket: Option<(String, bool)>,
+    /// The server's name for them, if it has several for different routes.
+    pub(crate) bucket: Option<String>,
     pub(crate) counts: Vec<Count>,
     /// Whether it says, as Discord does, that its limit holds for every request.
     pub(crate) is_global: bool,
@@ -135,12 +131,8 @@ pub(crate) fn quotas(headers: &HeaderMap, local: impl FnOnce() -> SystemTime) ->
         counts.extend(stated.chain(shopify(headers)).take(MAX_QUOTAS));
     }
     counts.retain(|count| count.reset <= Some(LONGEST_RESET));
-    let bucket = (BUCKET_NAMES.iter()).find_map(|(name, is_of_object)| {
-        Some((
-            values(headers, name).next()?.trim().to_owned(),
-            *is_of_object,
-        ))
-    });
+    let bucket = (BUCKET_NAMES.iter()).find_map(|name| values(headers, name).next());
+    let bucket = bucket.map(|name| name.trim().to_owned());
     let is_global = values(headers, &GLOBAL).any(|it| it.trim().eq_ignore_ascii_case("true"));
     (bucket.is_some() || is_global || !counts.is_empty()).then_some(Quotas {
         bucket,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
-use super::keys::{BucketKind, PacedGate};
+use super::keys::PacedGate;
 use super::learnt::Learnt;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use super::rate::Started;
@@ -122,11 +122,8 @@ impl Paced {
         let bucket = keys.bucket(|| Key::of(&(call.scope().origin, route())), now);
         let object = bucket
             .as_ref()
-            .filter(|it| it.kind == BucketKind::EachObject)
-            .map(|_| object_of(call));
-        let name = bucket
-            .map(|it| it.name)
-            .or((tier == Tier::Fallback).then(|| "fallback".into()));
+            .and_then(|_| discord_resource(call.uri().path()));
+        let name = bucket.or((tier == Tier::Fallback).then(|| "fallback".into()));
         let key = name.as_ref().map_or(account, |name| {
             Key::of(&(account, tier as u8, name, object))
         });
@@ -182,9 +179,7 @@ impl Paced {
             return false;
         };
         let key = Key::of(&(call.scope().origin, route));
-        self.pacing
-            .keys()
-            .name_bucket(key, &name, BucketKind::Inferred, now);
+        self.pacing.keys().name_bucket(key, &name, true, now);
         if let Some((_, gate)) = self.other_gate(tier, &mut || route, call, now) {
             gate.update(|paced, _| paced.limit.give_rate(rate));
         }
@@ -321,15 +316,9 @@ impl Paced {
             return Standing::Unknown;
         };
         let now = reply.ended;
-        if let Some((name, is_of_object)) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref())
-        {
-            let kind = if *is_of_object {
-                BucketKind::EachObject
-            } else {
-                BucketKind::Named
-            };
+        if let Some(name) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref()) {
             let route = Key::of(&(call.scope().origin, route()));
-            self.pacing.keys().name_bucket(route, name, kind, now);
+            self.pacing.keys().name_bucket(route, name, false, now);
         }
         // An attempt may have passed another gate than that of its quota, as a route's first ones do.
         self.choose_gate(tier, route, call, now);
@@ -397,10 +386,14 @@ impl Paced {
     }
 }
 
-/// The key of the first id in the path of a `call`, such as that of a channel.
-fn object_of(call: &dyn CallInfo) -> Key {
-    let is_id = |segment: &&str| segment.parse::<u64>().is_ok();
-    Key::of(&call.uri().path().split('/').find(is_id))
+/// The channel, guild or webhook in a `path`. Each has a quota of its own, which Discord's bucket names leave out.
+fn discord_resource(path: &str) -> Option<u64> {
+    let is_top_level = |segment: &&str| matches!(*segment, "channels" | "guilds" | "webhooks");
+    path.split('/')
+        .skip_while(|it| !is_top_level(it))
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 impl PacingPermit {

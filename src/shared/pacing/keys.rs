@@ -33,35 +33,28 @@ pub(super) struct LearntKeys {
 }
 
 /// A quota that some routes have apart from the others of their account.
-#[derive(Clone)]
-pub(super) struct Bucket {
-    pub(super) name: Arc<str>,
-    pub(super) kind: BucketKind,
+struct Bucket {
+    name: Arc<str>,
+    /// The route was refused while others were not. That is a guess, which is dropped after a while.
+    is_inferred: bool,
     named: Instant,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum BucketKind {
-    Named,
-    /// Each object has such a quota of its own, as each of Discord's channels has.
-    EachObject,
-    /// The route was refused while others were not. That is a guess, which is dropped after a while.
-    Inferred,
-}
-
 impl Keys {
-    /// The bucket that a `route` counts toward, if that is known.
-    pub(super) fn bucket(&self, route: impl FnOnce() -> Key, now: Instant) -> Option<Bucket> {
+    /// The name of the bucket that a `route` counts toward, if that is known.
+    pub(super) fn bucket(&self, route: impl FnOnce() -> Key, now: Instant) -> Option<Arc<str>> {
         let buckets = &self.learnt.buckets;
-        let bucket = buckets.get((buckets.len() > 0).then(route)?, |it| it.clone());
-        bucket.filter(|it| it.kind != BucketKind::Inferred || now - it.named < FORGET_ROUTE_AFTER)
+        let holds = |it: &Bucket| !it.is_inferred || now - it.named < FORGET_ROUTE_AFTER;
+        buckets.get((buckets.len() > 0).then(route)?, |it| {
+            holds(it).then(|| it.name.clone())
+        })?
     }
 
     /// Records that a `route` counts toward the bucket of this `name`.
-    pub(super) fn name_bucket(&self, route: Key, name: &str, kind: BucketKind, now: Instant) {
+    pub(super) fn name_bucket(&self, route: Key, name: &str, is_inferred: bool, now: Instant) {
         let bucket = || Bucket {
             name: shown(name).into(),
-            kind,
+            is_inferred,
             named: now,
         };
         let is_idle = |it: &mut Bucket| now - it.named >= FORGET_ROUTE_AFTER;
