@@ -18,6 +18,9 @@ const SHARE_IN_FLIGHT: f64 = 0.25;
 /// new count, while older ones are still unanswered.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
+/// A quota that is said to be spent no longer holds calls after this many disproofs. One may be its refill.
+const DISPROOFS: u8 = 2;
+
 /// Resets in whole seconds may differ by this much, and still be the end of the same window.
 const ROUNDING: Duration = Duration::from_secs(2);
 
@@ -39,8 +42,8 @@ struct Quota {
     /// If it is spent, the wait that the server has stated. `max_wait` may end the count sooner.
     stated: Option<Pause>,
     spent_since: Option<Instant>,
-    /// Whether the server accepts attempts although it says that nothing remains, and names no reset.
-    is_disproved: bool,
+    /// How many attempts in a row were accepted after it had said that nothing remains, and named no reset.
+    disproofs: u8,
     /// The first attempt that started after the count had arrived.
     first_newer: u64,
     /// The attempt that last showed a higher count. Those before it are out of date.
@@ -60,7 +63,7 @@ impl AdvertisedQuota {
         let turns = self
             .0
             .iter()
-            .filter(|quota| !quota.is_disproved)
+            .filter(|quota| quota.disproofs < DISPROOFS)
             .filter_map(|quota| match quota.has_room(in_flight) {
                 true => quota.is_spent().then_some(quota.until),
                 false => Some(quota.until.max(after(last_start, PROBE_AFTER))),
@@ -127,11 +130,16 @@ impl AdvertisedQuota {
             let Some(quota) = self.0.iter_mut().find(|quota| quota.name == name) else {
                 continue;
             };
-            let was_spent = quota.is_spent() && (quota.is_disproved || number >= quota.first_newer);
+            let was_spent = quota.is_spent();
+            let is_newer = quota.disproofs >= DISPROOFS || number >= quota.first_newer;
             if quota.learn(count, number, reply) {
                 quota.hold(count, reply, max_wait);
-                quota.is_disproved =
-                    was_spent && reply.is_accepted() && quota.is_spent() && quota.stated.is_none();
+                let is_disproof = was_spent
+                    && is_newer
+                    && reply.is_accepted()
+                    && quota.is_spent()
+                    && quota.stated.is_none();
+                quota.disproofs = quota.disproofs.saturating_add(1) * u8::from(is_disproof);
                 quota.first_newer = started;
             }
             let spread = if count.is_of_tokens { COST_SPREAD } else { 1.0 };
@@ -150,7 +158,7 @@ impl Quota {
             until: started,
             stated: None,
             spent_since: None,
-            is_disproved: false,
+            disproofs: 0,
             first_newer: 0,
             first_current: 0,
             shortest_reset: None,
