@@ -29,8 +29,8 @@ const OFFER_TIME: Duration = Duration::from_millis(50);
 
 const LANES: usize = 4;
 
-/// The first id of the calls that do not go first.
-const ORDINARY: u64 = 1 << 63;
+/// The search for the newest call skips at most this many that have failed.
+const MAX_SKIPPED: usize = 64;
 
 /// A state machine without I/O that says when an attempt may go.
 pub(crate) trait QueuePolicy: Send + 'static {
@@ -50,8 +50,8 @@ pub(crate) trait QueuePolicy: Send + 'static {
         0
     }
 
-    /// Whether the turn goes to the last of a lane, which is the least like the calls that have failed.
-    fn prefers_newest(&self, _lane: usize) -> bool {
+    /// Whether the turn is a probe for the newest call, which is the least like those that have failed.
+    fn prefers_newest(&self) -> bool {
         false
     }
 
@@ -119,8 +119,25 @@ struct Place {
     lane: u8,
 }
 
+/// A number in the order of arrival, between two flags. Each waiting call has several, so they are one word.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WaiterId(u64);
+
+impl WaiterId {
+    /// Set unless its call goes first.
+    const ORDINARY: u64 = 1 << 63;
+    /// Set if its call has failed in its turn.
+    const FAILED: u64 = 1;
+
+    fn next(flags: u64) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self(IDS.fetch_add(2, Relaxed) | flags)
+    }
+
+    fn has(self, flag: u64) -> bool {
+        self.0 & flag != 0
+    }
+}
 
 struct TimerWaker<R>(Weak<Gate<R>>);
 
@@ -184,11 +201,12 @@ impl<R: QueuePolicy> State<R> {
         let now = LazyCell::new(Instant::now);
         let heads = (0..LANES).filter_map(|lane| {
             let mut ids = self.queue.waiters[lane].keys();
-            let id = if self.policy.prefers_newest(lane) {
-                ids.next_back()
-            } else {
-                ids.next()
-            }?;
+            let oldest = ids.next()?;
+            let is_probe = self.policy.prefers_newest() && oldest.has(WaiterId::ORDINARY);
+            let mut newest = ids.rev().take(MAX_SKIPPED * usize::from(is_probe));
+            let id = newest
+                .find(|id| !id.has(WaiterId::FAILED))
+                .unwrap_or(oldest);
             Some((self.policy.next_turn(lane)?.max(*now), *id, lane))
         });
         heads.min_by_key(|&(turn, id, lane)| (turn, Reverse(self.policy.priority(lane)), id))
@@ -211,7 +229,9 @@ impl Queue {
 
 impl<R: QueuePolicy> Waiter<R> {
     pub(super) fn new(gate: Arc<Gate<R>>) -> Self {
-        let place = Place::new();
+        let id = WaiterId::next(if goes_first() { 0 } else { WaiterId::ORDINARY });
+        let (status, lane) = (WaiterState::Outside, 0);
+        let place = Place { id, status, lane };
         Self { gate, place }
     }
 
@@ -273,7 +293,7 @@ impl<R: QueuePolicy> Waiter<R> {
     }
 
     pub(super) fn goes_first(&self) -> bool {
-        self.place.id.0 < ORDINARY
+        !self.place.id.has(WaiterId::ORDINARY)
     }
 
     /// Gives up the place, if there is one. An offer passes on to the next waiter at once.
@@ -286,20 +306,11 @@ impl<R: QueuePolicy> Waiter<R> {
     /// Puts a call that has failed in its turn behind all others, so that it cannot keep the gate shut.
     pub(super) fn go_to_back(&mut self) {
         self.leave();
-        self.place = Place::new();
+        self.place.id = WaiterId::next(WaiterId::FAILED | self.place.id.0 & WaiterId::ORDINARY);
     }
 }
 
 impl Place {
-    fn new() -> Self {
-        static IDS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            id: WaiterId(IDS.fetch_add(1, Relaxed) + if goes_first() { 0 } else { ORDINARY }),
-            status: WaiterState::Outside,
-            lane: 0,
-        }
-    }
-
     fn status(&self, queue: &Queue) -> WaiterState {
         let is_listed = || queue.waiters[usize::from(self.lane)].contains_key(&self.id);
         match self.status {

@@ -279,6 +279,12 @@ impl QueuePolicy for Circuit {
         self.outage.as_ref().map_or(0, |_| lane)
     }
 
+    /// Once the first probes have failed, in a way that may be the fault of their own requests.
+    fn prefers_newest(&self) -> bool {
+        let is_long = |it: &Outage| it.probes.interval >= it.config.max_interval;
+        !self.is_down && self.outage.as_ref().is_some_and(is_long)
+    }
+
     fn next_turn(&self, lane: usize) -> Option<Instant> {
         match &self.outage {
             Some(outage) => outage.next_probe(lane),

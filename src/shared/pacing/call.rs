@@ -223,7 +223,7 @@ impl Paced {
             deadline: self.timing.deadline,
             has_place: self.has_place || learnt.goes_first(),
             has_passed: has_later_place,
-            was_refused: self.refused_since.is_some(),
+
             max_queued: if learnt.goes_first() {
                 usize::MAX
             } else {

@@ -16,10 +16,6 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 /// less, since a refusal loses no more than a wait until its deadline would.
 const URGENT: Duration = Duration::from_secs(5);
 
-/// The bits of a lane. A *new* call has not been refused.
-const URGENT_LANE: usize = 1;
-const NEW_LANE: usize = 2;
-
 /// Says when the next attempt may start.
 pub(super) trait Limit: Send + 'static {
     /// What an attempt holds while it runs.
@@ -84,7 +80,6 @@ pub(super) struct WaitBounds {
     /// Whether it has been here before, and so has a place ahead of the new calls.
     pub(super) has_place: bool,
     pub(super) is_urgent: bool,
-    pub(super) was_refused: bool,
     /// It joins no queue that has this many already.
     pub(super) max_queued: usize,
     /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here
@@ -164,20 +159,15 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     type Permit = L::Permit;
 
     fn lane(&self, request: &PacedRequest<'_>) -> usize {
-        let is_urgent = L::FAVOURS_URGENT && request.bounds.is_urgent;
-        URGENT_LANE * usize::from(is_urgent) + NEW_LANE * usize::from(!request.bounds.was_refused)
+        usize::from(L::FAVOURS_URGENT && request.bounds.is_urgent)
     }
 
-    fn priority(&self, lane: usize) -> usize {
-        usize::from(self.prefers_newest(lane))
-    }
-
-    fn prefers_newest(&self, lane: usize) -> bool {
-        lane & NEW_LANE != 0 && self.limit.is_doubted()
+    fn prefers_newest(&self) -> bool {
+        self.limit.is_doubted()
     }
 
     fn next_turn(&self, lane: usize) -> Option<Instant> {
-        self.limit.next_turn(lane & URGENT_LANE != 0)
+        self.limit.next_turn(lane == 1)
     }
 
     fn admit(
