@@ -37,8 +37,9 @@ const UNTRIED: usize = 1;
 /// rejected, only once the breaker's run of failures has *opened* it.
 pub(crate) struct Circuit {
     last_answer: Option<Instant>,
-    /// How many attempts have failed since.
+    /// How many attempts have failed since, and of how many calls.
     failures: u32,
+    failed_calls: u32,
     /// When the last of them failed, if nothing else is left to try.
     last_failure: Option<Instant>,
     /// Whether the last of them got no connection.
@@ -89,8 +90,8 @@ pub(crate) struct CircuitRequest<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BreakerConfig {
     pub(crate) failures: u32,
-    /// Whether those are attempts, as when the user has set their number. Else they are calls.
-    pub(crate) counts_attempts: bool,
+    /// Of how many calls those must be, since a few may have a fault of their own.
+    pub(crate) calls: u32,
     pub(crate) probes: ProbeConfig,
     pub(crate) hold_for: Duration,
     pub(crate) max_held: Option<usize>,
@@ -120,6 +121,7 @@ impl Circuit {
         Self {
             last_answer,
             failures: 0,
+            failed_calls: 0,
             last_failure: None,
             is_down: false,
             outage: None,
@@ -158,19 +160,23 @@ impl Circuit {
     }
 
     /// Records a failure. It opens the circuit only if it `is_whole`: no other endpoint is left to
-    /// try, and no narrower circuit would do.
+    /// try, and no narrower circuit would do. It `is_repeat` if its call has failed before and may be at fault.
     pub(crate) fn record_failure(
         &mut self,
         params: &CircuitParams,
         result: &Feedback,
-        (is_evidence, is_whole): (bool, bool),
+        (is_probe, is_repeat, is_whole): (bool, bool, bool),
         queue: &mut Queue,
     ) {
         let now = result.ended;
         if result.started < self.changed {
             return;
         }
-        self.failures = self.failures.saturating_add(is_evidence.into());
+        // The probes of calls that wait for readiness change nothing for the others.
+        self.failures = self.failures.saturating_add((!is_probe).into());
+        self.failed_calls = self
+            .failed_calls
+            .saturating_add((!is_probe && !is_repeat).into());
         self.is_down = result.verdict() == Verdict::Down;
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage
@@ -178,7 +184,11 @@ impl Circuit {
         {
             outage.check = CheckState::Awaited(Checker::default());
         }
-        if is_whole && self.failures >= params.config.failures && self.opened().is_none() {
+        let BreakerConfig {
+            failures, calls, ..
+        } = params.config;
+        let is_run = self.failures >= failures && self.failed_calls >= calls.min(failures);
+        if is_whole && is_run && self.opened().is_none() {
             (self.begin_outage(params, now).opened, self.changed) = (Some(now), now);
             // What is left of an earlier backlog is now held for a limited time again.
             queue.offer_all();
@@ -197,7 +207,8 @@ impl Circuit {
     }
 
     pub(crate) fn close(&mut self, reason: &'static str, now: Instant) {
-        (self.failures, self.last_failure, self.is_down) = (0, None, false);
+        (self.failures, self.failed_calls) = (0, 0);
+        (self.last_failure, self.is_down) = (None, false);
         if self.outage.take().is_some() {
             self.reporter.set(State::CircuitClosed, reason);
             self.changed = now;
@@ -451,9 +462,10 @@ mod tests {
             let queue = &mut Queue::default();
             match cause {
                 Cause::Success => self.circuit.record_answer(&result, queue),
-                _ => self
-                    .circuit
-                    .record_failure(&self.params, &result, (true, true), queue),
+                _ => {
+                    self.circuit
+                        .record_failure(&self.params, &result, (false, false, true), queue)
+                }
             }
         }
 

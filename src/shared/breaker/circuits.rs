@@ -223,13 +223,10 @@ impl CircuitHandle {
         let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());
         let own = is_routes.then(|| route.gate.get_or_insert_with(fresh).clone());
         let is_narrow = routes.any_works(now);
-        // The probes of calls that wait for readiness change nothing for the others. Nor does a call
-        // that fails again, unless it got no connection: the fault may be its own.
         let is_repeat = mem::replace(&mut self.has_failed, true) && verdict != Verdict::Down;
-        let is_evidence = !is_probe && (!is_repeat || params.config.counts_attempts);
         let fail = |gate: &Arc<Gate<Circuit>>, is_whole| {
             gate.update(|it, queue| {
-                it.record_failure(params, result, (is_evidence, is_whole), queue)
+                it.record_failure(params, result, (is_probe, is_repeat, is_whole), queue)
             });
         };
         own.iter()

@@ -25,7 +25,7 @@ use crate::types::CircuitSnapshot;
 ///
 /// A held call is unsent, so even a POST without a key survives a restart of its server.
 ///
-/// - It opens after 20 calls in a row have failed in ways that show the origin to be down or unavailable: transport
+/// - It opens after 20 [failures](Self::failures) in a row that show the origin to be down or unavailable: transport
 ///   errors, timeouts, 502 to 504, 520 to 524, 529 and gRPC's UNAVAILABLE. Any other answer shows
 ///   it to be up. With [`Endpoints`](crate::Endpoints), each of them must have failed.
 /// - While other routes work, it opens only for the route that fails.
@@ -60,7 +60,7 @@ impl Breaker {
     pub fn new() -> Self {
         Self(Handle::new(BreakerConfig {
             failures: 20,
-            counts_attempts: false,
+            calls: 16,
             probes: ProbeConfig {
                 first_interval: Duration::from_millis(50),
                 max_interval: Duration::from_millis(500),
@@ -73,11 +73,12 @@ impl Breaker {
 
     /// Sets how many attempts in a row must fail to open it. Zero counts as 1.
     ///
-    /// By default 20 calls must, so that the retries of a few broken requests do not open it.
+    /// By default 20 must. Unless they got no connection, those must be of at least 16 calls, so
+    /// that the retries of a few broken requests do not open it.
     pub fn failures(self, count: u32) -> Self {
         Self(
             self.0
-                .with(|config| (config.failures, config.counts_attempts) = (count.max(1), true)),
+                .with(|config| (config.failures, config.calls) = (count.max(1), 0)),
         )
     }
 
