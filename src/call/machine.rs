@@ -457,8 +457,9 @@ impl Call {
     ) {
         let ready_by = self.base.limits.read(|it| it.ready_by(now));
         // An attempt may also be unsent because its login has met the outage.
-        let is_unsent = result.delivery == Delivery::NotSent;
-        let ready_by = ready_by.filter(|_| is_unsent || cause::of(result).verdict().is_outage());
+        let is_outage =
+            result.delivery == Delivery::NotSent || cause::of(result).verdict().is_outage();
+        let ready_by = ready_by.filter(|_| is_outage);
         let is_held_back = result.is_refusal || result.wait.is_some();
         let paced_until = self.base.limits.paced_until().filter(|_| is_held_back);
         self.deadlines.suspend(ready_by.max(paced_until));
@@ -473,6 +474,12 @@ impl Call {
         match self.plan(&situation, now) {
             Ok(()) => {}
             Err(outcome) if result.is_final() => self.next = Next::Stop(outcome),
+            // The outage has outlasted its wait for readiness, and then its ordinary attempts.
+            Err(Outcome::RetryExhausted | Outcome::BudgetExhausted | Outcome::DeadlineExceeded)
+                if is_outage && self.base.limits.read(|it| it.wait_ended(now)).is_some() =>
+            {
+                self.give_up(Outcome::CircuitOpen)
+            }
             Err(outcome) => self.give_up(outcome),
         }
     }

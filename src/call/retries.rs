@@ -249,6 +249,8 @@ impl Retries {
         if let Some(until) = paced_until {
             refused(situation, until - Instant::now(), has_tried_enough);
         } else if self.is_waiting_for_ready {
+            // The queue sets its pace, and the ordinary attempts after that start afresh.
+            self.backoff_step *= u32::from(!situation.is_held);
             wait_for_ready(
                 situation,
                 has_tried_enough,

@@ -166,6 +166,14 @@ pub(crate) struct Forecast {
 }
 
 impl StageState {
+    /// When the call's wait for readiness ended, if it has had one.
+    pub(crate) fn wait_ended(&self, now: Instant) -> Option<Instant> {
+        match self.outage_wait {
+            OutageWait::ReadyBy(end) if end <= now => Some(end),
+            _ => None,
+        }
+    }
+
     /// Until when the call waits for readiness, if it still does.
     pub(crate) fn ready_by(&self, now: Instant) -> Option<Instant> {
         match self.outage_wait {
