@@ -89,7 +89,8 @@ pub async fn call(
         let ledger = &mut *world.ledger();
         ledger.count("calls");
         let requests = ledger.entries[call].requests;
-        ledger.check(call, requests <= bounds.attempts, Breach::TooManyAttempts);
+        let least = requests - ledger.entries[call].withheld;
+        ledger.check(call, least <= bounds.attempts, Breach::TooManyAttempts);
         let Ok(result) = result else {
             ledger.step(call, "dropped");
             ledger.count("dropped");
@@ -115,8 +116,8 @@ pub async fn call(
         );
         ledger.check(call, is_applied || !is_good, Breach::SucceededButNotApplied);
         // An outer attempt counts even if the inner layer has not yet sent anything for it.
-        let is_counted =
-            attempts == requests || (world.features.outer.is_some() && attempts > requests);
+        let is_counted = (least..=requests).contains(&attempts)
+            || (world.features.outer.is_some() && attempts > requests);
         ledger.check(
             call,
             is_counted || has_side_attempts,

@@ -1,8 +1,10 @@
 //! A login that fails or hangs, and a gate in front of the servers that rejects tokens.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use http::request::Parts;
 use http::{Request, Response};
 use http_body_util::BodyExt;
@@ -48,8 +50,14 @@ pub fn answer(
 ) -> BoxFuture<'static, Answer> {
     let (world, call, host) = (exchange.world.clone(), exchange.call, exchange.host);
     let exchange = Arc::new(Mutex::new(Some(exchange)));
+    let (own_world, is_withheld) = (world.clone(), Arc::new(AtomicBool::new(true)));
+    world.ledger().entries[call].withheld += 1;
+    let settle = move || {
+        own_world.ledger().entries[call].withheld -= u32::from(is_withheld.swap(false, Relaxed))
+    };
+    let on_result = settle.clone();
     let gate = service_fn(move |mut request: Request<ReplayBody>| {
-        let (world, exchange) = (world.clone(), exchange.clone());
+        let (world, exchange, settle) = (world.clone(), exchange.clone(), settle.clone());
         async move {
             let has_token = request.headers().contains_key("authorization");
             world.ledger().check(
@@ -64,6 +72,7 @@ pub fn answer(
                 }
                 return Ok(Response::builder().status(401).body(Default::default())?);
             }
+            settle();
             let exchange = exchange.lock().unwrap().take();
             world
                 .ledger()
@@ -74,5 +83,6 @@ pub fn answer(
                 .await
         }
     });
-    Box::pin(layer.layer(gate).oneshot(Request::from_parts(head, body)))
+    let sending = layer.layer(gate).oneshot(Request::from_parts(head, body));
+    Box::pin(sending.inspect(move |_| on_result()))
 }
