@@ -337,10 +337,10 @@ impl Paced {
         let max_wait = self.pacing.longest_wait();
         let standing = gate.update(|paced, queue| {
             let do_others_pass = paced.limit.has_accepted_since(self.last_reply);
-            sent.is_suspect = self.refused_since.is_some() && do_others_pass;
-            self.strikes = self
-                .strikes
-                .saturating_add((sent.is_suspect && reply.is_refusal()).into());
+            sent.refused_at = self.refused_since.and(Some(self.last_reply));
+            let is_strike = self.refused_since.is_some() && do_others_pass && reply.is_refusal();
+            self.strikes = self.strikes.saturating_add(is_strike.into());
+            sent.strikes = self.strikes;
             paced.record(sent, reply, self.timing.timeout, max_wait, queue);
             self.is_overloaded = paced.limit.is_overloaded();
             if reply.is_refusal() {

@@ -31,7 +31,7 @@ pub(super) struct Learnt {
     started: u64,
     last_start: Instant,
     last_accepted: Option<Instant>,
-    /// When a call that others had overtaken was last accepted.
+    /// When a call that had been refused was last accepted.
     last_recovered: Option<Instant>,
     /// Limits the attempts in flight while nothing is known. Three answers raise it by one, so that
     /// a queue does not flood a quota that has not shown itself yet. It ends with that queue.
@@ -107,11 +107,9 @@ impl Learnt {
     pub(super) fn adopt(&mut self, had_queue: bool) -> Started {
         self.in_flight += 1;
         Started {
-            number: 0,
             ahead: u32::MAX,
-            is_probe: false,
-            is_suspect: false,
             had_queue,
+            ..Started::default()
         }
     }
 }
@@ -133,7 +131,7 @@ impl PacedQueue<Learnt> {
 
         if reply.is_accepted() {
             learnt.last_accepted = Some(now);
-            learnt.last_recovered = sent.is_suspect.then_some(now).or(learnt.last_recovered);
+            learnt.last_recovered = sent.refused_at.and(Some(now)).or(learnt.last_recovered);
         }
         let is_explained = (learnt.advertised).record(sent.number, learnt.started, reply, max_wait);
         let load = [sent.ahead.into(), learnt.in_flight as f64];
@@ -212,8 +210,7 @@ impl Limit for Learnt {
             number,
             ahead: (self.in_flight - 1).try_into().unwrap_or(u32::MAX),
             is_probe,
-            is_suspect: false,
-            had_queue: false,
+            ..Started::default()
         }
     }
 

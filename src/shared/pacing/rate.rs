@@ -52,15 +52,17 @@ const SLOWDOWN: [f64; 2] = [0.7, 0.4];
 const TRIAL_ENDS_AT: f64 = 3.0;
 
 /// An attempt that is in flight.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Started {
     /// How many attempts of its key have started before it.
     pub(super) number: u64,
     /// How many were in flight then.
     pub(super) ahead: u32,
     pub(super) is_probe: bool,
-    /// Whether its call has been refused before, and others have passed since. A refusal may then be its own fault.
-    pub(super) is_suspect: bool,
+    /// When its call was last refused, if it has been.
+    pub(super) refused_at: Option<Instant>,
+    /// How often that call has been refused again, although others had passed in between.
+    pub(super) strikes: u8,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }
@@ -75,6 +77,7 @@ pub(super) struct Rate {
     has_closed: bool,
     /// The refusals of attempts before this one are of an earlier rate.
     first_current: u64,
+    began: Instant,
     round: Counts,
     /// All since the gate last opened.
     since_opening: Counts,
@@ -114,6 +117,8 @@ struct Run {
     first: u64,
     latest: u64,
     bits: u64,
+    /// Those of them that were the first refusal of their call.
+    firsts: u64,
 }
 
 /// The cuts since the rate was last settled, which are undone if they do not help.
@@ -142,6 +147,7 @@ impl Rate {
             closed: None,
             has_closed: false,
             first_current: 0,
+            began: now,
             round: Counts::default(),
             since_opening: Counts::default(),
             run: Run::default(),
@@ -220,19 +226,20 @@ impl Rate {
     pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
-        if sent.is_suspect && !sent.is_probe {
+        // A call is evidence against one rate only once, and not at all if the fault may be its own.
+        if !sent.is_probe && (sent.refused_at > Some(self.began) || sent.strikes > 1) {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
             self.round.sent -= f64::from(sent.number >= self.first_current).min(self.round.sent);
-            return;
-        }
-        if !sent.is_probe {
+        } else if !sent.is_probe {
             self.since_opening.refused += 1.0;
             self.round.refused += f64::from(sent.number >= self.first_current);
             let limit = self.limit.as_mut().filter(|_| self.noise.is_none());
             limit.into_iter().for_each(Cubic::hesitate);
+        }
+        if !sent.is_probe {
             // Among many refusals, short runs come by chance.
             let length = if self.noise.is_some() { 3 * RUN } else { RUN };
-            if self.closed.is_none() && self.run.add(sent.number, length) {
+            if self.closed.is_none() && self.run.add(sent, length) {
                 self.closed = Some(Closed {
                     since: now,
                     probed: now,
@@ -322,7 +329,8 @@ impl Rate {
 
     /// Begins a new rate with the attempt of this `number`.
     fn begin(&mut self, number: u64, now: Instant) {
-        (self.first_current, self.next_turn, self.round) = (number, now, Counts::default());
+        (self.first_current, self.round) = (number, Counts::default());
+        (self.began, self.next_turn) = (now, now);
     }
 }
 
@@ -412,23 +420,29 @@ impl Counts {
 impl Run {
     /// Attempts before this one are left out.
     fn starting_at(number: u64) -> Self {
+        let (first, latest) = (number, number);
         Self {
-            latest: number,
-            bits: 0,
-            first: number,
+            first,
+            latest,
+            ..Self::default()
         }
     }
 
-    /// Records that the attempt of this `number` was refused. Returns whether that makes a run of this `length`.
-    fn add(&mut self, number: u64, length: u32) -> bool {
+    /// Records that an attempt was refused. Returns whether that makes a run of this `length`, and enough calls are refused.
+    fn add(&mut self, sent: Started, length: u32) -> bool {
         let shifted = |bits: u64, by: u64| bits.unbounded_shl(by.try_into().unwrap_or(u32::MAX));
-        if number < self.first {
+        if sent.number < self.first {
             return false;
         }
-        let latest = self.latest.max(number);
-        self.bits = shifted(self.bits, latest - self.latest) | shifted(1, latest - number);
-        self.latest = latest;
-        (0..length).fold(u64::MAX, |run, step| run & (self.bits >> step)) != 0
+        let latest = self.latest.max(sent.number);
+        let (age, bit) = (
+            latest - mem::replace(&mut self.latest, latest),
+            shifted(1, latest - sent.number),
+        );
+        self.bits = shifted(self.bits, age) | bit;
+        self.firsts = shifted(self.firsts, age) | (bit * u64::from(sent.refused_at.is_none()));
+        let runs = (0..length).fold(u64::MAX, |run, step| run & (self.bits >> step));
+        runs != 0 && self.firsts.count_ones() >= RUN
     }
 }
 
