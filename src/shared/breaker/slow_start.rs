@@ -130,7 +130,9 @@ impl SlowStart {
             None if !self.latency.is_above(BUSY) => self.window + self.window.min(1.0),
             _ => self.window + (GROWTH * self.window).min(1.0 / self.window),
         };
-        self.is_limited |= window < self.window;
+        // Quick failures may be those of a few broken requests.
+        self.is_limited |= window < self.window
+            && (self.latency.is_above(SLOW) || now - started > self.latency.usual);
         // A window that is not used has not been tested.
         let tested = FIRST_WINDOW.max(2.0 * f64::from(self.in_flight) - 1.0);
         self.window = window.clamp(SMALLEST_WINDOW, tested.max(self.window));
