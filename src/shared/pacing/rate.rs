@@ -47,7 +47,9 @@ const NOISE_LASTS: (f64, Duration) = (1_000.0, Duration::from_secs(20));
 /// Cuts have not helped if attempts are still refused at this share of a rate that was accepted before.
 /// Where the gate has been closed, a real limit is likelier, and other clients may take what we give
 /// up. So it is then the second share.
-const SLOWDOWN: [f64; 2] = [0.7, 0.4];
+const SLOWDOWN: [f64; 2] = [0.7, 0.25];
+/// So many attempts are sent at the lower rate to find that out.
+const TRIAL_ATTEMPTS: f64 = 48.0;
 /// That trial ends when the rate has grown for so long without a cut.
 const TRIAL_ENDS_AT: f64 = 3.0;
 
@@ -117,16 +119,19 @@ struct Run {
     first: u64,
     latest: u64,
     bits: u64,
-    /// Those of them that were the first refusal of their call.
-    firsts: u64,
+    /// Those of them that are evidence of a limit.
+    evidence: u64,
 }
 
 /// The cuts since the rate was last settled, which are undone if they do not help.
+#[derive(Default)]
 struct Trial {
     limit_before: Option<Cubic>,
     /// The rounds since the first cut, and the highest rate that was accepted in one.
-    rounds: Counts,
+    fast: Counts,
     accepted: f64,
+    /// Those of them that were well below that rate.
+    slow: Counts,
 }
 
 /// Refusals that our rate does not cause.
@@ -227,7 +232,8 @@ impl Rate {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
         // A call is evidence against one rate only once, and not at all if the fault may be its own.
-        if !sent.is_probe && (sent.refused_at > Some(self.began) || sent.strikes > 1) {
+        let is_evidence = sent.refused_at <= Some(self.began) && sent.strikes <= 1;
+        if !sent.is_probe && !is_evidence {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
             self.round.sent -= f64::from(sent.number >= self.first_current).min(self.round.sent);
         } else if !sent.is_probe {
@@ -239,7 +245,7 @@ impl Rate {
         if !sent.is_probe {
             // Among many refusals, short runs come by chance.
             let length = if self.noise.is_some() { 3 * RUN } else { RUN };
-            if self.closed.is_none() && self.run.add(sent, length) {
+            if self.closed.is_none() && self.run.add(sent.number, is_evidence, length) {
                 self.closed = Some(Closed {
                     since: now,
                     probed: now,
@@ -296,20 +302,15 @@ impl Rate {
         let is_refused = self.noise.is_none() && round.share() > TOLERATED;
         let has_settled = self.limit.is_none_or(|cubic| cubic.age > TRIAL_ENDS_AT);
         self.trial.take_if(|_| has_settled);
-        if let Some(trial) = &mut self.trial {
-            trial.rounds.add(round);
-            trial.accepted = trial.accepted.max(round.accepted_rate());
-        }
         let slowdown = SLOWDOWN[usize::from(self.has_closed)];
-        let is_futile = |trial: &mut Trial| is_refused && round.rate() < trial.accepted * slowdown;
-        if let Some(trial) = self.trial.take_if(is_futile) {
+        if let Some(trial) = self.trial.take_if(|it| it.shows_noise(round, slowdown)) {
             self.limit = trial.limit_before;
             self.noise = Some(Noise {
-                tested: trial.rounds,
+                tested: trial.slow,
                 since: Counts::default(),
                 until: after(now, NOISE_LASTS.1),
             });
-        } else if is_refused {
+        } else if is_refused && self.trial.as_ref().is_none_or(|it| it.slow.sent == 0.0) {
             let least = round.rate() * KEPT / CUT_TO;
             self.cut(Cubic::new(round.accepted_rate().max(least)));
             self.begin(number, now);
@@ -319,11 +320,9 @@ impl Rate {
     /// The round that leads to the first cut is left out of the trial, since the refusals may have begun within it.
     fn cut(&mut self, limit: Cubic) {
         let limit_before = self.limit.replace(limit);
-        let (rounds, accepted) = Default::default();
         self.trial.get_or_insert(Trial {
             limit_before,
-            rounds,
-            accepted,
+            ..Trial::default()
         });
     }
 
@@ -428,21 +427,42 @@ impl Run {
         }
     }
 
-    /// Records that an attempt was refused. Returns whether that makes a run of this `length`, and enough calls are refused.
-    fn add(&mut self, sent: Started, length: u32) -> bool {
+    /// Records that the attempt of this `number` was refused. Returns whether that makes a run of this `length`, and enough calls are refused.
+    fn add(&mut self, number: u64, is_evidence: bool, length: u32) -> bool {
         let shifted = |bits: u64, by: u64| bits.unbounded_shl(by.try_into().unwrap_or(u32::MAX));
-        if sent.number < self.first {
+        if number < self.first {
             return false;
         }
-        let latest = self.latest.max(sent.number);
+        let latest = self.latest.max(number);
         let (age, bit) = (
             latest - mem::replace(&mut self.latest, latest),
-            shifted(1, latest - sent.number),
+            shifted(1, latest - number),
         );
         self.bits = shifted(self.bits, age) | bit;
-        self.firsts = shifted(self.firsts, age) | (bit * u64::from(sent.refused_at.is_none()));
+        self.evidence = shifted(self.evidence, age) | (bit * u64::from(is_evidence));
         let runs = (0..length).fold(u64::MAX, |run, step| run & (self.bits >> step));
-        runs != 0 && self.firsts.count_ones() >= RUN
+        runs != 0 && self.evidence.count_ones() >= RUN
+    }
+}
+
+impl Trial {
+    /// Adds a `round`. Returns whether as large a share is refused as before the cuts.
+    fn shows_noise(&mut self, round: Counts, slowdown: f64) -> bool {
+        if round.rate() >= self.accepted * slowdown {
+            self.accepted = self.accepted.max(round.accepted_rate());
+            self.fast.add(round);
+            self.fast.add(mem::take(&mut self.slow));
+            return false;
+        }
+        self.slow.add(round);
+        let (fast, slow) = (self.fast, self.slow);
+        let is_noise =
+            slow.share() >= 0.6 * fast.share() && !slow.exceeds(fast) && !fast.exceeds(slow);
+        // If not, further cuts are measured against this rate.
+        if slow.sent >= TRIAL_ATTEMPTS && !is_noise {
+            (self.fast, self.accepted) = (mem::take(&mut self.slow), slow.accepted_rate());
+        }
+        slow.sent >= TRIAL_ATTEMPTS && is_noise
     }
 }
 
