@@ -66,10 +66,12 @@ impl ConcurrencyLimit {
         self.limit
     }
 
-    /// How long an answer takes under overload, with a margin.
+    /// How long an answer takes under overload, with a margin. It grows with the attempts ahead of it.
     pub(super) fn time_to_answer(&self) -> Duration {
-        let latency = self.latency.filter(|_| self.limit.is_some());
-        let seconds = latency.map_or(0.0, |it| 1.25 * it.recent + 2.0 * it.deviation);
+        let seconds = self.latency.zip(self.limit).map_or(0.0, |(it, limit)| {
+            let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
+            1.25 * it.recent * growth + 2.0 * it.deviation
+        });
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
