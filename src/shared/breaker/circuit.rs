@@ -333,8 +333,9 @@ impl QueuePolicy for Circuit {
             now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane).is_some_and(|turn| turn <= now);
-        // A call that is out of time leaves out of turn, if the origin can take it.
-        let is_hurried = is_backlog && !can_wait && !self.slow_start.is_limited;
+        // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry does not.
+        let is_storm = self.slow_start.has_failed() && call.id > 0;
+        let is_hurried = is_backlog && !can_wait && !self.slow_start.is_limited && !is_storm;
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
