@@ -303,7 +303,7 @@ impl Policy {
 
     /// Asks `check` whether an origin is back, so that no call has to find out.
     ///
-    /// It runs on a task of its own, and only while a circuit holds calls or an endpoint is failing.
+    /// It runs on a task of its own, and only while calls meet an open circuit or a failing endpoint.
     /// No call probes until it has returned true. A check that panics or outlasts its
     /// [timeout](Self::health_check_timeout) has failed. It gets the scheme and the authority, or
     /// `/` for requests that name no origin. The manual has

@@ -24,6 +24,9 @@ const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
+/// After this many probes, the calls at the front may be what fails.
+const PROBES_IN_ORDER: u32 = 5;
+
 /// How many calls it holds by default: for the breaker, and for those that wait for readiness.
 const MAX_HELD: [usize; 2] = [10_000, 100_000];
 /// The bits of a lane. A *free* probe does not lose its call if it fails.
@@ -56,6 +59,7 @@ pub(crate) struct Circuit {
 struct Outage {
     opened: Option<Instant>,
     probes: Probes,
+    probes_sent: u32,
     /// That of the call which began it. Calls from before and after a reload share it.
     config: ProbeConfig,
     /// Whether a call that makes a free probe has come since the last probe.
@@ -292,7 +296,7 @@ impl QueuePolicy for Circuit {
 
     /// Once the first probes have failed, in a way that may be the fault of their own requests.
     fn prefers_newest(&self) -> bool {
-        let is_long = |it: &Outage| it.probes.interval >= it.config.max_interval;
+        let is_long = |it: &Outage| it.probes_sent >= PROBES_IN_ORDER;
         !self.is_down && self.outage.as_ref().is_some_and(is_long)
     }
 
@@ -361,6 +365,7 @@ impl Outage {
     fn new(params: &CircuitParams, since: Instant) -> Self {
         Self {
             opened: None,
+            probes_sent: 0,
             probes: Probes::new(params.config.probes.first_interval, since),
             config: params.config.probes,
             has_seen_free: false,
@@ -414,7 +419,7 @@ impl Outage {
     /// After a route that `is_new`, other new ones may be waiting, so their lane keeps its turn.
     fn start_probe(&mut self, lane: usize, is_new: bool, now: Instant) -> Probe {
         let probe = self.probes.start(&self.config, now);
-        self.has_seen_free = false;
+        (self.has_seen_free, self.probes_sent) = (false, self.probes_sent.saturating_add(1));
         if lane & UNTRIED != 0 {
             self.untried_turns[lane / FREE] = is_new.then(|| after(now, self.probes.interval));
         }

@@ -79,7 +79,8 @@ pub(super) struct Rate {
     has_closed: bool,
     /// The refusals of attempts before this one are of an earlier rate.
     first_current: u64,
-    began: Instant,
+    /// When the gate last opened.
+    opened: Instant,
     round: Counts,
     /// All since the gate last opened.
     since_opening: Counts,
@@ -152,7 +153,7 @@ impl Rate {
             closed: None,
             has_closed: false,
             first_current: 0,
-            began: now,
+            opened: now,
             round: Counts::default(),
             since_opening: Counts::default(),
             run: Run::default(),
@@ -231,8 +232,8 @@ impl Rate {
     pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
-        // A call is evidence against one rate only once, and not at all if the fault may be its own.
-        let is_evidence = sent.refused_at <= Some(self.began) && sent.strikes <= 1;
+        // A call is evidence only once until the gate opens again, and not at all if the fault may be its own.
+        let is_evidence = sent.refused_at <= Some(self.opened) && sent.strikes <= 1;
         if !sent.is_probe && !is_evidence {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
             self.round.sent -= f64::from(sent.number >= self.first_current).min(self.round.sent);
@@ -291,7 +292,7 @@ impl Rate {
             self.cut(if is_rough { cubic.hurried() } else { cubic });
         }
         self.since_opening.sent += 1.0;
-        self.run = Run::starting_at(started);
+        (self.run, self.opened) = (Run::starting_at(started), reply.ended);
         self.begin(started, reply.ended);
         !mem::replace(&mut self.has_closed, true) || self.limit.is_none()
     }
@@ -328,8 +329,7 @@ impl Rate {
 
     /// Begins a new rate with the attempt of this `number`.
     fn begin(&mut self, number: u64, now: Instant) {
-        (self.first_current, self.round) = (number, Counts::default());
-        (self.began, self.next_turn) = (now, now);
+        (self.first_current, self.next_turn, self.round) = (number, now, Counts::default());
     }
 }
 
