@@ -17,7 +17,7 @@ const SPREAD: f64 = 0.1;
 const MAX_HOLDS: u32 = 8;
 
 /// The shortest and the longest time between the connects of a call that waits for its server.
-const RECONNECT: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
+pub(super) const RECONNECT: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
 /// Everything that bears on whether another attempt goes out.
 #[derive(Clone, Copy, Debug)]

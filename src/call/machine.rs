@@ -11,7 +11,7 @@ use tower::BoxError;
 use super::attempt::RunningAttempt;
 use super::base::Base;
 use super::deadlines::{Deadlines, Expired};
-use super::decide::Situation;
+use super::decide::{RECONNECT, Situation};
 use super::first::{FirstAttempt, Growth};
 use super::ledger::Ledger;
 use super::nested::frame::Entered;
@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Key, Placement, ShutdownListener, Standing};
+use crate::shared::{Admission, Key, Pause, Placement, ShutdownListener, Standing};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -478,7 +478,9 @@ impl Call {
             Err(Outcome::RetryExhausted | Outcome::BudgetExhausted | Outcome::DeadlineExceeded)
                 if is_outage && self.base.limits.read(|it| it.wait_ended(now)).is_some() =>
             {
-                self.give_up(Outcome::CircuitOpen)
+                let (since, length) = (now, RECONNECT[1]);
+                self.base.limits.waits.set_last(Pause { since, length });
+                self.give_up(Outcome::CircuitOpen);
             }
             Err(outcome) => self.give_up(outcome),
         }
