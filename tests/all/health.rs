@@ -301,7 +301,12 @@ async fn the_wait_on_a_503_holds_only_its_route_and_others_go_elsewhere_if_they_
     fleet.set_path("b", "/", Step::status(503).header("retry-after", "600"));
     assert_eq!(end(&fleet.get().await), (Deferred, 1));
     assert_eq!(failures(&fleet.every(10, 100, pay).await), 0);
-    assert_eq!(end(&fleet.get().await), (Deferred, 0));
+    // The route has worked at the last endpoint, so each call asks for itself there.
+    fleet.take();
+    assert_eq!(
+        (end(&fleet.get().await), fleet.take().0),
+        ((Deferred, 1), "b".into())
+    );
 }
 
 #[tokio::test(start_paused = true)]

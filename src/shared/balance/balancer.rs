@@ -320,6 +320,17 @@ impl Balancer {
             .reduce(usize::saturating_add)
     }
 
+    /// Keeps other calls of this `route` away from an `endpoint`, unless the route has worked and they have
+    /// no other. The wait may then be meant for one request alone.
+    pub(crate) fn record_wait(&self, endpoint: Key, route: Key, pause: Pause) {
+        let is_free = |it: &Member| {
+            it.endpoint.key != endpoint && self.waits.of(it, Some(route), pause.since).is_none()
+        };
+        if !self.routes.has_worked(route) || self.pool.members().iter().any(is_free) {
+            self.waits.record(endpoint, route, pause);
+        }
+    }
+
     /// The wait until any endpoint may be asked.
     pub(crate) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
         call.pause(&self.pool, &self.waits)

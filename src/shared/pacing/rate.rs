@@ -101,6 +101,8 @@ struct Cubic {
 struct Counts {
     sent: f64,
     refused: f64,
+    /// Those that were sent and refused, but are no evidence.
+    ignored: f64,
     span: Duration,
 }
 
@@ -236,7 +238,7 @@ impl Rate {
         let is_evidence = sent.refused_at <= Some(self.opened) && sent.strikes <= 1;
         if !sent.is_probe && !is_evidence {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
-            self.round.sent -= f64::from(sent.number >= self.first_current).min(self.round.sent);
+            self.round.ignored += f64::from(sent.number >= self.first_current);
         } else if !sent.is_probe {
             self.since_opening.refused += 1.0;
             self.round.refused += f64::from(sent.number >= self.first_current);
@@ -385,6 +387,7 @@ impl Counts {
     fn add(&mut self, other: Self) {
         self.sent += other.sent;
         self.refused += other.refused;
+        self.ignored += other.ignored;
         self.span += other.span;
     }
 
@@ -392,15 +395,19 @@ impl Counts {
     fn exceeds(self, other: Self) -> bool {
         let mut both = self;
         both.add(other);
-        let weight = 1.0 / self.sent + 1.0 / other.sent;
+        let weight = 1.0 / self.judged() + 1.0 / other.judged();
         let deviation = (both.share() * (1.0 - both.share()) * weight).sqrt();
         self.share() > other.share() + 3.0 * deviation
     }
 
     /// One refusal may be chance, so a round with one goes on until it would tolerate that.
     fn is_complete(&self) -> bool {
-        let is_open = self.refused == 1.0 && self.sent * TOLERATED < 1.0;
-        self.sent >= ROUND.0 && self.span >= ROUND.1 && !is_open
+        let is_open = self.refused == 1.0 && self.judged() * TOLERATED < 1.0;
+        self.judged() >= ROUND.0 && self.span >= ROUND.1 && !is_open
+    }
+
+    fn judged(&self) -> f64 {
+        (self.sent - self.ignored).max(1.0)
     }
 
     fn rate(&self) -> f64 {
@@ -408,7 +415,7 @@ impl Counts {
     }
 
     fn share(&self) -> f64 {
-        (self.refused / self.sent).min(1.0)
+        (self.refused / self.judged()).min(1.0)
     }
 
     fn accepted_rate(&self) -> f64 {
@@ -459,10 +466,10 @@ impl Trial {
         let is_noise =
             slow.share() >= 0.6 * fast.share() && !slow.exceeds(fast) && !fast.exceeds(slow);
         // If not, further cuts are measured against this rate.
-        if slow.sent >= TRIAL_ATTEMPTS && !is_noise {
+        if slow.judged() >= TRIAL_ATTEMPTS && !is_noise {
             (self.fast, self.accepted) = (mem::take(&mut self.slow), slow.accepted_rate());
         }
-        slow.sent >= TRIAL_ATTEMPTS && is_noise
+        slow.judged() >= TRIAL_ATTEMPTS && is_noise
     }
 }
 
