@@ -126,9 +126,10 @@ async fn a_check_that_is_blind_to_the_outage_does_not_release_the_backlog() {
             .health_check(|_| ready(true)),
     );
     let answers = fleet.set("a", Step::status(503)).every(0, 1_000, pay).await;
+    // When its wait runs out, each has its ordinary attempt.
     let sent = answers
         .iter()
-        .filter(|answer| end(answer).0 == NotIdempotent);
+        .filter(|answer| end(answer).0 == NotIdempotent && report(answer).elapsed() < ms(5_000));
     assert!((2..15).contains(&sent.count()));
 }
 

@@ -11,6 +11,7 @@ mod bearer;
 mod breaker;
 mod budget;
 mod buffer;
+mod bystanders;
 // Some of the examples need each feature.
 #[cfg(feature = "full")]
 mod commands;

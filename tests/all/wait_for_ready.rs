@@ -8,7 +8,7 @@ use tower_safe_retry::Outcome::{
     CircuitOpen, NotIdempotent, PermanentFailure, RetryExhausted, Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Breaker, Budget, Deadline, Overrides, Policy};
+use tower_safe_retry::{Backoff, Breaker, Budget, Deadline, Overrides, Policy};
 
 use crate::support::fleet::{Fleet, set};
 use crate::support::{
@@ -123,10 +123,12 @@ async fn the_default_attempts_and_total_timeout_are_left_for_afterwards() {
 #[tokio::test(start_paused = true)]
 async fn limits_that_the_user_has_set_count_everything_and_every_call_ends() {
     let grpc = || post().header("content-type", "application/grpc");
+    let waiting = || waiting().backoff(Backoff::constant(ms(100)));
+    // After its wait, a call has its four ordinary attempts.
     for (policy, request, outcome, elapsed) in [
-        (waiting(), post(), CircuitOpen, 30_000),
-        (waiting(), grpc(), CircuitOpen, 30_000),
-        (waiting().total_timeout(None), post(), CircuitOpen, 30_000),
+        (waiting(), post(), CircuitOpen, 30_300),
+        (waiting(), grpc(), CircuitOpen, 30_300),
+        (waiting().total_timeout(None), post(), CircuitOpen, 30_300),
         (
             waiting().total_timeout(ms(5_000)),
             post(),
@@ -137,7 +139,7 @@ async fn limits_that_the_user_has_set_count_everything_and_every_call_ends() {
             waiting(),
             post().extension(Deadline::after(ms(3_600_000))),
             CircuitOpen,
-            30_000,
+            30_300,
         ),
         (
             waiting(),
@@ -203,6 +205,7 @@ async fn more_calls_wait_than_a_breaker_holds_unless_max_held_is_set() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "takes over five seconds"]
 async fn a_server_that_fails_most_calls_gets_no_storm() {
     let mostly_failing =
         (0..30_000).map(|index| Step::status(if index % 10 == 0 { 200 } else { 503 }));

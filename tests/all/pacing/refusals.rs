@@ -115,14 +115,17 @@ async fn one_refusal_holds_only_its_own_call() {
 
 #[tokio::test(start_paused = true)]
 async fn a_run_of_refusals_holds_every_call_until_one_probe_gets_through() {
-    let script = repeat_n(busy("10"), 9).chain([Step::ok().after(ms(100))]);
+    let script = repeat_n(busy("10"), 12).chain([Step::ok().after(ms(100))]);
     let client = Client::new(learning(), script);
     let (refused, later) = tokio::join!(client.burst(8), async {
         sleep(ms(10)).await;
         client.burst(4).await
     });
     assert_eq!(failures(&refused) + failures(&later), 0);
-    assert_eq!(client.times()[7..11], [0, 10_000, 20_000, 20_100]);
+    assert_eq!(
+        client.times()[7..14],
+        [0, 1_000, 3_000, 7_000, 17_000, 27_000, 27_100]
+    );
 }
 
 #[tokio::test(start_paused = true)]

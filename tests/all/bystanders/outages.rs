@@ -1,0 +1,143 @@
+//! The breaker, `wait_for_ready` and health checks lose no call that would succeed without them.
+
+use std::future::ready;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use tokio::time::sleep;
+use tower::ServiceExt;
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Backoff, Breaker, Endpoints, Policy};
+
+use super::{Call, client, failed, last_request, load, number_of, order, served};
+use crate::support::{end, ms, request};
+
+fn waiting(millis: u64) -> Policy {
+    Policy::new().retry_unsent(true).wait_for_ready(ms(millis))
+}
+
+/// So many endpoints restart for so many milliseconds, and no call notices.
+async fn restart(count: u32, length: u64) {
+    for (method, fault) in [("POST", Step::refused()), ("GET", Step::status(503))] {
+        let origins = (0..count).map(|it| format!("http://10.0.{}.{}", it / 256, it % 256));
+        let policy = waiting(30_000).endpoints(Endpoints::new(origins).unwrap());
+        let step = move |_: &Call, now| {
+            if (1_000..1_000 + length).contains(&now) {
+                fault.clone().after(ms(1))
+            } else {
+                served()
+            }
+        };
+        let (client, log) = client(policy, step);
+        let answers = load(&client, 50, 40 + length / 50, |_| {
+            request(method, "/orders", "")
+        })
+        .await;
+        assert_eq!(failed(&answers), [0; 0], "{method}");
+        assert!(
+            last_request(&log) < length + 7_000,
+            "{method}: {}",
+            last_request(&log)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_of_one_or_a_hundred_endpoints_is_invisible() {
+    restart(1, 10_000).await;
+    restart(100, 10_000).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "takes over five seconds"]
+async fn a_restart_of_the_most_endpoints_is_invisible() {
+    restart(4_096, 2_000).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn connects_that_are_refused_at_random_lose_no_call() {
+    let dice = Mutex::new(SmallRng::seed_from_u64(1));
+    let step = move |_: &Call, _| {
+        if dice.lock().unwrap().random_bool(0.25) {
+            Step::refused()
+        } else {
+            served()
+        }
+    };
+    assert_eq!(
+        failed(&load(&client(waiting(30_000), step).0, 10, 1_500, order).await),
+        [0; 0]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_still_has_its_ordinary_attempts_when_its_wait_runs_out() {
+    for fault in [Step::refused(), Step::status(503)] {
+        let policy = waiting(1_000).backoff(Backoff::constant(ms(600)));
+        let (client, _) = client(
+            policy,
+            move |_, now| if now < 1_500 { fault.clone() } else { served() },
+        );
+        assert_eq!(failed(&load(&client, 1, 50, order).await), [0; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_of_broken_objects_does_not_cost_the_sound_ones() {
+    let step = |length: u64| {
+        move |request: &Call, _| {
+            if (30..30 + length).contains(&number_of(request)) {
+                Step::status(503)
+            } else {
+                served()
+            }
+        }
+    };
+    let policy = || Policy::new().breaker(Breaker::new());
+    for (gap, length) in [(16, 32), (16, 100), (100, 10), (1_000, 10)] {
+        let answers = load(&client(policy(), step(length)).0, gap, 400, order).await;
+        let lost = failed(&answers)
+            .into_iter()
+            .skip(length as usize)
+            .map(|it| (it, end(&answers[it as usize])));
+        assert_eq!(Vec::from_iter(lost), [], "{gap}, {length}");
+    }
+    let (client, mut answers) = (client(policy(), step(15)).0, Vec::new());
+    for number in 0..100 {
+        answers.push(client.clone().oneshot(order(number)).await);
+    }
+    assert_eq!(failed(&answers), Vec::from_iter(30..45));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_health_check_runs_while_a_call_needs_it_and_then_stops() {
+    let checks = Arc::new(AtomicU32::new(0));
+    let (count, start) = (checks.clone(), tokio::time::Instant::now());
+    let check = move |_| {
+        count.fetch_add(1, SeqCst);
+        ready(start.elapsed().as_secs() / 100 % 100 == 1)
+    };
+    let step = |_: &Call, now| {
+        if now / 100_000 % 100 == 1 {
+            served()
+        } else {
+            Step::refused()
+        }
+    };
+    let (client, _) = client(waiting(120_000).health_check(check), step);
+    assert_eq!(
+        client.clone().oneshot(order(0)).await.unwrap().status(),
+        200
+    );
+
+    sleep(ms(100_000)).await;
+    client.clone().oneshot(order(1)).await.unwrap_err();
+    sleep(ms(70_000)).await;
+    let before = checks.load(SeqCst);
+    sleep(ms(9_830_000) - start.elapsed() + ms(300_000)).await;
+    assert_eq!(checks.load(SeqCst), before);
+    assert_eq!(client.oneshot(order(2)).await.unwrap().status(), 200);
+}

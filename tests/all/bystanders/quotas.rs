@@ -1,0 +1,247 @@
+//! Pacing holds only the calls that a limit applies to.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Mutex;
+
+use futures_util::future::join_all;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use tokio::time::sleep;
+use tower::ServiceExt;
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Deadline, Outcome, Overrides, Pacing, Policy};
+
+use super::{Call, client, failed, get_of, last_request, load, number_of, order, served};
+use crate::support::fleet::set;
+use crate::support::{RequestExt, busy, end, ms};
+
+fn paced() -> Policy {
+    Policy::new().pacing(Pacing::new())
+}
+
+fn within(millis: u64, request: Call) -> Call {
+    request.extension(Overrides::new().total_timeout(ms(millis)))
+}
+
+fn counted(limit: u32, remaining: u32, reset: u32) -> Step {
+    let counts = [("limit", limit), ("remaining", remaining), ("reset", reset)];
+    let add =
+        |step: Step, (name, count): (_, u32)| step.header(format!("x-ratelimit-{name}"), count);
+    counts.into_iter().fold(served(), add)
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_always_refused_cost_no_other_and_end_soon() {
+    for (gap, one_in) in [(0, 20), (10, 20), (10, 3), (500, 10)] {
+        let is_bad = move |number| number % one_in == 1;
+        let step = move |request: &Call, _| {
+            if is_bad(number_of(request)) {
+                Step::status(429)
+            } else {
+                served()
+            }
+        };
+        let answers = load(&client(paced(), step).0, gap, 600, |it| {
+            within(30_000, order(it))
+        })
+        .await;
+        assert!(failed(&answers).into_iter().all(is_bad), "{gap}, {one_in}");
+        if gap == 10 {
+            assert_eq!(end(&answers[1]), (Outcome::RetryExhausted, 4));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_is_always_refused_holds_no_other() {
+    for (gap, tenths, refusal) in [
+        (0, 5, Step::status(429)),
+        (10, 9, Step::status(429)),
+        (10, 5, busy("3000")),
+        (10, 2, busy("1")),
+    ] {
+        let is_bad = move |number| number % 10 < tenths;
+        let step = move |request: &Call, _| {
+            if is_bad(number_of(request)) {
+                refusal.clone()
+            } else {
+                served()
+            }
+        };
+        let call = |it| {
+            within(
+                10_000,
+                if is_bad(it) {
+                    get_of(&format!("/search/{it}"))
+                } else {
+                    order(it)
+                },
+            )
+        };
+        let answers = load(&client(paced(), step).0, gap, 600, call).await;
+        assert!(failed(&answers).into_iter().all(is_bad), "{gap}, {tenths}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_of_refused_objects_does_not_keep_the_gate_closed() {
+    let step = |request: &Call, _| {
+        if number_of(request) < 400 {
+            busy("3000")
+        } else {
+            served()
+        }
+    };
+    let answers = load(&client(paced(), step).0, 0, 401, order).await;
+    assert_eq!(end(&answers[400]).0, Outcome::Success);
+}
+
+#[tokio::test(start_paused = true)]
+async fn three_new_calls_test_a_servers_wait_unless_it_is_global() {
+    let global = busy("600").header("x-ratelimit-global", "true");
+    for (refusal, pauses, tests) in [
+        (busy("600"), false, &[1_000, 3_000, 7_000][..]),
+        (busy("600"), true, &[]),
+        (global, false, &[]),
+    ] {
+        let (client, log) = client(paced().shared_pause(pauses), move |_, now| {
+            if now < 600_000 {
+                refusal.clone()
+            } else {
+                served()
+            }
+        });
+        let later = async {
+            sleep(ms(10)).await;
+            load(&client, 0, 20, order).await
+        };
+        let (first, later) = tokio::join!(load(&client, 0, 8, order), later);
+        assert_eq!((failed(&first), failed(&later)), (vec![], vec![]));
+        let times: Vec<_> = log
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|it| it.0)
+            .filter(|at| (1..600_000).contains(at))
+            .collect();
+        assert_eq!(times, tests);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_quota_that_is_not_enforced_is_not_believed() {
+    let only_remainder = served().header("x-ratelimit-remaining", "0");
+    for (step, most) in [(counted(0, 0, 0), 1_000), (only_remainder, 3_100)] {
+        let (client, log) = client(paced(), move |_, _| step.clone());
+        assert_eq!(failed(&load(&client, 1, 1_000, order).await), [0; 0]);
+        assert!(last_request(&log) <= most, "{}", last_request(&log));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_moves_calls_to_the_fallback_and_a_stated_limit_does_not() {
+    let endpoints = || {
+        set("a")
+            .named("api.test")
+            .unwrap()
+            .fallback(["http://z"])
+            .unwrap()
+    };
+    for (gap, refusal) in [
+        (0, busy("3000")),
+        (10, Step::status(429)),
+        (10, busy("3000").header("x-ratelimit-remaining", "0")),
+    ] {
+        let step = move |request: &Call, _| {
+            if request.uri().host() == Some("a") {
+                refusal.clone()
+            } else {
+                served()
+            }
+        };
+        let (client, log) = client(paced().endpoints(endpoints()), step);
+        assert_eq!(failed(&load(&client, gap, 1_000, order).await), [0; 0]);
+        assert!(
+            last_request(&log) < gap * 1_000 + 1_000,
+            "{}",
+            last_request(&log)
+        );
+    }
+    let limited = Policy::new().pacing(Pacing::new().at_most(5, ms(1_000)));
+    let (client, log) = client(limited.endpoints(endpoints()), |_, _| served());
+    load(&client, 0, 50, order).await;
+    assert!(
+        log.lock()
+            .unwrap()
+            .iter()
+            .all(|(_, uri)| uri.starts_with("http://a"))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_of_discords_channels_has_its_own_quota() {
+    let (client, log) = client(paced(), |_, _| {
+        counted(1, 0, 5).header("x-ratelimit-bucket", "abcd")
+    });
+    for channel in [1_001, 1_002, 1_003, 1_001] {
+        let request = get_of(&format!("/api/v10/channels/{channel}/messages"));
+        client.clone().oneshot(request).await.unwrap();
+    }
+    let times: Vec<_> = log.lock().unwrap().iter().map(|it| it.0).collect();
+    assert_eq!(times, [0, 10, 20, 5_010]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_calls_do_not_wait_for_the_first_answer() {
+    let (client, _) = client(paced().attempt_timeout(None), |_, _| {
+        Step::ok().after(ms(12_000))
+    });
+    assert_eq!(
+        failed(&load(&client, 0, 1_000, |it| within(20_000, order(it))).await),
+        [0; 0]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_at_random_do_not_slow_calls_down_for_good() {
+    for seed in 0..12 {
+        let dice = Mutex::new(SmallRng::seed_from_u64(seed));
+        let step = move |_: &Call, _| {
+            if dice.lock().unwrap().random() {
+                Step::status(429)
+            } else {
+                served()
+            }
+        };
+        let (client, log) = client(paced(), step);
+        let lost = failed(&load(&client, 20, 300, order).await).len();
+        assert!(
+            lost <= 10 && last_request(&log) < 120_000,
+            "{seed}: {lost}, {}",
+            last_request(&log)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_with_a_deadline_do_not_wake_the_batch_beside_them() {
+    let (client, _) = client(paced(), |_, _| counted(1, 0, 1));
+    let call = async |number: u64| {
+        let mut request = order(number);
+        if number % 2 == 1 {
+            sleep(ms(500 * number)).await;
+            request = request.extension(Deadline::after(ms(2_500)));
+        }
+        let (mut sending, mut polls) = (pin!(client.clone().oneshot(request)), 0);
+        let counted = |cx: &mut std::task::Context<'_>| {
+            polls += 1;
+            sending.as_mut().poll(cx)
+        };
+        let _ = poll_fn(counted).await;
+        polls
+    };
+    client.clone().oneshot(order(0)).await.unwrap();
+    let most = join_all((0..200).map(call)).await.into_iter().max();
+    assert!(most < Some(10), "{most:?}");
+}

@@ -1,0 +1,115 @@
+//! The balancer does no worse than chance.
+
+use std::future::ready;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+use tower_safe_retry::test_util::Step;
+use tower_safe_retry::{Endpoints, PerEndpoint, Policy, SafeRetry, Target};
+
+use super::{Call, client, failed, last_request, load, order, served, server};
+use crate::support::fleet::set;
+use crate::support::{ms, request};
+
+fn anywhere(_: u64) -> Call {
+    request("GET", "/orders", "")
+}
+
+/// The replica `a` answers with this `status` at once, and the others take 100 ms.
+fn with_one(status: u16) -> impl Fn(&Call, u64) -> Step {
+    move |request, _| match request.uri().host() {
+        Some("a") => Step::status(status),
+        _ => Step::ok().after(ms(100)),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_refuses_quickly_attracts_no_calls() {
+    for status in [404, 429] {
+        let (client, _) = client(
+            Policy::new().max_attempts(1).endpoints(set("ab")),
+            with_one(status),
+        );
+        let lost = failed(&load(&client, 5, 2_000, anywhere).await).len();
+        assert!(lost < 1_080, "{lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_only_attempt_of_a_call_is_rarely_a_probe() {
+    for gap in [10, 5_000] {
+        let (client, _) = client(
+            Policy::new().max_attempts(1).endpoints(set("abc")),
+            with_one(503),
+        );
+        let lost = failed(&load(&client, gap, 600, anywhere).await).len();
+        assert!(lost < 60, "{lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_fallback_serves_while_the_name_has_never_resolved() {
+    for is_absent in [false, true] {
+        let look_up = move |_| {
+            ready(
+                is_absent
+                    .then(Vec::<IpAddr>::new)
+                    .ok_or(io::Error::other("no answer")),
+            )
+        };
+        let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
+        let (client, log) = client(
+            Policy::new().endpoints(endpoints.fallback(["http://z"]).unwrap()),
+            |_, _| served(),
+        );
+        assert_eq!(
+            (
+                failed(&load(&client, 0, 10, order).await),
+                last_request(&log)
+            ),
+            (vec![], 0)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn addresses_that_come_in_turn_keep_their_clients() {
+    let (turn, clients) = (AtomicU32::new(0), Arc::new(AtomicU32::new(0)));
+    let look_up = move |_| {
+        let first = turn.fetch_add(8, SeqCst);
+        let address = |index| IpAddr::from(Ipv4Addr::from_bits((10 << 24) + index % 20));
+        ready(Ok::<_, io::Error>(
+            (first..first + 8).map(address).collect::<Vec<_>>(),
+        ))
+    };
+    let (count, server) = (clients.clone(), server(|_, _| served()).0);
+    let per_endpoint = PerEndpoint::new(move |_: &Target| {
+        count.fetch_add(1, SeqCst);
+        server.clone()
+    });
+    let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
+    load(
+        &SafeRetry::new(per_endpoint, Policy::new().endpoints(endpoints)),
+        200,
+        1_500,
+        order,
+    )
+    .await;
+    assert_eq!(clients.load(SeqCst), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_for_one_broken_object_does_not_close_every_replica() {
+    let step = |request: &Call, _| match request.uri().path() {
+        "/orders/3" => Step::status(503).header("retry-after", "3000"),
+        _ => served(),
+    };
+    let (client, _) = client(
+        Policy::new().endpoints(set("ab").named("api.test").unwrap()),
+        step,
+    );
+    assert_eq!(failed(&load(&client, 100, 50, order).await), [3]);
+}
