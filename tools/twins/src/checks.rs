@@ -191,7 +191,7 @@ fn load(world: &World, on: &Run) -> Option<String> {
         .filter(|it| world.is_bad(*it))
         .count() as f64;
     let endpoints = world.replicas.map_or(1.0, |it| f64::from(it.count) + 1.0);
-    // The default budget, the probes of a circuit, and with pacing the refusals that find its limit.
+    // The default budget, the probes of a circuit, the attempt after a wait for readiness, and with pacing the refusals that find its limit.
     let refusals = if world.features.pacing {
         4.0 * bad + 2.0 * calls
     } else {
@@ -202,6 +202,7 @@ fn load(world: &World, on: &Run) -> Option<String> {
         + 20.0 * (end + 1.0)
         + refusals
         + world.logins.map_or(0.0, |_| calls)
+        + world.features.wait_for_ready.map_or(0.0, |_| calls)
         + log.lookups.len() as f64;
     let is_rotating = world
         .replicas
