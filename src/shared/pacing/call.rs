@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
-use super::keys::PacedGate;
+use super::keys::{PacedGate, discord_resource};
 use super::learnt::Learnt;
+use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
-use super::rate::Started;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
@@ -55,13 +55,6 @@ pub(crate) struct Timing {
     pub(crate) deadline: Option<Instant>,
     /// How long an attempt may take.
     pub(crate) timeout: Option<Duration>,
-}
-
-/// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
-#[derive(Default)]
-pub(crate) struct PacingPermit {
-    learnt: Option<(PacedGate<Learnt>, Started)>,
-    pub(crate) slot: Option<Slot>,
 }
 
 impl Paced {
@@ -256,7 +249,7 @@ impl Paced {
         self.waits_for_configured = matches!(second, Answer::Wait(_));
         let answer = match first {
             Answer::Go(sent) => Answer::Go(PacingPermit {
-                learnt: Some((learnt.gate.clone(), sent)),
+                learnt: Some(Box::new((learnt.gate.clone(), sent))),
                 slot,
             }),
             Answer::WhenReady => second,
@@ -312,7 +305,7 @@ impl Paced {
         route: Route<'_>,
         call: &dyn CallInfo,
     ) -> Standing {
-        let Some((gate, mut sent)) = pass.learnt.take() else {
+        let Some((gate, mut sent)) = pass.learnt.take().map(|it| *it) else {
             return Standing::Unknown;
         };
         let now = reply.ended;
@@ -383,35 +376,5 @@ impl Paced {
         of(&self.learnt, now)
             .into_iter()
             .chain(of(&self.configured, now))
-    }
-}
-
-/// The channel, guild or webhook in a `path`. Each has a quota of its own, which Discord's bucket names leave out.
-fn discord_resource(path: &str) -> Option<u64> {
-    let is_top_level = |segment: &&str| matches!(*segment, "channels" | "guilds" | "webhooks");
-    path.split('/')
-        .skip_while(|it| !is_top_level(it))
-        .nth(1)?
-        .parse()
-        .ok()
-}
-
-impl PacingPermit {
-    /// Makes it as if the attempt, which `started` then, had never had its turn.
-    pub(crate) fn refund(&mut self, started: Instant) {
-        if let Some((gate, _)) = self.learnt.take() {
-            gate.update(|paced, _| paced.limit.forget());
-        }
-        if let Some(slot) = self.slot.take() {
-            slot.0.update(|paced, _| paced.limit.refund(started));
-        }
-    }
-}
-
-impl Drop for PacingPermit {
-    fn drop(&mut self) {
-        if let Some((gate, _)) = &self.learnt {
-            gate.update(|paced, _| paced.limit.abandon());
-        }
     }
 }

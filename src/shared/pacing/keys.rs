@@ -113,3 +113,13 @@ impl<L: Limit> Table<PacedGate<L>> {
         gates.map(|(_, gate)| gate.update(&change)).collect()
     }
 }
+
+/// The channel, guild or webhook in a `path`. Each has a quota of its own, which Discord's bucket names leave out.
+pub(super) fn discord_resource(path: &str) -> Option<u64> {
+    let is_top_level = |segment: &&str| matches!(*segment, "channels" | "guilds" | "webhooks");
+    path.split('/')
+        .skip_while(|it| !is_top_level(it))
+        .nth(1)?
+        .parse()
+        .ok()
+}

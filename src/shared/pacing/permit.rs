@@ -1,0 +1,35 @@
+//! What a running attempt holds at the paced gates.
+
+use super::configured::Slot;
+use super::keys::PacedGate;
+use super::learnt::Learnt;
+use super::rate::Started;
+use crate::rt::Instant;
+
+/// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
+#[derive(Default)]
+pub(crate) struct PacingPermit {
+    /// Boxed, since every call that waits has room for a permit.
+    pub(super) learnt: Option<Box<(PacedGate<Learnt>, Started)>>,
+    pub(crate) slot: Option<Slot>,
+}
+
+impl PacingPermit {
+    /// Makes it as if the attempt, which `started` then, had never had its turn.
+    pub(crate) fn refund(&mut self, started: Instant) {
+        if let Some(learnt) = self.learnt.take() {
+            learnt.0.update(|paced, _| paced.limit.forget());
+        }
+        if let Some(slot) = self.slot.take() {
+            slot.0.update(|paced, _| paced.limit.refund(started));
+        }
+    }
+}
+
+impl Drop for PacingPermit {
+    fn drop(&mut self) {
+        if let Some((gate, _)) = self.learnt.as_deref() {
+            gate.update(|paced, _| paced.limit.abandon());
+        }
+    }
+}
