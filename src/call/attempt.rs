@@ -30,6 +30,8 @@ pub(crate) struct RunningAttempt {
     pub(super) span: Option<Box<Span>>,
     /// It has passed the default attempt timeout, and was left to run.
     pub(super) is_overdue: bool,
+    /// It has given back its turn, while it waits for a login.
+    pub(super) is_suspended: bool,
     /// The head of its response is a failure, and the body is still being buffered.
     pub(super) has_failing_head: bool,
     /// The longest wait that the server has asked of the call before it.
@@ -56,6 +58,7 @@ impl RunningAttempt {
             body_length,
             span: None,
             is_overdue: false,
+            is_suspended: false,
             has_failing_head: false,
             longest_wait: Duration::ZERO,
             wait: None,

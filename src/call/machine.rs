@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Key, Pause, Placement, ShutdownListener, Standing};
+use crate::shared::{Admission, Pause, Placement, ShutdownListener, Standing};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -39,10 +39,6 @@ pub(crate) struct Call {
     retries: Retries,
     ledger: Ledger,
     shutdown: ShutdownListener,
-    /// The account that a layer inside has named, or else the default.
-    account: Key,
-    /// Whether the running attempt has given back its turn.
-    is_suspended: bool,
 }
 
 /// What comes next, besides the end of a running attempt.
@@ -78,8 +74,6 @@ impl Call {
             retries: Retries::default(),
             ledger: Ledger::new(&first.base.spec),
             shutdown: ShutdownListener::default(),
-            account: Key::default(),
-            is_suspended: false,
             base: first.base,
         };
         call.deadlines.is_polled = first.is_polled;
@@ -181,28 +175,26 @@ impl Call {
     /// The attempt holds nothing while it waits for a login. If it then has no turn, or none in the
     /// quota of its account, the call takes the request back and asks again.
     fn meet_need(&mut self, io: &mut impl Transport) -> Option<()> {
-        let (attempt, base) = (self.running.last()?, &mut self.base);
+        let is_only = self.running.len() == 1;
+        let (attempt, base) = (self.running.last_mut()?, &mut self.base);
         let (spec, limits, nesting) = (&mut base.spec, &mut base.limits, &mut base.nesting);
         let (need, is_unapplied) = nesting.take_need(attempt.id)?;
-        let is_only = self.running.len() == 1 && attempt.id + 1 == self.retries.started;
-        let can_return = is_unapplied
-            && is_only
-            && io.is_replayable()
+        let is_latest = attempt.id + 1 == self.retries.started
             && matches!(self.next, Next::Nothing | Next::Hedge(_));
+        let can_return = is_unapplied && is_only && is_latest && io.is_replayable();
         let has_turn = match need {
             Need::Nothing { has_sent } => {
                 if can_return && self.retries.may_return(has_sent) {
                     limits.suspend(attempt, has_sent);
-                    self.is_suspended = true;
+                    attempt.is_suspended = true;
                 }
                 return Some(());
             }
             Need::Turn(account) => {
-                let is_new = spec
-                    .scope
-                    .change_account(mem::replace(&mut self.account, account), account);
-                !mem::take(&mut self.is_suspended)
-                    && (!is_new || !can_return || limits.renew(spec, attempt, Instant::now()))
+                let is_new = (spec.scope).change_account(nesting.replace_account(account), account);
+                let must_renew = is_new && can_return;
+                !attempt.is_suspended
+                    && (!must_renew || limits.renew(spec, attempt, Instant::now()))
             }
         };
         if !has_turn && can_return {
@@ -367,7 +359,7 @@ impl Call {
         request: &mut impl Outgoing,
     ) -> Entered<'_> {
         let (now, index) = (attempt.started, self.running.len());
-        (attempt.is_hedge, self.is_suspended) = (index > 0, false);
+        attempt.is_hedge = index > 0;
         self.deadlines.watch(&attempt);
         let previous = self.retries.start(&mut attempt);
         self.ledger.leave_queue(now);

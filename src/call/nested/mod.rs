@@ -27,7 +27,7 @@ use super::deadlines::Deadlines;
 use super::limits::CallLimits;
 use crate::classify::{IdempotencyRules, Safety};
 use crate::rt::Instant;
-use crate::shared::Pause;
+use crate::shared::{Key, Pause};
 use crate::sync::lock;
 use crate::types::{Outcome, Report, TierPin};
 
@@ -158,6 +158,14 @@ impl Nesting {
         let is_held = notes.send_state == Some(SendState::Held);
         let is_in_doubt = notes.is_in_doubt || notes.has_sent_again || notes.same.is_some();
         Some((notes.need.take()?, is_held && !is_in_doubt))
+    }
+
+    /// Records the `account` that a layer inside has named, and returns the one before.
+    pub(super) fn replace_account(&mut self, account: Key) -> Key {
+        mem::replace(
+            &mut lock(self.inner.get_or_insert_default()).account,
+            account,
+        )
     }
 
     /// Takes the notes of an attempt that has ended. The call counts its inner attempts itself.

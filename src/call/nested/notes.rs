@@ -64,6 +64,8 @@ pub(super) struct Shared {
     /// Each has the id of its attempt.
     pub(super) attempts: Vec<Notes>,
     pub(super) links: u64,
+    /// The account that a layer inside has last named, or else the default.
+    pub(super) account: Key,
 }
 
 /// What the calls inside one attempt have done.
