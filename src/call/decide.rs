@@ -110,9 +110,12 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
 /// Adapts the situation after an outage has failed a call that has `wait_for_ready`.
 ///
 /// Once the queue holds it, or it `has_tried_enough`, the queue sets its pace in place of the budget.
-/// An attempt that `was_unsent` has cost the server nothing, so the next needs neither.
+/// An attempt that `was_unsent` has cost the server nothing, so the next needs only a short backoff.
 pub(super) fn wait_for_ready(now: &mut Situation, has_tried_enough: bool, was_unsent: bool) {
     now.backoff = now.backoff.min(RECONNECT[1] * u32::from(!now.is_held));
+    if was_unsent && has_tried_enough && !now.is_held && !now.has_untried_endpoint {
+        now.backoff = now.backoff.max(RECONNECT[0]);
+    }
     now.is_free |= now.is_held || has_tried_enough || was_unsent;
     now.may_queue = !was_unsent;
 }

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, Policy};
+use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Policy};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served};
 use crate::support::{end, ms, request};
@@ -140,4 +140,12 @@ async fn a_health_check_runs_while_a_call_needs_it_and_then_stops() {
     sleep(ms(9_830_000) - start.elapsed() + ms(300_000)).await;
     assert_eq!(checks.load(SeqCst), before);
     assert_eq!(client.oneshot(order(2)).await.unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_waits_does_not_spin_on_attempts_that_never_leave() {
+    let policy = waiting(1_000).backoff(Backoff::constant(ms(0)));
+    let (client, log) = client(policy, |_, _| Step::error(|| NotSent::new("no signature")));
+    client.oneshot(order(0)).await.unwrap_err();
+    assert!(log.lock().unwrap().len() < 30);
 }
