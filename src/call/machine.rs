@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Pause, Placement, ShutdownListener, Standing};
+use crate::shared::{Admission, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -457,7 +457,7 @@ impl Call {
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
         (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.base.spec);
-        if self.base.limits.read(|it| Some(it.standing)) == Some(Standing::AtFault) {
+        if self.base.limits.read(|it| Some(it.refusals)) == Some(Refusals::OwnFault) {
             self.retries.blame_refusals();
         }
         let (mut situation, spec) = (self.situation(replayable, now), &self.base.spec);

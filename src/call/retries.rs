@@ -15,7 +15,7 @@ use super::result::Delivery;
 use super::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::rt::Instant;
-use crate::shared::{Forecast, RetryToken, Standing};
+use crate::shared::{Forecast, Refusals, RetryToken};
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.
@@ -235,7 +235,7 @@ impl Retries {
             rules.limits().record_failure(&spec.scope, Instant::now());
         }
         // The quota is not spent, so a longer backoff would not help.
-        if result.is_refusal && limits.read(|it| Some(it.standing)) == Some(Standing::OthersPass) {
+        if result.is_refusal && limits.read(|it| Some(it.refusals)) == Some(Refusals::OthersPass) {
             self.backoff_step = 0;
         }
         // Another endpoint has no need of a rest.

@@ -201,7 +201,7 @@ impl Stages for Admitter {
             let route = &mut || route_key(&mut self.route, call);
             let permit = &mut self.permits[index];
             let tier = permit.tier();
-            self.state.standing = paced.record(&mut permit.paced, result, tier, route, call.info);
+            self.state.refusals = paced.record(&mut permit.paced, result, tier, route, call.info);
         }
         if result.verdict() == Verdict::Unknown
             || (self.circuit.is_none() && self.endpoints.is_none())

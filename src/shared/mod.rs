@@ -58,5 +58,5 @@ pub(crate) use self::scope::{CallInfo, CallName, PacingId, Scope, Throttling};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 pub(crate) use self::stages::{
-    Admission, Caller, Forecast, Installed, NewStages, OutageWait, StageState, Stages, Standing,
+    Admission, Caller, Forecast, Installed, NewStages, OutageWait, Refusals, StageState, Stages,
 };

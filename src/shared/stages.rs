@@ -104,18 +104,18 @@ pub(crate) struct StageState {
     pub(crate) outage_wait: OutageWait,
     /// With pacing, the end of the call's `max_wait`.
     pub(crate) paced_until: Option<Instant>,
-    pub(crate) standing: Standing,
+    pub(crate) refusals: Refusals,
 }
 
 /// What pacing has seen of the other calls while this one was refused.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum Refusals {
     #[default]
     Unknown,
     /// The server has accepted some between its last two attempts.
     OthersPass,
     /// That has happened again and again, so the fault is its own.
-    AtFault,
+    OwnFault,
 }
 
 /// How a call waits for an origin that is down.

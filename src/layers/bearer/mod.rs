@@ -114,12 +114,9 @@ impl BearerLayer {
         limits.replay = Replay::Always;
         let (mut saved, mut request) = SavedRequest::new(request, &limits);
 
-        let (mut token, mut is_ready) = match self
-            .session
-            .0
-            .token(self.login_timeout)
-            .or_else(|login| self.session.last_resort().ok_or(login))
-        {
+        let token = self.session.0.token(self.login_timeout);
+        let token = token.or_else(|login| self.session.last_resort().ok_or(login));
+        let (mut token, mut is_ready) = match token {
             Ok(token) => (token, true),
             Err(login) => {
                 // A call that waits holds no permit, which the login itself may need.

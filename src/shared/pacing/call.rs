@@ -14,11 +14,11 @@ use crate::rt::{Instant, after, earlier};
 use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
-use crate::shared::{Feedback, Key, Standing};
+use crate::shared::{Feedback, Key, Refusals};
 use crate::types::{QuotaSnapshot, State, Tier};
 
 /// A call has a fault of its own when it is refused again this often, while others pass.
-const STRIKES: u8 = 3;
+const OVERTAKEN: u8 = 3;
 
 /// Gives the key of a call's route, which is made only if it is needed.
 type Route<'a> = &'a mut dyn FnMut() -> Key;
@@ -41,7 +41,7 @@ pub(crate) struct Paced {
     /// When it was first refused.
     refused_since: Option<Instant>,
     /// How often it has been refused again, although others had passed in between.
-    strikes: u8,
+    times_overtaken: u8,
     /// Whether its key was overloaded then.
     pub(crate) is_overloaded: bool,
     timing: Timing,
@@ -68,7 +68,7 @@ impl Paced {
             has_place: false,
             last_reply: now,
             refused_since: None,
-            strikes: 0,
+            times_overtaken: 0,
             is_overloaded: false,
             timing,
         };
@@ -127,10 +127,8 @@ impl Paced {
                 .map(|name| whole.of_part(name, State::QuotaAvailable));
             (Learnt::new(now), part.unwrap_or(whole))
         };
-        Some((
-            key,
-            (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh))??,
-        ))
+        let gate = (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh));
+        Some(key).zip(gate.flatten())
     }
 
     /// Moves to the gate of the quota that the call counts toward in a `tier`.
@@ -141,10 +139,8 @@ impl Paced {
         call: &dyn CallInfo,
         now: Instant,
     ) {
-        if let Some(((key, gate), waiter)) = self
-            .other_gate(tier, route, call, now)
-            .zip(self.learnt.as_mut())
-        {
+        let other = self.other_gate(tier, route, call, now);
+        if let Some(((key, gate), waiter)) = other.zip(self.learnt.as_mut()) {
             waiter.move_to(&gate);
             self.quota = key;
         }
@@ -158,16 +154,16 @@ impl Paced {
         call: &dyn CallInfo,
         now: Instant,
     ) -> bool {
-        let convict = |paced: &mut PacedQueue<Learnt>, _: &mut _| {
-            let convicted = (
-                paced.limit.suspect.convict(route)?,
+        let isolate = |paced: &mut PacedQueue<Learnt>, _: &mut _| {
+            let isolated = (
+                paced.limit.refused_routes.isolate(route)?,
                 paced.limit.take_rate(now),
             );
             paced.report(now);
-            Some(convicted)
+            Some(isolated)
         };
         let Some(((route, name), rate)) =
-            self.learnt.as_ref().and_then(|it| it.gate.update(convict))
+            self.learnt.as_ref().and_then(|it| it.gate.update(isolate))
         else {
             return false;
         };
@@ -187,10 +183,10 @@ impl Paced {
         call: &dyn CallInfo,
         now: Instant,
     ) -> Option<Duration> {
-        let other = self
-            .other_gate(tier, &mut || route, call, now)
-            .map(|(_, gate)| gate);
-        let gate = other.as_ref().or(Some(&self.learnt.as_ref()?.gate))?;
+        let other = self.other_gate(tier, &mut || route, call, now);
+        let gate = other
+            .as_ref()
+            .map_or(&self.learnt.as_ref()?.gate, |it| &it.1);
         Some(gate.update(|paced, _| paced.limit.refusal_wait(now)))
     }
 
@@ -304,9 +300,9 @@ impl Paced {
         tier: Tier,
         route: Route<'_>,
         call: &dyn CallInfo,
-    ) -> Standing {
+    ) -> Refusals {
         let Some((gate, mut sent)) = pass.learnt.take().map(|it| *it) else {
-            return Standing::Unknown;
+            return Refusals::Unknown;
         };
         let now = reply.ended;
         if let Some(name) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref()) {
@@ -328,41 +324,40 @@ impl Paced {
             None => gate,
         };
         let max_wait = self.pacing.longest_wait();
-        let standing = gate.update(|paced, queue| {
+        let refusals = gate.update(|paced, queue| {
             let do_others_pass = paced.limit.has_accepted_since(self.last_reply);
             sent.refused_at = self.refused_since.and(Some(self.last_reply));
-            let is_strike = self.refused_since.is_some() && do_others_pass && reply.is_refusal();
-            self.strikes = self.strikes.saturating_add(is_strike.into());
-            sent.strikes = self.strikes;
+            let is_overtaken = self.refused_since.is_some() && do_others_pass && reply.is_refusal();
+            self.times_overtaken = self.times_overtaken.saturating_add(is_overtaken.into());
+            sent.times_overtaken = self.times_overtaken;
             paced.record(sent, reply, self.timing.timeout, max_wait, queue);
             self.is_overloaded = paced.limit.is_overloaded();
+            let routes = &mut paced.limit.refused_routes;
             if reply.is_refusal() {
-                paced
-                    .limit
-                    .suspect
-                    .refused(route(), || call.name().route_text());
+                routes.refused(route(), || call.name().route_text());
             } else if reply.is_accepted() {
-                paced.limit.suspect.accepted(&mut *route);
+                routes.accepted(&mut *route);
             }
             match self.refused_since {
                 // Where refusals come by chance, other calls get through at their retry.
                 Some(since)
-                    if self.strikes >= STRIKES && !paced.limit.has_recovered_since(since) =>
+                    if self.times_overtaken >= OVERTAKEN
+                        && !paced.limit.has_recovered_since(since) =>
                 {
-                    Standing::AtFault
+                    Refusals::OwnFault
                 }
-                _ if do_others_pass => Standing::OthersPass,
-                _ => Standing::Unknown,
+                _ if do_others_pass => Refusals::OthersPass,
+                _ => Refusals::Unknown,
             }
         });
         self.last_reply = now;
         if reply.is_refusal() {
             self.refused_since.get_or_insert(now);
-            if sent.is_probe || self.strikes > 1 {
+            if sent.is_probe || self.times_overtaken > 1 {
                 self.learnt.iter_mut().for_each(Waiter::go_to_back);
             }
         }
-        standing
+        refusals
     }
 
     /// Those of its gates.

@@ -91,7 +91,7 @@ impl Configured {
             .push((0..self.in_flight).map(|_| Slot(fork.clone())).collect());
     }
 
-    /// Strikes out a start at this time.
+    /// Removes a start at this time.
     pub(super) fn refund(&mut self, started: Instant) {
         for log in &mut self.logs {
             let group = log.starts.iter_mut().rev().find(|it| it.first <= started);

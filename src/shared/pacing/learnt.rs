@@ -7,7 +7,7 @@ use super::advertised::AdvertisedQuota;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue};
 use super::rate::{PROBE_PATIENCE, Rate, Started};
-use super::suspect::Suspect;
+use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
 use crate::shared::{Cause, Feedback};
@@ -39,7 +39,7 @@ pub(super) struct Learnt {
     ramp: Option<f64>,
     advertised: AdvertisedQuota,
     rate: Rate,
-    pub(super) suspect: Suspect,
+    pub(super) refused_routes: RefusedRoutes,
     concurrency: ConcurrencyLimit,
 }
 
@@ -54,7 +54,7 @@ impl Learnt {
             ramp: Some(FIRST_WAVE),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
-            suspect: Suspect::None,
+            refused_routes: RefusedRoutes::None,
             concurrency: ConcurrencyLimit::default(),
         }
     }

@@ -16,7 +16,7 @@ mod learnt;
 mod permit;
 mod queue;
 mod rate;
-mod suspect;
+mod refused_routes;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;

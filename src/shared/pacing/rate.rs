@@ -3,6 +3,9 @@
 //! It serves where a server states no quota. The cubic stays near the last good rate for long, so few
 //! attempts are refused. Attempts are judged in rounds, and too many refusals in one cut the rate. A
 //! run of refusals closes the gate until a probe gets through.
+//!
+//! All of this is a guess. So a call counts as evidence only once, new calls test a server's wait,
+//! and cuts that do not lower the share of refusals are undone.
 
 use std::mem;
 use std::time::Duration;
@@ -64,7 +67,7 @@ pub(super) struct Started {
     /// When its call was last refused, if it has been.
     pub(super) refused_at: Option<Instant>,
     /// How often that call has been refused again, although others had passed in between.
-    pub(super) strikes: u8,
+    pub(super) times_overtaken: u8,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }
@@ -235,7 +238,7 @@ impl Rate {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
         // A call is evidence only once until the gate opens again, and not at all if the fault may be its own.
-        let is_evidence = sent.refused_at <= Some(self.opened) && sent.strikes <= 1;
+        let is_evidence = sent.refused_at <= Some(self.opened) && sent.times_overtaken <= 1;
         if !sent.is_probe && !is_evidence {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
             self.round.ignored += f64::from(sent.number >= self.first_current);

@@ -7,7 +7,7 @@ const REFUSALS: u32 = 8;
 
 /// The routes that have been refused at one gate.
 #[derive(Default)]
-pub(super) enum Suspect {
+pub(super) enum RefusedRoutes {
     #[default]
     None,
     One {
@@ -18,7 +18,7 @@ pub(super) enum Suspect {
     Several,
 }
 
-impl Suspect {
+impl RefusedRoutes {
     pub(super) fn refused(&mut self, key: Key, name: impl FnOnce() -> String) {
         match self {
             Self::None => {
@@ -43,7 +43,7 @@ impl Suspect {
     }
 
     /// The key and the name of the route that is to be set apart from this `other` one, if there is any.
-    pub(super) fn convict(&mut self, other: impl FnOnce() -> Key) -> Option<(Key, String)> {
+    pub(super) fn isolate(&mut self, other: impl FnOnce() -> Key) -> Option<(Key, String)> {
         let Self::One {
             route,
             name,
@@ -52,8 +52,36 @@ impl Suspect {
         else {
             return None;
         };
-        let convicted = (*route != other()).then(|| (*route, name.clone()))?;
+        let isolated = (*route != other()).then(|| (*route, name.clone()))?;
         *self = Self::Several;
-        Some(convicted)
+        Some(isolated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Refuses each capital's route, accepts each small letter's, and then asks for the route `z`.
+    fn isolated(results: &str) -> Option<String> {
+        let (mut routes, key) = (RefusedRoutes::None, |it: char| {
+            Key::of(&it.to_ascii_lowercase())
+        });
+        for letter in results.chars() {
+            match letter.is_uppercase() {
+                true => routes.refused(key(letter), || letter.into()),
+                false => routes.accepted(|| key(letter)),
+            }
+        }
+        routes.isolate(|| key('z')).map(|(_, name)| name)
+    }
+
+    #[test]
+    fn a_route_is_isolated_only_if_it_alone_is_always_refused() {
+        assert_eq!(isolated("AAAAbAAAA"), Some("A".into()));
+        assert_eq!(isolated("BAbAAAAAAAA"), Some("A".into()));
+        for results in ["AAAAAAA", "AAAAaAAAA", "BAAAAAAAA", "ZZZZZZZZ"] {
+            assert_eq!(isolated(results), None, "{results}");
+        }
     }
 }
