@@ -48,12 +48,11 @@ impl Key {
 
     /// The key of the credentials with which a request goes to this `origin`.
     pub(super) fn of_account(origin: Self, head: &RequestHead<'_>, api: &Api) -> Self {
-        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
         let authority = Some(head.uri.authority).filter(|it| it.as_bytes().contains(&b'@'));
-        (origin, authority, (api.quota_of)(head)).hash(&mut hasher);
+        let rest = Self::of(&(origin, authority, (api.quota_of)(head)));
         let credentials = head.headers.iter().filter_map(credential);
         // A sum, since the order of the headers must not matter.
-        Self(credentials.fold(hasher.finish(), |sum, it| sum.wrapping_add(Self::of(&it).0)))
+        Self(credentials.fold(rest.0, |sum, it| sum.wrapping_add(Self::of(&it).0)))
     }
 
     pub(crate) fn of_uri(uri: UriText<'_>) -> Self {

@@ -56,7 +56,8 @@ pub(super) fn redact(link: &mut Link, redact_inner: fn(&mut Link)) {
             let _ = (url.set_username(""), url.set_password(None));
             url.set_query(None);
             url.set_fragment(None);
-            url.set_path(&mask_path(url.path()).into_owned());
+            let masked = mask_path(url.path()).into_owned();
+            url.set_path(&masked);
         }
     });
     each_version!(middleware as middleware, {
