@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Pacing;
 use super::configured::{Configured, Slot};
 use super::keys::{PacedGate, discord_resource};
-use super::learnt::Learnt;
+use super::learnt::{EarlierRefusals, Learnt};
 use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use crate::rt::{Instant, after, earlier};
@@ -16,9 +16,6 @@ use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::{Feedback, Key, Refusals};
 use crate::types::{QuotaSnapshot, State, Tier};
-
-/// A call has a fault of its own when it is refused again this often, while others pass.
-const OVERTAKEN: u8 = 3;
 
 /// Gives the key of a call's route, which is made only if it is needed.
 type Route<'a> = &'a mut dyn FnMut() -> Key;
@@ -36,13 +33,8 @@ pub(crate) struct Paced {
     configured: Option<Waiter<PacedQueue<Configured>>>,
     waits_for_configured: bool,
     has_place: bool,
-    /// When its last attempt ended.
-    last_reply: Instant,
-    /// When it was first refused.
-    refused_since: Option<Instant>,
-    /// How often it has been refused again, although others had passed in between.
-    times_overtaken: u8,
-    /// Whether its key was overloaded then.
+    refusals: EarlierRefusals,
+    /// Whether its key was overloaded when its last attempt ended.
     pub(crate) is_overloaded: bool,
     timing: Timing,
 }
@@ -66,9 +58,7 @@ impl Paced {
             configured: None,
             waits_for_configured: false,
             has_place: false,
-            last_reply: now,
-            refused_since: None,
-            times_overtaken: 0,
+            refusals: EarlierRefusals::default(),
             is_overloaded: false,
             timing,
         };
@@ -325,37 +315,27 @@ impl Paced {
         };
         let max_wait = self.pacing.longest_wait();
         let refusals = gate.update(|paced, queue| {
-            let do_others_pass = paced.limit.has_accepted_since(self.last_reply);
-            sent.refused_at = self.refused_since.and(Some(self.last_reply));
-            let is_overtaken = self.refused_since.is_some() && do_others_pass && reply.is_refusal();
-            self.times_overtaken = self.times_overtaken.saturating_add(is_overtaken.into());
-            sent.times_overtaken = self.times_overtaken;
-            paced.record(sent, reply, self.timing.timeout, max_wait, queue);
-            self.is_overloaded = paced.limit.is_overloaded();
-            let routes = &mut paced.limit.refused_routes;
+            paced.record(
+                sent,
+                self.refusals,
+                reply,
+                self.timing.timeout,
+                max_wait,
+                queue,
+            );
+            let learnt = &mut paced.limit;
+            self.is_overloaded = learnt.is_overloaded();
             if reply.is_refusal() {
-                routes.refused(route(), || call.name().route_text());
-            } else if reply.is_accepted() {
-                routes.accepted(&mut *route);
+                (learnt.refused_routes).refused(route(), || call.name().route_text());
+                return learnt.judge(&mut self.refusals, now);
             }
-            match self.refused_since {
-                // Where refusals come by chance, other calls get through at their retry.
-                Some(since)
-                    if self.times_overtaken >= OVERTAKEN
-                        && !paced.limit.has_recovered_since(since) =>
-                {
-                    Refusals::OwnFault
-                }
-                _ if do_others_pass => Refusals::OthersPass,
-                _ => Refusals::Unknown,
+            if reply.is_accepted() {
+                learnt.refused_routes.accepted(route);
             }
+            Refusals::Unknown
         });
-        self.last_reply = now;
-        if reply.is_refusal() {
-            self.refused_since.get_or_insert(now);
-            if sent.is_probe || self.times_overtaken > 1 {
-                self.learnt.iter_mut().for_each(Waiter::go_to_back);
-            }
+        if reply.is_refusal() && (sent.is_probe || self.refusals.times_overtaken > 1) {
+            self.learnt.iter_mut().for_each(Waiter::go_to_back);
         }
         refusals
     }

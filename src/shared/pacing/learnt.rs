@@ -10,7 +10,7 @@ use super::rate::{PROBE_PATIENCE, Rate, Started};
 use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
-use crate::shared::{Cause, Feedback};
+use crate::shared::{Cause, Feedback, Refusals};
 use crate::types::{QuotaSnapshot, State};
 
 /// Until a key's first answer, at most this many of its attempts are in flight.
@@ -24,6 +24,18 @@ const HURRIED: Duration = Duration::from_secs(30);
 
 /// What a key has learnt is forgotten when it has not been used for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
+
+/// A call may have a fault of its own when it is refused again this often, while others pass.
+const OVERTAKEN: u8 = 3;
+
+/// What one call has met at the gates so far.
+#[derive(Clone, Copy, Default)]
+pub(super) struct EarlierRefusals {
+    first: Option<Instant>,
+    last: Option<Instant>,
+    /// How often it has been refused again, although others had passed in between.
+    pub(super) times_overtaken: u8,
+}
 
 pub(super) struct Learnt {
     in_flight: usize,
@@ -68,12 +80,20 @@ impl Learnt {
         self.concurrency.limit().is_some()
     }
 
-    pub(super) fn has_accepted_since(&self, time: Instant) -> bool {
-        self.last_accepted > Some(time)
-    }
-
-    pub(super) fn has_recovered_since(&self, time: Instant) -> bool {
-        self.last_recovered > Some(time)
+    /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.
+    pub(super) fn judge(&self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
+        let is_overtaken = earlier
+            .last
+            .replace(now)
+            .is_some_and(|last| self.last_accepted > Some(last));
+        earlier.times_overtaken = earlier.times_overtaken.saturating_add(is_overtaken.into());
+        // Where refusals come by chance, other calls get through at their retry.
+        let is_alone = self.last_recovered <= Some(*earlier.first.get_or_insert(now));
+        match is_overtaken {
+            true if is_alone && earlier.times_overtaken >= OVERTAKEN => Refusals::OwnFault,
+            true => Refusals::OthersPass,
+            false => Refusals::Unknown,
+        }
     }
 
     /// How long the server's refusals and its counts hold the next attempt.
@@ -119,6 +139,7 @@ impl PacedQueue<Learnt> {
     pub(super) fn record(
         &mut self,
         sent: Started,
+        earlier: EarlierRefusals,
         reply: &Feedback,
         timeout: Option<Duration>,
         max_wait: Duration,
@@ -131,13 +152,18 @@ impl PacedQueue<Learnt> {
 
         if reply.is_accepted() {
             learnt.last_accepted = Some(now);
-            learnt.last_recovered = sent.refused_at.and(Some(now)).or(learnt.last_recovered);
+            learnt.last_recovered = earlier.last.and(Some(now)).or(learnt.last_recovered);
         }
         let is_explained = (learnt.advertised).record(sent.number, learnt.started, reply, max_wait);
         let load = [sent.ahead.into(), learnt.in_flight as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
         match reply.cause {
-            Cause::Refused if !is_explained => learnt.rate.refused(sent, reply, max_wait),
+            Cause::Refused if !is_explained => {
+                // While no call gets through at its retry, a further refusal shows nothing new.
+                let is_evidence =
+                    earlier.last <= learnt.last_recovered && earlier.times_overtaken < OVERTAKEN;
+                learnt.rate.refused(sent, is_evidence, reply, max_wait);
+            }
             _ if reply.is_accepted() || reply.is_refusal() => {
                 let step = if reply.is_refusal() { 0.0 } else { 1.0 / 3.0 };
                 let is_ramping = (has_queue || sent.had_queue) && !is_hurried;
@@ -273,6 +299,7 @@ mod tests {
             for attempt in attempts {
                 self.paced.record(
                     attempt,
+                    EarlierRefusals::default(),
                     &reply,
                     Some(secs(1)),
                     secs(60),

@@ -4,7 +4,7 @@
 //! attempts are refused. Attempts are judged in rounds, and too many refusals in one cut the rate. A
 //! run of refusals closes the gate until a probe gets through.
 //!
-//! All of this is a guess. So a call counts as evidence only once, new calls test a server's wait,
+//! All of this is a guess. So a call that may be at fault is no evidence, new calls test a server's wait,
 //! and cuts that do not lower the share of refusals are undone.
 
 use std::mem;
@@ -64,10 +64,6 @@ pub(super) struct Started {
     /// How many were in flight then.
     pub(super) ahead: u32,
     pub(super) is_probe: bool,
-    /// When its call was last refused, if it has been.
-    pub(super) refused_at: Option<Instant>,
-    /// How often that call has been refused again, although others had passed in between.
-    pub(super) times_overtaken: u8,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }
@@ -82,8 +78,6 @@ pub(super) struct Rate {
     has_closed: bool,
     /// The refusals of attempts before this one are of an earlier rate.
     first_current: u64,
-    /// When the gate last opened.
-    opened: Instant,
     round: Counts,
     /// All since the gate last opened.
     since_opening: Counts,
@@ -158,7 +152,6 @@ impl Rate {
             closed: None,
             has_closed: false,
             first_current: 0,
-            opened: now,
             round: Counts::default(),
             since_opening: Counts::default(),
             run: Run::default(),
@@ -234,11 +227,16 @@ impl Rate {
         false
     }
 
-    pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
+    /// Records a refusal. It `is_evidence` of a limit unless it may be the fault of its call.
+    pub(super) fn refused(
+        &mut self,
+        sent: Started,
+        is_evidence: bool,
+        reply: &Feedback,
+        max_wait: Duration,
+    ) {
         let now = reply.ended;
         self.longest_interval = max_wait.max(PROBE_PATIENCE);
-        // A call is evidence only once until the gate opens again, and not at all if the fault may be its own.
-        let is_evidence = sent.refused_at <= Some(self.opened) && sent.times_overtaken <= 1;
         if !sent.is_probe && !is_evidence {
             self.since_opening.sent = (self.since_opening.sent - 1.0).max(0.0);
             self.round.ignored += f64::from(sent.number >= self.first_current);
@@ -297,7 +295,7 @@ impl Rate {
             self.cut(if is_rough { cubic.hurried() } else { cubic });
         }
         self.since_opening.sent += 1.0;
-        (self.run, self.opened) = (Run::starting_at(started), reply.ended);
+        self.run = Run::starting_at(started);
         self.begin(started, reply.ended);
         !mem::replace(&mut self.has_closed, true) || self.limit.is_none()
     }

@@ -245,3 +245,23 @@ async fn calls_with_a_deadline_do_not_wake_the_batch_beside_them() {
     let most = join_all((0..200).map(call)).await.into_iter().max();
     assert!(most < Some(10), "{most:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_small_batch_whose_calls_have_all_been_refused_still_learns_the_rate() {
+    let next = Mutex::new(0);
+    let step = move |_: &Call, now: u64| {
+        let next = &mut *next.lock().unwrap();
+        if now < *next {
+            return busy("1");
+        }
+        *next = (*next).max(now.saturating_sub(5_000)) + 500;
+        served()
+    };
+    let (client, log) = client(paced(), step);
+    assert_eq!(failed(&load(&client, 0, 200, order).await), [0; 0]);
+    assert!(
+        log.lock().unwrap().len() < 500,
+        "{}",
+        log.lock().unwrap().len()
+    );
+}
