@@ -288,9 +288,9 @@ impl Rate {
         // The quota was spent at both openings, so what it accepted between them is what it gives.
         let mut cycle = mem::take(&mut self.since_opening);
         cycle.span += reply.started - closed.since;
-        if cycle.sent > cycle.refused {
-            // A bucket that small may have been full for most of the wait.
-            let is_rough = cycle.sent - cycle.refused < ROUND.0;
+        // A bucket that small may have been full for most of the wait. Before the first opening, others may have spent it.
+        let is_rough = cycle.sent - cycle.refused < ROUND.0;
+        if cycle.sent > cycle.refused && (self.has_closed || !is_rough) {
             let cubic = Cubic::new(cycle.accepted_rate());
             self.cut(if is_rough { cubic.hurried() } else { cubic });
         }

@@ -265,3 +265,20 @@ async fn a_small_batch_whose_calls_have_all_been_refused_still_learns_the_rate()
         log.lock().unwrap().len()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_that_was_spent_for_long_is_used_again_soon() {
+    let (client, log) = client(paced(), |_, now| {
+        if (1..2_000_000).contains(&now) {
+            Step::status(429)
+        } else {
+            served()
+        }
+    });
+    let answers = load(&client, 1, 300, order).await;
+    assert!(
+        failed(&answers).is_empty() && last_request(&log) < 2_040_000,
+        "{}",
+        last_request(&log)
+    );
+}
