@@ -43,6 +43,8 @@ pub(crate) struct Circuit {
     /// How many attempts have failed since, and of how many calls.
     failures: u32,
     failed_calls: u32,
+    /// How many it has let go freely since.
+    sent: u32,
     /// When the last of them failed, if nothing else is left to try.
     last_failure: Option<Instant>,
     /// Whether the last of them got no connection.
@@ -126,6 +128,7 @@ impl Circuit {
             last_answer,
             failures: 0,
             failed_calls: 0,
+            sent: 0,
             last_failure: None,
             is_down: false,
             outage: None,
@@ -182,6 +185,8 @@ impl Circuit {
             .failed_calls
             .saturating_add((!is_probe && !is_repeat).into());
         self.is_down = result.verdict() == Verdict::Down;
+        // Failures come back sooner than answers, so a run of them is none while most attempts still run.
+        let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 2);
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage
             && let CheckState::Passed = outage.check
@@ -211,7 +216,7 @@ impl Circuit {
     }
 
     pub(crate) fn close(&mut self, reason: &'static str, now: Instant) {
-        (self.failures, self.failed_calls) = (0, 0);
+        (self.failures, self.failed_calls, self.sent) = (0, 0, 0);
         (self.last_failure, self.is_down) = (None, false);
         if self.outage.take().is_some() {
             self.reporter.set(State::CircuitClosed, reason);
@@ -324,6 +329,7 @@ impl QueuePolicy for Circuit {
         let is_backlog =
             self.outage.is_none() && (status != WaiterState::Outside || call.is_unpaid);
         if !is_held && !is_backlog {
+            self.sent = self.sent.saturating_add(call.is_ready.into());
             return match call.is_ready {
                 true => Answer::Go(Turn::Free),
                 false => Answer::WhenReady,

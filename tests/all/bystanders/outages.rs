@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Policy};
+use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Outcome, Policy, Report};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served};
 use crate::support::{end, ms, request};
@@ -148,4 +148,26 @@ async fn a_call_that_waits_does_not_spin_on_attempts_that_never_leave() {
     let (client, log) = client(policy, |_, _| Step::error(|| NotSent::new("no signature")));
     client.oneshot(order(0)).await.unwrap_err();
     assert!(log.lock().unwrap().len() < 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn quick_failures_among_slow_calls_are_no_outage() {
+    let is_bad = |number| number % 10 == 0;
+    for policy in [Policy::new().breaker(Breaker::new()), waiting(5_000)] {
+        let step = move |request: &Call, _| {
+            if is_bad(number_of(request)) {
+                Step::status(503)
+            } else {
+                Step::ok().after(ms(10_000))
+            }
+        };
+        let answers = load(&client(policy, step).0, 2, 500, |it| order(it + 1)).await;
+        assert!(failed(&answers).into_iter().all(|it| is_bad(it + 1)));
+        assert!(
+            answers
+                .iter()
+                .filter_map(Report::of)
+                .all(|it| it.outcome() != Outcome::Success || it.queued().is_zero())
+        );
+    }
 }
