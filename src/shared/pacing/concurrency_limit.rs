@@ -66,6 +66,11 @@ impl ConcurrencyLimit {
         self.limit
     }
 
+    /// Whether nothing has been answered since a long run of timeouts.
+    pub(super) fn is_silent(&self) -> bool {
+        self.timeouts_in_a_row >= SILENT_TIMEOUTS
+    }
+
     /// How long an answer takes under overload, with a margin. It grows with the attempts ahead of it.
     pub(super) fn time_to_answer(&self) -> Duration {
         let seconds = self.latency.zip(self.limit).map_or(0.0, |(it, limit)| {
@@ -157,8 +162,7 @@ impl ConcurrencyLimit {
             (is_known || it.recent >= 0.7 * waited) && it.recent >= 3.0 * it.unloaded
         });
         let share = TIMEOUT_SHARE * if is_known { 0.5 } else { 1.0 };
-        let is_overload = (has_slowed && self.timeout_share >= share)
-            || self.timeouts_in_a_row >= SILENT_TIMEOUTS;
+        let is_overload = (has_slowed && self.timeout_share >= share) || self.is_silent();
         if is_overload && Some(reply.started) >= self.halved {
             (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
             // By the first timeouts, far more may be in flight than the server answers in time.

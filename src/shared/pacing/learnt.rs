@@ -194,13 +194,15 @@ impl Limit for Learnt {
     fn next_turn(&self, is_urgent: bool) -> Option<Instant> {
         let is_full =
             |limit: Option<f64>| limit.is_some_and(|most| self.in_flight >= most as usize);
-        let by_ramp = is_full(self.ramp).then(|| after(self.last_start, PROBE_PATIENCE));
-        let allowed = self
-            .advertised
-            .next_turn(self.in_flight, self.last_start)
-            .max(by_ramp);
-        let turn = self.rate.next_turn(is_urgent);
-        (!is_full(self.concurrency.limit())).then(|| allowed.map_or(turn, |it| it.max(turn)))
+        let is_held = is_full(self.concurrency.limit());
+        // Attempts that are only slow, or that hang, must not keep all others from finding that out.
+        let is_tested = is_full(self.ramp) || is_held;
+        let by_test = is_tested.then(|| after(self.last_start, PROBE_PATIENCE));
+        let allowed = self.advertised.next_turn(self.in_flight, self.last_start);
+        let turn = Some(self.rate.next_turn(is_urgent))
+            .max(allowed)
+            .max(by_test);
+        turn.filter(|_| !is_held || self.concurrency.is_silent())
     }
 
     fn least_wait(&self, _: usize, now: Instant) -> Duration {

@@ -282,3 +282,22 @@ async fn a_quota_that_was_spent_for_long_is_used_again_soon() {
         last_request(&log)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn attempts_that_hang_do_not_hide_that_the_server_is_back() {
+    let (client, log) = client(paced().hedge_after(None), |_, now| {
+        if now < 100_000 {
+            Step::hang()
+        } else {
+            served()
+        }
+    });
+    load(&client, 200, 600, order).await;
+    let log = log.lock().unwrap();
+    assert!(
+        log.iter()
+            .filter(|it| (100_000..105_000).contains(&it.0))
+            .count()
+            > 25
+    );
+}
