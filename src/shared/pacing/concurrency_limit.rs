@@ -128,7 +128,7 @@ impl ConcurrencyLimit {
             let served = (others + 1.0) * f64::from(self.timeout_share < WEIGHT);
             self.served_quickly = (self.served_quickly - WEIGHT).max(served);
             if let Some(limit) = self.limit.as_mut().filter(|_| was_silent) {
-                *limit = limit.max(self.served_quickly);
+                *limit = limit.max(self.served_quickly).max(others + SMALLEST);
             }
         }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 /// The seeds among the first 300 in which a check still fails. `docs/testing.md` has their kinds.
 const OPEN: &[u64] = &[
-    11, 12, 69, 76, 80, 100, 101, 128, 137, 149, 173, 206, 231, 240, 256, 278, 284, 299,
+    11, 12, 69, 76, 80, 100, 101, 137, 149, 173, 206, 231, 240, 256, 278, 284, 299,
 ];
 
 fn twins(arguments: &[&str]) -> String {
@@ -35,5 +35,5 @@ fn a_short_search_finds_only_what_is_known() {
 fn a_finding_shrinks_to_a_world_that_fails_again() {
     let printed = twins(&["--seeds", "1", "--first", &OPEN[0].to_string()]);
     let world = printed.lines().nth(1).unwrap();
-    assert_eq!(twins(&["--world", world]), printed);
+    assert_eq!(twins(&["--no-shrinking", "--world", world]), printed);
 }
