@@ -95,6 +95,17 @@ pub(crate) enum Verdict {
     Unknown,
 }
 
+/// What pacing has seen of the other calls while this one was refused.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Refusals {
+    #[default]
+    Unknown,
+    /// The server has accepted some between its last two attempts.
+    OthersPass,
+    /// That has happened again and again, so the fault is its own.
+    OwnFault,
+}
+
 impl Feedback {
     /// One that has nothing but its `cause`.
     pub(crate) fn new(cause: Cause, started: Instant, ended: Instant) -> Self {

@@ -28,7 +28,7 @@ mod stages;
 mod table;
 
 pub(crate) use self::admission::stages;
-pub(crate) use self::attempt::{Candidate, Cause, Feedback, Verdict};
+pub(crate) use self::attempt::{Candidate, Cause, Feedback, Refusals, Verdict};
 pub use self::balance::Endpoints;
 pub(crate) use self::balance::clients::Clients;
 #[cfg(all(feature = "dns", feature = "serde"))]
@@ -58,5 +58,5 @@ pub(crate) use self::scope::{CallInfo, CallName, PacingId, Scope, Throttling};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 pub(crate) use self::stages::{
-    Admission, Caller, Forecast, Installed, NewStages, OutageWait, Refusals, StageState, Stages,
+    Admission, Caller, Forecast, Installed, NewStages, OutageWait, StageState, Stages,
 };

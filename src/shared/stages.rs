@@ -9,7 +9,7 @@ use http::HeaderMap;
 use smallvec::SmallVec;
 
 use super::{
-    CallInfo, Candidate, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
+    CallInfo, Candidate, Feedback, Key, Limits, OpenResponse, Pause, Placement, Refusals, Timing,
     TrailingVerdict, Waits,
 };
 use crate::classify::Quotas;
@@ -105,17 +105,6 @@ pub(crate) struct StageState {
     /// With pacing, the end of the call's `max_wait`.
     pub(crate) paced_until: Option<Instant>,
     pub(crate) refusals: Refusals,
-}
-
-/// What pacing has seen of the other calls while this one was refused.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Refusals {
-    #[default]
-    Unknown,
-    /// The server has accepted some between its last two attempts.
-    OthersPass,
-    /// That has happened again and again, so the fault is its own.
-    OwnFault,
 }
 
 /// How a call waits for an origin that is down.
