@@ -27,7 +27,7 @@ impl Chart<'_> {
         } = self;
         let bin = (shown.end - shown.start) / BINS;
         let x = |millis: u64| 60 + (millis - shown.start) * 600 / (shown.end - shown.start);
-        let y = |count: u64| 290 - count * 250 / top;
+        let y = |count: u64| 290 - count.min(*top) * 250 / top;
         let (left, width) = (x(shaded.start), x(shaded.end) - x(shaded.start));
         let mut svg = format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 330" font-family="sans-serif" font-size="13">
