@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Pause, Placement, Refusals, ShutdownListener};
+use crate::shared::{Admission, Key, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -205,7 +205,10 @@ impl Call {
             let cancelled = Classification::cancelled();
             base.recorder
                 .attempt_ended(spec, &mut attempt, &cancelled, now);
+            let endpoint = attempt.placement.map(|it| Key::of_uri(it.address().uri()));
+            limits.update(|state| state.tried.retain(|it| Some(*it) != endpoint));
             (self.retries.started, self.next) = (attempt.id, Next::Readiness);
+            self.unpin_unless_in_doubt();
         }
         Some(())
     }
@@ -431,10 +434,14 @@ impl Call {
         self.base.end(attempt, result, now);
         self.retries.count(result);
         self.ledger.add(attempt.record(result, now), result);
+        self.unpin_unless_in_doubt();
+    }
+
+    /// Lets a write change its tier again, if none of its attempts can have been applied.
+    fn unpin_unless_in_doubt(&mut self) {
         let is_in_doubt =
             self.ledger.may_have_applied || self.base.spec.rules.has_inherited_doubt();
         if !is_in_doubt && self.running.is_empty() {
-            // The write may change its tier again.
             self.base.limits.update(|it| it.pin = None);
         }
     }

@@ -16,6 +16,7 @@ use tower_safe_retry::{
 use super::{
     Call, Log, Server, client, failed, get_of, last_request, load, number_of, order, served, server,
 };
+use crate::support::fleet::set;
 use crate::support::{RequestExt, busy, end, ms, request};
 
 const ORIGIN: &str = "http://api.test";
@@ -195,5 +196,37 @@ async fn a_token_that_one_route_rejects_serves_the_others_while_logins_fail() {
             }
         };
         assert_eq!(failed(&load(&client, 100, 200, call).await), [5]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_has_waited_for_a_login_has_tried_no_endpoint() {
+    for (method, is_spent, host) in [("GET", false, "http://a"), ("POST", true, "http://z")] {
+        let (server, log) = server(move |request, _| match request.uri().host() {
+            Some("a") if is_spent => {
+                served().header("ratelimit", "limit=1, remaining=0, reset=600")
+            }
+            _ => served(),
+        });
+        let endpoints = set("a")
+            .named("api.test")
+            .unwrap()
+            .fallback(["http://z"])
+            .unwrap();
+        let layer = SafeRetryLayer::new(Policy::new().pacing(Pacing::new()).endpoints(endpoints));
+        let client = layer.layer(bearer(server.clone(), 1).layer(server));
+        for _ in 0..2 {
+            client
+                .clone()
+                .oneshot(request(method, ORIGIN, ""))
+                .await
+                .unwrap();
+        }
+        let log = log.lock().unwrap();
+        assert!(
+            log[1].1.starts_with("http://a:") && log[2].1.starts_with(host),
+            "{log:?}"
+        );
+        assert!(log[2].0 < 100);
     }
 }
