@@ -102,7 +102,7 @@ impl<T: Send + 'static> Table<T> {
     /// Makes room in a full table by removing one entry that `is_less_needed`, if one is quick to find.
     pub(crate) fn evict(&self, key: Key, is_less_needed: impl Fn(&mut T) -> bool) {
         let (_writes, is_found) = (lock(&self.0.writes), Cell::new(false));
-        self.0.remove(self.0.shard(key), &|value| {
+        self.0.remove([self.0.shard(key)], &|value| {
             value.downcast_mut().is_some_and(&is_less_needed) && !is_found.replace(true)
         });
     }
@@ -151,7 +151,7 @@ impl Index {
         let review_at = after(now, SWEEP_INTERVAL);
         if next_sweep.is_none_or(|(at, count)| now >= at || (is_full() && *inserted >= count)) {
             *next_sweep = Some((review_at, *inserted + NEW_KEYS_FOR_A_SWEEP));
-            (self.shards.get().into_iter().flatten()).for_each(|it| self.remove(it, is_idle));
+            self.remove(self.shards.get().into_iter().flatten(), is_idle);
         }
         let is_there = self.find(key, &mut |_| ());
         if is_there || (is_full() && key != OVERFLOW) {
@@ -170,14 +170,23 @@ impl Index {
         true
     }
 
-    fn remove(&self, shard: &ArcSwap<Shard>, is_unwanted: &dyn Fn(&mut Value) -> bool) {
-        let mut kept = Shard::clone(&shard.load());
-        let (before, is_unwanted) = (kept.len(), |it: &mut Entry| is_unwanted(&mut *it.value));
-        kept.retain(|(_, entry)| lock(entry).take_if(is_unwanted).is_none());
-        if kept.len() < before {
-            self.len.fetch_sub(before - kept.len(), Relaxed);
-            shard.store(kept.into());
+    /// The length changes only at the end, since `is_unwanted` may ask whether the table is full.
+    fn remove<'a>(
+        &self,
+        shards: impl IntoIterator<Item = &'a ArcSwap<Shard>>,
+        is_unwanted: &dyn Fn(&mut Value) -> bool,
+    ) {
+        let (mut removed, is_unwanted) = (0, |it: &mut Entry| is_unwanted(&mut *it.value));
+        for shard in shards {
+            let mut kept = Shard::clone(&shard.load());
+            let before = kept.len();
+            kept.retain(|(_, entry)| lock(entry).take_if(is_unwanted).is_none());
+            if kept.len() < before {
+                removed += before - kept.len();
+                shard.store(kept.into());
+            }
         }
+        self.len.fetch_sub(removed, Relaxed);
     }
 }
 
