@@ -23,4 +23,5 @@ def work() -> str:
     return "ok"
 
 
-app.run("127.0.0.1", int(sys.argv[2]))
+# The limiter's storage in memory is not safe for threads.
+app.run("127.0.0.1", int(sys.argv[2]), threaded=False)
