@@ -173,8 +173,7 @@ impl Stages for Admitter {
         };
         call.waits.hold_origin(lease.endpoint.key, pause, call.now);
         let balancer = set.lock();
-        if is_unavailable {
-            balancer.record_wait(lease.endpoint.key, self.route, pause);
+        if is_unavailable && balancer.share_wait(lease.endpoint.key, self.route, pause) {
             return None;
         }
         // A reload may have moved the endpoint while the attempt ran.

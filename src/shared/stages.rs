@@ -40,7 +40,7 @@ pub(crate) trait Stages: Send + Sync {
     fn skip_pacing(&mut self);
 
     /// Records a wait that a server has asked for, and returns the tier for which it holds.
-    /// That of an endpoint which `is_unavailable` is its own. Any other is a quota.
+    /// That of an endpoint which `is_unavailable` is its own, while others are left. Any other holds for its tier.
     fn record_wait(
         &mut self,
         id: u32,

@@ -321,14 +321,16 @@ impl Balancer {
     }
 
     /// Keeps other calls of this `route` away from an `endpoint`, unless the route has worked and they have
-    /// no other. The wait may then be meant for one request alone.
-    pub(crate) fn record_wait(&self, endpoint: Key, route: Key, pause: Pause) {
+    /// no other. The wait may then be meant for one request alone. Returns whether it does.
+    pub(crate) fn share_wait(&self, endpoint: Key, route: Key, pause: Pause) -> bool {
         let is_free = |it: &Member| {
             it.endpoint.key != endpoint && self.waits.of(it, Some(route), pause.since).is_none()
         };
-        if !self.routes.has_worked(route) || self.pool.members().iter().any(is_free) {
+        let is_shared = !self.routes.has_worked(route) || self.pool.members().iter().any(is_free);
+        if is_shared {
             self.waits.record(endpoint, route, pause);
         }
+        is_shared
     }
 
     /// The wait until any endpoint may be asked.
