@@ -671,7 +671,9 @@ impl Call {
     fn publish_progress(&mut self) {
         if self.base.nesting.is_inner() {
             let stage = match (self.retries.attempts(), self.next) {
-                (1, Next::Nothing) => Stage::FirstAttempt,
+                (1, Next::Nothing) if !self.running.iter().any(|it| it.is_suspended) => {
+                    Stage::FirstAttempt
+                }
                 _ => Stage::Retrying,
             };
             let report = self.report(Outcome::Success, false, Instant::now());

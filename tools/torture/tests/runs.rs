@@ -50,3 +50,12 @@ fn the_simulation_catches_a_breach_of_each_promise() {
         assert!(status == Some(1) && is_found, "{sabotage}: {output}");
     }
 }
+
+/// A resend after a lookup keeps the last endpoint's wait, and an attempt that a login has held keeps an outer deadline.
+#[test]
+fn rare_worlds_have_no_breach() {
+    for seed in ["--first=393", "--first=1232"] {
+        let (status, output) = run(&[seed, "--seeds=1"]);
+        assert_eq!(status, Some(0), "{output}");
+    }
+}
