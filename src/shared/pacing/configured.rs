@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::queue::{Limit, PacedQueue};
+use super::stated::{StatedRate, Unit};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Gate;
 use crate::shared::precedence::{GivenCost, Load};
@@ -25,20 +26,6 @@ pub(super) struct Config {
     pub(super) max_queued: usize,
 }
 
-/// The `most` that may start in any `period`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct StatedRate {
-    pub(super) unit: Unit,
-    pub(super) most: u32,
-    pub(super) period: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unit {
-    Attempts,
-    Cost,
-}
-
 impl Config {
     pub(super) fn has_limits(&self) -> bool {
         !self.rates.is_empty() || self.max_in_flight.is_some()
@@ -48,15 +35,6 @@ impl Config {
     pub(super) fn is_exceeded_by(&self, cost: GivenCost) -> bool {
         let is_exceeded = |rate: &StatedRate| rate.unit.of(Load::of(cost)) > rate.most.into();
         self.rates.iter().any(is_exceeded)
-    }
-}
-
-impl Unit {
-    fn of(self, load: Load) -> u64 {
-        match self {
-            Self::Attempts => load.calls,
-            Self::Cost => load.cost,
-        }
     }
 }
 

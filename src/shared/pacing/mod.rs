@@ -20,6 +20,7 @@ mod queue;
 mod rate;
 mod refused_routes;
 mod run;
+mod stated;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -27,11 +28,12 @@ use std::time::Duration;
 
 pub(super) use self::call::Paced;
 pub(crate) use self::call::Timing;
+use self::configured::Config;
 pub(super) use self::configured::Slot;
-pub(crate) use self::configured::Unit;
-use self::configured::{Config, StatedRate};
 use self::keys::Keys;
 pub(super) use self::permit::PacingPermit;
+use self::stated::StatedRate;
+pub(crate) use self::stated::Unit;
 use super::handle::Handle;
 use super::{Key, PacingId};
 use crate::rt::Instant;
