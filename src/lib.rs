@@ -119,11 +119,13 @@ pub use crate::layers::{
 pub use crate::policy::PolicyConfig;
 pub use crate::policy::{Backoff, Jitter, Overrides, Policy};
 pub use crate::shared::{Breaker, Budget, Ejection, Endpoints, Pacing, Shutdown};
+#[cfg(feature = "redis")]
+pub use crate::shared::{Fleet, FleetError};
 pub use crate::types::{
     Attempt, AttemptRecord, AttemptResult, BudgetSnapshot, CircuitSnapshot, Class, Deadline,
-    EndpointError, EndpointSnapshot, Error, ErrorClass, ErrorKind, Event, EventKind, HasReport,
-    Idempotency, NotSent, Outcome, PreviouslySent, Priority, QuotaSnapshot, Report, RequestHead,
-    RetryAfter, Snapshot, State, StateChange,
+    EndpointError, EndpointSnapshot, Error, ErrorClass, ErrorKind, Event, EventKind, FleetSnapshot,
+    HasReport, Idempotency, NotSent, Outcome, PreviouslySent, Priority, QuotaSnapshot, Report,
+    RequestHead, RetryAfter, Snapshot, State, StateChange,
 };
 
 /// For reqwest 0.13 and reqwest-middleware 0.5. The manual has [examples](crate::manual::clients#reqwest).

@@ -18,4 +18,23 @@
 //! # }
 //! ```
 
+use std::sync::Arc;
+
+use tower::BoxError;
+
 pub use crate::adapters::mock::{Mock, Received, Step};
+use crate::shared::{Fleet, Pacing};
+
+/// Puts `pacing` in a fleet whose store is a function, which runs a Lua script with a key and its arguments.
+/// It is for the project's simulation, and may change with any release.
+#[doc(hidden)]
+pub fn in_fleet<F>(
+    pacing: Pacing,
+    name: &str,
+    eval: impl Fn(&'static str, Arc<str>, Vec<u64>) -> F + Send + Sync + 'static,
+) -> Pacing
+where
+    F: Future<Output = Result<Vec<u64>, BoxError>> + Send + 'static,
+{
+    pacing.with_fleet(Some(Fleet::new("", name, eval)))
+}

@@ -365,7 +365,7 @@ impl Policy {
         self,
         key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
-        let hashed = move |head: &RequestHead<'_>| key(head).as_ref().map(Key::of);
+        let hashed = move |head: &RequestHead<'_>| key(head).as_ref().map(Key::portable);
         self.with(|settings| settings.limits.partition = Some(Hook(Arc::new(hashed))))
     }
 

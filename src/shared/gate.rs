@@ -249,6 +249,14 @@ impl Queue {
             .fold(Load::default(), |sum, it| sum + *it)
     }
 
+    /// The costs of the waiters that can be woken, lane by lane in the order in which they are served.
+    pub(super) fn costs(&self) -> impl Iterator<Item = GivenCost> {
+        self.waiters
+            .iter()
+            .flat_map(BTreeMap::values)
+            .map(|(_, cost)| *cost)
+    }
+
     /// Makes every waiter ask the policy again, because the terms of its wait have changed.
     pub(super) fn offer_all(&mut self) {
         let waiters = mem::take(&mut self.waiters);

@@ -1,6 +1,6 @@
 //! The keys under which calls share state.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
 use std::sync::LazyLock;
 
 use foldhash::fast::FixedState;
@@ -29,6 +29,15 @@ impl Key {
 
     pub(crate) fn of(value: &impl Hash) -> Self {
         Self(FixedState::with_seed(*SEED).hash_one(value))
+    }
+
+    /// A key that is the same in each process, as a fleet needs it. Its hash is strong enough without a secret.
+    #[expect(
+        deprecated,
+        reason = "its successor may change its algorithm with any release"
+    )]
+    pub(crate) fn portable(value: &impl Hash) -> Self {
+        Self(BuildHasherDefault::<std::hash::SipHasher>::new().hash_one(value))
     }
 
     pub(crate) fn unique() -> Self {

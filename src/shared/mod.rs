@@ -49,6 +49,10 @@ pub(crate) use self::log_limiter::LogLine;
 pub(crate) use self::memory::{MemoryLease, ReplayMemory};
 pub(crate) use self::open::FollowsBody;
 pub use self::open::OpenResponse;
+#[cfg(any(feature = "redis", feature = "test-util"))]
+pub use self::pacing::Fleet;
+#[cfg(feature = "redis")]
+pub use self::pacing::FleetError;
 pub use self::pacing::Pacing;
 pub(crate) use self::pacing::Timing;
 #[cfg(feature = "serde")]

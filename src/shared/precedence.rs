@@ -10,6 +10,8 @@ use crate::types::Priority;
 /// One for the calls that go first, and one for each priority.
 pub(super) const RANKS: usize = 4;
 
+pub(super) const HIGH_RANK: usize = 1;
+
 /// The units that a call uses of a quota, if its caller has said so.
 pub(crate) type GivenCost = Option<NonZeroU32>;
 
@@ -65,7 +67,7 @@ pub(crate) async fn going_first<F: Future>(work: impl FnOnce() -> F) -> F::Outpu
 pub(super) fn rank(priority: Priority) -> usize {
     match priority {
         _ if GOES_FIRST.try_get().is_ok() => 0,
-        Priority::High => 1,
+        Priority::High => HIGH_RANK,
         Priority::Normal => 2,
         Priority::Low => 3,
     }

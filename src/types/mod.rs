@@ -36,6 +36,7 @@ pub(crate) use self::report::FindReport;
 pub use self::report::{AttemptRecord, HasReport, Outcome, Report};
 pub use self::result::AttemptResult;
 pub use self::state::{
-    BudgetSnapshot, CircuitSnapshot, EndpointSnapshot, QuotaSnapshot, Snapshot, State, StateChange,
+    BudgetSnapshot, CircuitSnapshot, EndpointSnapshot, FleetSnapshot, QuotaSnapshot, Snapshot,
+    State, StateChange,
 };
 pub(crate) use self::tier::{Tier, TierPin};

@@ -120,6 +120,21 @@ pub struct QuotaSnapshot {
     pub in_flight: usize,
     /// How many calls are queued.
     pub waiting: usize,
+    /// The fleet that shares its stated limits.
+    pub fleet: Option<FleetSnapshot>,
+}
+
+/// A fleet in a [`QuotaSnapshot`], as this member sees it.
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct FleetSnapshot {
+    /// The name that it was given.
+    pub name: String,
+    /// How many members have lately had calls under this quota, as last heard from the store.
+    pub members: u32,
+    /// Whether the store has answered the last command.
+    pub is_connected: bool,
 }
 
 /// A retry budget in a [`Snapshot`].

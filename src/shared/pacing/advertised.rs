@@ -32,8 +32,9 @@ const REFILL_KEPT: f64 = 0.99;
 /// One call may cost this many times the mean.
 const COST_SPREAD: f64 = 4.0;
 
-#[derive(Default)]
 pub(super) struct AdvertisedQuota {
+    /// How many members of a fleet draw on the quotas. Each is taken to send as much as this one.
+    pub(super) members: f64,
     quotas: Vec<Quota>,
     /// The attempts in flight whose cost is given.
     given: Load,
@@ -42,6 +43,8 @@ pub(super) struct AdvertisedQuota {
 struct Quota {
     name: Key,
     is_of_tokens: bool,
+    /// Those of the fleet at its last count.
+    members: f64,
     remaining: f64,
     /// When that was counted, and how many units the whole quota has.
     counted: Instant,
@@ -66,6 +69,16 @@ struct Quota {
     /// What comes back while an attempt runs.
     refill_in_flight: f64,
     cost: Cost,
+}
+
+impl Default for AdvertisedQuota {
+    fn default() -> Self {
+        Self {
+            members: 1.0,
+            quotas: Vec::new(),
+            given: Load::default(),
+        }
+    }
 }
 
 impl AdvertisedQuota {
@@ -167,6 +180,7 @@ impl AdvertisedQuota {
             let Some(quota) = self.quotas.iter_mut().find(|quota| quota.name == name) else {
                 continue;
             };
+            quota.members = self.members;
             let was_spent = quota.is_spent();
             let is_newer = quota.disproofs >= DISPROOFS || number >= quota.first_newer;
             if quota.learn(count, number, reply) {
@@ -192,6 +206,7 @@ impl Quota {
         Self {
             name,
             is_of_tokens: count.is_of_tokens,
+            members: 1.0,
             remaining: f64::INFINITY,
             counted: started,
             size: f64::INFINITY,
@@ -214,7 +229,7 @@ impl Quota {
         if self.is_of_tokens {
             self.cost.mean()
         } else {
-            1.0
+            self.members
         }
     }
 
@@ -225,7 +240,7 @@ impl Quota {
     /// The units of a given `cost`, if this quota counts those. An estimate may be above the whole quota.
     fn given(&self, cost: GivenCost) -> Option<f64> {
         let cost = cost.filter(|_| self.is_of_tokens)?;
-        Some(f64::from(cost.get()).min(self.size))
+        Some((f64::from(cost.get()) * self.members).min(self.size))
     }
 
     /// The mean cost of the attempts `in_flight`, among which are those whose cost is `given`.
@@ -234,7 +249,7 @@ impl Quota {
             return self.cost.mean();
         }
         let others = (in_flight as u64 - given.calls) as f64;
-        (given.cost as f64 + others * self.cost.mean()) / in_flight as f64
+        (given.cost as f64 * self.members + others * self.cost.mean()) / in_flight as f64
     }
 
     /// From when enough remains for a call of this `cost`. `None` if it does now.

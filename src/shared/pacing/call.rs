@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
+use super::fleet::sync;
 use super::keys::{PacedGate, discord_resource};
 use super::learnt::{EarlierRefusals, Learnt};
 use super::permit::PacingPermit;
@@ -91,13 +92,16 @@ impl Paced {
         let configured = config
             .has_limits()
             .then(|| keys.configured.gate(call.scope().partition, now, fresh));
-        let fresh = || (Learnt::new(now), self.reporter(call));
+        let fresh = || (Learnt::new(config.first_wave(), now), self.reporter(call));
         let has_room = !matches!(configured, Some(None));
         let learnt = has_room.then(|| keys.learnt.gates.gate(call.scope().account, now, fresh));
         let (priority, cost) = (call.priority(), call.cost());
         self.learnt = Waiter::at(learnt.flatten(), self.learnt.take(), priority, cost);
         self.configured = Waiter::at(configured.flatten(), self.configured.take(), priority, cost);
         self.quota = call.scope().account;
+        if let Some(waiter) = self.configured.as_ref().filter(|_| config.fleet.is_some()) {
+            sync::attach(&waiter.gate, call);
+        }
     }
 
     /// The key and the gate of the quota that the call counts toward in a `tier`, unless it is at that gate.
@@ -122,7 +126,10 @@ impl Paced {
             let part = name
                 .as_ref()
                 .map(|name| whole.of_part(name, State::QuotaAvailable));
-            (Learnt::new(now), part.unwrap_or(whole))
+            (
+                Learnt::new(self.pacing.0.config().first_wave(), now),
+                part.unwrap_or(whole),
+            )
         };
         let gate = (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh));
         Some(key).zip(gate.flatten())
@@ -192,6 +199,12 @@ impl Paced {
         Reporter::new(changes, call.name().origin, State::QuotaAvailable)
     }
 
+    /// Those of its fleet, if it has one.
+    fn members(&self) -> Option<u32> {
+        let waiter = (self.pacing.0.config().fleet.as_ref()).and(self.configured.as_ref())?;
+        (waiter.gate).update(|it, _| Some(it.limit.membership.as_ref()?.members()))
+    }
+
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none. A call that can
     /// wait must `leave_by` the end of its `max_wait`.
     pub(crate) fn admit(
@@ -201,12 +214,14 @@ impl Paced {
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
+        let members = self.members().unwrap_or(1);
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
         };
         let bounds = WaitBounds {
             rank: learnt.rank(),
             cost: learnt.cost(),
+            members,
             leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
             has_place: self.has_place || learnt.goes_first(),

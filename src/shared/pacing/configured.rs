@@ -6,7 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::queue::{Limit, PacedQueue};
+use super::fleet::Fleet;
+use super::fleet::membership::Membership;
+use super::queue::{Limit, PacedQueue, WaitBounds};
+use super::rate::FirstWave;
 use super::stated::{StatedRate, Unit};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Gate;
@@ -24,11 +27,19 @@ pub(super) struct Config {
     pub(super) max_in_flight: Option<usize>,
     pub(super) max_wait: Duration,
     pub(super) max_queued: usize,
+    pub(super) fleet: Option<Fleet>,
 }
 
 impl Config {
     pub(super) fn has_limits(&self) -> bool {
-        !self.rates.is_empty() || self.max_in_flight.is_some()
+        !self.rates.is_empty() || self.max_in_flight.is_some() || self.fleet.is_some()
+    }
+
+    pub(super) fn first_wave(&self) -> FirstWave {
+        match self.fleet.is_some() && self.rates.is_empty() {
+            true => FirstWave::Shared,
+            false => FirstWave::Whole,
+        }
     }
 
     /// Whether a call of this `cost` is more than a whole period allows.
@@ -46,6 +57,8 @@ pub(super) struct Configured {
     heirs: Vec<Vec<Slot>>,
     /// One for each of the rates.
     logs: Vec<StartLog>,
+    /// In a fleet, an attempt also needs a turn of that.
+    pub(super) membership: Option<Box<Membership>>,
 }
 
 /// The units that have started in the last period: a sliding log.
@@ -69,28 +82,34 @@ pub(crate) struct Slot(pub(super) Arc<Gate<PacedQueue<Configured>>>);
 
 impl Configured {
     pub(super) fn new(config: &Config, now: Instant) -> Self {
+        let join = |fleet| Box::new(Membership::new(fleet, &config.rates, now));
         Self {
             config: config.clone(),
             created: now,
             in_flight: 0,
             heirs: Vec::new(),
             logs: vec![StartLog::default(); config.rates.len()],
+            membership: config.fleet.as_ref().map(join),
         }
     }
 
     /// The same starts under other limits. A period that is new starts from the log that goes back furthest.
-    pub(super) fn fork(&self, config: &Config) -> Self {
+    pub(super) fn fork(&mut self, config: &Config, now: Instant) -> Self {
         let log = |new: &StatedRate| {
             let alike = || self.logs().filter(|(old, _)| old.unit == new.unit);
             let same = alike().find(|(old, _)| old.period == new.period);
             let old = same.or_else(|| alike().last());
             old.map(|(_, log)| log.clone()).unwrap_or_default()
         };
-        Self {
+        let mut fork = Self {
             in_flight: self.in_flight,
             logs: config.rates.iter().map(log).collect(),
             ..Self::new(config, self.created)
+        };
+        if let Some((new, old)) = fork.membership.as_mut().zip(self.membership.as_mut()) {
+            new.inherit(old, &config.rates, now);
         }
+        fork
     }
 
     /// Frees a place at the gate of a `fork` whenever one of the attempts ends that it has counted.
@@ -109,6 +128,11 @@ impl Configured {
                 (group.count, log.count) = (group.count - units, log.count - units);
             }
         }
+    }
+
+    /// How many more attempts may be in flight.
+    pub(super) fn room(&self) -> usize {
+        (self.config.max_in_flight).map_or(usize::MAX, |most| most.saturating_sub(self.in_flight))
     }
 
     fn logs(&self) -> impl Iterator<Item = (&StatedRate, &StartLog)> {
@@ -168,15 +192,27 @@ impl Limit for Configured {
     type Permit = ();
 
     fn next_turn(&self, _: bool, cost: GivenCost) -> Option<Instant> {
-        let has_room = (self.config.max_in_flight).is_none_or(|most| self.in_flight < most);
-        has_room.then(|| self.turn(Load::of(cost), self.created))
+        let own = (self.room() > 0).then(|| self.turn(Load::of(cost), self.created))?;
+        match &self.membership {
+            Some(fleet) => Some(own.max(fleet.next_turn(cost)?)),
+            None => Some(own),
+        }
     }
 
     fn least_wait(&self, line: Load, now: Instant) -> Duration {
         self.turn(line, now) - now
     }
 
+    fn asked(&mut self, call: &WaitBounds, _: usize, now: Instant) {
+        if let Some(fleet) = &mut self.membership {
+            fleet.asked(call.cost, now);
+        }
+    }
+
     fn start(&mut self, cost: GivenCost, now: Instant) {
+        if let Some(fleet) = &mut self.membership {
+            fleet.start(cost, now);
+        }
         self.in_flight += 1;
         let logs = self.logs.iter_mut().zip(&*self.config.rates);
         logs.for_each(|(log, rate)| log.add(*rate, Load::of(cost), now));
@@ -195,14 +231,18 @@ impl Limit for Configured {
         let rates = rates.map(|it| f64::from(it.most) / it.period.as_secs_f64());
         snapshot.rate = rates.reduce(f64::min).filter(|rate| rate.is_finite());
         (snapshot.max_in_flight, snapshot.in_flight) = (self.config.max_in_flight, self.in_flight);
+        self.membership.iter().for_each(|it| it.describe(snapshot));
     }
 
-    fn is_idle(&self, _: bool, now: Instant) -> bool {
-        self.logs().all(|(rate, log)| {
-            log.starts
-                .back()
-                .is_none_or(|it| now - it.last >= rate.period)
-        })
+    fn is_idle(&self, is_room_needed: bool, now: Instant) -> bool {
+        self.membership
+            .iter()
+            .all(|it| it.is_idle(is_room_needed, now))
+            && self.logs().all(|(rate, log)| {
+                log.starts
+                    .back()
+                    .is_none_or(|it| now - it.last >= rate.period)
+            })
     }
 }
 

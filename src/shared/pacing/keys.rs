@@ -79,9 +79,12 @@ impl Keys {
         let gates = config.has_limits().then(|| self.configured.to_vec());
         for (key, old) in gates.unwrap_or_default() {
             old.update(|old, _| {
-                let new =
-                    configured.gate(key, now, || (old.limit.fork(config), old.reporter.clone()));
-                new.inspect(|new| old.limit.count_toward(new));
+                let new = Gate::new(PacedQueue::new((
+                    old.limit.fork(config, now),
+                    old.reporter.clone(),
+                )));
+                configured.entry(key, now, || new.clone(), |_| false, |_| ());
+                old.limit.count_toward(&new);
             });
         }
         Self { learnt, configured }

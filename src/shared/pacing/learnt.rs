@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::advertised::AdvertisedQuota;
 use super::closed::PROBE_PATIENCE;
 use super::concurrency_limit::ConcurrencyLimit;
-use super::queue::{Limit, PacedQueue};
-use super::rate::{Rate, Started};
+use super::queue::{Limit, PacedQueue, WaitBounds};
+use super::rate::{FirstWave, Rate, Started};
 use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
@@ -48,7 +48,7 @@ pub(super) struct Learnt {
 }
 
 impl Learnt {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(first_wave: FirstWave, now: Instant) -> Self {
         Self {
             in_flight: 0,
             started: 0,
@@ -56,7 +56,7 @@ impl Learnt {
             last_accepted: None,
             last_recovered: None,
             advertised: AdvertisedQuota::default(),
-            rate: Rate::new(now),
+            rate: Rate::new(first_wave, now),
             refused_routes: RefusedRoutes::None,
             concurrency: ConcurrencyLimit::default(),
         }
@@ -99,7 +99,10 @@ impl Learnt {
 
     /// Gives up its rate, with the count of attempts that belongs to that, and starts over.
     pub(super) fn take_rate(&mut self, now: Instant) -> (Rate, u64) {
-        (mem::replace(&mut self.rate, Rate::new(now)), self.started)
+        (
+            mem::replace(&mut self.rate, Rate::new(FirstWave::Whole, now)),
+            self.started,
+        )
     }
 
     pub(super) fn give_rate(&mut self, (rate, started): (Rate, u64)) {
@@ -220,8 +223,9 @@ impl Limit for Learnt {
         self.rate.wants_newest(self.started)
     }
 
-    fn asked(&mut self, is_new: bool, others: usize, now: Instant) {
-        self.rate.asked(is_new, others, self.in_flight, now);
+    fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant) {
+        self.advertised.members = call.members.into();
+        self.rate.asked(call.is_new, others, self.in_flight, now);
     }
 
     fn start(&mut self, cost: GivenCost, now: Instant) -> Started {
@@ -282,7 +286,7 @@ mod tests {
                 Instant::now(),
             );
             Self {
-                paced: PacedQueue::new((Learnt::new(now), reporter)),
+                paced: PacedQueue::new((Learnt::new(FirstWave::Whole, now), reporter)),
                 now,
             }
         }

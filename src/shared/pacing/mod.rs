@@ -4,7 +4,7 @@
 //! spends its attempts on that. An attempt passes up to two gates, each with a [`queue::PacedQueue`]:
 //!
 //! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], and a [`concurrency_limit`].
-//! 2. The limits that the user has [`configured`], if there are any.
+//! 2. The limits that the user has [`configured`], if there are any, and the turns of its [`fleet`].
 
 mod advertised;
 mod call;
@@ -13,6 +13,7 @@ mod concurrency_limit;
 mod configured;
 mod cost;
 mod cubic;
+mod fleet;
 mod keys;
 mod learnt;
 mod permit;
@@ -30,6 +31,10 @@ pub(super) use self::call::Paced;
 pub(crate) use self::call::Timing;
 use self::configured::Config;
 pub(super) use self::configured::Slot;
+#[cfg(any(feature = "redis", feature = "test-util"))]
+pub use self::fleet::Fleet;
+#[cfg(feature = "redis")]
+pub use self::fleet::FleetError;
 use self::keys::Keys;
 pub(super) use self::permit::PacingPermit;
 use self::stated::StatedRate;
@@ -69,6 +74,7 @@ impl Pacing {
             max_in_flight: None,
             max_wait: Duration::from_secs(60 * 60),
             max_queued: 100_000,
+            fleet: None,
         }))
     }
 
@@ -119,6 +125,20 @@ impl Pacing {
     /// wait with a lower [priority](crate::Priority) than its own do not count.
     pub fn max_queued(self, calls: usize) -> Self {
         Self(self.0.with(|config| config.max_queued = calls))
+    }
+
+    /// Shares the quota with the other members of a `fleet`. `None` turns that off.
+    ///
+    /// [`at_most`](Self::at_most) and [`cost_at_most`](Self::cost_at_most) then hold for all of them
+    /// together, and their attempts are evenly spaced. The other settings stay each member's own.
+    #[cfg(feature = "redis")]
+    pub fn fleet(self, fleet: impl Into<Option<Fleet>>) -> Self {
+        self.with_fleet(fleet.into())
+    }
+
+    #[cfg(any(feature = "redis", feature = "test-util"))]
+    pub(crate) fn with_fleet(self, fleet: Option<Fleet>) -> Self {
+        Self(self.0.with(|config| config.fleet = fleet))
     }
 
     pub(crate) fn with_rate(self, unit: Unit, most: u32, period: Duration) -> Self {

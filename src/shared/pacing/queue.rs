@@ -40,8 +40,8 @@ pub(super) trait Limit: Send + 'static {
         false
     }
 
-    /// Notes that a call asks for a turn, while so many `others` wait. It `is_new` unless it has asked before.
-    fn asked(&mut self, _is_new: bool, _others: usize, _now: Instant) {}
+    /// Notes that a call asks for a turn, while so many `others` wait.
+    fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant);
 
     fn start(&mut self, cost: GivenCost, now: Instant) -> Self::Permit;
 
@@ -83,10 +83,13 @@ pub(super) struct WaitBounds {
     pub(super) deadline: Option<Instant>,
     /// Whether it has a place ahead of the new calls.
     pub(super) has_place: bool,
+    /// Whether it has not asked before.
     pub(super) is_new: bool,
     pub(super) is_urgent: bool,
     pub(super) rank: usize,
     pub(super) cost: GivenCost,
+    /// How many members of its fleet share the quota. It is 1 without a fleet.
+    pub(super) members: u32,
     /// It joins no queue in which this many would be ahead of it.
     pub(super) max_queued: usize,
     /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here
@@ -139,6 +142,7 @@ impl<L: Limit> PacedQueue<L> {
             remaining: None,
             in_flight: 0,
             waiting: queue.len(),
+            fleet: None,
         };
         self.limit.describe(&mut snapshot);
         snapshot
@@ -198,7 +202,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         let is_alone = queued.calls == u64::from(is_inside);
         let is_first = is_alone || status == WaiterState::Offered || bounds.has_passed || is_due;
 
-        self.limit.asked(bounds.is_new, others, now);
+        self.limit.asked(&bounds, others, now);
         let turn = self.next_turn(self.lane(request), bounds.cost);
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
             return match (request.may_go_on)() {

@@ -28,6 +28,13 @@ const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate, and so many of them at once.
 const URGENT: (u32, f64) = (4, 32.0);
 
+#[derive(Clone, Copy)]
+pub(super) enum FirstWave {
+    Whole,
+    /// Other members of a fleet may start at the same time, and no stated limit holds them back.
+    Shared,
+}
+
 /// An attempt that is in flight.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Started {
@@ -89,9 +96,13 @@ struct Counts {
 }
 
 impl Rate {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(first_wave: FirstWave, now: Instant) -> Self {
+        let size = match first_wave {
+            FirstWave::Whole => FIRST_WAVE,
+            FirstWave::Shared => f64::from(RUN / 2),
+        };
         Self {
-            phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
+            phase: Phase::SlowStart(Window::new(size, now)),
             floor: f64::INFINITY,
             is_proved: false,
             opened: None,
