@@ -2,6 +2,7 @@
 //!
 //! The program `report` prints their figures, and the tests hold those figures to their bounds.
 
+pub mod fleet;
 pub mod model;
 pub mod outages;
 pub mod pacing;

@@ -51,14 +51,7 @@ impl Batch {
 
     async fn play(self, pacing: impl Fn() -> Option<Pacing>) -> Figures {
         let (start, delay) = (Instant::now(), Duration::from_millis(self.delay));
-        let server = Server {
-            quota: self.quota,
-            says: self.says,
-            dice: SmallRng::seed_from_u64(self.seed),
-            used: 0.0,
-            since: 0.0,
-            running: 0,
-        };
+        let server = Server::new(self.quota, self.says, self.seed);
         // With each request, whether its client had had an answer before.
         let state = Arc::new(Mutex::new((server, Vec::new())));
         let client = |index: usize| {

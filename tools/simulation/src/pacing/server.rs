@@ -3,8 +3,8 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::Response;
-use rand::RngExt;
 use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
 
 /// The server's clock at the start of a run.
 const EPOCH: f64 = 1_772_359_200.0;
@@ -47,8 +47,8 @@ pub struct Server {
     pub quota: Quota,
     pub says: Says,
     pub dice: SmallRng,
-    pub used: f64,
-    pub since: f64,
+    used: f64,
+    since: f64,
     pub running: usize,
 }
 
@@ -77,6 +77,17 @@ impl Quota {
 }
 
 impl Server {
+    pub fn new(quota: Quota, says: Says, seed: u64) -> Self {
+        Self {
+            quota,
+            says,
+            dice: SmallRng::seed_from_u64(seed),
+            used: 0.0,
+            since: 0.0,
+            running: 0,
+        }
+    }
+
     /// Answers a request of this `cost` that arrives `now`.
     pub fn answer(&mut self, cost: f64, now: f64) -> Response<()> {
         let (is_ok, size, reset, wait) = match (self.quota, self.quota.bucket(now)) {

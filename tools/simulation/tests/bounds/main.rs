@@ -1,5 +1,6 @@
 //! Bounds on the figures of the simulation.
 
+mod fleet;
 mod no_harm;
 mod paced;
 mod replicas;

@@ -1,6 +1,7 @@
 //! How clients behave under load. It runs on paused time with fixed seeds.
 //!
 //! `cargo run --release -p simulation` prints the tables of `docs/simulation.md` and redraws its plots.
+//! With the argument `fleet`, it prints only those of the fleet.
 
 mod chart;
 
@@ -9,6 +10,7 @@ use tower::BoxError;
 use tower_safe_retry::Pacing;
 
 use self::chart::Chart;
+use simulation::fleet;
 use simulation::model::{
     Client, Fault, Figures, Load, requests_through_three_proxies, simulate, simulate_method,
 };
@@ -63,6 +65,10 @@ const OUTAGES: [(Load, &str); 5] = [
 ];
 
 fn main() -> Result<(), BoxError> {
+    fleets();
+    if std::env::args().nth(1).is_some_and(|it| it == "fleet") {
+        return Ok(());
+    }
     quotas()?;
     overload();
     outages();
@@ -84,6 +90,36 @@ fn main() -> Result<(), BoxError> {
     let [plain, marked] = [false, true].map(requests_through_three_proxies);
     println!("\nThrough three proxies: {plain} requests, or {marked} with `mark_exhausted`.");
     Ok(())
+}
+
+fn fleets() {
+    println!("| Load | Figure | Target | Worst |\n|---|---|---|---|");
+    for row in fleet::ROWS {
+        let cells = fleet::MEMBERS.map(|members| row.cells(members, 1));
+        for (index, worst) in row.worst(cells.concat()).iter().enumerate() {
+            println!("| {} | {worst} |", if index == 0 { row.name } else { "" });
+        }
+    }
+    println!(
+        "\n| Members | It says what remains | without a fleet | It is silent | without a fleet |\n|---|---|---|---|---|"
+    );
+    for members in fleet::MEMBERS {
+        print!("| {members} |");
+        for says in [
+            [Says::OpenAi, Says::GitHub],
+            [Says::Nothing, Says::RetryAfter],
+        ] {
+            for has_fleet in [true, false] {
+                let load = fleet::load::Load {
+                    has_fleet,
+                    ..fleet::load::Load::new(members, 1)
+                };
+                print!(" {:.1}% |", fleet::refused_without_a_limit(load, says));
+            }
+        }
+        println!();
+    }
+    println!();
 }
 
 fn quotas() -> Result<(), BoxError> {
