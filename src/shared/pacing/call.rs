@@ -92,7 +92,7 @@ impl Paced {
         let configured = config
             .has_limits()
             .then(|| keys.configured.gate(call.scope().partition, now, fresh));
-        let fresh = || (Learnt::new(config.first_wave(), now), self.reporter(call));
+        let fresh = || (Learnt::new(now), self.reporter(call));
         let has_room = !matches!(configured, Some(None));
         let learnt = has_room.then(|| keys.learnt.gates.gate(call.scope().account, now, fresh));
         let (priority, cost) = (call.priority(), call.cost());
@@ -126,10 +126,7 @@ impl Paced {
             let part = name
                 .as_ref()
                 .map(|name| whole.of_part(name, State::QuotaAvailable));
-            (
-                Learnt::new(self.pacing.0.config().first_wave(), now),
-                part.unwrap_or(whole),
-            )
+            (Learnt::new(now), part.unwrap_or(whole))
         };
         let gate = (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh));
         Some(key).zip(gate.flatten())

@@ -9,7 +9,6 @@ use std::time::Duration;
 use super::fleet::Fleet;
 use super::fleet::membership::Membership;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::FirstWave;
 use super::stated::{StatedRate, Unit};
 use crate::rt::{Instant, after};
 use crate::shared::gate::Gate;
@@ -33,13 +32,6 @@ pub(super) struct Config {
 impl Config {
     pub(super) fn has_limits(&self) -> bool {
         !self.rates.is_empty() || self.max_in_flight.is_some() || self.fleet.is_some()
-    }
-
-    pub(super) fn first_wave(&self) -> FirstWave {
-        match self.fleet.is_some() && self.rates.is_empty() {
-            true => FirstWave::Shared,
-            false => FirstWave::Whole,
-        }
     }
 
     /// Whether a call of this `cost` is more than a whole period allows.

@@ -7,7 +7,7 @@ use super::advertised::AdvertisedQuota;
 use super::closed::PROBE_PATIENCE;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::{FirstWave, Rate, Started};
+use super::rate::{Rate, Started};
 use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Queue;
@@ -48,7 +48,7 @@ pub(super) struct Learnt {
 }
 
 impl Learnt {
-    pub(super) fn new(first_wave: FirstWave, now: Instant) -> Self {
+    pub(super) fn new(now: Instant) -> Self {
         Self {
             in_flight: 0,
             started: 0,
@@ -56,7 +56,7 @@ impl Learnt {
             last_accepted: None,
             last_recovered: None,
             advertised: AdvertisedQuota::default(),
-            rate: Rate::new(first_wave, now),
+            rate: Rate::new(now),
             refused_routes: RefusedRoutes::None,
             concurrency: ConcurrencyLimit::default(),
         }
@@ -94,15 +94,12 @@ impl Learnt {
     /// How long the server's refusals and its counts hold the next attempt.
     pub(super) fn refusal_wait(&self, now: Instant) -> Duration {
         self.least_wait(Load::of(None), now)
-            .max(self.rate.next_turn(0, false) - now)
+            .max(self.rate.next_turn(0, 1.0, false) - now)
     }
 
     /// Gives up its rate, with the count of attempts that belongs to that, and starts over.
     pub(super) fn take_rate(&mut self, now: Instant) -> (Rate, u64) {
-        (
-            mem::replace(&mut self.rate, Rate::new(FirstWave::Whole, now)),
-            self.started,
-        )
+        (mem::replace(&mut self.rate, Rate::new(now)), self.started)
     }
 
     pub(super) fn give_rate(&mut self, (rate, started): (Rate, u64)) {
@@ -201,9 +198,12 @@ impl Limit for Learnt {
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
-        let turn = Some(self.rate.next_turn(self.in_flight, is_urgent))
-            .max(allowed)
-            .max(by_test);
+        let turn = Some(
+            self.rate
+                .next_turn(self.in_flight, self.advertised.members, is_urgent),
+        )
+        .max(allowed)
+        .max(by_test);
         turn.filter(|_| !is_held || self.concurrency.may_be_tested())
     }
 
@@ -286,7 +286,7 @@ mod tests {
                 Instant::now(),
             );
             Self {
-                paced: PacedQueue::new((Learnt::new(FirstWave::Whole, now), reporter)),
+                paced: PacedQueue::new((Learnt::new(now), reporter)),
                 now,
             }
         }

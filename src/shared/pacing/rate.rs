@@ -28,13 +28,6 @@ const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate, and so many of them at once.
 const URGENT: (u32, f64) = (4, 32.0);
 
-#[derive(Clone, Copy)]
-pub(super) enum FirstWave {
-    Whole,
-    /// Other members of a fleet may start at the same time, and no stated limit holds them back.
-    Shared,
-}
-
 /// An attempt that is in flight.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Started {
@@ -96,13 +89,9 @@ struct Counts {
 }
 
 impl Rate {
-    pub(super) fn new(first_wave: FirstWave, now: Instant) -> Self {
-        let size = match first_wave {
-            FirstWave::Whole => FIRST_WAVE,
-            FirstWave::Shared => f64::from(RUN / 2),
-        };
+    pub(super) fn new(now: Instant) -> Self {
         Self {
-            phase: Phase::SlowStart(Window::new(size, now)),
+            phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
             floor: f64::INFINITY,
             is_proved: false,
             opened: None,
@@ -147,8 +136,12 @@ impl Rate {
         }
     }
 
-    pub(super) fn next_turn(&self, in_flight: usize, is_urgent: bool) -> Instant {
+    /// The `members` of a fleet share the first wave.
+    pub(super) fn next_turn(&self, in_flight: usize, members: f64, is_urgent: bool) -> Instant {
         match &self.phase {
+            Phase::SlowStart(window) if self.floor.is_infinite() => {
+                window.next_turn(in_flight * members as usize)
+            }
             Phase::SlowStart(window) => window.next_turn(in_flight),
             Phase::Closed(closed) => closed.next_probe(is_urgent),
             _ if is_urgent => self.next_urgent_turn.min(self.next_turn),

@@ -48,6 +48,8 @@ pub(super) struct Member {
 enum Link {
     /// It has not heard from the store yet.
     Unknown,
+    /// It has heard once. Members that have started with it may not have been counted then.
+    Joining,
     Up {
         since: Instant,
     },
@@ -110,7 +112,7 @@ impl Member {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        matches!(self.link, Link::Up { .. })
+        matches!(self.link, Link::Joining | Link::Up { .. })
     }
 
     pub(super) fn has_leases(&self) -> bool {
@@ -137,7 +139,7 @@ impl Member {
     pub(super) fn next_turn(&self, cost: GivenCost) -> Option<Instant> {
         let length = self.spacing().length(cost);
         self.leases.next_turn(length).or(match self.link {
-            Link::Unknown => None,
+            Link::Unknown | Link::Joining => None,
             Link::Up { since } => length.is_zero().then_some(since),
             Link::Down { next_turn } => Some(next_turn),
         })
@@ -164,7 +166,8 @@ impl Member {
     ) -> Option<Request> {
         self.leases.expire(self.missed_before(now));
         let since = self.last_request.map_or(Duration::MAX, |last| now - last);
-        let is_heartbeat_due = since >= HEARTBEAT && (demand.has_calls || self.started > 0);
+        let is_heartbeat_due = (since >= HEARTBEAT || matches!(self.link, Link::Joining))
+            && (demand.has_calls || self.started > 0);
         let (lengths, is_urgent) = self.wanted(demand, now);
         if since < COMMAND_GAP || (lengths.is_empty() && !is_heartbeat_due) {
             return None;
@@ -217,9 +220,11 @@ impl Member {
             self.ticket = ticket(next_turn, self.spacing().length(self.last_cost));
             self.recounted_by = after(now, RECOUNT);
         }
-        if !self.is_connected() {
-            self.link = Link::Up { since: now };
-        }
+        self.link = match self.link {
+            Link::Unknown => Link::Joining,
+            Link::Up { since } => Link::Up { since },
+            Link::Joining | Link::Down { .. } => Link::Up { since: now },
+        };
         self.members = match now < self.recounted_by {
             true => self.members.max(reply.members),
             false => reply.members,
@@ -324,4 +329,93 @@ fn choices(calls: impl Iterator<Item = Duration>) -> Vec<Duration> {
         }
     }
     lengths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shared::pacing::stated::Unit;
+    use crate::testing::{ms, secs};
+
+    /// The length of a turn at 100 a second.
+    const TURN: Duration = Duration::from_micros(10_300);
+
+    fn hundred_a_second() -> (Member, Instant) {
+        let rate = StatedRate {
+            unit: Unit::Attempts,
+            most: 100,
+            period: secs(1),
+        };
+        let now = Instant::now();
+        (Member::new(&[rate], now), now)
+    }
+
+    fn ask(member: &mut Member, waiting: usize, now: Instant) -> Option<Request> {
+        let demand = Demand {
+            has_calls: waiting > 0,
+            waiting,
+            urgent: 0,
+            costs: std::iter::empty(),
+            room: usize::MAX,
+        };
+        member.request(demand, now)
+    }
+
+    /// Asks for so many calls, and gets the longest length as a lease or a ticket, in a fleet of four.
+    fn get(member: &mut Member, waiting: usize, is_granted: bool, wait: Duration, now: Instant) {
+        let request = ask(member, waiting, now).unwrap();
+        let (length, spacing) = (request.lengths.last().copied(), request.own);
+        member.answered(
+            &request,
+            Reply {
+                wait,
+                length,
+                is_granted,
+                overtaken: 0,
+                members: 4,
+                spacing,
+            },
+            now,
+        );
+    }
+
+    #[test]
+    fn a_turn_may_be_late_by_the_margin_and_is_then_lost() {
+        let (mut member, start) = hundred_a_second();
+        assert_eq!(member.next_turn(None), None);
+        get(&mut member, 1, true, ms(50), start);
+        member.asked(None, start + ms(80));
+        assert_eq!(member.next_turn(None), Some(start + ms(50)));
+        member.asked(None, start + ms(81));
+        assert_eq!(member.next_turn(None), None);
+    }
+
+    #[test]
+    fn with_a_ticket_it_only_says_that_it_lives_until_its_place_is_near() {
+        let (mut member, start) = hundred_a_second();
+        get(&mut member, 9, false, secs(1), start);
+        member.link = Link::Up { since: start };
+        let offered =
+            |time| ask(&mut member, 9, start + ms(time)).map(|it| it.lengths.last().copied());
+        assert_eq!(
+            [399, 400, 779, 780].map(offered),
+            [None, Some(None), None, Some(Some(TURN * 9))]
+        );
+        assert!(ask(&mut member, 0, start + secs(9)).is_none());
+    }
+
+    #[test]
+    fn without_the_store_it_keeps_its_place_and_goes_at_its_share() {
+        for (is_granted, first_turn) in [(false, secs(1)), (true, secs(1) + TURN + TURN * 3 / 2)] {
+            let (mut member, start) = hundred_a_second();
+            get(&mut member, 1, is_granted, secs(1), start);
+            member.lose_store(0.5, start + ms(500));
+            if is_granted {
+                member.start(None, start + secs(1));
+            }
+            assert_eq!(member.next_turn(None), Some(start + first_turn));
+            member.start(None, start + first_turn);
+            assert_eq!(member.next_turn(None), Some(start + first_turn + TURN * 4));
+        }
+    }
 }
