@@ -85,6 +85,49 @@ fn the_keys_of_pacing_do_what_their_setters_do() {
     }
 }
 
+#[cfg(feature = "redis")]
+#[test]
+fn a_fleet_is_read_from_a_file_or_from_variables() {
+    let fleet = tower_safe_retry::Fleet::redis("redis://cache", "openai").unwrap();
+    let in_fleet = || Policy::new().pacing(Pacing::new().fleet(fleet.clone()));
+    assert_means(
+        &from_toml("pacing.fleet = { url = 'redis://cache', name = 'openai' }"),
+        in_fleet(),
+    );
+    let variables = [
+        ("PACING__FLEET__URL", "redis://:p%40ss,word@cache/2\n"),
+        ("PACING__FLEET__NAME", "openai"),
+    ];
+    assert_means(&from_variables(&variables), in_fleet());
+    let left = in_fleet().with_config(&from_toml("pacing.fleet = 'off'"));
+    assert_eq!(
+        format!("{left:?}"),
+        format!("{:?}", Policy::new().pacing(Pacing::new()))
+    );
+
+    for (text, expected) in [
+        (
+            "{ url = 'http://:secret@cache', name = 'a' }",
+            "`pacing.fleet` is refused: the store's URL must",
+        ),
+        (
+            "{ url = 'redis://:secret@cache' }",
+            "`pacing.fleet.name` is missing",
+        ),
+        (
+            "{ uri = 'redis://:secret@cache', name = 'a' }",
+            "`pacing.fleet.uri` is not one of the keys url, name",
+        ),
+        ("'redis://:secret@cache'", "`pacing.fleet` must be a table"),
+    ] {
+        let error = toml::from_str::<PolicyConfig>(&format!("pacing.fleet = {text}")).unwrap_err();
+        assert!(
+            error.message().starts_with(expected) && !error.message().contains("secret"),
+            "{error}"
+        );
+    }
+}
+
 #[test]
 fn the_keys_of_waiting_and_ejection_do_what_their_setters_do() {
     let config = from_toml("wait_for_ready = '30s'\nhealth_check_timeout = '2s'");

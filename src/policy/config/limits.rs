@@ -8,6 +8,8 @@ use super::changes::{Changes, Reader, setters};
 use super::field::{Field, Result};
 use super::value::Value;
 use crate::policy::Policy;
+#[cfg(feature = "redis")]
+use crate::shared::Fleet;
 use crate::shared::{Breaker, Budget, Ejection, Endpoints, Pacing, Unit};
 use crate::types::EndpointError;
 
@@ -71,7 +73,24 @@ pub(super) fn read_pacing(field: Field) -> Result<Switch<Pacing>> {
         let most = |field: Field| field.number(1..=usize::MAX);
         keys.key("max_in_flight", most, Pacing::max_in_flight)?;
         keys.key("max_wait", Field::duration, Pacing::max_wait)?;
+        #[cfg(feature = "redis")]
+        keys.key("fleet", |field| field.or_off(fleet), Pacing::fleet)?;
         keys.key("max_queued", size, Pacing::max_queued)
+    })
+}
+
+#[cfg(feature = "redis")]
+fn fleet(field: Field) -> Result<Fleet> {
+    let refused = field.error("is refused");
+    field.table(|table| {
+        let (url, name) = (
+            table.get("url", Field::string)?,
+            table.get("name", Field::string)?,
+        );
+        table.refuse_unknown_keys()?;
+        let missing = |key| table.error(key, "is missing");
+        Fleet::redis(url.ok_or(missing("url"))?, name.ok_or(missing("name"))?)
+            .map_err(|error| format!("{refused}: {error}"))
     })
 }
 
