@@ -107,6 +107,13 @@ impl CallMetrics {
         set("safe_retry_pacing_in_flight_limit", in_flight);
         let remaining = tightest(|it| Some(it.remaining? as f64));
         set("safe_retry_pacing_remaining", remaining);
+        if let Some(fleet) = quotas.iter().find_map(|it| it.fleet.as_ref()) {
+            set("safe_retry_fleet_members", Some(fleet.members.into()));
+            set(
+                "safe_retry_fleet_connected",
+                Some(fleet.is_connected.into()),
+            );
+        }
     }
 
     /// Sets the gauge of each endpoint. A gauge cannot be removed, so one that has left gets no value.
@@ -233,6 +240,8 @@ fn describe() {
         describe_gauge "pacing_rate" CountPerSecond "Attempts that the pacing lets go."
         describe_gauge "pacing_in_flight_limit" Count "Attempts that may be in flight."
         describe_gauge "pacing_remaining" Count "Attempts left in the quota."
+        describe_gauge "fleet_members" Count "Members that share the quota."
+        describe_gauge "fleet_connected" Count "1 if the fleet's store answers, else 0."
         describe_gauge "budget_balance" Count "Retries that the budget can pay for."
         describe_gauge "endpoint_up" Count "1 if ready, 0 if ejected or removed."
     }

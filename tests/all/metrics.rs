@@ -240,6 +240,33 @@ fn the_queue_and_the_limits_of_pacing_are_shown() {
 }
 
 #[test]
+fn a_fleet_shows_its_members_and_whether_its_store_answers() {
+    recorded(async |handle| {
+        // The store answers twice, that the fleet has 3 members.
+        let replies = std::sync::Mutex::new(vec![vec![0, 0, 0, 0, 3, 0, 0, 0]; 2]);
+        let store = move |_, _, _| ready(replies.lock().unwrap().pop().ok_or("gone".into()));
+        let pacing =
+            tower_safe_retry::test_util::in_fleet(tower_safe_retry::Pacing::new(), "a", store);
+        let client = SafeRetryLayer::new(steady().metrics("shop").pacing(pacing))
+            .layer(Mock::new([Step::ok().after(ms(200))]));
+        for (calls, is_connected) in [(1, 1), (5, 0)] {
+            for _ in 0..calls {
+                client.clone().oneshot(get()).await.unwrap();
+            }
+            let connected =
+                format!("fleet_connected{{client='shop',origin='api.test'}} {is_connected}");
+            assert_has(
+                &handle,
+                &[
+                    "fleet_members{client='shop',origin='api.test'} 3",
+                    &connected,
+                ],
+            );
+        }
+    });
+}
+
+#[test]
 fn after_many_deploys_the_endpoints_that_exist_have_a_gauge() {
     recorded(async |handle| {
         let pods = |deploy| (0..30).map(move |pod| format!("http://pod{deploy}-{pod}"));
