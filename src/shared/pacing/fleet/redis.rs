@@ -5,7 +5,9 @@ use std::time::Duration;
 use std::{fmt, panic};
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionAddr, IntoConnectionInfo, RedisResult};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, IntoConnectionInfo, RedisError, RedisResult,
+};
 use tokio::sync::Mutex;
 
 use super::store::Fleet;
@@ -60,7 +62,7 @@ impl Fleet {
         Ok(Self::new(url, name, move |script, key, arguments| {
             let (store, mut command) = (store.clone(), redis::cmd("EVAL"));
             command.arg(script).arg(1).arg(&*key).arg(arguments);
-            async move { Ok(store.run(&command).await?) }
+            async move { Ok(store.run(&command).await.map_err(describe)?) }
         }))
     }
 }
@@ -98,6 +100,14 @@ impl Store {
             .get_multiplexed_async_connection_with_config(&config)
             .await?;
         Ok(kept.insert(connection).clone())
+    }
+}
+
+/// The store's own message may repeat a command's arguments, and so the password.
+fn describe(error: RedisError) -> String {
+    match error.is_io_error() {
+        true => error.to_string(),
+        false => error.code().unwrap_or(error.category()).to_owned(),
     }
 }
 
