@@ -3,6 +3,10 @@
 mod bodies;
 mod configured;
 mod costs;
+#[cfg(feature = "redis")]
+mod fleet;
+#[cfg(feature = "redis")]
+mod fleet_of_processes;
 mod hopeless;
 mod priorities;
 mod quotas;

@@ -19,7 +19,6 @@ use hyper_util::rt::TokioIo;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::net::TcpListener;
-use tokio::process::Command;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tower::{BoxError, Layer, ServiceExt};
@@ -28,7 +27,7 @@ use tower_safe_retry::{
 };
 
 use crate::support::ms;
-use crate::support::program::free_address;
+use crate::support::program::{free_address, this_test_as};
 use crate::support::server::{Protocol, client};
 
 const PAYMENTS: usize = 100_000;
@@ -198,20 +197,12 @@ async fn no_payment_is_charged_twice_or_left_in_doubt() {
         random: SmallRng::seed_from_u64(1),
     }));
     let start_client = |run| {
-        Command::new(env::current_exe().unwrap())
-            .args([
-                "--ignored",
-                "--exact",
-                std::thread::current().name().unwrap(),
-            ])
-            .env(
-                AS_CLIENT,
-                format!("{run} {address} {}", journal.path().display()),
-            )
-            .stdout(std::process::Stdio::null())
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap()
+        this_test_as(
+            AS_CLIENT,
+            &format!("{run} {address} {}", journal.path().display()),
+        )
+        .spawn()
+        .unwrap()
     };
 
     let story = async {

@@ -19,6 +19,21 @@ pub fn free_address() -> SocketAddr {
     closed_port().1.local_addr().unwrap()
 }
 
+/// Runs the current test again in another process, which finds its `role` in this `variable`.
+pub fn this_test_as(variable: &str, role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([
+        "--ignored",
+        "--exact",
+        std::thread::current().name().unwrap(),
+    ]);
+    command
+        .env(variable, role)
+        .stdout(Stdio::null())
+        .kill_on_drop(true);
+    command
+}
+
 impl Program {
     /// Returns once it listens at this `address`.
     pub async fn start(command: &mut Command, address: SocketAddr) -> Self {
@@ -36,6 +51,18 @@ impl Program {
             tokio::time::sleep(ms(25)).await;
         }
         panic!("{command:?} does not listen")
+    }
+
+    /// Valkey without a file, and with these further `options`.
+    #[cfg(feature = "redis")]
+    pub async fn valkey(address: SocketAddr, options: &[&str]) -> Self {
+        let mut command = Command::new("valkey-server");
+        command.args(["--bind", "127.0.0.1", "--save", "", "--port"]);
+        Self::start(
+            command.arg(address.port().to_string()).args(options),
+            address,
+        )
+        .await
     }
 
     /// nginx in this `folder`, with `config` in its `http` block.

@@ -43,6 +43,19 @@ impl Authority {
         self.0.pem()
     }
 
+    /// A certificate for 127.0.0.1 and its key, in PEM.
+    #[cfg(feature = "redis")]
+    pub fn issue(&self) -> [String; 2] {
+        let (params, key) = (
+            CertificateParams::new(["127.0.0.1".to_owned()]),
+            KeyPair::generate().unwrap(),
+        );
+        [
+            params.unwrap().signed_by(&key, &self.0).unwrap().pem(),
+            key.serialize_pem(),
+        ]
+    }
+
     pub fn acceptor(&self, identity: Identity) -> TlsAcceptor {
         let name = match identity {
             Identity::WrongName => "other.test",
