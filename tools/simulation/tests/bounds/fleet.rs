@@ -1,6 +1,18 @@
 //! A fleet meets its targets.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Request;
+use http::request::Builder;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tower::{Layer, ServiceExt};
+use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::{Pacing, Policy, SafeRetry, SafeRetryLayer};
+
 use simulation::fleet::load::Load;
+use simulation::fleet::store::Store;
 use simulation::fleet::{ROWS, refused_without_a_limit};
 use simulation::pacing::server::Says;
 
@@ -28,4 +40,126 @@ fn members_share_what_the_server_says_remains() {
     };
     let (together, apart) = (refused(true), refused(false));
     assert!(together <= 1.0 && apart > 5.0, "{together}% and {apart}%");
+}
+
+type Client = SafeRetry<Mock<String>>;
+
+/// A member, its layer, and the server that it calls.
+struct Member(Client, SafeRetryLayer, Mock<String>);
+
+fn per_second(calls: u32) -> Pacing {
+    Pacing::new().at_most(calls, Duration::from_secs(1))
+}
+
+fn policy(store: &Arc<Store>, pacing: Pacing) -> Policy {
+    let policy = Policy::new().partition_by(|request| request.headers().get("tenant").cloned());
+    policy.pacing(store.join(pacing, 0, Duration::from_millis(1)))
+}
+
+impl Member {
+    fn new(policy: Policy, latency: u64) -> Self {
+        let server = Mock::new([Step::ok().after(Duration::from_millis(latency))]);
+        let layer = SafeRetryLayer::new(policy);
+        Self(layer.layer(server.clone()), layer, server)
+    }
+
+    /// Starts so many calls of each of these `workers`. They end with the set.
+    fn start(&self, request: impl Fn() -> Builder, workers: usize, calls: usize) -> JoinSet<()> {
+        let worker = |_| {
+            let (client, request) = (self.0.clone(), request().body(String::new()).unwrap());
+            async move {
+                for _ in 0..calls {
+                    client.clone().oneshot(request.clone()).await.unwrap();
+                }
+            }
+        };
+        (0..workers).map(worker).collect()
+    }
+
+    fn batch(&self) -> JoinSet<()> {
+        self.start(|| Request::get("http://api/"), 200, 100_000)
+    }
+}
+
+/// The requests a second of each member, over 10 s from so many seconds on.
+async fn rates<const N: usize>(members: [&Member; N], from: u64) -> [usize; N] {
+    sleep(Duration::from_secs(from)).await;
+    let before = members.map(|it| it.2.received().len());
+    sleep(Duration::from_secs(10)).await;
+    std::array::from_fn(|index| (members[index].2.received().len() - before[index]) / 10)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_tighter_limit_holds_only_while_its_member_lives() {
+    let store = Store::new(None);
+    let hourly = Pacing::new()
+        .at_most(1, Duration::from_secs(3_600))
+        .max_wait(Duration::MAX);
+    let [loose, tight, tightest] =
+        [per_second(100), per_second(21), hourly].map(|it| Member::new(policy(&store, it), 0));
+    let (_batch, other) = (loose.batch(), tight.batch());
+    assert_eq!(rates([&loose, &tight], 1).await, [10, 10]);
+    let rate = loose.1.snapshot().quotas[1].rate.unwrap();
+    assert_eq!(rate.round(), 21.0);
+
+    let last = tightest.batch();
+    assert_eq!(rates([&loose, &tight], 1).await, [0, 0]);
+    drop((other, last));
+    assert_eq!(rates([&loose], 7).await, [97]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_calls_follow_a_reload_into_a_fleet_to_other_limits_and_out() {
+    let store = Store::new(None);
+    let [a, b] = [(); 2].map(|()| Member::new(Policy::new().pacing(per_second(40)), 0));
+    let _batches = [a.batch(), b.batch()];
+    sleep(Duration::from_millis(500)).await;
+    for (limit, each) in [(42, 20), (1, 0), (105, 50)] {
+        for member in [&a, &b] {
+            member.1.reload(policy(&store, per_second(limit)));
+        }
+        assert!(
+            rates([&a, &b], 2)
+                .await
+                .iter()
+                .all(|rate| (each..=each + 1).contains(rate))
+        );
+        assert_eq!(a.1.snapshot().quotas[1].fleet.as_ref().unwrap().members, 2);
+    }
+    a.1.reload(Policy::new().pacing(per_second(40)));
+    assert!(matches!(rates([&a, &b], 2).await, [40, 101..=102]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_origin_and_each_partition_has_its_own_quota() {
+    let store = Store::new(None);
+    let get = |uri| move || Request::get(uri);
+    let of = |uri, tenant| move || Request::get(uri).header("tenant", tenant);
+    let members = [(); 6].map(|()| Member::new(policy(&store, per_second(42)), 0));
+    let _batches = [
+        members[0].start(get("https://api/"), 99, 99),
+        members[1].start(get("https://API:443/"), 99, 99),
+        members[2].start(get("https://other/"), 99, 99),
+        members[3].start(of("https://api/", "a"), 99, 99),
+        members[4].start(of("https://other/", "a"), 99, 99),
+        members[5].start(of("https://api/", "b"), 99, 99),
+    ];
+    assert_eq!(rates(members.each_ref(), 1).await, [20, 20, 40, 20, 20, 40]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_cannot_use_its_share_leaves_it_to_the_others() {
+    let store = Store::new(None);
+    let slow = Member::new(policy(&store, per_second(200).max_in_flight(4)), 2_000);
+    let fast = Member::new(policy(&store, per_second(200)), 0);
+    let _batches = [slow.batch(), fast.batch()];
+    let [slow, fast] = rates([&slow, &fast], 3).await;
+    assert!(slow >= 1 && fast >= 185, "{slow} and {fast}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_come_one_after_the_other_do_not_wait_for_the_store() {
+    let member = Member::new(policy(&Store::new(None), per_second(1_000)), 5);
+    let _worker = member.start(|| Request::get("http://api/"), 1, 100_000);
+    assert!(rates([&member], 1).await[0] >= 195);
 }
