@@ -41,8 +41,9 @@ fn is_excused(world: &World, on: &Run, call: u32) -> bool {
     let ended = &on.calls[call as usize];
     match world.off {
         // The twin does not keep to the limits that the user has stated.
-        Feature::Pacing => {
-            (features.at_most.is_some() || features.max_in_flight.is_some())
+        Feature::Pacing | Feature::Fleet => {
+            (features.at_most.is_some()
+                || features.max_in_flight.is_some() && world.off == Feature::Pacing)
                 && (world.deadline_of(call).is_some()
                     || ended.at - start >= MAX_WAIT
                     || world
@@ -240,12 +241,14 @@ fn load(world: &World, on: &Run) -> Option<String> {
             (end + 60.0) * (20.0 + endpoints),
         ),
     ];
+    // Each member has its own budget, circuits, tokens and clients.
+    let members = f64::from(world.members());
     let excess = rows.into_iter().find_map(|(name, times, most)| {
         let late = times
             .iter()
             .filter(|at| **at > end + AFTERWARDS / 2.0)
             .count();
-        (late > 0 || times.len() as f64 > most).then(|| {
+        (late > 0 || times.len() as f64 > most * members).then(|| {
             format!(
                 "{} {name}, {late} of them long after the last call",
                 times.len()
@@ -253,7 +256,8 @@ fn load(world: &World, on: &Run) -> Option<String> {
         })
     });
     excess.or_else(|| {
-        (f64::from(log.clients) > clients).then(|| format!("{} clients are made", log.clients))
+        (f64::from(log.clients) > clients * members)
+            .then(|| format!("{} clients are made", log.clients))
     })
 }
 

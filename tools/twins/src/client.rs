@@ -10,6 +10,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, Uri};
 use http_body_util::BodyExt;
 use http_body_util::combinators::BoxBody;
+use simulation::fleet::store::{self, Store};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::{
@@ -33,11 +34,30 @@ pub fn request(method: &str, uri: &str, purpose: Purpose) -> Request<String> {
     request.body(String::new()).unwrap()
 }
 
-/// One client for each account. They share a retry layer.
-pub fn clients(server: &Arc<Server>, off: Option<Feature>) -> Vec<Client> {
+/// The clients of each member.
+pub fn members(server: &Arc<Server>, off: Option<Feature>) -> Vec<Vec<Client>> {
     let world = &server.world;
     let has = |feature| off != Some(feature) && world.features_on().contains(&feature);
-    let layer = SafeRetryLayer::new(policy(server, has));
+    let store = world.fleet.filter(|_| has(Feature::Fleet)).map(|fleet| {
+        let fault = if fleet.hangs {
+            store::Fault::Hangs
+        } else {
+            store::Fault::Killed
+        };
+        let from = |share| share * world.start_of(world.calls.count);
+        Store::new(
+            fleet
+                .outage
+                .map(|(share, length)| (fault, from(share)..from(share) + length)),
+        )
+    });
+    let member = |number| clients(server, policy(server, has, number, store.as_ref()), has);
+    (0..world.members()).map(member).collect()
+}
+
+/// One client for each account. They share a retry layer.
+fn clients(server: &Arc<Server>, policy: Policy, has: impl Fn(Feature) -> bool) -> Vec<Client> {
+    let (world, layer) = (&server.world, SafeRetryLayer::new(policy));
     let wire = wire(server, has(Feature::Balancing));
     let of_account = |account| {
         let signed = match has(Feature::Bearer) {
@@ -73,10 +93,15 @@ pub fn clients(server: &Arc<Server>, off: Option<Feature>) -> Vec<Client> {
     (0..world.calls.accounts).map(of_account).collect()
 }
 
-fn policy(server: &Arc<Server>, has: impl Fn(Feature) -> bool) -> Policy {
+fn policy(
+    server: &Arc<Server>,
+    has: impl Fn(Feature) -> bool,
+    member: u32,
+    store: Option<&Arc<Store>>,
+) -> Policy {
     let (world, features) = (&server.world, server.world.features);
     let mut policy = Policy::new()
-        .seed(world.seed)
+        .seed(world.seed + u64::from(member))
         .retry_unsent(true)
         .not_applied_statuses([StatusCode::TOO_MANY_REQUESTS])
         .breaker(has(Feature::Breaker).then(Breaker::new))
@@ -102,12 +127,14 @@ fn policy(server: &Arc<Server>, has: impl Fn(Feature) -> bool) -> Policy {
                 true => it.cost_at_most(most * MAX_COST, seconds(1.0)),
                 false => it.at_most(most, seconds(1.0)),
             });
-        policy = policy.pacing(
-            features
-                .max_in_flight
-                .into_iter()
-                .fold(pacing, Pacing::max_in_flight),
-        );
+        let pacing = features
+            .max_in_flight
+            .into_iter()
+            .fold(pacing, Pacing::max_in_flight);
+        policy = policy.pacing(match store {
+            Some(store) => store.join(pacing, member as usize, seconds(0.001)),
+            None => pacing,
+        });
     }
     if let Some(replicas) = world.replicas.filter(|_| has(Feature::Balancing)) {
         policy = policy

@@ -11,7 +11,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 use tower::ServiceExt;
 use tower_safe_retry::{Deadline, Outcome, Overrides, Priority, Report};
 
-use crate::client::{Answer, Client, ORIGIN, clients, request};
+use crate::client::{Answer, Client, ORIGIN, members, request};
 use crate::server::{Log, Purpose, Server, seconds};
 use crate::world::{Answers, Feature, World};
 
@@ -42,11 +42,12 @@ impl Run {
         let runtime = builder.enable_time().start_paused(true).build().unwrap();
         runtime.block_on(async {
             let server = Server::new(world.clone());
-            let (clients, mut running) = (clients(&server, off), JoinSet::new());
+            let (members, mut running) = (members(&server, off), JoinSet::new());
             for number in 0..world.calls.count {
                 if world.start_of(number) > server.now() {
                     sleep_until(server.start + seconds(world.start_of(number))).await;
                 }
+                let clients = &members[server.choice("member", number, world.members()) as usize];
                 let client = clients[server.account_of(number) as usize].clone();
                 running.spawn(call(server.clone(), client, number));
             }

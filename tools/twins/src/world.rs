@@ -17,6 +17,8 @@ pub struct World {
     pub logins: Option<Logins>,
     pub lookups: Option<Lookups>,
     pub capacity: Option<Capacity>,
+    #[serde(default)]
+    pub fleet: Option<Fleet>,
     pub features: Features,
     /// What the twin lacks.
     pub off: Feature,
@@ -167,6 +169,17 @@ pub struct Capacity {
     pub sheds: bool,
 }
 
+/// Several processes make the calls. Each has a layer of its own, and its pacing shares a store with the others.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fleet {
+    pub members: u32,
+    /// When the store is away, as for an [`Outage`], and for how long.
+    pub outage: Option<(f64, f64)>,
+    /// Whether it then hangs. Otherwise it refuses, and comes back empty.
+    #[serde(default)]
+    pub hangs: bool,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Features {
     #[serde(default)]
@@ -199,6 +212,8 @@ pub enum Feature {
     Bearer,
     /// The twin sends each attempt to a random endpoint.
     Balancing,
+    /// In the twin, each member paces alone.
+    Fleet,
 }
 
 struct Dice(SmallRng);
@@ -354,6 +369,7 @@ impl World {
                 })
                 .filter(|_| calls.writes.is_some()),
             capacity,
+            fleet: None,
             features,
             off: Feature::Pacing,
         };
@@ -361,6 +377,16 @@ impl World {
         world.off = dice.pick(&world.features_on());
         (world.calls.has_priorities, world.calls.gives_costs) =
             (dice.chance(0.3), dice.chance(0.5));
+        world.fleet = dice.maybe(if world.features.pacing { 0.15 } else { 0.0 }, |it| Fleet {
+            members: it.pick(&[1, 2, 4]),
+            outage: it.maybe(0.5, |it| {
+                (it.pick(&[0.0, 0.2, 0.5]), it.between(0.1, 600.0))
+            }),
+            hangs: it.chance(0.5),
+        });
+        if world.fleet.is_some() && dice.chance(0.5) {
+            world.off = Feature::Fleet;
+        }
         world
     }
 
@@ -378,10 +404,15 @@ impl World {
             (Feature::Hedging, features.hedging),
             (Feature::Bearer, self.logins.is_some()),
             (Feature::Balancing, self.replicas.is_some()),
+            (Feature::Fleet, features.pacing && self.fleet.is_some()),
         ];
         all.into_iter()
             .filter_map(|(feature, is_on)| is_on.then_some(feature))
             .collect()
+    }
+
+    pub fn members(&self) -> u32 {
+        self.fleet.map_or(1, |it| it.members)
     }
 
     /// When the call of this `number` is made.
@@ -438,6 +469,9 @@ impl World {
             |it| it.logins = None,
             |it| it.lookups = None,
             |it| it.capacity = None,
+            |it| it.fleet = None,
+            |it| it.fleet.iter_mut().for_each(|fleet| fleet.members = 1),
+            |it| it.fleet.iter_mut().for_each(|fleet| fleet.outage = None),
             |it| it.features.pacing = false,
             |it| it.features.at_most = None,
             |it| it.features.max_in_flight = None,
