@@ -44,6 +44,7 @@ pub(crate) use self::timeouts::{
 };
 use crate::classify::{Methods, Unwrapper};
 use crate::presets::{self, Api, Keys};
+use crate::rt::{MaybeSend, sendable};
 use crate::shared::{
     Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, SharedPauses,
     Shutdown, stages,
@@ -310,9 +311,14 @@ impl Policy {
     /// [one for HTTP and one for gRPC](crate::manual::replicas#health-checks).
     pub fn health_check<F>(self, check: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = bool> + Send + 'static,
+        F: Future<Output = bool> + MaybeSend + 'static,
     {
-        self.with(|settings| settings.limits.check.set(check))
+        self.with(|settings| {
+            settings
+                .limits
+                .check
+                .set(move |origin| sendable(check(origin)))
+        })
     }
 
     /// Sets how long a [`health_check`](Self::health_check) may take. Default 1 s.

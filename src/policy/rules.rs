@@ -1,7 +1,7 @@
 //! The settings of one call.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::{HeaderName, Method, StatusCode};
 use rand::RngExt;
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::classify::{IdempotencyRules, Methods, Safety, Unwrapper, is_unfinished, only_reads};
 use crate::presets::{Api, RequestTraits};
-use crate::rt::{Instant, earlier};
+use crate::rt::{Instant, earlier, wall_clock};
 use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
 use crate::sync::lock;
 use crate::telemetry::Telemetry;
@@ -388,7 +388,7 @@ impl Rules {
         result: &AttemptResult<'_>,
         longest: Duration,
     ) -> Option<Duration> {
-        let by_api = || (self.api().wait)(result, longest, SystemTime::now());
+        let by_api = || (self.api().wait)(result, longest, wall_clock());
         let mut parsers = self.settings.wait_parsers.iter();
         parsers.find_map(|parse| parse(result)).or_else(by_api)
     }

@@ -1,37 +1,24 @@
 //! The only clock, timers and tasks of the crate. `.ci/imports.py` bans tokio's elsewhere.
 //!
-//! All time is tokio's, so that paused time controls the whole crate. Calls on several runtimes may
-//! share one layer, and a runtime may go idle or end. So an [`Alarm`] and a [`Task`] serve from
-//! whichever of those runtimes is running.
+//! They have two sides with the same names: tokio's, and the browser's. The browser is the target
+//! `wasm32-unknown-unknown`, which is the one whose `target_os` is `unknown`.
 
-mod alarm;
-mod task;
-#[cfg(all(
-    feature = "blocking",
-    any(feature = "reqwest-0_12", feature = "reqwest-0_13")
-))]
-mod thread;
+#[cfg(target_os = "unknown")]
+mod browser;
+#[cfg(not(target_os = "unknown"))]
+mod native;
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
-pub(crate) use tokio::task::JoinHandle;
 use tokio::task::coop::unconstrained;
-pub(crate) use tokio::time::Instant;
-use tokio::time::Sleep;
 
-pub(crate) use self::alarm::Alarm;
-pub(crate) use self::task::{Aborted, Task, isolated};
-#[cfg(all(
-    feature = "blocking",
-    any(feature = "reqwest-0_12", feature = "reqwest-0_13")
-))]
-pub(crate) use self::thread::Background;
-
-/// An alarm or a task serves from at most this many runtimes.
-const MAX_RUNTIMES: usize = 256;
+#[cfg(target_os = "unknown")]
+pub(crate) use self::browser::*;
+#[cfg(not(target_os = "unknown"))]
+pub(crate) use self::native::*;
 
 /// Stands in for "never": every platform's clock can count this far.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
@@ -76,25 +63,6 @@ impl Timer {
     pub(crate) fn stop(self: Pin<&mut Self>) {
         self.project().sleep.set(None);
     }
-}
-
-pub(crate) fn sleep(span: Duration) -> Sleep {
-    tokio::time::sleep(span)
-}
-
-pub(crate) fn sleep_until(end: Instant) -> Sleep {
-    tokio::time::sleep_until(end)
-}
-
-/// The result of `work`, unless that takes longer than `limit`.
-pub(crate) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    tokio::time::timeout(limit, work).await.ok()
-}
-
-pub(crate) fn spawn_blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> JoinHandle<T> {
-    tokio::task::spawn_blocking(work)
 }
 
 /// `start + span`, saturating.

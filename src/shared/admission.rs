@@ -4,7 +4,7 @@
 //! the paced gates, the circuits.
 
 use std::task::{Context, Poll};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
@@ -26,7 +26,7 @@ use super::{
     TrailingVerdict, Verdict,
 };
 use crate::classify::{Quotas, quotas};
-use crate::rt::{Instant, after};
+use crate::rt::{Instant, after, wall_clock};
 use crate::types::{Outcome, QuotaSnapshot, StateChange, Tier, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
@@ -187,7 +187,7 @@ impl Stages for Admitter {
 
     fn read_quotas(&self, headers: &HeaderMap) -> Option<Box<Quotas>> {
         self.paced.as_ref()?;
-        quotas(headers, SystemTime::now).map(Box::new)
+        quotas(headers, wall_clock).map(Box::new)
     }
 
     fn record(

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 use tower::BoxError;
@@ -20,6 +20,7 @@ use crate::classify::{
     without_credentials,
 };
 use crate::message::Incoming;
+use crate::rt::wall_clock;
 use crate::shared::Key;
 use crate::telemetry::Mistake;
 use crate::types::{
@@ -352,7 +353,7 @@ impl<'a> Classifier<'a> {
             && is_hopeless_limit(
                 result,
                 rules.schedule().cost.map_or(1, u32::from),
-                SystemTime::now,
+                wall_clock,
             );
         if is_hopeless {
             // A fallback has a quota of its own.
@@ -495,7 +496,7 @@ impl<'a> Classifier<'a> {
             .rules
             .parse_wait(&result, self.attempt.longest_wait);
         parsed
-            .or_else(|| server_wait(status, headers, SystemTime::now()))
+            .or_else(|| server_wait(status, headers, wall_clock()))
             .or_else(|| retry_delay(body.filter(|_| !status.is_success())?))
     }
 

@@ -23,7 +23,7 @@ use crate::call::{AttemptLink, CallSpec, Failure, Need, OuterAttempt, SendState}
 use crate::classify::is_unauthenticated;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay, Rules};
-use crate::rt::{Instant, sleep};
+use crate::rt::{Instant, MaybeSend, sendable, sleep};
 use crate::shared::{Key, Placement};
 use crate::types::{EndpointError, Hook, Origin, Report, RequestHead, UriText};
 
@@ -71,12 +71,12 @@ impl BearerLayer {
     pub fn new<F, Fut, E>(origin: impl AsRef<str>, login: F) -> Self
     where
         F: Fn() -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Result<Token, E>> + Send + 'static,
+        Fut: Future<Output = Result<Token, E>> + MaybeSend + 'static,
         E: Into<BoxError>,
     {
         let session = Session::new(move || {
             let token = login();
-            Box::pin(async { token.await.map_err(Into::into) })
+            Box::pin(sendable(async { token.await.map_err(Into::into) }))
         });
         Self {
             origin: Origin::parse(origin.as_ref())

@@ -1,6 +1,6 @@
 //! What may follow a 401, or gRPC's UNAUTHENTICATED.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::StatusCode;
 
@@ -9,7 +9,7 @@ use crate::classify::grpc::retry_info;
 use crate::classify::{Wait, server_wait};
 use crate::message::Incoming;
 use crate::policy::Rules;
-use crate::rt::{Instant, after};
+use crate::rt::{Instant, after, wall_clock};
 use crate::types::{Idempotency, Report};
 
 pub(super) struct Rejection {
@@ -37,7 +37,7 @@ impl Rejection {
         let wait = match retry_info::wait(headers) {
             Some(Wait::Never) => Duration::MAX,
             Some(Wait::AtLeast(wait) | Wait::Exactly(wait)) => wait,
-            None => server_wait(status, headers, SystemTime::now()).unwrap_or_default(),
+            None => server_wait(status, headers, wall_clock()).unwrap_or_default(),
         };
         let wait = wait.max(report.and_then(Report::retry_after).unwrap_or_default());
         let can_wait = match link {

@@ -1,6 +1,6 @@
 //! The result of one send of a write, and whether it leaves a doubt.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::StatusCode;
 use tower::BoxError;
@@ -9,7 +9,7 @@ use crate::call::Failure;
 use crate::classify::grpc::code;
 use crate::classify::{classify_error, forbids_retry, server_wait};
 use crate::message::Incoming;
-use crate::rt::Instant;
+use crate::rt::{Instant, wall_clock};
 use crate::shared::Pause;
 use crate::types::{AttemptRecord, Error, FindReport, Outcome, Report};
 
@@ -181,7 +181,7 @@ fn single_attempt(result: &Result<impl Incoming, BoxError>, elapsed: Duration) -
     };
     let is_success =
         attempt.grpc_code.is_none() && attempt.status.is_some_and(|it| it.as_u16() < 400);
-    let wait = |(status, headers)| server_wait(status, headers, SystemTime::now());
+    let wait = |(status, headers)| server_wait(status, headers, wall_clock());
     Report {
         attempts: 1,
         may_have_applied: true,
