@@ -80,6 +80,8 @@
 
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// The engine is the same in a browser, but parts of it serve only clients that are not there.
+#![cfg_attr(target_os = "unknown", allow(dead_code, unused_imports))]
 
 #[macro_use]
 mod macros;
@@ -132,7 +134,7 @@ pub use crate::types::{
 #[cfg(feature = "reqwest-0_13")]
 pub mod reqwest_0_13 {
     /// A client for programs without an async runtime.
-    #[cfg(feature = "blocking")]
+    #[cfg(all(feature = "blocking", not(target_os = "unknown")))]
     pub mod blocking {
         pub use crate::adapters::reqwest_0_13::blocking::{
             Client, RetryRequest, response::Response,
@@ -140,14 +142,16 @@ pub mod reqwest_0_13 {
     }
 
     pub use crate::adapters::reqwest_0_13::client::{Client, ClientBuilder};
-    pub use crate::adapters::reqwest_0_13::configure::{build, configure};
     pub use crate::adapters::reqwest_0_13::error::ErrorExt;
     #[cfg(feature = "test-util")]
     pub use crate::adapters::reqwest_0_13::mock::mock_client;
-    pub use crate::adapters::reqwest_0_13::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_13::request::{RequestBuilderExt, RetryRequest};
-    pub use crate::adapters::reqwest_0_13::response::ResponseExt;
-    #[cfg(feature = "reqwest-middleware-0_5")]
+    pub use crate::adapters::reqwest_0_13::request::RetryRequest;
+    #[cfg(not(target_os = "unknown"))]
+    pub use crate::adapters::reqwest_0_13::{
+        configure::build, configure::configure, per_endpoint::per_endpoint,
+        request::RequestBuilderExt, response::ResponseExt,
+    };
+    #[cfg(all(feature = "reqwest-middleware-0_5", not(target_os = "unknown")))]
     pub use crate::adapters::reqwest_0_13::{resume::ResumeMiddleware, upload::ReplayBodyExt};
 }
 
@@ -155,7 +159,7 @@ pub mod reqwest_0_13 {
 #[cfg(feature = "reqwest-0_12")]
 pub mod reqwest_0_12 {
     /// A client for programs without an async runtime.
-    #[cfg(feature = "blocking")]
+    #[cfg(all(feature = "blocking", not(target_os = "unknown")))]
     pub mod blocking {
         pub use crate::adapters::reqwest_0_12::blocking::{
             Client, RetryRequest, response::Response,
@@ -163,14 +167,16 @@ pub mod reqwest_0_12 {
     }
 
     pub use crate::adapters::reqwest_0_12::client::{Client, ClientBuilder};
-    pub use crate::adapters::reqwest_0_12::configure::{build, configure};
     pub use crate::adapters::reqwest_0_12::error::ErrorExt;
     #[cfg(feature = "test-util")]
     pub use crate::adapters::reqwest_0_12::mock::mock_client;
-    pub use crate::adapters::reqwest_0_12::per_endpoint::per_endpoint;
-    pub use crate::adapters::reqwest_0_12::request::{RequestBuilderExt, RetryRequest};
-    pub use crate::adapters::reqwest_0_12::response::ResponseExt;
-    #[cfg(feature = "reqwest-middleware-0_4")]
+    pub use crate::adapters::reqwest_0_12::request::RetryRequest;
+    #[cfg(not(target_os = "unknown"))]
+    pub use crate::adapters::reqwest_0_12::{
+        configure::build, configure::configure, per_endpoint::per_endpoint,
+        request::RequestBuilderExt, response::ResponseExt,
+    };
+    #[cfg(all(feature = "reqwest-middleware-0_4", not(target_os = "unknown")))]
     pub use crate::adapters::reqwest_0_12::{resume::ResumeMiddleware, upload::ReplayBodyExt};
 }
 

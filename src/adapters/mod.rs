@@ -15,7 +15,7 @@ pub(crate) mod tonic;
 
 pub use self::fixed_body::{FixedBody, FixedBodyLayer};
 
-#[cfg(feature = "reqwest-0_13")]
+#[cfg(all(feature = "reqwest-0_13", not(target_os = "unknown")))]
 #[path = "reqwest"]
 #[allow(
     clippy::duplicate_mod,
@@ -48,9 +48,10 @@ pub(crate) mod reqwest_0_13 {
     pub(crate) mod resume;
     #[cfg(feature = "reqwest-middleware-0_5")]
     pub(crate) mod upload;
+    mod url;
 }
 
-#[cfg(feature = "reqwest-0_12")]
+#[cfg(all(feature = "reqwest-0_12", not(target_os = "unknown")))]
 #[path = "reqwest"]
 #[allow(
     clippy::duplicate_mod,
@@ -83,4 +84,37 @@ pub(crate) mod reqwest_0_12 {
     pub(crate) mod resume;
     #[cfg(feature = "reqwest-middleware-0_4")]
     pub(crate) mod upload;
+    mod url;
+}
+
+#[cfg(all(feature = "reqwest-0_13", target_os = "unknown"))]
+#[path = "reqwest"]
+#[allow(clippy::duplicate_mod, reason = "as above")]
+pub(crate) mod reqwest_0_13 {
+    use ::reqwest;
+
+    use self::browser::pipeline;
+    pub(crate) use self::browser::request;
+
+    mod browser;
+    pub(crate) mod client;
+    mod defaults;
+    pub(crate) mod error;
+    mod url;
+}
+
+#[cfg(all(feature = "reqwest-0_12", target_os = "unknown"))]
+#[path = "reqwest"]
+#[allow(clippy::duplicate_mod, reason = "as above")]
+pub(crate) mod reqwest_0_12 {
+    use ::reqwest_0_12 as reqwest;
+
+    use self::browser::pipeline;
+    pub(crate) use self::browser::request;
+
+    mod browser;
+    pub(crate) mod client;
+    mod defaults;
+    pub(crate) mod error;
+    mod url;
 }

@@ -1,7 +1,45 @@
 //! What the request types of both versions of reqwest have in common.
 
-/// The methods that build a request. The async and the blocking type each have `map` for the changes.
+/// The methods that build a request. Each type of request has `map` for the changes.
+#[cfg(not(target_os = "unknown"))]
 macro_rules! request_methods {
+    () => {
+        portable_request_methods!();
+
+        /// Sets the version of HTTP.
+        pub fn version(self, version: http::Version) -> Self {
+            self.map(|it| it.with_head(|builder| builder.version(version)))
+        }
+
+        /// Sends the file at `path` as the body, as [`ReplayBody::file`](crate::ReplayBody::file) does.
+        pub fn file(self, path: impl Into<std::path::PathBuf>) -> Self {
+            self.map(|it| it.with_source(Source::File(path.into())))
+        }
+
+        /// Sets a body that each attempt reads afresh, such as [`ReplayBody::file`](crate::ReplayBody::file).
+        pub fn replay_body(self, body: crate::body::ReplayBody) -> Self {
+            self.map(|it| it.with_source(Source::Replay(body)))
+        }
+
+        /// Makes each attempt wait for the response body, as this `layer` says.
+        pub fn buffer(self, layer: crate::layers::BufferResponseLayer) -> Self {
+            self.map(|it| it.with_layer(|pipeline| pipeline.buffer = Some(layer)))
+        }
+
+        /// Continues the download or the event stream if its body breaks, as this `layer` says.
+        pub fn resume(self, layer: crate::layers::ResumeLayer) -> Self {
+            self.map(|it| it.with_layer(|pipeline| pipeline.resume = Some(layer)))
+        }
+
+        /// Looks the request up if it fails in doubt.
+        pub fn reconcile(self, layer: &crate::layers::ReconcileLayer<reqwest::Response>) -> Self {
+            self.map(|it| it.with_layer(|pipeline| pipeline.reconcile = Some(layer.clone())))
+        }
+    };
+}
+
+/// Those of them that a browser has too.
+macro_rules! portable_request_methods {
     () => {
         /// Adds a header.
         pub fn header<K, V>(self, name: K, value: V) -> Self
@@ -36,11 +74,6 @@ macro_rules! request_methods {
             self.map(|it| it.with_head(|builder| builder.query(query)))
         }
 
-        /// Sets the version of HTTP.
-        pub fn version(self, version: http::Version) -> Self {
-            self.map(|it| it.with_head(|builder| builder.version(version)))
-        }
-
         /// Limits each attempt, until the end of its response body. For the whole call, give
         /// [`overrides`](Self::overrides) a total timeout.
         pub fn timeout(self, timeout: std::time::Duration) -> Self {
@@ -68,16 +101,6 @@ macro_rules! request_methods {
             self.map(|it| it.with_body(|builder| builder.multipart(form)))
         }
 
-        /// Sends the file at `path` as the body, as [`ReplayBody::file`](crate::ReplayBody::file) does.
-        pub fn file(self, path: impl Into<std::path::PathBuf>) -> Self {
-            self.map(|it| it.with_source(Source::File(path.into())))
-        }
-
-        /// Sets a body that each attempt reads afresh, such as [`ReplayBody::file`](crate::ReplayBody::file).
-        pub fn replay_body(self, body: crate::body::ReplayBody) -> Self {
-            self.map(|it| it.with_source(Source::Replay(body)))
-        }
-
         /// Changes some settings of the policy for this request.
         pub fn overrides(self, overrides: crate::policy::Overrides) -> Self {
             self.extension(overrides)
@@ -91,21 +114,6 @@ macro_rules! request_methods {
         /// Adds any other extension, such as a [`Deadline`](crate::Deadline).
         pub fn extension(self, value: impl Clone + Send + Sync + 'static) -> Self {
             self.map(|it| it.with_extension(value))
-        }
-
-        /// Makes each attempt wait for the response body, as this `layer` says.
-        pub fn buffer(self, layer: crate::layers::BufferResponseLayer) -> Self {
-            self.map(|it| it.with_layer(|pipeline| pipeline.buffer = Some(layer)))
-        }
-
-        /// Continues the download or the event stream if its body breaks, as this `layer` says.
-        pub fn resume(self, layer: crate::layers::ResumeLayer) -> Self {
-            self.map(|it| it.with_layer(|pipeline| pipeline.resume = Some(layer)))
-        }
-
-        /// Looks the request up if it fails in doubt.
-        pub fn reconcile(self, layer: &crate::layers::ReconcileLayer<reqwest::Response>) -> Self {
-            self.map(|it| it.with_layer(|pipeline| pipeline.reconcile = Some(layer.clone())))
         }
 
         /// Gives each attempt the layer's token.

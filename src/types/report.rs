@@ -181,6 +181,16 @@ impl Report {
         }
     }
 
+    /// That of a response which no layer has given one.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn of_one_attempt(outcome: Outcome) -> Self {
+        Self {
+            attempts: 1,
+            may_have_applied: true,
+            ..Self::unstarted(outcome)
+        }
+    }
+
     /// The report of a call that ended before any attempt.
     pub(crate) fn unstarted(outcome: Outcome) -> Self {
         Self {

@@ -6,18 +6,25 @@ use std::sync::Arc;
 use http::{Extensions, HeaderMap, Method};
 use tower::BoxError;
 
-use super::configure::{default_credentials, setting, span};
 use super::defaults::Defaults;
-use super::dial::{Dialer, Settings};
-use super::pipeline::{BeforeAttempt, Boxed, Clients, Pipeline};
-use super::redirect::Redirects;
+use super::pipeline::{BeforeAttempt, Boxed, Pipeline};
 use super::request::RetryRequest;
 use super::reqwest::{self, IntoUrl, Request, Response};
-use crate::body::ReplayBody;
 use crate::call::Failure;
-use crate::layers::{BearerLayer, BufferResponseLayer, ReconcileLayer, SafeRetryLayer};
+use crate::layers::{BearerLayer, SafeRetryLayer};
 use crate::policy::Policy;
+use crate::rt::{MaybeSend, sendable};
 use crate::types::Error;
+#[cfg(not(target_os = "unknown"))]
+use {
+    super::configure::{default_credentials, setting, span},
+    super::dial::{Dialer, Settings},
+    super::extended::ExtendedRequest,
+    super::pipeline::Clients,
+    super::redirect::Redirects,
+    crate::body::ReplayBody,
+    crate::layers::{BufferResponseLayer, ReconcileLayer},
+};
 
 /// A reqwest client that retries when that is safe. Make one, and share it: its clones are cheap.
 ///
@@ -36,9 +43,10 @@ pub struct Client {
 #[must_use]
 pub struct ClientBuilder<C = Client> {
     policy: Policy,
-    settings: Settings,
+    settings: Arc<dyn Fn(reqwest::ClientBuilder) -> reqwest::ClientBuilder + Send + Sync>,
     headers: HeaderMap,
     bearer: Option<BearerLayer>,
+    #[cfg(not(target_os = "unknown"))]
     reconcile: Option<ReconcileLayer<Response>>,
     before_attempt: Option<Arc<BeforeAttempt>>,
     builds: PhantomData<fn() -> C>,
@@ -81,13 +89,26 @@ impl Client {
         &self.pipeline.retry
     }
 
+    #[cfg(target_os = "unknown")]
+    async fn execute_with(
+        &self,
+        mut request: Request,
+        extensions: Extensions,
+        _: Option<()>,
+    ) -> Result<Response, Error> {
+        self.defaults.add_to(&mut request);
+        Ok(self.pipeline.send(request, extensions).await?.0)
+    }
+
+    #[cfg(not(target_os = "unknown"))]
     pub(super) async fn execute_with(
         &self,
-        request: Request,
+        mut request: Request,
         extensions: Extensions,
         body: Option<ReplayBody>,
     ) -> Result<Response, Error> {
-        let request = self.defaults.apply(request, extensions, body, true);
+        self.defaults.add_to(&mut request);
+        let request = ExtendedRequest::new(request, extensions, body);
         self.pipeline.clone().send(request).await
     }
 }
@@ -102,8 +123,8 @@ impl<C> ClientBuilder<C> {
         mut self,
         change: impl Fn(reqwest::ClientBuilder) -> reqwest::ClientBuilder + Send + Sync + 'static,
     ) -> Self {
-        let earlier = self.settings.0;
-        self.settings = Settings(Arc::new(move |builder| change(earlier(builder))));
+        let earlier = self.settings;
+        self.settings = Arc::new(move |builder| change(earlier(builder)));
         self
     }
 
@@ -121,6 +142,7 @@ impl<C> ClientBuilder<C> {
     }
 
     /// Looks each write up that fails in doubt.
+    #[cfg(not(target_os = "unknown"))]
     pub fn reconcile(mut self, layer: ReconcileLayer<Response>) -> Self {
         self.reconcile = Some(layer);
         self
@@ -136,18 +158,18 @@ impl<C> ClientBuilder<C> {
     pub fn before_attempt<F, Fut, E>(mut self, hook: F) -> Self
     where
         F: Fn(Request) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Result<Request, E>> + Send + 'static,
+        Fut: Future<Output = Result<Request, E>> + MaybeSend + 'static,
         E: Into<BoxError>,
     {
         let (earlier, hook) = (self.before_attempt.take(), Arc::new(hook));
         self.before_attempt = Some(Arc::new(move |mut request| -> Boxed<Request, BoxError> {
             let (earlier, hook) = (earlier.clone(), hook.clone());
-            Box::pin(async move {
+            Box::pin(sendable(async move {
                 if let Some(earlier) = earlier {
                     request = earlier(request).await?;
                 }
                 hook(request).await.map_err(Into::into)
-            })
+            }))
         }));
         self
     }
@@ -155,17 +177,40 @@ impl<C> ClientBuilder<C> {
     pub(super) fn new(policy: Policy) -> Self {
         Self {
             policy,
-            settings: Settings(Arc::new(|builder| builder)),
+            settings: Arc::new(|builder| builder),
             headers: HeaderMap::new(),
             bearer: None,
+            #[cfg(not(target_os = "unknown"))]
             reconcile: None,
             before_attempt: None,
             builds: PhantomData,
         }
     }
 
+    #[cfg(target_os = "unknown")]
+    fn build_async(self) -> Result<Client, Error> {
+        let built = (self.settings)(reqwest::Client::builder()).build();
+        let reqwest = built.map_err(|error| unbuilt(error, "reqwest has refused its settings"))?;
+        let pipeline = Pipeline {
+            retry: SafeRetryLayer::new(self.policy),
+            bearer: self.bearer,
+            before_attempt: self.before_attempt,
+            client: reqwest.clone(),
+        };
+        Ok(Client {
+            reqwest,
+            pipeline: Arc::new(pipeline),
+            defaults: Arc::new(Defaults {
+                headers: self.headers,
+                timeout: None,
+            }),
+        })
+    }
+
+    #[cfg(not(target_os = "unknown"))]
     pub(super) fn build_async(self) -> Result<Client, Error> {
-        let (builder, follows_redirects) = self.settings.builder();
+        let settings = Settings(self.settings);
+        let (builder, follows_redirects) = settings.builder();
         let (sends_referer, timeout) = (
             setting(&builder, "referer").is_some(),
             span(&builder, "timeout"),
@@ -181,7 +226,7 @@ impl<C> ClientBuilder<C> {
             return Err(unbuilt(format!("the header `{name}`"), remark));
         }
         let retry = SafeRetryLayer::new(self.policy.for_own_client(Vec::new(), true));
-        let dialer = Dialer::new(self.settings, reqwest.clone(), !has_cookies);
+        let dialer = Dialer::new(settings, reqwest.clone(), !has_cookies);
         let pipeline = Pipeline {
             resumes_downloads: true,
             redirects: follows_redirects.then_some(Redirects { sends_referer }),

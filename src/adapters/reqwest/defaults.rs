@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use http::{Extensions, HeaderMap};
+use http::HeaderMap;
 
-use super::extended::ExtendedRequest;
 use super::reqwest::Request;
-use crate::body::ReplayBody;
 
 pub(super) struct Defaults {
     /// They become the request's own, so that a credential among them stays with its origin.
@@ -16,14 +14,7 @@ pub(super) struct Defaults {
 }
 
 impl Defaults {
-    /// A request that `is_foreign` was built by other code, and may have private extensions.
-    pub(super) fn apply(
-        &self,
-        mut request: Request,
-        extensions: Extensions,
-        body: Option<ReplayBody>,
-        is_foreign: bool,
-    ) -> ExtendedRequest {
+    pub(super) fn add_to(&self, request: &mut Request) {
         for name in self.headers.keys() {
             if !request.headers().contains_key(name) {
                 for value in self.headers.get_all(name) {
@@ -34,10 +25,6 @@ impl Defaults {
         }
         if let (None, Some(timeout)) = (request.timeout(), self.timeout) {
             *request.timeout_mut() = Some(timeout);
-        }
-        match is_foreign || request.timeout().is_some() {
-            true => ExtendedRequest::new(request, extensions, body),
-            false => ExtendedRequest::without_own_extensions(request, extensions, body),
         }
     }
 }

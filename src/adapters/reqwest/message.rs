@@ -12,6 +12,7 @@ use http_body::Body as HttpBody;
 use tower::BoxError;
 
 use super::reqwest::{Body, Request, Response, ResponseBuilderExt, Url};
+use super::url;
 use crate::body::{
     BodySource, BufferedBody, DynBody, Extent, OpenBody, ReplayBody, RetryBody, StallTimeout,
     box_body,
@@ -98,20 +99,11 @@ impl Outgoing for Request {
     }
 
     fn set_origin(&mut self, origin: &Origin) {
-        let rest = UriText::split(self.url().as_str()).rest;
-        // A host that `Url` rejects, such as `1.2.3.4.5`, must fail rather than go to the old one.
-        let urls = [
-            format!("{}{rest}", origin.as_str()),
-            format!("invalid:{rest}"),
-        ];
-        if let Some(url) = urls.iter().find_map(|url| Url::parse(url).ok()) {
-            *self.url_mut() = url;
-        }
+        url::set_origin(self.url_mut(), origin);
     }
 
     fn set_query(&mut self, query: &str) {
-        self.url_mut()
-            .set_query(Some(query).filter(|it| !it.is_empty()));
+        url::set_query(self.url_mut(), query);
     }
 
     fn body(&self) -> (&Option<Body>, BodySource<Option<Body>>) {
@@ -125,12 +117,10 @@ impl Outgoing for Request {
     }
 
     fn assemble(request: http::Request<Option<Body>>, uri: [Bytes; 3]) -> Option<Self> {
-        let [scheme, authority, rest] = uri.each_ref().map(|part| String::from_utf8_lossy(part));
-        let slashes = if authority.is_empty() { "" } else { "//" };
         let (mut head, body) = request.into_parts();
         head.uri = Uri::from_static(STAND_IN);
         let mut request = Self::try_from(http::Request::from_parts(head, Bytes::new())).ok()?;
-        *request.url_mut() = Url::parse(&format!("{scheme}:{slashes}{authority}{rest}")).ok()?;
+        *request.url_mut() = url::join(&uri)?;
         *request.body_mut() = body;
         Some(request)
     }

@@ -73,7 +73,7 @@ impl RetryRequest {
     /// too if a GET or HEAD gets one, and [`Error::location`] says where it leads.
     pub async fn send(mut self) -> Result<Response, Error> {
         let (client, request) = self.builder.build_split();
-        let request = request.map_err(|error| Failure::new(error).before_call())?;
+        let mut request = request.map_err(|error| Failure::new(error).before_call())?;
         let body = match self.source {
             Some(Source::Replay(body)) => Some(body),
             Some(Source::File(path)) => {
@@ -83,7 +83,12 @@ impl RetryRequest {
         };
         let mut refuses_redirect = false;
         let request = if let Some(defaults) = &self.defaults {
-            defaults.apply(request, self.extensions, body, false)
+            defaults.add_to(&mut request);
+            // A timeout is the only private extension that our builder sets.
+            match request.timeout() {
+                Some(_) => ExtendedRequest::new(request, self.extensions, body),
+                None => ExtendedRequest::without_own_extensions(request, self.extensions, body),
+            }
         } else {
             let pipeline = Arc::make_mut(&mut self.pipeline);
             if pipeline.retry.policy().has_own_client() || pipeline.clients.is_some() {
@@ -104,6 +109,20 @@ impl RetryRequest {
             }
             _ => Ok(response),
         }
+    }
+
+    /// The same, with the call's report beside the response. In a browser, that is the only way to the report of a response.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send). The error has the report.
+    pub async fn send_with_report(self) -> Result<(Response, Report), Error> {
+        let response = self.send().await?;
+        let report = Report::of(&response).cloned();
+        Ok((
+            response,
+            report.unwrap_or_else(|| Report::of_one_attempt(Outcome::Success)),
+        ))
     }
 
     pub(super) fn new(

@@ -33,11 +33,8 @@ impl ResponseExt for Response {
     }
 }
 
-/// A response without a report is that of a first attempt.
 pub(super) fn report_of(response: &Response) -> Report {
-    Report::of(response).cloned().unwrap_or_else(|| Report {
-        attempts: 1,
-        may_have_applied: true,
-        ..Report::unstarted(Outcome::PermanentFailure)
-    })
+    Report::of(response)
+        .cloned()
+        .unwrap_or_else(|| Report::of_one_attempt(Outcome::PermanentFailure))
 }

@@ -1,6 +1,7 @@
 //! How each type of request body is sent again.
 
 mod buffer;
+#[cfg(not(target_os = "unknown"))]
 mod file;
 mod progress;
 mod reopen;

@@ -12,7 +12,6 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
 use tower::BoxError;
 
-use super::file;
 use super::reopen::{Reopen, check_empty};
 use super::shared::Reader;
 use crate::body::{Polled, box_body};
@@ -123,6 +122,7 @@ impl ReplayBody {
     /// # Errors
     ///
     /// If the file cannot be opened, or is not a regular file.
+    #[cfg(not(target_os = "unknown"))]
     pub async fn file(path: impl AsRef<Path>) -> io::Result<Self> {
         Self::file_range(path, ..).await
     }
@@ -132,12 +132,13 @@ impl ReplayBody {
     /// # Errors
     ///
     /// As for `file`, and if the range does not lie within the file.
+    #[cfg(not(target_os = "unknown"))]
     pub async fn file_range(
         path: impl AsRef<Path>,
         range: impl RangeBounds<u64>,
     ) -> io::Result<Self> {
         let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
-        let source = file::Source::find(path.as_ref(), bounds).await?;
+        let source = super::file::Source::find(path.as_ref(), bounds).await?;
         Self::reopen(move || source.clone().open()).await
     }
 

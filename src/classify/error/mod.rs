@@ -3,14 +3,14 @@
 //! Errors are recognised by type. `opaque` has the few whose type cannot be reached.
 
 mod cause;
-#[cfg(feature = "hyper")]
+#[cfg(all(feature = "hyper", not(target_os = "unknown")))]
 mod hyper;
 #[cfg(feature = "test-util")]
 mod mock;
 #[cfg(feature = "native-tls")]
 mod native_tls;
 mod opaque;
-#[cfg(feature = "hyper")]
+#[cfg(all(feature = "hyper", not(target_os = "unknown")))]
 mod proxy;
 #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 mod reqwest;
@@ -44,9 +44,9 @@ const READERS: &[fn(&Link) -> Option<Cause>] = &[
     opaque::tls_message,
     io_cause,
     tower::cause,
-    #[cfg(feature = "hyper")]
+    #[cfg(all(feature = "hyper", not(target_os = "unknown")))]
     hyper::cause,
-    #[cfg(feature = "hyper")]
+    #[cfg(all(feature = "hyper", not(target_os = "unknown")))]
     proxy::cause,
     #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
     reqwest::cause,
@@ -65,9 +65,9 @@ const READERS: &[fn(&Link) -> Option<Cause>] = &[
 const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
     |link| Some(&**link.downcast_ref::<Arc<dyn StdError + Send + Sync>>()?),
     |link| Some(downcast::<io::Error>(link)?.get_ref()?),
-    #[cfg(feature = "hyper")]
+    #[cfg(all(feature = "hyper", not(target_os = "unknown")))]
     hyper::unwrap,
-    #[cfg(feature = "hyper")]
+    #[cfg(all(feature = "hyper", not(target_os = "unknown")))]
     proxy::unwrap,
     #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]
     reqwest::unwrap_middleware,

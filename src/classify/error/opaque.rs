@@ -81,7 +81,7 @@ pub(super) fn tls_message(link: &Link) -> Option<Cause> {
 }
 
 /// hyper blames the user both when a body fails and when the runtime of a connection has ended.
-#[cfg(feature = "hyper")]
+#[cfg(all(feature = "hyper", not(target_os = "unknown")))]
 pub(super) fn is_dispatch_gone(error: &hyper::Error) -> bool {
     Shape::of(error)
         .0
@@ -89,7 +89,7 @@ pub(super) fn is_dispatch_gone(error: &hyper::Error) -> bool {
 }
 
 /// Whether a SOCKS proxy has refused the credentials or the request, rather than failed to connect.
-#[cfg(feature = "hyper")]
+#[cfg(all(feature = "hyper", not(target_os = "unknown")))]
 pub(super) fn is_socks_denial(reply: &dyn fmt::Debug) -> bool {
     const DENIALS: [&str; 7] = [
         "Auth(",

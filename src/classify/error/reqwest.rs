@@ -30,6 +30,12 @@ pub(super) fn cause(link: &Link) -> Option<Cause> {
             Some(error) if error.is_timeout() => {
                 return Some(Cause::Tentative(ErrorClass::transient(ErrorKind::Timeout)));
             }
+            // A browser gives one error for any failure of the network, and for a refusal by CORS.
+            Some(error) if cfg!(target_os = "unknown") && error.is_request() => {
+                return Some(Cause::Final(ErrorClass::transient(
+                    ErrorKind::ConnectionLost,
+                )));
+            }
             Some(error) => return error.status().map(status_cause),
             None => {}
         }

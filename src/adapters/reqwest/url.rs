@@ -1,0 +1,29 @@
+//! Changes to the URL of one of reqwest's requests.
+
+use bytes::Bytes;
+
+use super::reqwest::Url;
+use crate::types::{Origin, UriText};
+
+pub(super) fn set_origin(url: &mut Url, origin: &Origin) {
+    let rest = UriText::split(url.as_str()).rest;
+    // A host that `Url` rejects, such as `1.2.3.4.5`, must fail rather than go to the old one.
+    let urls = [
+        format!("{}{rest}", origin.as_str()),
+        format!("invalid:{rest}"),
+    ];
+    if let Some(new) = urls.iter().find_map(|url| Url::parse(url).ok()) {
+        *url = new;
+    }
+}
+
+pub(super) fn set_query(url: &mut Url, query: &str) {
+    url.set_query(Some(query).filter(|it| !it.is_empty()));
+}
+
+/// From its scheme, its authority and the rest.
+pub(super) fn join(parts: &[Bytes; 3]) -> Option<Url> {
+    let [scheme, authority, rest] = parts.each_ref().map(|part| String::from_utf8_lossy(part));
+    let slashes = if authority.is_empty() { "" } else { "//" };
+    Url::parse(&format!("{scheme}:{slashes}{authority}{rest}")).ok()
+}
