@@ -1,4 +1,4 @@
-//! Response bodies that the layer reads: the first event of a stream, and the errors that presets know.
+//! Response bodies that the layer reads: the first event of a stream, a 429 that no wait cures, and the errors that presets know.
 
 #![no_main]
 
@@ -12,7 +12,8 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_safe_retry::{BufferResponseLayer, Policy, SafeRetryLayer};
 use tower_safe_retry_fuzz::finish;
 
-const TYPES: [&str; 3] = [
+const TYPES: [&str; 4] = [
+    "application/json",
     "text/event-stream",
     "application/x-ndjson",
     "application/xml",
@@ -37,7 +38,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let server = service_fn(|_| {
         let response = Response::builder().status([200, 400, 403, 429][choice / 3 % 4]);
-        let response = response.header("content-type", TYPES[choice / 12 % 3]);
+        let response = response.header("content-type", TYPES[choice / 12 % 4]);
         ready(response.body(Full::new(Bytes::copy_from_slice(body))))
     });
     let call = SafeRetryLayer::new(policy)

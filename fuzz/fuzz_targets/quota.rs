@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::{Request, Response};
 use tower::{ServiceExt, service_fn};
 use tower_safe_retry::{Pacing, Policy, SafeRetry};
-use tower_safe_retry_fuzz::headers;
+use tower_safe_retry_fuzz::{headers, on_paused_time};
 
 const NAMES: [&str; 16] = [
     "age",
@@ -55,9 +55,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         client.clone().oneshot(request.unwrap()).await
     };
 
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(async {
+    on_paused_time(async {
         for answer in answers {
             let _ = call(answer).await;
         }

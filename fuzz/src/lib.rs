@@ -44,3 +44,9 @@ pub fn finish<T>(future: impl Future<Output = T>) -> T {
     }
     panic!("the call does not end")
 }
+
+pub fn on_paused_time<T>(future: impl Future<Output = T>) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(future)
+}

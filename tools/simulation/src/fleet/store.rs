@@ -95,6 +95,14 @@ impl Store {
         })
     }
 
+    /// Sets a `field` of each key, as another program might.
+    pub fn overwrite(&self, field: &[u8], value: &[u8]) {
+        let lua = &self.state.lock().unwrap().lua;
+        let code = "local field, value = ... for _, hash in pairs(DATA) do hash[field] = value end";
+        let arguments = [field, value].map(|it| lua.create_string(it).unwrap());
+        lua.load(code).call(<(_, _)>::from(arguments)).unwrap()
+    }
+
     pub fn commands(&self) -> Vec<(usize, Duration)> {
         self.state.lock().unwrap().commands.clone()
     }
