@@ -1,6 +1,7 @@
 //! A fleet as the user names it, and the way to its store.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -114,6 +115,10 @@ impl Fleet {
         }
     }
 }
+
+// A panic in the store's client ends only its own task.
+impl UnwindSafe for Inner {}
+impl RefUnwindSafe for Inner {}
 
 impl fmt::Debug for Fleet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
