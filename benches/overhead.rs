@@ -3,6 +3,12 @@
 //! `cargo bench --bench overhead [-- SHAPE]`. With `--instructions`, it counts those instead, which
 //! needs valgrind. For a profiler, `-- SHAPE --only N` makes a million calls, or `$CALLS`, through
 //! the contender in column N, counted from 0 for the bare service.
+//!
+//! - **Equal features** is `Timeout(Retry(Timeout(inner)))`, with a policy that clones the request and has
+//!   a `TpsBudget`. In the row of endpoints, `inner` is tower's peak-EWMA balancer behind a `Buffer`.
+//! - **Streamed:** ours records the body as it is sent. tower's stack collects it first, as its users must.
+//!
+//! To profile one shape: `CALLS=20000 valgrind --tool=callgrind BINARY SHAPE --only 1`.
 
 mod common;
 mod overhead {

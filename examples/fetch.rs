@@ -3,6 +3,24 @@
 //! ```sh
 //! cargo run --features rustls --example fetch -- -o page.html http://localhost:8080/
 //! ```
+//!
+//! - **`-o FILE`** appears or is replaced only on success, readable by its owner alone. A failing or
+//!   partial answer goes to `FILE.failed`. A 304 that counts as success leaves the file as it is.
+//! - **A descriptor, a pipe or a device**, such as `/dev/stderr`, is appended to. So is a file that is open
+//!   as standard output or error. A name that cannot be created, or one file for `-o` and `-D`, is wrong
+//!   usage.
+//! - **The body** is buffered up to 64 MiB, and fetched again if it breaks. A larger one flows on within
+//!   `--max-time`, as does a live stream that is not for `-o FILE`. With `--resume` it is streamed and
+//!   continued instead, and `--max-time` covers the head and any stall.
+//! - **`-T FILE`** is reopened for each attempt, and must not change. `-T -` is recorded up to 1 MiB.
+//! - **`-d`** is sent as a form unless you give a `Content-Type`. User info in the URL becomes Basic
+//!   authentication.
+//! - **`-H @FILE`** has one header a line, in UTF-8 or UTF-16, up to 1 MiB. Blank lines and lines that
+//!   start with `#` are skipped, so an empty file adds no header.
+//!
+//! SIGINT, SIGTERM, SIGHUP and SIGQUIT end it, even on a full pipe. On Linux, a signal that the parent
+//! ignores stays ignored, as under `nohup`. A background job without a terminal still takes SIGINT and
+//! SIGQUIT.
 
 mod cli;
 mod fetch {

@@ -3,6 +3,9 @@
 //! ```sh
 //! cargo run --example retry-command -- --attempts 3 --retry-on 75 -- ./sync.sh
 //! ```
+//!
+//! The command writes straight to the output. Processes that it has not started are spared, such as the
+//! reader in `> >(logger)`.
 
 #[cfg(unix)]
 mod cli;

@@ -1,4 +1,15 @@
 //! When the time of a call, or of one of its attempts, is up.
+//!
+//! A precondition is `If-Match` with a tag, `If-None-Match: *` or `If-Unmodified-Since`.
+//!
+//! - An upload that moves at 64 KiB/s or more does not meet the default timeouts. They start when its bytes
+//!   would have been sent at that rate. If a retry sends the same bytes again, that attempt gets the time
+//!   for them, but the call gets no more time for further attempts.
+//! - For a slower stream, they start again each time the client takes more of it. Set `total_timeout` for a
+//!   fixed end.
+//!
+//! The layer sleeps before a retry only if that retry would still have 1 s, or a tenth of the total timeout
+//! if that is less. Otherwise it returns the last result at once.
 
 use std::mem;
 use std::time::Duration;

@@ -1,4 +1,14 @@
 //! Whether another attempt goes out, and when. These are pure functions of a [`Situation`].
+//!
+//! A 409 after an attempt whose answer was lost usually means that the server is still working on that key.
+//! The call then keeps asking until its total timeout, without using up the default attempts. The budget
+//! still pays for each retry.
+//!
+//! A retry can fail because the attempt before it succeeded and its answer was lost. A conditional PUT then
+//! gets 412, a create 409, and a DELETE 404. So a write ends as `in_doubt` if an attempt that may have been
+//! applied is followed by 404, 409, 410 or 412, or without a key by 422. For gRPC, the codes are
+//! ALREADY_EXISTS, FAILED_PRECONDITION and ABORTED, and NOT_FOUND from a method that is declared
+//! idempotent.
 
 use std::time::Duration;
 

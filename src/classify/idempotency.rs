@@ -1,4 +1,7 @@
 //! Whether a request is safe to repeat. Asked once, of the request alone.
+//!
+//! If a request has both an empty key header and a real one, the empty one is removed, since the server
+//! might read it.
 
 use super::credential_headers;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};

@@ -1,6 +1,16 @@
 //! What a 429 shows besides a wait in its headers: that no wait cures it, or a wait in its body.
 //!
 //! Each service has its own shape of JSON, and gateways wrap one in another, so a body is searched as text.
+//!
+//! | The body says | For example |
+//! |---|---|
+//! | that the request is larger than the whole quota | OpenAI's "Request too large" |
+//! | that there is no credit left | OpenAI's `insufficient_quota`, Anthropic's spend limit |
+//! | that a daily or monthly cap is reached, and no header says until when | "daily limit", "per month", Google's `PerDay` quotas |
+//!
+//! A text that names a short period too, such as "5 per minute and 500 per day", is an ordinary rate limit.
+//! No body is needed if the call's cost is above a quota of tokens that is full, and there is no
+//! `Retry-After`. A classifier or `x-should-retry: true` overrules all this.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,12 @@
 //! A service mesh, whose proxy is Envoy.
+//!
+//! A failure with `x-envoy-overloaded` or `x-envoy-ratelimited` is not retried.
+//!
+//! With pacing, a failure with `x-envoy-ratelimited` is a refusal.
+//!
+//! Checked against: Envoy's [router
+//! filter](https://www.envoyproxy.io/docs/envoy/v1.25.5/_sources/configuration/http/http_filters/router_filter.rst.txt).
+//! Today's Envoy does retry after `x-envoy-overloaded`; this preset does not add to an overload.
 
 use std::time::Duration;
 

@@ -1,4 +1,13 @@
 //! GitHub's APIs, and their rate limits.
+//!
+//! A 403 that is a rate limit is transient, and so is GraphQL's `RATE_LIMITED` inside a 200 without data.
+//! The wait is `retry-after`, else the reset if nothing remains, else 60 s, doubling.
+//!
+//! With pacing, each credential has a quota for each resource: `core`, `search`, `code_search` or
+//! `graphql`. A POST is resent after a rate limit, as `@octokit/plugin-throttling` 11.0 does.
+//!
+//! Checked against: [Rate limits for the REST
+//! API](https://docs.github.com/rest/using-the-rest-api/rate-limits-for-the-rest-api).
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,9 @@
 //! The Kubernetes API server.
+//!
+//! Any 5xx with `Retry-After` is transient. An upgrade, and a pod's `exec`, `attach` or `portforward`, is
+//! sent once.
+//!
+//! Checked against: `checkWait` in client-go.
 
 use std::time::Duration;
 

@@ -1,4 +1,11 @@
 //! The APIs of OpenAI and Anthropic, which differ in little.
+//!
+//! 409 and any 5xx are transient. The body of a 429 is read, to tell whether a wait cures it. After a 429
+//! without `retry-after`, the wait is the reset of the spent quota, or else of the tokens.
+//!
+//! With pacing, each credential has a quota for each `openai-organization` and `openai-project`.
+//!
+//! Checked against: the Python libraries `openai` 3.76 and `anthropic` 2.25.
 
 use std::time::{Duration, SystemTime};
 

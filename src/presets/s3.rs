@@ -1,4 +1,21 @@
 //! S3, and its error documents. A long write sends its 200 at once, then spaces, and then its result.
+//!
+//! The codes `SlowDown`, `Throttling*`, `RequestTimeout`, `InternalError`, `ServiceUnavailable`,
+//! `PriorRequestNotComplete` and `ConditionalRequestConflict` are transient. A 301, 307 or 308 is a
+//! failure.
+//!
+//! With pacing, `SlowDown` and `Throttling*` are refusals.
+//!
+//! S3 answers a copy or a completed upload with a 200 at once, and sends the result later. So the preset
+//! reads the body of every 200 to a PUT or POST, with reqwest or under any `BufferResponseLayer`, even one
+//! with `failures_only`. The attempt has failed if that body is an error document, ends early, or shows no
+//! result within the buffer's limit. A completion is then sent again, as S3 asks, since an upload cannot be
+//! completed twice. Where the layer cannot see the body, a copy or a completion ends as `in_doubt`, and you
+//! get the response to read.
+//!
+//!
+//!
+//! Checked against: the standard retry mode of botocore 1.45, and its handling of errors in a 200.
 
 use std::time::Duration;
 

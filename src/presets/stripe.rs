@@ -1,4 +1,13 @@
 //! Stripe's API.
+//!
+//! 409 and any 5xx are transient, but not a 5xx that Stripe replays. A POST under `/oauth` takes no key, so
+//! it is sent once.
+//!
+//! With pacing, each credential has a quota for each `stripe-account` and `stripe-context`. A 429 for
+//! `lock_timeout` slows no other call.
+//!
+//! Checked against: [Advanced error handling](https://docs.stripe.com/error-low-level), and Stripe's Python
+//! library 17.2.
 
 use std::time::Duration;
 

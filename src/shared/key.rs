@@ -1,4 +1,8 @@
 //! The keys under which calls share state.
+//!
+//! Credentials are the URI's user info, and the headers `authorization`, `api-key`, `x-api-key`,
+//! `x-goog-api-key`, `private-token` and `x-shopify-access-token`. Each `BearerLayer` inside the retry
+//! layer is one account, whatever its tokens.
 
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
 use std::sync::LazyLock;

@@ -1,4 +1,7 @@
 //! The recent latencies of each origin, for hedging at a percentile.
+//!
+//! They are those of its last 1,000 to 2,000 first attempts that did not fail, in a histogram of 192
+//! buckets. So the delay may be 9% too long. There is none until 40 are known for 0.95, or 200 for 0.99.
 
 use std::time::Duration;
 

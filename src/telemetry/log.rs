@@ -1,4 +1,16 @@
 //! The `tracing` events of a call.
+//!
+//! An outage does not log each call. For each origin, 6 lines of `retrying` and 6 of `giving up` are logged
+//! at once, and then one of each in 30 s. The others are logged at TRACE, and the field `suppressed` counts
+//! them.
+//!
+//! The fields with OpenTelemetry's names are `http.request.method`, `server.address`, `server.port`,
+//! `url.path`, `http.response.status_code`, `http.request.resend_count`, `error.type` and the gRPC fields
+//! of the spans. Our own are `wait_ms`, `outcome` and `may_have_applied`.
+//!
+//! An inner error is named by its kind. Its own text appears only through `source()` and in the `Debug` of
+//! `Error`. Any URL in that `Debug` output, and the URL in an error of reqwest's, has lost its query, its
+//! user info and such segments.
 
 use std::time::Duration;
 

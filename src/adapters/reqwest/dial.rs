@@ -2,6 +2,9 @@
 //!
 //! reqwest cannot be told to drop a connection. But an HTTP/2 connection that has died silently, or that a
 //! balancer has tied to a bad server, would get every retry. So its origin gets a new client, with an empty pool.
+//!
+//! After a timeout or two 5xx in a row, an origin gets new connections, at most once in 5 s. With a cookie
+//! store it does not, since that would be lost. HTTP/2 pings after 10 s of silence.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -1,4 +1,8 @@
 //! The frames of a stream that are kept for a retry, and what they cost.
+//!
+//! The memory that recordings really hold stays within twice the limits. A frame keeps its whole buffer
+//! alive, so the layer copies it, unless it has at least 1 KiB and fills half of a buffer that it alone
+//! owns. Each frame also counts 160 bytes toward the limits, after the first 8 KiB of such bookkeeping.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};

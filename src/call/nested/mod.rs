@@ -6,9 +6,23 @@
 //! made or polled meanwhile links to it, and from then on keeps its notes there up to date.
 //!
 //! An inner call is the **same request** if it has the attempt's method, path and query, and is the
-//! first such call in that attempt. It shares its attempts, waits, tier and doubt with the outer call,
-//! and its proofs too if its [identity](identity::Identity) is certain. Any other is a **side call**, such as a login. Its waits and its tier hold, but its key and its
-//! proof are its own.
+//! first such call in that attempt. Any other is a **side call**, such as a login.
+//!
+//! | | The same request | A side call |
+//! |---|---|---|
+//! | Its attempts | count toward the limits of both calls | are its own |
+//! | Its server's `Retry-After` | delays the outer call's next attempt | does too |
+//! | Its write in doubt | stays with the primary endpoints, or with the fallback, when the outer call retries | does too |
+//! | Its key, and its proof that nothing was applied | go into the outer report, if it is certainly the same | do not |
+//! | If it gives up | The outer call stops with its report. | If the attempt ends in an error, the outer call stops with its outcome and attempts. A response is judged by itself. |
+//!
+//! A request is [certainly the same](identity::Identity) only if the code between the layers passes it on,
+//! with its origin and its extensions.
+//!
+//! While an inner call runs, the outer one does not apply the default attempt timeout. It sends no hedge
+//! once the inner one retries, and does not repeat a request that the inner policy forbids to repeat. If an
+//! inner call waits for readiness or for its turn, the outer call's default total timeout starts again
+//! afterwards. Set a `total_timeout` for a fixed end.
 
 pub(super) mod frame;
 pub(super) mod identity;

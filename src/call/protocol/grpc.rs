@@ -1,4 +1,10 @@
 //! The rules of gRFC A6.
+//!
+//! Retries carry `grpc-previous-rpc-attempts`. If the server sends `grpc-retry-pushback-ms`, the layer
+//! waits exactly that long and restarts the backoff. If that header is negative, unreadable or repeated,
+//! there is no retry. Without it, `google.rpc.RetryInfo` acts as `Retry-After` does.
+//!
+//! A `grpc-timeout` that is less than a millisecond too long is left as it is.
 
 use std::time::Duration;
 

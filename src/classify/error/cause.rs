@@ -1,4 +1,9 @@
 //! From the causes of an error to two answers: is it transient, and did the request arrive?
+//!
+//! hyper also reports GOAWAY, or a cancellation, for a request whose head has already left. Only a body
+//! that was read rules that out, and the layer cannot see an in-memory body being read.
+//!
+//! A proxy's 403 to CONNECT counts as transient, because hyper-util reports it as it does a 502.
 
 use std::error::Error as StdError;
 use std::io;

@@ -87,6 +87,18 @@ const UNWRAPPERS: &[fn(&Link) -> Option<&Link>] = &[
 /// assert_eq!(class.kind(), ErrorKind::ConnectionLost);
 /// assert!(class.is_transient() && !class.is_unsent());
 /// ```
+///
+/// An error from another major version of hyper, reqwest or tonic is unknown. It counts as permanent,
+/// unless it came while connecting. native-tls has one type for all its errors, so there the message
+/// decides.
+///
+/// `anyhow` and `#[error(transparent)]` hide the type of the error that they wrap. An I/O error, or a
+/// timeout or status of reqwest's, is then still recognised by the names in its `Debug` output, though not
+/// as proof that a request was unsent. `Policy::unwrap_error` lets the layer look inside your own error
+/// type.
+///
+/// Without the feature `rustls`, a server's `internal_error` alert counts as permanent. Without
+/// `native-tls`, a bad certificate of that crate counts as transient.
 pub fn classify_error(error: &(dyn StdError + 'static)) -> ErrorClass {
     classify_with(error, Evidence::default(), &[])
 }

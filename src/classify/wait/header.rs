@@ -1,4 +1,17 @@
 //! The values of a header, and the times that they name.
+//!
+//! | Form | Example |
+//! |---|---|
+//! | seconds, also with decimals | `120`, `0.503` |
+//! | an HTTP date in any of its three forms, also with `UTC` or `+0000` | `Sun, 06 Nov 1994 08:49:37 GMT` |
+//! | RFC 3339, also without seconds | `2026-03-01T10:00:00+01:00` |
+//! | a Unix time within a year of now | `1772359200` |
+//! | a duration | `370ms`, `1m30s` |
+//! | several, repeated or joined by commas | the longest wins |
+//!
+//! A time is measured from the response's own `Date` header where that is valid, so a wrong clock on either
+//! side does no harm. A number with too many digits counts as a wait that is too long. A value that is
+//! negative, in the past or only partly readable is ignored.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -1,4 +1,19 @@
 //! The wait that a server names in its headers. A value that cannot be read whole counts as absent.
+//!
+//! The first of these sources that can be read counts:
+//!
+//! | Source | Read as |
+//! |---|---|
+//! | `Policy::wait_parser` | your own functions, in order |
+//! | `retry-after-ms`, `x-ms-retry-after-ms`, `x-amz-retry-after` | milliseconds |
+//! | `Retry-After` | see below |
+//! | `RateLimit` | the IETF's structured field, with `r` and `t` or with `a` and `w` |
+//! | `RateLimit-Reset`, `X-RateLimit-Reset-After`, `X-RateLimit-Reset`, `X-Rate-Limit-Reset` | seconds, Unix seconds or Unix milliseconds |
+//! | `x-ratelimit-reset-{requests,tokens,project-tokens}`, `x-rate-limit-reset-tokens` | a duration; the longest of them |
+//! | Google's `RetryInfo` in a JSON body that is buffered | its `retryDelay` |
+//!
+//! The three rows before the last tell when a quota is restored. They count as a wait only if the quota is
+//! spent, or on a 429 that does not say what remains.
 
 mod date;
 mod header;

@@ -1,4 +1,18 @@
 //! What a response says remains of its quotas. A count that cannot be read whole is left out.
+//!
+//! | Sender | Headers | The reset |
+//! |---|---|---|
+//! | GitHub, GitLab, Kong, express-rate-limit, Flask-Limiter | `x-ratelimit-remaining` and `-reset`, also without `x-` or as `x-rate-limit-` | seconds from now, or a Unix time |
+//! | Discord | `x-ratelimit-remaining`, `-reset-after` | seconds with a fraction |
+//! | IETF draft 7 | `ratelimit: limit=100, remaining=50, reset=5` | seconds |
+//! | later IETF drafts | `ratelimit: "name";r=50;t=30`, or with `a` and `w` | seconds |
+//! | OpenAI | `x-ratelimit-{limit,remaining,reset}-{requests,tokens,project-tokens}` | until the bucket is full, such as `6m0s` |
+//! | Anthropic | `anthropic-ratelimit-{requests,tokens,input-tokens,output-tokens}-{limit,remaining,reset}` | when it is full, in RFC 3339 |
+//! | Docker Hub | `ratelimit-remaining: 76;w=21600` | none |
+//! | Shopify | `x-shopify-shop-api-call-limit: 32/40` | none |
+//!
+//! A count is ignored if it is negative, cannot be read or comes from a cache, if its limit is 0, or if its
+//! reset is in the past or more than 32 days away.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,9 @@
 //! The retry layer's transport: the inner service, and what is kept to call it again.
+//!
+//! A failing response whose body is unread is dropped before the backoff, to free its connection. If the
+//! retry then cannot be sent, the caller gets an `Error` whose history has the status. A shared pause, a breaker,
+//! pacing and endpoints often stop a retry, so with those the response is kept. It is dropped only if the
+//! inner service is not ready, since that may be waiting for the response's permit.
 
 use std::mem;
 use std::pin::Pin;

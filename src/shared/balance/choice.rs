@@ -1,4 +1,27 @@
 //! Which endpoints suit an attempt, and when it may probe one that has failed.
+//!
+//! - A retry goes to an untried endpoint at once, with no backoff. If all have been tried or are down, the
+//!   call backs off first.
+//! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
+//!   tier's quota used up. A retry skips a fallback that is known to be down.
+//! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
+//!   GET, HEAD, OPTIONS and QUERY counts as a write here.
+//! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has
+//!   worked and that is the last one left. Other routes avoid the endpoint while they have another to go
+//!   to.
+//! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
+//!   `shared_pause` every call.
+//! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,
+//!   any request moves on after a 421, as RFC 9110 allows.
+//!
+//! A probe should not cost a call, so the layer uses a call that would be retried if it failed. Any other,
+//! such as a POST without a key or a last attempt, avoids an endpoint from its first failure on, and also
+//! one that seems to hang. While the budget is too low to retry all attempts at failing endpoints, every
+//! call is that careful.
+//!
+//! If only such calls come, at most one in 20 is risked on a probe, and fewer if there are more than four
+//! endpoints. After further losses the share falls to one in 320, until a minute has passed and the
+//! endpoint no longer counts as slow. With a health check, none is risked while the check fails.
 
 use std::time::Duration;
 

@@ -17,6 +17,13 @@ use crate::shared::health::probes::ProbeConfig;
 /// let endpoints = Endpoints::new(["http://a", "http://b"])?.ejection(Ejection::new().failures(10));
 /// # Ok::<(), tower_safe_retry::EndpointError>(())
 /// ```
+///
+/// | Rule | Default | Setter of `Ejection` |
+/// |---|---|---|
+/// | It is ejected after so many failures in a row, on all routes or on one. They do not count while every other endpoint fails over 25%. | 5 | `failures` |
+/// | It is also ejected after so many failures among its last 64 results, | 10 | `outlier_failures` |
+/// | if its failure rate is above that of the others times a factor, plus a margin. | 3; 0.15 | `outlier_factor`; `outlier_margin` |
+/// | One probe goes at a time, at an interval that doubles. One success brings the endpoint back. | 1 to 4 s | `probe_interval` |
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Ejection {

@@ -3,6 +3,21 @@
 //!
 //! It is part of the retry layer because only that knows which endpoints a call has tried, and in which
 //! tier a write may have been applied. This file has the user's handle, and `balancer` the state.
+//!
+//! The layer draws two endpoints at random, and takes the one with the lower latency times requests in
+//! flight. It leaves out those that are ejected or that this call has tried. While the endpoints are
+//! healthy, the cost of a choice does not grow with their number.
+//!
+//! - Latency is a moving average over 10 s that follows a peak at once (peak EWMA). Two latencies that
+//!   differ by less than a factor of two count as equal.
+//! - A failure counts as three times the median latency of the others, and a new endpoint starts at that
+//!   median.
+//! - An answer such as 404 or 429 does not make an endpoint look fast. It gets no more calls than by chance
+//!   until it has a success.
+//! - A slow endpoint is tried again as its latency decays. One that is 20 times slower gets at most about
+//!   one call in 30.
+//! - With reqwest, `ResumeLayer` or `TrailersLayer`, a successful response counts as in flight until its
+//!   body ends, unless that has a stated length of up to 64 KiB.
 
 pub(super) mod balancer;
 pub(super) mod choice;
@@ -103,6 +118,21 @@ impl Endpoints {
     /// For a name that does not exist, return no addresses. An error of the system's resolver or of
     /// hickory that says so counts the same. A lookup that panics or takes over 10 s has failed.
     ///
+    /// ```no_run
+    /// use tower::BoxError;
+    /// use tower_safe_retry::Endpoints;
+    ///
+    /// #[tokio::main]
+    /// async fn main() -> Result<(), BoxError> {
+    ///     let resolver = hickory_resolver::Resolver::builder_tokio()?.build()?;
+    ///     let endpoints = Endpoints::resolve_with("https://orders.shop.svc:8443", move |host| {
+    ///         let resolver = resolver.clone();
+    ///         async move { resolver.lookup_ip(host).await.map(|found| found.iter().collect::<Vec<_>>()) }
+    ///     })?;
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
     /// # Errors
     ///
     /// If `origin` is not an HTTP origin.
@@ -165,6 +195,14 @@ impl Endpoints {
     /// Lets a request keep its credentials when it moves to the other tier. Off by default.
     ///
     /// Use it if the [fallback](Self::fallback) is the same service, as in another region.
+    ///
+    /// Without it, the request keeps its idempotency key, and loses these:
+    ///
+    /// | Removed | Which |
+    /// |---|---|
+    /// | headers | `cookie`, those that pacing knows, other usual ones such as `x-auth-token`, and any that is marked as sensitive |
+    /// | default headers of the client from `build` | the same ones. reqwest cannot leave them out, so they are sent empty. |
+    /// | in the URL | user info; parameters such as `access_token`, `api_key` and `signature`; `key`, `token`, `secret` or `auth` if its value looks like a token |
     pub fn share_credentials(self, share: bool) -> Self {
         self.lock().set_shares_credentials(share);
         self

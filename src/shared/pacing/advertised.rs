@@ -3,6 +3,16 @@
 //! Answers arrive out of order. Of two counts whose attempts ran at the same time, the lower is
 //! taken as the newer. A higher count is believed only if its attempt started after the lower one
 //! had arrived.
+//!
+//! - A small batch under a large quota runs at full speed. At most a quarter of what remains is in flight,
+//!   since other clients may share the quota.
+//! - A spent quota holds calls until its reset, or for 1 s if it has none. Then one call is sent as a
+//!   probe. If it has no reset and two such probes succeed, it is no longer believed.
+//! - If a bucket has been seen to refill gradually, calls go at that rate. They do not wait until it is
+//!   full.
+//! - For a quota of tokens, the cost of a call is learnt from how the count falls, unless you give it.
+//!
+//! In a fleet, a quota of requests is spent when it has less than one left for each member.
 
 use std::time::Duration;
 

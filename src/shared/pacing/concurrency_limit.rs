@@ -2,6 +2,17 @@
 //!
 //! Timeouts and 503s have other causes too, such as a route that hangs, and holding calls back would
 //! then only lose more of them. So each counts only with further signs of load.
+//!
+//! | What happens | The limit on attempts in flight |
+//! |---|---|
+//! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
+//! | Several 503s, 529s or UNAVAILABLEs come while as many attempts run as the server has ever served. | falls to that number |
+//! | Answers come well within the timeout, or a second passes without such a 503. | grows |
+//! | No call has waited for it for 10 s. | is lifted |
+//!
+//! Under this limit, a queued call that has no time left for an answer ends as `deferred`, unsent. No
+//! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
+//! others.
 
 use super::closed::PROBE_PATIENCE;
 use std::mem;

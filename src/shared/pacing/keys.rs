@@ -1,4 +1,7 @@
 //! The gates of all keys, and which bucket each route counts toward.
+//!
+//! If a server names a bucket in `x-ratelimit-resource` or `x-ratelimit-bucket`, the routes of each bucket
+//! get a quota of their own. So does each of Discord's channels, guilds and webhooks.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,20 @@
 //! What the answers to one key have shown of its limits. The tightest of them counts.
+//!
+//! At first, at most 256 attempts are in flight. While calls wait behind those, that number doubles each
+//! second. After that, pacing does nothing unless it sees a limit in quota headers, in refusals or in
+//! overload. The tightest of the three counts. A limit that is unused for 10 minutes is forgotten.
+//!
+//! | The server refuses | What you see |
+//! |---|---|
+//! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
+//! | 8 calls in a row | All calls wait until a probe gets through. The newest call is the probe, and new calls probe each second. |
+//! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
+//! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
+//! | only one route | That route gets a limit of its own for an hour, and the others go on. |
+//! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
+//!
+//! A learnt rate is only a guess. So a call with less than 5 s left until its deadline may go at four times
+//! that rate.
 
 use std::mem;
 use std::time::Duration;

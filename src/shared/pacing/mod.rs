@@ -62,6 +62,18 @@ use crate::types::QuotaSnapshot;
 /// let learns = Policy::new().pacing(Pacing::new());
 /// let knows = Policy::new().pacing(Pacing::new().at_most(100, Duration::from_secs(60)).max_in_flight(8));
 /// ```
+///
+/// # The queue
+///
+/// Calls of one priority leave in the order of their arrival, except for a few of the newest, which test a
+/// limit after refusals. A retry keeps its place, and a hedge is sent only if it need not wait. A
+/// `BearerLayer`'s login, a `ReconcileLayer`'s lookup and a health check go to the front. A call that waits
+/// for a login holds no turn.
+///
+/// Only a call that has no time left may pass a larger one. A call that is made inside a paced attempt,
+/// under the same limit, does not queue again.
+///
+/// All operations under one policy's `run` share one limit.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pacing(Handle<Config, Keys>);

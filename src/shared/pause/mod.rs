@@ -2,6 +2,12 @@
 //!
 //! A wait always holds the call that got it. With `shared_pause` it holds all calls with the same key,
 //! since each of them would otherwise spend a request to learn the same.
+//!
+//! The calls that it has held leave spread over a further tenth of the wait. A call that cannot wait that long ends
+//! at once as `deferred`, unsent. So does a call without a deadline that has been held 8 times.
+//!
+//! A wait starts when its response's head arrives. It holds even if that attempt then loses to a hedge, or
+//! its body breaks.
 
 pub(super) mod waits;
 

@@ -3,6 +3,23 @@
 //! ```sh
 //! cargo run --release -p chaos -- --calls 1000000
 //! ```
+//!
+//! Concurrent clients send GETs, PUTs, and POSTs with and without keys, with empty, whole and streamed
+//! bodies, over HTTP/1, HTTP/2 and gRPC, with and without endpoints, discovery, the breaker, pacing and
+//! hedging. Two relays and a ledger server refuse, reset, cut, stall, ask for waits and shut down, and a
+//! signer sometimes fails with `NotSent`. Half the clients take a 429 as proof. Other clients meet late
+//! commits, redirects and side calls with the same path, or leave bodies unread. A quarter of the calls go
+//! through `Client` or the blocking client, and follow 307s and 303s, also to another host and to a closed
+//! port. Afterwards the ledger must show that:
+//!
+//! - no write was applied twice, and no body was altered;
+//! - no retry came before a wait that the client had seen;
+//! - no credential reached an origin that it was not meant for;
+//! - `may_have_applied` was never false for an applied write, and every success was applied;
+//! - every call ended by its deadline, allowing 2 s for scheduling;
+//! - no socket or task, and under 256 KiB of heap, was left over.
+//!
+//! The seed fixes the calls and the faults, but not how they interleave, so counts vary a little.
 
 mod client;
 mod hosts;

@@ -6,6 +6,14 @@
 //!
 //! One seed fixes a whole world: its settings, its stack, its calls and its faults. So a breach
 //! repeats exactly with `--first SEED --seeds 1 --trace`.
+//!
+//! Each seed draws a stack and its settings from every feature, and makes 400 calls to in-memory servers on
+//! paused time, at a rate from one a minute upward. It makes side calls, logins, lookups and health checks,
+//! reloads the policy, replaces the endpoints, drops calls, stops polling them or leaves their bodies
+//! unread, and may shut down. Servers redirect, and commit late. Some side calls go to another origin with
+//! the same path. A ledger checks the five promises, that no credential reaches an origin that it was not
+//! meant for, that no waiter is stranded, and that queues, tokens, replay memory and endpoints all come
+//! back.
 
 mod caller;
 mod ledger;

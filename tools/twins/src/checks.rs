@@ -1,4 +1,14 @@
 //! What must hold of a world and its twin.
+//!
+//! | Check | What must hold |
+//! |---|---|
+//! | `Bystanders` | Calls with no fault of their own succeed as often as in the twin, within half a point and chance. |
+//! | `IdleServer` | A server that would accept the waiting calls gets at least half of what it could take. |
+//! | `Overload` | Successes reach 90% of the server's capacity. |
+//! | `Load` | Requests, logins, lookups, health checks and clients are bounded, and stop when no call needs them. |
+//! | `Work` | A call is polled about as often among ten times as many. |
+//!
+//! A bad call's first attempt counts as a turn that the server has got.
 
 use std::collections::BTreeMap;
 

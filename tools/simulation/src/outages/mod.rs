@@ -1,4 +1,18 @@
 //! Outages at every rate of calls, on one origin and on three endpoints.
+//!
+//! Calls arrive at random, at 0.2, 2, 20, 200 and 2,000 a second, at one origin and at three endpoints. The
+//! policy is `Policy::mesh().retry_unsent(true)`, with an attempt timeout of 1 s. Each row has the worst of
+//! its cells. An outage begins after some healthy calls.
+//!
+//! - **A restart** takes 1, 5 or 25 s, and refuses POSTs or answers GETs with 503. Calls have
+//!   `wait_for_ready(30 s)`.
+//! - **The server with 25% to spare** works through a queue in order, and takes at least 25 requests a
+//!   second. It cannot also serve the whole backlog of a 25 s restart within 30 s, so most of that is
+//!   rejected.
+//! - **The bad route** has 10%, 50% or 90% of the calls, and answers 503 or hangs on every endpoint.
+//! - **The bad endpoint** answers 500 or INTERNAL, or has an expired certificate.
+//! - **The slow endpoint** takes 20 times as long. **The new one** takes 1.5 s for its first 10 s. Its
+//!   timeouts are a share of the next 1,200 calls or 20 s, whichever is longer, and of 20 minutes at most.
 
 pub mod world;
 
