@@ -21,7 +21,7 @@ use crate::types::{Attempt, AttemptResult, RequestHead};
 /// breaks, the status still decides.
 ///
 /// A body above the limit flows on as a stream, with nothing lost. By default,
-/// [live streams](crate::manual::bodies#buffering) pass straight through. So, in every mode, do
+/// [live streams](#live-streams) pass straight through. So, in every mode, do
 /// gRPC, upgrades, answers without a body, and everything if there is no outer retry layer.
 ///
 /// ```
@@ -32,6 +32,13 @@ use crate::types::{Attempt, AttemptResult, RequestHead};
 ///     .layer(SafeRetryLayer::default())
 ///     .layer(BufferResponseLayer::new(8 << 20));
 /// ```
+///
+/// # Live streams
+///
+/// A **live stream** is a body that may go on without end: server-sent events, JSON lines or sequences, a
+/// stream of AWS, Connect or Docker, `multipart/x-mixed-replace`, a content type with `stream=`, or any
+/// response with `X-Accel-Buffering: no`. So is a success without a length if the request's query has
+/// `watch` or `follow`, as for Kubernetes.
 #[derive(Clone, Copy, Debug)]
 pub struct BufferResponseLayer {
     limit: usize,
@@ -91,6 +98,10 @@ impl BufferResponseLayer {
     ///
     /// Failures are still buffered whole, or else the responses that [`when`](Self::when) picks. A
     /// Kubernetes watch is not held, since it may rightly be silent.
+    ///
+    /// The first event may have up to 16 KiB. Comments and blocks without data do not count. Under the `openai`
+    /// and `anthropic` presets it waits for the first event with content, so an error after `message_start` or
+    /// a ping is retried too.
     #[must_use]
     pub fn first_frame(self) -> Self {
         Self {

@@ -28,6 +28,31 @@ use crate::types::Origin;
 /// endpoint gets that endpoint's client.
 ///
 /// `E` is the error of the clients.
+///
+/// # Names and proxies
+///
+/// - The service's name is the one given to `resolve` or `named`. An endpoint that is a host name, not an
+///   address, keeps its own.
+/// - A `Host` header that you set becomes the URI's authority, so that on HTTP/2 `:authority` agrees with
+///   it. The certificate is still checked against the service's name. reqwest cannot do both, so there the
+///   header is followed only without TLS, and only if it is a host name with the endpoint's port or none.
+/// - With reqwest, the builder's proxy serves other origins, and a fallback that is a host name. Any other
+///   endpoint is dialled directly.
+///
+/// # A credential for each tier
+///
+/// ```
+/// use hyper_util::client::legacy::{Client, Error, connect::HttpConnector};
+/// use hyper_util::rt::TokioExecutor;
+/// use tower_http::set_header::SetRequestHeader;
+/// use tower_safe_retry::PerEndpoint;
+///
+/// let clients = PerEndpoint::<_, Error>::new(|target| {
+///     let client = Client::builder(TokioExecutor::new()).build::<_, String>(target.dial(HttpConnector::new()));
+///     let token = if target.is_fallback() { "Bearer for-the-fallback" } else { "Bearer for-the-primary" };
+///     SetRequestHeader::overriding(client, http::header::AUTHORIZATION, http::HeaderValue::from_static(token))
+/// });
+/// ```
 pub struct PerEndpoint<S, E> {
     make: Arc<MakeClient<S, E>>,
     /// Tells this one's clients from those of others at the same endpoint.

@@ -47,6 +47,44 @@ impl Policy {
     /// # Ok(()) }
     /// ```
     ///
+    /// # A watch with a cursor
+    ///
+    /// A watch of etcd, Kubernetes or your own gRPC service has its own way to resume: each event has a
+    /// revision, and you can ask for those after it. Keep that cursor, and let `run` open the watch again.
+    ///
+    /// ```
+    /// use futures_util::{Stream, StreamExt, stream};
+    /// use tower::BoxError;
+    /// use tower_safe_retry::Policy;
+    ///
+    /// /// Stands in for your client. Each watch breaks after two events, and there are five in all.
+    /// async fn watch_after(cursor: u64) -> Result<impl Stream<Item = Result<u64, BoxError>> + Unpin, BoxError> {
+    ///     Ok(stream::iter(cursor + 1..=5).take(2).map(Ok).chain(stream::iter([Err("reset".into())])))
+    /// }
+    ///
+    /// #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// async fn main() {
+    ///     let (policy, mut cursor, mut seen) = (Policy::new(), 0, Vec::new());
+    ///     // An attempt includes the first event, so that a watch which breaks at once is a failure.
+    ///     let open = async |cursor| {
+    ///         let mut events = watch_after(cursor).await?;
+    ///         let first = events.next().await.ok_or("the watch has ended")??;
+    ///         Ok::<_, BoxError>(stream::iter([Ok(first)]).chain(events))
+    ///     };
+    ///     while let Ok((mut events, _)) = policy.run(|| open(cursor), |_| true).await {
+    ///         while let Some(Ok(revision)) = events.next().await {
+    ///             seen.push(revision);
+    ///             cursor = revision; // only after the event has been handled
+    ///         }
+    ///     }
+    ///     assert_eq!(seen, [1, 2, 3, 4, 5]);
+    /// }
+    /// ```
+    ///
+    /// If the watch can be quiet for long, turn the policy's timeouts off, or ask the server for progress
+    /// notices. Do not count "this revision has been compacted" as transient: read the whole state again
+    /// instead.
+    ///
     /// # Errors
     ///
     /// When it gives up. The last attempt's error is the source.

@@ -138,7 +138,7 @@ impl Policy {
 /// # Presets
 ///
 /// Each preset is a plain policy that you can change further, and your classifiers take precedence over its
-/// rules. The manual has [their settings and sources](crate::manual::apis#presets).
+/// rules. The manual has [their settings](crate::manual::apis#presets).
 ///
 /// Those for GitHub, OpenAI, Anthropic and S3 read some response bodies. With reqwest they do that by themselves.
 /// With another client, add a [`BufferResponseLayer`](crate::BufferResponseLayer).
@@ -194,8 +194,27 @@ impl Policy {
     /// [the settings that this needs](crate#reqwest).
     ///
     /// An inner service that sends a second request must not pass on that one's connect error, or
-    /// the first may be sent twice. The manual shows
-    /// [how to wrap it](crate::manual::safety#an-inner-service-that-sends-several-requests).
+    /// the first may be sent twice. Give it an error that has no `source`:
+    ///
+    /// ```
+    /// use tower::{BoxError, ServiceExt, service_fn};
+    /// use tower_safe_retry::test_util::{Mock, Step};
+    /// use tower_safe_retry::{Policy, SafeRetry};
+    ///
+    /// #[tokio::main]
+    /// async fn main() {
+    ///     let (payments, audit) = (Mock::new([Step::ok()]), Mock::new([Step::refused()]));
+    ///     let post = || http::Request::post("http://localhost/").body(String::new()).unwrap();
+    ///     let charge = service_fn(async |request| {
+    ///         let response = payments.clone().oneshot(request).await?;
+    ///         let logged = audit.clone().oneshot(post()).await;
+    ///         logged.map_err(|error| format!("the audit failed: {error}"))?;
+    ///         Ok::<_, BoxError>(response)
+    ///     });
+    ///     let error = SafeRetry::new(charge, Policy::new().retry_unsent(true)).oneshot(post()).await.unwrap_err();
+    ///     assert!(error.report().may_have_applied() && payments.received().len() == 1);
+    /// }
+    /// ```
     pub fn retry_unsent(self, trusted: bool) -> Self {
         self.with(|settings| settings.retry_unsent = trusted)
     }
@@ -285,6 +304,11 @@ impl Policy {
     ///
     /// let policy = Policy::new().retry_unsent(true).wait_for_ready(Duration::from_secs(30));
     /// ```
+    ///
+    /// - Once nothing has answered for 100 ms, new calls wait unsent, and probes go as under the breaker. Up to
+    ///   100,000 calls wait, unless `Breaker::max_held` is set.
+    /// - If the budget cannot pay for the retry of an attempt that was sent, that retry joins the backlog, so a
+    ///   failing server gets no retry storm.
     pub fn wait_for_ready(self, longest: impl Into<Option<Duration>>) -> Self {
         let overrides = Overrides::new().wait_for_ready(longest);
         self.with(|settings| overrides.apply(&mut settings.schedule))
@@ -307,8 +331,32 @@ impl Policy {
     /// It runs on a task of its own, and only while calls meet an open circuit or a failing endpoint.
     /// No call probes until it has returned true. A check that panics or outlasts its
     /// [timeout](Self::health_check_timeout) has failed. It gets the scheme and the authority, or
-    /// `/` for requests that name no origin. The manual has
-    /// [one for HTTP and one for gRPC](crate::manual::replicas#health-checks).
+    /// `/` for requests that name no origin.
+    ///
+    /// It runs at the interval of the probes, and stops a minute after the last call that needed it. A pass
+    /// ends the outage if the origin was down, or if an earlier check has failed. Otherwise the check may be
+    /// blind to the fault, so a pass only lets a real call probe.
+    ///
+    /// ```
+    /// use http::Uri;
+    /// use tonic::transport::Endpoint;
+    /// use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+    /// use tower_safe_retry::Policy;
+    ///
+    /// let client = reqwest::Client::new();
+    /// let http = Policy::mesh().health_check(move |origin: Uri| {
+    ///     let sending = client.get(format!("{origin}healthz")).send(); // an origin ends in a slash
+    ///     async { sending.await.is_ok_and(|response| response.status().is_success()) }
+    /// });
+    ///
+    /// let grpc = Policy::mesh().health_check(|origin: Uri| async {
+    ///     let Ok(channel) = Endpoint::from(origin).connect().await else { return false };
+    ///     let answer = HealthClient::new(channel).check(HealthCheckRequest::default()).await;
+    ///     answer.is_ok_and(|answer| answer.get_ref().status() == ServingStatus::Serving)
+    /// });
+    /// ```
+    ///
+    /// Requests over a tonic `Channel` name no origin, so there the check should use that channel.
     pub fn health_check<F>(self, check: impl Fn(Uri) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = bool> + MaybeSend + 'static,
@@ -396,7 +444,10 @@ impl Policy {
     /// the deadline and the budget; zero sends them all at once. Only GET, HEAD, OPTIONS, QUERY and
     /// requests declared [`Idempotent`](crate::Idempotency::Idempotent) are hedged, because the
     /// losing copy of a write could land after the caller's next write. An upgrade, such as a
-    /// WebSocket handshake, is not.
+    /// WebSocket handshake, is not, since each copy would open a session.
+    ///
+    /// A streamed body feeds all copies until it outgrows `replay_limit`. Then the copy that is furthest
+    /// ahead goes on alone.
     pub fn hedge_after(self, delay: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.schedule.hedge = Some(Hedge::after(delay.into())))
     }
@@ -454,6 +505,42 @@ impl Policy {
     }
 
     /// Follows a gRPC service config for the methods that it covers.
+    ///
+    /// A service config lists status codes, so each failure of the transport counts as one of them:
+    ///
+    /// | Failure | Code |
+    /// |---|---|
+    /// | no connection, a lost one, REFUSED_STREAM | UNAVAILABLE |
+    /// | a reset with CANCEL, ENHANCE_YOUR_CALM, INADEQUATE_SECURITY | CANCELLED, RESOURCE_EXHAUSTED, PERMISSION_DENIED |
+    /// | any other reset | INTERNAL |
+    /// | HTTP 429, 502, 503, 504 | UNAVAILABLE |
+    /// | HTTP 400, 401, 403, 404 | INTERNAL, UNAUTHENTICATED, PERMISSION_DENIED, UNIMPLEMENTED |
+    /// | any other HTTP status | UNKNOWN |
+    ///
+    /// For a method that has a policy in the config, `retryThrottling` replaces the retry budget. Failures of
+    /// other methods do not drain the throttle, so their retries need both. A server's count is forgotten an
+    /// hour after its last failure.
+    ///
+    /// # Differences from other gRPC clients
+    ///
+    /// A test runs our client and that of grpcio 1.86 through the same 31 scripts, and they agree on the code,
+    /// the attempts and their numbers. It also pins where they differ:
+    ///
+    /// | Case | Here | grpcio |
+    /// |---|---|---|
+    /// | a wait that would end past the deadline | the server's status at once, which says more | DEADLINE_EXCEEDED at the deadline |
+    /// | a pushback of 0 | a retry at once, as gRFC A6 says | no retry, and DEADLINE_EXCEEDED |
+    /// | `hedgingPolicy` | followed | ignored |
+    ///
+    /// Beyond gRFC A6, these are our own choices:
+    ///
+    /// - A failed connect is retried without a config, within the policy's attempts, and does not drain the
+    ///   throttle. Under a `hedgingPolicy` it is followed by the policy's backoff.
+    /// - With `waitForReady`, failed connects count as no attempts. They are repeated 50 ms to 1 s apart until
+    ///   the deadline, or for 45 s if there is none. An open breaker holds the call for as long.
+    /// - Pushback above `max_retry_after` ends the call as `deferred`.
+    /// - `RetryInfo` is followed.
+    /// - Response headers count as a success for the throttle, since the layer sees no trailers.
     #[cfg(feature = "grpc-config")]
     pub fn grpc(self, config: ServiceConfig) -> Self {
         let config = config.into_inner();
@@ -559,11 +646,25 @@ impl Policy {
     /// Gives each attempt a `tracing` span, with OpenTelemetry's names. Off by default.
     ///
     /// Inner layers run inside it, so one that propagates the trace context sends that of the attempt.
+    ///
+    /// | For | Fields |
+    /// |---|---|
+    /// | every attempt | `otel.name`, `otel.kind`, `http.request.method`, `server.address`, `server.port`, `url.scheme`, `url.path`, `http.response.status_code`, and our own `hedge` |
+    /// | an endpoint that is an address | `network.peer.address`; `server.address` then has the name of the set |
+    /// | a retry | `http.request.resend_count` |
+    /// | a failure | `otel.status_code`, and `error.type`: the error's kind, the gRPC code or the HTTP status |
+    /// | gRPC | `rpc.system.name`, `rpc.method`, `rpc.response.status_code` and the older `rpc.grpc.status_code` |
+    ///
+    /// There is no `url.full`, since it would hold the query. A gRPC attempt counts as OK once its response
+    /// headers arrive. With `grpc::TrailersLayer`, its span lasts until the trailers, and has their status.
     pub fn attempt_spans(self, enabled: bool) -> Self {
         self.with(|settings| settings.telemetry.has_spans = enabled)
     }
 
     /// Keeps the whole path out of logs, spans and [`Event`]s. By default, only segments that could be a token are masked.
+    ///
+    /// Such a segment is shown as `***`. It has a part of 16 characters or more, between dots, which has a
+    /// digit or many capitals, or is longer than any word.
     pub fn hide_paths(self, hide: bool) -> Self {
         self.with(|settings| settings.telemetry.hides_paths = hide)
     }

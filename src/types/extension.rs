@@ -33,6 +33,14 @@ pub enum Idempotency {
 /// Any other is not sent until the lookup of a [`ReconcileLayer`](crate::ReconcileLayer) says that it
 /// was not applied or is cancelled. Without that layer the call ends as
 /// [`NotIdempotent`](crate::Outcome::NotIdempotent), with no attempt, in doubt.
+///
+/// | The request is | With `ReconcileLayer` | Without it |
+/// |---|---|---|
+/// | not safe to repeat | The lookup runs first, and only `NotApplied` or `Cancelled` lets it be sent. | It is not sent. The call ends as `not_idempotent`, in doubt. |
+/// | safe to repeat | It is sent, and looked up if it fails. | It is sent, and stays in doubt if it fails. |
+///
+/// A key that this process has generated does not make it safe, since the earlier process used another. It
+/// does not go to a fallback while it is in doubt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PreviouslySent;
 

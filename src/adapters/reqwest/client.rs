@@ -31,6 +31,15 @@ use {
 /// With no set-up it follows redirects, retries a POST that never connected, retries an answer that breaks
 /// or stalls, and resumes a large download. The manual has [the rules](crate::manual::clients#reqwest),
 /// and how it differs from reqwest's own.
+///
+/// - It follows up to 10 redirects. Each hop is retried alone, and the call has one report, total timeout
+///   and generated key. An observer sees each hop as a call. After a 301, 302 or 303, a write counts as
+///   applied, whatever follows.
+/// - An answer with a length of up to 1 MiB is retried if it breaks, and the default timeouts do not run
+///   while its bytes arrive. One without a length is retried only within its first second and MiB. If a
+///   write cannot go again, you get its 2xx response, whose body fails.
+/// - It dials each endpoint by its address, while TLS, `Host` and the proxy rules see the service's name.
+///   For cookies across addresses, give reqwest one shared `cookie_provider`.
 #[derive(Clone)]
 pub struct Client {
     /// Only makes the builders of requests.

@@ -47,6 +47,13 @@ pub(super) fn span(builder: &ClientBuilder, name: &str) -> Option<Duration> {
 /// [`Policy::retry_unsent`] would, also after a reload. It does not trust the errors of a client that
 /// you have built yourself.
 ///
+/// On the client from `build` or `per_endpoint`, a redirect leaves the request undone, so it is no success:
+///
+/// | The answer | With `with_retry` | As a middleware or a tower layer |
+/// |---|---|---|
+/// | a GET or HEAD gets any 3xx but 304 | an `Error`, whose `location()` says where to go | the response, which a proxy can pass on |
+/// | a write gets 307 or 308 | the response, with a report of a `permanent_failure` | the same, with the layer from `build` |
+///
 /// # Errors
 ///
 /// If reqwest cannot build the client.

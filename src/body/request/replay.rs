@@ -32,6 +32,12 @@ use crate::body::{Polled, box_body};
 ///     request.map(ReplayBody::new)
 /// }
 /// ```
+///
+/// # Recording
+///
+/// A request that is not safe to repeat is recorded only if something could show that it was not applied:
+/// `retry_unsent`, a classifier or `not_applied_statuses`. Without those, only a `NotSent` error permits
+/// its retry. Its stream must then be unread, and a `String` or `Vec` at most 64 KiB.
 pub struct ReplayBody(pub(super) Kind);
 
 pub(super) enum Kind {

@@ -36,11 +36,6 @@ const DEFAULT_LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// Place it inside [`SafeRetryLayer`](crate::SafeRetryLayer). All its clones share one token and one
 /// login at a time. When a login fails, the calls that wait for it fail as [`NotSent`](crate::NotSent).
 ///
-/// After a 401, which a server gives before any work, the request is sent again with a different
-/// token, at most twice. gRPC's UNAUTHENTICATED may come after some work, so only a call that is safe
-/// to repeat is sent again after that. The manual has
-/// [the rules](crate::manual::apis#bearer-tokens).
-///
 /// ```
 /// use std::time::Duration;
 /// use tower::{BoxError, ServiceBuilder};
@@ -51,6 +46,52 @@ const DEFAULT_LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 ///     Ok::<_, BoxError>(Token::new(log_in().await?).expires_in(Duration::from_secs(3600)))
 /// });
 /// let layers = ServiceBuilder::new().layer(SafeRetryLayer::default()).layer(bearer);
+/// ```
+///
+/// # Rules
+///
+/// - **When does it log in?** At the first call, and at the first call in the last fifth of a token's
+///   lifetime. That call still uses the old token, unless less than a tenth and less than 10 s are left.
+/// - **How many logins run?** One at a time, shared by all calls. It runs on its own task, so it goes on if
+///   the call that began it is dropped. If that runtime goes idle, another logs in again.
+/// - **What if the login fails?** The calls that wait for it fail as `NotSent`, which the retry layer
+///   retries. A login may take 30 s, or your `login_timeout`. Further logins back off from 250 ms to 5 s.
+/// - **What if it fails for good?** Return `NotSent::permanent(error)`, as for `invalid_client`. An error
+///   for a permanent status, such as that of `error_for_status` for 401, counts too, and so does one that
+///   your classifier calls permanent. Calls then end at once as `permanent_failure`, and logins back off
+///   from 30 s to 5 minutes.
+/// - **What follows a 401?** A server checks the token before any work, so the request is sent again,
+///   whatever its method, and at no cost to the budget. That happens at most twice, and only with a
+///   different token.
+/// - **And gRPC's UNAUTHENTICATED?** A handler may pass that on after its work. So only a call that is safe
+///   to repeat is sent again. Any other ends in doubt, and the next call has a new token.
+/// - **When is it not sent again?** If it is declared `NotIdempotent`, or the 401 came from another URL
+///   after a redirect. Also if the body was a stream too large to record. Its copy counts toward the replay
+///   limits of the retry layer around it, unless a `Buffer` is between the two.
+/// - **What if the 401 has a `Retry-After`?** The retry layer waits, and sends the request as an ordinary
+///   retry. With none around it, `BearerLayer` waits for up to 30 s, or else returns the 401.
+/// - **What if a route always answers 401?** A 401 sets aside only the token that it was sent with, and
+///   401s cause at most one login in 10 s. If that login fails or takes over a second, new calls use the
+///   old token.
+/// - **May the login use the same retry layer?** Yes. It goes before the calls that wait for it. With
+///   pacing, endpoints or the breaker, such a call gives up its turn, and then passes the layers in between
+///   once more. That counts as one attempt.
+/// - **Where does the token go?** Only to the origin that you named, or to its primary endpoints. A request
+///   with no authority, as over a tonic `Channel`, counts as going there, unless its endpoints have another
+///   name. It is not logged.
+///
+/// Two kinds of server need a classifier:
+///
+/// ```
+/// use tower_safe_retry::{BearerLayer, Class, Policy};
+///
+/// // A new token gets 401 for its first second. So back off, and send it again.
+/// let patient = Policy::new().classifier(|it| (it.status()? == 401).then_some(Class::NotApplied));
+///
+/// // An expired token gets 403. So discard it, and send the request with a new one.
+/// let renewing = |bearer: BearerLayer| {
+///     Policy::new().classifier(move |it| (it.status()? == 403).then(|| bearer.discard_token()).and(Some(Class::NotApplied)))
+/// };
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]

@@ -71,6 +71,31 @@ pub enum Lookup<Res> {
 /// assert!(Report::of(&response).is_some_and(Report::is_reconciled));
 /// # Ok(()) }
 /// ```
+///
+/// # Rules
+///
+/// - **When does the lookup run?** After an error, a 408 or a 5xx that may have been applied. Also after
+///   any failure that follows an attempt in doubt.
+/// - **And for gRPC?** After CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE, DATA_LOSS or
+///   UNAUTHENTICATED.
+/// - **What is not looked up?** Reads, requests that provably never arrived, and plain refusals such as a
+///   402.
+/// - **How often?** The layer's own policy gives the backoff and the timeouts. Its `max_attempts` limits
+///   the sends, and the lookups after each send.
+/// - **How long?** The default total timeout starts again for the lookups after each send. A
+///   `total_timeout` or `Deadline` that you set covers everything.
+/// - **What follows `NotApplied` or `Cancelled`?** The request is sent again with the same key, after the
+///   backoff and the server's `Retry-After`. The retry layer's budget pays for it.
+/// - **How do the two differ?** After `NotApplied`, the earlier send may still commit. So the call stays in
+///   doubt, and stays in its tier. `Cancelled` ends the doubt about every send so far.
+/// - **What if the resend gets a conflict?** After `NotApplied`, the earlier send may have won, so the
+///   lookup runs again. Nothing more is sent.
+/// - **And another refusal, such as a 402?** After `NotApplied`, the call ends as `in_doubt`. After
+///   `Cancelled`, it is a `permanent_failure`.
+/// - **When is it not sent again?** After `x-should-retry: false`, a shutdown or an exhausted budget, or if
+///   the body was too large to record.
+/// - **What does the report say?** `is_reconciled()` is true if a lookup has settled the last doubt, or has
+///   permitted a resend that succeeded.
 pub struct ReconcileLayer<Res> {
     policy: Policy,
     look_up: Hook<LookUp<Res>>,

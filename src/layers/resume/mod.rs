@@ -35,7 +35,7 @@ const DEFAULT_EVENT_LIMIT: usize = 4 << 20;
 ///
 /// Place it outside [`SafeRetryLayer`](crate::SafeRetryLayer) and any redirects, and inside any
 /// decompression. It asks for the rest only if the response has a strong validator, and appends only
-/// an answer that shows the same version: the manual has [the rules](crate::manual::bodies#resuming-a-download).
+/// an answer that shows the same version (RFC 9110).
 /// Otherwise the body ends in an [`Error`](crate::Error).
 ///
 /// The policy's attempts and backoff limit the breaks, and 64 KiB of progress renews them. Its
@@ -51,6 +51,31 @@ const DEFAULT_EVENT_LIMIT: usize = 4 << 20;
 ///     .layer(ResumeLayer::new(Policy::new()).stall_timeout(Duration::from_secs(30)))
 ///     .layer(SafeRetryLayer::default());
 /// ```
+///
+/// # Rules
+///
+/// - The first response needs a strong `ETag`, or else a `Last-Modified` at least 60 s before its `Date`
+///   and no weak `ETag`. It also needs a `Content-Length`, unless it has a strong `ETag` and you asked for
+///   `Accept-Encoding: identity`. A single `Range` of your own keeps working.
+/// - The rest is asked for with `If-Range`. The answer must have the same validator, total length and
+///   encoding, and the same `ETag` if that lacks its quotes. A 206 with a strong `ETag` may omit the
+///   encoding.
+/// - The answer may start early, or be a 200 with the whole object. What you already have is skipped, and
+///   its last 256 bytes are compared. The answer may also end early.
+/// - A body that reqwest has decompressed is not resumed, since its offsets are not the server's.
+///
+/// A slow reader does not count as a stall. An answer may end early 8 times, and once more for each KiB,
+/// before that counts as a break.
+///
+/// If the layer cannot resume, the body gives one `Error`, with the cause and `bytes_received()`, and then
+/// ends:
+///
+/// | Outcome | When |
+/// |---|---|
+/// | `retry_exhausted` | breaks without progress |
+/// | `permanent_failure` | the object changed, the server refused the rest, or there is no validator or length |
+/// | `not_idempotent` | the request was not safe to repeat |
+/// | that of the inner retry layer | it gave up on the request for the rest, unless you have set the resume policy's `max_attempts` and some are left |
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ResumeLayer {
@@ -87,8 +112,27 @@ impl ResumeLayer {
     /// Resumes server-sent events too, with `Last-Event-ID`. The caller reads only whole events.
     ///
     /// A GET connects again after a break, and like a browser after a clean end, if its events have
-    /// ids. A 204 ends the stream. Each event with a new id renews the attempts. The manual has
-    /// [the rules](crate::manual::bodies#event-streams).
+    /// ids. A 204 ends the stream. Each event with a new id renews the attempts.
+    ///
+    /// - **What is resumed?** A GET whose answer is an uncompressed `text/event-stream`, if its events have ids
+    ///   or none has come yet.
+    /// - **And an event without an id?** As in a browser, the last id stays in force. So the server may send
+    ///   such an event again.
+    /// - **When?** After a break or a stall, and as in a browser, after a clean end too. Set `stall_timeout`
+    ///   above the server's heartbeat; by default a silent stream stays open.
+    /// - **After how long?** After the backoff, or the stream's `retry:` field if that is longer, up to an
+    ///   hour.
+    /// - **How often?** As the policy's attempts allow. Each event with a new id renews them, and so does a
+    ///   connection that has lasted 10 s, or that the server ends cleanly after a `retry:`. To go on for ever,
+    ///   set `max_attempts(u32::MAX)` and `total_timeout(None)`.
+    /// - **What ends the stream?** A 204 ends it cleanly. Any other answer but a 200 with events ends it in an
+    ///   error.
+    /// - **What if the server starts over?** The last event is skipped if it comes again unchanged. Any other
+    ///   with the first id or one of the last 1,024 ends the body in an error.
+    /// - **And a stream that is not resumed?** If it ends cleanly, you get all its bytes, also a last event
+    ///   without its blank line.
+    /// - **How large may an event be?** 4 MiB, or what you give to `event_limit`. A larger one ends the body in
+    ///   an error.
     pub fn event_streams(self) -> Self {
         Self {
             resumes_events: true,

@@ -22,6 +22,77 @@ use crate::types::{Error, Snapshot};
 ///
 /// With a feature for reqwest-middleware it is a `reqwest_middleware::Middleware` too. With
 /// reqwest, [turn its own retry off](crate#reqwest), or a POST can run twice.
+///
+/// # In a stack
+///
+/// ```
+/// use std::time::Duration;
+/// use hyper_util::client::legacy::Client;
+/// use hyper_util::rt::{TokioExecutor, TokioTimer};
+/// use tower::{ServiceBuilder, ServiceExt};
+/// use tower_http::{decompression::DecompressionLayer, follow_redirect::FollowRedirectLayer, trace::TraceLayer};
+/// use tower_safe_retry::{Policy, ResumeLayer, SafeRetryLayer};
+///
+/// async fn download(request: http::Request<String>) -> Result<http::StatusCode, tower_safe_retry::Error> {
+///     let hyper = Client::builder(TokioExecutor::new())
+///         .timer(TokioTimer::new())
+///         .http2_keep_alive_interval(Duration::from_secs(5))
+///         .build_http();
+///     let client = ServiceBuilder::new()
+///         .layer(TraceLayer::new_for_http())
+///         .layer(DecompressionLayer::new())
+///         .layer(ResumeLayer::new(Policy::new()))
+///         .layer(FollowRedirectLayer::new())
+///         .layer(SafeRetryLayer::default())
+///         .concurrency_limit(64)
+///         .service(hyper);
+///     Ok(client.oneshot(request).await?.status())
+/// }
+///
+/// let in_background = |request| tokio::spawn(download(request));
+/// ```
+///
+/// # Several runtimes
+///
+/// Threads with a runtime each may share a layer. A login, the lookups of a name and a health check run on
+/// the runtime that first needed them. If that has run nothing for a second, another one that needs them
+/// starts them again. An attempt on an idle runtime keeps its place under `max_in_flight`, and so does a
+/// large response whose body is unread.
+///
+/// # Fixed limits
+///
+/// Every table and buffer has a limit. These cannot be changed.
+///
+/// | What | Limit | Beyond it |
+/// |---|---|---|
+/// | origins in a budget, a gRPC throttle or the limit on log lines | 25,000 each | further ones share one entry until others go idle |
+/// | origins with a shared pause | 25,000 | a new pause displaces a shorter one, or holds only its own call |
+/// | origins with circuits, or with latencies for hedging | 25,000 each | further ones have none |
+/// | keys of the pacing | 25,000 | keys that hold no call back are forgotten; if there is none, a call with a new key is `deferred` |
+/// | attempts whose refusals the pacing remembers, for each key | 4,096 | older ones are forgotten |
+/// | members of a fleet in its store | those of the last 5 s | older ones are removed |
+/// | routes whose bucket the pacing knows; quotas of one key | 25,000; 8 | further ones share the key's quota; are ignored |
+/// | the part of an error's body that is searched for a limit | 16 KiB | the rest is not searched |
+/// | endpoints in a tier | 4,096 | a list is refused, and further addresses of a name are left out |
+/// | calls that wait for the first addresses of a name | 100,000 | further ones end at once |
+/// | clients of `PerEndpoint` for one endpoint, by `Host` header; for other origins | 16 each | the oldest is dropped |
+/// | origins whose connections a `Client` watches | 25,000 | further ones never get new connections |
+/// | changes of state that wait for a call to tell the observers | 1,024 | the oldest are dropped |
+/// | a shared pause, or an endpoint's wait | 1 hour | a call goes out and asks again |
+/// | waits that a set remembers, by endpoint and route | 25,000 | as for a shared pause |
+/// | routes of an origin whose health is known | 128 | the one called longest ago is forgotten |
+/// | routes of an origin that hold calls in their own queue | 16 | further ones get no circuit of their own |
+/// | shapes of path whose names are folded | 25,000 | further ones are not folded |
+/// | endpoints' waits that one call remembers | 64 | a further one holds the call at every endpoint |
+/// | tiers that the calls inside one call write to | 64 | the outer call is not repeated |
+/// | `Report::history` | 32 attempts | the oldest are dropped |
+/// | authority and path in events | 96 bytes | they are shortened |
+/// | origins, and endpoints, with a gauge in the metrics | 100 each | further ones have none |
+/// | a body that `FixedBodyLayer` reads into memory | 64 MiB | it is sent once |
+/// | causes examined in an error | 64 | ignored |
+/// | a gRPC service config; a `FileDescriptorSet` | 1 MiB; 64 MiB | refused |
+/// | ids of an event stream that are remembered | the first and the last 1,024 | older ones are forgotten |
+/// | any timer, and `Report::retry_after` | 30 years | counts as that |
 #[derive(Clone, Debug)]
 pub struct SafeRetryLayer {
     policy: Arc<CurrentPolicy>,
@@ -50,6 +121,12 @@ impl SafeRetryLayer {
     /// let layer = SafeRetryLayer::default();
     /// layer.reload(Policy::new().max_attempts(2));
     /// ```
+    ///
+    /// Another layer that shares the old `Pacing` keeps its limits, and from then on counts its attempts apart.
+    /// To keep one limit for both, reload each with a clone of the same new `Pacing`.
+    ///
+    /// gRPC's throttle keeps its state unless its settings change. If the new pacing has no limit, or there is
+    /// none, the calls in its queue leave.
     pub fn reload(&self, policy: Policy) {
         self.policy.replace(policy);
     }
@@ -131,6 +208,27 @@ fn warn_of_single_channel<S>() {
 /// The inner service must be `Clone`, because a retry is sent from inside the future. The first
 /// attempt goes to the instance that was polled ready; each later one waits for a clone's
 /// readiness after its sleep, so that a sleeping call holds no permit.
+///
+/// # Compiler errors
+///
+/// If "the method `oneshot` exists, but its trait bounds were not satisfied", write
+/// `ServiceExt::oneshot(client, request)`. The compiler then names the type that does not fit, and the fix.
+///
+/// "`From` is not general enough" comes where a spawned task or an axum handler awaits `oneshot` over a
+/// service whose error is `BoxError`. It is a limit of the compiler, and `ready` and `call` avoid it:
+///
+/// ```
+/// use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
+/// use tower_safe_retry::{Error, SafeRetry};
+///
+/// type Client = SafeRetry<BoxCloneSyncService<http::Request<String>, http::Response<String>, BoxError>>;
+///
+/// async fn forward(mut client: Client, request: http::Request<String>) -> Result<http::Response<String>, Error> {
+///     client.ready().await?.call(request).await
+/// }
+///
+/// let in_background = |client, request| tokio::spawn(forward(client, request));
+/// ```
 #[derive(Clone, Debug)]
 pub struct SafeRetry<S> {
     inner: S,

@@ -47,6 +47,35 @@ const PRESETS: [&Api; 7] = [
 /// let layer = SafeRetryLayer::new(Policy::new().with_config(&config));
 /// # Ok::<(), toml::de::Error>(())
 /// ```
+///
+/// A list or table has at most 10,000 entries. Letter case matters only in paths and gRPC names.
+///
+/// # Routes that forbid retries
+///
+/// If a route with `idempotent = false` missed a request, a write could be repeated. So such a route
+/// matches more widely than others:
+///
+/// | It also matches | Example | Logs a warning |
+/// |---|---|---|
+/// | any spelling of its path: letter case, escapes, doubled slashes, `.` and `;` parameters | `/pay` covers `//PAY` | no |
+/// | every path with a `..` segment, encoded or not. No other prefix matches such a path. | `/a/../pay` | no |
+/// | any one segment in place of a placeholder | `/users/:id/` | yes |
+/// | all that follows the start of any other pattern | `/a/(b\|c)` counts as `/a` | yes |
+/// | every method, if one of its `methods` is unknown | `ALL` | yes |
+///
+/// # Environment variables
+///
+/// Every value may be a string. A list may be separated by commas, or be a table whose keys are numbers.
+///
+/// ```
+/// // RETRY_MAX_ATTEMPTS=3 RETRY_BACKOFF__BASE=25ms RETRY_ROUTES__0__METHODS=get,head
+/// let variables = config::Environment::with_prefix("RETRY").prefix_separator("_").separator("__");
+/// let sources = config::Config::builder().add_source(variables).build().unwrap();
+/// let config: tower_safe_retry::PolicyConfig = sources.try_deserialize().unwrap();
+/// ```
+///
+/// The `config` crate does not merge lists. So a single `RETRY_ROUTES__0__…` variable **replaces all routes
+/// of the file**, and a warning is logged for any list that is given by number.
 #[derive(Clone, Default)]
 pub struct PolicyConfig(Changes<Policy>);
 
