@@ -55,10 +55,10 @@
 //!    when to come back.
 //!
 //! When the layer stops on a response, it returns that response, unread, with the report in its
-//! extensions. Otherwise it returns an [`Error`]. All time is tokio's, so a call needs a runtime
-//! with its timer enabled, and `tokio::time::pause` controls it.
+//! extensions. Otherwise it returns an [`Error`]. Outside a browser, all time is tokio's. So a call
+//! needs a runtime with its timer enabled, and `tokio::time::pause` controls it.
 //!
-//! The [manual] has five [guides](manual::guides) to start from. For look-up, it has
+//! The [manual] has six [guides](manual::guides) to start from. For look-up, it has
 //! [the cargo features](manual::clients#features), [what is retried](manual::safety) and
 //! [the defaults](manual::settings).
 //!
