@@ -11,7 +11,7 @@ use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
     TimeoutSetting,
 };
-use crate::classify::{IdempotencyRules, Methods, Safety, Unwrapper, is_unfinished, only_reads};
+use crate::classify::{IdempotencyRules, Safety, Unwrapper, is_unfinished, only_reads};
 use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier, wall_clock};
 use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
@@ -263,12 +263,10 @@ impl Rules {
 
     /// Whether a preset permits a retry after a failing response, and the user has not ruled that out.
     pub(crate) fn repeats_after_failure(&self) -> bool {
-        let has_usual_methods =
-            |it: &Settings| matches!(it.idempotency.methods, Methods::Idempotent);
         self.traits.repeats_after_failure
             && self.safety != Safety::Forbidden
-            && has_usual_methods(&self.settings)
-            && has_usual_methods(self.layer())
+            && self.settings.has_usual_methods()
+            && self.layer().has_usual_methods()
     }
 
     /// Whether a result could show that the request was not applied, other than by a `NotSent`.

@@ -102,15 +102,18 @@ impl Settings {
     /// The most that a request's own policy may allow under a layer with these settings. What they
     /// have ruled out stays so, but a default rules nothing out.
     pub(super) fn safety_limit(&self, head: &RequestHead<'_>) -> Safety {
-        let is_ruled_out = || {
-            !matches!(self.idempotency.methods, Methods::Idempotent)
-                || IdempotencyRules::default().key(head.headers).is_some()
-        };
+        let is_ruled_out =
+            || !self.has_usual_methods() || IdempotencyRules::default().key(head.headers).is_some();
         match self.safety(head, self.route(head), (self.api.traits)(head)) {
             Safety::Forbidden => Safety::Forbidden,
             Safety::Unknown if is_ruled_out() => Safety::Unknown,
             _ => Safety::Hedgeable,
         }
+    }
+
+    /// Whether the user has left the methods that are safe to repeat as they are.
+    pub(super) fn has_usual_methods(&self) -> bool {
+        matches!(self.idempotency.methods, Methods::Idempotent)
     }
 
     /// Takes over the state of the `old` settings, which these replace in a reload.
