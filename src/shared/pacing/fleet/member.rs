@@ -21,7 +21,8 @@ const RECOUNT: Duration = Duration::from_secs(3);
 const LONGEST_STEP: Duration = Duration::from_millis(16);
 
 pub(super) struct Member {
-    id: u64,
+    /// Drawn when a call asks. A reload gives it to the successor, so that the calls still running here send no commands.
+    id: Option<u64>,
     own: OwnSpacing,
     /// The fleet's, as last heard.
     common: Spacing,
@@ -75,7 +76,7 @@ pub(super) struct Demand<I> {
 impl Member {
     pub(super) fn new(rates: &[StatedRate], now: Instant) -> Self {
         Self {
-            id: rand::random(),
+            id: None,
             own: OwnSpacing::new(rates, now),
             common: Spacing::default(),
             members: 1,
@@ -99,6 +100,7 @@ impl Member {
             own: OwnSpacing::new(rates, now),
             leases: std::mem::take(&mut self.leases),
             ticket: self.ticket.take(),
+            id: self.id.take(),
             ..*self
         };
         if new.own.get().is_looser_than(self.own.get()) {
@@ -130,6 +132,7 @@ impl Member {
 
     /// Notes that a call of this `cost` asks for a turn.
     pub(super) fn asked(&mut self, cost: GivenCost, now: Instant) {
+        self.id.get_or_insert_with(rand::random);
         self.own.add(cost, now);
         self.last_cost = cost;
         self.leases.expire(self.missed_before(now));
@@ -165,6 +168,7 @@ impl Member {
         now: Instant,
     ) -> Option<Request> {
         self.leases.expire(self.missed_before(now));
+        let member = self.id?;
         let since = self.last_request.map_or(Duration::MAX, |last| now - last);
         let is_heartbeat_due = (since >= HEARTBEAT || matches!(self.link, Link::Joining))
             && (demand.has_calls || self.started > 0);
@@ -182,7 +186,7 @@ impl Member {
             _ => Duration::ZERO,
         };
         Some(Request {
-            member: self.id,
+            member,
             own: self.own.get(),
             assumed: self.spacing(),
             is_urgent,
@@ -347,7 +351,9 @@ mod tests {
             period: secs(1),
         };
         let now = Instant::now();
-        (Member::new(&[rate], now), now)
+        let mut member = Member::new(&[rate], now);
+        member.asked(None, now);
+        (member, now)
     }
 
     fn ask(member: &mut Member, waiting: usize, now: Instant) -> Option<Request> {

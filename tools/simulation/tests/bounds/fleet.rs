@@ -163,3 +163,18 @@ async fn calls_that_come_one_after_the_other_do_not_wait_for_the_store() {
     let _worker = member.start(|| Request::get("http://api/"), 1, 100_000);
     assert!(rates([&member], 1).await[0] >= 195);
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_from_before_a_reload_do_not_keep_the_old_limit_alive() {
+    let store = Store::new(None);
+    let patient = |pacing| {
+        policy(&store, pacing)
+            .attempt_timeout(None)
+            .total_timeout(None)
+    };
+    let member = Member::new(patient(per_second(10)), 60_000);
+    let _calls = member.start(|| Request::get("http://api/"), 5_000, 1);
+    sleep(Duration::from_secs(2)).await;
+    member.1.reload(patient(per_second(100)));
+    assert_eq!(rates([&member], 2).await, [97]);
+}
