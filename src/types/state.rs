@@ -120,7 +120,8 @@ pub struct QuotaSnapshot {
     pub in_flight: usize,
     /// How many calls are queued.
     pub waiting: usize,
-    /// The fleet that shares its stated limits.
+    /// The fleet that shares its stated limits. It is serialized only if there is one.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub fleet: Option<FleetSnapshot>,
 }
 
