@@ -424,4 +424,48 @@ mod tests {
             assert_eq!(member.next_turn(None), Some(start + first_turn + TURN * 4));
         }
     }
+
+    #[test]
+    fn the_rest_of_a_lease_keeps_its_time_when_its_start_is_missed() {
+        let (mut member, start) = hundred_a_second();
+        member.link = Link::Up { since: start };
+        get(&mut member, 9, true, Duration::ZERO, start);
+        member.asked(None, start + ms(80));
+        assert_eq!(member.next_turn(None), Some(start + ms(50)));
+    }
+
+    #[test]
+    fn an_urgent_lease_leaves_it_its_ticket() {
+        let (mut member, start) = hundred_a_second();
+        get(&mut member, 9, false, secs(5), start);
+        let demand = Demand {
+            has_calls: true,
+            waiting: 10,
+            urgent: 1,
+            costs: std::iter::empty(),
+            room: usize::MAX,
+        };
+        let request = member.request(demand, start + COMMAND_GAP).unwrap();
+        assert!(request.is_urgent && request.lengths == [TURN]);
+        let reply = Reply {
+            length: Some(TURN),
+            is_granted: true,
+            members: 4,
+            spacing: request.own,
+            ..Reply::default()
+        };
+        member.answered(&request, reply, start + COMMAND_GAP);
+        assert_eq!(member.ticket.unwrap().place, start + secs(5));
+    }
+
+    #[test]
+    fn a_looser_limit_holds_at_once_even_without_the_store() {
+        let (mut member, start) = hundred_a_second();
+        get(&mut member, 1, false, secs(3_600), start);
+        member.lose_store(0.5, start);
+        assert_eq!(
+            member.fork(&[], start + secs(1)).next_turn(None),
+            Some(start + secs(1))
+        );
+    }
 }

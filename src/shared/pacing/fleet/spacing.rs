@@ -107,3 +107,40 @@ impl OwnSpacing {
         self.rates.iter().filter(move |it| it.unit == unit)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::secs;
+
+    #[test]
+    fn the_largest_cost_is_kept_free_for_at_least_a_period() {
+        let (rate, start) = (
+            StatedRate {
+                unit: Unit::Cost,
+                most: 1_000,
+                period: secs(60),
+            },
+            Instant::now(),
+        );
+        let mut own = OwnSpacing::new(&[rate], start);
+        let reserve = |(second, cost)| {
+            own.add(std::num::NonZero::new(cost), start + secs(second));
+            own.get().reserve
+        };
+        let calls = [(0, 1), (59, 201), (60, 11), (119, 11), (120, 1)];
+        assert_eq!(calls.map(reserve), [0, 200, 200, 200, 10]);
+    }
+
+    #[test]
+    fn either_limit_makes_it_looser() {
+        let of = |attempt, unit, reserve| Spacing {
+            attempt,
+            unit,
+            reserve,
+        };
+        let is_looser =
+            [of(1, 9, 5), of(9, 1, 5), of(5, 5, 0)].map(|it| it.is_looser_than(of(5, 5, 5)));
+        assert_eq!(is_looser, [true, true, false]);
+    }
+}
