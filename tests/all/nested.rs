@@ -329,3 +329,19 @@ async fn an_inner_layer_sends_nothing_when_it_is_polled_after_the_outer_deadline
         ((DeadlineExceeded, 1), vec![0])
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_proof_of_an_inner_call_does_not_cover_a_second_send_to_the_same_target() {
+    let (down, up) = (Mock::new([Step::refused()]), Mock::new([Step::ok()]));
+    let policy = || steady().retry_unsent(true);
+    let sends_twice = service_fn(async |request| {
+        let first = through(policy().max_attempts(1), down.clone(), request).await;
+        through(policy(), up.clone(), post()).await?;
+        first
+    });
+    let answer = through(policy(), sends_twice, post()).await;
+    assert_eq!(
+        (report(&answer).may_have_applied(), up.received().len()),
+        (true, 1)
+    );
+}

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::TryFutureExt;
 use tower::{BoxError, Layer, ServiceExt};
-use tower_safe_retry::test_util::Step;
+use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
     BearerLayer, Lookup, Outcome, Overrides, Pacing, Policy, ReconcileLayer, Report, RequestHead,
     SafeRetryLayer, Token,
@@ -229,4 +229,23 @@ async fn a_call_that_has_waited_for_a_login_has_tried_no_endpoint() {
         );
         assert!(log[2].0 < 100);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_has_written_does_not_start_again_after_its_login() {
+    let (written, api) = (Mock::new([Step::ok()]), Mock::new([Step::ok()]));
+    let bearer = BearerLayer::new(ORIGIN, || async {
+        tokio::time::sleep(ms(100)).await;
+        Ok::<_, BoxError>(Token::new("1"))
+    });
+    let post = || request("POST", "http://api.test/orders", "");
+    let writes_first = tower::service_fn(async |request| {
+        crate::support::through(Policy::new(), written.clone(), post()).await?;
+        bearer.layer(api.clone()).oneshot(request).await
+    });
+    let client = SafeRetryLayer::new(Policy::new().pacing(Pacing::new().at_most(1, ms(1_000))))
+        .layer(writes_first);
+    let answers = tokio::join!(client.clone().oneshot(post()), client.oneshot(post()));
+    assert!(answers.0.is_ok() && answers.1.is_ok());
+    assert_eq!((written.received().len(), api.received().len()), (2, 2));
 }

@@ -9,4 +9,5 @@ mod hedging;
 mod methods;
 mod replicas;
 mod retries;
+mod statuses;
 mod transport;

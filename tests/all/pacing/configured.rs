@@ -309,3 +309,13 @@ async fn limits_for_two_periods_both_hold_and_the_same_period_replaces() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_keeps_the_count_of_each_period() {
+    let limits = || paced(Pacing::new().at_most(2, ms(1_000)).at_most(4, ms(60_000)));
+    let client = Client::new(limits(), [Step::ok()]);
+    client.burst(4).await;
+    client.layer.reload(limits());
+    client.get().await.unwrap();
+    assert_eq!(client.times(), [0, 0, 1_000, 1_000, 60_000]);
+}

@@ -188,3 +188,20 @@ async fn a_config_file_has_the_costs_and_priorities_of_its_routes() {
         assert!(error.contains("must be"), "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_estimate_above_the_servers_whole_quota_goes_while_that_is_full() {
+    let full = Step::ok()
+        .header("x-ratelimit-limit-tokens", "1000")
+        .header("x-ratelimit-remaining-tokens", "1000");
+    let client = Client::new(
+        super::learning(),
+        [full.header("x-ratelimit-reset-tokens", "60s")],
+    );
+    client.get().await.unwrap();
+    client
+        .named('a', Overrides::new().cost(5_000))
+        .await
+        .unwrap();
+    assert_eq!(client.times(), [0, 0]);
+}

@@ -145,3 +145,15 @@ async fn a_cost_above_a_quota_that_is_full_needs_no_body_to_be_hopeless() {
         assert_eq!(end(&call(learning(), first, request).await.0).0, outcome);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_post_without_proof_tries_no_other_endpoint_and_is_permanent() {
+    let endpoints = Endpoints::new(["http://a", "http://b"]).unwrap();
+    let (answer, _) = call(
+        steady().endpoints(endpoints),
+        refused(TOO_LARGE),
+        request("POST", "/", ""),
+    )
+    .await;
+    assert_eq!(end(&answer), (PermanentFailure, 1));
+}
