@@ -89,7 +89,6 @@ impl Member {
             is_contended: false,
             last_request: None,
             started: 0,
-
             last_cost: None,
         }
     }

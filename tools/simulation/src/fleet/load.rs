@@ -216,7 +216,8 @@ impl Load {
             let worker = |_| {
                 let (call, jobs, state) = (call.clone(), jobs.clone(), state.clone());
                 async move {
-                    while let Some((at, cost)) = (|| jobs.lock().unwrap().pop())() {
+                    let next = || jobs.lock().unwrap().pop();
+                    while let Some((at, cost)) = next() {
                         sleep(seconds((at - now()).max(0.0))).await;
                         let has_failed = call(cost, Priority::Normal).await.is_none();
                         state.lock().unwrap().1.failures += usize::from(has_failed);
