@@ -256,10 +256,11 @@ impl Quota {
     /// The mean cost of the attempts `in_flight`, among which are those whose cost is `given`.
     fn mean_cost(&self, in_flight: usize, given: Load) -> f64 {
         if !self.is_of_tokens || given.calls == 0 {
-            return self.cost.mean();
+            return self.cost.among(self.members);
         }
         let others = (in_flight as u64 - given.calls) as f64;
-        (given.cost as f64 * self.members + others * self.cost.mean()) / in_flight as f64
+        (given.cost as f64 * self.members + others * self.cost.among(self.members))
+            / in_flight as f64
     }
 
     /// From when enough remains for a call of this `cost`. `None` if it does now.
@@ -285,7 +286,7 @@ impl Quota {
     fn has_room(&self, running: f64, cost: GivenCost) -> bool {
         // With all of the refill in flight, a bucket would run empty.
         let units = self.remaining * SHARE_IN_FLIGHT + self.refill_in_flight / 2.0;
-        running + self.given(cost).unwrap_or(self.cost.mean()) <= units
+        running + self.given(cost).unwrap_or(self.cost.among(self.members)) <= units
     }
 
     /// Learns the refill and the cost from a `count`. Returns whether it is the newest.

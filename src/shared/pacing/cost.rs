@@ -48,6 +48,11 @@ impl Cost {
         (self.units / self.calls.max(1.0)).max(1.0)
     }
 
+    /// The same in a fleet. Until the counts show otherwise, all its `members` are taken to send as much as this one.
+    pub(super) fn among(&self, members: f64) -> f64 {
+        self.mean().max(members / (1.0 + self.calls))
+    }
+
     /// Goes on from a `reading` that cannot be compared with the earlier ones, as in a new window.
     pub(super) fn restart(&mut self, reading: Reading) {
         (self.first, self.last) = (reading, reading);
