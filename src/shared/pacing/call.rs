@@ -219,6 +219,7 @@ impl Paced {
             rank: learnt.rank(),
             cost: learnt.cost(),
             members,
+            has_stated_rate: !self.pacing.0.config().rates.is_empty(),
             leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
             has_place: self.has_place || learnt.goes_first(),

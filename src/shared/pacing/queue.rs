@@ -90,6 +90,8 @@ pub(super) struct WaitBounds {
     pub(super) cost: GivenCost,
     /// How many members of its fleet share the quota. It is 1 without a fleet.
     pub(super) members: u32,
+    /// Whether a stated rate spaces its attempts.
+    pub(super) has_stated_rate: bool,
     /// It joins no queue in which this many would be ahead of it.
     pub(super) max_queued: usize,
     /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here

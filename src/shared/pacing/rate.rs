@@ -43,6 +43,8 @@ pub(super) struct Started {
 
 pub(super) struct Rate {
     phase: Phase,
+    /// Among how many members of a fleet the first wave is divided. A stated rate holds it back by itself.
+    pub(super) first_wave_share: u32,
     /// Whether a run of refusals has led to the limit. Scattered ones may be chance.
     is_proved: bool,
     /// When the gate last opened.
@@ -92,6 +94,7 @@ impl Rate {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
+            first_wave_share: 1,
             floor: f64::INFINITY,
             is_proved: false,
             opened: None,
@@ -136,11 +139,10 @@ impl Rate {
         }
     }
 
-    /// The `members` of a fleet share the first wave.
-    pub(super) fn next_turn(&self, in_flight: usize, members: f64, is_urgent: bool) -> Instant {
+    pub(super) fn next_turn(&self, in_flight: usize, is_urgent: bool) -> Instant {
         match &self.phase {
             Phase::SlowStart(window) if self.floor.is_infinite() => {
-                window.next_turn(in_flight * members as usize)
+                window.next_turn(in_flight.saturating_mul(self.first_wave_share as usize))
             }
             Phase::SlowStart(window) => window.next_turn(in_flight),
             Phase::Closed(closed) => closed.next_probe(is_urgent),

@@ -16,11 +16,11 @@ use simulation::fleet::store::Store;
 use simulation::fleet::{ROWS, refused_without_a_limit};
 use simulation::pacing::server::Says;
 
-/// Other sizes and another seed than the benchmark's. The largest fleet runs every third cell.
+/// Other sizes and another seed than the benchmark's. The largest fleet runs every other cell.
 #[test]
 fn a_fleet_keeps_to_its_limit_and_uses_it() {
     for row in ROWS {
-        for (members, step) in [(3, 1), (20, 1), (128, 3)] {
+        for (members, step) in [(3, 1), (20, 1), (200, 2)] {
             let cells = row.cells(members, 7).into_iter().step_by(step);
             for worst in row.worst(cells.collect()) {
                 assert!(worst.holds(), "{worst} in {:?}", worst.cell);
