@@ -324,7 +324,11 @@ async fn paced(hosts: usize, calls: usize, is_mixed: bool) -> Result<(), BoxErro
 /// One call tries each of so many endpoints, which all refuse the connection.
 async fn refusing(count: u32) -> Result<(), BoxError> {
     let endpoints = Endpoints::new((0..count).map(|index| format!("http://pod{index}")))?;
-    let policy = Policy::mesh().retry_unsent(true).max_attempts(count);
+    // A breaker would open before the call has tried them all.
+    let policy = Policy::mesh()
+        .breaker(None)
+        .retry_unsent(true)
+        .max_attempts(count);
     let client =
         SafeRetryLayer::new(policy.endpoints(endpoints)).layer(Mock::new([Step::refused()]));
     let started = Instant::now();
