@@ -120,7 +120,9 @@ impl SlowStart {
     }
 
     pub(crate) fn start(&mut self, now: Instant) {
-        if f64::from(self.in_flight) + 1.0 > self.window
+        // Where answers are just slow, the attempts in flight do not hang, and must not keep the window small.
+        if self.in_flight > 0
+            && f64::from(self.in_flight) + 1.0 > self.window
             && !self.is_limited
             && self.may_take(LONGEST_GAP)
             && now - self.last_start >= LONGEST_GAP
@@ -227,6 +229,19 @@ mod tests {
         assert_eq!(
             sizes([false, false, false, false, true, false, false])[4..],
             [17, 8, 9]
+        );
+    }
+
+    #[test]
+    fn a_small_window_outlasts_an_attempt_that_is_dropped() {
+        let start = Instant::now();
+        let mut pace = SlowStart::new(start);
+        pace.window = 0.5;
+        pace.start(start + LONGEST_GAP);
+        pace.in_flight = 0;
+        assert_eq!(
+            (pace.window, pace.next_turn()),
+            (0.5, start + LONGEST_GAP + ms(45))
         );
     }
 
