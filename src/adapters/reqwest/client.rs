@@ -90,23 +90,20 @@ impl Client {
     ///
     /// As for [`RetryRequest::send`].
     pub async fn execute(&self, request: Request) -> Result<Response, Error> {
-        self.execute_with(request, Extensions::new(), None).await
+        #[cfg(not(target_os = "unknown"))]
+        return self.execute_with(request, Extensions::new(), None).await;
+        #[cfg(target_os = "unknown")]
+        {
+            let builder = reqwest::RequestBuilder::from_parts(self.reqwest.clone(), request);
+            RetryRequest::new(builder, self.pipeline.clone(), Some(self.defaults.clone()))
+                .send()
+                .await
+        }
     }
 
     /// Its retry layer, for a [reload](SafeRetryLayer::reload) or a [snapshot](SafeRetryLayer::snapshot).
     pub fn layer(&self) -> &SafeRetryLayer {
         &self.pipeline.retry
-    }
-
-    #[cfg(target_os = "unknown")]
-    async fn execute_with(
-        &self,
-        mut request: Request,
-        extensions: Extensions,
-        _: Option<()>,
-    ) -> Result<Response, Error> {
-        self.defaults.add_to(&mut request);
-        Ok(self.pipeline.send(request, extensions).await?.0)
     }
 
     #[cfg(not(target_os = "unknown"))]

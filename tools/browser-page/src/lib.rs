@@ -175,6 +175,17 @@ async fn a_paced_batch_keeps_to_its_limit_and_gets_past_refusals(origin: &str) {
     assert_eq!(script.seen().await.len(), 20);
 }
 
+async fn a_request_of_other_code_is_retried(origin: &str) {
+    let request = reqwest::Client::new()
+        .get(Script::new(origin, "503,200").url)
+        .fetch_credentials_omit();
+    let response = Client::new(quick())
+        .unwrap()
+        .execute(request.build().unwrap())
+        .await;
+    assert_eq!(response.unwrap().status(), 200);
+}
+
 async fn a_multipart_form_is_sent_once(origin: &str) {
     let request = Script::new(origin, "503,200").request(quick(), Method::PUT);
     let (_, report) = request
@@ -263,6 +274,7 @@ pub async fn run(origin: String) {
         a_network_error_is_transient_and_proves_nothing
         a_silent_server_times_out
         a_paced_batch_keeps_to_its_limit_and_gets_past_refusals
+        a_request_of_other_code_is_retried
         a_multipart_form_is_sent_once
         a_login_and_a_hook_may_fetch
         the_layer_and_run_take_futures_that_are_not_send
