@@ -334,3 +334,16 @@ async fn it_is_the_last_middleware() {
     assert_eq!(end(&result), Some((Success, 3)));
     assert_eq!(server.lines(), ["POST / x", "POST / x", "POST /b x"]);
 }
+
+#[tokio::test]
+async fn send_with_report_has_a_report_for_a_first_success_too() {
+    for (statuses, expected) in [
+        (&[200][..], (Success, 1)),
+        (&[503, 200], (Success, 2)),
+        (&[404], (PermanentFailure, 1)),
+    ] {
+        let (url, _) = scripted(statuses).await;
+        let (_, report) = client(quick()).get(url).send_with_report().await.unwrap();
+        assert_eq!((report.outcome(), report.attempts()), expected);
+    }
+}
