@@ -132,7 +132,7 @@ pub(super) fn head_with<'a>(
 ) -> RequestHead<'a> {
     RequestHead {
         method: request.method(),
-        uri: UriText::split(request.url().as_str()),
+        uri: url::text(request.url()),
         version: request.version(),
         headers: request.headers(),
         extensions,
@@ -165,8 +165,7 @@ impl Incoming for Response {
 
     fn final_uri(&self) -> Option<UriText<'_>> {
         // reqwest gives this host to a response that a middleware has made itself.
-        Some(UriText::split(self.url().as_str()))
-            .filter(|uri| uri.authority != "no.url.provided.local")
+        Some(url::text(self.url())).filter(|uri| uri.authority != "no.url.provided.local")
     }
 
     fn with_buffer(self) -> Self {

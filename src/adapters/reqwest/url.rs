@@ -1,12 +1,24 @@
-//! Changes to the URL of one of reqwest's requests.
+//! Reads and changes the URL of one of reqwest's requests.
 
 use bytes::Bytes;
 
 use super::reqwest::Url;
 use crate::types::{Origin, UriText};
 
+/// The parts of a `url`, which knows where they lie. A search for them shows in the benchmark.
+pub(super) fn text(url: &Url) -> UriText<'_> {
+    let (scheme, authority) = (url.scheme(), url.authority());
+    let separator = if url.has_authority() { "://" } else { ":" };
+    UriText {
+        scheme,
+        authority,
+        rest: &url.as_str()[scheme.len() + separator.len() + authority.len()..],
+        may_have_fragment: url.fragment().is_some(),
+    }
+}
+
 pub(super) fn set_origin(url: &mut Url, origin: &Origin) {
-    let rest = UriText::split(url.as_str()).rest;
+    let rest = text(url).rest;
     // A host that `Url` rejects, such as `1.2.3.4.5`, must fail rather than go to the old one.
     let urls = [
         format!("{}{rest}", origin.as_str()),

@@ -49,7 +49,7 @@ impl Outgoing for Fetch {
         let request = &self.request.0;
         RequestHead {
             method: request.method(),
-            uri: UriText::split(request.url().as_str()),
+            uri: url::text(request.url()),
             version: Version::default(),
             headers: request.headers(),
             extensions: Cow::Borrowed(&self.extensions),
@@ -118,7 +118,7 @@ impl Incoming for Answer {
     }
 
     fn final_uri(&self) -> Option<UriText<'_>> {
-        Some(UriText::split(self.response.url().as_str()))
+        Some(url::text(self.response.url()))
     }
 
     fn hold(self, _: OpenResponse) -> Self {
