@@ -135,7 +135,7 @@ impl<C> ClientBuilder<C> {
     }
 
     /// Adds headers to each request that lacks them. A credential among them reaches no other origin
-    /// through a redirect, and no fallback.
+    /// through a redirect, and no fallback. In a browser, `fetch` follows redirects unseen, by its own rules.
     pub fn default_headers(mut self, headers: HeaderMap) -> Self {
         self.headers.extend(headers);
         self
