@@ -44,6 +44,13 @@ impl Key {
         Self(BuildHasherDefault::<std::hash::SipHasher>::new().hash_one(value))
     }
 
+    pub(super) const SHARDS: usize = 256;
+
+    /// Multiply-shift hashing with the secret, since anyone can find [portable](Self::portable) keys that end alike.
+    pub(super) fn shard(self) -> usize {
+        (self.0.wrapping_mul(*SEED | 1) >> (u64::BITS - Self::SHARDS.ilog2())) as usize
+    }
+
     pub(crate) fn unique() -> Self {
         Self(rand::random())
     }
@@ -143,6 +150,12 @@ mod tests {
             .body(())
             .unwrap();
         assert_eq!(Key::of_host(&by_host.head()), Some(key("http://api.test")));
+    }
+
+    #[test]
+    fn keys_that_end_alike_are_spread_over_the_shards() {
+        let shards = (0..256).map(|it| Key(Key::portable(&it).0 << 8).shard());
+        assert!(shards.collect::<std::collections::HashSet<_>>().len() > 64);
     }
 
     #[test]

@@ -19,7 +19,6 @@ use crate::rt::{Instant, after};
 use crate::sync::lock;
 
 const MAX_ENTRIES: usize = 25_000;
-const SHARDS: u64 = 256;
 /// A sweep visits every entry, so it runs at most this often, or when so many keys are new in a full table.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const NEW_KEYS_FOR_A_SWEEP: u64 = 1_024;
@@ -126,9 +125,9 @@ impl<T: Send + 'static> Table<T> {
 
 impl Index {
     fn shard(&self, key: Key) -> &ArcSwap<Shard> {
-        let empty = || vec![Arc::default(); SHARDS as usize].into_iter();
+        let empty = || vec![Arc::default(); Key::SHARDS].into_iter();
         let empty = || empty().map(ArcSwap::new).collect();
-        &self.shards.get_or_init(empty)[(u64::from(key) % SHARDS) as usize]
+        &self.shards.get_or_init(empty)[key.shard()]
     }
 
     /// Returns whether `key` has an entry.
@@ -243,7 +242,7 @@ mod tests {
     #[test]
     fn a_call_does_not_wait_for_the_locks_of_another_origin_or_of_the_table() {
         let (table, now) = (Table::default(), Instant::now());
-        let origins = 0..2 * SHARDS as usize;
+        let origins = 0..2 * Key::SHARDS;
         origins
             .clone()
             .for_each(|origin| _ = count(&table, origin, now));
