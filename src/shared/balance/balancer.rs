@@ -463,8 +463,12 @@ impl Balancer {
         };
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
-        if result.verdict() == Verdict::Down {
-            self.discovery.iter().for_each(Discovery::hurry);
+        // The name may have moved on from addresses that still answer, as those of pods that drain do.
+        let has_failed = |it: &Member| it.health.last != Verdict::Up;
+        if let Some(discovery) = &self.discovery
+            && (result.verdict() == Verdict::Down || self.pool.ready().all(has_failed))
+        {
+            discovery.hurry();
         }
         let was_all_ejected = self.pool.ready().next().is_none();
         let is_routes_fault =

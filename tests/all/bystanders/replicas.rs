@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Endpoints, PerEndpoint, Policy, SafeRetry, Target};
+use tower_safe_retry::{Backoff, Endpoints, PerEndpoint, Policy, SafeRetry, Target};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served, server};
 use crate::support::fleet::set;
@@ -134,4 +134,22 @@ async fn one_request_that_is_told_to_wait_holds_no_route_whose_answers_are_slow(
     let (client, _) = client(Policy::new().endpoints(set("ab")), step);
     let anywhere = |number| request("GET", &format!("/orders/{number}"), "");
     assert_eq!(failed(&load(&client, 50, 100, anywhere).await), [5, 6]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors() {
+    let lookups = AtomicU32::new(0);
+    let look_up = move |_| {
+        let last = lookups.fetch_add(1, SeqCst).min(1) as u8;
+        ready(Ok::<_, io::Error>(vec![IpAddr::from([10, 0, 0, last])]))
+    };
+    let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
+    let policy = Policy::new().backoff(Backoff::constant(ms(300)));
+    let (client, _) = client(policy.endpoints(endpoints), |request, _| {
+        match request.uri().host() {
+            Some("10.0.0.0") => Step::status(503),
+            _ => served(),
+        }
+    });
+    assert_eq!(failed(&load(&client, 20, 50, order).await), [0; 0]);
 }
