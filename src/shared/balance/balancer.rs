@@ -16,7 +16,7 @@ use super::endpoint::{Endpoint, EndpointLease};
 use super::health::Health;
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
-use super::outliers::reason_to_eject;
+use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::BreakerConfig;
@@ -352,10 +352,13 @@ impl Balancer {
         let is_routes_fault = self.is_routes_fault(call.route, now);
         let age = self.age(now);
         let (failing, pool) = (self.pool.next_failing(), &self.pool);
-        let is_risky = |member: &Member| match member.health.failures(call.route) {
-            _ if self.ejection.is_none() => false,
-            0 => !candidate.is_repeatable && member.is_silent(patience, now),
-            _ => !member.health.is_free_for(candidate),
+        let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
+        {
+            (None, _) => false,
+            (_, 0) => !candidate.is_repeatable && member.is_silent(patience, now),
+            (Some(config), _) => {
+                !member.health.is_free_for(candidate) && !is_best_hope(member, pool, config)
+            }
         };
         // One that seems to hang has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
@@ -401,7 +404,7 @@ impl Balancer {
         };
         let better = pair[usize::from(is_second_better(pair.map(load)))];
         // Only a success makes an endpoint look better than chance would.
-        let chosen = if self.pool[better].is_refusing {
+        let chosen = if self.pool[better].refusals > 0 {
             pair[0]
         } else {
             better
@@ -435,7 +438,7 @@ impl Balancer {
             let took = result.latency();
             let is_refusing = result.verdict() == Verdict::Up && result.cause != Cause::Success;
             self.pool.update(index, |member| {
-                member.is_refusing = is_refusing;
+                member.refusals = member.refusals.saturating_add(1) * u32::from(is_refusing);
                 member.last_latency = if is_refusing {
                     member.last_latency
                 } else {

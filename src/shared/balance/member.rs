@@ -7,6 +7,7 @@ use super::endpoint::Endpoint;
 use super::health::Health;
 use super::load::{Age, PeakEwma};
 use crate::rt::Instant;
+use crate::shared::Ejection;
 
 /// An endpoint seems to hang if it has at least this many attempts, and any answer is overdue.
 const SILENT_ATTEMPTS: usize = 3;
@@ -20,8 +21,8 @@ pub(crate) struct Member {
     pub(crate) latency: Option<PeakEwma>,
     /// How long its last answer took. Unlike `latency`, it includes no penalty for a failure.
     pub(crate) last_latency: Option<Duration>,
-    /// Whether its last answer was one such as 404 or 429, which costs a server next to no time.
-    pub(crate) is_refusing: bool,
+    /// How many of its last answers in a row were such as 404 or 429, which cost a server next to no time.
+    pub(crate) refusals: u32,
     /// The number of the last attempt that went to it.
     pub(crate) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
@@ -35,7 +36,7 @@ impl Member {
             health: Health::default(),
             latency: None,
             last_latency: None,
-            is_refusing: false,
+            refusals: 0,
             last_attempt: 0,
             last_heard: None,
         }
@@ -43,6 +44,11 @@ impl Member {
 
     pub(crate) fn seconds(&self, now: Age) -> Option<f64> {
         Some(self.latency?.seconds(now))
+    }
+
+    /// Whether it has turned down as many calls in a row as would eject one that fails.
+    pub(crate) fn refuses_all(&self, config: &Ejection) -> bool {
+        self.refusals >= config.failures
     }
 
     pub(crate) fn is_silent(&self, patience: Duration, now: Instant) -> bool {

@@ -137,6 +137,22 @@ async fn one_request_that_is_told_to_wait_holds_no_route_whose_answers_are_slow(
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_replica_that_fails_now_and_then_is_not_given_up_for_one_that_refuses_all() {
+    for status in [404, 429] {
+        let step = move |request: &Call, _| match request.uri().host() {
+            Some("a") => Step::status(status),
+            _ if number_of(request) % 5 == 0 => Step::applied_then_lost(),
+            _ => served(),
+        };
+        let (client, _) = client(Policy::new().endpoints(set("ab")), step);
+        let write = |number| request("POST", &format!("/orders/{number}"), "");
+        // Chance would lose 60%.
+        let lost = failed(&load(&client, 100, 1_000, write).await).len();
+        assert!(lost < 650, "{lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors() {
     let lookups = AtomicU32::new(0);
     let look_up = move |_| {
