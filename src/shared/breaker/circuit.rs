@@ -165,6 +165,7 @@ impl Circuit {
             (self.slow_start.latency).record(result.latency(), queue.len() > 0);
         }
         if self.opened().is_none() || self.changed <= result.started {
+            self.changed = self.changed.max(result.started);
             self.close("an attempt was answered", result.ended);
         }
     }

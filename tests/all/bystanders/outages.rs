@@ -184,3 +184,16 @@ async fn a_slow_answer_to_a_probe_does_not_keep_the_circuit_open() {
     let answers = load(&client(policy, step).0, 20, 400, order).await;
     assert!(failed(&answers).into_iter().all(|it| it < 25));
 }
+
+#[tokio::test(start_paused = true)]
+async fn timeouts_from_before_an_answer_are_no_outage() {
+    let step = |_: &Call, now| match now {
+        0..300 => Step::hang(),
+        _ => Step::ok().after(ms(10)),
+    };
+    let policy = Policy::new()
+        .attempt_timeout(ms(2_000))
+        .backoff(Backoff::constant(ms(500)));
+    let (client, _) = client(policy.breaker(Breaker::new().hold_for(ms(0))), step);
+    assert_eq!(failed(&load(&client, 10, 100, order).await), [0; 0]);
+}
