@@ -20,6 +20,10 @@ const SILENCE: Duration = Duration::from_millis(100);
 /// The breaker's calls wait this much longer than `hold_for` in a backlog that is moving.
 const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
 
+/// A run of failures is chance unless it is this many times the mean of those between so many answers.
+const UNUSUAL_RUN: f32 = 10.0;
+const RUNS_IN_MEAN: f32 = 16.0;
+
 /// With no call for this long after a probe was due, nothing shows that the origin is still down.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
@@ -41,7 +45,9 @@ pub(crate) struct Circuit {
     /// How many attempts have failed since, and of how many calls.
     failures: u32,
     failed_calls: u32,
-    /// How many it has let go freely since.
+    /// The mean of `failures` at an answer. A server that sheds most of its load has long runs, and is up.
+    usual_failures: f32,
+    /// How many it has let go freely since that answer.
     pub(crate) sent: u32,
     /// When the last of them failed, if nothing else is left to try.
     last_failure: Option<Instant>,
@@ -128,6 +134,7 @@ impl Circuit {
             last_answer,
             failures: 0,
             failed_calls: 0,
+            usual_failures: 0.0,
             sent: 0,
             last_failure: None,
             is_down: false,
@@ -163,6 +170,9 @@ impl Circuit {
         self.last_answer = Some(result.ended);
         if is_usual {
             (self.slow_start.latency).record(result.latency(), queue.len() > 0);
+        }
+        if self.outage.is_none() {
+            self.usual_failures += (self.failures as f32 - self.usual_failures) / RUNS_IN_MEAN;
         }
         if self.opened().is_none() || self.changed <= result.started {
             self.changed = self.changed.max(result.started);
@@ -200,7 +210,8 @@ impl Circuit {
         let BreakerConfig {
             failures, calls, ..
         } = params.config;
-        let is_run = self.failures >= failures && self.failed_calls >= calls.min(failures);
+        let is_run = self.failures >= failures.max((UNUSUAL_RUN * self.usual_failures) as u32)
+            && self.failed_calls >= calls.min(failures);
         if is_whole && is_run && self.opened().is_none() {
             (self.begin_outage(params, now).opened, self.changed) = (Some(now), now);
             // What is left of an earlier backlog is now held for a limited time again.

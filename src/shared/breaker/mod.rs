@@ -28,6 +28,7 @@ use crate::types::CircuitSnapshot;
 /// - It opens after 20 [failures](Self::failures) in a row that show the origin to be down or unavailable: transport
 ///   errors, timeouts, 502 to 504, 520 to 524, 529 and gRPC's UNAVAILABLE. Any other answer shows
 ///   it to be up. With [`Endpoints`](crate::Endpoints), each of them must have failed.
+/// - It needs a longer run from a server that sheds most of its load, and so often fails many in a row.
 /// - While other routes work, it opens only for the route that fails.
 /// - While it is open, one attempt at a time goes as a probe. The others are held, without a
 ///   permit of the inner service and within their deadlines.

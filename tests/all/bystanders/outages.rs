@@ -197,3 +197,17 @@ async fn timeouts_from_before_an_answer_are_no_outage() {
     let (client, _) = client(policy.breaker(Breaker::new().hold_for(ms(0))), step);
     assert_eq!(failed(&load(&client, 10, 100, order).await), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_sheds_most_of_its_load_is_not_down() {
+    let dice = Mutex::new(SmallRng::seed_from_u64(1));
+    let step = move |_: &Call, now| match now > 500 && dice.lock().unwrap().random_bool(0.8) {
+        true => Step::status(503).after(ms(10)),
+        false => served(),
+    };
+    let policy = Policy::new().max_attempts(1);
+    let (client, log) = client(policy.breaker(Breaker::new().hold_for(ms(0))), step);
+    load(&client, 1, 5_000, order).await;
+    let sent = log.lock().unwrap().len();
+    assert!(sent > 4_500, "{sent}");
+}
