@@ -222,7 +222,9 @@ impl Circuit {
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
         let had_failed = self.slow_start.has_failed();
-        let has_failed = result.verdict().is_outage() || result.is_transient;
+        // Pacing sees to the refusals that it knows of.
+        let has_failed =
+            result.verdict().is_outage() || (result.is_transient && !result.is_refusal());
         self.slow_start
             .record(has_failed, result.started, result.ended);
         if self.slow_start.has_failed() && !had_failed {

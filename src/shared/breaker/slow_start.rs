@@ -151,6 +151,8 @@ impl SlowStart {
             _ if self.latency.is_above(SLOW) => (self.window - 1.0).max(self.window / 2.0),
             _ if has_failed => self.window,
             None if !self.latency.is_above(BUSY) => self.window + self.window.min(1.0),
+            // The failures of a few broken requests do not end when the window shrinks.
+            _ if self.window < 1.0 && !self.is_limited => (2.0 * self.window).min(1.0),
             _ => self.window + (GROWTH * self.window).min(1.0 / self.window),
         };
         // Quick failures may be those of a few broken requests.

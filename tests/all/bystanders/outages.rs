@@ -211,3 +211,14 @@ async fn a_server_that_sheds_most_of_its_load_is_not_down() {
     let sent = log.lock().unwrap().len();
     assert!(sent > 4_500, "{sent}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_always_refused_do_not_stall_the_backlog() {
+    let step = |request: &Call, now| match number_of(request) % 3 {
+        _ if now < 1_500 => Step::refused(),
+        0 => Step::status(429),
+        _ => Step::ok().after(ms(80)),
+    };
+    let answers = load(&client(waiting(30_000), step).0, 1, 150, order).await;
+    assert_eq!(failed(&answers), Vec::from_iter((0..150).step_by(3)));
+}
