@@ -427,7 +427,7 @@ impl Admitter {
             (Answer::Reject(wait), _) => reject(wait, Admission::Deferred),
             (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
             (Answer::Wait(until), _) => {
-                self.circuit.iter_mut().for_each(|it| it.waiter.leave());
+                self.circuit.iter_mut().for_each(CircuitHandle::step_aside);
                 let suspended = Some(until);
                 Admission::Queued { until, suspended }
             }

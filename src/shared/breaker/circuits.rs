@@ -184,6 +184,12 @@ impl CircuitHandle {
         }
     }
 
+    /// Gives up its place for one in another queue, whose time does not count as held.
+    pub(crate) fn step_aside(&mut self) {
+        self.waiter.leave();
+        self.held_since = None;
+    }
+
     /// `None` if no outage holds this `route`. Else the time until the next probe, if it rejects.
     pub(crate) fn forecast(
         &self,

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Outcome, Policy, Report};
+use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Outcome, Pacing, Policy, Report};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served};
 use crate::support::{end, ms, request};
@@ -186,6 +186,17 @@ async fn a_slow_answer_to_a_probe_does_not_keep_the_circuit_open() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn calls_that_are_always_refused_do_not_stall_the_backlog() {
+    let step = |request: &Call, now| match number_of(request) % 3 {
+        _ if now < 1_500 => Step::refused(),
+        0 => Step::status(429),
+        _ => Step::ok().after(ms(80)),
+    };
+    let answers = load(&client(waiting(30_000), step).0, 1, 150, order).await;
+    assert_eq!(failed(&answers), Vec::from_iter((0..150).step_by(3)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn timeouts_from_before_an_answer_are_no_outage() {
     let step = |_: &Call, now| match now {
         0..300 => Step::hang(),
@@ -213,12 +224,14 @@ async fn a_server_that_sheds_most_of_its_load_is_not_down() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_that_are_always_refused_do_not_stall_the_backlog() {
-    let step = |request: &Call, now| match number_of(request) % 3 {
-        _ if now < 1_500 => Step::refused(),
-        0 => Step::status(429),
-        _ => Step::ok().after(ms(80)),
+async fn time_in_the_queue_of_pacing_does_not_use_up_the_breakers_hold() {
+    // The first wave meets one restart, and the second meets another.
+    let step = |_: &Call, now| match now {
+        0..200 | 9_900..10_500 => Step::refused(),
+        _ => served(),
     };
-    let answers = load(&client(waiting(30_000), step).0, 1, 150, order).await;
-    assert_eq!(failed(&answers), Vec::from_iter((0..150).step_by(3)));
+    let pacing = Pacing::new().at_most(50, ms(10_000));
+    let policy = Policy::new().breaker(Breaker::new()).pacing(pacing);
+    let answers = load(&client(policy, step).0, 1, 100, order).await;
+    assert_eq!(failed(&answers), [0; 0]);
 }
