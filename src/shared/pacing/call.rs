@@ -358,7 +358,8 @@ impl Paced {
             }
             Refusals::Unknown
         });
-        if let Some(waiter) = self.learnt.as_mut().filter(|_| reply.is_refusal()) {
+        // A call that fails for a fault of its own must not be every probe.
+        if let Some(waiter) = self.learnt.as_mut().filter(|_| !reply.is_accepted()) {
             waiter.failed(sent.is_probe || self.refusals.times_overtaken > 1);
         }
         refusals

@@ -87,6 +87,11 @@ impl Learnt {
         limits.reduce(f64::min).map(|most| most as usize)
     }
 
+    /// Whether only a probe may go, until an attempt ends.
+    fn is_full(&self) -> bool {
+        (self.concurrency.limit()).is_some_and(|most| self.in_flight >= most as usize)
+    }
+
     pub(super) fn is_overloaded(&self) -> bool {
         self.concurrency.limit().is_some()
     }
@@ -207,8 +212,7 @@ impl Limit for Learnt {
     const FAVOURS_URGENT: bool = true;
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
-        let is_held =
-            (self.concurrency.limit()).is_some_and(|most| self.in_flight >= most as usize);
+        let is_held = self.is_full();
         // Attempts that hang must not keep all others from finding out that the server is back.
         let by_test = is_held.then(|| after(self.last_start, PROBE_PATIENCE));
         let allowed =
@@ -233,7 +237,7 @@ impl Limit for Learnt {
     }
 
     fn wants_newest(&self) -> bool {
-        self.rate.wants_newest(self.started)
+        self.rate.wants_newest(self.started) || (self.is_full() && self.started % 2 == 1)
     }
 
     fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant) {

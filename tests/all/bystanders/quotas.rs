@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Deadline, Outcome, Overrides, Pacing, Policy};
+use tower_safe_retry::{Deadline, Outcome, Overrides, Pacing, Policy, Priority};
 
 use super::{Call, client, failed, get_of, last_request, load, number_of, order, served};
 use crate::support::fleet::set;
@@ -350,4 +350,25 @@ async fn attempts_that_hang_take_up_no_room_in_a_stated_quota() {
     })
     .await;
     assert!(failed(&answers).into_iter().all(|it| it % 10 == 9));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_that_fails_by_its_own_fault_leaves_the_next_to_another_call() {
+    let step = |request: &Call, now| match number_of(request) {
+        _ if now < 500 => Step::status(429),
+        0..20 => Step::status(503),
+        _ => served(),
+    };
+    let (client, log) = client(paced(), step);
+    let first_are_high = |number| {
+        let priority = if number < 20 {
+            Priority::High
+        } else {
+            Priority::Normal
+        };
+        order(number).extension(Overrides::new().priority(priority))
+    };
+    let answers = load(&client, 1, 60, first_are_high).await;
+    assert_eq!(failed(&answers), Vec::from_iter(0..20));
+    assert!(last_request(&log) < 20_000, "{}", last_request(&log));
 }
