@@ -183,6 +183,9 @@ impl PacedQueue<Learnt> {
                     && earlier.times_overtaken < OVERTAKEN)
                     || (earlier.last <= learnt.rate.opened && earlier.times_overtaken == 0);
                 learnt.rate.refused(sent, is_evidence, reply, max_wait);
+                if !is_evidence {
+                    learnt.rate.pass_turn_on(sent, learnt.started, now);
+                }
             }
             _ if reply.is_accepted() || reply.is_refusal() => {
                 learnt

@@ -58,6 +58,8 @@ pub(super) struct Rate {
     next_urgent_turn: Instant,
     /// The refusals of attempts before this one are of an earlier rate.
     first_current: u64,
+    /// The attempt that gets the turn which a refusal has left unused.
+    spare_turn: Option<u64>,
     round: Counts,
     /// All since the gate last opened.
     cycle: Counts,
@@ -103,6 +105,7 @@ impl Rate {
             next_turn: now,
             next_urgent_turn: now,
             first_current: 0,
+            spare_turn: None,
             round: Counts::default(),
             cycle: Counts::default(),
             run: Run::default(),
@@ -135,6 +138,7 @@ impl Rate {
     pub(super) fn wants_newest(&self, number: u64) -> bool {
         match &self.phase {
             Phase::SlowStart(_) => number % 2 == 1 && self.run.is_recent(number),
+            Phase::Limited(_) => self.spare_turn == Some(number),
             phase => matches!(phase, Phase::Closed(_)),
         }
     }
@@ -243,6 +247,13 @@ impl Rate {
         }
         if let Phase::Closed(closed) = &mut self.phase {
             closed.refused(reply, max_wait);
+        }
+    }
+
+    /// Gives the turn of a call that was refused again to the `next` attempt, which shows whether the fault is that call's.
+    pub(super) fn pass_turn_on(&mut self, sent: Started, next: u64, now: Instant) {
+        if self.limit().is_some() && self.spare_turn != Some(sent.number) {
+            (self.spare_turn, self.next_turn) = (Some(next), self.next_turn.min(now));
         }
     }
 

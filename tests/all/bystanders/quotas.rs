@@ -372,3 +372,23 @@ async fn a_probe_that_fails_by_its_own_fault_leaves_the_next_to_another_call() {
     assert_eq!(failed(&answers), Vec::from_iter(0..20));
     assert!(last_request(&log) < 20_000, "{}", last_request(&log));
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_refused_again_do_not_take_every_turn_of_a_slow_rate() {
+    let step = |request: &Call, _| match number_of(request) {
+        30..79 => Step::status(429),
+        _ => served(),
+    };
+    let (client, log) = client(paced(), step);
+    assert_eq!(
+        failed(&load(&client, 5_500, 100, order).await),
+        Vec::from_iter(30..79)
+    );
+    let log = log.lock().unwrap();
+    let delay = |number: u64| {
+        let first = log.iter().find(|it| it.1.ends_with(&format!("/{number}")));
+        first.unwrap().0 - number * 5_500
+    };
+    let longest = (79..100).map(delay).max().unwrap();
+    assert!(longest < 20_000, "{longest}");
+}
