@@ -146,7 +146,12 @@ impl Rate {
     pub(super) fn next_turn(&self, in_flight: usize, is_urgent: bool) -> Instant {
         match &self.phase {
             Phase::SlowStart(window) if self.floor.is_infinite() => {
-                window.next_turn(in_flight.saturating_mul(self.first_wave_share as usize))
+                let turn = window.next_turn(in_flight.saturating_mul(self.first_wave_share as usize));
+                // An urgent call cannot wait for a slow first answer.
+                match is_urgent {
+                    true => turn.min(after(window.since, PROBE_PATIENCE)),
+                    false => turn,
+                }
             }
             Phase::SlowStart(window) => window.next_turn(in_flight),
             Phase::Closed(closed) => closed.next_probe(is_urgent),

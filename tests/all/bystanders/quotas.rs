@@ -392,3 +392,10 @@ async fn calls_that_are_refused_again_do_not_take_every_turn_of_a_slow_rate() {
     let longest = (79..100).map(delay).max().unwrap();
     assert!(longest < 20_000, "{longest}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn urgent_calls_wait_only_a_second_behind_the_first_wave() {
+    let (client, _) = client(paced(), |_, _| Step::ok().after(ms(2_500)));
+    let answers = load(&client, 0, 1_400, |it| within(4_000, order(it))).await;
+    assert_eq!(failed(&answers), [0; 0]);
+}
