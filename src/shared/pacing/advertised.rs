@@ -12,11 +12,13 @@
 //!   full.
 //! - For a quota of tokens, the cost of a call is learnt from how the count falls, unless you give it.
 //!
-//! In a fleet, a quota of requests is spent when it has less than one left for each member.
+//! In a fleet, a quota of requests is spent when it has less than one left for each member. If it never has that
+//! many, each member waits for its [`Share`].
 
 use std::time::Duration;
 
 use super::cost::{Cost, Reading};
+use super::fleet::Share;
 use super::rate::Started;
 use crate::classify::{Count, MAX_QUOTAS};
 use crate::rt::{Instant, after};
@@ -42,9 +44,9 @@ const REFILL_KEPT: f64 = 0.99;
 /// One call may cost this many times the mean.
 const COST_SPREAD: f64 = 4.0;
 
+#[derive(Default)]
 pub(super) struct AdvertisedQuota {
-    /// How many members of a fleet draw on the quotas. Each is taken to send as much as this one.
-    pub(super) members: f64,
+    pub(super) share: Share,
     quotas: Vec<Quota>,
     /// The attempts in flight whose cost is given.
     given: Load,
@@ -79,16 +81,6 @@ struct Quota {
     /// What comes back while an attempt runs.
     refill_in_flight: f64,
     cost: Cost,
-}
-
-impl Default for AdvertisedQuota {
-    fn default() -> Self {
-        Self {
-            members: 1.0,
-            quotas: Vec::new(),
-            given: Load::default(),
-        }
-    }
 }
 
 impl AdvertisedQuota {
@@ -190,11 +182,11 @@ impl AdvertisedQuota {
             let Some(quota) = self.quotas.iter_mut().find(|quota| quota.name == name) else {
                 continue;
             };
-            quota.members = self.members;
+            quota.members = self.share.members.into();
             let was_spent = quota.is_spent();
             let is_newer = quota.disproofs >= DISPROOFS || number >= quota.first_newer;
             if quota.learn(count, number, reply) {
-                quota.hold(count, reply, max_wait);
+                quota.hold(count, self.share, reply, max_wait);
                 let is_disproof = was_spent
                     && is_newer
                     && reply.is_accepted()
@@ -327,7 +319,7 @@ impl Quota {
     }
 
     /// Sets how long the newest `count` holds.
-    fn hold(&mut self, count: &Count, reply: &Feedback, max_wait: Duration) {
+    fn hold(&mut self, count: &Count, share: Share, reply: &Feedback, max_wait: Duration) {
         let (now, is_spent) = (reply.ended, self.is_spent());
         let is_positive = |span: &Duration| !span.is_zero();
         let refilled = self.time_to_refill(self.least_cost()).filter(|_| is_spent);
@@ -337,7 +329,8 @@ impl Quota {
             .filter(|wait| is_spent && Some(*wait) != count.reset);
         let stated = (asked.filter(is_positive))
             .or(refilled)
-            .or(count.reset.filter(is_positive));
+            .or(count.reset.filter(is_positive))
+            .max(share.wait(count, reply.is_refusal()));
 
         let is_still_spent = is_spent && reply.is_refusal();
         self.spent_since = is_still_spent.then(|| self.spent_since.unwrap_or(now));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
-use super::fleet::sync;
+use super::fleet::{Share, sync};
 use super::keys::{PacedGate, discord_resource};
 use super::learnt::{EarlierRefusals, Learnt};
 use super::permit::PacingPermit;
@@ -196,10 +196,10 @@ impl Paced {
         Reporter::new(changes, call.name().origin, State::QuotaAvailable)
     }
 
-    /// Those of its fleet, if it has one.
-    fn members(&self) -> Option<u32> {
+    /// `None` without a fleet.
+    fn share(&self) -> Option<Share> {
         let waiter = (self.pacing.0.config().fleet.as_ref()).and(self.configured.as_ref())?;
-        (waiter.gate).update(|it, _| Some(it.limit.membership.as_ref()?.members()))
+        (waiter.gate).update(|it, _| Some(it.limit.membership.as_ref()?.share()))
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none. A call that can
@@ -211,15 +211,14 @@ impl Paced {
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
-        let members = self.members().unwrap_or(1);
+        let share = self.share().unwrap_or_default();
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
         };
         let bounds = WaitBounds {
             rank: learnt.rank(),
             cost: learnt.cost(),
-            members,
-            has_stated_rate: !self.pacing.0.config().rates.is_empty(),
+            share,
             leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
             deadline: self.timing.deadline,
             has_place: self.has_place || learnt.goes_first(),

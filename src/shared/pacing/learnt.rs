@@ -115,7 +115,7 @@ impl Learnt {
     /// How long the server's refusals and its counts hold the next attempt.
     pub(super) fn refusal_wait(&self, now: Instant) -> Duration {
         self.least_wait(Load::of(None), now)
-            .max(self.rate.next_turn(0, false) - now)
+            .max(self.rate.next_turn(0, 1, false) - now)
     }
 
     /// Gives up its rate, with the count of attempts that belongs to that, and starts over.
@@ -221,9 +221,9 @@ impl Limit for Learnt {
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
-        let turn = Some(self.rate.next_turn(self.in_flight, is_urgent))
-            .max(allowed)
-            .max(by_test);
+        let members = self.advertised.share.at_once();
+        let by_rate = self.rate.next_turn(self.in_flight, members, is_urgent);
+        let turn = Some(by_rate).max(allowed).max(by_test);
         turn.filter(|_| !is_held || self.concurrency.may_be_tested())
     }
 
@@ -244,12 +244,7 @@ impl Limit for Learnt {
     }
 
     fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant) {
-        self.advertised.members = call.members.into();
-        self.rate.first_wave_share = if call.has_stated_rate {
-            1
-        } else {
-            call.members
-        };
+        self.advertised.share = call.share;
         self.rate.asked(call.is_new, others, self.in_flight, now);
     }
 

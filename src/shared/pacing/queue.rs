@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::fleet::Share;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::changes::Reporter;
 use crate::shared::gate::{Answer, Queue, QueuePolicy, WaiterState};
@@ -88,10 +89,7 @@ pub(super) struct WaitBounds {
     pub(super) is_urgent: bool,
     pub(super) rank: usize,
     pub(super) cost: GivenCost,
-    /// How many members of its fleet share the quota. It is 1 without a fleet.
-    pub(super) members: u32,
-    /// Whether a stated rate spaces its attempts.
-    pub(super) has_stated_rate: bool,
+    pub(super) share: Share,
     /// It joins no queue in which this many would be ahead of it.
     pub(super) max_queued: usize,
     /// Whether it has passed this queue, and now has a place in a later one. If it had to queue here

@@ -43,8 +43,6 @@ pub(super) struct Started {
 
 pub(super) struct Rate {
     phase: Phase,
-    /// Among how many members of a fleet the first wave is divided. A stated rate holds it back by itself.
-    pub(super) first_wave_share: u32,
     /// Whether a run of refusals has led to the limit. Scattered ones may be chance.
     is_proved: bool,
     /// When the gate last opened.
@@ -96,7 +94,6 @@ impl Rate {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
-            first_wave_share: 1,
             floor: f64::INFINITY,
             is_proved: false,
             opened: None,
@@ -143,10 +140,11 @@ impl Rate {
         }
     }
 
-    pub(super) fn next_turn(&self, in_flight: usize, is_urgent: bool) -> Instant {
+    /// The first wave is divided among so many `members` of a fleet.
+    pub(super) fn next_turn(&self, in_flight: usize, members: u32, is_urgent: bool) -> Instant {
         match &self.phase {
             Phase::SlowStart(window) if self.floor.is_infinite() => {
-                let turn = window.next_turn(in_flight.saturating_mul(self.first_wave_share as usize));
+                let turn = window.next_turn(in_flight.saturating_mul(members as usize));
                 // An urgent call cannot wait for a slow first answer.
                 match is_urgent {
                     true => turn.min(after(window.since, PROBE_PATIENCE)),

@@ -112,6 +112,11 @@ impl Member {
         self.members
     }
 
+    /// Whether any member has stated a rate.
+    pub(super) fn is_spaced(&self) -> bool {
+        !self.spacing().length(None).is_zero()
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         matches!(self.link, Link::Joining | Link::Up { .. })
     }

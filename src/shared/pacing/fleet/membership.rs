@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::member::Member;
+use super::share::Share;
 use super::store::Fleet;
 use crate::rt::{Instant, Task};
 use crate::shared::GivenCost;
@@ -19,7 +20,9 @@ pub(crate) struct Membership {
     pub(super) fleet: Fleet,
     pub(super) member: Member,
     pub(super) task: Option<Task>,
-    /// Wakes that task.
+    /// A random number from 0 up to 1, drawn with that task. It keeps members apart where the store does not.
+    pub(super) phase: f64,
+    /// Wakes the task.
     pub(super) needs_lease: Arc<Notify>,
 }
 
@@ -29,6 +32,7 @@ impl Membership {
             fleet: fleet.clone(),
             member: Member::new(rates, now),
             task: None,
+            phase: 0.0,
             needs_lease: Arc::default(),
         }
     }
@@ -40,8 +44,12 @@ impl Membership {
         }
     }
 
-    pub(crate) fn members(&self) -> u32 {
-        self.member.members()
+    pub(in crate::shared::pacing) fn share(&self) -> Share {
+        Share {
+            members: self.member.members(),
+            phase: self.phase as f32,
+            is_spaced: self.member.is_spaced(),
+        }
     }
 
     pub(crate) fn asked(&mut self, cost: GivenCost, now: Instant) {

@@ -16,10 +16,12 @@ pub(super) mod membership;
 mod protocol;
 #[cfg(feature = "redis")]
 mod redis;
+mod share;
 mod spacing;
 mod store;
 pub(super) mod sync;
 
 #[cfg(feature = "redis")]
 pub use self::redis::FleetError;
+pub(super) use self::share::Share;
 pub use self::store::Fleet;

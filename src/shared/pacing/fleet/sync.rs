@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::member::{Demand, Member};
+use super::member::Demand;
 use super::membership::Membership;
 use super::protocol::{COMMAND_GAP, Request};
 use super::store::Fleet;
@@ -28,8 +28,6 @@ struct Courier {
     fleet: Fleet,
     key: Arc<str>,
     needs_lease: Arc<Notify>,
-    /// A random number from 0 up to 1, which keeps members apart while the store is away.
-    phase: f64,
 }
 
 enum Next {
@@ -47,8 +45,8 @@ pub(in crate::shared::pacing) fn attach(gate: &Arc<ConfiguredGate>, call: &dyn C
                 fleet: membership.fleet.clone(),
                 key: membership.fleet.key(partition(call)),
                 needs_lease: membership.needs_lease.clone(),
-                phase: call.draw(),
             };
+            membership.phase = call.draw();
             membership.task = Some(Task::new(move || courier.clone().run()));
         }
     });
@@ -112,7 +110,7 @@ impl Courier {
         match result {
             Ok(reply) => {
                 self.fleet.log_reply(&request, &reply);
-                self.update(|member, now| member.answered(&request, reply, now));
+                self.update(|it, now| it.member.answered(&request, reply, now));
             }
             Err(error) => self.lose_store(&error.to_string()),
         }
@@ -121,12 +119,12 @@ impl Courier {
 
     fn lose_store(&self, reason: &str) {
         self.fleet.log_away(reason);
-        self.update(|member, now| member.lose_store(self.phase, now));
+        self.update(|it, now| it.member.lose_store(it.phase, now));
     }
 
-    fn update(&self, change: impl FnOnce(&mut Member, Instant)) {
+    fn update(&self, change: impl FnOnce(&mut Membership, Instant)) {
         if let Some(gate) = self.gate.upgrade() {
-            let membership = |it: &mut Membership| change(&mut it.member, Instant::now());
+            let membership = |it: &mut Membership| change(it, Instant::now());
             gate.update(|paced, _| paced.limit.membership.as_deref_mut().map(membership));
         }
     }

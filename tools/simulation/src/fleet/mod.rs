@@ -1,6 +1,6 @@
 //! Processes that share a quota through a store, and the targets for them.
 
-mod figures;
+pub mod figures;
 pub mod load;
 pub mod store;
 

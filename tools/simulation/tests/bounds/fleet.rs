@@ -11,6 +11,7 @@ use tower::{Layer, ServiceExt};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{Pacing, Policy, SafeRetry, SafeRetryLayer};
 
+use simulation::fleet::figures::{refused, used};
 use simulation::fleet::load::Load;
 use simulation::fleet::store::Store;
 use simulation::fleet::{ROWS, refused_without_a_limit};
@@ -40,6 +41,18 @@ fn members_share_what_the_server_says_remains() {
     };
     let (together, apart) = (refused(true), refused(false));
     assert!(together <= 1.0 && apart > 5.0, "{together}% and {apart}%");
+}
+
+#[test]
+fn more_members_than_the_quota_has_calls_still_share_it() {
+    let load = Load {
+        is_stated: false,
+        says: Says::OpenAi,
+        ..Load::new(120, 7)
+    };
+    let run = load.run();
+    let (refused, used) = (refused(&load, &run), used(&load, &run));
+    assert!(refused < 3.0 && used > 85.0, "{refused}% and {used}%");
 }
 
 type Client = SafeRetry<Mock<String>>;
