@@ -1,5 +1,6 @@
 //! Bearer tokens.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,12 +12,13 @@ use tokio::time::{Instant, sleep, timeout};
 use tower::limit::ConcurrencyLimit;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{
-    BodyNotReplayable, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, Success,
+    BodyNotReplayable, DeadlineExceeded, Deferred, NotIdempotent, PermanentFailure, RetryExhausted,
+    Success,
 };
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    BearerLayer, Class, Endpoints, Idempotency, NotSent, Overrides, Policy, ReplayBody, RetryAfter,
-    SafeRetry, Token,
+    BearerLayer, Class, Endpoints, Idempotency, NotSent, Overrides, Pacing, Policy, ReplayBody,
+    RetryAfter, SafeRetry, Token,
 };
 
 use crate::support::server::{PROTOCOLS, client, respond, serve};
@@ -575,4 +577,27 @@ async fn a_request_without_an_authority_has_the_token_at_the_primary_endpoints_o
     .await
     .unwrap();
     assert_eq!(tokens(&mock), [1, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_polled_again_after_its_time_is_up_sends_nothing_more() {
+    // At first it waits for its login, or else for the answer that rejects its token.
+    for (polled_for, sent) in [(5, 0), (15, 1)] {
+        for policy in [steady(), steady().pacing(Pacing::new())] {
+            let (layer, _) = logging_in(ORIGIN, numbered);
+            let mock = Mock::new([Step::status(401).after(ms(10)), Step::ok()]);
+            let inner = SafeRetry::new(layer.layer(mock.clone()), policy);
+            let mut call = pin!(through(steady().total_timeout(ms(100)), inner, post()));
+            assert!(timeout(ms(polled_for), &mut call).await.is_err());
+            layer.discard_token();
+            through(steady(), layer.layer(Mock::new([])), get())
+                .await
+                .unwrap();
+            sleep(ms(200)).await;
+            assert_eq!(
+                (end(&call.await).0, mock.received().len()),
+                (DeadlineExceeded, sent)
+            );
+        }
+    }
 }

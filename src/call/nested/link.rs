@@ -70,6 +70,8 @@ impl OuterAttempt {
             .iter()
             .for_each(|it| it.note(|notes| before = notes.send_state.replace(SendState::Held)));
         let value = work.await?;
+        // The call's time may have run out meanwhile.
+        yield_once().await;
         attempt
             .iter()
             .for_each(|it| it.note(|notes| notes.send_state = before));

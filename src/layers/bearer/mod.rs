@@ -23,7 +23,7 @@ use crate::call::{AttemptLink, CallSpec, Failure, Need, OuterAttempt, SendState}
 use crate::classify::is_unauthenticated;
 use crate::message::{Incoming, Outgoing, SavedHead, SavedRequest};
 use crate::policy::{Policy, Replay, Rules};
-use crate::rt::{Instant, MaybeSend, sendable, sleep};
+use crate::rt::{Instant, MaybeSend, sendable, sleep, yield_once};
 use crate::shared::{Key, Placement};
 use crate::types::{EndpointError, Hook, Origin, Report, RequestHead, UriText};
 
@@ -181,6 +181,10 @@ impl BearerLayer {
         };
         let (mut resends, mut is_in_doubt) = (0, false);
         let response = loop {
+            // If it has not been polled for a while, the calls around it must first see their timers.
+            if !is_ready {
+                yield_once().await;
+            }
             link.ask(Need::Turn(self.session.id)).await;
             let headers = request.headers_mut();
             headers.try_insert(AUTHORIZATION, token.clone())?;

@@ -1,16 +1,19 @@
 //! `before_attempt`.
 
 use std::future::{pending, ready};
+use std::pin::pin;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
+use futures_util::FutureExt;
 use http::StatusCode;
+use tokio::time::sleep;
 use tower::BoxError;
 use tower_safe_retry::Outcome::{
     DeadlineExceeded, Deferred, PermanentFailure, RetryExhausted, Success,
 };
-use tower_safe_retry::{Endpoints, NotSent, Pacing};
+use tower_safe_retry::{Endpoints, NotSent, Overrides, Pacing};
 
 use super::client::{Server, builder};
 use super::reqwest::Request;
@@ -147,4 +150,31 @@ async fn a_hook_that_fails_or_hangs_leaves_the_request_unsent() {
         }
     }
     assert!(server.lines().is_empty());
+}
+
+#[tokio::test]
+async fn a_call_that_is_polled_again_after_its_time_is_up_is_not_sent_after_its_hook() {
+    let server = Server::scripted(&[(200, "")]).await;
+    let slow = async |request: Request| {
+        sleep(ms(10)).await;
+        Ok::<_, BoxError>(request)
+    };
+    let client = builder(quick().total_timeout(ms(20)))
+        .before_attempt(slow)
+        .build()
+        .unwrap();
+    // The late request would find this connection open.
+    let patient = client
+        .get(&server.url)
+        .overrides(Overrides::new().total_timeout(ms(60_000)));
+    patient.send().await.unwrap();
+
+    let mut call = pin!(client.post(&server.url).send());
+    assert!(call.as_mut().now_or_never().is_none());
+    sleep(ms(50)).await;
+    let report = call.await.unwrap_err().report().clone();
+    assert_eq!(
+        (report.outcome(), report.may_have_applied()),
+        (DeadlineExceeded, false)
+    );
 }
