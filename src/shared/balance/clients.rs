@@ -52,3 +52,26 @@ impl Clients {
         Ok(client)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_owner_keeps_its_client_for_as_long_as_it_lives() {
+        let (clients, origin) = (
+            Clients::default(),
+            Arc::new(Origin::parse("http://a").unwrap()),
+        );
+        let get =
+            |owner: &Arc<()>, new: u8| clients.get(owner, &origin, || Ok::<_, ()>(new)).unwrap();
+        let owners = [Arc::new(()), Arc::new(())];
+        assert_eq!(
+            [get(&owners[0], 1), get(&owners[1], 2), get(&owners[0], 3)],
+            [1, 2, 1]
+        );
+        drop(owners);
+        get(&Arc::new(()), 4);
+        assert_eq!(lock(&clients.0).len(), 1);
+    }
+}

@@ -58,3 +58,24 @@ pub(crate) fn is_second_better([first, second]: [(Option<f64>, usize); 2]) -> bo
     let ratio = ratio.filter(|ratio| !(1.0 / TOLERANCE..=TOLERANCE).contains(ratio));
     ratio.unwrap_or(1.0) * (first.1 + 1) as f64 > (second.1 + 1) as f64
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::secs;
+
+    #[test]
+    fn a_peak_fades_with_time_but_no_faster_than_calls_come() {
+        let start = Instant::now();
+        let age = |seconds, rounds| Age {
+            time: start + secs(seconds),
+            rounds,
+        };
+        let peak = PeakEwma::new(1.0, age(0, 0.0));
+        let percent = |age| (100.0 * peak.seconds(age)).round();
+        assert_eq!(
+            [age(10, 100.0), age(600, 0.0), age(600, 1.0)].map(percent),
+            [37.0, 100.0, 80.0]
+        );
+    }
+}

@@ -214,3 +214,36 @@ pub(crate) fn two_of(count: usize, draw: f64) -> [usize; 2] {
 fn from(list: &[usize], start: usize) -> impl Iterator<Item = usize> {
     list[start..].iter().chain(&list[..start]).copied()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::rt::Instant;
+    use crate::shared::Ejection;
+    use crate::testing::ms;
+    use crate::types::Origin;
+
+    fn member(number: u64) -> Member {
+        let origin = Origin::parse(&format!("http://10.0.0.{number}")).unwrap();
+        Member {
+            last_latency: Some(ms(number)),
+            ..Member::new(Endpoint::new(origin.into(), Tier::Primary, None))
+        }
+    }
+
+    #[test]
+    fn each_of_many_that_are_ejected_comes_up_for_a_probe() {
+        let mut pool = Pool::new((0..30).map(member).collect());
+        pool.update_all(|it| it.health.eject(&Ejection::new(), "", Instant::now()));
+        let seen: HashSet<_> = (0..4).flat_map(|_| pool.next_failing()).collect();
+        assert_eq!(seen.len(), 30);
+    }
+
+    #[test]
+    fn the_median_ignores_one_that_is_slow() {
+        assert_eq!(median([90, 1, 3, 2].map(member).iter()), Some(ms(2)));
+        assert_eq!(median([].iter()), None);
+    }
+}

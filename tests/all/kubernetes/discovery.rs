@@ -304,3 +304,15 @@ async fn the_server_sees_the_name_in_host_and_not_the_address() {
     let authority = name.trim_start_matches("http://").trim_end_matches('/');
     assert_eq!(hosts, [authority, authority, "shop.test"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_minute_without_an_address_starts_again_after_one_is_found() {
+    let (dns, endpoints) = Dns::start("10.0.0.1");
+    let layer = SafeRetryLayer::new(steady().endpoints(endpoints));
+    get(&layer, &Mock::new([])).await.unwrap();
+    for answer in ["", "10.0.0.1", ""] {
+        dns.set(answer);
+        sleep(ms(40_000)).await;
+        assert_eq!(listed(&layer).len(), 1);
+    }
+}
