@@ -65,3 +65,17 @@ impl Origin {
         Some(std::mem::take(left_out))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::secs;
+
+    #[test]
+    fn an_origin_that_keeps_failing_gets_one_burst_only() {
+        let (limiter, start) = (LogLimiter::default(), Instant::now());
+        let may_log =
+            |second| limiter.may_log(Key::default(), "a", LogLine::Retrying, start + secs(second));
+        assert_eq!((0..3_600).filter_map(may_log).count(), 6 + 119);
+    }
+}

@@ -135,3 +135,19 @@ impl Default for HealthCheck {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_later_policy_of_the_same_layer_replaces_a_check() {
+        let version = |layer: u64, reloads| PolicyVersion {
+            layer: layer.into(),
+            reloads,
+        };
+        let replaces =
+            [version(1, 2), version(1, 0), version(2, 2)].map(|it| it.replaces(version(1, 1)));
+        assert_eq!(replaces, [true, false, false]);
+    }
+}

@@ -198,3 +198,45 @@ impl Route {
         self.last.map(|(_, at)| at)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    #[test]
+    fn a_further_route_displaces_the_one_that_was_called_longest_ago() {
+        let (mut routes, start) = (Routes::default(), Instant::now());
+        let answer = |routes: &mut Routes, key: u64, at| {
+            let result = Feedback::new(Cause::Success, start, start + ms(at));
+            routes.record(key.into(), Key::default(), &result).is_some()
+        };
+        (0..MAX_ROUTES as u64).for_each(|key| assert!(answer(&mut routes, key, key)));
+        routes.get(0.into(), start + ms(500));
+        assert!(answer(&mut routes, 999, 600));
+        assert_eq!(
+            [0, 1, 2].map(|key| routes.works(key.into())),
+            [true, false, true]
+        );
+    }
+
+    #[test]
+    fn a_timeout_is_the_servers_once_a_later_attempt_has_been_answered() {
+        let (mut routes, start) = (Routes::default(), Instant::now());
+        let mut counts = |(cause, started, ended)| {
+            let result = Feedback::new(cause, start + ms(started), start + ms(ended));
+            routes
+                .record(Key::default(), Key::default(), &result)
+                .is_some()
+        };
+        let (answer, timeout) = (Cause::Success, Cause::TimedOut);
+        let results = [
+            (answer, 0, 20),
+            (timeout, 10, 30),
+            (answer, 15, 40),
+            (answer, 5, 50),
+            (timeout, 10, 60),
+        ];
+        assert_eq!(results.map(&mut counts), [true, false, true, true, true]);
+    }
+}
