@@ -364,4 +364,29 @@ mod tests {
         assert_eq!(asked(30_000, 45_000), Decision::RetryAfter(ms(30_200)));
         assert_eq!(asked(30_001, 45_000), Decision::Stop(Outcome::Deferred));
     }
+
+    #[test]
+    fn a_call_that_waits_for_readiness_is_paced_by_the_queue_or_a_short_backoff() {
+        // Whether it is held, has tried enough and was unsent. Then its backoff, and whether it needs no token.
+        for (facts, expected) in [
+            ((false, false, false), (0, false)),
+            ((true, false, false), (0, true)),
+            ((false, true, false), (0, true)),
+            ((false, false, true), (0, true)),
+            ((true, true, true), (0, true)),
+            ((false, true, true), (50, true)),
+        ] {
+            let mut now = Situation {
+                is_held: facts.0,
+                backoff: ms(0),
+                ..RETRYABLE
+            };
+            wait_for_ready(&mut now, facts.1, facts.2);
+            assert_eq!(
+                (now.backoff.as_millis(), now.is_free),
+                expected,
+                "{facts:?}"
+            );
+        }
+    }
 }

@@ -5,9 +5,10 @@ use std::io;
 
 use tokio::time::Instant;
 use tower_safe_retry::Outcome::{
-    BudgetExhausted, DeadlineExceeded, Deferred, PermanentFailure, RetryExhausted, Success,
+    BudgetExhausted, CircuitOpen, DeadlineExceeded, Deferred, PermanentFailure, RetryExhausted,
+    Success,
 };
-use tower_safe_retry::{Budget, NotSent, Policy, Report, RetryAfter};
+use tower_safe_retry::{Breaker, Budget, NotSent, Policy, Report, RetryAfter};
 
 use crate::support::{ms, steady};
 
@@ -129,5 +130,20 @@ async fn an_error_can_name_a_wait_or_say_that_nothing_was_sent() {
             .unwrap_err()
             .report()
             .may_have_applied()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn operations_that_get_no_connection_open_the_breaker() {
+    let policy = steady().breaker(Breaker::new().failures(2).hold_for(ms(0)));
+    let refused = || {
+        ready(io::Result::<()>::Err(
+            io::ErrorKind::ConnectionRefused.into(),
+        ))
+    };
+    let error = policy.run(refused, |_| true).await.unwrap_err();
+    assert_eq!(
+        (error.report().outcome(), error.report().attempts()),
+        (CircuitOpen, 2)
     );
 }

@@ -576,4 +576,42 @@ mod tests {
         bench.record(Cause::Success, 60, 70);
         assert_eq!(bench.ask(70), "go");
     }
+
+    #[test]
+    fn calls_probe_again_once_a_reload_has_removed_the_health_check() {
+        let mut bench = Bench::new();
+        bench.params.has_check = true;
+        (0..3).for_each(|_| bench.record(Cause::Down, 0, 0));
+        assert_eq!(bench.ask(500), "wait");
+        bench.params.has_check = false;
+        assert_eq!(bench.ask(500), "probe");
+    }
+
+    #[test]
+    fn a_call_that_would_survive_a_failed_probe_is_given_the_first_chance() {
+        let mut bench = Bench::new();
+        (0..3).for_each(|_| bench.record(Cause::Down, 0, 0));
+        assert_eq!(bench.ask(10), "wait");
+        let turns = [FREE, 0].map(|lane| bench.circuit.time_to_turn(lane, bench.start));
+        assert_eq!(turns, [ms(50), ms(60)]);
+    }
+
+    #[test]
+    fn transient_errors_slow_the_backlog_down_unless_pacing_sees_to_them() {
+        for (cause, slows) in [
+            (Cause::Error, true),
+            (Cause::Denied, true),
+            (Cause::Refused, false),
+        ] {
+            let Bench {
+                mut circuit, start, ..
+            } = Bench::new();
+            let result = Feedback {
+                is_transient: true,
+                ..Feedback::new(cause, start, start)
+            };
+            (0..3).for_each(|_| circuit.record_release(&result, &mut Queue::default()));
+            assert_eq!(circuit.slow_start.has_failed(), slows, "{cause:?}");
+        }
+    }
 }

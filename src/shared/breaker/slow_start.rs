@@ -258,4 +258,14 @@ mod tests {
         });
         assert_eq!((gaps[0], gaps[8]), (ms(45), ms(25)));
     }
+
+    #[test]
+    fn the_usual_latency_follows_answers_only_while_no_call_waits() {
+        for are_calls_waiting in [false, true] {
+            let mut latency = LatencyAverages::new(ms(10));
+            latency.record(ms(10), are_calls_waiting);
+            (0..300).for_each(|_| latency.record(ms(100), are_calls_waiting));
+            assert_eq!(latency.is_above(SLOW), are_calls_waiting);
+        }
+    }
 }
