@@ -345,3 +345,27 @@ fn refill_of(count: &Count) -> Option<f64> {
     let missing = count.size?.checked_sub(count.remaining)?;
     Some(missing as f64 / count.reset?.as_secs_f64()).filter(|refill| refill.is_normal())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::classify::quotas;
+    use crate::rt::wall_clock;
+    use crate::testing::headers;
+
+    #[test]
+    fn attempts_that_bring_no_count_use_the_quota_up_to_its_last_call() {
+        let (mut quota, now) = (AdvertisedQuota::default(), Instant::now());
+        let headers = headers("x-ratelimit-remaining: 3\nx-ratelimit-reset: 60");
+        let reply = Feedback {
+            quotas: quotas(&headers, wall_clock).map(Box::new),
+            ..Feedback::new(Cause::Success, now, now)
+        };
+        quota.record(Started::default(), 1, &reply, Duration::MAX);
+        let remaining = [(); 3].map(|()| {
+            quota.spend();
+            quota.remaining()
+        });
+        assert_eq!(remaining, [2, 1, 1].map(Some));
+    }
+}

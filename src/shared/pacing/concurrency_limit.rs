@@ -225,3 +225,77 @@ impl ConcurrencyLimit {
         (self.limit, self.ends) = (Some(limit), Some(after(now, CALM)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{ms, secs};
+
+    /// A limit whose attempts have a timeout of 1 s, and run beside 99 others.
+    struct Bench(ConcurrencyLimit, Instant);
+
+    impl Bench {
+        /// After answers that take 50 ms.
+        fn new() -> Self {
+            let mut bench = Self(ConcurrencyLimit::default(), Instant::now());
+            bench.end(8, Cause::Success, 50);
+            bench
+        }
+
+        /// So many attempts end together with this `cause`, after so many milliseconds. Returns the limit.
+        fn end(&mut self, count: u32, cause: Cause, took: u64) -> Option<f64> {
+            let reply = Feedback::new(cause, self.1, self.1 + ms(took));
+            (0..count).for_each(|_| self.0.record(&reply, Some(secs(1)), [99.0; 2], true));
+            self.1 = reply.ended;
+            self.0.limit()
+        }
+    }
+
+    #[test]
+    fn timeouts_halve_it_only_after_answers_have_grown_nearly_as_slow() {
+        for (took, limit) in [(50, None), (300, None), (900, Some(49.5))] {
+            let mut bench = Bench::new();
+            bench.end(30, Cause::Success, took);
+            assert_eq!(bench.end(10, Cause::TimedOut, 1_000), limit, "{took}");
+        }
+    }
+
+    #[test]
+    fn it_grows_ever_less_as_answers_get_halfway_to_the_timeout() {
+        let growth = [50, 288, 525].map(|took| {
+            let mut bench = Bench::new();
+            let before = bench.end(32, Cause::TimedOut, 1_000).unwrap();
+            bench.0.timeouts_in_a_row = 0;
+            (10.0 * (bench.end(1, Cause::Success, took).unwrap() - before)).round()
+        });
+        assert_eq!(growth, [10.0, 5.0, 0.0]);
+    }
+
+    #[test]
+    fn it_takes_three_503s_to_set_it() {
+        let mut bench = Bench::new();
+        assert_eq!(
+            [(); 3].map(|()| bench.end(1, Cause::Shed, 1)),
+            [None, None, Some(99.0)]
+        );
+    }
+
+    #[test]
+    fn after_an_outage_it_returns_at_once_to_what_was_served_quickly() {
+        let mut bench = Bench::new();
+        (0..5).for_each(|_| _ = bench.end(32, Cause::TimedOut, 1_000));
+        assert!(bench.0.limit() < Some(4.0));
+        let reply = Feedback::new(Cause::Success, bench.1, bench.1 + ms(50));
+        bench.0.record(&reply, Some(secs(1)), [0.0; 2], true);
+        assert!(bench.0.limit() > Some(95.0));
+    }
+
+    #[test]
+    fn it_is_lifted_when_calls_wait_only_for_something_else() {
+        let mut bench = Bench::new();
+        bench.end(3, Cause::Shed, 1);
+        let reply = Feedback::new(Cause::Success, bench.1 + CALM, bench.1 + CALM);
+        bench.0.record(&reply, Some(secs(1)), [0.0; 2], true);
+        assert_eq!(bench.0.limit(), None);
+    }
+}

@@ -80,3 +80,28 @@ impl Cost {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mean_follows_a_change_and_leaves_out_refusals() {
+        let (started, size) = (Instant::now(), f64::INFINITY);
+        let mut last = Reading {
+            number: 0,
+            started,
+            remaining: 1e9,
+            size,
+        };
+        let mut cost = Cost::new(last);
+        for units in [10.0, 500.0] {
+            for was_refused in [false, true].repeat(400) {
+                last.number += 1;
+                last.remaining -= if was_refused { 0.0 } else { units };
+                cost.add(last, None, was_refused);
+            }
+            assert!((cost.mean() / units - 1.0).abs() < 0.02, "{}", cost.mean());
+        }
+    }
+}

@@ -64,3 +64,20 @@ impl Cubic {
         interval.min((interval / 5.0).sqrt())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_rate_takes_about_as_many_attempts_to_grow_as_a_round_needs() {
+        let attempts_to_pass = |good| {
+            let mut cubic = Cubic::new(good);
+            (1..)
+                .find(|_| !cubic.grow() && cubic.rate() > 1.1 * good)
+                .unwrap()
+        };
+        assert!((600..750).contains(&attempts_to_pass(100.0)));
+        assert!((12..20).contains(&attempts_to_pass(1.0)));
+    }
+}

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Deadline, Outcome, Overrides, Pacing, Policy, Priority};
+use tower_safe_retry::{Backoff, Deadline, Jitter, Outcome, Overrides, Pacing, Policy, Priority};
 
 use super::{Call, client, failed, get_of, last_request, load, number_of, order, served};
 use crate::support::fleet::set;
@@ -398,4 +398,35 @@ async fn urgent_calls_wait_only_a_second_behind_the_first_wave() {
     let (client, _) = client(paced(), |_, _| Step::ok().after(ms(2_500)));
     let answers = load(&client, 0, 1_400, |it| within(4_000, order(it))).await;
     assert_eq!(failed(&answers), [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_refuses_everything_is_asked_ever_less_often() {
+    for calls in [1, 50] {
+        let (client, log) = client(paced().max_attempts(1_000), |_, now| match now {
+            0..120_000 => Step::status(429),
+            _ => served(),
+        });
+        load(&client, 0, calls, order).await;
+        let log = log.lock().unwrap();
+        let late = log.iter().filter(|it| (60_000..120_000).contains(&it.0));
+        assert!((1..15).contains(&late.count()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_refused_alone_backs_off_ever_longer() {
+    let backoff = Backoff::exponential(ms(100), ms(10_000)).jitter(Jitter::None);
+    let (client, log) = client(paced().backoff(backoff).max_attempts(4), |_, _| {
+        Step::status(429)
+    });
+    load(&client, 0, 1, order).await;
+    assert_eq!(last_request(&log), 700);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_answer_lets_all_calls_go_if_one_has_little_time() {
+    let (client, log) = client(paced(), |_, _| Step::ok().after(ms(500)));
+    load(&client, 0, 2_000, |it| within(20_000, order(it))).await;
+    assert_eq!(last_request(&log), 500);
 }
