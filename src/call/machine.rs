@@ -292,8 +292,9 @@ impl Call {
                 spec.candidate(self.retries.spent().saturating_add(others.attempts));
             (candidate.id, candidate.is_ready) = (self.retries.started, is_ready);
             candidate.is_unpaid = self.retries.is_unpaid;
-            // A hedge never queues.
-            candidate.wait_until = self.running.is_empty().then_some(&wait_until);
+            // A hedge never queues. But the copy of an attempt that hangs is the call's only chance.
+            let may_queue = self.running.iter().all(|it| it.is_overdue);
+            candidate.wait_until = may_queue.then_some(&wait_until);
             self.base.limits.admit(spec, candidate, now)
         };
         if let Admission::Go(placement) = admission {
@@ -308,6 +309,10 @@ impl Call {
         match admission {
             Admission::Go(_) => {}
             Admission::WhenReady => self.deadlines.resume(now),
+            // The time of the attempt beside it runs on.
+            Admission::Queued { until, .. } if !self.running.is_empty() => {
+                self.next = Next::Queue(until)
+            }
             Admission::Queued { until, suspended } => {
                 if self.ledger.join_queue(now) {
                     let (base, last) = (&mut self.base, self.ledger.last_result());
@@ -321,10 +326,6 @@ impl Call {
             Admission::Deferred => {
                 self.ledger.failure.get_or_insert_with(Failure::no_turn);
                 self.give_up(Outcome::Deferred);
-                // The copy of an attempt that hangs is the call's only chance, so it asks again.
-                if self.running.iter().any(|it| it.is_overdue) {
-                    self.next = Next::Hedge(after(now, RECONNECT[1]));
-                }
             }
             Admission::TooCostly => {
                 self.ledger.failure.get_or_insert_with(Failure::too_costly);
@@ -397,6 +398,9 @@ impl Call {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let now = Instant::now();
+        if let Next::Queue(_) = self.next {
+            self.base.limits.withdraw(self.retries.started);
+        }
         // A hedge that fell behind when the recorded body overflowed can never finish.
         let is_evicted = |it: &RunningAttempt| it.upload.iter().any(UploadHandle::is_evicted);
         while !result.is_cancelled

@@ -430,3 +430,36 @@ async fn the_first_answer_lets_all_calls_go_if_one_has_little_time() {
     load(&client, 0, 2_000, |it| within(20_000, order(it))).await;
     assert_eq!(last_request(&log), 500);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_hangs_gets_its_copy_although_a_batch_waits() {
+    let step = |request: &Call, now| match (number_of(request), now) {
+        (0, 0) => Step::hang(),
+        _ => Step::ok().after(ms(700)),
+    };
+    let policy = Policy::new().pacing(Pacing::new().max_in_flight(3));
+    assert_eq!(
+        failed(&load(&client(policy, step).0, 0, 200, order).await),
+        [0; 0]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_never_gets_a_turn_neither_prolongs_its_call_nor_keeps_its_place() {
+    for (first, expected) in [
+        (Step::hang(), 45_000),
+        (Step::ok().after(ms(20_000)), 20_000),
+    ] {
+        let policy = Policy::new().pacing(Pacing::new().max_in_flight(1));
+        let (client, log) = client(
+            policy,
+            move |_, now| if now == 0 { first.clone() } else { served() },
+        );
+        let mut kept = pin!(client.clone().oneshot(order(0)));
+        let (_, answer) = tokio::join!(biased; &mut kept, client.clone().oneshot(order(1)));
+        assert_eq!(
+            (end(&answer).0, last_request(&log)),
+            (Outcome::Success, expected)
+        );
+    }
+}
