@@ -221,6 +221,10 @@ impl Circuit {
 
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
+        // A connection that is refused at once has cost the server nothing.
+        if result.verdict() == Verdict::Down && self.slow_start.may_take(result.latency()) {
+            return;
+        }
         let had_failed = self.slow_start.has_failed();
         // Pacing sees to the refusals that it knows of.
         let has_failed =

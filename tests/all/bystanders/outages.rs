@@ -235,3 +235,15 @@ async fn time_in_the_queue_of_pacing_does_not_use_up_the_breakers_hold() {
     let answers = load(&client(policy, step).0, 1, 100, order).await;
     assert_eq!(failed(&answers), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_not_throttled_by_connects_that_are_refused_at_random() {
+    let dice = Mutex::new(SmallRng::seed_from_u64(1));
+    let step = move |_: &Call, _| match dice.lock().unwrap().random_bool(0.6) {
+        true => Step::refused().after(ms(1)),
+        false => Step::ok().after(ms(30)),
+    };
+    // Four attempts alone would lose 130.
+    let lost = failed(&load(&client(waiting(10_000), step).0, 0, 1_000, order).await).len();
+    assert!(lost < 30, "{lost}");
+}
