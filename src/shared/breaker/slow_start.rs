@@ -119,6 +119,11 @@ impl SlowStart {
         self.latency.answers == 0 || self.latency.usual >= long
     }
 
+    /// How long before its deadline a call must leave.
+    pub(crate) fn time_to_answer(&self) -> Duration {
+        self.latency.usual
+    }
+
     pub(crate) fn start(&mut self, now: Instant) {
         // Where answers are just slow, the attempts in flight do not hang, and must not keep the window small.
         if self.in_flight > 0

@@ -10,10 +10,12 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, NotSent, Outcome, Pacing, Policy, Report};
+use tower_safe_retry::{
+    Backoff, Breaker, Deadline, Endpoints, NotSent, Outcome, Pacing, Policy, Report,
+};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served};
-use crate::support::{end, ms, request};
+use crate::support::{RequestExt, end, ms, request};
 
 fn waiting(millis: u64) -> Policy {
     Policy::new().retry_unsent(true).wait_for_ready(ms(millis))
@@ -246,4 +248,15 @@ async fn a_batch_is_not_throttled_by_connects_that_are_refused_at_random() {
     // Four attempts alone would lose 130.
     let lost = failed(&load(&client(waiting(10_000), step).0, 0, 1_000, order).await).len();
     assert!(lost < 30, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_leaves_the_backlog_in_time_for_its_answer() {
+    let step = |_: &Call, now| match now {
+        1_000..1_800 => Step::status(503),
+        _ => Step::ok().after(ms(400)),
+    };
+    let hurried = |number| order(number).extension(Deadline::after(ms(20 * number + 2_500)));
+    let answers = load(&client(waiting(10_000), step).0, 20, 100, hurried).await;
+    assert_eq!(failed(&answers), [0; 0]);
 }
