@@ -273,4 +273,19 @@ mod tests {
             assert_eq!(latency.is_above(SLOW), are_calls_waiting);
         }
     }
+
+    #[test]
+    fn a_success_undoes_a_cut_below_one_unless_the_server_has_slowed_down() {
+        for (is_limited, window) in [(false, 0.5), (true, 0.255)] {
+            let now = Instant::now();
+            let mut pace = SlowStart {
+                window: 0.25,
+                halved: Some(now),
+                is_limited,
+                ..SlowStart::new(now)
+            };
+            pace.record(false, now, now);
+            assert_eq!(pace.window, window);
+        }
+    }
 }

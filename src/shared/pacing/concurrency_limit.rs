@@ -298,4 +298,12 @@ mod tests {
         bench.0.record(&reply, Some(secs(1)), [0.0; 2], true);
         assert_eq!(bench.0.limit(), None);
     }
+
+    #[test]
+    fn a_server_that_has_become_slower_without_any_load_is_not_overloaded() {
+        let mut bench = Bench::new();
+        let alone = Feedback::new(Cause::Success, bench.1, bench.1 + ms(900));
+        (0..30).for_each(|_| bench.0.record(&alone, Some(secs(1)), [0.0; 2], false));
+        assert_eq!(bench.end(10, Cause::TimedOut, 1_000), None);
+    }
 }

@@ -413,4 +413,25 @@ mod tests {
             assert_eq!(bench.paced.limit.is_overloaded(), is_limited);
         }
     }
+
+    #[test]
+    fn a_call_is_blamed_only_when_it_is_overtaken_thrice_and_no_other_recovers() {
+        for (others_recover, last) in [(false, Refusals::OwnFault), (true, Refusals::OthersPass)] {
+            let (mut bench, mut earlier) = (Bench::new(), EarlierRefusals::default());
+            let judged = [(); 4].map(|()| {
+                bench.send(1, Cause::Success, ms(10));
+                bench.paced.limit.last_recovered = others_recover.then_some(bench.now);
+                bench.paced.limit.judge(&mut earlier, bench.now)
+            });
+            assert!(
+                judged
+                    == [
+                        Refusals::Unknown,
+                        Refusals::OthersPass,
+                        Refusals::OthersPass,
+                        last
+                    ]
+            );
+        }
+    }
 }

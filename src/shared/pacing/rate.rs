@@ -367,3 +367,78 @@ impl Counts {
         (self.evidence / self.judged()).min(1.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shared::Cause;
+    use crate::testing::secs;
+
+    /// One that allows an attempt in 100 s, after an attempt at the returned time.
+    fn slow(is_proved: bool) -> (Rate, Instant) {
+        let now = Instant::now();
+        let mut rate = Rate {
+            phase: Phase::Limited(Cubic::new(0.01 / CUT_TO)),
+            is_proved,
+            ..Rate::new(now)
+        };
+        send(&mut rate, 0, now);
+        (rate, now)
+    }
+
+    fn send(rate: &mut Rate, number: u64, now: Instant) -> Started {
+        let mut sent = Started {
+            number,
+            ..Started::default()
+        };
+        rate.start(&mut sent, Duration::ZERO, now);
+        sent
+    }
+
+    #[test]
+    fn a_turn_is_passed_on_to_the_newest_call_and_only_once() {
+        let (mut rate, now) = slow(true);
+        rate.pass_turn_on(Started::default(), 1, now);
+        assert_eq!(
+            (rate.next_turn(0, 1, false), rate.wants_newest(1)),
+            (now, true)
+        );
+        let spare = send(&mut rate, 1, now);
+        rate.pass_turn_on(spare, 2, now);
+        assert!(rate.next_turn(0, 1, false) > now && !rate.wants_newest(2));
+    }
+
+    #[test]
+    fn a_long_queue_tests_a_limit_unless_a_run_has_proved_it() {
+        for (is_proved, waiting, stays) in [(false, 7, true), (false, 8, false), (true, 99, true)] {
+            let (mut rate, now) = slow(is_proved);
+            rate.asked(true, waiting, 0, now);
+            assert_eq!(rate.limit().is_some(), stays);
+        }
+    }
+
+    #[test]
+    fn turns_are_no_further_apart_than_a_call_may_wait() {
+        let (mut rate, now) = slow(true);
+        let refusal = Feedback::new(Cause::Refused, now, now);
+        rate.refused(Started::default(), true, &refusal, secs(30));
+        send(&mut rate, 1, now);
+        assert_eq!(rate.next_turn(0, 1, false), now + secs(30));
+    }
+
+    #[test]
+    fn one_refusal_ends_no_round_until_that_would_tolerate_it() {
+        let is_complete = |sent| {
+            let (refused, evidence, span) = (1.0, 1.0, secs(1));
+            Counts {
+                sent,
+                refused,
+                evidence,
+                span,
+                was_held: false,
+            }
+            .is_complete()
+        };
+        assert_eq!([24.0, 25.0].map(is_complete), [false, true]);
+    }
+}

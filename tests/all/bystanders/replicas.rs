@@ -169,3 +169,15 @@ async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors()
     });
     assert_eq!(failed(&load(&client, 20, 50, order).await), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_is_down_is_ejected_although_the_other_refuses_all() {
+    let step = |request: &Call, _| match request.uri().host() {
+        Some("a") => Step::status(404),
+        _ => Step::refused(),
+    };
+    let (client, _) = client(Policy::new().endpoints(set("ab")), step);
+    let answers = load(&client, 10, 500, |_| request("POST", "/orders", "")).await;
+    let lost = answers.iter().filter(|it| it.is_err()).count();
+    assert!(lost < 15, "{lost}");
+}

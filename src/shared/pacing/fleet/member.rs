@@ -392,6 +392,7 @@ mod tests {
     #[test]
     fn a_turn_may_be_late_by_the_margin_and_is_then_lost() {
         let (mut member, start) = hundred_a_second();
+        assert!(member.is_spaced() && !Member::new(&[], start).is_spaced());
         assert_eq!(member.next_turn(None), None);
         get(&mut member, 1, true, ms(50), start);
         member.asked(None, start + ms(80));

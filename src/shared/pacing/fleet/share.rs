@@ -48,3 +48,38 @@ impl Default for Share {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    /// The seconds that one of so many `members` waits, when a bucket of 50 that fills in 2 s has this many calls left.
+    fn wait(members: u32, is_spaced: bool, remaining: u64) -> Option<f64> {
+        let count = Count {
+            name: String::new(),
+            remaining,
+            reset: Some(ms(40 * (50 - remaining))),
+            size: Some(50),
+            is_of_tokens: false,
+        };
+        let share = Share {
+            members,
+            is_spaced,
+            phase: 0.25,
+        };
+        Some(share.wait(&count, remaining == 0)?.as_secs_f64())
+    }
+
+    #[test]
+    fn the_members_together_send_the_refill_when_the_bucket_is_half_full() {
+        assert_eq!(wait(100, false, 25), Some(100.0 / 25.0));
+        assert!(wait(100, false, 49) < Some(0.01));
+        assert_eq!(wait(100, false, 0), Some(0.75 * 16.0));
+    }
+
+    #[test]
+    fn they_do_not_wait_if_each_has_a_call_or_a_stated_rate_spaces_them() {
+        assert_eq!([wait(50, false, 25), wait(100, true, 25)], [None; 2]);
+    }
+}
