@@ -1,5 +1,6 @@
 //! `Policy::health_check`.
 
+use std::collections::HashSet;
 use std::future::{pending, ready};
 use std::sync::{Arc, Mutex};
 
@@ -146,4 +147,15 @@ async fn the_checks_end_with_the_last_clone_of_the_policy() {
         (checks.take().len(), Arc::strong_count(&checks.asked)),
         (0, 1)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_of_many_endpoints_that_fail_is_checked() {
+    let (checks, many) = (Checks::default(), "bcdefghijklm");
+    let fleet = Fleet::new(checks.on(steady().endpoints(set(&format!("a{many}")))));
+    checks.set_down(&fleet, many);
+    fleet.load("GET", 100).await;
+    checks.take();
+    fleet.load("GET", 1_000).await;
+    assert_eq!(HashSet::<_>::from_iter(checks.take()).len(), many.len());
 }

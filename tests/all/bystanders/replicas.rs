@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
+use tokio::time::sleep;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Endpoints, PerEndpoint, Policy, SafeRetry, Target};
+use tower_safe_retry::{Backoff, Breaker, Endpoints, PerEndpoint, Policy, SafeRetry, Target};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served, server};
-use crate::support::fleet::set;
-use crate::support::{ms, request};
+use crate::support::fleet::{Fleet, set};
+use crate::support::{ms, request, steady};
 
 fn anywhere(_: u64) -> Call {
     request("GET", "/orders", "")
@@ -180,4 +181,30 @@ async fn a_replica_that_is_down_is_ejected_although_the_other_refuses_all() {
     let answers = load(&client, 10, 500, |_| request("POST", "/orders", "")).await;
     let lost = answers.iter().filter(|it| it.is_err()).count();
     assert!(lost < 15, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_breaker_opens_long_before_each_of_many_replicas_has_lost_a_write() {
+    let origins = (0..200).map(|it| format!("http://10.0.0.{it}"));
+    let policy = Policy::new().breaker(Breaker::new());
+    let (client, _) = client(
+        policy.endpoints(Endpoints::new(origins).unwrap()),
+        |_, now| match now {
+            0..500 => Step::status(503),
+            _ => served(),
+        },
+    );
+    let answers = load(&client, 1, 500, |_| request("POST", "/orders", "")).await;
+    let lost = failed(&answers).len();
+    assert!(lost < 60, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_is_no_probe_while_a_replica_is_well() {
+    let fleet = Fleet::new(steady().endpoints(set("abc")));
+    fleet.set("ab", Step::status(503)).load("GET", 50).await;
+    sleep(ms(10_000)).await;
+    fleet.take();
+    fleet.get().await.unwrap();
+    assert!(matches!(&*fleet.take().0, "ac" | "bc"));
 }
