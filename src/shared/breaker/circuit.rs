@@ -377,14 +377,13 @@ impl QueuePolicy for Circuit {
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
         // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry does not.
         let is_storm = self.slow_start.has_failed() && call.id > 0;
-        let hurry_at = call.leave_by(after(held_until, self.slow_start.time_to_answer()), now);
+        let needed = self.slow_start.time_to_answer();
+        let hurry_at = call.leave_by(after(held_until, needed), now);
         let hurry_at = hurry_at
-            .checked_sub(self.slow_start.time_to_answer())
-            .filter(|at| now < *at);
-        let is_hurried = is_backlog
-            && (!can_wait || hurry_at.is_none())
-            && !self.slow_start.is_limited
-            && !is_storm;
+            .checked_sub(needed)
+            .filter(|at| can_wait && now < *at);
+        let is_hurried =
+            is_backlog && hurry_at.is_none() && !self.slow_start.is_limited && !is_storm;
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
