@@ -398,8 +398,10 @@ impl Call {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let now = Instant::now();
-        if let Next::Queue(_) = self.next {
+        // Its copy may have a place in a queue.
+        if let Next::Queue(_) | Next::Readiness = self.next {
             self.base.limits.withdraw(self.retries.started);
+            self.next = Next::Readiness;
         }
         // A hedge that fell behind when the recorded body overflowed can never finish.
         let is_evicted = |it: &RunningAttempt| it.upload.iter().any(UploadHandle::is_evicted);
