@@ -357,7 +357,8 @@ impl Balancer {
             (None, _) => false,
             (_, 0) => !candidate.is_repeatable && member.is_silent(patience, now),
             (Some(config), _) => {
-                !member.health.is_free_for(candidate) && !is_best_hope(member, pool, config)
+                !member.health.is_free_for(candidate)
+                    && !is_best_hope(member, call.route, pool, config)
             }
         };
         // One that seems to hang has enough attempts to show when it is back.

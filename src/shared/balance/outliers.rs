@@ -40,7 +40,8 @@ pub(crate) fn reason_to_eject(
         it.endpoint.key != own.endpoint.key && !it.is_silent(routes.patience(route), now)
     };
     let is_needed = || {
-        (routes.any_works(now) && !pool.ready().any(is_usable)) || is_best_hope(own, pool, config)
+        (routes.any_works(now) && !pool.ready().any(is_usable))
+            || is_best_hope(own, route, pool, config)
     };
     let reason = match health.last {
         _ if !has_run => "it fails far more often than the others",
@@ -52,11 +53,13 @@ pub(crate) fn reason_to_eject(
 }
 
 /// Whether a `member` that has failed mostly answers, while all other ready ones turn every call down.
-pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
+pub(crate) fn is_best_hope(member: &Member, route: Key, pool: &Pool, config: &Ejection) -> bool {
     let mut others = pool
         .ready()
         .filter(|it| it.endpoint.key != member.endpoint.key)
         .peekable();
-    let mostly_answers = member.health.recent.rate() < 0.5 && !member.refuses_all(config);
+    let mostly_answers = member.health.recent.rate() < 0.5
+        && member.health.failures(route) < config.failures
+        && !member.refuses_all(config);
     mostly_answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))
 }

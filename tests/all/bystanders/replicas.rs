@@ -142,7 +142,7 @@ async fn a_replica_that_fails_now_and_then_is_not_given_up_for_one_that_refuses_
     for status in [404, 429] {
         let step = move |request: &Call, _| match request.uri().host() {
             Some("a") => Step::status(status),
-            _ if number_of(request) % 5 == 0 => Step::applied_then_lost(),
+            _ if number_of(request).is_multiple_of(5) => Step::applied_then_lost(),
             _ => served(),
         };
         let (client, _) = client(Policy::new().endpoints(set("ab")), step);
@@ -173,8 +173,9 @@ async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors()
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_that_is_down_is_ejected_although_the_other_refuses_all() {
-    let step = |request: &Call, _| match request.uri().host() {
+    let step = |request: &Call, now| match request.uri().host() {
         Some("a") => Step::status(404),
+        _ if now < 2_000 => Step::ok(),
         _ => Step::refused(),
     };
     let (client, _) = client(Policy::new().endpoints(set("ab")), step);
