@@ -67,8 +67,8 @@ use crate::types::QuotaSnapshot;
 ///
 /// Calls of one priority leave in the order of their arrival, except for a few of the newest, which test a
 /// limit after refusals. A retry keeps its place, and so does the copy of a read that hangs. Any other
-/// hedge is sent only if it need not wait. A `BearerLayer`'s login, a `ReconcileLayer`'s lookup and a health check go to the front. A call that waits
-/// for a login holds no turn.
+/// hedge is sent only if it need not wait. A `BearerLayer`'s login, a `ReconcileLayer`'s lookup and a health check
+/// go to the front. A call that waits for a login holds no turn.
 ///
 /// Only a call that has no time left may pass a larger one. A call that is made inside a paced attempt,
 /// under the same limit, does not queue again.
