@@ -13,7 +13,7 @@ use tower_safe_retry::{Pacing, Policy, SafeRetry, SafeRetryLayer};
 
 use simulation::fleet::figures::{refused, used};
 use simulation::fleet::load::Load;
-use simulation::fleet::store::Store;
+use simulation::fleet::store::{Fault, Store};
 use simulation::fleet::{ROWS, refused_without_a_limit};
 use simulation::pacing::server::Says;
 
@@ -190,4 +190,26 @@ async fn calls_from_before_a_reload_do_not_keep_the_old_limit_alive() {
     sleep(Duration::from_secs(2)).await;
     member.1.reload(patient(per_second(100)));
     assert_eq!(rates([&member], 2).await, [97]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_that_find_the_store_gone_together_do_not_send_together() {
+    let store = Store::new(Some((Fault::Killed, 2.0..99.0)));
+    let member = |seed| Member::new(policy(&store, per_second(20)).seed(seed), 0);
+    let members = Vec::from_iter((0..20).map(member));
+    let call = |it: &Member| it.start(|| Request::get("http://api/"), 1, 1);
+    let sent = || {
+        members
+            .iter()
+            .filter(|it| it.2.received().len() == 2)
+            .count()
+    };
+
+    let _first = Vec::from_iter(members.iter().map(call));
+    sleep(Duration::from_secs(3)).await;
+    let _second = Vec::from_iter(members.iter().map(call));
+    sleep(Duration::from_millis(200)).await;
+    assert!(sent() < 10, "{}", sent());
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(sent(), 20);
 }
