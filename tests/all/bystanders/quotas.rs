@@ -463,3 +463,16 @@ async fn a_copy_that_never_gets_a_turn_neither_prolongs_its_call_nor_keeps_its_p
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_does_not_pass_a_large_call_that_waits() {
+    let policy = Policy::new().pacing(Pacing::new().cost_at_most(100, ms(10_000)));
+    let (client, log) = client(policy.hedge_after(ms(100)), |_, _| {
+        Step::ok().after(ms(500))
+    });
+    let costly =
+        |number| order(number).extension(Overrides::new().cost([10, 100][number as usize]));
+    load(&client, 1, 2, costly).await;
+    let times: Vec<_> = log.lock().unwrap().iter().map(|it| it.0).collect();
+    assert_eq!(times, [0, 10_000]);
+}
