@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
 use std::sync::LazyLock;
 
 use foldhash::fast::FixedState;
-use http::header::HOST;
+use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::classify::names_account;
@@ -109,11 +109,11 @@ impl Key {
 
 /// The part of a header that names the caller, if it is one in which APIs take a key or a token.
 fn credential<'a>((name, value): (&HeaderName, &'a HeaderValue)) -> Option<&'a [u8]> {
-    let value = value.as_bytes();
-    match name.as_str() {
+    let value = names_account(name).then(|| value.as_bytes())?;
+    match name == AUTHORIZATION && !value.starts_with(b"Bearer ") {
         // A signature, which differs in each request, comes after a comma.
-        "authorization" if !value.starts_with(b"Bearer ") => value.split(|it| *it == b',').next(),
-        _ => names_account(name).then_some(value),
+        true => value.split(|it| *it == b',').next(),
+        false => Some(value),
     }
 }
 
