@@ -114,6 +114,10 @@ impl Paced {
     ) -> Option<(Key, PacedGate<Learnt>)> {
         let (keys, account) = (self.pacing.keys(), call.scope().account);
         let bucket = keys.bucket(|| Key::of(&(call.scope().origin, route())), now);
+        // Most calls are at their account's gate, and stay there.
+        if bucket.is_none() && tier == Tier::Primary && self.quota == account {
+            return None;
+        }
         let object = bucket
             .as_ref()
             .and_then(|_| discord_resource(call.uri().path()));
