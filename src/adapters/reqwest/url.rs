@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::reqwest::Url;
 use crate::types::{Origin, UriText};
 
-/// The parts of a `url`, which knows where they lie. A search for them shows in the benchmark.
+/// The parts of a `url`, which knows where they lie, and so spares each call a search.
 pub(super) fn text(url: &Url) -> UriText<'_> {
     let (scheme, authority) = (url.scheme(), url.authority());
     let separator = if url.has_authority() { "://" } else { ":" };
