@@ -9,10 +9,10 @@ use std::marker::PhantomData;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, Guard};
 
 use super::Key;
 use crate::rt::{Instant, after};
@@ -41,6 +41,9 @@ struct Index {
 type Shard = Vec<(Key, Arc<Mutex<Option<Entry>>>)>;
 type Value = dyn Any + Send;
 
+/// A shard, and the place of an entry in it.
+struct Found(Guard<Arc<Shard>>, usize);
+
 struct Entry {
     value: Box<Value>,
     /// Its place in the order of insertion.
@@ -66,12 +69,9 @@ impl<T: Send + 'static> Table<T> {
     }
 
     /// Applies `act` to the value of `key`, if it has one.
-    pub(crate) fn get<R>(&self, key: Key, mut act: impl FnMut(&mut T) -> R) -> Option<R> {
-        let mut result = None;
-        (self.0).find(key, &mut |it| {
-            result = it.value.downcast_mut().map(&mut act)
-        });
-        result
+    pub(crate) fn get<R>(&self, key: Key, act: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let found = self.0.find(key)?;
+        found.lock().as_mut()?.value.downcast_mut().map(act)
     }
 
     /// The same, but a missing or an idle value is replaced by a `fresh` one. `None` if there is no room.
@@ -81,21 +81,26 @@ impl<T: Send + 'static> Table<T> {
         now: Instant,
         fresh: impl Fn() -> T,
         is_idle: impl Fn(&mut T) -> bool,
-        mut act: impl FnMut(&mut T) -> R,
+        act: impl FnOnce(&mut T) -> R,
     ) -> Option<R> {
-        let is_idle = |value: &mut Value| value.downcast_mut().is_some_and(&is_idle);
-        let (fresh, mut result) = (|| Box::new(fresh()) as Box<Value>, None);
-        let mut visit = |entry: &mut Entry| {
-            if now >= entry.review_at {
-                entry.review_at = after(now, SWEEP_INTERVAL);
-                if is_idle(&mut *entry.value) {
-                    entry.value = fresh();
+        loop {
+            if let Some(found) = self.0.find(key)
+                && let Some(entry) = &mut *found.lock()
+            {
+                let value = entry.value.downcast_mut()?;
+                if now >= entry.review_at {
+                    entry.review_at = after(now, SWEEP_INTERVAL);
+                    if is_idle(value) {
+                        *value = fresh();
+                    }
                 }
+                return Some(act(value));
             }
-            result = entry.value.downcast_mut().map(&mut act);
-        };
-        while !self.0.find(key, &mut visit) && self.0.insert(key, now, &fresh, &is_idle) {}
-        result
+            let is_idle = |value: &mut Value| value.downcast_mut().is_some_and(&is_idle);
+            if !self.0.insert(key, now, &|| Box::new(fresh()), &is_idle) {
+                return None;
+            }
+        }
     }
 
     /// Makes room in a full table by removing one entry that `is_less_needed`, if one is quick to find.
@@ -130,11 +135,10 @@ impl Index {
         &self.shards.get_or_init(empty)[key.shard()]
     }
 
-    /// Returns whether `key` has an entry.
-    fn find(&self, key: Key, visit: &mut dyn FnMut(&mut Entry)) -> bool {
+    fn find(&self, key: Key) -> Option<Found> {
         let shard = self.shard(key).load();
-        let found = shard.binary_search_by_key(&key, |(key, _)| *key);
-        found.is_ok_and(|index| lock(&shard[index].1).as_mut().map(visit).is_some())
+        let index = shard.binary_search_by_key(&key, |(key, _)| *key).ok()?;
+        Some(Found(shard, index))
     }
 
     /// Sees that `key` has an entry. False if there is no room for one.
@@ -152,7 +156,7 @@ impl Index {
             *next_sweep = Some((review_at, *inserted + NEW_KEYS_FOR_A_SWEEP));
             self.remove(self.shards.get().into_iter().flatten(), is_idle);
         }
-        let is_there = self.find(key, &mut |_| ());
+        let is_there = self.find(key).is_some_and(|it| it.lock().is_some());
         if is_there || (is_full() && key != OVERFLOW) {
             return is_there;
         }
@@ -186,6 +190,12 @@ impl Index {
             }
         }
         self.len.fetch_sub(removed, Relaxed);
+    }
+}
+
+impl Found {
+    fn lock(&self) -> MutexGuard<'_, Option<Entry>> {
+        lock(&self.0[self.1].1)
     }
 }
 
