@@ -25,7 +25,7 @@ pub(crate) use self::backoff::fraction_of;
 pub use self::backoff::{Backoff, Jitter};
 #[cfg(feature = "serde")]
 pub use self::config::PolicyConfig;
-pub(crate) use self::current::CurrentPolicy;
+pub(crate) use self::current::{CachedPolicy, CurrentPolicy};
 #[cfg(feature = "grpc-descriptor")]
 pub use self::grpc::DescriptorError;
 pub use self::grpc::Methods as GrpcMethods;

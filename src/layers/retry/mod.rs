@@ -13,7 +13,7 @@ use super::ResponseFuture;
 use crate::body::RetryBody;
 use crate::call::Failure;
 use crate::message::{Incoming, Outgoing};
-use crate::policy::{CurrentPolicy, Policy};
+use crate::policy::{CachedPolicy, CurrentPolicy, Policy};
 use crate::rt::Instant;
 use crate::shared::{Key, ShutdownListener};
 use crate::types::{Error, Snapshot};
@@ -181,6 +181,7 @@ impl<S> Layer<S> for SafeRetryLayer {
         SafeRetry {
             inner,
             policy: self.policy.clone(),
+            cached: CachedPolicy::new(&self.policy),
             service_key: Key::unique(),
             is_inner_ready: !self.policy.is_ready_in_call(),
             shutdown: ShutdownListener::default(),
@@ -233,6 +234,7 @@ fn warn_of_single_channel<S>() {
 pub struct SafeRetry<S> {
     inner: S,
     policy: Arc<CurrentPolicy>,
+    cached: CachedPolicy,
     /// The budget's key for requests that name no origin, as tonic's do not.
     service_key: Key,
     /// As of the last `poll_ready`, so that the call agrees with it even across a reload.
@@ -289,7 +291,7 @@ where
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        let (policy, key) = (self.policy.get(), self.service_key);
+        let (policy, key) = (self.cached.get(&self.policy), self.service_key);
         ResponseFuture::start(&mut self.inner, self.is_inner_ready, request, policy, key)
     }
 }
