@@ -86,12 +86,15 @@ impl Key {
 
     /// The same key for each spelling of an origin (RFC 6454, section 4).
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
-        let is_secure = scheme == "https";
-        let default_port: &[u8] = if is_secure { b":443" } else { b":80" };
-        let scheme: &[u8] = if is_secure { b"https" } else { b"http" };
-        let authority = authority.strip_suffix(default_port).unwrap_or(authority);
+        let (scheme, without_port): (&[u8], _) = match scheme {
+            "https" => (b"https", authority.strip_suffix(b":443")),
+            _ => (b"http", authority.strip_suffix(b":80")),
+        };
+        let authority = without_port.unwrap_or(authority);
         // Most have neither user info nor capitals. In ASCII, `@` comes just before `A`.
-        if !authority.iter().any(|byte| (b'@'..=b'Z').contains(byte)) {
+        if authority.iter().fold(true, |is_plain, byte| {
+            is_plain & !(b'@'..=b'Z').contains(byte)
+        }) {
             return Self::of_bytes(scheme, authority);
         }
         let host = authority.rsplit(|byte| *byte == b'@').next();
