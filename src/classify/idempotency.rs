@@ -3,9 +3,9 @@
 //! If a request has both an empty key header and a real one, the empty one is removed, since the server
 //! might read it.
 
-use super::credential_headers;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
+use super::{credential_headers, has_header};
 use crate::types::{Idempotency, RequestHead};
 
 const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
@@ -61,7 +61,7 @@ impl IdempotencyRules {
     }
 
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let mut names = self.key_headers.iter();
+        let mut names = self.key_headers.iter().filter(|it| has_header(headers, it));
         names.find_map(|name| {
             headers
                 .get_all(name)
