@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use super::attempt::RunningAttempt;
 use super::first::FirstAttempt;
-use super::nested::frame::Entered;
+use super::nested::Entered;
 use super::{Call, CallSpec, OuterAttempt, Transport};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};

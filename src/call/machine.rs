@@ -14,7 +14,7 @@ use super::deadlines::{Deadlines, Expired};
 use super::decide::{RECONNECT, Situation};
 use super::first::{FirstAttempt, Growth};
 use super::ledger::Ledger;
-use super::nested::frame::Entered;
+use super::nested::Entered;
 use super::nested::notes::{Known, Need, Stage};
 use super::result::{Delivery, cause};
 use super::retries::Retries;

@@ -1,111 +1,133 @@
 //! The thread-locals through which an inner call finds the attempt that is making or polling it.
+//!
+//! Each poll of an attempt sets them. Most attempts need only the two that are plain values.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Mutex};
 
-use tracing::span::EnteredSpan;
-
 use super::notes::{Frame, Known, Shared};
+use crate::call::CallSpec;
+use crate::call::attempt::RunningAttempt;
 use crate::policy::Policy;
-use crate::sync::lock;
 
 thread_local! {
-    /// Every poll of an attempt sets these two, so they are plain values with nothing to drop.
-    static CURRENT: Cell<Current> = const { Cell::new(Current::Nothing) };
-    static FRAME: Cell<Option<Frame>> = const { Cell::new(None) };
-    /// What that attempt's call shares with its inner calls. The first of them makes it.
-    static SHARED: Cell<Option<Arc<Mutex<Shared>>>> = const { Cell::new(None) };
-    /// The policy of the innermost retry layer whose running attempt streams its body.
-    static STREAMING: Cell<Option<Policy>> = const { Cell::new(None) };
+    static CURRENT: Cell<Option<Frame>> = const { Cell::new(None) };
+    /// Whether the top of `STACK` is the entry of that attempt.
+    static HAS_ENTRY: Cell<bool> = const { Cell::new(false) };
+    /// A thread that is ending has lost this one, and then links no calls.
+    static STACK: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Which of the other thread-locals count.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Current {
-    Nothing,
-    /// The attempt in `FRAME`.
-    Attempt,
-    /// The same, and its call has a value in `SHARED`.
-    Linked,
+/// An attempt has one if it runs inside another, has met an inner call, or streams its body.
+#[derive(Default)]
+struct Entry {
+    /// The values of `CURRENT` and `HAS_ENTRY` before it.
+    enclosing: (Option<Frame>, bool),
+    /// What its call shares with its inner calls. The first of them makes it.
+    shared: Option<Arc<Mutex<Shared>>>,
+    /// The policy whose replay limits cover its body, if that is a stream.
+    streaming: Option<Policy>,
 }
 
 /// An attempt runs on this thread until this is dropped, which puts any enclosing one back.
-pub(crate) struct Entered<'a> {
-    /// What its call shares, or until the drop that of the enclosing frame.
+pub(super) struct Running<'a> {
+    /// Where its call keeps what it shares with its inner calls.
     shared: &'a mut Option<Arc<Mutex<Shared>>>,
-    /// The rest is boxed or absent, since most attempts have none of it.
-    enclosing: Option<Box<(Current, Option<Frame>)>>,
-    pub(super) span: Option<Box<EnteredSpan>>,
-    /// The enclosing value of `STREAMING`, if that was replaced.
-    streaming: Option<Option<Policy>>,
 }
 
-impl<'a> Entered<'a> {
-    /// Makes this `frame` the running attempt, whose call has what is `shared` with any inner calls so far.
-    #[inline(always)] // It runs before each poll, and is mostly a few stores.
-    pub(super) fn new(frame: Frame, shared: &'a mut Option<Arc<Mutex<Shared>>>) -> Self {
-        let own = (shared.as_ref()).map_or(Current::Attempt, |_| Current::Linked);
-        let enclosing = match CURRENT.replace(own) {
-            Current::Nothing => None,
-            current => Some(Box::new((current, FRAME.get()))),
-        };
-        FRAME.set(Some(frame));
-        if own == Current::Linked || enclosing.is_some() {
-            swap_shared(shared);
+impl<'a> Running<'a> {
+    /// Runs an `attempt` of the call with this `spec`, which has `spent` so many, that one included.
+    pub(super) fn new(
+        spec: &CallSpec,
+        attempt: &RunningAttempt,
+        spent: u32,
+        shared: &'a mut Option<Arc<Mutex<Shared>>>,
+    ) -> Self {
+        if is_running() || shared.is_some() || attempt.upload.is_some() {
+            return Self::push(spec, attempt, spent, shared);
         }
+        CURRENT.set(Some(Frame::new(spec, attempt, spent)));
+        Self { shared }
+    }
+
+    #[inline(never)] // As for `pop`.
+    fn push(
+        spec: &CallSpec,
+        attempt: &RunningAttempt,
+        spent: u32,
+        shared: &'a mut Option<Arc<Mutex<Shared>>>,
+    ) -> Self {
+        let frame = Frame::new(spec, attempt, spent);
+        let enclosing = (CURRENT.replace(Some(frame)), HAS_ENTRY.replace(true));
+        let streaming = (attempt.upload.as_ref()).map(|_| spec.rules.policy_of_layer());
+        with_stack(|stack| {
+            stack.push(Entry {
+                enclosing,
+                shared: shared.take(),
+                streaming,
+            })
+        });
+        Self { shared }
+    }
+
+    #[inline(never)] // Each poll of any attempt would otherwise set up its stack frame.
+    fn pop(&mut self) {
+        if let Some(entry) = with_stack(Vec::pop).flatten() {
+            CURRENT.set(entry.enclosing.0);
+            HAS_ENTRY.set(entry.enclosing.1);
+            *self.shared = entry.shared;
+        }
+    }
+}
+
+impl Frame {
+    pub(super) fn new(spec: &CallSpec, attempt: &RunningAttempt, spent: u32) -> Self {
         Self {
-            enclosing,
-            shared,
-            span: None,
-            streaming: None,
+            id: attempt.id,
+            identity: spec.identity,
+            spent: spent.saturating_sub(1),
+            paced: spec.scope.pacing,
         }
-    }
-
-    /// Says that the replay limits of this `policy` cover the attempt's body.
-    pub(super) fn stream(&mut self, policy: Policy) {
-        self.streaming = STREAMING.try_with(|it| it.replace(Some(policy))).ok();
     }
 }
 
-impl Drop for Entered<'_> {
+impl Drop for Running<'_> {
     fn drop(&mut self) {
-        if CURRENT.replace(Current::Nothing) == Current::Linked || self.enclosing.is_some() {
-            swap_shared(self.shared);
-        }
-        if let Some((current, frame)) = self.enclosing.as_deref() {
-            CURRENT.set(*current);
-            FRAME.set(*frame);
-        }
-        if let Some(enclosing) = &mut self.streaming {
-            let _ = STREAMING.try_with(|it| it.set(enclosing.take()));
+        CURRENT.set(None);
+        if HAS_ENTRY.replace(false) {
+            self.pop();
         }
     }
 }
 
+fn with_stack<T>(act: impl FnOnce(&mut Vec<Entry>) -> T) -> Option<T> {
+    STACK.try_with(|stack| act(&mut stack.borrow_mut())).ok()
+}
+
+/// The policy of the innermost running attempt that streams its body.
 pub(super) fn streaming_policy() -> Option<Policy> {
-    let read = |it: &Cell<Option<Policy>>| it.take().inspect(|policy| it.set(Some(policy.clone())));
-    STREAMING.try_with(read).ok()?
+    with_stack(|stack| stack.iter().rev().find_map(|it| it.streaming.clone()))?
 }
 
 pub(super) fn is_running() -> bool {
-    CURRENT.get() != Current::Nothing
+    CURRENT.get().is_some()
 }
 
 /// What the running attempt's call shares with its inner calls, and that attempt's id.
 pub(super) fn link() -> Option<(Arc<Mutex<Shared>>, u32)> {
-    let (frame, mut slot) = (is_running().then(|| FRAME.get())??, None);
-    swap_shared(&mut slot);
-    let is_new = slot.is_none();
-    let shared = slot.get_or_insert_default().clone();
-    if is_new {
-        lock(&shared).pass_on(&frame, Known::default());
-    }
-    swap_shared(&mut slot);
-    CURRENT.set(Current::Linked);
-    Some((shared, frame.id))
-}
-
-/// A thread that is ending has lost the variable, and then links no calls.
-fn swap_shared(other: &mut Option<Arc<Mutex<Shared>>>) {
-    let _ = SHARED.try_with(|shared| *other = shared.replace(other.take()));
+    let frame = CURRENT.get()?;
+    let fresh = || {
+        let mut shared = Shared::default();
+        shared.pass_on(&frame, Known::default());
+        Arc::new(Mutex::new(shared))
+    };
+    with_stack(|stack| {
+        if !HAS_ENTRY.replace(true) {
+            stack.push(Entry::default());
+        }
+        Some((
+            stack.last_mut()?.shared.get_or_insert_with(fresh).clone(),
+            frame.id,
+        ))
+    })?
 }

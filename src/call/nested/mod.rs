@@ -32,7 +32,9 @@ pub(super) mod notes;
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use self::frame::Entered;
+use tracing::span::{self, Span};
+
+use self::frame::Running;
 use self::link::OuterAttempt;
 use self::notes::{Frame, InnerCall, Known, Need, Notes, SendState, Shared, Stage};
 use super::CallSpec;
@@ -59,6 +61,12 @@ struct Link {
     id: u64,
     has_same_target: bool,
     is_same_request: bool,
+}
+
+/// An attempt runs on this thread, and in its span, until this is dropped.
+pub(crate) struct Entered<'a> {
+    _span: Option<span::Entered<'a>>,
+    _running: Running<'a>,
 }
 
 impl Nesting {
@@ -118,33 +126,24 @@ impl Nesting {
 
     /// Enters the span of an `attempt`, and lets the calls inside it find this one. Its call has `spent`
     /// this many attempts, that one included.
-    pub(super) fn enter(
-        &mut self,
+    #[inline(always)] // It runs before each poll, and is mostly a few tests.
+    pub(super) fn enter<'a>(
+        &'a mut self,
         spec: &CallSpec,
-        attempt: &RunningAttempt,
+        attempt: &'a RunningAttempt,
         spent: u32,
-    ) -> Entered<'_> {
-        let frame = || Frame {
-            id: attempt.id,
-            identity: spec.identity,
-            spent: spent.saturating_sub(1),
-            paced: spec.scope.pacing,
-        };
+    ) -> Entered<'a> {
         if self.outer.is_some() || self.inner.is_some() {
-            self.pass_on(&frame());
+            self.pass_on(&Frame::new(spec, attempt, spent));
         }
-        let mut entered = Entered::new(frame(), &mut self.inner);
-        if let Some(span) = attempt.span.as_deref() {
-            entered.span = Some(Box::new(span.clone().entered()));
-        }
-        if attempt.upload.is_some() {
-            entered.stream(spec.rules.policy_of_layer());
+        Entered {
+            _running: Running::new(spec, attempt, spent, &mut self.inner),
+            _span: attempt.span.as_deref().map(Span::enter),
         }
         entered
     }
 
     /// Tells its inner calls all that it knows by now.
-    #[inline(never)] // Each poll of any attempt would otherwise set up its large stack frame.
     fn pass_on(&mut self, frame: &Frame) {
         let outer = self.around();
         lock(self.inner.get_or_insert_default()).pass_on(frame, outer);
