@@ -1,23 +1,25 @@
-//! A request's URI and headers in one buffer.
-//!
-//! The buffer has the text of the URI, and then each header: two lengths, the name and the value.
+//! A request's URI and headers as bytes.
 
 use bytes::Bytes;
+use http::HeaderMap;
 use smallvec::SmallVec;
 
-use crate::types::{RequestHead, UriText};
+use crate::types::UriText;
 
+/// A URI of up to this length needs no allocation.
+const SHORT_URI: usize = 80;
+/// Headers of up to this size are written on the stack first, since measuring them would cost a second pass.
+const USUAL_HEADERS: usize = 512;
 /// The lengths of a header, in 32 bits each. The first is doubled, and odd if the value is sensitive.
 const PREFIX: usize = 8;
-/// A head of up to this size is written on the stack first, since measuring it would cost a second pass.
-const USUAL_HEAD: usize = 512;
 
 #[derive(Default)]
 pub(super) struct Fields {
-    /// A short head needs no allocation.
-    buffer: SmallVec<[u8; 80]>,
-    /// Where the scheme, the authority and the rest of the URI end.
-    uri_ends: [u32; 3],
+    uri: SmallVec<[u8; SHORT_URI]>,
+    /// Where its scheme and its authority end.
+    uri_ends: [u32; 2],
+    /// Each header: two lengths, the name and the value.
+    headers: Box<[u8]>,
 }
 
 pub(super) struct Line<'a> {
@@ -27,32 +29,29 @@ pub(super) struct Line<'a> {
 }
 
 impl Fields {
-    /// `None` if the head is longer than 32 bits can count.
-    pub(super) fn new(head: &RequestHead<'_>) -> Option<Self> {
-        let uri = [head.uri.scheme, head.uri.authority, head.uri.rest];
-        let (mut scratch, mut end) = ([0; USUAL_HEAD], 0);
-        let ends = uri.map(|part| {
-            end += part.len();
-            end
-        });
-        let buffer = match write(uri, head, &mut scratch) {
-            Some(length) => SmallVec::from_slice(&scratch[..length]),
-            None => {
-                let lines = head.headers.iter();
-                let lengths = lines.map(|(name, value)| PREFIX + name.as_str().len() + value.len());
-                let mut buffer = SmallVec::from_elem(0, end + lengths.sum::<usize>());
-                u32::try_from(buffer.len()).ok()?;
-                write(uri, head, &mut buffer)?;
-                buffer
-            }
+    /// `None` if either is longer than 32 bits can count.
+    pub(super) fn save(&mut self, uri: &UriText<'_>, headers: &HeaderMap) -> Option<()> {
+        let origin = uri.scheme.len() + uri.authority.len();
+        let length = origin + uri.rest.len();
+        self.uri_ends = [uri.scheme.len() as u32, u32::try_from(origin).ok()?];
+        self.uri = match length {
+            ..=SHORT_URI => SmallVec::from_buf_and_len([0; SHORT_URI], length),
+            _ => SmallVec::from_elem(0, length),
         };
-        let uri_ends = ends.map(|end| end as u32);
-        Some(Self { buffer, uri_ends })
+        let (start, rest) = self.uri.split_at_mut(origin);
+        let (scheme, authority) = start.split_at_mut(uri.scheme.len());
+        scheme.copy_from_slice(uri.scheme.as_bytes());
+        authority.copy_from_slice(uri.authority.as_bytes());
+        rest.copy_from_slice(uri.rest.as_bytes());
+        if !headers.is_empty() {
+            self.headers = to_bytes(headers)?;
+        }
+        Some(())
     }
 
     pub(super) fn uri(&self) -> UriText<'_> {
-        let [scheme_end, authority_end, end] = self.uri_ends.map(|end| end as usize);
-        let text = str::from_utf8(&self.buffer[..end]).unwrap_or_default();
+        let [scheme_end, authority_end] = self.uri_ends.map(|end| end as usize);
+        let text = str::from_utf8(&self.uri).unwrap_or_default();
         let (origin, rest) = text.split_at_checked(authority_end).unwrap_or_default();
         let (scheme, authority) = origin.split_at_checked(scheme_end).unwrap_or_default();
         UriText {
@@ -64,35 +63,49 @@ impl Fields {
     }
 
     pub(super) fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        lines(&self.buffer[self.uri_ends[2] as usize..])
+        lines(&self.headers)
     }
 
-    /// The three parts of the URI, and the headers. They share one copy of the buffer.
+    /// The three parts of the URI, and the headers. They share one buffer.
     pub(super) fn copy(&self) -> ([Bytes; 3], Bytes) {
-        let [scheme_end, authority_end, end] = self.uri_ends;
-        let mut bytes = Bytes::copy_from_slice(&self.buffer);
-        let lengths = [scheme_end, authority_end - scheme_end, end - authority_end];
-        (lengths.map(|length| bytes.split_to(length as usize)), bytes)
+        let [scheme_end, authority_end] = self.uri_ends.map(|end| end as usize);
+        let mut bytes = Bytes::from([&self.uri[..], &self.headers].concat());
+        let lengths = [
+            scheme_end,
+            authority_end - scheme_end,
+            self.uri.len() - authority_end,
+        ];
+        (lengths.map(|length| bytes.split_to(length)), bytes)
     }
 }
 
-/// Returns the length of the head, or `None` if the `buffer` is too short.
-fn write(uri: [&str; 3], head: &RequestHead<'_>, buffer: &mut [u8]) -> Option<usize> {
+fn to_bytes(headers: &HeaderMap) -> Option<Box<[u8]>> {
+    let mut scratch = [0; USUAL_HEADERS];
+    if let Some(length) = write(headers, &mut scratch) {
+        return Some(scratch[..length].into());
+    }
+    let lengths = (headers.iter()).map(|(name, value)| PREFIX + name.as_str().len() + value.len());
+    let mut buffer = vec![0; u32::try_from(lengths.sum::<usize>()).ok()? as usize];
+    write(headers, &mut buffer)?;
+    Some(buffer.into())
+}
+
+/// Returns the length that is written, or `None` if the `buffer` is too short.
+fn write(headers: &HeaderMap, buffer: &mut [u8]) -> Option<usize> {
     let (size, mut rest) = (buffer.len(), buffer);
-    let mut put = |bytes: &[u8]| {
-        rest.split_off_mut(..bytes.len())?.copy_from_slice(bytes);
-        Some(())
-    };
-    uri.iter().try_for_each(|part| put(part.as_bytes()))?;
-    for (name, value) in head.headers {
+    for (name, value) in headers {
         let name = name.as_str().as_bytes();
         let lengths = [
             name.len() as u32 * 2 + u32::from(value.is_sensitive()),
             value.len() as u32,
         ];
-        put(lengths.map(u32::to_ne_bytes).as_flattened())?;
-        put(name)?;
-        put(value.as_bytes())?;
+        for part in [
+            lengths.map(u32::to_ne_bytes).as_flattened(),
+            name,
+            value.as_bytes(),
+        ] {
+            rest.split_off_mut(..part.len())?.copy_from_slice(part);
+        }
     }
     Some(size - rest.len())
 }

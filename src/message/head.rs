@@ -30,18 +30,20 @@ pub(crate) struct SavedHead {
 
 impl SavedHead {
     pub(crate) fn new(head: &RequestHead<'_>, replay: Replay) -> Self {
+        let mut saved = Self::default();
+        saved.save(head, replay);
+        saved
+    }
+
+    /// The same in place of the default, which spares a call the copies.
+    pub(crate) fn save(&mut self, head: &RequestHead<'_>, replay: Replay) {
         // No transport could send a head of 4 GiB, and without a method it is not built again.
-        let Some(fields) = Fields::new(head) else {
-            return Self::default();
-        };
-        Self {
-            fields,
-            method: Some(head.method.clone()),
-            version: head.version,
-            extensions: match replay {
-                Replay::Never => SavedExtensions::default(),
-                _ => SavedExtensions::new(&head.extensions),
-            },
+        if self.fields.save(&head.uri, head.headers).is_none() {
+            return;
+        }
+        (self.method, self.version) = (Some(head.method.clone()), head.version);
+        if replay != Replay::Never && !head.extensions.is_empty() {
+            self.extensions = SavedExtensions::new(&head.extensions);
         }
     }
 
