@@ -2,6 +2,8 @@
 
 use std::task::{Context, Poll, ready};
 
+use http::StatusCode;
+
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::limits::CallLimits;
@@ -22,13 +24,22 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    #[inline(always)] // It would otherwise copy the spec once more.
     pub(super) fn new(spec: CallSpec) -> Self {
         Self {
             limits: CallLimits::default(),
-            recorder: Recorder::new(&spec),
+            recorder: Recorder::default(),
             nesting: Nesting::default(),
             spec,
+        }
+    }
+
+    /// Gives a call that starts `now` the observers and the stages that its rules ask for.
+    pub(super) fn install(&mut self, now: Instant) {
+        if self.spec.rules.is_observed() {
+            self.recorder = Recorder::new(&self.spec);
+        }
+        if let Some(stages) = self.spec.rules.stages() {
+            self.limits.install(stages, &self.spec, now);
         }
     }
 
@@ -52,7 +63,9 @@ impl Base {
             let limit = deadlines(spec).watch(attempt).limit(&spec.rules, attempt);
             (spec.protocol).write_headers(request.headers_mut(), &spec.rules, previous, limit);
         }
-        self.recorder.attempt_started(spec, attempt);
+        if self.recorder.is_observed() {
+            self.recorder.attempt_started(spec, attempt);
+        }
     }
 
     /// Waits for the end of an `attempt`. Its call has `spent` so many, that one included.
@@ -83,6 +96,12 @@ impl Base {
         (self.limits).record_wait(&self.spec, attempt, &head, now);
     }
 
+    /// The status with which an attempt has ended, if that is a success to which no further rule can apply.
+    pub(super) fn plain_success(&self, io: &impl Transport) -> Option<StatusCode> {
+        let response = io.response().filter(|_| !self.nesting.has_inner())?;
+        self.spec.plain_success(response)
+    }
+
     /// Classifies the result of an `attempt`. `is_in_doubt` is about the others of the call.
     pub(super) fn classify(
         &mut self,
@@ -94,10 +113,7 @@ impl Base {
         let is_sound = upload
             .iter()
             .all(|it| it.failure.is_none() && !it.is_evicted);
-        let response = io
-            .response()
-            .filter(|_| is_sound && !self.nesting.has_inner());
-        let mut result = match response.and_then(|it| self.spec.plain_success(it)) {
+        let mut result = match self.plain_success(io).filter(|_| is_sound) {
             Some(status) => Classification {
                 status: Some(status),
                 ..Classification::new(Class::Success)
@@ -124,9 +140,13 @@ impl Base {
         now: Instant,
     ) {
         self.limits.record(&self.spec, attempt, result, now);
-        self.recorder
-            .attempt_ended(&self.spec, attempt, result, now);
-        self.recorder.shared_state(&self.spec, &self.limits);
+        if self.recorder.is_observed() {
+            self.recorder
+                .attempt_ended(&self.spec, attempt, result, now);
+        }
+        if self.limits.stages.is_some() {
+            self.recorder.shared_state(&self.spec, &self.limits);
+        }
     }
 
     /// Leaves to the response, with which the call stops, what must last as long as its body.

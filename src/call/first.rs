@@ -18,12 +18,14 @@ use super::ledger::Ledger;
 use super::limits::CallLimits;
 use super::nested::Entered;
 use super::{CallSpec, Classification, OuterAttempt, Transport};
+use crate::body::Upload;
 use crate::message::Outgoing;
+use crate::policy::{Policy, Rules};
 use crate::rt::{Instant, Timer, earlier};
-use crate::shared::Admission;
+use crate::shared::{Admission, Key, Placement};
 use crate::types::{Class, Outcome};
 
-pub(super) struct FirstAttempt {
+pub(crate) struct FirstAttempt {
     pub(super) base: Base,
     /// Absent until it is sent.
     pub(super) attempt: Option<RunningAttempt>,
@@ -48,20 +50,36 @@ pub(super) enum Growth {
 }
 
 impl FirstAttempt {
-    pub(super) fn new(spec: CallSpec, now: Instant) -> Box<Self> {
-        // Allocated first, so that it is built in place.
+    /// The call for a `request`. `service` is the key of its limits if it names no origin.
+    pub(crate) fn new(
+        request: &mut impl Outgoing,
+        policy: Policy,
+        service: Key,
+        now: Instant,
+    ) -> Box<Self> {
+        let mut first = Self::without_request(policy, now);
+        first.base.spec.read_request(request, service, now);
+        first.base.install(now);
+        first.expiry = Deadlines::earliest(first.rules(), now);
+        first
+    }
+
+    /// It is large, so it is allocated first and then filled in place.
+    fn without_request(policy: Policy, started: Instant) -> Box<Self> {
         let place = Box::new_uninit();
         let first = Self {
+            base: Base::new(CallSpec::new(Rules::new(policy))),
             attempt: None,
-            started: now,
+            started,
             hedge_at: None,
-            expiry: Deadlines::earliest(&spec.rules, now),
+            expiry: None,
             is_polled: false,
-            base: Base::new(spec),
         };
-        let mut first = Box::write(place, first);
-        first.base.limits.install(&first.base.spec, now);
-        first
+        Box::write(place, first)
+    }
+
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.base.spec.rules
     }
 
     /// Whether neither a timeout nor an obstacle is in the way.
@@ -72,9 +90,6 @@ impl FirstAttempt {
     /// What the limits say of an attempt for which the inner service is ready.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
         let Base { spec, limits, .. } = &mut self.base;
-        if !limits.may_reject(spec) {
-            return Admission::Go(None);
-        }
         let ready_by = limits.read(|it| it.ready_by(now));
         let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
         let mut candidate = spec.candidate(0);
@@ -82,12 +97,15 @@ impl FirstAttempt {
         limits.admit(spec, candidate, now)
     }
 
-    /// Completes the `request` of its `attempt`. Send it while the result is held.
+    /// Completes the `request` of its attempt. Send it while the result is held.
     pub(super) fn start(
         &mut self,
-        attempt: RunningAttempt,
+        placement: Option<Placement>,
+        upload: Upload,
         request: &mut impl Outgoing,
+        now: Instant,
     ) -> Entered<'_> {
+        let attempt = RunningAttempt::new(placement, upload, now);
         let (base, attempt) = (&mut self.base, self.attempt.insert(attempt));
         let deadlines = |spec: &CallSpec| Deadlines::new(&spec.rules, self.started);
         base.start(attempt, request, 0, deadlines);
@@ -124,16 +142,22 @@ impl FirstAttempt {
             }
             return grow(Growth::Pending);
         }
-        let mut result = base.classify(attempt, io, false);
-        if result.class != Class::Success
-            || base.nesting.has_inner()
-            || result.inner.is_some()
-            || base.spec.rules.is_hop(result.status)
-        {
-            return grow(Growth::Ended(result));
+        // Only stages and observers ask more of a plain success than that it is one.
+        let is_watched = base.limits.stages.is_some() || base.recorder.is_observed();
+        if !is_watched && attempt.upload.is_none() && base.plain_success(io).is_some() {
+            CallLimits::record_success(&base.spec, attempt, Instant::now());
+        } else {
+            let mut result = base.classify(attempt, io, false);
+            if result.class != Class::Success
+                || base.nesting.has_inner()
+                || result.inner.is_some()
+                || base.spec.rules.is_hop(result.status)
+            {
+                return grow(Growth::Ended(result));
+            }
+            succeed(base, attempt, &mut result, self.started);
         }
         timer.stop();
-        succeed(base, attempt, &mut result, self.started);
         base.hand_over(attempt, io);
         Poll::Ready(Ok(()))
     }
@@ -151,7 +175,7 @@ impl FirstAttempt {
         let request = io.request(&self.base.spec.head, Extensions::new());
         let stop = Growth::Held(Admission::Stop(Outcome::BodyNotReplayable));
         let (mut request, upload) = request.ok_or(stop)?;
-        let _entered = self.start(RunningAttempt::new(placement, upload, now), &mut request);
+        let _entered = self.start(placement, upload, &mut request, now);
         io.send(0, request);
         Ok(())
     }
@@ -166,7 +190,7 @@ fn succeed(
 ) {
     let now = Instant::now();
     base.end(attempt, result, now);
-    if base.recorder.id().is_some() {
+    if base.recorder.is_observed() {
         let mut ledger = Ledger::new(&base.spec);
         ledger.add(attempt.record(result, now), result);
         let mut report = ledger.report(&base.spec, Outcome::Success, true);
@@ -174,5 +198,4 @@ fn succeed(
         (report.attempts, report.elapsed) = (1, now - started);
         base.recorder.finished(&base.spec, &report);
     }
-    base.recorder.is_open = false;
 }

@@ -7,6 +7,7 @@ use super::attempt::RunningAttempt;
 use super::first::FirstAttempt;
 use super::nested::Entered;
 use super::{Call, CallSpec, OuterAttempt, Transport};
+use crate::body::Upload;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};
 use crate::shared::{Admission, Placement};
@@ -19,13 +20,16 @@ pub(crate) struct LazyCall {
 }
 
 impl LazyCall {
-    pub(crate) fn new(spec: CallSpec, now: Instant) -> Self {
+    pub(crate) fn new(first: Box<FirstAttempt>) -> Self {
+        let spec = &first.base.spec;
         // These share their attempts with another call, and so need to count them.
-        let (first, full) = match spec.rules.resend.is_some() || OuterAttempt::is_around(&spec) {
-            true => (None, Some(Box::new(Call::new(spec, now)))),
-            false => (Some(FirstAttempt::new(spec, now)), None),
-        };
-        Self { first, full }
+        let is_shared = spec.rules.resend.is_some() || OuterAttempt::is_around(spec);
+        let (first, full) = (Some(first), None);
+        let mut call = Self { first, full };
+        if let Some(Call { base, .. }) = is_shared.then(|| call.grow()).flatten() {
+            base.nesting.join(&base.spec);
+        }
+        call
     }
 
     /// Lets the first attempt go, to an inner service that is ready and to any endpoint. Or else notes what it waits for.
@@ -33,6 +37,9 @@ impl LazyCall {
         let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
             return self.grow()?.admit(true, now);
         };
+        if !first.base.limits.may_reject(&first.base.spec) {
+            return Some(None);
+        }
         match first.admit(now) {
             Admission::Go(placement) => return Some(placement),
             admission => self.grow()?.hold(admission, now),
@@ -40,15 +47,21 @@ impl LazyCall {
         None
     }
 
-    /// Completes the `request` of the first `attempt`. Send it while the result is held.
+    /// Completes the `request` of the first attempt. Send it while the result is held.
     pub(crate) fn start(
         &mut self,
-        attempt: RunningAttempt,
+        placement: Option<Placement>,
+        upload: Upload,
         request: &mut impl Outgoing,
+        now: Instant,
     ) -> Option<Entered<'_>> {
         match &mut self.first {
-            Some(first) => Some(first.start(attempt, request)),
-            None => Some(self.full.as_mut()?.start(attempt, request)),
+            Some(first) => Some(first.start(placement, upload, request, now)),
+            None => Some(
+                self.full
+                    .as_mut()?
+                    .start(RunningAttempt::new(placement, upload, now), request),
+            ),
         }
     }
 
@@ -62,12 +75,9 @@ impl LazyCall {
     ) -> Poll<Result<Res, Error>> {
         let mut event = None;
         if let Some(first) = &mut self.first {
-            event = ready!(first.poll(io, timer.as_mut(), cx)).err();
-            if let Some(response) = event
-                .is_none()
-                .then(|| close(io, &first.base.spec))
-                .flatten()
-            {
+            if let Err(growth) = ready!(first.poll(io, timer.as_mut(), cx)) {
+                event = Some(growth);
+            } else if let Some(response) = close(io, &first.base.spec) {
                 self.first = None;
                 return Poll::Ready(Ok(response));
             }

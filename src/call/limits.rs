@@ -10,7 +10,8 @@ use super::{CallSpec, Classification};
 use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge};
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, Caller, Candidate, Feedback, Forecast, OutageWait, Pause, StageState, Stages, Waits,
+    Admission, Caller, Candidate, Feedback, Forecast, NewStages, OutageWait, Pause, StageState,
+    Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
 
@@ -23,11 +24,9 @@ pub(super) struct CallLimits {
 }
 
 impl CallLimits {
-    /// Gives a call that starts `now` its stages, if a setter has installed any.
-    pub(super) fn install(&mut self, spec: &CallSpec, now: Instant) {
-        let (rules, Some(new_stages)) = (&spec.rules, spec.rules.stages()) else {
-            return;
-        };
+    /// Gives a call that starts `now` the stages that apply to it.
+    pub(super) fn install(&mut self, new_stages: NewStages, spec: &CallSpec, now: Instant) {
+        let rules = &spec.rules;
         let deadlines = || Deadlines::new(rules, now);
         let outage_wait = match rules.schedule().wait_for_ready {
             Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
@@ -119,8 +118,7 @@ impl CallLimits {
         result: &mut Classification,
         now: Instant,
     ) {
-        let (shared, scope, is_success) =
-            (spec.limits(), &spec.scope, result.class == Class::Success);
+        let is_success = result.class == Class::Success;
         if result.wait.is_some() || result.inner_wait.is_some() {
             self.record_wait(spec, attempt, result, now);
         }
@@ -138,19 +136,22 @@ impl CallLimits {
             stages.record(attempt.id, &feedback, trailers.filter(|_| is_success), call);
         }
         if is_success {
-            shared.record_success(scope, now);
-        } else {
-            self.release(attempt.id);
-            if result.delivery == Delivery::NotSent {
-                shared.refund(scope, attempt.receipt);
-            }
+            return Self::record_success(spec, attempt, now);
         }
-        // Only first attempts are measured, since a hedge that wins is by selection a quick one.
+        self.release(attempt.id);
+        if result.delivery == Delivery::NotSent {
+            spec.limits().refund(&spec.scope, attempt.receipt);
+        }
         // Without the slow attempts that lose to their hedges, the percentile would drift down.
-        let is_measured = (is_success || result.is_cancelled) && attempt.number == 1;
-        if is_measured && matches!(spec.rules.schedule().hedge, Some(Hedge::AtPercentile(_))) {
-            shared.record_latency(scope, attempt.started, now);
+        if result.is_cancelled {
+            record_latency(spec, attempt, now);
         }
+    }
+
+    /// The part of that which concerns a success, and none of the stages.
+    pub(super) fn record_success(spec: &CallSpec, attempt: &RunningAttempt, now: Instant) {
+        spec.limits().record_success(&spec.scope, now);
+        record_latency(spec, attempt, now);
     }
 
     /// Frees what a running `attempt` holds. Unless it `has_sent` a request, its turn counts for nothing.
@@ -256,6 +257,13 @@ impl CallLimits {
                 self.waits.hold_tier(tier, shared, now);
             }
         }
+    }
+}
+
+/// Only first attempts are measured, since a hedge that wins is by selection a quick one.
+fn record_latency(spec: &CallSpec, attempt: &RunningAttempt, now: Instant) {
+    if attempt.number == 1 && matches!(spec.rules.schedule().hedge, Some(Hedge::AtPercentile(_))) {
+        (spec.limits()).record_latency(&spec.scope, attempt.started, now);
     }
 }
 

@@ -58,24 +58,26 @@ enum Next {
 
 impl Call {
     pub(crate) fn new(spec: CallSpec, now: Instant) -> Self {
-        let mut call = Self::grown(*FirstAttempt::new(spec, now));
-        if call.base.spec.identity.request.is_some() {
-            call.base.nesting.join(&call.base.spec);
+        let mut base = Base::new(spec);
+        base.install(now);
+        Self::unsent(base, now)
+    }
+
+    fn unsent(base: Base, started: Instant) -> Self {
+        Self {
+            next: Next::Readiness,
+            running: Vec::new(),
+            deadlines: Deadlines::new(&base.spec.rules, started),
+            retries: Retries::default(),
+            ledger: Ledger::new(&base.spec),
+            shutdown: ShutdownListener::default(),
+            base,
         }
-        call
     }
 
     /// The call that a `first` attempt grows into.
     pub(super) fn grown(first: FirstAttempt) -> Self {
-        let mut call = Self {
-            next: Next::Readiness,
-            running: Vec::new(),
-            deadlines: Deadlines::new(&first.base.spec.rules, first.started),
-            retries: Retries::default(),
-            ledger: Ledger::new(&first.base.spec),
-            shutdown: ShutdownListener::default(),
-            base: first.base,
-        };
+        let mut call = Self::unsent(first.base, first.started);
         call.deadlines.is_polled = first.is_polled;
         if let Some(mut attempt) = first.attempt {
             call.deadlines.watch(&attempt);
@@ -629,13 +631,10 @@ impl Call {
                 .spec
                 .rules
                 .is_hop(response.as_ref().map(Res::status));
-        let is_watched = self.base.recorder.id().is_some() || self.base.nesting.is_inner();
+        let is_watched = self.base.recorder.is_observed() || self.base.nesting.is_inner();
         match response {
             // A report that nobody reads would be a tenth of the work of such a call.
-            Some(response) if is_plain && !is_watched => {
-                self.base.recorder.is_open = false;
-                Ok(response)
-            }
+            Some(response) if is_plain && !is_watched => Ok(response),
             response => match self.finish(outcome, response) {
                 (Ok(response), _) if is_plain => Ok(response),
                 (result, report) => {
@@ -708,8 +707,6 @@ impl Call {
     /// The call of a download. Its running attempt is the response that is being read.
     pub(crate) fn for_download(spec: CallSpec, now: Instant) -> Self {
         let mut call = Self::new(spec, now);
-        // The inner retry layer reports the start of each request.
-        call.base.recorder.is_open = false;
         let attempt = RunningAttempt::new(None, Upload::InMemory(0), now);
         call.start(attempt, &mut http::Request::new(()));
         call

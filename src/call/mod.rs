@@ -22,7 +22,7 @@ mod spec;
 mod trailers;
 mod transport;
 
-pub(crate) use self::attempt::RunningAttempt;
+pub(crate) use self::first::FirstAttempt;
 pub(crate) use self::lazy::LazyCall;
 pub(crate) use self::machine::Call;
 #[cfg(any(feature = "reqwest-middleware-0_4", feature = "reqwest-middleware-0_5"))]

@@ -15,18 +15,17 @@ use crate::telemetry::CallMetrics;
 use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
 use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
 
+#[derive(Default)]
 pub(super) struct Recorder {
-    /// Absent if only the log listens.
+    /// Absent if only the log listens, and once the call has ended.
     observed: Option<Box<Observed>>,
-    /// False once the call has ended, and for a download, which reports only its breaks.
-    pub(super) is_open: bool,
-    /// Whether a wait has been reported since the last attempt started.
-    is_waiting: bool,
 }
 
 struct Observed {
     id: CallId,
     key: Option<HeaderValue>,
+    /// Whether a wait has been reported since the last attempt started.
+    is_waiting: bool,
     #[cfg(feature = "metrics-0_25")]
     metrics: Option<CallMetrics>,
 }
@@ -37,15 +36,19 @@ impl Recorder {
         let observed = || Observed {
             id: (head.extension().copied()).unwrap_or_else(|| CallId(rand::random())),
             key: head.idempotency_key(rules.idempotency()),
+
+            is_waiting: false,
             #[cfg(feature = "metrics-0_25")]
             metrics: (rules.telemetry().metrics.clone())
                 .map(|metrics| CallMetrics::new(metrics, spec.scope)),
         };
         Self {
             observed: rules.is_observed().then(|| Box::new(observed())),
-            is_open: true,
-            is_waiting: false,
         }
+    }
+
+    pub(super) fn is_observed(&self) -> bool {
+        self.observed.is_some()
     }
 
     /// `None` if nobody observes the call.
@@ -53,9 +56,10 @@ impl Recorder {
         Some(self.observed.as_ref()?.id)
     }
 
+    /// A download reports only its breaks, since the inner retry layer reports its requests.
     pub(super) fn attempt_started(&mut self, spec: &CallSpec, attempt: &mut RunningAttempt) {
-        self.is_waiting = false;
-        if !self.is_open || self.observed.is_none() {
+        self.set_waiting(false);
+        if spec.is_download() {
             return;
         }
         let mut event = event(spec, EventKind::AttemptStarted(attempt.number), None);
@@ -104,7 +108,7 @@ impl Recorder {
         let event = event(spec, EventKind::Waiting(wait), last);
         let left_out = spec.limits().may_log(spec, LogLine::Retrying);
         log_retry(&event, last, count, wait, left_out);
-        self.is_waiting = true;
+        self.set_waiting(true);
         self.notify(spec, event);
     }
 
@@ -129,7 +133,7 @@ impl Recorder {
         if let Some(metrics) = self.observed.as_mut().and_then(|it| it.metrics.as_mut()) {
             metrics.hold();
         }
-        if !mem::replace(&mut self.is_waiting, true) || wait.is_some() {
+        if !self.set_waiting(true) || wait.is_some() {
             let kind = EventKind::Waiting(wait.unwrap_or_default());
             self.notify(spec, event(spec, kind, last));
         }
@@ -161,7 +165,6 @@ impl Recorder {
             let may_log = || spec.limits().may_log(spec, LogLine::GivingUp);
             log_giving_up(&event(), report, may_log);
         }
-        self.is_open = false;
         if let Some(observed) = &mut self.observed {
             observed.key.clone_from(&report.key);
             self.notify(spec, event());
@@ -172,13 +175,18 @@ impl Recorder {
     /// Reports the end of a call that has not finished, and of its `running` attempts.
     pub(super) fn dropped(&mut self, spec: &CallSpec, running: &mut [RunningAttempt]) {
         // The panic may be an observer's, and a second one would abort the process.
-        if self.is_open && !thread::panicking() {
+        if self.is_observed() && !spec.is_download() && !thread::panicking() {
             let (result, now) = (Classification::cancelled(), Instant::now());
             for attempt in running.iter_mut().rev() {
                 self.attempt_ended(spec, attempt, &result, now);
             }
             self.notify(spec, event(spec, EventKind::Dropped, None));
         }
+    }
+
+    /// Returns what was set before.
+    fn set_waiting(&mut self, is_waiting: bool) -> bool {
+        (self.observed.as_mut()).is_some_and(|it| mem::replace(&mut it.is_waiting, is_waiting))
     }
 
     fn notify<'a>(&'a mut self, spec: &CallSpec, mut event: Event<'a>) {

@@ -47,89 +47,94 @@ pub(super) enum Overdue {
 }
 
 impl CallSpec {
-    /// A request to the retry layer. It gets an idempotency key if the policy says so.
+    /// A call with these `rules`, and so far without a request.
+    pub(super) fn new(rules: Rules) -> Self {
+        Self {
+            rules,
+            head: SavedHead::default(),
+            protocol: Protocol::default(),
+            scope: Scope::default(),
+            identity: Identity::default(),
+            shown_path: OnceLock::new(),
+        }
+    }
+
+    /// Takes on a `request` to the retry layer, which gets an idempotency key if the policy says so.
     ///
     /// `service` is the key of its limits if it names no origin.
-    pub(crate) fn of_request(
-        request: &mut impl Outgoing,
-        policy: Policy,
-        service: Key,
-        now: Instant,
-    ) -> Self {
+    pub(super) fn read_request(&mut self, request: &mut impl Outgoing, service: Key, now: Instant) {
         let mut head = request.head();
-        let (mut rules, protocol) = resolve(&head, policy, now);
-        let origin = Key::of_uri(head.uri);
-        // A request that names no origin is known by its `Host`, or else by its service.
-        let key = match head.uri.authority {
-            "" => Key::of_host(&head).unwrap_or(service),
-            _ => origin,
-        };
-        let scope = (rules.limits()).scope(&head, key, rules.api(), protocol.throttling());
+        let origin = self.resolve(&head, service, now);
+        if let Some(safety) = self.safety_before_key(&head) {
+            self.rules.prepare_key(request.headers_mut(), safety);
+            head = request.head();
+        }
+        (self.rules).resolve_replay(self.protocol.has_transparent_retry());
+        self.head.save(&head, self.rules.replay);
+        self.identity = Identity::new(&head, origin, &self.rules, &self.scope);
+    }
+
+    /// Finds the rules, the protocol and the shared limits of a request. Returns the key of its URI.
+    fn resolve(&mut self, head: &RequestHead<'_>, service: Key, now: Instant) -> Key {
+        let Self {
+            rules, protocol, ..
+        } = self;
+        rules.apply_request(head, |rules| protocol.detect(head, rules, now));
         if head.extension::<OuterBuffer>().is_some() {
             rules.telemetry().warnings.log_once(Mistake::BufferOutside);
         }
-        let keys = rules.idempotency();
-        let wants_key = rules.traits.wants_key;
+        let origin = Key::of_uri(head.uri);
+        // A request that names no origin is known by its `Host`, or else by its service.
+        let key = match head.uri.authority {
+            "" => Key::of_host(head).unwrap_or(service),
+            _ => origin,
+        };
+        self.scope = (rules.limits()).scope(head, key, rules.api(), protocol.throttling());
+        origin
+    }
+
+    /// The safety of a request whose key has to be generated or tidied. `None` for any other.
+    fn safety_before_key(&self, head: &RequestHead<'_>) -> Option<Safety> {
+        let (rules, keys) = (&self.rules, self.rules.idempotency());
+        let lacks_key = || rules.traits.wants_key && keys.key(head.headers).is_none();
         let safety = match rules.safety {
-            Safety::Repeatable if wants_key && keys.key(head.headers).is_none() => Safety::Unknown,
+            Safety::Repeatable if lacks_key() => Safety::Unknown,
             safety => safety,
         };
         // A new key would not protect a write that an earlier process has sent.
-        if keys.needs_preparing(&head, safety)
+        let is_due = keys.needs_preparing(head, safety)
             && !rules.awaits_lookup()
-            && (safety != Safety::Unknown || rules.may_generate_key())
-        {
-            if keys.key_headers.is_empty() {
-                rules.telemetry().warnings.log_once(Mistake::NoKeyHeader);
-            }
-            let earlier = rules.resend.as_ref().and_then(|it| it.key.clone());
-            rules.safety =
-                rules
-                    .safety
-                    .max(keys.prepare_key(request.headers_mut(), safety, earlier));
-            head = request.head();
-        }
-        rules.resolve_replay(protocol.has_transparent_retry());
-        Self {
-            head: SavedHead::new(&head, rules.replay),
-            shown_path: OnceLock::new(),
-            identity: Identity::new(&head, origin, &rules, &scope),
-            rules,
-            protocol,
-            scope,
-        }
+            && (safety != Safety::Unknown || rules.may_generate_key());
+        is_due.then_some(safety)
     }
 
     /// A request that a layer outside the retry layer follows to the end of its response.
     pub(crate) fn of_response(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Self {
-        let (mut rules, protocol) = resolve(head, policy.clone(), now);
+        let mut spec = Self::new(Rules::new(policy.clone()));
+        let Self {
+            rules, protocol, ..
+        } = &mut spec;
+        rules.apply_request(head, |rules| protocol.detect(head, rules, now));
         if head.method == Method::GET && rules.is_repeatable() {
             rules.replay = Replay::Always;
         }
-        Self {
-            head: SavedHead::new(head, rules.replay),
-            scope: rules.limits().scope_without_origin(),
-            rules,
-            protocol,
-            shown_path: OnceLock::new(),
-            identity: Identity::default(),
-        }
+        spec.head.save(head, spec.rules.replay);
+        spec.scope = spec.limits().scope_without_origin();
+        spec
     }
 
     /// The rules that a retry layer with this `policy` would have for a request.
     pub(crate) fn rules_for(head: &RequestHead<'_>, policy: &Policy, now: Instant) -> Rules {
-        resolve(head, policy.clone(), now).0
+        let mut rules = Rules::new(policy.clone());
+        rules.apply_request(head, |rules| Protocol::default().detect(head, rules, now));
+        rules
     }
 
     /// The operation of [`Policy::run`].
     pub(crate) fn of_operation(policy: &Policy) -> Self {
         Self {
-            rules: Rules::for_operation(policy),
-            head: SavedHead::default(),
-            protocol: Protocol::default(),
             scope: policy.limits().scope_without_origin(),
-            shown_path: OnceLock::new(),
-            identity: Identity::default(),
+            ..Self::new(Rules::for_operation(policy))
         }
     }
 
@@ -252,7 +257,7 @@ impl CallSpec {
 
     /// The status of a `response` that is a success by its protocol, if no further rule can apply to
     /// it: the policy has none for a success, and no inner layer has marked it.
-    pub(super) fn plain_success(&self, response: &dyn Incoming) -> Option<StatusCode> {
+    pub(super) fn plain_success(&self, response: &(impl Incoming + ?Sized)) -> Option<StatusCode> {
         let (status, headers, marks) =
             (response.status(), response.headers(), response.extensions());
         let is_marked = || {
@@ -340,8 +345,4 @@ impl CallInfo for CallSpec {
     fn draw(&self) -> f64 {
         self.rules.draw()
     }
-}
-
-fn resolve(head: &RequestHead<'_>, policy: Policy, now: Instant) -> (Rules, Protocol) {
-    Rules::for_request(policy, head, |rules| Protocol::detect(head, rules, now))
 }

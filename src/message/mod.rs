@@ -19,7 +19,7 @@ use http_body::Body;
 use tower::BoxError;
 
 pub(crate) use self::head::SavedHead;
-pub(crate) use self::saved::{SavedRequest, save_body};
+pub(crate) use self::saved::SavedRequest;
 use crate::body::{BodySource, DynBody, OpenBody, RetryBody, box_body};
 use crate::shared::OpenResponse;
 use crate::types::{Origin, RequestHead, UriText};

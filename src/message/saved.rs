@@ -18,7 +18,10 @@ impl<B: RetryBody> SavedRequest<B> {
     /// Saves `request` as far as the `rules` ask for that, and returns its first copy.
     pub(crate) fn new<Req: Outgoing<Body = B>>(mut request: Req, rules: &Rules) -> (Self, Req) {
         let head = SavedHead::new(&request.head(), rules.replay);
-        let (request, body, upload) = save_body(request, rules);
+        let (body, source) = request.body();
+        let (mut body, mut upload) = (source.save(body, rules), source.upload());
+        let request =
+            request.map_body(|it| source.convert(it, rules, &mut body, Some(&mut upload)));
         let upload = match upload {
             Upload::Streamed(handle) => Some(handle),
             Upload::InMemory(_) => None,
@@ -50,20 +53,4 @@ impl<B: RetryBody> SavedRequest<B> {
             upload.release();
         }
     }
-}
-
-/// Saves the body of `request` as far as the `rules` ask for that, and watches it if it is a stream.
-#[inline(always)] // A request is large, and a call would copy it three times.
-pub(crate) fn save_body<Req: Outgoing<Body: RetryBody>>(
-    request: Req,
-    rules: &Rules,
-) -> (Req, Option<SavedBody<Req::Body>>, Upload) {
-    let (body, source) = request.body();
-    let (mut saved, mut upload) = (source.save(body, rules), source.upload());
-    if !source.is_converted() {
-        return (request, saved, upload);
-    }
-    let request =
-        request.map_body(|body| source.convert(body, rules, &mut saved, Some(&mut upload)));
-    (request, saved, upload)
 }

@@ -1,9 +1,10 @@
 //! The settings of one call.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderName, Method, StatusCode};
+use http::{HeaderMap, HeaderName, Method, StatusCode};
 use rand::RngExt;
 
 use super::settings::{Observer, Settings};
@@ -16,7 +17,7 @@ use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier, wall_clock};
 use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
 use crate::sync::lock;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Mistake, Telemetry};
 use crate::types::{
     AttemptResult, Class, Deadline, Event, Hook, Idempotency, PreviouslySent, RequestHead, Resend,
 };
@@ -74,55 +75,53 @@ pub(crate) enum Replay {
 }
 
 impl Rules {
-    /// The rules for a request to a layer that has the policy `layer`.
+    /// Makes the rules of a layer's policy those of the request with this `head`.
     ///
     /// `protocol` adds what the request's protocol prescribes. That outranks the policy, and is
     /// outranked by a route and then by the request's own overrides.
-    pub(crate) fn for_request<P>(
-        layer: Policy,
+    pub(crate) fn apply_request(
+        &mut self,
         head: &RequestHead<'_>,
-        protocol: impl FnOnce(&mut Self) -> P,
-    ) -> (Self, P) {
-        let own = head.extension::<Policy>().map(|own| own.0.clone());
-        let follows_redirects = layer.0.own_client.as_ref().map(|it| it.follows_redirects);
+        protocol: impl FnOnce(&mut Self),
+    ) {
+        let follows_redirects = self
+            .settings
+            .own_client
+            .as_ref()
+            .map(|it| it.follows_redirects);
         let own_client = follows_redirects.is_some();
-        let mut rules = match own {
-            None => Self::new(layer.0),
-            Some(own) => Self {
-                layer: Some(own.under(layer.0)),
-                ..Self::new(own)
-            },
-        };
-        let settings = &*rules.settings;
-        rules.traits = (settings.api.traits)(head);
+        if let Some(Policy(own)) = head.extension() {
+            self.layer = Some(own.under(mem::replace(&mut self.settings, own.clone())));
+        }
+        let settings = &*self.settings;
+        self.traits = (settings.api.traits)(head);
         let route = settings.route(head);
-        rules.safety = settings.safety(head, route, rules.traits);
-        if let Some(layer) = &rules.layer {
-            rules.safety = rules.safety.min(layer.safety_limit(head));
+        self.safety = settings.safety(head, route, self.traits);
+        if let Some(layer) = &self.layer {
+            self.safety = self.safety.min(layer.safety_limit(head));
         }
         let is_reading = only_reads(head.method);
-        rules.needs_own_client = own_client;
-        rules.trusts_unsent |= own_client;
+        self.needs_own_client = own_client;
+        self.trusts_unsent = settings.retry_unsent || own_client;
 
-        rules.is_read = rules.safety == Safety::Hedgeable && is_reading;
+        self.is_read = self.safety == Safety::Hedgeable && is_reading;
         // A proxy passes the redirect of a read on to its own caller.
-        rules.fails_on_redirect = follows_redirects == Some(false) && !is_reading;
-        let protocol = protocol(&mut rules);
+        self.fails_on_redirect = follows_redirects == Some(false) && !is_reading;
+        protocol(self);
         if let Some(index) = route {
-            rules.apply_route(index);
+            self.apply_route(index);
         }
         if !head.extensions.is_empty() {
-            rules.apply_extensions(head);
+            self.apply_extensions(head);
         }
-        if (head.timeout.is_some() || rules.traits.is_slow)
-            && let TimeoutSetting::Default = rules.schedule().timeouts.attempt
+        if (head.timeout.is_some() || self.traits.is_slow)
+            && let TimeoutSetting::Default = self.schedule().timeouts.attempt
         {
             let limit = head
                 .timeout
                 .map_or(TimeoutSetting::Set(None), TimeoutSetting::Client);
-            rules.schedule_mut().timeouts.attempt = limit;
+            self.schedule_mut().timeouts.attempt = limit;
         }
-        (rules, protocol)
     }
 
     fn apply_route(&mut self, index: usize) {
@@ -153,11 +152,12 @@ impl Rules {
     pub(crate) fn for_operation(policy: &Policy) -> Self {
         Self {
             safety: Safety::Repeatable,
-            ..Self::new(policy.0.clone())
+            ..Self::new(policy.clone())
         }
     }
 
-    fn new(settings: Arc<Settings>) -> Self {
+    /// What a `policy` says of any call.
+    pub(crate) fn new(Policy(settings): Policy) -> Self {
         Self {
             layer: None,
             schedule: None,
@@ -248,6 +248,16 @@ impl Rules {
         let (own, layer) = (self.idempotency(), &self.layer().idempotency);
         let is_counted = |name| layer.key_headers.contains(name) || layer.has_default_key_header();
         own.key_headers.first().is_none_or(is_counted)
+    }
+
+    /// Gives a request of this `safety` one clear key, which may make it safer.
+    pub(crate) fn prepare_key(&mut self, headers: &mut HeaderMap, safety: Safety) {
+        let keys = self.idempotency();
+        if keys.key_headers.is_empty() {
+            self.telemetry().warnings.log_once(Mistake::NoKeyHeader);
+        }
+        let earlier = self.resend.as_ref().and_then(|it| it.key.clone());
+        self.safety = self.safety.max(keys.prepare_key(headers, safety, earlier));
     }
 
     /// For resolving the rules, once all else is known.

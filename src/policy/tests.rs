@@ -144,7 +144,9 @@ fn a_layer_has_memory_of_its_own_which_its_threads_and_requests_share() {
 
     let of = |request| {
         head(request, |head| {
-            Rules::for_request(layer.clone(), head, |_| ()).0
+            let mut rules = Rules::new(layer.clone());
+            rules.apply_request(head, |_| ());
+            rules
         })
     };
     assert_eq!(of(http::Request::get("/")).schedule().max_attempts, 7);

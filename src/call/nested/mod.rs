@@ -140,7 +140,6 @@ impl Nesting {
             _running: Running::new(spec, attempt, spent, &mut self.inner),
             _span: attempt.span.as_deref().map(Span::enter),
         }
-        entered
     }
 
     /// Tells its inner calls all that it knows by now.
@@ -336,12 +335,15 @@ mod tests {
 
     use super::*;
     use crate::body::Upload;
+    use crate::call::FirstAttempt;
     use crate::policy::Policy;
     use crate::shared::Key;
 
     fn spec(uri: &str) -> CallSpec {
         let mut request = http::Request::get(uri).body(()).unwrap();
-        CallSpec::of_request(&mut request, Policy::new(), Key::default(), Instant::now())
+        FirstAttempt::new(&mut request, Policy::new(), Key::default(), Instant::now())
+            .base
+            .spec
     }
 
     fn inside<T>(nesting: &mut Nesting, uri: &str, spent: u32, work: impl FnOnce() -> T) -> T {

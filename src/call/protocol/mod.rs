@@ -32,12 +32,14 @@ pub(super) struct Protocol(Option<Grpc>);
 
 impl Protocol {
     /// Finds the protocol of a request, and adds what it prescribes to the `rules`.
-    pub(super) fn detect(head: &RequestHead<'_>, rules: &mut Rules, now: Instant) -> Self {
+    pub(super) fn detect(&mut self, head: &RequestHead<'_>, rules: &mut Rules, now: Instant) {
         let name = rules.deadline_header();
         if let Some(left) = name.and_then(|name| time_left(head.headers, name)) {
             rules.add_deadline(after(now, left));
         }
-        Self(Framing::of(head.headers).map(|framing| Grpc::new(framing, head, rules, now)))
+        if let Some(framing) = Framing::of(head.headers) {
+            self.0 = Some(Grpc::new(framing, head, rules, now));
+        }
     }
 
     pub(super) fn throttling(&self) -> Throttling {

@@ -9,8 +9,8 @@ use tower::{BoxError, Service};
 use super::in_flight::InFlightSet;
 use super::transport::{Sender, ServiceTransport};
 use crate::body::RetryBody;
-use crate::call::{CallSpec, LazyCall, RunningAttempt};
-use crate::message::{Incoming, Outgoing, save_body};
+use crate::call::{FirstAttempt, LazyCall};
+use crate::message::{Incoming, Outgoing};
 use crate::policy::Policy;
 use crate::rt::{Instant, Timer};
 use crate::shared::Key;
@@ -51,17 +51,22 @@ where
         service_key: Key,
     ) -> Self {
         let now = Instant::now();
-        let spec = CallSpec::of_request(&mut request, policy, service_key, now);
-        let (mut request, saved, upload) = save_body(request, &spec.rules);
+        let first = FirstAttempt::new(&mut request, policy, service_key, now);
+        let (rules, (body, source)) = (first.rules(), request.body());
+        let (mut saved, mut upload) = (source.save(body, rules), source.upload());
+        // A request is large, so it is moved only if it must be.
+        if source.is_converted() {
+            request =
+                request.map_body(|it| source.convert(it, rules, &mut saved, Some(&mut upload)));
+        }
 
         // A future may be first polled long after it was made. Where the caller has a deadline, the
         // first attempt waits for that poll, so that nothing is sent late.
-        let is_due = is_ready && spec.rules.deadline().is_none();
-        let mut call = LazyCall::new(spec, now);
+        let is_due = is_ready && rules.deadline().is_none();
+        let mut call = LazyCall::new(first);
         let (first, sender) = match is_due.then(|| call.admit(now)).flatten() {
             Some(placement) => {
-                let attempt = RunningAttempt::new(placement, upload, now);
-                let entered = call.start(attempt, &mut request);
+                let entered = call.start(placement, upload, &mut request, now);
                 let first = Some(service.call(request));
                 drop(entered);
                 // Cloned after the call, so that the permit stays with the first attempt.

@@ -90,7 +90,8 @@ impl<'a, S: Clone, Req, B, F, Res> ServiceTransport<'a, S, Req, B, F, Res> {
     where
         Res: Incoming,
     {
-        let kept = mem::replace(self.sender, Sender::new(None, None)).kept;
+        let kept = self.sender.kept.take();
+        (self.sender.service, self.sender.body, self.sender.held) = (None, None, None);
         let response = match self.ended.take() {
             Some(Ok(response)) => response,
             _ => *kept?,
