@@ -21,7 +21,7 @@ use super::{CallSpec, Classification, OuterAttempt, Transport};
 use crate::body::Upload;
 use crate::message::Outgoing;
 use crate::policy::{Policy, Rules};
-use crate::rt::{Instant, Timer, earlier};
+use crate::rt::{Instant, Tick, Timer, earlier};
 use crate::shared::{Admission, Key, Placement};
 use crate::types::{Class, Outcome};
 
@@ -33,6 +33,7 @@ pub(crate) struct FirstAttempt {
     pub(super) hedge_at: Option<Instant>,
     /// No timeout expires before this.
     expiry: Option<Instant>,
+    tick: Tick,
     pub(super) is_polled: bool,
 }
 
@@ -73,6 +74,7 @@ impl FirstAttempt {
             started,
             hedge_at: None,
             expiry: None,
+            tick: Tick::default(),
             is_polled: false,
         };
         Box::write(place, first)
@@ -138,7 +140,11 @@ impl FirstAttempt {
         };
         if base.poll(attempt, 1, io, cx).is_pending() {
             if !base.nesting.has_inner() {
-                ready!(timer.poll_until(earlier(self.hedge_at, self.expiry), cx));
+                let Some(due) = earlier(self.hedge_at, self.expiry) else {
+                    return Poll::Pending;
+                };
+                ready!(self.tick.poll(self.started, due, cx));
+                ready!(timer.poll_until(Some(due), cx));
             }
             return grow(Growth::Pending);
         }

@@ -30,6 +30,10 @@ pub(crate) struct Sleep {
 #[derive(Default)]
 pub(crate) struct Alarm(Option<Sleep>);
 
+/// A browser's timers take no lock, so each call sets its own at once.
+#[derive(Default)]
+pub(crate) struct Tick(());
+
 /// Work in the background. Dropping it ends the work.
 pub(crate) struct Task {
     work: Option<Box<dyn FnOnce() + Send + Sync>>,
@@ -109,6 +113,12 @@ impl Drop for Sleep {
         if let Some(delay) = &mut self.delay {
             let _ = Pin::new(delay).poll(&mut Context::from_waker(Waker::noop()));
         }
+    }
+}
+
+impl Tick {
+    pub(crate) fn poll(&mut self, _: Instant, _: Instant, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
     }
 }
 

@@ -64,7 +64,7 @@ impl Alarm {
 }
 
 /// `None` if `at` has passed, or the runtime is shutting down.
-fn start(at: Instant, waker: &Waker) -> Option<Pin<Box<Sleep>>> {
+pub(super) fn start(at: Instant, waker: &Waker) -> Option<Pin<Box<Sleep>>> {
     let mut sleep = Box::pin(sleep_until(at));
     // On a runtime that is shutting down, a poll panics, whereas a reset marks it as elapsed.
     sleep.as_mut().reset(at);

@@ -10,6 +10,7 @@ mod task;
     any(feature = "reqwest-0_12", feature = "reqwest-0_13")
 ))]
 mod thread;
+mod tick;
 
 pub(crate) use std::marker::Send as MaybeSend;
 use std::time::{Duration, SystemTime};
@@ -24,6 +25,7 @@ pub(crate) use self::task::{Aborted, Task, isolated};
     any(feature = "reqwest-0_12", feature = "reqwest-0_13")
 ))]
 pub(crate) use self::thread::Background;
+pub(crate) use self::tick::Tick;
 
 /// An alarm or a task serves from at most this many runtimes.
 const MAX_RUNTIMES: usize = 256;
