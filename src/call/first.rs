@@ -16,8 +16,8 @@ use super::base::Base;
 use super::deadlines::Deadlines;
 use super::ledger::Ledger;
 use super::limits::CallLimits;
-use super::nested::Entered;
-use super::{CallSpec, Classification, OuterAttempt, Transport};
+use super::nested::{Entered, frame};
+use super::{CallSpec, Classification, Transport};
 use crate::body::Upload;
 use crate::message::Outgoing;
 use crate::policy::{Policy, Rules};
@@ -128,7 +128,7 @@ impl FirstAttempt {
         let is_late = !self.is_polled
             && self.base.spec.rules.has_fixed_total()
             && !self.may_ask(Instant::now());
-        if is_late || OuterAttempt::is_running() || self.base.nesting.has_inner() {
+        if is_late || frame::is_running() || self.base.nesting.has_inner() {
             return grow(Growth::Unpolled);
         }
         self.is_polled = true;
