@@ -10,9 +10,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 use super::nested::identity::Identity;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
-use crate::classify::{
-    Safety, Stream, asks_for_stream, content_length, is_watch, without_credentials,
-};
+use crate::classify::{Stream, asks_for_stream, content_length, is_watch, without_credentials};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::rt::{Instant, after};
@@ -65,7 +63,7 @@ impl CallSpec {
     pub(super) fn read_request(&mut self, request: &mut impl Outgoing, service: Key, now: Instant) {
         let mut head = request.head();
         let origin = self.resolve(&head, service, now);
-        if let Some(safety) = self.safety_before_key(&head) {
+        if let Some(safety) = self.rules.safety_before_key() {
             self.rules.prepare_key(request.headers_mut(), safety);
             head = request.head();
         }
@@ -91,21 +89,6 @@ impl CallSpec {
         };
         self.scope = (rules.limits()).scope(head, key, rules.api(), protocol.throttling());
         origin
-    }
-
-    /// The safety of a request whose key has to be generated or tidied. `None` for any other.
-    fn safety_before_key(&self, head: &RequestHead<'_>) -> Option<Safety> {
-        let (rules, keys) = (&self.rules, self.rules.idempotency());
-        let lacks_key = || rules.traits.wants_key && keys.key(head.headers).is_none();
-        let safety = match rules.safety {
-            Safety::Repeatable if lacks_key() => Safety::Unknown,
-            safety => safety,
-        };
-        // A new key would not protect a write that an earlier process has sent.
-        let is_due = keys.needs_preparing(head, safety)
-            && !rules.awaits_lookup()
-            && (safety != Safety::Unknown || rules.may_generate_key());
-        is_due.then_some(safety)
     }
 
     /// A request that a layer outside the retry layer follows to the end of its response.

@@ -5,8 +5,8 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use super::{credential_headers, has_header};
-use crate::types::{Idempotency, RequestHead};
+use super::credential_headers;
+use crate::types::Idempotency;
 
 const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 
@@ -39,6 +39,14 @@ pub(crate) enum Safety {
     Hedgeable,
 }
 
+/// What the key headers of a request hold.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KeyLines {
+    pub(crate) has_key: bool,
+    /// Whether one header has both a key and an empty line.
+    pub(crate) is_mixed: bool,
+}
+
 impl IdempotencyRules {
     /// The idempotency key stays even if it is sensitive, or a retry could be applied twice.
     pub(crate) fn remove_credentials(&self, headers: &mut HeaderMap) {
@@ -48,26 +56,31 @@ impl IdempotencyRules {
         }
     }
 
-    pub(crate) fn assess(&self, head: &RequestHead<'_>, declared: Option<Idempotency>) -> Safety {
+    pub(crate) fn assess(
+        &self,
+        method: &Method,
+        key: KeyLines,
+        declared: Option<Idempotency>,
+    ) -> Safety {
         match declared {
             Some(Idempotency::Idempotent) => Safety::Hedgeable,
             Some(Idempotency::NotIdempotent) => Safety::Forbidden,
-            None if !self.methods.contains(head.method) && self.key(head.headers).is_none() => {
-                Safety::Unknown
-            }
-            None if only_reads(head.method) => Safety::Hedgeable,
+            None if !key.has_key && !self.methods.contains(method) => Safety::Unknown,
+            None if only_reads(method) => Safety::Hedgeable,
             None => Safety::Repeatable,
         }
     }
 
-    pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let mut names = self.key_headers.iter().filter(|it| has_header(headers, it));
-        names.find_map(|name| {
-            headers
-                .get_all(name)
-                .iter()
-                .find(|it| is_key(it.as_bytes()))
-        })
+    pub(crate) fn key_lines(&self, headers: &HeaderMap) -> KeyLines {
+        let mut found = KeyLines::default();
+        // Comparing the names of a usual request costs less than hashing one.
+        let is_present = |name: &&HeaderName| headers.keys().any(|it| it == *name);
+        for name in self.key_headers.iter().filter(is_present) {
+            let lines = KeyLines::of(headers, name);
+            found.has_key |= lines.has_key;
+            found.is_mixed |= lines.is_mixed;
+        }
+        found
     }
 
     /// Whether this header holds an idempotency key, even one that the policy does not count.
@@ -80,13 +93,10 @@ impl IdempotencyRules {
     }
 
     /// Whether [`prepare_key`](Self::prepare_key) has work to do for a request of this `safety`.
-    pub(crate) fn needs_preparing(&self, head: &RequestHead<'_>, safety: Safety) -> bool {
+    pub(crate) fn needs_preparing(&self, key: KeyLines, safety: Safety) -> bool {
         match safety {
             Safety::Unknown => self.generate_keys,
-            Safety::Repeatable => {
-                let mut names = self.key_headers.iter();
-                names.any(|name| has_empty_line_beside_key(head.headers, name))
-            }
+            Safety::Repeatable => key.is_mixed,
             Safety::Forbidden | Safety::Hedgeable => false,
         }
     }
@@ -106,7 +116,7 @@ impl IdempotencyRules {
         }
         // A server that reads only one line might take the empty one, and apply a retry again.
         for name in &self.key_headers {
-            if has_empty_line_beside_key(headers, name) {
+            if KeyLines::of(headers, name).is_mixed {
                 let keys = headers
                     .get_all(name)
                     .iter()
@@ -154,10 +164,15 @@ impl Methods {
     }
 }
 
-fn has_empty_line_beside_key(headers: &HeaderMap, name: &HeaderName) -> bool {
-    let lines = headers.get_all(name);
-    let has = |wanted| lines.iter().any(|it| is_key(it.as_bytes()) == wanted);
-    has(false) && has(true)
+impl KeyLines {
+    fn of(headers: &HeaderMap, name: &HeaderName) -> Self {
+        let (mut has_key, mut has_empty) = (false, false);
+        for is_key in headers.get_all(name).iter().map(|it| is_key(it.as_bytes())) {
+            (has_key, has_empty) = (has_key || is_key, has_empty || !is_key);
+        }
+        let is_mixed = has_key && has_empty;
+        Self { has_key, is_mixed }
+    }
 }
 
 /// An unset variable in a template leaves an empty value, or an empty quoted string.
@@ -196,7 +211,8 @@ mod tests {
     ) -> Safety {
         let mut request = http::Request::builder().method(method).body(()).unwrap();
         *request.headers_mut() = headers(fields);
-        idempotency.assess(&request.head(), declared)
+        let head = request.head();
+        idempotency.assess(head.method, idempotency.key_lines(head.headers), declared)
     }
 
     #[test]
@@ -262,7 +278,7 @@ mod tests {
         assert!(!idempotency.generate_key(&mut fields, None));
         idempotency.generate_keys = true;
         assert!(idempotency.generate_key(&mut fields, None));
-        assert_eq!(idempotency.key(&fields).map(HeaderValue::len), Some(36));
+        assert_eq!(fields[KEY_HEADER].len(), 36);
         assert_eq!(uuid([0xff; 16]), "ffffffff-ffff-4fff-bfff-ffffffffffff");
         assert_eq!(uuid([0x12; 16]), "12121212-1212-4212-9212-121212121212");
         assert_eq!(uuid([0; 16]), "00000000-0000-4000-8000-000000000000");

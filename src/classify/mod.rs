@@ -5,7 +5,6 @@ mod credentials;
 mod error;
 mod events;
 pub(crate) mod grpc;
-mod header;
 mod idempotency;
 mod range;
 mod redirect;
@@ -22,8 +21,9 @@ pub(crate) use self::error::{
     Evidence, Unwrapper, classify_with, find_cause, named_uri, redact_error, wait_in,
 };
 pub(crate) use self::events::{BYTE_ORDER_MARK, Block, Boundaries};
-pub(crate) use self::header::has_header;
-pub(crate) use self::idempotency::{IdempotencyRules, Methods, Safety, is_key, only_reads};
+pub(crate) use self::idempotency::{
+    IdempotencyRules, KeyLines, Methods, Safety, is_key, only_reads,
+};
 pub(crate) use self::range::{ObjectVersion, Part, content_length, wants_identity};
 pub(crate) use self::redirect::is_unfinished;
 pub(crate) use self::refusal::{is_hopeless_limit, retry_delay, searchable};

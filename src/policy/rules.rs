@@ -12,7 +12,7 @@ use super::{
     DefaultTimeouts, Hedge, MethodConfig, MethodKind, Overrides, Policy, Schedule, Timeout,
     TimeoutSetting,
 };
-use crate::classify::{IdempotencyRules, Safety, Unwrapper, is_unfinished, only_reads};
+use crate::classify::{IdempotencyRules, KeyLines, Safety, Unwrapper, is_unfinished, only_reads};
 use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier, wall_clock};
 use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
@@ -37,6 +37,8 @@ pub(crate) struct Rules {
     /// The caller's own deadline.
     deadline: Option<Instant>,
     pub(crate) safety: Safety,
+    /// Not looked for in a read that is safe without one.
+    pub(crate) key: KeyLines,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
     /// Whether an earlier process may have sent this write, and no lookup has ruled that out.
@@ -96,11 +98,14 @@ impl Rules {
         let settings = &*self.settings;
         self.traits = (settings.api.traits)(head);
         let route = settings.route(head);
-        self.safety = settings.safety(head, route, self.traits);
+        let is_reading = only_reads(head.method);
+        if !(is_reading && settings.has_usual_methods()) {
+            self.key = settings.idempotency.key_lines(head.headers);
+        }
+        self.safety = settings.safety(head, route, self.traits, self.key);
         if let Some(layer) = &self.layer {
             self.safety = self.safety.min(layer.safety_limit(head));
         }
-        let is_reading = only_reads(head.method);
         self.needs_own_client = own_client;
         self.trusts_unsent = settings.retry_unsent || own_client;
 
@@ -163,6 +168,7 @@ impl Rules {
             schedule: None,
             deadline: Deadline::inherited().map(Deadline::instant),
             safety: Safety::Unknown,
+            key: KeyLines::default(),
             is_read: false,
             was_previously_sent: false,
             resend: None,
@@ -244,10 +250,23 @@ impl Rules {
 
     /// Whether a generated key would count. A request's own policy cannot bring back a header that
     /// the layer's has ruled out.
-    pub(crate) fn may_generate_key(&self) -> bool {
+    fn may_generate_key(&self) -> bool {
         let (own, layer) = (self.idempotency(), &self.layer().idempotency);
         let is_counted = |name| layer.key_headers.contains(name) || layer.has_default_key_header();
         own.key_headers.first().is_none_or(is_counted)
+    }
+
+    /// The safety of a request whose key has to be generated or tidied. `None` for any other.
+    pub(crate) fn safety_before_key(&self) -> Option<Safety> {
+        let safety = match self.safety {
+            Safety::Repeatable if self.traits.wants_key && !self.key.has_key => Safety::Unknown,
+            safety => safety,
+        };
+        // A new key would not protect a write that an earlier process has sent.
+        let is_due = self.idempotency().needs_preparing(self.key, safety)
+            && !self.awaits_lookup()
+            && (safety != Safety::Unknown || self.may_generate_key());
+        is_due.then_some(safety)
     }
 
     /// Gives a request of this `safety` one clear key, which may make it safer.
@@ -257,7 +276,9 @@ impl Rules {
             self.telemetry().warnings.log_once(Mistake::NoKeyHeader);
         }
         let earlier = self.resend.as_ref().and_then(|it| it.key.clone());
-        self.safety = self.safety.max(keys.prepare_key(headers, safety, earlier));
+        let prepared = keys.prepare_key(headers, safety, earlier);
+        self.key.has_key |= prepared == Safety::Repeatable;
+        self.safety = self.safety.max(prepared);
     }
 
     /// For resolving the rules, once all else is known.

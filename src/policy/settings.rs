@@ -7,7 +7,7 @@ use http::{HeaderName, StatusCode};
 use rand::rngs::SmallRng;
 
 use super::{GrpcConfig, GrpcMethods, Overrides, Schedule};
-use crate::classify::{IdempotencyRules, Methods, Safety, Unwrapper};
+use crate::classify::{IdempotencyRules, KeyLines, Methods, Safety, Unwrapper};
 use crate::presets::{Api, RequestTraits};
 use crate::shared::Limits;
 use crate::telemetry::Telemetry;
@@ -89,6 +89,7 @@ impl Settings {
         head: &RequestHead<'_>,
         route: Option<usize>,
         traits: RequestTraits,
+        key: KeyLines,
     ) -> Safety {
         let declared = (head.extension().copied())
             .or_else(|| head.extension::<Overrides>()?.idempotency)
@@ -96,15 +97,20 @@ impl Settings {
             .or(traits
                 .forbids_repeating
                 .then_some(Idempotency::NotIdempotent));
-        self.idempotency.assess(head, declared)
+        self.idempotency.assess(head.method, key, declared)
     }
 
     /// The most that a request's own policy may allow under a layer with these settings. What they
     /// have ruled out stays so, but a default rules nothing out.
     pub(super) fn safety_limit(&self, head: &RequestHead<'_>) -> Safety {
-        let is_ruled_out =
-            || !self.has_usual_methods() || IdempotencyRules::default().key(head.headers).is_some();
-        match self.safety(head, self.route(head), (self.api.traits)(head)) {
+        let is_ruled_out = || {
+            !self.has_usual_methods() || IdempotencyRules::default().key_lines(head.headers).has_key
+        };
+        let (traits, key) = (
+            (self.api.traits)(head),
+            self.idempotency.key_lines(head.headers),
+        );
+        match self.safety(head, self.route(head), traits, key) {
             Safety::Forbidden => Safety::Forbidden,
             Safety::Unknown if is_ruled_out() => Safety::Unknown,
             _ => Safety::Hedgeable,

@@ -97,9 +97,13 @@ fn each_setter_changes_its_setting_and_keeps_the_others() {
 
 #[test]
 fn the_gates_setters_change_what_it_admits() {
+    let safety = |Policy(it): &Policy, head: &RequestHead<'_>| {
+        it.idempotency
+            .assess(head.method, it.idempotency.key_lines(head.headers), None)
+    };
     let put = |policy: Policy| {
         head(http::Request::put("/").header("x-key", "7"), |head| {
-            policy.0.idempotency.assess(head, None)
+            safety(&policy, head)
         })
     };
     assert_eq!(put(Policy::new().read_only()), Safety::Unknown);
@@ -108,10 +112,10 @@ fn the_gates_setters_change_what_it_admits() {
         .read_only()
         .key_headers([HeaderName::from_static("x-key")]);
     assert_eq!(
-        head(http::Request::post("/").header("x-key", "7"), |head| keyed
-            .0
-            .idempotency
-            .assess(head, None)),
+        head(
+            http::Request::post("/").header("x-key", "7"),
+            |head| safety(&keyed, head)
+        ),
         Safety::Repeatable
     );
 }

@@ -32,12 +32,12 @@ impl Identity {
         let names_origin = !scope.is_balanced && !head.uri.authority.is_empty();
         // The mark costs two allocations, unless the request gets its endpoint's extension anyway.
         // At one origin, a key tells a write from others as well as the mark would.
-        let is_named_by_key = || names_origin && rules.idempotency().key(head.headers).is_some();
+        let is_named_by_key = names_origin && rules.key.has_key;
         let is_at_stake = !rules.is_read && rules.accepts_proof();
         Self {
             request: Some(likeness(head, origin)),
             names_origin,
-            is_marked: scope.is_balanced || (is_at_stake && !is_named_by_key()),
+            is_marked: scope.is_balanced || (is_at_stake && !is_named_by_key),
             is_gated: rules.stages().is_some() || rules.limits().pauses.is_some(),
             idempotency: rules.idempotency_of_request(),
         }

@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::call::Classification;
 use crate::classify::grpc::{code, retry_info, timeout};
-use crate::classify::{Safety, Wait, has_header};
+use crate::classify::{Safety, Wait};
 use crate::policy::{Hedge, Rules};
 use crate::rt::{Instant, after, earlier};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
@@ -45,8 +45,8 @@ pub(crate) enum Framing {
 impl Framing {
     /// `None` if the request is not gRPC.
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
-        let content_type =
-            has_header(headers, &CONTENT_TYPE).then(|| headers.get(CONTENT_TYPE))??;
+        // Comparing the names of a usual request costs less than hashing one.
+        let content_type = headers.get(headers.keys().find(|it| *it == CONTENT_TYPE)?)?;
         let (name, rest) = content_type.as_bytes().split_at_checked(16)?;
         if !name.eq_ignore_ascii_case(b"application/grpc") {
             return None;
