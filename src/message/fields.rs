@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::types::UriText;
 
 /// A URI of up to this length needs no allocation.
-const SHORT_URI: usize = 80;
+const SHORT_URI: usize = 64;
 /// Headers of up to this size are written on the stack first, since measuring them would cost a second pass.
 const USUAL_HEADERS: usize = 512;
 /// The lengths of a header, in 32 bits each. The first is doubled, and odd if the value is sensitive.

@@ -7,7 +7,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::{HeaderMap, Uri};
-use smallvec::SmallVec;
 
 use super::balance::balancer::Balancer;
 use super::balance::choice::{Constraints, Rank};
@@ -46,7 +45,8 @@ struct Admitter {
     unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
     /// How many reloads of its layer it has caught up with.
     reloads: u32,
-    permits: SmallVec<[Permit; 1]>,
+    /// Not inline, since a call that waits has none.
+    permits: Vec<Permit>,
 }
 
 /// What a running attempt holds. Dropping it frees its endpoint, and lets the next probe start.
@@ -100,7 +100,7 @@ pub(crate) fn stages(
         avoided: None,
         unresolved: None,
         reloads: limits.check.version.reloads,
-        permits: SmallVec::new(),
+        permits: Vec::new(),
     }))
 }
 
@@ -127,6 +127,7 @@ impl Stages for Admitter {
             let mut permit = self.pass_gates(tier, &params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
+            self.permits.reserve_exact(1);
             self.permits.push(permit);
             Ok(Admission::Go(placement))
         };
@@ -238,6 +239,7 @@ impl Stages for Admitter {
             keep(&mut || OpenResponse::new(paced.slot.take(), stream()));
         }
         self.permits.retain(|it| it.id != id);
+        self.permits.shrink_to_fit();
     }
 
     fn refund(&mut self, id: u32, started: Instant) {

@@ -9,15 +9,14 @@ use crate::rt::Instant;
 /// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
 #[derive(Default)]
 pub(crate) struct PacingPermit {
-    /// Boxed, since every call that waits has room for a permit.
-    pub(super) learnt: Option<Box<(PacedGate<Learnt>, Started)>>,
+    pub(super) learnt: Option<(PacedGate<Learnt>, Started)>,
     pub(crate) slot: Option<Slot>,
 }
 
 impl PacingPermit {
     /// Makes it as if the attempt, which `started` then, had never had its turn.
     pub(crate) fn refund(&mut self, started: Instant) {
-        let Some((gate, sent)) = self.learnt.take().map(|it| *it) else {
+        let Some((gate, sent)) = self.learnt.take() else {
             return;
         };
         gate.update(|paced, _| paced.limit.forget(sent));
@@ -30,7 +29,7 @@ impl PacingPermit {
 
 impl Drop for PacingPermit {
     fn drop(&mut self) {
-        if let Some((gate, sent)) = self.learnt.as_deref() {
+        if let Some((gate, sent)) = &self.learnt {
             gate.update(|paced, _| paced.limit.abandon(*sent));
         }
     }
