@@ -175,7 +175,7 @@ impl CallSpec {
     pub(super) fn place(&self, request: &mut impl Outgoing, mut placement: Placement) {
         placement.has_added_host = self.add_host(request.headers_mut(), &placement);
         placement.asked = self.identity.request.map(|it| it.origin.into());
-        placement.is_unnamed = self.head.uri().authority.is_empty();
+        placement.is_unnamed = !self.head.has_authority();
         request.set_origin(placement.address());
         if self.scope.is_foreign(placement.tier()) {
             self.remove_credentials(request);
@@ -315,6 +315,10 @@ impl CallInfo for CallSpec {
 
     fn uri(&self) -> UriText<'_> {
         self.head.uri()
+    }
+
+    fn method(&self) -> Option<&Method> {
+        self.head.method()
     }
 
     fn priority(&self) -> Priority {

@@ -62,6 +62,10 @@ impl Fields {
         }
     }
 
+    pub(super) fn has_authority(&self) -> bool {
+        self.uri_ends[0] < self.uri_ends[1]
+    }
+
     pub(super) fn lines(&self) -> impl Iterator<Item = Line<'_>> {
         lines(&self.headers)
     }

@@ -80,6 +80,10 @@ impl SavedHead {
         self.fields.uri()
     }
 
+    pub(crate) fn has_authority(&self) -> bool {
+        self.fields.has_authority()
+    }
+
     pub(crate) fn version(&self) -> Version {
         self.version
     }

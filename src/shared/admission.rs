@@ -586,7 +586,7 @@ impl Admitter {
         Constraints {
             route: self.route,
             tried: &self.state.tried,
-            tiers: [Tier::Primary, Tier::Fallback].map(allows),
+            tiers: [allows(Tier::Primary), allows(Tier::Fallback)],
             waits: call.waits,
             now: call.now,
         }
@@ -596,9 +596,10 @@ impl Admitter {
 /// Makes the `key` of a call's route, unless it is known.
 fn route_key(key: &mut Key, call: &Caller<'_>) -> Key {
     if *key == Key::default()
-        && let Some((method, path)) = call.info.name().route
+        && let Some(method) = call.info.method()
     {
-        *key = (call.limits.shared.route_keys).of(call.info.scope().origin, method, path, call.now);
+        let (origin, path) = (call.info.scope().origin, call.info.uri().path());
+        *key = (call.limits.shared.route_keys).of(origin, method, path, call.now);
     }
     *key
 }

@@ -88,6 +88,9 @@ pub(crate) trait CallInfo {
 
     fn uri(&self) -> UriText<'_>;
 
+    /// An operation has none.
+    fn method(&self) -> Option<&Method>;
+
     fn priority(&self) -> Priority;
 
     fn cost(&self) -> GivenCost;
