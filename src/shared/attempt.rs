@@ -47,6 +47,8 @@ pub(crate) struct Feedback {
     pub(crate) wait: Option<Duration>,
     pub(crate) started: Instant,
     pub(crate) ended: Instant,
+    /// The time between those two.
+    pub(crate) latency: Duration,
 }
 
 /// Why an attempt has ended. That is another question than whether its call is retried.
@@ -116,6 +118,7 @@ impl Feedback {
             wait: None,
             started,
             ended,
+            latency: ended - started,
         }
     }
 
@@ -143,10 +146,6 @@ impl Feedback {
             self.cause,
             Cause::Success | Cause::Rejected | Cause::Error | Cause::BadGateway
         )
-    }
-
-    pub(super) fn latency(&self) -> Duration {
-        self.ended - self.started
     }
 }
 

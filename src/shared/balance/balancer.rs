@@ -436,7 +436,7 @@ impl Balancer {
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         if let Some(index) = self.pool.index_of(endpoint) {
-            let took = result.latency();
+            let took = result.latency;
             let is_refusing = result.verdict() == Verdict::Up && result.cause != Cause::Success;
             self.pool.update(index, |member| {
                 member.refusals = member.refusals.saturating_add(1) * u32::from(is_refusing);
@@ -505,7 +505,7 @@ impl Balancer {
             .update(index, |member| member.health.fails_late = is_late);
         let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
         let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
-        let waited = (now - result.started) * u32::from(!is_late);
+        let waited = result.latency * u32::from(!is_late);
         self.add_latency(index, waited.max(penalty), now);
 
         if let Some(config) = self.ejection

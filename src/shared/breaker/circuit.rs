@@ -169,7 +169,7 @@ impl Circuit {
     pub(crate) fn record_answer(&mut self, result: &Feedback, is_usual: bool, queue: &Queue) {
         self.last_answer = Some(result.ended);
         if is_usual {
-            (self.slow_start.latency).record(result.latency(), queue.len() > 0);
+            (self.slow_start.latency).record(result.latency, queue.len() > 0);
         }
         if self.outage.is_none() {
             self.usual_failures += (self.failures as f32 - self.usual_failures) / RUNS_IN_MEAN;
@@ -222,7 +222,7 @@ impl Circuit {
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
         // A connection that is refused at once has cost the server nothing.
-        if result.verdict() == Verdict::Down && self.slow_start.may_take(result.latency()) {
+        if result.verdict() == Verdict::Down && self.slow_start.may_take(result.latency) {
             return;
         }
         let had_failed = self.slow_start.has_failed();

@@ -96,7 +96,7 @@ impl Routes {
 
         let route = self.routes.get_mut(&key)?;
         if verdict == Verdict::Up {
-            let (took, usual) = (now - started, route.latency.unwrap_or_default());
+            let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             route.latency = Some(took.max(usual - usual / 8));
             (route.failed_on, route.fails_on_several) = (None, false);
         } else if verdict != Verdict::Down {
@@ -165,7 +165,7 @@ impl Routes {
         let was_queued =
             (self.answered).is_some_and(|(at, latest)| latest <= started && started < at);
         let enough = self.patience(key);
-        !was_queued && (result.cause == Cause::TimedOut || result.latency() >= enough)
+        !was_queued && (result.cause == Cause::TimedOut || result.latency >= enough)
     }
 
     /// `None` if the table is full of routes that hold calls.

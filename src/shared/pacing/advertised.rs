@@ -296,7 +296,7 @@ impl Quota {
             // A reset that is rounded up makes it seem less than it is.
             let refill = refill.max(self.refill.unwrap_or(0.0) * REFILL_KEPT);
             self.refill = Some(refill);
-            self.refill_in_flight = refill * reply.latency().as_secs_f64();
+            self.refill_in_flight = refill * reply.latency.as_secs_f64();
         }
         let reading = Reading::of(count, number, reply.started);
         match (is_renewed, self.refill) {

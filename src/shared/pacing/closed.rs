@@ -101,7 +101,7 @@ impl Closed {
         }
         let gap = ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
         (self.probed, self.gap) = (now, gap.min(max_wait));
-        (self.refused_by, self.refusal_time) = (None, reply.latency());
+        (self.refused_by, self.refusal_time) = (None, reply.latency);
     }
 
     /// A probe from before the server's latest wait does not disprove that.

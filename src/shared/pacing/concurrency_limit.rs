@@ -129,7 +129,7 @@ impl ConcurrencyLimit {
         match reply.cause {
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
-                self.answered(reply.latency().as_secs_f64(), timeout, others);
+                self.answered(reply.latency.as_secs_f64(), timeout, others);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
             Cause::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
@@ -178,7 +178,7 @@ impl ConcurrencyLimit {
 
     /// A queue at the server shows first in answers that grow slow. A hang does not.
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
-        let waited = reply.latency().as_secs_f64();
+        let waited = reply.latency.as_secs_f64();
         // A deadline that is too short for any answer says nothing of the server.
         if self.latency.is_some_and(|it| waited <= it.unloaded) {
             return;
