@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::uri::Authority;
-use smallvec::SmallVec;
 
 use super::choice::{Constraints, EndpointWaits, Rank, Risks};
 use super::directory::Directory;
@@ -351,7 +350,7 @@ impl Balancer {
         let (patience, now) = (self.routes.patience(call.route), call.now);
         let is_routes_fault = self.is_routes_fault(call.route, now);
         let age = self.age(now);
-        let (failing, pool) = (self.pool.next_failing(), &self.pool);
+        let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
         {
             (None, _) => false,
@@ -363,26 +362,23 @@ impl Balancer {
         };
         // One that seems to hang has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
-        let (ranks, best, mut failed) = {
+        let (ranks, best) = {
             let rank = call.ranking(pool, &self.waits, is_risky);
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-            let failed = failing
-                .into_iter()
-                .filter(|index| has_failed(&pool[*index].health));
-            let is_retry = !call.tried.is_empty();
-            let failed = failed
-                .filter_map(rank)
-                .filter(|(_, rank)| rank.is_worth_probing(best, is_retry));
-            let failed: SmallVec<[_; SAMPLE]> = failed.map(|(index, _)| index).collect();
-            (ranks, best, failed)
+            let is_worth =
+                |(_, rank): (_, Rank)| rank.is_worth_probing(best, !call.tried.is_empty());
+            failed.retain(|index| {
+                let health = &pool[*index].health;
+                let may_probe = !(is_routes_fault || has_check && health.awaits_check());
+                may_probe && has_failed(health) && rank(*index).is_some_and(is_worth)
+            });
+            (ranks, best)
         };
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
         }
-        let may_probe = |it: &Health| !(has_check && it.awaits_check());
-        failed.retain(|index| !is_routes_fault && may_probe(&self.pool[*index].health));
         if let Some(config) = &self.ejection
             && let Some(index) =
                 (self.risks).choose_probe(&mut self.pool, config, &failed, candidate, age)
@@ -391,8 +387,8 @@ impl Balancer {
         }
         // The power of two choices.
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
-        let pair = two_of(candidates().count(), draw).map(|nth| candidates().nth(nth));
-        let pair = [pair[0]?.0, pair[1]?.0];
+        let [first, second] = two_of(candidates().count(), draw);
+        let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
         let load = |index: usize| {
             let member = &self.pool[index];
             // Calls that lose nothing by it find out soon whether it is to be ejected.
@@ -403,7 +399,7 @@ impl Balancer {
                 member.endpoint.load(),
             )
         };
-        let better = pair[usize::from(is_second_better(pair.map(load)))];
+        let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
         // Only a success makes an endpoint look better than chance would.
         let chosen = if self.pool[better].refusals > 0 {
             pair[0]

@@ -110,6 +110,9 @@ impl Pool {
     pub(crate) fn next_failing(&mut self) -> SmallVec<[usize; SAMPLE]> {
         let all = &self.failing.indices;
         self.cursor = (self.cursor + SAMPLE).checked_rem(all.len()).unwrap_or(0);
+        if all.is_empty() {
+            return SmallVec::new();
+        }
         let mut some: SmallVec<_> = from(all, self.cursor).take(SAMPLE).collect();
         some.sort_unstable();
         some
