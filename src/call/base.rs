@@ -45,6 +45,7 @@ impl Base {
 
     /// Gives the `request` of an `attempt` its endpoint, and the headers that differ between attempts.
     /// The server is told that so many were `previous`.
+    #[inline(always)] // It is mostly a few tests.
     pub(super) fn start(
         &mut self,
         attempt: &mut RunningAttempt,

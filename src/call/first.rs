@@ -90,8 +90,12 @@ impl FirstAttempt {
     }
 
     /// What the limits say of an attempt for which the inner service is ready.
+    #[inline(always)] // It mostly returns at once.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
         let Base { spec, limits, .. } = &mut self.base;
+        if !limits.may_reject(spec) {
+            return Admission::Go(None);
+        }
         let ready_by = limits.read(|it| it.ready_by(now));
         let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
         let mut candidate = spec.candidate(0);
@@ -111,7 +115,9 @@ impl FirstAttempt {
         let (base, attempt) = (&mut self.base, self.attempt.insert(attempt));
         let deadlines = |spec: &CallSpec| Deadlines::new(&spec.rules, self.started);
         base.start(attempt, request, 0, deadlines);
-        self.hedge_at = base.spec.hedge_at(attempt.started);
+        if base.spec.rules.hedge().is_some() {
+            self.hedge_at = base.spec.hedge_at(now);
+        }
         base.nesting.enter(&base.spec, attempt, 1)
     }
 

@@ -37,9 +37,6 @@ impl LazyCall {
         let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
             return self.grow()?.admit(true, now);
         };
-        if !first.base.limits.may_reject(&first.base.spec) {
-            return Some(None);
-        }
         match first.admit(now) {
             Admission::Go(placement) => return Some(placement),
             admission => self.grow()?.hold(admission, now),

@@ -104,6 +104,7 @@ impl Limits {
     }
 
     /// The part of the limits for a request to this `origin`.
+    #[inline(always)] // It is mostly a few stores.
     pub(crate) fn scope(
         &self,
         head: &RequestHead<'_>,

@@ -148,6 +148,7 @@ where
         }
     }
 
+    #[inline(always)] // As for `InFlightSet::poll`.
     fn poll_attempt(
         &mut self,
         id: u32,
