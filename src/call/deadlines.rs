@@ -38,6 +38,8 @@ pub(super) struct Deadlines {
     pub(super) started: Instant,
     /// The length of a body in memory.
     body_length: u64,
+    /// Whether that allows for the `Content-Length` of the request.
+    has_read_length: bool,
     /// When an upload last sent bytes that no attempt had sent before, or else the start.
     last_progress: Instant,
     /// The default total timeout counts from the end of a wait that is not counted toward it.
@@ -68,6 +70,7 @@ impl Deadlines {
             deadline: rules.deadline(),
             started,
             body_length: 0,
+            has_read_length: false,
             last_progress: started,
             waited_until: started,
             furthest_id: 0,
@@ -236,8 +239,10 @@ impl Deadlines {
             .waited_until
             .max(attempt.received.unwrap_or(self.started));
         // The layer cannot measure a body of the user's own type.
-        let stated = spec.head.content_length().unwrap_or_default();
-        self.body_length = self.body_length.max(stated);
+        if !mem::replace(&mut self.has_read_length, true) {
+            let stated = spec.head.content_length().unwrap_or_default();
+            self.body_length = self.body_length.max(stated);
+        }
         let progress = self.progress(attempt);
         if progress.bytes > self.furthest_bytes || attempt.id == self.furthest_id {
             (self.furthest_id, self.furthest_bytes) = (attempt.id, progress.bytes);
