@@ -105,11 +105,13 @@ impl Recorder {
         count: u32,
         wait: Duration,
     ) {
-        let event = event(spec, EventKind::Waiting(wait), last);
+        let event = || event(spec, EventKind::Waiting(wait), last);
         let left_out = spec.limits().may_log(spec, LogLine::Retrying);
-        log_retry(&event, last, count, wait, left_out);
-        self.set_waiting(true);
-        self.notify(spec, event);
+        log_retry(event, last, count, wait, left_out);
+        if self.is_observed() {
+            self.set_waiting(true);
+            self.notify(spec, event());
+        }
     }
 
     /// Records that the call has joined a queue, for this `wait` at most.
@@ -163,7 +165,7 @@ impl Recorder {
         let event = || event(spec, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
             let may_log = || spec.limits().may_log(spec, LogLine::GivingUp);
-            log_giving_up(&event(), report, may_log);
+            log_giving_up(event, report, may_log);
         }
         if let Some(observed) = &mut self.observed {
             observed.key.clone_from(&report.key);

@@ -209,7 +209,7 @@ impl Limits {
 
     /// `None` if a failure's `line` is to be left out of the log. Else how many were since the last one.
     pub(crate) fn may_log(&self, call: &dyn CallInfo, line: LogLine) -> Option<u64> {
-        let (key, name) = (call.scope().partition, call.name().origin);
+        let (key, name) = (call.scope().partition, || call.name().origin);
         (self.layer.log_limiter).may_log(key, name, line, Instant::now())
     }
 

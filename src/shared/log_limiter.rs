@@ -33,9 +33,15 @@ struct Origin {
 
 impl LogLimiter {
     /// `None` if this `line` is to be left out. Else how many were since the last one.
-    pub(super) fn may_log(&self, key: Key, name: &str, line: LogLine, now: Instant) -> Option<u64> {
+    pub(super) fn may_log<'a>(
+        &self,
+        key: Key,
+        name: impl Fn() -> &'a str,
+        line: LogLine,
+        now: Instant,
+    ) -> Option<u64> {
         let fresh = || Origin {
-            name: shown(name).into(),
+            name: shown(name()).into(),
             last_failure: now,
             lines: [(now, 0); 2],
         };
@@ -74,8 +80,14 @@ mod tests {
     #[test]
     fn an_origin_that_keeps_failing_gets_one_burst_only() {
         let (limiter, start) = (LogLimiter::default(), Instant::now());
-        let may_log =
-            |second| limiter.may_log(Key::default(), "a", LogLine::Retrying, start + secs(second));
+        let may_log = |second| {
+            limiter.may_log(
+                Key::default(),
+                || "a",
+                LogLine::Retrying,
+                start + secs(second),
+            )
+        };
         assert_eq!((0..3_600).filter_map(may_log).count(), 6 + 119);
     }
 }

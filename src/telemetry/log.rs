@@ -12,6 +12,7 @@
 //! `Error`. Any URL in that `Debug` output, and the URL in an error of reqwest's, has lost its query, its
 //! user info and such segments.
 
+use std::cell::LazyCell;
 use std::time::Duration;
 
 use tracing::Level;
@@ -42,13 +43,14 @@ macro_rules! trace {
 
 /// A line that is `left_out`, so that an outage does not fill the log, is `None`. It is logged at
 /// TRACE. Any other has the number of those since the last.
-pub(crate) fn log_retry(
-    event: &Event<'_>,
+pub(crate) fn log_retry<'a>(
+    event: impl FnOnce() -> Event<'a>,
     last: Option<&AttemptRecord>,
     resend_count: u32,
     wait: Duration,
     left_out: Option<u64>,
 ) {
+    let event = LazyCell::new(event);
     macro_rules! retrying {
         ($level:expr) => {
             trace!(
@@ -68,11 +70,12 @@ pub(crate) fn log_retry(
     }
 }
 
-pub(crate) fn log_giving_up(
-    event: &Event<'_>,
+pub(crate) fn log_giving_up<'a>(
+    event: impl FnOnce() -> Event<'a>,
     report: &Report,
     left_out: impl FnOnce() -> Option<u64>,
 ) {
+    let event = LazyCell::new(event);
     macro_rules! gave_up {
         ($level:expr, $left_out:expr) => {
             trace!(
