@@ -308,13 +308,15 @@ impl Rules {
             || !self.settings.not_applied_statuses.is_empty()
     }
 
-    pub(crate) fn grpc_method_kind(&self, path: &str) -> MethodKind {
+    pub(crate) fn grpc_method_kind(&self, head: &RequestHead<'_>) -> MethodKind {
         let methods = self.settings.grpc_methods.as_ref();
-        methods.map(|it| it.for_path(path)).unwrap_or_default()
+        methods
+            .map(|it| it.for_path(head.path()))
+            .unwrap_or_default()
     }
 
-    pub(crate) fn grpc_method(&self, path: &str) -> Option<Arc<MethodConfig>> {
-        self.settings.grpc.as_ref()?.for_path(path)
+    pub(crate) fn grpc_method(&self, head: &RequestHead<'_>) -> Option<Arc<MethodConfig>> {
+        self.settings.grpc.as_ref()?.for_path(head.path())
     }
 
     pub(crate) fn is_repeatable(&self) -> bool {

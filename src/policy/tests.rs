@@ -168,7 +168,8 @@ fn a_service_config_is_kept() {
     let json = r#"{"methodConfig": [{"name": [{"service": "a"}], "hedgingPolicy": {"maxAttempts": 3}}],
         "retryThrottling": {"maxTokens": 2, "tokenRatio": 1}}"#;
     let rules = Rules::for_operation(&Policy::new().grpc(ServiceConfig::from_json(json).unwrap()));
-    let attempts = |path| rules.grpc_method(path)?.policy.as_ref()?.max_attempts;
+    let method = |path| head(http::Request::post(path), |head| rules.grpc_method(head));
+    let attempts = |path| method(path)?.policy.as_ref()?.max_attempts;
     assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);
     assert!(rules.limits().throttle.is_some());
 }

@@ -79,8 +79,7 @@ impl Grpc {
         // A stream may rightly wait long for its headers.
         rules.has_default_timeouts = false;
 
-        let path = head.path();
-        let kind = rules.grpc_method_kind(path);
+        let kind = rules.grpc_method_kind(head);
         if rules.safety != Safety::Forbidden {
             if kind.has_no_side_effects {
                 (rules.safety, rules.is_read) = (Safety::Hedgeable, true);
@@ -89,7 +88,7 @@ impl Grpc {
             }
         }
 
-        let config = rules.grpc_method(path);
+        let config = rules.grpc_method(head);
         let policy = config.as_ref().and_then(|config| config.policy.as_ref());
         let is_list_permission = rules.safety != Safety::Forbidden;
         if let Some(policy) = policy {
