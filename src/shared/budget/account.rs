@@ -53,13 +53,13 @@ impl Account {
         }
     }
 
-    /// Credits `count` successes that happened `at` that time, which may lie in the past.
-    pub(crate) fn deposit(&mut self, config: &BudgetConfig, count: u64, at: Instant) {
+    /// Credits a success that happened `at` that time, which may lie in the past.
+    pub(crate) fn deposit(&mut self, config: &BudgetConfig, at: Instant) {
         self.advance(config, at);
         let age = (at < self.slot_start).then(|| (self.slot_start - at).as_nanos());
         let slot = age.map_or(0, |age| age.div_ceil(config.slot.as_nanos().max(1)));
         if let Some(earned) = self.earned.get_mut(slot.try_into().unwrap_or(usize::MAX)) {
-            *earned = earned.saturating_add(count.saturating_mul(config.retries.into()));
+            *earned = earned.saturating_add(config.retries.into());
         }
     }
 
@@ -177,7 +177,7 @@ mod tests {
                 Instant::now(),
             );
             let mut account = Account::new(now);
-            account.deposit(&config, count, now);
+            (0..count).for_each(|_| account.deposit(&config, now));
             assert_eq!(drain(&mut account, &config, now), allowed);
         }
     }
@@ -187,8 +187,8 @@ mod tests {
         let (config, start) = (&ONE_IN_THREE, Instant::now());
         let left_after = |spent, elapsed| {
             let mut account = Account::new(start);
-            account.deposit(config, 30, start + ms(5_500));
-            account.deposit(config, 9, start + ms(100));
+            (0..30).for_each(|_| account.deposit(config, start + ms(5_500)));
+            (0..9).for_each(|_| account.deposit(config, start + ms(100)));
             for _ in 0..spent {
                 assert_eq!(
                     account.withdraw(config, start + ms(6_000)),
@@ -229,7 +229,7 @@ mod tests {
             Instant::now(),
         );
         let mut account = Account::new(now);
-        account.deposit(config, 3, now);
+        (0..3).for_each(|_| account.deposit(config, now));
         for source in [TokenSource::Earnings, TokenSource::Reserve] {
             assert_eq!(account.withdraw(config, now), Some(source));
             account.refund(source);
@@ -251,7 +251,7 @@ mod tests {
         account.withdraw(config, now);
         assert!(!account.is_idle(config, now));
         assert!(account.is_idle(config, now + ms(1_000)));
-        account.deposit(config, 1, now + ms(1_000));
+        account.deposit(config, now + ms(1_000));
         assert!(!account.is_idle(config, now + ms(10_000)));
         assert!(account.is_idle(config, now + ms(11_000)));
     }
@@ -268,8 +268,8 @@ mod tests {
                 refill: span,
             };
             let mut account = Account::new(now);
-            account.deposit(&config, u64::MAX, now);
-            account.deposit(&config, u64::MAX, now);
+            account.earned[0] = u64::MAX;
+            account.deposit(&config, now);
             assert_eq!(drain(&mut account, &config, now + ms(1)), allowed);
         }
     }

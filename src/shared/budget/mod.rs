@@ -73,7 +73,11 @@ impl Budget {
     }
 
     pub(crate) fn deposit(&self, key: Key, now: Instant) {
-        self.account(key, now, |it, config| it.deposit(config, 1, now));
+        let deposit = |it: &mut Account, config: &_| it.deposit(config, now);
+        // Each success comes here, and an account that is there needs no more than this.
+        if (self.0.state().get(key, |it| deposit(it, self.0.config()))).is_none() {
+            self.account(key, now, deposit);
+        }
     }
 
     /// Checks and debits in one step.
