@@ -83,9 +83,8 @@ impl Deadlines {
 
     /// No timeout of a call with these `rules` expires before this, whatever happens in it.
     pub(super) fn earliest(rules: &Rules, started: Instant) -> Option<Instant> {
-        let span = rules.attempt_timeout().map(Timeout::span);
-        let span = earlier(span, rules.total_timeout().map(Timeout::span));
-        earlier(span.map(|span| after(started, span)), rules.deadline())
+        let timeout = rules.least_timeout().map(|span| after(started, span));
+        earlier(timeout, rules.deadline())
     }
 
     /// From when no attempt may start: the total timeout or the caller's deadline.

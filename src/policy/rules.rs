@@ -350,6 +350,11 @@ impl Rules {
         self.schedule().timeouts.total(self.default_timeouts())
     }
 
+    /// Neither of those is shorter than this.
+    pub(crate) fn least_timeout(&self) -> Option<Duration> {
+        (self.schedule().timeouts).lower_bound(self.default_timeouts())
+    }
+
     /// Whether the user has set a total timeout.
     pub(crate) fn has_fixed_total(&self) -> bool {
         matches!(self.schedule().timeouts.total, TimeoutSetting::Set(Some(_)))

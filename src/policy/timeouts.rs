@@ -87,6 +87,21 @@ impl Timeouts {
         }
     }
 
+    /// Neither timeout is shorter than this. `None` if there is none.
+    pub(crate) fn lower_bound(&self, defaults: DefaultTimeouts) -> Option<Duration> {
+        match (self.attempt, self.total) {
+            (TimeoutSetting::Default, TimeoutSetting::Default)
+                if defaults != DefaultTimeouts::Neither =>
+            {
+                Some(DEFAULT_ATTEMPT_TIMEOUT.min(self.default_total))
+            }
+            _ => {
+                let both = [self.attempt(defaults), self.total(defaults)];
+                both.into_iter().flatten().map(Timeout::span).min()
+            }
+        }
+    }
+
     /// Gives a call only the time that is `left` of an earlier one.
     pub(crate) fn shorten_to(&mut self, left: Duration) {
         self.default_total = left;
@@ -181,6 +196,37 @@ mod tests {
             both(set(60), TimeoutSetting::Default, DefaultTimeouts::Both)[1],
             Some(Idle(secs(180)))
         );
+    }
+
+    #[test]
+    fn no_timeout_is_below_the_lower_bound() {
+        use DefaultTimeouts::{Both, Neither, TotalOnly};
+        let spans = [0, 5, 15, 45, 46, 600].map(secs);
+        let settings = [TimeoutSetting::Default, TimeoutSetting::Set(None)]
+            .into_iter()
+            .chain(spans.map(Some).map(TimeoutSetting::Set))
+            .chain(spans.map(TimeoutSetting::Client));
+        for (attempt, total) in settings
+            .clone()
+            .flat_map(|a| settings.clone().map(move |b| (a, b)))
+        {
+            for (default_total, defaults) in spans
+                .into_iter()
+                .flat_map(|a| [Both, TotalOnly, Neither].map(|b| (a, b)))
+            {
+                let timeouts = Timeouts {
+                    attempt,
+                    total,
+                    default_total,
+                };
+                let bound = timeouts.lower_bound(defaults).unwrap_or(Duration::MAX);
+                let both = [timeouts.attempt(defaults), timeouts.total(defaults)];
+                assert!(
+                    both.iter().flatten().all(|it| bound <= it.span()),
+                    "{timeouts:?}"
+                );
+            }
+        }
     }
 
     #[test]
