@@ -117,9 +117,10 @@ fn write(headers: &HeaderMap, buffer: &mut [u8]) -> Option<usize> {
 /// Reads the `headers` of a buffer, such as those that [`Fields::copy`] returns.
 pub(super) fn lines(mut headers: &[u8]) -> impl Iterator<Item = Line<'_>> + Clone {
     std::iter::from_fn(move || {
-        let mut length =
-            || Some(u32::from_ne_bytes(headers.split_off(..4)?.try_into().ok()?) as usize);
-        let (name, value) = (length()?, length()?);
+        let (name, rest) = headers.split_first_chunk()?;
+        let (value, rest) = rest.split_first_chunk()?;
+        let [name, value] = [name, value].map(|length| u32::from_ne_bytes(*length) as usize);
+        headers = rest;
         Some(Line {
             name: headers.split_off(..name / 2)?,
             value: headers.split_off(..value)?,

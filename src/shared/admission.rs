@@ -578,15 +578,19 @@ impl Admitter {
     }
 
     fn constraints<'a>(&'a self, balancer: &Balancer, call: &'a Caller<'_>) -> Constraints<'a> {
-        let pins = || self.state.pin.iter().chain(&self.state.outer_pins);
-        let allows = |tier| {
-            self.avoided != Some(tier)
-                && pins().all(|pin| balancer.tier_of(pin).is_none_or(|own| own == tier))
-        };
+        let is_allowed = |tier| self.avoided != Some(tier);
+        let mut tiers = [is_allowed(Tier::Primary), is_allowed(Tier::Fallback)];
+        for pin in self.state.pin.iter().chain(&self.state.outer_pins) {
+            match balancer.tier_of(pin) {
+                Some(Tier::Primary) => tiers[Tier::Fallback as usize] = false,
+                Some(Tier::Fallback) => tiers[Tier::Primary as usize] = false,
+                None => {}
+            }
+        }
         Constraints {
             route: self.route,
             tried: &self.state.tried,
-            tiers: [allows(Tier::Primary), allows(Tier::Fallback)],
+            tiers,
             waits: call.waits,
             now: call.now,
         }
