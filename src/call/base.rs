@@ -97,10 +97,15 @@ impl Base {
         (self.limits).record_wait(&self.spec, attempt, &head, now);
     }
 
-    /// The status with which an attempt has ended, if that is a success to which no further rule can apply.
-    pub(super) fn plain_success(&self, io: &impl Transport) -> Option<StatusCode> {
+    /// The status with which an `attempt` has ended, if that is a success to which no further rule can apply.
+    pub(super) fn plain_success(
+        &self,
+        attempt: &RunningAttempt,
+        io: &impl Transport,
+    ) -> Option<StatusCode> {
         let response = io.response().filter(|_| !self.nesting.has_inner())?;
-        self.spec.plain_success(response)
+        let status = self.spec.plain_success(response);
+        status.filter(|_| attempt.upload.iter().all(UploadHandle::is_sound))
     }
 
     /// Classifies the result of an `attempt`. `is_in_doubt` is about the others of the call.
@@ -110,11 +115,7 @@ impl Base {
         io: &mut impl Transport,
         is_in_doubt: bool,
     ) -> Classification {
-        let upload = attempt.upload.as_ref().map(UploadHandle::hold);
-        let is_sound = upload
-            .iter()
-            .all(|it| it.failure.is_none() && !it.is_evicted);
-        let mut result = match self.plain_success(io).filter(|_| is_sound) {
+        let mut result = match self.plain_success(attempt, io) {
             Some(status) => Classification {
                 status: Some(status),
                 ..Classification::new(Class::Success)
@@ -122,7 +123,7 @@ impl Base {
             None => io.classify(Classifier {
                 spec: &self.spec,
                 attempt,
-                upload,
+                upload: attempt.upload.as_ref().map(UploadHandle::hold),
                 inner: self.nesting.end(attempt.id),
                 other_may_have_applied: is_in_doubt,
             }),

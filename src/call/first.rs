@@ -156,7 +156,7 @@ impl FirstAttempt {
         }
         // Only stages and observers ask more of a plain success than that it is one.
         let is_watched = base.limits.stages.is_some() || base.recorder.is_observed();
-        if !is_watched && attempt.upload.is_none() && base.plain_success(io).is_some() {
+        if !is_watched && base.plain_success(attempt, io).is_some() {
             CallLimits::record_success(&base.spec, attempt, Instant::now());
         } else {
             let mut result = base.classify(attempt, io, false);
@@ -184,9 +184,10 @@ impl FirstAttempt {
             Admission::Go(placement) => placement,
             admission => return Err(Growth::Held(admission)),
         };
-        let request = io.request(&self.base.spec.head, Extensions::new());
-        let stop = Growth::Held(Admission::Stop(Outcome::BodyNotReplayable));
-        let (mut request, upload) = request.ok_or(stop)?;
+        let Some((mut request, upload)) = io.request(&self.base.spec.head, Extensions::new())
+        else {
+            return Err(Growth::Held(Admission::Stop(Outcome::BodyNotReplayable)));
+        };
         let _entered = self.start(placement, upload, &mut request, now);
         io.send(0, request);
         Ok(())

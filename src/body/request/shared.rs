@@ -3,6 +3,7 @@
 //! The transport owns an attempt's [`Reader`], and may go on polling it after the attempt has
 //! ended. So the call owns an [`UploadHandle`] for it, and a reader whose handle was dropped only fails.
 
+use std::cell::LazyCell;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -22,7 +23,7 @@ use crate::sync::lock;
 /// The transport's side of one attempt.
 pub(super) struct Reader {
     shared: Arc<Mutex<SharedBody>>,
-    id: u64,
+    id: u32,
     /// The source's first hint, less what was read. A later hint might be exact where the first
     /// was not, and HTTP/1 would then drop the trailers of a retry.
     hint: SizeHint,
@@ -31,7 +32,8 @@ pub(super) struct Reader {
 /// The call's side of one attempt. Dropping it supersedes the reader.
 pub(crate) struct UploadHandle {
     shared: Arc<Mutex<SharedBody>>,
-    id: u64,
+    id: u32,
+    is_released: bool,
 }
 
 /// Keeps the buffer, for as long as another attempt may follow.
@@ -59,7 +61,7 @@ struct SharedBody {
     /// Whether the frames are the caller's own bytes, and not slices of a transport's buffer.
     is_in_memory: bool,
     slots: SmallVec<[Slot; 1]>,
-    last_id: u64,
+    last_id: u32,
 }
 
 enum Source {
@@ -71,7 +73,7 @@ enum Source {
 
 #[derive(Default)]
 struct Slot {
-    id: u64,
+    id: u32,
     state: State,
     position: usize,
     first_polled: Option<Instant>,
@@ -138,6 +140,7 @@ impl Reader {
         UploadHandle {
             shared: self.shared.clone(),
             id: self.id,
+            is_released: false,
         }
     }
 
@@ -187,6 +190,15 @@ impl UploadHandle {
             .is_some_and(|slot| slot.state == State::Evicted)
     }
 
+    /// Whether the reader has lacked nothing of its source so far.
+    pub(crate) fn is_sound(&self) -> bool {
+        let mut shared = lock(&self.shared);
+        !matches!(shared.source, Source::Failed(Some(_)))
+            && shared
+                .slot(self.id)
+                .is_none_or(|slot| slot.state != State::Evicted)
+    }
+
     /// Pauses the readers until this handle is released or dropped.
     pub(crate) fn hold(&self) -> UploadStatus {
         let mut shared = lock(&self.shared);
@@ -206,17 +218,19 @@ impl UploadHandle {
     }
 
     /// Lets the reader go on after the call, since a response may come before the upload ends.
-    pub(crate) fn release(self) {
-        let mut shared = lock(&self.shared);
-        shared.set_state(self.id, State::Released);
-        // Otherwise a hedge that has lost could still overflow the buffer, and evict the winner.
-        shared.evict_all_but(self.id);
+    pub(crate) fn release(mut self) {
+        self.is_released = true;
     }
 }
 
 impl Drop for UploadHandle {
     fn drop(&mut self) {
         let mut shared = lock(&self.shared);
+        if self.is_released {
+            shared.set_state(self.id, State::Released);
+            // Otherwise a hedge that has lost could still overflow the buffer, and evict the winner.
+            shared.evict_all_but(self.id);
+        }
         shared.wake_all();
         shared
             .slots
@@ -232,7 +246,7 @@ impl ReplayHandle {
 
     pub(super) fn reader(&self) -> Option<Reader> {
         let mut shared = Some(lock(&self.shared)).filter(|shared| shared.is_replayable())?;
-        shared.last_id += 1;
+        shared.last_id = shared.last_id.checked_add(1)?;
         let id = shared.last_id;
         shared.slots.push(Slot {
             id,
@@ -255,12 +269,12 @@ impl Drop for ReplayHandle {
 }
 
 impl SharedBody {
-    fn read(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
-        let now = Instant::now();
+    fn read(&mut self, id: u32, cx: &mut Context<'_>) -> Polled {
+        let now = LazyCell::new(Instant::now);
         let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) else {
             return fail("this attempt's request body was superseded");
         };
-        let first_polled = *slot.first_polled.get_or_insert(now);
+        let first_polled = *slot.first_polled.get_or_insert_with(|| *now);
         let position = slot.position;
         let polled = if self.slots.iter().any(|slot| slot.state == State::Held) {
             Poll::Pending
@@ -275,7 +289,7 @@ impl SharedBody {
             (Poll::Ready(Some(Ok(frame))), Some(slot)) => {
                 slot.position += 1;
                 if let Some(data) = frame.data_ref().filter(|data| !data.is_empty()) {
-                    slot.progress.record(data.len(), first_polled, now);
+                    slot.progress.record(data.len(), first_polled, *now);
                 }
                 self.free_unreachable();
             }
@@ -285,7 +299,7 @@ impl SharedBody {
     }
 
     /// Reads from the source, for a reader that has seen all that was read before.
-    fn pull(&mut self, id: u64, cx: &mut Context<'_>) -> Polled {
+    fn pull(&mut self, id: u32, cx: &mut Context<'_>) -> Polled {
         // If the source panics, it stays failed: a frame may have been lost.
         let mut source = match std::mem::replace(&mut self.source, Source::Failed(None)) {
             Source::Open(source) => source,
@@ -327,7 +341,7 @@ impl SharedBody {
         polled
     }
 
-    fn store(&mut self, id: u64, frame: &mut Frame<Bytes>) {
+    fn store(&mut self, id: u32, frame: &mut Frame<Bytes>) {
         self.length += 1;
         let buffer = self.buffer.as_mut();
         if !buffer.is_some_and(|buffer| buffer.push(frame, self.is_in_memory)) {
@@ -336,13 +350,13 @@ impl SharedBody {
         }
     }
 
-    fn evict_all_but(&mut self, id: u64) {
+    fn evict_all_but(&mut self, id: u32) {
         let others = self.slots.iter_mut().filter(|slot| slot.id != id);
         others.for_each(|slot| slot.state = State::Evicted);
     }
 
     /// A source remembers one waker, and that reader's transport may be too busy to poll again.
-    fn shared_waker(&self, id: u64, own: &Waker) -> Option<Waker> {
+    fn shared_waker(&self, id: u32, own: &Waker) -> Option<Waker> {
         let others = self.slots.iter().filter(|slot| slot.id != id);
         let mut wakers = others.filter_map(|slot| slot.waker.as_ref()).peekable();
         wakers.peek()?;
@@ -367,11 +381,11 @@ impl SharedBody {
         self.buffer.is_some() && !matches!(self.source, Source::Failed(_))
     }
 
-    fn slot(&mut self, id: u64) -> Option<&mut Slot> {
+    fn slot(&mut self, id: u32) -> Option<&mut Slot> {
         self.slots.iter_mut().find(|slot| slot.id == id)
     }
 
-    fn set_state(&mut self, id: u64, state: State) {
+    fn set_state(&mut self, id: u32, state: State) {
         if let Some(slot) = self.slot(id).filter(|slot| slot.state != State::Evicted) {
             slot.state = state;
         }
