@@ -37,7 +37,11 @@ impl PeakEwma {
     }
 
     pub(crate) fn seconds(&self, now: Age) -> f64 {
-        (self.seconds * self.weight(now)).max(RESOLUTION.as_secs_f64())
+        let least = RESOLUTION.as_secs_f64();
+        match self.seconds > least {
+            true => (self.seconds * self.weight(now)).max(least),
+            false => least,
+        }
     }
 
     pub(crate) fn record(&mut self, took: Duration, now: Age) {
