@@ -73,7 +73,11 @@ impl Routes {
             return None;
         }
         let (verdict, started, now) = (result.verdict(), result.started, result.ended);
-        let last = self.entry(key, now)?.last;
+        self.make_room(key)?;
+        self.count += 1;
+        let route = (self.routes.entry(key)).or_insert_with(|| Route::new(self.count, now));
+        let last = route.last;
+        route.called = now;
         match verdict {
             Verdict::Up | Verdict::Error => {
                 let latest = self
@@ -94,7 +98,6 @@ impl Routes {
             Verdict::Unknown => {}
         }
 
-        let route = self.routes.get_mut(&key)?;
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             route.latency = Some(took.max(usual - usual / 8));
@@ -169,30 +172,31 @@ impl Routes {
     }
 
     /// `None` if the table is full of routes that hold calls.
-    fn entry(&mut self, key: Key, now: Instant) -> Option<&mut Route> {
+    fn make_room(&mut self, key: Key) -> Option<()> {
         if self.routes.len() >= MAX_ROUTES && !self.routes.contains_key(&key) {
             let is_used = |route: &Route| route.gate.iter().any(Gate::is_used);
             let unused = self.routes.iter().filter(|(_, route)| !is_used(route));
             let (&oldest, _) = unused.min_by_key(|(_, route)| (route.called, route.number))?;
             self.routes.remove(&oldest);
         }
-        self.count += 1;
-        let route = self.routes.entry(key).or_insert_with(|| Route {
-            number: self.count,
+        Some(())
+    }
+}
+
+impl Route {
+    fn new(number: u64, called: Instant) -> Self {
+        Self {
+            number,
             last: None,
-            called: now,
+            called,
             latency: None,
             gap: Duration::ZERO,
             failed_on: None,
             fails_on_several: false,
             gate: None,
-        });
-        route.called = now;
-        Some(route)
+        }
     }
-}
 
-impl Route {
     /// When an attempt last reached the server.
     pub(crate) fn tried(&self) -> Option<Instant> {
         self.last.map(|(_, at)| at)
