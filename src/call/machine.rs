@@ -167,6 +167,9 @@ impl Call {
         if self.next != Next::Readiness {
             io.release_readiness();
             self.running.shrink_to_fit();
+            if self.running.is_empty() {
+                self.base.spec.head.shrink();
+            }
         }
         self.publish_progress();
         Poll::Pending

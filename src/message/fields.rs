@@ -4,28 +4,18 @@ use bytes::Bytes;
 use http::HeaderMap;
 use smallvec::SmallVec;
 
+use super::lines::{Line, Lines, lines};
 use crate::types::UriText;
 
 /// A URI of up to this length needs no allocation.
 const SHORT_URI: usize = 64;
-/// Headers of up to this size are written on the stack first, since measuring them would cost a second pass.
-const USUAL_HEADERS: usize = 512;
-/// The lengths of a header, in 32 bits each. The first is doubled, and odd if the value is sensitive.
-const PREFIX: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Fields {
     uri: SmallVec<[u8; SHORT_URI]>,
     /// Where its scheme and its authority end.
     uri_ends: [u32; 2],
-    /// Each header: two lengths, the name and the value.
-    headers: Box<[u8]>,
-}
-
-pub(super) struct Line<'a> {
-    pub(super) name: &'a [u8],
-    pub(super) value: &'a [u8],
-    pub(super) is_sensitive: bool,
+    headers: Option<Lines>,
 }
 
 impl Fields {
@@ -44,7 +34,7 @@ impl Fields {
         authority.copy_from_slice(uri.authority.as_bytes());
         rest.copy_from_slice(uri.rest.as_bytes());
         if !headers.is_empty() {
-            self.headers = to_bytes(headers)?;
+            self.headers = Some(Lines::new(headers)?);
         }
         Some(())
     }
@@ -67,13 +57,17 @@ impl Fields {
     }
 
     pub(super) fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        lines(&self.headers)
+        lines(self.header_bytes())
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.headers.iter_mut().for_each(Lines::shrink);
     }
 
     /// The three parts of the URI, and the headers. They share one buffer.
     pub(super) fn copy(&self) -> ([Bytes; 3], Bytes) {
         let [scheme_end, authority_end] = self.uri_ends.map(|end| end as usize);
-        let mut bytes = Bytes::from([&self.uri[..], &self.headers].concat());
+        let mut bytes = Bytes::from([&self.uri[..], self.header_bytes()].concat());
         let lengths = [
             scheme_end,
             authority_end - scheme_end,
@@ -81,50 +75,8 @@ impl Fields {
         ];
         (lengths.map(|length| bytes.split_to(length)), bytes)
     }
-}
 
-fn to_bytes(headers: &HeaderMap) -> Option<Box<[u8]>> {
-    let mut scratch = [0; USUAL_HEADERS];
-    if let Some(length) = write(headers, &mut scratch) {
-        return Some(scratch[..length].into());
+    fn header_bytes(&self) -> &[u8] {
+        self.headers.as_ref().map_or(&[], Lines::as_bytes)
     }
-    let lengths = (headers.iter()).map(|(name, value)| PREFIX + name.as_str().len() + value.len());
-    let mut buffer = vec![0; u32::try_from(lengths.sum::<usize>()).ok()? as usize];
-    write(headers, &mut buffer)?;
-    Some(buffer.into())
-}
-
-/// Returns the length that is written, or `None` if the `buffer` is too short.
-fn write(headers: &HeaderMap, buffer: &mut [u8]) -> Option<usize> {
-    let (size, mut rest) = (buffer.len(), buffer);
-    for (name, value) in headers {
-        let name = name.as_str().as_bytes();
-        let lengths = [
-            name.len() as u32 * 2 + u32::from(value.is_sensitive()),
-            value.len() as u32,
-        ];
-        for part in [
-            lengths.map(u32::to_ne_bytes).as_flattened(),
-            name,
-            value.as_bytes(),
-        ] {
-            rest.split_off_mut(..part.len())?.copy_from_slice(part);
-        }
-    }
-    Some(size - rest.len())
-}
-
-/// Reads the `headers` of a buffer, such as those that [`Fields::copy`] returns.
-pub(super) fn lines(mut headers: &[u8]) -> impl Iterator<Item = Line<'_>> + Clone {
-    std::iter::from_fn(move || {
-        let (name, rest) = headers.split_first_chunk()?;
-        let (value, rest) = rest.split_first_chunk()?;
-        let [name, value] = [name, value].map(|length| u32::from_ne_bytes(*length) as usize);
-        headers = rest;
-        Some(Line {
-            name: headers.split_off(..name / 2)?,
-            value: headers.split_off(..value)?,
-            is_sensitive: name % 2 == 1,
-        })
-    })
 }

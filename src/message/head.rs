@@ -11,7 +11,8 @@ use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use super::extensions::SavedExtensions;
-use super::fields::{Fields, Line, lines};
+use super::fields::Fields;
+use super::lines::{Line, lines};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{RequestHead, UriText};
@@ -45,6 +46,11 @@ impl SavedHead {
         if replay != Replay::Never && !head.extensions.is_empty() {
             self.extensions = SavedExtensions::new(&head.extensions);
         }
+    }
+
+    /// Gives back spare room, for a call that has to wait.
+    pub(crate) fn shrink(&mut self) {
+        self.fields.shrink();
     }
 
     /// Builds the request again, with these further `extensions`.

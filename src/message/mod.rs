@@ -6,6 +6,7 @@
 mod extensions;
 mod fields;
 mod head;
+mod lines;
 mod saved;
 
 use std::borrow::Cow;
