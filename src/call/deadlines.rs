@@ -89,7 +89,7 @@ impl Deadlines {
 
     /// From when no attempt may start: the total timeout or the caller's deadline.
     pub(super) fn call(&self) -> Option<Instant> {
-        self.total_with(None)
+        self.total_with(|| None)
     }
 
     pub(super) fn is_late(&self, now: Instant) -> bool {
@@ -253,15 +253,15 @@ impl Deadlines {
 
     /// When the call's time is up for a running `attempt`.
     fn total(&self, attempt: &RunningAttempt) -> Option<Instant> {
-        self.total_with(self.progress(attempt).sent_by())
+        self.total_with(|| self.progress(attempt).sent_by())
     }
 
-    fn total_with(&self, sent_by: Option<Instant>) -> Option<Instant> {
+    fn total_with(&self, sent_by: impl FnOnce() -> Option<Instant>) -> Option<Instant> {
         let total = self.total.map(|total| match total {
             Timeout::Fixed(span) => after(self.started, span),
             Timeout::Idle(span) => {
                 let idle = after(self.last_progress.max(self.waited_until), span);
-                sent_by.map_or(idle, |sent_by| {
+                sent_by().map_or(idle, |sent_by| {
                     idle.max(after(sent_by, DEFAULT_ATTEMPT_TIMEOUT))
                 })
             }
