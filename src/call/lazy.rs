@@ -92,7 +92,7 @@ impl LazyCall {
 
     fn grow(&mut self) -> Option<&mut Call> {
         if let Some(first) = self.first.take() {
-            self.full = Some(Box::new(Call::grown(*first)));
+            self.full = Some(Call::grown(first));
         }
         self.full.as_deref_mut()
     }

@@ -76,8 +76,8 @@ impl Call {
     }
 
     /// The call that a `first` attempt grows into.
-    pub(super) fn grown(first: FirstAttempt) -> Self {
-        let mut call = Self::unsent(first.base, first.started);
+    pub(super) fn grown(first: Box<FirstAttempt>) -> Box<Self> {
+        let mut call = Box::write(Box::new_uninit(), Self::unsent(first.base, first.started));
         call.deadlines.is_polled = first.is_polled;
         if let Some(mut attempt) = first.attempt {
             call.deadlines.watch(&attempt);
