@@ -27,6 +27,8 @@ pub(crate) struct Grpc {
     /// Whether the config's list permits a retry. The caller's `NotIdempotent` outranks it.
     is_list_permission: bool,
     is_paced: bool,
+    /// The request's own `grpc-timeout`.
+    stated: Option<timeout::Stated>,
     pub(super) framing: Framing,
     pub(super) takes_single_message: bool,
     #[cfg(feature = "tonic-0_14")]
@@ -104,13 +106,15 @@ impl Grpc {
         }
         rules.reconnects = config.as_ref().is_some_and(|config| config.wait_for_ready);
         let configured = config.as_ref().and_then(|config| config.timeout);
-        if let Some(timeout) = earlier(timeout::read(head.headers), configured) {
+        let stated = timeout::Stated::of(head.headers);
+        if let Some(timeout) = earlier(stated.map(timeout::Stated::span), configured) {
             rules.add_deadline(after(now, timeout));
         }
         Self {
             listed: policy.map(|policy| policy.codes),
             is_list_permission,
             is_paced: rules.is_paced(),
+            stated,
             framing,
             takes_single_message: kind.takes_single_message,
             #[cfg(feature = "tonic-0_14")]
@@ -158,6 +162,21 @@ impl Grpc {
         }
     }
 
+    pub(super) fn write_headers(
+        &self,
+        headers: &mut HeaderMap,
+        previous_attempts: u32,
+        limit: Option<Duration>,
+    ) {
+        if let Some(limit) = limit {
+            timeout::write(headers, self.stated, limit);
+        }
+        if previous_attempts > 0 {
+            // A full map is no reason to fail the call.
+            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
+        }
+    }
+
     pub(super) fn has_policy(&self) -> bool {
         self.listed.is_some()
     }
@@ -175,20 +194,6 @@ impl Grpc {
             permitted: is_listed == Some(true) && self.is_list_permission,
             ..Classification::new(Class::failure(is_listed.unwrap_or(is_transient)))
         }
-    }
-}
-
-pub(super) fn write_headers(
-    headers: &mut HeaderMap,
-    previous_attempts: u32,
-    limit: Option<Duration>,
-) {
-    if let Some(limit) = limit {
-        timeout::write(headers, limit);
-    }
-    if previous_attempts > 0 {
-        // A full map is no reason to fail the call.
-        let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
     }
 }
 

@@ -92,8 +92,8 @@ impl Protocol {
             let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             let _ = headers.try_insert(name, millis.max(1).into());
         }
-        if self.0.is_some() {
-            grpc::write_headers(headers, previous_attempts, limit);
+        if let Some(grpc) = &self.0 {
+            grpc.write_headers(headers, previous_attempts, limit);
         }
     }
 

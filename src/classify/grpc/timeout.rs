@@ -1,5 +1,6 @@
 //! The `grpc-timeout` header.
 
+use std::num::NonZeroU8;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
@@ -21,20 +22,35 @@ const UNITS: [(u8, u64); 6] = [
 /// Timers are no finer than this.
 const TOLERANCE: Duration = Duration::from_millis(1);
 
-/// A value that cannot be read counts as absent.
-pub(crate) fn read(headers: &HeaderMap) -> Option<Duration> {
-    let (letter, digits) = headers.get(&HEADER)?.as_bytes().split_last()?;
-    let (_, unit) = UNITS.iter().find(|(other, _)| other == letter)?;
-    let is_valid =
-        (1..=MAX_DIGITS as usize).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
-    let count = |count: u32, digit: &u8| count * 10 + u32::from(digit - b'0');
-    Duration::from_nanos(*unit).checked_mul(is_valid.then(|| digits.iter().fold(0, count))?)
+/// A value of the header: a count, and the place of its unit in [`UNITS`], from 1.
+#[derive(Clone, Copy)]
+pub(crate) struct Stated(u32, NonZeroU8);
+
+impl Stated {
+    /// A value that cannot be read counts as absent.
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        let (letter, digits) = headers.get(&HEADER)?.as_bytes().split_last()?;
+        let unit = UNITS.iter().position(|(other, _)| other == letter)?;
+        let unit = NonZeroU8::MIN.saturating_add(unit as u8);
+        let is_valid = (1..=MAX_DIGITS as usize).contains(&digits.len())
+            && digits.iter().all(u8::is_ascii_digit);
+        let count = |count: u32, digit: &u8| count * 10 + u32::from(digit - b'0');
+        is_valid.then(|| Self(digits.iter().fold(0, count), unit))
+    }
+
+    pub(crate) fn span(self) -> Duration {
+        Duration::from_nanos(UNITS[usize::from(self.1.get() - 1)].1) * self.0
+    }
 }
 
-/// Rounds up, so that the client's or the server's timer never fires before ours. A header that is
-/// less than a millisecond too long is left as it is.
-pub(crate) fn write(headers: &mut HeaderMap, left: Duration) {
-    let excess = read(headers).and_then(|stated| stated.checked_sub(left));
+pub(crate) fn read(headers: &HeaderMap) -> Option<Duration> {
+    Stated::of(headers).map(Stated::span)
+}
+
+/// Rounds up, so that the client's or the server's timer never fires before ours. If what is
+/// `stated` is less than a millisecond too long, it is left as it is.
+pub(crate) fn write(headers: &mut HeaderMap, stated: Option<Stated>, left: Duration) {
+    let excess = stated.and_then(|stated| stated.span().checked_sub(left));
     if excess.is_some_and(|excess| excess < TOLERANCE) {
         return;
     }
@@ -94,7 +110,8 @@ mod tests {
     fn a_header_stays_only_if_it_is_less_than_a_millisecond_too_long() {
         let after_writing = |micros| {
             let mut headers = headers("grpc-timeout: 5S");
-            write(&mut headers, Duration::from_micros(micros));
+            let stated = Stated::of(&headers);
+            write(&mut headers, stated, Duration::from_micros(micros));
             headers[&HEADER].clone()
         };
         assert_eq!(
@@ -110,7 +127,7 @@ mod tests {
                 HeaderMap::new(),
                 Duration::from_nanos((nanos >> shift).max(1)),
             );
-            write(&mut headers, left);
+            write(&mut headers, None, left);
             let written = read(&headers).unwrap();
             assert!(left <= written && written - left <= left / 99_999);
         });
