@@ -225,11 +225,10 @@ impl Deadlines {
             return spec.protocol.blame_attempt_timeout(failure);
         }
         // A gRPC server that was told the deadline may give up a little before it.
-        let is_near = self
-            .call()
-            .is_some_and(|end| end - now <= now - attempt.started);
+        let is_near = |end: Instant| end - now <= now - attempt.started;
         let is_exceeded = failure.grpc_code == Some(code::DEADLINE_EXCEEDED);
-        failure.is_callers_timeout = failure.expired || (is_exceeded && is_near);
+        failure.is_callers_timeout =
+            failure.expired || (is_exceeded && self.call().is_some_and(is_near));
     }
 
     /// Moves the default timeouts for what `attempt` has uploaded and received.

@@ -118,10 +118,7 @@ impl<'a> UriText<'a> {
     }
 
     pub(crate) fn path(self) -> &'a str {
-        let end = self
-            .rest
-            .bytes()
-            .position(|byte| matches!(byte, b'?' | b'#'));
+        let end = (self.rest.as_bytes().iter()).position(|byte| matches!(byte, b'?' | b'#'));
         &self.rest[..end.unwrap_or(self.rest.len())]
     }
 }
