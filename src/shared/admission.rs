@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::{HeaderMap, Uri};
+use smallvec::SmallVec;
 
 use super::balance::balancer::Balancer;
 use super::balance::choice::{Constraints, Rank};
@@ -45,15 +46,15 @@ struct Admitter {
     unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
     /// How many reloads of its layer it has caught up with.
     reloads: u32,
-    /// Not inline, since a call that waits has none.
-    permits: Vec<Permit>,
+    permits: SmallVec<[Permit; 1]>,
 }
 
 /// What a running attempt holds. Dropping it frees its endpoint, and lets the next probe start.
 struct Permit {
     id: u32,
     lease: Option<EndpointLease>,
-    pass: Option<CircuitPermit>,
+    /// Boxed, since it is rare, and every call that waits has room for a permit.
+    pass: Option<Box<CircuitPermit>>,
     paced: PacingPermit,
 }
 
@@ -100,7 +101,7 @@ pub(crate) fn stages(
         avoided: None,
         unresolved: None,
         reloads: limits.check.version.reloads,
-        permits: Vec::new(),
+        permits: SmallVec::new(),
     }))
 }
 
@@ -127,7 +128,7 @@ impl Stages for Admitter {
             let mut permit = self.pass_gates(tier, &params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
-            self.permits.reserve_exact(1);
+
             self.permits.push(permit);
             Ok(Admission::Go(placement))
         };
@@ -223,7 +224,7 @@ impl Stages for Admitter {
         let params = self.params(call, balancer.as_deref());
         if let Some(circuit) = &mut self.circuit {
             let (attempt, extent) = (
-                (self.route, permit.pass.as_ref()),
+                (self.route, permit.pass.as_deref()),
                 extent.unwrap_or(Extent::ALL),
             );
             circuit.record(attempt, &params, result, extent, call.info);
@@ -239,7 +240,6 @@ impl Stages for Admitter {
             keep(&mut || OpenResponse::new(paced.slot.take(), stream()));
         }
         self.permits.retain(|it| it.id != id);
-        self.permits.shrink_to_fit();
     }
 
     fn refund(&mut self, id: u32, started: Instant) {
@@ -422,7 +422,7 @@ impl Admitter {
                 return Ok(Permit {
                     id,
                     lease,
-                    pass,
+                    pass: pass.map(Box::new),
                     paced,
                 });
             }
@@ -457,7 +457,7 @@ impl Admitter {
         }
         let (constraints, has_check) =
             (self.constraints(balancer, call), call.limits.check.is_set());
-        let lease = match permit.pass.as_ref().is_some_and(CircuitPermit::is_probe) {
+        let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {
             true => balancer.choose_probe(&constraints),
             false => balancer.choose(&constraints, &candidate, has_check, call.info.draw()),
         };

@@ -260,7 +260,7 @@ impl Paced {
         self.waits_for_configured = matches!(second, Answer::Wait(_));
         let answer = match first {
             Answer::Go(sent) => Answer::Go(PacingPermit {
-                learnt: Some((learnt.gate.clone(), sent)),
+                learnt: Some(Box::new((learnt.gate.clone(), sent))),
                 slot,
             }),
             Answer::WhenReady => second,
@@ -318,7 +318,7 @@ impl Paced {
         route: Route<'_>,
         call: &dyn CallInfo,
     ) -> Refusals {
-        let Some((gate, mut sent)) = pass.learnt.take() else {
+        let Some((gate, mut sent)) = pass.learnt.take().map(|it| *it) else {
             return Refusals::Unknown;
         };
         let now = reply.ended;

@@ -9,14 +9,15 @@ use crate::rt::Instant;
 /// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.
 #[derive(Default)]
 pub(crate) struct PacingPermit {
-    pub(super) learnt: Option<(PacedGate<Learnt>, Started)>,
+    /// Boxed, since every call that waits has room for a permit.
+    pub(super) learnt: Option<Box<(PacedGate<Learnt>, Started)>>,
     pub(crate) slot: Option<Slot>,
 }
 
 impl PacingPermit {
     /// Makes it as if the attempt, which `started` then, had never had its turn.
     pub(crate) fn refund(&mut self, started: Instant) {
-        let Some((gate, sent)) = self.learnt.take() else {
+        let Some((gate, sent)) = self.learnt.take().map(|it| *it) else {
             return;
         };
         gate.update(|paced, _| paced.limit.forget(sent));
@@ -29,7 +30,7 @@ impl PacingPermit {
 
 impl Drop for PacingPermit {
     fn drop(&mut self) {
-        if let Some((gate, sent)) = &self.learnt {
+        if let Some((gate, sent)) = self.learnt.as_deref() {
             gate.update(|paced, _| paced.limit.abandon(*sent));
         }
     }
