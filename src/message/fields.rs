@@ -1,47 +1,61 @@
-//! A request's URI and headers as bytes.
+//! A request's URI and headers in one buffer.
+//!
+//! The buffer has the text of the URI, and then each header: two lengths, the name and the value.
 
 use bytes::Bytes;
-use http::HeaderMap;
-use smallvec::SmallVec;
 
-use super::lines::{Line, Lines, lines};
-use crate::types::UriText;
+use super::buffer::{Buffer, INLINE};
+use crate::types::{RequestHead, UriText};
 
-/// A URI of up to this length needs no allocation.
-const SHORT_URI: usize = 64;
+/// The lengths of a header, in 32 bits each. The first is doubled, and odd if the value is sensitive.
+const PREFIX: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Fields {
-    uri: SmallVec<[u8; SHORT_URI]>,
-    /// Where its scheme and its authority end.
-    uri_ends: [u32; 2],
-    headers: Option<Lines>,
+    buffer: Buffer,
+    /// Where the scheme, the authority, the rest of the URI and the headers end.
+    ends: [u32; 4],
+}
+
+pub(super) struct Line<'a> {
+    pub(super) name: &'a [u8],
+    pub(super) value: &'a [u8],
+    pub(super) is_sensitive: bool,
 }
 
 impl Fields {
-    /// `None` if either is longer than 32 bits can count.
-    pub(super) fn save(&mut self, uri: &UriText<'_>, headers: &HeaderMap) -> Option<()> {
-        let origin = uri.scheme.len() + uri.authority.len();
-        let length = origin + uri.rest.len();
-        self.uri_ends = [uri.scheme.len() as u32, u32::try_from(origin).ok()?];
-        self.uri = match length {
-            ..=SHORT_URI => SmallVec::from_buf_and_len([0; SHORT_URI], length),
-            _ => SmallVec::from_elem(0, length),
-        };
-        let (start, rest) = self.uri.split_at_mut(origin);
-        let (scheme, authority) = start.split_at_mut(uri.scheme.len());
-        scheme.copy_from_slice(uri.scheme.as_bytes());
-        authority.copy_from_slice(uri.authority.as_bytes());
-        rest.copy_from_slice(uri.rest.as_bytes());
-        if !headers.is_empty() {
-            self.headers = Some(Lines::new(headers)?);
+    /// `None` if the head is longer than 32 bits can count.
+    #[inline(always)] // It has one caller, which does little else.
+    pub(super) fn save(&mut self, head: &RequestHead<'_>) -> Option<()> {
+        let origin_end = head.uri.scheme.len() + head.uri.authority.len();
+        let uri_end = origin_end + head.uri.rest.len();
+        // Most heads fit, and measuring them would cost a second pass.
+        match head.headers.is_empty() && uri_end <= INLINE {
+            true => self.buffer = Buffer::Inline([0; INLINE]),
+            false => self.buffer = Buffer::usual(),
         }
+        let end = write(head, self.buffer.as_mut_slice()).or_else(|| {
+            let lines = head.headers.iter();
+            let lengths = lines.map(|(name, value)| PREFIX + name.as_str().len() + value.len());
+            let length = u32::try_from(uri_end + lengths.sum::<usize>()).ok()?;
+            self.buffer = Buffer::new(length as usize);
+            write(head, self.buffer.as_mut_slice())
+        })?;
+        self.ends = [head.uri.scheme.len(), origin_end, uri_end, end].map(|end| end as u32);
         Some(())
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.buffer.shrink_to(self.ends[3] as usize);
+    }
+
+    pub(super) fn has_authority(&self) -> bool {
+        self.ends[0] < self.ends[1]
+    }
+
     pub(super) fn uri(&self) -> UriText<'_> {
-        let [scheme_end, authority_end] = self.uri_ends.map(|end| end as usize);
-        let text = str::from_utf8(&self.uri).unwrap_or_default();
+        let [scheme_end, authority_end, end, _] = self.ends.map(|end| end as usize);
+        let text = str::from_utf8(&self.buffer.as_slice()[..end]).unwrap_or_default();
         let (origin, rest) = text.split_at_checked(authority_end).unwrap_or_default();
         let (scheme, authority) = origin.split_at_checked(scheme_end).unwrap_or_default();
         UriText {
@@ -52,31 +66,53 @@ impl Fields {
         }
     }
 
-    pub(super) fn has_authority(&self) -> bool {
-        self.uri_ends[0] < self.uri_ends[1]
-    }
-
     pub(super) fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        lines(self.header_bytes())
+        lines(&self.buffer.as_slice()[self.ends[2] as usize..self.ends[3] as usize])
     }
 
-    pub(super) fn shrink(&mut self) {
-        self.headers.iter_mut().for_each(Lines::shrink);
-    }
-
-    /// The three parts of the URI, and the headers. They share one buffer.
+    /// The three parts of the URI, and the headers. They share one copy of the buffer.
     pub(super) fn copy(&self) -> ([Bytes; 3], Bytes) {
-        let [scheme_end, authority_end] = self.uri_ends.map(|end| end as usize);
-        let mut bytes = Bytes::from([&self.uri[..], self.header_bytes()].concat());
-        let lengths = [
-            scheme_end,
-            authority_end - scheme_end,
-            self.uri.len() - authority_end,
-        ];
-        (lengths.map(|length| bytes.split_to(length)), bytes)
+        let [scheme_end, authority_end, end, length] = self.ends;
+        let mut bytes = Bytes::copy_from_slice(&self.buffer.as_slice()[..length as usize]);
+        let lengths = [scheme_end, authority_end - scheme_end, end - authority_end];
+        (lengths.map(|length| bytes.split_to(length as usize)), bytes)
     }
+}
 
-    fn header_bytes(&self) -> &[u8] {
-        self.headers.as_ref().map_or(&[], Lines::as_bytes)
+/// Returns the length of the head, or `None` if the `buffer` is too short.
+fn write(head: &RequestHead<'_>, buffer: &mut [u8]) -> Option<usize> {
+    let (size, mut rest) = (buffer.len(), buffer);
+    let mut put = |bytes: &[u8]| {
+        rest.split_off_mut(..bytes.len())?.copy_from_slice(bytes);
+        Some(())
+    };
+    put(head.uri.scheme.as_bytes())?;
+    put(head.uri.authority.as_bytes())?;
+    put(head.uri.rest.as_bytes())?;
+    for (name, value) in head.headers {
+        let name = name.as_str().as_bytes();
+        let lengths = [
+            name.len() as u32 * 2 + u32::from(value.is_sensitive()),
+            value.len() as u32,
+        ];
+        put(lengths.map(u32::to_ne_bytes).as_flattened())?;
+        put(name)?;
+        put(value.as_bytes())?;
     }
+    Some(size - rest.len())
+}
+
+/// Reads the `headers` of a buffer, such as those that [`Fields::copy`] returns.
+pub(super) fn lines(mut headers: &[u8]) -> impl Iterator<Item = Line<'_>> + Clone {
+    std::iter::from_fn(move || {
+        let (name, rest) = headers.split_first_chunk()?;
+        let (value, rest) = rest.split_first_chunk()?;
+        let [name, value] = [name, value].map(|length| u32::from_ne_bytes(*length) as usize);
+        headers = rest;
+        Some(Line {
+            name: headers.split_off(..name / 2)?,
+            value: headers.split_off(..value)?,
+            is_sensitive: name % 2 == 1,
+        })
+    })
 }

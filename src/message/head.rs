@@ -11,8 +11,7 @@ use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Version};
 
 use super::Outgoing;
 use super::extensions::SavedExtensions;
-use super::fields::Fields;
-use super::lines::{Line, lines};
+use super::fields::{Fields, Line, lines};
 use crate::classify::{IdempotencyRules, content_length, is_key};
 use crate::policy::Replay;
 use crate::types::{RequestHead, UriText};
@@ -39,7 +38,7 @@ impl SavedHead {
     /// The same in place of the default, which spares a call the copies.
     pub(crate) fn save(&mut self, head: &RequestHead<'_>, replay: Replay) {
         // No transport could send a head of 4 GiB, and without a method it is not built again.
-        if self.fields.save(&head.uri, head.headers).is_none() {
+        if self.fields.save(head).is_none() {
             return;
         }
         (self.method, self.version) = (Some(head.method.clone()), head.version);
@@ -212,16 +211,26 @@ mod tests {
 
     #[test]
     fn a_head_of_any_size_comes_back() {
-        for length in (0..40).chain(1_950..2_100).chain([9_000]) {
+        for length in (0..100)
+            .chain(480..530)
+            .chain(1_950..2_100)
+            .chain([9_000, 7])
+        {
             let value: String = ('a'..='z').cycle().take(length).collect();
             let mut request = http::Request::post("/a")
                 .header("x", &value)
                 .body(())
                 .unwrap();
             for replay in [Replay::Always, Replay::IfCheap] {
-                let saved = SavedHead::new(&request.head(), replay);
-                let copy: http::Request<()> = saved.request((), Extensions::new()).unwrap();
-                assert_eq!(copy.headers(), request.headers());
+                let mut saved = SavedHead::new(&request.head(), replay);
+                for _ in ["as it is saved", "shrunk"] {
+                    let copy: http::Request<()> = saved.request((), Extensions::new()).unwrap();
+                    assert_eq!(
+                        (copy.uri(), copy.headers()),
+                        (request.uri(), request.headers())
+                    );
+                    saved.shrink();
+                }
             }
         }
     }

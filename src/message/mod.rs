@@ -3,10 +3,10 @@
 //! These traits are public in name only. They let one `Service` impl cover the types of `http`
 //! and of reqwest; with two impls, turning a feature on would break a user's type inference.
 
+mod buffer;
 mod extensions;
 mod fields;
 mod head;
-mod lines;
 mod saved;
 
 use std::borrow::Cow;
