@@ -18,6 +18,7 @@ mod recorder;
 mod result;
 mod retries;
 mod rounds;
+mod shown;
 mod spec;
 mod trailers;
 mod transport;

@@ -1,5 +1,6 @@
 //! Tells the observers and the telemetry what happens in a call. No decision depends on it.
 
+use std::cell::LazyCell;
 use std::time::Duration;
 use std::{mem, thread};
 
@@ -7,13 +8,14 @@ use http::HeaderValue;
 
 use super::attempt::RunningAttempt;
 use super::limits::CallLimits;
+use super::shown::ShownPath;
 use super::{CallSpec, Classification};
 use crate::rt::Instant;
 use crate::shared::LogLine;
 #[cfg(feature = "metrics-0_25")]
 use crate::telemetry::CallMetrics;
 use crate::telemetry::{TrailingSpan, end_span, log_giving_up, log_retry, start_span};
-use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report};
+use crate::types::{AttemptRecord, CallId, Class, Event, EventKind, Outcome, Report, UriText};
 
 #[derive(Default)]
 pub(super) struct Recorder {
@@ -24,6 +26,7 @@ pub(super) struct Recorder {
 struct Observed {
     id: CallId,
     key: Option<HeaderValue>,
+    path: ShownPath,
     /// Whether a wait has been reported since the last attempt started.
     is_waiting: bool,
     #[cfg(feature = "metrics-0_25")]
@@ -37,6 +40,7 @@ impl Recorder {
             id: (head.extension().copied()).unwrap_or_else(|| CallId(rand::random())),
             key: head.idempotency_key(rules.idempotency()),
 
+            path: ShownPath::of(spec),
             is_waiting: false,
             #[cfg(feature = "metrics-0_25")]
             metrics: (rules.telemetry().metrics.clone())
@@ -62,16 +66,26 @@ impl Recorder {
         if spec.is_download() {
             return;
         }
-        let mut event = event(spec, EventKind::AttemptStarted(attempt.number), None);
         let placement = attempt.placement.as_ref();
-        event.is_hedge = attempt.is_hedge;
-        if spec.rules.telemetry().has_spans {
-            event.endpoint = placement.map(|it| &**it.logical());
+        let event = || Event {
+            is_hedge: attempt.is_hedge,
+            endpoint: placement.map(|it| &**it.address()),
+            ..event(spec, EventKind::AttemptStarted(attempt.number), None)
+        };
+        if let Some(observed) = self
+            .observed
+            .as_ref()
+            .filter(|_| spec.rules.telemetry().has_spans)
+        {
+            let event = Event {
+                uri: observed.path.uri(spec),
+                endpoint: placement.map(|it| &**it.logical()),
+                ..event()
+            };
             let peer = placement.and_then(|it| it.address().ip());
             attempt.span = Some(Box::new(start_span(&event, peer, attempt.number)));
         }
-        event.endpoint = placement.map(|it| &**it.address());
-        self.notify(spec, event);
+        self.notify(spec, event());
     }
 
     pub(super) fn attempt_ended(
@@ -107,11 +121,14 @@ impl Recorder {
     ) {
         let event = || event(spec, EventKind::Waiting(wait), last);
         let left_out = spec.limits().may_log(spec, LogLine::Retrying);
-        log_retry(event, last, count, wait, left_out);
-        if self.is_observed() {
-            self.set_waiting(true);
-            self.notify(spec, event());
-        }
+        let path = LazyCell::new(|| ShownPath::of(spec));
+        let logged = || Event {
+            uri: path.uri(spec),
+            ..event()
+        };
+        log_retry(logged, last, count, wait, left_out);
+        self.set_waiting(true);
+        self.notify(spec, event());
     }
 
     /// Records that the call has joined a queue, for this `wait` at most.
@@ -165,7 +182,12 @@ impl Recorder {
         let event = || event(spec, EventKind::Finished(report), report.last_result());
         if report.outcome != Outcome::Success {
             let may_log = || spec.limits().may_log(spec, LogLine::GivingUp);
-            log_giving_up(event, report, may_log);
+            let path = LazyCell::new(|| ShownPath::of(spec));
+            let logged = || Event {
+                uri: path.uri(spec),
+                ..event()
+            };
+            log_giving_up(logged, report, may_log);
         }
         if let Some(observed) = &mut self.observed {
             observed.key.clone_from(&report.key);
@@ -191,11 +213,12 @@ impl Recorder {
         (self.observed.as_mut()).is_some_and(|it| mem::replace(&mut it.is_waiting, is_waiting))
     }
 
-    fn notify<'a>(&'a mut self, spec: &CallSpec, mut event: Event<'a>) {
+    fn notify<'a>(&'a mut self, spec: &'a CallSpec, mut event: Event<'a>) {
         let Some(observed) = self.observed.as_deref_mut() else {
             return;
         };
         (event.call_id, event.key) = (observed.id.0, observed.key.as_ref());
+        event.uri = observed.path.uri(spec);
         #[cfg(feature = "metrics-0_25")]
         if let Some(metrics) = &mut observed.metrics {
             metrics.record(&event, spec.limits());
@@ -204,7 +227,7 @@ impl Recorder {
     }
 }
 
-/// An event at the endpoint of `attempt`, without what only observers see.
+/// An event at the endpoint of `attempt`, so far without its URI and what only observers see.
 fn event<'a>(
     spec: &'a CallSpec,
     kind: EventKind<'a>,
@@ -215,7 +238,7 @@ fn event<'a>(
         call_id: 0,
         is_hedge: false,
         method: spec.head.method(),
-        uri: spec.shown_uri(),
+        uri: UriText::default(),
         rpc_system: spec.protocol.rpc_system(),
         endpoint: attempt.and_then(|attempt| attempt.endpoint.as_deref()),
         key: None,

@@ -1,7 +1,5 @@
 //! What a call is about. It is fixed before the first attempt.
 
-use std::borrow::Cow;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use http::header::HOST;
@@ -16,7 +14,7 @@ use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::rt::{Instant, after};
 use crate::shared::{CallInfo, CallName, Candidate, GivenCost, Key, Limits, Placement, Scope};
 use crate::telemetry::Mistake;
-use crate::types::{Outcome, Priority, Report, RequestHead, UriText, mask_path};
+use crate::types::{Outcome, Priority, Report, RequestHead, UriText};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct CallSpec {
@@ -25,13 +23,6 @@ pub(crate) struct CallSpec {
     pub(super) protocol: Protocol,
     pub(super) scope: Scope,
     pub(super) identity: Identity,
-    shown_path: OnceLock<ShownPath>,
-}
-
-enum ShownPath {
-    /// So many bytes of the URI's path and query.
-    Start(usize),
-    Masked(Box<str>),
 }
 
 /// What is done about an attempt that seems to hang.
@@ -53,7 +44,6 @@ impl CallSpec {
             protocol: Protocol::default(),
             scope: Scope::default(),
             identity: Identity::default(),
-            shown_path: OnceLock::new(),
         }
     }
 
@@ -119,25 +109,6 @@ impl CallSpec {
             scope: policy.limits().scope_without_origin(),
             ..Self::new(Rules::for_operation(policy))
         }
-    }
-
-    /// The URI as logs, spans and events show it: without its query, and with no token in its path.
-    pub(super) fn shown_uri(&self) -> UriText<'_> {
-        let uri = self.head.uri();
-        let shown = self.shown_path.get_or_init(|| match mask_path(uri.path()) {
-            _ if self.rules.hides_paths() => ShownPath::Start(0),
-            // The path of a gRPC call is the name of its method.
-            Cow::Owned(_) if self.protocol.rpc_system().is_some() => {
-                ShownPath::Start(uri.path().len())
-            }
-            Cow::Owned(masked) => ShownPath::Masked(masked.into()),
-            Cow::Borrowed(path) => ShownPath::Start(path.len()),
-        });
-        let rest = match shown {
-            ShownPath::Start(length) => &uri.rest[..*length],
-            ShownPath::Masked(masked) => masked,
-        };
-        UriText { rest, ..uri }
     }
 
     /// Whether it was made [for a response](Self::of_response).
