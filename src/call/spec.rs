@@ -8,7 +8,9 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 use super::nested::identity::Identity;
 use super::protocol::Protocol;
 use crate::body::{BufferFiller, OuterBuffer};
-use crate::classify::{Stream, asks_for_stream, content_length, is_watch, without_credentials};
+use crate::classify::{
+    KeyLines, Stream, asks_for_stream, content_length, is_watch, without_credentials,
+};
 use crate::message::{Incoming, Outgoing, SavedHead};
 use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::rt::{Instant, after};
@@ -52,22 +54,25 @@ impl CallSpec {
     /// `service` is the key of its limits if it names no origin.
     pub(super) fn read_request(&mut self, request: &mut impl Outgoing, service: Key, now: Instant) {
         let mut head = request.head();
-        let origin = self.resolve(&head, service, now);
-        if let Some(safety) = self.rules.safety_before_key() {
-            self.rules.prepare_key(request.headers_mut(), safety);
+        let (origin, mut key) = self.resolve(&head, service, now);
+        if !self.rules.is_read
+            && let Some(safety) = self.rules.safety_before_key(key)
+        {
+            key.has_key = self.rules.prepare_key(request.headers_mut(), safety);
             head = request.head();
         }
         (self.rules).resolve_replay(self.protocol.has_transparent_retry());
         self.head.save(&head, self.rules.replay);
-        self.identity = Identity::new(&head, origin, &self.rules, &self.scope);
+        self.identity = Identity::new(&head, origin, key, &self.rules, &self.scope);
     }
 
-    /// Finds the rules, the protocol and the shared limits of a request. Returns the key of its URI.
-    fn resolve(&mut self, head: &RequestHead<'_>, service: Key, now: Instant) -> Key {
+    /// Finds the rules, the protocol and the shared limits of a request. Returns the key of its URI, and
+    /// what its key headers hold.
+    fn resolve(&mut self, head: &RequestHead<'_>, service: Key, now: Instant) -> (Key, KeyLines) {
         let Self {
             rules, protocol, ..
         } = self;
-        rules.apply_request(head, |rules| protocol.detect(head, rules, now));
+        let key_lines = rules.apply_request(head, |rules| protocol.detect(head, rules, now));
         if head.extension::<OuterBuffer>().is_some() {
             rules.telemetry().warnings.log_once(Mistake::BufferOutside);
         }
@@ -78,7 +83,7 @@ impl CallSpec {
             _ => origin,
         };
         self.scope = (rules.limits()).scope(head, key, rules.api(), protocol.throttling());
-        origin
+        (origin, key_lines)
     }
 
     /// A request that a layer outside the retry layer follows to the end of its response.

@@ -37,8 +37,6 @@ pub(crate) struct Rules {
     /// The caller's own deadline.
     deadline: Option<Instant>,
     pub(crate) safety: Safety,
-    /// Not looked for in a read that is safe without one.
-    pub(crate) key: KeyLines,
     /// Whether the request changes nothing, so that it may go to any tier at any time.
     pub(crate) is_read: bool,
     /// Whether an earlier process may have sent this write, and no lookup has ruled that out.
@@ -81,11 +79,13 @@ impl Rules {
     ///
     /// `protocol` adds what the request's protocol prescribes. That outranks the policy, and is
     /// outranked by a route and then by the request's own overrides.
+    ///
+    /// Returns what its key headers hold. They are not looked for in a read that is safe without one.
     pub(crate) fn apply_request(
         &mut self,
         head: &RequestHead<'_>,
         protocol: impl FnOnce(&mut Self),
-    ) {
+    ) -> KeyLines {
         let follows_redirects = self
             .settings
             .own_client
@@ -99,10 +99,11 @@ impl Rules {
         self.traits = (settings.api.traits)(head);
         let route = settings.route(head);
         let is_reading = only_reads(head.method);
-        if !(is_reading && settings.has_usual_methods()) {
-            self.key = settings.idempotency.key_lines(head.headers);
-        }
-        self.safety = settings.safety(head, route, self.traits, self.key);
+        let key = match is_reading && settings.has_usual_methods() {
+            true => KeyLines::default(),
+            false => settings.idempotency.key_lines(head.headers),
+        };
+        self.safety = settings.safety(head, route, self.traits, key);
         if let Some(layer) = &self.layer {
             self.safety = self.safety.min(layer.safety_limit(head));
         }
@@ -127,6 +128,7 @@ impl Rules {
                 .map_or(TimeoutSetting::Set(None), TimeoutSetting::Client);
             self.schedule_mut().timeouts.attempt = limit;
         }
+        key
     }
 
     fn apply_route(&mut self, index: usize) {
@@ -168,7 +170,7 @@ impl Rules {
             schedule: None,
             deadline: Deadline::inherited().map(Deadline::instant),
             safety: Safety::Unknown,
-            key: KeyLines::default(),
+
             is_read: false,
             was_previously_sent: false,
             resend: None,
@@ -257,28 +259,28 @@ impl Rules {
     }
 
     /// The safety of a request whose key has to be generated or tidied. `None` for any other.
-    pub(crate) fn safety_before_key(&self) -> Option<Safety> {
+    pub(crate) fn safety_before_key(&self, key: KeyLines) -> Option<Safety> {
         let safety = match self.safety {
-            Safety::Repeatable if self.traits.wants_key && !self.key.has_key => Safety::Unknown,
+            Safety::Repeatable if self.traits.wants_key && !key.has_key => Safety::Unknown,
             safety => safety,
         };
         // A new key would not protect a write that an earlier process has sent.
-        let is_due = self.idempotency().needs_preparing(self.key, safety)
+        let is_due = self.idempotency().needs_preparing(key, safety)
             && !self.awaits_lookup()
             && (safety != Safety::Unknown || self.may_generate_key());
         is_due.then_some(safety)
     }
 
-    /// Gives a request of this `safety` one clear key, which may make it safer.
-    pub(crate) fn prepare_key(&mut self, headers: &mut HeaderMap, safety: Safety) {
+    /// Gives a request of this `safety` one clear key, which may make it safer. Returns whether it has one.
+    pub(crate) fn prepare_key(&mut self, headers: &mut HeaderMap, safety: Safety) -> bool {
         let keys = self.idempotency();
         if keys.key_headers.is_empty() {
             self.telemetry().warnings.log_once(Mistake::NoKeyHeader);
         }
         let earlier = self.resend.as_ref().and_then(|it| it.key.clone());
         let prepared = keys.prepare_key(headers, safety, earlier);
-        self.key.has_key |= prepared == Safety::Repeatable;
         self.safety = self.safety.max(prepared);
+        prepared == Safety::Repeatable
     }
 
     /// For resolving the rules, once all else is known.

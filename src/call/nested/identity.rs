@@ -4,6 +4,7 @@
 //! only costs a retry. They are not enough to share a proof: a charge and its audit record may differ
 //! only in their origin, or only in their body.
 
+use crate::classify::KeyLines;
 use crate::policy::Rules;
 use crate::shared::{Key, Placement, Scope};
 use crate::types::{Idempotency, Likeness, RequestHead};
@@ -28,11 +29,17 @@ pub(crate) struct Identity {
 pub(crate) struct Mark;
 
 impl Identity {
-    pub(crate) fn new(head: &RequestHead<'_>, origin: Key, rules: &Rules, scope: &Scope) -> Self {
+    pub(crate) fn new(
+        head: &RequestHead<'_>,
+        origin: Key,
+        key: KeyLines,
+        rules: &Rules,
+        scope: &Scope,
+    ) -> Self {
         let names_origin = !scope.is_balanced && !head.uri.authority.is_empty();
         // The mark costs two allocations, unless the request gets its endpoint's extension anyway.
         // At one origin, a key tells a write from others as well as the mark would.
-        let is_named_by_key = names_origin && rules.key.has_key;
+        let is_named_by_key = names_origin && key.has_key;
         let is_at_stake = !rules.is_read && rules.accepts_proof();
         Self {
             request: Some(likeness(head, origin)),
