@@ -89,13 +89,14 @@ impl FirstAttempt {
         self.expiry.is_none_or(|expiry| now < expiry) && self.base.spec.obstacle().is_none()
     }
 
+    /// Whether there is anything that [`admit`](Self::admit) would ask.
+    pub(super) fn has_limits(&self) -> bool {
+        self.base.limits.may_reject(&self.base.spec)
+    }
+
     /// What the limits say of an attempt for which the inner service is ready.
-    #[inline(always)] // It mostly returns at once.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
         let Base { spec, limits, .. } = &mut self.base;
-        if !limits.may_reject(spec) {
-            return Admission::Go(None);
-        }
         let ready_by = limits.read(|it| it.ready_by(now));
         let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
         let mut candidate = spec.candidate(0);
@@ -180,9 +181,10 @@ impl FirstAttempt {
         if !matches!(readiness, Poll::Ready(Ok(()))) || !self.may_ask(now) {
             return Err(Growth::NotSent(readiness));
         }
-        let placement = match self.admit(now) {
-            Admission::Go(placement) => placement,
-            admission => return Err(Growth::Held(admission)),
+        let placement = match self.has_limits().then(|| self.admit(now)) {
+            None => None,
+            Some(Admission::Go(placement)) => placement,
+            Some(admission) => return Err(Growth::Held(admission)),
         };
         let Some((mut request, upload)) = io.request(&self.base.spec.head, Extensions::new())
         else {

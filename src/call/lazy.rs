@@ -37,6 +37,9 @@ impl LazyCall {
         let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
             return self.grow()?.admit(true, now);
         };
+        if !first.has_limits() {
+            return Some(None);
+        }
         match first.admit(now) {
             Admission::Go(placement) => return Some(placement),
             admission => self.grow()?.hold(admission, now),

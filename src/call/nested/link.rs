@@ -28,7 +28,7 @@ impl OuterAttempt {
 
     /// Whether the call of this `spec` is made or polled inside an attempt.
     pub(crate) fn is_around(spec: &CallSpec) -> bool {
-        Self::is_running() || spec.head.extension::<Self>().is_some()
+        frame::is_running() || spec.head.extension::<Self>().is_some()
     }
 
     /// The policy whose replay limits cover the stream that is being sent on this thread.
