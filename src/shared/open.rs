@@ -31,7 +31,8 @@ struct Open {
 }
 
 struct Place {
-    _slot: Slot,
+    /// Without its type, so that a program without pacing does not link the code that frees it.
+    _slot: Box<dyn Send>,
     last_read: Instant,
     /// The task whose read is pending.
     reader: Option<Waker>,
@@ -43,7 +44,7 @@ struct AlarmWaker(Weak<Open>);
 impl OpenResponse {
     pub(super) fn new(slot: Option<Slot>, stream: Option<OpenStream>) -> Self {
         let place = slot.map(|slot| Place {
-            _slot: slot,
+            _slot: Box::new(slot),
             last_read: Instant::now(),
             reader: None,
             alarm: Alarm::default(),
