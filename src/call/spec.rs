@@ -167,7 +167,7 @@ impl CallSpec {
             && self.head.version() != Version::HTTP_2
             && !headers.contains_key(HOST);
         let name = || HeaderValue::from_str(placement.logical().authority.as_str());
-        is_wanted && name().is_ok_and(|name| headers.try_insert(HOST, name).is_ok())
+        is_wanted && name().is_ok_and(|name| headers.try_insert(&HOST, name).is_ok())
     }
 
     /// The user info has gone with the origin.

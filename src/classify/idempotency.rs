@@ -124,7 +124,7 @@ impl IdempotencyRules {
                 let keys: Vec<_> = keys.cloned().collect();
                 headers.remove(name);
                 keys.into_iter()
-                    .for_each(|key| _ = headers.try_append(name, key));
+                    .for_each(|key| _ = headers.try_append(name.clone(), key));
             }
         }
         safety

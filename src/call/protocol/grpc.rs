@@ -18,7 +18,7 @@ use crate::policy::{Hedge, Rules};
 use crate::rt::{Instant, after, earlier};
 use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
 
-const PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
+static PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
 /// What a gRPC call needs beyond its rules.
 pub(crate) struct Grpc {
@@ -173,7 +173,7 @@ impl Grpc {
         }
         if previous_attempts > 0 {
             // A full map is no reason to fail the call.
-            let _ = headers.try_insert(PREVIOUS_ATTEMPTS, previous_attempts.into());
+            let _ = headers.try_insert(&PREVIOUS_ATTEMPTS, previous_attempts.into());
         }
     }
 

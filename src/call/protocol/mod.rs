@@ -187,7 +187,7 @@ impl Protocol {
         let no_retry = is_marked.then(|| self.0.as_ref().map_or(HTTP_NO_RETRY, |_| grpc::NO_RETRY));
         if let (Ok(response), Some((name, value))) = (&mut result, no_retry.clone()) {
             // A full map is no reason to lose the response.
-            let _ = response.headers_mut().try_insert(name, value);
+            let _ = response.headers_mut().try_insert(&name, value);
         }
         let result = match &self.0 {
             #[cfg(feature = "tonic-0_14")]

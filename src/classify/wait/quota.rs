@@ -152,8 +152,11 @@ pub(crate) fn quotas(headers: &HeaderMap, local: impl FnOnce() -> SystemTime) ->
         let sent = || WINDOWS.iter().filter(|it| is_sent(&it.remaining));
         let window = sent().find(|it| is_sent(&it.reset)).or(sent().next());
         let spellings = window.into_iter().chain(&OPENAI).chain(&ANTHROPIC);
-        let stated = spellings.flat_map(|spelling| spelling.counts(headers, clock));
-        counts.extend(stated.chain(shopify(headers)).take(MAX_QUOTAS));
+        for spelling in spellings {
+            counts.extend(spelling.counts(headers, clock));
+        }
+        counts.extend(shopify(headers));
+        counts.truncate(MAX_QUOTAS);
     }
     counts.retain(|count| count.reset <= Some(LONGEST_RESET));
     let bucket = (BUCKET_NAMES.iter()).find_map(|name| values(headers, name).next());
