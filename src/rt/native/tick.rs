@@ -46,7 +46,7 @@ struct Waiting {
 }
 
 impl Tick {
-    /// Pending only if a tick will wake the call by the time that is `due`. It `started` at most now.
+    /// Waits for the tick of a call that `started` then. Ready at once if none comes by the time that is `due`.
     pub(crate) fn poll(
         &mut self,
         started: Instant,
@@ -116,5 +116,93 @@ impl Wake for Shared {
             .wakers
             .into_iter()
             .for_each(|(_, waker)| waker.wake());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use tokio::runtime::{Builder, Runtime};
+
+    use super::*;
+    use crate::rt::sleep;
+    use crate::testing::{ms, secs};
+
+    #[derive(Default)]
+    struct Wakes(AtomicU32);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn poll(tick: &mut Tick, wakes: &Arc<Wakes>) -> Poll<()> {
+        let (now, waker) = (Instant::now(), wakes.clone().into());
+        tick.poll(now, now + secs(15), &mut Context::from_waker(&waker))
+    }
+
+    /// How long a call waits for the tick, if its own time is up `within` this.
+    async fn wait(within: Duration) -> Duration {
+        let (mut tick, now) = (Tick::default(), Instant::now());
+        poll_fn(|cx| tick.poll(now, now + within, cx)).await;
+        now.elapsed()
+    }
+
+    fn runtime() -> Runtime {
+        Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_share_a_tick_unless_their_time_is_up_before_it() {
+        let later = |within| async move {
+            sleep(ms(300)).await;
+            wait(within).await
+        };
+        let waits = tokio::join!(wait(secs(15)), later(ms(700)), later(ms(699)));
+        assert_eq!(waits, (PERIOD, ms(700), ms(0)));
+        assert_eq!(wait(secs(15)).await, PERIOD);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_latest_waker_of_a_call_that_still_waits_is_kept() {
+        let [old, new, dropped] = [(); 3].map(|()| Arc::new(Wakes::default()));
+        let mut tick = Tick::default();
+        assert!(poll(&mut tick, &old).is_pending() && poll(&mut tick, &new).is_pending());
+        assert!(poll(&mut Tick::default(), &dropped).is_pending());
+        assert_eq!([&old, &new, &dropped].map(Arc::strong_count), [1, 2, 1]);
+        sleep(2 * PERIOD).await;
+        assert_eq!(
+            [&old, &new, &dropped].map(|it| it.0.load(Relaxed)),
+            [0, 1, 0]
+        );
+        assert!(poll(&mut tick, &new).is_ready());
+    }
+
+    #[test]
+    fn no_call_waits_for_the_tick_of_a_runtime_that_is_idle_or_has_ended() {
+        let (idle, other, wakes) = (runtime(), runtime(), Arc::default());
+        let mut tick = Tick::default();
+        assert!(
+            idle.block_on(async { poll(&mut tick, &wakes) })
+                .is_pending()
+        );
+        assert!(
+            other
+                .block_on(async { poll(&mut Tick::default(), &wakes) })
+                .is_ready()
+        );
+        drop(idle);
+        assert_eq!(wakes.0.load(Relaxed), 1);
+        assert!(other.block_on(async { poll(&mut tick, &wakes) }).is_ready());
+        drop(tick);
+        assert_eq!(other.block_on(wait(secs(15))), PERIOD);
     }
 }
