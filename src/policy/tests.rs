@@ -173,3 +173,15 @@ fn a_service_config_is_kept() {
     assert_eq!(["/a/Get", "/b/Get"].map(attempts), [Some(3), None]);
     assert!(rules.limits().throttle.is_some());
 }
+
+#[test]
+fn a_service_follows_a_reload_and_keeps_no_old_policy_alive() {
+    let current = CurrentPolicy::new(Policy::new().max_attempts(2));
+    let mut cached = CachedPolicy::new(&current);
+    let (in_use, mut idle) = (cached.get(&current), cached.clone());
+    current.replace(Policy::new().max_attempts(3));
+    assert_eq!(cached.get(&current).0.schedule.max_attempts, 3);
+    assert_eq!(Arc::strong_count(&in_use.0), 1);
+    drop(in_use);
+    assert_eq!(idle.get(&current).0.schedule.max_attempts, 3);
+}
