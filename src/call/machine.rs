@@ -22,6 +22,7 @@ use super::spec::Overdue;
 use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
+use crate::policy::DEFAULT_TOTAL_TIMEOUT;
 use crate::rt::{Instant, Timer, after, earlier};
 use crate::shared::{Admission, Key, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
@@ -408,6 +409,9 @@ impl Call {
             self.base.limits.withdraw(self.retries.started);
             self.next = Next::Readiness;
         }
+        if attempt.is_overdue {
+            self.base.limits.update(|it| it.hold_until(None));
+        }
         // A hedge that fell behind when the recorded body overflowed can never finish.
         let is_evicted = |it: &RunningAttempt| it.upload.iter().any(UploadHandle::is_evicted);
         while !result.is_cancelled
@@ -591,6 +595,12 @@ impl Call {
             }
             Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
                 if !mem::replace(&mut self.deadlines.has_hedged, true) {
+                    // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
+                    let end = self
+                        .deadlines
+                        .call()
+                        .unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT));
+                    self.base.limits.update(|it| it.hold_until(Some(end)));
                     self.hedge(replayable, now);
                 }
             }

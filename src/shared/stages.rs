@@ -159,6 +159,13 @@ pub(crate) struct Forecast {
 }
 
 impl StageState {
+    /// Sets until when an open breaker holds the call, unless that waits for readiness. `None` is as usual.
+    pub(crate) fn hold_until(&mut self, end: Option<Instant>) {
+        if !matches!(self.outage_wait, OutageWait::ReadyBy(_)) {
+            self.outage_wait = end.map_or(OutageWait::Usual, OutageWait::HeldUntil);
+        }
+    }
+
     /// When the call's wait for readiness ended, if it has had one.
     pub(crate) fn wait_ended(&self, now: Instant) -> Option<Instant> {
         match self.outage_wait {
