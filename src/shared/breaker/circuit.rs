@@ -47,7 +47,7 @@ pub(crate) struct Circuit {
     failed_calls: u32,
     /// The mean of `failures` at an answer. A server that sheds most of its load has long runs, and is up.
     usual_failures: f32,
-    /// How many it has let go freely since that answer.
+    /// How many it has let go since that answer, other than probes.
     pub(crate) sent: u32,
     /// When the last of them failed, if nothing else is left to try.
     last_failure: Option<Instant>,
@@ -399,6 +399,7 @@ impl QueuePolicy for Circuit {
             Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
             _ => {
                 self.slow_start.start(now);
+                self.sent = self.sent.saturating_add(1);
                 Turn::Backlog
             }
         })
