@@ -12,7 +12,7 @@ use super::choice::{Constraints, EndpointWaits, Rank, Risks};
 use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::endpoint::{Endpoint, EndpointLease};
-use super::health::Health;
+use super::health::{Health, risk_gap};
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
@@ -400,11 +400,19 @@ impl Balancer {
             )
         };
         let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
-        // Only a success makes an endpoint look better than chance would.
-        let chosen = if self.pool[better].refusals > 0 {
-            pair[0]
-        } else {
-            better
+        // One that turns every call down gets few, which find out whether it still does.
+        let is_shunned = |index: usize| {
+            let (member, gap) = (&self.pool[index], risk_gap(self.pool.members().len()));
+            self.ejection
+                .iter()
+                .any(|config| member.refuses_all(config))
+                && self.attempts - member.last_attempt < gap
+        };
+        let chosen = match (is_shunned(pair[0]), is_shunned(pair[1])) {
+            (true, false) => pair[1],
+            // Only a success makes an endpoint look better than chance would.
+            (false, false) if self.pool[better].refusals == 0 => better,
+            _ => pair[0],
         };
         Some(self.lease(chosen, false, now))
     }

@@ -104,8 +104,7 @@ impl Health {
                 true => self.risks.min(RISK_DOUBLINGS),
                 false => 0,
             };
-            let least = RISK_ROUNDS * endpoints as u64;
-            now.spared - last.spared >= least.max(RISK_GAP << doublings)
+            now.spared - last.spared >= risk_gap(endpoints).max(RISK_GAP << doublings)
         })
     }
 
@@ -207,6 +206,11 @@ impl Health {
         let found = self.failing.iter().find(|(other, _)| *other == route);
         found.map(|(_, failures)| *failures)
     }
+}
+
+/// At most one call in this many is risked on one of so many `endpoints`.
+pub(crate) fn risk_gap(endpoints: usize) -> u64 {
+    RISK_GAP.max(RISK_ROUNDS * endpoints as u64)
 }
 
 impl RecentResults {

@@ -35,7 +35,7 @@ async fn a_replica_that_refuses_quickly_attracts_no_calls() {
             with_one(status),
         );
         let lost = failed(&load(&client, 5, 2_000, anywhere).await).len();
-        assert!(lost < 1_080, "{lost}");
+        assert!(lost < 130, "{lost}");
     }
 }
 
