@@ -35,6 +35,8 @@ pub(crate) struct Paced {
     configured: Option<Waiter<PacedQueue<Configured>>>,
     waits_for_configured: bool,
     has_place: bool,
+    /// Whether it has neither waited nor been answered. An attempt that is taken back unsent changes nothing.
+    is_new: bool,
     refusals: EarlierRefusals,
     /// Whether its key was overloaded when its last attempt ended.
     pub(crate) is_overloaded: bool,
@@ -60,6 +62,7 @@ impl Paced {
             configured: None,
             waits_for_configured: false,
             has_place: false,
+            is_new: true,
             refusals: EarlierRefusals::default(),
             is_overloaded: false,
             timing,
@@ -227,7 +230,7 @@ impl Paced {
             deadline: self.timing.deadline,
             has_place: self.has_place || learnt.goes_first(),
             has_passed: has_later_place,
-            is_new: !self.has_place,
+            is_new: self.is_new,
             max_queued: if learnt.goes_first() {
                 usize::MAX
             } else {
@@ -267,6 +270,7 @@ impl Paced {
             Answer::Wait(until) => self.wait_behind(ahead, until, bounds, now),
             Answer::Reject(wait) => Answer::Reject(wait),
         };
+        self.is_new &= !matches!(answer, Answer::Wait(_));
         self.has_place |= !matches!(answer, Answer::WhenReady);
         answer
     }
@@ -322,6 +326,7 @@ impl Paced {
             return Refusals::Unknown;
         };
         let now = reply.ended;
+        self.is_new = false;
         if let Some(name) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref()) {
             let route = Key::of(&(call.scope().origin, route()));
             self.pacing.keys().name_bucket(route, name, false, now);
