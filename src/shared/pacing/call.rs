@@ -231,6 +231,7 @@ impl Paced {
             has_place: self.has_place || learnt.goes_first(),
             has_passed: has_later_place,
             is_new: self.is_new,
+            is_suspect: self.refusals.is_suspect(),
             max_queued: if learnt.goes_first() {
                 usize::MAX
             } else {
@@ -368,7 +369,7 @@ impl Paced {
         });
         // A call that fails for a fault of its own must not be every probe.
         if let Some(waiter) = self.learnt.as_mut().filter(|_| !reply.is_accepted()) {
-            waiter.failed(sent.is_probe || self.refusals.times_overtaken > 1);
+            waiter.failed(sent.is_probe || self.refusals.is_suspect());
         }
         refusals
     }

@@ -46,7 +46,14 @@ pub(super) struct EarlierRefusals {
     first: Option<Instant>,
     last: Option<Instant>,
     /// How often it has been refused again, although others had passed in between.
-    pub(super) times_overtaken: u8,
+    times_overtaken: u8,
+}
+
+impl EarlierRefusals {
+    /// Whether they may well be the call's own fault.
+    pub(super) fn is_suspect(self) -> bool {
+        self.times_overtaken > 1
+    }
 }
 
 pub(super) struct Learnt {
@@ -212,7 +219,7 @@ impl PacedQueue<Learnt> {
 impl Limit for Learnt {
     type Permit = Started;
 
-    const FAVOURS_URGENT: bool = true;
+    const IS_INFERRED: bool = true;
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
         let is_held = self.is_full();

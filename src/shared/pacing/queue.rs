@@ -18,12 +18,17 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 /// less, since a refusal loses no more than a wait until its deadline would.
 const URGENT: Duration = Duration::from_secs(5);
 
+/// The bits of a lane.
+const URGENT_LANE: usize = 1;
+const SUSPECT_LANE: usize = 2;
+
 /// Says when the next attempt may start.
 pub(super) trait Limit: Send + 'static {
     /// What an attempt holds while it runs.
     type Permit;
 
-    const FAVOURS_URGENT: bool = false;
+    /// Whether it is a guess. Then urgent calls wait less for it, and suspect ones longer.
+    const IS_INFERRED: bool = false;
 
     /// `None` until an attempt has ended. A time in the past is now.
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant>;
@@ -84,8 +89,10 @@ pub(super) struct WaitBounds {
     pub(super) deadline: Option<Instant>,
     /// Whether it has a place ahead of the new calls.
     pub(super) has_place: bool,
-    /// Whether it has not asked before.
+    /// Whether it has neither waited nor been answered.
     pub(super) is_new: bool,
+    /// It has been refused again and again while others passed, so it waits behind all that have not.
+    pub(super) is_suspect: bool,
     pub(super) is_urgent: bool,
     pub(super) rank: usize,
     pub(super) cost: GivenCost,
@@ -170,7 +177,17 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     type Permit = L::Permit;
 
     fn lane(&self, request: &PacedRequest<'_>) -> usize {
-        usize::from(L::FAVOURS_URGENT && request.bounds.is_urgent)
+        let WaitBounds {
+            is_urgent,
+            is_suspect,
+            ..
+        } = request.bounds;
+        usize::from(L::IS_INFERRED)
+            * (URGENT_LANE * usize::from(is_urgent) + SUSPECT_LANE * usize::from(is_suspect))
+    }
+
+    fn priority(&self, lane: usize) -> usize {
+        usize::from(lane & SUSPECT_LANE == 0)
     }
 
     fn prefers_newest(&self) -> bool {
@@ -178,7 +195,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     }
 
     fn next_turn(&self, lane: usize, cost: GivenCost) -> Option<Instant> {
-        self.limit.next_turn(lane == 1, cost)
+        self.limit.next_turn(lane & URGENT_LANE != 0, cost)
     }
 
     fn admit(
@@ -221,7 +238,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
             Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
                 self.first_to_leave = earlier(self.first_to_leave, Some(latest));
                 let urgent_from = WaitBounds::urgent_from(bounds.deadline, now);
-                let urgent_from = urgent_from.filter(|_| L::FAVOURS_URGENT && !bounds.is_urgent);
+                let urgent_from = urgent_from.filter(|_| L::IS_INFERRED && !bounds.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }
             _ => {
