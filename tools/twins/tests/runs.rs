@@ -35,3 +35,45 @@ fn a_finding_shrinks_to_a_world_that_fails_again() {
     let world = printed.lines().nth(1).unwrap();
     assert_eq!(twins(&["--no-shrinking", "--world", world]), printed);
 }
+
+fn assert_passes(world: &str) {
+    let printed = twins(&["--no-shrinking", "--world", world]);
+    assert_eq!(printed.trim(), "0 findings in 1 worlds");
+}
+
+#[test]
+fn a_call_that_has_waited_for_its_token_may_still_be_the_probe() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.085},
+        "calls":{"accounts":1,"count":910,"has_priorities":true,"latency":40.0,"rate":0.33,"routes":1},
+        "features":{"one_attempt":true,"pacing":true},"logins":{"latency":0.12,"lifetime":190.0},"off":"Pacing","seed":5111}"#,
+    );
+}
+
+#[test]
+fn calls_that_are_refused_while_others_pass_wait_behind_those() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.14},
+        "calls":{"accounts":1,"count":1300,"has_priorities":true,"latency":0.22,"rate":180.0,"routes":1},
+        "features":{"pacing":true},"off":"Pacing",
+        "quota":{"by":"Tier","has_costs":true,"size":601,"stated":"Zeros","window":60.0},"seed":1186}"#,
+    );
+}
+
+#[test]
+fn the_copy_of_a_read_that_hangs_may_be_the_probe() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"deadlines":[0.5,12.051],"latency":0.034,"routes":1},
+        "features":{"breaker":true,"pacing":true},"fleet":{"hangs":true,"members":1},"off":"Pacing",
+        "outage":{"fault":"Silent","from":0.0,"length":4.7},"seed":927}"#,
+    );
+}
+
+#[test]
+fn a_few_quick_failures_are_no_outage_while_the_backlog_waits_for_slow_answers() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.063},
+        "calls":{"accounts":1,"count":100,"latency":36.0,"rate":330.0,"routes":1},
+        "features":{"wait_for_ready":84.0},"off":"WaitForReady","seed":1091}"#,
+    );
+}
