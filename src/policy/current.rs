@@ -33,6 +33,8 @@ pub(crate) struct CachedPolicy {
 // The settings are replaced whole, so a panic cannot leave them half changed.
 impl UnwindSafe for CurrentPolicy {}
 impl RefUnwindSafe for CurrentPolicy {}
+impl UnwindSafe for CachedPolicy {}
+impl RefUnwindSafe for CachedPolicy {}
 
 impl CurrentPolicy {
     pub(crate) fn new(policy: Policy) -> Self {
