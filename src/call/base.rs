@@ -35,6 +35,7 @@ impl Base {
 
     /// Gives a call that starts `now` the observers and the stages that its rules ask for.
     pub(super) fn install(&mut self, now: Instant) {
+        // Most calls have no observer, and the benchmark shows the cost of making them a recorder.
         if self.spec.rules.is_observed() {
             self.recorder = Recorder::new(&self.spec);
         }

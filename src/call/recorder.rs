@@ -33,22 +33,25 @@ struct Observed {
     metrics: Option<CallMetrics>,
 }
 
-impl Recorder {
-    pub(super) fn new(spec: &CallSpec) -> Self {
+impl Observed {
+    fn new(spec: &CallSpec) -> Box<Self> {
         let CallSpec { rules, head, .. } = spec;
-        let observed = || Observed {
+        Box::new(Self {
             id: (head.extension().copied()).unwrap_or_else(|| CallId(rand::random())),
             key: head.idempotency_key(rules.idempotency()),
-
             path: ShownPath::of(spec),
             is_waiting: false,
             #[cfg(feature = "metrics-0_25")]
             metrics: (rules.telemetry().metrics.clone())
                 .map(|metrics| CallMetrics::new(metrics, spec.scope)),
-        };
-        Self {
-            observed: rules.is_observed().then(|| Box::new(observed())),
-        }
+        })
+    }
+}
+
+impl Recorder {
+    pub(super) fn new(spec: &CallSpec) -> Self {
+        let observed = spec.rules.is_observed().then(|| Observed::new(spec));
+        Self { observed }
     }
 
     pub(super) fn is_observed(&self) -> bool {
