@@ -170,7 +170,6 @@ impl Rules {
             schedule: None,
             deadline: Deadline::inherited().map(Deadline::instant),
             safety: Safety::Unknown,
-
             is_read: false,
             was_previously_sent: false,
             resend: None,

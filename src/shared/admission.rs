@@ -128,7 +128,6 @@ impl Stages for Admitter {
             let mut permit = self.pass_gates(tier, &params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
-
             self.permits.push(permit);
             Ok(Admission::Go(placement))
         };

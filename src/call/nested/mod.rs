@@ -138,7 +138,6 @@ impl Nesting {
         }
         Entered {
             _running: Running::new(spec, attempt, spent, &mut self.inner),
-
             _span: attempt.span.as_deref().map(Span::enter),
         }
     }

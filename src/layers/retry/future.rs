@@ -26,7 +26,7 @@ pin_project! {
     pub struct ResponseFuture<S, Req, B, F, Res> {
         #[pin]
         attempts: InFlightSet<F, Res>,
-        // One timer serves every deadline.
+        // It is set for the nearest deadline.
         #[pin]
         timer: Timer,
         call: LazyCall,
