@@ -241,6 +241,8 @@ impl Retries {
         }
         // Another endpoint has no need of a rest, unless the failure is none of the last one's, as that of a login.
         situation.has_rested_endpoint &= cause::of(result) != Cause::Unknown;
+        // A limit that has refused a retry too is that of the whole tier, and such retries cost no budget.
+        situation.has_rested_endpoint &= paced_until.is_none() || self.attempts() == 1;
         if result.class == Class::Transient && !situation.has_rested_endpoint {
             if situation.server_wait.is_none() && !situation.has_untried_endpoint {
                 limits.update(|it| it.tried.clear());
