@@ -499,7 +499,8 @@ impl Balancer {
             self.record_failure(index, route, result, is_late);
         } else if was_all_ejected {
             // The outage was a common one. The first to return must not carry all the load for long.
-            self.pool.update_all(|member| member.health.hasten());
+            self.pool
+                .update_all(|member| member.health.hasten(now.time));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::rt::Instant;
-use crate::shared::health::probes::{Probe, Probes};
+use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
 use crate::shared::{Candidate, Ejection, Feedback, Key, Verdict};
 
 /// An endpoint that is ejected again within this time resumes its probes at their last interval.
@@ -93,8 +93,14 @@ impl Health {
         (self.probes.as_ref()).map_or(config.probes.first_interval, |probes| probes.interval)
     }
 
+    /// Each probe that hangs ties up a call, so the next waits for it the longer, the longer the ejection has lasted.
     pub(crate) fn is_probe_due(&self, config: &Ejection, now: Instant) -> bool {
-        (self.probes.as_ref()).is_none_or(|probes| probes.next(&config.probes) <= now)
+        let ejected_for = self.changed.map_or(Duration::ZERO, |(at, _)| now - at);
+        let config = ProbeConfig {
+            patience: config.probes.patience.max(ejected_for / 4),
+            ..config.probes
+        };
+        (self.probes.as_ref()).is_none_or(|probes| probes.next(&config) <= now)
     }
 
     /// Time alone does not end the wait while it `is_slow`, since the pool would then avoid it anyway.
@@ -171,10 +177,10 @@ impl Health {
     }
 
     /// Lets it be probed at once.
-    pub(crate) fn hasten(&mut self) {
+    pub(crate) fn hasten(&mut self, now: Instant) {
         self.last_risk = None;
         if let Some(probes) = &mut self.probes {
-            probes.interval = Duration::ZERO;
+            *probes = Probes::new(Duration::ZERO, now);
         }
     }
 
