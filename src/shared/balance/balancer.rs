@@ -472,7 +472,8 @@ impl Balancer {
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
-        let has_failed = |it: &Member| it.health.last != Verdict::Up;
+        let config = self.ejection.unwrap_or_default();
+        let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);
         if let Some(discovery) = &self.discovery
             && (result.verdict() == Verdict::Down || self.pool.ready().all(has_failed))
         {
