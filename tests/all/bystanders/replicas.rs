@@ -9,7 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::time::sleep;
 use tower_safe_retry::test_util::Step;
-use tower_safe_retry::{Backoff, Breaker, Endpoints, PerEndpoint, Policy, SafeRetry, Target};
+use tower_safe_retry::{
+    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, Target,
+};
 
 use super::{Call, client, failed, last_request, load, number_of, order, served, server};
 use crate::support::fleet::{Fleet, set};
@@ -155,20 +157,21 @@ async fn a_replica_that_fails_now_and_then_is_not_given_up_for_one_that_refuses_
 
 #[tokio::test(start_paused = true)]
 async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors() {
-    let lookups = AtomicU32::new(0);
-    let look_up = move |_| {
-        let last = lookups.fetch_add(1, SeqCst).min(1) as u8;
-        ready(Ok::<_, io::Error>(vec![IpAddr::from([10, 0, 0, last])]))
-    };
-    let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
-    let policy = Policy::new().backoff(Backoff::constant(ms(300)));
-    let (client, _) = client(policy.endpoints(endpoints), |request, _| {
-        match request.uri().host() {
-            Some("10.0.0.0") => Step::status(503),
+    for status in [503, 429] {
+        let lookups = AtomicU32::new(0);
+        let look_up = move |_| {
+            let last = lookups.fetch_add(1, SeqCst).min(1) as u8;
+            ready(Ok::<_, io::Error>(vec![IpAddr::from([10, 0, 0, last])]))
+        };
+        let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
+        let policy = Policy::new().backoff(Backoff::constant(ms(300)));
+        let step = move |request: &Call, _| match request.uri().host() {
+            Some("10.0.0.0") => Step::status(status),
             _ => served(),
-        }
-    });
-    assert_eq!(failed(&load(&client, 20, 50, order).await), [0; 0]);
+        };
+        let (client, _) = client(policy.endpoints(endpoints), step);
+        assert_eq!(failed(&load(&client, 20, 50, order).await), [0; 0]);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -208,4 +211,34 @@ async fn a_retry_is_no_probe_while_a_replica_is_well() {
     fleet.take();
     fleet.get().await.unwrap();
     assert!(matches!(&*fleet.take().0, "ac" | "bc"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_paced_call_that_all_replicas_refuse_backs_off() {
+    let policy = steady().pacing(Pacing::new()).endpoints(set("abcdefgh"));
+    let (client, log) = client(policy, |_, now| match now {
+        0..50 => Step::status(429),
+        _ => served(),
+    });
+    let answers = load(&client, 0, 1, |_| request("GET", "/orders", "")).await;
+    assert_eq!(failed(&answers), [0; 0]);
+    assert_eq!(log.lock().unwrap().len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_has_long_hung_ties_up_one_call_at_a_time_and_is_still_taken_back() {
+    let (client, log) = client(Policy::new().endpoints(set("ab")), |request, now| {
+        match (request.uri().host(), now) {
+            (Some("a"), ..600_000) => Step::ok().after(ms(600_000)),
+            _ => served(),
+        }
+    });
+    let answers = load(&client, 1_000, 700, |_| request("GET", "/orders", "")).await;
+    assert_eq!(failed(&answers), [0; 0]);
+    let sent_to_a = |times: std::ops::Range<u64>| {
+        let is_counted = |(at, uri): &&(u64, String)| times.contains(at) && uri.contains("//a/");
+        log.lock().unwrap().iter().filter(is_counted).count()
+    };
+    let (hanging, back) = (sent_to_a(300_000..600_000), sent_to_a(650_000..700_000));
+    assert!(hanging <= 10 && back >= 10, "{hanging} and {back}");
 }
