@@ -294,7 +294,7 @@ impl Policy {
     /// needs [`retry_unsent`](Self::retry_unsent) to survive a refused connection.
     ///
     /// The wait does not count toward the default attempts and total timeout, but it does toward
-    /// those that you set. A call that is still held at the end is rejected as
+    /// those that you set. A call that the outage outlasts ends as
     /// [`CircuitOpen`](crate::Outcome::CircuitOpen). The manual has
     /// [the rules](crate::manual::replicas#waiting-for-a-restart).
     ///

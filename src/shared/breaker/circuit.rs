@@ -293,6 +293,16 @@ impl Circuit {
         turn.or(interval).unwrap_or_default()
     }
 
+    /// Whether a held call gets its first attempt just before its deadline, since the outage may be over.
+    ///
+    /// One that a failure would leave in doubt is risked only while nothing has confirmed the outage.
+    fn has_last_chance(&self, request: &CircuitRequest<'_>) -> bool {
+        let (params, call) = (request.params, request.candidate);
+        let is_confirmed = params.has_check || self.outage.iter().any(|it| it.probes_sent > 1);
+        let is_rejecting = self.is_down || (params.has_breaker && self.opened().is_some());
+        call.id == 0 && !is_rejecting && (call.is_repeatable || !is_confirmed)
+    }
+
     /// Until when the call may wait here.
     fn held_until(&self, request: &CircuitRequest<'_>, is_held: bool, now: Instant) -> Instant {
         let (config, patient_until) = (&request.params.config, request.params.patient_until);
@@ -382,8 +392,11 @@ impl QueuePolicy for Circuit {
         let hurry_at = hurry_at
             .checked_sub(needed)
             .filter(|at| can_wait && now < *at);
-        let is_hurried =
-            is_backlog && hurry_at.is_none() && !self.slow_start.is_limited && !is_storm;
+        let is_hurried = hurry_at.is_none()
+            && match is_backlog {
+                true => !self.slow_start.is_limited && !is_storm,
+                false => self.has_last_chance(request),
+            };
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
@@ -396,6 +409,7 @@ impl QueuePolicy for Circuit {
         }
         Answer::Go(match &mut self.outage {
             _ if !call.is_ready => return Answer::WhenReady,
+            Some(_) if !has_turn => Turn::Free,
             Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
             _ => {
                 self.slow_start.start(now);

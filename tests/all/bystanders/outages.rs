@@ -15,7 +15,7 @@ use tower_safe_retry::{
 };
 
 use super::{Call, client, failed, last_request, load, number_of, order, served};
-use crate::support::{RequestExt, end, ms, request};
+use crate::support::{Answer, RequestExt, end, ms, request};
 
 fn waiting(millis: u64) -> Policy {
     Policy::new().retry_unsent(true).wait_for_ready(ms(millis))
@@ -259,4 +259,35 @@ async fn a_call_leaves_the_backlog_in_time_for_its_answer() {
     let hurried = |number| order(number).extension(Deadline::after(ms(20 * number + 2_500)));
     let answers = load(&client(waiting(10_000), step).0, 20, 100, hurried).await;
     assert_eq!(failed(&answers), [0; 0]);
+}
+
+/// Ten calls a second with this deadline, to a server that hangs for so long after it has broken a connection.
+async fn after_a_hang(method: &str, hang: u64, deadline: u64) -> Vec<Answer> {
+    let (client, _) = client(waiting(30_000), move |_, now| match now {
+        0..1_000 => served(),
+        1_000 => Step::applied_then_lost(),
+        _ if now < 1_000 + hang => Step::ok().after(ms(60_000)),
+        _ => served(),
+    });
+    let call = |number| {
+        let deadline = Deadline::after(ms(100 * number + deadline));
+        request(method, "http://api.test/orders", "").extension(deadline)
+    };
+    load(&client, 100, 60, call).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_cannot_wait_for_a_hanging_probe_is_sent_before_its_deadline() {
+    for method in ["GET", "POST"] {
+        let lost = failed(&after_a_hang(method, 150, 400).await);
+        assert!(lost.iter().all(|it| *it < 12), "{method}: {lost:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_write_stays_unsent_once_probes_have_confirmed_the_outage() {
+    let answers = after_a_hang("POST", 60_000, 400).await;
+    let is_unsent = |it: &&Answer| end(it) == (Outcome::CircuitOpen, 0);
+    // All but a probe in each 400 ms.
+    assert!(answers[30..].iter().filter(is_unsent).count() >= 20);
 }
