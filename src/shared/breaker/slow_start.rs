@@ -160,9 +160,9 @@ impl SlowStart {
             _ if self.window < 1.0 && !self.is_limited => (2.0 * self.window).min(1.0),
             _ => self.window + (GROWTH * self.window).min(1.0 / self.window),
         };
-        // Quick failures may be those of a few broken requests.
-        self.is_limited |=
-            window < self.window && (self.latency.is_above(SLOW) || !self.may_take(now - started));
+        // Failures that are not slow may be those of a few broken requests.
+        let is_slow = self.latency.is_above(SLOW) || !self.may_take((now - started).div_f64(SLOW));
+        self.is_limited |= window < self.window && is_slow;
         // A window that is not used has not been tested.
         let tested = FIRST_WINDOW.max(2.0 * f64::from(self.in_flight) - 1.0);
         self.window = window.clamp(SMALLEST_WINDOW, tested.max(self.window));

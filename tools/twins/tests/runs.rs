@@ -77,3 +77,12 @@ fn a_few_quick_failures_are_no_outage_while_the_backlog_waits_for_slow_answers()
         "features":{"wait_for_ready":84.0},"off":"WaitForReady","seed":1091}"#,
     );
 }
+
+#[test]
+fn a_lost_answer_that_takes_no_longer_than_others_is_no_sign_of_overload() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":900,"deadlines":[0.1,1.7285],"has_priorities":true,"latency":0.019,"routes":1,"writes":1.0},
+        "features":{"health_check":true,"pacing":true,"wait_for_ready":7.2},"lookups":{"lost":0.2},"off":"Pacing",
+        "outage":{"fault":"Silent","from":0.2,"length":6.2},"seed":1877}"#,
+    );
+}
