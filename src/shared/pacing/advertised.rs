@@ -5,9 +5,10 @@
 //! had arrived.
 //!
 //! - A small batch under a large quota runs at full speed. At most a quarter of what remains is in flight,
-//!   since other clients may share the quota.
+//!   since other clients may share the quota. If an answer takes a larger share of the quota's window, that
+//!   share may be in flight. If it takes more than the window, counts only say when it is spent, and refusals set the rate.
 //! - A spent quota holds calls until its reset, or for 1 s if it has none. Then one call is sent as a
-//!   probe. If it has no reset and two such probes succeed, it is no longer believed.
+//!   probe, and more while none is answered. If it has no reset and two such probes succeed, it is no longer believed.
 //! - If a bucket has been seen to refill gradually, calls go at that rate. They do not wait until it is
 //!   full.
 //! - For a quota of tokens, the cost of a call is learnt from how the count falls, unless you give it.
@@ -80,6 +81,10 @@ struct Quota {
     refill: Option<f64>,
     /// What comes back while an attempt runs.
     refill_in_flight: f64,
+    /// Its longest reset, unless it may be a bucket, whose reset is short while it is nearly full.
+    window: Option<Duration>,
+    /// How many of those its last accepted attempt has taken.
+    windows_in_flight: f64,
     cost: Cost,
 }
 
@@ -114,7 +119,7 @@ impl AdvertisedQuota {
                 let covered = quota.covers_from(cost);
                 match uncounted == 0 || quota.has_room(running, cost) {
                     true => covered,
-                    false => covered.max(Some(quota.until.max(after(last_start, PROBE_AFTER)))),
+                    false => covered.max(Some(quota.next_probe(in_flight, started, last_start))),
                 }
             });
         turns.max()
@@ -197,7 +202,7 @@ impl AdvertisedQuota {
             }
             let spread = if count.is_of_tokens { COST_SPREAD } else { 1.0 };
             let needed = (spread * quota.least_cost()).max(quota.given(sent.cost).unwrap_or(0.0));
-            is_explained |= (count.remaining as f64) < needed;
+            is_explained |= (count.remaining as f64) < needed && !quota.is_outdated();
         }
         is_explained
     }
@@ -222,6 +227,8 @@ impl Quota {
             shortest_reset: None,
             refill: None,
             refill_in_flight: 0.0,
+            window: None,
+            windows_in_flight: 0.0,
             cost: Cost::new(Reading::of(count, number, started)),
         }
     }
@@ -237,6 +244,11 @@ impl Quota {
 
     fn is_spent(&self) -> bool {
         self.remaining < self.least_cost()
+    }
+
+    /// Whether the window of a count is over by the time that it arrives.
+    fn is_outdated(&self) -> bool {
+        self.windows_in_flight > 1.0
     }
 
     /// The units of a given `cost`, if this quota counts those. An estimate may be above the whole quota.
@@ -269,6 +281,16 @@ impl Quota {
         covered.max(self.spent_since.and(Some(self.until)))
     }
 
+    /// When one more attempt may ask for a new count, after so many have `started`.
+    ///
+    /// A refusal comes quickly. So the more probes of a spent quota are unanswered, the sooner the next goes.
+    fn next_probe(&self, in_flight: usize, started: u64, last_start: Instant) -> Instant {
+        let probes = (started - self.first_newer) * u64::from(self.is_spent());
+        let unanswered = probes.min(in_flight as u64);
+        let gap = PROBE_AFTER.div_f64(unanswered.max(1) as f64);
+        self.until.max(after(last_start, gap))
+    }
+
     /// How long after its count the quota has these `units`, if it is known to refill.
     fn time_to_refill(&self, units: f64) -> Option<Duration> {
         Duration::try_from_secs_f64((units - self.remaining) / self.refill?).ok()
@@ -276,14 +298,23 @@ impl Quota {
 
     /// Whether a call of this `cost` fits beside the units that are `running`.
     fn has_room(&self, running: f64, cost: GivenCost) -> bool {
+        let share = SHARE_IN_FLIGHT.max(self.windows_in_flight);
         // With all of the refill in flight, a bucket would run empty.
-        let units = self.remaining * SHARE_IN_FLIGHT + self.refill_in_flight / 2.0;
-        running + self.given(cost).unwrap_or(self.cost.among(self.members)) <= units
+        let units = self.remaining * share + self.refill_in_flight / 2.0;
+        self.is_outdated()
+            || running + self.given(cost).unwrap_or(self.cost.among(self.members)) <= units
     }
 
     /// Learns the refill and the cost from a `count`. Returns whether it is the newest.
     fn learn(&mut self, count: &Count, number: u64, reply: &Feedback) -> bool {
         let (remaining, is_newer) = (count.remaining as f64, number >= self.first_newer);
+        let window = count
+            .reset
+            .filter(|it| count.size.is_none() && !it.is_zero());
+        self.window = self.window.max(window);
+        if let Some(window) = self.window.filter(|_| reply.is_accepted()) {
+            self.windows_in_flight = reply.latency.div_duration_f64(window);
+        }
         if number < self.first_current {
             return false;
         }

@@ -31,6 +31,26 @@ async fn at_most_a_quarter_of_what_remains_is_in_flight() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn more_is_in_flight_where_an_answer_takes_a_larger_part_of_the_window() {
+    for (latency, expected) in [(1_000, 3), (5_000, 6), (11_000, 20)] {
+        let client = Client::new(learning(), [remaining(12, 10).after(ms(latency))]);
+        client.get().await.unwrap();
+        client.burst(20).await;
+        let is_at_once = |time: &&u128| **time == u128::from(latency);
+        assert_eq!(client.times().iter().filter(is_at_once).count(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn probes_of_a_spent_quota_follow_ever_sooner_while_none_is_answered() {
+    let script = [remaining(0, 90), remaining(50, 60).after(ms(5_000))];
+    let client = Client::new(learning(), script);
+    client.get().await.unwrap();
+    client.burst(3).await;
+    assert_eq!(client.times(), [0, 90_000, 91_000, 91_500]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_256_calls_go_before_the_first_answer_and_any_number_after_it() {
     let client = Client::new(learning(), [Step::ok().after(ms(10))]);
     client.burst(300).await;
