@@ -140,7 +140,7 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
     if world
         .quota
         .filter(is_counted)
-        .is_some_and(|it| world.calls.latency >= it.window / 4.0)
+        .is_some_and(|it| world.calls.latency >= it.window / 2.0)
     {
         return None;
     }
