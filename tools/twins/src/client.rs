@@ -60,18 +60,24 @@ fn clients(server: &Arc<Server>, policy: Policy, has: impl Fn(Feature) -> bool) 
     let (world, layer) = (&server.world, SafeRetryLayer::new(policy));
     let wire = wire(server, has(Feature::Balancing));
     let of_account = |account| {
-        let signed = match has(Feature::Bearer) {
-            true => boxed(bearer(server, account, &layer, &wire).layer(wire.clone())),
-            false => boxed(
-                wire.clone()
-                    .map_request(move |mut request: Request<String>| {
-                        let token = format!("Bearer {account}-inf").parse().unwrap();
-                        request.headers_mut().insert("authorization", token);
-                        request
-                    }),
-            ),
+        let (signed, mut client) = match has(Feature::Bearer) {
+            true => {
+                let signed = boxed(bearer(server, account, &layer, &wire).layer(wire.clone()));
+                (signed.clone(), boxed(layer.layer(signed)))
+            }
+            false => {
+                let sign = move |mut request: Request<String>| {
+                    let token = format!("Bearer {account}-inf").parse().unwrap();
+                    request.headers_mut().insert("authorization", token);
+                    request
+                };
+                let retrying = layer.layer(wire.clone());
+                (
+                    boxed(wire.clone().map_request(sign)),
+                    boxed(retrying.map_request(sign)),
+                )
+            }
         };
-        let mut client = boxed(layer.layer(signed.clone()));
         if let Some(lookups) = world.lookups {
             let asker = if lookups.is_through_layer {
                 client.clone()
