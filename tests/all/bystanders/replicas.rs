@@ -236,9 +236,10 @@ async fn a_replica_that_has_long_hung_ties_up_one_call_at_a_time_and_is_still_ta
     let answers = load(&client, 1_000, 700, |_| request("GET", "/orders", "")).await;
     assert_eq!(failed(&answers), [0; 0]);
     let sent_to_a = |times: std::ops::Range<u64>| {
-        let is_counted = |(at, uri): &&(u64, String)| times.contains(at) && uri.contains("//a/");
+        let is_counted = |(at, uri): &&(u64, String)| times.contains(at) && uri.contains("//a:");
         log.lock().unwrap().iter().filter(is_counted).count()
     };
+    // A read that hangs gets its copy after 15 s.
     let (hanging, back) = (sent_to_a(300_000..600_000), sent_to_a(650_000..700_000));
-    assert!(hanging <= 10 && back >= 10, "{hanging} and {back}");
+    assert!(hanging <= 20 && back >= 10, "{hanging} and {back}");
 }
