@@ -240,9 +240,13 @@ impl Retries {
             self.backoff_step = 0;
         }
         // Another endpoint has no need of a rest, unless the failure is none of the last one's, as that of a login.
-        situation.has_rested_endpoint &= cause::of(result) != Cause::Unknown;
-        // A limit that has refused a retry too is that of the whole tier, and such retries cost no budget.
-        situation.has_rested_endpoint &= paced_until.is_none() || self.attempts() == 1;
+        let cause = cause::of(result);
+        situation.has_rested_endpoint &= cause != Cause::Unknown;
+        // A rate limit is mostly the whole tier's. One retry finds out, and the backoff then goes on as without endpoints.
+        if situation.has_rested_endpoint && matches!(cause, Cause::Refused | Cause::Denied) {
+            situation.has_rested_endpoint = self.attempts() == 1;
+            self.backoff_step += u32::from(situation.has_rested_endpoint);
+        }
         if result.class == Class::Transient && !situation.has_rested_endpoint {
             if situation.server_wait.is_none() && !situation.has_untried_endpoint {
                 limits.update(|it| it.tried.clear());

@@ -214,15 +214,17 @@ async fn a_retry_is_no_probe_while_a_replica_is_well() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_paced_call_that_all_replicas_refuse_backs_off() {
-    let policy = steady().pacing(Pacing::new()).endpoints(set("abcdefgh"));
-    let (client, log) = client(policy, |_, now| match now {
-        0..50 => Step::status(429),
-        _ => served(),
-    });
-    let answers = load(&client, 0, 1, |_| request("GET", "/orders", "")).await;
-    assert_eq!(failed(&answers), [0; 0]);
-    assert_eq!(log.lock().unwrap().len(), 3);
+async fn a_call_that_all_replicas_refuse_backs_off() {
+    for pacing in [None, Some(Pacing::new())] {
+        let policy = steady().pacing(pacing).endpoints(set("abcdefgh"));
+        let (client, log) = client(policy, |_, now| match now {
+            0..50 => Step::status(429),
+            _ => served(),
+        });
+        let answers = load(&client, 0, 1, |_| request("GET", "/orders", "")).await;
+        assert_eq!(failed(&answers), [0; 0]);
+        assert_eq!(log.lock().unwrap().len(), 3);
+    }
 }
 
 #[tokio::test(start_paused = true)]
