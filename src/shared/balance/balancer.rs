@@ -323,7 +323,11 @@ impl Balancer {
     /// no other. The wait may then be meant for one request alone. Returns whether it does.
     pub(crate) fn share_wait(&self, endpoint: Key, route: Key, pause: Pause) -> bool {
         let is_free = |it: &Member| {
-            it.endpoint.key != endpoint && self.waits.of(it, Some(route), pause.since).is_none()
+            let is_well = !it.health.has_any_failure()
+                && !it.is_silent(self.routes.patience(route), pause.since);
+            it.endpoint.key != endpoint
+                && is_well
+                && self.waits.of(it, Some(route), pause.since).is_none()
         };
         let may_work =
             self.routes.has_worked(route) || self.endpoints().any(|it| it.in_flight() > 1);

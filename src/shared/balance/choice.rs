@@ -7,7 +7,7 @@
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
 //! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has
-//!   worked and that is the last one left. Other routes avoid the endpoint while they have another to go
+//!   worked and no other is well. Other routes avoid the endpoint while they have another to go
 //!   to.
 //! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
 //!   `shared_pause` every call.

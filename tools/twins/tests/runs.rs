@@ -86,3 +86,12 @@ fn a_lost_answer_that_takes_no_longer_than_others_is_no_sign_of_overload() {
         "outage":{"fault":"Silent","from":0.2,"length":6.2},"seed":1877}"#,
     );
 }
+
+#[test]
+fn one_requests_long_wait_sends_no_calls_to_a_replica_that_hangs() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.012,"wait":3000},
+        "calls":{"accounts":1,"count":300,"latency":0.073,"rate":0.81,"routes":1},
+        "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.48,"Silent"]},"seed":6360}"#,
+    );
+}
