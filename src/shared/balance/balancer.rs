@@ -355,16 +355,24 @@ impl Balancer {
         let is_routes_fault = self.is_routes_fault(call.route, now);
         let age = self.age(now);
         let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
+        // One that turns every call down gets few, which find out whether it still does.
+        let is_shunned = |it: &Member, config| {
+            it.refuses_all(config)
+                && self.attempts - it.last_attempt < risk_gap(pool.members().len())
+        };
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
         {
             (None, _) => false,
-            (_, 0) => !candidate.is_repeatable && member.is_silent(patience, now),
+            (Some(config), 0) => {
+                is_shunned(member, config)
+                    || (!candidate.is_repeatable && member.is_silent(patience, now))
+            }
             (Some(config), _) => {
                 !member.health.is_free_for(candidate)
                     && !is_best_hope(member, call.route, pool, config)
             }
         };
-        // One that seems to hang has enough attempts to show when it is back.
+        // One that seems to hang or is shunned has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
         let (ranks, best) = {
             let rank = call.ranking(pool, &self.waits, is_risky);
@@ -404,19 +412,11 @@ impl Balancer {
             )
         };
         let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
-        // One that turns every call down gets few, which find out whether it still does.
-        let is_shunned = |index: usize| {
-            let (member, gap) = (&self.pool[index], risk_gap(self.pool.members().len()));
-            self.ejection
-                .iter()
-                .any(|config| member.refuses_all(config))
-                && self.attempts - member.last_attempt < gap
-        };
-        let chosen = match (is_shunned(pair[0]), is_shunned(pair[1])) {
-            (true, false) => pair[1],
-            // Only a success makes an endpoint look better than chance would.
-            (false, false) if self.pool[better].refusals == 0 => better,
-            _ => pair[0],
+        // Only a success makes an endpoint look better than chance would.
+        let chosen = if self.pool[better].refusals == 0 {
+            better
+        } else {
+            pair[0]
         };
         Some(self.lease(chosen, false, now))
     }

@@ -95,3 +95,11 @@ fn one_requests_long_wait_sends_no_calls_to_a_replica_that_hangs() {
         "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.48,"Silent"]},"seed":6360}"#,
     );
 }
+
+#[test]
+fn a_replica_that_refuses_all_is_no_refuge_from_slow_ones() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":40.0,"rate":16.0,"routes":1},
+        "features":{"ejection":true,"one_attempt":true},"off":"Ejection","replicas":{"count":3,"faulty":[0.19,{"Status":404}]},"seed":9793}"#,
+    );
+}
