@@ -64,6 +64,8 @@ struct Quota {
     size: f64,
     /// Until when `remaining` holds.
     until: Instant,
+    /// How many attempts have started since then.
+    probes: usize,
     /// If it is spent, the wait that the server has stated. `max_wait` may end the count sooner.
     stated: Option<Pause>,
     spent_since: Option<Instant>,
@@ -89,7 +91,10 @@ struct Quota {
 }
 
 impl AdvertisedQuota {
-    pub(super) fn start(&mut self, cost: GivenCost) {
+    pub(super) fn start(&mut self, cost: GivenCost, now: Instant) {
+        for quota in self.quotas.iter_mut().filter(|it| it.until <= now) {
+            quota.probes += 1;
+        }
         if cost.is_some() {
             self.given = self.given + Load::of(cost);
         }
@@ -119,7 +124,7 @@ impl AdvertisedQuota {
                 let covered = quota.covers_from(cost);
                 match uncounted == 0 || quota.has_room(running, cost) {
                     true => covered,
-                    false => covered.max(Some(quota.next_probe(in_flight, started, last_start))),
+                    false => covered.max(Some(quota.next_probe(in_flight, last_start))),
                 }
             });
         turns.max()
@@ -218,6 +223,7 @@ impl Quota {
             counted: started,
             size: f64::INFINITY,
             until: started,
+            probes: 0,
             stated: None,
             spent_since: None,
             disproofs: 0,
@@ -281,12 +287,11 @@ impl Quota {
         covered.max(self.spent_since.and(Some(self.until)))
     }
 
-    /// When one more attempt may ask for a new count, after so many have `started`.
+    /// When one more attempt may ask for a new count.
     ///
-    /// A refusal comes quickly. So the more probes of a spent quota are unanswered, the sooner the next goes.
-    fn next_probe(&self, in_flight: usize, started: u64, last_start: Instant) -> Instant {
-        let probes = (started - self.first_newer) * u64::from(self.is_spent());
-        let unanswered = probes.min(in_flight as u64);
+    /// A refusal comes quickly. So the more probes are unanswered, the sooner the next goes.
+    fn next_probe(&self, in_flight: usize, last_start: Instant) -> Instant {
+        let unanswered = self.probes.min(in_flight);
         let gap = PROBE_AFTER.div_f64(unanswered.max(1) as f64);
         self.until.max(after(last_start, gap))
     }
@@ -367,6 +372,7 @@ impl Quota {
         self.spent_since = is_still_spent.then(|| self.spent_since.unwrap_or(now));
         let guess = PROBE_AFTER.max((now - self.spent_since.unwrap_or(now)) / 4);
         self.until = after(now, stated.unwrap_or(guess).min(max_wait));
+        self.probes = 0;
         self.stated = (stated.filter(|_| is_spent)).map(|length| Pause { since: now, length });
     }
 }

@@ -149,7 +149,7 @@ impl Learnt {
     /// Takes on an attempt of which another gate has kept count. It is older than all of our own.
     pub(super) fn adopt(&mut self, cost: GivenCost, had_queue: bool) -> Started {
         self.in_flight += 1;
-        self.advertised.start(cost);
+        self.advertised.start(cost, self.last_start);
         Started {
             cost,
             ahead: u32::MAX,
@@ -256,7 +256,7 @@ impl Limit for Learnt {
     }
 
     fn start(&mut self, cost: GivenCost, now: Instant) -> Started {
-        self.advertised.start(cost);
+        self.advertised.start(cost, now);
         let mut sent = Started {
             cost,
             number: self.started,

@@ -103,3 +103,12 @@ fn a_replica_that_refuses_all_is_no_refuge_from_slow_ones() {
         "features":{"ejection":true,"one_attempt":true},"off":"Ejection","replicas":{"count":3,"faulty":[0.19,{"Status":404}]},"seed":9793}"#,
     );
 }
+
+#[test]
+fn attempts_that_hang_do_not_keep_a_quota_unused() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":"Silent","share":0.3},
+        "calls":{"accounts":1,"count":100,"latency":0.018,"rate":1100.0,"routes":1},
+        "features":{"breaker":true,"pacing":true},"off":"Breaker","quota":{"by":"Tier","is_bucket":true,"size":28,"stated":"Rightly","window":1.0},"seed":7553}"#,
+    );
+}
