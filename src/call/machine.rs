@@ -300,6 +300,8 @@ impl Call {
             candidate.is_unpaid = self.retries.is_unpaid;
             // A hedge never queues. But the copy of an attempt that hangs is the call's only chance.
             let may_queue = self.running.iter().all(|it| it.is_overdue);
+            // So it is no probe of an endpoint either.
+            candidate.is_repeatable &= self.running.is_empty() || !may_queue;
             candidate.wait_until = may_queue.then_some(&wait_until);
             self.base.limits.admit(spec, candidate, now)
         };

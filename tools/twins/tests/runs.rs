@@ -112,3 +112,11 @@ fn attempts_that_hang_do_not_keep_a_quota_unused() {
         "features":{"breaker":true,"pacing":true},"off":"Breaker","quota":{"by":"Tier","is_bucket":true,"size":28,"stated":"Rightly","window":1.0},"seed":7553}"#,
     );
 }
+
+#[test]
+fn the_copy_of_a_read_that_hangs_avoids_replicas_that_have_hung() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":465,"latency":0.024,"rate":0.084,"routes":1},
+        "features":{"ejection":true},"off":"Ejection","replicas":{"count":100,"faulty":[0.43,"Silent"]},"seed":12187}"#,
+    );
+}
