@@ -117,7 +117,7 @@ impl FirstAttempt {
         let deadlines = |spec: &CallSpec| Deadlines::new(&spec.rules, self.started);
         base.start(attempt, request, 0, deadlines);
         if base.spec.rules.hedge().is_some() {
-            self.hedge_at = base.spec.hedge_at(now);
+            self.hedge_at = base.spec.hedge_at(0, now);
         }
         base.nesting.enter(&base.spec, attempt, 1)
     }

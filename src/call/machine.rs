@@ -385,7 +385,7 @@ impl Call {
         self.ledger.leave_queue(now);
         let deadlines = |_: &_| self.deadlines.clone();
         self.base.start(&mut attempt, request, previous, deadlines);
-        self.add_running(attempt, self.base.spec.hedge_at(now));
+        self.add_running(attempt, self.base.spec.hedge_at(index, now));
         self.publish_progress();
         let (base, attempt) = (&mut self.base, &self.running[index]);
         (base.nesting).enter(&base.spec, attempt, self.retries.spent())

@@ -204,11 +204,13 @@ impl CallSpec {
         }
     }
 
-    /// When an attempt that starts `now` gets a parallel copy, if it gets one.
-    pub(super) fn hedge_at(&self, now: Instant) -> Option<Instant> {
+    /// When an attempt that starts `now` beside so many `others` gets a parallel copy, if it gets one.
+    pub(super) fn hedge_at(&self, others: usize, now: Instant) -> Option<Instant> {
         let delay = match self.rules.hedge()? {
             Hedge::Never => return None,
             Hedge::After(delay) => delay,
+            // If the copy is that slow too, the server is, and a stall must not use up the attempts and the budget.
+            Hedge::AtPercentile(_) if others > 0 => return None,
             Hedge::AtPercentile(fraction) => self.limits().latency(&self.scope, fraction, now)?,
         };
         Some(after(now, delay))

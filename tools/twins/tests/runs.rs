@@ -120,3 +120,11 @@ fn the_copy_of_a_read_that_hangs_avoids_replicas_that_have_hung() {
         "features":{"ejection":true},"off":"Ejection","replicas":{"count":100,"faulty":[0.43,"Silent"]},"seed":12187}"#,
     );
 }
+
+#[test]
+fn a_short_stall_does_not_use_up_the_attempts_of_hedged_calls() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":225,"latency":0.22,"rate":85.0,"routes":1},
+        "features":{"hedging":true},"off":"Hedging","outage":{"fault":"Silent","from":0.2,"length":1.8},"seed":8332}"#,
+    );
+}
