@@ -15,7 +15,7 @@ use http::{Extensions, HeaderValue};
 use tower::{BoxError, Layer, Service};
 
 use self::rejection::Rejection;
-use self::session::{LoginError, Session};
+use self::session::{LoginError, Session, login_patience};
 pub use self::token::Token;
 use super::ready::{call_when_ready, take_ready};
 use crate::body::RetryBody;
@@ -167,15 +167,16 @@ impl BearerLayer {
         limits.replay = Replay::Always;
         let (mut saved, mut request) = SavedRequest::new(request, &limits);
 
+        let patience = || login_patience(rules.deadline());
         let token = self.session.0.token(self.login_timeout);
-        let token = token.or_else(|login| self.session.last_resort().ok_or(login));
+        let token = token.or_else(|login| self.session.last_resort(patience()).ok_or(login));
         let (mut token, mut is_ready) = match token {
             Ok(token) => (token, true),
             Err(login) => {
                 // A call that waits holds no permit, which the login itself may need.
                 service = service.clone();
                 link.ask(Need::Nothing { has_sent: false }).await;
-                let token = self.session.any_token(login).await;
+                let token = self.session.any_token(login, patience()).await;
                 (token.map_err(|error| unsent(error, &link))?, false)
             }
         };

@@ -22,8 +22,8 @@ use crate::types::{ErrorKind, NotSent, Outcome, Report, timed_out};
 
 /// Rejections cause at most one login in this time, since a route may reject every token.
 const REJECTION_INTERVAL: Duration = Duration::from_secs(10);
-/// After a rejection, new calls wait this long for the next token. Then they try the old one, which
-/// other routes may still accept.
+/// After a rejection, new calls wait this long for the next token, or half of their time. Then they try the
+/// old one, which other routes may still accept.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(1);
 /// A token is used for at least this long, so that one that has expired already causes no storm.
 const SHORTEST_USE: Duration = Duration::from_millis(250);
@@ -116,18 +116,21 @@ impl Session {
         Ok(header)
     }
 
-    /// The token that was last rejected, if the login that is to replace it fails or is slow.
-    pub(super) fn last_resort(&self) -> Option<HeaderValue> {
+    /// The token that was last rejected, if the login that is to replace it fails or outlasts this `patience`.
+    pub(super) fn last_resort(&self, patience: Duration) -> Option<HeaderValue> {
         let (state, now) = (lock(&self.state), Instant::now());
         let (token, since) = state.rejected.as_ref()?;
-        let is_due = state.failed.is_some() || now - *since >= LOGIN_PATIENCE;
+        let is_due = state.failed.is_some() || now - *since >= patience;
         (is_due && now < token.usable_until).then(|| token.header.clone())
     }
 
     /// Waits for the token of a `login`, or for the [last resort](Self::last_resort).
-    pub(super) async fn any_token(&self, login: Login) -> LoginResult {
-        let quick = timeout(LOGIN_PATIENCE, login.clone().result()).await;
-        match quick.and_then(Result::ok).or_else(|| self.last_resort()) {
+    pub(super) async fn any_token(&self, login: Login, patience: Duration) -> LoginResult {
+        let quick = timeout(patience, login.clone().result()).await;
+        match quick
+            .and_then(Result::ok)
+            .or_else(|| self.last_resort(patience))
+        {
             Some(token) => Ok(token),
             None => login.result().await,
         }
@@ -250,6 +253,13 @@ impl Failed {
     fn patience(&self, limit: Duration) -> Duration {
         limit * u32::from(!self.last.is_permanent.load(Relaxed))
     }
+}
+
+/// How long a call with this `deadline` waits for the next token after a rejection.
+pub(super) fn login_patience(deadline: Option<Instant>) -> Duration {
+    deadline.map_or(LOGIN_PATIENCE, |end| {
+        LOGIN_PATIENCE.min((end - Instant::now()) / 2)
+    })
 }
 
 /// Whether a login says so itself, or the token server has refused it with a status such as 400 or 401.

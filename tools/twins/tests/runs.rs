@@ -128,3 +128,12 @@ fn a_short_stall_does_not_use_up_the_attempts_of_hedged_calls() {
         "features":{"hedging":true},"off":"Hedging","outage":{"fault":"Silent","from":0.2,"length":1.8},"seed":8332}"#,
     );
 }
+
+#[test]
+fn a_call_with_little_time_tries_the_token_that_another_route_has_rejected() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":401},"share":0.055},
+        "calls":{"accounts":1,"count":519,"deadlines":[1.0,1.0],"latency":0.074,"rate":207.9,"routes":1},
+        "features":{},"logins":{"is_at_server":true,"latency":1.7,"lifetime":170.0},"off":"Bearer","seed":9972}"#,
+    );
+}
