@@ -45,6 +45,8 @@ const FORGET_AFTER: Duration = Duration::from_secs(10);
 pub(crate) struct SlowStart {
     window: f64,
     pub(crate) in_flight: u32,
+    /// How many of those take no place in the window.
+    hanging: u32,
     starts: u32,
     last_start: Instant,
     /// The last 8 attempts, with a set bit for a failure.
@@ -72,6 +74,7 @@ impl SlowStart {
         Self {
             window: FIRST_WINDOW,
             in_flight: 0,
+            hanging: 0,
             starts: 0,
             last_start: now,
             failures: 0,
@@ -96,13 +99,17 @@ impl SlowStart {
     pub(crate) fn next_turn(&self) -> Instant {
         let latency = self.latency.recent.clamp(TICK * 10, LONGEST_GAP);
         let gap = match self.window {
-            window if f64::from(self.in_flight) + 1.0 > window.max(1.0) => LONGEST_GAP,
+            _ if self.is_full() => LONGEST_GAP,
             1.0.. => Duration::ZERO,
             window => latency.div_f64(window).min(LONGEST_GAP),
         };
         let ramp = Some(FIRST_GAP * RAMP / self.starts.saturating_add(RAMP));
         let ramp = ramp.filter(|ramp| self.starts > 0 && *ramp >= TICK);
         after(self.last_start, gap.max(ramp.unwrap_or_default()))
+    }
+
+    fn is_full(&self) -> bool {
+        f64::from(self.in_flight.saturating_sub(self.hanging)) + 1.0 > self.window.max(1.0)
     }
 
     /// Whether its attempts have failed too often.
@@ -125,14 +132,17 @@ impl SlowStart {
     }
 
     pub(crate) fn start(&mut self, now: Instant) {
-        // Where answers are just slow, the attempts in flight do not hang, and must not keep the window small.
+        self.hanging = self.hanging.min(self.in_flight);
+        // Attempts that have run this long must not keep the window shut, whether they are just slow or hang.
         if self.in_flight > 0
-            && f64::from(self.in_flight) + 1.0 > self.window
+            && self.is_full()
             && !self.is_limited
-            && self.may_take(LONGEST_GAP)
             && now - self.last_start >= LONGEST_GAP
         {
-            self.window = 4.0 * f64::from(self.in_flight);
+            match self.may_take(LONGEST_GAP) {
+                true => self.window = 4.0 * f64::from(self.in_flight),
+                false => self.hanging = self.in_flight,
+            }
         }
         if now - self.last_start >= FORGET_AFTER {
             self.restart(now);

@@ -137,3 +137,12 @@ fn a_call_with_little_time_tries_the_token_that_another_route_has_rejected() {
         "features":{},"logins":{"is_at_server":true,"latency":1.7,"lifetime":170.0},"off":"Bearer","seed":9972}"#,
     );
 }
+
+#[test]
+fn attempts_that_hang_do_not_keep_the_backlog_from_leaving() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":"Silent","share":0.015},
+        "calls":{"accounts":1,"count":610,"latency":0.018,"routes":1},
+        "features":{"wait_for_ready":100.0},"noise":0.29,"off":"WaitForReady","outage":{"fault":"Refused","from":0.0,"length":0.11},"seed":7124}"#,
+    );
+}
