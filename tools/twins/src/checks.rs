@@ -144,7 +144,13 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
     {
         return None;
     }
-    let window = world.quota.map_or(0.0, |it| it.window * 3.0).max(10.0);
+    // Under `max_in_flight`, attempts leave in waves that are an answer apart.
+    let wave = (world.features.max_in_flight).map_or(0.0, |_| world.calls.latency * 1.1);
+    let window = world
+        .quota
+        .map_or(0.0, |it| it.window * 3.0)
+        .max(10.0)
+        .max(wave);
     let spent = world
         .quota
         .and_then(|it| it.spent_for)
