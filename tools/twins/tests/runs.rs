@@ -146,3 +146,11 @@ fn attempts_that_hang_do_not_keep_the_backlog_from_leaving() {
         "features":{"wait_for_ready":100.0},"noise":0.29,"off":"WaitForReady","outage":{"fault":"Refused","from":0.0,"length":0.11},"seed":7124}"#,
     );
 }
+
+#[test]
+fn a_member_does_not_stall_after_a_long_run_of_urgent_leases() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":1500,"has_priorities":true,"latency":0.2,"rate":70.0,"routes":1},
+        "features":{"at_most":19,"pacing":true},"fleet":{"hangs":true,"members":1,"outage":[0.2,3.9]},"off":"Pacing","seed":15414}"#,
+    );
+}

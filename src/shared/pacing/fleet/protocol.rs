@@ -66,7 +66,9 @@ impl Request {
             micros(HORIZON),
         ]);
         all.extend([micros(self.reach), self.is_urgent.into()]);
-        let ticket = |it: Ticket| [micros(it.length), micros(it.place - now), it.overtaken];
+        // A ticket whose place has passed has waited out that much of what has overtaken it.
+        let overtaken = |it: Ticket| it.overtaken.saturating_add(micros(now - it.place));
+        let ticket = |it: Ticket| [micros(it.length), micros(it.place - now), overtaken(it)];
         all.extend(self.ticket.map(ticket).unwrap_or_default());
         all.extend(self.lengths.iter().copied().map(micros));
         all
