@@ -124,7 +124,12 @@ impl Stages for Admitter {
         let mut pass = || {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
-            let tier = self.choose_quota(balancer.as_deref(), call);
+            let (tier, avoided) = self.choose_tier(balancer.as_deref(), call);
+            self.avoided = avoided;
+            if let Some(paced) = &mut self.paced {
+                let route = &mut || route_key(&mut self.route, call);
+                paced.choose_gate(tier, route, call.info, call.now);
+            }
             let mut permit = self.pass_gates(tier, &params, candidate, call)?;
             let place = |set| self.place(set, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
@@ -272,7 +277,9 @@ impl Stages for Admitter {
         let params = self.params(call, balancer);
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
+        (_, self.avoided) = self.choose_tier(balancer, call);
         let best = balancer.and_then(|it| it.best(&self.constraints(it, call)));
+        self.avoided = None;
         let untried = best.filter(|rank| !rank.is_tried);
         Forecast {
             pause: self.pause(balancer, call),
@@ -347,32 +354,21 @@ impl Admitter {
         })
     }
 
-    /// Finds the quota of the tier that the attempt would go to, or of the other if that refuses less.
-    fn choose_quota(&mut self, balancer: Option<&Balancer>, call: &Caller<'_>) -> Tier {
-        let mut tier = Tier::Primary;
-        if let Some((paced, set)) = self
-            .paced
-            .as_ref()
-            .zip(balancer)
-            .filter(|(_, set)| set.has_fallback())
-        {
-            let wait = |tier| paced.refusal_wait(tier, self.route, call.info, call.now);
-            let mut constraints = self.constraints(set, call);
-            tier = set.best(&constraints).map_or(tier, Rank::tier);
-            constraints.tiers[tier as usize] = false;
-            let other = set
-                .best(&constraints)
-                .filter(|it| it.is_well())
-                .map(Rank::tier);
-            if let Some(other) = other.filter(|other| wait(*other) < wait(tier)) {
-                (self.avoided, tier) = (Some(tier), other);
-            }
-        }
-        if let Some(paced) = &mut self.paced {
-            let route = &mut || route_key(&mut self.route, call);
-            paced.choose_gate(tier, route, call.info, call.now);
-        }
-        tier
+    /// The tier that a paced attempt would go to, or the other if that refuses less. The first is then avoided, and comes second.
+    fn choose_tier(&self, balancer: Option<&Balancer>, call: &Caller<'_>) -> (Tier, Option<Tier>) {
+        let balancer = balancer.filter(|set| set.has_fallback());
+        let Some((paced, set)) = self.paced.as_ref().zip(balancer) else {
+            return (Tier::Primary, None);
+        };
+        let wait = |tier| paced.refusal_wait(tier, self.route, call.info, call.now);
+        let mut constraints = self.constraints(set, call);
+        let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);
+        constraints.tiers[tier as usize] = false;
+        let other = set.best(&constraints).filter(|it| it.is_well());
+        let other = other
+            .map(Rank::tier)
+            .filter(|other| wait(*other) < wait(tier));
+        (other.unwrap_or(tier), other.and(Some(tier)))
     }
 
     /// The pacing asks the circuit before it counts the attempt, so that no turn is spent on an

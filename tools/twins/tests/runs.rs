@@ -154,3 +154,12 @@ fn a_member_does_not_stall_after_a_long_run_of_urgent_leases() {
         "features":{"at_most":19,"pacing":true},"fleet":{"hangs":true,"members":1,"outage":[0.2,3.9]},"off":"Pacing","seed":15414}"#,
     );
 }
+
+#[test]
+fn a_retry_backs_off_if_pacing_keeps_it_from_the_untried_tier() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.29},
+        "calls":{"accounts":1,"count":100,"latency":0.051,"rate":0.97,"routes":2},
+        "features":{"ejection":true,"pacing":true,"wait_for_ready":20.0},"off":"Ejection","quota":{"by":"Tier","size":2948,"spent_for":140.0,"stated":"Rightly","window":60.0},"replicas":{"count":3,"faulty":[0.22,"Silent"],"has_fallback":true},"seed":17021}"#,
+    );
+}
