@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::rt::Instant;
 use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
-use crate::shared::{Candidate, Ejection, Feedback, Key, Verdict};
+use crate::shared::{Candidate, Cause, Ejection, Feedback, Key, Verdict};
 
 /// An endpoint that is ejected again within this time resumes its probes at their last interval.
 const RELAPSE: Duration = Duration::from_secs(30);
@@ -24,7 +24,7 @@ const RISK_ROUNDS: u64 = 5;
 #[derive(Clone, Default)]
 pub(crate) struct Health {
     pub(crate) last: Verdict,
-    /// Whether the policy retries the last failure.
+    /// Whether the policy retries the last failure. One that has lasted until its call's deadline is not retried.
     pub(crate) is_transient: bool,
     /// Whether that failure came after the head of a response, which therefore proves nothing.
     pub(crate) fails_late: bool,
@@ -158,7 +158,8 @@ impl Health {
         }
         if !is_routes_fault {
             self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-            (self.is_transient, self.is_checked) = (result.is_transient, false);
+            let is_retried = result.is_transient && result.cause != Cause::DeadlinePassed;
+            (self.is_transient, self.is_checked) = (is_retried, false);
             self.last_risk = Some(now);
             if !self.is_ejected() {
                 self.recent.push(true);

@@ -163,3 +163,11 @@ fn a_retry_backs_off_if_pacing_keeps_it_from_the_untried_tier() {
         "features":{"ejection":true,"pacing":true,"wait_for_ready":20.0},"off":"Ejection","quota":{"by":"Tier","size":2948,"spent_for":140.0,"stated":"Rightly","window":60.0},"replicas":{"count":3,"faulty":[0.22,"Silent"],"has_fallback":true},"seed":17021}"#,
     );
 }
+
+#[test]
+fn a_replica_that_hangs_until_the_deadline_gets_few_calls() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"deadlines":[1.0,2.548],"latency":0.032,"rate":0.018,"routes":1},
+        "features":{"ejection":true},"off":"Balancing","replicas":{"count":2,"faulty":[0.19,"Silent"]},"seed":17529}"#,
+    );
+}
