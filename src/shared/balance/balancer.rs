@@ -413,11 +413,11 @@ impl Balancer {
         };
         let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
         // Only a success makes an endpoint look better than chance would.
-        let chosen = if self.pool[better].refusals == 0 {
-            better
-        } else {
-            pair[0]
-        };
+        let Member {
+            refusals, health, ..
+        } = &self.pool[better];
+        let is_trusted = *refusals == 0 && health.last == Verdict::Up;
+        let chosen = if is_trusted { better } else { pair[0] };
         Some(self.lease(chosen, false, now))
     }
 

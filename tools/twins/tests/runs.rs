@@ -171,3 +171,11 @@ fn a_replica_that_hangs_until_the_deadline_gets_few_calls() {
         "features":{"ejection":true},"off":"Balancing","replicas":{"count":2,"faulty":[0.19,"Silent"]},"seed":17529}"#,
     );
 }
+
+#[test]
+fn a_replica_that_fails_quickly_attracts_no_calls_without_ejection() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":600,"latency":0.24,"rate":210.0,"routes":1},
+        "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.21,{"Status":500}]},"seed":17827}"#,
+    );
+}
