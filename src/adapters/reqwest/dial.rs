@@ -87,7 +87,9 @@ impl Settings {
         let defaults = Client::builder()
             .redirect(policy)
             .connect_timeout(CONNECT_TIMEOUT);
-        let builder = (self.0)(defaults.http2_keep_alive_interval(SILENCE)).retry(retry::never());
+        // With any retries left, reqwest would copy each request, although it never sends the copy.
+        let never = retry::never().max_retries_per_request(0);
+        let builder = (self.0)(defaults.http2_keep_alive_interval(SILENCE)).retry(never);
         match is_kept.strong_count() {
             0 => (builder, false),
             _ => (builder.redirect(redirect::Policy::none()), true),
