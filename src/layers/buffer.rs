@@ -11,7 +11,7 @@ use tower::{Layer, Service};
 use crate::body::{BufferedBody, Extent, OuterBuffer};
 use crate::call::OuterAttempt;
 use crate::classify::{Stream, asks_for_stream, content_length, is_watch};
-use crate::message::{Outgoing, Rebody};
+use crate::message::{Incoming, Outgoing, Rebody};
 use crate::types::{Attempt, AttemptResult, RequestHead};
 
 /// Lets an outer [`SafeRetryLayer`](crate::SafeRetryLayer) wait for the response body.
@@ -234,17 +234,20 @@ impl BufferPlan {
         extent: Option<Extent>,
         response: Res,
     ) -> Res::With<BufferedBody> {
-        let (mut head, body) = response.open().into_parts();
-        let body = BufferedBody::new(body);
+        let response = response.open().map(BufferedBody::new);
         // The retry layer does the waiting, so that it still has the head when its timer fires.
         // Some services report a failed write in the body of a 200.
-        let may_be_needed =
-            head.status == StatusCode::OK && matches!(self.method, Method::PUT | Method::POST);
-        if let Some(mut handle) = body.handle(extent, self.layer.limit, may_be_needed) {
+        let may_be_needed = response.status() == StatusCode::OK
+            && matches!(self.method, Method::PUT | Method::POST);
+        let handle = response
+            .body()
+            .handle(extent, self.layer.limit, may_be_needed);
+        let mut response = Res::close(response);
+        if let Some(mut handle) = handle {
             handle.is_automatic = self.layer.is_automatic;
-            head.extensions.insert(handle);
+            response.extensions_mut().insert(handle);
         }
-        Res::close(http::Response::from_parts(head, body))
+        response
     }
 
     /// How much of the body the attempt waits for. `None` if it ends at the head.

@@ -113,7 +113,7 @@ pub trait Incoming {
 
 /// A response whose body can be replaced.
 pub trait Rebody: Incoming {
-    type With<B>;
+    type With<B>: Incoming;
 
     /// Whether the client may have decompressed the body, leaving no sign but a missing length.
     const MAY_DECODE: bool;
