@@ -19,7 +19,9 @@ use super::decide::TimeLeft;
 use super::{CallSpec, Classification};
 use crate::body::Progress;
 use crate::classify::grpc::code;
-use crate::policy::{DEFAULT_ATTEMPT_TIMEOUT, Rules, Timeout, TimeoutSetting};
+use crate::policy::{
+    DEFAULT_ATTEMPT_TIMEOUT, DEFAULT_TOTAL_TIMEOUT, Rules, Timeout, TimeoutSetting,
+};
 use crate::rt::{Instant, after, earlier};
 use crate::shared::Timing;
 use crate::types::Class;
@@ -90,6 +92,11 @@ impl Deadlines {
     /// From when no attempt may start: the total timeout or the caller's deadline.
     pub(super) fn call(&self) -> Option<Instant> {
         self.total_with(|| None)
+    }
+
+    /// The same, or else the end of a default total timeout that starts `now`.
+    pub(super) fn call_or_default(&self, now: Instant) -> Instant {
+        self.call().unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT))
     }
 
     pub(super) fn is_late(&self, now: Instant) -> bool {

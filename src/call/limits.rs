@@ -7,7 +7,7 @@ use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::result::{Delivery, cause};
 use super::{CallSpec, Classification};
-use crate::policy::{DEFAULT_TOTAL_TIMEOUT, Hedge};
+use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
     Admission, Caller, Candidate, Feedback, Forecast, NewStages, OutageWait, Pause, StageState,
@@ -30,10 +30,7 @@ impl CallLimits {
         let deadlines = || Deadlines::new(rules, now);
         let outage_wait = match rules.schedule().wait_for_ready {
             Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
-            _ if rules.reconnects => {
-                let total = deadlines().call();
-                OutageWait::HeldUntil(total.unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT)))
-            }
+            _ if rules.reconnects => OutageWait::HeldUntil(deadlines().call_or_default(now)),
             _ => OutageWait::Usual,
         };
         let timing = rules.is_paced().then(|| deadlines().timing());

@@ -22,7 +22,6 @@ use super::spec::Overdue;
 use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
-use crate::policy::DEFAULT_TOTAL_TIMEOUT;
 use crate::rt::{Instant, Timer, after, earlier};
 use crate::shared::{Admission, Key, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
@@ -598,10 +597,7 @@ impl Call {
             Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
                 if !mem::replace(&mut self.deadlines.has_hedged, true) {
                     // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
-                    let end = self
-                        .deadlines
-                        .call()
-                        .unwrap_or(after(now, DEFAULT_TOTAL_TIMEOUT));
+                    let end = self.deadlines.call_or_default(now);
                     self.base.limits.update(|it| it.hold_until(Some(end)));
                     self.hedge(replayable, now);
                 }
