@@ -27,7 +27,9 @@ use super::{
 };
 use crate::classify::{Quotas, quotas};
 use crate::rt::{Instant, after, wall_clock};
-use crate::types::{Outcome, QuotaSnapshot, StateChange, Tier, UriText};
+#[cfg(feature = "metrics-0_25")]
+use crate::types::QuotaSnapshot;
+use crate::types::{Outcome, StateChange, Tier, UriText};
 
 /// A call waits this long for the first addresses of its endpoints, unless it waits for readiness.
 const LONGEST_FIRST_LOOKUP: Duration = Duration::from_secs(45);
@@ -40,8 +42,6 @@ struct Admitter {
     route: Key,
     circuit: Option<CircuitHandle>,
     paced: Option<Box<Paced>>,
-    /// While an attempt is admitted, the tier whose quota it keeps away from.
-    avoided: Option<Tier>,
     /// Its place among the calls that wait for the first addresses of the endpoints, and until when.
     unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
     /// How many reloads of its layer it has caught up with.
@@ -98,7 +98,6 @@ pub(crate) fn stages(
         route,
         circuit: circuits.flatten().map(CircuitHandle::new),
         paced,
-        avoided: None,
         unresolved: None,
         reloads: limits.check.version.reloads,
         permits: SmallVec::new(),
@@ -125,19 +124,17 @@ impl Stages for Admitter {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
             let (tier, avoided) = self.choose_tier(balancer.as_deref(), call);
-            self.avoided = avoided;
             if let Some(paced) = &mut self.paced {
                 let route = &mut || route_key(&mut self.route, call);
                 paced.choose_gate(tier, route, call.info, call.now);
             }
             let mut permit = self.pass_gates(tier, &params, candidate, call)?;
-            let place = |set| self.place(set, &mut permit, candidate, call);
+            let place = |set| self.place(set, avoided, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
             self.permits.push(permit);
             Ok(Admission::Go(placement))
         };
         let admission = pass().unwrap_or_else(|waiting| waiting);
-        self.avoided = None;
         self.run_checks(balancer.as_deref_mut(), &params, call);
         admission
     }
@@ -277,9 +274,8 @@ impl Stages for Admitter {
         let params = self.params(call, balancer);
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
-        (_, self.avoided) = self.choose_tier(balancer, call);
-        let best = balancer.and_then(|it| it.best(&self.constraints(it, call)));
-        self.avoided = None;
+        let (_, avoided) = self.choose_tier(balancer, call);
+        let best = balancer.and_then(|it| it.best(&self.constraints(it, call).without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
         Forecast {
             pause: self.pause(balancer, call),
@@ -305,6 +301,7 @@ impl Stages for Admitter {
         taken
     }
 
+    #[cfg(feature = "metrics-0_25")]
     fn quotas(&self, now: Instant) -> Vec<QuotaSnapshot> {
         self.paced.iter().flat_map(|it| it.snapshots(now)).collect()
     }
@@ -361,10 +358,11 @@ impl Admitter {
             return (Tier::Primary, None);
         };
         let wait = |tier| paced.refusal_wait(tier, self.route, call.info, call.now);
-        let mut constraints = self.constraints(set, call);
+        let constraints = self.constraints(set, call);
         let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);
-        constraints.tiers[tier as usize] = false;
-        let other = set.best(&constraints).filter(|it| it.is_well());
+        let other = set
+            .best(&constraints.without(Some(tier)))
+            .filter(|it| it.is_well());
         let other = other
             .map(Rank::tier)
             .filter(|other| wait(*other) < wait(tier));
@@ -437,10 +435,11 @@ impl Admitter {
         })
     }
 
-    /// Chooses the endpoint of an attempt that has this `permit`.
+    /// Chooses the endpoint of an attempt that has this `permit`, outside any `avoided` tier.
     fn place(
         &mut self,
         balancer: &mut Balancer,
+        avoided: Option<Tier>,
         permit: &mut Permit,
         mut candidate: Candidate<'_>,
         call: &Caller<'_>,
@@ -450,8 +449,8 @@ impl Admitter {
             let balance = call.limits.balance(call.info.scope(), call.now);
             candidate.is_repeatable &= balance.is_none_or(|balance| balance > at_risk as u64);
         }
-        let (constraints, has_check) =
-            (self.constraints(balancer, call), call.limits.check.is_set());
+        let constraints = self.constraints(balancer, call).without(avoided);
+        let has_check = call.limits.check.is_set();
         let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {
             true => balancer.choose_probe(&constraints),
             false => balancer.choose(&constraints, &candidate, has_check, call.info.draw()),
@@ -573,8 +572,7 @@ impl Admitter {
     }
 
     fn constraints<'a>(&'a self, balancer: &Balancer, call: &'a Caller<'_>) -> Constraints<'a> {
-        let is_allowed = |tier| self.avoided != Some(tier);
-        let mut tiers = [is_allowed(Tier::Primary), is_allowed(Tier::Fallback)];
+        let mut tiers = [true; 2];
         for pin in self.state.pin.iter().chain(&self.state.outer_pins) {
             match balancer.tier_of(pin) {
                 Some(Tier::Primary) => tiers[Tier::Fallback as usize] = false,

@@ -14,7 +14,9 @@ use super::{
 };
 use crate::classify::Quotas;
 use crate::rt::Instant;
-use crate::types::{Outcome, QuotaSnapshot, StateChange, Tier, TierPin};
+#[cfg(feature = "metrics-0_25")]
+use crate::types::QuotaSnapshot;
+use crate::types::{Outcome, StateChange, Tier, TierPin};
 
 /// Makes the stages of a call, unless none applies to it. It has a timing if it is paced.
 pub(crate) type NewStages = fn(&Caller<'_>, OutageWait, Option<Timing>) -> Option<Box<dyn Stages>>;
@@ -76,7 +78,7 @@ pub(crate) trait Stages: Send + Sync {
     fn take_changes(&self) -> Vec<StateChange>;
 
     /// The limits that pacing has for this call now.
-    #[cfg_attr(not(feature = "metrics-0_25"), expect(dead_code))]
+    #[cfg(feature = "metrics-0_25")]
     fn quotas(&self, now: Instant) -> Vec<QuotaSnapshot>;
 
     fn state(&self) -> &StageState;

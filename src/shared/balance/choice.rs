@@ -108,6 +108,14 @@ impl Rank {
 }
 
 impl Constraints<'_> {
+    /// The same without this `tier`, if there is one.
+    pub(crate) fn without(mut self, tier: Option<Tier>) -> Self {
+        if let Some(tier) = tier {
+            self.tiers[tier as usize] = false;
+        }
+        self
+    }
+
     /// The wait until any endpoint may be asked.
     pub(crate) fn pause(&self, pool: &Pool, waits: &EndpointWaits) -> Option<Pause> {
         let mut shortest: Option<Pause> = None;

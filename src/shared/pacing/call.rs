@@ -17,7 +17,9 @@ use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::precedence::Load;
 use crate::shared::{Feedback, Key, Refusals};
-use crate::types::{QuotaSnapshot, State, Tier};
+#[cfg(feature = "metrics-0_25")]
+use crate::types::QuotaSnapshot;
+use crate::types::{State, Tier};
 
 /// Gives the key of a call's route, which is made only if it is needed.
 type Route<'a> = &'a mut dyn FnMut() -> Key;
@@ -375,6 +377,7 @@ impl Paced {
     }
 
     /// Those of its gates.
+    #[cfg(feature = "metrics-0_25")]
     pub(crate) fn snapshots(&self, now: Instant) -> impl Iterator<Item = QuotaSnapshot> {
         fn of<L: Limit>(
             waiter: &Option<Waiter<PacedQueue<L>>>,
