@@ -573,7 +573,16 @@ impl Call {
             (Some((index, Expired::Guess)), _)
                 if !self.is_worth_timing_out(index, replayable, now) => {}
             (Some((index, _)), _) => io.time_out(self.running[index].id),
-            (None, Next::Hedge(at)) if at <= now => self.hedge(replayable, now),
+            (None, Next::Hedge(at)) if at <= now => {
+                self.next = Next::Nothing;
+                if self
+                    .running
+                    .last()
+                    .is_some_and(|it| self.base.spec.may_hedge(it.started))
+                {
+                    self.hedge(replayable, now);
+                }
+            }
             (None, Next::Backoff(at) | Next::Queue(at))
                 if at <= now || self.deadlines.is_late(now) =>
             {

@@ -216,6 +216,12 @@ impl CallSpec {
         Some(after(now, delay))
     }
 
+    /// Whether a copy, now that it is due, may help the attempt that `started` then.
+    pub(super) fn may_hedge(&self, started: Instant) -> bool {
+        !matches!(self.rules.hedge(), Some(Hedge::AtPercentile(_)))
+            || self.limits().may_hedge(&self.scope, started)
+    }
+
     /// The status of a `response` that is a success by its protocol, if no further rule can apply to
     /// it: the policy has none for a success, and no inner layer has marked it.
     pub(super) fn plain_success(&self, response: &(impl Incoming + ?Sized)) -> Option<StatusCode> {

@@ -456,6 +456,7 @@ impl Policy {
     ///
     /// It replaces [`hedge_after`](Self::hedge_after), and follows the same rules, but a copy gets no copy.
     /// At 0.95, about one call in 20 gets one. There is no hedge until enough latencies are known: 40 at 0.95.
+    /// While all attempts are slow, as in a stall or under overload, only the first 8 get a copy.
     /// A value above 1 is read as a percentage, and one that is neither turns hedging off.
     pub fn hedge_at_percentile(self, percentile: f64) -> Self {
         self.with(|settings| settings.schedule.hedge = Some(Hedge::at_percentile(percentile)))

@@ -190,9 +190,12 @@ impl Limits {
     }
 
     pub(crate) fn record_latency(&self, scope: &Scope, started: Instant, now: Instant) {
-        self.shared
-            .latencies
-            .record(scope.origin, now - started, now);
+        self.shared.latencies.record(scope.origin, started, now);
+    }
+
+    /// Whether an attempt that `started` then, and has outlasted its percentile, gets a copy.
+    pub(crate) fn may_hedge(&self, scope: &Scope, started: Instant) -> bool {
+        self.shared.latencies.may_hedge(scope.origin, started)
     }
 
     /// The latency that this `fraction` of recent attempts stayed below, if enough are known.

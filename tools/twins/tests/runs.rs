@@ -179,3 +179,19 @@ fn a_replica_that_fails_quickly_attracts_no_calls_without_ejection() {
         "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.21,{"Status":500}]},"seed":17827}"#,
     );
 }
+
+#[test]
+fn copies_do_not_overload_a_server_that_is_slow_for_all() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":1302,"deadlines":[1.0,1.0],"latency":0.094,"rate":130.20000000000002,"routes":1},
+        "capacity":{"rate":140.0},"features":{"hedging":true},"logins":{"latency":1.9,"lifetime":54.0},"off":"Hedging","seed":30081}"#,
+    );
+}
+
+#[test]
+fn copies_leave_the_budget_to_the_retries_after_a_stall() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":910,"latency":0.059,"rate":110.0,"routes":1},
+        "features":{"hedging":true},"off":"Balancing","outage":{"fault":"Silent","from":0.5,"length":3.1},"replicas":{"count":8,"faulty":[0.22,"Slow"]},"seed":31693}"#,
+    );
+}
