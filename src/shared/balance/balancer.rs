@@ -324,6 +324,7 @@ impl Balancer {
     pub(crate) fn share_wait(&self, endpoint: Key, route: Key, pause: Pause) -> bool {
         let is_free = |it: &Member| {
             let is_well = !it.health.has_any_failure()
+                && it.refusals == 0
                 && !it.is_silent(self.routes.patience(route), pause.since);
             it.endpoint.key != endpoint
                 && is_well

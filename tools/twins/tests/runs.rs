@@ -195,3 +195,12 @@ fn copies_leave_the_budget_to_the_retries_after_a_stall() {
         "features":{"hedging":true},"off":"Balancing","outage":{"fault":"Silent","from":0.5,"length":3.1},"replicas":{"count":8,"faulty":[0.22,"Slow"]},"seed":31693}"#,
     );
 }
+
+#[test]
+fn one_requests_long_wait_sends_no_calls_to_a_replica_that_refuses_them() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.025,"wait":60},
+        "calls":{"accounts":1,"count":100,"latency":0.047,"rate":25.0,"routes":1},
+        "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.1,{"Status":429}]},"seed":31109}"#,
+    );
+}
