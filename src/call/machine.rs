@@ -296,7 +296,8 @@ impl Call {
             let mut candidate =
                 spec.candidate(self.retries.spent().saturating_add(others.attempts));
             (candidate.id, candidate.is_ready) = (self.retries.started, is_ready);
-            candidate.is_unpaid = self.retries.is_unpaid;
+            (candidate.is_unpaid, candidate.is_resend) =
+                (self.retries.is_unpaid, self.retries.has_sent());
             // A hedge never queues. But the copy of an attempt that hangs is the call's only chance.
             let may_queue = self.running.iter().all(|it| it.is_overdue);
             // So it is no probe of an endpoint either.

@@ -84,6 +84,11 @@ impl Retries {
         (self.attempts().saturating_sub(self.excused)).saturating_add(self.inner_attempts)
     }
 
+    /// Whether any attempt may have left.
+    pub(super) fn has_sent(&self) -> bool {
+        self.unsent - self.reconnects != self.attempts()
+    }
+
     /// What has come to rule out an attempt since it was planned.
     pub(super) fn obstacle(&self, spec: &CallSpec, others: &Known) -> Option<Outcome> {
         let is_forbidden = others.forbids_repeating && others.may_have_applied;
@@ -198,7 +203,7 @@ impl Retries {
             is_misdirected: false,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
-            is_free: self.unsent - self.reconnects == self.attempts(),
+            is_free: !self.has_sent(),
             is_held: forecast.is_held,
             may_queue: false,
             elapsed: now - deadlines.started,

@@ -10,6 +10,8 @@ use crate::rt::Instant;
 pub(crate) struct Candidate<'a> {
     /// Tells it from the other attempts of its call.
     pub(crate) id: u32,
+    /// Whether an earlier attempt of its call may have reached the server.
+    pub(crate) is_resend: bool,
     /// A write keeps its call in the tier to which it goes.
     pub(crate) is_write: bool,
     /// Whether it is retried if its server is unavailable. A call's last attempt is not.

@@ -386,7 +386,7 @@ impl QueuePolicy for Circuit {
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
         // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry does not.
-        let is_storm = self.slow_start.has_failed() && call.id > 0;
+        let is_storm = self.slow_start.has_failed() && call.is_resend;
         let needed = self.slow_start.time_to_answer();
         let hurry_at = call.leave_by(after(held_until, needed), now);
         let hurry_at = hurry_at
@@ -542,6 +542,7 @@ mod tests {
                 is_repeatable: true,
                 trusts_unsent: false,
                 is_unpaid: false,
+                is_resend: false,
                 is_ready: true,
                 wait_until: Some(&until),
             };

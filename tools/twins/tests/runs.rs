@@ -204,3 +204,11 @@ fn one_requests_long_wait_sends_no_calls_to_a_replica_that_refuses_them() {
         "features":{},"off":"Balancing","replicas":{"count":2,"faulty":[0.1,{"Status":429}]},"seed":31109}"#,
     );
 }
+
+#[test]
+fn a_call_that_has_never_left_is_sent_when_its_wait_for_readiness_ends() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":0.069,"routes":1},
+        "features":{"wait_for_ready":1.0},"noise":0.16,"off":"WaitForReady","outage":{"fault":"Refused","from":0.9,"length":0.23},"seed":33263}"#,
+    );
+}
