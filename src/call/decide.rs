@@ -49,6 +49,8 @@ pub(super) struct Situation {
     pub(super) has_untried_endpoint: bool,
     /// That one is not known to be down either, so it needs no backoff.
     pub(super) has_rested_endpoint: bool,
+    /// So many others of its tier have failed that it may well be down too.
+    pub(super) may_share_outage: bool,
     /// Only such an endpoint can answer.
     pub(super) is_misdirected: bool,
     pub(super) is_circuit_open: bool,
@@ -117,6 +119,15 @@ pub(super) fn decide_hold(now: &Situation, holds: u32) -> Result<Duration, Outco
         return Err(Outcome::Deferred);
     }
     Ok(now.spread_server_wait())
+}
+
+/// Gives a retry at an untried endpoint its `backoff` after all, if that endpoint may be down too and
+/// there is time. Otherwise a short outage of a large set would use up the attempts and the budget at once.
+pub(super) fn outlast_outage(now: &mut Situation, backoff: impl FnOnce() -> Duration) {
+    let backoff = now.may_share_outage.then(backoff);
+    now.backoff = backoff
+        .filter(|it| now.has_time_for(*it))
+        .unwrap_or_default();
 }
 
 /// Adapts the situation after an outage has failed a call that has `wait_for_ready`.
@@ -235,6 +246,7 @@ mod tests {
         backoff: ms(500),
         has_untried_endpoint: false,
         has_rested_endpoint: false,
+        may_share_outage: false,
         is_misdirected: false,
         is_circuit_open: false,
         is_shutting_down: false,

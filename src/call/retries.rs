@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::attempt::RunningAttempt;
 use super::deadlines::Deadlines;
 use super::decide::{
-    Decision, ServerWait, Situation, await_key, decide, decide_hold, reconnect, refused,
-    wait_for_ready,
+    Decision, ServerWait, Situation, await_key, decide, decide_hold, outlast_outage, reconnect,
+    refused, wait_for_ready,
 };
 use super::limits::CallLimits;
 use super::nested::notes::Known;
@@ -200,6 +200,7 @@ impl Retries {
             backoff: Duration::ZERO,
             has_untried_endpoint: forecast.has_untried_endpoint,
             has_rested_endpoint: forecast.has_rested_endpoint,
+            may_share_outage: forecast.may_share_outage && !rules.schedule().skips_backoff,
             is_misdirected: false,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
@@ -247,12 +248,20 @@ impl Retries {
         // Another endpoint has no need of a rest, unless the failure is none of the last one's, as that of a login.
         let cause = cause::of(result);
         situation.has_rested_endpoint &= cause != Cause::Unknown;
-        // A rate limit is mostly the whole tier's. One retry finds out, and the backoff then goes on as without endpoints.
-        if situation.has_rested_endpoint && matches!(cause, Cause::Refused | Cause::Denied) {
-            situation.has_rested_endpoint = self.attempts() == 1;
-            self.backoff_step += u32::from(situation.has_rested_endpoint);
+        // A rate limit is mostly the whole tier's. One retry finds out.
+        if matches!(cause, Cause::Refused | Cause::Denied) {
+            situation.has_rested_endpoint &= self.attempts() == 1;
         }
-        if result.class == Class::Transient && !situation.has_rested_endpoint {
+        if situation.has_rested_endpoint {
+            // A later backoff is as long as it would be without endpoints.
+            self.backoff_step = self.backoff_step.saturating_add(1);
+            outlast_outage(situation, || {
+                rules
+                    .schedule()
+                    .backoff
+                    .delay_with(self.backoff_step, rules.draw())
+            });
+        } else if result.class == Class::Transient {
             if situation.server_wait.is_none() && !situation.has_untried_endpoint {
                 limits.update(|it| it.tried.clear());
             }

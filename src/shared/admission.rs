@@ -277,10 +277,13 @@ impl Stages for Admitter {
         let (_, avoided) = self.choose_tier(balancer, call);
         let best = balancer.and_then(|it| it.best(&self.constraints(it, call).without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
+        let is_primary = untried.is_some_and(|it| it.tier() == Tier::Primary);
+        let is_common = |set: &Balancer| set.seems_down(self.state.tried.len());
         Forecast {
             pause: self.pause(balancer, call),
             has_untried_endpoint: untried.is_some(),
             has_rested_endpoint: untried.is_some_and(Rank::is_well),
+            may_share_outage: is_primary && balancer.is_some_and(is_common),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
             paced_until: self.state.paced_until,

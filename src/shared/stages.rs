@@ -152,6 +152,8 @@ pub(crate) struct Forecast {
     pub(crate) has_untried_endpoint: bool,
     /// That one is not known to be down either, so it needs no backoff.
     pub(crate) has_rested_endpoint: bool,
+    /// So many others of its tier have failed that it may well be down too.
+    pub(crate) may_share_outage: bool,
     /// If the breaker rejects calls, the time until its next probe.
     pub(crate) rejection: Option<Duration>,
     /// Whether an outage would hold it.

@@ -38,6 +38,8 @@ const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
 /// So many outages in a row, on any endpoints, are one of the whole tier.
 const FAILURES_FOR_ALL: u32 = 20;
+/// The same for those of one call, each on another endpoint.
+const TRIED_FOR_ALL: usize = 3;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints).
 #[derive(Default)]
@@ -272,6 +274,12 @@ impl Balancer {
         let rank = call.ranking(&self.pool, &self.waits, |_| false);
         let ranks = call.sample(&self.pool, rank, 0.0);
         ranks.iter().map(|(_, rank)| *rank).min()
+    }
+
+    /// Whether an outage seems to be the whole tier's, to a call that has failed on so many endpoints.
+    pub(crate) fn seems_down(&self, tried: usize) -> bool {
+        tried >= TRIED_FOR_ALL
+            || (self.failures_in_a_row >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
     }
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,

@@ -212,3 +212,19 @@ fn a_call_that_has_never_left_is_sent_when_its_wait_for_readiness_ends() {
         "features":{"wait_for_ready":1.0},"noise":0.16,"off":"WaitForReady","outage":{"fault":"Refused","from":0.9,"length":0.23},"seed":33263}"#,
     );
 }
+
+#[test]
+fn a_short_outage_of_many_replicas_does_not_use_up_the_budget() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":0.04,"routes":1},
+        "features":{"pacing":true},"off":"Balancing","outage":{"fault":{"Status":503},"from":0.5,"length":0.41},"replicas":{"count":8},"seed":35117}"#,
+    );
+}
+
+#[test]
+fn a_short_outage_of_many_replicas_does_not_use_up_the_attempts() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":46.0,"rate":11.0,"routes":1},
+        "features":{},"off":"Balancing","outage":{"fault":"Refused","from":0.0,"length":2.4},"replicas":{"count":100},"seed":31127}"#,
+    );
+}
