@@ -377,8 +377,7 @@ impl Balancer {
                     || (!candidate.is_repeatable && member.is_silent(patience, now))
             }
             (Some(config), _) => {
-                !member.health.is_free_for(candidate)
-                    && !is_best_hope(member, call.route, pool, config)
+                !member.health.is_free_for(candidate) && !is_best_hope(member, pool, config)
             }
         };
         // One that seems to hang or is shunned has enough attempts to show when it is back.

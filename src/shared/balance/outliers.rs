@@ -40,8 +40,7 @@ pub(crate) fn reason_to_eject(
         it.endpoint.key != own.endpoint.key && !it.is_silent(routes.patience(route), now)
     };
     let is_needed = || {
-        (routes.any_works(now) && !pool.ready().any(is_usable))
-            || is_best_hope(own, route, pool, config)
+        (routes.any_works(now) && !pool.ready().any(is_usable)) || is_best_hope(own, pool, config)
     };
     let reason = match health.last {
         _ if !has_run => "it fails far more often than the others",
@@ -52,14 +51,14 @@ pub(crate) fn reason_to_eject(
     (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
 }
 
-/// Whether a `member` that has failed mostly answers, while all other ready ones turn every call down.
-pub(crate) fn is_best_hope(member: &Member, route: Key, pool: &Pool, config: &Ejection) -> bool {
+/// Whether a `member` that has failed still serves some calls, while all other ready ones turn every call down.
+pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
     let mut others = pool
         .ready()
         .filter(|it| it.endpoint.key != member.endpoint.key)
         .peekable();
-    let mostly_answers = member.health.recent.rate() < 0.5
-        && member.health.failures(route) < config.failures
+    let answers = member.health.recent.rate() < 1.0
+        && member.health.last != Verdict::Down
         && !member.refuses_all(config);
-    mostly_answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))
+    answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))
 }

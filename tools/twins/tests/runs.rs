@@ -228,3 +228,11 @@ fn a_short_outage_of_many_replicas_does_not_use_up_the_attempts() {
         "features":{},"off":"Balancing","outage":{"fault":"Refused","from":0.0,"length":2.4},"replicas":{"count":100},"seed":31127}"#,
     );
 }
+
+#[test]
+fn a_replica_that_sheds_is_kept_while_the_other_answers_only_404() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":3915,"deadlines":[1.0,1.0],"latency":0.054,"rate":391.5,"routes":1},
+        "capacity":{"rate":87.0,"sheds":true},"features":{"ejection":true},"off":"Balancing","replicas":{"count":2,"faulty":[0.11,{"Status":404}]},"seed":30624}"#,
+    );
+}
