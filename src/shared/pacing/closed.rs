@@ -26,7 +26,9 @@ pub(super) struct Closed {
     pub(super) has_new_call: bool,
     /// The longest wait that the server has asked for, and until when it holds.
     asked: Option<(Pause, Instant)>,
-    /// How many more probes may go before that.
+    /// The number of the latest attempt that was refused.
+    last_refused: u64,
+    /// How many more probes may go while the server's wait runs.
     tests_left: u32,
 }
 
@@ -40,6 +42,7 @@ impl Closed {
             refusal_time: Duration::ZERO,
             has_new_call: false,
             asked: None,
+            last_refused: 0,
             tests_left: TESTS,
         }
     }
@@ -87,8 +90,9 @@ impl Closed {
             .map(|_| self.probed - self.since)
     }
 
-    pub(super) fn refused(&mut self, reply: &Feedback, max_wait: Duration) {
+    pub(super) fn refused(&mut self, number: u64, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
+        self.last_refused = self.last_refused.max(number);
         let asked = reply.wait.map(|length| {
             (
                 Pause { since: now, length },
@@ -102,6 +106,11 @@ impl Closed {
         let gap = ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
         (self.probed, self.gap) = (now, gap.min(max_wait));
         (self.refused_by, self.refusal_time) = (None, reply.latency);
+    }
+
+    /// Whether the attempt of this `number` was sent after all that were refused.
+    pub(super) fn is_after_refusals(&self, number: u64) -> bool {
+        number > self.last_refused
     }
 
     /// A probe from before the server's latest wait does not disprove that.

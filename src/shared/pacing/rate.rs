@@ -249,7 +249,7 @@ impl Rate {
             }
         }
         if let Phase::Closed(closed) = &mut self.phase {
-            closed.refused(reply, max_wait);
+            closed.refused(sent.number, reply, max_wait);
         }
     }
 
@@ -270,7 +270,10 @@ impl Rate {
     ) {
         match &mut self.phase {
             Phase::SlowStart(window) if window.size < FIRST_WAVE => window.size += 1.0 / 3.0,
-            Phase::Closed(closed) if sent.is_probe && closed.is_disproved_by(reply) => {
+            Phase::Closed(closed)
+                if sent.is_probe && closed.is_disproved_by(reply)
+                    || closed.is_after_refusals(sent.number) =>
+            {
                 let closed_for = reply.started - closed.since;
                 self.open(closed_for, started, in_flight, reply.ended);
             }

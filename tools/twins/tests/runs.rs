@@ -236,3 +236,12 @@ fn a_replica_that_sheds_is_kept_while_the_other_answers_only_404() {
         "capacity":{"rate":87.0,"sheds":true},"features":{"ejection":true},"off":"Balancing","replicas":{"count":2,"faulty":[0.11,{"Status":404}]},"seed":30624}"#,
     );
 }
+
+#[test]
+fn a_success_that_was_sent_after_the_refusals_opens_the_gate() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.023,"wait":60},
+        "calls":{"accounts":1,"count":450,"deadlines":[0.5,0.98],"latency":0.1,"rate":2300.0,"routes":1},
+        "features":{"pacing":true},"off":"Pacing","seed":36814}"#,
+    );
+}
