@@ -228,7 +228,9 @@ impl Stages for Admitter {
                 (self.route, permit.pass.as_deref()),
                 extent.unwrap_or(Extent::ALL),
             );
-            circuit.record(attempt, &params, result, extent, call.info);
+            let endpoint = balancer.as_deref().zip(permit.lease.as_ref());
+            let is_slow = || endpoint.is_some_and(|(set, it)| set.is_slow(&it.endpoint, call.now));
+            circuit.record(attempt, &params, result, extent, is_slow, call.info);
         }
         self.run_checks(balancer.as_deref_mut(), &params, call);
     }

@@ -245,3 +245,12 @@ fn a_success_that_was_sent_after_the_refusals_opens_the_gate() {
         "features":{"pacing":true},"off":"Pacing","seed":36814}"#,
     );
 }
+
+#[test]
+fn one_slow_replica_does_not_hold_the_backlog_back() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.11},
+        "calls":{"accounts":2,"count":690,"latency":0.075,"routes":1},
+        "features":{"breaker":true},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.019},"off":"Bearer","outage":{"fault":"Refused","from":0.0,"length":0.84},"replicas":{"count":3,"faulty":[0.45,"Slow"]},"seed":37988}"#,
+    );
+}
