@@ -535,10 +535,9 @@ impl Admitter {
 
     fn params(&self, call: &Caller<'_>, balancer: Option<&Balancer>) -> CircuitParams {
         let (limits, now) = (call.limits, call.now);
-        let mut config = *limits.holder().config();
-        balancer.inspect(|set| set.adapt(&mut config));
-        CircuitParams {
-            config,
+        let mut params = CircuitParams {
+            config: *limits.holder().config(),
+            groups: 1,
             has_check: limits.check.is_set(),
             has_breaker: limits.breaker.is_some(),
             waits_for_ready: self.state.ready_by(now).is_some(),
@@ -546,7 +545,9 @@ impl Admitter {
                 OutageWait::Usual => None,
                 OutageWait::HeldUntil(end) | OutageWait::ReadyBy(end) => Some(end),
             },
-        }
+        };
+        balancer.inspect(|set| set.adapt(&mut params));
+        params
     }
 
     /// Catches up with a reload, whose pacing and list of endpoints apply to calls in progress too.

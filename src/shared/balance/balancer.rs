@@ -18,7 +18,7 @@ use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use crate::rt::{Instant, after};
-use crate::shared::breaker::circuit::BreakerConfig;
+use crate::shared::breaker::circuit::CircuitParams;
 use crate::shared::breaker::circuits::{Circuits, Extent};
 use crate::shared::changes::Changes;
 use crate::shared::health::check::{Checker, HealthCheck, Target};
@@ -284,16 +284,15 @@ impl Balancer {
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
     /// and the more endpoints there are, the more often it probes.
-    pub(crate) fn adapt(&self, config: &mut BreakerConfig) {
+    pub(crate) fn adapt(&self, params: &mut CircuitParams) {
         let count = self.pool.members().len().max(1) as u32;
         if let Some(ejection) = &self.ejection {
-            config.failures = config.failures.min(ejection.failures.saturating_mul(count));
+            params.config.failures = params
+                .config
+                .failures
+                .min(ejection.failures.saturating_mul(count));
         }
-        if count > ENDPOINTS_FOR_A_PROBE {
-            config.probes = config
-                .probes
-                .shared_by(count.div_ceil(ENDPOINTS_FOR_A_PROBE));
-        }
+        params.groups = count.div_ceil(ENDPOINTS_FOR_A_PROBE);
     }
 
     /// How far an outage reaches. It remembers to close the `circuits` when an endpoint is new or back.
@@ -302,19 +301,29 @@ impl Balancer {
         (self.circuits).retain(|other| other.strong_count() > 0 && is_other(other));
         self.circuits.push(Arc::downgrade(circuits));
 
+        let route_run = self
+            .routes
+            .get(route, now)
+            .map_or(0, |it| it.failures_in_a_row);
         let all = |has_failed: &dyn Fn(&Member) -> bool| {
             let is_waiting = |member| self.waits.of(member, Some(route), now).is_some();
             (self.pool.members().iter()).all(|member| has_failed(member) || is_waiting(member))
         };
         // A large set would take too long to fail whole, so a long run of failures stands for the idle rest.
-        let is_run = self.failures_in_a_row >= FAILURES_FOR_ALL;
-        let is_covered = |it: &Member| {
-            is_run && it.endpoint.tier == Tier::Primary && it.endpoint.in_flight() == 0
+        let is_covered = |it: &Member, run| {
+            run >= FAILURES_FOR_ALL
+                && it.endpoint.tier == Tier::Primary
+                && it.endpoint.in_flight() == 0
         };
         Extent {
-            is_origin: all(&|it| it.health.last.is_outage() || is_covered(it)),
-            is_route: all(&|Member { health: it, .. }| {
-                it.has_failed(route) || it.is_ejected() || it.last == Verdict::Down
+            is_origin: all(&|it| {
+                it.health.last.is_outage() || is_covered(it, self.failures_in_a_row)
+            }),
+            is_route: all(&|member @ Member { health: it, .. }| {
+                it.has_failed(route)
+                    || it.is_ejected()
+                    || it.last == Verdict::Down
+                    || is_covered(member, route_run)
             }),
         }
     }

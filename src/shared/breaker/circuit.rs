@@ -112,6 +112,8 @@ pub(crate) struct BreakerConfig {
 /// How the circuit treats one call.
 pub(crate) struct CircuitParams {
     pub(crate) config: BreakerConfig,
+    /// The probes of the whole origin are those of so many groups of endpoints.
+    pub(crate) groups: u32,
     pub(crate) has_check: bool,
     /// Without a breaker, an outage holds a call only for as long as that waits for readiness.
     pub(crate) has_breaker: bool,
@@ -276,8 +278,12 @@ impl Circuit {
             false => "it is unavailable or does not answer",
         };
         self.reporter.set(State::CircuitOpen, reason);
-        self.outage
-            .get_or_insert_with(|| Outage::new(params, since))
+        // A route that fails on all endpoints has one cause, which any of them shows.
+        let probes = match self.reporter.part {
+            None => params.config.probes.shared_by(params.groups),
+            Some(_) => params.config.probes,
+        };
+        (self.outage).get_or_insert_with(|| Outage::new(probes, params.has_check, since))
     }
 
     fn opened(&self) -> Option<Instant> {
@@ -421,15 +427,15 @@ impl QueuePolicy for Circuit {
 }
 
 impl Outage {
-    fn new(params: &CircuitParams, since: Instant) -> Self {
+    fn new(config: ProbeConfig, has_check: bool, since: Instant) -> Self {
         Self {
             opened: None,
             probes_sent: 0,
-            probes: Probes::new(params.config.probes.first_interval, since),
-            config: params.config.probes,
+            probes: Probes::new(config.first_interval, since),
+            config,
             has_seen_free: false,
             untried_turns: [None; 2],
-            check: match params.has_check {
+            check: match has_check {
                 true => CheckState::Awaited(Checker::default()),
                 false => CheckState::Clear,
             },
@@ -509,6 +515,7 @@ mod tests {
             );
             let params = CircuitParams {
                 config: *Breaker::new().failures(3).config(),
+                groups: 1,
                 has_check: false,
                 has_breaker: true,
                 waits_for_ready: false,

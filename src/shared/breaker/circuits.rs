@@ -4,8 +4,8 @@
 //! - While other routes work, only the failing route's circuit opens. The whole origin's circuit opens when
 //!   it is down, when no route is known to work, or when five routes have failed.
 //! - With endpoints, the circuit opens once each has failed, and at the latest when all are ejected. After
-//!   20 failures in a row, primary endpoints that are idle count as failed. It probes more often if there
-//!   are more than 8. A new endpoint closes it.
+//!   20 failures in a row, primary endpoints that are idle count as failed. The origin's circuit probes more
+//!   often if there are more than 8. A new endpoint closes it.
 //! - A call that would be retried is the first choice for a probe. A probe that has run for 1 s no longer
 //!   keeps the next one waiting, and where answers take that long, it closes the circuit. A route that has
 //!   not been tried lately gets probes of its own. While they are *unavailable*, every other probe is the

@@ -57,6 +57,7 @@ pub(crate) struct Route {
     failed_on: Option<Key>,
     /// Whether it has failed on a second one since.
     pub(crate) fails_on_several: bool,
+    pub(crate) failures_in_a_row: u32,
     /// Its own circuit, once it has been unavailable. Only the breaker has those.
     pub(crate) gate: Option<Arc<Gate<Circuit>>>,
 }
@@ -98,6 +99,8 @@ impl Routes {
             Verdict::Unknown => {}
         }
 
+        route.failures_in_a_row =
+            route.failures_in_a_row.saturating_add(1) * u32::from(verdict.is_outage());
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             route.latency = Some(took.max(usual - usual / 8));
@@ -193,6 +196,7 @@ impl Route {
             gap: Duration::ZERO,
             failed_on: None,
             fails_on_several: false,
+            failures_in_a_row: 0,
             gate: None,
         }
     }

@@ -254,3 +254,12 @@ fn one_slow_replica_does_not_hold_the_backlog_back() {
         "features":{"breaker":true},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.019},"off":"Bearer","outage":{"fault":"Refused","from":0.0,"length":0.84},"replicas":{"count":3,"faulty":[0.45,"Slow"]},"seed":37988}"#,
     );
 }
+
+#[test]
+fn a_broken_route_of_a_large_set_leaves_the_quota_to_the_others() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.3},
+        "calls":{"accounts":1,"count":700,"deadlines":[1.0,21.0465],"latency":0.031,"routes":2},
+        "features":{"ejection":true,"pacing":true,"wait_for_ready":20.0},"off":"Ejection","quota":{"by":"Tier","size":40,"stated":"Rightly","window":1.0},"replicas":{"count":4096},"seed":36239}"#,
+    );
+}
