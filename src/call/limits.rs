@@ -10,8 +10,8 @@ use super::{CallSpec, Classification};
 use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, Caller, Candidate, Feedback, Forecast, NewStages, OutageWait, Pause, StageState,
-    Stages, Waits,
+    Admission, Caller, Candidate, Feedback, Forecast, Key, NewStages, OutageWait, Pause,
+    StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
 
@@ -151,11 +151,16 @@ impl CallLimits {
         record_latency(spec, attempt, now);
     }
 
-    /// Frees what a running `attempt` holds. Unless it `has_sent` a request, its turn counts for nothing.
+    /// Frees what a running `attempt` holds, as if its endpoint were untried. Unless it `has_sent` a request, its turn counts for nothing.
     pub(super) fn suspend(&mut self, attempt: &RunningAttempt, has_sent: bool) {
         if let Some(stages) = self.stages.as_mut().filter(|_| !has_sent) {
             stages.refund(attempt.id, attempt.started);
         }
+        let endpoint = attempt
+            .placement
+            .as_ref()
+            .map(|it| Key::of_uri(it.address().uri()));
+        self.update(|state| state.tried.retain(|it| Some(*it) != endpoint));
         self.release(attempt.id);
     }
 

@@ -23,7 +23,7 @@ use super::{CallSpec, Classification, Classifier, Failure, Transport};
 use crate::body::{Upload, UploadHandle};
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer, after, earlier};
-use crate::shared::{Admission, Key, Pause, Placement, Refusals, ShutdownListener};
+use crate::shared::{Admission, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
@@ -210,8 +210,6 @@ impl Call {
             let cancelled = Classification::cancelled();
             base.recorder
                 .attempt_ended(spec, &mut attempt, &cancelled, now);
-            let endpoint = attempt.placement.map(|it| Key::of_uri(it.address().uri()));
-            limits.update(|state| state.tried.retain(|it| Some(*it) != endpoint));
             (self.retries.started, self.next) = (attempt.id, Next::Readiness);
             self.unpin_unless_in_doubt();
         }

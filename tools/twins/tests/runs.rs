@@ -263,3 +263,11 @@ fn a_broken_route_of_a_large_set_leaves_the_quota_to_the_others() {
         "features":{"ejection":true,"pacing":true,"wait_for_ready":20.0},"off":"Ejection","quota":{"by":"Tier","size":40,"stated":"Rightly","window":1.0},"replicas":{"count":4096},"seed":36239}"#,
     );
 }
+
+#[test]
+fn a_call_that_has_waited_for_a_login_has_tried_no_replica() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":0.014,"rate":200.0,"routes":1},
+        "features":{},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.47,"lifetime":40.0},"off":"Balancing","replicas":{"count":3,"faulty":[0.16,"Silent"]},"seed":40613}"#,
+    );
+}
