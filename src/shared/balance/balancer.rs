@@ -542,7 +542,7 @@ impl Balancer {
 
         if let Some(config) = self.ejection
             && let Some(reason) =
-                reason_to_eject(&config, &self.pool, index, route, &self.routes, now)
+                reason_to_eject(&config, &self.pool, index, route, &self.routes, result)
         {
             self.update_health(index, reason, |health| health.eject(&config, reason, now));
         }

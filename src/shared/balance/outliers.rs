@@ -2,31 +2,33 @@
 
 use super::member::Member;
 use super::pool::Pool;
-use crate::rt::Instant;
 use crate::shared::health::routes::Routes;
-use crate::shared::{Ejection, Key, Verdict};
+use crate::shared::{Ejection, Feedback, Key, Verdict};
 
 /// The other endpoints need this many results together to be a measure for an outlier.
 const OUTLIER_PEER_RESULTS: u32 = 20;
 /// Where even the best of the others fails this often, a run of failures is chance.
 const COMMON_FAILURE_RATE: f64 = 0.25;
 
-/// Why the member at `index`, which has just failed this `route`, is to be ejected, if it is.
+/// Why the member at `index`, which has just failed this `route` with this `result`, is to be ejected, if it is.
 pub(crate) fn reason_to_eject(
     config: &Ejection,
     pool: &Pool,
     index: usize,
     route: Key,
     routes: &Routes,
-    now: Instant,
+    result: &Feedback,
 ) -> Option<&'static str> {
     let (own, health) = (&pool[index], &pool[index].health);
-    let recent = health.recent;
+    let (recent, now) = (health.recent, result.ended);
     let peers = || pool.peers(index).map(|it| it.health.recent);
 
     let best = peers().map(|peer| peer.rate()).min_by(f64::total_cmp);
-    let is_chance =
-        health.last != Verdict::Down && recent.rate() < 1.0 && best > Some(COMMON_FAILURE_RATE);
+    let is_common = recent.rate() < 1.0 && best > Some(COMMON_FAILURE_RATE);
+    // Failures come back sooner than answers, so a run of them is none while most attempts still run.
+    let is_early =
+        !result.is_late() && own.endpoint.in_flight() > 2 * health.failures(route) as usize;
+    let is_chance = health.last != Verdict::Down && (is_common || is_early);
     let has_run = health.failures(route) >= config.failures && !is_chance;
 
     let count: u32 = peers().map(|peer| peer.count).sum();

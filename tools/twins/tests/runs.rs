@@ -271,3 +271,12 @@ fn a_call_that_has_waited_for_a_login_has_tried_no_replica() {
         "features":{},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.47,"lifetime":40.0},"off":"Balancing","replicas":{"count":3,"faulty":[0.16,"Silent"]},"seed":40613}"#,
     );
 }
+
+#[test]
+fn quick_failures_eject_no_replica_whose_answers_are_still_to_come() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.12},
+        "calls":{"accounts":1,"count":120,"latency":0.058,"rate":670.0,"routes":1},
+        "features":{"ejection":true},"off":"Balancing","replicas":{"count":3,"faulty":[0.54,{"Status":429}]},"seed":40966}"#,
+    );
+}
