@@ -337,7 +337,9 @@ impl Paced {
         // An attempt may have passed another gate than that of its quota, as a route's first ones do.
         self.choose_gate(tier, route, call, now);
         let own = self.learnt.as_ref().map(|it| &it.gate);
-        let gate = match own.filter(|own| !Arc::ptr_eq(own, &gate)).cloned() {
+        let named = own.filter(|own| !Arc::ptr_eq(own, &gate)).cloned();
+        let has_moved = named.is_some();
+        let gate = match named {
             Some(named) => {
                 let has_queue = gate.update(|paced, queue| {
                     paced.limit.forget(sent);
@@ -369,6 +371,10 @@ impl Paced {
             }
             Refusals::Unknown
         });
+        // A gate finds a run only among its own attempts, so the call's next refusal must count there.
+        if has_moved {
+            self.refusals = EarlierRefusals::default();
+        }
         // A call that fails for a fault of its own must not be every probe.
         if let Some(waiter) = self.learnt.as_mut().filter(|_| !reply.is_accepted()) {
             waiter.failed(sent.is_probe || self.refusals.is_suspect());

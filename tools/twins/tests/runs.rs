@@ -280,3 +280,11 @@ fn quick_failures_eject_no_replica_whose_answers_are_still_to_come() {
         "features":{"ejection":true},"off":"Balancing","replicas":{"count":3,"faulty":[0.54,{"Status":429}]},"seed":40966}"#,
     );
 }
+
+#[test]
+fn refusals_close_the_gate_of_a_bucket_that_they_have_just_named() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":220,"latency":1.2,"routes":1},
+        "features":{"health_check":true,"pacing":true},"off":"HealthCheck","quota":{"by":"Route","size":295,"spent_for":7.1,"stated":"Zeros","window":1.0},"seed":38956}"#,
+    );
+}
