@@ -13,6 +13,8 @@ pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 /// While the server's wait runs, this many probes test it, at intervals that double from `PROBE_PATIENCE`.
 /// Some services ban a client that keeps asking.
 const TESTS: u32 = 3;
+/// A wait that is this many times as long as the last has another cause, and so gets tests of its own.
+const OTHER_WAIT: u32 = 4;
 
 pub(super) struct Closed {
     pub(super) since: Instant,
@@ -24,7 +26,7 @@ pub(super) struct Closed {
     refusal_time: Duration,
     /// Whether a call has come since the last probe.
     pub(super) has_new_call: bool,
-    /// The longest wait that the server has asked for, and until when it holds.
+    /// The latest wait that the server has asked for, and until when it holds.
     asked: Option<(Pause, Instant)>,
     /// The number of the latest attempt that was refused.
     last_refused: u64,
@@ -92,14 +94,20 @@ impl Closed {
 
     pub(super) fn refused(&mut self, number: u64, reply: &Feedback, max_wait: Duration) {
         let now = reply.ended;
-        self.last_refused = self.last_refused.max(number);
         let asked = reply.wait.map(|length| {
             (
                 Pause { since: now, length },
                 after(now, length.min(max_wait)),
             )
         });
-        self.asked = (self.asked.into_iter().chain(asked)).max_by_key(|(_, until)| *until);
+        // The latest attempt counts, since a wait that it is not asked for is not one for all calls.
+        if number >= self.last_refused {
+            let earlier = self.asked.map_or(Duration::ZERO, |(it, _)| it.length);
+            if reply.wait > Some(earlier.saturating_mul(OTHER_WAIT)) {
+                self.tests_left = TESTS;
+            }
+            (self.asked, self.last_refused) = (asked, number);
+        }
         if reply.quotas.as_ref().is_some_and(|it| it.is_global) {
             self.tests_left = 0;
         }

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
 //! | 8 calls in a row | All calls wait until a probe gets through. The newest call is the probe, and new calls probe each second. |
-//! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
+//! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
 //! | only one route | That route gets a limit of its own for an hour, and the others go on. |
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |

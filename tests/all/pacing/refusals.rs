@@ -129,6 +129,20 @@ async fn a_run_of_refusals_holds_every_call_until_one_probe_gets_through() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wait_that_only_one_probe_is_asked_for_holds_no_other_call() {
+    let refusals = repeat_n(Step::status(429), 8).chain([busy("3000")]);
+    let script = refusals.chain(repeat_n(Step::status(429), 5));
+    let client = Client::new(learning(), script.chain([Step::ok()]));
+    assert_eq!(failures(&client.burst(8).await), 0);
+    let times = client.times();
+    assert_eq!(
+        times.iter().filter(|at| **at > 60_000).count(),
+        1,
+        "{times:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_quota_that_is_spent_for_good_fails_each_call_at_once() {
     let client = Client::new(
         learning(),

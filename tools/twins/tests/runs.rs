@@ -288,3 +288,11 @@ fn refusals_close_the_gate_of_a_bucket_that_they_have_just_named() {
         "features":{"health_check":true,"pacing":true},"off":"HealthCheck","quota":{"by":"Route","size":295,"spent_for":7.1,"stated":"Zeros","window":1.0},"seed":38956}"#,
     );
 }
+
+#[test]
+fn one_spent_channel_does_not_hold_the_others_for_its_whole_wait() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":495,"latency":0.069,"routes":1},
+        "features":{"pacing":true},"fleet":{"hangs":true,"members":1},"off":"Fleet","quota":{"by":"Channel","size":14,"spent_for":940.0,"stated":"OnlyTheWait","window":10.0},"seed":38322}"#,
+    );
+}
