@@ -23,6 +23,8 @@ const KEPT: f64 = 2.0 / 3.0;
 const FIRST_WAVE: f64 = 256.0;
 /// A limit that no run has proved is tested when its queue is this many seconds long.
 const LONG_QUEUE: f64 = 3.0;
+/// Under a limit, one cut ends the refusals. After so many in a row, they have another cause too.
+const FUTILE_CUTS: u8 = 3;
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate, and so many of them at once.
@@ -45,9 +47,9 @@ pub(super) struct Rate {
     phase: Phase,
     /// Whether a run of refusals has led to the limit. Scattered ones may be chance.
     is_proved: bool,
+    cuts_in_a_row: u8,
     /// When the gate last opened.
     pub(super) opened: Option<Instant>,
-
     /// A measured rate below this one is not believed.
     floor: f64,
     /// However slow the limit, turns are no further apart than this.
@@ -96,8 +98,8 @@ impl Rate {
             phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
             floor: f64::INFINITY,
             is_proved: false,
+            cuts_in_a_row: 0,
             opened: None,
-
             longest_interval: Duration::MAX,
             next_turn: now,
             next_urgent_turn: now,
@@ -211,11 +213,14 @@ impl Rate {
         self.cycle.span += gap;
         if self.round.is_complete() {
             let round = mem::take(&mut self.round);
-            if !round.was_held && round.share() > TOLERATED {
+            let is_cut = !round.was_held && round.share() > TOLERATED;
+            self.cuts_in_a_row = self.cuts_in_a_row.saturating_add(1) * u8::from(is_cut);
+            if is_cut {
                 let accepted = round.rate() * (1.0 - round.share());
                 let cubic = Cubic::new(accepted.max(round.rate() * KEPT / CUT_TO));
                 self.adopt(cubic, accepted, sent.ahead as usize, now);
                 self.first_current = sent.number;
+                self.is_proved &= self.cuts_in_a_row < FUTILE_CUTS;
             }
         }
         self.round.sent += 1.0;

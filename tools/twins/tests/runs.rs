@@ -296,3 +296,11 @@ fn one_spent_channel_does_not_hold_the_others_for_its_whole_wait() {
         "features":{"pacing":true},"fleet":{"hangs":true,"members":1},"off":"Fleet","quota":{"by":"Channel","size":14,"spent_for":940.0,"stated":"OnlyTheWait","window":10.0},"seed":38322}"#,
     );
 }
+
+#[test]
+fn cuts_that_do_not_end_the_refusals_are_tested() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":350,"latency":0.074,"rate":410.0,"routes":1},
+        "features":{"pacing":true},"noise":0.27,"off":"Pacing","quota":{"by":"Tier","size":20,"stated":"Zeros","window":1.0},"seed":41485}"#,
+    );
+}
