@@ -40,6 +40,9 @@ use crate::types::Tier;
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.
 const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 
+/// Retries avoid an endpoint for this long after another call could not connect to it.
+const DOWN_FOR: Duration = Duration::from_millis(250);
+
 /// What one call may use.
 pub(crate) struct Constraints<'a> {
     pub(crate) route: Key,
@@ -153,7 +156,8 @@ impl Constraints<'_> {
             let rank = || Rank {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected(),
-                is_down: is_down(member),
+                is_down: is_down(member)
+                    && member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR),
                 is_tried: is_tried(member),
                 is_avoided: has_waits
                     && member.health.last != Verdict::Up

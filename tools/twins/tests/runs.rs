@@ -304,3 +304,11 @@ fn cuts_that_do_not_end_the_refusals_are_tested() {
         "features":{"pacing":true},"noise":0.27,"off":"Pacing","quota":{"by":"Tier","size":20,"stated":"Zeros","window":1.0},"seed":41485}"#,
     );
 }
+
+#[test]
+fn retries_return_to_replicas_that_were_down_a_moment_ago() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":350,"latency":0.17,"routes":1},
+        "features":{},"off":"Balancing","outage":{"fault":"Refused","from":0.5,"length":0.68},"replicas":{"count":3,"faulty":[0.35,{"Status":500}]},"seed":34636}"#,
+    );
+}
