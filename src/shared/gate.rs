@@ -52,9 +52,9 @@ pub(crate) trait QueuePolicy: Send + 'static {
         0
     }
 
-    /// Whether the turn is a probe for the newest call, which is the least like those that have failed.
-    fn prefers_newest(&self) -> bool {
-        false
+    /// Which waiter of a lane gets the turn.
+    fn pick(&self) -> Pick {
+        Pick::First
     }
 
     /// When a waiter with this `cost` may next go. [`admit`](Self::admit) must not make it wait after that time.
@@ -77,6 +77,16 @@ pub(crate) enum Answer<Permit> {
     Wait(Instant),
     /// The call is rejected. It is worth coming back after this long.
     Reject(Duration),
+}
+
+/// The first in line may have failed for a fault of their own. So a probe is a call that is unlike them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Pick {
+    First,
+    /// The newest that has not failed, of the highest priority that has one.
+    Newest,
+    /// The one that has this share of the lane ahead of it.
+    At(f64),
 }
 
 /// Where a call stands with a gate.
@@ -151,6 +161,12 @@ impl WaiterId {
     }
 }
 
+impl Pick {
+    pub(super) fn newest_if(is_probe: bool) -> Self {
+        if is_probe { Self::Newest } else { Self::First }
+    }
+}
+
 struct TimerWaker<R>(Weak<Gate<R>>);
 
 impl<R: QueuePolicy> Gate<R> {
@@ -192,7 +208,7 @@ impl<R: QueuePolicy> State<R> {
                 .offer
                 .map_or(turn, |(_, expiry)| turn.max(expiry));
             if due <= now {
-                let id = self.newest(lane, now).unwrap_or(id);
+                let id = self.picked(lane, now).unwrap_or(id);
                 let waiter = self.queue.waiters[lane].remove(&id);
                 self.queue.to_wake.extend(waiter.map(|(waker, _)| waker));
                 self.queue.offer = Some((id, after(now, OFFER_TIME)));
@@ -209,19 +225,24 @@ impl<R: QueuePolicy> State<R> {
         }
     }
 
-    /// The waiter that gets the turn, if the policy prefers the newest. It is of the highest priority that has one.
-    ///
-    /// The calls that go first come last here, since a lookup may share the fault of its write.
-    fn newest(&self, lane: usize, now: Instant) -> Option<WaiterId> {
-        let waiters = Some(&self.queue.waiters[lane]).filter(|_| self.policy.prefers_newest())?;
-        let of_rank = |rank| {
-            waiters
-                .range(WaiterId::of_rank(rank))
-                .rev()
-                .take(MAX_SKIPPED)
-        };
-        let mut newest = (1..RANKS).chain([0]).flat_map(of_rank);
-        let (id, (_, cost)) = newest.find(|(id, _)| !id.has_failed())?;
+    /// The waiter that gets the turn in place of the first, if the policy picks one.
+    fn picked(&self, lane: usize, now: Instant) -> Option<WaiterId> {
+        let waiters = &self.queue.waiters[lane];
+        let (id, (_, cost)) = match self.policy.pick() {
+            Pick::First => None,
+            Pick::Newest => {
+                let of_rank = |rank| {
+                    waiters
+                        .range(WaiterId::of_rank(rank))
+                        .rev()
+                        .take(MAX_SKIPPED)
+                };
+                // The calls that go first come last here, since a lookup may share the fault of its write.
+                let mut newest = (1..RANKS).chain([0]).flat_map(of_rank);
+                newest.find(|(id, _)| !id.has_failed())
+            }
+            Pick::At(share) => waiters.iter().nth((share * waiters.len() as f64) as usize),
+        }?;
         (self.policy.next_turn(lane, *cost)? <= now).then_some(*id)
     }
 

@@ -9,7 +9,7 @@ use super::slow_start::SlowStart;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::GivenCost;
 use crate::shared::changes::Reporter;
-use crate::shared::gate::{Answer, Queue, QueuePolicy, WaiterState};
+use crate::shared::gate::{Answer, Pick, Queue, QueuePolicy, WaiterState};
 use crate::shared::health::check::Checker;
 use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
 use crate::shared::{Candidate, Feedback, Verdict};
@@ -336,14 +336,11 @@ impl QueuePolicy for Circuit {
         self.outage.as_ref().map_or(0, |_| lane)
     }
 
-    /// Every other probe, and after a failure in the backlog, since the calls at the front may be what fails.
-    fn prefers_newest(&self) -> bool {
+    /// The newest for every other probe, and after a failure in the backlog, since the calls at the front may be what fails.
+    fn pick(&self) -> Pick {
         let is_second = |it: &Outage| it.probes_sent % 2 == 1;
-        !self.is_down
-            && self
-                .outage
-                .as_ref()
-                .map_or(self.slow_start.has_just_failed(), is_second)
+        let is_due = (self.outage.as_ref()).map_or(self.slow_start.has_just_failed(), is_second);
+        Pick::newest_if(is_due && !self.is_down)
     }
 
     fn next_turn(&self, lane: usize, _: GivenCost) -> Option<Instant> {

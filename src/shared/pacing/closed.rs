@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::rt::{Instant, after};
+use crate::shared::gate::Pick;
 use crate::shared::{Feedback, Pause};
 
 /// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
@@ -16,11 +17,15 @@ const TESTS: u32 = 3;
 /// A wait that is this many times as long as the last has another cause, and so gets tests of its own.
 const OTHER_WAIT: u32 = 4;
 
+/// The fractions of its multiples are spread evenly, however few they are.
+const GOLDEN_RATIO: f64 = 1.618_034;
+
 pub(super) struct Closed {
     pub(super) since: Instant,
     /// When the last probe was sent or refused, and the time from then to the next.
     probed: Instant,
     gap: Duration,
+    probes: u32,
     /// When a probe that is still unanswered would have been refused by.
     refused_by: Option<Instant>,
     refusal_time: Duration,
@@ -40,6 +45,7 @@ impl Closed {
             since: now,
             probed: now,
             gap: PROBE_GAP[0],
+            probes: 0,
             refused_by: None,
             refusal_time: Duration::ZERO,
             has_new_call: false,
@@ -69,6 +75,15 @@ impl Closed {
         after(self.probed, self.gap.min(longest)).max(asked.unwrap_or(self.probed))
     }
 
+    /// The newest calls may be a run of bad ones too. So every other probe is from anywhere in the queue,
+    /// unless a call has come since the last.
+    pub(super) fn pick(&self) -> Pick {
+        match self.has_new_call || self.probes.is_multiple_of(2) {
+            true => Pick::Newest,
+            false => Pick::At((f64::from(self.probes / 2 + 1) * GOLDEN_RATIO).fract()),
+        }
+    }
+
     /// How long the server's wait holds all calls.
     pub(super) fn least_wait(&self, now: Instant) -> Duration {
         let asked = self
@@ -78,6 +93,7 @@ impl Closed {
     }
 
     pub(super) fn probe(&mut self, now: Instant) {
+        self.probes = self.probes.wrapping_add(1);
         let is_test = self.asked.is_some_and(|(_, until)| now < until);
         self.tests_left = self.tests_left.saturating_sub(is_test.into());
         (self.probed, self.gap, self.has_new_call) = (now, PROBE_PATIENCE, false);

@@ -7,7 +7,7 @@
 //! | The server refuses | What you see |
 //! |---|---|
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
-//! | 8 calls in a row | All calls wait until a probe gets through. The newest call is the probe, and new calls probe each second. |
+//! | 8 calls in a row | All calls wait until a probe gets through. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
 //! | only one route | That route gets a limit of its own for an hour, and the others go on. |
@@ -26,7 +26,7 @@ use super::queue::{Limit, PacedQueue, WaitBounds};
 use super::rate::{Rate, Started};
 use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
-use crate::shared::gate::Queue;
+use crate::shared::gate::{Pick, Queue};
 use crate::shared::precedence::Load;
 use crate::shared::{Cause, Feedback, GivenCost, Refusals};
 use crate::types::{QuotaSnapshot, State};
@@ -246,8 +246,11 @@ impl Limit for Learnt {
         self.concurrency.time_to_answer()
     }
 
-    fn wants_newest(&self) -> bool {
-        self.rate.wants_newest(self.started) || (self.is_full() && self.started % 2 == 1)
+    fn pick(&self) -> Pick {
+        match self.rate.pick(self.started) {
+            Pick::First => Pick::newest_if(self.is_full() && self.started % 2 == 1),
+            other => other,
+        }
     }
 
     fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant) {

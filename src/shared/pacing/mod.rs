@@ -65,8 +65,8 @@ use crate::types::QuotaSnapshot;
 ///
 /// # The queue
 ///
-/// Calls of one priority leave in the order of their arrival, except for a few of the newest, which test a
-/// limit after refusals. A retry keeps its place, and so does the copy of a read that hangs. Any other
+/// Calls of one priority leave in the order of their arrival, except for a few, mostly the newest, which test
+/// a limit after refusals. A retry keeps its place, and so does the copy of a read that hangs. Any other
 /// hedge is sent only if it need not wait. A `BearerLayer`'s login, a `ReconcileLayer`'s lookup and a health check
 /// go to the front. A call that waits for a login holds no turn.
 ///

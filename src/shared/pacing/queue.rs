@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::fleet::Share;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::changes::Reporter;
-use crate::shared::gate::{Answer, Queue, QueuePolicy, WaiterState};
+use crate::shared::gate::{Answer, Pick, Queue, QueuePolicy, WaiterState};
 use crate::shared::precedence::{GivenCost, Load};
 use crate::types::{QuotaSnapshot, State};
 
@@ -41,9 +41,9 @@ pub(super) trait Limit: Send + 'static {
         Duration::ZERO
     }
 
-    /// Whether the next turn is for the newest call, since the first in line may have been refused for a fault of their own.
-    fn wants_newest(&self) -> bool {
-        false
+    /// Which waiter gets the next turn.
+    fn pick(&self) -> Pick {
+        Pick::First
     }
 
     /// Notes that a call asks for a turn, while so many `others` wait.
@@ -190,8 +190,8 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         usize::from(lane & SUSPECT_LANE == 0)
     }
 
-    fn prefers_newest(&self) -> bool {
-        self.limit.wants_newest()
+    fn pick(&self) -> Pick {
+        self.limit.pick()
     }
 
     fn next_turn(&self, lane: usize, cost: GivenCost) -> Option<Instant> {

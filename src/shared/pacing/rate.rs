@@ -12,6 +12,7 @@ use super::closed::{Closed, PROBE_PATIENCE};
 use super::cubic::{CUT_TO, Cubic, TOLERATED};
 use super::run::{RUN, Run};
 use crate::rt::{Instant, after};
+use crate::shared::gate::Pick;
 use crate::shared::{Feedback, GivenCost};
 
 /// A round has at least this many attempts, and lasts at least this long.
@@ -133,12 +134,13 @@ impl Rate {
         }
     }
 
-    /// Whether the attempt of this `number` should be of another kind than those that were just refused.
-    pub(super) fn wants_newest(&self, number: u64) -> bool {
+    /// Which waiter makes the attempt of this `number`.
+    pub(super) fn pick(&self, number: u64) -> Pick {
         match &self.phase {
-            Phase::SlowStart(_) => number % 2 == 1 && self.run.is_recent(number),
-            Phase::Limited(_) => self.spare_turn == Some(number),
-            phase => matches!(phase, Phase::Closed(_)),
+            Phase::Free => Pick::First,
+            Phase::SlowStart(_) => Pick::newest_if(number % 2 == 1 && self.run.is_recent(number)),
+            Phase::Limited(_) => Pick::newest_if(self.spare_turn == Some(number)),
+            Phase::Closed(closed) => closed.pick(),
         }
     }
 
@@ -408,12 +410,12 @@ mod tests {
         let (mut rate, now) = slow(true);
         rate.pass_turn_on(Started::default(), 1, now);
         assert_eq!(
-            (rate.next_turn(0, 1, false), rate.wants_newest(1)),
-            (now, true)
+            (rate.next_turn(0, 1, false), rate.pick(1)),
+            (now, Pick::Newest)
         );
         let spare = send(&mut rate, 1, now);
         rate.pass_turn_on(spare, 2, now);
-        assert!(rate.next_turn(0, 1, false) > now && !rate.wants_newest(2));
+        assert!(rate.next_turn(0, 1, false) > now && rate.pick(2) == Pick::First);
     }
 
     #[test]

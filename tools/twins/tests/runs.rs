@@ -312,3 +312,12 @@ fn retries_return_to_replicas_that_were_down_a_moment_ago() {
         "features":{},"off":"Balancing","outage":{"fault":"Refused","from":0.5,"length":0.68},"replicas":{"count":3,"faulty":[0.35,{"Status":500}]},"seed":34636}"#,
     );
 }
+
+#[test]
+fn probes_do_not_walk_through_a_run_of_bad_calls() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.47},
+        "calls":{"accounts":1,"count":445,"has_priorities":true,"latency":0.053,"rate":7.4,"routes":1},
+        "features":{"ejection":true,"pacing":true},"off":"Ejection","replicas":{"count":2,"has_fallback":true,"name":"NeverResolves"},"seed":38388}"#,
+    );
+}
