@@ -40,7 +40,7 @@ use crate::types::Tier;
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.
 const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 
-/// Retries avoid an endpoint for this long after another call could not connect to it.
+/// Retries avoid a primary endpoint for this long after another call could not connect to it.
 const DOWN_FOR: Duration = Duration::from_millis(250);
 
 /// What one call may use.
@@ -157,7 +157,8 @@ impl Constraints<'_> {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected(),
                 is_down: is_down(member)
-                    && member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR),
+                    && (is_fallback
+                        || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
                 is_tried: is_tried(member),
                 is_avoided: has_waits
                     && member.health.last != Verdict::Up
