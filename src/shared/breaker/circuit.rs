@@ -201,8 +201,8 @@ impl Circuit {
             .failed_calls
             .saturating_add((!is_probe && !is_repeat).into());
         (self.is_down, self.is_late) = (result.verdict() == Verdict::Down, result.is_late());
-        // Failures come back sooner than answers, so a run of them is none while most attempts still run.
-        let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 2);
+        // Failures come back sooner than answers, so a run of them is none while a quarter of the attempts still run.
+        let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 4 * 3);
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage
             && let CheckState::Passed = outage.check

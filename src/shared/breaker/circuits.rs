@@ -1,6 +1,6 @@
 //! The circuits of one origin, and which of them a call or a result belongs to.
 //!
-//! - Quick failures open no circuit while most of the attempts since the last answer are still running.
+//! - Quick failures open no circuit while a quarter of the attempts since the last answer are still running.
 //! - While other routes work, only the failing route's circuit opens. The whole origin's circuit opens when
 //!   it is down, when no route is known to work, or when five routes have failed.
 //! - With endpoints, the circuit opens once each has failed, and at the latest when all are ejected. After

@@ -321,3 +321,11 @@ fn probes_do_not_walk_through_a_run_of_bad_calls() {
         "features":{"ejection":true,"pacing":true},"off":"Ejection","replicas":{"count":2,"has_fallback":true,"name":"NeverResolves"},"seed":38388}"#,
     );
 }
+
+#[test]
+fn half_of_a_batch_that_fails_quickly_opens_no_circuit() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":375,"deadlines":[1.0,5.458500000000001],"latency":0.039,"routes":1},
+        "features":{"at_most":200,"breaker":true,"pacing":true},"off":"Breaker","outage":{"fault":{"Status":503},"from":0.0,"length":180.0,"share":0.5},"seed":51119}"#,
+    );
+}
