@@ -53,11 +53,13 @@ pub(crate) fn reason_to_eject(
     (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
 }
 
-/// Whether a `member` that has failed still serves some calls, while all other ready ones turn every call down.
+/// Whether a `member` that has failed still serves some calls, while all other ready ones of its tier turn every call down.
 pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
     let mut others = pool
         .ready()
-        .filter(|it| it.endpoint.key != member.endpoint.key)
+        .filter(|it| {
+            it.endpoint.tier == member.endpoint.tier && it.endpoint.key != member.endpoint.key
+        })
         .peekable();
     let answers = member.health.recent.rate() < 1.0
         && member.health.last != Verdict::Down

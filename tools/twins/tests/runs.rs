@@ -329,3 +329,11 @@ fn half_of_a_batch_that_fails_quickly_opens_no_circuit() {
         "features":{"at_most":200,"breaker":true,"pacing":true},"off":"Breaker","outage":{"fault":{"Status":503},"from":0.0,"length":180.0,"share":0.5},"seed":51119}"#,
     );
 }
+
+#[test]
+fn a_fallback_does_not_make_a_replica_that_answers_only_404_the_better_one() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":430,"latency":0.024,"rate":840.0,"routes":2,"writes":1.0},
+        "features":{"ejection":true},"lookups":{"is_through_layer":true,"lost":0.093},"off":"Ejection","replicas":{"count":2,"faulty":[0.18,{"Status":404}],"has_fallback":true},"seed":58880}"#,
+    );
+}
