@@ -249,7 +249,7 @@ impl Retries {
         let cause = cause::of(result);
         situation.has_rested_endpoint &= cause != Cause::Unknown;
         // A rate limit is mostly the whole tier's. One retry finds out.
-        if matches!(cause, Cause::Refused | Cause::Denied) {
+        if cause.is_rate_limit() {
             situation.has_rested_endpoint &= self.attempts() == 1;
         }
         if situation.has_rested_endpoint {

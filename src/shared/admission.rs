@@ -280,7 +280,8 @@ impl Stages for Admitter {
         let best = balancer.and_then(|it| it.best(&self.constraints(it, call).without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
         let is_primary = untried.is_some_and(|it| it.tier() == Tier::Primary);
-        let is_common = |set: &Balancer| set.seems_down(self.state.tried.len());
+        let is_common =
+            |set: &Balancer| set.seems_down(self.state.tried.len()) || self.is_overloaded();
         Forecast {
             pause: self.pause(balancer, call),
             has_untried_endpoint: untried.is_some(),
@@ -489,8 +490,7 @@ impl Admitter {
             trailers.filter(|_| result.cause == Cause::Success),
         );
         // If all are overloaded, ejecting one would only overload the others more.
-        let is_overload =
-            verdict == Verdict::Unavailable && self.paced.iter().any(|it| it.is_overloaded);
+        let is_overload = verdict == Verdict::Unavailable && self.is_overloaded();
         if !is_overload && (trailers.is_none() || balancer.trusts_head(endpoint)) {
             balancer.record(endpoint, route, result, false);
         }
@@ -507,6 +507,10 @@ impl Admitter {
         }
         let circuit = self.circuit.as_ref().filter(|_| verdict.is_outage())?;
         Some(balancer.extent(route, &circuit.circuits, result.ended))
+    }
+
+    fn is_overloaded(&self) -> bool {
+        self.paced.iter().any(|it| it.is_overloaded)
     }
 
     /// Starts the health check for whatever is down and has none running.

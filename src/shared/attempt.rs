@@ -152,6 +152,10 @@ impl Feedback {
 }
 
 impl Cause {
+    pub(crate) fn is_rate_limit(self) -> bool {
+        matches!(self, Self::Refused | Self::Denied)
+    }
+
     pub(crate) fn verdict(self) -> Verdict {
         match self {
             Self::Success | Self::Rejected | Self::Refused | Self::Denied => Verdict::Up,

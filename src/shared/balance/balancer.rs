@@ -38,7 +38,7 @@ const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
 /// So many outages in a row, on any endpoints, are one of the whole tier.
 const FAILURES_FOR_ALL: u32 = 20;
-/// The same for those of one call, each on another endpoint.
+/// The same for those of one call, each on another endpoint, and for the refusals of a rate limit.
 const TRIED_FOR_ALL: usize = 3;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints).
@@ -69,6 +69,8 @@ pub(crate) struct Balancer {
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
+    /// Those that have met a rate limit since any has not.
+    limited_in_a_row: usize,
 }
 
 impl Balancer {
@@ -276,9 +278,9 @@ impl Balancer {
         ranks.iter().map(|(_, rank)| *rank).min()
     }
 
-    /// Whether an outage seems to be the whole tier's, to a call that has failed on so many endpoints.
+    /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
     pub(crate) fn seems_down(&self, tried: usize) -> bool {
-        tried >= TRIED_FOR_ALL
+        tried.max(self.limited_in_a_row) >= TRIED_FOR_ALL
             || (self.failures_in_a_row >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
     }
 
@@ -497,6 +499,8 @@ impl Balancer {
         };
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
+        self.limited_in_a_row =
+            self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
         let config = self.ejection.unwrap_or_default();
         let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);

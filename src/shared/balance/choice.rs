@@ -3,7 +3,7 @@
 //! - A retry goes to an untried endpoint at once, with no backoff. If all have been tried or are down, the
 //!   call backs off first. So does a call whose retry gets a 429.
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
-//!   set has had 20 outages in a row on several.
+//!   set has had 20 outages in a row on several, or three 429s, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
 //!   tier's quota used up. A retry skips a fallback that is known to be down.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but

@@ -337,3 +337,19 @@ fn a_fallback_does_not_make_a_replica_that_answers_only_404_the_better_one() {
         "features":{"ejection":true},"lookups":{"is_through_layer":true,"lost":0.093},"off":"Ejection","replicas":{"count":2,"faulty":[0.18,{"Status":404}],"has_fallback":true},"seed":58880}"#,
     );
 }
+
+#[test]
+fn retries_at_other_replicas_leave_the_budget_to_those_that_back_off() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":375,"latency":0.022,"routes":1},
+        "features":{},"off":"Balancing","quota":{"by":"Tier","is_bucket":true,"size":195,"stated":"Not","window":1.0},"replicas":{"count":20},"seed":60007}"#,
+    );
+}
+
+#[test]
+fn a_retry_backs_off_while_pacing_finds_the_replicas_overloaded() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":350,"latency":0.99,"routes":1},
+        "features":{"pacing":true},"off":"Balancing","outage":{"fault":{"Status":503},"from":0.5,"length":0.15},"replicas":{"count":8},"seed":59025}"#,
+    );
+}
