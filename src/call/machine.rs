@@ -264,13 +264,11 @@ impl Call {
                     .recorder
                     .held(&self.base.spec, self.ledger.last_result(), None);
             }
-            match self.running.iter().position(|it| self.is_hanging(it)) {
-                Some(index) if !self.deadlines.has_timed_out => {
-                    self.deadlines.has_timed_out = true;
-                    self.cancel_attempt(index, io, Classification::timeout());
-                }
-                _ => return Poll::Pending,
-            }
+            let Some(index) = self.droppable() else {
+                return Poll::Pending;
+            };
+            self.deadlines.has_timed_out = true;
+            self.cancel_attempt(index, io, Classification::timeout());
         }
         Poll::Ready(())
     }
@@ -300,6 +298,7 @@ impl Call {
             let may_queue = self.running.iter().all(|it| it.is_overdue);
             // So it is no probe of an endpoint either.
             candidate.is_repeatable &= self.running.is_empty() || !may_queue;
+            candidate.hangs_since = self.droppable().map(|index| self.running[index].started);
             candidate.wait_until = may_queue.then_some(&wait_until);
             self.base.limits.admit(spec, candidate, now)
         };
@@ -618,6 +617,12 @@ impl Call {
     /// Whether an attempt seems to hang. If an inner retry layer is running, that one judges it.
     fn is_hanging(&self, attempt: &RunningAttempt) -> bool {
         attempt.is_overdue && self.base.nesting.stage_inside(attempt.id) == Stage::Ended
+    }
+
+    /// The running attempt that may be dropped if it holds what its copy waits for. A call does that once.
+    fn droppable(&self) -> Option<usize> {
+        let hanging = self.running.iter().position(|it| self.is_hanging(it));
+        hanging.filter(|_| !self.deadlines.has_timed_out)
     }
 
     fn is_inner_layer_retrying(&self) -> bool {

@@ -143,6 +143,7 @@ impl CallSpec {
             is_repeatable: self.rules.is_repeatable() && !is_last,
             trusts_unsent: self.rules.trusts_unsent && !is_last,
             is_unpaid: false,
+            hangs_since: None,
             is_ready: true,
             wait_until: None,
         }

@@ -427,6 +427,16 @@ impl Admitter {
             }
             (Answer::Reject(wait), _) => reject(wait, Admission::Deferred),
             (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
+            // As when the inner service has no room, the call then drops the attempt that hangs.
+            (Answer::Wait(_), _)
+                if self
+                    .paced
+                    .as_ref()
+                    .zip(candidate.hangs_since)
+                    .is_some_and(|(paced, since)| paced.must_make_room(since, now)) =>
+            {
+                Admission::WhenReady
+            }
             (Answer::Wait(until), _) => {
                 self.circuit.iter_mut().for_each(CircuitHandle::step_aside);
                 let suspended = Some(until);

@@ -20,6 +20,8 @@ pub(crate) struct Candidate<'a> {
     pub(crate) trusts_unsent: bool,
     /// It is a retry that the budget has not paid for, so it goes at the pace of the backlog.
     pub(crate) is_unpaid: bool,
+    /// The start of an attempt of its call that seems to hang, and can be dropped to make room for it.
+    pub(crate) hangs_since: Option<Instant>,
     /// Whether the inner service can take it now.
     pub(crate) is_ready: bool,
     /// Gives the time until which it can wait in a queue, if it can at all.

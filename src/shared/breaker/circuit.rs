@@ -546,6 +546,7 @@ mod tests {
                 is_repeatable: true,
                 trusts_unsent: false,
                 is_unpaid: false,
+                hangs_since: None,
                 is_resend: false,
                 is_ready: true,
                 wait_until: Some(&until),

@@ -302,6 +302,22 @@ impl Paced {
         }
     }
 
+    /// Whether an attempt that hangs `since` then is to give up its place under `max_in_flight`.
+    ///
+    /// If all places are taken by such attempts, none of their copies could ever go. So the newest one
+    /// gives way, if answers are known to be quicker. Each copy that is answered then frees more.
+    pub(crate) fn must_make_room(&self, since: Instant, now: Instant) -> bool {
+        let Some((learnt, configured)) = self.learnt.as_ref().zip(self.configured.as_ref()) else {
+            return false;
+        };
+        learnt
+            .gate
+            .update(|it, _| it.limit.answers_within((now - since) / 2))
+            && configured
+                .gate
+                .update(|it, _| it.limit.take_stall(since, now))
+    }
+
     /// Waits for an offer, after [`Answer::Wait`].
     pub(crate) fn poll_offer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match (&mut self.learnt, &mut self.configured) {

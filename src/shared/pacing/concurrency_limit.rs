@@ -80,6 +80,11 @@ impl ConcurrencyLimit {
         self.limit
     }
 
+    /// In seconds.
+    pub(super) fn recent_latency(&self) -> Option<f64> {
+        Some(self.latency?.recent)
+    }
+
     /// Whether one more attempt a second may test the limit. That is cheap if the server sheds, and
     /// the only way to learn that it is back if it has gone silent.
     pub(super) fn may_be_tested(&self) -> bool {

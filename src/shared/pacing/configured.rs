@@ -45,6 +45,8 @@ pub(super) struct Configured {
     config: Config,
     created: Instant,
     in_flight: usize,
+    /// When an attempt last started, or was told to make room.
+    moved: Instant,
     /// For each gate that a reload has made from this one, its count of the attempts that were in flight then.
     heirs: Vec<Vec<Slot>>,
     /// One for each of the rates.
@@ -79,6 +81,7 @@ impl Configured {
             config: config.clone(),
             created: now,
             in_flight: 0,
+            moved: now,
             heirs: Vec::new(),
             logs: vec![StartLog::default(); config.rates.len()],
             membership: config.fleet.as_ref().map(join),
@@ -125,6 +128,15 @@ impl Configured {
     /// How many more attempts may be in flight.
     pub(super) fn room(&self) -> usize {
         (self.config.max_in_flight).map_or(usize::MAX, |most| most.saturating_sub(self.in_flight))
+    }
+
+    /// Whether it is full, and no attempt has started `since` then. Only the first that asks is told so.
+    pub(super) fn take_stall(&mut self, since: Instant, now: Instant) -> bool {
+        let is_stalled = self.room() == 0 && self.moved <= since;
+        if is_stalled {
+            self.moved = now;
+        }
+        is_stalled
     }
 
     fn logs(&self) -> impl Iterator<Item = (&StatedRate, &StartLog)> {
@@ -205,7 +217,7 @@ impl Limit for Configured {
         if let Some(fleet) = &mut self.membership {
             fleet.start(cost, now);
         }
-        self.in_flight += 1;
+        (self.in_flight, self.moved) = (self.in_flight + 1, now);
         let logs = self.logs.iter_mut().zip(&*self.config.rates);
         logs.for_each(|(log, rate)| log.add(*rate, Load::of(cost), now));
     }

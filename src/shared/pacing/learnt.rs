@@ -103,6 +103,13 @@ impl Learnt {
         self.concurrency.limit().is_some()
     }
 
+    /// Whether answers have lately come within this `time`.
+    pub(super) fn answers_within(&self, time: Duration) -> bool {
+        self.concurrency
+            .recent_latency()
+            .is_some_and(|it| it < time.as_secs_f64())
+    }
+
     /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.
     pub(super) fn judge(&self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
         let is_overtaken = earlier

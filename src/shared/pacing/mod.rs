@@ -116,6 +116,9 @@ impl Pacing {
     /// [`TrailersLayer`](crate::grpc::TrailersLayer), an attempt runs until its response body has
     /// ended, is dropped, or has not been read for a second. Without those, and for a body whose
     /// stated length is at most 64 KiB, it runs until the response head.
+    ///
+    /// If all places are taken by reads that outlast the default attempt timeout, although answers have
+    /// been quick, one of them is dropped and retried.
     pub fn max_in_flight(self, attempts: usize) -> Self {
         Self(
             self.0

@@ -319,3 +319,31 @@ async fn a_reload_keeps_the_count_of_each_period() {
     client.get().await.unwrap();
     assert_eq!(client.times(), [0, 0, 1_000, 1_000, 60_000]);
 }
+
+/// Three places are taken by reads that take this `step`, after one answer that has taken so many milliseconds.
+async fn times_after_a_stall(first: u64, step: Step) -> Vec<u128> {
+    let script = [Step::ok().after(ms(first))]
+        .into_iter()
+        .chain(vec![step; 3]);
+    let client = Client::new(
+        paced(Pacing::new().max_in_flight(3)),
+        script.chain([Step::ok().after(ms(10))]),
+    );
+    client.get().await.unwrap();
+    assert_eq!(failures(&client.burst(3).await), 0);
+    client.times().split_off(4)
+}
+
+#[tokio::test(start_paused = true)]
+async fn if_reads_that_hang_have_all_places_one_gives_way_and_all_are_answered() {
+    assert_eq!(
+        times_after_a_stall(10, Step::hang()).await,
+        [15_010, 15_020, 15_030]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_read_gives_way_where_answers_are_slow() {
+    let slow = Step::ok().after(ms(40_000));
+    assert_eq!(times_after_a_stall(10_000, slow).await, [0; 0]);
+}
