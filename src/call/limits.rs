@@ -173,7 +173,6 @@ impl CallLimits {
     ) -> bool {
         self.forecast(spec, now).pause.is_none()
             && self.stages.as_mut().is_none_or(|stages| {
-                stages.refund(attempt.id, attempt.started);
                 stages.renew(attempt.id, &mut caller(spec, &mut self.waits, now))
             })
     }

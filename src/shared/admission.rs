@@ -19,7 +19,7 @@ use super::breaker::circuit::CircuitParams;
 use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};
 use super::gate::{Answer, Waiter};
 use super::health::check::Target;
-use super::pacing::{Paced, Pacing, PacingPermit};
+use super::pacing::{Later, Paced, Pacing, PacingPermit};
 use super::stages::{Admission, Caller, Forecast, OutageWait, StageState, Stages};
 use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
@@ -262,11 +262,7 @@ impl Stages for Admitter {
             call.info,
             call.now,
         );
-        let Answer::Go(new) = paced.admit(None, true, &mut || true, call.now) else {
-            return false;
-        };
-        permit.paced = new;
-        true
+        paced.renew(&mut permit.paced, call.now)
     }
 
     fn forecast(&mut self, call: &mut Caller<'_>) -> Forecast {
@@ -387,6 +383,11 @@ impl Admitter {
         let (mut by_circuit, known_route, now) = (Answer::WhenReady, self.route, call.now);
         let leave_by = candidate.wait_until.and(self.state.paced_until);
         let is_held = self.circuit.iter().any(|it| it.waiter.has_place());
+        let later = if is_held {
+            Later::Place
+        } else {
+            Later::Nothing
+        };
         let mut may_go_on = || {
             by_circuit = match &mut self.circuit {
                 Some(circuit) => circuit.admit(known_route, params, candidate, now),
@@ -395,7 +396,7 @@ impl Admitter {
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
         let by_pacing = match &mut self.paced {
-            Some(paced) => match paced.admit(leave_by, is_held, &mut may_go_on, now) {
+            Some(paced) => match paced.admit(leave_by, later, &mut may_go_on, now) {
                 Answer::Wait(_) | Answer::Reject(_)
                     if paced.set_apart(
                         tier,
@@ -404,7 +405,7 @@ impl Admitter {
                         now,
                     ) =>
                 {
-                    paced.admit(leave_by, is_held, &mut may_go_on, now)
+                    paced.admit(leave_by, later, &mut may_go_on, now)
                 }
                 answer => answer,
             },

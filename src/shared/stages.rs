@@ -69,7 +69,7 @@ pub(crate) trait Stages: Send + Sync {
     /// Takes back the turn of an attempt that `started` then, but is unsent.
     fn refund(&mut self, id: u32, started: Instant);
 
-    /// Gives that attempt a new turn, if there is one now.
+    /// Gives an unsent attempt a turn in the quota of its new account, if there is one now.
     fn renew(&mut self, id: u32, call: &mut Caller<'_>) -> bool;
 
     fn forecast(&mut self, call: &mut Caller<'_>) -> Forecast;

@@ -1,5 +1,6 @@
 //! One call's way through the paced gates.
 
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -53,6 +54,16 @@ pub(crate) struct Timing {
     pub(crate) deadline: Option<Instant>,
     /// How long an attempt may take.
     pub(crate) timeout: Option<Duration>,
+}
+
+/// What a call has already at the gates after the first.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Later {
+    Nothing,
+    /// A place in the queue of a circuit.
+    Place,
+    /// Its turn under the stated limits.
+    Turn,
 }
 
 impl Paced {
@@ -216,10 +227,11 @@ impl Paced {
     pub(crate) fn admit(
         &mut self,
         leave_by: Option<Instant>,
-        has_later_place: bool,
+        later: Later,
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
+        let has_later_place = later != Later::Nothing;
         let share = self.share().unwrap_or_default();
         let Some(learnt) = &mut self.learnt else {
             return Answer::Reject(COME_BACK_AFTER);
@@ -245,7 +257,7 @@ impl Paced {
         let (mut second, mut slot) = (Answer::WhenReady, None);
         let has_passed = has_later_place || self.configured.as_ref().is_some_and(Waiter::has_place);
         let mut ask_second = || {
-            let Some(waiter) = &mut self.configured else {
+            let Some(waiter) = self.configured.as_mut().filter(|_| later != Later::Turn) else {
                 return may_go_on();
             };
             match waiter.admit(&mut PacedRequest::new(bounds, may_go_on), now) {
@@ -276,6 +288,18 @@ impl Paced {
         self.is_new &= !matches!(answer, Answer::Wait(_));
         self.has_place |= !matches!(answer, Answer::WhenReady);
         answer
+    }
+
+    /// Moves the `permit` of an unsent attempt to the call's present quota, if that has a turn now.
+    ///
+    /// It keeps its turn under the stated limits, which a fleet could not give back.
+    pub(crate) fn renew(&mut self, permit: &mut PacingPermit, now: Instant) -> bool {
+        let Answer::Go(mut other) = self.admit(None, Later::Turn, &mut || true, now) else {
+            return false;
+        };
+        mem::swap(&mut permit.learnt, &mut other.learnt);
+        other.refund(now);
+        true
     }
 
     /// Waits at the first gate, unless the calls `ahead` there will use up the second for too long.

@@ -27,8 +27,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) use self::call::Paced;
 pub(crate) use self::call::Timing;
+pub(super) use self::call::{Later, Paced};
 use self::configured::Config;
 pub(super) use self::configured::Slot;
 #[cfg(any(feature = "redis", feature = "test-util"))]

@@ -353,3 +353,11 @@ fn a_retry_backs_off_while_pacing_finds_the_replicas_overloaded() {
         "features":{"pacing":true},"off":"Balancing","outage":{"fault":{"Status":503},"from":0.5,"length":0.15},"replicas":{"count":8},"seed":59025}"#,
     );
 }
+
+#[test]
+fn a_token_costs_a_member_of_a_fleet_no_second_turn() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":460,"deadlines":[1.0,5.183999999999999],"latency":0.056,"rate":84.0,"routes":1},
+        "features":{"at_most":76,"pacing":true},"fleet":{"hangs":true,"members":1},"logins":{"latency":0.1,"lifetime":30.0},"off":"Bearer","seed":72784}"#,
+    );
+}
