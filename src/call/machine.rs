@@ -409,7 +409,7 @@ impl Call {
             self.next = Next::Readiness;
         }
         if attempt.is_overdue {
-            self.base.limits.update(|it| it.hold_until(None));
+            self.base.limits.update(|it| it.hold_until(None, now));
         }
         // A hedge that fell behind when the recorded body overflowed can never finish.
         let is_evicted = |it: &RunningAttempt| it.upload.iter().any(UploadHandle::is_evicted);
@@ -605,7 +605,7 @@ impl Call {
                 if !mem::replace(&mut self.deadlines.has_hedged, true) {
                     // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
                     let end = self.deadlines.call_or_default(now);
-                    self.base.limits.update(|it| it.hold_until(Some(end)));
+                    self.base.limits.update(|it| it.hold_until(Some(end), now));
                     self.hedge(replayable, now);
                 }
             }

@@ -163,9 +163,9 @@ pub(crate) struct Forecast {
 }
 
 impl StageState {
-    /// Sets until when an open breaker holds the call, unless that waits for readiness. `None` is as usual.
-    pub(crate) fn hold_until(&mut self, end: Option<Instant>) {
-        if !matches!(self.outage_wait, OutageWait::ReadyBy(_)) {
+    /// Sets until when an open breaker holds the call, unless that still waits for readiness. `None` is as usual.
+    pub(crate) fn hold_until(&mut self, end: Option<Instant>, now: Instant) {
+        if self.ready_by(now).is_none() {
             self.outage_wait = end.map_or(OutageWait::Usual, OutageWait::HeldUntil);
         }
     }

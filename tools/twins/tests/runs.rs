@@ -361,3 +361,11 @@ fn a_token_costs_a_member_of_a_fleet_no_second_turn() {
         "features":{"at_most":76,"pacing":true},"fleet":{"hangs":true,"members":1},"logins":{"latency":0.1,"lifetime":30.0},"off":"Bearer","seed":72784}"#,
     );
 }
+
+#[test]
+fn the_copy_of_a_read_that_hangs_is_held_after_its_wait_for_readiness_too() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":235,"deadlines":[0.1,1.3165],"latency":0.011,"routes":1},
+        "features":{"breaker":true,"wait_for_ready":2.8},"off":"WaitForReady","outage":{"fault":"Silent","from":0.2,"length":1.7},"seed":69963}"#,
+    );
+}
