@@ -376,8 +376,10 @@ impl Balancer {
         let age = self.age(now);
         let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
         // One that turns every call down gets few, which find out whether it still does.
+        // Under a rate limit of the tier, all do that but those that hang.
         let is_shunned = |it: &Member, config| {
             it.refuses_all(config)
+                && self.limited_in_a_row < TRIED_FOR_ALL
                 && self.attempts - it.last_attempt < risk_gap(pool.members().len())
         };
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))

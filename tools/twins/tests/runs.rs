@@ -369,3 +369,11 @@ fn the_copy_of_a_read_that_hangs_is_held_after_its_wait_for_readiness_too() {
         "features":{"breaker":true,"wait_for_ready":2.8},"off":"WaitForReady","outage":{"fault":"Silent","from":0.2,"length":1.7},"seed":69963}"#,
     );
 }
+
+#[test]
+fn a_spent_quota_sends_no_calls_to_replicas_that_hang() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":740,"latency":0.23,"routes":1},
+        "features":{"ejection":true,"pacing":true},"off":"Ejection","quota":{"by":"Tier","size":17,"stated":"Zeros","window":1.0},"replicas":{"count":8,"faulty":[0.36,"Silent"],"has_fallback":true},"seed":62269}"#,
+    );
+}
