@@ -316,6 +316,8 @@ impl Circuit {
         let end = match self.opened().filter(|_| is_held) {
             Some(opened) => own_end.min(after(opened, config.hold_for)),
             None if request.params.waits_for_ready || self.slow_start.has_failed() => own_end,
+            // Its wait for readiness is over, and nothing shows that the origin cannot take it.
+            None if !request.params.has_breaker && !self.slow_start.is_limited => own_end,
             None => after(own_end, LONGEST_BACKLOG),
         };
         let end = patient_until.map_or(end, |until| until.max(end));

@@ -377,3 +377,11 @@ fn a_spent_quota_sends_no_calls_to_replicas_that_hang() {
         "features":{"ejection":true,"pacing":true},"off":"Ejection","quota":{"by":"Tier","size":17,"stated":"Zeros","window":1.0},"replicas":{"count":8,"faulty":[0.36,"Silent"],"has_fallback":true},"seed":62269}"#,
     );
 }
+
+#[test]
+fn a_call_leaves_the_backlog_when_its_wait_for_readiness_ends() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"deadlines":[1.0,9.86],"latency":6.0,"routes":1},
+        "features":{"health_check":true,"wait_for_ready":1.2},"off":"HealthCheck","outage":{"fault":"Refused","from":0.0,"length":0.23},"seed":70661}"#,
+    );
+}
