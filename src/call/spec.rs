@@ -139,6 +139,7 @@ impl CallSpec {
         Candidate {
             id: 0,
             is_resend: false,
+            is_last,
             is_write: !self.rules.is_read,
             is_repeatable: self.rules.is_repeatable() && !is_last,
             trusts_unsent: self.rules.trusts_unsent && !is_last,

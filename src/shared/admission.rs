@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
 
-use super::balance::balancer::Balancer;
+use super::balance::balancer::{Balancer, TRIED_FOR_ALL};
 use super::balance::choice::{Constraints, Rank};
 use super::balance::discovery::FirstAnswer;
 use super::balance::endpoint::EndpointLease;
@@ -123,7 +123,7 @@ impl Stages for Admitter {
         let mut pass = || {
             self.await_pause(balancer.as_deref(), call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
-            let (tier, avoided) = self.choose_tier(balancer.as_deref(), call);
+            let (tier, avoided) = self.choose_tier(balancer.as_deref(), candidate.is_last, call);
             if let Some(paced) = &mut self.paced {
                 let route = &mut || route_key(&mut self.route, call);
                 paced.choose_gate(tier, route, call.info, call.now);
@@ -272,7 +272,7 @@ impl Stages for Admitter {
         let params = self.params(call, balancer);
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
-        let (_, avoided) = self.choose_tier(balancer, call);
+        let (_, avoided) = self.choose_tier(balancer, false, call);
         let best = balancer.and_then(|it| it.best(&self.constraints(it, call).without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
         let is_primary = untried.is_some_and(|it| it.tier() == Tier::Primary);
@@ -353,21 +353,37 @@ impl Admitter {
         })
     }
 
-    /// The tier that a paced attempt would go to, or the other if that refuses less. The first is then avoided, and comes second.
-    fn choose_tier(&self, balancer: Option<&Balancer>, call: &Caller<'_>) -> (Tier, Option<Tier>) {
-        let balancer = balancer.filter(|set| set.has_fallback());
-        let Some((paced, set)) = self.paced.as_ref().zip(balancer) else {
+    /// The tier that an attempt would go to, or else the other and then the first, which it avoids.
+    ///
+    /// The other is better if pacing finds that it refuses less. It is also the best hope for an
+    /// attempt that `is_last`, if the earlier ones have all failed in a large primary tier.
+    fn choose_tier(
+        &self,
+        balancer: Option<&Balancer>,
+        is_last: bool,
+        call: &Caller<'_>,
+    ) -> (Tier, Option<Tier>) {
+        let is_last_hope = is_last && self.state.tried.len() >= TRIED_FOR_ALL;
+        let Some(set) =
+            balancer.filter(|set| (is_last_hope || self.paced.is_some()) && set.has_fallback())
+        else {
             return (Tier::Primary, None);
         };
-        let wait = |tier| paced.refusal_wait(tier, self.route, call.info, call.now);
+        let wait = |tier| {
+            self.paced
+                .as_ref()?
+                .refusal_wait(tier, self.route, call.info, call.now)
+        };
         let constraints = self.constraints(set, call);
         let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);
-        let other = set
-            .best(&constraints.without(Some(tier)))
-            .filter(|it| it.is_well());
+        let is_better = |other: &Rank| {
+            wait(other.tier()) < wait(tier)
+                || (is_last_hope && tier == Tier::Primary && !other.is_tried)
+        };
+        let other = set.best(&constraints.without(Some(tier)));
         let other = other
-            .map(Rank::tier)
-            .filter(|other| wait(*other) < wait(tier));
+            .filter(|it| it.is_well() && is_better(it))
+            .map(Rank::tier);
         (other.unwrap_or(tier), other.and(Some(tier)))
     }
 

@@ -12,6 +12,8 @@ pub(crate) struct Candidate<'a> {
     pub(crate) id: u32,
     /// Whether an earlier attempt of its call may have reached the server.
     pub(crate) is_resend: bool,
+    /// Whether its call has no attempt left after it.
+    pub(crate) is_last: bool,
     /// A write keeps its call in the tier to which it goes.
     pub(crate) is_write: bool,
     /// Whether it is retried if its server is unavailable. A call's last attempt is not.

@@ -39,7 +39,7 @@ const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 /// So many outages in a row, on any endpoints, are one of the whole tier.
 const FAILURES_FOR_ALL: u32 = 20;
 /// The same for those of one call, each on another endpoint, and for the refusals of a rate limit.
-const TRIED_FOR_ALL: usize = 3;
+pub(crate) const TRIED_FOR_ALL: usize = 3;
 
 /// The state of one set of [`Endpoints`](crate::Endpoints).
 #[derive(Default)]

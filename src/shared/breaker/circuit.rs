@@ -550,6 +550,7 @@ mod tests {
                 is_unpaid: false,
                 hangs_since: None,
                 is_resend: false,
+                is_last: false,
                 is_ready: true,
                 wait_until: Some(&until),
             };

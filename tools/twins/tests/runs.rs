@@ -385,3 +385,11 @@ fn a_call_leaves_the_backlog_when_its_wait_for_readiness_ends() {
         "features":{"health_check":true,"wait_for_ready":1.2},"off":"HealthCheck","outage":{"fault":"Refused","from":0.0,"length":0.23},"seed":70661}"#,
     );
 }
+
+#[test]
+fn the_last_attempt_goes_to_the_fallback_of_a_large_set_that_is_down() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":0.14,"routes":1},
+        "features":{},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.039},"off":"Bearer","outage":{"fault":"Refused","from":0.2,"length":530.0},"replicas":{"count":8,"has_fallback":true},"seed":64284}"#,
+    );
+}
