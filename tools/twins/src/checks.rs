@@ -113,6 +113,14 @@ fn could_take(world: &World) -> f64 {
         .is_some_and(|it| matches!(it.1, Fault::Slow | Fault::Silent))
         || world.bad_few.is_some_and(|it| it.fault == Fault::Silent)
         || world.outage.is_some_and(|it| it.fault == Fault::Silent);
+    // In other worlds, retries, lookups and answers that are kept take a part of the stated limits.
+    let is_plain = world.quota.is_none()
+        && world.noise.is_none()
+        && world.bad_few.is_none()
+        && world.lookups.is_none()
+        && world.calls.answers.is_none()
+        && world.replicas.is_none_or(|it| it.faulty.is_none())
+        && !is_slow;
     let limits = [
         world
             .quota
@@ -121,11 +129,13 @@ fn could_take(world: &World) -> f64 {
         features
             .at_most
             .filter(|_| features.pacing)
-            .map(|it| f64::from(it) / 8.0),
+            .map(|it| f64::from(it) / if is_plain { 1.0 } else { 8.0 }),
         // An attempt that hangs, or an answer that is kept, holds its place for longer.
         (features.max_in_flight.filter(|_| features.pacing)).map(|it| {
             if is_slow {
                 0.0
+            } else if is_plain {
+                it as f64 / (latency + 0.002)
             } else {
                 it as f64 / (latency + 1.0) / 4.0
             }
