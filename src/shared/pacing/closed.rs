@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::run::RUN;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Pick;
-use crate::shared::{Feedback, Pause};
+use crate::shared::{Cause, Feedback, Pause};
 
 /// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
 const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
@@ -132,14 +133,22 @@ impl Closed {
         (self.refused_by, self.refusal_time) = (None, reply.latency);
     }
 
-    /// Whether the attempt of this `number` was sent after all that were refused.
-    pub(super) fn is_after_refusals(&self, number: u64) -> bool {
-        number > self.last_refused
+    /// Whether the `reply` to the attempt of this `number`, which was not refused, shows that the quota is back.
+    pub(super) fn is_disproved_by(&self, number: u64, is_probe: bool, reply: &Feedback) -> bool {
+        // An error may come from before the server's limiter, as that of a broken replica does.
+        if reply.cause != Cause::Success && !reply.is_refusal() {
+            return number >= self.last_refused + u64::from(RUN / 2);
+        }
+        // A probe from before the server's latest wait does not disprove that.
+        let is_current =
+            |(pause, until): (Pause, _)| pause.since <= reply.started || until <= reply.ended;
+        number > self.last_refused || (is_probe && self.asked.is_none_or(is_current))
     }
 
-    /// A probe from before the server's latest wait does not disprove that.
-    pub(super) fn is_disproved_by(&self, probe: &Feedback) -> bool {
-        self.asked
-            .is_none_or(|(pause, until)| pause.since <= probe.started || until <= probe.ended)
+    /// Lets the next probe go at once, if the attempt of this `number` is a later one that has shown nothing.
+    pub(super) fn unrefused(&mut self, number: u64) {
+        if number > self.last_refused {
+            (self.gap, self.refused_by) = (Duration::ZERO, None);
+        }
     }
 }

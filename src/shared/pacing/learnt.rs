@@ -7,7 +7,7 @@
 //! | The server refuses | What you see |
 //! |---|---|
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
-//! | 8 calls in a row | All calls wait until a probe gets through. The probes are the newest call and, in turn, any other. New calls probe each second. |
+//! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
 //! | only one route | That route gets a limit of its own for an hour, and the others go on. |
@@ -403,6 +403,19 @@ mod tests {
         bench.send(1, Cause::Refused, ms(10));
         assert!(bench.paced.limit.rate.closed().is_some());
         bench.send(1, Cause::Success, ms(10));
+        assert!(bench.paced.limit.rate.closed().is_none());
+    }
+
+    #[test]
+    fn errors_open_the_gate_only_four_in_a_row_but_delay_no_probe() {
+        let mut bench = Bench::new();
+        bench.send(8, Cause::Refused, ms(10));
+        for _ in 0..3 {
+            bench.send(1, Cause::Error, ms(10));
+            assert!(bench.paced.limit.rate.closed().is_some());
+            assert!(bench.paced.limit.next_turn(false, None) <= Some(bench.now));
+        }
+        bench.send(1, Cause::Rejected, ms(10));
         assert!(bench.paced.limit.rate.closed().is_none());
     }
 

@@ -277,10 +277,7 @@ impl Rate {
     ) {
         match &mut self.phase {
             Phase::SlowStart(window) if window.size < FIRST_WAVE => window.size += 1.0 / 3.0,
-            Phase::Closed(closed)
-                if sent.is_probe && closed.is_disproved_by(reply)
-                    || closed.is_after_refusals(sent.number) =>
-            {
+            Phase::Closed(closed) if closed.is_disproved_by(sent.number, sent.is_probe, reply) => {
                 let closed_for = reply.started - closed.since;
                 self.open(closed_for, started, in_flight, reply.ended);
             }

@@ -393,3 +393,14 @@ fn the_last_attempt_goes_to_the_fallback_of_a_large_set_that_is_down() {
         "features":{},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.039},"off":"Bearer","outage":{"fault":"Refused","from":0.2,"length":530.0},"replicas":{"count":8,"has_fallback":true},"seed":64284}"#,
     );
 }
+
+#[test]
+fn an_error_of_a_broken_replica_opens_no_closed_gate() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":750,"latency":0.019,"rate":1300.0,"routes":1},
+        "features":{"ejection":true,"pacing":true},"off":"Ejection",
+        "outage":{"fault":"Refused","from":0.5,"length":180.0},
+        "quota":{"by":"Tier","is_bucket":true,"size":115,"spent_for":220.0,"stated":"Zeros","window":1.0},
+        "replicas":{"count":20,"faulty":[0.16,{"Status":500}]},"seed":1391}"#,
+    );
+}
