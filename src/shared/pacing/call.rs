@@ -177,7 +177,7 @@ impl Paced {
     ) -> bool {
         let isolate = |paced: &mut PacedQueue<Learnt>, _: &mut _| {
             let isolated = (
-                paced.limit.refused_routes.isolate(route)?,
+                paced.limit.refused_routes.isolate(&mut *route)?,
                 paced.limit.take_rate(now),
             );
             paced.report(now);

@@ -10,7 +10,7 @@
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
-//! | only one route | That route gets a limit of its own for an hour, and the others go on. |
+//! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
 //!
 //! A learnt rate is only a guess. So a call with less than 5 s left until its deadline may go at four times
@@ -80,7 +80,7 @@ impl Learnt {
             last_recovered: None,
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
-            refused_routes: RefusedRoutes::None,
+            refused_routes: RefusedRoutes::default(),
             concurrency: ConcurrencyLimit::default(),
         }
     }

@@ -404,3 +404,12 @@ fn an_error_of_a_broken_replica_opens_no_closed_gate() {
         "replicas":{"count":20,"faulty":[0.16,{"Status":500}]},"seed":1391}"#,
     );
 }
+
+#[test]
+fn a_spent_route_is_set_apart_although_others_are_refused_now_and_then() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":275,"latency":0.5,"rate":740.0,"routes":5},"features":{"pacing":true},
+        "fleet":{"hangs":true,"members":2},"off":"Pacing",
+        "quota":{"by":"Route","size":32,"spent_for":180.0,"stated":"Not","window":1.0},"seed":1116}"#,
+    );
+}
