@@ -28,7 +28,7 @@ const LONG_QUEUE: f64 = 3.0;
 const FUTILE_CUTS: u8 = 3;
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
-/// Urgent calls may go this many times faster than the rate, and so many of them at once.
+/// Urgent calls may go this many times faster than the rate or slow start, and so many of them at once.
 const URGENT: (u32, f64) = (4, 32.0);
 
 /// An attempt that is in flight.
@@ -154,6 +154,9 @@ impl Rate {
                     true => turn.min(after(window.since, PROBE_PATIENCE)),
                     false => turn,
                 }
+            }
+            Phase::SlowStart(window) if is_urgent => {
+                window.next_turn(in_flight / URGENT.0 as usize)
             }
             Phase::SlowStart(window) => window.next_turn(in_flight),
             Phase::Closed(closed) => closed.next_probe(is_urgent),
@@ -281,6 +284,7 @@ impl Rate {
                 let closed_for = reply.started - closed.since;
                 self.open(closed_for, started, in_flight, reply.ended);
             }
+            Phase::Closed(closed) => closed.unrefused(sent.number),
             _ => {}
         }
     }

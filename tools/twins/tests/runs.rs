@@ -413,3 +413,12 @@ fn a_spent_route_is_set_apart_although_others_are_refused_now_and_then() {
         "quota":{"by":"Route","size":32,"spent_for":180.0,"stated":"Not","window":1.0},"seed":1116}"#,
     );
 }
+
+#[test]
+fn slow_start_holds_calls_with_short_deadlines_less() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":220,"deadlines":[0.5,4.115],"latency":0.41,"rate":1700.0,"routes":1},
+        "features":{"pacing":true},"off":"Pacing",
+        "quota":{"by":"Tier","is_bucket":true,"size":105,"stated":"Stale","window":1.0},"seed":5199}"#,
+    );
+}
