@@ -61,7 +61,7 @@ pub(super) struct Learnt {
     /// How many attempts have started, and when the last one did.
     started: u64,
     last_start: Instant,
-    last_accepted: Option<Instant>,
+    last_success: Option<Instant>,
     /// When a call that had been refused was last accepted.
     last_recovered: Option<Instant>,
     advertised: AdvertisedQuota,
@@ -76,7 +76,7 @@ impl Learnt {
             in_flight: 0,
             started: 0,
             last_start: now,
-            last_accepted: None,
+            last_success: None,
             last_recovered: None,
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
@@ -115,7 +115,7 @@ impl Learnt {
         let is_overtaken = earlier
             .last
             .replace(now)
-            .is_some_and(|last| self.last_accepted > Some(last));
+            .is_some_and(|last| self.last_success > Some(last));
         earlier.times_overtaken = earlier.times_overtaken.saturating_add(is_overtaken.into());
         // Where refusals come by chance, other calls get through at their retry.
         let is_alone = self.last_recovered <= Some(*earlier.first.get_or_insert(now));
@@ -182,8 +182,11 @@ impl PacedQueue<Learnt> {
         let learnt = &mut self.limit;
         learnt.forget(sent);
 
+        // An error may come from before the server's limiter, so only a success counts against the calls that are refused.
+        if reply.cause == Cause::Success {
+            learnt.last_success = Some(now);
+        }
         if reply.is_accepted() {
-            learnt.last_accepted = Some(now);
             learnt.last_recovered = earlier.last.and(Some(now)).or(learnt.last_recovered);
         }
         let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);

@@ -422,3 +422,13 @@ fn slow_start_holds_calls_with_short_deadlines_less() {
         "quota":{"by":"Tier","is_bucket":true,"size":105,"stated":"Stale","window":1.0},"seed":5199}"#,
     );
 }
+
+#[test]
+fn errors_of_a_broken_replica_lay_no_blame_on_calls_that_are_refused() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":120,"latency":0.15,"rate":19.0,"routes":1,"writes":0.2},
+        "features":{"at_most":7,"ejection":true,"pacing":true},"fleet":{"members":4},"off":"Fleet",
+        "quota":{"by":"Tier","size":415,"spent_for":1500.0,"stated":"Zeros","window":1.0},
+        "replicas":{"count":3,"faulty":[0.16,{"Status":500}]},"seed":520}"#,
+    );
+}
