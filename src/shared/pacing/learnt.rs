@@ -62,8 +62,9 @@ pub(super) struct Learnt {
     started: u64,
     last_start: Instant,
     last_success: Option<Instant>,
-    /// When a call that had been refused was last accepted.
+    /// When a call that had been refused was last accepted, and when a suspect one was.
     last_recovered: Option<Instant>,
+    last_cleared: Option<Instant>,
     advertised: AdvertisedQuota,
     rate: Rate,
     pub(super) refused_routes: RefusedRoutes,
@@ -78,6 +79,7 @@ impl Learnt {
             last_start: now,
             last_success: None,
             last_recovered: None,
+            last_cleared: None,
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
             refused_routes: RefusedRoutes::default(),
@@ -124,6 +126,19 @@ impl Learnt {
             true => Refusals::OthersPass,
             false => Refusals::Unknown,
         }
+    }
+
+    /// Whether the refusal of a call with these `earlier` ones is evidence of a limit.
+    ///
+    /// A further one shows nothing new, unless calls that were refused as often get through at their
+    /// retry, or its earlier ones have all come from a closed gate.
+    fn is_evidence(&self, earlier: EarlierRefusals) -> bool {
+        let cleared = match earlier.times_overtaken {
+            0 => self.last_recovered.max(self.rate.opened),
+            OVERTAKEN.. => self.last_cleared,
+            _ => self.last_recovered,
+        };
+        earlier.last <= cleared
     }
 
     /// How long the server's refusals and its counts hold the next attempt.
@@ -188,17 +203,14 @@ impl PacedQueue<Learnt> {
         }
         if reply.is_accepted() {
             learnt.last_recovered = earlier.last.and(Some(now)).or(learnt.last_recovered);
+            learnt.last_cleared = earlier.is_suspect().then_some(now).or(learnt.last_cleared);
         }
         let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
         let load = [sent.ahead.into(), learnt.in_flight as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
         match reply.cause {
             Cause::Refused if !is_explained => {
-                // A further refusal of a call shows nothing new, unless other calls get through at
-                // their retry, or its earlier refusals have all come from a closed gate.
-                let is_evidence = (earlier.last <= learnt.last_recovered
-                    && earlier.times_overtaken < OVERTAKEN)
-                    || (earlier.last <= learnt.rate.opened && earlier.times_overtaken == 0);
+                let is_evidence = learnt.is_evidence(earlier);
                 learnt.rate.refused(sent, is_evidence, reply, max_wait);
                 if !is_evidence {
                     learnt.rate.pass_turn_on(sent, learnt.started, now);
@@ -316,6 +328,8 @@ mod tests {
     /// The limits of one key, and a clock.
     struct Bench {
         paced: PacedQueue<Learnt>,
+        /// Those of the calls that it sends.
+        earlier: EarlierRefusals,
         now: Instant,
     }
 
@@ -327,6 +341,7 @@ mod tests {
             );
             Self {
                 paced: PacedQueue::new((Learnt::new(now), reporter)),
+                earlier: EarlierRefusals::default(),
                 now,
             }
         }
@@ -344,7 +359,7 @@ mod tests {
             for attempt in attempts {
                 self.paced.record(
                     attempt,
-                    EarlierRefusals::default(),
+                    self.earlier,
                     &reply,
                     Some(secs(1)),
                     secs(60),
@@ -420,6 +435,25 @@ mod tests {
         }
         bench.send(1, Cause::Rejected, ms(10));
         assert!(bench.paced.limit.rate.closed().is_none());
+    }
+
+    #[test]
+    fn the_refusal_of_a_suspect_is_evidence_once_another_suspect_has_passed() {
+        for (times_overtaken, is_evidence) in [(1, false), (OVERTAKEN, true)] {
+            let mut bench = Bench::new();
+            let (first, last) = (Some(bench.now), Some(bench.now));
+            let refused = |times_overtaken| EarlierRefusals {
+                first,
+                last,
+                times_overtaken,
+            };
+            bench.earlier = refused(times_overtaken);
+            bench.send(1, Cause::Success, ms(10));
+            assert_eq!(
+                bench.paced.limit.is_evidence(refused(OVERTAKEN)),
+                is_evidence
+            );
+        }
     }
 
     #[test]
