@@ -142,6 +142,8 @@ impl Closed {
         // A probe from before the server's latest wait does not disprove that.
         let is_current =
             |(pause, until): (Pause, _)| pause.since <= reply.started || until <= reply.ended;
+        // Nor does the slow answer to a probe of an earlier closing.
+        let is_probe = is_probe && reply.started >= self.since;
         number > self.last_refused || (is_probe && self.asked.is_none_or(is_current))
     }
 

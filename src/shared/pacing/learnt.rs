@@ -356,16 +356,12 @@ mod tests {
                 .collect();
             self.now = started + after;
             let reply = Feedback::new(cause, started, self.now);
-            for attempt in attempts {
-                self.paced.record(
-                    attempt,
-                    self.earlier,
-                    &reply,
-                    Some(secs(1)),
-                    secs(60),
-                    &mut Queue::default(),
-                );
-            }
+            attempts.into_iter().for_each(|it| self.end(it, &reply));
+        }
+
+        fn end(&mut self, attempt: Started, reply: &Feedback) {
+            let (timeout, max_wait, queue) = (Some(secs(1)), secs(60), &mut Queue::default());
+            (self.paced).record(attempt, self.earlier, reply, timeout, max_wait, queue);
         }
     }
 
@@ -422,6 +418,17 @@ mod tests {
         assert!(bench.paced.limit.rate.closed().is_some());
         bench.send(1, Cause::Success, ms(10));
         assert!(bench.paced.limit.rate.closed().is_none());
+    }
+
+    #[test]
+    fn the_probe_of_an_earlier_closing_opens_no_gate() {
+        let mut bench = Bench::new();
+        bench.send(8, Cause::Refused, ms(10));
+        let (started, slow) = (bench.now, bench.paced.limit.start(None, bench.now));
+        bench.send(1, Cause::Success, ms(10));
+        bench.send(8, Cause::Refused, ms(10));
+        bench.end(slow, &Feedback::new(Cause::Success, started, bench.now));
+        assert!(bench.paced.limit.rate.closed().is_some());
     }
 
     #[test]
