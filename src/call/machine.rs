@@ -47,6 +47,8 @@ enum Next {
     Nothing,
     /// A parallel copy, if the rules allow one at this time.
     Hedge(Instant),
+    /// An attempt seems to hang, and the budget could not pay for another. It is asked again at this time.
+    Rescue(Instant),
     /// An attempt that is decided on and paid for sleeps until this time.
     Backoff(Instant),
     /// It waits in a queue for its turn, or until this time.
@@ -54,6 +56,13 @@ enum Next {
     /// It goes as soon as the inner service is ready.
     Readiness,
     Stop(Outcome),
+}
+
+impl Next {
+    /// Whether the call has decided neither on a further attempt nor to stop.
+    fn is_undecided(self) -> bool {
+        matches!(self, Self::Nothing | Self::Hedge(_) | Self::Rescue(_))
+    }
 }
 
 impl Call {
@@ -184,8 +193,7 @@ impl Call {
         let (attempt, base) = (self.running.last_mut()?, &mut self.base);
         let (spec, limits, nesting) = (&mut base.spec, &mut base.limits, &mut base.nesting);
         let (need, is_unapplied) = nesting.take_need(attempt.id)?;
-        let is_latest = attempt.id + 1 == self.retries.started
-            && matches!(self.next, Next::Nothing | Next::Hedge(_));
+        let is_latest = attempt.id + 1 == self.retries.started && self.next.is_undecided();
         let can_return = is_unapplied && is_only && is_latest && io.is_replayable();
         let has_turn = match need {
             Need::Nothing { has_sent } => {
@@ -427,7 +435,7 @@ impl Call {
             self.next = Next::Stop(Outcome::Success);
         } else if !result.is_cancelled {
             self.retry(&attempt, &result, io.is_replayable(), now);
-        } else if matches!(self.next, Next::Nothing | Next::Hedge(_)) {
+        } else if self.next.is_undecided() {
             self.give_up(Outcome::BodyNotReplayable);
         }
         match self.next {
@@ -554,7 +562,7 @@ impl Call {
 
     fn wake_at(&self) -> Option<Instant> {
         let planned = match self.next {
-            Next::Hedge(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
+            Next::Hedge(at) | Next::Rescue(at) | Next::Backoff(at) | Next::Queue(at) => Some(at),
             Next::Nothing | Next::Readiness | Next::Stop(_) => None,
         };
         earlier(planned, self.deadlines.next(&self.running))
@@ -562,23 +570,22 @@ impl Call {
 
     /// Does what is due now. That may be nothing, if an upload has moved the timeouts.
     fn timer_fired(&mut self, io: &mut impl Transport) {
-        let (now, replayable) = (Instant::now(), io.is_replayable());
-        let attempts = &mut self.running;
-        match (
-            self.deadlines.expired(&self.base.spec, attempts, now),
-            self.next,
-        ) {
-            (Some((index, Expired::Guess)), _)
-                if !self.is_worth_timing_out(index, replayable, now) => {}
-            (Some((index, _)), _) => io.time_out(self.running[index].id),
+        let now = Instant::now();
+        let expired = (self.deadlines).expired(&self.base.spec, &mut self.running, now);
+        match (expired, self.next) {
+            (Some((index, Expired::Guess)), _) => self.rescue(index, io, now),
+            (Some((index, Expired::Limit)), _) => io.time_out(self.running[index].id),
+            (None, Next::Rescue(at)) if at <= now => {
+                self.next = Next::Nothing;
+                if let Some(index) = self.droppable() {
+                    self.rescue(index, io, now);
+                }
+            }
             (None, Next::Hedge(at)) if at <= now => {
                 self.next = Next::Nothing;
-                if self
-                    .running
-                    .last()
-                    .is_some_and(|it| self.base.spec.may_hedge(it.started))
-                {
-                    self.hedge(replayable, now);
+                let latest = self.running.last().map(|it| it.started);
+                if latest.is_some_and(|started| self.base.spec.may_hedge(started)) {
+                    self.hedge(io.is_replayable(), now);
                 }
             }
             (None, Next::Backoff(at) | Next::Queue(at))
@@ -590,28 +597,37 @@ impl Call {
         }
     }
 
-    /// The default attempt timeout is only a guess, which must not end a call that works.
-    fn is_worth_timing_out(&mut self, index: usize, replayable: bool, now: Instant) -> bool {
+    /// Replaces or copies the attempt at `index`, which has outlasted the default attempt timeout.
+    ///
+    /// That timeout is only a guess, which must not end a call that works. So without a successor, the attempt goes on.
+    fn rescue(&mut self, index: usize, io: &mut impl Transport, now: Instant) {
         if !self.is_hanging(&self.running[index]) {
-            return false;
+            return;
         }
-        match self.base.spec.when_overdue() {
+        let obstacle = match self.base.spec.when_overdue() {
             Overdue::TimeOut => {
-                let situation = self.situation(replayable, now);
-                self.deadlines.has_timed_out =
-                    Retries::would_retry(&situation, &self.base.spec, now);
-            }
-            Overdue::Hedge if matches!(self.next, Next::Nothing | Next::Hedge(_)) => {
-                if !mem::replace(&mut self.deadlines.has_hedged, true) {
-                    // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
-                    let end = self.deadlines.call_or_default(now);
-                    self.base.limits.update(|it| it.hold_until(Some(end), now));
-                    self.hedge(replayable, now);
+                let situation = self.situation(io.is_replayable(), now);
+                let obstacle = Retries::obstacle_to_retry(&situation, &self.base.spec, now);
+                if obstacle.is_none() {
+                    self.deadlines.has_timed_out = true;
+                    io.time_out(self.running[index].id);
                 }
+                obstacle
             }
-            Overdue::Hedge | Overdue::Wait => {}
+            Overdue::Hedge if self.next.is_undecided() && !self.deadlines.has_hedged => {
+                // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
+                let end = self.deadlines.call_or_default(now);
+                self.base.limits.update(|it| it.hold_until(Some(end), now));
+                let obstacle = self.hedge(io.is_replayable(), now);
+                self.deadlines.has_hedged = obstacle != Some(Outcome::BudgetExhausted);
+                obstacle
+            }
+            Overdue::Hedge | Overdue::Wait => None,
+        };
+        // The successes of those that the budget could pay for may earn enough for this one.
+        if obstacle == Some(Outcome::BudgetExhausted) && self.next.is_undecided() {
+            self.next = Next::Rescue(after(now, (now - self.running[index].started) / 8));
         }
-        self.deadlines.has_timed_out
     }
 
     /// Whether an attempt seems to hang. If an inner retry layer is running, that one judges it.
@@ -630,13 +646,15 @@ impl Call {
         self.base.nesting.has_inner() && self.running.iter().any(|it| stage(it) == Stage::Retrying)
     }
 
-    fn hedge(&mut self, replayable: bool, now: Instant) {
+    /// Plans a parallel copy. Returns what has stopped that, if a limit has.
+    fn hedge(&mut self, replayable: bool, now: Instant) -> Option<Outcome> {
+        self.next = Next::Nothing;
         // Each copy of an upgrade would open a session, and an inner layer's copies are enough.
-        let is_needless = self.base.spec.head.is_upgrade() || self.is_inner_layer_retrying();
-        let situation = self.situation(replayable, now);
-        if is_needless || self.plan(&situation, now).is_err() {
-            self.next = Next::Nothing;
+        if self.base.spec.head.is_upgrade() || self.is_inner_layer_retrying() {
+            return None;
         }
+        let situation = self.situation(replayable, now);
+        self.plan(&situation, now).err()
     }
 
     /// Ends a call of the retry layer, with its report on the result.
@@ -716,7 +734,9 @@ impl Call {
     fn publish_progress(&mut self) {
         if self.base.nesting.is_inner() {
             let stage = match (self.retries.attempts(), self.next) {
-                (1, Next::Nothing) if !self.running.iter().any(|it| it.is_suspended) => {
+                (1, Next::Nothing | Next::Rescue(_))
+                    if !self.running.iter().any(|it| it.is_suspended) =>
+                {
                     Stage::FirstAttempt
                 }
                 _ => Stage::Retrying,

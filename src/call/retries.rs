@@ -308,10 +308,17 @@ impl Retries {
         }
     }
 
-    /// Whether a retry would be allowed. Nothing is paid.
-    pub(super) fn would_retry(situation: &Situation, spec: &CallSpec, now: Instant) -> bool {
+    /// Why a retry would not be allowed. Nothing is paid.
+    pub(super) fn obstacle_to_retry(
+        situation: &Situation,
+        spec: &CallSpec,
+        now: Instant,
+    ) -> Option<Outcome> {
         let can_pay = || spec.limits().reserve(&spec.scope, now).is_some();
-        !matches!(decide(situation, can_pay), Decision::Stop(_))
+        match decide(situation, can_pay) {
+            Decision::Stop(outcome) => Some(outcome),
+            _ => None,
+        }
     }
 
     /// Decides how long an attempt that is due waits for a pause.

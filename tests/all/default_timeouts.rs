@@ -1,18 +1,22 @@
 //! The default timeouts end a silent call, and spare one that works.
 
+use std::iter::repeat_n;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use tokio::time::{Instant, sleep};
 use tower::limit::ConcurrencyLimit;
-use tower::{BoxError, service_fn};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_safe_retry::Outcome::{DeadlineExceeded, RetryExhausted, Success};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{ErrorKind, Idempotency, Outcome, Overrides, Policy, ReplayBody};
+use tower_safe_retry::{
+    ErrorKind, Idempotency, Outcome, Overrides, Policy, ReplayBody, SafeRetryLayer,
+};
 
 use crate::support::{
     RequestExt, URL, blob, chunked, end, get, ms, paced, pieces, play, post, report, request,
@@ -106,6 +110,20 @@ async fn a_repeatable_write_is_cut_once_and_only_for_a_retry() {
             schedule(steady().max_attempts(1), slow(40_000), write()).await,
             (Success, vec![0], 40_000)
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_hang_while_the_budget_is_empty_are_sent_again_once_it_can_pay() {
+    let keyed = || post().header("idempotency-key", "1");
+    for request in [get, keyed] {
+        // More than the budget's reserve of 250.
+        let mock = Mock::new(repeat_n(Step::hang(), 300).chain(slow(10)));
+        let client = SafeRetryLayer::new(steady()).layer(mock.clone());
+        let answers = join_all((0..300).map(|_| client.clone().oneshot(request()))).await;
+        assert!(answers.iter().all(|it| end(it) == (Success, 2)));
+        let at_once = times(&mock).into_iter().filter(|at| *at < 16_000);
+        assert_eq!(at_once.count(), 300 + 250);
     }
 }
 
