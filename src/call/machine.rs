@@ -300,8 +300,11 @@ impl Call {
             let mut candidate =
                 spec.candidate(self.retries.spent().saturating_add(others.attempts));
             (candidate.id, candidate.is_ready) = (self.retries.started, is_ready);
-            (candidate.is_unpaid, candidate.is_resend) =
-                (self.retries.is_unpaid, self.retries.has_sent());
+            // When its wait for readiness is over, it is an ordinary retry.
+            if self.base.limits.read(|it| it.wait_ended(now)).is_some() {
+                self.retries.pay_late(spec, now);
+            }
+            candidate.is_unpaid = self.retries.is_unpaid;
             // A hedge never queues. But the copy of an attempt that hangs is the call's only chance.
             let may_queue = self.running.iter().all(|it| it.is_overdue);
             // So it is no probe of an endpoint either.

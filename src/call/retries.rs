@@ -84,11 +84,6 @@ impl Retries {
         (self.attempts().saturating_sub(self.excused)).saturating_add(self.inner_attempts)
     }
 
-    /// Whether any attempt may have left.
-    pub(super) fn has_sent(&self) -> bool {
-        self.unsent - self.reconnects != self.attempts()
-    }
-
     /// What has come to rule out an attempt since it was planned.
     pub(super) fn obstacle(&self, spec: &CallSpec, others: &Known) -> Option<Outcome> {
         let is_forbidden = others.forbids_repeating && others.may_have_applied;
@@ -105,6 +100,14 @@ impl Retries {
         }
         self.token = spec.limits().reserve(&spec.scope, now);
         self.token.is_some()
+    }
+
+    /// Pays for a retry that was planned unpaid, if the budget now can.
+    pub(super) fn pay_late(&mut self, spec: &CallSpec, now: Instant) {
+        if self.is_unpaid {
+            self.token = spec.limits().reserve(&spec.scope, now);
+            self.is_unpaid = self.token.is_none();
+        }
     }
 
     fn has_attempt_left(&self, spec: &CallSpec, others: &Known) -> bool {
@@ -204,7 +207,7 @@ impl Retries {
             is_misdirected: false,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
-            is_free: !self.has_sent(),
+            is_free: self.unsent - self.reconnects == self.attempts(),
             is_held: forecast.is_held,
             may_queue: false,
             elapsed: now - deadlines.started,

@@ -138,7 +138,6 @@ impl CallSpec {
         let is_last = spent.saturating_add(1) >= self.rules.schedule().max_attempts;
         Candidate {
             id: 0,
-            is_resend: false,
             is_last,
             is_write: !self.rules.is_read,
             is_repeatable: self.rules.is_repeatable() && !is_last,

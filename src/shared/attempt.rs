@@ -10,8 +10,6 @@ use crate::rt::Instant;
 pub(crate) struct Candidate<'a> {
     /// Tells it from the other attempts of its call.
     pub(crate) id: u32,
-    /// Whether an earlier attempt of its call may have reached the server.
-    pub(crate) is_resend: bool,
     /// Whether its call has no attempt left after it.
     pub(crate) is_last: bool,
     /// A write keeps its call in the tier to which it goes.

@@ -390,8 +390,8 @@ impl QueuePolicy for Circuit {
             now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
-        // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry does not.
-        let is_storm = self.slow_start.has_failed() && call.is_resend;
+        // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry must be paid for.
+        let is_storm = self.slow_start.has_failed() && call.is_unpaid;
         let needed = self.slow_start.time_to_answer();
         let hurry_at = call.leave_by(after(held_until, needed), now);
         let hurry_at = hurry_at
@@ -549,7 +549,6 @@ mod tests {
                 trusts_unsent: false,
                 is_unpaid: false,
                 hangs_since: None,
-                is_resend: false,
                 is_last: false,
                 is_ready: true,
                 wait_until: Some(&until),

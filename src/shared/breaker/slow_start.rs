@@ -5,8 +5,8 @@
 //! answers slow down or fail. A window below one leaves a gap between attempts.
 //!
 //! The backlog leaves in its order, from 20 calls a second. A call that runs out of time in the backlog is
-//! sent at once, unless the server has slowed down, or it is a retry and the backlog is failing. Then it is
-//! rejected unsent. So a server with little to spare stays up, but may not get to every held call. While
+//! sent at once, unless the server has slowed down, or the backlog is failing and the budget cannot pay for the retry.
+//! Then it is rejected unsent. So a server with little to spare stays up, but may not get to every held call. While
 //! the backlog is moving, the breaker's calls wait up to 30 s longer than `hold_for`.
 
 use std::mem;

@@ -432,3 +432,12 @@ fn errors_of_a_broken_replica_lay_no_blame_on_calls_that_are_refused() {
         "replicas":{"count":3,"faulty":[0.16,{"Status":500}]},"seed":520}"#,
     );
 }
+
+#[test]
+fn a_retry_that_the_budget_pays_for_leaves_a_failing_backlog() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":429},"share":0.33},
+        "calls":{"accounts":1,"count":120,"latency":0.05,"routes":1},"features":{"wait_for_ready":2.0},
+        "off":"WaitForReady","outage":{"fault":{"Status":503},"from":0.0,"length":0.4},"seed":1}"#,
+    );
+}
