@@ -168,9 +168,13 @@ impl Circuit {
     }
 
     /// Records any answer but one that says "unavailable". If it `is_usual`, its time shows the server's load.
-    pub(crate) fn record_answer(&mut self, result: &Feedback, is_usual: bool, queue: &Queue) {
+    pub(crate) fn record_answer(&mut self, result: &Feedback, is_usual: bool, queue: &mut Queue) {
         self.last_answer = Some(result.ended);
         if is_usual {
+            // Only now can the calls that wait know how early they must leave.
+            if self.slow_start.time_to_answer().is_zero() && !result.latency.is_zero() {
+                queue.offer_all();
+            }
             (self.slow_start.latency).record(result.latency, queue.len() > 0);
         }
         if self.outage.is_none() {

@@ -441,3 +441,12 @@ fn a_retry_that_the_budget_pays_for_leaves_a_failing_backlog() {
         "off":"WaitForReady","outage":{"fault":{"Status":503},"from":0.0,"length":0.4},"seed":1}"#,
     );
 }
+
+#[test]
+fn calls_that_are_held_before_any_answer_still_leave_in_time() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"deadlines":[0.5,5.8100000000000005],"latency":0.74,"routes":1},
+        "features":{"wait_for_ready":6.8},"off":"WaitForReady",
+        "outage":{"fault":"Refused","from":0.0,"length":0.93},"seed":1001217}"#,
+    );
+}
