@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::circuit::{Circuit, CircuitParams, CircuitRequest, Turn};
-use super::slow_start::LatencyAverages;
+use super::slow_start::Latencies;
 use crate::rt::{Instant, after};
 use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
@@ -249,7 +249,7 @@ impl CircuitHandle {
                 .reporter
                 .of_part(&call.name().route_text(), State::CircuitClosed);
             let mut circuit = Circuit::new(reporter, tried, result.started);
-            circuit.slow_start.latency = latency.map(LatencyAverages::new).unwrap_or_default();
+            circuit.slow_start.latency = latency.map(Latencies::new).unwrap_or_default();
             Gate::new(circuit)
         };
         let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());

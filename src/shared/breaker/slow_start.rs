@@ -36,7 +36,7 @@ const FAILURES_TO_HALVE: u32 = 3;
 const BUSY: f64 = 1.2;
 const SLOW: f64 = 1.8;
 const NOISE: Duration = Duration::from_millis(5);
-/// How many answers the two averages span.
+/// How many answers the recent and the usual latency span.
 const RECENT_ANSWERS: u32 = 4;
 const USUAL_ANSWERS: u32 = 64;
 /// With no attempt for this long, the window is out of date.
@@ -55,15 +55,15 @@ pub(crate) struct SlowStart {
     halved: Option<Instant>,
     /// Whether the origin has shown that it cannot take the backlog any faster.
     pub(crate) is_limited: bool,
-    pub(crate) latency: LatencyAverages,
+    pub(crate) latency: Latencies,
 }
 
 /// How long answers take, those to new calls too.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct LatencyAverages {
+pub(crate) struct Latencies {
     answers: u32,
-    /// A quick and a slow moving average. The slow one stands still while calls are waiting.
-    recent: Duration,
+    latest: [Duration; RECENT_ANSWERS as usize],
+    /// A moving average, which stands still while calls are waiting.
     usual: Duration,
     /// The least since the outage. A server that has just started may be slow without any load.
     least: Option<Duration>,
@@ -80,7 +80,7 @@ impl SlowStart {
             failures: 0,
             halved: None,
             is_limited: false,
-            latency: LatencyAverages::default(),
+            latency: Latencies::default(),
         }
     }
 
@@ -97,7 +97,7 @@ impl SlowStart {
 
     /// When the next attempt may leave.
     pub(crate) fn next_turn(&self) -> Instant {
-        let latency = self.latency.recent.clamp(TICK * 10, LONGEST_GAP);
+        let latency = self.latency.recent().clamp(TICK * 10, LONGEST_GAP);
         let gap = match self.window {
             _ if self.is_full() => LONGEST_GAP,
             1.0.. => Duration::ZERO,
@@ -179,12 +179,12 @@ impl SlowStart {
     }
 }
 
-impl LatencyAverages {
+impl Latencies {
     /// One that is known to be `usual`.
     pub(crate) fn new(usual: Duration) -> Self {
         Self {
             answers: USUAL_ANSWERS,
-            recent: usual,
+            latest: [usual; RECENT_ANSWERS as usize],
             usual,
             least: None,
         }
@@ -192,20 +192,26 @@ impl LatencyAverages {
 
     pub(crate) fn record(&mut self, took: Duration, are_calls_waiting: bool) {
         self.answers = self.answers.saturating_add(1);
-        let average = |old: Duration, span: u32| {
-            let weight = span.min(self.answers);
-            old - old / weight + took / weight
-        };
-        self.recent = average(self.recent, RECENT_ANSWERS);
+        if self.answers == 1 {
+            self.latest.fill(took);
+        }
+        self.latest[0] = took;
+        self.latest.rotate_left(1);
         if !are_calls_waiting || self.answers <= 2 * RECENT_ANSWERS {
-            self.usual = average(self.usual, USUAL_ANSWERS);
+            let weight = USUAL_ANSWERS.min(self.answers);
+            self.usual = self.usual - self.usual / weight + took / weight;
         }
         self.least = Some(self.least.map_or(took, |least| least.min(took)));
     }
 
+    /// The quickest of the latest answers. A queue at the server delays them all, but a slow call only itself.
+    fn recent(&self) -> Duration {
+        self.latest.into_iter().min().unwrap_or_default()
+    }
+
     fn is_above(&self, factor: f64) -> bool {
         let usual = self.usual.max(self.least.unwrap_or_default());
-        self.recent > (usual + NOISE).mul_f64(factor)
+        self.recent() > (usual + NOISE).mul_f64(factor)
     }
 }
 
@@ -277,11 +283,22 @@ mod tests {
     #[test]
     fn the_usual_latency_follows_answers_only_while_no_call_waits() {
         for are_calls_waiting in [false, true] {
-            let mut latency = LatencyAverages::new(ms(10));
+            let mut latency = Latencies::new(ms(10));
             latency.record(ms(10), are_calls_waiting);
             (0..300).for_each(|_| latency.record(ms(100), are_calls_waiting));
             assert_eq!(latency.is_above(SLOW), are_calls_waiting);
         }
+    }
+
+    #[test]
+    fn slow_answers_show_load_only_four_in_a_row() {
+        let mut latency = Latencies::new(ms(10));
+        latency.record(ms(10), true);
+        let is_slow = [(); 4].map(|()| {
+            latency.record(ms(500), true);
+            latency.is_above(SLOW)
+        });
+        assert_eq!(is_slow, [false, false, false, true]);
     }
 
     #[test]

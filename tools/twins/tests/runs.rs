@@ -450,3 +450,12 @@ fn calls_that_are_held_before_any_answer_still_leave_in_time() {
         "outage":{"fault":"Refused","from":0.0,"length":0.93},"seed":1001217}"#,
     );
 }
+
+#[test]
+fn slow_answers_among_quick_ones_do_not_stall_the_backlog() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":180,"latency":0.033,"routes":1},"features":{"wait_for_ready":14.0},
+        "off":"Balancing","outage":{"fault":"Refused","from":0.5,"length":0.74},
+        "replicas":{"count":100,"faulty":[0.39,"Slow"]},"seed":1000871}"#,
+    );
+}
