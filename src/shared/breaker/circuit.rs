@@ -231,6 +231,10 @@ impl Circuit {
         if result.verdict() == Verdict::Down && self.slow_start.may_take(result.latency) {
             return;
         }
+        // A queue at the server would have kept later attempts waiting too.
+        if result.is_late() && result.started < self.changed {
+            return;
+        }
         let had_failed = self.slow_start.has_failed();
         // Pacing sees to the refusals that it knows of.
         let has_failed =

@@ -459,3 +459,13 @@ fn slow_answers_among_quick_ones_do_not_stall_the_backlog() {
         "replicas":{"count":100,"faulty":[0.39,"Slow"]},"seed":1000871}"#,
     );
 }
+
+#[test]
+fn timeouts_of_calls_that_others_overtake_do_not_stall_the_backlog() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":"Silent","share":0.37},
+        "calls":{"accounts":1,"count":100,"deadlines":[0.1,1.7165],"latency":0.011,"rate":300.0,"routes":1},
+        "features":{"wait_for_ready":22.0},"off":"WaitForReady",
+        "outage":{"fault":"Refused","from":0.0,"length":0.54,"share":0.5},"seed":1002517}"#,
+    );
+}
