@@ -578,11 +578,11 @@ impl Call {
         match (expired, self.next) {
             (Some((index, Expired::Guess)), _) => self.rescue(index, io, now),
             (Some((index, Expired::Limit)), _) => io.time_out(self.running[index].id),
+            // It is judged anew, since its upload or its answer may have moved meanwhile.
             (None, Next::Rescue(at)) if at <= now => {
                 self.next = Next::Nothing;
-                if let Some(index) = self.droppable() {
-                    self.rescue(index, io, now);
-                }
+                self.running.iter_mut().for_each(|it| it.is_overdue = false);
+                self.base.limits.update(|it| it.hold_until(None, now));
             }
             (None, Next::Hedge(at)) if at <= now => {
                 self.next = Next::Nothing;
