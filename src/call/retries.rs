@@ -244,32 +244,7 @@ impl Retries {
         if protocol.is_throttled(result) && paced_until.is_none() {
             rules.limits().record_failure(&spec.scope, Instant::now());
         }
-        // The quota is not spent, so a longer backoff would not help.
-        if result.is_refusal && limits.read(|it| Some(it.refusals)) == Some(Refusals::OthersPass) {
-            self.backoff_step = 0;
-        }
-        // Another endpoint has no need of a rest, unless the failure is none of the last one's, as that of a login.
-        let cause = cause::of(result);
-        situation.has_rested_endpoint &= cause != Cause::Unknown;
-        // A rate limit is mostly the whole tier's. One retry finds out.
-        if cause.is_rate_limit() {
-            situation.has_rested_endpoint &= self.attempts() == 1;
-        }
-        if situation.has_rested_endpoint {
-            // A later backoff is as long as it would be without endpoints.
-            self.backoff_step = self.backoff_step.saturating_add(1);
-            outlast_outage(situation, || {
-                rules
-                    .schedule()
-                    .backoff
-                    .delay_with(self.backoff_step, rules.draw())
-            });
-        } else if result.class == Class::Transient {
-            if situation.server_wait.is_none() && !situation.has_untried_endpoint {
-                limits.update(|it| it.tried.clear());
-            }
-            self.add_backoff(situation, result, spec);
-        }
+        self.plan_backoff(situation, result, spec, limits);
         let has_tried_enough = self.attempts() >= rules.schedule().max_attempts;
         if let Some(until) = paced_until {
             refused(situation, until - Instant::now(), has_tried_enough);
@@ -330,8 +305,38 @@ impl Retries {
         decide_hold(situation, self.holds - 1)
     }
 
-    fn add_backoff(&mut self, situation: &mut Situation, result: &Classification, spec: &CallSpec) {
+    /// Sets the backoff after a failure. A retry that can go to a rested endpoint mostly needs none.
+    fn plan_backoff(
+        &mut self,
+        situation: &mut Situation,
+        result: &Classification,
+        spec: &CallSpec,
+        limits: &mut CallLimits,
+    ) {
+        // The quota is not spent, so a longer backoff would not help.
+        if result.is_refusal && limits.read(|it| Some(it.refusals)) == Some(Refusals::OthersPass) {
+            self.backoff_step = 0;
+        }
+        situation.has_rested_endpoint &= match cause::of(result) {
+            // The failure is not the last endpoint's. It may be that of a login.
+            Cause::Unknown => false,
+            // A rate limit is mostly the whole tier's. One retry finds out.
+            cause if cause.is_rate_limit() => self.attempts() == 1,
+            _ => true,
+        };
         let schedule = spec.rules.schedule();
+        let delay = |step| schedule.backoff.delay_with(step, spec.rules.draw());
+        if situation.has_rested_endpoint {
+            // A later backoff is as long as it would be without endpoints.
+            self.backoff_step = self.backoff_step.saturating_add(1);
+            return outlast_outage(situation, || delay(self.backoff_step));
+        }
+        if result.class != Class::Transient {
+            return;
+        }
+        if situation.server_wait.is_none() && !situation.has_untried_endpoint {
+            limits.update(|it| it.tried.clear());
+        }
         if let Some(Wait::Exactly(_)) = result.wait {
             // gRPC's pushback is waited exactly, and restarts the backoff.
             self.backoff_step = 0;
@@ -340,9 +345,7 @@ impl Retries {
             }
         } else if !schedule.skips_backoff || result.delivery == Delivery::NotSent {
             self.backoff_step = self.backoff_step.saturating_add(1);
-            situation.backoff = schedule
-                .backoff
-                .delay_with(self.backoff_step, spec.rules.draw());
+            situation.backoff = delay(self.backoff_step);
         }
     }
 }
