@@ -412,19 +412,15 @@ impl Admitter {
             candidate.is_ready && matches!(by_circuit, Answer::Go(_))
         };
         let by_pacing = match &mut self.paced {
-            Some(paced) => match paced.admit(leave_by, later, &mut may_go_on, now) {
-                Answer::Wait(_) | Answer::Reject(_)
-                    if paced.set_apart(
-                        tier,
-                        &mut || route_key(&mut self.route, call),
-                        call.info,
-                        now,
-                    ) =>
-                {
-                    paced.admit(leave_by, later, &mut may_go_on, now)
+            Some(paced) => {
+                let answer = paced.admit(leave_by, later, &mut may_go_on, now);
+                let route = &mut || route_key(&mut self.route, call);
+                let is_held = matches!(answer, Answer::Wait(_) | Answer::Reject(_));
+                match is_held && paced.set_apart(tier, route, call.info, now) {
+                    true => paced.admit(leave_by, later, &mut may_go_on, now),
+                    false => answer,
                 }
-                answer => answer,
-            },
+            }
             None if may_go_on() => Answer::Go(PacingPermit::default()),
             None => Answer::WhenReady,
         };
@@ -445,15 +441,7 @@ impl Admitter {
             (Answer::Reject(wait), _) => reject(wait, Admission::Deferred),
             (_, Answer::Reject(wait)) => reject(wait, Admission::Stop(Outcome::CircuitOpen)),
             // As when the inner service has no room, the call then drops the attempt that hangs.
-            (Answer::Wait(_), _)
-                if self
-                    .paced
-                    .as_ref()
-                    .zip(candidate.hangs_since)
-                    .is_some_and(|(paced, since)| paced.must_make_room(since, now)) =>
-            {
-                Admission::WhenReady
-            }
+            (Answer::Wait(_), _) if self.must_make_room(candidate, now) => Admission::WhenReady,
             (Answer::Wait(until), _) => {
                 self.circuit.iter_mut().for_each(CircuitHandle::step_aside);
                 let suspended = Some(until);
@@ -466,6 +454,11 @@ impl Admitter {
             }
             _ => Admission::WhenReady,
         })
+    }
+
+    fn must_make_room(&self, candidate: Candidate<'_>, now: Instant) -> bool {
+        let hanging = self.paced.as_ref().zip(candidate.hangs_since);
+        hanging.is_some_and(|(paced, since)| paced.must_make_room(since, now))
     }
 
     /// Chooses the endpoint of an attempt that has this `permit`, outside any `avoided` tier.

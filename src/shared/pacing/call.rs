@@ -167,7 +167,7 @@ impl Paced {
         }
     }
 
-    /// Moves what holds the call to a bucket of its own, if one other route alone has caused that. Returns whether it has.
+    /// Moves what holds the call to a bucket of its own, if another route has caused that. Returns whether it has.
     pub(crate) fn set_apart(
         &self,
         tier: Tier,
@@ -222,6 +222,27 @@ impl Paced {
         (waiter.gate).update(|it, _| Some(it.limit.membership.as_ref()?.share()))
     }
 
+    /// Where the call stands in a queue, and how long it can stay. `None` if there is no room for its key.
+    fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
+        let (learnt, deadline) = (self.learnt.as_ref()?, self.timing.deadline);
+        Some(WaitBounds {
+            rank: learnt.rank(),
+            cost: learnt.cost(),
+            share: self.share().unwrap_or_default(),
+            leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
+            deadline,
+            has_place: self.has_place || learnt.goes_first(),
+            has_passed: later != Later::Nothing,
+            is_new: self.is_new,
+            is_suspect: self.refusals.is_suspect(),
+            max_queued: match learnt.goes_first() {
+                true => usize::MAX,
+                false => self.pacing.0.config().max_queued,
+            },
+            is_urgent: WaitBounds::urgent_from(deadline, now).is_some_and(|from| from <= now),
+        })
+    }
+
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none. A call that can
     /// wait must `leave_by` the end of its `max_wait`.
     pub(crate) fn admit(
@@ -231,31 +252,13 @@ impl Paced {
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
     ) -> Answer<PacingPermit> {
-        let has_later_place = later != Later::Nothing;
-        let share = self.share().unwrap_or_default();
-        let Some(learnt) = &mut self.learnt else {
+        let bounds = self.bounds(leave_by, later, now);
+        let Some((bounds, learnt)) = bounds.zip(self.learnt.as_mut()) else {
             return Answer::Reject(COME_BACK_AFTER);
         };
-        let bounds = WaitBounds {
-            rank: learnt.rank(),
-            cost: learnt.cost(),
-            share,
-            leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
-            deadline: self.timing.deadline,
-            has_place: self.has_place || learnt.goes_first(),
-            has_passed: has_later_place,
-            is_new: self.is_new,
-            is_suspect: self.refusals.is_suspect(),
-            max_queued: if learnt.goes_first() {
-                usize::MAX
-            } else {
-                self.pacing.0.config().max_queued
-            },
-            is_urgent: WaitBounds::urgent_from(self.timing.deadline, now)
-                .is_some_and(|from| from <= now),
-        };
         let (mut second, mut slot) = (Answer::WhenReady, None);
-        let has_passed = has_later_place || self.configured.as_ref().is_some_and(Waiter::has_place);
+        let has_passed =
+            bounds.has_passed || self.configured.as_ref().is_some_and(Waiter::has_place);
         let mut ask_second = || {
             let Some(waiter) = self.configured.as_mut().filter(|_| later != Later::Turn) else {
                 return may_go_on();
