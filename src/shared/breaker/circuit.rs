@@ -307,11 +307,25 @@ impl Circuit {
         turn.or(interval).unwrap_or_default()
     }
 
-    /// Whether a held call gets its first attempt just before its deadline, since the outage may be over.
+    /// Where answers take long, a probe that has not failed as quickly as the others did counts as one.
+    fn has_probe_outlasted_failures(&self, now: Instant) -> bool {
+        let is_overdue = |it: &Outage| {
+            it.probes.is_overdue(&it.config, now) && self.slow_start.may_take(it.config.patience)
+        };
+        !self.is_late && self.outage.as_ref().is_some_and(is_overdue)
+    }
+
+    /// Whether a call that is out of time leaves out of turn.
     ///
-    /// One that a failure would leave in doubt is risked only while nothing has confirmed the outage.
-    fn has_last_chance(&self, request: &CircuitRequest<'_>) -> bool {
+    /// It leaves the backlog unless the origin has slowed down. While the backlog fails, a retry must be paid for.
+    /// During an outage only a first attempt leaves, since the outage may be over. One that a failure would
+    /// leave in doubt is risked only while nothing has confirmed the outage.
+    fn has_last_chance(&self, request: &CircuitRequest<'_>, is_backlog: bool) -> bool {
         let (params, call) = (request.params, request.candidate);
+        if is_backlog {
+            let is_storm = self.slow_start.has_failed() && call.is_unpaid;
+            return !self.slow_start.is_limited && !is_storm;
+        }
         let is_confirmed = params.has_check || self.outage.iter().any(|it| it.probes_sent > 1);
         let is_rejecting = self.is_down || (params.has_breaker && self.opened().is_some());
         call.id == 0 && !is_rejecting && (call.is_repeatable || !is_confirmed)
@@ -368,11 +382,7 @@ impl QueuePolicy for Circuit {
         now: Instant,
     ) -> Answer<Turn> {
         let (params, call, lane) = (request.params, request.candidate, self.lane(request));
-        // Where answers take long, a probe that has not failed as quickly as the others did is one.
-        let is_overdue = |it: &Outage| {
-            it.probes.is_overdue(&it.config, now) && self.slow_start.may_take(it.config.patience)
-        };
-        if !self.is_late && self.outage.as_ref().is_some_and(is_overdue) {
+        if self.has_probe_outlasted_failures(now) {
             self.close("a probe has not failed", now);
         }
         let is_held = self.holds(params, now) && !request.is_spared;
@@ -398,18 +408,12 @@ impl QueuePolicy for Circuit {
             now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
-        // A call that is out of time leaves out of turn, if the origin can take it. While it fails, a retry must be paid for.
-        let is_storm = self.slow_start.has_failed() && call.is_unpaid;
         let needed = self.slow_start.time_to_answer();
         let hurry_at = call.leave_by(after(held_until, needed), now);
         let hurry_at = hurry_at
             .checked_sub(needed)
             .filter(|at| can_wait && now < *at);
-        let is_hurried = hurry_at.is_none()
-            && match is_backlog {
-                true => !self.slow_start.is_limited && !is_storm,
-                false => self.has_last_chance(request),
-            };
+        let is_hurried = hurry_at.is_none() && self.has_last_chance(request, is_backlog);
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
