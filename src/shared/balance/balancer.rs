@@ -418,28 +418,34 @@ impl Balancer {
         {
             return Some(self.lease(index, true, now));
         }
-        // The power of two choices.
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
         let [first, second] = two_of(candidates().count(), draw);
         let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
+        let chosen = self.less_loaded(pair, call.route, candidate, age);
+        Some(self.lease(chosen, false, now))
+    }
+
+    /// The better of a random `pair` of members: the power of two choices.
+    fn less_loaded(
+        &self,
+        pair: [usize; 2],
+        route: Key,
+        candidate: &Candidate<'_>,
+        age: Age,
+    ) -> usize {
         let load = |index: usize| {
             let member = &self.pool[index];
             // Calls that lose nothing by it find out soon whether it is to be ejected.
-            let is_on_trial = self.ejection.is_some() && member.health.failures(call.route) > 0;
+            let is_on_trial = self.ejection.is_some() && member.health.failures(route) > 0;
             let is_tested = is_on_trial && member.health.is_free_for(candidate);
-            (
-                member.seconds(age).filter(|_| !is_tested),
-                member.endpoint.load(),
-            )
+            let seconds = member.seconds(age).filter(|_| !is_tested);
+            (seconds, member.endpoint.load())
         };
         let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
         // Only a success makes an endpoint look better than chance would.
-        let Member {
-            refusals, health, ..
-        } = &self.pool[better];
-        let is_trusted = *refusals == 0 && health.last == Verdict::Up;
-        let chosen = if is_trusted { better } else { pair[0] };
-        Some(self.lease(chosen, false, now))
+        let member = &self.pool[better];
+        let is_trusted = member.refusals == 0 && member.health.last == Verdict::Up;
+        if is_trusted { better } else { pair[0] }
     }
 
     /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
