@@ -32,7 +32,8 @@ impl LazyCall {
         call
     }
 
-    /// Lets the first attempt go, to an inner service that is ready and to any endpoint. Or else notes what it waits for.
+    /// Lets the first attempt go, to an inner service that is ready and to any endpoint.
+    /// Or else notes what it waits for.
     pub(crate) fn admit(&mut self, now: Instant) -> Option<Option<Placement>> {
         let Some(first) = self.first.as_mut().filter(|first| first.may_ask(now)) else {
             return self.grow()?.admit(true, now);

@@ -151,7 +151,8 @@ impl CallLimits {
         record_latency(spec, attempt, now);
     }
 
-    /// Frees what a running `attempt` holds, as if its endpoint were untried. Unless it `has_sent` a request, its turn counts for nothing.
+    /// Frees what a running `attempt` holds, as if its endpoint were untried.
+    /// Unless it `has_sent` a request, its turn counts for nothing.
     pub(super) fn suspend(&mut self, attempt: &RunningAttempt, has_sent: bool) {
         if let Some(stages) = self.stages.as_mut().filter(|_| !has_sent) {
             stages.refund(attempt.id, attempt.started);

@@ -28,7 +28,8 @@ const MAX_RETURNS: u8 = 2;
 pub(super) struct Retries {
     /// How many attempts have started. That is also the id of the next.
     pub(super) started: u32,
-    /// Those of them that gRPC does not count: one that is retried transparently, and failed connects under `waitForReady`.
+    /// Those of them that gRPC does not count: one that is retried transparently, and failed connects
+    /// under `waitForReady`.
     transparent: u32,
     reconnects: u32,
     /// The further attempts that inner calls made inside those that have ended.

@@ -662,7 +662,8 @@ impl Policy {
         self.with(|settings| settings.telemetry.has_spans = enabled)
     }
 
-    /// Keeps the whole path out of logs, spans and [`Event`]s. By default, only segments that could be a token are masked.
+    /// Keeps the whole path out of logs, spans and [`Event`]s.
+    /// By default, only segments that could be a token are masked.
     ///
     /// Such a segment is shown as `***`. It has a part of 16 characters or more, between dots, which has a
     /// digit or many capitals, or is longer than any word.

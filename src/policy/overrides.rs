@@ -9,8 +9,9 @@ use crate::types::{Idempotency, Priority};
 
 /// Changes some settings of a [`Policy`](crate::Policy) for some requests, and leaves all others as they are.
 ///
-/// Put it in a request's extensions, or give it to [`Policy::route`](crate::Policy::route). The later of these wins: the
-/// layer's policy, a gRPC service config, the first route that matches, the request's own overrides.
+/// Put it in a request's extensions, or give it to [`Policy::route`](crate::Policy::route). The later of
+/// these wins: the layer's policy, a gRPC service config, the first route that matches, the request's own
+/// overrides.
 ///
 /// ```
 /// use std::time::Duration;
@@ -53,7 +54,8 @@ impl Overrides {
         self
     }
 
-    /// As [`Policy::attempt_timeout`](crate::Policy::attempt_timeout). A total timeout that the policy has set still applies.
+    /// As [`Policy::attempt_timeout`](crate::Policy::attempt_timeout).
+    /// A total timeout that the policy has set still applies.
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.attempt_timeout = Some(TimeoutSetting::Set(timeout.into()));
         self

@@ -14,7 +14,8 @@ use super::{ErrorKind, FindReport, Outcome, Report};
 ///
 /// [`source`](StdError::source) is the last attempt's error; a timeout of ours is an
 /// [`io::Error`] of the kind `TimedOut`. The message leaves that error's text out, and the URL in an
-/// error of reqwest's has no query, no user info and no token. The wording of the message is not stable: match on [`report`](Self::report).
+/// error of reqwest's has no query, no user info and no token.
+/// The wording of the message is not stable: match on [`report`](Self::report).
 pub struct Error(pub(crate) Box<Inner>);
 
 pub(crate) struct Inner {

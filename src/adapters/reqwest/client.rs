@@ -160,7 +160,8 @@ impl<C> ClientBuilder<C> {
     /// a journal, or to give a fallback its own key and body. It does not run for a redirect to another origin.
     ///
     /// If it fails or times out, nothing is sent, and the call tries again. Return
-    /// [`NotSent::permanent`](crate::NotSent::permanent) to end it. The manual has [examples](crate::manual::clients#before-each-attempt).
+    /// [`NotSent::permanent`](crate::NotSent::permanent) to end it.
+    /// The manual has [examples](crate::manual::clients#before-each-attempt).
     pub fn before_attempt<F, Fut, E>(mut self, hook: F) -> Self
     where
         F: Fn(Request) -> Fut + Send + Sync + 'static,

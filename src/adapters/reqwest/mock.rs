@@ -17,8 +17,9 @@ use crate::adapters::mock::Mock;
 
 /// A client whose requests for any `http://` URL go to `mock`, over a socket on loopback.
 ///
-/// Give it to your code in place of a real one. It has the settings of [`configure`](super::configure::configure). A step that
-/// fails closes the connection, and a refused request is recorded without its head.
+/// Give it to your code in place of a real one. It has the settings of
+/// [`configure`](super::configure::configure). A step that fails closes the connection, and a refused
+/// request is recorded without its head.
 ///
 /// Sockets do not work with paused time. For that, use the mock as the last middleware.
 ///

@@ -7,9 +7,9 @@ use crate::layers::PerEndpoint;
 /// A reqwest client for each endpoint. It connects to the endpoint's address, and checks the
 /// certificate against the service's name.
 ///
-/// Each starts from `builder`, gets the settings of [`configure`](super::configure::configure). Its proxy is not used for a primary
-/// endpoint or for one that is an address, since a proxy would choose the server itself. Use the result as
-/// the service inside the retry layer, as the last middleware, or with
+/// Each starts from `builder` and gets the settings of [`configure`](super::configure::configure). Its
+/// proxy is not used for a primary endpoint or for one that is an address, since a proxy would choose the
+/// server itself. Use the result as the service inside the retry layer, as the last middleware, or with
 /// [`RetryRequest::via`](super::request::RetryRequest::via).
 ///
 /// reqwest takes the name that it verifies from the URL. So over TLS, a `Host` header of yours does

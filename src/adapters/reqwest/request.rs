@@ -111,7 +111,8 @@ impl RetryRequest {
         }
     }
 
-    /// The same, with the call's report beside the response. In a browser, that is the only way to the report of a response.
+    /// The same, with the call's report beside the response.
+    /// In a browser, that is the only way to the report of a response.
     ///
     /// # Errors
     ///

@@ -14,7 +14,8 @@ pub trait ResponseExt: Sized + sealed::Sealed {
     ///
     /// # Errors
     ///
-    /// For such a response. With a failing status, [`ErrorExt`](super::error::ErrorExt) finds reqwest's own error in it.
+    /// For such a response.
+    /// With a failing status, [`ErrorExt`](super::error::ErrorExt) finds reqwest's own error in it.
     fn error_for_status_with_report(self) -> Result<Self, Error>;
 }
 

@@ -5,7 +5,8 @@
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
 //!   set has had 20 outages in a row on several, or three 429s, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
-//!   tier's quota used up. It also gets the last attempt of a call that has failed on three. A retry skips a fallback that is known to be down.
+//!   tier's quota used up. It also gets the last attempt of a call that has failed on three.
+//!   A retry skips a fallback that is known to be down.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
 //! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has

@@ -99,8 +99,8 @@ impl Endpoints {
     /// The endpoints at the addresses of a name, such as `https://orders.shop.svc:8443`.
     ///
     /// It looks the name up every 5 s, and soon after an endpoint is down. A lookup that fails keeps the
-    /// last list. A name that has had no address for a minute loses it. Calls wait while there is none. The lookups run on a
-    /// task that ends with the last clone of this set.
+    /// last list. A name that has had no address for a minute loses it. Calls wait while there is none.
+    /// The lookups run on a task that ends with the last clone of this set.
     ///
     /// The origin also [names](Self::named) the set. For TLS, put a [`PerEndpoint`](crate::PerEndpoint)
     /// inside the retry layer. The manual has [a guide](crate::manual::guides::kubernetes).

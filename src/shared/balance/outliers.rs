@@ -53,7 +53,8 @@ pub(crate) fn reason_to_eject(
     (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
 }
 
-/// Whether a `member` that has failed still serves some calls, while all other ready ones of its tier turn every call down.
+/// Whether a `member` that has failed still serves some calls, while all other ready ones of its tier
+/// turn every call down.
 pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
     let mut others = pool
         .ready()

@@ -41,7 +41,8 @@ impl Placement {
         !self.is_fallback() && names.contains(&Some(origin))
     }
 
-    /// Whether a request that names no origin has gone to a primary endpoint, of a set that has no other name than this `host`.
+    /// Whether a request that names no origin has gone to a primary endpoint, of a set that has no other
+    /// name than this `host`.
     pub(crate) fn stands_for(&self, host: Key) -> bool {
         self.is_unnamed && !self.is_fallback() && self.endpoint.name.is_none_or(|name| name == host)
     }

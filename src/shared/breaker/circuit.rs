@@ -360,7 +360,8 @@ impl QueuePolicy for Circuit {
         self.outage.as_ref().map_or(0, |_| lane)
     }
 
-    /// The newest for every other probe, and after a failure in the backlog, since the calls at the front may be what fails.
+    /// The newest for every other probe, and after a failure in the backlog, since the calls at the front
+    /// may be what fails.
     fn pick(&self) -> Pick {
         let is_second = |it: &Outage| it.probes_sent % 2 == 1;
         let is_due = (self.outage.as_ref()).map_or(self.slow_start.has_just_failed(), is_second);

@@ -41,7 +41,8 @@ pub(crate) struct Checker {
 pub(crate) struct Target {
     pub(crate) origin: Uri,
     pub(crate) endpoint: Option<Placement>,
-    /// Each is told when the check passes, and whether an earlier one has failed. If not, the check may be blind to this outage.
+    /// Each is told when the check passes, and whether an earlier one has failed.
+    /// If not, the check may be blind to this outage.
     pub(crate) on_pass: Vec<Box<dyn Fn(bool) + Send + Sync>>,
 }
 

@@ -6,7 +6,8 @@
 //!
 //! - A small batch under a large quota runs at full speed. At most a quarter of what remains is in flight,
 //!   since other clients may share the quota. If an answer takes a larger share of the quota's window, that
-//!   share may be in flight. If it takes more than the window, counts only say when it is spent, and refusals set the rate.
+//!   share may be in flight.
+//!   If it takes more than the window, counts only say when it is spent, and refusals set the rate.
 //! - A spent quota holds calls until its reset, or for 1 s if it has none. Then one call is sent as a
 //!   probe, and more while none is answered. If it has no reset and two such probes succeed, it is no longer believed.
 //! - If a bucket has been seen to refill gradually, calls go at that rate. They do not wait until it is

@@ -1,4 +1,5 @@
-//! The limits that the user has stated: a sliding log for each `at_most` and `cost_at_most`, and a count for `max_in_flight`.
+//! The limits that the user has stated: a sliding log for each `at_most` and `cost_at_most`, and a count
+//! for `max_in_flight`.
 //!
 //! A token bucket would be smaller, but lets up to twice the limit through in one period.
 

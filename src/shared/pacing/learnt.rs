@@ -197,7 +197,8 @@ impl PacedQueue<Learnt> {
         let learnt = &mut self.limit;
         learnt.forget(sent);
 
-        // An error may come from before the server's limiter, so only a success counts against the calls that are refused.
+        // An error may come from before the server's limiter, so only a success counts against the calls
+        // that are refused.
         if reply.cause == Cause::Success {
             learnt.last_success = Some(now);
         }

@@ -1,4 +1,5 @@
-//! The policy of a paced gate, whatever its limit is: by priority and then first in, first out, with bounds on the wait and the length.
+//! The policy of a paced gate, whatever its limit is: by priority and then first in, first out, with
+//! bounds on the wait and the length.
 
 use std::time::Duration;
 

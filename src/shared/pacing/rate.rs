@@ -247,7 +247,8 @@ impl Rate {
             self.round.refused += f64::from(is_current);
             self.round.evidence += f64::from(is_current && is_evidence);
             match &mut self.phase {
-                // In a small window, two attempts follow each refusal. Chance ends that chain, and a limit makes it a run.
+                // In a small window, two attempts follow each refusal.
+                // Chance ends that chain, and a limit makes it a run.
                 Phase::SlowStart(window) if is_evidence && window.size < FIRST_WAVE => {
                     window.size += 1.0
                 }
@@ -263,14 +264,16 @@ impl Rate {
         }
     }
 
-    /// Gives the turn of a call that was refused again to the `next` attempt, which shows whether the fault is that call's.
+    /// Gives the turn of a call that was refused again to the `next` attempt, which shows whether the
+    /// fault is that call's.
     pub(super) fn pass_turn_on(&mut self, sent: Started, next: u64, now: Instant) {
         if self.limit().is_some() && self.spare_turn != Some(sent.number) {
             (self.spare_turn, self.next_turn) = (Some(next), self.next_turn.min(now));
         }
     }
 
-    /// Records an answer that the server's quota has let through, when so many attempts have `started` and are `in_flight`.
+    /// Records an answer that the server's quota has let through, when so many attempts have `started`
+    /// and are `in_flight`.
     pub(super) fn accepted(
         &mut self,
         sent: Started,

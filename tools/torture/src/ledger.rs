@@ -89,7 +89,8 @@ pub struct Entry {
     /// No request may start after this.
     pub deadline: Option<Duration>,
     pub requests: u32,
-    /// Those of them that have ended nowhere but in the `BearerLayer`, by being dropped. The retry layer may take such a one back.
+    /// Those of them that have ended nowhere but in the `BearerLayer`, by being dropped.
+    /// The retry layer may take such a one back.
     pub withheld: u32,
     /// Those that the layer cannot prove to be unsent.
     pub loads: u32,

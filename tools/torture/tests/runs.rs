@@ -51,7 +51,8 @@ fn the_simulation_catches_a_breach_of_each_promise() {
     }
 }
 
-/// A resend after a lookup keeps the last endpoint's wait, and an attempt that a login has held keeps an outer deadline.
+/// A resend after a lookup keeps the last endpoint's wait, and an attempt that a login has held keeps an
+/// outer deadline.
 #[test]
 fn rare_worlds_have_no_breach() {
     for seed in ["--first=393", "--first=1232"] {

@@ -240,7 +240,8 @@ fn load(world: &World, on: &Run) -> Option<String> {
         .filter(|it| world.is_bad(*it))
         .count() as f64;
     let endpoints = world.replicas.map_or(1.0, |it| f64::from(it.count) + 1.0);
-    // The default budget, the probes of a circuit, the attempt after a wait for readiness, and with pacing the refusals that find its limit.
+    // The default budget, the probes of a circuit, the attempt after a wait for readiness, and with
+    // pacing the refusals that find its limit.
     let refusals = if world.features.pacing {
         4.0 * bad + 2.0 * calls
     } else {

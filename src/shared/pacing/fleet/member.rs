@@ -21,7 +21,8 @@ const RECOUNT: Duration = Duration::from_secs(3);
 const LONGEST_STEP: Duration = Duration::from_millis(16);
 
 pub(super) struct Member {
-    /// Drawn when a call asks. A reload gives it to the successor, so that the calls still running here send no commands.
+    /// Drawn when a call asks.
+    /// A reload gives it to the successor, so that the calls still running here send no commands.
     id: Option<u64>,
     own: OwnSpacing,
     /// The fleet's, as last heard.
@@ -293,7 +294,8 @@ impl Member {
         if matches!(self.link, Link::Unknown) {
             lengths.truncate(1);
         }
-        // While there is room, it leases ahead for calls that keep coming, so that they need not wait for the next command.
+        // While there is room, it leases ahead for calls that keep coming, so that they need not wait for
+        // the next command.
         let runs_out = self.leased_until <= after(now, COMMAND_GAP) && self.ticket.is_none();
         if self.started > 0 && runs_out && !self.is_contended {
             let calls = (COMMAND_GAP / self.members)

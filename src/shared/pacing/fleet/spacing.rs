@@ -6,7 +6,8 @@ use crate::rt::{Instant, after};
 use crate::shared::pacing::stated::{StatedRate, Unit};
 use crate::shared::precedence::{GivenCost, Load};
 
-/// Turns are this much further apart than the limit needs. In return, an attempt may start late by this share of the period.
+/// Turns are this much further apart than the limit needs.
+/// In return, an attempt may start late by this share of the period.
 const MARGIN: f64 = 0.03;
 
 /// Timers are not exact enough for the margin of a shorter period than this.
