@@ -156,7 +156,8 @@ impl Rate {
                 }
             }
             Phase::SlowStart(window) if is_urgent => {
-                window.next_turn(in_flight / URGENT.0 as usize)
+                let wait = window.next_turn(in_flight) - window.since;
+                after(window.since, wait / URGENT.0)
             }
             Phase::SlowStart(window) => window.next_turn(in_flight),
             Phase::Closed(closed) => closed.next_probe(is_urgent),

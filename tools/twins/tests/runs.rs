@@ -469,3 +469,12 @@ fn timeouts_of_calls_that_others_overtake_do_not_stall_the_backlog() {
         "outage":{"fault":"Refused","from":0.0,"length":0.54,"share":0.5},"seed":1002517}"#,
     );
 }
+
+#[test]
+fn calls_with_short_deadlines_do_not_flood_a_slow_start() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":220,"deadlines":[1.0,5.7165],"latency":0.011,"routes":1},
+        "features":{"pacing":true},"off":"Pacing",
+        "quota":{"by":"Tier","is_bucket":true,"size":8,"stated":"Not","window":1.0},"seed":2005969}"#,
+    );
+}
