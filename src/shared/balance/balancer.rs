@@ -280,8 +280,15 @@ impl Balancer {
 
     /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
     pub(crate) fn seems_down(&self, tried: usize) -> bool {
-        tried.max(self.limited_in_a_row) >= TRIED_FOR_ALL
+        tried >= TRIED_FOR_ALL
+            || self.is_rate_limited()
             || (self.failures_in_a_row >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
+    }
+
+    /// Whether the whole tier refuses calls for its rate limit. A refusal then says nothing against an
+    /// endpoint, since only those that hang give none.
+    fn is_rate_limited(&self) -> bool {
+        self.limited_in_a_row >= TRIED_FOR_ALL
     }
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
@@ -376,10 +383,9 @@ impl Balancer {
         let age = self.age(now);
         let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
         // One that turns every call down gets few, which find out whether it still does.
-        // Under a rate limit of the tier, all do that but those that hang.
         let is_shunned = |it: &Member, config| {
             it.refuses_all(config)
-                && self.limited_in_a_row < TRIED_FOR_ALL
+                && !self.is_rate_limited()
                 && self.attempts - it.last_attempt < risk_gap(pool.members().len())
         };
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
@@ -442,9 +448,11 @@ impl Balancer {
             (seconds, member.endpoint.load())
         };
         let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
-        // Only a success makes an endpoint look better than chance would.
+        // Only a success makes an endpoint look better than chance would. Under a rate limit, it is
+        // enough that it has not always refused.
         let member = &self.pool[better];
-        let is_trusted = member.refusals == 0 && member.health.last == Verdict::Up;
+        let is_excused = self.is_rate_limited() && member.last_latency.is_some();
+        let is_trusted = (member.refusals == 0 || is_excused) && member.health.last == Verdict::Up;
         if is_trusted { better } else { pair[0] }
     }
 
