@@ -24,8 +24,9 @@ const KEPT: f64 = 2.0 / 3.0;
 const FIRST_WAVE: f64 = 256.0;
 /// A limit that no run has proved is tested when its queue is this many seconds long.
 const LONG_QUEUE: f64 = 3.0;
-/// Under a limit, one cut ends the refusals. After so many in a row, they have another cause too.
-const FUTILE_CUTS: u8 = 3;
+/// After so many cuts in a row, the refusals have another cause too. A limit alone may need a few, since
+/// other clients take what we give up.
+const FUTILE_CUTS: u8 = 5;
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate or slow start, and so many of them at once.

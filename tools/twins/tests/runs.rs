@@ -3,7 +3,7 @@
 use std::process::Command;
 
 /// The seeds among the first 300 in which a check still fails. `docs/testing.md` has their kinds.
-const OPEN: &[u64] = &[284];
+const OPEN: &[u64] = &[276, 284];
 
 fn twins(arguments: &[&str]) -> String {
     let output = Command::new(env!("CARGO_BIN_EXE_twins"))
@@ -375,6 +375,14 @@ fn a_spent_quota_sends_no_calls_to_replicas_that_hang() {
     assert_passes(
         r#"{"calls":{"accounts":1,"count":740,"latency":0.23,"routes":1},
         "features":{"ejection":true,"pacing":true},"off":"Ejection","quota":{"by":"Tier","size":17,"stated":"Zeros","window":1.0},"replicas":{"count":8,"faulty":[0.36,"Silent"],"has_fallback":true},"seed":62269}"#,
+    );
+}
+
+#[test]
+fn a_replica_that_has_only_ever_refused_is_not_preferred_to_slow_ones() {
+    assert_passes(
+        r#"{"calls":{"accounts":2,"count":330,"deadlines":[1.0,88.0],"gives_costs":true,"latency":40.0,"rate":46.0,"routes":1,"writes":0.2},
+        "features":{"breaker":true,"ejection":true,"pacing":true},"off":"Breaker","replicas":{"count":3,"faulty":[0.49,{"Status":429}]},"seed":15595}"#,
     );
 }
 

@@ -43,6 +43,13 @@ fn members_share_what_the_server_says_remains() {
     assert!(together <= 1.0 && apart > 5.0, "{together}% and {apart}%");
 }
 
+/// A cut of one member does not end its refusals, since the others take what it gives up.
+#[test]
+fn members_keep_their_learnt_rates_while_a_silent_server_goes_on_refusing() {
+    let refused = refused_without_a_limit(Load::new(16, 7), [Says::Nothing, Says::RetryAfter]);
+    assert!(refused <= 30.0, "{refused}%");
+}
+
 #[test]
 fn more_members_than_the_quota_has_calls_still_share_it() {
     let load = Load {

@@ -23,6 +23,17 @@ fn a_batch_gets_through_each_quota() {
     }
 }
 
+/// This row has the least margin, so all its cells with several clients are run.
+#[test]
+fn clients_that_share_a_silent_bucket_meet_its_target() {
+    let row = &ROWS[0];
+    let cells = (1..=4).flat_map(|seed| row.cells(seed));
+    for cell in cells.filter(|cell| cell.clients > 1) {
+        let figures = Worst::of([row.paced(cell)]);
+        assert!(row.holds(figures), "{figures} in {cell:?}");
+    }
+}
+
 #[test]
 fn an_overloaded_server_works_at_its_capacity() {
     for row in overload::ROWS {
