@@ -26,6 +26,9 @@ use crate::rt::{Instant, Timer, after, earlier};
 use crate::shared::{Admission, Pause, Placement, Refusals, ShutdownListener};
 use crate::types::{Attempt, Class, Error, Outcome, Report};
 
+/// A call that hangs asks the budget again after its attempt's age, divided by this.
+const RESCUE_DIVISOR: u32 = 8;
+
 /// One call, from its request to its result. It does its I/O through a [`Transport`].
 ///
 /// - Until it stops, it has an attempt that is running or planned, so it cannot hang.
@@ -629,7 +632,8 @@ impl Call {
         };
         // The successes of those that the budget could pay for may earn enough for this one.
         if obstacle == Some(Outcome::BudgetExhausted) && self.next.is_undecided() {
-            self.next = Next::Rescue(after(now, (now - self.running[index].started) / 8));
+            let age = now - self.running[index].started;
+            self.next = Next::Rescue(after(now, age / RESCUE_DIVISOR));
         }
     }
 
