@@ -62,9 +62,11 @@ impl RefusedRoutes {
 
     /// The key and the name of a route that is to be set apart from this `other` one, if there is any.
     pub(super) fn isolate(&mut self, mut other: impl FnMut() -> Key) -> Option<(Key, String)> {
+        if self.since_success == Refused::Several {
+            return None;
+        }
         let is_apart = |it: &RefusedRoute| it.refusals >= REFUSALS && it.key != other();
-        let index = self.routes.iter().position(is_apart);
-        let index = index.filter(|_| self.since_success != Refused::Several)?;
+        let index = self.routes.iter().position(is_apart)?;
         self.since_success = Refused::Several;
         let route = self.routes.remove(index);
         Some((route.key, route.name))
