@@ -307,7 +307,7 @@ impl Circuit {
         turn.or(interval).unwrap_or_default()
     }
 
-    /// Where answers take long, a probe that has not failed as quickly as the others did counts as one.
+    /// Where answers take long, a probe that has not failed as quickly as the others did counts as a success.
     fn has_probe_outlasted_failures(&self, now: Instant) -> bool {
         let is_overdue = |it: &Outage| {
             it.probes.is_overdue(&it.config, now) && self.slow_start.may_take(it.config.patience)
