@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::configure::CONNECT_TIMEOUT;
-use super::reqwest::{Client, ClientBuilder, Error, Request, Response, redirect, retry};
+use super::reqwest::{Client, ClientBuilder, Error, Response, redirect, retry};
 use crate::layers::{PerEndpoint, Target};
 use crate::message::Outgoing;
 use crate::rt::Instant;
@@ -30,21 +30,25 @@ const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
 pub(super) struct Settings(pub(super) Arc<dyn Fn(ClientBuilder) -> ClientBuilder + Send + Sync>);
 
 pub(super) struct Dialer {
-    settings: Settings,
     /// What each origin starts with.
     first: Client,
-    /// The latest replacement, and when it was made. Origins that fail together share it.
-    spare: Mutex<Option<(Client, Instant)>>,
-    /// False if the cookies would be lost with a client.
-    may_replace: bool,
+    /// Absent if the cookies would be lost with a client.
+    replacements: Option<Arc<Replacements>>,
     origins: Table<Arc<Peer>>,
     endpoints: PerEndpoint<Arc<Peer>, Error>,
+}
+
+struct Replacements {
+    settings: Settings,
+    /// The latest one, and when it was made. Origins that fail together share it.
+    spare: Mutex<Option<(Client, Instant)>>,
 }
 
 /// An origin or an endpoint.
 pub(super) struct Peer {
     /// Present if its client dials an address in place of a name.
     target: Option<Target>,
+    replacements: Option<Arc<Replacements>>,
     state: Mutex<State>,
 }
 
@@ -61,8 +65,8 @@ struct State {
 }
 
 /// A running attempt. One that is dropped has timed out, as far as its peer can tell.
-struct Watch<'a> {
-    peer: &'a Peer,
+pub(super) struct Watch {
+    peer: Arc<Peer>,
     generation: u64,
     started: Instant,
     end: End,
@@ -107,77 +111,47 @@ impl Settings {
 
 impl Dialer {
     pub(super) fn new(settings: Settings, first: Client, may_replace: bool) -> Self {
-        let (own, shared) = (settings.clone(), first.clone());
-        let endpoints = PerEndpoint::try_new(move |target| match target.name_and_address() {
-            Some(_) => Ok(Peer::new(own.client(Some(target))?, Some(target.clone()))),
-            None => Ok(Peer::new(shared.clone(), None)),
+        let replacements = may_replace.then(|| {
+            let (settings, spare) = (settings.clone(), Mutex::default());
+            Arc::new(Replacements { settings, spare })
+        });
+        let (shared, own) = (first.clone(), replacements.clone());
+        let endpoints = PerEndpoint::try_new(move |target| {
+            let target = target.name_and_address().and(Some(target));
+            let client = target.map_or(Ok(shared.clone()), |_| settings.client(target))?;
+            Ok(Peer::new(client, target.cloned(), own.clone()))
         });
         Self {
-            settings,
             first,
-            spare: Mutex::default(),
-            may_replace,
+            replacements,
             origins: Table::default(),
             endpoints: endpoints.trusting_uri(),
         }
     }
 
     /// Finds the peer of a `request`, and gives that the origin which its client expects.
-    pub(super) fn peer(&self, request: &mut impl Outgoing) -> Result<Arc<Peer>, Error> {
+    pub(super) fn peer(
+        &self,
+        request: &mut impl Outgoing,
+        now: Instant,
+    ) -> Result<Arc<Peer>, Error> {
         let head = request.head();
         if head.extension::<Placement>().is_some() || Placement::being_checked(head.uri).is_some() {
             return self.endpoints.client_for(request, None);
         }
-        let (fresh, now) = (|| Peer::new(self.first.clone(), None), Instant::now());
+        let fresh = || Peer::new(self.first.clone(), None, self.replacements.clone());
         let is_idle = |it: &mut Arc<Peer>| now - lock(&it.state).used >= FORGET_AFTER;
         let known = self
             .origins
             .entry(Key::of_uri(head.uri), now, fresh, is_idle, |it| it.clone());
         Ok(known.unwrap_or_else(fresh))
     }
+}
 
-    pub(super) async fn execute(
-        &self,
-        peer: &Peer,
-        request: Request,
-        is_retry: bool,
-    ) -> Result<Response, Error> {
-        let (client, mut watch) = {
-            let (mut state, now) = (lock(&peer.state), Instant::now());
-            if self.may_replace
-                && state.is_due(is_retry, now)
-                && let Ok(client) = self.replacement(peer, now)
-            {
-                *state = State {
-                    generation: state.generation + 1,
-                    replaced: Some(now),
-                    ..State::new(client, now)
-                };
-            }
-            state.used = now;
-            state.silent_since.get_or_insert(now);
-            let watch = Watch {
-                peer,
-                generation: state.generation,
-                started: now,
-                end: End::TimedOut,
-            };
-            (state.client.clone(), watch)
-        };
-        let result = client.execute(request).await;
-        watch.end = match &result {
-            Ok(response) => End::Answered {
-                is_server_error: response.status().is_server_error(),
-            },
-            Err(error) if error.is_timeout() && !error.is_connect() => End::TimedOut,
-            Err(_) => End::Failed,
-        };
-        result
-    }
-
-    fn replacement(&self, peer: &Peer, now: Instant) -> Result<Client, Error> {
-        if let Some(target) = &peer.target {
-            return self.settings.client(Some(target));
+impl Replacements {
+    fn client(&self, target: Option<&Target>, now: Instant) -> Result<Client, Error> {
+        if target.is_some() {
+            return self.settings.client(target);
         }
         let spare = &mut *lock(&self.spare);
         match spare {
@@ -188,9 +162,42 @@ impl Dialer {
 }
 
 impl Peer {
-    fn new(client: Client, target: Option<Target>) -> Arc<Self> {
-        let state = Mutex::new(State::new(client, Instant::now()));
-        Arc::new(Self { target, state })
+    fn new(
+        client: Client,
+        target: Option<Target>,
+        replacements: Option<Arc<Replacements>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            target,
+            replacements,
+            state: Mutex::new(State::new(client, Instant::now())),
+        })
+    }
+
+    /// Gives an attempt its client, which is a new one if the old is suspect.
+    pub(super) fn start(self: Arc<Self>, is_retry: bool, now: Instant) -> (Client, Watch) {
+        let mut state = lock(&self.state);
+        if let Some(replacements) = &self.replacements
+            && state.is_due(is_retry, now)
+            && let Ok(client) = replacements.client(self.target.as_ref(), now)
+        {
+            *state = State {
+                generation: state.generation + 1,
+                replaced: Some(now),
+                ..State::new(client, now)
+            };
+        }
+        state.used = now;
+        state.silent_since.get_or_insert(now);
+        let (client, generation) = (state.client.clone(), state.generation);
+        drop(state);
+        let watch = Watch {
+            peer: self,
+            generation,
+            started: now,
+            end: End::TimedOut,
+        };
+        (client, watch)
     }
 }
 
@@ -219,7 +226,19 @@ impl State {
     }
 }
 
-impl Drop for Watch<'_> {
+impl Watch {
+    pub(super) fn end(mut self, result: &Result<Response, Error>) {
+        self.end = match result {
+            Ok(response) => End::Answered {
+                is_server_error: response.status().is_server_error(),
+            },
+            Err(error) if error.is_timeout() && !error.is_connect() => End::TimedOut,
+            Err(_) => End::Failed,
+        };
+    }
+}
+
+impl Drop for Watch {
     fn drop(&mut self) {
         let state = &mut *lock(&self.peer.state);
         match self.end {

@@ -1,10 +1,11 @@
 //! The layers that a request of reqwest's passes, from the outermost: resuming, redirects, reconciling,
 //! retries, the buffer, the token, the user's hook, and one of reqwest's clients.
 
+use std::future;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use http::Method;
+use http::{Extensions, Method};
 use tower::{BoxError, Layer, Service, service_fn};
 
 use super::dial::{Dialer, Peer};
@@ -17,6 +18,7 @@ use crate::layers::{
     SafeRetryLayer, is_read_to_end,
 };
 use crate::message::Outgoing;
+use crate::rt::Instant;
 use crate::shared::Placement;
 use crate::types::{Attempt, Error, NotSent};
 
@@ -47,9 +49,9 @@ pub(super) enum Clients {
 }
 
 /// The client of one attempt.
-enum Sender<'a> {
+enum Sender {
     Plain(Client),
-    Own(&'a Dialer, Arc<Peer>),
+    Own(Arc<Peer>),
 }
 
 impl Pipeline {
@@ -149,75 +151,97 @@ impl Pipeline {
         mut request: ExtendedRequest,
         is_home: bool,
     ) -> Boxed<Response, BoxError> {
-        let (pipeline, plan) = (
-            self.clone(),
-            self.buffer.map(|it| BufferPlan::new(it, &request.head())),
-        );
-        let buffer = move |response| {
-            plan.iter()
-                .fold(response, |it, plan| plan.apply_in_place(it))
+        let plan = self.buffer.map(|it| BufferPlan::new(it, &request.head()));
+        let Some(bearer) = &self.bearer else {
+            return self.transmit(request, is_home, plan);
         };
-        match &self.bearer {
-            None => Box::pin(async move { pipeline.transmit(request, is_home).await.map(buffer) }),
-            Some(bearer) => {
-                let transmit = service_fn(move |request| -> Boxed<Response, BoxError> {
-                    let pipeline = pipeline.clone();
-                    Box::pin(async move { pipeline.transmit(request, is_home).await })
-                });
-                let sending = bearer.layer(transmit).call(request);
-                Box::pin(async { sending.await.map(buffer) })
-            }
-        }
+        let pipeline = self.clone();
+        let transmit = service_fn(move |request| pipeline.transmit(request, is_home, None));
+        let sending = bearer.layer(transmit).call(request);
+        Box::pin(async { Ok(buffered(plan, sending.await?)) })
     }
 
     /// Sends one request. The hook comes after the choice of a client, so that it sees the URL that is sent.
-    async fn transmit(
-        &self,
+    fn transmit(
+        self: &Arc<Self>,
         mut request: ExtendedRequest,
         is_home: bool,
-    ) -> Result<Response, BoxError> {
-        let mut sender = self.sender(&mut request)?;
-        let (mut request, mut extensions) = request.into_parts();
-        if let Some(hook) = self.before_attempt.as_ref().filter(|_| is_home) {
+        plan: Option<BufferPlan>,
+    ) -> Boxed<Response, BoxError> {
+        let now = Instant::now();
+        let mut sender = match self.sender(&mut request, now) {
+            Ok(sender) => sender,
+            Err(error) => return Box::pin(future::ready(Err(error))),
+        };
+        let (request, extensions) = request.into_parts();
+        let Some(hook) = self.before_attempt.clone().filter(|_| is_home) else {
+            return self.execute(sender, request, extensions, plan, now);
+        };
+        let pipeline = self.clone();
+        Box::pin(async move {
             let before = request.url().clone();
-            request = OuterAttempt::holding(hook(request))
-                .await
-                .map_err(NotSent::wrap)?;
-            if *request.url() != before && self.redirects.is_some() {
+            let changed = OuterAttempt::holding(hook(request)).await;
+            let (mut request, now) = (changed.map_err(NotSent::wrap)?, Instant::now());
+            if *request.url() != before && pipeline.redirects.is_some() {
                 OuterAttempt::note_new_url();
             }
             if request.url().origin() != before.origin() {
-                sender = self.sender(&mut request)?;
+                sender = pipeline.sender(&mut request, now)?;
             }
-        }
-        let result = match sender {
-            Sender::Plain(client) => client.execute(request).await,
-            Sender::Own(dialer, peer) => {
-                dialer
-                    .execute(&peer, request, extensions.get::<Attempt>().is_some())
-                    .await
-            }
-        };
-        // A client that leaves the redirects to us has sent this request and no other.
-        if result.is_err() && self.redirects.is_some() {
-            OuterAttempt::note_own_client();
-        }
-        let mut response = result?;
-        if response.status().is_redirection()
-            && let Some(placement) = extensions.remove::<Placement>()
-        {
-            response.extensions_mut().insert(placement);
-        }
-        Ok(response)
+            (pipeline.execute(sender, request, extensions, plan, now)).await
+        })
     }
 
-    fn sender(&self, request: &mut impl Outgoing) -> Result<Sender<'_>, BoxError> {
+    /// It is no `async fn`, whose future would hold several copies of the large request.
+    fn execute(
+        &self,
+        sender: Sender,
+        request: Request,
+        mut extensions: Extensions,
+        plan: Option<BufferPlan>,
+        now: Instant,
+    ) -> Boxed<Response, BoxError> {
+        let (client, watch) = match sender {
+            Sender::Plain(client) => (client, None),
+            Sender::Own(peer) => {
+                let (client, watch) = peer.start(extensions.get::<Attempt>().is_some(), now);
+                (client, Some(watch))
+            }
+        };
+        let (sending, follows_redirects) = (client.execute(request), self.redirects.is_some());
+        Box::pin(async move {
+            let result = sending.await;
+            if let Some(watch) = watch {
+                watch.end(&result);
+            }
+            // A client that leaves the redirects to us has sent this request and no other.
+            if result.is_err() && follows_redirects {
+                OuterAttempt::note_own_client();
+            }
+            let mut response = result?;
+            if response.status().is_redirection()
+                && let Some(placement) = extensions.remove::<Placement>()
+            {
+                response.extensions_mut().insert(placement);
+            }
+            Ok(buffered(plan, response))
+        })
+    }
+
+    fn sender(&self, request: &mut impl Outgoing, now: Instant) -> Result<Sender, BoxError> {
         Ok(
             match self.clients.as_ref().ok_or("the request has no client")? {
                 Clients::One(client) => Sender::Plain(client.clone()),
                 Clients::PerEndpoint(clients) => Sender::Plain(clients.client_for(request, None)?),
-                Clients::Own(dialer) => Sender::Own(dialer, dialer.peer(request)?),
+                Clients::Own(dialer) => Sender::Own(dialer.peer(request, now)?),
             },
         )
+    }
+}
+
+fn buffered(plan: Option<BufferPlan>, response: Response) -> Response {
+    match plan {
+        Some(plan) => plan.apply_in_place(response),
+        None => response,
     }
 }
