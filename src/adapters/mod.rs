@@ -28,6 +28,7 @@ pub(crate) mod reqwest_0_13 {
 
     #[cfg(feature = "blocking")]
     pub(crate) mod blocking;
+    mod buffer;
     pub(crate) mod client;
     pub(crate) mod configure;
     mod defaults;
@@ -64,6 +65,7 @@ pub(crate) mod reqwest_0_12 {
 
     #[cfg(feature = "blocking")]
     pub(crate) mod blocking;
+    mod buffer;
     pub(crate) mod client;
     pub(crate) mod configure;
     mod defaults;

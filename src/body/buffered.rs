@@ -43,15 +43,24 @@ struct Buffer {
     is_partial: bool,
 }
 
-/// The response extension that leads to the buffer. Weak, so that it holds no connection open.
+/// The response extension that leads to the buffer.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    buffer: Weak<Mutex<Buffer>>,
+    buffer: Link,
     /// `None` if the body is buffered only for a policy that cannot do without it.
     extent: Option<Extent>,
     limit: usize,
     /// Whether the user has not asked for it. It must then cost no call that would succeed without it.
     pub(crate) is_automatic: bool,
+}
+
+#[derive(Clone)]
+enum Link {
+    /// Weak, so that it holds no connection open.
+    Shared(Weak<Mutex<Buffer>>),
+    /// All of a body that has come with its head, and so needs no buffer.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    Arrived(Bytes),
 }
 
 /// The request extension of a buffer that has no retry layer around it, so that one inside it can warn.
@@ -112,11 +121,44 @@ impl BufferedBody {
         };
         let extent = extent.filter(fits);
         (extent.is_some() || may_be_needed).then(|| Handle {
-            buffer: Arc::downgrade(&self.0),
+            buffer: Link::Shared(Arc::downgrade(&self.0)),
             extent,
             limit,
             is_automatic: false,
         })
+    }
+}
+
+impl Handle {
+    /// Whether the body of a response with these `extensions` has come with its head.
+    pub(crate) fn has_arrived(extensions: &Extensions) -> bool {
+        (extensions.get()).is_some_and(|it: &Self| !matches!(it.buffer, Link::Shared(_)))
+    }
+
+    /// That of an automatic buffer which has got all the `data` at once.
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn arrived(data: Bytes) -> Self {
+        Self {
+            limit: data.len(),
+            buffer: Link::Arrived(data),
+            extent: Some(Extent::Whole),
+            is_automatic: true,
+        }
+    }
+}
+
+impl Link {
+    fn open(&self) -> Option<Arc<Mutex<Buffer>>> {
+        match self {
+            Self::Shared(buffer) => buffer.upgrade(),
+            #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+            Self::Arrived(data) => {
+                let BufferedBody(whole) = BufferedBody::default();
+                lock(&whole).end(None);
+                lock(&whole).frozen = data.clone();
+                Some(whole)
+            }
+        }
     }
 }
 
@@ -125,7 +167,7 @@ impl BufferFiller {
     pub(crate) fn of(extensions: &Extensions, is_needed: bool) -> Option<Self> {
         let handle: &Handle = extensions.get()?;
         Some(Self {
-            buffer: handle.buffer.upgrade()?,
+            buffer: handle.buffer.open()?,
             extent: is_needed.then_some(Extent::Whole).or(handle.extent)?,
             limit: handle.limit,
             is_automatic: handle.is_automatic,

@@ -8,7 +8,9 @@ mod stall;
 
 pub(crate) use self::boxed::{DynBody, Polled, box_body, consume, cut_short};
 pub use self::buffered::BufferedBody;
-pub(crate) use self::buffered::{BufferFiller, Extent, Filled, OuterBuffer};
+pub(crate) use self::buffered::{
+    BufferFiller, Extent, Filled, Handle as BufferHandle, OuterBuffer,
+};
 pub(crate) use self::open::OpenBody;
 #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 pub(crate) use self::request::BodyCopier;

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 
 use super::nested::identity::Identity;
 use super::protocol::Protocol;
-use crate::body::{BufferFiller, OuterBuffer};
+use crate::body::{BufferFiller, BufferHandle, OuterBuffer};
 use crate::classify::{
     KeyLines, Stream, asks_for_stream, content_length, is_watch, without_credentials,
 };
@@ -231,7 +231,8 @@ impl CallSpec {
             (response.status(), response.headers(), response.extensions());
         let is_marked = || {
             marks.get::<Report>().is_some()
-                || BufferFiller::of(marks, false).is_some_and(|it| !it.is_plain())
+                || (!BufferHandle::has_arrived(marks)
+                    && BufferFiller::of(marks, false).is_some_and(|it| !it.is_plain()))
         };
         let is_plain = status.is_success()
             && !self.rules.reviews_successes()
@@ -240,9 +241,12 @@ impl CallSpec {
         is_plain.then_some(status)
     }
 
-    /// False if neither an inner layer nor the preset can want the body of `response` buffered.
+    /// False if neither an inner layer nor the preset can want to wait for the body of `response`.
     pub(crate) fn may_buffer(&self, response: &impl Incoming) -> bool {
-        !response.extensions().is_empty() || !self.rules.api().reads_failures.is_empty()
+        match response.extensions() {
+            marks if marks.is_empty() => !self.rules.api().reads_failures.is_empty(),
+            marks => !BufferHandle::has_arrived(marks),
+        }
     }
 
     /// The buffer of `response`, if an attempt lasts until that is filled.

@@ -4,11 +4,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use http::header::CONTENT_ENCODING;
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use crate::body::{BufferedBody, Extent, OuterBuffer};
+use crate::body::{BufferedBody, DynBody, Extent, OuterBuffer};
 use crate::call::OuterAttempt;
 use crate::classify::{Stream, asks_for_stream, content_length, is_watch};
 use crate::message::{Incoming, Outgoing, Rebody};
@@ -214,27 +214,17 @@ impl BufferPlan {
     }
 
     pub(crate) fn apply<Res: Rebody>(&self, response: Res) -> Res::With<BufferedBody> {
-        self.buffer(self.extent(response.status(), response.headers()), response)
+        let extent = self.extent(response.status(), response.headers());
+        self.buffer::<Res>(extent, response.open())
     }
 
-    /// The same for a type that stays the same, and so needs no wrapping unless it is buffered.
-    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
-    pub(crate) fn apply_in_place<Res: Rebody<With<BufferedBody> = Res>>(
-        &self,
-        response: Res,
-    ) -> Res {
-        match self.extent(response.status(), response.headers()) {
-            None if self.layer.is_automatic => response,
-            extent => self.buffer(extent, response),
-        }
-    }
-
-    fn buffer<Res: Rebody>(
+    /// The same for a `response` that has been opened, and whose `extent` is known.
+    pub(crate) fn buffer<Res: Rebody>(
         &self,
         extent: Option<Extent>,
-        response: Res,
+        response: Response<DynBody>,
     ) -> Res::With<BufferedBody> {
-        let response = response.open().map(BufferedBody::new);
+        let response = response.map(BufferedBody::new);
         // The retry layer does the waiting, so that it still has the head when its timer fires.
         // Some services report a failed write in the body of a 200.
         let may_be_needed = response.status() == StatusCode::OK
@@ -250,8 +240,13 @@ impl BufferPlan {
         response
     }
 
+    #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
+    pub(crate) fn is_automatic(&self) -> bool {
+        self.layer.is_automatic
+    }
+
     /// How much of the body the attempt waits for. `None` if it ends at the head.
-    fn extent(&self, status: StatusCode, headers: &HeaderMap) -> Option<Extent> {
+    pub(crate) fn extent(&self, status: StatusCode, headers: &HeaderMap) -> Option<Extent> {
         let stream = Stream::of(headers);
         let has_no_body = matches!(self.method, Method::HEAD | Method::CONNECT)
             || status.is_informational()

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use http::{Extensions, Method};
 use tower::{BoxError, Layer, Service, service_fn};
 
+use super::buffer::buffered;
 use super::dial::{Dialer, Peer};
 use super::extended::{ExtendedRequest, Saved};
 use super::redirect::Redirects;
@@ -236,12 +237,5 @@ impl Pipeline {
                 Clients::Own(dialer) => Sender::Own(dialer.peer(request, now)?),
             },
         )
-    }
-}
-
-fn buffered(plan: Option<BufferPlan>, response: Response) -> Response {
-    match plan {
-        Some(plan) => plan.apply_in_place(response),
-        None => response,
     }
 }

@@ -13,7 +13,7 @@ use http::Extensions;
 use tower::{BoxError, Service};
 
 use super::in_flight::InFlightSet;
-use crate::body::{BufferFiller, RetryBody, SavedBody, Upload};
+use crate::body::{BufferFiller, BufferHandle, RetryBody, SavedBody, Upload};
 use crate::call::{Arrived, CallSpec, Classification, Classifier, Failure, Transport};
 use crate::classify::content_length;
 use crate::layers::ready::take_ready;
@@ -214,6 +214,7 @@ where
 
 /// Whether nothing is left of the response's body on its connection.
 pub(crate) fn is_read_to_end(response: &impl Incoming) -> bool {
-    BufferFiller::of(response.extensions(), false).is_some_and(|it| it.is_whole())
+    BufferHandle::has_arrived(response.extensions())
+        || BufferFiller::of(response.extensions(), false).is_some_and(|it| it.is_whole())
         || content_length(response.headers()) == Some(0)
 }
