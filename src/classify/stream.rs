@@ -121,7 +121,7 @@ pub(crate) fn asks_for_stream(path: &str, query: &str) -> bool {
     };
     // The older form of a watch, such as `/api/v1/watch/pods`.
     let is_watch_path = path.starts_with("/api") && path.contains("/watch/");
-    is_watch_path || query.split('&').any(is_on)
+    is_watch_path || (!query.is_empty() && query.split('&').any(is_on))
 }
 
 /// Whether a response is the stream that its request `has_asked` for.

@@ -1,5 +1,7 @@
 //! The layers that a request of reqwest's passes, from the outermost: resuming, redirects, reconciling,
 //! retries, the buffer, the token, the user's hook, and one of reqwest's clients.
+//!
+//! No `async fn` here takes a request, since its future would hold several copies of that large value.
 
 use std::future;
 use std::pin::Pin;
@@ -71,32 +73,41 @@ impl Pipeline {
         }
     }
 
-    pub(super) async fn send(
+    pub(super) fn send(
         self: Arc<Self>,
         mut request: ExtendedRequest,
-    ) -> Result<Response, Error> {
+    ) -> impl Future<Output = Result<Response, Error>> {
         let mut plan = None;
         if let Some(resume) = &self.resume {
             let planned = resume.plan(request, &self.clone().rest());
-            (request, plan) = (planned.0, Some(planned.1));
+            (request, plan) = (planned.0, Some(Box::new(planned.1)));
         }
         let saved = (self.redirects.is_some() || self.resumes_downloads).then(|| request.save());
-        let mut response = self.hop(request, true).await?;
-        if let Some(saved) = &saved {
-            if response.status().is_redirection() {
-                response = Box::pin(self.follow(saved, response)).await?;
+        let sending = self.hop(request, true);
+        async move {
+            let mut response = sending.await?;
+            if let Some(saved) = &saved {
+                if response.status().is_redirection() {
+                    response = Box::pin(self.follow(saved, response)).await?;
+                }
+                // Most answers are whole by now, so a download is planned only for those that are not.
+                let is_download =
+                    saved.head.method() == Some(&Method::GET) && self.resumes_downloads;
+                if plan.is_none() && is_download && !is_read_to_end(&response) {
+                    let resume = || ResumeLayer::new(self.retry.policy());
+                    let planned = saved
+                        .request(true)
+                        .map(|it| resume().plan(it, &self.clone().rest()).1);
+                    plan = planned
+                        .filter(|plan| plan.has_range(&response))
+                        .map(Box::new);
+                }
             }
-            // Most answers are whole by now, so a download is planned only for those that are not.
-            let is_download = saved.head.method() == Some(&Method::GET) && self.resumes_downloads;
-            if plan.is_none() && is_download && !is_read_to_end(&response) {
-                let resume = || ResumeLayer::new(self.retry.policy());
-                let planned = saved
-                    .request(true)
-                    .map(|it| resume().plan(it, &self.clone().rest()).1);
-                plan = planned.filter(|plan| plan.has_range(&response));
+            match plan {
+                Some(plan) => Ok(plan.apply(response)),
+                None => Ok(response),
             }
         }
-        Ok(plan.into_iter().fold(response, |it, plan| plan.apply(it)))
     }
 
     /// Asks the first URL for the rest of a download, which may then lead to a fresh signed link.
@@ -193,7 +204,6 @@ impl Pipeline {
         })
     }
 
-    /// It is no `async fn`, whose future would hold several copies of the large request.
     fn execute(
         &self,
         sender: Sender,
