@@ -83,3 +83,49 @@ impl HttpBody for Peeked {
         self.hint
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+    use std::io;
+
+    use http::HeaderMap;
+    use http_body_util::{BodyExt, Full};
+
+    use super::*;
+
+    fn done() -> Full<Bytes> {
+        Full::from("done")
+    }
+
+    #[test]
+    fn a_body_in_one_frame_is_whole() {
+        assert_eq!(whole(Body::wrap(done())).ok().unwrap(), "done");
+    }
+
+    #[tokio::test]
+    async fn trailers_after_the_last_byte_are_kept() {
+        let trailers = HeaderMap::from_iter([(http::header::ETAG, 7.into())]);
+        let body = done().with_trailers(ready(Some(Ok(trailers.clone()))));
+        let body = whole(Body::wrap(body)).unwrap_err();
+        assert_eq!(body.size_hint().exact(), Some(4));
+        let all = body.collect().await.unwrap();
+        assert_eq!(all.trailers(), Some(&trailers));
+        assert_eq!(all.to_bytes(), "done");
+    }
+
+    #[tokio::test]
+    async fn an_error_after_the_last_byte_is_kept() {
+        let body = (done().map_err(io::Error::other))
+            .with_trailers(ready(Some(Err(io::Error::other("reset")))));
+        let mut body = whole(Body::wrap(body)).unwrap_err();
+        let first = body.frame().await.unwrap().unwrap();
+        assert_eq!(first.into_data().unwrap(), "done");
+        assert!(body.frame().await.unwrap().is_err());
+    }
+
+    #[test]
+    fn a_body_that_has_not_ended_is_not_whole() {
+        assert!(whole(Body::wrap(done().with_trailers(pending()))).is_err());
+    }
+}
