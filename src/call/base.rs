@@ -14,6 +14,7 @@ use super::{Arrived, CallSpec, Classification, Classifier, Transport};
 use crate::body::UploadHandle;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::Instant;
+use crate::shared::FirstStage;
 use crate::types::Class;
 
 pub(crate) struct Base {
@@ -40,7 +41,30 @@ impl Base {
             self.recorder = Recorder::new(&self.spec);
         }
         if let Some(stages) = self.spec.rules.stages() {
-            self.limits.install(stages, &self.spec, now);
+            self.limits.install(stages, None, &self.spec, now);
+        }
+    }
+
+    /// The same, unless it returns a first stage, which is all that the call needs so far.
+    pub(super) fn install_least(&mut self, now: Instant) -> Option<Box<dyn FirstStage>> {
+        let rules = &self.spec.rules;
+        let entry = (rules.stages()).filter(|_| rules.is_paced() && !rules.is_observed());
+        let first = entry.and_then(|it| self.limits.first_stage(it, &self.spec, now));
+        if first.is_none() {
+            self.install(now);
+        }
+        first
+    }
+
+    /// Replaces any `first` stage of a call that `started` then with the whole of them.
+    pub(super) fn grow_stages(
+        &mut self,
+        first: &mut Option<Box<dyn FirstStage>>,
+        started: Instant,
+    ) {
+        if let Some(entry) = first.as_ref().and(self.spec.rules.stages()) {
+            self.limits
+                .install(entry, first.take(), &self.spec, started);
         }
     }
 

@@ -22,7 +22,7 @@ use crate::body::Upload;
 use crate::message::Outgoing;
 use crate::policy::{Policy, Rules};
 use crate::rt::{Instant, Tick, Timer, earlier};
-use crate::shared::{Admission, Key, Placement};
+use crate::shared::{Admission, FirstStage, Key, Placement};
 use crate::types::{Class, Outcome};
 
 pub(crate) struct FirstAttempt {
@@ -33,6 +33,8 @@ pub(crate) struct FirstAttempt {
     pub(super) hedge_at: Option<Instant>,
     /// No timeout expires before this.
     expiry: Option<Instant>,
+    /// Stands in for the stages, until the call needs them.
+    pub(super) first_stage: Option<Box<dyn FirstStage>>,
     tick: Tick,
     pub(super) is_polled: bool,
 }
@@ -60,7 +62,9 @@ impl FirstAttempt {
     ) -> Box<Self> {
         let mut first = Self::without_request(policy, now);
         first.base.spec.read_request(request, service, now);
-        first.base.install(now);
+        if first.rules().stages().is_some() || first.rules().is_observed() {
+            first.first_stage = first.base.install_least(now);
+        }
         first.expiry = Deadlines::earliest(first.rules(), now);
         first
     }
@@ -74,6 +78,7 @@ impl FirstAttempt {
             started,
             hedge_at: None,
             expiry: None,
+            first_stage: None,
             tick: Tick::default(),
             is_polled: false,
         };
@@ -91,11 +96,17 @@ impl FirstAttempt {
 
     /// Whether there is anything that [`admit`](Self::admit) would ask.
     pub(super) fn has_limits(&self) -> bool {
-        self.base.limits.may_reject(&self.base.spec)
+        self.first_stage.is_some() || self.base.limits.may_reject(&self.base.spec)
     }
 
     /// What the limits say of an attempt for which the inner service is ready.
     pub(super) fn admit(&mut self, now: Instant) -> Admission {
+        if let Some(stage) = &mut self.first_stage {
+            if stage.admit(&self.base.limits.caller(&self.base.spec, now)) {
+                return Admission::Go(None);
+            }
+            self.base.grow_stages(&mut self.first_stage, self.started);
+        }
         let Base { spec, limits, .. } = &mut self.base;
         let ready_by = limits.read(|it| it.ready_by(now));
         let wait_until = || Deadlines::new(&spec.rules, self.started).wait_until(ready_by, now);
@@ -157,9 +168,19 @@ impl FirstAttempt {
         }
         // Only stages and observers ask more of a plain success than that it is one.
         let is_watched = base.limits.stages.is_some() || base.recorder.is_observed();
-        if !is_watched && base.plain_success(attempt, io).is_some() {
-            CallLimits::record_success(&base.spec, attempt, Instant::now());
+        let is_plain = !is_watched && base.plain_success(attempt, io).is_some();
+        let needs_no_stages = |now: &Instant| {
+            let Some((stage, response)) = self.first_stage.as_mut().zip(io.response()) else {
+                return true;
+            };
+            let timing = Deadlines::new(&base.spec.rules, self.started).timing();
+            let call = base.limits.caller(&base.spec, *now);
+            stage.succeed(response.headers(), attempt.started, timing, &call)
+        };
+        if let Some(now) = is_plain.then(Instant::now).filter(needs_no_stages) {
+            CallLimits::record_success(&base.spec, attempt, now);
         } else {
+            base.grow_stages(&mut self.first_stage, self.started);
             let mut result = base.classify(attempt, io, false);
             if result.class != Class::Success
                 || base.nesting.has_inner()

@@ -10,7 +10,7 @@ use super::{CallSpec, Classification};
 use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, Caller, Candidate, Feedback, Forecast, Key, NewStages, OutageWait, Pause,
+    Admission, Caller, Candidate, Entry, Feedback, FirstStage, Forecast, Key, OutageWait, Pause,
     StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
@@ -24,17 +24,33 @@ pub(super) struct CallLimits {
 }
 
 impl CallLimits {
-    /// Gives a call that starts `now` the stages that apply to it.
-    pub(super) fn install(&mut self, new_stages: NewStages, spec: &CallSpec, now: Instant) {
-        let rules = &spec.rules;
-        let deadlines = || Deadlines::new(rules, now);
-        let outage_wait = match rules.schedule().wait_for_ready {
-            Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
-            _ if rules.reconnects => OutageWait::HeldUntil(deadlines().call_or_default(now)),
-            _ => OutageWait::Usual,
+    /// What stands in for the stages of a call that starts `now`, if anything can.
+    pub(super) fn first_stage(
+        &mut self,
+        entry: &Entry,
+        spec: &CallSpec,
+        now: Instant,
+    ) -> Option<Box<dyn FirstStage>> {
+        (entry.first_stage)(&self.caller(spec, now), outage_wait(spec, now))
+    }
+
+    /// Gives a call that started `now` the stages that apply to it, in place of any `first` one.
+    pub(super) fn install(
+        &mut self,
+        entry: &Entry,
+        first: Option<Box<dyn FirstStage>>,
+        spec: &CallSpec,
+        now: Instant,
+    ) {
+        let (rules, outage_wait) = (&spec.rules, outage_wait(spec, now));
+        let timing = rules
+            .is_paced()
+            .then(|| Deadlines::new(rules, now).timing());
+        let call = &self.caller(spec, now);
+        self.stages = match first {
+            Some(mut first) => first.grow(call, outage_wait, timing),
+            None => (entry.stages)(call, outage_wait, timing),
         };
-        let timing = rules.is_paced().then(|| deadlines().timing());
-        self.stages = new_stages(&caller(spec, &mut self.waits, now), outage_wait, timing);
 
         // A write that an earlier process may have sent stays in the primary tier.
         let is_tier_unknown = || rules.resend.as_ref().is_some_and(|it| it.pins.is_empty());
@@ -244,6 +260,10 @@ impl CallLimits {
         }
     }
 
+    pub(super) fn caller<'a>(&'a mut self, spec: &'a CallSpec, now: Instant) -> Caller<'a> {
+        caller(spec, &mut self.waits, now)
+    }
+
     /// The wait of a call without endpoints, which has one tier.
     fn pause(&self, spec: &CallSpec, now: Instant) -> Option<Pause> {
         self.waits.of(Tier::Primary, spec.scope.origin, now)
@@ -259,6 +279,18 @@ impl CallLimits {
                 self.waits.hold_tier(tier, shared, now);
             }
         }
+    }
+}
+
+/// How a call that starts `now` waits for an origin that is down.
+fn outage_wait(spec: &CallSpec, now: Instant) -> OutageWait {
+    let rules = &spec.rules;
+    match rules.schedule().wait_for_ready {
+        Some(span) if !span.is_zero() => OutageWait::ReadyBy(after(now, span)),
+        _ if rules.reconnects => {
+            OutageWait::HeldUntil(Deadlines::new(rules, now).call_or_default(now))
+        }
+        _ => OutageWait::Usual,
     }
 }
 

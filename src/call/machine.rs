@@ -88,7 +88,8 @@ impl Call {
     }
 
     /// The call that a `first` attempt grows into.
-    pub(super) fn grown(first: Box<FirstAttempt>) -> Box<Self> {
+    pub(super) fn grown(mut first: Box<FirstAttempt>) -> Box<Self> {
+        (first.base).grow_stages(&mut first.first_stage, first.started);
         let mut call = Box::write(Box::new_uninit(), Self::unsent(first.base, first.started));
         call.deadlines.is_polled = first.is_polled;
         if let Some(mut attempt) = first.attempt {

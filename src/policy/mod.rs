@@ -46,8 +46,8 @@ use crate::classify::{Methods, Unwrapper};
 use crate::presets::{self, Api, Keys};
 use crate::rt::{MaybeSend, sendable};
 use crate::shared::{
-    Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, SharedPauses,
-    Shutdown, stages,
+    Breaker, Budget, Endpoints, Installed, Key, Limits, Pacing, ReplayMemory, STAGES, SharedPauses,
+    Shutdown,
 };
 use crate::telemetry::Telemetry;
 use crate::types::{AttemptResult, Class, Event, Hook, RequestHead};
@@ -759,7 +759,7 @@ impl Policy {
     }
 
     fn with_stages(self, change: impl FnOnce(&mut Settings)) -> Self {
-        self.with(|settings| settings.schedule.stages = Installed(Some(stages)))
+        self.with(|settings| settings.schedule.stages = Installed(Some(&STAGES)))
             .with(change)
     }
 

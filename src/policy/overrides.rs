@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::{Backoff, Hedge, Schedule, TimeoutSetting};
-use crate::shared::{GivenCost, Installed, stages};
+use crate::shared::{GivenCost, Installed, STAGES};
 use crate::types::{Idempotency, Priority};
 
 /// Changes some settings of a [`Policy`](crate::Policy) for some requests, and leaves all others as they are.
@@ -87,7 +87,7 @@ impl Overrides {
 
     /// As [`Policy::wait_for_ready`](crate::Policy::wait_for_ready).
     pub fn wait_for_ready(mut self, longest: impl Into<Option<Duration>>) -> Self {
-        (self.wait_for_ready, self.stages) = (Some(longest.into()), Installed(Some(stages)));
+        (self.wait_for_ready, self.stages) = (Some(longest.into()), Installed(Some(&STAGES)));
         self
     }
 

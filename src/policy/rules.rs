@@ -15,7 +15,7 @@ use super::{
 use crate::classify::{IdempotencyRules, KeyLines, Safety, Unwrapper, is_unfinished, only_reads};
 use crate::presets::{Api, RequestTraits};
 use crate::rt::{Instant, earlier, wall_clock};
-use crate::shared::{FollowsBody, Limits, MemoryLease, NewStages};
+use crate::shared::{Entry, FollowsBody, Limits, MemoryLease};
 use crate::sync::lock;
 use crate::telemetry::{Mistake, Telemetry};
 use crate::types::{
@@ -233,7 +233,7 @@ impl Rules {
             .map_or(&[], |it| &it.credentials)
     }
 
-    pub(crate) fn stages(&self) -> Option<NewStages> {
+    pub(crate) fn stages(&self) -> Option<&'static Entry> {
         self.schedule().stages.0.or(self.layer().schedule.stages.0)
     }
 

@@ -19,8 +19,10 @@ use super::breaker::circuit::CircuitParams;
 use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};
 use super::gate::{Answer, Waiter};
 use super::health::check::Target;
-use super::pacing::{Later, Paced, Pacing, PacingPermit};
-use super::stages::{Admission, Caller, Forecast, OutageWait, StageState, Stages};
+use super::pacing::{FirstTurn, Later, Paced, Pacing, PacingPermit};
+use super::stages::{
+    Admission, Caller, Entry, FirstStage, Forecast, OutageWait, StageState, Stages,
+};
 use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
     TrailingVerdict, Verdict,
@@ -66,16 +68,33 @@ impl Permit {
     }
 }
 
-/// The [`NewStages`](super::NewStages) that the setters install.
-pub(crate) fn stages(
+/// What the setters install.
+pub(crate) static STAGES: Entry = Entry {
+    stages: |call, outage_wait, timing| Some(admitter(call, outage_wait, timing)?),
+    first_stage,
+};
+
+fn first_stage(call: &Caller<'_>, outage_wait: OutageWait) -> Option<Box<dyn FirstStage>> {
+    let limits = call.limits;
+    let has_others = wants_circuits(limits, outage_wait)
+        || call.info.scope().is_balanced
+        || limits.pauses.is_some();
+    let pacing = limits.pacing.as_ref().filter(|_| !has_others)?;
+    Some(Box::new(FirstTurn::new(pacing, call.info, call.now)?))
+}
+
+fn wants_circuits(limits: &Limits, outage_wait: OutageWait) -> bool {
+    limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_))
+}
+
+fn admitter(
     call: &Caller<'_>,
     outage_wait: OutageWait,
     timing: Option<Timing>,
-) -> Option<Box<dyn Stages>> {
+) -> Option<Box<Admitter>> {
     let (limits, scope) = (call.limits, call.info.scope());
     // An open circuit waits for the health check, so it must not hold the calls of that.
-    let has_circuits = (limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_)))
-        && CHECKED.try_with(|_| ()).is_err();
+    let has_circuits = wants_circuits(limits, outage_wait) && CHECKED.try_with(|_| ()).is_err();
     if !has_circuits && !scope.is_balanced && timing.is_none() {
         return None;
     }
@@ -102,6 +121,47 @@ pub(crate) fn stages(
         reloads: limits.check.version.reloads,
         permits: SmallVec::new(),
     }))
+}
+
+impl FirstStage for FirstTurn {
+    fn admit(&mut self, call: &Caller<'_>) -> bool {
+        let limits = call.limits;
+        let is_current = !limits.layer.reloads.has_news(limits.check.version.reloads);
+        (limits.pacing.as_ref()).is_some_and(|pacing| is_current && self.start(pacing, call.now))
+    }
+
+    fn succeed(
+        &mut self,
+        headers: &HeaderMap,
+        started: Instant,
+        timing: Timing,
+        call: &Caller<'_>,
+    ) -> bool {
+        let reply = Feedback {
+            quotas: quotas(headers, wall_clock).map(Box::new),
+            ..Feedback::new(Cause::Success, started, call.now)
+        };
+        let route = || route_key(&mut Key::default(), call);
+        (call.limits.pacing.as_ref())
+            .is_some_and(|it| self.record(it, &reply, timing.timeout, route))
+    }
+
+    fn grow(
+        &mut self,
+        call: &Caller<'_>,
+        outage_wait: OutageWait,
+        timing: Option<Timing>,
+    ) -> Option<Box<dyn Stages>> {
+        let mut admitter = admitter(call, outage_wait, timing)?;
+        let running = admitter.paced.as_mut().and_then(|it| it.take_over(self));
+        admitter.permits.extend(running.map(|paced| Permit {
+            id: 0,
+            lease: None,
+            pass: None,
+            paced,
+        }));
+        Some(admitter)
+    }
 }
 
 impl Stages for Admitter {

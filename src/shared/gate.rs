@@ -291,7 +291,7 @@ impl<R: QueuePolicy> Waiter<R> {
         Self::ranked(gate, Priority::Normal, None)
     }
 
-    fn ranked(gate: Arc<Gate<R>>, priority: Priority, cost: GivenCost) -> Self {
+    pub(super) fn ranked(gate: Arc<Gate<R>>, priority: Priority, cost: GivenCost) -> Self {
         let (id, status) = (WaiterId::next(rank(priority)), WaiterState::Outside);
         let place = Place {
             id,

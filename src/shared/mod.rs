@@ -27,7 +27,7 @@ mod snapshot;
 mod stages;
 mod table;
 
-pub(crate) use self::admission::stages;
+pub(crate) use self::admission::STAGES;
 pub(crate) use self::attempt::{Candidate, Cause, Feedback, Refusals, Verdict};
 pub use self::balance::Endpoints;
 pub(crate) use self::balance::clients::Clients;
@@ -64,7 +64,7 @@ pub(crate) use self::scope::{CallInfo, CallName, PacingId, Scope, Throttling};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 pub(crate) use self::stages::{
-    Admission, Caller, Forecast, Installed, NewStages, OutageWait, StageState, Stages,
+    Admission, Caller, Entry, FirstStage, Forecast, Installed, OutageWait, StageState, Stages,
 };
 #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 pub(crate) use self::table::Table;

@@ -18,14 +18,42 @@ use crate::rt::Instant;
 use crate::types::QuotaSnapshot;
 use crate::types::{Outcome, StateChange, Tier, TierPin};
 
-/// Makes the stages of a call, unless none applies to it. It has a timing if it is paced.
-pub(crate) type NewStages = fn(&Caller<'_>, OutageWait, Option<Timing>) -> Option<Box<dyn Stages>>;
+/// The ways into the stages.
+pub(crate) struct Entry {
+    /// Makes those of a call, unless none applies to it. It has a timing if it is paced.
+    pub(crate) stages: fn(&Caller<'_>, OutageWait, Option<Timing>) -> Option<Box<dyn Stages>>,
+    /// Makes what stands in for them, if pacing is the only one.
+    pub(crate) first_stage: fn(&Caller<'_>, OutageWait) -> Option<Box<dyn FirstStage>>,
+}
 
-/// That function, if a setter has installed it.
+/// Those, if a setter has installed them.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Installed(pub(crate) Option<NewStages>);
+pub(crate) struct Installed(pub(crate) Option<&'static Entry>);
 
 opaque_debug!(Installed);
+
+/// Stands in for the [`Stages`] of a paced call, for as long as its first attempt goes well.
+pub(crate) trait FirstStage: Send + Sync {
+    /// Whether the attempt goes now. If not, the stages have to be asked.
+    fn admit(&mut self, call: &Caller<'_>) -> bool;
+
+    /// Records the plain success of an attempt that `started` then. False if it takes the stages to do so.
+    fn succeed(
+        &mut self,
+        headers: &HeaderMap,
+        started: Instant,
+        timing: Timing,
+        call: &Caller<'_>,
+    ) -> bool;
+
+    /// Makes the stages, which take over what it holds.
+    fn grow(
+        &mut self,
+        call: &Caller<'_>,
+        outage_wait: OutageWait,
+        timing: Option<Timing>,
+    ) -> Option<Box<dyn Stages>>;
+}
 
 /// One call's state at the endpoints, the pacing and the circuit. An attempt is known by its id.
 pub(crate) trait Stages: Send + Sync {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Pacing;
 use super::configured::{Configured, Slot};
+use super::first::FirstTurn;
 use super::fleet::{Share, sync};
 use super::keys::{PacedGate, discord_resource};
 use super::learnt::{EarlierRefusals, Learnt};
@@ -14,7 +15,7 @@ use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use crate::rt::{Instant, after, earlier};
 use crate::shared::CallInfo;
-use crate::shared::changes::{Changes, Reporter};
+use crate::shared::changes::Changes;
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::precedence::Load;
 use crate::shared::{Feedback, Key, Refusals};
@@ -84,6 +85,18 @@ impl Paced {
         paced
     }
 
+    /// Takes on the place of a call's `first` turn. Returns the permit of its attempt, if that runs.
+    pub(crate) fn take_over(&mut self, first: &mut FirstTurn) -> Option<PacingPermit> {
+        let waiter = self.learnt.as_mut()?;
+        mem::swap(waiter, &mut first.waiter);
+        let running = (waiter.gate.clone(), first.sent.take()?);
+        self.has_place = true;
+        Some(PacingPermit {
+            learnt: Some(Box::new(running)),
+            slot: None,
+        })
+    }
+
     /// Moves to the `pacing` that a reload has brought.
     pub(crate) fn follow(&mut self, pacing: Pacing, call: &dyn CallInfo, now: Instant) {
         if !pacing.0.is_same(&self.pacing.0) {
@@ -104,13 +117,12 @@ impl Paced {
     /// Finds the gates of its account in the primary tier.
     fn find_gates(&mut self, call: &dyn CallInfo, now: Instant) {
         let (keys, config) = (self.pacing.keys(), self.pacing.0.config());
-        let fresh = || (Configured::new(config, now), self.reporter(call));
+        let fresh = || (Configured::new(config, now), keys.reporter(call));
         let configured = config
             .has_limits()
             .then(|| keys.configured.gate(call.scope().partition, now, fresh));
-        let fresh = || (Learnt::new(now), self.reporter(call));
         let has_room = !matches!(configured, Some(None));
-        let learnt = has_room.then(|| keys.learnt.gates.gate(call.scope().account, now, fresh));
+        let learnt = has_room.then(|| keys.account_gate(call, now));
         let (priority, cost) = (call.priority(), call.cost());
         self.learnt = Waiter::at(learnt.flatten(), self.learnt.take(), priority, cost);
         self.configured = Waiter::at(configured.flatten(), self.configured.take(), priority, cost);
@@ -142,7 +154,7 @@ impl Paced {
             Key::of(&(account, tier as u8, name, object))
         });
         let fresh = || {
-            let whole = self.reporter(call);
+            let whole = keys.reporter(call);
             let part = name
                 .as_ref()
                 .map(|name| whole.of_part(name, State::QuotaAvailable));
@@ -209,11 +221,6 @@ impl Paced {
             .as_ref()
             .map_or(&self.learnt.as_ref()?.gate, |it| &it.1);
         Some(gate.update(|paced, _| paced.limit.refusal_wait(now)))
-    }
-
-    fn reporter(&self, call: &dyn CallInfo) -> Reporter {
-        let changes = &self.pacing.keys().learnt.changes;
-        Reporter::new(changes, call.name().origin, State::QuotaAvailable)
     }
 
     /// `None` without a fleet.

@@ -10,11 +10,11 @@ use super::configured::{Config, Configured};
 use super::learnt::Learnt;
 use super::queue::{Limit, PacedQueue};
 use crate::rt::Instant;
-use crate::shared::Key;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Gate, Queue};
 use crate::shared::table::Table;
-use crate::types::{QuotaSnapshot, shown};
+use crate::shared::{CallInfo, Key};
+use crate::types::{QuotaSnapshot, State, shown};
 
 const FORGET_ROUTE_AFTER: Duration = Duration::from_secs(60 * 60);
 
@@ -44,11 +44,33 @@ struct Bucket {
 }
 
 impl Keys {
+    /// The gate of a call's account in the primary tier. `None` if there is no room for it.
+    pub(super) fn account_gate(
+        &self,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) -> Option<PacedGate<Learnt>> {
+        let fresh = || (Learnt::new(now), self.reporter(call));
+        self.learnt.gates.gate(call.scope().account, now, fresh)
+    }
+
+    pub(super) fn reporter(&self, call: &dyn CallInfo) -> Reporter {
+        Reporter::new(
+            &self.learnt.changes,
+            call.name().origin,
+            State::QuotaAvailable,
+        )
+    }
+
+    pub(super) fn has_buckets(&self) -> bool {
+        self.learnt.buckets.len() > 0
+    }
+
     /// The name of the bucket that a `route` counts toward, if that is known.
     pub(super) fn bucket(&self, route: impl FnOnce() -> Key, now: Instant) -> Option<Arc<str>> {
         let buckets = &self.learnt.buckets;
         let holds = |it: &Bucket| !it.is_inferred || now - it.named < FORGET_ROUTE_AFTER;
-        buckets.get((buckets.len() > 0).then(route)?, |it| {
+        buckets.get(self.has_buckets().then(route)?, |it| {
             holds(it).then(|| it.name.clone())
         })?
     }

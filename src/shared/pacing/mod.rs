@@ -13,6 +13,7 @@ mod concurrency_limit;
 mod configured;
 mod cost;
 mod cubic;
+mod first;
 mod fleet;
 mod keys;
 mod learnt;
@@ -31,6 +32,7 @@ pub(crate) use self::call::Timing;
 pub(super) use self::call::{Later, Paced};
 use self::configured::Config;
 pub(super) use self::configured::Slot;
+pub(super) use self::first::FirstTurn;
 #[cfg(any(feature = "redis", feature = "test-util"))]
 pub use self::fleet::Fleet;
 #[cfg(feature = "redis")]

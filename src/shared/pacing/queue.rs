@@ -82,7 +82,7 @@ pub(super) struct PacedRequest<'a> {
 }
 
 /// Where a call stands in a queue, and how long it can stay.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct WaitBounds {
     /// `None` for a hedge, which never queues.
     pub(super) leave_by: Option<Instant>,

@@ -3,6 +3,7 @@
 mod bodies;
 mod configured;
 mod costs;
+mod first;
 #[cfg(feature = "redis")]
 mod fleet;
 #[cfg(feature = "redis")]
