@@ -273,9 +273,27 @@ impl Balancer {
 
     /// The rank of the endpoint to which the next attempt could go now.
     pub(crate) fn best(&self, call: &Constraints<'_>) -> Option<Rank> {
-        let rank = call.ranking(&self.pool, &self.waits, |_| false);
+        let rank = self.ranking(call, |_| false);
         let ranks = call.sample(&self.pool, rank, 0.0);
         ranks.iter().map(|(_, rank)| *rank).min()
+    }
+
+    fn ranking<'a>(
+        &'a self,
+        call: &'a Constraints<'_>,
+        is_risky: impl Fn(&Member) -> bool + 'a,
+    ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
+        call.ranking(
+            &self.pool,
+            &self.waits,
+            |it| self.turns_all_down(it),
+            is_risky,
+        )
+    }
+
+    /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
+    fn turns_all_down(&self, member: &Member) -> bool {
+        member.refuses_all(&self.ejection.unwrap_or_default()) && !self.is_rate_limited()
     }
 
     /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
@@ -383,17 +401,15 @@ impl Balancer {
         let age = self.age(now);
         let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
         // One that turns every call down gets few, which find out whether it still does.
-        let is_shunned = |it: &Member, config| {
-            it.refuses_all(config)
-                && !self.is_rate_limited()
+        let is_shunned = |it: &Member| {
+            self.turns_all_down(it)
                 && self.attempts - it.last_attempt < risk_gap(pool.members().len())
         };
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
         {
             (None, _) => false,
-            (Some(config), 0) => {
-                is_shunned(member, config)
-                    || (!candidate.is_repeatable && member.is_silent(patience, now))
+            (Some(_), 0) => {
+                is_shunned(member) || (!candidate.is_repeatable && member.is_silent(patience, now))
             }
             (Some(config), _) => {
                 !member.health.is_free_for(candidate) && !is_best_hope(member, pool, config)
@@ -402,7 +418,7 @@ impl Balancer {
         // One that seems to hang or is shunned has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
         let (ranks, best) = {
-            let rank = call.ranking(pool, &self.waits, is_risky);
+            let rank = self.ranking(call, is_risky);
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
@@ -458,7 +474,7 @@ impl Balancer {
 
     /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
     pub(crate) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
-        let rank = call.ranking(&self.pool, &self.waits, |_| false);
+        let rank = self.ranking(call, |_| false);
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
@@ -515,10 +531,10 @@ impl Balancer {
         };
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
+        let config = self.ejection.unwrap_or_default();
         self.limited_in_a_row =
             self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
-        let config = self.ejection.unwrap_or_default();
         let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);
         if let Some(discovery) = &self.discovery
             && (result.verdict() == Verdict::Down || self.pool.ready().all(has_failed))

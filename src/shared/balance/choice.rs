@@ -76,6 +76,7 @@ pub(crate) struct Rank {
     is_ejected: bool,
     /// Another call could not connect to it, and this one has no attempts to spare.
     is_down: bool,
+    /// A retry counts one that turns every call down as tried, too.
     pub(crate) is_tried: bool,
     /// It has asked another route to wait, and has answered none since.
     is_avoided: bool,
@@ -142,6 +143,7 @@ impl Constraints<'_> {
         &'a self,
         pool: &'a Pool,
         waits: &'a EndpointWaits,
+        turns_all_down: impl Fn(&Member) -> bool + 'a,
         is_risky: impl Fn(&Member) -> bool + 'a,
     ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
         let is_tried = |member: &Member| self.tried.binary_search(&member.endpoint.key).is_ok();
@@ -160,7 +162,7 @@ impl Constraints<'_> {
                 is_down: is_down(member)
                     && (is_fallback
                         || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
-                is_tried: is_tried(member),
+                is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
                 is_avoided: has_waits
                     && member.health.last != Verdict::Up
                     && waits.of(member, None, self.now).is_some(),

@@ -486,3 +486,21 @@ fn calls_with_short_deadlines_do_not_flood_a_slow_start() {
         "quota":{"by":"Tier","is_bucket":true,"size":8,"stated":"Not","window":1.0},"seed":2005969}"#,
     );
 }
+
+#[test]
+fn a_retry_prefers_a_replica_that_it_has_tried_to_one_that_answers_only_404() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":220,"latency":0.013,"rate":1500.0,"routes":1},
+        "features":{"ejection":true},"off":"Ejection","outage":{"fault":"Silent","from":0.2,"length":0.16},
+        "replicas":{"count":2,"faulty":[0.13,{"Status":404}]},"seed":9024}"#,
+    );
+}
+
+#[test]
+fn nor_does_a_rate_limit_send_the_retries_to_such_a_replica() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":305,"has_priorities":true,"latency":0.014,"routes":1},
+        "features":{"pacing":true},"off":"Balancing","quota":{"by":"Tier","size":47,"stated":"Stale",
+        "window":1.0},"replicas":{"count":2,"faulty":[0.34,{"Status":404}]},"seed":9487}"#,
+    );
+}
