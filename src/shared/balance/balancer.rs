@@ -15,7 +15,7 @@ use super::endpoint::{Endpoint, EndpointLease};
 use super::health::{Health, risk_gap};
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
-use super::outliers::{is_best_hope, reason_to_eject};
+use super::outliers::{has_only_refused, is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
@@ -532,8 +532,11 @@ impl Balancer {
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         let config = self.ejection.unwrap_or_default();
-        self.limited_in_a_row =
-            self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
+        if !result.cause.is_rate_limit() {
+            self.limited_in_a_row = 0;
+        } else if !has_only_refused(&self.pool, index, &config) {
+            self.limited_in_a_row = self.limited_in_a_row.saturating_add(1);
+        }
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
         let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);
         if let Some(discovery) = &self.discovery

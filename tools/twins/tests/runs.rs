@@ -504,3 +504,14 @@ fn nor_does_a_rate_limit_send_the_retries_to_such_a_replica() {
         "window":1.0},"replicas":{"count":2,"faulty":[0.34,{"Status":404}]},"seed":9487}"#,
     );
 }
+
+#[test]
+fn a_replica_that_answers_only_429_gets_no_good_one_ejected_for_a_bad_route() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.31,"wait":1},"calls":{"accounts":1,
+        "count":320,"latency":0.041,"routes":1,"writes":1.0},"features":{"at_most":26,"ejection":true,
+        "pacing":true},"logins":{"is_at_server":true,"latency":0.25,"lifetime":220.0},
+        "lookups":{"is_through_layer":true,"lost":0.16},"off":"Bearer","replicas":{"count":3,
+        "faulty":[0.15,{"Status":429}]},"seed":3927}"#,
+    );
+}
