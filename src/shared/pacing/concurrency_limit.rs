@@ -5,6 +5,7 @@
 //!
 //! | What happens | The limit on attempts in flight |
 //! |---|---|
+//! | Answers grow slow, and more attempts are in flight than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
 //! | Several 503s, 529s or UNAVAILABLEs come while as many attempts run as the server has ever served. | falls to that number |
 //! | Answers come well within the timeout, or a second passes without such a 503. | grows |
@@ -14,10 +15,10 @@
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
 //! others.
 
-use super::closed::PROBE_PATIENCE;
 use std::mem;
 use std::time::Duration;
 
+use super::closed::PROBE_PATIENCE;
 use crate::rt::{Instant, after};
 use crate::shared::{Cause, Feedback};
 
@@ -52,6 +53,7 @@ pub(super) struct ConcurrencyLimit {
     ends: Option<Instant>,
     /// In seconds.
     latency: Option<LatencyEstimate>,
+    throughput: Throughput,
     timeouts_in_a_row: u32,
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
@@ -73,6 +75,34 @@ struct LatencyEstimate {
     unloaded: f64,
     /// How far a single answer lately differs from `recent`.
     deviation: f64,
+}
+
+impl LatencyEstimate {
+    fn has_grown(self) -> bool {
+        self.recent >= 3.0 * self.unloaded
+    }
+}
+
+/// The latest answers, and the seconds in which they came.
+#[derive(Default)]
+struct Throughput {
+    answers: f64,
+    seconds: f64,
+    last: Option<Instant>,
+    /// Whether the measurement before was too low for the attempts in flight.
+    was_behind: bool,
+}
+
+impl Throughput {
+    /// Counts an answer. A few times within its `timeout`, returns how many come in a second.
+    fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<f64> {
+        // The server may have been idle before this attempt.
+        let since = self.last.replace(reply.ended).unwrap_or(reply.started);
+        self.seconds += (reply.ended - since.max(reply.started)).as_secs_f64();
+        self.answers += 1.0;
+        let is_enough = self.answers * WEIGHT >= 1.0 && self.seconds >= timeout * WEIGHT;
+        is_enough.then(|| mem::take(&mut self.answers) / mem::take(&mut self.seconds))
+    }
 }
 
 impl ConcurrencyLimit {
@@ -135,6 +165,7 @@ impl ConcurrencyLimit {
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 self.answered(reply.latency.as_secs_f64(), timeout, others);
+                self.foresee_timeouts(reply, timeout, others);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
             Cause::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
@@ -181,6 +212,25 @@ impl ConcurrencyLimit {
         self.cautious = (self.cautious - 1.0).max(0.0);
     }
 
+    /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
+    /// One measurement is not enough, since it may include a pause.
+    fn foresee_timeouts(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
+        let timeout = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64());
+        let Some(rate) = self.throughput.add(reply, timeout) else {
+            return;
+        };
+        // Attempts that this one has overtaken, such as long polls, are no queue.
+        let in_time = timeout * rate.max((self.last_ahead + 1.0) / reply.latency.as_secs_f64());
+        let is_behind = others > in_time && self.latency.is_some_and(LatencyEstimate::has_grown);
+        if mem::replace(&mut self.throughput.was_behind, is_behind)
+            && is_behind
+            && self.limit.is_none()
+        {
+            (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
+            self.lower(in_time / 2.0, reply.ended);
+        }
+    }
+
     /// A queue at the server shows first in answers that grow slow. A hang does not.
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency.as_secs_f64();
@@ -195,9 +245,8 @@ impl ConcurrencyLimit {
         }
         // Once overloaded, one replica may answer quickly while another times out.
         let is_known = self.limit.is_some() && !self.is_from_shedding;
-        let has_slowed = (self.latency).is_some_and(|it| {
-            (is_known || it.recent >= 0.7 * waited) && it.recent >= 3.0 * it.unloaded
-        });
+        let has_slowed = (self.latency)
+            .is_some_and(|it| (is_known || it.recent >= 0.7 * waited) && it.has_grown());
         let share = TIMEOUT_SHARE * if is_known { 0.5 } else { 1.0 };
         let is_overload = (has_slowed && self.timeout_share >= share) || self.is_silent();
         if is_overload && Some(reply.started) >= self.halved {
@@ -233,6 +282,8 @@ impl ConcurrencyLimit {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
     use crate::testing::{ms, secs};
 
@@ -274,6 +325,39 @@ mod tests {
             (10.0 * (bench.end(1, Cause::Success, took).unwrap() - before)).round()
         });
         assert_eq!(growth, [10.0, 5.0, 0.0]);
+    }
+
+    /// Attempts start 10 ms apart for 4 s, beside so many `long_polls`, and take as many milliseconds
+    /// as their number says. Returns the first limit, and the latency by then.
+    fn first_limit(long_polls: f64, took: impl Fn(u64) -> u64) -> Option<(f64, u64)> {
+        let (mut limit, zero) = (ConcurrencyLimit::default(), Instant::now());
+        let spans: Vec<_> = (0..400).map(|it| 10 * it..10 * it + took(it)).collect();
+        let running = |at| {
+            let is_running = |it: &&Range<u64>| it.start < at && at < it.end;
+            long_polls + spans.iter().filter(is_running).count() as f64
+        };
+        spans.iter().find_map(|span| {
+            let reply = Feedback::new(Cause::Success, zero + ms(span.start), zero + ms(span.end));
+            let load = [running(span.start), running(span.end)];
+            limit.record(&reply, Some(secs(1)), load, false);
+            Some((limit.limit()?, span.end - span.start))
+        })
+    }
+
+    #[test]
+    fn a_queue_at_the_server_sets_it_before_any_timeout() {
+        // The server takes 50 a second.
+        let (limit, latency) = first_limit(0.0, |number| 20 + 10 * number).unwrap();
+        assert!((24.0..27.0).contains(&limit), "{limit}");
+        assert!(latency < 750, "{latency}");
+    }
+
+    #[test]
+    fn answers_that_become_slow_all_at_once_do_not_set_it() {
+        for (long_polls, slow) in [(0.0, 300), (0.0, 900), (500.0, 300)] {
+            let took = |number| if number < 100 { 20 } else { slow };
+            assert_eq!(first_limit(long_polls, took), None, "{long_polls} {slow}");
+        }
     }
 
     #[test]

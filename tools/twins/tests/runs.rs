@@ -515,3 +515,11 @@ fn a_replica_that_answers_only_429_gets_no_good_one_ejected_for_a_bad_route() {
         "faulty":[0.15,{"Status":429}]},"seed":3927}"#,
     );
 }
+
+#[test]
+fn a_mild_overload_is_found_before_the_first_timeout() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":5120,"deadlines":[1.0,1.0],"latency":0.038,"rate":512.0,"routes":1},
+        "capacity":{"rate":320.0},"features":{"pacing":true},"off":"Pacing","seed":10031}"#,
+    );
+}
