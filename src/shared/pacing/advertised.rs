@@ -307,8 +307,11 @@ impl Quota {
         let share = SHARE_IN_FLIGHT.max(self.windows_in_flight);
         // With all of the refill in flight, a bucket would run empty.
         let units = self.remaining * share + self.refill_in_flight / 2.0;
-        self.is_outdated()
-            || running + self.given(cost).unwrap_or(self.cost.among(self.members)) <= units
+        let wanted = running + self.given(cost).unwrap_or(self.cost.among(self.members));
+        // What it takes to use the quota up within its window is rounded up, or a small one would stay half unused.
+        let is_behind =
+            running < self.remaining * self.windows_in_flight && wanted <= self.remaining;
+        self.is_outdated() || wanted <= units || is_behind
     }
 
     /// Learns the refill and the cost from a `count`. Returns whether it is the newest.
@@ -389,7 +392,7 @@ mod tests {
     use super::*;
     use crate::classify::quotas;
     use crate::rt::wall_clock;
-    use crate::testing::headers;
+    use crate::testing::{headers, ms};
 
     #[test]
     fn attempts_that_bring_no_count_use_the_quota_up_to_its_last_call() {
@@ -405,5 +408,20 @@ mod tests {
             quota.remaining()
         });
         assert_eq!(remaining, [2, 1, 1].map(Some));
+    }
+
+    #[test]
+    fn enough_is_in_flight_to_use_a_small_quota_within_its_window() {
+        let headers = headers("x-ratelimit-remaining: 6\nx-ratelimit-reset: 1");
+        for (latency, most) in [(10, 1), (300, 2), (900, 6)] {
+            let (mut quota, now) = (AdvertisedQuota::default(), Instant::now());
+            let reply = Feedback {
+                quotas: quotas(&headers, wall_clock).map(Box::new),
+                ..Feedback::new(Cause::Success, now, now + ms(latency))
+            };
+            quota.record(Started::default(), 1, &reply, Duration::MAX);
+            let is_full = |it: &usize| quota.next_turn(None, *it, 1 + *it as u64, now).is_some();
+            assert_eq!((0..9).find(is_full), Some(most), "{latency}");
+        }
     }
 }

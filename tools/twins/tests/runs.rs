@@ -523,3 +523,12 @@ fn a_mild_overload_is_found_before_the_first_timeout() {
         "capacity":{"rate":320.0},"features":{"pacing":true},"off":"Pacing","seed":10031}"#,
     );
 }
+
+#[test]
+fn a_small_quota_with_slow_answers_keeps_up_with_its_calls() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":350,"deadlines":[1.0,8.155000000000001],"has_priorities":true,
+        "latency":0.17,"rate":6.9,"routes":1},"features":{"pacing":true},"off":"Pacing","quota":{"by":"Tier",
+        "is_bucket":true,"size":8,"stated":"Rightly","window":1.0},"seed":16059}"#,
+    );
+}
