@@ -6,11 +6,12 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::Pacing;
+use super::blame::EarlierRefusals;
 use super::configured::{Configured, Slot};
 use super::first::FirstTurn;
 use super::fleet::{Share, sync};
 use super::keys::{PacedGate, discord_resource};
-use super::learnt::{EarlierRefusals, Learnt};
+use super::learnt::Learnt;
 use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
 use crate::rt::{Instant, after, earlier};
@@ -414,7 +415,7 @@ impl Paced {
             self.is_overloaded = learnt.is_overloaded();
             if reply.is_refusal() {
                 (learnt.refused_routes).refused(route(), || call.name().route_text());
-                return learnt.judge(&mut self.refusals, now);
+                return learnt.blame.judge(&mut self.refusals, now);
             }
             if reply.is_accepted() {
                 learnt.refused_routes.accepted(route);

@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use super::Pacing;
-use super::learnt::{EarlierRefusals, Learnt};
+use super::blame::EarlierRefusals;
+use super::learnt::Learnt;
 use super::queue::{PacedQueue, PacedRequest, WaitBounds};
 use super::rate::Started;
 use crate::rt::Instant;

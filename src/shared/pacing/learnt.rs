@@ -10,6 +10,7 @@
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
+//! | some calls at every retry, while others pass | Calls speed up again, until a retry gets through. |
 //! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
 //!
@@ -20,6 +21,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
+use super::blame::{Blame, EarlierRefusals};
 use super::closed::PROBE_PATIENCE;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue, WaitBounds};
@@ -28,7 +30,7 @@ use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::{Pick, Queue};
 use crate::shared::precedence::Load;
-use crate::shared::{Cause, Feedback, GivenCost, Refusals};
+use crate::shared::{Cause, Feedback, GivenCost};
 use crate::types::{QuotaSnapshot, State};
 
 /// The calls behind the first wave all go at its first answer, if one has less time than this.
@@ -37,34 +39,12 @@ const HURRIED: Duration = Duration::from_secs(30);
 /// What a key has learnt is forgotten when it has not been used for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
-/// A call may have a fault of its own when it is refused again this often, while others pass.
-const OVERTAKEN: u8 = 3;
-
-/// What one call has met at the gates so far.
-#[derive(Clone, Copy, Default)]
-pub(super) struct EarlierRefusals {
-    first: Option<Instant>,
-    last: Option<Instant>,
-    /// How often it has been refused again, although others had passed in between.
-    times_overtaken: u8,
-}
-
-impl EarlierRefusals {
-    /// Whether they may well be the call's own fault.
-    pub(super) fn is_suspect(self) -> bool {
-        self.times_overtaken > 1
-    }
-}
-
 pub(super) struct Learnt {
     in_flight: usize,
     /// How many attempts have started, and when the last one did.
     started: u64,
     last_start: Instant,
-    last_success: Option<Instant>,
-    /// When a call that had been refused was last accepted, and when a suspect one was.
-    last_recovered: Option<Instant>,
-    last_cleared: Option<Instant>,
+    pub(super) blame: Blame,
     advertised: AdvertisedQuota,
     rate: Rate,
     pub(super) refused_routes: RefusedRoutes,
@@ -77,9 +57,7 @@ impl Learnt {
             in_flight: 0,
             started: 0,
             last_start: now,
-            last_success: None,
-            last_recovered: None,
-            last_cleared: None,
+            blame: Blame::default(),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
             refused_routes: RefusedRoutes::default(),
@@ -110,35 +88,6 @@ impl Learnt {
         self.concurrency
             .recent_latency()
             .is_some_and(|it| it < time.as_secs_f64())
-    }
-
-    /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.
-    pub(super) fn judge(&self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
-        let is_overtaken = earlier
-            .last
-            .replace(now)
-            .is_some_and(|last| self.last_success > Some(last));
-        earlier.times_overtaken = earlier.times_overtaken.saturating_add(is_overtaken.into());
-        // Where refusals come by chance, other calls get through at their retry.
-        let is_alone = self.last_recovered <= Some(*earlier.first.get_or_insert(now));
-        match is_overtaken {
-            true if is_alone && earlier.times_overtaken >= OVERTAKEN => Refusals::OwnFault,
-            true => Refusals::OthersPass,
-            false => Refusals::Unknown,
-        }
-    }
-
-    /// Whether the refusal of a call with these `earlier` ones is evidence of a limit.
-    ///
-    /// A further one shows nothing new, unless calls that were refused as often get through at their
-    /// retry, or its earlier ones have all come from a closed gate.
-    fn is_evidence(&self, earlier: EarlierRefusals) -> bool {
-        let cleared = match earlier.times_overtaken {
-            0 => self.last_recovered.max(self.rate.opened),
-            OVERTAKEN.. => self.last_cleared,
-            _ => self.last_recovered,
-        };
-        earlier.last <= cleared
     }
 
     /// How long the server's refusals and its counts hold the next attempt.
@@ -197,21 +146,14 @@ impl PacedQueue<Learnt> {
         let learnt = &mut self.limit;
         learnt.forget(sent);
 
-        // An error may come from before the server's limiter, so only a success counts against the calls
-        // that are refused.
-        if reply.cause == Cause::Success {
-            learnt.last_success = Some(now);
-        }
-        if reply.is_accepted() {
-            learnt.last_recovered = earlier.last.and(Some(now)).or(learnt.last_recovered);
-            learnt.last_cleared = earlier.is_suspect().then_some(now).or(learnt.last_cleared);
-        }
+        learnt.blame.record(earlier, sent.is_probe, reply);
+        (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
         let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
         let load = [sent.ahead.into(), learnt.in_flight as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
         match reply.cause {
             Cause::Refused if !is_explained => {
-                let is_evidence = learnt.is_evidence(earlier);
+                let is_evidence = learnt.blame.is_evidence(earlier, learnt.rate.opened);
                 learnt.rate.refused(sent, is_evidence, reply, max_wait);
                 if !is_evidence {
                     learnt.rate.pass_turn_on(sent, learnt.started, now);
@@ -446,25 +388,6 @@ mod tests {
     }
 
     #[test]
-    fn the_refusal_of_a_suspect_is_evidence_once_another_suspect_has_passed() {
-        for (times_overtaken, is_evidence) in [(1, false), (OVERTAKEN, true)] {
-            let mut bench = Bench::new();
-            let (first, last) = (Some(bench.now), Some(bench.now));
-            let refused = |times_overtaken| EarlierRefusals {
-                first,
-                last,
-                times_overtaken,
-            };
-            bench.earlier = refused(times_overtaken);
-            bench.send(1, Cause::Success, ms(10));
-            assert_eq!(
-                bench.paced.limit.is_evidence(refused(OVERTAKEN)),
-                is_evidence
-            );
-        }
-    }
-
-    #[test]
     fn timeouts_limit_the_concurrency_only_in_a_long_run_and_only_while_calls_need_that() {
         let mut bench = Bench::new();
         bench.send(31, Cause::TimedOut, secs(1));
@@ -486,27 +409,6 @@ mod tests {
             (0..in_flight).for_each(|_| _ = bench.paced.limit.start(None, now));
             bench.send(3, Cause::Shed, ms(1));
             assert_eq!(bench.paced.limit.is_overloaded(), is_limited);
-        }
-    }
-
-    #[test]
-    fn a_call_is_blamed_only_when_it_is_overtaken_thrice_and_no_other_recovers() {
-        for (others_recover, last) in [(false, Refusals::OwnFault), (true, Refusals::OthersPass)] {
-            let (mut bench, mut earlier) = (Bench::new(), EarlierRefusals::default());
-            let judged = [(); 4].map(|()| {
-                bench.send(1, Cause::Success, ms(10));
-                bench.paced.limit.last_recovered = others_recover.then_some(bench.now);
-                bench.paced.limit.judge(&mut earlier, bench.now)
-            });
-            assert!(
-                judged
-                    == [
-                        Refusals::Unknown,
-                        Refusals::OthersPass,
-                        Refusals::OthersPass,
-                        last
-                    ]
-            );
         }
     }
 }

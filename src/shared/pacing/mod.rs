@@ -7,6 +7,7 @@
 //! 2. The limits that the user has [`configured`], if there are any, and the turns of its [`fleet`].
 
 mod advertised;
+mod blame;
 mod call;
 mod closed;
 mod concurrency_limit;

@@ -8,6 +8,7 @@
 use std::mem;
 use std::time::Duration;
 
+use super::blame::Blame;
 use super::closed::{Closed, PROBE_PATIENCE};
 use super::cubic::{CUT_TO, Cubic, TOLERATED};
 use super::run::{RUN, Run};
@@ -50,6 +51,8 @@ pub(super) struct Rate {
     /// Whether a run of refusals has led to the limit. Scattered ones may be chance.
     is_proved: bool,
     cuts_in_a_row: u8,
+    /// Whether refusals are taken for the fault of their calls, since no retry gets through.
+    blames_calls: bool,
     /// When the gate last opened.
     pub(super) opened: Option<Instant>,
     /// A measured rate below this one is not believed.
@@ -101,6 +104,7 @@ impl Rate {
             floor: f64::INFINITY,
             is_proved: false,
             cuts_in_a_row: 0,
+            blames_calls: false,
             opened: None,
             longest_interval: Duration::MAX,
             next_turn: now,
@@ -247,14 +251,14 @@ impl Rate {
             let is_current = sent.number >= self.first_current;
             self.cycle.refused += 1.0;
             self.round.refused += f64::from(is_current);
-            self.round.evidence += f64::from(is_current && is_evidence);
+            self.round.evidence += f64::from(is_current && is_evidence && !self.blames_calls);
             match &mut self.phase {
                 // In a small window, two attempts follow each refusal.
                 // Chance ends that chain, and a limit makes it a run.
                 Phase::SlowStart(window) if is_evidence && window.size < FIRST_WAVE => {
                     window.size += 1.0
                 }
-                Phase::Limited(cubic) if is_evidence => cubic.hesitate(),
+                Phase::Limited(cubic) if is_evidence && !self.blames_calls => cubic.hesitate(),
                 _ => {}
             }
             if self.closed().is_none() && self.run.add(sent.number, is_evidence) {
@@ -294,6 +298,17 @@ impl Rate {
         }
     }
 
+    /// While the `blame` is on the calls, it sets no limit. It lifts one under which no retry has got through.
+    pub(super) fn follow(&mut self, blame: &Blame, in_flight: usize, now: Instant) {
+        self.blames_calls = blame.are_calls_at_fault();
+        if self.blames_calls {
+            self.round.evidence = 0.0;
+            if self.limit().is_some() && blame.last_recovered <= self.opened {
+                self.slow_start(in_flight, now);
+            }
+        }
+    }
+
     /// Ends any slow start, since no call waits for it or can afford to.
     pub(super) fn end_slow_start(&mut self, is_hurried: bool, has_queue: bool) {
         let is_first = self.floor.is_infinite();
@@ -318,7 +333,7 @@ impl Rate {
         (self.first_current, self.round) = (started, Counts::default());
         self.run.restart_at(started);
         // The first cycle includes a burst, or a quota that others have spent, so it measures nothing.
-        if self.opened.replace(now).is_none() {
+        if self.opened.replace(now).is_none() || self.blames_calls {
             self.slow_start(in_flight, now);
             self.floor = 1.0;
         }

@@ -532,3 +532,21 @@ fn a_small_quota_with_slow_answers_keeps_up_with_its_calls() {
         "is_bucket":true,"size":8,"stated":"Rightly","window":1.0},"seed":16059}"#,
     );
 }
+
+#[test]
+fn calls_that_are_refused_at_every_retry_set_no_rate() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.47},"calls":{"accounts":1,"count":440,
+        "latency":0.027,"rate":1.8,"routes":1},"features":{"pacing":true},"fleet":{"members":1},"off":"Fleet",
+        "seed":11176}"#,
+    );
+}
+
+#[test]
+fn nor_do_those_that_are_left_in_the_queue_after_a_run_of_them() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.48},"calls":{"accounts":2,"count":190,
+        "latency":8.2,"rate":1.0,"routes":1},"features":{"pacing":true},"logins":{"is_at_server":true,
+        "latency":1.8},"off":"Bearer","seed":4794}"#,
+    );
+}
