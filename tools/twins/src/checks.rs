@@ -50,6 +50,8 @@ fn is_excused(world: &World, on: &Run, call: u32) -> bool {
     let (features, start) = (world.features, world.start_of(call));
     let ended = &on.calls[call as usize];
     match world.off {
+        // Some servers ban a client that keeps asking.
+        Feature::Pacing if on.log.has_wait_in(start..ended.at) => true,
         // The twin does not keep to the limits that the user has stated.
         Feature::Pacing | Feature::Fleet => {
             (features.at_most.is_some()
@@ -191,6 +193,7 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
     let starts = (0..).map(|step| 5.0 + on.first_token() + f64::from(step) * window / 2.0);
     starts
         .take_while(|from| stays.iter().any(|(_, to, _)| *to > from + window))
+        .filter(|from| !on.log.has_wait_in(*from..from + window))
         .find_map(|from| {
             let waiting = stays
                 .iter()

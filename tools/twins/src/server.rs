@@ -1,6 +1,7 @@
 //! The server of a world. Its answer depends on the call and on the time, not on the order of draws.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{future, io};
@@ -16,6 +17,8 @@ use crate::world::{Fault, Mark, Owner, Quota, Stated, World};
 
 /// How long a refusal takes.
 const QUICKLY: f64 = 0.004;
+/// So many refusals in a row close pacing's gate, and use up the tests of their `Retry-After`.
+const HOLDS_ALL: u32 = 8 + 3;
 pub const CHANNELS: u32 = 4;
 
 pub type Answer = Response<Full<Bytes>>;
@@ -50,6 +53,9 @@ pub struct Log {
     pub lookups: Vec<f64>,
     pub checks: Vec<f64>,
     pub clients: u32,
+    /// The waits that it has asked for after [`HOLDS_ALL`] refusals of bad calls, and how many those are by now.
+    pub waits: Vec<Range<f64>>,
+    bad_in_a_row: u32,
     /// The units that each owner has used, and since when.
     quotas: HashMap<(bool, u32), (f64, f64)>,
     /// The count that each was last told, and when.
@@ -149,6 +155,9 @@ impl Server {
             return Action::Fail(Fault::Status(401));
         }
         if let Some(bad) = world.bad_few.filter(|_| world.is_bad(call)) {
+            log.bad_in_a_row += u32::from(bad.fault == Fault::Status(429));
+            let for_all = bad.wait.filter(|_| log.bad_in_a_row >= HOLDS_ALL);
+            (log.waits).extend(for_all.map(|wait| now..now + f64::from(wait)));
             let wait = bad.wait.map(|wait| ("retry-after", wait.to_string()));
             return match bad.fault {
                 Fault::Status(status) => Action::Answer(status, QUICKLY, Vec::from_iter(wait)),
@@ -181,6 +190,7 @@ impl Server {
             delay += log.idle_at - now;
         }
         log.accepted.push(now);
+        log.bad_in_a_row = 0;
         match world.is_among("lost", call, world.lookups.map(|it| it.lost))
             && request.method() == "POST"
         {
@@ -253,6 +263,11 @@ impl Server {
 }
 
 impl Log {
+    /// Whether such a wait runs at any time in this `span`.
+    pub fn has_wait_in(&self, span: Range<f64>) -> bool {
+        (self.waits.iter()).any(|it| it.start <= span.end && span.start < it.end)
+    }
+
     /// Takes the `cost` from the quota of an `owner`, if that has room, and writes the `headers` of the answer.
     fn charge(
         &mut self,
