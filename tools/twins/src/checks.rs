@@ -64,7 +64,8 @@ fn is_excused(world: &World, on: &Run, call: u32) -> bool {
         }
         // The breaker is there to reject calls while the origin is down, until a probe is answered.
         Feature::Breaker => world.outage_times().is_some_and(|(_, to)| {
-            start < to + 1.0 + world.calls.latency * 1.1 && world.outage.unwrap().share.is_none()
+            start < to + 1.0 + world.longest_latency() * 1.1
+                && world.outage.unwrap().share.is_none()
         }),
         // The twin has its token from the start.
         Feature::Bearer => start < on.first_token(),
@@ -107,7 +108,7 @@ fn bystanders(world: &World, on: &Run) -> Option<String> {
 
 /// The calls a second that the server could take from one owner of a quota, within the user's limits.
 fn could_take(world: &World) -> f64 {
-    let (features, latency) = (world.features, world.calls.latency);
+    let (features, latency) = (world.features, world.longest_latency());
     let cost = |has_costs| if has_costs { 3.0 } else { 1.0 };
     let is_slow = world
         .replicas
@@ -152,12 +153,12 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
     if world
         .quota
         .filter(is_counted)
-        .is_some_and(|it| world.calls.latency >= it.window / 2.0)
+        .is_some_and(|it| world.longest_latency() >= it.window / 2.0)
     {
         return None;
     }
     // Under `max_in_flight`, attempts leave in waves that are an answer apart.
-    let wave = (world.features.max_in_flight).map_or(0.0, |_| world.calls.latency * 1.1);
+    let wave = (world.features.max_in_flight).map_or(0.0, |_| world.longest_latency() * 1.1);
     let window = world
         .quota
         .map_or(0.0, |it| it.window * 3.0)
@@ -219,6 +220,7 @@ fn overload(world: &World, on: &Run) -> Option<String> {
     let is_alone = world.quota.is_none()
         && world.outage.is_none()
         && world.noise.is_none()
+        && world.calls.slow.is_none()
         && world.bad_few.is_none();
     let features = world.features;
     let is_limited = features.at_most.is_some() || features.max_in_flight.is_some();

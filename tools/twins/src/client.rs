@@ -117,8 +117,8 @@ fn policy(
                 .filter(|_| has(Feature::WaitForReady))
                 .map(seconds),
         );
-    if world.calls.latency > 5.0 {
-        policy = policy.attempt_timeout(seconds(world.calls.latency * 2.0));
+    if world.longest_latency() > 5.0 {
+        policy = policy.attempt_timeout(seconds(world.longest_latency() * 2.0));
     }
     if features.one_attempt {
         policy = policy.max_attempts(1);

@@ -181,7 +181,7 @@ impl Server {
                 return Action::Answer(429, QUICKLY, headers);
             }
         }
-        let mut delay = world.calls.latency * slowdown * (0.9 + 0.2 * dice("latency"));
+        let mut delay = world.latency_of(call) * slowdown * (0.9 + 0.2 * dice("latency"));
         if let Some(capacity) = world.capacity {
             if capacity.sheds && log.idle_at > now + 0.1 {
                 return Action::Fail(Fault::Status(503));
@@ -231,6 +231,7 @@ impl Server {
         match world.quota.map(|it| it.by) {
             _ if is_apart => format!("/reports/{call}"),
             Some(Owner::Channel) => format!("/channels/{}/messages", 1_000 + self.owner_of(call)),
+            _ if world.is_slow(call) => format!("/{route}/{call}/export"),
             _ => format!("/{route}/{call}"),
         }
     }

@@ -30,6 +30,9 @@ pub struct Calls {
     /// Calls a second. With none, they come as one batch.
     pub rate: Option<f64>,
     pub latency: f64,
+    /// The share that goes to a slow route, and how long those take.
+    #[serde(default)]
+    pub slow: Option<(f64, f64)>,
     /// The share that has a deadline, and its length.
     pub deadlines: Option<(f64, f64)>,
     pub routes: u32,
@@ -248,6 +251,7 @@ impl World {
             count: dice.between(100.0, 1_500.0) as u32,
             rate: dice.maybe(0.7, |it| it.between(1.0 / 60.0, 3_000.0)),
             latency,
+            slow: None,
             deadlines: dice.maybe(0.4, |it| {
                 let length = latency * 1.5 + it.between(0.5, 60.0);
                 (it.pick(&[0.1, 0.5, 1.0]), length)
@@ -387,7 +391,24 @@ impl World {
         if world.fleet.is_some() && dice.chance(0.5) {
             world.off = Feature::Fleet;
         }
+        let share = if latency <= 1.0 { 0.2 } else { 0.0 };
+        world.calls.slow = dice.maybe(share, |it| (it.between(0.01, 0.5), it.between(2.0, 120.0)));
         world
+    }
+
+    pub fn is_slow(&self, call: u32) -> bool {
+        self.is_among("slow", call, self.calls.slow.map(|it| it.0))
+    }
+
+    pub fn latency_of(&self, call: u32) -> f64 {
+        match self.is_slow(call) {
+            true => self.longest_latency(),
+            false => self.calls.latency,
+        }
+    }
+
+    pub fn longest_latency(&self) -> f64 {
+        self.calls.slow.map_or(self.calls.latency, |it| it.1)
     }
 
     pub fn features_on(&self) -> Vec<Feature> {
@@ -455,7 +476,7 @@ impl World {
     pub fn deadline_of(&self, call: u32) -> Option<f64> {
         let (share, length) = self.calls.deadlines?;
         self.is_among("deadline", call, Some(share))
-            .then_some(length)
+            .then_some(length + 1.5 * (self.latency_of(call) - self.calls.latency))
     }
 
     /// The worlds that are one step simpler.
@@ -484,6 +505,7 @@ impl World {
             |it| it.calls.deadlines = it.calls.deadlines.filter(|_| it.capacity.is_some()),
             |it| it.calls.writes = it.calls.writes.filter(|_| it.lookups.is_some()),
             |it| it.calls.answers = None,
+            |it| it.calls.slow = None,
             |it| it.calls.has_priorities = false,
             |it| it.calls.gives_costs = false,
             |it| it.calls.routes = 1,
