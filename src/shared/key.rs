@@ -73,11 +73,18 @@ impl Key {
 
     /// The key of the credentials with which a request goes to this `origin`.
     pub(super) fn of_account(origin: Self, head: &RequestHead<'_>, api: &Api) -> Self {
-        let authority = Some(head.uri.authority).filter(|it| it.as_bytes().contains(&b'@'));
-        let rest = Self::of(&(origin, authority, (api.quota_of)(head)));
-        let credentials = head.headers.iter().filter_map(credential);
-        // A sum, since the order of the headers must not matter.
-        Self(credentials.fold(rest.0, |sum, it| sum.wrapping_add(Self::of(&it).0)))
+        let authority = Some(head.uri.authority.as_bytes()).filter(|it| it.contains(&b'@'));
+        let mut key = origin.and(authority.unwrap_or_default());
+        if let quota @ ([Some(_), _] | [_, Some(_)]) = (api.quota_of)(head) {
+            key = Self::of(&(key, quota));
+        }
+        for name in head.headers.keys().filter(|it| names_account(it)) {
+            for value in head.headers.get_all(name) {
+                // A sum, since the order of the headers must not matter.
+                key.0 = key.0.wrapping_add(Self::of(&credential(name, value)).0);
+            }
+        }
+        key
     }
 
     pub(crate) fn of_uri(uri: UriText<'_>) -> Self {
@@ -110,13 +117,13 @@ impl Key {
     }
 }
 
-/// The part of a header that names the caller, if it is one in which APIs take a key or a token.
-fn credential<'a>((name, value): (&HeaderName, &'a HeaderValue)) -> Option<&'a [u8]> {
-    let value = names_account(name).then(|| value.as_bytes())?;
+/// The part of a key or a token that names the caller.
+fn credential<'a>(name: &HeaderName, value: &'a HeaderValue) -> &'a [u8] {
+    let value = value.as_bytes();
     match name == AUTHORIZATION && !value.starts_with(b"Bearer ") {
         // A signature, which differs in each request, comes after a comma.
-        true => value.split(|it| *it == b',').next(),
-        false => Some(value),
+        true => value.split(|it| *it == b',').next().unwrap_or(value),
+        false => value,
     }
 }
 
