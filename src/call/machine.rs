@@ -591,7 +591,7 @@ impl Call {
             (None, Next::Hedge(at)) if at <= now => {
                 self.next = Next::Nothing;
                 let latest = self.running.last().map(|it| it.started);
-                if latest.is_some_and(|started| self.base.spec.may_hedge(started)) {
+                if latest.is_some_and(|started| self.base.spec.may_hedge(started, now)) {
                     self.hedge(io.is_replayable(), now);
                 }
             }

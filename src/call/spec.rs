@@ -218,10 +218,11 @@ impl CallSpec {
         Some(after(now, delay))
     }
 
-    /// Whether a copy, now that it is due, may help the attempt that `started` then.
-    pub(super) fn may_hedge(&self, started: Instant) -> bool {
-        !matches!(self.rules.hedge(), Some(Hedge::AtPercentile(_)))
-            || self.limits().may_hedge(&self.scope, started)
+    /// Whether a copy, now that it is due, may help the attempt that `started` then, and cost no other call its retry.
+    pub(super) fn may_hedge(&self, started: Instant, now: Instant) -> bool {
+        let may_help = !matches!(self.rules.hedge(), Some(Hedge::AtPercentile(_)))
+            || self.limits().may_hedge(&self.scope, started);
+        may_help && self.limits().has_spare_budget(&self.scope, now)
     }
 
     /// The status of a `response` that is a success by its protocol, if no further rule can apply to

@@ -210,6 +210,11 @@ impl Limits {
         Some(self.budget(scope)?.balance(scope.partition, now))
     }
 
+    /// Whether the budget can pay for an attempt that is only meant to save time.
+    pub(crate) fn has_spare_budget(&self, scope: &Scope, now: Instant) -> bool {
+        (self.budget(scope)).is_none_or(|it| it.has_spare(scope.partition, now))
+    }
+
     /// `None` if a failure's `line` is to be left out of the log. Else how many were since the last one.
     pub(crate) fn may_log(&self, call: &dyn CallInfo, line: LogLine) -> Option<u64> {
         let (key, name) = (call.scope().partition, || call.name().origin);

@@ -113,6 +113,15 @@ async fn copies_stay_within_the_budget_and_the_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn copies_leave_half_of_the_reserve_to_retries() {
+    let policy = hedged().budget(Budget::new().reserve(4));
+    let (_, slow) = play(policy.clone().max_attempts(9), [slow()], get()).await;
+    assert_eq!(times(&slow), [0, 30, 60]);
+    let script = [Step::status(503), Step::status(503), Step::ok()];
+    assert_eq!(end(&play(policy, script, get()).await.0), (Success, 3));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_copy_that_gets_no_permit_does_not_hinder_the_first() {
     let limited = || {
         ServiceBuilder::new()

@@ -96,6 +96,11 @@ impl Budget {
         self.account(key, now, |it, config| it.retries_left(config, now))
     }
 
+    /// Whether it has more than half of its reserve, which is kept for the calls that would be lost without it.
+    pub(super) fn has_spare(&self, key: Key, now: Instant) -> bool {
+        self.balance(key, now) > u64::from(self.0.config().reserve / 2)
+    }
+
     /// Takes over the accounts of `old`, unless this budget has been used already.
     pub(super) fn inherit(&self, old: &Self) {
         self.0.adopt(|| old.0.state().clone());
