@@ -11,6 +11,9 @@
 //! | Answers come well within the timeout, or a second passes without such a 503. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
 //!
+//! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
+//! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it.
+//!
 //! Under this limit, a queued call that has no time left for an answer ends as `deferred`, unsent. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
 //! others.
@@ -18,6 +21,7 @@
 use std::mem;
 use std::time::Duration;
 
+use super::ages::Ages;
 use super::closed::PROBE_PATIENCE;
 use crate::rt::{Instant, after};
 use crate::shared::{Cause, Feedback};
@@ -45,6 +49,9 @@ const CALM: Duration = Duration::from_secs(10);
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     is_from_shedding: bool,
+    pub(super) ages: Ages,
+    /// The timeout that has last lowered it.
+    timeout: Duration,
     /// When it was last halved. The timeouts of earlier attempts are of the old limit.
     halved: Option<Instant>,
     /// When it doubles, unless the server sheds again.
@@ -97,8 +104,13 @@ impl Throughput {
     /// Counts an answer. A few times within its `timeout`, returns how many come in a second.
     fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<f64> {
         // The server may have been idle before this attempt.
-        let since = self.last.replace(reply.ended).unwrap_or(reply.started);
-        self.seconds += (reply.ended - since.max(reply.started)).as_secs_f64();
+        let last = self
+            .last
+            .replace(reply.ended)
+            .filter(|it| *it > reply.started);
+        self.seconds += last
+            .map_or(reply.latency, |it| reply.ended - it)
+            .as_secs_f64();
         self.answers += 1.0;
         let is_enough = self.answers * WEIGHT >= 1.0 && self.seconds >= timeout * WEIGHT;
         is_enough.then(|| mem::take(&mut self.answers) / mem::take(&mut self.seconds))
@@ -121,8 +133,30 @@ impl ConcurrencyLimit {
         self.is_from_shedding || self.is_silent()
     }
 
-    /// An attempt starts, with so many `others` in flight. A second without a 503 doubles the limit.
-    pub(super) fn start(&mut self, others: f64, now: Instant) {
+    /// How long an attempt counts toward the limit. One that runs longer is of a slow route, and waits in no queue.
+    fn lifetime(&self) -> Duration {
+        match self.latency {
+            _ if self.limit.is_some() && !self.is_from_shedding => self.timeout,
+            Some(it) if 4.0 * it.unloaded <= 1.0 => Duration::from_secs(1),
+            Some(it) => Duration::from_secs_f64(4.0 * it.unloaded),
+            None => Duration::MAX,
+        }
+    }
+
+    /// Those of so many attempts `in_flight` that count toward the limit.
+    fn counted(&self, in_flight: f64, now: Instant) -> f64 {
+        in_flight - self.ages.older_than(self.lifetime(), now) as f64
+    }
+
+    /// Until when the limit is reached, unless an attempt ends.
+    pub(super) fn full_until(&self) -> Option<Instant> {
+        self.ages.reach_until(self.limit? as usize, self.lifetime())
+    }
+
+    /// The attempt of this `number` starts, with so many `others` in flight. A second without a 503 doubles the limit.
+    pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
+        let others = self.counted(others, now);
+        self.ages.start(number, self.lifetime().min(CALM), now);
         let is_calm = self.is_from_shedding && self.doubles.is_some_and(|time| time <= now);
         if let Some(limit) = self
             .limit
@@ -156,19 +190,22 @@ impl ConcurrencyLimit {
         [ahead, others]: [f64; 2],
         has_queue: bool,
     ) {
-        let now = reply.ended;
-        if has_queue && self.limit.is_some_and(|limit| others + 2.0 > limit) {
+        let (now, counted) = (reply.ended, self.counted(others, reply.ended));
+        if has_queue && self.limit.is_some_and(|limit| counted + 2.0 > limit) {
             self.ends = Some(after(now, CALM));
         }
         self.limit.take_if(|_| Some(now) >= self.ends);
         match reply.cause {
+            // The answer of a slow route says nothing of the load.
+            _ if reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime() => {
+            }
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
-                self.answered(reply.latency.as_secs_f64(), timeout, others);
+                self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
-            Cause::Shed if has_queue || self.latency.is_some() => self.shed(others, now),
+            Cause::Shed if has_queue || self.latency.is_some() => self.shed(counted, now),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
         }
@@ -215,7 +252,8 @@ impl ConcurrencyLimit {
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
     /// One measurement is not enough, since it may include a pause.
     fn foresee_timeouts(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
-        let timeout = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64());
+        let span = timeout.unwrap_or(Duration::MAX);
+        let timeout = span.as_secs_f64();
         let Some(rate) = self.throughput.add(reply, timeout) else {
             return;
         };
@@ -227,6 +265,7 @@ impl ConcurrencyLimit {
             && self.limit.is_none()
         {
             (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
+            self.timeout = span;
             self.lower(in_time / 2.0, reply.ended);
         }
     }
@@ -251,6 +290,7 @@ impl ConcurrencyLimit {
         let is_overload = (has_slowed && self.timeout_share >= share) || self.is_silent();
         if is_overload && Some(reply.started) >= self.halved {
             (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
+            self.timeout = timeout.unwrap_or_default().max(reply.latency);
             // By the first timeouts, far more may be in flight than the server answers in time.
             let first = if has_slowed { self.last_ahead } else { others };
             let limit = self.limit.unwrap_or(first).min(others + 1.0);

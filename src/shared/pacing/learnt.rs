@@ -25,7 +25,7 @@ use super::blame::{Blame, EarlierRefusals};
 use super::closed::PROBE_PATIENCE;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::{Rate, Started};
+use super::rate::{ADOPTED, Rate, Started};
 use super::refused_routes::RefusedRoutes;
 use crate::rt::{Instant, after};
 use crate::shared::gate::{Pick, Queue};
@@ -74,9 +74,9 @@ impl Learnt {
         limits.reduce(f64::min).map(|most| most as usize)
     }
 
-    /// Whether only a probe may go, until an attempt ends.
+    /// Whether only a probe may go, until an attempt ends or grows old.
     fn is_full(&self) -> bool {
-        (self.concurrency.limit()).is_some_and(|most| self.in_flight >= most as usize)
+        self.concurrency.full_until() > Some(self.last_start)
     }
 
     pub(super) fn is_overloaded(&self) -> bool {
@@ -114,6 +114,9 @@ impl Learnt {
     /// Ends an attempt, and learns nothing from it.
     pub(super) fn forget(&mut self, sent: Started) {
         self.in_flight -= 1;
+        if sent.ahead != ADOPTED {
+            self.concurrency.ages.end(sent.number);
+        }
         self.advertised.end(sent.cost);
     }
 
@@ -123,7 +126,7 @@ impl Learnt {
         self.advertised.start(cost, self.last_start);
         Started {
             cost,
-            ahead: u32::MAX,
+            ahead: ADOPTED,
             had_queue,
             ..Started::default()
         }
@@ -187,16 +190,20 @@ impl Limit for Learnt {
     const IS_INFERRED: bool = true;
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
-        let is_held = self.is_full();
         // Attempts that hang must not keep all others from finding out that the server is back.
-        let by_test = is_held.then(|| after(self.last_start, PROBE_PATIENCE));
+        let by_load =
+            self.concurrency
+                .full_until()
+                .map(|until| match self.concurrency.may_be_tested() {
+                    true => until.min(after(self.last_start, PROBE_PATIENCE)),
+                    false => until,
+                });
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
         let members = self.advertised.share.at_once();
         let by_rate = self.rate.next_turn(self.in_flight, members, is_urgent);
-        let turn = Some(by_rate).max(allowed).max(by_test);
-        turn.filter(|_| !is_held || self.concurrency.may_be_tested())
+        Some(by_rate).max(allowed).max(by_load)
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {
@@ -231,7 +238,7 @@ impl Limit for Learnt {
             ahead: self.in_flight.try_into().unwrap_or(u32::MAX),
             ..Started::default()
         };
-        self.concurrency.start(sent.ahead.into(), now);
+        self.concurrency.start(sent.number, sent.ahead.into(), now);
         self.rate.start(&mut sent, now - self.last_start, now);
         (self.started, self.last_start) = (sent.number + 1, now);
         self.in_flight += 1;

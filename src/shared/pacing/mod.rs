@@ -7,6 +7,7 @@
 //! 2. The limits that the user has [`configured`], if there are any, and the turns of its [`fleet`].
 
 mod advertised;
+mod ages;
 mod blame;
 mod call;
 mod closed;

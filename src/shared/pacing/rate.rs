@@ -33,12 +33,15 @@ const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate or slow start, and so many of them at once.
 const URGENT: (u32, f64) = (4, 32.0);
 
+/// Marks an attempt that has started at another gate.
+pub(super) const ADOPTED: u32 = u32::MAX;
+
 /// An attempt that is in flight.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Started {
     /// How many attempts of its key have started before it.
     pub(super) number: u64,
-    /// How many were in flight then.
+    /// How many were in flight then, or else [`ADOPTED`].
     pub(super) ahead: u32,
     pub(super) cost: GivenCost,
     pub(super) is_probe: bool,

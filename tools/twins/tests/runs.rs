@@ -550,3 +550,21 @@ fn nor_do_those_that_are_left_in_the_queue_after_a_run_of_them() {
         "latency":1.8},"off":"Bearer","seed":4794}"#,
     );
 }
+
+#[test]
+fn calls_of_a_slow_route_do_not_fill_the_limit_of_an_overloaded_server() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":2331,"deadlines":[1.0,1.0],"latency":0.068,"rate":233.1,"routes":5,
+        "slow":[0.21,51.0]},"capacity":{"rate":37.0},"features":{"pacing":true},"off":"Balancing",
+        "replicas":{"count":2},"seed":4062}"#,
+    );
+}
+
+#[test]
+fn nor_the_limit_after_a_run_of_503s() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.19},"calls":{"accounts":1,"count":200,
+        "deadlines":[0.5,1.718],"latency":0.012,"rate":79.0,"routes":1,"slow":[0.026,3.8]},
+        "features":{"pacing":true},"off":"Pacing","seed":9867}"#,
+    );
+}
