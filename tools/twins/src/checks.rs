@@ -115,7 +115,7 @@ fn could_take(world: &World) -> f64 {
         .and_then(|it| it.faulty)
         .is_some_and(|it| matches!(it.1, Fault::Slow | Fault::Silent))
         || world.bad_few.is_some_and(|it| it.fault == Fault::Silent)
-        || world.outage.is_some_and(|it| it.fault == Fault::Silent);
+        || (world.outage).is_some_and(|it| matches!(it.fault, Fault::Slow | Fault::Silent));
     // In other worlds, retries, lookups and answers that are kept take a part of the stated limits.
     let is_plain = world.quota.is_none()
         && world.noise.is_none()
@@ -220,7 +220,8 @@ fn overload(world: &World, on: &Run) -> Option<String> {
     let is_alone = world.quota.is_none()
         && world.outage.is_none()
         && world.noise.is_none()
-        && world.calls.slow.is_none()
+        && world.longest_latency() == world.calls.latency
+        && world.calls.burst.is_none()
         && world.bad_few.is_none();
     let features = world.features;
     let is_limited = features.at_most.is_some() || features.max_in_flight.is_some();

@@ -181,7 +181,7 @@ impl Server {
                 return Action::Answer(429, QUICKLY, headers);
             }
         }
-        let mut delay = world.latency_of(call) * slowdown * (0.9 + 0.2 * dice("latency"));
+        let mut delay = world.latency_of(call) * slowdown * world.spread(dice("latency"));
         if let Some(capacity) = world.capacity {
             if capacity.sheds && log.idle_at > now + 0.1 {
                 return Action::Fail(Fault::Status(503));

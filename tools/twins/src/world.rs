@@ -33,6 +33,12 @@ pub struct Calls {
     /// The share that goes to a slow route, and how long those take.
     #[serde(default)]
     pub slow: Option<(f64, f64)>,
+    /// A call takes from this many times less to this many times more than is usual.
+    #[serde(default)]
+    pub spread: Option<f64>,
+    /// So many come at once.
+    #[serde(default)]
+    pub burst: Option<u32>,
     /// The share that has a deadline, and its length.
     pub deadlines: Option<(f64, f64)>,
     pub routes: u32,
@@ -252,6 +258,8 @@ impl World {
             rate: dice.maybe(0.7, |it| it.between(1.0 / 60.0, 3_000.0)),
             latency,
             slow: None,
+            spread: None,
+            burst: None,
             deadlines: dice.maybe(0.4, |it| {
                 let length = latency * 1.5 + it.between(0.5, 60.0);
                 (it.pick(&[0.1, 0.5, 1.0]), length)
@@ -393,6 +401,11 @@ impl World {
         }
         let share = if latency <= 1.0 { 0.2 } else { 0.0 };
         world.calls.slow = dice.maybe(share, |it| (it.between(0.01, 0.5), it.between(2.0, 120.0)));
+        world.calls.spread = dice.maybe(0.25, |it| it.between(2.0, 10.0));
+        world.calls.burst = dice.maybe(0.2, |it| it.between(5.0, 100.0) as u32);
+        if let Some(outage) = world.outage.as_mut().filter(|_| dice.chance(0.2)) {
+            outage.fault = Slow;
+        }
         world
     }
 
@@ -401,14 +414,17 @@ impl World {
     }
 
     pub fn latency_of(&self, call: u32) -> f64 {
-        match self.is_slow(call) {
-            true => self.longest_latency(),
-            false => self.calls.latency,
-        }
+        let slow = self.calls.slow.filter(|_| self.is_slow(call));
+        slow.map_or(self.calls.latency, |it| it.1)
+    }
+
+    /// How many times longer than is usual a call takes, for a uniform `draw` from 0 up to 1.
+    pub fn spread(&self, draw: f64) -> f64 {
+        (self.calls.spread).map_or(0.9 + 0.2 * draw, |it| it.powf(2.0 * draw - 1.0))
     }
 
     pub fn longest_latency(&self) -> f64 {
-        self.calls.slow.map_or(self.calls.latency, |it| it.1)
+        self.calls.slow.map_or(self.calls.latency, |it| it.1) * self.calls.spread.unwrap_or(1.0)
     }
 
     pub fn features_on(&self) -> Vec<Feature> {
@@ -438,7 +454,8 @@ impl World {
 
     /// When the call of this `number` is made.
     pub fn start_of(&self, number: u32) -> f64 {
-        self.calls.rate.map_or(0.0, |rate| f64::from(number) / rate)
+        let first = number - number % self.calls.burst.unwrap_or(1);
+        self.calls.rate.map_or(0.0, |rate| f64::from(first) / rate)
     }
 
     /// The start and the end of the outage.
@@ -506,6 +523,8 @@ impl World {
             |it| it.calls.writes = it.calls.writes.filter(|_| it.lookups.is_some()),
             |it| it.calls.answers = None,
             |it| it.calls.slow = None,
+            |it| it.calls.spread = None,
+            |it| it.calls.burst = None,
             |it| it.calls.has_priorities = false,
             |it| it.calls.gives_costs = false,
             |it| it.calls.routes = 1,
