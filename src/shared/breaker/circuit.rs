@@ -175,7 +175,7 @@ impl Circuit {
             if self.slow_start.time_to_answer().is_zero() && !result.latency.is_zero() {
                 queue.offer_all();
             }
-            (self.slow_start.latency).record(result.latency, queue.len() > 0);
+            (self.slow_start).record_latency(result.latency, queue.len() > 0);
         }
         if self.outage.is_none() {
             self.usual_failures += (self.failures as f32 - self.usual_failures) / RUNS_IN_MEAN;

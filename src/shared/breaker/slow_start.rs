@@ -117,6 +117,17 @@ impl SlowStart {
         self.halved.is_some()
     }
 
+    /// Records how long an answer `took`, to a new call or a held one.
+    pub(crate) fn record_latency(&mut self, took: Duration, are_calls_waiting: bool) {
+        // The first answers are the quickest. So it goes on learning for as long as the backlog adds next to no load.
+        let trusted = match self.window <= FIRST_WINDOW {
+            true => USUAL_ANSWERS,
+            false => 2 * RECENT_ANSWERS,
+        };
+        let is_usual = !are_calls_waiting || self.latency.answers < trusted;
+        self.latency.record(took, is_usual);
+    }
+
     pub(crate) fn has_just_failed(&self) -> bool {
         self.failures & 1 == 1
     }
@@ -190,14 +201,14 @@ impl Latencies {
         }
     }
 
-    pub(crate) fn record(&mut self, took: Duration, are_calls_waiting: bool) {
+    fn record(&mut self, took: Duration, is_usual: bool) {
         self.answers = self.answers.saturating_add(1);
         if self.answers == 1 {
             self.latest.fill(took);
         }
         self.latest[0] = took;
         self.latest.rotate_left(1);
-        if !are_calls_waiting || self.answers <= 2 * RECENT_ANSWERS {
+        if is_usual {
             let weight = USUAL_ANSWERS.min(self.answers);
             self.usual = self.usual - self.usual / weight + took / weight;
         }
@@ -281,21 +292,30 @@ mod tests {
     }
 
     #[test]
+    fn a_few_quick_first_answers_do_not_make_the_later_ones_slow_for_good() {
+        let mut pace = SlowStart::new(Instant::now());
+        (0..8).for_each(|_| pace.record_latency(ms(10), true));
+        (0..20).for_each(|_| pace.record_latency(ms(100), true));
+        assert!(!pace.latency.is_above(SLOW));
+    }
+
+    #[test]
     fn the_usual_latency_follows_answers_only_while_no_call_waits() {
         for are_calls_waiting in [false, true] {
-            let mut latency = Latencies::new(ms(10));
-            latency.record(ms(10), are_calls_waiting);
-            (0..300).for_each(|_| latency.record(ms(100), are_calls_waiting));
-            assert_eq!(latency.is_above(SLOW), are_calls_waiting);
+            let mut pace = SlowStart::new(Instant::now());
+            pace.latency = Latencies::new(ms(10));
+            pace.record_latency(ms(10), are_calls_waiting);
+            (0..300).for_each(|_| pace.record_latency(ms(100), are_calls_waiting));
+            assert_eq!(pace.latency.is_above(SLOW), are_calls_waiting);
         }
     }
 
     #[test]
     fn slow_answers_show_load_only_four_in_a_row() {
         let mut latency = Latencies::new(ms(10));
-        latency.record(ms(10), true);
+        latency.record(ms(10), false);
         let is_slow = [(); 4].map(|()| {
-            latency.record(ms(500), true);
+            latency.record(ms(500), false);
             latency.is_above(SLOW)
         });
         assert_eq!(is_slow, [false, false, false, true]);
