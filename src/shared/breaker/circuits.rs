@@ -24,7 +24,7 @@ use crate::shared::CallInfo;
 use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Answer, Gate, Queue, Waiter};
 use crate::shared::health::check::{HealthCheck, Target};
-use crate::shared::health::routes::{Routes, WORKS_FOR};
+use crate::shared::health::routes::{Route, Routes, WORKS_FOR};
 use crate::shared::{Candidate, Cause, Feedback, Key, Verdict};
 use crate::sync::lock;
 use crate::types::{CircuitSnapshot, State};
@@ -147,7 +147,7 @@ impl CircuitHandle {
         now: Instant,
     ) -> Answer<Option<CircuitPermit>> {
         let routes = &mut lock(&self.circuits.routes).0;
-        let tried = routes.get(route, now).and_then(|route| route.tried());
+        let tried = routes.get(route, now).and_then(Route::tried_or_probed);
         let holding = self.circuits.holding(routes, route, params, now);
         if let Some(gate) = holding {
             self.waiter.move_to(gate);
@@ -172,6 +172,9 @@ impl CircuitHandle {
                 Answer::Go(None)
             }
             Answer::Go(turn) => {
+                if matches!(turn, Turn::Probe(_)) {
+                    routes.probe(route, now);
+                }
                 let gate = self.waiter.gate.clone();
                 Answer::Go(Some(CircuitPermit { turn, gate }))
             }

@@ -49,6 +49,8 @@ pub(crate) struct Route {
     /// That of the latest attempt which reached the server, and when it came.
     last: Option<(Verdict, Instant)>,
     called: Instant,
+    /// When a probe of it last left.
+    probed: Option<Instant>,
     /// A moving average that follows a slower answer at once.
     pub(crate) latency: Option<Duration>,
     /// A moving average of the time between its results.
@@ -119,6 +121,15 @@ impl Routes {
             route.last = Some((verdict, now));
         }
         Some(route)
+    }
+
+    /// Notes that a probe of this route leaves. Its answer may take minutes.
+    pub(crate) fn probe(&mut self, key: Key, now: Instant) {
+        if self.make_room(key).is_some() {
+            self.count += 1;
+            let route = self.routes.entry(key);
+            route.or_insert_with(|| Route::new(self.count, now)).probed = Some(now);
+        }
     }
 
     /// The route of a call that is made `now`.
@@ -195,6 +206,7 @@ impl Route {
             number,
             last: None,
             called,
+            probed: None,
             latency: None,
             gap: Duration::ZERO,
             failed_on: None,
@@ -207,6 +219,11 @@ impl Route {
     /// When an attempt last reached the server.
     pub(crate) fn tried(&self) -> Option<Instant> {
         self.last.map(|(_, at)| at)
+    }
+
+    /// The same, or when a later probe left.
+    pub(crate) fn tried_or_probed(&self) -> Option<Instant> {
+        self.tried().max(self.probed)
     }
 }
 

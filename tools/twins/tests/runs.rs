@@ -568,3 +568,12 @@ fn nor_the_limit_after_a_run_of_503s() {
         "features":{"pacing":true},"off":"Pacing","seed":9867}"#,
     );
 }
+
+#[test]
+fn a_slow_route_does_not_take_every_probe() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.076},"calls":{"accounts":1,"count":1300,
+        "latency":0.027,"rate":250.0,"routes":1,"slow":[0.26,17.0],"spread":3.1},"features":{"breaker":true},
+        "off":"Breaker","seed":1415}"#,
+    );
+}
