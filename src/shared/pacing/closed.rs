@@ -30,8 +30,8 @@ pub(super) struct Closed {
     /// When a probe that is still unanswered would have been refused by.
     refused_by: Option<Instant>,
     refusal_time: Duration,
-    /// Whether a call has come since the last probe.
-    pub(super) has_new_call: bool,
+    /// How many calls have come for which no probe has gone, up to a run of them.
+    new_calls: u32,
     /// The latest wait that the server has asked for, and until when it holds.
     asked: Option<(Pause, Instant)>,
     /// The number of the latest attempt that was refused.
@@ -49,15 +49,20 @@ impl Closed {
             probes: 0,
             refused_by: None,
             refusal_time: Duration::ZERO,
-            has_new_call: false,
+            new_calls: 0,
             asked: None,
             last_refused: 0,
             tests_left: TESTS,
         }
     }
 
+    /// Each new call earns a probe, since the first of a burst may have a fault of its own.
+    pub(super) fn add_new_call(&mut self) {
+        self.new_calls = RUN.min(self.new_calls + 1);
+    }
+
     pub(super) fn next_probe(&self, is_urgent: bool) -> Instant {
-        let longest = if is_urgent || self.has_new_call {
+        let longest = if is_urgent || self.new_calls > 0 {
             PROBE_PATIENCE
         } else {
             self.gap
@@ -77,9 +82,9 @@ impl Closed {
     }
 
     /// The newest calls may be a run of bad ones too. So every other probe is from anywhere in the queue,
-    /// unless a call has come since the last.
+    /// unless new calls have come.
     pub(super) fn pick(&self) -> Pick {
-        match self.has_new_call || self.probes.is_multiple_of(2) {
+        match self.new_calls > 0 || self.probes.is_multiple_of(2) {
             true => Pick::Newest,
             false => Pick::At((f64::from(self.probes / 2 + 1) * GOLDEN_RATIO).fract()),
         }
@@ -97,7 +102,8 @@ impl Closed {
         self.probes = self.probes.wrapping_add(1);
         let is_test = self.asked.is_some_and(|(_, until)| now < until);
         self.tests_left = self.tests_left.saturating_sub(is_test.into());
-        (self.probed, self.gap, self.has_new_call) = (now, PROBE_PATIENCE, false);
+        (self.probed, self.gap) = (now, PROBE_PATIENCE);
+        self.new_calls = self.new_calls.saturating_sub(1);
         self.refused_by
             .get_or_insert(after(now, PROBE_PATIENCE.max(self.refusal_time * 4)));
     }

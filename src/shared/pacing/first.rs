@@ -34,7 +34,6 @@ impl FirstTurn {
         let bounds = WaitBounds {
             rank: self.waiter.rank(),
             cost: self.waiter.cost(),
-            is_new: true,
             ..WaitBounds::default()
         };
         if !pacing.keys().has_buckets()

@@ -177,7 +177,7 @@ impl Rate {
     /// Notes that a call asks for a turn, while so many `others` wait.
     pub(super) fn asked(&mut self, is_new: bool, others: usize, in_flight: usize, now: Instant) {
         match &mut self.phase {
-            Phase::Closed(closed) => closed.has_new_call |= is_new,
+            Phase::Closed(closed) if is_new => closed.add_new_call(),
             Phase::Limited(cubic)
                 if !self.is_proved
                     && others as f64 >= f64::from(RUN).max(LONG_QUEUE * cubic.rate()) =>

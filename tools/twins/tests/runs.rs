@@ -577,3 +577,12 @@ fn a_slow_route_does_not_take_every_probe() {
         "off":"Breaker","seed":1415}"#,
     );
 }
+
+#[test]
+fn one_bad_call_in_a_burst_does_not_keep_the_gate_closed() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.36},"calls":{"accounts":1,"burst":32,
+        "count":100,"latency":0.054,"rate":0.17,"routes":1},"features":{"pacing":true},"off":"Pacing",
+        "seed":2289}"#,
+    );
+}
