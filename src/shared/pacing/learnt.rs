@@ -15,7 +15,7 @@
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
 //!
 //! A learnt rate is only a guess. So a call with less than 5 s left until its deadline may go at four times
-//! that rate, and waits at most 1 s behind the first 256.
+//! that rate, and waits at most 250 ms behind the first 256.
 
 use std::mem;
 use std::time::Duration;

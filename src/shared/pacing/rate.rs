@@ -159,7 +159,7 @@ impl Rate {
                 let turn = window.next_turn(in_flight.saturating_mul(members as usize));
                 // An urgent call cannot wait for a slow first answer.
                 match is_urgent {
-                    true => turn.min(after(window.since, PROBE_PATIENCE)),
+                    true => turn.min(after(window.since, PROBE_PATIENCE / URGENT.0)),
                     false => turn,
                 }
             }

@@ -586,3 +586,12 @@ fn one_bad_call_in_a_burst_does_not_keep_the_gate_closed() {
         "seed":2289}"#,
     );
 }
+
+#[test]
+fn the_first_wave_leaves_an_urgent_call_time_for_its_answer() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":330,"deadlines":[1.0,0.889],"latency":0.026,"routes":1},
+        "features":{"pacing":true},"off":"Pacing","outage":{"fault":"Slow","from":0.9,"length":43.0},
+        "seed":8777}"#,
+    );
+}
