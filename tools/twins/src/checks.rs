@@ -129,6 +129,13 @@ fn could_take(world: &World) -> f64 {
             .quota
             .map(|it| f64::from(it.size) / it.window / cost(it.has_costs)),
         world.capacity.map(|it| it.rate),
+        (world.places).map(|(places, _)| {
+            if is_slow {
+                0.0
+            } else {
+                f64::from(places) / latency
+            }
+        }),
         features
             .at_most
             .filter(|_| features.pacing)
@@ -157,8 +164,10 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
     {
         return None;
     }
-    // Under `max_in_flight`, attempts leave in waves that are an answer apart.
-    let wave = (world.features.max_in_flight).map_or(0.0, |_| world.longest_latency() * 1.1);
+    // With a limit on attempts in flight, they leave in waves that are an answer apart.
+    let most = world.places.map(|it| it.0 as usize);
+    let wave =
+        (most.or(world.features.max_in_flight)).map_or(0.0, |_| world.longest_latency() * 1.1);
     let window = world
         .quota
         .map_or(0.0, |it| it.window * 3.0)

@@ -17,6 +17,7 @@ use crate::world::{Fault, Mark, Owner, Quota, Stated, World};
 
 /// How long a refusal takes.
 const QUICKLY: f64 = 0.004;
+const LOOKUP: f64 = 0.01;
 /// So many refusals in a row close pacing's gate, and use up the tests of their `Retry-After`.
 const HOLDS_ALL: u32 = 8 + 3;
 pub const CHANNELS: u32 = 4;
@@ -62,6 +63,8 @@ pub struct Log {
     told: HashMap<(bool, u32), (f64, f64)>,
     /// When it has worked off its queue.
     idle_at: f64,
+    /// When each of the requests ends that have a place.
+    working: Vec<f64>,
 }
 
 /// What the server does with a request.
@@ -189,13 +192,22 @@ impl Server {
             log.idle_at = log.idle_at.max(now) + 1.0 / capacity.rate;
             delay += log.idle_at - now;
         }
+        if let Some((places, status)) = world.places {
+            log.working.retain(|end| *end > now);
+            if log.working.len() >= places as usize {
+                return Action::Fail(Fault::Status(status));
+            }
+            let is_lookup = purpose == Purpose::Lookup(call);
+            log.working
+                .push(now + if is_lookup { LOOKUP } else { delay });
+        }
         log.accepted.push(now);
         log.bad_in_a_row = 0;
         match world.is_among("lost", call, world.lookups.map(|it| it.lost))
             && request.method() == "POST"
         {
             true => Action::Lose(delay),
-            false if purpose == Purpose::Lookup(call) => Action::Answer(200, 0.01, headers),
+            false if purpose == Purpose::Lookup(call) => Action::Answer(200, LOOKUP, headers),
             false => Action::Answer(200, delay, headers),
         }
     }

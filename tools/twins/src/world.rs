@@ -17,6 +17,9 @@ pub struct World {
     pub logins: Option<Logins>,
     pub lookups: Option<Lookups>,
     pub capacity: Option<Capacity>,
+    /// It works on so many requests at once, and answers any further one with this status.
+    #[serde(default)]
+    pub places: Option<(u32, u16)>,
     #[serde(default)]
     pub fleet: Option<Fleet>,
     pub features: Features,
@@ -381,6 +384,7 @@ impl World {
                 })
                 .filter(|_| calls.writes.is_some()),
             capacity,
+            places: None,
             fleet: None,
             features,
             off: Feature::Pacing,
@@ -406,6 +410,10 @@ impl World {
         if let Some(outage) = world.outage.as_mut().filter(|_| dice.chance(0.2)) {
             outage.fault = Slow;
         }
+        let share = if capacity.is_none() { 0.15 } else { 0.0 };
+        world.places = dice.maybe(share, |it| {
+            (it.between(4.0, 200.0) as u32, it.pick(&[429, 503]))
+        });
         world
     }
 
@@ -507,6 +515,7 @@ impl World {
             |it| it.logins = None,
             |it| it.lookups = None,
             |it| it.capacity = None,
+            |it| it.places = None,
             |it| it.fleet = None,
             |it| it.fleet.iter_mut().for_each(|fleet| fleet.members = 1),
             |it| it.fleet.iter_mut().for_each(|fleet| fleet.outage = None),
