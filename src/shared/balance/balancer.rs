@@ -12,7 +12,7 @@ use super::choice::{Constraints, EndpointWaits, Rank, Risks};
 use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::endpoint::{Endpoint, EndpointLease};
-use super::health::{Health, risk_gap};
+use super::health::{Health, RecentResults, risk_gap};
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
 use super::outliers::{has_only_refused, is_best_hope, reason_to_eject};
@@ -36,7 +36,7 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
-/// So many outages in a row, on any endpoints, are one of the whole tier.
+/// So many outages in a row, on any endpoints, are one of the whole tier. As many among the recent results may be.
 const FAILURES_FOR_ALL: u32 = 20;
 /// The same for those of one call, each on another endpoint, and for the refusals of a rate limit.
 pub(crate) const TRIED_FOR_ALL: usize = 3;
@@ -69,6 +69,8 @@ pub(crate) struct Balancer {
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
+    /// The results on any endpoints.
+    recent: RecentResults,
     /// Those that have met a rate limit since any has not.
     limited_in_a_row: usize,
 }
@@ -300,7 +302,7 @@ impl Balancer {
     pub(crate) fn seems_down(&self, tried: usize) -> bool {
         tried >= TRIED_FOR_ALL
             || self.is_rate_limited()
-            || (self.failures_in_a_row >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
+            || (self.recent.failures() >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
     }
 
     /// Whether the whole tier refuses calls for its rate limit. A refusal then says nothing against an
@@ -531,6 +533,7 @@ impl Balancer {
         };
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
+        self.recent.push(result.verdict() != Verdict::Up);
         let config = self.ejection.unwrap_or_default();
         if !result.cause.is_rate_limit() {
             self.limited_in_a_row = 0;

@@ -1,9 +1,9 @@
 //! Which endpoints suit an attempt, and when it may probe one that has failed.
 //!
 //! - A retry goes to an untried endpoint at once, with no backoff. If all have been tried or are down, the
-//!   call backs off first. So does a call whose retry gets a 429.
+//!   call backs off first. So does a call whose retry gets a 429. One that turns every call down counts as tried.
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
-//!   set has had 20 outages in a row on several, or three 429s, or pacing has found it overloaded.
+//!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
 //!   tier's quota used up. It also gets the last attempt of a call that has failed on three.
 //!   A retry skips a fallback that is known to be down.

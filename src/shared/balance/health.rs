@@ -230,7 +230,7 @@ impl RecentResults {
         f64::from(self.failures()) / f64::from(self.count.max(1))
     }
 
-    fn push(&mut self, has_failed: bool) {
+    pub(crate) fn push(&mut self, has_failed: bool) {
         self.bits = self.bits << 1 | u64::from(has_failed);
         self.count = u64::BITS.min(self.count + 1);
     }

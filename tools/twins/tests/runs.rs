@@ -595,3 +595,11 @@ fn the_first_wave_leaves_an_urgent_call_time_for_its_answer() {
         "seed":8777}"#,
     );
 }
+
+#[test]
+fn retries_back_off_while_the_replicas_share_a_backend_that_is_full() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"burst":55,"count":270,"latency":0.066,"rate":9.1,"routes":1},"features":{},
+        "off":"Balancing","places":[8,503],"replicas":{"count":20},"seed":2860}"#,
+    );
+}
