@@ -15,7 +15,7 @@ use super::endpoint::{Endpoint, EndpointLease};
 use super::health::{Health, RecentResults, risk_gap};
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
-use super::outliers::{has_only_refused, is_best_hope, reason_to_eject};
+use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
@@ -69,6 +69,8 @@ pub(crate) struct Balancer {
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
+    /// Whether any endpoint has served a call.
+    has_served: bool,
     /// The results on any endpoints.
     recent: RecentResults,
     /// Those that have met a rate limit since any has not.
@@ -295,7 +297,15 @@ impl Balancer {
 
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
     fn turns_all_down(&self, member: &Member) -> bool {
-        member.refuses_all(&self.ejection.unwrap_or_default()) && !self.is_rate_limited()
+        member.refuses_all(&self.ejection.unwrap_or_default())
+            && (!self.is_rate_limited() || self.has_only_refused(member))
+    }
+
+    /// Whether it has never served a call, while others have.
+    fn has_only_refused(&self, member: &Member) -> bool {
+        self.has_served
+            && member.last_latency.is_none()
+            && member.refuses_all(&self.ejection.unwrap_or_default())
     }
 
     /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
@@ -527,20 +537,25 @@ impl Balancer {
         is_late: bool,
     ) {
         let now = self.risks.moment(result.ended);
-        let mut is_telling = || self.routes.record(route, endpoint.key, result).is_some();
-        let Some(index) = self.pool.index_of(endpoint).filter(|_| is_telling()) else {
+        let index = self.pool.index_of(endpoint);
+        // One that has never served a call shows nothing of the route or the tier when it turns down another.
+        let is_own = result.verdict() == Verdict::Up
+            && result.cause != Cause::Success
+            && index.is_some_and(|it| self.has_only_refused(&self.pool[it]));
+        let mut is_telling = || is_own || self.routes.record(route, endpoint.key, result).is_some();
+        let Some(index) = index.filter(|_| is_telling()) else {
             return;
         };
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         self.recent.push(result.verdict() != Verdict::Up);
-        let config = self.ejection.unwrap_or_default();
-        if !result.cause.is_rate_limit() {
-            self.limited_in_a_row = 0;
-        } else if !has_only_refused(&self.pool, index, &config) {
-            self.limited_in_a_row = self.limited_in_a_row.saturating_add(1);
+        self.has_served |= result.cause == Cause::Success;
+        if !is_own {
+            self.limited_in_a_row =
+                self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
+        let config = self.ejection.unwrap_or_default();
         let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);
         if let Some(discovery) = &self.discovery
             && (result.verdict() == Verdict::Down || self.pool.ready().all(has_failed))

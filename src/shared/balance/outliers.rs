@@ -67,12 +67,3 @@ pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> b
         && !member.refuses_all(config);
     answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))
 }
-
-/// Whether the member at `index` has turned down every call, while others have served some. Its refusals
-/// then say nothing of their tier.
-pub(crate) fn has_only_refused(pool: &Pool, index: usize, config: &Ejection) -> bool {
-    let has_served = |it: &Member| it.last_latency.is_some();
-    pool[index].refuses_all(config)
-        && !has_served(&pool[index])
-        && pool.peers(index).any(has_served)
-}

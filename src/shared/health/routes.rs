@@ -106,10 +106,7 @@ impl Routes {
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             route.latency = Some(took.max(usual - usual / 8));
-            // A rate limit has answered before the route could fail.
-            if !result.cause.is_rate_limit() {
-                (route.failed_on, route.fails_on_several) = (None, false);
-            }
+            (route.failed_on, route.fails_on_several) = (None, false);
         } else if verdict != Verdict::Down {
             route.fails_on_several |= *route.failed_on.get_or_insert(endpoint) != endpoint;
         }

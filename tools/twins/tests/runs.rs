@@ -603,3 +603,12 @@ fn retries_back_off_while_the_replicas_share_a_backend_that_is_full() {
         "off":"Balancing","places":[8,503],"replicas":{"count":20},"seed":2860}"#,
     );
 }
+
+#[test]
+fn good_replicas_that_are_ejected_are_probed_while_the_others_answer_only_429() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.27},"calls":{"accounts":1,"count":115,
+        "latency":0.018,"rate":2.4,"routes":1},"features":{"ejection":true},"off":"Balancing",
+        "replicas":{"count":8,"faulty":[0.33,{"Status":429}]},"seed":206922}"#,
+    );
+}
