@@ -30,7 +30,7 @@ use crate::shared::{Cause, Feedback, GivenCost, Key, Pause};
 /// Other clients may share a quota, so only this share of what remains is in flight.
 const SHARE_IN_FLIGHT: f64 = 0.25;
 
-/// A count without a reset holds this long. It is also the time between attempts that ask for a
+/// A count without a reset holds this long. It is also the longest time between attempts that ask for a
 /// new count, while older ones are still unanswered.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
@@ -88,6 +88,8 @@ struct Quota {
     window: Option<Duration>,
     /// How many of those its last accepted attempt has taken.
     windows_in_flight: f64,
+    /// An attempt that has run this long would have brought a count, unless it is slow or hangs.
+    patience: Duration,
     cost: Cost,
 }
 
@@ -236,6 +238,7 @@ impl Quota {
             refill_in_flight: 0.0,
             window: None,
             windows_in_flight: 0.0,
+            patience: PROBE_AFTER,
             cost: Cost::new(Reading::of(count, number, started)),
         }
     }
@@ -293,7 +296,12 @@ impl Quota {
     /// A refusal comes quickly. So the more probes are unanswered, the sooner the next goes.
     fn next_probe(&self, in_flight: usize, last_start: Instant) -> Instant {
         let unanswered = self.probes.min(in_flight);
-        let gap = PROBE_AFTER.div_f64(unanswered.max(1) as f64);
+        let patience = if self.is_spent() {
+            PROBE_AFTER
+        } else {
+            self.patience
+        };
+        let gap = patience.div_f64(unanswered.max(1) as f64);
         self.until.max(after(last_start, gap))
     }
 
@@ -323,6 +331,9 @@ impl Quota {
         self.window = self.window.max(window);
         if let Some(window) = self.window.filter(|_| reply.is_accepted()) {
             self.windows_in_flight = reply.latency.div_duration_f64(window);
+        }
+        if reply.is_accepted() {
+            self.patience = (reply.latency.saturating_mul(4)).clamp(PROBE_AFTER / 10, PROBE_AFTER);
         }
         if number < self.first_current {
             return false;

@@ -612,3 +612,12 @@ fn good_replicas_that_are_ejected_are_probed_while_the_others_answer_only_429() 
         "replicas":{"count":8,"faulty":[0.33,{"Status":429}]},"seed":206922}"#,
     );
 }
+
+#[test]
+fn calls_that_hang_do_not_hold_the_rest_of_a_quota_for_seconds() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":"Silent","share":0.085},"calls":{"accounts":1,"count":1100,
+        "latency":0.021,"routes":1},"features":{"pacing":true},"off":"Pacing","quota":{"by":"Tier","size":37,
+        "stated":"Stale","window":1.0},"seed":13272}"#,
+    );
+}
