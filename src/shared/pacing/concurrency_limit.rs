@@ -173,11 +173,22 @@ impl ConcurrencyLimit {
     }
 
     /// How long an answer takes under overload, with a margin. It grows with the attempts ahead of it.
-    pub(super) fn time_to_answer(&self) -> Duration {
-        let seconds = self.latency.zip(self.limit).map_or(0.0, |(it, limit)| {
-            let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
-            1.25 * it.recent * growth + 2.0 * it.deviation
-        });
+    ///
+    /// It is zero if none has come for long before the `last_start`. Otherwise no quick call would ever show that
+    /// the overload is over.
+    pub(super) fn time_to_answer(&self, last_start: Instant) -> Duration {
+        let is_known = |_: &f64| {
+            self.throughput
+                .last
+                .is_some_and(|it| last_start < after(it, self.lifetime()))
+        };
+        let seconds = self
+            .latency
+            .zip(self.limit.filter(is_known))
+            .map_or(0.0, |(it, limit)| {
+                let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
+                1.25 * it.recent * growth + 2.0 * it.deviation
+            });
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 

@@ -215,7 +215,7 @@ impl Limit for Learnt {
     }
 
     fn time_to_answer(&self) -> Duration {
-        self.concurrency.time_to_answer()
+        self.concurrency.time_to_answer(self.last_start)
     }
 
     fn pick(&self) -> Pick {
