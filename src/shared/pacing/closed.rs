@@ -22,7 +22,9 @@ const OTHER_WAIT: u32 = 4;
 const GOLDEN_RATIO: f64 = 1.618_034;
 
 pub(super) struct Closed {
-    pub(super) since: Instant,
+    since: Instant,
+    /// How long the last probe was overdue, until a new call came to make it.
+    idle: Duration,
     /// When the last probe was sent or refused, and the time from then to the next.
     probed: Instant,
     gap: Duration,
@@ -44,6 +46,7 @@ impl Closed {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             since: now,
+            idle: Duration::ZERO,
             probed: now,
             gap: PROBE_GAP[0],
             probes: 0,
@@ -100,6 +103,8 @@ impl Closed {
 
     pub(super) fn probe(&mut self, now: Instant) {
         self.probes = self.probes.wrapping_add(1);
+        let asked = self.asked.map_or(self.probed, |(_, until)| until);
+        self.idle = (now - after(self.probed, self.gap).max(asked)) * self.new_calls.min(1);
         let is_test = self.asked.is_some_and(|(_, until)| now < until);
         self.tests_left = self.tests_left.saturating_sub(is_test.into());
         (self.probed, self.gap) = (now, PROBE_PATIENCE);
@@ -108,11 +113,16 @@ impl Closed {
             .get_or_insert(after(now, PROBE_PATIENCE.max(self.refusal_time * 4)));
     }
 
+    /// How long the server is known to have refused calls, if it has accepted one that `started` then.
+    pub(super) fn lasted_until(&self, started: Instant) -> Duration {
+        (started - self.since).saturating_sub(self.idle)
+    }
+
     /// How long the gate was closed, if a probe has run far longer than a refusal takes. Its answer may take minutes.
     pub(super) fn silent_probe(&self, now: Instant) -> Option<Duration> {
         self.refused_by
             .filter(|time| *time <= now)
-            .map(|_| self.probed - self.since)
+            .map(|_| self.lasted_until(self.probed))
     }
 
     pub(super) fn refused(&mut self, number: u64, reply: &Feedback, max_wait: Duration) {

@@ -16,6 +16,7 @@ use crate::shared::{CallInfo, Feedback, Key};
 
 pub(crate) struct FirstTurn {
     pub(super) waiter: Waiter<PacedQueue<Learnt>>,
+    pub(super) has_asked: bool,
     /// Present while the attempt runs.
     pub(super) sent: Option<Started>,
 }
@@ -26,7 +27,11 @@ impl FirstTurn {
         let has_limits = pacing.0.config().has_limits();
         let gate = (!has_limits).then(|| pacing.keys().account_gate(call, now))??;
         let waiter = Waiter::ranked(gate, call.priority(), call.cost());
-        Some(Self { waiter, sent: None })
+        Some(Self {
+            waiter,
+            has_asked: false,
+            sent: None,
+        })
     }
 
     /// Whether the attempt goes now.
@@ -34,9 +39,11 @@ impl FirstTurn {
         let bounds = WaitBounds {
             rank: self.waiter.rank(),
             cost: self.waiter.cost(),
+            is_new: true,
             ..WaitBounds::default()
         };
-        if !pacing.keys().has_buckets()
+        self.has_asked = !pacing.keys().has_buckets();
+        if self.has_asked
             && let Answer::Go(sent) =
                 (self.waiter).admit(&mut PacedRequest::new(bounds, &mut || true), now)
         {

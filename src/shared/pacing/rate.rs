@@ -293,7 +293,7 @@ impl Rate {
         match &mut self.phase {
             Phase::SlowStart(window) if window.size < FIRST_WAVE => window.size += 1.0 / 3.0,
             Phase::Closed(closed) if closed.is_disproved_by(sent.number, sent.is_probe, reply) => {
-                let closed_for = reply.started - closed.since;
+                let closed_for = closed.lasted_until(reply.started);
                 self.open(closed_for, started, in_flight, reply.ended);
             }
             Phase::Closed(closed) => closed.unrefused(sent.number),

@@ -621,3 +621,12 @@ fn calls_that_hang_do_not_hold_the_rest_of_a_quota_for_seconds() {
         "stated":"Stale","window":1.0},"seed":13272}"#,
     );
 }
+
+#[test]
+fn the_time_between_bursts_is_not_measured_as_a_spent_quota() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"burst":30,"count":177,"latency":0.09,"rate":0.19,"routes":1},
+        "features":{"ejection":true,"one_attempt":true,"pacing":true},"off":"Ejection","quota":{"by":"Tier",
+        "has_costs":true,"size":48,"stated":"Not","window":1.0},"replicas":{"count":1},"seed":205096}"#,
+    );
+}
