@@ -412,6 +412,16 @@ mod tests {
     }
 
     #[test]
+    fn the_time_to_answer_is_forgotten_when_attempts_start_and_none_is_answered() {
+        let mut bench = Bench::new();
+        bench.end(30, Cause::Success, 900);
+        let answered = bench.1;
+        bench.end(10, Cause::TimedOut, 1_000);
+        assert!(bench.0.time_to_answer(answered) > ms(900));
+        assert_eq!(bench.0.time_to_answer(answered + secs(1)), Duration::ZERO);
+    }
+
+    #[test]
     fn it_takes_three_503s_to_set_it() {
         let mut bench = Bench::new();
         assert_eq!(
