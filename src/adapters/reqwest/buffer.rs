@@ -47,7 +47,7 @@ pub(super) fn buffered(plan: Option<BufferPlan>, response: Response) -> Response
 }
 
 /// All of a `body`, if that has arrived in one frame. Otherwise the body, with nothing lost.
-fn whole(mut rest: Body) -> Result<Bytes, Peeked> {
+fn whole(mut rest: Body) -> Result<Bytes, Box<Peeked>> {
     let (hint, cx) = (rest.size_hint(), &mut Context::from_waker(Waker::noop()));
     let first = Pin::new(&mut rest).poll_frame(cx);
     let is_all = |frame: &Frame<Bytes>| {
@@ -62,7 +62,7 @@ fn whole(mut rest: Body) -> Result<Bytes, Peeked> {
         [Poll::Ready(Some(Ok(frame))), Poll::Ready(None)] => {
             Ok(frame.into_data().unwrap_or_default())
         }
-        ahead => Err(Peeked { ahead, rest, hint }),
+        ahead => Err(Box::new(Peeked { ahead, rest, hint })),
     }
 }
 
