@@ -104,13 +104,9 @@ impl Throughput {
     /// Counts an answer. A few times within its `timeout`, returns how many come in a second.
     fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<f64> {
         // The server may have been idle before this attempt.
-        let last = self
-            .last
-            .replace(reply.ended)
-            .filter(|it| *it > reply.started);
-        self.seconds += last
-            .map_or(reply.latency, |it| reply.ended - it)
-            .as_secs_f64();
+        let last = self.last.replace(reply.ended);
+        let waited = (last.filter(|it| *it > reply.started)).map(|it| reply.ended - it);
+        self.seconds += waited.unwrap_or(reply.latency).as_secs_f64();
         self.answers += 1.0;
         let is_enough = self.answers * WEIGHT >= 1.0 && self.seconds >= timeout * WEIGHT;
         is_enough.then(|| mem::take(&mut self.answers) / mem::take(&mut self.seconds))
@@ -177,18 +173,12 @@ impl ConcurrencyLimit {
     /// It is zero if none has come for long before the `last_start`. Otherwise no quick call would ever show that
     /// the overload is over.
     pub(super) fn time_to_answer(&self, last_start: Instant) -> Duration {
-        let is_known = |_: &f64| {
-            self.throughput
-                .last
-                .is_some_and(|it| last_start < after(it, self.lifetime()))
-        };
-        let seconds = self
-            .latency
-            .zip(self.limit.filter(is_known))
-            .map_or(0.0, |(it, limit)| {
-                let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
-                1.25 * it.recent * growth + 2.0 * it.deviation
-            });
+        let known_until = || self.throughput.last.map(|it| after(it, self.lifetime()));
+        let limit = self.limit.filter(|_| Some(last_start) < known_until());
+        let seconds = self.latency.zip(limit).map_or(0.0, |(it, limit)| {
+            let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
+            1.25 * it.recent * growth + 2.0 * it.deviation
+        });
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
@@ -206,10 +196,10 @@ impl ConcurrencyLimit {
             self.ends = Some(after(now, CALM));
         }
         self.limit.take_if(|_| Some(now) >= self.ends);
+        let is_of_slow_route = self.limit.is_some() && reply.latency > self.lifetime();
         match reply.cause {
-            // The answer of a slow route says nothing of the load.
-            _ if reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime() => {
-            }
+            // Its time says nothing of the load.
+            _ if reply.is_accepted() && is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);

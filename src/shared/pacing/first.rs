@@ -16,6 +16,7 @@ use crate::shared::{CallInfo, Feedback, Key};
 
 pub(crate) struct FirstTurn {
     pub(super) waiter: Waiter<PacedQueue<Learnt>>,
+    /// Whether the gate has counted it as a new call.
     pub(super) has_asked: bool,
     /// Present while the attempt runs.
     pub(super) sent: Option<Started>,
