@@ -11,7 +11,7 @@ use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
     Admission, Caller, Candidate, Entry, Feedback, FirstStage, Forecast, Key, OutageWait, Pause,
-    StageState, Stages, Waits,
+    StageParams, StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
 
@@ -46,10 +46,16 @@ impl CallLimits {
         let timing = rules
             .is_paced()
             .then(|| Deadlines::new(rules, now).timing());
-        let call = &self.caller(spec, now);
+        let (call, params) = (
+            &self.caller(spec, now),
+            StageParams {
+                outage_wait,
+                timing,
+            },
+        );
         self.stages = match first {
-            Some(mut first) => first.grow(call, outage_wait, timing),
-            None => (entry.stages)(call, outage_wait, timing),
+            Some(mut first) => first.grow(call, params),
+            None => (entry.stages)(call, params),
         };
 
         // A write that an earlier process may have sent stays in the primary tier.

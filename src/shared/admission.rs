@@ -21,7 +21,7 @@ use super::gate::{Answer, Waiter};
 use super::health::check::Target;
 use super::pacing::{FirstTurn, Later, Paced, Pacing, PacingPermit};
 use super::stages::{
-    Admission, Caller, Entry, FirstStage, Forecast, OutageWait, StageState, Stages,
+    Admission, Caller, Entry, FirstStage, Forecast, OutageWait, StageParams, StageState, Stages,
 };
 use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
@@ -70,7 +70,7 @@ impl Permit {
 
 /// What the setters install.
 pub(crate) static STAGES: Entry = Entry {
-    stages: |call, outage_wait, timing| Some(admitter(call, outage_wait, timing)?),
+    stages: |call, params| Some(admitter(call, params)?),
     first_stage,
 };
 
@@ -87,12 +87,9 @@ fn wants_circuits(limits: &Limits, outage_wait: OutageWait) -> bool {
     limits.breaker.is_some() || matches!(outage_wait, OutageWait::ReadyBy(_))
 }
 
-fn admitter(
-    call: &Caller<'_>,
-    outage_wait: OutageWait,
-    timing: Option<Timing>,
-) -> Option<Box<Admitter>> {
+fn admitter(call: &Caller<'_>, params: StageParams) -> Option<Box<Admitter>> {
     let (limits, scope) = (call.limits, call.info.scope());
+    let (outage_wait, timing) = (params.outage_wait, params.timing);
     // An open circuit waits for the health check, so it must not hold the calls of that.
     let has_circuits = wants_circuits(limits, outage_wait) && CHECKED.try_with(|_| ()).is_err();
     if !has_circuits && !scope.is_balanced && timing.is_none() {
@@ -146,13 +143,8 @@ impl FirstStage for FirstTurn {
             .is_some_and(|it| self.record(it, &reply, timing.timeout, route))
     }
 
-    fn grow(
-        &mut self,
-        call: &Caller<'_>,
-        outage_wait: OutageWait,
-        timing: Option<Timing>,
-    ) -> Option<Box<dyn Stages>> {
-        let mut admitter = admitter(call, outage_wait, timing)?;
+    fn grow(&mut self, call: &Caller<'_>, params: StageParams) -> Option<Box<dyn Stages>> {
+        let mut admitter = admitter(call, params)?;
         let running = admitter.paced.as_mut().and_then(|it| it.take_over(self));
         admitter.permits.extend(running.map(|paced| Permit {
             id: 0,

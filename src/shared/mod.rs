@@ -64,7 +64,8 @@ pub(crate) use self::scope::{CallInfo, CallName, PacingId, Scope, Throttling};
 pub use self::shutdown::Shutdown;
 pub(crate) use self::shutdown::ShutdownListener;
 pub(crate) use self::stages::{
-    Admission, Caller, Entry, FirstStage, Forecast, Installed, OutageWait, StageState, Stages,
+    Admission, Caller, Entry, FirstStage, Forecast, Installed, OutageWait, StageParams, StageState,
+    Stages,
 };
 #[cfg(any(feature = "reqwest-0_12", feature = "reqwest-0_13"))]
 pub(crate) use self::table::Table;

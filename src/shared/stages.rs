@@ -20,13 +20,20 @@ use crate::types::{Outcome, StateChange, Tier, TierPin};
 
 /// The ways into the stages.
 pub(crate) struct Entry {
-    /// Makes those of a call, unless none applies to it. It has a timing if it is paced.
-    pub(crate) stages: fn(&Caller<'_>, OutageWait, Option<Timing>) -> Option<Box<dyn Stages>>,
+    /// Makes those of a call, unless none applies to it.
+    pub(crate) stages: fn(&Caller<'_>, StageParams) -> Option<Box<dyn Stages>>,
     /// Makes what stands in for them, if pacing is the only one.
     pub(crate) first_stage: fn(&Caller<'_>, OutageWait) -> Option<Box<dyn FirstStage>>,
 }
 
-/// Those, if a setter has installed them.
+/// What a call's timeouts mean for its stages.
+pub(crate) struct StageParams {
+    pub(crate) outage_wait: OutageWait,
+    /// Present if it is paced.
+    pub(crate) timing: Option<Timing>,
+}
+
+/// The entry, if a setter has installed it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Installed(pub(crate) Option<&'static Entry>);
 
@@ -47,12 +54,7 @@ pub(crate) trait FirstStage: Send + Sync {
     ) -> bool;
 
     /// Makes the stages, which take over what it holds.
-    fn grow(
-        &mut self,
-        call: &Caller<'_>,
-        outage_wait: OutageWait,
-        timing: Option<Timing>,
-    ) -> Option<Box<dyn Stages>>;
+    fn grow(&mut self, call: &Caller<'_>, params: StageParams) -> Option<Box<dyn Stages>>;
 }
 
 /// One call's state at the endpoints, the pacing and the circuit. An attempt is known by its id.
