@@ -327,6 +327,7 @@ async fn refusing(count: u32) -> Result<(), BoxError> {
     // A breaker would open before the call has tried them all.
     let policy = Policy::mesh()
         .breaker(None)
+        .backoff(Backoff::constant(Duration::ZERO))
         .retry_unsent(true)
         .max_attempts(count);
     let client =
