@@ -114,7 +114,10 @@ impl<'a> UriText<'a> {
     }
 
     pub(crate) fn query(self) -> &'a str {
-        self.target().split_once('?').map_or("", |(_, query)| query)
+        let query = self.rest[self.path().len()..].strip_prefix('?');
+        query
+            .and_then(|it| it.split('#').next())
+            .unwrap_or_default()
     }
 
     pub(crate) fn path(self) -> &'a str {
