@@ -18,6 +18,9 @@ use crate::types::{RequestHead, UriText};
 /// Secret, so that nobody can choose a name that shares another origin's budget.
 static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
+/// The keys of `http` and `https`, which are as secret.
+static SCHEMES: LazyLock<[Key; 2]> = LazyLock::new(|| [Key::unique(), Key::unique()]);
+
 /// Names the calls that share a budget and a pause. A hash, so that it keeps no secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Key(u64);
@@ -63,12 +66,18 @@ impl Key {
 
     /// The key of a method with a path and a query.
     pub(crate) fn of_target(method: &Method, target: &[u8]) -> Self {
-        Self::of_bytes(method.as_str().as_bytes(), target)
+        // The hasher mixes in the length of each write, so no two pairs run together.
+        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
+        hasher.write(method.as_str().as_bytes());
+        hasher.write(target);
+        Self(hasher.finish())
     }
 
-    /// The key of what this one names, followed by `more`.
+    /// The key of what this one names, followed by `more`. It is as secret as this one.
     pub(super) fn and(self, more: &[u8]) -> Self {
-        Self::of_bytes(&self.0.to_ne_bytes(), more)
+        let mut hasher = FixedState::with_seed(self.0).build_hasher();
+        hasher.write(more);
+        Self(hasher.finish())
     }
 
     /// The key of the credentials with which a request goes to this `origin`.
@@ -93,27 +102,19 @@ impl Key {
 
     /// The same key for each spelling of an origin (RFC 6454, section 4).
     pub(super) fn of_authority(scheme: &str, authority: &[u8]) -> Self {
-        let (scheme, without_port): (&[u8], _) = match scheme {
-            "https" => (b"https", authority.strip_suffix(b":443")),
-            _ => (b"http", authority.strip_suffix(b":80")),
+        let (scheme, without_port) = match scheme {
+            "https" => (SCHEMES[1], authority.strip_suffix(b":443")),
+            _ => (SCHEMES[0], authority.strip_suffix(b":80")),
         };
         let authority = without_port.unwrap_or(authority);
         // Most have neither user info nor capitals. In ASCII, `@` comes just before `A`.
         if authority.iter().fold(true, |is_plain, byte| {
             is_plain & !(b'@'..=b'Z').contains(byte)
         }) {
-            return Self::of_bytes(scheme, authority);
+            return scheme.and(authority);
         }
         let host = authority.rsplit(|byte| *byte == b'@').next();
-        Self::of_bytes(scheme, &host.unwrap_or_default().to_ascii_lowercase())
-    }
-
-    /// The hasher mixes in the length of each write, so no two pairs run together.
-    fn of_bytes(first: &[u8], second: &[u8]) -> Self {
-        let mut hasher = FixedState::with_seed(*SEED).build_hasher();
-        hasher.write(first);
-        hasher.write(second);
-        Self(hasher.finish())
+        scheme.and(&host.unwrap_or_default().to_ascii_lowercase())
     }
 }
 
