@@ -90,7 +90,7 @@ impl Paced {
     pub(crate) fn take_over(&mut self, first: &mut FirstTurn) -> Option<PacingPermit> {
         let waiter = self.learnt.as_mut()?;
         mem::swap(waiter, &mut first.waiter);
-        self.is_new = !first.has_asked;
+        self.is_new = !first.was_held;
         let running = (waiter.gate.clone(), first.sent.take()?);
         self.has_place = true;
         Some(PacingPermit {

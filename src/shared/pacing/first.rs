@@ -16,8 +16,8 @@ use crate::shared::{CallInfo, Feedback, Key};
 
 pub(crate) struct FirstTurn {
     pub(super) waiter: Waiter<PacedQueue<Learnt>>,
-    /// Whether the gate has counted it as a new call.
-    pub(super) has_asked: bool,
+    /// Whether the gate has had no turn for it, and so has counted it as a new call already.
+    pub(super) was_held: bool,
     /// Present while the attempt runs.
     pub(super) sent: Option<Started>,
 }
@@ -30,7 +30,7 @@ impl FirstTurn {
         let waiter = Waiter::ranked(gate, call.priority(), call.cost());
         Some(Self {
             waiter,
-            has_asked: false,
+            was_held: false,
             sent: None,
         })
     }
@@ -43,12 +43,12 @@ impl FirstTurn {
             is_new: true,
             ..WaitBounds::default()
         };
-        self.has_asked = !pacing.keys().has_buckets();
-        if self.has_asked
-            && let Answer::Go(sent) =
-                (self.waiter).admit(&mut PacedRequest::new(bounds, &mut || true), now)
-        {
-            self.sent = Some(sent);
+        if pacing.keys().has_buckets() {
+            return false;
+        }
+        match (self.waiter).admit(&mut PacedRequest::new(bounds, &mut || true), now) {
+            Answer::Go(sent) => self.sent = Some(sent),
+            _ => self.was_held = true,
         }
         self.sent.is_some()
     }

@@ -630,3 +630,12 @@ fn the_time_between_bursts_is_not_measured_as_a_spent_quota() {
         "has_costs":true,"size":48,"stated":"Not","window":1.0},"replicas":{"count":1},"seed":205096}"#,
     );
 }
+
+#[test]
+fn a_first_attempt_that_starts_again_with_its_token_is_still_a_new_call() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.054},"calls":{"accounts":1,"count":430,
+        "latency":0.075,"rate":0.18,"routes":1},"features":{"pacing":true},"logins":{"is_at_server":true,
+        "latency":0.022,"lifetime":42.0},"off":"Pacing","seed":173}"#,
+    );
+}
