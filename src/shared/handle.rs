@@ -3,8 +3,10 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::erased::Erased;
+
 /// The state is made at its first use. Until then, a reload can give it that of the handle it replaces.
-pub(super) struct Handle<C, S>(Arc<(C, OnceLock<Arc<S>>)>);
+pub(super) struct Handle<C, S>(Arc<(C, OnceLock<Erased<Arc<S>>>)>);
 
 impl<C, S: Default> Handle<C, S> {
     pub(super) fn new(config: C) -> Self {
@@ -26,18 +28,18 @@ impl<C, S: Default> Handle<C, S> {
     }
 
     pub(super) fn state(&self) -> &Arc<S> {
-        self.0.1.get_or_init(Arc::default)
+        self.0.1.get_or_init(|| Erased::new(Arc::default()))
     }
 
     /// The state, without counting as a use.
     pub(super) fn peek(&self) -> Option<&Arc<S>> {
-        self.0.1.get()
+        self.0.1.get().map(|state| &**state)
     }
 
     /// Starts from this `state`, unless it has been used already.
     pub(super) fn adopt(&self, state: impl FnOnce() -> Arc<S>) {
         if self.peek().is_none() {
-            let _ = self.0.1.set(state());
+            let _ = self.0.1.set(Erased::new(state()));
         }
     }
 

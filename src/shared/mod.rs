@@ -8,6 +8,7 @@ mod balance;
 mod breaker;
 mod budget;
 mod changes;
+mod erased;
 mod gate;
 mod handle;
 mod health;

@@ -46,6 +46,7 @@ use tower::BoxError;
 use self::balancer::Balancer;
 use self::directory::Directory;
 use self::discovery::{Discovery, Lookup, MAX_ENDPOINTS};
+use super::erased::Erased;
 use super::{Ejection, Key};
 use crate::sync::lock;
 use crate::types::{EndpointError, Origin, Tier, parse_authority};
@@ -76,7 +77,10 @@ use crate::types::{EndpointError, Origin, Tier, parse_authority};
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Endpoints(Arc<Mutex<Balancer>>, Arc<ArcSwap<Directory>>);
+pub struct Endpoints(
+    Erased<Arc<Mutex<Balancer>>>,
+    Erased<Arc<ArcSwap<Directory>>>,
+);
 
 // The directory is replaced whole, so a panic cannot leave it half changed.
 impl UnwindSafe for Endpoints {}
@@ -249,7 +253,8 @@ impl Endpoints {
     fn of(balancer: Balancer) -> Self {
         balancer.publish();
         let directory = balancer.directory.clone();
-        Self(Arc::new(Mutex::new(balancer)), directory)
+        let balancer = Arc::new(Mutex::new(balancer));
+        Self(Erased::new(balancer), Erased::new(directory))
     }
 
     pub(super) fn directory(&self) -> Guard<Arc<Directory>> {
