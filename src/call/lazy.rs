@@ -11,12 +11,12 @@ use crate::body::Upload;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};
 use crate::shared::{Admission, Placement};
-use crate::types::Error;
+use crate::types::{Erased, Error};
 
 /// A [`FirstAttempt`] until that has to grow, and then a [`Call`]. After a success it may be neither.
 pub(crate) struct LazyCall {
     first: Option<Box<FirstAttempt>>,
-    full: Option<Box<Call>>,
+    full: Option<Erased<Box<Call>>>,
 }
 
 impl LazyCall {
@@ -96,9 +96,9 @@ impl LazyCall {
 
     fn grow(&mut self) -> Option<&mut Call> {
         if let Some(first) = self.first.take() {
-            self.full = Some(Call::grown(first));
+            self.full = Some(Erased::new(Call::grown(first)));
         }
-        self.full.as_deref_mut()
+        Some(self.full.as_mut()?)
     }
 }
 

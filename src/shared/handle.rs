@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::erased::Erased;
+use crate::types::Erased;
 
 /// The state is made at its first use. Until then, a reload can give it that of the handle it replaces.
 pub(super) struct Handle<C, S>(Arc<(C, OnceLock<Erased<Arc<S>>>)>);

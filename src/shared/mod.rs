@@ -8,7 +8,6 @@ mod balance;
 mod breaker;
 mod budget;
 mod changes;
-mod erased;
 mod gate;
 mod handle;
 mod health;

@@ -1,6 +1,7 @@
 //! Plain data: the request's head, extensions, classes, the report, events and the error.
 
 mod class;
+mod erased;
 mod error;
 mod event;
 mod extension;
@@ -18,6 +19,7 @@ mod state;
 mod tier;
 
 pub use self::class::{Class, ErrorClass, ErrorKind};
+pub(crate) use self::erased::Erased;
 pub use self::error::Error;
 pub(crate) use self::error::timed_out;
 pub(crate) use self::event::shown;

@@ -46,10 +46,9 @@ use tower::BoxError;
 use self::balancer::Balancer;
 use self::directory::Directory;
 use self::discovery::{Discovery, Lookup, MAX_ENDPOINTS};
-use super::erased::Erased;
 use super::{Ejection, Key};
 use crate::sync::lock;
-use crate::types::{EndpointError, Origin, Tier, parse_authority};
+use crate::types::{EndpointError, Erased, Origin, Tier, parse_authority};
 
 /// The replicas of one service, for [`Policy::endpoints`](crate::Policy::endpoints).
 ///

@@ -1,20 +1,20 @@
-//! A value whose drop code is linked only into a program that makes one.
+//! A large value whose drop code exists only where one is made.
 //!
-//! Every policy has a field for endpoints, a breaker and pacing. So every program would else link the code
-//! that drops their queues, tasks and tables. A trait object would do the same, but costs a call at each use.
+//! The compiler else copies that code to each module that holds such a value, and links it even into a
+//! program that makes none. A trait object would prevent that too, but costs a call at each use.
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 #[derive(Clone)]
-pub(super) struct Erased<T> {
+pub(crate) struct Erased<T> {
     /// Present until this is dropped.
     value: ManuallyDrop<Option<T>>,
     clear: fn(&mut Option<T>),
 }
 
 impl<T> Erased<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T) -> Self {
         Self {
             value: ManuallyDrop::new(Some(value)),
             clear: |value| *value = None,
@@ -27,6 +27,12 @@ impl<T> Deref for Erased<T> {
 
     fn deref(&self) -> &T {
         self.value.as_ref().expect("only a drop clears it")
+    }
+}
+
+impl<T> DerefMut for Erased<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect("only a drop clears it")
     }
 }
 
