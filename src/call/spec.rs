@@ -16,7 +16,7 @@ use crate::policy::{Hedge, Policy, Replay, Rules};
 use crate::rt::{Instant, after};
 use crate::shared::{CallInfo, CallName, Candidate, GivenCost, Key, Limits, Placement, Scope};
 use crate::telemetry::Mistake;
-use crate::types::{Outcome, Priority, Report, RequestHead, UriText};
+use crate::types::{Outcome, Priority, Report, RequestHead, UriText, set_header};
 
 /// The request of a call, and the rules for it.
 pub(crate) struct CallSpec {
@@ -169,7 +169,7 @@ impl CallSpec {
             && self.head.version() != Version::HTTP_2
             && !headers.contains_key(HOST);
         let name = || HeaderValue::from_str(placement.logical().authority.as_str());
-        is_wanted && name().is_ok_and(|name| headers.try_insert(&HOST, name).is_ok())
+        is_wanted && name().is_ok_and(|name| set_header(headers, &HOST, name))
     }
 
     /// The user info has gone with the origin.
@@ -181,7 +181,7 @@ impl CallSpec {
         self.rules.idempotency().remove_credentials(headers);
         // reqwest adds a default header only to a request that lacks it.
         for name in self.rules.credentials_of_client() {
-            let _ = headers.try_insert(name, HeaderValue::from_static(""));
+            set_header(headers, name, HeaderValue::from_static(""));
         }
     }
 

@@ -6,7 +6,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
 use super::credential_headers;
-use crate::types::Idempotency;
+use crate::types::{Idempotency, set_header};
 
 const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 
@@ -137,7 +137,7 @@ impl IdempotencyRules {
             let quote = if self.quote_keys { "\"" } else { "" };
             let new = || format!("{quote}{}{quote}", uuid(rand::random()));
             let key = earlier.or_else(|| new().try_into().ok());
-            key.is_some_and(|key| headers.try_insert(name, key).is_ok())
+            key.is_some_and(|key| set_header(headers, name, key))
         })
     }
 }

@@ -16,7 +16,7 @@ use crate::classify::grpc::{code, retry_info, timeout};
 use crate::classify::{Safety, Wait};
 use crate::policy::{Hedge, Rules};
 use crate::rt::{Instant, after, earlier};
-use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead};
+use crate::types::{Class, Error, ErrorClass, ErrorKind, Outcome, RequestHead, set_header};
 
 static PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
@@ -172,8 +172,7 @@ impl Grpc {
             timeout::write(headers, self.stated, limit);
         }
         if previous_attempts > 0 {
-            // A full map is no reason to fail the call.
-            let _ = headers.try_insert(&PREVIOUS_ATTEMPTS, previous_attempts.into());
+            set_header(headers, &PREVIOUS_ATTEMPTS, previous_attempts.into());
         }
     }
 
@@ -201,7 +200,7 @@ impl Grpc {
 pub(super) fn timeout_status(
     framing: Framing,
     error: &Error,
-) -> Option<[(HeaderName, HeaderValue); 2]> {
+) -> Option<Vec<(HeaderName, HeaderValue)>> {
     let last_code = error.report().last_result().and_then(|last| last.grpc_code);
     let is_late = error.kind() == Some(ErrorKind::Timeout)
         && error.report().outcome == Outcome::DeadlineExceeded;
@@ -210,7 +209,7 @@ pub(super) fn timeout_status(
         Framing::Web => "application/grpc-web",
     };
     (is_late || last_code == Some(code::DEADLINE_EXCEEDED)).then(|| {
-        [
+        vec![
             (CONTENT_TYPE, HeaderValue::from_static(content_type)),
             (code::STATUS, u16::from(code::DEADLINE_EXCEEDED).into()),
         ]

@@ -17,7 +17,7 @@ use crate::message::Incoming;
 use crate::policy::Rules;
 use crate::rt::{Instant, after};
 use crate::shared::Throttling;
-use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead};
+use crate::types::{Class, Error, ErrorClass, Outcome, Report, RequestHead, set_header};
 
 const HTTP_NO_RETRY: (HeaderName, HeaderValue) = (
     HeaderName::from_static("x-should-retry"),
@@ -90,7 +90,7 @@ impl Protocol {
         {
             // Rounded up, so that the server's timer never fires before ours. To Envoy, 0 would mean no limit.
             let millis = u64::try_from(limit.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-            let _ = headers.try_insert(name, millis.max(1).into());
+            set_header(headers, name, millis.max(1).into());
         }
         if let Some(grpc) = &self.0 {
             grpc.write_headers(headers, previous_attempts, limit);
@@ -186,8 +186,7 @@ impl Protocol {
         let is_marked = exhausted.contains(&report.outcome) && rules.marks_exhausted();
         let no_retry = is_marked.then(|| self.0.as_ref().map_or(HTTP_NO_RETRY, |_| grpc::NO_RETRY));
         if let (Ok(response), Some((name, value))) = (&mut result, no_retry.clone()) {
-            // A full map is no reason to lose the response.
-            let _ = response.headers_mut().try_insert(&name, value);
+            set_header(response.headers_mut(), &name, value);
         }
         let result = match &self.0 {
             #[cfg(feature = "tonic-0_14")]
@@ -205,8 +204,8 @@ impl Protocol {
                 let mut error = failure.into_error(report);
                 let framing = self.framing();
                 let status = framing.and_then(|framing| grpc::timeout_status(framing, &error));
+                error.0.proxy_headers = status.unwrap_or_default();
                 error.0.proxy_headers.extend(no_retry);
-                error.0.proxy_headers.extend(status.into_iter().flatten());
                 Err(error)
             }
         }

@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderName};
 
 use crate::classify::Wait;
 
-pub(crate) const DETAILS: &str = "grpc-status-details-bin";
+pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 
 pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 

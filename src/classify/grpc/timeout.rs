@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
 
+use crate::types::set_header;
+
 static HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
 
 const MAX_DIGITS: u32 = 8;
@@ -54,14 +56,16 @@ pub(crate) fn write(headers: &mut HeaderMap, stated: Option<Stated>, left: Durat
     if excess.is_some_and(|excess| excess < TOLERANCE) {
         return;
     }
-    let in_unit = |(letter, unit): &(u8, u64)| (left.as_nanos().div_ceil((*unit).into()), *letter);
-    let limit = 10u128.pow(MAX_DIGITS);
-    let finest = UNITS.iter().map(in_unit).find(|(count, _)| *count < limit);
+    let limit = 10u32.pow(MAX_DIGITS);
+    let finest = UNITS.iter().find_map(|(letter, unit)| {
+        let count = u32::try_from(left.as_nanos().div_ceil((*unit).into())).ok()?;
+        (count < limit).then_some((count, *letter))
+    });
     let (count, letter) = finest.unwrap_or((limit - 1, b'H'));
     // The protocol asks for a positive number.
     if let Ok(value) = format!("{}{}", count.max(1), char::from(letter)).try_into() {
-        // In a full map the header stays as it was, and our own timer still holds.
-        let _ = headers.try_insert(&HEADER, value);
+        // If that fails, our own timer still holds.
+        set_header(headers, &HEADER, value);
     }
 }
 
