@@ -15,8 +15,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use http::header::DATE;
-use http::{HeaderMap, HeaderName};
+use http::header::{DATE, ValueIter};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::date;
 use super::number::{self, SECOND, decimal};
@@ -104,20 +104,27 @@ pub(super) fn values<'a>(
 }
 
 /// The values of a header that a proxy may have joined with commas. The comma in a date stays.
-pub(super) fn members<'a>(
-    headers: &'a HeaderMap,
-    name: &HeaderName,
-) -> impl Iterator<Item = &'a str> + use<'a> {
-    values(headers, name).flat_map(|value| {
-        let mut rest = Some(value);
-        std::iter::from_fn(move || {
-            let text = rest?;
-            let mut commas = text.match_indices(',').map(|(position, _)| position);
-            let first = commas.next();
-            let in_date = first.is_some_and(|end| date::is_weekday(text[..end].trim()));
-            let end = if in_date { commas.next() } else { first };
-            rest = end.map(|end| &text[end + 1..]);
-            Some(text[..end.unwrap_or(text.len())].trim())
-        })
-    })
+pub(super) fn members<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Members<'a> {
+    let lines = headers.get_all(name).into_iter();
+    Members { lines, rest: None }
+}
+
+/// A type of its own, so that all who read a header share its code.
+pub(super) struct Members<'a> {
+    lines: ValueIter<'a, HeaderValue>,
+    rest: Option<&'a str>,
+}
+
+impl<'a> Iterator for Members<'a> {
+    type Item = &'a str;
+
+    fn next(&mut self) -> Option<&'a str> {
+        let text = (self.rest).or_else(|| self.lines.find_map(|line| line.to_str().ok()))?;
+        let mut commas = text.match_indices(',').map(|(position, _)| position);
+        let first = commas.next();
+        let in_date = first.is_some_and(|end| date::is_weekday(text[..end].trim()));
+        let end = if in_date { commas.next() } else { first };
+        self.rest = end.map(|end| &text[end + 1..]);
+        Some(text[..end.unwrap_or(text.len())].trim())
+    }
 }
