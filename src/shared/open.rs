@@ -59,7 +59,8 @@ impl OpenResponse {
 
     /// Adds what an inner retry layer holds for the same response.
     pub(crate) fn with(mut self, inner: Option<Self>) -> Self {
-        self.0.extend(inner.into_iter().flat_map(|inner| inner.0));
+        self.0
+            .append(&mut inner.map_or(Vec::new(), |inner| inner.0));
         self
     }
 

@@ -64,7 +64,7 @@ impl<T: Send + 'static> Table<T> {
     /// `key`, unless there is no room for it. Evicting instead would let a flood of new origins wipe
     /// out the debt of one that is down.
     pub(crate) fn or_overflow(&self, key: Key) -> Key {
-        let has_room = !self.is_full() || self.get(key, |_| ()).is_some();
+        let has_room = !self.is_full() || self.0.has(key);
         if has_room { key } else { OVERFLOW }
     }
 
@@ -86,18 +86,12 @@ impl<T: Send + 'static> Table<T> {
         loop {
             if let Some(found) = self.0.find(key)
                 && let Some(entry) = &mut *found.lock()
+                && now < entry.review_at
             {
-                let value = entry.value.downcast_mut()?;
-                if now >= entry.review_at {
-                    entry.review_at = after(now, SWEEP_INTERVAL);
-                    if is_idle(value) {
-                        *value = fresh();
-                    }
-                }
-                return Some(act(value));
+                return entry.value.downcast_mut().map(act);
             }
             let is_idle = |value: &mut Value| value.downcast_mut().is_some_and(&is_idle);
-            if !self.0.insert(key, now, &|| Box::new(fresh()), &is_idle) {
+            if !self.0.review(key, now, &|| Box::new(fresh()), &is_idle) {
                 return None;
             }
         }
@@ -130,8 +124,10 @@ impl<T: Send + 'static> Table<T> {
 
 impl Index {
     fn shard(&self, key: Key) -> &ArcSwap<Shard> {
-        let empty = || vec![Arc::default(); Key::SHARDS].into_iter();
-        let empty = || empty().map(ArcSwap::new).collect();
+        let empty = || {
+            let shard = Arc::<Shard>::default();
+            (0..Key::SHARDS).map(|_| shard.clone().into()).collect()
+        };
         &self.shards.get_or_init(empty)[key.shard()]
     }
 
@@ -139,6 +135,30 @@ impl Index {
         let shard = self.shard(key).load();
         let index = shard.binary_search_by_key(&key, |(key, _)| *key).ok()?;
         Some(Found(shard, index))
+    }
+
+    fn has(&self, key: Key) -> bool {
+        self.find(key).is_some_and(|it| it.lock().is_some())
+    }
+
+    /// Sees that `key` has a value that is not idle. False if there is no room for one.
+    fn review(
+        &self,
+        key: Key,
+        now: Instant,
+        fresh: &dyn Fn() -> Box<Value>,
+        is_idle: &dyn Fn(&mut Value) -> bool,
+    ) -> bool {
+        if let Some(found) = self.find(key)
+            && let Some(entry) = &mut *found.lock()
+        {
+            entry.review_at = after(now, SWEEP_INTERVAL);
+            if is_idle(&mut *entry.value) {
+                entry.value = fresh();
+            }
+            return true;
+        }
+        self.insert(key, now, fresh, is_idle)
     }
 
     /// Sees that `key` has an entry. False if there is no room for one.
@@ -156,7 +176,7 @@ impl Index {
             *next_sweep = Some((review_at, *inserted + NEW_KEYS_FOR_A_SWEEP));
             self.remove(self.shards.get().into_iter().flatten(), is_idle);
         }
-        let is_there = self.find(key).is_some_and(|it| it.lock().is_some());
+        let is_there = self.has(key);
         if is_there || (is_full() && key != OVERFLOW) {
             return is_there;
         }
