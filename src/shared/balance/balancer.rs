@@ -563,8 +563,8 @@ impl Balancer {
             discovery.hurry();
         }
         let was_all_ejected = self.pool.ready().next().is_none();
-        let is_routes_fault =
-            result.verdict() != Verdict::Down && self.is_routes_fault(route, now.time);
+        let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
+        let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
         if !result.is_timeout() {
             self.pool
                 .update(index, |member| member.last_heard = Some(now.time));
