@@ -45,7 +45,7 @@ use crate::classify::{IdempotencyRules, Safety};
 use crate::rt::Instant;
 use crate::shared::{Key, Pause};
 use crate::sync::lock;
-use crate::types::{Outcome, Report, TierPin};
+use crate::types::{Erased, Outcome, Report, TierPin};
 
 /// One call's links to the call around it, and to those inside it.
 #[derive(Default)]
@@ -181,12 +181,12 @@ impl Nesting {
     }
 
     /// Takes the notes of an attempt that has ended. The call counts its inner attempts itself.
-    pub(super) fn end(&mut self, id: u32) -> Option<Box<Notes>> {
+    pub(super) fn end(&mut self, id: u32) -> Option<Erased<Box<Notes>>> {
         let shared = &mut *lock(self.inner.as_ref()?);
         let notes = shared.attempts.extract_if(.., |it| it.id == id).next()?;
         shared.ended.add_notes(&notes);
         shared.ended.attempts = 0;
-        Some(Box::new(notes))
+        Some(Erased::new(Box::new(notes)))
     }
 
     /// What the calls around and inside this one have done. Its `limits` take on their waits, and

@@ -24,8 +24,8 @@ use crate::rt::wall_clock;
 use crate::shared::Key;
 use crate::telemetry::Mistake;
 use crate::types::{
-    AttemptResult, Class, Error, ErrorClass, ErrorKind, NotSent, Outcome, Report, RetryAfter,
-    UriText,
+    AttemptResult, Class, Erased, Error, ErrorClass, ErrorKind, NotSent, Outcome, Report,
+    RetryAfter, UriText,
 };
 
 /// Classifies the result of one attempt: first by the protocol's rules, then by the user's
@@ -36,7 +36,7 @@ pub(crate) struct Classifier<'a> {
     /// Present if the request's body is a stream.
     pub(crate) upload: Option<UploadStatus>,
     /// Present if the attempt has made calls through this crate.
-    pub(crate) inner: Option<Box<Notes>>,
+    pub(crate) inner: Option<Erased<Box<Notes>>>,
     /// Whether another attempt of the call is running, or may have been applied.
     pub(crate) other_may_have_applied: bool,
 }
@@ -477,7 +477,8 @@ impl<'a> Classifier<'a> {
     }
 
     fn inner_calls<'r>(&'r self, carried: Option<&'r Report>) -> InnerCalls<'r> {
-        InnerCalls::new(self.spec, self.inner.as_deref(), carried)
+        let notes = self.inner.as_deref().map(Box::as_ref);
+        InnerCalls::new(self.spec, notes, carried)
     }
 
     fn server_wait(
