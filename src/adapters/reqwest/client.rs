@@ -45,7 +45,6 @@ pub struct Client {
     /// Only makes the builders of requests.
     reqwest: reqwest::Client,
     pipeline: Arc<Pipeline>,
-    defaults: Arc<Defaults>,
 }
 
 /// The settings of a [`Client`], or of a blocking one.
@@ -81,7 +80,7 @@ impl Client {
     /// Starts a request with any `method`.
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RetryRequest {
         let builder = self.reqwest.request(method, url);
-        RetryRequest::new(builder, self.pipeline.clone(), Some(self.defaults.clone()))
+        RetryRequest::new(builder, self.pipeline.clone())
     }
 
     /// Sends a request that other code has built.
@@ -95,7 +94,7 @@ impl Client {
         #[cfg(target_os = "unknown")]
         {
             let builder = reqwest::RequestBuilder::from_parts(self.reqwest.clone(), request);
-            RetryRequest::new(builder, self.pipeline.clone(), Some(self.defaults.clone()))
+            RetryRequest::new(builder, self.pipeline.clone())
                 .send()
                 .await
         }
@@ -113,7 +112,9 @@ impl Client {
         extensions: Extensions,
         body: Option<ReplayBody>,
     ) -> Result<Response, Error> {
-        self.defaults.add_to(&mut request);
+        if let Some(defaults) = &self.pipeline.defaults {
+            defaults.add_to(&mut request);
+        }
         let request = ExtendedRequest::new(request, extensions, body);
         self.pipeline.clone().send(request).await
     }
@@ -199,6 +200,10 @@ impl<C> ClientBuilder<C> {
         let built = (self.settings)(reqwest::Client::builder()).build();
         let reqwest = built.map_err(|error| unbuilt(error, "reqwest has refused its settings"))?;
         let pipeline = Pipeline {
+            defaults: Arc::new(Defaults {
+                headers: self.headers,
+                timeout: None,
+            }),
             retry: SafeRetryLayer::new(self.policy),
             bearer: self.bearer,
             before_attempt: self.before_attempt,
@@ -207,10 +212,6 @@ impl<C> ClientBuilder<C> {
         Ok(Client {
             reqwest,
             pipeline: Arc::new(pipeline),
-            defaults: Arc::new(Defaults {
-                headers: self.headers,
-                timeout: None,
-            }),
         })
     }
 
@@ -235,6 +236,10 @@ impl<C> ClientBuilder<C> {
         let retry = SafeRetryLayer::new(self.policy.for_own_client(Vec::new(), true));
         let dialer = Dialer::new(settings, reqwest.clone(), !has_cookies);
         let pipeline = Pipeline {
+            defaults: Some(Arc::new(Defaults {
+                headers: self.headers,
+                timeout,
+            })),
             resumes_downloads: true,
             redirects: follows_redirects.then_some(Redirects { sends_referer }),
             reconcile: self.reconcile,
@@ -246,10 +251,6 @@ impl<C> ClientBuilder<C> {
         Ok(Client {
             reqwest,
             pipeline: Arc::new(pipeline),
-            defaults: Arc::new(Defaults {
-                headers: self.headers,
-                timeout,
-            }),
         })
     }
 }

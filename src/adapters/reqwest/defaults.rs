@@ -6,7 +6,7 @@ use http::HeaderMap;
 
 use super::reqwest::Request;
 
-pub(super) struct Defaults {
+pub(crate) struct Defaults {
     /// They become the request's own, so that a credential among them stays with its origin.
     pub(super) headers: HeaderMap,
     /// That of reqwest's builder. The retry layer allows for it only if the request has it.

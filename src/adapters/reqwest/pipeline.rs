@@ -11,6 +11,7 @@ use http::{Extensions, Method};
 use tower::{BoxError, Layer, Service, service_fn};
 
 use super::buffer::buffered;
+use super::defaults::Defaults;
 use super::dial::{Dialer, Peer};
 use super::extended::{ExtendedRequest, Saved};
 use super::redirect::Redirects;
@@ -31,6 +32,8 @@ pub(super) type BeforeAttempt = dyn Fn(Request) -> Boxed<Request, BoxError> + Se
 
 #[derive(Clone)]
 pub(super) struct Pipeline {
+    /// Present if a `Client` has made it.
+    pub(super) defaults: Option<Arc<Defaults>>,
     pub(super) resume: Option<ResumeLayer>,
     /// Without `resume`, whether a download is resumed as the retry layer's policy says.
     pub(super) resumes_downloads: bool,
@@ -61,6 +64,7 @@ impl Pipeline {
     /// One that has nothing but retries.
     pub(super) fn new(retry: SafeRetryLayer, clients: Option<Clients>) -> Self {
         Self {
+            defaults: None,
             resume: None,
             resumes_downloads: false,
             redirects: None,

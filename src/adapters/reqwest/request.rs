@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use http::{Extensions, Method};
 
-use super::defaults::Defaults;
 use super::extended::ExtendedRequest;
 use super::pipeline::{Clients, Pipeline};
 use super::redirect::refuse;
@@ -31,7 +30,7 @@ impl sealed::Sealed for RequestBuilder {}
 
 impl RequestBuilderExt for RequestBuilder {
     fn with_retry(self, layer: &SafeRetryLayer) -> RetryRequest {
-        RetryRequest::new(self, Arc::new(Pipeline::new(layer.clone(), None)), None)
+        RetryRequest::new(self, Arc::new(Pipeline::new(layer.clone(), None)))
     }
 }
 
@@ -45,8 +44,6 @@ pub struct RetryRequest {
     /// Replaces the builder's body.
     source: Option<Source>,
     pipeline: Arc<Pipeline>,
-    /// Present if a `Client` has made it.
-    defaults: Option<Arc<Defaults>>,
 }
 
 pub(super) enum Source {
@@ -82,7 +79,7 @@ impl RetryRequest {
             None => None,
         };
         let mut refuses_redirect = false;
-        let request = if let Some(defaults) = &self.defaults {
+        let request = if let Some(defaults) = &self.pipeline.defaults {
             defaults.add_to(&mut request);
             // A timeout is the only private extension that our builder sets.
             match request.timeout() {
@@ -100,9 +97,8 @@ impl RetryRequest {
         };
         let response = self.pipeline.send(request).await?;
         // reqwest's `error_for_status` lets a redirect pass, so its empty body would be taken for the download.
-        match Report::of(&response)
-            .filter(|_| refuses_redirect && response.status().is_redirection())
-        {
+        let is_refused = refuses_redirect && response.status().is_redirection();
+        match is_refused.then(|| Report::of(&response)).flatten() {
             Some(report) if report.outcome != Outcome::Success => {
                 let remark = "this client follows no redirects (see `Error::location`)";
                 Err(refuse(remark, &response, report.clone()))
@@ -126,17 +122,12 @@ impl RetryRequest {
         ))
     }
 
-    pub(super) fn new(
-        builder: RequestBuilder,
-        pipeline: Arc<Pipeline>,
-        defaults: Option<Arc<Defaults>>,
-    ) -> Self {
+    pub(super) fn new(builder: RequestBuilder, pipeline: Arc<Pipeline>) -> Self {
         Self {
             builder,
             extensions: Extensions::new(),
             source: None,
             pipeline,
-            defaults,
         }
     }
 

@@ -7,6 +7,7 @@ use http::Extensions;
 use send_wrapper::SendWrapper;
 use tower::{BoxError, service_fn};
 
+use super::super::defaults::Defaults;
 use super::super::reqwest::{Client, Request, Response};
 use super::message::{Answer, Fetch, Payload};
 use crate::call::OuterAttempt;
@@ -19,6 +20,7 @@ pub(crate) type BeforeAttempt = dyn Fn(Request) -> Boxed<Request, BoxError> + Se
 
 #[derive(Clone)]
 pub(crate) struct Pipeline {
+    pub(crate) defaults: Arc<Defaults>,
     pub(crate) retry: SafeRetryLayer,
     pub(crate) bearer: Option<BearerLayer>,
     pub(crate) before_attempt: Option<Arc<BeforeAttempt>>,

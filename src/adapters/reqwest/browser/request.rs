@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use super::super::defaults::Defaults;
 use super::super::reqwest::{self, RequestBuilder, Response};
 use super::pipeline::Pipeline;
 use crate::call::Failure;
@@ -18,7 +17,6 @@ pub struct RetryRequest {
     builder: RequestBuilder,
     extensions: Extensions,
     pipeline: Arc<Pipeline>,
-    defaults: Option<Arc<Defaults>>,
 }
 
 impl RetryRequest {
@@ -41,20 +39,15 @@ impl RetryRequest {
     pub async fn send_with_report(self) -> Result<(Response, Report), Error> {
         let mut request =
             (self.builder.build()).map_err(|error| Failure::new(error).before_call())?;
-        self.defaults.inspect(|it| it.add_to(&mut request));
+        self.pipeline.defaults.add_to(&mut request);
         self.pipeline.send(request, self.extensions).await
     }
 
-    pub(in super::super) fn new(
-        builder: RequestBuilder,
-        pipeline: Arc<Pipeline>,
-        defaults: Option<Arc<Defaults>>,
-    ) -> Self {
+    pub(in super::super) fn new(builder: RequestBuilder, pipeline: Arc<Pipeline>) -> Self {
         Self {
             builder,
             extensions: Extensions::new(),
             pipeline,
-            defaults,
         }
     }
 
