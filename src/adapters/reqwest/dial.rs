@@ -6,7 +6,7 @@
 //! After a timeout or two 5xx in a row, an origin gets new connections, at most once in 5 s. With a cookie
 //! store it does not, since that would be lost. HTTP/2 pings after 10 s of silence.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::configure::CONNECT_TIMEOUT;
@@ -34,6 +34,8 @@ pub(super) struct Dialer {
     first: Client,
     /// Absent if the cookies would be lost with a client.
     replacements: Option<Arc<Replacements>>,
+    /// The origin that was called first. Most clients call no other, and this spares them the table.
+    home: OnceLock<(Key, Arc<Peer>)>,
     origins: Table<Arc<Peer>>,
     endpoints: PerEndpoint<Arc<Peer>, Error>,
 }
@@ -124,6 +126,7 @@ impl Dialer {
         Self {
             first,
             replacements,
+            home: OnceLock::new(),
             origins: Table::default(),
             endpoints: endpoints.trusting_uri(),
         }
@@ -140,10 +143,15 @@ impl Dialer {
             return self.endpoints.client_for(request, None);
         }
         let fresh = || Peer::new(self.first.clone(), None, self.replacements.clone());
+        let key = Key::of_uri(head.uri);
+        let (home, peer) = self.home.get_or_init(|| (key, fresh()));
+        if *home == key {
+            return Ok(peer.clone());
+        }
         let is_idle = |it: &mut Arc<Peer>| now - lock(&it.state).used >= FORGET_AFTER;
         let known = self
             .origins
-            .entry(Key::of_uri(head.uri), now, fresh, is_idle, |it| it.clone());
+            .entry(key, now, fresh, is_idle, |it| it.clone());
         Ok(known.unwrap_or_else(fresh))
     }
 }
