@@ -57,7 +57,8 @@ impl Stream {
     /// `None` if the headers do not show the body to be a stream.
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
         let content_type = headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
-        let content_type = String::from_utf8_lossy(content_type.unwrap_or_default()).to_lowercase();
+        let content_type =
+            String::from_utf8_lossy(content_type.unwrap_or_default()).to_ascii_lowercase();
         let mut parts = content_type.split([';', ',']).map(str::trim);
         let name = parts.next()?;
         if name.starts_with("application/grpc") {

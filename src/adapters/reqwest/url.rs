@@ -7,12 +7,16 @@ use crate::types::{Origin, UriText};
 
 /// The parts of a `url`, which knows where they lie, and so spares each call a search.
 pub(super) fn text(url: &Url) -> UriText<'_> {
-    let (scheme, authority) = (url.scheme(), url.authority());
-    let separator = if url.has_authority() { "://" } else { ":" };
+    let (whole, scheme) = (url.as_str(), url.scheme());
+    let (authority, rest) = match whole[scheme.len()..].strip_prefix("://") {
+        // The path is a slice of the same text, so its address is where the authority ends.
+        Some(rest) => rest.split_at(url.path().as_ptr().addr() - rest.as_ptr().addr()),
+        None => ("", &whole[scheme.len() + 1..]),
+    };
     UriText {
         scheme,
         authority,
-        rest: &url.as_str()[scheme.len() + separator.len() + authority.len()..],
+        rest,
         may_have_fragment: url.fragment().is_some(),
     }
 }
