@@ -14,7 +14,8 @@ use crate::types::{Origin, RequestHead};
 
 /// `request` has no body. Inside one of reqwest's, a body that can be reopened would be just a stream.
 pub(super) struct ExtendedRequest {
-    request: Request,
+    /// Boxed, since it is large and passes many layers.
+    request: Box<Request>,
     extensions: Extensions,
     body: OptionalBody,
 }
@@ -48,7 +49,7 @@ impl ExtendedRequest {
     ) -> Self {
         let own = request.body_mut().take();
         Self {
-            request,
+            request: Box::new(request),
             extensions,
             body: OptionalBody(body.or_else(|| own.map(to_replay))),
         }
@@ -83,7 +84,7 @@ impl ExtendedRequest {
 
     pub(super) fn into_parts(mut self) -> (Request, Extensions) {
         *self.request.body_mut() = self.body.0.map(from_replay);
-        (self.request, self.extensions)
+        (*self.request, self.extensions)
     }
 }
 
@@ -152,7 +153,7 @@ impl Outgoing for ExtendedRequest {
         let (head, body) = request.into_parts();
         Some(Self {
             extensions: head.extensions.clone(),
-            request: Request::assemble(http::Request::from_parts(head, None), uri)?,
+            request: Request::assemble(http::Request::from_parts(head, None), uri)?.into(),
             body,
         })
     }
