@@ -170,14 +170,16 @@ impl ConcurrencyLimit {
 
     /// How long an answer takes under overload, with a margin. It grows with the attempts ahead of it.
     ///
-    /// It is zero if none has come for long before the `last_start`. Otherwise no quick call would ever show that
-    /// the overload is over.
+    /// If none has come for long before the `last_start`, it is the time without a queue. With more, no quick
+    /// call would ever show that the overload is over. With less, calls that are sure to time out would take each place.
     pub(super) fn time_to_answer(&self, last_start: Instant) -> Duration {
         let known_until = || self.throughput.last.map(|it| after(it, self.lifetime()));
-        let limit = self.limit.filter(|_| Some(last_start) < known_until());
-        let seconds = self.latency.zip(limit).map_or(0.0, |(it, limit)| {
+        let seconds = self.latency.zip(self.limit).map_or(0.0, |(it, limit)| {
             let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
-            1.25 * it.recent * growth + 2.0 * it.deviation
+            match Some(last_start) < known_until() {
+                true => 1.25 * it.recent * growth + 2.0 * it.deviation,
+                false => 1.25 * it.unloaded * growth,
+            }
         });
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
@@ -231,7 +233,8 @@ impl ConcurrencyLimit {
         self.served = (self.served - WEIGHT * WEIGHT).max(others + 1.0);
         if took <= 2.0 * latency.unloaded {
             // While attempts time out, the others may be stuck and not served at all.
-            let served = (others + 1.0) * f64::from(self.timeout_share < WEIGHT);
+            let served =
+                (others.min(self.last_ahead) + 1.0) * f64::from(self.timeout_share < WEIGHT);
             self.served_quickly = (self.served_quickly - WEIGHT).max(served);
             if let Some(limit) = self.limit.as_mut().filter(|_| was_silent) {
                 *limit = limit.max(self.served_quickly).max(others + SMALLEST);
@@ -402,13 +405,13 @@ mod tests {
     }
 
     #[test]
-    fn the_time_to_answer_is_forgotten_when_attempts_start_and_none_is_answered() {
+    fn the_time_to_answer_is_that_without_a_queue_when_attempts_start_and_none_is_answered() {
         let mut bench = Bench::new();
         bench.end(30, Cause::Success, 900);
         let answered = bench.1;
         bench.end(10, Cause::TimedOut, 1_000);
         assert!(bench.0.time_to_answer(answered) > ms(900));
-        assert_eq!(bench.0.time_to_answer(answered + secs(1)), Duration::ZERO);
+        assert!((ms(50)..ms(100)).contains(&bench.0.time_to_answer(answered + secs(1))));
     }
 
     #[test]

@@ -639,3 +639,12 @@ fn a_first_attempt_that_starts_again_with_its_token_is_still_a_new_call() {
         "latency":0.022,"lifetime":42.0},"off":"Pacing","seed":173}"#,
     );
 }
+
+#[test]
+fn calls_that_cannot_be_answered_in_time_do_not_take_the_places_of_an_overloaded_server() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":2430,"deadlines":[1.0,1.0],"latency":0.088,"rate":243.00000000000003,
+        "routes":1},"capacity":{"rate":45.0},"features":{"breaker":true,"pacing":true},"off":"Breaker",
+        "seed":17332}"#,
+    );
+}
