@@ -8,7 +8,7 @@
 //! | Answers grow slow, and more attempts are in flight than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
 //! | Several 503s, 529s or UNAVAILABLEs come while as many attempts run as the server has ever served. | falls to that number |
-//! | Answers come well within the timeout, or a second passes without such a 503. | grows |
+//! | Answers come well within the timeout, a second passes without such a 503, or no attempt ends for two timeouts. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
@@ -54,7 +54,7 @@ pub(super) struct ConcurrencyLimit {
     timeout: Duration,
     /// When it was last halved. The timeouts of earlier attempts are of the old limit.
     halved: Option<Instant>,
-    /// When it doubles, unless the server sheds again.
+    /// When it doubles, unless a result shows the load before then.
     doubles: Option<Instant>,
     /// When the limit is lifted, unless a call has to wait for it.
     ends: Option<Instant>,
@@ -149,11 +149,11 @@ impl ConcurrencyLimit {
         self.ages.reach_until(self.limit? as usize, self.lifetime())
     }
 
-    /// The attempt of this `number` starts, with so many `others` in flight. A second without a 503 doubles the limit.
+    /// The attempt of this `number` starts, with so many `others` in flight. A second without a sign of load doubles the limit.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
         let others = self.counted(others, now);
         self.ages.start(number, self.lifetime().min(CALM), now);
-        let is_calm = self.is_from_shedding && self.doubles.is_some_and(|time| time <= now);
+        let is_calm = self.doubles.is_some_and(|time| time <= now);
         if let Some(limit) = self
             .limit
             .as_mut()
@@ -198,10 +198,11 @@ impl ConcurrencyLimit {
             self.ends = Some(after(now, CALM));
         }
         self.limit.take_if(|_| Some(now) >= self.ends);
-        let is_of_slow_route = self.limit.is_some() && reply.latency > self.lifetime();
+        let is_of_slow_route =
+            reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
         match reply.cause {
             // Its time says nothing of the load.
-            _ if reply.is_accepted() && is_of_slow_route => {}
+            _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
@@ -211,6 +212,10 @@ impl ConcurrencyLimit {
             Cause::Shed if has_queue || self.latency.is_some() => self.shed(counted, now),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
+        }
+        // If only slow calls are left, no result shows that the overload is over.
+        if !self.is_from_shedding && !is_of_slow_route && self.limit.is_some() {
+            self.doubles = Some(after(now, self.timeout.saturating_mul(2)));
         }
     }
 

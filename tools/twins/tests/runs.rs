@@ -648,3 +648,12 @@ fn calls_that_cannot_be_answered_in_time_do_not_take_the_places_of_an_overloaded
         "seed":17332}"#,
     );
 }
+
+#[test]
+fn a_limit_grows_when_only_slow_calls_are_left() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":2331,"deadlines":[1.0,1.0],"latency":0.068,"rate":233.1,"routes":5,
+        "slow":[0.21,51.0],"writes":1.0},"capacity":{"rate":37.0},"features":{"ejection":true,"pacing":true},
+        "logins":{"latency":0.023},"off":"Balancing","replicas":{"count":2},"seed":4062}"#,
+    );
+}
