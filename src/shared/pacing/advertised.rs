@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use super::cost::{Cost, Reading};
 use super::fleet::Share;
-use super::rate::Started;
+use super::started::Started;
 use crate::classify::{Count, MAX_QUOTAS};
 use crate::rt::{Instant, after};
 use crate::shared::precedence::Load;

@@ -34,6 +34,10 @@ pub(super) struct Blame {
 }
 
 impl EarlierRefusals {
+    pub(super) fn has_any(self) -> bool {
+        self.last.is_some()
+    }
+
     /// Whether they may well be the call's own fault.
     pub(super) fn is_suspect(self) -> bool {
         self.times_overtaken > 1
@@ -43,7 +47,7 @@ impl EarlierRefusals {
 impl Blame {
     /// Records the `reply` to a call with these `earlier` refusals.
     pub(super) fn record(&mut self, earlier: EarlierRefusals, is_probe: bool, reply: &Feedback) {
-        let (now, is_retry) = (reply.ended, earlier.last.is_some());
+        let (now, is_retry) = (reply.ended, earlier.has_any());
         // An error may come from before the server's limiter, so only a success counts against the calls
         // that are refused. A probe takes what little a limit has left, so it shows nothing of the next.
         if reply.cause == Cause::Success {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::run::RUN;
+use super::started::Started;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Pick;
 use crate::shared::{Cause, Feedback, Pause};
@@ -23,8 +24,8 @@ const GOLDEN_RATIO: f64 = 1.618_034;
 
 pub(super) struct Closed {
     since: Instant,
-    /// How long the last probe was overdue, until a new call came to make it.
-    idle: Duration,
+    /// Until when a call that had not been refused before would have been. The others may have faults of their own.
+    proved_until: Instant,
     /// When the last probe was sent or refused, and the time from then to the next.
     probed: Instant,
     gap: Duration,
@@ -46,7 +47,7 @@ impl Closed {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             since: now,
-            idle: Duration::ZERO,
+            proved_until: now,
             probed: now,
             gap: PROBE_GAP[0],
             probes: 0,
@@ -103,8 +104,6 @@ impl Closed {
 
     pub(super) fn probe(&mut self, now: Instant) {
         self.probes = self.probes.wrapping_add(1);
-        let asked = self.asked.map_or(self.probed, |(_, until)| until);
-        self.idle = (now - after(self.probed, self.gap).max(asked)) * self.new_calls.min(1);
         let is_test = self.asked.is_some_and(|(_, until)| now < until);
         self.tests_left = self.tests_left.saturating_sub(is_test.into());
         (self.probed, self.gap) = (now, PROBE_PATIENCE);
@@ -114,19 +113,23 @@ impl Closed {
     }
 
     /// How long the server is known to have refused calls, if it has accepted one that `started` then.
-    pub(super) fn lasted_until(&self, started: Instant) -> Duration {
-        (started - self.since).saturating_sub(self.idle)
+    /// One that it `had_refused` shows that the earlier refusals were not the fault of their calls.
+    pub(super) fn lasted_until(&self, started: Instant, had_refused: bool) -> Duration {
+        match had_refused {
+            true => started - self.since,
+            false => started.min(self.proved_until) - self.since,
+        }
     }
 
     /// How long the gate was closed, if a probe has run far longer than a refusal takes. Its answer may take minutes.
     pub(super) fn silent_probe(&self, now: Instant) -> Option<Duration> {
         self.refused_by
             .filter(|time| *time <= now)
-            .map(|_| self.lasted_until(self.probed))
+            .map(|_| self.lasted_until(self.probed, false))
     }
 
-    pub(super) fn refused(&mut self, number: u64, reply: &Feedback, max_wait: Duration) {
-        let now = reply.ended;
+    pub(super) fn refused(&mut self, sent: Started, reply: &Feedback, max_wait: Duration) {
+        let (number, now) = (sent.number, reply.ended);
         let asked = reply.wait.map(|length| {
             (
                 Pause { since: now, length },
@@ -147,6 +150,10 @@ impl Closed {
         let gap = ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
         (self.probed, self.gap) = (now, gap.min(max_wait));
         (self.refused_by, self.refusal_time) = (None, reply.latency);
+        if !sent.was_refused {
+            let asked = self.asked.map_or(now, |(_, until)| until);
+            self.proved_until = after(now, self.gap).max(asked);
+        }
     }
 
     /// Whether the `reply` to the attempt of this `number`, which was not refused, shows that the quota is back.

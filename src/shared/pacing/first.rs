@@ -9,7 +9,7 @@ use super::Pacing;
 use super::blame::EarlierRefusals;
 use super::learnt::Learnt;
 use super::queue::{PacedQueue, PacedRequest, WaitBounds};
-use super::rate::Started;
+use super::started::Started;
 use crate::rt::Instant;
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::{CallInfo, Feedback, Key};

@@ -25,8 +25,9 @@ use super::blame::{Blame, EarlierRefusals};
 use super::closed::PROBE_PATIENCE;
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::{ADOPTED, Rate, Started};
+use super::rate::Rate;
 use super::refused_routes::RefusedRoutes;
+use super::started::{ADOPTED, Started};
 use crate::rt::{Instant, after};
 use crate::shared::gate::{Pick, Queue};
 use crate::shared::precedence::Load;
@@ -137,7 +138,7 @@ impl PacedQueue<Learnt> {
     /// Ends an attempt, which had this `timeout` and whose call has this `max_wait`, and learns from its `reply`.
     pub(super) fn record(
         &mut self,
-        sent: Started,
+        mut sent: Started,
         earlier: EarlierRefusals,
         reply: &Feedback,
         timeout: Option<Duration>,
@@ -148,6 +149,7 @@ impl PacedQueue<Learnt> {
         let is_hurried = has_queue && self.has_waiter_due(after(now, HURRIED));
         let learnt = &mut self.limit;
         learnt.forget(sent);
+        sent.was_refused = earlier.has_any();
 
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);

@@ -24,6 +24,7 @@ mod queue;
 mod rate;
 mod refused_routes;
 mod run;
+mod started;
 mod stated;
 
 use std::num::NonZeroU64;

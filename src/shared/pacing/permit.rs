@@ -3,7 +3,7 @@
 use super::configured::Slot;
 use super::keys::PacedGate;
 use super::learnt::Learnt;
-use super::rate::Started;
+use super::started::Started;
 use crate::rt::Instant;
 
 /// An attempt that pacing has let go. It counts as in flight until it is answered or dropped.

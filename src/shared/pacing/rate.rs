@@ -12,9 +12,10 @@ use super::blame::Blame;
 use super::closed::{Closed, PROBE_PATIENCE};
 use super::cubic::{CUT_TO, Cubic, TOLERATED};
 use super::run::{RUN, Run};
+use super::started::Started;
 use crate::rt::{Instant, after};
+use crate::shared::Feedback;
 use crate::shared::gate::Pick;
-use crate::shared::{Feedback, GivenCost};
 
 /// A round has at least this many attempts, and lasts at least this long.
 const ROUND: (f64, Duration) = (12.0, Duration::from_millis(250));
@@ -32,22 +33,6 @@ const FUTILE_CUTS: u8 = 5;
 const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate or slow start, and so many of them at once.
 const URGENT: (u32, f64) = (4, 32.0);
-
-/// Marks an attempt that has started at another gate.
-pub(super) const ADOPTED: u32 = u32::MAX;
-
-/// An attempt that is in flight.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Started {
-    /// How many attempts of its key have started before it.
-    pub(super) number: u64,
-    /// How many were in flight then, or else [`ADOPTED`].
-    pub(super) ahead: u32,
-    pub(super) cost: GivenCost,
-    pub(super) is_probe: bool,
-    /// Whether it comes from another gate, where calls wait that may follow it.
-    pub(super) had_queue: bool,
-}
 
 pub(super) struct Rate {
     phase: Phase,
@@ -269,7 +254,7 @@ impl Rate {
             }
         }
         if let Phase::Closed(closed) = &mut self.phase {
-            closed.refused(sent.number, reply, max_wait);
+            closed.refused(sent, reply, max_wait);
         }
     }
 
@@ -293,7 +278,7 @@ impl Rate {
         match &mut self.phase {
             Phase::SlowStart(window) if window.size < FIRST_WAVE => window.size += 1.0 / 3.0,
             Phase::Closed(closed) if closed.is_disproved_by(sent.number, sent.is_probe, reply) => {
-                let closed_for = closed.lasted_until(reply.started);
+                let closed_for = closed.lasted_until(reply.started, sent.was_refused);
                 self.open(closed_for, started, in_flight, reply.ended);
             }
             Phase::Closed(closed) => closed.unrefused(sent.number),

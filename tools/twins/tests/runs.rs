@@ -657,3 +657,21 @@ fn a_limit_grows_when_only_slow_calls_are_left() {
         "logins":{"latency":0.023},"off":"Balancing","replicas":{"count":2},"seed":4062}"#,
     );
 }
+
+#[test]
+fn the_time_in_which_only_bad_calls_were_refused_measures_no_rate() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.092},"calls":{"accounts":1,"burst":29,
+        "count":415,"latency":0.034,"rate":0.024,"routes":1},"features":{"pacing":true},"noise":0.07,
+        "off":"Pacing","seed":16498}"#,
+    );
+}
+
+#[test]
+fn the_retries_of_a_run_of_bad_calls_do_not_slow_down_later_calls() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.13},"calls":{"accounts":1,"count":300,
+        "latency":0.44,"rate":0.34,"routes":1},"features":{"breaker":true,"pacing":true},"off":"Breaker",
+        "replicas":{"count":3,"faulty":[0.11,{"Status":429}]},"seed":3163}"#,
+    );
+}
