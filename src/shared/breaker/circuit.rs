@@ -175,7 +175,7 @@ impl Circuit {
             if self.slow_start.time_to_answer().is_zero() && !result.latency.is_zero() {
                 queue.offer_all();
             }
-            (self.slow_start).record_latency(result.latency, queue.len() > 0);
+            (self.slow_start).record_latency(result.started, result.latency, queue.len() > 0);
         }
         if self.outage.is_none() {
             self.usual_failures += (self.failures as f32 - self.usual_failures) / RUNS_IN_MEAN;
@@ -396,6 +396,7 @@ impl QueuePolicy for Circuit {
             self.outage.is_none() && (status != WaiterState::Outside || call.is_unpaid);
         if !is_held && !is_backlog {
             self.sent = self.sent.saturating_add(call.is_ready.into());
+            self.slow_start.last_new_call = Some(now);
             return match call.is_ready {
                 true => Answer::Go(Turn::Free),
                 false => Answer::WhenReady,

@@ -2,7 +2,8 @@
 //!
 //! New calls go at once, so the backlog may take only the capacity that is left. Like TCP, it finds
 //! that with a window of attempts in flight. The window grows with each answer, and shrinks when
-//! answers slow down or fail. A window below one leaves a gap between attempts.
+//! answers slow down or fail. A window below one leaves a gap between attempts. While no new calls come,
+//! it is at least one, and a failure takes only one from it.
 //!
 //! The backlog leaves in its order, from 20 calls a second. A call that runs out of time in the backlog is
 //! sent at once, unless the server has slowed down, or the backlog is failing and the budget cannot pay for the retry.
@@ -39,6 +40,8 @@ const NOISE: Duration = Duration::from_millis(5);
 /// How many answers the recent and the usual latency span.
 const RECENT_ANSWERS: u32 = 4;
 const USUAL_ANSWERS: u32 = 64;
+/// With no new call for this long, the backlog has the origin to itself.
+const QUIET: Duration = Duration::from_millis(500);
 /// With no attempt for this long, the window is out of date.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
@@ -49,6 +52,8 @@ pub(crate) struct SlowStart {
     hanging: u32,
     starts: u32,
     last_start: Instant,
+    /// When a call last went that was not held.
+    pub(crate) last_new_call: Option<Instant>,
     /// The last 8 attempts, with a set bit for a failure.
     failures: u8,
     /// When failures last halved the window.
@@ -63,6 +68,8 @@ pub(crate) struct SlowStart {
 pub(crate) struct Latencies {
     answers: u32,
     latest: [Duration; RECENT_ANSWERS as usize],
+    /// The start of the latest of those.
+    last_started: Option<Instant>,
     /// A moving average, which stands still while calls are waiting.
     usual: Duration,
     /// The least since the outage. A server that has just started may be slow without any load.
@@ -77,6 +84,7 @@ impl SlowStart {
             hanging: 0,
             starts: 0,
             last_start: now,
+            last_new_call: None,
             failures: 0,
             halved: None,
             is_limited: false,
@@ -118,14 +126,19 @@ impl SlowStart {
     }
 
     /// Records how long an answer `took`, to a new call or a held one.
-    pub(crate) fn record_latency(&mut self, took: Duration, are_calls_waiting: bool) {
+    pub(crate) fn record_latency(
+        &mut self,
+        started: Instant,
+        took: Duration,
+        are_calls_waiting: bool,
+    ) {
         // The first answers are the quickest. So it goes on learning for as long as the backlog adds next to no load.
         let trusted = match self.window <= FIRST_WINDOW {
             true => USUAL_ANSWERS,
             false => 2 * RECENT_ANSWERS,
         };
         let is_usual = !are_calls_waiting || self.latency.answers < trusted;
-        self.latency.record(took, is_usual);
+        self.latency.record(started, took, is_usual);
     }
 
     pub(crate) fn has_just_failed(&self) -> bool {
@@ -168,15 +181,20 @@ impl SlowStart {
         if self.halved.is_some_and(|halved| started < halved) {
             return;
         }
+        // With no new calls to leave room for, failures cost only the calls that have them.
+        let is_alone = (self.last_new_call).is_none_or(|it| it < started && now - it >= QUIET);
         self.failures = self.failures << 1 | u8::from(has_failed);
         let window = match self.halved {
             _ if self.failures.count_ones() >= FAILURES_TO_HALVE => {
                 (self.failures, self.halved) = (0, Some(now));
-                self.window / 2.0
+                self.window - if is_alone { 1.0 } else { self.window / 2.0 }
             }
             _ if self.latency.is_above(SLOW) => (self.window - 1.0).max(self.window / 2.0),
-            _ if has_failed => self.window,
-            None if !self.latency.is_above(BUSY) => self.window + self.window.min(1.0),
+            _ if has_failed => self.window - f64::from(is_alone),
+            // It doubles in a round trip, and at least once a second.
+            halved if (is_alone || halved.is_none()) && !self.latency.is_above(BUSY) => {
+                self.window + self.window.min(1.0) * (now - started).as_secs_f64().max(1.0)
+            }
             // The failures of a few broken requests do not end when the window shrinks.
             _ if self.window < 1.0 && !self.is_limited => (2.0 * self.window).min(1.0),
             _ => self.window + (GROWTH * self.window).min(1.0 / self.window),
@@ -186,7 +204,8 @@ impl SlowStart {
         self.is_limited |= window < self.window && is_slow;
         // A window that is not used has not been tested.
         let tested = FIRST_WINDOW.max(2.0 * f64::from(self.in_flight) - 1.0);
-        self.window = window.clamp(SMALLEST_WINDOW, tested.max(self.window));
+        let smallest = if is_alone { 1.0 } else { SMALLEST_WINDOW };
+        self.window = window.clamp(smallest, tested.max(self.window));
     }
 }
 
@@ -196,18 +215,23 @@ impl Latencies {
         Self {
             answers: USUAL_ANSWERS,
             latest: [usual; RECENT_ANSWERS as usize],
+            last_started: None,
             usual,
             least: None,
         }
     }
 
-    fn record(&mut self, took: Duration, is_usual: bool) {
+    fn record(&mut self, started: Instant, took: Duration, is_usual: bool) {
         self.answers = self.answers.saturating_add(1);
         if self.answers == 1 {
             self.latest.fill(took);
         }
-        self.latest[0] = took;
-        self.latest.rotate_left(1);
+        // An attempt that a later one has overtaken was slow by itself, and in no queue.
+        if self.last_started <= Some(started) {
+            self.last_started = Some(started);
+            self.latest[0] = took;
+            self.latest.rotate_left(1);
+        }
         if is_usual {
             let weight = USUAL_ANSWERS.min(self.answers);
             self.usual = self.usual - self.usual / weight + took / weight;
@@ -244,10 +268,11 @@ mod tests {
         (sent, ended)
     }
 
-    fn sizes<const N: usize>(failures: [bool; N]) -> [u32; N] {
+    fn sizes<const N: usize>(has_new_calls: bool, failures: [bool; N]) -> [u32; N] {
         let (mut pace, mut now) = (SlowStart::new(Instant::now()), Instant::now());
         failures.map(|has_failed| {
             let sent;
+            pace.last_new_call = has_new_calls.then_some(now);
             (sent, now) = round(&mut pace, now, has_failed);
             sent
         })
@@ -255,15 +280,29 @@ mod tests {
 
     #[test]
     fn the_window_about_doubles_in_each_good_round() {
-        assert_eq!(sizes([false; 5]), [2, 3, 5, 9, 17]);
+        assert_eq!(sizes(true, [false; 5]), [2, 3, 5, 9, 17]);
     }
 
     #[test]
     fn a_round_that_fails_halves_it_once_and_it_then_grows_slowly() {
         assert_eq!(
-            sizes([false, false, false, false, true, false, false])[4..],
+            sizes(true, [false, false, false, false, true, false, false])[4..],
             [17, 8, 9]
         );
+    }
+
+    #[test]
+    fn with_no_new_calls_failures_shrink_it_little_and_it_then_doubles_again() {
+        let sizes = sizes(false, [false, false, false, false, true, false, false]);
+        assert_eq!(sizes[4..], [17, 14, 27]);
+    }
+
+    #[test]
+    fn slow_answers_that_were_overtaken_show_no_load() {
+        let (mut latency, start) = (Latencies::new(ms(10)), Instant::now());
+        latency.record(start + ms(1), ms(10), false);
+        (0..8).for_each(|_| latency.record(start, ms(500), false));
+        assert!(!latency.is_above(BUSY));
     }
 
     #[test]
@@ -293,29 +332,31 @@ mod tests {
 
     #[test]
     fn a_few_quick_first_answers_do_not_make_the_later_ones_slow_for_good() {
-        let mut pace = SlowStart::new(Instant::now());
-        (0..8).for_each(|_| pace.record_latency(ms(10), true));
-        (0..20).for_each(|_| pace.record_latency(ms(100), true));
+        let start = Instant::now();
+        let mut pace = SlowStart::new(start);
+        (0..8).for_each(|_| pace.record_latency(start, ms(10), true));
+        (0..20).for_each(|_| pace.record_latency(start, ms(100), true));
         assert!(!pace.latency.is_above(SLOW));
     }
 
     #[test]
     fn the_usual_latency_follows_answers_only_while_no_call_waits() {
         for are_calls_waiting in [false, true] {
-            let mut pace = SlowStart::new(Instant::now());
+            let start = Instant::now();
+            let mut pace = SlowStart::new(start);
             pace.latency = Latencies::new(ms(10));
-            pace.record_latency(ms(10), are_calls_waiting);
-            (0..300).for_each(|_| pace.record_latency(ms(100), are_calls_waiting));
+            pace.record_latency(start, ms(10), are_calls_waiting);
+            (0..300).for_each(|_| pace.record_latency(start, ms(100), are_calls_waiting));
             assert_eq!(pace.latency.is_above(SLOW), are_calls_waiting);
         }
     }
 
     #[test]
     fn slow_answers_show_load_only_four_in_a_row() {
-        let mut latency = Latencies::new(ms(10));
-        latency.record(ms(10), false);
+        let (mut latency, start) = (Latencies::new(ms(10)), Instant::now());
+        latency.record(start, ms(10), false);
         let is_slow = [(); 4].map(|()| {
-            latency.record(ms(500), false);
+            latency.record(start, ms(500), false);
             latency.is_above(SLOW)
         });
         assert_eq!(is_slow, [false, false, false, true]);
@@ -328,6 +369,7 @@ mod tests {
             let mut pace = SlowStart {
                 window: 0.25,
                 halved: Some(now),
+                last_new_call: Some(now),
                 is_limited,
                 ..SlowStart::new(now)
             };

@@ -675,3 +675,30 @@ fn the_retries_of_a_run_of_bad_calls_do_not_slow_down_later_calls() {
         "replicas":{"count":3,"faulty":[0.11,{"Status":429}]},"seed":3163}"#,
     );
 }
+
+#[test]
+fn uneven_latencies_do_not_stall_the_backlog() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":375,"latency":5.0,"rate":140.0,"routes":1,"spread":4.6},
+        "features":{"breaker":true},"off":"Breaker","outage":{"fault":"Refused","from":0.0,"length":0.87},
+        "seed":15251}"#,
+    );
+}
+
+#[test]
+fn a_backlog_that_has_the_origin_to_itself_keeps_moving() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":400,"latency":0.31,"rate":87.0,"routes":1},"features":{"breaker":true,
+        "wait_for_ready":98.0},"off":"Breaker","outage":{"fault":{"Status":503},"from":0.0,"length":1.3},
+        "quota":{"by":"Tier","is_bucket":true,"size":43,"stated":"Not","window":1.0},"seed":12402}"#,
+    );
+}
+
+#[test]
+fn a_backlog_with_uneven_latencies_leaves_before_its_deadlines() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":401},"share":0.011},"calls":{"accounts":1,"count":220,
+        "deadlines":[1.0,6.3765],"latency":0.051,"routes":1,"spread":8.0},"features":{"wait_for_ready":110.0},
+        "off":"WaitForReady","places":[170,503],"seed":18419}"#,
+    );
+}
