@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tower::limit::ConcurrencyLimit;
 use tower::{Layer, ServiceExt};
 use tower_safe_retry::Outcome::{CircuitOpen, NotIdempotent, Success};
@@ -249,6 +249,22 @@ async fn a_burst_long_after_an_outage_is_held_and_not_turned_away() {
     sleep(ms(60_000)).await;
     let answers = at_once(10, &policy, &Mock::new([Step::ok().after(ms(10))])).await;
     assert!(answers.iter().all(|answer| end(answer) == (Success, 1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_after_a_pause_waits_for_its_own_probe_and_no_longer() {
+    for (status, good) in [(200, 10), (503, 0)] {
+        let policy = opened(Breaker::new()).await;
+        sleep(ms(4_000)).await;
+        let (mock, start) = (
+            Mock::new([Step::status(status).after(ms(10))]),
+            Instant::now(),
+        );
+        let answers = at_once(10, &policy, &mock).await;
+        let successes = answers.iter().filter(|it| end(it).0 == Success);
+        assert_eq!(successes.count(), good);
+        assert!(good > 0 || start.elapsed() == ms(10));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -66,6 +66,8 @@ pub(crate) struct Circuit {
 
 struct Outage {
     opened: Option<Instant>,
+    /// When a call came after a pause and found a probe due. The calls that come with it wait until that has failed.
+    retested: Option<Instant>,
     probes: Probes,
     probes_sent: u32,
     /// That of the call which began it. Calls from before and after a reload share it.
@@ -208,10 +210,8 @@ impl Circuit {
         // Failures come back sooner than answers, so a run of them is none while a quarter of the attempts still run.
         let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 4 * 3);
         self.last_failure = is_whole.then_some(now);
-        if let Some(outage) = &mut self.outage
-            && let CheckState::Passed = outage.check
-        {
-            outage.check = CheckState::Awaited(Checker::default());
+        if let Some(outage) = &mut self.outage {
+            outage.record_failure(result.started, queue);
         }
         let BreakerConfig {
             failures, calls, ..
@@ -342,7 +342,10 @@ impl Circuit {
             None if !request.params.has_breaker && !self.slow_start.is_limited => own_end,
             None => after(own_end, LONGEST_BACKLOG),
         };
-        let end = patient_until.map_or(end, |until| until.max(end));
+        let retested = self.outage.as_ref().and_then(|it| it.retested);
+        let patience = config.probes.patience.min(config.hold_for);
+        let until = patient_until.max(retested.map(|since| after(since, patience)));
+        let end = until.map_or(end, |until| until.max(end));
         request.candidate.leave_by(end, now)
     }
 }
@@ -443,6 +446,7 @@ impl Outage {
     fn new(config: ProbeConfig, has_check: bool, since: Instant) -> Self {
         Self {
             opened: None,
+            retested: None,
             probes_sent: 0,
             probes: Probes::new(config.first_interval, since),
             config,
@@ -461,9 +465,23 @@ impl Outage {
         if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
             self.opened = self.opened.and(Some(now));
         }
+        let is_due = self.next_probe(FREE).is_some_and(|turn| turn <= now);
+        if is_due && idle >= self.config.max_interval {
+            self.retested = Some(now);
+        }
         // A reload may have removed the check.
         if !params.has_check {
             self.check = CheckState::Clear;
+        }
+    }
+
+    /// Records the failure of an attempt that `started` then.
+    fn record_failure(&mut self, started: Instant, queue: &mut Queue) {
+        if let CheckState::Passed = self.check {
+            self.check = CheckState::Awaited(Checker::default());
+        }
+        if self.retested.take_if(|since| *since <= started).is_some() {
+            queue.offer_all();
         }
     }
 
@@ -609,8 +627,10 @@ mod tests {
         let mut bench = Bench::new();
         (0..3).for_each(|_| bench.record(Cause::Down, 0, 0));
         assert_eq!(
-            [49, 50, 149, 150, 3_000, 3_001].map(|at| bench.ask(at)),
-            ["wait", "probe", "wait", "probe", "probe", "reject"]
+            [49, 50, 149, 150, 2_000, 2_499, 2_900, 3_001].map(|at| bench.ask(at)),
+            [
+                "wait", "probe", "wait", "probe", "probe", "wait", "probe", "reject"
+            ]
         );
     }
 

@@ -711,3 +711,11 @@ fn broken_calls_count_against_the_backlog_once() {
         "off":"WaitForReady","seed":3049}"#,
     );
 }
+
+#[test]
+fn a_burst_after_a_pause_waits_for_the_probe_of_the_breaker() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":"Silent","share":0.43},"calls":{"accounts":1,"burst":25,"count":390,
+        "latency":0.03,"rate":2.9,"routes":1},"features":{"breaker":true},"off":"Breaker","seed":10373}"#,
+    );
+}
