@@ -13,8 +13,8 @@ const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_sec
 /// A probe that has not been refused after this long no longer keeps the next one waiting. It is
 /// also the longest time between the probes of new or urgent calls.
 pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
-/// While the server's wait runs, this many probes test it, at intervals that double from `PROBE_PATIENCE`.
-/// Some services ban a client that keeps asking.
+/// While the server's wait runs, this many probes test it, at intervals that double from `PROBE_PATIENCE`,
+/// or from less if the wait is short, and so may be mostly rounding. Some services ban a client that keeps asking.
 const TESTS: u32 = 3;
 /// A wait that is this many times as long as the last has another cause, and so gets tests of its own.
 const OTHER_WAIT: u32 = 4;
@@ -71,11 +71,9 @@ impl Closed {
         } else {
             self.gap
         };
-        let test = after(
-            self.probed,
-            PROBE_PATIENCE * (1 << (TESTS - self.tests_left)),
-        );
-        let asked = self.asked.map(|(_, until)| {
+        let asked = self.asked.map(|(pause, until)| {
+            let first = PROBE_PATIENCE.min(pause.length / (1 << TESTS));
+            let test = after(self.probed, first * (1 << (TESTS - self.tests_left)));
             if self.tests_left > 0 {
                 until.min(test)
             } else {

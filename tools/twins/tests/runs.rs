@@ -719,3 +719,12 @@ fn a_burst_after_a_pause_waits_for_the_probe_of_the_breaker() {
         "latency":0.03,"rate":2.9,"routes":1},"features":{"breaker":true},"off":"Breaker","seed":10373}"#,
     );
 }
+
+#[test]
+fn a_short_wait_is_tested_before_it_ends() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":2530,"deadlines":[1.0,1.0],"latency":0.014,"rate":253.00000000000003,
+        "routes":1},"capacity":{"rate":230.0,"sheds":true},"features":{"pacing":true},"off":"Pacing",
+        "quota":{"by":"Tier","size":115,"stated":"OnlyTheWait","window":1.0},"seed":15376}"#,
+    );
+}
