@@ -53,8 +53,6 @@ pub(crate) struct CircuitHandle {
     pub(crate) waiter: Waiter<Circuit>,
     held_since: Option<Instant>,
     has_failed: bool,
-    /// Whether it has failed in a backlog. Its further failures may be its own fault, and slow no other call down.
-    has_failed_backlog: bool,
 }
 
 /// An attempt that a circuit has let go. When it is dropped, the gate may offer the next.
@@ -138,7 +136,6 @@ impl CircuitHandle {
             circuits,
             held_since: None,
             has_failed: false,
-            has_failed_backlog: false,
         }
     }
 
@@ -229,10 +226,7 @@ impl CircuitHandle {
             verdict == Verdict::Unavailable && !routes.has_worked(key) && routes.any_works(now);
         let has_room =
             verdict.is_outage() && routes.gates().filter(|it| it.is_used()).count() < MAX_HOLDING;
-        let mut is_own_fault =
-            || verdict == Verdict::Unavailable && mem::replace(&mut self.has_failed_backlog, true);
-        if let Some(pass) = pass.filter(|_| !(is_probe || is_broken && has_room || is_own_fault()))
-        {
+        if let Some(pass) = pass.filter(|_| !(is_probe || is_broken && has_room)) {
             (pass.gate).update(|circuit, queue| circuit.record_release(result, queue));
         }
         let Some(route) = routes.record(key, Key::default(), result) else {

@@ -704,7 +704,7 @@ fn a_backlog_with_uneven_latencies_leaves_before_its_deadlines() {
 }
 
 #[test]
-fn broken_calls_count_against_the_backlog_once() {
+fn a_few_broken_calls_do_not_stall_the_backlog() {
     assert_passes(
         r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.22},"calls":{"accounts":1,"count":520,
         "latency":0.33,"rate":370.0,"routes":1,"spread":2.0,"writes":0.2},"features":{"wait_for_ready":8.3},
