@@ -3,7 +3,7 @@
 //! New calls go at once, so the backlog may take only the capacity that is left. Like TCP, it finds
 //! that with a window of attempts in flight. The window grows with each answer, and shrinks when
 //! answers slow down or fail. A window below one leaves a gap between attempts. While no new calls come,
-//! it is at least one, and a failure takes only one from it.
+//! it is at least one after each answer, and a failure takes no more than one from it.
 //!
 //! The backlog leaves in its order, from 20 calls a second. A call that runs out of time in the backlog is
 //! sent at once, unless the server has slowed down, or the backlog is failing and the budget cannot pay for the retry.
@@ -184,13 +184,18 @@ impl SlowStart {
         // With no new calls to leave room for, failures cost only the calls that have them.
         let is_alone = (self.last_new_call).is_none_or(|it| it < started && now - it >= QUIET);
         self.failures = self.failures << 1 | u8::from(has_failed);
+        let one_less = (self.window - 1.0).max(self.window / 2.0);
         let window = match self.halved {
             _ if self.failures.count_ones() >= FAILURES_TO_HALVE => {
                 (self.failures, self.halved) = (0, Some(now));
-                self.window - if is_alone { 1.0 } else { self.window / 2.0 }
+                if is_alone {
+                    one_less
+                } else {
+                    self.window / 2.0
+                }
             }
-            _ if self.latency.is_above(SLOW) => (self.window - 1.0).max(self.window / 2.0),
-            _ if has_failed => self.window - f64::from(is_alone),
+            _ if self.latency.is_above(SLOW) || (has_failed && is_alone) => one_less,
+            _ if has_failed => self.window,
             // It doubles in a round trip, and at least once a second.
             halved if (is_alone || halved.is_none()) && !self.latency.is_above(BUSY) => {
                 self.window + self.window.min(1.0) * (now - started).as_secs_f64().max(1.0)
@@ -204,7 +209,11 @@ impl SlowStart {
         self.is_limited |= window < self.window && is_slow;
         // A window that is not used has not been tested.
         let tested = FIRST_WINDOW.max(2.0 * f64::from(self.in_flight) - 1.0);
-        let smallest = if is_alone { 1.0 } else { SMALLEST_WINDOW };
+        let smallest = if is_alone && !has_failed {
+            1.0
+        } else {
+            SMALLEST_WINDOW
+        };
         self.window = window.clamp(smallest, tested.max(self.window));
     }
 }
