@@ -63,10 +63,10 @@ pub(crate) fn credential_headers(headers: &HeaderMap) -> impl Iterator<Item = &H
 pub(crate) fn without_credentials(query: &str) -> Option<String> {
     let is_secret = |parameter: &&str| {
         let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
-        let name = name.to_ascii_lowercase();
-        let name = ["%5f", "%2d", "_", "-"]
-            .iter()
-            .fold(name, |name, mark| name.replace(mark, ""));
+        let mut name = name.to_ascii_lowercase();
+        for mark in ["%5f", "%2d", "_", "-"] {
+            name = name.split(mark).collect();
+        }
         SECRET_PARAMETERS.contains(&&*name)
             || (AMBIGUOUS_PARAMETERS.contains(&&*name) && could_be_token(value))
     };

@@ -99,10 +99,8 @@ impl<T: Send + 'static> Table<T> {
 
     /// Makes room in a full table by removing one entry that `is_less_needed`, if one is quick to find.
     pub(crate) fn evict(&self, key: Key, is_less_needed: impl Fn(&mut T) -> bool) {
-        let (_writes, is_found) = (lock(&self.0.writes), Cell::new(false));
-        self.0.remove([self.0.shard(key)], &|value| {
-            value.downcast_mut().is_some_and(&is_less_needed) && !is_found.replace(true)
-        });
+        let is_less_needed = |it: &mut Value| it.downcast_mut().is_some_and(&is_less_needed);
+        self.0.evict(key, &is_less_needed);
     }
 
     /// A copy of each value, from the oldest, so that a seeded run repeats.
@@ -191,6 +189,12 @@ impl Index {
         (self.shard(key)).store([before, &[(key, new)], after].concat().into());
         self.len.fetch_add(1, Relaxed);
         true
+    }
+
+    fn evict(&self, key: Key, is_less_needed: &dyn Fn(&mut Value) -> bool) {
+        let (_writes, is_found) = (lock(&self.writes), Cell::new(false));
+        let is_first = |value: &mut Value| is_less_needed(value) && !is_found.replace(true);
+        self.remove([self.shard(key)], &is_first);
     }
 
     /// The length changes only at the end, since `is_unwanted` may ask whether the table is full.

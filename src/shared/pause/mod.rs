@@ -11,6 +11,7 @@
 
 pub(super) mod waits;
 
+use std::cmp;
 use std::time::Duration;
 
 use super::Key;
@@ -38,7 +39,7 @@ impl Pause {
 
     /// Whichever of the two ends later, or else the second.
     pub(crate) fn later(a: Option<Self>, b: Option<Self>, now: Instant) -> Option<Self> {
-        a.into_iter().chain(b).max_by_key(|pause| pause.left(now))
+        cmp::max_by_key(a, b, |pause| pause.map(|it| it.left(now)))
     }
 
     /// Whether it no longer holds calls other than the one that it was named to.
