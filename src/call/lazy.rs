@@ -1,5 +1,6 @@
 //! The call of the retry layer, in whichever size it has.
 
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -11,12 +12,14 @@ use crate::body::Upload;
 use crate::message::{Incoming, Outgoing};
 use crate::rt::{Instant, Timer};
 use crate::shared::{Admission, Placement};
-use crate::types::{Erased, Error};
+use crate::types::Error;
 
 /// A [`FirstAttempt`] until that has to grow, and then a [`Call`]. After a success it may be neither.
+///
+/// Only methods that are not generic drop them, so that each user of the layer does not get a copy of that code.
 pub(crate) struct LazyCall {
-    first: Option<Box<FirstAttempt>>,
-    full: Option<Erased<Box<Call>>>,
+    first: ManuallyDrop<Option<Box<FirstAttempt>>>,
+    full: ManuallyDrop<Option<Box<Call>>>,
 }
 
 impl LazyCall {
@@ -24,7 +27,7 @@ impl LazyCall {
         let spec = &first.base.spec;
         // These share their attempts with another call, and so need to count them.
         let is_shared = spec.rules.resend.is_some() || OuterAttempt::is_around(spec);
-        let (first, full) = (Some(first), None);
+        let (first, full) = (ManuallyDrop::new(Some(first)), ManuallyDrop::new(None));
         let mut call = Self { first, full };
         if let Some(Call { base, .. }) = is_shared.then(|| call.grow()).flatten() {
             base.nesting.join(&base.spec);
@@ -56,7 +59,7 @@ impl LazyCall {
         request: &mut impl Outgoing,
         now: Instant,
     ) -> Option<Entered<'_>> {
-        match &mut self.first {
+        match &mut *self.first {
             Some(first) => Some(first.start(placement, upload, request, now)),
             None => Some(
                 self.full
@@ -75,11 +78,11 @@ impl LazyCall {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Res, Error>> {
         let mut event = None;
-        if let Some(first) = &mut self.first {
+        if let Some(first) = &mut *self.first {
             if let Err(growth) = ready!(first.poll(io, timer.as_mut(), cx)) {
                 event = Some(growth);
             } else if let Some(response) = close(io, &first.base.spec) {
-                self.first = None;
+                self.end_first();
                 return Poll::Ready(Ok(response));
             }
         }
@@ -96,15 +99,21 @@ impl LazyCall {
 
     fn grow(&mut self) -> Option<&mut Call> {
         if let Some(first) = self.first.take() {
-            self.full = Some(Erased::new(Call::grown(first)));
+            *self.full = Some(Call::grown(first));
         }
-        Some(self.full.as_mut()?)
+        self.full.as_deref_mut()
+    }
+
+    fn end_first(&mut self) {
+        *self.first = None;
     }
 }
 
 impl Drop for LazyCall {
     fn drop(&mut self) {
-        if let Some(first) = &mut self.first {
+        *self.full = None;
+        // Taken first, so that it is dropped even if an observer panics.
+        if let Some(mut first) = self.first.take() {
             (first.base.recorder).dropped(&first.base.spec, first.attempt.as_mut_slice());
         }
     }

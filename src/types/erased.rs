@@ -4,7 +4,7 @@
 //! program that makes none. A trait object would prevent that too, but costs a call at each use.
 
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 #[derive(Clone)]
 pub(crate) struct Erased<T> {
@@ -27,12 +27,6 @@ impl<T> Deref for Erased<T> {
 
     fn deref(&self) -> &T {
         self.value.as_ref().expect("only a drop clears it")
-    }
-}
-
-impl<T> DerefMut for Erased<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        self.value.as_mut().expect("only a drop clears it")
     }
 }
 

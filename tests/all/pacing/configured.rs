@@ -6,10 +6,12 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Breaker, Deadline, EventKind, Outcome, Pacing, SafeRetryLayer, Shutdown};
+use tower_safe_retry::{
+    Breaker, Deadline, EventKind, Outcome, Pacing, Policy, SafeRetryLayer, Shutdown,
+};
 
 use super::{Client, learning, paced};
-use crate::support::{RequestExt, end, failures, get, ms, post, report, request, times};
+use crate::support::{RequestExt, end, failures, get, ms, post, report, request, through, times};
 
 fn two_a_second() -> Pacing {
     Pacing::new().at_most(2, ms(1_000))
@@ -346,4 +348,16 @@ async fn if_reads_that_hang_have_all_places_one_gives_way_and_all_are_answered()
 async fn no_read_gives_way_where_answers_are_slow() {
     let slow = Step::ok().after(ms(40_000));
     assert_eq!(times_after_a_stall(10_000, slow).await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_call_gives_up_its_place_even_if_an_observer_panics() {
+    let policy = Policy::new()
+        .pacing(Pacing::new().max_in_flight(1))
+        .observer(|event| assert!(!matches!(event.kind(), EventKind::Dropped)));
+    let hung = through(policy.clone(), Mock::new([Step::hang()]), get());
+    let dropped = tokio::spawn(timeout(ms(10), hung)).await;
+    assert!(dropped.unwrap_err().is_panic());
+    let answer = through(policy, Mock::new([Step::ok()]), get()).await;
+    assert_eq!(answer.unwrap().status(), 200);
 }
