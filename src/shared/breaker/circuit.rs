@@ -390,8 +390,14 @@ impl QueuePolicy for Circuit {
             self.close("a probe has not failed", now);
         }
         let is_held = self.holds(params, now) && !request.is_spared;
+        let is_turned_away =
+            status == WaiterState::Outside && self.rejection(params, now).is_some();
         if let Some(outage) = &mut self.outage {
-            outage.follow(params, now - self.last_call, now);
+            let idle = now - self.last_call;
+            outage.follow(params, idle, now);
+            if is_turned_away && outage.is_untested(idle, now) {
+                outage.retested = Some(now);
+            }
         }
         self.last_call = now;
 
@@ -465,14 +471,15 @@ impl Outage {
         if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
             self.opened = self.opened.and(Some(now));
         }
-        let is_due = self.next_probe(FREE).is_some_and(|turn| turn <= now);
-        if is_due && idle >= self.config.max_interval {
-            self.retested = Some(now);
-        }
         // A reload may have removed the check.
         if !params.has_check {
             self.check = CheckState::Clear;
         }
+    }
+
+    /// Whether a probe is due because no call has come for this `idle` time.
+    fn is_untested(&self, idle: Duration, now: Instant) -> bool {
+        idle >= self.config.max_interval && self.next_probe(FREE).is_some_and(|turn| turn <= now)
     }
 
     /// Records the failure of an attempt that `started` then.
@@ -627,7 +634,7 @@ mod tests {
         let mut bench = Bench::new();
         (0..3).for_each(|_| bench.record(Cause::Down, 0, 0));
         assert_eq!(
-            [49, 50, 149, 150, 2_000, 2_499, 2_900, 3_001].map(|at| bench.ask(at)),
+            [49, 50, 149, 150, 2_000, 2_399, 2_800, 3_001].map(|at| bench.ask(at)),
             [
                 "wait", "probe", "wait", "probe", "probe", "wait", "probe", "reject"
             ]
