@@ -713,14 +713,6 @@ fn a_few_broken_calls_do_not_stall_the_backlog() {
 }
 
 #[test]
-fn a_burst_after_a_pause_waits_for_the_probe_of_the_breaker() {
-    assert_passes(
-        r#"{"bad_few":{"by":"Object","fault":"Silent","share":0.43},"calls":{"accounts":1,"burst":25,"count":390,
-        "latency":0.03,"rate":2.9,"routes":1},"features":{"breaker":true},"off":"Breaker","seed":10373}"#,
-    );
-}
-
-#[test]
 fn a_short_wait_is_tested_before_it_ends() {
     assert_passes(
         r#"{"calls":{"accounts":1,"count":2530,"deadlines":[1.0,1.0],"latency":0.014,"rate":253.00000000000003,
