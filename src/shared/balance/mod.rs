@@ -76,10 +76,7 @@ use crate::types::{EndpointError, Erased, Origin, Tier, parse_authority};
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Endpoints(
-    Erased<Arc<Mutex<Balancer>>>,
-    Erased<Arc<ArcSwap<Directory>>>,
-);
+pub struct Endpoints(Erased<Arc<Mutex<Balancer>>>, Arc<ArcSwap<Directory>>);
 
 // The directory is replaced whole, so a panic cannot leave it half changed.
 impl UnwindSafe for Endpoints {}
@@ -253,7 +250,7 @@ impl Endpoints {
         balancer.publish();
         let directory = balancer.directory.clone();
         let balancer = Arc::new(Mutex::new(balancer));
-        Self(Erased::new(balancer), Erased::new(directory))
+        Self(Erased::new(balancer), directory)
     }
 
     pub(super) fn directory(&self) -> Guard<Arc<Directory>> {
