@@ -220,3 +220,17 @@ async fn members_that_find_the_store_gone_together_do_not_send_together() {
     sleep(Duration::from_secs(1)).await;
     assert_eq!(sent(), 20);
 }
+
+#[tokio::test(start_paused = true)]
+async fn with_no_stated_limit_the_first_calls_hardly_wait_for_the_store() {
+    for (fault, calls, longest) in [
+        (None, 10, 5),
+        (None, 200, 120),
+        (Some((Fault::Hangs, 0.0..99.0)), 200, 230),
+    ] {
+        let member = Member::new(policy(&Store::new(fault), Pacing::new()), 1_000);
+        let _calls = member.start(|| Request::get("http://api/"), calls, 1);
+        sleep(Duration::from_millis(longest)).await;
+        assert_eq!(member.2.received().len(), calls, "{longest}");
+    }
+}
