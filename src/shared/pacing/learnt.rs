@@ -34,9 +34,6 @@ use crate::shared::precedence::Load;
 use crate::shared::{Cause, Feedback, GivenCost};
 use crate::types::{QuotaSnapshot, State};
 
-/// The calls behind the first wave all go at its first answer, if one has less time than this.
-const HURRIED: Duration = Duration::from_secs(30);
-
 /// What a key has learnt is forgotten when it has not been used for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
@@ -146,7 +143,7 @@ impl PacedQueue<Learnt> {
         queue: &mut Queue,
     ) {
         let (now, has_queue) = (reply.ended, queue.len() > 0);
-        let is_hurried = has_queue && self.has_waiter_due(after(now, HURRIED));
+
         let learnt = &mut self.limit;
         learnt.forget(sent);
         sent.was_refused = earlier.has_any();
@@ -165,9 +162,9 @@ impl PacedQueue<Learnt> {
                 }
             }
             _ if reply.is_accepted() || reply.is_refusal() => {
-                learnt
-                    .rate
-                    .end_slow_start(is_hurried, has_queue || sent.had_queue);
+                if !has_queue && !sent.had_queue {
+                    learnt.rate.end_slow_start();
+                }
                 learnt
                     .rate
                     .accepted(sent, learnt.started, learnt.in_flight, reply);

@@ -66,8 +66,6 @@ pub(super) trait Limit: Send + 'static {
 pub(super) struct PacedQueue<L> {
     pub(super) limit: L,
     pub(super) reporter: Reporter,
-    /// No waiter has to leave before this time.
-    first_to_leave: Option<Instant>,
     /// The longest wait that the waiters have been told of.
     announced: Duration,
 }
@@ -127,7 +125,7 @@ impl<L: Limit> PacedQueue<L> {
         Self {
             limit,
             reporter,
-            first_to_leave: None,
+
             announced: Duration::ZERO,
         }
     }
@@ -156,16 +154,11 @@ impl<L: Limit> PacedQueue<L> {
         snapshot
     }
 
-    /// Whether a waiter has to leave before this time.
-    pub(super) fn has_waiter_due(&self, by: Instant) -> bool {
-        self.first_to_leave.is_some_and(|first| first < by)
-    }
-
     /// Makes the waiters ask again if the `wait` for the next turn has grown, since some may then
     /// be out of time or better off elsewhere. It must double, so that this is rare.
     pub(super) fn announce(&mut self, wait: Duration, queue: &mut Queue) {
         if queue.len() == 0 {
-            (self.first_to_leave, self.announced) = (None, Duration::ZERO);
+            self.announced = Duration::ZERO;
         } else if wait >= NOTABLE_WAIT.max(self.announced.saturating_mul(2)) {
             self.announced = wait;
             queue.offer_all();
@@ -237,7 +230,6 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         let has_room = is_inside || queued.calls < bounds.max_queued as u64;
         match leave_by {
             Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
-                self.first_to_leave = earlier(self.first_to_leave, Some(latest));
                 let urgent_from = WaitBounds::urgent_from(bounds.deadline, now);
                 let urgent_from = urgent_from.filter(|_| L::IS_INFERRED && !bounds.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))

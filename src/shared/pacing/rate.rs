@@ -297,10 +297,9 @@ impl Rate {
         }
     }
 
-    /// Ends any slow start, since no call waits for it or can afford to.
-    pub(super) fn end_slow_start(&mut self, is_hurried: bool, has_queue: bool) {
-        let is_first = self.floor.is_infinite();
-        if matches!(self.phase, Phase::SlowStart(_)) && (!has_queue || is_hurried && is_first) {
+    /// Ends any slow start, since no call waits for it.
+    pub(super) fn end_slow_start(&mut self) {
+        if matches!(self.phase, Phase::SlowStart(_)) {
             self.phase = Phase::Free;
         }
     }

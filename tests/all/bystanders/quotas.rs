@@ -425,10 +425,17 @@ async fn a_call_that_is_refused_alone_backs_off_ever_longer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_first_answer_lets_all_calls_go_if_one_has_little_time() {
-    let (client, log) = client(paced(), |_, _| Step::ok().after(ms(500)));
-    load(&client, 0, 2_000, |it| within(20_000, order(it))).await;
-    assert_eq!(last_request(&log), 500);
+async fn no_call_misses_its_deadline_behind_the_first_wave() {
+    for (latency, deadline) in [
+        (500, 1_000),
+        (500, 20_000),
+        (4_500, 6_000),
+        (12_000, 20_000),
+    ] {
+        let (client, _) = client(paced(), move |_, _| Step::ok().after(ms(latency)));
+        let answers = load(&client, 0, 2_000, |it| within(deadline, order(it))).await;
+        assert_eq!(failed(&answers), [0; 0], "{latency} {deadline}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
