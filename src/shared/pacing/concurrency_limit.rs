@@ -5,7 +5,7 @@
 //!
 //! | What happens | The limit on attempts in flight |
 //! |---|---|
-//! | Answers grow slow, and more attempts are in flight than are answered within their timeout. | is set to half of the latter |
+//! | Answers grow slow, and more attempts are in flight or about to go than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
 //! | Several 503s, 529s or UNAVAILABLEs come while as many attempts run as the server has ever served. | falls to that number |
 //! | Answers come well within the timeout, a second passes without such a 503, or no attempt ends for two timeouts. | grows |
@@ -149,7 +149,8 @@ impl ConcurrencyLimit {
         self.ages.reach_until(self.limit? as usize, self.lifetime())
     }
 
-    /// The attempt of this `number` starts, with so many `others` in flight. A second without a sign of load doubles the limit.
+    /// The attempt of this `number` starts, with so many `others` in flight. The limit doubles if no result has
+    /// shown the load for a while.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
         let others = self.counted(others, now);
         self.ages.start(number, self.lifetime().min(CALM), now);
@@ -185,12 +186,12 @@ impl ConcurrencyLimit {
     }
 
     /// Records the `reply` to an attempt that had this `timeout`. So many attempts were in flight
-    /// `ahead` of it at its start, and so many `others` are now.
+    /// `ahead` of it at its start, so many `others` are now, and so many are `held` by slow start.
     pub(super) fn record(
         &mut self,
         reply: &Feedback,
         timeout: Option<Duration>,
-        [ahead, others]: [f64; 2],
+        [ahead, others, held]: [f64; 3],
         has_queue: bool,
     ) {
         let (now, counted) = (reply.ended, self.counted(others, reply.ended));
@@ -206,7 +207,7 @@ impl ConcurrencyLimit {
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
-                self.foresee_timeouts(reply, timeout, others);
+                self.foresee_timeouts(reply, timeout, others, held);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
             Cause::Shed if has_queue || self.latency.is_some() => self.shed(counted, now),
@@ -259,8 +260,15 @@ impl ConcurrencyLimit {
     }
 
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
-    /// One measurement is not enough, since it may include a pause.
-    fn foresee_timeouts(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
+    /// Those that slow start has `held` count too, since they are about to go. Without any, one measurement is
+    /// not enough, since it may include a pause.
+    fn foresee_timeouts(
+        &mut self,
+        reply: &Feedback,
+        timeout: Option<Duration>,
+        others: f64,
+        held: f64,
+    ) {
         let span = timeout.unwrap_or(Duration::MAX);
         let timeout = span.as_secs_f64();
         let Some(rate) = self.throughput.add(reply, timeout) else {
@@ -268,8 +276,9 @@ impl ConcurrencyLimit {
         };
         // Attempts that this one has overtaken, such as long polls, are no queue.
         let in_time = timeout * rate.max((self.last_ahead + 1.0) / reply.latency.as_secs_f64());
-        let is_behind = others > in_time && self.latency.is_some_and(LatencyEstimate::has_grown);
-        if mem::replace(&mut self.throughput.was_behind, is_behind)
+        let is_behind =
+            others + held > in_time && self.latency.is_some_and(LatencyEstimate::has_grown);
+        if (mem::replace(&mut self.throughput.was_behind, is_behind) || held > 0.0)
             && is_behind
             && self.limit.is_none()
         {
@@ -350,7 +359,10 @@ mod tests {
         /// So many attempts end together with this `cause`, after so many milliseconds. Returns the limit.
         fn end(&mut self, count: u32, cause: Cause, took: u64) -> Option<f64> {
             let reply = Feedback::new(cause, self.1, self.1 + ms(took));
-            (0..count).for_each(|_| self.0.record(&reply, Some(secs(1)), [99.0; 2], true));
+            (0..count).for_each(|_| {
+                self.0
+                    .record(&reply, Some(secs(1)), [99.0, 99.0, 0.0], true)
+            });
             self.1 = reply.ended;
             self.0.limit()
         }
@@ -387,7 +399,7 @@ mod tests {
         };
         spans.iter().find_map(|span| {
             let reply = Feedback::new(Cause::Success, zero + ms(span.start), zero + ms(span.end));
-            let load = [running(span.start), running(span.end)];
+            let load = [running(span.start), running(span.end), 0.0];
             limit.record(&reply, Some(secs(1)), load, false);
             Some((limit.limit()?, span.end - span.start))
         })
@@ -434,7 +446,7 @@ mod tests {
         (0..5).for_each(|_| _ = bench.end(32, Cause::TimedOut, 1_000));
         assert!(bench.0.limit() < Some(4.0));
         let reply = Feedback::new(Cause::Success, bench.1, bench.1 + ms(50));
-        bench.0.record(&reply, Some(secs(1)), [0.0; 2], true);
+        bench.0.record(&reply, Some(secs(1)), [0.0; 3], true);
         assert!(bench.0.limit() > Some(95.0));
     }
 
@@ -443,7 +455,7 @@ mod tests {
         let mut bench = Bench::new();
         bench.end(3, Cause::Shed, 1);
         let reply = Feedback::new(Cause::Success, bench.1 + CALM, bench.1 + CALM);
-        bench.0.record(&reply, Some(secs(1)), [0.0; 2], true);
+        bench.0.record(&reply, Some(secs(1)), [0.0; 3], true);
         assert_eq!(bench.0.limit(), None);
     }
 
@@ -451,7 +463,7 @@ mod tests {
     fn a_server_that_has_become_slower_without_any_load_is_not_overloaded() {
         let mut bench = Bench::new();
         let alone = Feedback::new(Cause::Success, bench.1, bench.1 + ms(900));
-        (0..30).for_each(|_| bench.0.record(&alone, Some(secs(1)), [0.0; 2], false));
+        (0..30).for_each(|_| bench.0.record(&alone, Some(secs(1)), [0.0; 3], false));
         assert_eq!(bench.end(10, Cause::TimedOut, 1_000), None);
     }
 }

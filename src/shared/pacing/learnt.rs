@@ -151,7 +151,8 @@ impl PacedQueue<Learnt> {
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
         let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
-        let load = [sent.ahead.into(), learnt.in_flight as f64];
+        let held = learnt.rate.in_flight_limit().map_or(0, |_| queue.len());
+        let load = [sent.ahead.into(), learnt.in_flight as f64, held as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
         match reply.cause {
             Cause::Refused if !is_explained => {

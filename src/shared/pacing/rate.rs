@@ -187,6 +187,10 @@ impl Rate {
         match &mut self.phase {
             Phase::Closed(closed) => return closed.probe(now),
             Phase::SlowStart(window) => {
+                // The first calls may have waited for something else, such as a login.
+                if sent.number == 0 {
+                    window.since = now;
+                }
                 let in_flight = f64::from(sent.ahead) + 1.0;
                 window.size = window.size.max(in_flight);
                 self.round.was_held |= in_flight + 1.0 > window.size;

@@ -720,3 +720,12 @@ fn a_short_wait_is_tested_before_it_ends() {
         "quota":{"by":"Tier","size":115,"stated":"OnlyTheWait","window":1.0},"seed":15376}"#,
     );
 }
+
+#[test]
+fn the_calls_that_a_login_has_held_do_not_flood_a_small_server() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":7040,"deadlines":[1.0,1.0],"latency":0.024,"rate":704.0,"routes":1},
+        "capacity":{"rate":320.0},"features":{"pacing":true},"logins":{"latency":2.4},"off":"Bearer",
+        "seed":18620}"#,
+    );
+}
