@@ -3,6 +3,7 @@
 //! It is closed, or has an outage in which only probes go. There is no half-open state that lets a share
 //! of calls through, since a failed probe may lose a write.
 
+use std::mem;
 use std::time::Duration;
 
 use super::slow_start::SlowStart;
@@ -24,7 +25,7 @@ const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
 const UNUSUAL_RUN: f32 = 10.0;
 const RUNS_IN_MEAN: f32 = 16.0;
 
-/// With no call for this long after a probe was due, nothing shows that the origin is still down.
+/// With no new call for this long after a probe was due, nothing shows that the origin is still down.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
@@ -59,6 +60,7 @@ pub(crate) struct Circuit {
     /// Only attempts that began after this count. A slow success from before an outage is no sign
     /// of recovery, and timeouts from during an outage are no sign of a new one.
     changed: Instant,
+    /// When a first attempt last asked to go.
     last_call: Instant,
     pub(crate) slow_start: SlowStart,
     pub(crate) reporter: Reporter,
@@ -66,7 +68,7 @@ pub(crate) struct Circuit {
 
 struct Outage {
     opened: Option<Instant>,
-    /// When a call came after a pause and found a probe due. The calls that come with it wait until that has failed.
+    /// When a new call came after a pause. The calls that come with it wait until a probe has failed.
     retested: Option<Instant>,
     probes: Probes,
     probes_sent: u32,
@@ -390,17 +392,18 @@ impl QueuePolicy for Circuit {
             self.close("a probe has not failed", now);
         }
         let is_held = self.holds(params, now) && !request.is_spared;
-        let is_turned_away =
-            status == WaiterState::Outside && self.rejection(params, now).is_some();
-        if let Some(outage) = &mut self.outage {
-            let idle = now - self.last_call;
-            outage.follow(params, idle, now);
-            if is_turned_away && outage.is_untested(idle, now) {
-                outage.retested = Some(now);
-            }
+        if call.id == 0 {
+            let idle = now - mem::replace(&mut self.last_call, now);
+            let is_rejecting =
+                status == WaiterState::Outside && self.rejection(params, now).is_some();
+            self.outage
+                .iter_mut()
+                .for_each(|it| it.after_pause(idle, is_rejecting, now));
         }
-        self.last_call = now;
-
+        // A reload may have removed the check.
+        if let Some(outage) = self.outage.as_mut().filter(|_| !params.has_check) {
+            outage.check = CheckState::Clear;
+        }
         let is_backlog =
             self.outage.is_none() && (status != WaiterState::Outside || call.is_unpaid);
         if !is_held && !is_backlog {
@@ -465,21 +468,15 @@ impl Outage {
         }
     }
 
-    /// Catches up with a call that comes after this much `idle` time.
-    fn follow(&mut self, params: &CircuitParams, idle: Duration, now: Instant) {
-        // Otherwise a client that calls in bursts would lose a whole burst to an old outage.
+    /// Notes that a first attempt asks after this `idle` time without one. Only retries have probed meanwhile,
+    /// and those may have a fault of their own. So a client that calls in bursts must not lose one to an old outage.
+    fn after_pause(&mut self, idle: Duration, is_rejecting: bool, now: Instant) {
         if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
             self.opened = self.opened.and(Some(now));
         }
-        // A reload may have removed the check.
-        if !params.has_check {
-            self.check = CheckState::Clear;
+        if is_rejecting && idle >= self.config.max_interval {
+            self.retested = Some(now);
         }
-    }
-
-    /// Whether a probe is due because no call has come for this `idle` time.
-    fn is_untested(&self, idle: Duration, now: Instant) -> bool {
-        idle >= self.config.max_interval && self.next_probe(FREE).is_some_and(|turn| turn <= now)
     }
 
     /// Records the failure of an attempt that `started` then.

@@ -11,8 +11,8 @@
 //!   not been tried lately gets probes of its own. While they are *unavailable*, every other probe is the
 //!   newest call.
 //! - `Report::retry_after` of a rejected call says when the next probe is due.
-//! - If a probe is due when calls come after a pause, they wait up to 1 s for it, rather than be rejected.
-//! - After 10 s without any call, it holds calls again, since the outage may be long over.
+//! - When new calls come after a pause, they wait up to 1 s for a probe, rather than be rejected.
+//! - After 10 s without a new call, it holds calls again, since the outage may be long over.
 
 use std::mem;
 use std::sync::{Arc, Mutex};

@@ -729,3 +729,12 @@ fn the_calls_that_a_login_has_held_do_not_flood_a_small_server() {
         "seed":18620}"#,
     );
 }
+
+#[test]
+fn the_retries_of_bad_calls_do_not_keep_a_circuit_open_for_the_next_burst() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.29},"calls":{"accounts":1,"burst":36,
+        "count":100,"latency":0.054,"rate":9.0,"routes":1},"features":{"breaker":true},"off":"Breaker",
+        "seed":12948}"#,
+    );
+}
