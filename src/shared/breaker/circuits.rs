@@ -148,7 +148,9 @@ impl CircuitHandle {
         now: Instant,
     ) -> Answer<Option<CircuitPermit>> {
         let routes = &mut lock(&self.circuits.routes).0;
-        let tried = routes.get(route, now).and_then(Route::tried_or_probed);
+        let known = routes.get(route, now);
+        let tried = known.and_then(Route::tried_or_sent);
+        let is_unanswered = known.and_then(Route::tried).is_none();
         let holding = self.circuits.holding(routes, route, params, now);
         if let Some(gate) = holding {
             self.waiter.move_to(gate);
@@ -165,6 +167,10 @@ impl CircuitHandle {
         };
         match self.waiter.admit(&mut request, now) {
             Answer::Go(Turn::Free) => {
+                // Or else slow routes would seem untried, and take all the probes of an outage.
+                if is_unanswered {
+                    routes.send(route, now);
+                }
                 let own = routes.get(route, now).and_then(|route| route.gate.as_ref());
                 let other = own.filter(|gate| !Arc::ptr_eq(gate, &self.waiter.gate));
                 other.inspect(|gate| {
@@ -174,7 +180,7 @@ impl CircuitHandle {
             }
             Answer::Go(turn) => {
                 if matches!(turn, Turn::Probe(_)) {
-                    routes.probe(route, now);
+                    routes.send(route, now);
                 }
                 let gate = self.waiter.gate.clone();
                 Answer::Go(Some(CircuitPermit { turn, gate }))

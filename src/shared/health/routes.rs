@@ -49,8 +49,8 @@ pub(crate) struct Route {
     /// That of the latest attempt which reached the server, and when it came.
     last: Option<(Verdict, Instant)>,
     called: Instant,
-    /// When a probe of it last left.
-    probed: Option<Instant>,
+    /// When a probe of it last left, or any attempt before its first result.
+    sent: Option<Instant>,
     /// A moving average that follows a slower answer at once.
     pub(crate) latency: Option<Duration>,
     /// A moving average of the time between its results.
@@ -120,12 +120,12 @@ impl Routes {
         Some(route)
     }
 
-    /// Notes that a probe of this route leaves. Its answer may take minutes.
-    pub(crate) fn probe(&mut self, key: Key, now: Instant) {
+    /// Notes that an attempt of this route leaves. Its answer may take minutes.
+    pub(crate) fn send(&mut self, key: Key, now: Instant) {
         if self.make_room(key).is_some() {
             self.count += 1;
             let route = self.routes.entry(key);
-            route.or_insert_with(|| Route::new(self.count, now)).probed = Some(now);
+            route.or_insert_with(|| Route::new(self.count, now)).sent = Some(now);
         }
     }
 
@@ -203,7 +203,7 @@ impl Route {
             number,
             last: None,
             called,
-            probed: None,
+            sent: None,
             latency: None,
             gap: Duration::ZERO,
             failed_on: None,
@@ -218,9 +218,9 @@ impl Route {
         self.last.map(|(_, at)| at)
     }
 
-    /// The same, or when a later probe left.
-    pub(crate) fn tried_or_probed(&self) -> Option<Instant> {
-        self.tried().max(self.probed)
+    /// The same, or when a later one left.
+    pub(crate) fn tried_or_sent(&self) -> Option<Instant> {
+        self.tried().max(self.sent)
     }
 }
 

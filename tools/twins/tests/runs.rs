@@ -738,3 +738,12 @@ fn the_retries_of_bad_calls_do_not_keep_a_circuit_open_for_the_next_burst() {
         "seed":12948}"#,
     );
 }
+
+#[test]
+fn slow_routes_do_not_take_all_probes() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.076},"calls":{"accounts":1,"count":1300,
+        "latency":0.027,"rate":250.0,"routes":5,"slow":[0.26,17.0],"spread":3.1},"features":{"breaker":true},
+        "off":"Breaker","seed":1415}"#,
+    );
+}
