@@ -22,7 +22,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::ages::Ages;
-use super::closed::PROBE_PATIENCE;
+use super::rate::PROBE_PATIENCE;
 use crate::rt::{Instant, after};
 use crate::shared::{Cause, Feedback};
 

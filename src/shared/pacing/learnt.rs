@@ -22,10 +22,10 @@ use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
 use super::blame::{Blame, EarlierRefusals};
-use super::closed::PROBE_PATIENCE;
+
 use super::concurrency_limit::ConcurrencyLimit;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::Rate;
+use super::rate::{PROBE_PATIENCE, Rate};
 use super::refused_routes::RefusedRoutes;
 use super::started::{ADOPTED, Started};
 use crate::rt::{Instant, after};
@@ -207,11 +207,9 @@ impl Limit for Learnt {
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {
-        self.advertised.least_wait(now).max(
-            self.rate
-                .closed()
-                .map_or(Duration::ZERO, |it| it.least_wait(now)),
-        )
+        self.advertised
+            .least_wait(now)
+            .max(self.rate.least_wait(now))
     }
 
     fn time_to_answer(&self) -> Duration {
@@ -249,7 +247,7 @@ impl Limit for Learnt {
         let (spent, limited) = (State::QuotaSpent, State::QuotaLimited);
         match &self.rate {
             _ if self.advertised.is_spent(now) => (spent, "the server says that nothing remains"),
-            rate if rate.closed().is_some() => (spent, "the server has refused a run of attempts"),
+            rate if rate.is_closed() => (spent, "the server has refused a run of attempts"),
             rate if rate.limit().is_some() => (limited, "the server has refused a higher rate"),
             _ if self.is_overloaded() => (limited, "the server is overloaded"),
             _ => (State::QuotaAvailable, "the server accepts all that is sent"),
@@ -358,16 +356,16 @@ mod tests {
     fn a_run_of_refusals_closes_the_gate_until_a_probe_passes() {
         let mut bench = Bench::new();
         bench.send(7, Cause::Refused, ms(10));
-        assert!(bench.paced.limit.rate.closed().is_none());
+        assert!(!bench.paced.limit.rate.is_closed());
         bench.send(1, Cause::Refused, ms(10));
         assert_eq!(
             bench.paced.limit.next_turn(false, None),
             Some(bench.now + ms(100))
         );
         bench.send(1, Cause::Refused, ms(10));
-        assert!(bench.paced.limit.rate.closed().is_some());
+        assert!(bench.paced.limit.rate.is_closed());
         bench.send(1, Cause::Success, ms(10));
-        assert!(bench.paced.limit.rate.closed().is_none());
+        assert!(!bench.paced.limit.rate.is_closed());
     }
 
     #[test]
@@ -378,7 +376,7 @@ mod tests {
         bench.send(1, Cause::Success, ms(10));
         bench.send(8, Cause::Refused, ms(10));
         bench.end(slow, &Feedback::new(Cause::Success, started, bench.now));
-        assert!(bench.paced.limit.rate.closed().is_some());
+        assert!(bench.paced.limit.rate.is_closed());
     }
 
     #[test]
@@ -387,11 +385,11 @@ mod tests {
         bench.send(8, Cause::Refused, ms(10));
         for _ in 0..3 {
             bench.send(1, Cause::Error, ms(10));
-            assert!(bench.paced.limit.rate.closed().is_some());
+            assert!(bench.paced.limit.rate.is_closed());
             assert!(bench.paced.limit.next_turn(false, None) <= Some(bench.now));
         }
         bench.send(1, Cause::Rejected, ms(10));
-        assert!(bench.paced.limit.rate.closed().is_none());
+        assert!(!bench.paced.limit.rate.is_closed());
     }
 
     #[test]

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use super::run::RUN;
-use super::started::Started;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Pick;
+use crate::shared::pacing::started::Started;
 use crate::shared::{Cause, Feedback, Pause};
 
 /// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
 const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 /// A probe that has not been refused after this long no longer keeps the next one waiting. It is
 /// also the longest time between the probes of new or urgent calls.
-pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 /// While the server's wait runs, this many probes test it, at intervals that double from `PROBE_PATIENCE`,
 /// or from less if the wait is short, and so may be mostly rounding. Some services ban a client that keeps asking.
 const TESTS: u32 = 3;

@@ -5,13 +5,18 @@
 //! under a limit, the server accepts about the same rate however much we send. So a rate is adopted only
 //! if it is not far below the one that was measured before. Otherwise slow start finds out what it takes.
 
+mod closed;
+mod cubic;
+mod run;
+
 use std::mem;
 use std::time::Duration;
 
+use self::closed::Closed;
+pub(super) use self::closed::PROBE_PATIENCE;
+use self::cubic::{CUT_TO, Cubic, TOLERATED};
+use self::run::{RUN, Run};
 use super::blame::Blame;
-use super::closed::{Closed, PROBE_PATIENCE};
-use super::cubic::{CUT_TO, Cubic, TOLERATED};
-use super::run::{RUN, Run};
 use super::started::Started;
 use crate::rt::{Instant, after};
 use crate::shared::Feedback;
@@ -120,7 +125,17 @@ impl Rate {
         }
     }
 
-    pub(super) fn closed(&self) -> Option<&Closed> {
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed().is_some()
+    }
+
+    /// How long the server's wait holds all calls.
+    pub(super) fn least_wait(&self, now: Instant) -> Duration {
+        self.closed()
+            .map_or(Duration::ZERO, |it| it.least_wait(now))
+    }
+
+    fn closed(&self) -> Option<&Closed> {
         match &self.phase {
             Phase::Closed(closed) => Some(closed),
             _ => None,
@@ -182,7 +197,7 @@ impl Rate {
         {
             self.open(closed_for, sent.number, sent.ahead as usize, now);
         }
-        sent.is_probe = self.closed().is_some();
+        sent.is_probe = self.is_closed();
         let mut interval = Duration::ZERO;
         match &mut self.phase {
             Phase::Closed(closed) => return closed.probe(now),
@@ -253,7 +268,7 @@ impl Rate {
                 Phase::Limited(cubic) if is_evidence && !self.blames_calls => cubic.hesitate(),
                 _ => {}
             }
-            if self.closed().is_none() && self.run.add(sent.number, is_evidence) {
+            if !self.is_closed() && self.run.add(sent.number, is_evidence) {
                 self.phase = Phase::Closed(Closed::new(reply.ended));
             }
         }
@@ -333,7 +348,7 @@ impl Rate {
     /// Takes on a `limit` for a server that has `accepted` this rate, if that confirms the last measurement.
     fn adopt(&mut self, limit: Cubic, accepted: f64, in_flight: usize, now: Instant) {
         (self.next_turn, self.next_urgent_turn) = (now, self.next_urgent_turn.min(now));
-        self.is_proved |= self.closed().is_some();
+        self.is_proved |= self.is_closed();
         let floor = accepted * KEPT / if self.is_proved { 2.0 } else { 1.0 };
         if limit.good() >= self.floor {
             self.phase = Phase::Limited(limit);
