@@ -23,7 +23,7 @@ pub(super) struct EarlierRefusals {
 /// What has become of the calls at one gate.
 #[derive(Default)]
 pub(super) struct Blame {
-    last_success: Option<Instant>,
+    pub(super) last_success: Option<Instant>,
     /// When a call that had been refused was last accepted, and when a suspect one was.
     pub(super) last_recovered: Option<Instant>,
     last_cleared: Option<Instant>,

@@ -9,6 +9,7 @@
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s, or after as many eighths of a shorter wait. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
+//! | any call beyond some number in flight, and its answers are slow | That many stay in flight. One more tests that, at least every 30 s. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
 //! | some calls at every retry, while others pass | Calls speed up again, until a retry gets through. |
 //! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
@@ -24,6 +25,7 @@ use super::advertised::AdvertisedQuota;
 use super::blame::{Blame, EarlierRefusals};
 
 use super::concurrency_limit::ConcurrencyLimit;
+use super::places::Places;
 use super::queue::{Limit, PacedQueue, WaitBounds};
 use super::rate::{PROBE_PATIENCE, Rate};
 use super::refused_routes::RefusedRoutes;
@@ -45,6 +47,7 @@ pub(super) struct Learnt {
     pub(super) blame: Blame,
     advertised: AdvertisedQuota,
     rate: Rate,
+    places: Places,
     pub(super) refused_routes: RefusedRoutes,
     concurrency: ConcurrencyLimit,
 }
@@ -58,6 +61,7 @@ impl Learnt {
             blame: Blame::default(),
             advertised: AdvertisedQuota::default(),
             rate: Rate::new(now),
+            places: Places::default(),
             refused_routes: RefusedRoutes::default(),
             concurrency: ConcurrencyLimit::default(),
         }
@@ -68,7 +72,8 @@ impl Learnt {
             .rate
             .in_flight_limit()
             .into_iter()
-            .chain(self.concurrency.limit());
+            .chain(self.concurrency.limit())
+            .chain(self.places.limit());
         limits.reduce(f64::min).map(|most| most as usize)
     }
 
@@ -151,6 +156,8 @@ impl PacedQueue<Learnt> {
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
         let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
+        let is_explained =
+            is_explained | (learnt.places).record(sent, reply, learnt.blame.last_success);
         let held = learnt.rate.in_flight_limit().map_or(0, |_| queue.len());
         let load = [sent.ahead.into(), learnt.in_flight as f64, held as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
@@ -203,7 +210,10 @@ impl Limit for Learnt {
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
         let members = self.advertised.share.at_once();
         let by_rate = self.rate.next_turn(self.in_flight, members, is_urgent);
-        Some(by_rate).max(allowed).max(by_load)
+        Some(by_rate)
+            .max(allowed)
+            .max(by_load)
+            .max(self.places.next_turn(self.in_flight))
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {
@@ -237,6 +247,9 @@ impl Limit for Learnt {
             ..Started::default()
         };
         self.concurrency.start(sent.number, sent.ahead.into(), now);
+        if self.places.start(sent, now) {
+            self.rate.release(self.in_flight, now);
+        }
         self.rate.start(&mut sent, now - self.last_start, now);
         (self.started, self.last_start) = (sent.number + 1, now);
         self.in_flight += 1;
@@ -248,6 +261,9 @@ impl Limit for Learnt {
         match &self.rate {
             _ if self.advertised.is_spent(now) => (spent, "the server says that nothing remains"),
             rate if rate.is_closed() => (spent, "the server has refused a run of attempts"),
+            _ if self.places.limit().is_some() => {
+                (limited, "the server has refused more at a time")
+            }
             rate if rate.limit().is_some() => (limited, "the server has refused a higher rate"),
             _ if self.is_overloaded() => (limited, "the server is overloaded"),
             _ => (State::QuotaAvailable, "the server accepts all that is sent"),

@@ -483,3 +483,24 @@ async fn a_hedge_does_not_pass_a_large_call_that_waits() {
     let times: Vec<_> = log.lock().unwrap().iter().map(|it| it.0).collect();
     assert_eq!(times, [0, 10_000]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_server_that_limits_the_calls_in_flight_is_kept_full_and_seldom_refuses() {
+    for (places, latency) in [(3, 14_000), (10, 2_000), (60, 8_000)] {
+        let ends = Mutex::new(Vec::new());
+        let (client, log) = client(paced(), move |_, now| {
+            let mut ends = ends.lock().unwrap();
+            ends.retain(|end| *end > now);
+            if ends.len() as u64 == places {
+                return Step::status(429).after(ms(5));
+            }
+            ends.push(now + latency - 1);
+            Step::ok().after(ms(latency))
+        });
+        assert_eq!(failed(&load(&client, 0, 40 * places, order).await), [0; 0]);
+        assert!(last_request(&log) < 42 * latency, "{places}");
+        // The first wave goes before any answer.
+        let later = log.lock().unwrap().iter().filter(|it| it.0 > 0).count() as u64;
+        assert!(later < 40 * places + 80, "{places}: {later}");
+    }
+}

@@ -9,7 +9,7 @@ use crate::shared::pacing::started::Started;
 use crate::shared::{Cause, Feedback, Pause};
 
 /// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
-const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
+pub(crate) const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 /// A probe that has not been refused after this long no longer keeps the next one waiting. It is
 /// also the longest time between the probes of new or urgent calls.
 pub(crate) const PROBE_PATIENCE: Duration = Duration::from_secs(1);

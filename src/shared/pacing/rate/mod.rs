@@ -13,7 +13,7 @@ use std::mem;
 use std::time::Duration;
 
 use self::closed::Closed;
-pub(super) use self::closed::PROBE_PATIENCE;
+pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE};
 use self::cubic::{CUT_TO, Cubic, TOLERATED};
 use self::run::{RUN, Run};
 use super::blame::Blame;
@@ -313,6 +313,13 @@ impl Rate {
             if self.limit().is_some() && blame.last_recovered <= self.opened {
                 self.slow_start(in_flight, now);
             }
+        }
+    }
+
+    /// Lets out a queue that another limit has held, unless this one holds it too.
+    pub(super) fn release(&mut self, in_flight: usize, now: Instant) {
+        if matches!(self.phase, Phase::Free | Phase::SlowStart(_)) {
+            self.slow_start(in_flight, now);
         }
     }
 
