@@ -23,6 +23,8 @@ struct Guess {
     until: Instant,
     /// An attempt that has run this long would have been refused.
     patience: Duration,
+    /// The time from a refused test to the next. It starts short, since a test may have a fault of its own.
+    gap: Duration,
 }
 
 impl Places {
@@ -66,8 +68,8 @@ impl Places {
             return false;
         };
         if reply.is_refusal() {
-            let gap = (now - guess.since).min(PROBE_GAP[1]).max(guess.patience);
-            (guess.is_testing, guess.until) = (false, after(now, gap));
+            (guess.is_testing, guess.until) = (false, after(now, guess.gap));
+            guess.gap = guess.gap.saturating_mul(2).min(PROBE_GAP[1]);
         } else if reply.is_accepted() {
             (guess.is_testing, guess.until) = (true, now);
         }
@@ -89,6 +91,7 @@ impl Guess {
             is_testing: false,
             until: now,
             patience,
+            gap: patience,
         })
     }
 }
@@ -146,7 +149,7 @@ mod tests {
     #[test]
     fn tests_that_are_refused_grow_rare_and_explain_no_other_refusal() {
         let mut bench = Bench::new(5, None, Instant::now());
-        for (at, next) in [(0, 100), (100, 200), (200, 400), (90_000, 120_000)] {
+        for (at, next) in [(0, 100), (100, 300), (300, 700), (90_000, 90_800)] {
             assert!(bench.send(5, at, Cause::Refused));
             assert_eq!(bench.0.next_turn(5), Some(bench.1 + ms(next)));
         }

@@ -747,3 +747,12 @@ fn slow_routes_do_not_take_all_probes() {
         "off":"Breaker","seed":1415}"#,
     );
 }
+
+#[test]
+fn a_bad_call_that_tests_the_places_of_a_server_holds_no_others_for_long() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.39,"wait":3000},"calls":{"accounts":1,
+        "count":700,"latency":59.0,"rate":2.0,"routes":1},"features":{"pacing":true},"fleet":{"members":1},
+        "off":"Fleet","seed":4143}"#,
+    );
+}
