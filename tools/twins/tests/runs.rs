@@ -756,3 +756,11 @@ fn a_bad_call_that_tests_the_places_of_a_server_holds_no_others_for_long() {
         "off":"Fleet","seed":4143}"#,
     );
 }
+
+#[test]
+fn the_first_wave_outlasts_the_calls_that_a_joining_member_lets_through() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":380,"latency":0.086,"routes":1,"writes":1.0},"features":{"pacing":true},
+        "fleet":{"hangs":true,"members":1},"off":"Fleet","places":[15,503],"seed":17329}"#,
+    );
+}

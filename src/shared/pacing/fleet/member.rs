@@ -124,6 +124,10 @@ impl Member {
         matches!(self.link, Link::Joining | Link::Up { .. })
     }
 
+    pub(super) fn is_joining(&self) -> bool {
+        matches!(self.link, Link::Unknown | Link::Joining)
+    }
+
     pub(super) fn has_leases(&self) -> bool {
         self.leases.end().is_some()
     }
