@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::rate::PROBE_GAP;
+use super::rate::{PROBE_GAP, PROBE_PATIENCE};
 use super::started::{ADOPTED, Started};
 use crate::rt::{Instant, after};
 use crate::shared::Feedback;
@@ -91,7 +91,7 @@ impl Guess {
             is_testing: false,
             until: now,
             patience,
-            gap: patience,
+            gap: PROBE_PATIENCE,
         })
     }
 }
@@ -149,7 +149,7 @@ mod tests {
     #[test]
     fn tests_that_are_refused_grow_rare_and_explain_no_other_refusal() {
         let mut bench = Bench::new(5, None, Instant::now());
-        for (at, next) in [(0, 100), (100, 300), (300, 700), (90_000, 90_800)] {
+        for (at, next) in [(0, 1_000), (1_000, 3_000), (90_000, 94_000)] {
             assert!(bench.send(5, at, Cause::Refused));
             assert_eq!(bench.0.next_turn(5), Some(bench.1 + ms(next)));
         }
