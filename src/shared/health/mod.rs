@@ -4,8 +4,8 @@
 //!
 //! Two kinds of timeout are not blamed on the server:
 //!
-//! - The attempt seems to have waited in a local queue, because only earlier attempts were answered
-//!   meanwhile.
+//! - The attempt seems to have waited in a local queue, because only earlier attempts were answered,
+//!   until shortly before its end.
 //! - The caller's deadline was too short: below 100 ms, below three times the route's latency, or below 1 s
 //!   on a route that has not answered yet.
 //!

@@ -177,11 +177,11 @@ impl Routes {
         if !result.is_timeout() {
             return true;
         }
-        // Answers came while it waited, but only to earlier attempts. So it was in a queue.
-        let started = result.started;
-        let was_queued =
-            (self.answered).is_some_and(|(at, latest)| latest <= started && started < at);
-        let enough = self.patience(key);
+        // Answers came until shortly before its end, but only to earlier attempts. So it was in a queue.
+        let (started, enough) = (result.started, self.patience(key));
+        let was_queued = (self.answered).is_some_and(|(at, latest)| {
+            latest <= started && started < at && result.ended - at < enough
+        });
         !was_queued && (result.cause == Cause::TimedOut || result.latency >= enough)
     }
 

@@ -764,3 +764,12 @@ fn the_first_wave_outlasts_the_calls_that_a_joining_member_lets_through() {
         "fleet":{"hangs":true,"members":1},"off":"Fleet","places":[15,503],"seed":17329}"#,
     );
 }
+
+#[test]
+fn a_burst_shows_which_endpoints_hang() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"answers":"Kept","burst":16,"count":325,"latency":0.051,"rate":0.019,"routes":1},
+        "features":{"one_attempt":true},"off":"Balancing","replicas":{"count":20,"faulty":[0.21,"Silent"]},
+        "seed":15933}"#,
+    );
+}
