@@ -555,10 +555,15 @@ impl Balancer {
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
+        // The fallback is none of its addresses.
         let config = self.ejection.unwrap_or_default();
-        let has_failed = |it: &Member| it.health.last != Verdict::Up || it.refuses_all(&config);
+        let is_useless = |it: &Member| {
+            it.endpoint.tier == Tier::Fallback
+                || it.health.last != Verdict::Up
+                || it.refuses_all(&config)
+        };
         if let Some(discovery) = &self.discovery
-            && (result.verdict() == Verdict::Down || self.pool.ready().all(has_failed))
+            && (result.verdict() == Verdict::Down || self.pool.ready().all(is_useless))
         {
             discovery.hurry();
         }

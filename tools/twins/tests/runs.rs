@@ -773,3 +773,12 @@ fn a_burst_shows_which_endpoints_hang() {
         "seed":15933}"#,
     );
 }
+
+#[test]
+fn a_healthy_fallback_does_not_put_off_the_next_lookup() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":350,"latency":0.022,"rate":160.0,"routes":1},"features":{},
+        "off":"Balancing","replicas":{"count":3,"faulty":[0.21,{"Status":500}],"has_fallback":true,
+        "name":"Rotates"},"seed":3882}"#,
+    );
+}
