@@ -68,7 +68,7 @@ pub(super) struct ConcurrencyLimit {
     shed_share: f64,
     /// How many more answers raise the limit only a little.
     cautious: f64,
-    /// The most attempts that were lately in flight when the server answered one.
+    /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
     served: f64,
     /// The same for its quick answers. After an outage, the limit returns there at once.
     served_quickly: f64,
@@ -206,11 +206,13 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
+                // Those that have started since may yet be shed.
+                self.served = (self.served - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others, held);
             }
             // Before the first answer, a few calls in flight are no measure of the server.
-            Cause::Shed if has_queue || self.latency.is_some() => self.shed(counted, now),
+            Cause::Shed if has_queue || self.latency.is_some() => self.shed(ahead, others, now),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
         }
@@ -236,7 +238,7 @@ impl ConcurrencyLimit {
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
         self.shed_share *= 1.0 - WEIGHT;
         self.timeout_share *= 1.0 - WEIGHT;
-        self.served = (self.served - WEIGHT * WEIGHT).max(others + 1.0);
+
         if took <= 2.0 * latency.unloaded {
             // While attempts time out, the others may be stuck and not served at all.
             let served =
@@ -317,16 +319,18 @@ impl ConcurrencyLimit {
     }
 
     /// The server was full with the `others`. So each 503 takes one place away, which reaches that
-    /// level in a round trip, where halving would leave the server half idle.
-    fn shed(&mut self, others: f64, now: Instant) {
+    /// level in a round trip, where halving would leave the server half idle. Some of those that were `ahead`
+    /// may have been answered while the 503 was on its way.
+    fn shed(&mut self, ahead: f64, others: f64, now: Instant) {
         self.shed_share += WEIGHT * (1.0 - self.shed_share);
-        if others < (self.served * FULL - 1.0).max(SMALLEST) {
+        if ahead.max(others) < (self.served * FULL - 1.0).max(SMALLEST) {
             self.limit.take_if(|_| self.is_from_shedding);
             (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));
         } else if Some(now) >= self.ignores_shed_until
             && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
         {
             self.is_from_shedding |= self.limit.is_none();
+            let others = self.counted(others, now);
             self.lower(others, now);
             (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));
         }

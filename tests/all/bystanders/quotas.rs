@@ -484,23 +484,43 @@ async fn a_hedge_does_not_pass_a_large_call_that_waits() {
     assert_eq!(times, [0, 10_000]);
 }
 
+/// A server that works on so many calls at a time, and answers any further one with this `status`.
+/// The `latency` of a call follows from its number.
+fn with_places(
+    places: u64,
+    status: u16,
+    latency: impl Fn(u64) -> u64,
+) -> impl Fn(&Call, u64) -> Step {
+    let ends = Mutex::new(Vec::new());
+    move |request, now| {
+        let (mut ends, latency) = (ends.lock().unwrap(), latency(number_of(request)));
+        ends.retain(|end| *end > now);
+        if ends.len() as u64 == places {
+            return Step::status(status).after(ms(5));
+        }
+        ends.push(now + latency - 1);
+        Step::ok().after(ms(latency))
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_slow_server_that_limits_the_calls_in_flight_is_kept_full_and_seldom_refuses() {
     for (places, latency) in [(3, 14_000), (10, 2_000), (60, 8_000)] {
-        let ends = Mutex::new(Vec::new());
-        let (client, log) = client(paced(), move |_, now| {
-            let mut ends = ends.lock().unwrap();
-            ends.retain(|end| *end > now);
-            if ends.len() as u64 == places {
-                return Step::status(429).after(ms(5));
-            }
-            ends.push(now + latency - 1);
-            Step::ok().after(ms(latency))
-        });
+        let (client, log) = client(paced(), with_places(places, 429, move |_| latency));
         assert_eq!(failed(&load(&client, 0, 40 * places, order).await), [0; 0]);
         assert!(last_request(&log) < 42 * latency, "{places}");
         // The first wave goes before any answer.
         let later = log.lock().unwrap().iter().filter(|it| it.0 > 0).count() as u64;
         assert!(later < 40 * places + 80, "{places}: {later}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_server_that_sheds_beyond_its_places_and_answers_unevenly() {
+    for (places, quickest) in [(8, 3), (40, 3), (40, 50)] {
+        let server = with_places(places, 503, move |number| quickest * (1 + number * 7 % 10));
+        let (client, _) = client(paced(), server);
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places} {quickest}: {lost}");
     }
 }
