@@ -12,7 +12,9 @@
 //! | No call has waited for it for 10 s. | is lifted |
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
-//! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it.
+//! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it, unless the server
+//! goes on shedding while it gives no quick answer. Then they have its places, and count until they end,
+//! or an attempt beyond the limit is answered.
 //!
 //! Under this limit, a queued call that has no time left for an answer ends as `deferred`, unsent. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
@@ -49,6 +51,8 @@ const CALM: Duration = Duration::from_secs(10);
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     is_from_shedding: bool,
+    /// Whether slow attempts count too, since the server has gone on shedding with no quick answer.
+    counts_slow: bool,
     pub(super) ages: Ages,
     /// The timeout that has last lowered it.
     timeout: Duration,
@@ -66,6 +70,8 @@ pub(super) struct ConcurrencyLimit {
     /// How many attempts were ahead of the last one that was answered.
     last_ahead: f64,
     shed_share: f64,
+    /// The first time that it has shed since its last quick answer.
+    shed_since: Option<Instant>,
     /// How many more answers raise the limit only a little.
     cautious: f64,
     /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
@@ -129,7 +135,7 @@ impl ConcurrencyLimit {
         self.is_from_shedding || self.is_silent()
     }
 
-    /// How long an attempt counts toward the limit. One that runs longer is of a slow route, and waits in no queue.
+    /// An attempt that runs longer than this is of a slow route, and waits in no queue.
     fn lifetime(&self) -> Duration {
         match self.latency {
             _ if self.limit.is_some() && !self.is_from_shedding => self.timeout,
@@ -141,12 +147,22 @@ impl ConcurrencyLimit {
 
     /// Those of so many attempts `in_flight` that count toward the limit.
     fn counted(&self, in_flight: f64, now: Instant) -> f64 {
-        in_flight - self.ages.older_than(self.lifetime(), now) as f64
+        in_flight - self.ages.older_than(self.counts_for(false), now) as f64
     }
 
     /// Until when the limit is reached, unless an attempt ends.
-    pub(super) fn full_until(&self) -> Option<Instant> {
-        self.ages.reach_until(self.limit? as usize, self.lifetime())
+    pub(super) fn full_until(&self, is_urgent: bool) -> Option<Instant> {
+        self.ages
+            .reach_until(self.limit? as usize, self.counts_for(is_urgent))
+    }
+
+    /// How long an attempt counts toward the limit. The 503s may be those of bad calls, so a call that
+    /// `is_urgent` does not wait for slow attempts.
+    fn counts_for(&self, is_urgent: bool) -> Duration {
+        match self.counts_slow && !is_urgent {
+            true => Duration::MAX,
+            false => self.lifetime(),
+        }
     }
 
     /// The attempt of this `number` starts, with so many `others` in flight. The limit doubles if no result has
@@ -199,6 +215,7 @@ impl ConcurrencyLimit {
             self.ends = Some(after(now, CALM));
         }
         self.limit.take_if(|_| Some(now) >= self.ends);
+        self.counts_slow &= self.limit.is_some() && self.is_from_shedding;
         let is_of_slow_route =
             reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
         match reply.cause {
@@ -206,6 +223,7 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
+                self.counts_slow &= Some(ahead) < self.limit;
                 // Those that have started since may yet be shed.
                 self.served = (self.served - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
@@ -236,7 +254,7 @@ impl ConcurrencyLimit {
         }
         latency.unloaded = latency.unloaded.min(latency.recent);
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
-        self.shed_share *= 1.0 - WEIGHT;
+        (self.shed_share, self.shed_since) = (self.shed_share * (1.0 - WEIGHT), None);
         self.timeout_share *= 1.0 - WEIGHT;
 
         if took <= 2.0 * latency.unloaded {
@@ -330,6 +348,11 @@ impl ConcurrencyLimit {
             && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
         {
             self.is_from_shedding |= self.limit.is_none();
+            let quiet = (now - *self.shed_since.get_or_insert(now)).as_secs_f64();
+            let is_stalled = self.latency.is_some_and(|it| quiet > 2.0 * it.unloaded);
+            if is_stalled && self.is_from_shedding && !self.counts_slow {
+                (self.counts_slow, self.limit) = (true, None);
+            }
             let others = self.counted(others, now);
             self.lower(others, now);
             (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));

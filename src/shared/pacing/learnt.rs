@@ -79,7 +79,7 @@ impl Learnt {
 
     /// Whether only a probe may go, until an attempt ends or grows old.
     fn is_full(&self) -> bool {
-        self.concurrency.full_until() > Some(self.last_start)
+        self.concurrency.full_until(false) > Some(self.last_start)
     }
 
     pub(super) fn is_overloaded(&self) -> bool {
@@ -198,13 +198,12 @@ impl Limit for Learnt {
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
         // Attempts that hang must not keep all others from finding out that the server is back.
-        let by_load =
-            self.concurrency
-                .full_until()
-                .map(|until| match self.concurrency.may_be_tested() {
-                    true => until.min(after(self.last_start, PROBE_PATIENCE)),
-                    false => until,
-                });
+        let by_load = self.concurrency.full_until(is_urgent).map(|until| {
+            match self.concurrency.may_be_tested() {
+                true => until.min(after(self.last_start, PROBE_PATIENCE)),
+                false => until,
+            }
+        });
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);

@@ -524,3 +524,13 @@ async fn a_batch_gets_through_a_server_that_sheds_beyond_its_places_and_answers_
         assert!(lost <= 10, "{places} {quickest}: {lost}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_server_whose_places_its_slow_calls_fill() {
+    for (places, quick) in [(20, 15), (40, 100)] {
+        let latency = move |number| if number % 10 == 3 { 4_000 } else { quick };
+        let (client, _) = client(paced(), with_places(places, 503, latency));
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places}: {lost}");
+    }
+}
