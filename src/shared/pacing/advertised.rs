@@ -86,7 +86,8 @@ struct Quota {
     refill_in_flight: f64,
     /// Its longest reset, unless it may be a bucket, whose reset is short while it is nearly full.
     window: Option<Duration>,
-    /// How many of those its last accepted attempt has taken.
+    /// The latest attempt that was accepted, and how many such windows it has taken.
+    last_accepted: u64,
     windows_in_flight: f64,
     /// An attempt that has run this long would have brought a count, unless it is slow or hangs.
     patience: Duration,
@@ -237,6 +238,7 @@ impl Quota {
             refill: None,
             refill_in_flight: 0.0,
             window: None,
+            last_accepted: 0,
             windows_in_flight: 0.0,
             patience: PROBE_AFTER,
             cost: Cost::new(Reading::of(count, number, started)),
@@ -329,10 +331,12 @@ impl Quota {
             .reset
             .filter(|it| count.size.is_none() && !it.is_zero());
         self.window = self.window.max(window);
-        if let Some(window) = self.window.filter(|_| reply.is_accepted()) {
-            self.windows_in_flight = reply.latency.div_duration_f64(window);
-        }
-        if reply.is_accepted() {
+        // An attempt that a later one has overtaken was slow by itself, and the counts are no older for it.
+        if reply.is_accepted() && number >= self.last_accepted {
+            self.last_accepted = number;
+            self.windows_in_flight = self
+                .window
+                .map_or(0.0, |it| reply.latency.div_duration_f64(it));
             self.patience = (reply.latency.saturating_mul(4)).clamp(PROBE_AFTER / 10, PROBE_AFTER);
         }
         if number < self.first_current {
@@ -434,5 +438,27 @@ mod tests {
             let is_full = |it: &usize| quota.next_turn(None, *it, 1 + *it as u64, now).is_some();
             assert_eq!((0..9).find(is_full), Some(most), "{latency}");
         }
+    }
+
+    #[test]
+    fn a_slow_answer_among_quick_ones_does_not_outdate_the_counts() {
+        let headers = headers("x-ratelimit-remaining: 8\nx-ratelimit-reset: 1");
+        let (mut quota, now) = (AdvertisedQuota::default(), Instant::now());
+        for (number, started, ended) in [(1, 4_000, 4_010), (0, 0, 4_020)] {
+            let reply = Feedback {
+                quotas: quotas(&headers, wall_clock).map(Box::new),
+                ..Feedback::new(Cause::Success, now + ms(started), now + ms(ended))
+            };
+            quota.record(
+                Started {
+                    number,
+                    ..Started::default()
+                },
+                2,
+                &reply,
+                Duration::MAX,
+            );
+        }
+        assert!(quota.next_turn(None, 2, 4, now).is_some());
     }
 }
