@@ -227,7 +227,8 @@ impl Limit for Learnt {
 
     fn pick(&self) -> Pick {
         match self.rate.pick(self.started) {
-            Pick::First => Pick::newest_if(self.is_full() && self.started % 2 == 1),
+            // A test of the limit mostly fails, so a call that has failed is spared it.
+            Pick::First => Pick::newest_if(self.is_full()),
             other => other,
         }
     }
