@@ -13,8 +13,7 @@
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
 //! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it, unless the server
-//! goes on shedding while it gives no quick answer. Then they have its places, and count until they end,
-//! or an attempt beyond the limit is answered.
+//! sheds at ever fewer of the others. Then they have its places, and count until they end.
 //!
 //! Under this limit, a queued call that has no time left for an answer ends as `deferred`, unsent. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
@@ -37,7 +36,8 @@ const TIMEOUT_SHARE: f64 = 0.65;
 /// This many in a row are overload in any case.
 const SILENT_TIMEOUTS: u32 = 32;
 /// A server that sheds at less than this share of what it has served does not do so for our load.
-const FULL: f64 = 0.8;
+/// Under a limit it takes the second, since the number in flight varies more than a server's load does.
+const FULL: [f64; 2] = [0.8, 0.5];
 /// 503s count from this running share, which two in quick succession do not reach.
 const SHED_SHARE: f64 = 0.25;
 /// Near the level at which the server sheds, the limit grows by this much for each answer, and
@@ -51,7 +51,7 @@ const CALM: Duration = Duration::from_secs(10);
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     is_from_shedding: bool,
-    /// Whether slow attempts count too, since the server has gone on shedding with no quick answer.
+    /// Whether slow attempts count too, since they have turned out to take the server's places.
     counts_slow: bool,
     pub(super) ages: Ages,
     /// The timeout that has last lowered it.
@@ -70,12 +70,13 @@ pub(super) struct ConcurrencyLimit {
     /// How many attempts were ahead of the last one that was answered.
     last_ahead: f64,
     shed_share: f64,
-    /// The first time that it has shed since its last quick answer.
-    shed_since: Option<Instant>,
+
     /// How many more answers raise the limit only a little.
     cautious: f64,
     /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
     served: f64,
+    /// The same without the slow ones.
+    served_young: f64,
     /// The same for its quick answers. After an outage, the limit returns there at once.
     served_quickly: f64,
     ignores_shed_until: Option<Instant>,
@@ -223,9 +224,14 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
-                self.counts_slow &= Some(ahead) < self.limit;
+
                 // Those that have started since may yet be shed.
-                self.served = (self.served - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
+                let follow =
+                    |most: f64, others: f64| (most - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
+                (self.served, self.served_young) = (
+                    follow(self.served, others),
+                    follow(self.served_young, counted),
+                );
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others, held);
             }
@@ -254,7 +260,7 @@ impl ConcurrencyLimit {
         }
         latency.unloaded = latency.unloaded.min(latency.recent);
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
-        (self.shed_share, self.shed_since) = (self.shed_share * (1.0 - WEIGHT), None);
+        self.shed_share *= 1.0 - WEIGHT;
         self.timeout_share *= 1.0 - WEIGHT;
 
         if took <= 2.0 * latency.unloaded {
@@ -341,20 +347,24 @@ impl ConcurrencyLimit {
     /// may have been answered while the 503 was on its way.
     fn shed(&mut self, ahead: f64, others: f64, now: Instant) {
         self.shed_share += WEIGHT * (1.0 - self.shed_share);
-        if ahead.max(others) < (self.served * FULL - 1.0).max(SMALLEST) {
+        let full = FULL[usize::from(self.limit.is_some())];
+        if ahead.max(others) < (self.served * full - 1.0).max(SMALLEST) {
             self.limit.take_if(|_| self.is_from_shedding);
             (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));
         } else if Some(now) >= self.ignores_shed_until
             && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
         {
             self.is_from_shedding |= self.limit.is_none();
-            let quiet = (now - *self.shed_since.get_or_insert(now)).as_secs_f64();
-            let is_stalled = self.latency.is_some_and(|it| quiet > 2.0 * it.unloaded);
-            if is_stalled && self.is_from_shedding && !self.counts_slow {
+            // It sheds at as many attempts as before, although far fewer of those count.
+            if self.is_from_shedding
+                && !self.counts_slow
+                && self.counted(ahead.max(others), now) < self.served_young * full
+            {
                 (self.counts_slow, self.limit) = (true, None);
             }
             let others = self.counted(others, now);
             self.lower(others, now);
+
             (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));
         }
     }
