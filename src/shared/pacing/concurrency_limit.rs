@@ -70,6 +70,8 @@ pub(super) struct ConcurrencyLimit {
     /// How many attempts were ahead of the last one that was answered.
     last_ahead: f64,
     shed_share: f64,
+    /// The limit that its last 503 has left.
+    shed_at: f64,
 
     /// How many more answers raise the limit only a little.
     cautious: f64,
@@ -166,8 +168,8 @@ impl ConcurrencyLimit {
         }
     }
 
-    /// The attempt of this `number` starts, with so many `others` in flight. The limit doubles if no result has
-    /// shown the load for a while.
+    /// The attempt of this `number` starts, with so many `others` in flight. If no result has shown the load for
+    /// a while, the limit doubles. After 503s only its excess over their level does, since each costs a retry.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
         let others = self.counted(others, now);
         self.ages.start(number, self.lifetime().min(CALM), now);
@@ -177,7 +179,11 @@ impl ConcurrencyLimit {
             .as_mut()
             .filter(|it| is_calm && others + 2.0 > **it)
         {
-            (*limit, self.doubles) = (*limit * 2.0, Some(after(now, PROBE_PATIENCE)));
+            let level = self.shed_at * f64::from(self.is_from_shedding);
+            (*limit, self.doubles) = (
+                *limit + (*limit - level + 1.0).clamp(1.0, *limit),
+                Some(after(now, PROBE_PATIENCE)),
+            );
         }
     }
 
@@ -364,7 +370,7 @@ impl ConcurrencyLimit {
             }
             let others = self.counted(others, now);
             self.lower(others, now);
-
+            self.shed_at = self.limit.unwrap_or(others);
             (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));
         }
     }

@@ -534,3 +534,12 @@ async fn a_batch_gets_through_a_server_whose_places_its_slow_calls_fill() {
         assert!(lost <= 10, "{places}: {lost}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_slow_server_that_sheds_beyond_its_places() {
+    for (places, latency) in [(20, 2_000), (100, 8_000)] {
+        let (client, _) = client(paced(), with_places(places, 503, move |_| latency));
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places}: {lost}");
+    }
+}
