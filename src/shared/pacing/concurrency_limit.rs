@@ -36,8 +36,7 @@ const TIMEOUT_SHARE: f64 = 0.65;
 /// This many in a row are overload in any case.
 const SILENT_TIMEOUTS: u32 = 32;
 /// A server that sheds at less than this share of what it has served does not do so for our load.
-/// Under a limit it takes the second, since the number in flight varies more than a server's load does.
-const FULL: [f64; 2] = [0.8, 0.5];
+const FULL: f64 = 0.8;
 /// 503s count from this running share, which two in quick succession do not reach.
 const SHED_SHARE: f64 = 0.25;
 /// Near the level at which the server sheds, the limit grows by this much for each answer, and
@@ -72,14 +71,13 @@ pub(super) struct ConcurrencyLimit {
     shed_share: f64,
     /// The limit that its last 503 has left.
     shed_at: f64,
-
     /// How many more answers raise the limit only a little.
     cautious: f64,
     /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
     served: f64,
     /// The same without the slow ones.
     served_young: f64,
-    /// The same for its quick answers. After an outage, the limit returns there at once.
+    /// The same for its quickest answers. After an outage, the limit returns there at once.
     served_quickly: f64,
     ignores_shed_until: Option<Instant>,
 }
@@ -230,7 +228,6 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
-
                 // Those that have started since may yet be shed.
                 let follow =
                     |most: f64, others: f64| (most - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
@@ -353,8 +350,8 @@ impl ConcurrencyLimit {
     /// may have been answered while the 503 was on its way.
     fn shed(&mut self, ahead: f64, others: f64, now: Instant) {
         self.shed_share += WEIGHT * (1.0 - self.shed_share);
-        let full = FULL[usize::from(self.limit.is_some())];
-        if ahead.max(others) < (self.served * full - 1.0).max(SMALLEST) {
+
+        if ahead.max(others) < (self.served * FULL - 1.0).max(SMALLEST) {
             self.limit.take_if(|_| self.is_from_shedding);
             (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));
         } else if Some(now) >= self.ignores_shed_until
@@ -364,7 +361,7 @@ impl ConcurrencyLimit {
             // It sheds at as many attempts as before, although far fewer of those count.
             if self.is_from_shedding
                 && !self.counts_slow
-                && self.counted(ahead.max(others), now) < self.served_young * full
+                && self.counted(ahead.max(others), now) < self.served_young * FULL
             {
                 (self.counts_slow, self.limit) = (true, None);
             }
