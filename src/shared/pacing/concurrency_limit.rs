@@ -167,7 +167,7 @@ impl ConcurrencyLimit {
     }
 
     /// The attempt of this `number` starts, with so many `others` in flight. If no result has shown the load for
-    /// a while, the limit doubles. After 503s only its excess over their level does, since each costs a retry.
+    /// a while, the limit doubles. After 503s it first grows by one, since each of those costs a retry.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
         let others = self.counted(others, now);
         self.ages.start(number, self.lifetime().min(CALM), now);
@@ -177,11 +177,9 @@ impl ConcurrencyLimit {
             .as_mut()
             .filter(|it| is_calm && others + 2.0 > **it)
         {
-            let level = self.shed_at * f64::from(self.is_from_shedding);
-            (*limit, self.doubles) = (
-                *limit + (*limit - level + 1.0).clamp(1.0, *limit),
-                Some(after(now, PROBE_PATIENCE)),
-            );
+            let is_untested = self.is_from_shedding && *limit < self.shed_at + 1.0;
+            *limit += if is_untested { 1.0 } else { *limit };
+            self.doubles = Some(after(now, PROBE_PATIENCE));
         }
     }
 
