@@ -555,7 +555,7 @@ impl Balancer {
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }
         // The name may have moved on from addresses that still answer, as those of pods that drain do.
-        // The fallback is none of its addresses.
+        // The fallback does not count, since it is not one of those.
         let config = self.ejection.unwrap_or_default();
         let is_useless = |it: &Member| {
             it.endpoint.tier == Tier::Fallback

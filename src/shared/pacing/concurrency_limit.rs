@@ -263,7 +263,6 @@ impl ConcurrencyLimit {
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
         self.shed_share *= 1.0 - WEIGHT;
         self.timeout_share *= 1.0 - WEIGHT;
-
         if took <= 2.0 * latency.unloaded {
             // While attempts time out, the others may be stuck and not served at all.
             let served =
@@ -348,7 +347,6 @@ impl ConcurrencyLimit {
     /// may have been answered while the 503 was on its way.
     fn shed(&mut self, ahead: f64, others: f64, now: Instant) {
         self.shed_share += WEIGHT * (1.0 - self.shed_share);
-
         if ahead.max(others) < (self.served * FULL - 1.0).max(SMALLEST) {
             self.limit.take_if(|_| self.is_from_shedding);
             (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));

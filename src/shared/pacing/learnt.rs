@@ -2,7 +2,7 @@
 //!
 //! At first, at most 256 attempts are in flight. While calls wait behind those, that number doubles each
 //! second. After that, pacing does nothing unless it sees a limit in quota headers, in refusals or in
-//! overload. The tightest of the three counts. A limit that is unused for 10 minutes is forgotten.
+//! overload.  A limit that is unused for 10 minutes is forgotten.
 //!
 //! | The server refuses | What you see |
 //! |---|---|
@@ -23,7 +23,6 @@ use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
 use super::blame::{Blame, EarlierRefusals};
-
 use super::concurrency_limit::ConcurrencyLimit;
 use super::places::Places;
 use super::queue::{Limit, PacedQueue, WaitBounds};
@@ -68,13 +67,12 @@ impl Learnt {
     }
 
     fn in_flight_limit(&self) -> Option<usize> {
-        let limits = self
-            .rate
-            .in_flight_limit()
-            .into_iter()
-            .chain(self.concurrency.limit())
-            .chain(self.places.limit());
-        limits.reduce(f64::min).map(|most| most as usize)
+        let limits = [
+            self.rate.in_flight_limit(),
+            self.concurrency.limit(),
+            self.places.limit(),
+        ];
+        limits.into_iter().flatten().map(|most| most as usize).min()
     }
 
     /// Whether only a probe may go, until an attempt ends or grows old.
@@ -148,21 +146,19 @@ impl PacedQueue<Learnt> {
         queue: &mut Queue,
     ) {
         let (now, has_queue) = (reply.ended, queue.len() > 0);
-
         let learnt = &mut self.limit;
         learnt.forget(sent);
         sent.was_refused = earlier.has_any();
 
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
-        let is_explained = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
-        let is_explained =
-            is_explained | (learnt.places).record(sent, reply, learnt.blame.last_success);
+        let is_spent = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
+        let is_full = (learnt.places).record(sent, reply, learnt.blame.last_success);
         let held = learnt.rate.in_flight_limit().map_or(0, |_| queue.len());
         let load = [sent.ahead.into(), learnt.in_flight as f64, held as f64];
         learnt.concurrency.record(reply, timeout, load, has_queue);
         match reply.cause {
-            Cause::Refused if !is_explained => {
+            Cause::Refused if !is_spent && !is_full => {
                 let is_evidence = learnt.blame.is_evidence(earlier, learnt.rate.opened);
                 learnt.rate.refused(sent, is_evidence, reply, max_wait);
                 if !is_evidence {
@@ -209,10 +205,8 @@ impl Limit for Learnt {
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
         let members = self.advertised.share.at_once();
         let by_rate = self.rate.next_turn(self.in_flight, members, is_urgent);
-        Some(by_rate)
-            .max(allowed)
-            .max(by_load)
-            .max(self.places.next_turn(self.in_flight))
+        let by_places = self.places.next_turn(self.in_flight);
+        Some(by_rate).max(allowed).max(by_load).max(by_places)
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {
