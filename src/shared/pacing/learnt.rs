@@ -2,7 +2,7 @@
 //!
 //! At first, at most 256 attempts are in flight. While calls wait behind those, that number doubles each
 //! second. After that, pacing does nothing unless it sees a limit in quota headers, in refusals or in
-//! overload.  A limit that is unused for 10 minutes is forgotten.
+//! overload. A limit that is unused for 10 minutes is forgotten.
 //!
 //! | The server refuses | What you see |
 //! |---|---|
