@@ -1,7 +1,7 @@
 //! How clients behave under load. It runs on paused time with fixed seeds.
 //!
 //! `cargo run --release -p simulation` prints the tables of `docs/simulation.md` and redraws its plots.
-//! With the argument `fleet`, it prints only those of the fleet.
+//! With the argument `fleet` or `quotas`, it prints only those.
 
 mod chart;
 
@@ -65,11 +65,16 @@ const OUTAGES: [(Load, &str); 5] = [
 ];
 
 fn main() -> Result<(), BoxError> {
-    fleets();
-    if std::env::args().nth(1).is_some_and(|it| it == "fleet") {
+    let part = std::env::args().nth(1);
+    if part.as_deref() != Some("quotas") {
+        fleets();
+    }
+    if part.as_deref() != Some("fleet") {
+        quotas()?;
+    }
+    if part.is_some() {
         return Ok(());
     }
-    quotas()?;
     overload();
     outages();
     budgets()?;
