@@ -71,6 +71,8 @@ pub(super) struct ConcurrencyLimit {
     shed_share: f64,
     /// The limit that its last 503 has left.
     shed_at: f64,
+    /// When one more attempt than that began to test it, until an answer has come.
+    test: Option<Instant>,
     /// How many more answers raise the limit only a little.
     cautious: f64,
     /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
@@ -167,7 +169,7 @@ impl ConcurrencyLimit {
     }
 
     /// The attempt of this `number` starts, with so many `others` in flight. If no result has shown the load for
-    /// a while, the limit doubles. After 503s it first grows by one, since each of those costs a retry.
+    /// a while, the limit doubles. After 503s, one more attempt has to pass first, since each of those costs a retry.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
         let others = self.counted(others, now);
         self.ages.start(number, self.lifetime().min(CALM), now);
@@ -178,7 +180,14 @@ impl ConcurrencyLimit {
             .filter(|it| is_calm && others + 2.0 > **it)
         {
             let is_untested = self.is_from_shedding && *limit < self.shed_at + 1.0;
-            *limit += if is_untested { 1.0 } else { *limit };
+            self.test = is_untested.then_some(now);
+            // The server has shed none of the others.
+            let step = if is_untested {
+                (others - *limit).max(0.0) + 1.0
+            } else {
+                *limit
+            };
+            *limit += step;
             self.doubles = Some(after(now, PROBE_PATIENCE));
         }
     }
@@ -226,6 +235,9 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
+                if self.test.take_if(|it| *it <= reply.started).is_some() {
+                    self.doubles = Some(now);
+                }
                 // Those that have started since may yet be shed.
                 let follow =
                     |most: f64, others: f64| (most - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
@@ -363,7 +375,7 @@ impl ConcurrencyLimit {
             }
             let others = self.counted(others, now);
             self.lower(others, now);
-            self.shed_at = self.limit.unwrap_or(others);
+            (self.shed_at, self.test) = (self.limit.unwrap_or(others), None);
             (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));
         }
     }

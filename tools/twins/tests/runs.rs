@@ -791,3 +791,12 @@ fn a_member_that_is_alone_waits_for_no_second_count() {
         "seed":16480}"#,
     );
 }
+
+#[test]
+fn attempts_that_hang_and_bad_calls_do_not_hold_a_limit_at_one_more() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.37},"calls":{"accounts":1,"count":890,
+        "latency":0.013,"rate":95.0,"routes":1},"features":{"pacing":true},"off":"Pacing",
+        "outage":{"fault":"Silent","from":0.0,"length":3.7},"seed":13558}"#,
+    );
+}
