@@ -284,6 +284,11 @@ impl Stages for Admitter {
             let is_slow = || endpoint.is_some_and(|(set, it)| set.is_slow(&it.endpoint, call.now));
             circuit.record(attempt, &params, result, extent, is_slow, call.info);
         }
+        // Where turns are rarer than probes, pacing's order decides who probes. It must not be the same call each time.
+        let is_probe = permit.pass.as_deref().is_some_and(CircuitPermit::is_probe);
+        if is_probe && result.verdict() == Verdict::Unavailable {
+            self.paced.iter_mut().for_each(|it| it.go_to_back());
+        }
         self.run_checks(balancer.as_deref_mut(), &params, call);
     }
 

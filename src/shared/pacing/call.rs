@@ -368,6 +368,12 @@ impl Paced {
         self.configured.iter_mut().for_each(Waiter::leave);
     }
 
+    /// Puts the call behind all others of its priority.
+    pub(crate) fn go_to_back(&mut self) {
+        self.learnt.iter_mut().for_each(|it| it.failed(true));
+        self.configured.iter_mut().for_each(|it| it.failed(true));
+    }
+
     /// Learns from the `reply` to the attempt that went with this `pass`.
     pub(crate) fn record(
         &mut self,

@@ -800,3 +800,12 @@ fn attempts_that_hang_and_bad_calls_do_not_hold_a_limit_at_one_more() {
         "outage":{"fault":"Silent","from":0.0,"length":3.7},"seed":13558}"#,
     );
 }
+
+#[test]
+fn a_failed_probe_loses_its_place_under_a_stated_limit() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.25},"calls":{"accounts":1,"count":100,
+        "latency":0.036,"rate":10.0,"routes":1},"features":{"at_most":13,"pacing":true,"wait_for_ready":37.0},
+        "fleet":{"members":2},"off":"WaitForReady","seed":18573}"#,
+    );
+}
