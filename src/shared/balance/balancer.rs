@@ -411,6 +411,7 @@ impl Balancer {
         let (patience, now) = (self.routes.patience(call.route), call.now);
         let is_routes_fault = self.is_routes_fault(call.route, now);
         let age = self.age(now);
+        self.review_name(false, call.route, now);
         let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = |it: &Member| {
@@ -554,19 +555,7 @@ impl Balancer {
             self.limited_in_a_row =
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }
-        // The name may have moved on from addresses that still answer, as those of pods that drain do.
-        // The fallback does not count, since it is not one of those.
-        let config = self.ejection.unwrap_or_default();
-        let is_useless = |it: &Member| {
-            it.endpoint.tier == Tier::Fallback
-                || it.health.last != Verdict::Up
-                || it.refuses_all(&config)
-        };
-        if let Some(discovery) = &self.discovery
-            && (result.verdict() == Verdict::Down || self.pool.ready().all(is_useless))
-        {
-            discovery.hurry();
-        }
+        self.review_name(result.verdict() == Verdict::Down, route, now.time);
         let was_all_ejected = self.pool.ready().next().is_none();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
         let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
@@ -590,6 +579,22 @@ impl Balancer {
             // The outage was a common one. The first to return must not carry all the load for long.
             self.pool
                 .update_all(|member| member.health.hasten(now.time));
+        }
+    }
+
+    /// Asks for a lookup if an endpoint `is_down`, or no address is of use. The name may have moved on from
+    /// addresses that hang, or that still answer, as those of pods that drain do.
+    fn review_name(&self, is_down: bool, route: Key, now: Instant) {
+        let is_useless = |it: &Member| {
+            it.endpoint.tier == Tier::Fallback
+                || it.health.last != Verdict::Up
+                || it.refuses_all(&self.ejection.unwrap_or_default())
+                || it.is_silent(self.routes.patience(route), now)
+        };
+        if let Some(discovery) = &self.discovery
+            && (is_down || self.pool.ready().all(is_useless))
+        {
+            discovery.hurry();
         }
     }
 

@@ -3,7 +3,7 @@
 //! | Case | What happens |
 //! |---|---|
 //! | normally | The name is looked up every 5 s. |
-//! | an endpoint is down, or all fail or turn each call down | It is looked up at once, but at most twice a second. |
+//! | an endpoint is down, or all fail, seem to hang or turn each call down | It is looked up at once, but at most twice a second. |
 //! | a lookup fails or takes over 10 s | The last list stays, and one warning is logged. |
 //! | the name does not exist, or has no address | The same for a minute. Then the list is empty, since other pods may get those addresses. |
 //! | there is no address to go to | After the first lookup, calls go to the fallback. Without one they wait unsent: for 45 s at most, or as long as `wait_for_ready` says. |

@@ -809,3 +809,11 @@ fn a_failed_probe_loses_its_place_under_a_stated_limit() {
         "fleet":{"members":2},"off":"WaitForReady","seed":18573}"#,
     );
 }
+
+#[test]
+fn a_name_whose_addresses_hang_is_looked_up_again() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":100,"latency":0.09,"rate":19.0,"routes":1},"features":{},
+        "off":"Balancing","replicas":{"count":3,"faulty":[0.37,"Silent"],"name":"Rotates"},"seed":19061}"#,
+    );
+}
