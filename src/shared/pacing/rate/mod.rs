@@ -6,6 +6,7 @@
 //! if it is not far below the one that was measured before. Otherwise slow start finds out what it takes.
 
 mod closed;
+mod counts;
 mod cubic;
 mod run;
 
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use self::closed::Closed;
 pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE};
+use self::counts::{Counts, ROUND};
 use self::cubic::{CUT_TO, Cubic, TOLERATED};
 use self::run::{RUN, Run};
 use super::blame::Blame;
@@ -22,8 +24,6 @@ use crate::rt::{Instant, after};
 use crate::shared::Feedback;
 use crate::shared::gate::Pick;
 
-/// A round has at least this many attempts, and lasts at least this long.
-const ROUND: (f64, Duration) = (12.0, Duration::from_millis(250));
 /// A cut keeps this share of the rate that was sent. A measured rate confirms the last from this share
 /// of it, or from half of that if the limit is proved, since other clients may take what we give up.
 const KEPT: f64 = 2.0 / 3.0;
@@ -77,17 +77,6 @@ struct Window {
     size: f64,
     first_size: f64,
     since: Instant,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Counts {
-    sent: f64,
-    refused: f64,
-    /// Those of the refusals that are evidence of a limit.
-    evidence: f64,
-    span: Duration,
-    /// Whether slow start has held calls back.
-    was_held: bool,
 }
 
 impl Rate {
@@ -392,26 +381,6 @@ impl Window {
     }
 }
 
-impl Counts {
-    /// One refusal may be chance, so a round with one goes on until it would tolerate that.
-    fn is_complete(&self) -> bool {
-        let is_open = self.evidence == 1.0 && self.judged() * TOLERATED < 1.0;
-        self.judged() >= ROUND.0 && self.span >= ROUND.1 && !is_open
-    }
-
-    fn judged(&self) -> f64 {
-        self.sent - self.refused + self.evidence
-    }
-
-    fn rate(&self) -> f64 {
-        self.sent / self.span.as_secs_f64()
-    }
-
-    fn share(&self) -> f64 {
-        (self.evidence / self.judged()).min(1.0)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -468,21 +437,5 @@ mod tests {
         rate.refused(Started::default(), true, &refusal, secs(30));
         send(&mut rate, 1, now);
         assert_eq!(rate.next_turn(0, 1, false), now + secs(30));
-    }
-
-    #[test]
-    fn one_refusal_ends_no_round_until_that_would_tolerate_it() {
-        let is_complete = |sent| {
-            let (refused, evidence, span) = (1.0, 1.0, secs(1));
-            Counts {
-                sent,
-                refused,
-                evidence,
-                span,
-                was_held: false,
-            }
-            .is_complete()
-        };
-        assert_eq!([24.0, 25.0].map(is_complete), [false, true]);
     }
 }
