@@ -216,7 +216,8 @@ impl Rate {
         }
         // A longer gap is a lack of calls, and says nothing of the limit.
         let gap = gap.min(PROBE_PATIENCE.max(interval));
-        self.round.span += gap;
+        // The first round after an opening does not include the wait for the probe.
+        self.round.span += gap * u32::from(self.round.sent > 0.0);
         self.cycle.span += gap;
         if self.round.is_complete() {
             let round = mem::take(&mut self.round);
@@ -428,6 +429,15 @@ mod tests {
             rate.asked(true, waiting, 0, now);
             assert_eq!(rate.limit().is_some(), stays);
         }
+    }
+
+    #[test]
+    fn a_round_begins_with_its_first_attempt() {
+        let (now, mut sent) = (Instant::now(), Started::default());
+        let mut rate = Rate::new(now);
+        rate.start(&mut sent, secs(1), now);
+        rate.start(&mut sent, secs(1), now);
+        assert_eq!((rate.round.span, rate.cycle.span), (secs(1), secs(2)));
     }
 
     #[test]
