@@ -10,7 +10,7 @@
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s, or after as many eighths of a shorter wait. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
 //! | any call beyond some number in flight, and its answers are slow | That many stay in flight. One more tests that, at least every 30 s. |
-//! | at a lower rate too | Calls speed up again, since the rate is not the cause. |
+//! | at a lower rate too | Calls speed up again, since the rate is not the cause. Beside a limit, up to half may be refused in that way. |
 //! | some calls at every retry, while others pass | Calls speed up again, until a retry gets through. |
 //! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
@@ -160,7 +160,7 @@ impl PacedQueue<Learnt> {
         match reply.cause {
             Cause::Refused if !is_spent && !is_full => {
                 let is_evidence = learnt.blame.is_evidence(earlier, learnt.rate.opened);
-                learnt.rate.refused(sent, is_evidence, reply, max_wait);
+                (learnt.rate).refused(sent, learnt.started, is_evidence, reply, max_wait);
                 if !is_evidence {
                     learnt.rate.pass_turn_on(sent, learnt.started, now);
                 }

@@ -817,3 +817,13 @@ fn a_name_whose_addresses_hang_is_looked_up_again() {
         "off":"Balancing","replicas":{"count":3,"faulty":[0.37,"Silent"],"name":"Rotates"},"seed":19061}"#,
     );
 }
+
+#[test]
+fn refusals_by_chance_do_not_lower_the_rate_of_a_quota() {
+    for noise in [0.03, 0.1, 0.2] {
+        assert_passes(&format!(
+            r#"{{"calls":{{"accounts":1,"count":2500,"latency":0.1,"routes":1}},"features":{{"pacing":true}},"noise":{noise},
+            "off":"Pacing","quota":{{"by":"Tier","is_bucket":true,"size":50,"stated":"Not","window":1.0}},"seed":1}}"#
+        ));
+    }
+}

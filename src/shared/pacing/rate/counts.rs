@@ -19,10 +19,25 @@ pub(super) struct Counts {
 }
 
 impl Counts {
-    /// One refusal may be chance, so a round with one goes on until it would tolerate that.
-    pub(super) fn is_complete(&self) -> bool {
-        let is_open = self.evidence == 1.0 && self.judged() * TOLERATED < 1.0;
-        self.judged() >= ROUND.0 && self.span >= ROUND.1 && !is_open
+    /// A round goes on while it has too many refusals, but those may be chance: one, and three standard
+    /// deviations of the share that is `noise`.
+    pub(super) fn is_complete(&self, noise: f64) -> bool {
+        let is_open = || {
+            let expected = noise * self.judged();
+            let (excess, chance) = (
+                self.evidence - expected,
+                1.0 + 3.0 * (expected * (1.0 - noise)).sqrt(),
+            );
+            self.judged() * TOLERATED < excess && excess <= chance
+        };
+        self.judged() >= ROUND.0 && self.span >= ROUND.1 && !is_open()
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.refused += other.refused;
+        self.evidence += other.evidence;
+        self.span += other.span;
     }
 
     pub(super) fn judged(&self) -> f64 {
@@ -54,7 +69,7 @@ mod tests {
                 span,
                 was_held: false,
             }
-            .is_complete()
+            .is_complete(0.0)
         };
         assert_eq!([24.0, 25.0].map(is_complete), [false, true]);
     }

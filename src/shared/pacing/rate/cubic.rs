@@ -53,9 +53,10 @@ impl Cubic {
     }
 
     /// After a refusal. So it stops growing at a third of the share that is tolerated. A slow client
-    /// gives way less, so that it catches up with others on the same quota.
-    pub(super) fn hesitate(&mut self) {
-        self.age = (self.age - (self.step() * 3.0 / TOLERATED).min(3.0)).max(0.0);
+    /// gives way less, so that it catches up with others on the same quota. The share that is `noise` slows it by a quarter at most.
+    pub(super) fn hesitate(&mut self, noise: f64) {
+        let stops_at = TOLERATED / 3.0 + 4.0 * noise;
+        self.age = (self.age - (self.step() / stops_at).min(3.0)).max(0.0);
     }
 
     /// The age that one attempt adds.

@@ -4,10 +4,12 @@
 //! Refusals may also come by chance, or be the fault of their calls. One rule tells those from a limit:
 //! under a limit, the server accepts about the same rate however much we send. So a rate is adopted only
 //! if it is not far below the one that was measured before. Otherwise slow start finds out what it takes.
+//! Where both come together, [`noise`] finds the share that is no limit's.
 
 mod closed;
 mod counts;
 mod cubic;
+mod noise;
 mod run;
 
 use std::mem;
@@ -17,6 +19,7 @@ use self::closed::Closed;
 pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE};
 use self::counts::{Counts, ROUND};
 use self::cubic::{CUT_TO, Cubic, TOLERATED};
+use self::noise::{Noise, TEST};
 use self::run::{RUN, Run};
 use super::blame::Blame;
 use super::started::Started;
@@ -31,9 +34,6 @@ const KEPT: f64 = 2.0 / 3.0;
 const FIRST_WAVE: f64 = 256.0;
 /// A limit that no run has proved is tested when its queue is this many seconds long.
 const LONG_QUEUE: f64 = 3.0;
-/// After so many cuts in a row, the refusals have another cause too. A limit alone may need a few, since
-/// other clients take what we give up.
-const FUTILE_CUTS: u8 = 5;
 /// Turns that nobody has used are kept for a burst, up to this many.
 const BURST: f64 = 256.0;
 /// Urgent calls may go this many times faster than the rate or slow start, and so many of them at once.
@@ -43,7 +43,7 @@ pub(super) struct Rate {
     phase: Phase,
     /// Whether a run of refusals has led to the limit. Scattered ones may be chance.
     is_proved: bool,
-    cuts_in_a_row: u8,
+    noise: Noise,
     /// Whether refusals are taken for the fault of their calls, since no retry gets through.
     blames_calls: bool,
     /// When the gate last opened.
@@ -85,7 +85,7 @@ impl Rate {
             phase: Phase::SlowStart(Window::new(FIRST_WAVE, now)),
             floor: f64::INFINITY,
             is_proved: false,
-            cuts_in_a_row: 0,
+            noise: Noise::default(),
             blames_calls: false,
             opened: None,
             longest_interval: Duration::MAX,
@@ -219,26 +219,45 @@ impl Rate {
         // The first round after an opening does not include the wait for the probe.
         self.round.span += gap * u32::from(self.round.sent > 0.0);
         self.cycle.span += gap;
-        if self.round.is_complete() {
-            let round = mem::take(&mut self.round);
-            let is_cut = !round.was_held && round.share() > TOLERATED;
-            self.cuts_in_a_row = self.cuts_in_a_row.saturating_add(1) * u8::from(is_cut);
-            if is_cut {
-                let accepted = round.rate() * (1.0 - round.share());
-                let cubic = Cubic::new(accepted.max(round.rate() * KEPT / CUT_TO));
-                self.adopt(cubic, accepted, sent.ahead as usize, now);
-                self.first_current = sent.number;
-                self.is_proved &= self.cuts_in_a_row < FUTILE_CUTS;
-            }
+        if self.noise.is_testing() {
+            self.end_test(sent.number, now);
+        } else if self.round.is_complete(self.noise.share) {
+            self.end_round(*sent, now);
         }
         self.round.sent += 1.0;
         self.cycle.sent += 1.0;
     }
 
-    /// Records a refusal. It `is_evidence` of a limit unless it may be the fault of its call.
+    /// Cuts the rate before the `next` attempt, if too many were refused.
+    fn end_round(&mut self, next: Started, now: Instant) {
+        let (round, noise) = (mem::take(&mut self.round), self.noise.share);
+        let is_cut = !round.was_held && round.share() > noise + TOLERATED;
+        self.noise.add_round(round, is_cut);
+        if is_cut {
+            let accepted = round.rate() * (1.0 - round.share()) / (1.0 - noise);
+            let cubic = Cubic::new(accepted.max(round.rate() * KEPT / CUT_TO));
+            self.adopt(cubic, accepted, next.ahead as usize, now);
+            self.first_current = next.number;
+        }
+    }
+
+    /// Ends the test of its cuts before the attempt of this `number`, if that is over. The counts start anew,
+    /// since those of the burst, and of cuts that are undone, do not measure the limit.
+    fn end_test(&mut self, number: u64, now: Instant) {
+        if let Phase::Limited(cubic) = &mut self.phase
+            && let Some(next) = self.noise.end_test(*cubic, number, now)
+        {
+            (*cubic, self.first_current) = (next, number);
+            (self.round, self.cycle) = Default::default();
+        }
+    }
+
+    /// Records a refusal, when so many attempts have `started`. It `is_evidence` of a limit unless it may be
+    /// the fault of its call.
     pub(super) fn refused(
         &mut self,
         sent: Started,
+        started: u64,
         is_evidence: bool,
         reply: &Feedback,
         max_wait: Duration,
@@ -247,6 +266,7 @@ impl Rate {
         if !sent.is_probe {
             let is_current = sent.number >= self.first_current;
             self.cycle.refused += 1.0;
+            self.noise.refused(sent.number);
             self.round.refused += f64::from(is_current);
             self.round.evidence += f64::from(is_current && is_evidence && !self.blames_calls);
             match &mut self.phase {
@@ -255,7 +275,13 @@ impl Rate {
                 Phase::SlowStart(window) if is_evidence && window.size < FIRST_WAVE => {
                     window.size += 1.0
                 }
-                Phase::Limited(cubic) if is_evidence && !self.blames_calls => cubic.hesitate(),
+                Phase::Limited(cubic) if is_evidence && !self.blames_calls => {
+                    cubic.hesitate(self.noise.share);
+                    if self.is_proved && self.noise.begin_test(cubic.rate(), started, reply) {
+                        let saved = Duration::from_secs_f64((TEST - 1) as f64 / cubic.rate());
+                        self.next_turn = reply.ended.checked_sub(saved).unwrap_or(reply.ended);
+                    }
+                }
                 _ => {}
             }
             if !self.is_closed() && self.run.add(sent.number, is_evidence) {
@@ -324,7 +350,8 @@ impl Rate {
     fn open(&mut self, closed_for: Duration, started: u64, in_flight: usize, now: Instant) {
         let cycle = mem::take(&mut self.cycle);
         let accepted = (cycle.sent - cycle.refused).max(0.0) + 1.0;
-        let rate = accepted / (cycle.span + closed_for).max(ROUND.1 / 2).as_secs_f64();
+        let span = (cycle.span + closed_for).max(ROUND.1 / 2);
+        let rate = accepted / (1.0 - self.noise.share) / span.as_secs_f64();
         // A bucket that small may have been full for most of the wait.
         let is_rough = accepted < ROUND.0;
         let cubic = if is_rough {
@@ -335,6 +362,7 @@ impl Rate {
         self.adopt(cubic, rate, in_flight, now);
         (self.first_current, self.round) = (started, Counts::default());
         self.run.restart_at(started);
+        self.noise.meet_limit();
         // The first cycle includes a burst, or a quota that others have spent, so it measures nothing.
         if self.opened.replace(now).is_none() || self.blames_calls {
             self.slow_start(in_flight, now);
@@ -358,6 +386,7 @@ impl Rate {
 
     fn slow_start(&mut self, in_flight: usize, now: Instant) {
         self.is_proved = false;
+        self.noise.meet_limit();
         self.phase = Phase::SlowStart(Window::new(in_flight as f64 + f64::from(RUN / 2), now));
         self.next_turn = now;
     }
@@ -444,7 +473,7 @@ mod tests {
     fn turns_are_no_further_apart_than_a_call_may_wait() {
         let (mut rate, now) = slow(true);
         let refusal = Feedback::new(Cause::Refused, now, now);
-        rate.refused(Started::default(), true, &refusal, secs(30));
+        rate.refused(Started::default(), 1, true, &refusal, secs(30));
         send(&mut rate, 1, now);
         assert_eq!(rate.next_turn(0, 1, false), now + secs(30));
     }
