@@ -11,7 +11,7 @@ use crate::shared::Feedback;
 
 /// Cuts are tested when the server accepts only this share of what it did before them. And each new
 /// measurement keeps this share of the noise.
-const KEPT: f64 = 0.75;
+const KEPT: f64 = 0.7;
 /// The attempts of that test.
 pub(super) const TEST: u64 = 4;
 /// Cuts have helped if the rate is back after at least so many attempts.
