@@ -235,7 +235,9 @@ impl ConcurrencyLimit {
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
-                if self.test.take_if(|it| *it <= reply.started).is_some() {
+                // An error may come from before the server's limiter.
+let passes = |since: &mut Instant| *since <= reply.started && reply.cause == Cause::Success;
+if self.test.take_if(passes).is_some() {
                     self.doubles = Some(now);
                 }
                 // Those that have started since may yet be shed.
