@@ -236,8 +236,9 @@ impl ConcurrencyLimit {
             _ if reply.is_accepted() => {
                 self.last_ahead = ahead;
                 // An error may come from before the server's limiter.
-let passes = |since: &mut Instant| *since <= reply.started && reply.cause == Cause::Success;
-if self.test.take_if(passes).is_some() {
+                let passes =
+                    |since: &mut Instant| *since <= reply.started && reply.cause == Cause::Success;
+                if self.test.take_if(passes).is_some() {
                     self.doubles = Some(now);
                 }
                 // Those that have started since may yet be shed.
@@ -250,8 +251,9 @@ if self.test.take_if(passes).is_some() {
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others, held);
             }
-            // Before the first answer, a few calls in flight are no measure of the server.
-            Cause::Shed if has_queue || self.latency.is_some() => self.shed(ahead, others, now),
+            Cause::Shed if self.latency.is_some() => self.shed(ahead, others, now),
+            // Before the first answer, a few calls in flight are no measure of the server. And those ahead that have ended were shed too.
+            Cause::Shed if has_queue => self.shed(0.0, others, now),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
         }

@@ -827,3 +827,12 @@ fn refusals_by_chance_do_not_lower_the_rate_of_a_quota() {
         ));
     }
 }
+
+#[test]
+fn an_outage_before_the_first_answer_sets_no_limit() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":"Silent","share":0.057},"calls":{"accounts":1,"count":470,
+        "deadlines":[0.1,1.59],"latency":0.52,"routes":1},"features":{"pacing":true,"wait_for_ready":9.0},
+        "off":"Pacing","outage":{"fault":{"Status":503},"from":0.2,"length":0.16},"seed":4448}"#,
+    );
+}
