@@ -168,6 +168,6 @@ mod tests {
         };
         noise.add_round(round(200.0, 0.5), true);
         noise.add_round(round(140.0, 0.5), true);
-        assert_eq!(noise.share, 0.1875);
+        assert_eq!(noise.share, 0.25 * KEPT);
     }
 }
