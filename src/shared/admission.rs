@@ -672,6 +672,7 @@ impl Admitter {
             tried: &self.state.tried,
             tiers,
             waits: call.waits,
+            shares_waits: balancer.shares_waits(self.route, call.now),
             now: call.now,
         }
     }

@@ -395,6 +395,14 @@ impl Balancer {
         is_shared
     }
 
+    /// Whether such waits hold a call of this `route`. If that has worked, they never hold it on all endpoints,
+    /// as they could after the list has changed.
+    pub(crate) fn shares_waits(&self, route: Key, now: Instant) -> bool {
+        let is_free = |it| self.waits.of(it, Some(route), now).is_none();
+        self.waits.0.is_used()
+            && (self.pool.members().iter().any(is_free) || !self.routes.has_worked(route))
+    }
+
     /// The wait until any endpoint may be asked.
     pub(crate) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
         call.pause(&self.pool, &self.waits)

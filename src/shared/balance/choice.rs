@@ -52,6 +52,8 @@ pub(crate) struct Constraints<'a> {
     /// Whether it may use each tier.
     pub(crate) tiers: [bool; 2],
     pub(crate) waits: &'a Waits,
+    /// Whether it also keeps to the waits that endpoints have asked of other calls.
+    pub(crate) shares_waits: bool,
     pub(crate) now: Instant,
 }
 
@@ -220,7 +222,10 @@ impl Constraints<'_> {
     fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {
         let (endpoint, now) = (&member.endpoint, self.now);
         let own = self.waits.of(endpoint.tier, endpoint.key, now);
-        Pause::later(own, waits.of(member, Some(self.route), now), now)
+        let shared = self
+            .shares_waits
+            .then(|| waits.of(member, Some(self.route), now));
+        Pause::later(own, shared.flatten(), now)
     }
 }
 

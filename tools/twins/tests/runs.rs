@@ -836,3 +836,12 @@ fn an_outage_before_the_first_answer_sets_no_limit() {
         "off":"Pacing","outage":{"fault":{"Status":503},"from":0.2,"length":0.16},"seed":4448}"#,
     );
 }
+
+#[test]
+fn one_requests_long_wait_does_not_hold_all_addresses_of_a_rotating_name() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.39,"wait":3000},"calls":{"accounts":1,
+        "count":187,"latency":0.011,"rate":70.0,"routes":1},"features":{},"off":"Balancing",
+        "replicas":{"count":8,"name":"Rotates"},"seed":4461}"#,
+    );
+}
