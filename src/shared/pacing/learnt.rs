@@ -166,7 +166,7 @@ impl PacedQueue<Learnt> {
                 }
             }
             _ if reply.is_accepted() || reply.is_refusal() => {
-                if !has_queue && !sent.had_queue {
+                if !has_queue && !sent.had_queue && !learnt.advertised.share.is_joining {
                     learnt.rate.end_slow_start();
                 }
                 learnt

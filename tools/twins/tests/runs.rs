@@ -784,15 +784,6 @@ fn a_healthy_fallback_does_not_put_off_the_next_lookup() {
 }
 
 #[test]
-fn a_member_that_is_alone_waits_for_no_second_count() {
-    assert_passes(
-        r#"{"calls":{"accounts":1,"count":275,"latency":0.082,"rate":2900.0,"routes":1},"features":{"pacing":true},
-        "fleet":{"members":1},"off":"Fleet","outage":{"fault":{"Status":503},"from":0.2,"length":37.0},
-        "seed":16480}"#,
-    );
-}
-
-#[test]
 fn attempts_that_hang_and_bad_calls_do_not_hold_a_limit_at_one_more() {
     assert_passes(
         r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.37},"calls":{"accounts":1,"count":890,

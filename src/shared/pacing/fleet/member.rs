@@ -19,6 +19,8 @@ const RECOUNT: Duration = Duration::from_secs(3);
 
 /// The lengths that a member offers for a lease double, until they are this far apart.
 const LONGEST_STEP: Duration = Duration::from_millis(16);
+/// With no stated rate, a member that seems to be alone starts so many attempts before it asks again.
+const UNCOUNTED_TURNS: usize = 16;
 
 pub(super) struct Member {
     /// Drawn when a call asks.
@@ -122,6 +124,10 @@ impl Member {
         matches!(self.link, Link::Joining | Link::Up { .. })
     }
 
+    pub(super) fn is_joining(&self) -> bool {
+        matches!(self.link, Link::Unknown | Link::Joining)
+    }
+
     pub(super) fn has_leases(&self) -> bool {
         self.leases.end().is_some()
     }
@@ -143,15 +149,16 @@ impl Member {
         self.leases.expire(self.missed_before(now));
     }
 
-    /// `None` until the store has given it one. With no stated rate, it waits only briefly to be counted,
-    /// and then for a second count unless it seems to be alone.
+    /// `None` until the store has given it one. With no stated rate, it waits only briefly to be counted.
     pub(super) fn next_turn(&self, cost: GivenCost) -> Option<Instant> {
         let length = self.spacing().length(cost);
         self.leases.next_turn(length).or(match self.link {
             Link::Down { next_turn } => Some(next_turn),
             _ if !length.is_zero() => None,
             Link::Unknown => self.last_request.map(|it| after(it, HORIZON)),
-            Link::Joining => self.last_request.filter(|_| self.members == 1),
+            Link::Joining => self
+                .last_request
+                .filter(|_| self.members == 1 && self.started < UNCOUNTED_TURNS),
             Link::Up { since } => Some(since),
         })
     }

@@ -49,6 +49,7 @@ impl Membership {
             members: self.member.members(),
             phase: self.phase as f32,
             is_spaced: self.member.is_spaced(),
+            is_joining: self.member.is_joining(),
         }
     }
 

@@ -12,6 +12,8 @@ pub(in crate::shared::pacing) struct Share {
     pub(super) phase: f32,
     /// Whether a stated rate makes the members take turns.
     pub(super) is_spaced: bool,
+    /// Whether it holds calls until it has counted the others, so that they may yet come in a burst.
+    pub(in crate::shared::pacing) is_joining: bool,
 }
 
 impl Share {
@@ -45,6 +47,7 @@ impl Default for Share {
             members: 1,
             phase: 0.0,
             is_spaced: false,
+            is_joining: false,
         }
     }
 }
@@ -67,6 +70,7 @@ mod tests {
             members,
             is_spaced,
             phase: 0.25,
+            is_joining: false,
         };
         Some(share.wait(&count, remaining == 0)?.as_secs_f64())
     }
