@@ -76,6 +76,8 @@ struct Outage {
     config: ProbeConfig,
     /// Whether a call that makes a free probe has come since the last probe.
     has_seen_free: bool,
+    /// Whether any free probe was an ordinary call. A lookup may share the fault of its write.
+    has_ordinary_probe: bool,
     /// When an untried route gets a probe of its own, so that failing ones cannot crowd it out.
     /// The second is for free probes.
     untried_turns: [Option<Instant>; 2],
@@ -101,6 +103,8 @@ pub(crate) struct CircuitRequest<'a> {
     pub(crate) is_new: bool,
     /// Its route works, so the origin's outage does not hold it.
     pub(crate) is_spared: bool,
+    /// It is a login, a lookup or the like.
+    pub(crate) goes_first: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -441,7 +445,7 @@ impl QueuePolicy for Circuit {
         Answer::Go(match &mut self.outage {
             _ if !call.is_ready => return Answer::WhenReady,
             Some(_) if !has_turn => Turn::Free,
-            Some(outage) => Turn::Probe(outage.start_probe(lane, request.is_new, now)),
+            Some(outage) => Turn::Probe(outage.start_probe(lane, request, now)),
             _ => {
                 self.slow_start.start(now);
                 self.sent = self.sent.saturating_add(1);
@@ -460,6 +464,7 @@ impl Outage {
             probes: Probes::new(config.first_interval, since),
             config,
             has_seen_free: false,
+            has_ordinary_probe: false,
             untried_turns: [None; 2],
             check: match has_check {
                 true => CheckState::Awaited(Checker::default()),
@@ -489,10 +494,16 @@ impl Outage {
         }
     }
 
-    /// While free probes are coming, the others leave them the first fifth of an interval.
+    /// While free probes are coming, the others leave them the first fifth of an interval. If none of those is an
+    /// ordinary call, it is the other way round for the 4th probe, the 8th, the 16th and so on.
     fn next_probe(&self, lane: usize) -> Option<Instant> {
         let mut turn = self.probes.next(&self.config);
-        if lane & FREE == 0 && self.has_seen_free {
+        let number = self.probes_sent.saturating_add(1);
+        let gives_way = match !self.has_ordinary_probe && number >= 4 && number.is_power_of_two() {
+            true => lane & FREE != 0,
+            false => lane & FREE == 0 && self.has_seen_free,
+        };
+        if gives_way {
             turn = after(turn, self.probes.interval / 5);
         }
         let turn = earlier(
@@ -516,12 +527,14 @@ impl Outage {
         }
     }
 
-    /// After a route that `is_new`, other new ones may be waiting, so their lane keeps its turn.
-    fn start_probe(&mut self, lane: usize, is_new: bool, now: Instant) -> Probe {
+    /// After a new route, other new ones may be waiting, so their lane keeps its turn.
+    fn start_probe(&mut self, lane: usize, request: &CircuitRequest<'_>, now: Instant) -> Probe {
+        self.has_ordinary_probe |= lane & FREE != 0 && !request.goes_first;
         let probe = self.probes.start(&self.config, now);
         (self.has_seen_free, self.probes_sent) = (false, self.probes_sent.saturating_add(1));
         if lane & UNTRIED != 0 {
-            self.untried_turns[lane / FREE] = is_new.then(|| after(now, self.probes.interval));
+            self.untried_turns[lane / FREE] =
+                request.is_new.then(|| after(now, self.probes.interval));
         }
         probe
     }
@@ -596,6 +609,7 @@ mod tests {
                 is_untried: false,
                 is_new: false,
                 is_spared: false,
+                goes_first: false,
             };
             match self.circuit.admit(
                 &mut request,

@@ -164,6 +164,7 @@ impl CircuitHandle {
             is_untried: tried.is_none_or(|tried| now - tried >= RETRY_ROUTE_AFTER),
             is_new: tried.is_none(),
             is_spared: holding.is_none(),
+            goes_first: self.waiter.goes_first(),
         };
         match self.waiter.admit(&mut request, now) {
             Answer::Go(Turn::Free) => {

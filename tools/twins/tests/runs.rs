@@ -845,3 +845,12 @@ fn a_login_that_works_is_no_excuse_for_replicas_that_serve_nothing() {
         "off":"Bearer","replicas":{"count":8,"faulty":[0.38,{"Status":500}]},"seed":14690}"#,
     );
 }
+
+#[test]
+fn the_lookups_of_a_bad_write_do_not_take_every_probe() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.049},"calls":{"accounts":1,"count":100,
+        "latency":0.043,"rate":36.0,"routes":1,"writes":1.0},"features":{"wait_for_ready":58.0},
+        "lookups":{"is_through_layer":true,"lost":0.17},"off":"WaitForReady","seed":114656}"#,
+    );
+}
