@@ -854,3 +854,12 @@ fn the_lookups_of_a_bad_write_do_not_take_every_probe() {
         "lookups":{"is_through_layer":true,"lost":0.17},"off":"WaitForReady","seed":114656}"#,
     );
 }
+
+#[test]
+fn one_routes_wait_sends_no_calls_to_a_replica_that_turns_all_down() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.019,"wait":3000},"calls":{"accounts":1,
+        "count":325,"latency":0.035,"rate":0.069,"routes":1},"features":{},"off":"Balancing",
+        "replicas":{"count":2,"faulty":[0.21,{"Status":404}]},"seed":112697}"#,
+    );
+}
