@@ -567,8 +567,8 @@ impl Balancer {
         let was_all_ejected = self.pool.ready().next().is_none();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
         // That other routes work is no excuse for an endpoint that has served none.
-let has_served = self.pool[index].last_latency.is_some();
-let is_routes_fault = may_be_routes && has_served && self.is_routes_fault(route, now.time);
+        let has_served = self.pool[index].last_latency.is_some();
+        let is_routes_fault = may_be_routes && has_served && self.is_routes_fault(route, now.time);
         if !result.is_timeout() {
             self.pool
                 .update(index, |member| member.last_heard = Some(now.time));

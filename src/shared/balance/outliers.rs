@@ -37,13 +37,17 @@ pub(crate) fn reason_to_eject(
         && count >= OUTLIER_PEER_RESULTS
         && recent.rate() > usual * config.outlier_factor + config.outlier_margin;
 
-    // The last endpoint that answers is kept for the routes that work.
+    // The last endpoint that answers is kept for the routes that work. A fallback would get their calls only if no primary one is left.
+    let others = || {
+        pool.ready()
+            .filter(|it| it.endpoint.key != own.endpoint.key)
+    };
+    let next_tier = others().next().map(|it| it.endpoint.tier);
     let is_usable = |it: &Member| {
-        it.endpoint.key != own.endpoint.key && !it.is_silent(routes.patience(route), now)
+        Some(it.endpoint.tier) == next_tier && !it.is_silent(routes.patience(route), now)
     };
-    let is_needed = || {
-        (routes.any_works(now) && !pool.ready().any(is_usable)) || is_best_hope(own, pool, config)
-    };
+    let is_needed =
+        || (routes.any_works(now) && !others().any(is_usable)) || is_best_hope(own, pool, config);
     let reason = match health.last {
         _ if !has_run => "it fails far more often than the others",
         Verdict::Down => "no connection can be made",

@@ -863,3 +863,12 @@ fn one_routes_wait_sends_no_calls_to_a_replica_that_turns_all_down() {
         "replicas":{"count":2,"faulty":[0.21,{"Status":404}]},"seed":112697}"#,
     );
 }
+
+#[test]
+fn a_hanging_replica_and_a_fallback_do_not_get_the_last_that_answers_ejected() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.13},"calls":{"accounts":1,"count":100,
+        "latency":0.032,"rate":15.0,"routes":1,"writes":1.0},"features":{"ejection":true},"off":"Ejection",
+        "replicas":{"count":2,"faulty":[0.2,"Silent"],"has_fallback":true},"seed":105158}"#,
+    );
+}
