@@ -78,6 +78,7 @@ impl Learnt {
     /// Whether only a probe may go, until an attempt ends or grows old.
     fn is_full(&self) -> bool {
         self.concurrency.full_until(false) > Some(self.last_start)
+            || self.places.next_turn(self.in_flight).is_some()
     }
 
     pub(super) fn is_overloaded(&self) -> bool {

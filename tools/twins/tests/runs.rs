@@ -872,3 +872,12 @@ fn a_hanging_replica_and_a_fallback_do_not_get_the_last_that_answers_ejected() {
         "replicas":{"count":2,"faulty":[0.2,"Silent"],"has_fallback":true},"seed":105158}"#,
     );
 }
+
+#[test]
+fn a_bad_call_is_not_every_test_of_a_servers_places() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":429},"share":0.41},"calls":{"accounts":1,"count":750,
+        "latency":0.12,"rate":120.0,"routes":1,"slow":[0.13,74.0]},"features":{"at_most":110,"pacing":true},
+        "off":"Pacing","replicas":{"count":100},"seed":102253}"#,
+    );
+}
