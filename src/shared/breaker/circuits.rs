@@ -10,6 +10,7 @@
 //!   keeps the next one waiting, and where answers take that long, it closes the circuit. A route that has
 //!   not been tried lately gets probes of its own. While they are *unavailable*, every other probe is the
 //!   newest call.
+//! - If those calls are all lookups or logins, a write probes too, ever more rarely. A lookup may share the fault of its write.
 //! - `Report::retry_after` of a rejected call says when the next probe is due.
 //! - When new calls come after a pause, they wait up to 1 s for a probe, rather than be rejected.
 //! - After 10 s without a new call, it holds calls again, since the outage may be long over.
