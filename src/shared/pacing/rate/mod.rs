@@ -277,7 +277,10 @@ impl Rate {
                 }
                 Phase::Limited(cubic) if is_evidence && !self.blames_calls => {
                     cubic.hesitate(self.noise.share);
-                    if self.is_proved && self.noise.begin_test(cubic.rate(), started, reply) {
+                    if self.is_proved
+                        && is_current
+                        && self.noise.begin_test(cubic.rate(), started, reply)
+                    {
                         let saved = Duration::from_secs_f64((TEST - 1) as f64 / cubic.rate());
                         self.next_turn = reply.ended.checked_sub(saved).unwrap_or(reply.ended);
                     }

@@ -76,7 +76,7 @@ impl Noise {
     pub(super) fn begin_test(&mut self, rate: f64, next: u64, refusal: &Feedback) -> bool {
         let is_due = |it: &&mut Cuts| {
             it.test.is_none()
-                && it.since.judged() >= ROUND.0
+                && it.since.judged() >= 2.0 * ROUND.0
                 && rate * (1.0 - it.since.share()) < it.accepted * KEPT
         };
         let Some(cuts) = self.cuts.as_mut().filter(is_due) else {

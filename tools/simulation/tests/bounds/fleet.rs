@@ -50,6 +50,17 @@ fn members_keep_their_learnt_rates_while_a_silent_server_goes_on_refusing() {
     assert!(refused <= 30.0, "{refused}%");
 }
 
+/// With uneven work, one member has the quota nearly to itself, and its rate overshoots now and then.
+#[test]
+fn the_refusals_of_a_rate_that_has_overshot_are_not_taken_for_noise() {
+    let load = Load {
+        has_fleet: false,
+        ..Load::new(2, 1)
+    };
+    let refused = refused_without_a_limit(load, [Says::Nothing, Says::RetryAfter]);
+    assert!(refused <= 6.0, "{refused}%");
+}
+
 #[test]
 fn more_members_than_the_quota_has_calls_still_share_it() {
     let load = Load {
