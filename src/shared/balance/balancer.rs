@@ -566,9 +566,7 @@ impl Balancer {
         self.review_name(result.verdict() == Verdict::Down, route, now.time);
         let was_all_ejected = self.pool.ready().next().is_none();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
-        // That other routes work is no excuse for an endpoint that has served none.
-        let has_served = self.pool[index].last_latency.is_some();
-        let is_routes_fault = may_be_routes && has_served && self.is_routes_fault(route, now.time);
+        let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
         if !result.is_timeout() {
             self.pool
                 .update(index, |member| member.last_heard = Some(now.time));

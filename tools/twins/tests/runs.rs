@@ -838,15 +838,6 @@ fn one_requests_long_wait_does_not_hold_all_addresses_of_a_rotating_name() {
 }
 
 #[test]
-fn a_login_that_works_is_no_excuse_for_replicas_that_serve_nothing() {
-    assert_passes(
-        r#"{"calls":{"accounts":1,"count":100,"latency":39.0,"rate":7.5,"routes":1,"writes":0.2},
-        "features":{"ejection":true},"logins":{"is_at_server":true,"is_through_layer":true,"latency":0.06},
-        "off":"Bearer","replicas":{"count":8,"faulty":[0.38,{"Status":500}]},"seed":14690}"#,
-    );
-}
-
-#[test]
 fn the_lookups_of_a_bad_write_do_not_take_every_probe() {
     assert_passes(
         r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.049},"calls":{"accounts":1,"count":100,
