@@ -80,7 +80,7 @@ pub(crate) struct Rank {
     is_down: bool,
     /// A retry counts one that turns every call down as tried, too.
     pub(crate) is_tried: bool,
-    /// It has asked another route to wait, and has answered none since. One that turns every call down is no better.
+    /// It has asked another route to wait, and has answered none since.
     is_avoided: bool,
     is_fallback: bool,
     /// It has just failed or seems to hang, and the same again would lose this call.
@@ -166,9 +166,8 @@ impl Constraints<'_> {
                         || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
                 is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
                 is_avoided: has_waits
-                    && (turns_all_down(member)
-                        || member.health.last != Verdict::Up
-                            && waits.of(member, None, self.now).is_some()),
+                    && member.health.last != Verdict::Up
+                    && waits.of(member, None, self.now).is_some(),
                 is_fallback,
                 is_risky: is_risky(member),
             };

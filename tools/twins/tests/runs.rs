@@ -847,15 +847,6 @@ fn the_lookups_of_a_bad_write_do_not_take_every_probe() {
 }
 
 #[test]
-fn one_routes_wait_sends_no_calls_to_a_replica_that_turns_all_down() {
-    assert_passes(
-        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.019,"wait":3000},"calls":{"accounts":1,
-        "count":325,"latency":0.035,"rate":0.069,"routes":1},"features":{},"off":"Balancing",
-        "replicas":{"count":2,"faulty":[0.21,{"Status":404}]},"seed":112697}"#,
-    );
-}
-
-#[test]
 fn a_hanging_replica_and_a_fallback_do_not_get_the_last_that_answers_ejected() {
     assert_passes(
         r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.13},"calls":{"accounts":1,"count":100,
