@@ -717,10 +717,8 @@ impl Call {
         report.elapsed = now - self.deadlines.started;
         report.time_left = self.deadlines.time_left(now).map(|it| it.left);
         // The attempts that are still running count too.
-        report.attempts = self
-            .retries
-            .reported()
-            .saturating_add(nesting.inside().attempts);
+        let inside = nesting.inside();
+        report.attempts = self.retries.reported().saturating_add(inside.attempts);
         report.may_have_applied |= !self.running.is_empty();
         report.request.take_if(|_| nesting.is_side_call());
         let is_write = spec.head.method().is_some() && !spec.rules.is_read;
@@ -732,8 +730,8 @@ impl Call {
         }
         if outcome != Outcome::Success {
             report.pins = nesting.pins(limits);
-            let longest = limits.waits.longest(now);
-            report.longest_wait = longest.map_or(Duration::ZERO, |it| it.left(now));
+            let own = limits.waits.left_anywhere(now);
+            report.longest_wait = own.max(inside.waits.left_anywhere(now));
         }
         report
     }

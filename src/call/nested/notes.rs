@@ -112,7 +112,7 @@ pub(crate) struct Known {
     pub(crate) may_have_applied: bool,
     /// Whether the request must not be sent again once it may have been applied.
     pub(crate) forbids_repeating: bool,
-    pub(super) waits: Waits,
+    pub(crate) waits: Waits,
     pub(super) pins: Vec<TierPin>,
     /// The pacing that the attempts around it have passed.
     pub(super) paced: Vec<PacingId>,

@@ -1,5 +1,7 @@
 //! The waits that hold one call.
 
+use std::time::Duration;
+
 use crate::rt::Instant;
 use crate::shared::{Key, Pause};
 use crate::types::Tier;
@@ -39,6 +41,13 @@ impl Waits {
     pub(crate) fn longest(&self, now: Instant) -> Option<Pause> {
         let [primary, fallback] = self.0.as_ref()?.tiers;
         Pause::later(primary, fallback, now).filter(|pause| pause.holds(now))
+    }
+
+    /// How long until no tier and no endpoint holds the call.
+    pub(crate) fn left_anywhere(&self, now: Instant) -> Duration {
+        let origins = self.0.iter().flat_map(|it| &it.origins);
+        let all = origins.map(|(_, pause)| *pause).chain(self.longest(now));
+        all.map(|it| it.left(now)).max().unwrap_or_default()
     }
 
     /// The wait that still holds for this `origin` in this `tier`.

@@ -10,7 +10,7 @@ use http::{Request, Response};
 use http_body_util::Full;
 use tokio::time::{Instant, sleep};
 use tower::limit::ConcurrencyLimit;
-use tower::{BoxError, Layer, ServiceExt};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
 use tower_safe_retry::Outcome::{
     BodyNotReplayable, Deferred, NotIdempotent, PermanentFailure, RetryExhausted, ShuttingDown,
     Success,
@@ -18,7 +18,7 @@ use tower_safe_retry::Outcome::{
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
     Endpoints, ErrorKind, Lookup, Pacing, Policy, PreviouslySent, ReconcileLayer, ReplayBody,
-    Report, RequestHead, RetryAfter, SafeRetry, Shutdown,
+    Report, RequestHead, RetryAfter, SafeRetry, SafeRetryLayer, Shutdown,
 };
 
 use self::Says::{Applied, Cancelled, Fails, Hangs, NotApplied, Unknown};
@@ -142,6 +142,36 @@ async fn a_write_that_was_not_applied_goes_again_after_the_servers_wait() {
         .collect();
     assert_eq!((end(&answer), numbers), ((Success, 3), vec![1, 2, 3]));
     assert!(report(&answer).is_reconciled());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resend_keeps_to_the_wait_of_any_endpoint_also_if_no_other_is_left() {
+    let down = |seconds| Step::status(503).header("retry-after", seconds);
+    let mut resent = Vec::new();
+    for (second, is_nested) in [(down("1"), false), (Step::hang(), true)] {
+        let server = Mock::new([Step::ok(), down("9"), second, Step::ok()]);
+        let set = Endpoints::new(["http://a", "http://b"]).unwrap();
+        let set = set.named("api.test").unwrap();
+        let policy = steady().max_attempts(2).endpoints(set.clone());
+        let outer = is_nested.then(|| SafeRetryLayer::new(steady().total_timeout(ms(1_000))));
+        let seen = server.clone();
+        let reconcile = ReconcileLayer::new(steady(), move |_: &RequestHead, _: &Report| {
+            let waiting = format!("http://{}", hosts(&seen)[1]);
+            set.replace([waiting]).unwrap();
+            async { Ok::<_, BoxError>(Lookup::NotApplied) }
+        });
+        let client = ServiceBuilder::new()
+            .layer(reconcile)
+            .option_layer(outer)
+            .service(SafeRetry::new(server.clone(), policy));
+        for _ in 0..2 {
+            let answer = client.clone().oneshot(post().keyed()).await;
+            assert_eq!(answer.unwrap().status(), 200);
+        }
+        assert!(times(&server)[2] < 1_000);
+        resent.push(times(&server)[3]);
+    }
+    assert!(resent.iter().all(|at| *at >= 9_000), "{resent:?}");
 }
 
 #[tokio::test(start_paused = true)]
