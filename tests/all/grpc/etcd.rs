@@ -139,8 +139,9 @@ fn start(folder: &Path, client: &str, peer: &str) -> Child {
         .unwrap()
 }
 
+/// Before 3.4.21 and 3.5.5, a lone etcd confirms a write before it has logged it, so a kill can lose it.
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs etcd"]
+#[ignore = "needs etcd 3.4.21, 3.5.5 or later"]
 async fn no_write_is_applied_twice_and_every_read_succeeds() {
     let [client, peer] =
         [closed_port(), closed_port()].map(|(url, _)| url.trim_end_matches('/').to_owned());
