@@ -208,14 +208,7 @@ fn wire(server: &Arc<Server>, is_balancing: bool) -> Client {
                 {
                     Some(set) if set.name == Some(Name::NeverResolves) => "fallback".to_owned(),
                     Some(set) => {
-                        let path = request
-                            .uri()
-                            .path()
-                            .bytes()
-                            .fold(0, |sum, it| sum * 7 % 99_991 + u64::from(it));
-                        let draw = server
-                            .world
-                            .draw_for("endpoint", [path, (server.now() * 1e3) as u64]);
+                        let draw = server.draw("endpoint", *request.extensions().get().unwrap());
                         address((draw * f64::from(set.count)) as u32).to_string()
                     }
                     None => host.clone(),

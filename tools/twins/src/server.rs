@@ -123,15 +123,10 @@ impl Server {
     fn act(&self, host: &str, request: &Request<String>) -> Action {
         let (world, now, log) = (&self.world, self.now(), &mut *self.log.lock().unwrap());
         let purpose = *request.extensions().get().unwrap();
-        let number = match purpose {
-            Purpose::Call(call) => {
-                log.first_sent.entry(call).or_insert(now);
-                call
-            }
-            Purpose::Lookup(call) => call + 1_000_000,
-            Purpose::Login | Purpose::Check => u32::MAX,
-        };
-        let dice = |purpose| world.draw_for(purpose, [number.into(), (now * 1e3) as u64]);
+        if let Purpose::Call(call) = purpose {
+            log.first_sent.entry(call).or_insert(now);
+        }
+        let dice = |what| self.draw(what, purpose);
         let fault = self.fault_at(host, now, dice("outage"));
         if let (Purpose::Call(_), true) = (purpose, fault != Some(Fault::Refused)) {
             log.requests.push(now);
@@ -210,6 +205,16 @@ impl Server {
             false if purpose == Purpose::Lookup(call) => Action::Answer(200, LOOKUP, headers),
             false => Action::Answer(200, delay, headers),
         }
+    }
+
+    /// A number from 0 up to 1 that decides `what` happens to a request with this `purpose`, sent now.
+    pub fn draw(&self, what: &str, purpose: Purpose) -> f64 {
+        let number = match purpose {
+            Purpose::Call(call) => call,
+            Purpose::Lookup(call) => call + 1_000_000,
+            Purpose::Login | Purpose::Check => u32::MAX,
+        };
+        (self.world).draw_for(what, [number.into(), (self.now() * 1e3) as u64])
     }
 
     fn fault_at(&self, host: &str, now: f64, draw: f64) -> Option<Fault> {
