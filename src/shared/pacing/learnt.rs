@@ -174,7 +174,7 @@ impl PacedQueue<Learnt> {
                     .rate
                     .accepted(sent, learnt.started, learnt.in_flight, reply);
             }
-            _ => {}
+            _ => learnt.rate.failed(reply),
         }
         self.announce(
             if has_queue {

@@ -543,3 +543,21 @@ async fn a_batch_gets_through_a_slow_server_that_sheds_beyond_its_places() {
         assert!(lost <= 10, "{places}: {lost}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
+    for fault in [
+        Step::refused(),
+        Step::status(503),
+        Step::applied_then_lost(),
+    ] {
+        let step = move |_: &Call, now| match now {
+            0..50 => Step::status(429),
+            50..150 => fault.clone(),
+            _ => served(),
+        };
+        let (client, _) = client(paced(), step);
+        let answers = load(&client, 1, 30, |number| within(900, order(number))).await;
+        assert_eq!(failed(&answers), [0; 0]);
+    }
+}

@@ -145,13 +145,24 @@ impl Closed {
         if reply.quotas.as_ref().is_some_and(|it| it.is_global) {
             self.tests_left = 0;
         }
-        let gap = ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1]);
-        (self.probed, self.gap) = (now, gap.min(max_wait));
+        (self.probed, self.gap) = (now, self.usual_gap(now).min(max_wait));
         (self.refused_by, self.refusal_time) = (None, reply.latency);
         if !sent.was_refused {
             let asked = self.asked.map_or(now, |(_, until)| until);
             self.proved_until = after(now, self.gap).max(asked);
         }
+    }
+
+    /// If the latest probe has failed for another reason, the next no longer waits for its answer.
+    pub(super) fn failed(&mut self, reply: &Feedback) {
+        if reply.started >= self.probed {
+            self.gap = self.gap.min(self.usual_gap(reply.ended));
+            self.refused_by = None;
+        }
+    }
+
+    fn usual_gap(&self, now: Instant) -> Duration {
+        ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1])
     }
 
     /// Whether the `reply` to the attempt of this `number`, which was not refused, shows that the quota is back.

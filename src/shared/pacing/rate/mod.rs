@@ -324,6 +324,13 @@ impl Rate {
         }
     }
 
+    /// Records a failure that shows nothing of the quota, such as a broken connection.
+    pub(super) fn failed(&mut self, reply: &Feedback) {
+        if let Phase::Closed(closed) = &mut self.phase {
+            closed.failed(reply);
+        }
+    }
+
     /// While the `blame` is on the calls, it sets no limit. It lifts one under which no retry has got through.
     pub(super) fn follow(&mut self, blame: &Blame, in_flight: usize, now: Instant) {
         self.blames_calls = blame.are_calls_at_fault();
