@@ -231,6 +231,13 @@ impl Circuit {
         }
     }
 
+    /// Records a probe that `started` then and had too little time for an answer, as the oldest call often has.
+    pub(crate) fn record_void_probe(&mut self, started: Instant) {
+        if let Some(outage) = self.outage.as_mut().filter(|it| it.is_turn_of_newest()) {
+            outage.probes.repeat(started);
+        }
+    }
+
     /// Records the result of an attempt of the backlog.
     pub(crate) fn record_release(&mut self, result: &Feedback, queue: &mut Queue) {
         // A connection that is refused at once has cost the server nothing.
@@ -372,8 +379,8 @@ impl QueuePolicy for Circuit {
     /// The newest for every other probe, and after a failure in the backlog, since the calls at the front
     /// may be what fails.
     fn pick(&self) -> Pick {
-        let is_second = |it: &Outage| it.probes_sent % 2 == 1;
-        let is_due = (self.outage.as_ref()).map_or(self.slow_start.has_just_failed(), is_second);
+        let is_due = (self.outage.as_ref())
+            .map_or(self.slow_start.has_just_failed(), Outage::is_turn_of_newest);
         Pick::newest_if(is_due && !self.is_down)
     }
 
@@ -492,6 +499,10 @@ impl Outage {
         if self.retested.take_if(|since| *since <= started).is_some() {
             queue.offer_all();
         }
+    }
+
+    fn is_turn_of_newest(&self) -> bool {
+        self.probes_sent % 2 == 1
     }
 
     /// While free probes are coming, the others leave them the first fifth of an interval. If none of those is an

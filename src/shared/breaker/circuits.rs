@@ -9,7 +9,7 @@
 //! - A call that would be retried is the first choice for a probe. A probe that has run for 1 s no longer
 //!   keeps the next one waiting, and where answers take that long, it closes the circuit. A route that has
 //!   not been tried lately gets probes of its own. While they are *unavailable*, every other probe is the
-//!   newest call.
+//!   newest call. That one goes at once if the probe before it had too little time for an answer.
 //! - If those calls are all lookups or logins, a write probes too, ever more rarely. A lookup may share the fault of its write.
 //! - `Report::retry_after` of a rejected call says when the next probe is due.
 //! - When new calls come after a pause, they wait up to 1 s for a probe, rather than be rejected.
@@ -238,6 +238,9 @@ impl CircuitHandle {
             (pass.gate).update(|circuit, queue| circuit.record_release(result, queue));
         }
         let Some(route) = routes.record(key, Key::default(), result) else {
+            if let Some(pass) = pass.filter(|_| is_probe && result.is_timeout()) {
+                (pass.gate).update(|circuit, _| circuit.record_void_probe(result.started));
+            }
             return;
         };
         if !verdict.is_outage() {

@@ -49,6 +49,13 @@ impl Probes {
             && now - self.last >= config.patience.max(Duration::from_secs(1))
     }
 
+    /// Makes the next probe due at once, unless one has begun after that which `started` then.
+    pub(crate) fn repeat(&mut self, started: Instant) {
+        if self.last <= started {
+            self.last = started.checked_sub(self.interval).unwrap_or(started);
+        }
+    }
+
     /// Starts a probe, due or not.
     pub(crate) fn start(&mut self, config: &ProbeConfig, now: Instant) -> Probe {
         let token = Arc::new(());

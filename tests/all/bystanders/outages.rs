@@ -291,3 +291,18 @@ async fn a_held_write_stays_unsent_once_probes_have_confirmed_the_outage() {
     // All but a probe in each 400 ms.
     assert!(answers[30..].iter().filter(is_unsent).count() >= 20);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_with_too_little_time_for_its_answer_is_followed_by_the_newest_call() {
+    let policy = Policy::new()
+        .breaker(Breaker::new())
+        .wait_for_ready(ms(30_000));
+    let (client, _) = client(policy, |_, now| match now {
+        0..1_600 => Step::hang(),
+        _ => Step::ok().after(ms(150)),
+    });
+    let call = |number| order(number).extension(Deadline::after(ms(10 * number + 1_000)));
+    let lost = failed(&load(&client, 10, 400, call).await);
+    // The probe that leaves at about 1 s hangs, so the next comes a second later.
+    assert!(lost.iter().all(|number| *number < 160), "{lost:?}");
+}
