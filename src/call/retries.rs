@@ -52,6 +52,8 @@ pub(super) struct Retries {
     has_reused_number: bool,
     /// The number of the attempt that the next one replaces transparently.
     replaced: Option<u32>,
+    /// Whether it has failed on every endpoint, so that the fault is likely to be a common one.
+    has_tried_all: bool,
     /// How many sleeps the backoff has given.
     backoff_step: u32,
     /// The longest wait that the server has asked for.
@@ -204,7 +206,8 @@ impl Retries {
             backoff: Duration::ZERO,
             has_untried_endpoint: forecast.has_untried_endpoint,
             has_rested_endpoint: forecast.has_rested_endpoint,
-            may_share_outage: forecast.may_share_outage && !rules.schedule().skips_backoff,
+            may_share_outage: (forecast.may_share_outage || self.has_tried_all)
+                && !rules.schedule().skips_backoff,
             is_misdirected: false,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
@@ -337,6 +340,7 @@ impl Retries {
         }
         if situation.server_wait.is_none() && !situation.has_untried_endpoint {
             limits.update(|it| it.tried.clear());
+            self.has_tried_all = true;
         }
         if let Some(Wait::Exactly(_)) = result.wait {
             // gRPC's pushback is waited exactly, and restarts the backoff.

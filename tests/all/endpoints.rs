@@ -137,7 +137,7 @@ async fn a_call_moves_on_at_once_and_backs_off_only_when_it_has_tried_all() {
     let (hosts, times) = fleet.take();
     assert_eq!(
         (end(&answer), times),
-        ((RetryExhausted, 6), vec![0, 0, 0, 0, 100, 100])
+        ((RetryExhausted, 6), vec![0, 0, 0, 0, 100, 200])
     );
     assert_eq!((sorted(&hosts[..3]).as_str(), &hosts[3..4]), ("abc", "z"));
     assert!(!hosts[4..].contains('z') && hosts[4..5] != hosts[5..]);

@@ -1,7 +1,8 @@
 //! Which endpoints suit an attempt, and when it may probe one that has failed.
 //!
 //! - A retry goes to an untried endpoint at once, with no backoff. If all have been tried or are down, the
-//!   call backs off first. So does a call whose retry gets a 429. One that turns every call down counts as tried.
+//!   call backs off first, and then before each further retry. So does a call whose retry gets a 429.
+//!   One that turns every call down counts as tried.
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
 //!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that

@@ -245,3 +245,13 @@ async fn a_replica_that_has_long_hung_ties_up_one_call_at_a_time_and_is_still_ta
     let (hanging, back) = (sent_to_a(300_000..600_000), sent_to_a(650_000..700_000));
     assert!(hanging <= 20 && back >= 10, "{hanging} and {back}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_has_failed_on_all_replicas_backs_off_before_each_further_retry() {
+    for endpoints in [set("ab"), set("a").fallback(["http://z"]).unwrap()] {
+        let (client, log) = client(steady().endpoints(endpoints), |_, _| Step::status(503));
+        load(&client, 0, 1, anywhere).await;
+        let times: Vec<_> = log.lock().unwrap().iter().map(|it| it.0).collect();
+        assert_eq!(times, [0, 0, 100, 200]);
+    }
+}
