@@ -51,6 +51,11 @@ impl Member {
         self.refusals >= config.failures
     }
 
+    /// Whether most of its attempts still run. `failures` come back sooner than answers, so they then prove little.
+    pub(crate) fn has_more_to_show_than(&self, failures: u32) -> bool {
+        self.endpoint.in_flight() > 2 * failures as usize
+    }
+
     pub(crate) fn is_silent(&self, patience: Duration, now: Instant) -> bool {
         let is_busy = self.endpoint.in_flight() >= SILENT_ATTEMPTS;
         is_busy && self.last_heard.is_some_and(|at| now - at >= patience)

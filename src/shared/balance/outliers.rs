@@ -25,9 +25,7 @@ pub(crate) fn reason_to_eject(
 
     let best = peers().map(|peer| peer.rate()).min_by(f64::total_cmp);
     let is_common = recent.rate() < 1.0 && best > Some(COMMON_FAILURE_RATE);
-    // Failures come back sooner than answers, so a run of them is none while most attempts still run.
-    let is_early =
-        !result.is_late() && own.endpoint.in_flight() > 2 * health.failures(route) as usize;
+    let is_early = !result.is_late() && own.has_more_to_show_than(health.failures(route));
     let is_chance = health.last != Verdict::Down && (is_common || is_early);
     let has_run = health.failures(route) >= config.failures && !is_chance;
 
@@ -57,7 +55,7 @@ pub(crate) fn reason_to_eject(
     (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
 }
 
-/// Whether a `member` that has failed still serves some calls, while all other ready ones of its tier
+/// Whether a `member` that has failed may still serve some calls, while all other ready ones of its tier
 /// turn every call down.
 pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
     let mut others = pool
@@ -66,7 +64,8 @@ pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> b
             it.endpoint.tier == member.endpoint.tier && it.endpoint.key != member.endpoint.key
         })
         .peekable();
-    let answers = member.health.recent.rate() < 1.0
+    let recent = member.health.recent;
+    let answers = (recent.rate() < 1.0 || member.has_more_to_show_than(recent.failures()))
         && member.health.last != Verdict::Down
         && !member.refuses_all(config);
     answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))

@@ -255,3 +255,15 @@ async fn a_call_that_has_failed_on_all_replicas_backs_off_before_each_further_re
         assert_eq!(times, [0, 0, 100, 200]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_answers_are_still_to_come_is_not_given_up_for_one_that_refuses_all() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("a") => Step::status(429).after(ms(4)),
+        _ if now == 0 && number_of(request).is_multiple_of(5) => Step::status(503).after(ms(5)),
+        _ => Step::ok().after(ms(10_000)),
+    };
+    let (client, _) = client(Policy::new().endpoints(set("ab")), step);
+    let call = |number| request("GET", &format!("/orders/{number}"), "");
+    assert_eq!(failed(&load(&client, 0, 100, call).await), [0; 0]);
+}
