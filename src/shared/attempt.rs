@@ -134,6 +134,11 @@ impl Feedback {
         self.cause == Cause::Refused
     }
 
+    /// Whether a server that is up has not served it, as with a 404 or any 429.
+    pub(super) fn is_turned_down(&self) -> bool {
+        self.verdict() == Verdict::Up && self.cause != Cause::Success
+    }
+
     /// Whether a timer on our side has ended it.
     pub(super) fn is_timeout(&self) -> bool {
         matches!(self.cause, Cause::TimedOut | Cause::DeadlinePassed)

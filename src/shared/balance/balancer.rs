@@ -522,7 +522,7 @@ impl Balancer {
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         if let Some(index) = self.pool.index_of(endpoint) {
             let took = result.latency;
-            let is_refusing = result.verdict() == Verdict::Up && result.cause != Cause::Success;
+            let is_refusing = result.is_turned_down();
             self.pool.update(index, |member| {
                 member.refusals = member.refusals.saturating_add(1) * u32::from(is_refusing);
                 member.last_latency = if is_refusing {
@@ -548,8 +548,7 @@ impl Balancer {
         let now = self.risks.moment(result.ended);
         let index = self.pool.index_of(endpoint);
         // One that has never served a call shows nothing of the route or the tier when it turns down another.
-        let is_own = result.verdict() == Verdict::Up
-            && result.cause != Cause::Success
+        let is_own = result.is_turned_down()
             && index.is_some_and(|it| self.has_only_refused(&self.pool[it]));
         let mut is_telling = || is_own || self.routes.record(route, endpoint.key, result).is_some();
         let Some(index) = index.filter(|_| is_telling()) else {
