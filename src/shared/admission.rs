@@ -48,6 +48,7 @@ struct Admitter {
     unresolved: Option<Box<(Waiter<FirstAnswer>, Instant)>>,
     /// How many reloads of its layer it has caught up with.
     reloads: u32,
+    was_turned_down: bool,
     permits: SmallVec<[Permit; 1]>,
 }
 
@@ -116,6 +117,7 @@ fn admitter(call: &Caller<'_>, params: StageParams) -> Option<Box<Admitter>> {
         paced,
         unresolved: None,
         reloads: limits.check.version.reloads,
+        was_turned_down: false,
         permits: SmallVec::new(),
     }))
 }
@@ -274,6 +276,7 @@ impl Stages for Admitter {
         let extent = balancer
             .as_mut()
             .and_then(|set| self.record_endpoint(set, permit, result, trailers));
+        self.was_turned_down |= result.is_turned_down();
         let params = self.params(call, balancer.as_deref());
         if let Some(circuit) = &mut self.circuit {
             let (attempt, extent) = (
@@ -434,7 +437,9 @@ impl Admitter {
         let constraints = self.constraints(set, call);
         let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);
         let is_better = |other: &Rank| {
-            wait(other.tier()) < wait(tier)
+            // An endpoint that has been tried may be the one on which an attempt of this call hangs.
+            let may_hang = other.is_tried && !self.permits.is_empty();
+            (wait(other.tier()) < wait(tier) && !may_hang)
                 || (is_last_hope && tier == Tier::Primary && !other.is_tried)
         };
         let other = set.best(&constraints.without(Some(tier)));
@@ -571,7 +576,10 @@ impl Admitter {
         if !is_overload && (trailers.is_none() || balancer.trusts_head(endpoint)) {
             balancer.record(endpoint, route, result, false);
         }
-        if verdict == Verdict::Up || (is_overload && result.is_timeout()) {
+        // A fallback gets the calls that others have turned down, and those may have a fault of their own.
+        let is_expected =
+            self.was_turned_down && result.is_turned_down() && endpoint.tier == Tier::Fallback;
+        if (verdict == Verdict::Up && !is_expected) || (is_overload && result.is_timeout()) {
             balancer.record_latency(endpoint, result);
         }
         if let Some((trailers, set)) = trailers.zip(self.endpoints.as_ref()) {

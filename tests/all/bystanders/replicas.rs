@@ -267,3 +267,21 @@ async fn a_replica_whose_answers_are_still_to_come_is_not_given_up_for_one_that_
     let call = |number| request("GET", &format!("/orders/{number}"), "");
     assert_eq!(failed(&load(&client, 0, 100, call).await), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_that_has_seen_only_bad_calls_still_serves_when_the_primary_hangs() {
+    let is_bad = |number: u64| number < 100 && number.is_multiple_of(5);
+    for pacing in [None, Some(Pacing::new())] {
+        let step = move |request: &Call, now| match request.uri().host() {
+            _ if is_bad(number_of(request)) => Step::status(429).header("retry-after", "20"),
+            Some("a") if now >= 50_000 => Step::hang(),
+            _ => served(),
+        };
+        let endpoints = set("a").fallback(["http://z"]).unwrap();
+        let (client, _) = client(Policy::new().pacing(pacing).endpoints(endpoints), step);
+        let call = |number| request("GET", &format!("/orders/{number}"), "");
+        let mut lost = failed(&load(&client, 500, 200, call).await);
+        lost.retain(|number| !is_bad(*number));
+        assert_eq!(lost, [0; 0]);
+    }
+}
