@@ -433,7 +433,8 @@ impl Balancer {
                 is_shunned(member) || (!candidate.is_repeatable && member.is_silent(patience, now))
             }
             (Some(config), _) => {
-                !member.health.is_free_for(candidate) && !is_best_hope(member, pool, config)
+                !member.health.is_free_for(candidate)
+                    && !is_best_hope(member, member.is_silent(patience, now), pool, config)
             }
         };
         // One that seems to hang or is shunned has enough attempts to show when it is back.

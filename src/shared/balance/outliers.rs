@@ -41,11 +41,12 @@ pub(crate) fn reason_to_eject(
             .filter(|it| it.endpoint.key != own.endpoint.key)
     };
     let next_tier = others().next().map(|it| it.endpoint.tier);
-    let is_usable = |it: &Member| {
-        Some(it.endpoint.tier) == next_tier && !it.is_silent(routes.patience(route), now)
+    let is_silent = |it: &Member| it.is_silent(routes.patience(route), now);
+    let is_usable = |it: &Member| Some(it.endpoint.tier) == next_tier && !is_silent(it);
+    let is_needed = || {
+        (routes.any_works(now) && !others().any(is_usable))
+            || is_best_hope(own, is_silent(own), pool, config)
     };
-    let is_needed =
-        || (routes.any_works(now) && !others().any(is_usable)) || is_best_hope(own, pool, config);
     let reason = match health.last {
         _ if !has_run => "it fails far more often than the others",
         Verdict::Down => "no connection can be made",
@@ -56,8 +57,13 @@ pub(crate) fn reason_to_eject(
 }
 
 /// Whether a `member` that has failed may still serve some calls, while all other ready ones of its tier
-/// turn every call down.
-pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> bool {
+/// turn every call down. The attempts that it is running give that hope too, unless it `is_silent`.
+pub(crate) fn is_best_hope(
+    member: &Member,
+    is_silent: bool,
+    pool: &Pool,
+    config: &Ejection,
+) -> bool {
     let mut others = pool
         .ready()
         .filter(|it| {
@@ -65,7 +71,8 @@ pub(crate) fn is_best_hope(member: &Member, pool: &Pool, config: &Ejection) -> b
         })
         .peekable();
     let recent = member.health.recent;
-    let answers = (recent.rate() < 1.0 || member.has_more_to_show_than(recent.failures()))
+    let is_at_work = !is_silent && member.has_more_to_show_than(recent.failures());
+    let answers = (recent.rate() < 1.0 || is_at_work)
         && member.health.last != Verdict::Down
         && !member.refuses_all(config);
     answers && others.peek().is_some() && others.all(|it| it.refuses_all(config))

@@ -8,9 +8,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::time::sleep;
+use tower::Layer;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{
-    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, Target,
+    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, SafeRetryLayer, State,
+    Target,
 };
 
 use super::{Call, client, failed, last_request, load, number_of, order, served, server};
@@ -284,4 +286,20 @@ async fn a_fallback_that_has_seen_only_bad_calls_still_serves_when_the_primary_h
         lost.retain(|number| !is_bad(*number));
         assert_eq!(lost, [0; 0]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
+    let policy = Policy::new().attempt_timeout(ms(5_000)).max_attempts(1);
+    let layer = SafeRetryLayer::new(policy.endpoints(set("ab")));
+    let (server, _) = server(|request, _| match request.uri().host() {
+        Some("a") => Step::status(404),
+        _ => Step::hang(),
+    });
+    let (client, watch) = (layer.layer(server), async {
+        sleep(ms(6_000)).await;
+        layer.snapshot().endpoints[1].state
+    });
+    let (_, state) = tokio::join!(load(&client, 2, 3_000, anywhere), watch);
+    assert_eq!(state, State::EndpointEjected);
 }
