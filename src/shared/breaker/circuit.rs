@@ -68,7 +68,7 @@ pub(crate) struct Circuit {
 
 struct Outage {
     opened: Option<Instant>,
-    /// When a new call came after a pause. The calls that come with it wait until a probe has failed.
+    /// When a call came after a pause. The calls that come with it wait until a probe has failed.
     retested: Option<Instant>,
     probes: Probes,
     probes_sent: u32,
@@ -171,7 +171,8 @@ impl Circuit {
 
     /// If it is rejecting calls on these `params`, how long it is until the next probe.
     pub(crate) fn rejection(&self, params: &CircuitParams, now: Instant) -> Option<Duration> {
-        let end = after(self.opened()?, params.config.hold_for);
+        let tested = self.outage.as_ref().filter(|it| !it.is_untested(now))?;
+        let end = after(tested.opened?, params.config.hold_for);
         (Some(end).max(params.patient_until) <= Some(now)).then(|| self.time_to_turn(FREE, now))
     }
 
@@ -411,6 +412,9 @@ impl QueuePolicy for Circuit {
                 .iter_mut()
                 .for_each(|it| it.after_pause(idle, is_rejecting, now));
         }
+        if let Some(outage) = self.outage.as_mut().filter(|it| it.is_untested(now)) {
+            outage.retested = Some(now);
+        }
         // A reload may have removed the check.
         if let Some(outage) = self.outage.as_mut().filter(|_| !params.has_check) {
             outage.check = CheckState::Clear;
@@ -499,6 +503,14 @@ impl Outage {
         if self.retested.take_if(|since| *since <= started).is_some() {
             queue.offer_all();
         }
+    }
+
+    /// Whether it is open and its first probe is long overdue, for lack of a call. Nothing then shows that it has lasted.
+    fn is_untested(&self, now: Instant) -> bool {
+        let is_overdue = |due| now - due >= self.config.max_interval;
+        self.opened.is_some()
+            && self.probes_sent == 0
+            && self.next_probe(FREE).is_some_and(is_overdue)
     }
 
     fn is_turn_of_newest(&self) -> bool {

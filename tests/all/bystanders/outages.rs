@@ -306,3 +306,21 @@ async fn a_probe_with_too_little_time_for_its_answer_is_followed_by_the_newest_c
     // The probe that leaves at about 1 s hangs, so the next comes a second later.
     assert!(lost.iter().all(|number| *number < 160), "{lost:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_that_no_probe_has_tested_does_not_reject_the_retries_of_slow_attempts() {
+    let policy = Policy::new()
+        .breaker(Breaker::new())
+        .attempt_timeout(ms(10_000));
+    let (client, _) = client(policy, |_, now| match now {
+        0..9_000 => Step::hang(),
+        _ => served(),
+    });
+    // The deadlines of the first calls open the circuit, and no call is left to probe it.
+    let call = |number| match number {
+        0..30 => order(number).extension(Deadline::after(ms(2_000))),
+        _ => order(number),
+    };
+    let lost = failed(&load(&client, 0, 50, call).await);
+    assert_eq!(lost, Vec::from_iter(0..30));
+}
