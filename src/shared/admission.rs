@@ -283,9 +283,7 @@ impl Stages for Admitter {
                 (self.route, permit.pass.as_deref()),
                 extent.unwrap_or(Extent::ALL),
             );
-            let endpoint = balancer.as_deref().zip(permit.lease.as_ref());
-            let is_slow = || endpoint.is_some_and(|(set, it)| set.is_slow(&it.endpoint, call.now));
-            circuit.record(attempt, &params, result, extent, is_slow, call.info);
+            circuit.record(attempt, &params, result, extent, call.info);
         }
         // Where turns are rarer than probes, pacing's order decides who probes. It must not be the same call each time.
         let is_probe = permit.pass.as_deref().is_some_and(CircuitPermit::is_probe);

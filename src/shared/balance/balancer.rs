@@ -505,11 +505,6 @@ impl Balancer {
         Some(self.lease(index, true, call.now))
     }
 
-    /// Whether an `endpoint` is far slower than the others.
-    pub(crate) fn is_slow(&self, endpoint: &Endpoint, now: Instant) -> bool {
-        (self.pool.index_of(endpoint)).is_some_and(|index| self.pool.is_slow(index, self.age(now)))
-    }
-
     /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.
     pub(crate) fn trusts_head(&self, endpoint: &Endpoint) -> bool {
         let health = self

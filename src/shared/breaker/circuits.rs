@@ -222,7 +222,6 @@ impl CircuitHandle {
         params: &CircuitParams,
         result: &Feedback,
         extent: Extent,
-        is_endpoint_slow: impl Fn() -> bool,
         call: &dyn CallInfo,
     ) {
         let (verdict, now, origin) = (result.verdict(), result.ended, &self.circuits.origin);
@@ -245,13 +244,10 @@ impl CircuitHandle {
             return;
         };
         if !verdict.is_outage() {
-            // A login, a refusal or an answer of one slow endpoint shows nothing of the load.
+            // A login or a refusal takes another time than the calls of the backlog.
             let is_usual = result.cause == Cause::Success && !self.waiter.goes_first();
             for gate in route.gate.iter().chain([origin]) {
-                gate.update(|circuit, queue| {
-                    let is_usual = is_usual && !(queue.len() > 0 && is_endpoint_slow());
-                    circuit.record_answer(result, is_usual, queue)
-                });
+                gate.update(|circuit, queue| circuit.record_answer(result, is_usual, queue));
             }
             let is_idle = |gate: &mut Arc<Gate<Circuit>>| gate.update(|it, _| it.is_idle(now));
             route.gate.take_if(|gate| !gate.is_used() && is_idle(gate));
