@@ -51,8 +51,8 @@ pub(super) struct Situation {
     pub(super) has_rested_endpoint: bool,
     /// So many others of its tier have failed that it may well be down too.
     pub(super) may_share_outage: bool,
-    /// Only such an endpoint can answer.
-    pub(super) is_misdirected: bool,
+    /// Each endpoint has turned the call away for good.
+    pub(super) is_barred_everywhere: bool,
     pub(super) is_circuit_open: bool,
     pub(super) is_shutting_down: bool,
     /// No attempt of this call has left yet, so the next adds no load beyond the first.
@@ -97,7 +97,7 @@ pub(super) fn decide(now: &Situation, reserve: impl FnOnce() -> bool) -> Decisio
         (_, Some(outcome), _) => outcome,
         _ if now.is_transparent() => return Decision::RetryTransparently,
         (Class::Permanent, ..) => Outcome::PermanentFailure,
-        _ if now.is_misdirected && !now.has_untried_endpoint => Outcome::PermanentFailure,
+        _ if now.is_barred_everywhere => Outcome::PermanentFailure,
         (.., Some(outcome)) => outcome,
         _ if !now.safe_to_repeat => Outcome::NotIdempotent,
         _ if !now.can_afford_server_wait() => Outcome::Deferred,
@@ -247,7 +247,7 @@ mod tests {
         has_untried_endpoint: false,
         has_rested_endpoint: false,
         may_share_outage: false,
-        is_misdirected: false,
+        is_barred_everywhere: false,
         is_circuit_open: false,
         is_shutting_down: false,
         is_free: false,

@@ -10,8 +10,8 @@ use super::{CallSpec, Classification};
 use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, Caller, Candidate, Entry, Feedback, FirstStage, Forecast, Key, OutageWait, Pause,
-    StageParams, StageState, Stages, Waits,
+    Admission, Caller, Candidate, Entry, Feedback, FirstStage, Forecast, OutageWait, Pause,
+    Placement, StageParams, StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
 
@@ -158,6 +158,11 @@ impl CallLimits {
             return Self::record_success(spec, attempt, now);
         }
         self.release(attempt.id);
+        match attempt.placement.as_ref().filter(|_| result.is_misdirected) {
+            Some(placement) if result.bars_tier() => self.waits.bar_tier(placement.tier()),
+            Some(placement) => self.waits.bar_origin(placement.key()),
+            None => {}
+        }
         if result.delivery == Delivery::NotSent {
             spec.limits().refund(&spec.scope, attempt.receipt);
         }
@@ -179,10 +184,7 @@ impl CallLimits {
         if let Some(stages) = self.stages.as_mut().filter(|_| !has_sent) {
             stages.refund(attempt.id, attempt.started);
         }
-        let endpoint = attempt
-            .placement
-            .as_ref()
-            .map(|it| Key::of_uri(it.address().uri()));
+        let endpoint = attempt.placement.as_ref().map(Placement::key);
         self.update(|state| state.tried.retain(|it| Some(*it) != endpoint));
         self.release(attempt.id);
     }

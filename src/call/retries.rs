@@ -208,7 +208,7 @@ impl Retries {
             has_rested_endpoint: forecast.has_rested_endpoint,
             may_share_outage: (forecast.may_share_outage || self.has_tried_all)
                 && !rules.schedule().skips_backoff,
-            is_misdirected: false,
+            is_barred_everywhere: forecast.is_barred_everywhere,
             is_circuit_open: forecast.rejection.is_some(),
             is_shutting_down: rules.limits().is_shutting_down(),
             is_free: self.unsent - self.reconnects == self.attempts(),
@@ -231,7 +231,6 @@ impl Retries {
         let (rules, protocol) = (&spec.rules, &spec.protocol);
         self.cancel_next();
         (situation.class, situation.ends) = (result.class, result.ends);
-        situation.is_misdirected = result.is_misdirected;
         situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
         situation.safe_to_repeat |= !result.may_have_applied();
         situation.may_retry_transparently =

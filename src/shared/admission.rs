@@ -341,6 +341,8 @@ impl Stages for Admitter {
             has_untried_endpoint: untried.is_some(),
             has_rested_endpoint: untried.is_some_and(Rank::is_well),
             may_share_outage: is_primary && balancer.is_some_and(is_common),
+            is_barred_everywhere: balancer
+                .is_some_and(|it| it.is_barred_everywhere(&self.constraints(it, call))),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
             paced_until: self.state.paced_until,
@@ -541,10 +543,12 @@ impl Admitter {
             true => balancer.choose_probe(&constraints),
             false => balancer.choose(&constraints, &candidate, has_check, call.info.draw()),
         };
-        // The write may have been applied in a tier that has no endpoints now, or in both tiers.
-        let lease = permit
-            .lease
-            .insert(lease.ok_or(Admission::Stop(Outcome::NotIdempotent))?);
+        let stop = || match balancer.is_barred_everywhere(&constraints) {
+            true => Admission::Stop(Outcome::PermanentFailure),
+            // The write may have been applied in a tier that has no endpoints now, or in both tiers.
+            false => Admission::Stop(Outcome::NotIdempotent),
+        };
+        let lease = permit.lease.insert(lease.ok_or_else(stop)?);
         if let Err(position) = self.state.tried.binary_search(&lease.endpoint.key) {
             self.state.tried.insert(position, lease.endpoint.key);
         }

@@ -184,6 +184,8 @@ pub(crate) struct Forecast {
     pub(crate) has_rested_endpoint: bool,
     /// So many others of its tier have failed that it may well be down too.
     pub(crate) may_share_outage: bool,
+    /// Each endpoint has turned the call away for good.
+    pub(crate) is_barred_everywhere: bool,
     /// If the breaker rejects calls, the time until its next probe.
     pub(crate) rejection: Option<Duration>,
     /// Whether an outage would hold it.

@@ -408,6 +408,10 @@ impl Balancer {
         call.pause(&self.pool, &self.waits)
     }
 
+    pub(crate) fn is_barred_everywhere(&self, call: &Constraints<'_>) -> bool {
+        call.is_barred_everywhere(&self.pool)
+    }
+
     /// Chooses the endpoint of an attempt. `None` if the call may use none.
     pub(crate) fn choose(
         &mut self,

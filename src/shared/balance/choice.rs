@@ -16,7 +16,8 @@
 //! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
 //!   `shared_pause` every call.
 //! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,
-//!   any request moves on after a 421, as RFC 9110 allows.
+//!   any request moves on after a 421, as RFC 9110 allows. It never returns to that endpoint, nor to a tier
+//!   that has given it a 429 which no wait cures.
 //!
 //! A probe should not cost a call, so the layer uses a call that would be retried if it failed. Any other,
 //! such as a POST without a key or a last attempt, avoids an endpoint from its first failure on, and also
@@ -132,13 +133,19 @@ impl Constraints<'_> {
         if !self.has_waits(waits) {
             return None;
         }
-        for &index in pool.lists(self.tiers).flatten() {
-            let pause = self.pause_of(&pool[index], waits)?;
+        for member in self.members(pool).filter(|it| !self.is_barred(it)) {
+            let pause = self.pause_of(member, waits)?;
             if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
                 shortest = Some(pause);
             }
         }
         shortest
+    }
+
+    /// Whether there are endpoints in its tiers, and all have turned the call away for good.
+    pub(crate) fn is_barred_everywhere(&self, pool: &Pool) -> bool {
+        let mut members = self.members(pool).peekable();
+        members.peek().is_some() && members.all(|it| self.is_barred(it))
     }
 
     /// Gives the rank of the member at an index, unless the call may not use it now.
@@ -158,7 +165,8 @@ impl Constraints<'_> {
             let member = &pool[index];
             let is_fallback = member.endpoint.tier == Tier::Fallback;
             let is_usable = self.tiers[member.endpoint.tier as usize]
-                && !(has_waits && self.pause_of(member, waits).is_some());
+                && !(has_waits
+                    && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
             let rank = || Rank {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected(),
@@ -218,6 +226,14 @@ impl Constraints<'_> {
     /// False if no server has ever asked for a wait, as is usual.
     fn has_waits(&self, waits: &EndpointWaits) -> bool {
         waits.0.is_used() || !self.waits.is_empty()
+    }
+
+    fn members<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a Member> {
+        pool.lists(self.tiers).flatten().map(|index| &pool[*index])
+    }
+
+    fn is_barred(&self, member: &Member) -> bool {
+        (self.waits).is_barred(member.endpoint.tier, member.endpoint.key)
     }
 
     fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {

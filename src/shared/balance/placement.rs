@@ -73,6 +73,10 @@ impl Placement {
         }
     }
 
+    pub(crate) fn key(&self) -> Key {
+        self.endpoint.key
+    }
+
     pub(crate) fn tier(&self) -> Tier {
         self.endpoint.tier
     }

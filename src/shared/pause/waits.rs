@@ -1,4 +1,4 @@
-//! The waits that hold one call.
+//! The waits that hold one call, and the places that have turned it away for good.
 
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ struct Known {
     origins: Vec<(Key, Pause)>,
     /// What the report gives if no other applies: the last one asked for, or the breaker's.
     last: Option<Pause>,
+    /// The tiers and the endpoints that it does not ask again. An attempt adds at most one.
+    barred: ([bool; 2], Vec<Key>),
 }
 
 impl Waits {
@@ -56,6 +58,19 @@ impl Waits {
         let own = origins.iter().find(|(key, _)| *key == origin);
         let longest = Pause::later(tiers[tier as usize], own.map(|(_, pause)| *pause), now);
         longest.filter(|pause| pause.holds(now))
+    }
+
+    pub(crate) fn is_barred(&self, tier: Tier, origin: Key) -> bool {
+        let barred = self.0.as_ref().map(|it| &it.barred);
+        barred.is_some_and(|(tiers, origins)| tiers[tier as usize] || origins.contains(&origin))
+    }
+
+    pub(crate) fn bar_tier(&mut self, tier: Tier) {
+        self.0.get_or_insert_default().barred.0[tier as usize] = true;
+    }
+
+    pub(crate) fn bar_origin(&mut self, origin: Key) {
+        self.0.get_or_insert_default().barred.1.push(origin);
     }
 
     /// Takes on the waits of another call of the same request, whose tiers may be other ones.

@@ -9,15 +9,15 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::time::sleep;
 use tower::Layer;
-use tower_safe_retry::test_util::Step;
+use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, SafeRetryLayer, State,
-    Target,
+    Backoff, Breaker, BufferResponseLayer, Endpoints, Outcome, Pacing, PerEndpoint, Policy,
+    SafeRetry, SafeRetryLayer, State, Target,
 };
 
 use super::{Call, client, failed, last_request, load, number_of, order, served, server};
 use crate::support::fleet::{Fleet, set};
-use crate::support::{ms, request, steady};
+use crate::support::{busy, end, hosts, ms, request, steady, through};
 
 fn anywhere(_: u64) -> Call {
     request("GET", "/orders", "")
@@ -302,4 +302,31 @@ async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
     });
     let (_, state) = tokio::join!(load(&client, 2, 3_000, anywhere), watch);
     assert_eq!(state, State::EndpointEjected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_one_endpoint_turns_away_for_good_keeps_to_the_other() {
+    let no_credit = Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#);
+    let failures = [
+        busy("1"),
+        Step::status(429),
+        Step::status(500),
+        Step::refused(),
+    ];
+    for (first, failure) in [no_credit, Step::status(421)]
+        .iter()
+        .flat_map(|first| failures.iter().map(move |it| (first, it)))
+    {
+        for pacing in [None, Some(Pacing::new())] {
+            let mock = Mock::new([first, failure, failure, &Step::ok()].map(Step::clone));
+            let endpoints = set("a").fallback(["http://z"]).unwrap();
+            let policy = Policy::new().pacing(pacing).endpoints(endpoints);
+            let buffered = BufferResponseLayer::new(1 << 10).layer(mock.clone());
+            let answer = through(policy, buffered, request("GET", "/", "")).await;
+            assert_eq!(
+                (end(&answer).0, hosts(&mock).concat()),
+                (Outcome::Success, "azzz".into())
+            );
+        }
+    }
 }
