@@ -55,7 +55,7 @@ pub(super) struct Situation {
     pub(super) is_barred_everywhere: bool,
     pub(super) is_circuit_open: bool,
     pub(super) is_shutting_down: bool,
-    /// No attempt of this call has left yet, so the next adds no load beyond the first.
+    /// The next attempt costs no budget, as when none of this call has left yet.
     pub(super) is_free: bool,
     /// An outage would hold the next attempt.
     pub(super) is_held: bool,

@@ -45,12 +45,15 @@ fn client(
 }
 
 /// Makes a call every `gap` milliseconds, each in a task of its own.
-async fn load<S>(client: &S, gap: u64, calls: u64, request: impl Fn(u64) -> Call) -> Vec<Answer>
+async fn load<S, B>(
+    client: &S,
+    gap: u64,
+    calls: u64,
+    request: impl Fn(u64) -> Call,
+) -> Vec<Answer<B>>
 where
-    S: Service<Call, Response = Response<Full<Bytes>>, Error = Error, Future: Send>
-        + Clone
-        + Send
-        + 'static,
+    B: Send + 'static,
+    S: Service<Call, Response = Response<B>, Error = Error, Future: Send> + Clone + Send + 'static,
 {
     let call = |number| {
         let (client, request) = (client.clone(), request(number));
@@ -91,8 +94,8 @@ fn served() -> Step {
 }
 
 /// The numbers of the calls that have failed.
-fn failed(answers: &[Answer]) -> Vec<u64> {
-    let has_failed = |answer: &Answer| !answer.as_ref().is_ok_and(|it| it.status() == 200);
+fn failed<B>(answers: &[Answer<B>]) -> Vec<u64> {
+    let has_failed = |answer: &Answer<B>| !answer.as_ref().is_ok_and(|it| it.status() == 200);
     (0..)
         .zip(answers)
         .filter(|(_, answer)| has_failed(answer))

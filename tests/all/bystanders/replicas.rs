@@ -330,3 +330,19 @@ async fn a_call_that_one_endpoint_turns_away_for_good_keeps_to_the_other() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_fallback_serves_every_call_while_the_primary_tier_has_no_credit() {
+    for (primary, pacing) in [("a", None), ("abcde", None), ("ab", Some(Pacing::new()))] {
+        let (server, log) = server(|request, _| match request.uri().host() {
+            Some("z") => served(),
+            _ => Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#),
+        });
+        let endpoints = set(primary).fallback(["http://z"]).unwrap();
+        let policy = Policy::new().pacing(pacing).endpoints(endpoints);
+        let client = SafeRetry::new(BufferResponseLayer::new(1 << 10).layer(server), policy);
+        let answers = load(&client, 10, 2_000, |_| request("GET", "/", "")).await;
+        assert_eq!(failed(&answers).len(), 0);
+        assert_eq!(log.lock().unwrap().len(), 4_000);
+    }
+}
