@@ -144,6 +144,7 @@ impl CallLimits {
         if let Some(stages) = &mut self.stages {
             let feedback = Feedback {
                 is_transient: result.class == Class::Transient,
+                is_misdirected: result.is_misdirected,
                 quotas: result.quotas.take(),
                 wait: result.wait_length(),
                 ..Feedback::new(cause::of(result), attempt.started, now)
@@ -158,11 +159,6 @@ impl CallLimits {
             return Self::record_success(spec, attempt, now);
         }
         self.release(attempt.id);
-        match attempt.placement.as_ref().filter(|_| result.is_misdirected) {
-            Some(placement) if result.bars_tier() => self.waits.bar_tier(placement.tier()),
-            Some(placement) => self.waits.bar_origin(placement.key()),
-            None => {}
-        }
         if result.delivery == Delivery::NotSent {
             spec.limits().refund(&spec.scope, attempt.receipt);
         }

@@ -232,7 +232,7 @@ impl Retries {
         self.cancel_next();
         (situation.class, situation.ends) = (result.class, result.ends);
         // The other tier gets the call in place of this one, so no tier's load grows.
-        situation.is_free |= result.bars_tier();
+        situation.is_free |= result.is_misdirected && limits.waits.has_barred_tier();
         situation.safe_to_repeat &= rules.is_repeatable() || result.permitted;
         situation.safe_to_repeat |= !result.may_have_applied();
         situation.may_retry_transparently =

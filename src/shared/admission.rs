@@ -263,6 +263,19 @@ impl Stages for Admitter {
             let tier = permit.tier();
             self.state.refusals = paced.record(&mut permit.paced, result, tier, route, call.info);
         }
+        if result.is_misdirected
+            && let Some((set, lease)) = self
+                .endpoints
+                .as_ref()
+                .zip(self.permits[index].lease.as_ref())
+        {
+            // A quota is mostly the whole tier's, so the other is the better hope.
+            let leaves_tier = result.cause.is_rate_limit() && set.lock().has_both_tiers();
+            (call.waits).bar(
+                lease.endpoint.key,
+                leaves_tier.then_some(lease.endpoint.tier),
+            );
+        }
         if result.verdict() == Verdict::Unknown
             || (self.circuit.is_none() && self.endpoints.is_none())
         {

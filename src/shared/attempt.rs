@@ -45,6 +45,8 @@ pub(crate) struct Feedback {
     pub(crate) cause: Cause,
     /// Whether the policy retries such a failure.
     pub(crate) is_transient: bool,
+    /// Only another endpoint can answer the request.
+    pub(crate) is_misdirected: bool,
     /// Read only with pacing.
     pub(crate) quotas: Option<Box<Quotas>>,
     /// The wait that the server has asked for.
@@ -118,6 +120,7 @@ impl Feedback {
         Self {
             cause,
             is_transient: false,
+            is_misdirected: false,
             quotas: None,
             wait: None,
             started,

@@ -145,11 +145,6 @@ impl Classification {
         }
     }
 
-    /// Whether only the other tier can answer the request, since a quota is the whole tier's.
-    pub(super) fn bars_tier(&self) -> bool {
-        self.is_misdirected && self.status == Some(StatusCode::TOO_MANY_REQUESTS)
-    }
-
     pub(super) fn may_have_applied(&self) -> bool {
         self.delivery == Delivery::Unknown
     }

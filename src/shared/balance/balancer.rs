@@ -166,6 +166,10 @@ impl Balancer {
         self.pool.fallback().next().is_some()
     }
 
+    pub(crate) fn has_both_tiers(&self) -> bool {
+        self.has_fallback() && !self.is_unresolved()
+    }
+
     fn release_waiting(&self) {
         if let Some(discovery) = &self.discovery {
             discovery.set_resolved(!self.awaits_addresses());

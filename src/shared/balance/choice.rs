@@ -16,8 +16,8 @@
 //! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
 //!   `shared_pause` every call.
 //! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,
-//!   any request moves on after a 421, as RFC 9110 allows. It never returns to that endpoint, nor to a tier
-//!   that has given it a 429 which no wait cures.
+//!   any request moves on after a 421, as RFC 9110 allows. It never returns to that endpoint.
+//! - The same holds after a 429 that no wait cures. The call then keeps to the other tier, until that turns it away too.
 //!
 //! A probe should not cost a call, so the layer uses a call that would be retried if it failed. Any other,
 //! such as a POST without a key or a last attempt, avoids an endpoint from its first failure on, and also

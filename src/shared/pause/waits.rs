@@ -22,8 +22,10 @@ struct Known {
     origins: Vec<(Key, Pause)>,
     /// What the report gives if no other applies: the last one asked for, or the breaker's.
     last: Option<Pause>,
-    /// The tiers and the endpoints that it does not ask again. An attempt adds at most one.
-    barred: ([bool; 2], Vec<Key>),
+    /// The endpoints that it does not ask again. An attempt adds at most one.
+    barred: Vec<Key>,
+    /// The tier that it keeps away from, until the other has turned it away too.
+    barred_tier: Option<Tier>,
 }
 
 impl Waits {
@@ -61,16 +63,18 @@ impl Waits {
     }
 
     pub(crate) fn is_barred(&self, tier: Tier, origin: Key) -> bool {
-        let barred = self.0.as_ref().map(|it| &it.barred);
-        barred.is_some_and(|(tiers, origins)| tiers[tier as usize] || origins.contains(&origin))
+        (self.0.iter()).any(|it| it.barred_tier == Some(tier) || it.barred.contains(&origin))
     }
 
-    pub(crate) fn bar_tier(&mut self, tier: Tier) {
-        self.0.get_or_insert_default().barred.0[tier as usize] = true;
+    pub(crate) fn has_barred_tier(&self) -> bool {
+        self.0.iter().any(|it| it.barred_tier.is_some())
     }
 
-    pub(crate) fn bar_origin(&mut self, origin: Key) {
-        self.0.get_or_insert_default().barred.1.push(origin);
+    /// Keeps the call from an `origin` for good. If that is its first, it keeps away from this whole `tier` too.
+    pub(crate) fn bar(&mut self, origin: Key, tier: Option<Tier>) {
+        let known = self.0.get_or_insert_default();
+        known.barred_tier = tier.filter(|_| known.barred.is_empty());
+        known.barred.push(origin);
     }
 
     /// Takes on the waits of another call of the same request, whose tiers may be other ones.

@@ -23,6 +23,10 @@ fn anywhere(_: u64) -> Call {
     request("GET", "/orders", "")
 }
 
+fn no_credit() -> Step {
+    Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#)
+}
+
 /// The replica `a` answers with this `status` at once, and the others take 100 ms.
 fn with_one(status: u16) -> impl Fn(&Call, u64) -> Step {
     move |request, _| match request.uri().host() {
@@ -306,14 +310,13 @@ async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_one_endpoint_turns_away_for_good_keeps_to_the_other() {
-    let no_credit = Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#);
     let failures = [
         busy("1"),
         Step::status(429),
         Step::status(500),
         Step::refused(),
     ];
-    for (first, failure) in [no_credit, Step::status(421)]
+    for (first, failure) in [no_credit(), Step::status(421)]
         .iter()
         .flat_map(|first| failures.iter().map(move |it| (first, it)))
     {
@@ -336,13 +339,31 @@ async fn the_fallback_serves_every_call_while_the_primary_tier_has_no_credit() {
     for (primary, pacing) in [("a", None), ("abcde", None), ("ab", Some(Pacing::new()))] {
         let (server, log) = server(|request, _| match request.uri().host() {
             Some("z") => served(),
-            _ => Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#),
+            _ => no_credit(),
         });
         let endpoints = set(primary).fallback(["http://z"]).unwrap();
         let policy = Policy::new().pacing(pacing).endpoints(endpoints);
         let client = SafeRetry::new(BufferResponseLayer::new(1 << 10).layer(server), policy);
-        let answers = load(&client, 10, 2_000, |_| request("GET", "/", "")).await;
+        let answers = load(&client, 10, 2_000, anywhere).await;
         assert_eq!(failed(&answers).len(), 0);
         assert_eq!(log.lock().unwrap().len(), 4_000);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_finds_the_one_provider_of_a_tier_that_has_credit() {
+    let tiers = |primary, fallback: &[&str]| set(primary).fallback(fallback).unwrap();
+    for endpoints in [
+        set("abz"),
+        tiers("a", &["http://y", "http://z"]),
+        tiers("az", &["http://y"]),
+    ] {
+        let (server, _) = server(|request, _| match request.uri().host() {
+            Some("z") => served(),
+            _ => no_credit(),
+        });
+        let buffered = BufferResponseLayer::new(1 << 10).layer(server);
+        let client = SafeRetry::new(buffered, Policy::new().seed(1).endpoints(endpoints));
+        assert_eq!(failed(&load(&client, 10, 100, anywhere).await), [0; 0]);
     }
 }
