@@ -320,6 +320,10 @@ impl CallInfo for CallSpec {
         self.rules.schedule().cost
     }
 
+    fn max_retry_after(&self) -> Duration {
+        self.rules.schedule().max_retry_after
+    }
+
     fn draw(&self) -> f64 {
         self.rules.draw()
     }

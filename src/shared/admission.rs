@@ -175,7 +175,7 @@ impl Stages for Admitter {
         let mut balancer = endpoints.as_ref().map(Endpoints::lock_for_call);
         let params = self.params(call, balancer.as_deref());
         let mut pass = || {
-            self.await_pause(balancer.as_deref(), call)?;
+            self.await_pause(balancer.as_deref(), candidate, call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
             let (tier, avoided) = self.choose_tier(balancer.as_deref(), candidate.is_last, call);
             if let Some(paced) = &mut self.paced {
@@ -344,7 +344,8 @@ impl Stages for Admitter {
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
         let (_, avoided) = self.choose_tier(balancer, false, call);
-        let best = balancer.and_then(|it| it.best(&self.constraints(it, call).without(avoided)));
+        let set = balancer.map(|it| (it, self.constraints(it, call)));
+        let best = set.and_then(|(it, call)| it.best(&call.without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
         let is_primary = untried.is_some_and(|it| it.tier() == Tier::Primary);
         let is_common =
@@ -354,8 +355,7 @@ impl Stages for Admitter {
             has_untried_endpoint: untried.is_some(),
             has_rested_endpoint: untried.is_some_and(Rank::is_well),
             may_share_outage: is_primary && balancer.is_some_and(is_common),
-            is_barred_everywhere: balancer
-                .is_some_and(|it| it.is_barred_everywhere(&self.constraints(it, call))),
+            is_barred_everywhere: set.is_some_and(|(it, call)| it.is_barred_everywhere(&call)),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
             paced_until: self.state.paced_until,
@@ -392,11 +392,20 @@ impl Stages for Admitter {
 
 /// A stage gives `Err` with what the call waits for.
 impl Admitter {
+    /// Holds the call while a server's wait runs. If it has the time, it also waits for an endpoint
+    /// that is well, rather than use up its attempts on those that are down.
     fn await_pause(
         &mut self,
         balancer: Option<&Balancer>,
-        call: &Caller<'_>,
+        candidate: Candidate<'_>,
+        call: &mut Caller<'_>,
     ) -> Result<(), Admission> {
+        if let Some(set) = balancer.filter(|_| !call.waits.is_empty()) {
+            let now = call.now;
+            let longest = candidate.leave_by(after(now, call.info.max_retry_after()), now) - now;
+            let pause = set.pause_of_well(&self.constraints(set, call));
+            (call.waits).hold_all(pause.filter(|it| it.left(now) <= longest), now);
+        }
         let pause = self.pause(balancer, call).inspect(|_| self.leave_queue());
         pause.map_or(Ok(()), |_| Err(Admission::Paused))
     }

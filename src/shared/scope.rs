@@ -1,6 +1,7 @@
 //! What the shared limits know of a call: its keys, and its name.
 
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use http::Method;
 
@@ -94,6 +95,9 @@ pub(crate) trait CallInfo {
     fn priority(&self) -> Priority;
 
     fn cost(&self) -> GivenCost;
+
+    /// The longest wait that it keeps to without pacing.
+    fn max_retry_after(&self) -> Duration;
 
     /// A uniform random number from 0 up to 1.
     fn draw(&self) -> f64;

@@ -409,7 +409,13 @@ impl Balancer {
 
     /// The wait until any endpoint may be asked.
     pub(crate) fn pause(&self, call: &Constraints<'_>) -> Option<Pause> {
-        call.pause(&self.pool, &self.waits)
+        call.pause(&self.pool, &self.waits, |_| true)
+    }
+
+    /// The same for those that are not known to be down.
+    pub(crate) fn pause_of_well(&self, call: &Constraints<'_>) -> Option<Pause> {
+        let is_well = |it: &Member| !it.health.is_ejected() && it.health.last != Verdict::Down;
+        call.pause(&self.pool, &self.waits, is_well)
     }
 
     pub(crate) fn is_barred_everywhere(&self, call: &Constraints<'_>) -> bool {

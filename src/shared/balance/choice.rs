@@ -14,7 +14,7 @@
 //!   worked and no other is well. Other routes avoid the endpoint while they have another to go
 //!   to.
 //! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
-//!   `shared_pause` every call.
+//!   `shared_pause` every call. If the other tier is down, a call sits the wait out, unless it is too long.
 //! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,
 //!   any request moves on after a 421, as RFC 9110 allows. It never returns to that endpoint.
 //! - The same holds after a 429 that no wait cures. The call then keeps to the other tier, until that turns it away too.
@@ -47,6 +47,7 @@ const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 const DOWN_FOR: Duration = Duration::from_millis(250);
 
 /// What one call may use.
+#[derive(Clone, Copy)]
 pub(crate) struct Constraints<'a> {
     pub(crate) route: Key,
     /// Sorted.
@@ -127,13 +128,21 @@ impl Constraints<'_> {
         self
     }
 
-    /// The wait until any endpoint may be asked.
-    pub(crate) fn pause(&self, pool: &Pool, waits: &EndpointWaits) -> Option<Pause> {
+    /// The wait until any endpoint that `is_wanted` may be asked.
+    pub(crate) fn pause(
+        &self,
+        pool: &Pool,
+        waits: &EndpointWaits,
+        is_wanted: fn(&Member) -> bool,
+    ) -> Option<Pause> {
         let mut shortest: Option<Pause> = None;
         if !self.has_waits(waits) {
             return None;
         }
-        for member in self.members(pool).filter(|it| !self.is_barred(it)) {
+        for member in self
+            .members(pool)
+            .filter(|it| is_wanted(it) && !self.is_barred(it))
+        {
             let pause = self.pause_of(member, waits)?;
             if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
                 shortest = Some(pause);

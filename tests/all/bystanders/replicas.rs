@@ -1,11 +1,12 @@
 //! The balancer does no worse than chance.
 
+use std::collections::HashSet;
 use std::future::ready;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use tokio::time::sleep;
 use tower::Layer;
@@ -365,5 +366,46 @@ async fn a_call_finds_the_one_provider_of_a_tier_that_has_credit() {
         let buffered = BufferResponseLayer::new(1 << 10).layer(server);
         let client = SafeRetry::new(buffered, Policy::new().seed(1).endpoints(endpoints));
         assert_eq!(failed(&load(&client, 10, 100, anywhere).await), [0; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_sits_out_a_short_wait_rather_than_go_to_a_tier_that_is_down() {
+    for (down, fault) in [("a", Step::refused()), ("z", Step::status(500))] {
+        for policy in [
+            steady(),
+            steady().pacing(Pacing::new()),
+            steady().shared_pause(true),
+        ] {
+            let (fault, asked) = (fault.clone(), Mutex::new(HashSet::new()));
+            let step = move |request: &Call, _| match number_of(request) {
+                _ if request.uri().host() == Some(down) => fault.clone(),
+                number if number % 20 == 0 && asked.lock().unwrap().insert(number) => busy("5"),
+                _ => served(),
+            };
+            let endpoints = set("a").fallback(["http://z"]).unwrap();
+            let (client, _) = client(policy.endpoints(endpoints), step);
+            let call = |number| request("GET", &format!("/orders/{number}"), "");
+            let mut lost = failed(&load(&client, 500, 400, call).await);
+            // The first ones find out that it is down.
+            lost.retain(|number| *number > 20);
+            assert_eq!(lost, [0; 0], "{down}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_has_no_time_for_a_wait_tries_the_tier_that_was_down() {
+    for (wait, timeout) in [("3000", None), ("5", Some(ms(3_000)))] {
+        let step = move |request: &Call, now| match request.uri().host() {
+            Some("a") if now < 1_050 => Step::refused(),
+            Some("z") if now >= 1_000 => busy(wait),
+            _ => served(),
+        };
+        let endpoints = set("a").fallback(["http://z"]).unwrap();
+        let policy = steady().pacing(Pacing::new()).total_timeout(timeout);
+        let (client, log) = client(policy.endpoints(endpoints), step);
+        assert_eq!(failed(&load(&client, 100, 11, anywhere).await), [0; 0]);
+        assert!(last_request(&log) < 2_000, "{wait}");
     }
 }
