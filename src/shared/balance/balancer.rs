@@ -294,6 +294,7 @@ impl Balancer {
         call.ranking(
             &self.pool,
             &self.waits,
+            &self.routes,
             |it| self.turns_all_down(it),
             is_risky,
         )

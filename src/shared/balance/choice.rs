@@ -6,7 +6,8 @@
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
 //!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
-//!   tier's quota used up. It also gets the last attempt of a call that has failed on three.
+//!   tier's quota used up. It also gets the last attempt of a call that has failed on three, and any retry
+//!   or copy while the primary endpoints seem to hang.
 //!   A retry skips a fallback that is known to be down.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
@@ -37,6 +38,7 @@ use super::load::Age;
 use super::member::Member;
 use super::pool::{Pool, SAMPLE, shuffled};
 use crate::rt::Instant;
+use crate::shared::health::routes::Routes;
 use crate::shared::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
 use crate::types::Tier;
 
@@ -83,7 +85,7 @@ pub(crate) struct Rank {
     is_down: bool,
     /// A retry counts one that turns every call down as tried, too.
     pub(crate) is_tried: bool,
-    /// It has asked another route to wait, and has answered none since.
+    /// It has asked another route to wait, and has answered none since. A retry or a copy also avoids one that seems to hang.
     is_avoided: bool,
     is_fallback: bool,
     /// It has just failed or seems to hang, and the same again would lose this call.
@@ -162,6 +164,7 @@ impl Constraints<'_> {
         &'a self,
         pool: &'a Pool,
         waits: &'a EndpointWaits,
+        routes: &Routes,
         turns_all_down: impl Fn(&Member) -> bool + 'a,
         is_risky: impl Fn(&Member) -> bool + 'a,
     ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
@@ -170,6 +173,7 @@ impl Constraints<'_> {
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
         let has_waits = self.has_waits(waits);
+        let patience = (!self.tried.is_empty()).then(|| routes.patience(self.route));
         move |index| {
             let member = &pool[index];
             let is_fallback = member.endpoint.tier == Tier::Fallback;
@@ -183,9 +187,10 @@ impl Constraints<'_> {
                     && (is_fallback
                         || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
                 is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
-                is_avoided: has_waits
-                    && member.health.last != Verdict::Up
-                    && waits.of(member, None, self.now).is_some(),
+                is_avoided: patience.is_some_and(|it| member.is_silent(it, self.now))
+                    || has_waits
+                        && member.health.last != Verdict::Up
+                        && waits.of(member, None, self.now).is_some(),
                 is_fallback,
                 is_risky: is_risky(member),
             };

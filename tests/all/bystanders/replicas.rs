@@ -409,3 +409,17 @@ async fn a_retry_that_has_no_time_for_a_wait_tries_the_tier_that_was_down() {
         assert!(last_request(&log) < 2_000, "{wait}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_copies_of_reads_go_to_the_fallback_when_all_primary_endpoints_hang() {
+    for primary in ["a", "ab", "abcde"] {
+        let step = |request: &Call, _| match request.uri().host() {
+            Some("z") => served(),
+            _ => Step::hang(),
+        };
+        let endpoints = set(primary).fallback(["http://z"]).unwrap();
+        let (client, _) = client(Policy::new().endpoints(endpoints), step);
+        let lost = failed(&load(&client, 100, 100, anywhere).await);
+        assert_eq!(lost, [0; 0], "{primary}");
+    }
+}
