@@ -142,7 +142,8 @@ fn policy(
             None => pacing,
         });
     }
-    if let Some(replicas) = world.replicas.filter(|_| has(Feature::Balancing)) {
+    if let Some(mut replicas) = world.replicas.filter(|_| has(Feature::Balancing)) {
+        replicas.has_fallback &= replicas.fallback_fault.is_none() || has(Feature::Fallback);
         policy = policy
             .endpoints(endpoints(replicas).ejection(has(Feature::Ejection).then(Ejection::new)));
     }

@@ -219,8 +219,10 @@ impl Server {
 
     fn fault_at(&self, host: &str, now: f64, draw: f64) -> Option<Fault> {
         let world = &self.world;
-        if matches!(host, "fallback" | "tokens") {
-            return None;
+        match host {
+            "fallback" => return world.replicas?.fallback_fault,
+            "tokens" => return None,
+            _ => {}
         }
         let is_down = world
             .outage_times()

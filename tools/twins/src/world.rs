@@ -131,6 +131,8 @@ pub struct Replicas {
     pub count: u32,
     #[serde(default)]
     pub has_fallback: bool,
+    #[serde(default)]
+    pub fallback_fault: Option<Fault>,
     /// The share that has this fault all the time.
     pub faulty: Option<(f64, Fault)>,
     pub name: Option<Name>,
@@ -224,6 +226,7 @@ pub enum Feature {
     Bearer,
     /// The twin sends each attempt to a random endpoint.
     Balancing,
+    Fallback,
     /// In the twin, each member paces alone.
     Fleet,
 }
@@ -301,6 +304,7 @@ impl World {
             Replicas {
                 count: it.pick(&[1, 2, 2, 3, 3, 8, 20, most]),
                 has_fallback: it.chance(0.3) || name == Some(Name::NeverResolves),
+                fallback_fault: None,
                 faulty: it.maybe(0.4, |it| (it.between(0.1, 0.6), it.pick(&faults))),
                 name,
             }
@@ -414,6 +418,14 @@ impl World {
         world.places = dice.maybe(share, |it| {
             (it.between(4.0, 200.0) as u32, it.pick(&[429, 503]))
         });
+        let has_both = |it: &&mut Replicas| it.has_fallback && it.name != Some(Name::NeverResolves);
+        if let Some(set) = world.replicas.as_mut().filter(has_both) {
+            let faults = [Refused, Silent, Status(429), Status(500), Status(503)];
+            set.fallback_fault = dice.maybe(0.25, |it| it.pick(&faults));
+            if set.fallback_fault.is_some() && dice.chance(0.5) {
+                world.off = Feature::Fallback;
+            }
+        }
         world
     }
 
@@ -449,6 +461,10 @@ impl World {
             (Feature::Hedging, features.hedging),
             (Feature::Bearer, self.logins.is_some()),
             (Feature::Balancing, self.replicas.is_some()),
+            (
+                Feature::Fallback,
+                self.replicas.is_some_and(|it| it.fallback_fault.is_some()),
+            ),
             (Feature::Fleet, features.pacing && self.fleet.is_some()),
         ];
         all.into_iter()
@@ -551,7 +567,13 @@ impl World {
             |it| {
                 it.replicas
                     .iter_mut()
-                    .for_each(|set| set.has_fallback = set.name == Some(Name::NeverResolves))
+                    .for_each(|set| set.fallback_fault = None)
+            },
+            |it| {
+                it.replicas.iter_mut().for_each(|set| {
+                    set.has_fallback =
+                        set.name == Some(Name::NeverResolves) || set.fallback_fault.is_some()
+                })
             },
             |it| it.logins.iter_mut().for_each(|logins| logins.fault = None),
             |it| {
