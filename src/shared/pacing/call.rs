@@ -160,7 +160,7 @@ impl Paced {
             let part = name
                 .as_ref()
                 .map(|name| whole.of_part(name, State::QuotaAvailable));
-            (Learnt::new(now), part.unwrap_or(whole))
+            (Learnt::new(tier, now), part.unwrap_or(whole))
         };
         let gate = (key != self.quota).then(|| keys.learnt.gates.gate(key, now, fresh));
         Some(key).zip(gate.flatten())

@@ -14,7 +14,7 @@ use crate::shared::changes::{Changes, Reporter};
 use crate::shared::gate::{Gate, Queue};
 use crate::shared::table::Table;
 use crate::shared::{CallInfo, Key};
-use crate::types::{QuotaSnapshot, State, shown};
+use crate::types::{QuotaSnapshot, State, Tier, shown};
 
 const FORGET_ROUTE_AFTER: Duration = Duration::from_secs(60 * 60);
 
@@ -50,7 +50,7 @@ impl Keys {
         call: &dyn CallInfo,
         now: Instant,
     ) -> Option<PacedGate<Learnt>> {
-        let fresh = || (Learnt::new(now), self.reporter(call));
+        let fresh = || (Learnt::new(Tier::Primary, now), self.reporter(call));
         self.learnt.gates.gate(call.scope().account, now, fresh)
     }
 

@@ -1,7 +1,7 @@
 //! What the answers to one key have shown of its limits. The tightest of them counts.
 //!
-//! At first, at most 256 attempts are in flight. While calls wait behind those, that number doubles each
-//! second. After that, pacing does nothing unless it sees a limit in quota headers, in refusals or in
+//! At first, at most 256 attempts are in flight, or 8 at a fallback until one succeeds. While calls wait
+//! behind those, that number doubles each second. After that, pacing does nothing unless it sees a limit in quota headers, in refusals or in
 //! overload. A limit that is unused for 10 minutes is forgotten.
 //!
 //! | The server refuses | What you see |
@@ -33,12 +33,16 @@ use crate::rt::{Instant, after};
 use crate::shared::gate::{Pick, Queue};
 use crate::shared::precedence::Load;
 use crate::shared::{Cause, Feedback, GivenCost};
-use crate::types::{QuotaSnapshot, State};
+use crate::types::{QuotaSnapshot, State, Tier};
 
 /// What a key has learnt is forgotten when it has not been used for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
+/// Until its first success, a fallback's first wave is this many times smaller. Its calls could have waited.
+const FALLBACK_SHARE: u32 = 32;
+
 pub(super) struct Learnt {
+    tier: Tier,
     in_flight: usize,
     /// How many attempts have started, and when the last one did.
     started: u64,
@@ -52,8 +56,9 @@ pub(super) struct Learnt {
 }
 
 impl Learnt {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(tier: Tier, now: Instant) -> Self {
         Self {
+            tier,
             in_flight: 0,
             started: 0,
             last_start: now,
@@ -204,8 +209,10 @@ impl Limit for Learnt {
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);
-        let members = self.advertised.share.at_once();
-        let by_rate = self.rate.next_turn(self.in_flight, members, is_urgent);
+        let is_untested = self.tier == Tier::Fallback && self.blame.last_success.is_none();
+        let parts = if is_untested { FALLBACK_SHARE } else { 1 };
+        let parts = parts.saturating_mul(self.advertised.share.at_once());
+        let by_rate = self.rate.next_turn(self.in_flight, parts, is_urgent);
         let by_places = self.places.next_turn(self.in_flight);
         Some(by_rate).max(allowed).max(by_load).max(by_places)
     }
@@ -299,7 +306,7 @@ mod tests {
                 Instant::now(),
             );
             Self {
-                paced: PacedQueue::new((Learnt::new(now), reporter)),
+                paced: PacedQueue::new((Learnt::new(Tier::Primary, now), reporter)),
                 earlier: EarlierRefusals::default(),
                 now,
             }

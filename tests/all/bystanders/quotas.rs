@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
+use http::StatusCode;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
@@ -14,7 +15,7 @@ use tower_safe_retry::{Backoff, Deadline, Jitter, Outcome, Overrides, Pacing, Po
 
 use super::{Call, client, failed, get_of, last_request, load, number_of, order, served};
 use crate::support::fleet::set;
-use crate::support::{RequestExt, busy, end, ms};
+use crate::support::{RequestExt, busy, end, ms, request};
 
 fn paced() -> Policy {
     Policy::new().pacing(Pacing::new())
@@ -560,4 +561,23 @@ async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
         let answers = load(&client, 1, 30, |number| within(900, order(number))).await;
         assert_eq!(failed(&answers), [0; 0]);
     }
+}
+
+/// The lost writes of a batch whose primary tier refuses all for `seconds`, beside such a `fallback`.
+async fn lost_beside(fallback: Step, seconds: u64) -> usize {
+    let step = move |request: &Call, now| match request.uri().host() {
+        Some("z") => fallback.clone(),
+        _ if now < seconds * 1_000 => Step::status(429).after(ms(5)),
+        _ => served(),
+    };
+    let endpoints = set("a").fallback(["http://z"]).unwrap();
+    let policy = paced().not_applied_statuses([StatusCode::TOO_MANY_REQUESTS]);
+    let (client, _) = client(policy.endpoints(endpoints), step);
+    failed(&load(&client, 0, 1_000, |_| request("POST", "/orders", "")).await).len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_calls_test_a_fallback_before_the_queue_goes_there() {
+    let lost = lost_beside(Step::status(500).after(ms(50)), 1).await;
+    assert!(lost <= 20, "{lost}");
 }

@@ -141,11 +141,11 @@ impl Rate {
         }
     }
 
-    /// The first wave is divided among so many `members` of a fleet.
-    pub(super) fn next_turn(&self, in_flight: usize, members: u32, is_urgent: bool) -> Instant {
+    /// The first wave is divided into so many `parts`, as for the members of a fleet.
+    pub(super) fn next_turn(&self, in_flight: usize, parts: u32, is_urgent: bool) -> Instant {
         match &self.phase {
             Phase::SlowStart(window) if self.floor.is_infinite() => {
-                let turn = window.next_turn(in_flight.saturating_mul(members as usize));
+                let turn = window.next_turn(in_flight.saturating_mul(parts as usize));
                 // An urgent call cannot wait for a slow first answer.
                 match is_urgent {
                     true => turn.min(after(window.since, PROBE_PATIENCE / URGENT.0)),
