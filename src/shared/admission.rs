@@ -452,9 +452,13 @@ impl Admitter {
             return (Tier::Primary, None);
         };
         let wait = |tier| {
-            self.paced
-                .as_ref()?
-                .refusal_wait(tier, self.route, call.info, call.now)
+            let by_pacing =
+                (self.paced.as_ref()?).refusal_wait(tier, self.route, call.info, call.now)?;
+            // A fallback that seems to hang may well do so for as long again.
+            Some(match tier {
+                Tier::Primary => by_pacing,
+                Tier::Fallback => by_pacing.max(set.fallback_silence(self.route, call.now)),
+            })
         };
         let constraints = self.constraints(set, call);
         let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);

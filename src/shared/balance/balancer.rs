@@ -170,6 +170,18 @@ impl Balancer {
         self.has_fallback() && !self.is_unresolved()
     }
 
+    /// For how long all endpoints of the fallback have seemed to hang on a call of this `route`.
+    pub(crate) fn fallback_silence(&self, route: Key, now: Instant) -> Duration {
+        let patience = self.routes.patience(route);
+        let silence = |it: &Member| {
+            it.last_heard
+                .filter(|_| it.is_silent(patience, now))
+                .map(|at| now - at)
+        };
+        let ready = self.pool.fallback().filter(|it| !it.health.is_ejected());
+        ready.map(silence).min().flatten().unwrap_or_default()
+    }
+
     fn release_waiting(&self) {
         if let Some(discovery) = &self.discovery {
             discovery.set_resolved(!self.awaits_addresses());

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use http::StatusCode;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{Backoff, Deadline, Jitter, Outcome, Overrides, Pacing, Policy, Priority};
@@ -580,4 +580,13 @@ async fn lost_beside(fallback: Step, seconds: u64) -> usize {
 async fn a_few_calls_test_a_fallback_before_the_queue_goes_there() {
     let lost = lost_beside(Step::status(500).after(ms(50)), 1).await;
     assert!(lost <= 20, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_leaves_a_fallback_that_hangs_but_not_one_that_is_slow() {
+    let lost = lost_beside(Step::hang(), 1).await;
+    assert!(lost <= 20, "{lost}");
+    let start = Instant::now();
+    assert_eq!(lost_beside(Step::ok().after(ms(10_000)), 3_000).await, 0);
+    assert!(start.elapsed() < ms(30_000), "{:?}", start.elapsed());
 }
