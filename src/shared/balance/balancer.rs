@@ -443,11 +443,12 @@ impl Balancer {
         has_check: bool,
         draw: f64,
     ) -> Option<EndpointLease> {
-        let (patience, now) = (self.routes.patience(call.route), call.now);
-        let is_routes_fault = self.is_routes_fault(call.route, now);
-        let age = self.age(now);
+        let (now, age) = (call.now, self.age(call.now));
         self.review_name(false, call.route, now);
-        let (mut failed, pool) = (self.pool.next_failing(), &self.pool);
+        let mut failed = self.pool.next_failing();
+        let is_routes_fault = !failed.is_empty() && self.is_routes_fault(call.route, now);
+        let pool = &self.pool;
+        let is_silent = |it: &Member| it.is_silent(self.routes.patience(call.route), now);
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = |it: &Member| {
             self.turns_all_down(it)
@@ -456,12 +457,10 @@ impl Balancer {
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
         {
             (None, _) => false,
-            (Some(_), 0) => {
-                is_shunned(member) || (!candidate.is_repeatable && member.is_silent(patience, now))
-            }
+            (Some(_), 0) => is_shunned(member) || (!candidate.is_repeatable && is_silent(member)),
             (Some(config), _) => {
                 !member.health.is_free_for(candidate)
-                    && !is_best_hope(member, member.is_silent(patience, now), pool, config)
+                    && !is_best_hope(member, is_silent(member), pool, config)
             }
         };
         // One that seems to hang or is shunned has enough attempts to show when it is back.
@@ -543,20 +542,16 @@ impl Balancer {
 
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
+        let (took, age) = (result.latency, self.age(result.ended));
         if let Some(index) = self.pool.index_of(endpoint) {
-            let took = result.latency;
-            let is_refusing = result.is_turned_down();
-            self.pool.update(index, |member| {
-                member.refusals = member.refusals.saturating_add(1) * u32::from(is_refusing);
-                member.last_latency = if is_refusing {
-                    member.last_latency
-                } else {
-                    Some(took)
-                };
-            });
-            if !is_refusing {
-                self.add_latency(index, took, result.ended);
-            }
+            self.pool
+                .update(index, |member| match result.is_turned_down() {
+                    true => member.refusals = member.refusals.saturating_add(1),
+                    false => {
+                        (member.refusals, member.last_latency) = (0, Some(took));
+                        member.add_latency(took, age);
+                    }
+                });
         }
     }
 
@@ -629,13 +624,14 @@ impl Balancer {
     }
 
     fn record_failure(&mut self, index: usize, route: Key, result: &Feedback, is_late: bool) {
-        let now = result.ended;
-        self.pool
-            .update(index, |member| member.health.fails_late = is_late);
+        let (now, age) = (result.ended, self.age(result.ended));
         let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
         let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
         let waited = result.latency * u32::from(!is_late);
-        self.add_latency(index, waited.max(penalty), now);
+        self.pool.update(index, |member| {
+            member.health.fails_late = is_late;
+            member.add_latency(waited.max(penalty), age);
+        });
 
         if let Some(config) = self.ejection
             && let Some(reason) =
@@ -643,13 +639,6 @@ impl Balancer {
         {
             self.update_health(index, reason, |health| health.eject(&config, reason, now));
         }
-    }
-
-    fn add_latency(&mut self, index: usize, took: Duration, now: Instant) {
-        let now = self.age(now);
-        let zero = PeakEwma::new(0.0, now);
-        let latency = |it: &mut Member| it.latency.get_or_insert(zero).record(took, now);
-        self.pool.update(index, latency);
     }
 
     /// Changes the health of a member, and reports it with this `reason` if that ejects it or takes it back.

@@ -46,6 +46,11 @@ impl Member {
         Some(self.latency?.seconds(now))
     }
 
+    pub(crate) fn add_latency(&mut self, took: Duration, now: Age) {
+        let latency = self.latency.get_or_insert(PeakEwma::new(0.0, now));
+        latency.record(took, now);
+    }
+
     /// Whether it has turned down as many calls in a row as would eject one that fails.
     pub(crate) fn refuses_all(&self, config: &Ejection) -> bool {
         self.refusals >= config.failures

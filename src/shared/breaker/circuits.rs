@@ -228,7 +228,8 @@ impl CircuitHandle {
         let is_probe = pass.is_some_and(CircuitPermit::is_probe);
         let (routes, last_result) = &mut *lock(&self.circuits.routes);
         *last_result = now;
-        let tried = routes.get(key, now).and_then(|route| route.tried());
+        let known = verdict.is_outage().then(|| routes.get(key, now));
+        let tried = known.flatten().and_then(Route::tried);
         // A route that has never worked, while others do, does not slow their backlog down.
         let is_broken =
             verdict == Verdict::Unavailable && !routes.has_worked(key) && routes.any_works(now);
