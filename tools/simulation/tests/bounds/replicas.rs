@@ -136,6 +136,14 @@ fn a_restart_is_invisible_at_any_rate() {
 #[test]
 fn the_backlog_does_not_overload_the_server() {
     assert_holds(GRID.backlog());
+    // At this rate, a queue at the server makes each endpoint seem slow in turn.
+    assert_holds(
+        Grid {
+            rates: &[20.0],
+            seed: 1,
+        }
+        .backlog(),
+    );
 }
 
 #[test]
