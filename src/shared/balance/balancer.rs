@@ -121,7 +121,7 @@ impl Balancer {
         self.ejection = ejection;
         for index in (0..self.pool.members().len()).filter(|_| ejection.is_none()) {
             self.update_health(index, "ejection is turned off", |it| {
-                it.take_back(Instant::now())
+                it.health.take_back(Instant::now())
             });
         }
     }
@@ -584,17 +584,18 @@ impl Balancer {
         let was_all_ejected = self.pool.ready().next().is_none();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
         let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
-        if !result.is_timeout() {
-            self.pool
-                .update(index, |member| member.last_heard = Some(now.time));
-        }
         if is_routes_fault && result.verdict() != Verdict::Up {
             // Its earlier failures of this route were no fault of its own, so their penalty goes.
             let age = self.age(now.time);
             let unpenalized = |took: Duration| PeakEwma::new(took.as_secs_f64(), age);
             (self.pool).update(index, |it| it.latency = it.last_latency.map(unpenalized));
         }
-        let record = |health: &mut Health| health.record(route, result, is_routes_fault, now);
+        let record = |member: &mut Member| {
+            if !result.is_timeout() {
+                member.last_heard = Some(now.time);
+            }
+            member.health.record(route, result, is_routes_fault, now)
+        };
         if !self.update_health(index, "an attempt has succeeded", record) {
             return;
         }
@@ -637,7 +638,7 @@ impl Balancer {
             && let Some(reason) =
                 reason_to_eject(&config, &self.pool, index, route, &self.routes, result)
         {
-            self.update_health(index, reason, |health| health.eject(&config, reason, now));
+            self.update_health(index, reason, |it| it.health.eject(&config, reason, now));
         }
     }
 
@@ -646,10 +647,10 @@ impl Balancer {
         &mut self,
         index: usize,
         reason: &'static str,
-        change: impl FnOnce(&mut Health) -> T,
+        change: impl FnOnce(&mut Member) -> T,
     ) -> T {
         let was_ejected = self.pool[index].health.is_ejected();
-        let value = self.pool.update(index, |member| change(&mut member.health));
+        let value = self.pool.update(index, change);
         match (was_ejected, self.pool[index].health.is_ejected()) {
             (false, true) => self.report(&self.pool[index], State::EndpointEjected, reason),
             (true, false) => {
@@ -723,7 +724,7 @@ impl Balancer {
     fn check_passed(&mut self, endpoint: Key, has_seen_outage: bool) {
         self.checkers.0.remove(&endpoint);
         let mut indices = [Tier::Primary, Tier::Fallback].into_iter();
-        let pass = |health: &mut Health| health.check_passed(has_seen_outage, Instant::now());
+        let pass = |it: &mut Member| it.health.check_passed(has_seen_outage, Instant::now());
         if let Some(index) = indices.find_map(|tier| self.pool.index(endpoint, tier))
             && self.update_health(index, "its health check has passed", pass)
         {

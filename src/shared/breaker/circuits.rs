@@ -153,6 +153,7 @@ impl CircuitHandle {
         let known = routes.get(route, now);
         let tried = known.and_then(Route::tried_or_sent);
         let is_unanswered = known.and_then(Route::tried).is_none();
+        let own = known.and_then(|route| route.gate.clone());
         let holding = self.circuits.holding(routes, route, params, now);
         if let Some(gate) = holding {
             self.waiter.move_to(gate);
@@ -174,11 +175,9 @@ impl CircuitHandle {
                 if is_unanswered {
                     routes.send(route, now);
                 }
-                let own = routes.get(route, now).and_then(|route| route.gate.as_ref());
-                let other = own.filter(|gate| !Arc::ptr_eq(gate, &self.waiter.gate));
-                other.inspect(|gate| {
-                    gate.update(|circuit, _| circuit.sent = circuit.sent.saturating_add(1))
-                });
+                if let Some(gate) = own.filter(|gate| !Arc::ptr_eq(gate, &self.waiter.gate)) {
+                    gate.update(|circuit, _| circuit.sent = circuit.sent.saturating_add(1));
+                }
                 Answer::Go(None)
             }
             Answer::Go(turn) => {
