@@ -80,6 +80,7 @@ pub(crate) struct Risks {
 pub(crate) struct Rank {
     /// This call could not connect to it. One dead fallback stands for all.
     is_dead: bool,
+    /// A retry or a copy counts one that hangs as ejected, too.
     is_ejected: bool,
     /// Another call could not connect to it, and this one has no attempts to spare.
     is_down: bool,
@@ -174,20 +175,23 @@ impl Constraints<'_> {
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
         let has_waits = self.has_waits(waits);
         let patience = (!self.tried.is_empty()).then(|| routes.patience(self.route));
+        // Until a route has worked, its answers may just be slow.
+        let knows_latency = patience.is_some() && routes.has_worked(self.route);
         move |index| {
             let member = &pool[index];
+            let is_silent = patience.is_some_and(|it| member.is_silent(it, self.now));
             let is_fallback = member.endpoint.tier == Tier::Fallback;
             let is_usable = self.tiers[member.endpoint.tier as usize]
                 && !(has_waits
                     && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
             let rank = || Rank {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
-                is_ejected: member.health.is_ejected(),
+                is_ejected: member.health.is_ejected() || (is_silent && knows_latency),
                 is_down: is_down(member)
                     && (is_fallback
                         || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
                 is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
-                is_avoided: patience.is_some_and(|it| member.is_silent(it, self.now))
+                is_avoided: is_silent
                     || has_waits
                         && member.health.last != Verdict::Up
                         && waits.of(member, None, self.now).is_some(),

@@ -863,3 +863,12 @@ fn a_bad_call_is_not_every_test_of_a_servers_places() {
         "off":"Pacing","replicas":{"count":100},"seed":102253}"#,
     );
 }
+
+#[test]
+fn a_copy_prefers_an_ejected_replica_to_one_that_hangs() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.12},
+        "calls":{"accounts":1,"count":200,"latency":0.032,"rate":1100.0,"routes":1},
+        "features":{"ejection":true},"off":"Ejection","replicas":{"count":8,"faulty":[0.15,"Silent"]},"seed":4147}"#,
+    );
+}
