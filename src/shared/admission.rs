@@ -706,6 +706,7 @@ impl Admitter {
         Constraints {
             route: self.route,
             tried: &self.state.tried,
+            is_copy: !self.permits.is_empty(),
             tiers,
             waits: call.waits,
             shares_waits: balancer.shares_waits(self.route, call.now),

@@ -54,6 +54,8 @@ pub(crate) struct Constraints<'a> {
     pub(crate) route: Key,
     /// Sorted.
     pub(crate) tried: &'a [Key],
+    /// Whether another of its attempts is running.
+    pub(crate) is_copy: bool,
     /// Whether it may use each tier.
     pub(crate) tiers: [bool; 2],
     pub(crate) waits: &'a Waits,
@@ -80,13 +82,13 @@ pub(crate) struct Risks {
 pub(crate) struct Rank {
     /// This call could not connect to it. One dead fallback stands for all.
     is_dead: bool,
-    /// A retry or a copy counts one that hangs as ejected, too.
+    /// A retry or a copy counts one that seems to hang as ejected, too.
     is_ejected: bool,
     /// Another call could not connect to it, and this one has no attempts to spare.
     is_down: bool,
     /// A retry counts one that turns every call down as tried, too.
     pub(crate) is_tried: bool,
-    /// It has asked another route to wait, and has answered none since. A retry or a copy also avoids one that seems to hang.
+    /// It has asked another route to wait, and has answered none since. Or it seems to hang, and so is not probed.
     is_avoided: bool,
     is_fallback: bool,
     /// It has just failed or seems to hang, and the same again would lose this call.
@@ -174,9 +176,9 @@ impl Constraints<'_> {
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
         let has_waits = self.has_waits(waits);
-        let patience = (!self.tried.is_empty()).then(|| routes.patience(self.route));
-        // Until a route has worked, its answers may just be slow.
-        let knows_latency = patience.is_some() && routes.has_worked(self.route);
+        // Until a route has worked, its answers may just be slow. But a copy has nothing to lose.
+        let may_hang = !self.tried.is_empty() && (self.is_copy || routes.has_worked(self.route));
+        let patience = may_hang.then(|| routes.patience(self.route));
         move |index| {
             let member = &pool[index];
             let is_silent = patience.is_some_and(|it| member.is_silent(it, self.now));
@@ -186,7 +188,7 @@ impl Constraints<'_> {
                     && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
             let rank = || Rank {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
-                is_ejected: member.health.is_ejected() || (is_silent && knows_latency),
+                is_ejected: member.health.is_ejected() || is_silent,
                 is_down: is_down(member)
                     && (is_fallback
                         || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),

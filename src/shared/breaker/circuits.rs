@@ -164,7 +164,7 @@ impl CircuitHandle {
             params,
             candidate,
             held_since: self.held_since.unwrap_or(now),
-            is_untried: tried.is_none_or(|tried| now - tried >= RETRY_ROUTE_AFTER),
+            is_untried: tried.is_none_or(|tried| after(tried, RETRY_ROUTE_AFTER) <= now),
             is_new: tried.is_none(),
             is_spared: holding.is_none(),
             goes_first: self.waiter.goes_first(),
