@@ -170,7 +170,7 @@ impl Balancer {
         self.has_fallback() && !self.is_unresolved()
     }
 
-    /// For how long all endpoints of the fallback have seemed to hang on a call of this `route`.
+    /// For how long all endpoints of the fallback have seemed to hang, if the latency of this `route` is known.
     pub(crate) fn fallback_silence(&self, route: Key, now: Instant) -> Duration {
         let patience = self.routes.patience(route);
         let silence = |it: &Member| {
@@ -179,7 +179,10 @@ impl Balancer {
                 .map(|at| now - at)
         };
         let ready = self.pool.fallback().filter(|it| !it.health.is_ejected());
-        ready.map(silence).min().flatten().unwrap_or_default()
+        let least = ready.map(silence).min().flatten();
+        least
+            .filter(|_| self.routes.has_worked(route))
+            .unwrap_or_default()
     }
 
     fn release_waiting(&self) {

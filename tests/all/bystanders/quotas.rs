@@ -563,17 +563,24 @@ async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
     }
 }
 
-/// The lost writes of a batch whose primary tier refuses all for `seconds`, beside such a `fallback`.
+/// The lost writes of a batch beside such a `fallback`. The primary tier takes a few, and then refuses all for `seconds`.
 async fn lost_beside(fallback: Step, seconds: u64) -> usize {
     let step = move |request: &Call, now| match request.uri().host() {
         Some("z") => fallback.clone(),
+        _ if number_of(request) < 5 => served(),
         _ if now < seconds * 1_000 => Step::status(429).after(ms(5)),
         _ => served(),
     };
     let endpoints = set("a").fallback(["http://z"]).unwrap();
     let policy = paced().not_applied_statuses([StatusCode::TOO_MANY_REQUESTS]);
     let (client, _) = client(policy.endpoints(endpoints), step);
-    failed(&load(&client, 0, 1_000, |_| request("POST", "/orders", "")).await).len()
+    failed(
+        &load(&client, 0, 1_000, |number| {
+            request("POST", &format!("/orders/{number}"), "")
+        })
+        .await,
+    )
+    .len()
 }
 
 #[tokio::test(start_paused = true)]
