@@ -181,7 +181,7 @@ impl Balancer {
         let ready = self.pool.fallback().filter(|it| !it.health.is_ejected());
         let least = ready.map(silence).min().flatten();
         least
-            .filter(|_| self.routes.has_worked(route))
+            .filter(|_| self.routes.has_served(route))
             .unwrap_or_default()
     }
 

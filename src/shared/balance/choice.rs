@@ -176,8 +176,8 @@ impl Constraints<'_> {
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
         let has_waits = self.has_waits(waits);
-        // Until a route has worked, its answers may just be slow. But a copy has nothing to lose.
-        let may_hang = !self.tried.is_empty() && (self.is_copy || routes.has_worked(self.route));
+        // Until a route has served a call, its answers may just be slow. But a copy has nothing to lose.
+        let may_hang = !self.tried.is_empty() && (self.is_copy || routes.has_served(self.route));
         let patience = may_hang.then(|| routes.patience(self.route));
         move |index| {
             let member = &pool[index];

@@ -53,6 +53,8 @@ pub(crate) struct Route {
     sent: Option<Instant>,
     /// A moving average that follows a slower answer at once.
     pub(crate) latency: Option<Duration>,
+    /// Whether any of those answers was a success. A refusal comes far sooner.
+    has_served: bool,
     /// A moving average of the time between its results.
     gap: Duration,
     /// The first endpoint on which it has failed since it last succeeded on any.
@@ -106,6 +108,7 @@ impl Routes {
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             route.latency = Some(took.max(usual - usual / 8));
+            route.has_served |= result.cause == Cause::Success;
             (route.failed_on, route.fails_on_several) = (None, false);
         } else if verdict != Verdict::Down {
             route.fails_on_several |= *route.failed_on.get_or_insert(endpoint) != endpoint;
@@ -144,6 +147,10 @@ impl Routes {
 
     pub(crate) fn has_worked(&self, key: Key) -> bool {
         self.latency(key).is_some()
+    }
+
+    pub(crate) fn has_served(&self, key: Key) -> bool {
+        self.routes.get(&key).is_some_and(|route| route.has_served)
     }
 
     /// An attempt of this route that has had no answer for this long is not just slow.
@@ -205,6 +212,7 @@ impl Route {
             called,
             sent: None,
             latency: None,
+            has_served: false,
             gap: Duration::ZERO,
             failed_on: None,
             fails_on_several: false,
