@@ -177,6 +177,12 @@ fn idle_server(world: &World, on: &Run) -> Option<String> {
         .quota
         .and_then(|it| it.spent_for)
         .map(|until| (0.0, until));
+    // A fallback has a quota of its own, so the calls have to wait only while that tier fails too.
+    let spent = match world.replicas.filter(|it| it.has_fallback) {
+        Some(_) => (spent.zip(world.fallback_fault_times()))
+            .map(|((_, until), (from, to))| (from, to.min(until))),
+        None => spent,
+    };
     let is_settled = |from: f64, owner: u32| {
         let mut gaps = world
             .outage_times()

@@ -220,7 +220,10 @@ impl Server {
     fn fault_at(&self, host: &str, now: f64, draw: f64) -> Option<Fault> {
         let world = &self.world;
         match host {
-            "fallback" => return world.replicas?.fallback_fault,
+            "fallback" => {
+                let (from, to) = world.fallback_fault_times()?;
+                return (world.replicas?.fallback_fault).filter(|_| (from..to).contains(&now));
+            }
             "tokens" => return None,
             _ => {}
         }

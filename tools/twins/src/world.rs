@@ -133,6 +133,9 @@ pub struct Replicas {
     pub has_fallback: bool,
     #[serde(default)]
     pub fallback_fault: Option<Fault>,
+    /// When that fault begins and how long it lasts, unless it is there all the time.
+    #[serde(default)]
+    pub fallback_outage: Option<(f64, f64)>,
     /// The share that has this fault all the time.
     pub faulty: Option<(f64, Fault)>,
     pub name: Option<Name>,
@@ -305,6 +308,7 @@ impl World {
                 count: it.pick(&[1, 2, 2, 3, 3, 8, 20, most]),
                 has_fallback: it.chance(0.3) || name == Some(Name::NeverResolves),
                 fallback_fault: None,
+                fallback_outage: None,
                 faulty: it.maybe(0.4, |it| (it.between(0.1, 0.6), it.pick(&faults))),
                 name,
             }
@@ -425,6 +429,10 @@ impl World {
             if set.fallback_fault.is_some() && dice.chance(0.5) {
                 world.off = Feature::Fallback;
             }
+            if set.fallback_fault.is_none() && dice.chance(0.3) {
+                set.fallback_fault = Some(dice.pick(&faults));
+                set.fallback_outage = Some((dice.between(0.1, 30.0), dice.between(0.1, 60.0)));
+            }
         }
         world
     }
@@ -486,6 +494,13 @@ impl World {
     pub fn outage_times(&self) -> Option<(f64, f64)> {
         let from = self.outage?.from * self.start_of(self.calls.count);
         Some((from, from + self.outage?.length))
+    }
+
+    /// The start and the end of the fallback's fault.
+    pub fn fallback_fault_times(&self) -> Option<(f64, f64)> {
+        let set = self.replicas.filter(|it| it.fallback_fault.is_some())?;
+        let (from, length) = set.fallback_outage.unwrap_or((0.0, f64::INFINITY));
+        Some((from, from + length))
     }
 
     /// A number from 0 up to 1 that depends only on the seed and on `what`, so both twins get the same.
@@ -567,7 +582,7 @@ impl World {
             |it| {
                 it.replicas
                     .iter_mut()
-                    .for_each(|set| set.fallback_fault = None)
+                    .for_each(|set| (set.fallback_fault, set.fallback_outage) = (None, None))
             },
             |it| {
                 it.replicas.iter_mut().for_each(|set| {
