@@ -4,6 +4,7 @@ mod logins;
 mod outages;
 mod quotas;
 mod replicas;
+mod tiers;
 
 use std::sync::{Arc, Mutex};
 
@@ -15,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{Error, Policy, ReplayBody, SafeRetry};
+use tower_safe_retry::{Error, Pacing, Policy, ReplayBody, SafeRetry};
 
 use crate::support::{Answer, ms, request};
 
@@ -75,6 +76,14 @@ fn get_of(path: &str) -> Call {
 
 fn order(number: u64) -> Call {
     get_of(&format!("/orders/{number}"))
+}
+
+fn anywhere(_: u64) -> Call {
+    request("GET", "/orders", "")
+}
+
+fn paced() -> Policy {
+    Policy::new().pacing(Pacing::new())
 }
 
 /// The number at the end of the path.

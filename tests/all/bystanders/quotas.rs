@@ -5,21 +5,15 @@ use std::pin::pin;
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
-use http::StatusCode;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{Backoff, Deadline, Jitter, Outcome, Overrides, Pacing, Policy, Priority};
 
-use super::{Call, client, failed, get_of, last_request, load, number_of, order, served};
-use crate::support::fleet::set;
-use crate::support::{RequestExt, busy, end, ms, request};
-
-fn paced() -> Policy {
-    Policy::new().pacing(Pacing::new())
-}
+use super::{Call, client, failed, get_of, last_request, load, number_of, order, paced, served};
+use crate::support::{RequestExt, busy, end, ms};
 
 fn within(millis: u64, request: Call) -> Call {
     request.extension(Overrides::new().total_timeout(ms(millis)))
@@ -138,46 +132,6 @@ async fn a_spent_quota_that_is_not_enforced_is_not_believed() {
         assert_eq!(failed(&load(&client, 1, 1_000, order).await), [0; 0]);
         assert!(last_request(&log) <= most, "{}", last_request(&log));
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_refusal_moves_calls_to_the_fallback_and_a_stated_limit_does_not() {
-    let endpoints = || {
-        set("a")
-            .named("api.test")
-            .unwrap()
-            .fallback(["http://z"])
-            .unwrap()
-    };
-    for (gap, refusal) in [
-        (0, busy("3000")),
-        (10, Step::status(429)),
-        (10, busy("3000").header("x-ratelimit-remaining", "0")),
-    ] {
-        let step = move |request: &Call, _| {
-            if request.uri().host() == Some("a") {
-                refusal.clone()
-            } else {
-                served()
-            }
-        };
-        let (client, log) = client(paced().endpoints(endpoints()), step);
-        assert_eq!(failed(&load(&client, gap, 1_000, order).await), [0; 0]);
-        assert!(
-            last_request(&log) < gap * 1_000 + 1_000,
-            "{}",
-            last_request(&log)
-        );
-    }
-    let limited = Policy::new().pacing(Pacing::new().at_most(5, ms(1_000)));
-    let (client, log) = client(limited.endpoints(endpoints()), |_, _| served());
-    load(&client, 0, 50, order).await;
-    assert!(
-        log.lock()
-            .unwrap()
-            .iter()
-            .all(|(_, uri)| uri.starts_with("http://a"))
-    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -561,39 +515,4 @@ async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
         let answers = load(&client, 1, 30, |number| within(900, order(number))).await;
         assert_eq!(failed(&answers), [0; 0]);
     }
-}
-
-/// The lost writes of a batch beside such a `fallback`. The primary tier takes a few, and then refuses all for `seconds`.
-async fn lost_beside(fallback: Step, seconds: u64) -> usize {
-    let step = move |request: &Call, now| match request.uri().host() {
-        Some("z") => fallback.clone(),
-        _ if number_of(request) < 5 => served(),
-        _ if now < seconds * 1_000 => Step::status(429).after(ms(5)),
-        _ => served(),
-    };
-    let endpoints = set("a").fallback(["http://z"]).unwrap();
-    let policy = paced().not_applied_statuses([StatusCode::TOO_MANY_REQUESTS]);
-    let (client, _) = client(policy.endpoints(endpoints), step);
-    failed(
-        &load(&client, 0, 1_000, |number| {
-            request("POST", &format!("/orders/{number}"), "")
-        })
-        .await,
-    )
-    .len()
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_few_calls_test_a_fallback_before_the_queue_goes_there() {
-    let lost = lost_beside(Step::status(500).after(ms(50)), 1).await;
-    assert!(lost <= 20, "{lost}");
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_queue_leaves_a_fallback_that_hangs_but_not_one_that_is_slow() {
-    let lost = lost_beside(Step::hang(), 1).await;
-    assert!(lost <= 20, "{lost}");
-    let start = Instant::now();
-    assert_eq!(lost_beside(Step::ok().after(ms(10_000)), 3_000).await, 0);
-    assert!(start.elapsed() < ms(30_000), "{:?}", start.elapsed());
 }

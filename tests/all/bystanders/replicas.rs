@@ -1,32 +1,23 @@
 //! The balancer does no worse than chance.
 
-use std::collections::HashSet;
 use std::future::ready;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
 
 use tokio::time::sleep;
 use tower::Layer;
-use tower_safe_retry::test_util::{Mock, Step};
+use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{
-    Backoff, Breaker, BufferResponseLayer, Endpoints, Outcome, Pacing, PerEndpoint, Policy,
-    SafeRetry, SafeRetryLayer, State, Target,
+    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, SafeRetryLayer, State,
+    Target,
 };
 
-use super::{Call, client, failed, last_request, load, number_of, order, served, server};
+use super::{Call, anywhere, client, failed, last_request, load, number_of, order, served, server};
 use crate::support::fleet::{Fleet, set};
-use crate::support::{busy, end, hosts, ms, request, steady, through};
-
-fn anywhere(_: u64) -> Call {
-    request("GET", "/orders", "")
-}
-
-fn no_credit() -> Step {
-    Step::status(429).body(r#"{"error": {"code": "insufficient_quota"}}"#)
-}
+use crate::support::{ms, request, steady};
 
 /// The replica `a` answers with this `status` at once, and the others take 100 ms.
 fn with_one(status: u16) -> impl Fn(&Call, u64) -> Step {
@@ -276,24 +267,6 @@ async fn a_replica_whose_answers_are_still_to_come_is_not_given_up_for_one_that_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fallback_that_has_seen_only_bad_calls_still_serves_when_the_primary_hangs() {
-    let is_bad = |number: u64| number < 100 && number.is_multiple_of(5);
-    for pacing in [None, Some(Pacing::new())] {
-        let step = move |request: &Call, now| match request.uri().host() {
-            _ if is_bad(number_of(request)) => Step::status(429).header("retry-after", "20"),
-            Some("a") if now >= 50_000 => Step::hang(),
-            _ => served(),
-        };
-        let endpoints = set("a").fallback(["http://z"]).unwrap();
-        let (client, _) = client(Policy::new().pacing(pacing).endpoints(endpoints), step);
-        let call = |number| request("GET", &format!("/orders/{number}"), "");
-        let mut lost = failed(&load(&client, 500, 200, call).await);
-        lost.retain(|number| !is_bad(*number));
-        assert_eq!(lost, [0; 0]);
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
     let policy = Policy::new().attempt_timeout(ms(5_000)).max_attempts(1);
     let layer = SafeRetryLayer::new(policy.endpoints(set("ab")));
@@ -307,119 +280,4 @@ async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
     });
     let (_, state) = tokio::join!(load(&client, 2, 3_000, anywhere), watch);
     assert_eq!(state, State::EndpointEjected);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_call_that_one_endpoint_turns_away_for_good_keeps_to_the_other() {
-    let failures = [
-        busy("1"),
-        Step::status(429),
-        Step::status(500),
-        Step::refused(),
-    ];
-    for (first, failure) in [no_credit(), Step::status(421)]
-        .iter()
-        .flat_map(|first| failures.iter().map(move |it| (first, it)))
-    {
-        for pacing in [None, Some(Pacing::new())] {
-            let mock = Mock::new([first, failure, failure, &Step::ok()].map(Step::clone));
-            let endpoints = set("a").fallback(["http://z"]).unwrap();
-            let policy = Policy::new().pacing(pacing).endpoints(endpoints);
-            let buffered = BufferResponseLayer::new(1 << 10).layer(mock.clone());
-            let answer = through(policy, buffered, request("GET", "/", "")).await;
-            assert_eq!(
-                (end(&answer).0, hosts(&mock).concat()),
-                (Outcome::Success, "azzz".into())
-            );
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_fallback_serves_every_call_while_the_primary_tier_has_no_credit() {
-    for (primary, pacing) in [("a", None), ("abcde", None), ("ab", Some(Pacing::new()))] {
-        let (server, log) = server(|request, _| match request.uri().host() {
-            Some("z") => served(),
-            _ => no_credit(),
-        });
-        let endpoints = set(primary).fallback(["http://z"]).unwrap();
-        let policy = Policy::new().pacing(pacing).endpoints(endpoints);
-        let client = SafeRetry::new(BufferResponseLayer::new(1 << 10).layer(server), policy);
-        let answers = load(&client, 10, 2_000, anywhere).await;
-        assert_eq!(failed(&answers).len(), 0);
-        assert_eq!(log.lock().unwrap().len(), 4_000);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_call_finds_the_one_provider_of_a_tier_that_has_credit() {
-    let tiers = |primary, fallback: &[&str]| set(primary).fallback(fallback).unwrap();
-    for endpoints in [
-        set("abz"),
-        tiers("a", &["http://y", "http://z"]),
-        tiers("az", &["http://y"]),
-    ] {
-        let (server, _) = server(|request, _| match request.uri().host() {
-            Some("z") => served(),
-            _ => no_credit(),
-        });
-        let buffered = BufferResponseLayer::new(1 << 10).layer(server);
-        let client = SafeRetry::new(buffered, Policy::new().seed(1).endpoints(endpoints));
-        assert_eq!(failed(&load(&client, 10, 100, anywhere).await), [0; 0]);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_call_sits_out_a_short_wait_rather_than_go_to_a_tier_that_is_down() {
-    for (down, fault) in [("a", Step::refused()), ("z", Step::status(500))] {
-        for policy in [
-            steady(),
-            steady().pacing(Pacing::new()),
-            steady().shared_pause(true),
-        ] {
-            let (fault, asked) = (fault.clone(), Mutex::new(HashSet::new()));
-            let step = move |request: &Call, _| match number_of(request) {
-                _ if request.uri().host() == Some(down) => fault.clone(),
-                number if number % 20 == 0 && asked.lock().unwrap().insert(number) => busy("5"),
-                _ => served(),
-            };
-            let endpoints = set("a").fallback(["http://z"]).unwrap();
-            let (client, _) = client(policy.endpoints(endpoints), step);
-            let call = |number| request("GET", &format!("/orders/{number}"), "");
-            let mut lost = failed(&load(&client, 500, 400, call).await);
-            // The first ones find out that it is down.
-            lost.retain(|number| *number > 20);
-            assert_eq!(lost, [0; 0], "{down}");
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_retry_that_has_no_time_for_a_wait_tries_the_tier_that_was_down() {
-    for (wait, timeout) in [("3000", None), ("5", Some(ms(3_000)))] {
-        let step = move |request: &Call, now| match request.uri().host() {
-            Some("a") if now < 1_050 => Step::refused(),
-            Some("z") if now >= 1_000 => busy(wait),
-            _ => served(),
-        };
-        let endpoints = set("a").fallback(["http://z"]).unwrap();
-        let policy = steady().pacing(Pacing::new()).total_timeout(timeout);
-        let (client, log) = client(policy.endpoints(endpoints), step);
-        assert_eq!(failed(&load(&client, 100, 11, anywhere).await), [0; 0]);
-        assert!(last_request(&log) < 2_000, "{wait}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_copies_of_reads_go_to_the_fallback_when_all_primary_endpoints_hang() {
-    for primary in ["a", "ab", "abcde"] {
-        let step = |request: &Call, _| match request.uri().host() {
-            Some("z") => served(),
-            _ => Step::hang(),
-        };
-        let endpoints = set(primary).fallback(["http://z"]).unwrap();
-        let (client, _) = client(Policy::new().endpoints(endpoints), step);
-        let lost = failed(&load(&client, 100, 100, anywhere).await);
-        assert_eq!(lost, [0; 0], "{primary}");
-    }
 }
