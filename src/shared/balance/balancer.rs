@@ -172,17 +172,16 @@ impl Balancer {
 
     /// For how long all endpoints of the fallback have seemed to hang, if the latency of this `route` is known.
     pub(crate) fn fallback_silence(&self, route: Key, now: Instant) -> Duration {
-        let patience = self.routes.patience(route);
+        let Some(patience) = self.routes.proven_patience(route) else {
+            return Duration::ZERO;
+        };
         let silence = |it: &Member| {
             it.last_heard
                 .filter(|_| it.is_silent(patience, now))
                 .map(|at| now - at)
         };
         let ready = self.pool.fallback().filter(|it| !it.health.is_ejected());
-        let least = ready.map(silence).min().flatten();
-        least
-            .filter(|_| self.routes.has_served(route))
-            .unwrap_or_default()
+        ready.map(silence).min().flatten().unwrap_or_default()
     }
 
     fn release_waiting(&self) {

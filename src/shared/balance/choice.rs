@@ -176,9 +176,12 @@ impl Constraints<'_> {
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
         let has_waits = self.has_waits(waits);
-        // Until a route has served a call, its answers may just be slow. But a copy has nothing to lose.
-        let may_hang = !self.tried.is_empty() && (self.is_copy || routes.has_served(self.route));
-        let patience = may_hang.then(|| routes.patience(self.route));
+        let patience = match self.is_copy {
+            _ if self.tried.is_empty() => None,
+            // It has nothing to lose if the answers are just slow.
+            true => Some(routes.patience(self.route)),
+            false => routes.proven_patience(self.route),
+        };
         move |index| {
             let member = &pool[index];
             let is_silent = patience.is_some_and(|it| member.is_silent(it, self.now));

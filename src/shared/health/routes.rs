@@ -149,14 +149,15 @@ impl Routes {
         self.latency(key).is_some()
     }
 
-    pub(crate) fn has_served(&self, key: Key) -> bool {
-        self.routes.get(&key).is_some_and(|route| route.has_served)
-    }
-
     /// An attempt of this route that has had no answer for this long is not just slow.
     pub(crate) fn patience(&self, key: Key) -> Duration {
         let patience = |usual: Duration| usual.saturating_mul(LATENCY_FACTOR).max(LEAST_PATIENCE);
         self.latency(key).map_or(FIRST_PATIENCE, patience)
+    }
+
+    /// The same, once the route has served a call. Until then, its answers may just be slow.
+    pub(crate) fn proven_patience(&self, key: Key) -> Option<Duration> {
+        (self.routes.get(&key)?.has_served).then(|| self.patience(key))
     }
 
     /// Whether some route has worked lately, so that a failure is that of its own route.
