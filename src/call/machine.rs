@@ -360,9 +360,10 @@ impl Call {
     }
 
     fn sleep_through_pause(&mut self, now: Instant) {
-        self.deadlines.suspend(self.base.limits.paced_until());
+        let paced_until = self.base.limits.paced_until();
+        self.deadlines.suspend(paced_until);
         let situation = self.situation(true, now);
-        match self.retries.decide_hold(&situation) {
+        match (self.retries).decide_hold(&situation, Some(now) < paced_until) {
             Ok(wait) => {
                 let last = self.ledger.last_result();
                 self.base.recorder.held(&self.base.spec, last, Some(wait));

@@ -15,7 +15,7 @@ use super::result::{Delivery, cause};
 use super::{CallSpec, Classification};
 use crate::classify::Wait;
 use crate::rt::Instant;
-use crate::shared::{Cause, Forecast, Refusals, RetryToken};
+use crate::shared::{CallInfo, Cause, Forecast, Refusals, RetryToken};
 use crate::types::{Class, Outcome};
 
 /// With pacing and the default attempts, a call ends after this many refusals.
@@ -197,10 +197,7 @@ impl Retries {
             server_wait: forecast
                 .pause
                 .map(|pause| ServerWait::new(pause, rules.draw(), now)),
-            max_retry_after: match forecast.paced_until {
-                Some(until) if rules.schedule().has_default_max_retry_after => until - now,
-                _ => rules.schedule().max_retry_after,
-            },
+            max_retry_after: spec.max_retry_after(forecast.paced_until, now),
             attempt_left: self.has_attempt_left(spec, others),
             replayable: true,
             backoff: Duration::ZERO,
@@ -304,10 +301,15 @@ impl Retries {
         }
     }
 
-    /// Decides how long an attempt that is due waits for a pause.
-    pub(super) fn decide_hold(&mut self, situation: &Situation) -> Result<Duration, Outcome> {
-        self.holds = self.holds.saturating_add(1);
-        decide_hold(situation, self.holds - 1)
+    /// Decides how long an attempt that is due waits for a pause. While it `is_paced`, `max_wait` limits those.
+    pub(super) fn decide_hold(
+        &mut self,
+        situation: &Situation,
+        is_paced: bool,
+    ) -> Result<Duration, Outcome> {
+        let earlier = self.holds;
+        self.holds = earlier.saturating_add((!is_paced).into());
+        decide_hold(situation, earlier)
     }
 
     /// Sets the backoff after a failure. A retry that can go to a rested endpoint mostly needs none.

@@ -320,8 +320,12 @@ impl CallInfo for CallSpec {
         self.rules.schedule().cost
     }
 
-    fn max_retry_after(&self) -> Duration {
-        self.rules.schedule().max_retry_after
+    fn max_retry_after(&self, paced_until: Option<Instant>, now: Instant) -> Duration {
+        let schedule = self.rules.schedule();
+        match paced_until {
+            Some(until) if schedule.has_default_max_retry_after => until - now,
+            _ => schedule.max_retry_after,
+        }
     }
 
     fn draw(&self) -> f64 {

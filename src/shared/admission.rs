@@ -23,6 +23,7 @@ use super::pacing::{FirstTurn, Later, Paced, Pacing, PacingPermit};
 use super::stages::{
     Admission, Caller, Entry, FirstStage, Forecast, OutageWait, StageParams, StageState, Stages,
 };
+use super::tiers::{TierChoice, Tiers};
 use super::{
     Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
     TrailingVerdict, Verdict,
@@ -177,13 +178,17 @@ impl Stages for Admitter {
         let mut pass = || {
             self.await_pause(balancer.as_deref(), candidate, call)?;
             self.await_addresses(balancer.as_deref(), candidate, call.now)?;
-            let (tier, avoided) = self.choose_tier(balancer.as_deref(), candidate.is_last, call);
+            let choice = self.choose_tier(balancer.as_deref(), Some(&candidate), call);
             if let Some(paced) = &mut self.paced {
                 let route = &mut || route_key(&mut self.route, call);
-                paced.choose_gate(tier, route, call.info, call.now);
+                paced.choose_gate(choice.tier, route, call.info, call.now);
             }
-            let mut permit = self.pass_gates(tier, &params, candidate, call)?;
-            let place = |set| self.place(set, avoided, &mut permit, candidate, call);
+            let mut permit = self.pass_gates(choice, &params, candidate, call)?;
+            // If it fails, the next trial must be another call's.
+            if let Some(paced) = self.paced.as_mut().filter(|_| choice.is_trial) {
+                paced.go_to_back();
+            }
+            let place = |set| self.place(set, choice.avoided, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
             self.permits.push(permit);
             Ok(Admission::Go(placement))
@@ -343,7 +348,7 @@ impl Stages for Admitter {
         let params = self.params(call, balancer);
         let outage =
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
-        let (_, avoided) = self.choose_tier(balancer, false, call);
+        let avoided = self.choose_tier(balancer, None, call).avoided;
         let set = balancer.map(|it| (it, self.constraints(it, call)));
         let best = set.and_then(|(it, call)| it.best(&call.without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
@@ -401,10 +406,8 @@ impl Admitter {
         call: &mut Caller<'_>,
     ) -> Result<(), Admission> {
         if let Some(set) = balancer.filter(|_| !call.waits.is_empty()) {
-            let now = call.now;
-            let longest = candidate.leave_by(after(now, call.info.max_retry_after()), now) - now;
-            let pause = set.pause_of_well(&self.constraints(set, call));
-            (call.waits).hold_all(pause.filter(|it| it.left(now) <= longest), now);
+            let pause = self.tiers(set, call).pause_for_well(&candidate);
+            call.waits.hold_all(pause, call.now);
         }
         let pause = self.pause(balancer, call).inspect(|_| self.leave_queue());
         pause.map_or(Ok(()), |_| Err(Admission::Paused))
@@ -435,51 +438,37 @@ impl Admitter {
         })
     }
 
-    /// The tier that an attempt would go to, or else the other and then the first, which it avoids.
-    ///
-    /// The other is better if pacing finds that it refuses less. It is also the best hope for an
-    /// attempt that `is_last`, if the earlier ones have all failed in a large primary tier.
+    /// The fallback is the best hope for a last attempt, if the earlier ones have all failed in a large primary tier.
+    /// Otherwise only pacing has a say, and the tier follows from the choice of the endpoint.
     fn choose_tier(
         &self,
         balancer: Option<&Balancer>,
-        is_last: bool,
+        candidate: Option<&Candidate<'_>>,
         call: &Caller<'_>,
-    ) -> (Tier, Option<Tier>) {
-        let is_last_hope = is_last && self.state.tried.len() >= TRIED_FOR_ALL;
-        let Some(set) =
-            balancer.filter(|set| (is_last_hope || self.paced.is_some()) && set.has_fallback())
-        else {
-            return (Tier::Primary, None);
-        };
-        let wait = |tier| {
-            let by_pacing =
-                (self.paced.as_ref()?).refusal_wait(tier, self.route, call.info, call.now)?;
-            // A fallback that seems to hang may well do so for as long again.
-            Some(match tier {
-                Tier::Primary => by_pacing,
-                Tier::Fallback => by_pacing.max(set.fallback_silence(self.route, call.now)),
-            })
-        };
-        let constraints = self.constraints(set, call);
-        let tier = set.best(&constraints).map_or(Tier::Primary, Rank::tier);
-        let is_better = |other: &Rank| {
-            // An endpoint that has been tried may be the one on which an attempt of this call hangs.
-            let may_hang = other.is_tried && !self.permits.is_empty();
-            (wait(other.tier()) < wait(tier) && !may_hang)
-                || (is_last_hope && tier == Tier::Primary && !other.is_tried)
-        };
-        let other = set.best(&constraints.without(Some(tier)));
-        let other = other
-            .filter(|it| it.is_well() && is_better(it))
-            .map(Rank::tier);
-        (other.unwrap_or(tier), other.and(Some(tier)))
+    ) -> TierChoice {
+        let is_last_hope =
+            candidate.is_some_and(|it| it.is_last) && self.state.tried.len() >= TRIED_FOR_ALL;
+        match balancer.filter(|set| (is_last_hope || self.paced.is_some()) && set.has_fallback()) {
+            Some(set) => self.tiers(set, call).choose(candidate, is_last_hope),
+            None => TierChoice::new(Tier::Primary, Tier::Primary),
+        }
+    }
+
+    fn tiers<'a>(&'a self, set: &'a Balancer, call: &'a Caller<'_>) -> Tiers<'a> {
+        Tiers {
+            set,
+            constraints: self.constraints(set, call),
+            paced: self.paced.as_deref(),
+            state: &self.state,
+            call,
+        }
     }
 
     /// The pacing asks the circuit before it counts the attempt, so that no turn is spent on an
     /// attempt that is then held. A call has a place in only one of their queues.
     fn pass_gates(
         &mut self,
-        tier: Tier,
+        choice: TierChoice,
         params: &CircuitParams,
         candidate: Candidate<'_>,
         call: &mut Caller<'_>,
@@ -501,11 +490,12 @@ impl Admitter {
         };
         let by_pacing = match &mut self.paced {
             Some(paced) => {
-                let answer = paced.admit(leave_by, later, &mut may_go_on, now);
+                let answer =
+                    paced.admit(leave_by, choice.other_back_by, later, &mut may_go_on, now);
                 let route = &mut || route_key(&mut self.route, call);
                 let is_held = matches!(answer, Answer::Wait(_) | Answer::Reject(_));
-                match is_held && paced.set_apart(tier, route, call.info, now) {
-                    true => paced.admit(leave_by, later, &mut may_go_on, now),
+                match is_held && paced.set_apart(choice.tier, route, call.info, now) {
+                    true => paced.admit(leave_by, choice.other_back_by, later, &mut may_go_on, now),
                     false => answer,
                 }
             }

@@ -26,6 +26,7 @@ mod shutdown;
 mod snapshot;
 mod stages;
 mod table;
+mod tiers;
 
 pub(crate) use self::admission::STAGES;
 pub(crate) use self::attempt::{Candidate, Cause, Feedback, Refusals, Verdict};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::Method;
 
 use super::{GivenCost, Key};
+use crate::rt::Instant;
 use crate::types::{Priority, Tier, UriText, mask_path};
 
 /// The part of the shared limits that applies to one call.
@@ -96,8 +97,8 @@ pub(crate) trait CallInfo {
 
     fn cost(&self) -> GivenCost;
 
-    /// The longest wait that it keeps to without pacing.
-    fn max_retry_after(&self) -> Duration;
+    /// The longest wait of a server that it keeps to, if it is `paced_until` then.
+    fn max_retry_after(&self, paced_until: Option<Instant>, now: Instant) -> Duration;
 
     /// A uniform random number from 0 up to 1.
     fn draw(&self) -> f64;

@@ -17,6 +17,7 @@ use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
+use super::trials::Unanswered;
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
 use crate::shared::breaker::circuits::{Circuits, Extent};
@@ -75,6 +76,8 @@ pub(crate) struct Balancer {
     recent: RecentResults,
     /// Those that have met a rate limit since any has not.
     limited_in_a_row: usize,
+    /// For each tier.
+    unanswered: [Option<Unanswered>; 2],
 }
 
 impl Balancer {
@@ -163,25 +166,42 @@ impl Balancer {
     }
 
     pub(crate) fn has_fallback(&self) -> bool {
-        self.pool.fallback().next().is_some()
+        self.pool.tier(Tier::Fallback).next().is_some()
     }
 
     pub(crate) fn has_both_tiers(&self) -> bool {
         self.has_fallback() && !self.is_unresolved()
     }
 
-    /// For how long all endpoints of the fallback have seemed to hang, if the latency of this `route` is known.
-    pub(crate) fn fallback_silence(&self, route: Key, now: Instant) -> Duration {
-        let Some(patience) = self.routes.proven_patience(route) else {
-            return Duration::ZERO;
-        };
-        let silence = |it: &Member| {
-            it.last_heard
-                .filter(|_| it.is_silent(patience, now))
-                .map(|at| now - at)
-        };
-        let ready = self.pool.fallback().filter(|it| !it.health.is_ejected());
-        ready.map(silence).min().flatten().unwrap_or_default()
+    /// Whether each endpoint of a `tier` is down, or seems to hang to any given `route`.
+    pub(crate) fn is_tier_down(&self, tier: Tier, route: Option<Key>, now: Instant) -> bool {
+        let patience = route.and_then(|it| self.routes.proven_patience(it));
+        let is_silent = |it: &Member| patience.is_some_and(|time| it.is_silent(time, now));
+        (self.pool.ready_in(tier)).all(|it| self.is_down(it) || is_silent(it))
+    }
+
+    /// Whether a `member` is ejected or cannot be reached. Without ejection, a run of failures counts too.
+    fn is_down(&self, member: &Member) -> bool {
+        let has_run = || member.health.failures_in_a_row >= Ejection::new().failures;
+        member.health.is_ejected()
+            || member.health.last == Verdict::Down
+            || (self.ejection.is_none() && has_run())
+    }
+
+    pub(crate) fn unanswered(&self, tier: Tier) -> Option<Unanswered> {
+        self.unanswered[tier as usize]
+    }
+
+    /// Whether a `candidate` would be retried soon if a `tier` failed as it has lately.
+    pub(crate) fn is_free_for(&self, tier: Tier, candidate: &Candidate<'_>) -> bool {
+        let is_free =
+            |it: &Member| it.health.is_free_for(candidate) && it.endpoint.in_flight() == 0;
+        self.pool.tier(tier).take(SAMPLE).all(is_free)
+    }
+
+    /// Whether a health check, if there is one, has to pass before a call tries a `tier`.
+    pub(crate) fn awaits_check(&self, tier: Tier) -> bool {
+        self.ejection.is_some() && self.pool.tier(tier).all(|it| it.health.awaits_check())
     }
 
     fn release_waiting(&self) {
@@ -429,8 +449,7 @@ impl Balancer {
 
     /// The same for those that are not known to be down.
     pub(crate) fn pause_of_well(&self, call: &Constraints<'_>) -> Option<Pause> {
-        let is_well = |it: &Member| !it.health.is_ejected() && it.health.last != Verdict::Down;
-        call.pause(&self.pool, &self.waits, is_well)
+        call.pause(&self.pool, &self.waits, |it| !self.is_down(it))
     }
 
     pub(crate) fn is_barred_everywhere(&self, call: &Constraints<'_>) -> bool {
@@ -578,6 +597,7 @@ impl Balancer {
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         self.recent.push(result.verdict() != Verdict::Up);
         self.has_served |= result.cause == Cause::Success;
+        self.unanswered[endpoint.tier as usize].take_if(|_| result.verdict() == Verdict::Up);
         if !is_own {
             self.limited_in_a_row =
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
@@ -747,6 +767,8 @@ impl Balancer {
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
         self.attempts += 1;
         self.rounds += 1.0 / self.pool.members().len() as f64;
+        let unanswered = &mut self.unanswered[self.pool[index].endpoint.tier as usize];
+        *unanswered = Some(Unanswered::add(*unanswered, now));
         let config = self.ejection.filter(|_| is_probe);
         self.pool.update(index, |member| {
             member.last_attempt = self.attempts;

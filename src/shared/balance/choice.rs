@@ -138,7 +138,7 @@ impl Constraints<'_> {
         &self,
         pool: &Pool,
         waits: &EndpointWaits,
-        is_wanted: fn(&Member) -> bool,
+        is_wanted: impl Fn(&Member) -> bool,
     ) -> Option<Pause> {
         let mut shortest: Option<Pause> = None;
         if !self.has_waits(waits) {
@@ -174,7 +174,7 @@ impl Constraints<'_> {
         let is_tried = |member: &Member| self.tried.binary_search(&member.endpoint.key).is_ok();
         let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
-        let is_fallback_dead = !self.tried.is_empty() && pool.fallback().any(is_dead);
+        let is_fallback_dead = !self.tried.is_empty() && pool.tier(Tier::Fallback).any(is_dead);
         let has_waits = self.has_waits(waits);
         let patience = match self.is_copy {
             _ if self.tried.is_empty() => None,

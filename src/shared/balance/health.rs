@@ -28,7 +28,7 @@ pub(crate) struct Health {
     pub(crate) is_transient: bool,
     /// Whether that failure came after the head of a response, which therefore proves nothing.
     pub(crate) fails_late: bool,
-    failures_in_a_row: u32,
+    pub(crate) failures_in_a_row: u32,
     /// The routes whose last attempt here has failed, each with its own failures in a row.
     failing: Vec<(Key, u32)>,
     pub(crate) recent: RecentResults,

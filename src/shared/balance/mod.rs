@@ -33,6 +33,7 @@ pub(super) mod outliers;
 pub(super) mod placement;
 pub(super) mod pool;
 pub(super) mod trailing;
+pub(super) mod trials;
 
 use std::collections::HashSet;
 use std::fmt;

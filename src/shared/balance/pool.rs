@@ -95,8 +95,14 @@ impl Pool {
         self.of(self.lists[0].indices.iter().chain(&self.lists[1].indices))
     }
 
-    pub(crate) fn fallback(&self) -> impl Iterator<Item = &Member> {
-        self.of(self.lists([false, true]).flatten())
+    /// The same in one `tier`.
+    pub(crate) fn ready_in(&self, tier: Tier) -> impl Iterator<Item = &Member> {
+        self.of(self.lists[tier as usize].indices.iter())
+    }
+
+    pub(crate) fn tier(&self, tier: Tier) -> impl Iterator<Item = &Member> {
+        let tiers = [tier == Tier::Primary, tier == Tier::Fallback];
+        self.of(self.lists(tiers).flatten())
     }
 
     pub(crate) fn failing(&self) -> impl ExactSizeIterator<Item = &Member> {

@@ -14,7 +14,7 @@ use super::keys::{PacedGate, discord_resource};
 use super::learnt::Learnt;
 use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
-use crate::rt::{Instant, after, earlier};
+use crate::rt::{Instant, after};
 use crate::shared::CallInfo;
 use crate::shared::changes::Changes;
 use crate::shared::gate::{Answer, Waiter};
@@ -231,6 +231,11 @@ impl Paced {
         (waiter.gate).update(|it, _| Some(it.limit.membership.as_ref()?.share()))
     }
 
+    /// When the call must leave a queue, if its `max_wait` lasts `until` then.
+    pub(crate) fn leave_by(&self, until: Instant) -> Instant {
+        until.min(self.timing.last_start.unwrap_or(until))
+    }
+
     /// Where the call stands in a queue, and how long it can stay. `None` if there is no room for its key.
     fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
         let (learnt, deadline) = (self.learnt.as_ref()?, self.timing.deadline);
@@ -238,8 +243,9 @@ impl Paced {
             rank: learnt.rank(),
             cost: learnt.cost(),
             share: self.share().unwrap_or_default(),
-            leave_by: leave_by.and(earlier(leave_by, self.timing.last_start)),
+            leave_by: leave_by.map(|until| self.leave_by(until)),
             deadline,
+            other_back_by: None,
             has_place: self.has_place || learnt.goes_first(),
             has_passed: later != Later::Nothing,
             is_new: self.is_new,
@@ -253,10 +259,11 @@ impl Paced {
     }
 
     /// Asks each gate, and last `may_go_on`. A turn is taken at all of them or at none. A call that can
-    /// wait must `leave_by` the end of its `max_wait`.
+    /// wait must `leave_by` the end of its `max_wait`. `other_back_by` is as in [`WaitBounds`].
     pub(crate) fn admit(
         &mut self,
         leave_by: Option<Instant>,
+        other_back_by: Option<Instant>,
         later: Later,
         may_go_on: &mut dyn FnMut() -> bool,
         now: Instant,
@@ -282,6 +289,7 @@ impl Paced {
         };
         let outer_bounds = WaitBounds {
             has_passed,
+            other_back_by,
             ..bounds
         };
         let mut request = PacedRequest::new(outer_bounds, &mut ask_second);
@@ -306,7 +314,7 @@ impl Paced {
     ///
     /// It keeps its turn under the stated limits, which a fleet could not give back.
     pub(crate) fn renew(&mut self, permit: &mut PacingPermit, now: Instant) -> bool {
-        let Answer::Go(mut other) = self.admit(None, Later::Turn, &mut || true, now) else {
+        let Answer::Go(mut other) = self.admit(None, None, Later::Turn, &mut || true, now) else {
             return false;
         };
         mem::swap(&mut permit.learnt, &mut other.learnt);

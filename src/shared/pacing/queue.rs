@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::fleet::Share;
 use crate::rt::{Instant, after, earlier};
+use crate::shared::balance::trials::TRIAL_GAP;
 use crate::shared::changes::Reporter;
 use crate::shared::gate::{Answer, Pick, Queue, QueuePolicy, WaiterState};
 use crate::shared::precedence::{GivenCost, Load};
@@ -68,6 +69,8 @@ pub(super) struct PacedQueue<L> {
     pub(super) reporter: Reporter,
     /// The longest wait that the waiters have been told of.
     announced: Duration,
+    /// When a waiter is woken to see whether its other tier is back. If it goes there, the next one is.
+    recheck: Option<Instant>,
 }
 
 /// An attempt that asks to go.
@@ -86,6 +89,8 @@ pub(super) struct WaitBounds {
     pub(super) leave_by: Option<Instant>,
     /// When its answer must have arrived.
     pub(super) deadline: Option<Instant>,
+    /// Present while its other tier is down. Until this time it counts on that one's return, however long the wait here is.
+    pub(super) other_back_by: Option<Instant>,
     /// Whether it has a place ahead of the new calls.
     pub(super) has_place: bool,
     /// Whether it has neither waited nor been answered.
@@ -127,6 +132,7 @@ impl<L: Limit> PacedQueue<L> {
             reporter,
 
             announced: Duration::ZERO,
+            recheck: None,
         }
     }
 
@@ -189,7 +195,8 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     }
 
     fn next_turn(&self, lane: usize, cost: GivenCost) -> Option<Instant> {
-        self.limit.next_turn(lane & URGENT_LANE != 0, cost)
+        let turn = self.limit.next_turn(lane & URGENT_LANE != 0, cost);
+        earlier(turn, self.recheck)
     }
 
     fn admit(
@@ -214,7 +221,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         let is_first = is_alone || status == WaiterState::Offered || bounds.has_passed || is_due;
 
         self.limit.asked(&bounds, others, now);
-        let turn = self.next_turn(self.lane(request), bounds.cost);
+        let turn = self.limit.next_turn(bounds.is_urgent, bounds.cost);
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
             return match (request.may_go_on)() {
                 true => Answer::Go(self.limit.start(bounds.cost, now)),
@@ -228,8 +235,11 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         };
         let wait = self.limit.least_wait(request.ahead + own, now);
         let has_room = is_inside || queued.calls < bounds.max_queued as u64;
+        let has_hope = |latest| after(now, wait) <= latest || Some(now) < bounds.other_back_by;
         match leave_by {
-            Some(latest) if has_room && now < latest && after(now, wait) <= latest => {
+            Some(latest) if has_room && now < latest && has_hope(latest) => {
+                let next = bounds.other_back_by.map(|_| after(now, TRIAL_GAP));
+                self.recheck = self.recheck.filter(|at| now < *at).or(next);
                 let urgent_from = WaitBounds::urgent_from(bounds.deadline, now);
                 let urgent_from = urgent_from.filter(|_| L::IS_INFERRED && !bounds.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))

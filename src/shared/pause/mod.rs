@@ -4,7 +4,7 @@
 //! since each of them would otherwise spend a request to learn the same.
 //!
 //! The calls that it has held leave spread over a further tenth of the wait. A call that cannot wait that long ends
-//! at once as `deferred`, unsent. So does a call without a deadline that has been held 8 times.
+//! at once as `deferred`, unsent. So does a call without a deadline that has been held 8 times, after any `max_wait`.
 //!
 //! A wait starts when its response's head arrives. It holds even if that attempt then loses to a hedge, or
 //! its body breaks.

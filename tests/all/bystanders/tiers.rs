@@ -7,7 +7,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 use tower::Layer;
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{BufferResponseLayer, Outcome, Pacing, Policy, SafeRetry};
+use tower_safe_retry::{BufferResponseLayer, Ejection, Outcome, Pacing, Policy, SafeRetry};
 
 use super::{
     Call, anywhere, client, failed, last_request, load, number_of, order, paced, served, server,
@@ -225,4 +225,106 @@ async fn the_copies_of_reads_go_to_the_fallback_when_all_primary_endpoints_hang(
         let lost = failed(&load(&client, 100, 100, anywhere).await);
         assert_eq!(lost, [0; 0], "{primary}");
     }
+}
+
+/// The primary tier says that its quota is spent for so many `seconds`, or only refuses.
+fn spent(seconds: u64, is_stated: bool, now: u64) -> Step {
+    let left = seconds.saturating_sub(now / 1_000);
+    match (left, is_stated) {
+        (0, _) => served(),
+        (_, true) => busy(&left.to_string()).header("x-ratelimit-remaining", "0"),
+        (_, false) => Step::status(429),
+    }
+}
+
+fn paced_tiers() -> Policy {
+    let endpoints = set("a").named("api.test").unwrap();
+    (paced().not_applied_statuses([StatusCode::TOO_MANY_REQUESTS]))
+        .endpoints(endpoints.fallback(["http://z"]).unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_go_back_to_a_fallback_that_has_been_down() {
+    for fault in [Step::refused(), Step::status(503), Step::hang()] {
+        // The second quota outlasts `max_wait`.
+        for (seconds, is_stated) in [(600, true), (5_000, true), (5_000, false)] {
+            let fault = fault.clone();
+            let step = move |request: &Call, now| match request.uri().host() {
+                Some("a") => spent(seconds, is_stated, now),
+                _ if (5_000..9_000).contains(&now) => fault.clone(),
+                _ => served(),
+            };
+            let (client, log) = client(paced_tiers(), step);
+            let lost = failed(&load(&client, 50, 160, order).await);
+            assert_eq!(lost, [0; 0], "{seconds} {is_stated}");
+            assert!(last_request(&log) < 40_000, "{}", last_request(&log));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_go_back_to_a_primary_tier_that_has_been_down_while_the_fallback_is_spent() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("z") if now >= 1_000 => spent(5_000, true, now),
+        Some("a") if now < 4_000 => Step::refused(),
+        _ => served(),
+    };
+    let (client, log) = client(paced_tiers(), step);
+    assert_eq!(failed(&load(&client, 20, 150, order).await), [0; 0]);
+    assert!(last_request(&log) < 7_000, "{}", last_request(&log));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_waits_for_its_quota_rather_than_be_lost_at_a_fallback_that_stays_down() {
+    for (method, ejection, most_lost) in [
+        ("GET", Some(Ejection::new()), 0),
+        ("GET", None, 0),
+        ("POST", Some(Ejection::new()), 20),
+    ] {
+        let step = |request: &Call, now| match request.uri().host() {
+            Some("a") => spent(600, true, now),
+            _ => Step::status(500).after(ms(5)),
+        };
+        let endpoints = set("a").fallback(["http://z"]).unwrap().ejection(ejection);
+        // With no timeout, only `max_wait` ends the pauses between the trials.
+        let policy = paced_tiers().endpoints(endpoints).total_timeout(None);
+        let (client, log) = client(policy, step);
+        let answers = load(&client, 0, 500, |_| request(method, "/orders", "")).await;
+        assert!(failed(&answers).len() <= most_lost, "{method} {ejection:?}");
+        let log = log.lock().unwrap();
+        let trials = log.iter().filter(|it| it.1.starts_with("http://z"));
+        assert!(trials.count() < 50, "{method} {ejection:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_call_tests_a_tier_while_its_health_check_fails() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("a") => spent(600, true, now),
+        _ if now < 20_000 => Step::status(503),
+        _ => served(),
+    };
+    let back = Instant::now() + ms(20_000);
+    let policy = paced_tiers().health_check(move |_| async move { Instant::now() >= back });
+    let (client, log) = client(policy, step);
+    load(&client, 10, 50, |_| request("POST", "/orders", "")).await;
+    assert!((20_000..30_000).contains(&last_request(&log)));
+    assert!(!(log.lock().unwrap().iter()).any(|it| (1_000..20_000).contains(&it.0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_neither_tier_can_take_ends_after_half_a_minute() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("a") => spent(5_000, true, now),
+        _ => Step::refused(),
+    };
+    let (client, _) = client(paced_tiers(), step);
+    let start = Instant::now();
+    let answers = load(&client, 10, 300, order).await;
+    assert_eq!(end(&answers[299]), (Outcome::Deferred, 0));
+    assert!(
+        (ms(30_000)..ms(45_000)).contains(&start.elapsed()),
+        "{:?}",
+        start.elapsed()
+    );
 }
