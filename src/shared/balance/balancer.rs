@@ -627,6 +627,16 @@ impl Balancer {
             // The outage was a common one. The first to return must not carry all the load for long.
             self.pool
                 .update_all(|member| member.health.hasten(now.time));
+        } else if result.cause.is_rate_limit()
+            && endpoint.tier == Tier::Fallback
+            && self.pool[index].refuses_all(&self.ejection.unwrap_or_default())
+        {
+            // The fallback is no use either, so each of its refusals earns a probe.
+            for index in self.pool.next_failing() {
+                if self.pool[index].endpoint.in_flight() == 0 {
+                    self.pool.update(index, |it| it.health.hasten(now.time));
+                }
+            }
         }
     }
 

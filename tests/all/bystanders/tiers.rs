@@ -328,3 +328,15 @@ async fn a_call_that_neither_tier_can_take_ends_after_half_a_minute() {
         start.elapsed()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_outage_of_the_primary_tier_does_not_leave_calls_to_a_fallback_that_refuses_all() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("z") => Step::status(429),
+        _ if now < 150 => Step::status(503),
+        _ => served(),
+    };
+    let endpoints = set("ab").fallback(["http://z"]).unwrap();
+    let (client, _) = client(Policy::new().endpoints(endpoints), step);
+    assert_eq!(failed(&load(&client, 2, 1_000, anywhere).await), [0; 0]);
+}
