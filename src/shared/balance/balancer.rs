@@ -504,8 +504,14 @@ impl Balancer {
             self.risks.last_repeatable = Some(now);
         }
         if let Some(config) = &self.ejection
-            && let Some(index) =
-                (self.risks).choose_probe(&mut self.pool, config, &failed, candidate, age)
+            && let Some(index) = (self.risks).choose_probe(
+                &mut self.pool,
+                config,
+                &failed,
+                candidate,
+                best.is_ejected,
+                age,
+            )
         {
             return Some(self.lease(index, true, now));
         }

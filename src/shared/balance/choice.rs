@@ -8,7 +8,7 @@
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
 //!   tier's quota used up. It also gets the last attempt of a call that has failed on three, and any retry
 //!   or copy while the primary endpoints seem to hang.
-//!   A retry skips a fallback that is known to be down.
+//!   A retry skips a fallback that was down a moment ago.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
 //! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has
@@ -45,8 +45,9 @@ use crate::types::Tier;
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.
 const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 
-/// Retries avoid a primary endpoint for this long after another call could not connect to it.
-const DOWN_FOR: Duration = Duration::from_millis(250);
+/// Retries avoid an endpoint for this long after another call could not connect to it. The second is for the
+/// fallback, to which no first attempt may be going to find out.
+const DOWN_FOR: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
 
 /// What one call may use.
 #[derive(Clone, Copy)]
@@ -83,7 +84,7 @@ pub(crate) struct Rank {
     /// This call could not connect to it. One dead fallback stands for all.
     is_dead: bool,
     /// A retry or a copy counts one that seems to hang as ejected, too.
-    is_ejected: bool,
+    pub(crate) is_ejected: bool,
     /// Another call could not connect to it, and this one has no attempts to spare.
     is_down: bool,
     /// A retry counts one that turns every call down as tried, too.
@@ -113,13 +114,14 @@ impl Rank {
         !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
     }
 
-    /// A retry has few attempts left, so it probes only in a tier that has nothing better.
+    /// A retry has few attempts left, so it probes only in a tier that has nothing better. The fallback
+    /// is probed once calls need it.
     pub(crate) fn is_worth_probing(self, best: Self, is_retry: bool) -> bool {
         let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
         (self.is_ejected || (self.is_risky && !best.is_risky))
             && !self.is_tried
             && self.is_avoided <= best.is_avoided
-            && self.is_fallback <= best.is_fallback
+            && (self.is_fallback <= best.is_fallback || best.is_ejected)
             && (!is_retry || is_needed)
     }
 }
@@ -193,8 +195,8 @@ impl Constraints<'_> {
                 is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected() || is_silent,
                 is_down: is_down(member)
-                    && (is_fallback
-                        || member.last_heard.is_some_and(|at| self.now - at < DOWN_FOR)),
+                    && (member.last_heard)
+                        .is_some_and(|at| self.now - at < DOWN_FOR[usize::from(is_fallback)]),
                 is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
                 is_avoided: is_silent
                     || has_waits
@@ -290,13 +292,15 @@ impl Risks {
     }
 
     /// Which of these endpoints, that have failed, a call is to probe now. A call that a failure
-    /// would lose leaves that to repeatable ones while they come, and is rarely risked.
+    /// would lose leaves that to repeatable ones while they come, and is rarely risked. It risks nothing if
+    /// it `has_none_ready`.
     pub(crate) fn choose_probe(
         &mut self,
         pool: &mut Pool,
         config: &Ejection,
         indices: &[usize],
         candidate: &Candidate<'_>,
+        has_none_ready: bool,
         age: Age,
     ) -> Option<usize> {
         let now = age.time;
@@ -311,7 +315,7 @@ impl Risks {
             if !health.is_probe_due(config, now) {
                 continue;
             }
-            if health.is_free_for(candidate) {
+            if has_none_ready || health.is_free_for(candidate) {
                 return Some(index);
             }
             if !(health.is_transient && are_repeatables_coming) {

@@ -340,3 +340,32 @@ async fn a_short_outage_of_the_primary_tier_does_not_leave_calls_to_a_fallback_t
     let (client, _) = client(Policy::new().endpoints(endpoints), step);
     assert_eq!(failed(&load(&client, 2, 1_000, anywhere).await), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_that_has_failed_with_the_primary_tier_is_used_when_it_alone_is_back() {
+    for (method, fault) in [("POST", Step::status(503)), ("GET", Step::refused())] {
+        let step = move |request: &Call, now| match request.uri().host() {
+            Some("z") if now < 4_000 => fault.clone(),
+            Some("z") => served(),
+            _ => Step::status(503),
+        };
+        let endpoints = set("ab").fallback(["http://z"]).unwrap();
+        let (client, _) = client(Policy::new().endpoints(endpoints), step);
+        let answers = load(&client, 100, 200, |_| request(method, "/orders", "")).await;
+        let late = failed(&answers).into_iter().filter(|it| *it > 90);
+        assert!(late.count() <= 5, "{method}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_ejection_retries_go_back_to_a_fallback_that_was_down() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("z") if now < 1_000 => Step::refused(),
+        Some("z") => served(),
+        _ => Step::status(503),
+    };
+    let endpoints = set("a").fallback(["http://z"]).unwrap().ejection(None);
+    let (client, _) = client(Policy::new().endpoints(endpoints), step);
+    let lost = failed(&load(&client, 500, 40, anywhere).await);
+    assert!(lost.iter().all(|it| *it < 10), "{lost:?}");
+}
