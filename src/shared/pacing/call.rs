@@ -45,6 +45,7 @@ pub(crate) struct Paced {
     refusals: EarlierRefusals,
     /// Whether its key was overloaded when its last attempt ended.
     pub(crate) is_overloaded: bool,
+    started: Instant,
     timing: Timing,
 }
 
@@ -80,6 +81,7 @@ impl Paced {
             is_new: true,
             refusals: EarlierRefusals::default(),
             is_overloaded: false,
+            started: now,
             timing,
         };
         paced.find_gates(call, now);
@@ -238,13 +240,17 @@ impl Paced {
 
     /// Where the call stands in a queue, and how long it can stay. `None` if there is no room for its key.
     fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
-        let (learnt, deadline) = (self.learnt.as_ref()?, self.timing.deadline);
+        let learnt = self.learnt.as_ref()?;
+        let last_chance = self.timing.deadline.map(|end| {
+            let needed = (learnt.gate).update(|it, _| it.limit.time_to_answer(end - self.started));
+            end.checked_sub(needed).unwrap_or(now)
+        });
         Some(WaitBounds {
             rank: learnt.rank(),
             cost: learnt.cost(),
             share: self.share().unwrap_or_default(),
             leave_by: leave_by.map(|until| self.leave_by(until)),
-            deadline,
+            last_chance,
             other_back_by: None,
             has_place: self.has_place || learnt.goes_first(),
             has_passed: later != Later::Nothing,
@@ -254,7 +260,7 @@ impl Paced {
                 true => usize::MAX,
                 false => self.pacing.0.config().max_queued,
             },
-            is_urgent: WaitBounds::urgent_from(deadline, now).is_some_and(|from| from <= now),
+            is_urgent: WaitBounds::urgent_from(last_chance, now).is_some_and(|from| from <= now),
         })
     }
 

@@ -31,6 +31,8 @@ use crate::shared::{Cause, Feedback};
 const SMALLEST: f64 = 2.0;
 /// The weight of the latest result in a running mean.
 const WEIGHT: f64 = 1.0 / 8.0;
+/// A queued call needs this many times the usual latency.
+const MARGIN: f64 = 1.25;
 /// This running share of timeouts is overload, if the answers have grown slow. 8 in a row reach it.
 const TIMEOUT_SHARE: f64 = 0.65;
 /// This many in a row are overload in any case.
@@ -64,6 +66,8 @@ pub(super) struct ConcurrencyLimit {
     /// In seconds.
     latency: Option<LatencyEstimate>,
     throughput: Throughput,
+    /// How long the last attempt had run that has met its call's deadline.
+    ran_out_after: Option<Duration>,
     timeouts_in_a_row: u32,
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
@@ -96,6 +100,11 @@ struct LatencyEstimate {
 impl LatencyEstimate {
     fn has_grown(self) -> bool {
         self.recent >= 3.0 * self.unloaded
+    }
+
+    /// The time within which most answers come, if they slow down by this `growth`.
+    fn with_margin(self, growth: f64) -> f64 {
+        MARGIN * self.recent * growth + 2.0 * self.deviation
     }
 }
 
@@ -197,19 +206,26 @@ impl ConcurrencyLimit {
         self.timeouts_in_a_row >= SILENT_TIMEOUTS
     }
 
-    /// How long an answer takes under overload, with a margin. It grows with the attempts ahead of it.
+    /// How much time a queued call with this `total` timeout needs for its answer, with a margin.
     ///
-    /// If none has come for long before the `last_start`, it is the time without a queue. With more, no quick
-    /// call would ever show that the overload is over. With less, calls that are sure to time out would take each place.
-    pub(super) fn time_to_answer(&self, last_start: Instant) -> Duration {
+    /// It is zero until a call has run out of time. But a queue that stays long would else give each turn to a call
+    /// that has next to none left. One whose whole time is less than is usual is taken to be of a quicker kind.
+    pub(super) fn time_to_answer(&self, total: Duration, last_start: Instant) -> Duration {
         let known_until = || self.throughput.last.map(|it| after(it, self.lifetime()));
-        let seconds = self.latency.zip(self.limit).map_or(0.0, |(it, limit)| {
-            let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
-            match Some(last_start) < known_until() {
-                true => 1.25 * it.recent * growth + 2.0 * it.deviation,
-                false => 1.25 * it.unloaded * growth,
+        let seconds = match (self.latency, self.limit, self.ran_out_after) {
+            // Under overload it grows with the attempts ahead. If no answer has come for long before the `last_start`,
+            // it is the time without a queue. With more, no quick call would ever show that the overload is over.
+            (Some(it), Some(limit), _) => {
+                let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
+                match Some(last_start) < known_until() {
+                    true => it.with_margin(growth),
+                    false => MARGIN * it.unloaded * growth,
+                }
             }
-        });
+            (Some(it), None, Some(_)) if total.as_secs_f64() > it.recent => it.with_margin(1.0),
+            (None, _, Some(too_short)) if total >= too_short => 2.0 * too_short.as_secs_f64(),
+            _ => 0.0,
+        };
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
@@ -333,13 +349,20 @@ impl ConcurrencyLimit {
     /// A queue at the server shows first in answers that grow slow. A hang does not.
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency.as_secs_f64();
+        if reply.cause == Cause::DeadlinePassed {
+            self.ran_out_after = Some(reply.latency);
+        }
+        // One that has spent much of its time in our queue may have timed out at a good limit.
+        let had_its_time = timeout.is_none_or(|timeout| waited >= 0.75 * timeout.as_secs_f64());
         // A deadline that is too short for any answer says nothing of the server.
-        if self.latency.is_some_and(|it| waited <= it.unloaded) {
+        if self
+            .latency
+            .map_or(!had_its_time, |it| waited <= it.unloaded)
+        {
             return;
         }
         self.timeouts_in_a_row = self.timeouts_in_a_row.saturating_add(1);
-        // One that has spent much of its time in our queue may have timed out at a good limit.
-        if timeout.is_none_or(|timeout| waited >= 0.75 * timeout.as_secs_f64()) {
+        if had_its_time {
             self.timeout_share += WEIGHT * (1.0 - self.timeout_share);
         }
         // Once overloaded, one replica may answer quickly while another times out.
@@ -479,8 +502,8 @@ mod tests {
         bench.end(30, Cause::Success, 900);
         let answered = bench.1;
         bench.end(10, Cause::TimedOut, 1_000);
-        assert!(bench.0.time_to_answer(answered) > ms(900));
-        assert!((ms(50)..ms(100)).contains(&bench.0.time_to_answer(answered + secs(1))));
+        assert!(bench.0.time_to_answer(secs(1), answered) > ms(900));
+        assert!((ms(50)..ms(100)).contains(&bench.0.time_to_answer(secs(1), answered + secs(1))));
     }
 
     #[test]

@@ -97,6 +97,11 @@ impl Learnt {
             .is_some_and(|it| it < time.as_secs_f64())
     }
 
+    /// The time that a call with this `total` timeout must have left when it leaves a queue.
+    pub(super) fn time_to_answer(&self, total: Duration) -> Duration {
+        self.concurrency.time_to_answer(total, self.last_start)
+    }
+
     /// How long the server's refusals and its counts hold the next attempt.
     pub(super) fn refusal_wait(&self, now: Instant) -> Duration {
         self.least_wait(Load::of(None), now)
@@ -221,10 +226,6 @@ impl Limit for Learnt {
         self.advertised
             .least_wait(now)
             .max(self.rate.least_wait(now))
-    }
-
-    fn time_to_answer(&self) -> Duration {
-        self.concurrency.time_to_answer(self.last_start)
     }
 
     fn pick(&self) -> Pick {

@@ -38,11 +38,6 @@ pub(super) trait Limit: Send + 'static {
     /// How long a call is sure to wait, if it is the last of this `line`.
     fn least_wait(&self, line: Load, now: Instant) -> Duration;
 
-    /// The time that a call which has queued must have left, for its answer.
-    fn time_to_answer(&self) -> Duration {
-        Duration::ZERO
-    }
-
     /// Which waiter gets the next turn.
     fn pick(&self) -> Pick {
         Pick::First
@@ -87,8 +82,8 @@ pub(super) struct PacedRequest<'a> {
 pub(super) struct WaitBounds {
     /// `None` for a hedge, which never queues.
     pub(super) leave_by: Option<Instant>,
-    /// When its answer must have arrived.
-    pub(super) deadline: Option<Instant>,
+    /// When it must be sent for its answer to come before its deadline.
+    pub(super) last_chance: Option<Instant>,
     /// Present while its other tier is down. Until this time it counts on that one's return, however long the wait here is.
     pub(super) other_back_by: Option<Instant>,
     /// Whether it has a place ahead of the new calls.
@@ -109,9 +104,9 @@ pub(super) struct WaitBounds {
 }
 
 impl WaitBounds {
-    /// From when a call with this `deadline` is urgent.
-    pub(super) fn urgent_from(deadline: Option<Instant>, now: Instant) -> Option<Instant> {
-        Some(deadline?.checked_sub(URGENT).unwrap_or(now))
+    /// From when a call with this `last_chance` is urgent.
+    pub(super) fn urgent_from(last_chance: Option<Instant>, now: Instant) -> Option<Instant> {
+        Some(last_chance?.checked_sub(URGENT).unwrap_or(now))
     }
 }
 
@@ -208,13 +203,11 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     ) -> Answer<L::Permit> {
         let (bounds, is_inside) = (request.bounds, status != WaiterState::Outside);
         let others = queue.len() - usize::from(is_inside);
-        let last_chance = (bounds.deadline).map(|end| {
-            let needed = self.limit.time_to_answer();
-            end.checked_sub(needed).unwrap_or(now)
-        });
         // A call that goes without queueing is sent however little time it has, as without pacing.
-        let is_hopeless = is_inside && last_chance.is_some_and(|last| last < now);
-        let leave_by = bounds.leave_by.and(earlier(bounds.leave_by, last_chance));
+        let is_hopeless = is_inside && bounds.last_chance.is_some_and(|last| last < now);
+        let leave_by = bounds
+            .leave_by
+            .and(earlier(bounds.leave_by, bounds.last_chance));
         let is_due = is_inside && leave_by <= Some(now);
         let (own, queued) = (Load::of(bounds.cost), queue.up_to(bounds.rank));
         let is_alone = queued.calls == u64::from(is_inside);
@@ -240,7 +233,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
             Some(latest) if has_room && now < latest && has_hope(latest) => {
                 let next = bounds.other_back_by.map(|_| after(now, TRIAL_GAP));
                 self.recheck = self.recheck.filter(|at| now < *at).or(next);
-                let urgent_from = WaitBounds::urgent_from(bounds.deadline, now);
+                let urgent_from = WaitBounds::urgent_from(bounds.last_chance, now);
                 let urgent_from = urgent_from.filter(|_| L::IS_INFERRED && !bounds.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }

@@ -394,6 +394,39 @@ async fn no_call_misses_its_deadline_behind_the_first_wave() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_queue_that_stays_long_gives_its_turns_to_calls_that_have_time_for_the_answer() {
+    for (latency, deadline) in [(300, 2_000), (3_000, 10_000), (8_000, 13_000)] {
+        let by_rate = Pacing::new().at_most(5, ms(1_000));
+        let by_places = Pacing::new().max_in_flight(latency as usize / 200 + 1);
+        for pacing in [by_rate, by_places] {
+            let policy = Policy::new().pacing(pacing);
+            let (client, _) = client(policy, move |_, _| Step::ok().after(ms(latency)));
+            // Twice as many come as the limit allows.
+            let answers = load(&client, 100, 600, |it| within(deadline, order(it))).await;
+            let lost = failed(&answers).len();
+            assert!(lost < 380, "{latency}: {lost}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_quota_is_not_tested_for_ever_by_calls_that_have_too_little_time() {
+    let step = |_: &Call, now| match now {
+        0..15_000 => busy("15").header("x-ratelimit-remaining", "0"),
+        _ => Step::ok().after(ms(8_000)),
+    };
+    let answers = load(&client(paced(), step).0, 100, 500, |it| {
+        within(13_000, order(it))
+    })
+    .await;
+    assert!(
+        failed(&answers).last() < Some(&350),
+        "{:?}",
+        failed(&answers).last()
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_read_that_hangs_gets_its_copy_although_a_batch_waits() {
     let step = |request: &Call, now| match (number_of(request), now) {
         (0, 0) => Step::hang(),
