@@ -233,7 +233,9 @@ impl Circuit {
     }
 
     /// Records a probe that `started` then and had too little time for an answer, as the oldest call often has.
+    /// Its connection was not refused, so the next may be the newest call.
     pub(crate) fn record_void_probe(&mut self, started: Instant) {
+        self.is_down = false;
         if let Some(outage) = self.outage.as_mut().filter(|it| it.is_turn_of_newest()) {
             outage.probes.repeat(started);
         }

@@ -324,3 +324,17 @@ async fn an_outage_that_no_probe_has_tested_does_not_reject_the_retries_of_slow_
     let lost = failed(&load(&client, 0, 50, call).await);
     assert_eq!(lost, Vec::from_iter(0..30));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_closes_although_the_calls_that_have_waited_longest_have_no_time_for_an_answer() {
+    let step = |_: &Call, now| match now {
+        0..5_000 => Step::refused(),
+        _ => Step::ok().after(ms(400)),
+    };
+    let policy = Policy::new()
+        .breaker(Breaker::new())
+        .wait_for_ready(ms(20_000));
+    let (client, _) = client(policy.total_timeout(ms(1_500)), step);
+    let lost = failed(&load(&client, 100, 150, order).await);
+    assert!(lost.last() < Some(&65), "{lost:?}");
+}
