@@ -55,7 +55,7 @@ impl TierChoice {
 
 impl Tiers<'_> {
     /// Without a `candidate`, it looks ahead, and counts on no trial. One that `is_last_hope` goes to a fallback
-    /// that it has not tried.
+    /// that it has not tried, or as a trial.
     pub(super) fn choose(
         &self,
         candidate: Option<&Candidate<'_>>,
@@ -65,7 +65,11 @@ impl Tiers<'_> {
         let Some(other) = self.set.best(&self.constraints.without(Some(best))) else {
             return TierChoice::new(best, best);
         };
-        if is_last_hope && best == Tier::Primary && other.is_well() && !other.is_tried {
+        let is_untried = other.is_well() && !other.is_tried;
+        if is_last_hope
+            && best == Tier::Primary
+            && (is_untried || self.may_send_trial(Tier::Fallback, Stake::Attempt))
+        {
             return TierChoice::new(Tier::Fallback, best);
         }
         let Some([usual, second]) = self.prospects(best, other) else {
@@ -100,7 +104,7 @@ impl Tiers<'_> {
             return Some(pause).filter(|_| left <= latest - now);
         };
         let longest = self.time_left().min(info.max_retry_after(paced_until, now));
-        let gap = self.set.unanswered(tier).map(|it| it.gap(Stake::Attempt));
+        let gap = self.set.unserved(tier).map(|it| it.gap(Stake::Attempt));
         let length = left.min(gap.unwrap_or(TRIAL_GAP));
         let is_held = length <= longest
             && self.can_wait(tier, left, longest)
@@ -142,8 +146,12 @@ impl Tiers<'_> {
             }
             Some(_) => return false,
         };
+        self.may_send_trial(tier, stake)
+    }
+
+    fn may_send_trial(&self, tier: Tier, stake: Stake) -> bool {
         !(self.call.limits.check.is_set() && self.set.awaits_check(tier))
-            && (self.set.unanswered(tier)).is_none_or(|it| it.is_trial_due(stake, self.call.now))
+            && self.set.is_trial_due(tier, stake, self.call.now)
     }
 
     /// Whether the call's `wait` for one tier is within the `longest`, or the other may soon be back from being `down`.
@@ -154,7 +162,7 @@ impl Tiers<'_> {
     /// A call that the other tier cannot take in time waits for a `tier` that is down as it would for a `Retry-After`.
     fn back_by(&self, tier: Tier) -> Instant {
         let now = self.call.now;
-        let since = self.set.unanswered(tier).map_or(now, |it| it.since);
+        let since = self.set.unserved(tier).map_or(now, |it| it.since);
         let usual = after(since, self.call.info.max_retry_after(None, now));
         usual.max(self.state.ready_by(now).unwrap_or(usual))
     }

@@ -17,7 +17,7 @@ use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
-use super::trials::Unanswered;
+use super::trials::{Stake, Unserved};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
 use crate::shared::breaker::circuits::{Circuits, Extent};
@@ -77,7 +77,7 @@ pub(crate) struct Balancer {
     /// Those that have met a rate limit since any has not.
     limited_in_a_row: usize,
     /// For each tier.
-    unanswered: [Option<Unanswered>; 2],
+    unserved: [Option<Unserved>; 2],
 }
 
 impl Balancer {
@@ -188,8 +188,12 @@ impl Balancer {
             || (self.ejection.is_none() && has_run())
     }
 
-    pub(crate) fn unanswered(&self, tier: Tier) -> Option<Unanswered> {
-        self.unanswered[tier as usize]
+    pub(crate) fn unserved(&self, tier: Tier) -> Option<Unserved> {
+        self.unserved[tier as usize]
+    }
+
+    pub(crate) fn is_trial_due(&self, tier: Tier, stake: Stake, now: Instant) -> bool {
+        (self.unserved(tier)).is_none_or(|it| it.is_trial_due(stake, now))
     }
 
     /// Whether a `candidate` would be retried soon if a `tier` failed as it has lately.
@@ -491,8 +495,10 @@ impl Balancer {
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-            let is_worth =
-                |(_, rank): (_, Rank)| rank.is_worth_probing(best, !call.tried.is_empty());
+            let is_trial_due = || self.is_trial_due(Tier::Fallback, Stake::Attempt, now);
+            let is_worth = |(_, rank): (_, Rank)| {
+                rank.is_worth_probing(best, !call.tried.is_empty(), is_trial_due)
+            };
             failed.retain(|index| {
                 let health = &pool[*index].health;
                 let may_probe = !(is_routes_fault || has_check && health.awaits_check());
@@ -603,7 +609,8 @@ impl Balancer {
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         self.recent.push(result.verdict() != Verdict::Up);
         self.has_served |= result.cause == Cause::Success;
-        self.unanswered[endpoint.tier as usize].take_if(|_| result.verdict() == Verdict::Up);
+        self.unserved[endpoint.tier as usize]
+            .take_if(|_| result.verdict() == Verdict::Up && !result.cause.is_rate_limit());
         if !is_own {
             self.limited_in_a_row =
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
@@ -783,8 +790,8 @@ impl Balancer {
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
         self.attempts += 1;
         self.rounds += 1.0 / self.pool.members().len() as f64;
-        let unanswered = &mut self.unanswered[self.pool[index].endpoint.tier as usize];
-        *unanswered = Some(Unanswered::add(*unanswered, now));
+        let unserved = &mut self.unserved[self.pool[index].endpoint.tier as usize];
+        *unserved = Some(Unserved::add(*unserved, now));
         let config = self.ejection.filter(|_| is_probe);
         self.pool.update(index, |member| {
             member.last_attempt = self.attempts;

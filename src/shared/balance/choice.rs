@@ -115,13 +115,20 @@ impl Rank {
     }
 
     /// A retry has few attempts left, so it probes only in a tier that has nothing better. The fallback
-    /// is probed once calls need it.
-    pub(crate) fn is_worth_probing(self, best: Self, is_retry: bool) -> bool {
+    /// is probed once calls need it, and if `is_trial_due` by one that has tried all primary endpoints.
+    pub(crate) fn is_worth_probing(
+        self,
+        best: Self,
+        is_retry: bool,
+        is_trial_due: impl Fn() -> bool,
+    ) -> bool {
         let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
         (self.is_ejected || (self.is_risky && !best.is_risky))
             && !self.is_tried
             && self.is_avoided <= best.is_avoided
-            && (self.is_fallback <= best.is_fallback || best.is_ejected)
+            && (self.is_fallback <= best.is_fallback
+                || best.is_ejected
+                || (best.is_tried && is_trial_due()))
             && (!is_retry || is_needed)
     }
 }

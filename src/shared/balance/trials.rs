@@ -1,4 +1,4 @@
-//! When a tier that is down gets a call, although pacing could hold that for the other tier.
+//! When a tier that is down gets a call, although that could wait for the other tier or be retried there.
 //!
 //! A call that could wait for its turn must not be lost. But if all wait, none shows that the tier is back.
 //! So one goes there now and then, as a *trial*.
@@ -10,9 +10,12 @@ use crate::rt::Instant;
 /// A call is risked on a trial only to end a wait of this length, and at most this often.
 pub(crate) const TRIAL_GAP: Duration = Duration::from_secs(1);
 
-/// The first and the last attempt that a tier has had since it answered one.
+/// After this long without an attempt, a tier that fails again has a new outage, unless the old one was longer.
+const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
+
+/// The first and the last attempt that a tier has had since it served one.
 #[derive(Clone, Copy)]
-pub(crate) struct Unanswered {
+pub(crate) struct Unserved {
     pub(crate) since: Instant,
     last: Instant,
 }
@@ -26,10 +29,11 @@ pub(crate) enum Stake {
     Call,
 }
 
-impl Unanswered {
-    /// The `earlier` attempts, and one more. After a long time with none, the tier may have been well meanwhile.
+impl Unserved {
+    /// The `earlier` attempts, and one more.
     pub(crate) fn add(earlier: Option<Self>, now: Instant) -> Self {
-        let recent = earlier.filter(|it| (now - it.last) / 4 <= it.gap(Stake::Call));
+        let recent = earlier
+            .filter(|it| now - it.last <= FORGET_AFTER.max(it.gap(Stake::Call).saturating_mul(2)));
         Self {
             since: recent.map_or(now, |it| it.since),
             last: now,

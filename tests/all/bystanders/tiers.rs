@@ -369,3 +369,23 @@ async fn without_ejection_retries_go_back_to_a_fallback_that_was_down() {
     let lost = failed(&load(&client, 500, 40, anywhere).await);
     assert!(lost.iter().all(|it| *it < 10), "{lost:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn retries_find_out_that_the_fallback_is_back_while_the_primary_tier_is_not_ejected() {
+    let many = "abcdefghijklmnopqrst";
+    for (primary, failure, fault) in [
+        ("a", Step::status(429), Step::status(503)),
+        (many, Step::status(500), Step::status(503)),
+        (many, Step::status(500), Step::status(429)),
+    ] {
+        let step = move |request: &Call, now| match request.uri().host() {
+            Some("z") if now < 15_000 => fault.clone(),
+            Some("z") => served(),
+            _ => failure.clone(),
+        };
+        let endpoints = set(primary).fallback(["http://z"]).unwrap();
+        let (client, _) = client(Policy::new().endpoints(endpoints), step);
+        let lost = failed(&load(&client, 2_000, 20, anywhere).await);
+        assert!(lost.last() < Some(&11), "{primary} {lost:?}");
+    }
+}
