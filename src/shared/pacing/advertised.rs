@@ -327,9 +327,10 @@ impl Quota {
     /// Learns the refill and the cost from a `count`. Returns whether it is the newest.
     fn learn(&mut self, count: &Count, number: u64, reply: &Feedback) -> bool {
         let (remaining, is_newer) = (count.remaining as f64, number >= self.first_newer);
-        let window = count
-            .reset
-            .filter(|it| count.size.is_none() && !it.is_zero());
+        // The reset of a refusal may be that of a penalty, or of a longer quota.
+        let is_window =
+            |it: &Duration| count.size.is_none() && !it.is_zero() && !reply.is_refusal();
+        let window = count.reset.filter(is_window);
         self.window = self.window.max(window);
         // An attempt that a later one has overtaken was slow by itself, and the counts are no older for it.
         if reply.is_accepted() && number >= self.last_accepted {
