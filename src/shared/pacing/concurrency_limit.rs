@@ -349,6 +349,8 @@ impl ConcurrencyLimit {
     /// A queue at the server shows first in answers that grow slow. A hang does not.
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency.as_secs_f64();
+        // It has counted as in flight beside those that were answered, but was not being served.
+        self.served = (self.served - 1.0).max(0.0);
         if reply.cause == Cause::DeadlinePassed {
             self.ran_out_after = Some(reply.latency);
         }

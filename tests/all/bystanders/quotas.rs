@@ -549,3 +549,15 @@ async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
         assert_eq!(failed(&answers), [0; 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn attempts_that_have_hung_do_not_hide_how_few_a_server_takes() {
+    let (places, hang) = (with_places(4, 503, |_| 330), 2_000..22_000);
+    let step = move |request: &Call, now| match hang.contains(&now) {
+        true => Step::hang(),
+        false => places(request, now),
+    };
+    let lost = failed(&load(&client(paced(), step).0, 60, 1_800, order).await);
+    let late = lost.iter().filter(|it| **it > 1_300).count();
+    assert!(late < 25, "{late}");
+}
