@@ -383,6 +383,10 @@ impl Rate {
     /// Takes on a `limit` for a server that has `accepted` this rate, if that confirms the last measurement.
     fn adopt(&mut self, limit: Cubic, accepted: f64, in_flight: usize, now: Instant) {
         (self.next_turn, self.next_urgent_turn) = (now, self.next_urgent_turn.min(now));
+        // A burst of urgent calls would close the gate again at once, as it may have done this time.
+        if self.is_proved && self.is_closed() {
+            self.next_urgent_turn = now;
+        }
         self.is_proved |= self.is_closed();
         let floor = accepted * KEPT / if self.is_proved { 2.0 } else { 1.0 };
         if limit.good() >= self.floor {
