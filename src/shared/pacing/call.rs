@@ -242,8 +242,13 @@ impl Paced {
     fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
         let learnt = self.learnt.as_ref()?;
         let last_chance = self.timing.deadline.map(|end| {
-            let needed = (learnt.gate).update(|it, _| it.limit.time_to_answer(end - self.started));
-            end.checked_sub(needed).unwrap_or(now)
+            let stated =
+                (self.configured.as_ref()).map(|it| it.gate.update(|it, _| it.limit.answer_time));
+            let known = stated
+                .into_iter()
+                .chain([learnt.gate.update(|it, _| it.limit.answer_time())]);
+            let needed = known.map(|it| it.of_call(end - self.started)).max();
+            end.checked_sub(needed.unwrap_or_default()).unwrap_or(now)
         });
         Some(WaitBounds {
             rank: learnt.rank(),
@@ -443,6 +448,10 @@ impl Paced {
             }
             Refusals::Unknown
         });
+        if let Some(waiter) = &self.configured {
+            let answer_time = gate.update(|it, _| it.limit.answer_time());
+            (waiter.gate).update(|it, _| it.limit.answer_time = answer_time);
+        }
         // A gate finds a run only among its own attempts, so the call's next refusal must count there.
         if has_moved {
             self.refusals = EarlierRefusals::default();

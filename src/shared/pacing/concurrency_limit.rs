@@ -15,7 +15,7 @@
 //! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it, unless the server
 //! sheds at ever fewer of the others. Then they have its places, and count until they end.
 //!
-//! Under this limit, a queued call that has no time left for an answer ends as `deferred`, unsent. No
+//! Under this limit, a queued call needs [more time](super::answer_time) for its answer. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
 //! others.
 
@@ -23,6 +23,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::ages::Ages;
+use super::answer_time::AnswerTime;
 use super::rate::PROBE_PATIENCE;
 use crate::rt::{Instant, after};
 use crate::shared::{Cause, Feedback};
@@ -68,6 +69,7 @@ pub(super) struct ConcurrencyLimit {
     throughput: Throughput,
     /// How long the last attempt had run that has met its call's deadline.
     ran_out_after: Option<Duration>,
+    has_just_run_out: bool,
     timeouts_in_a_row: u32,
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
@@ -206,11 +208,8 @@ impl ConcurrencyLimit {
         self.timeouts_in_a_row >= SILENT_TIMEOUTS
     }
 
-    /// How much time a queued call with this `total` timeout needs for its answer, with a margin.
-    ///
-    /// It is zero until a call has run out of time. But a queue that stays long would else give each turn to a call
-    /// that has next to none left. One whose whole time is less than is usual is taken to be of a quicker kind.
-    pub(super) fn time_to_answer(&self, total: Duration, last_start: Instant) -> Duration {
+    /// How long an answer takes, with a margin.
+    pub(super) fn answer_time(&self, last_start: Instant) -> AnswerTime {
         let known_until = || self.throughput.last.map(|it| after(it, self.lifetime()));
         let seconds = match (self.latency, self.limit, self.ran_out_after) {
             // Under overload it grows with the attempts ahead. If no answer has come for long before the `last_start`,
@@ -218,15 +217,21 @@ impl ConcurrencyLimit {
             (Some(it), Some(limit), _) => {
                 let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
                 match Some(last_start) < known_until() {
-                    true => it.with_margin(growth),
-                    false => MARGIN * it.unloaded * growth,
+                    true => [it.with_margin(growth), 0.0],
+                    false => [MARGIN * it.unloaded * growth, 0.0],
                 }
             }
-            (Some(it), None, Some(_)) if total.as_secs_f64() > it.recent => it.with_margin(1.0),
-            (None, _, Some(too_short)) if total >= too_short => 2.0 * too_short.as_secs_f64(),
-            _ => 0.0,
+            (Some(it), None, Some(_)) => [it.with_margin(1.0), it.recent],
+            (None, _, Some(too_short)) => [2.0, 1.0].map(|it| it * too_short.as_secs_f64()),
+            _ => [0.0; 2],
         };
-        Duration::try_from_secs_f64(seconds).unwrap_or_default()
+        let [needed, least_total] =
+            seconds.map(|it| Duration::try_from_secs_f64(it).unwrap_or_default());
+        AnswerTime {
+            needed,
+            least_total,
+            has_just_run_out: self.has_just_run_out,
+        }
     }
 
     /// Records the `reply` to an attempt that had this `timeout`. So many attempts were in flight
@@ -244,6 +249,7 @@ impl ConcurrencyLimit {
         }
         self.limit.take_if(|_| Some(now) >= self.ends);
         self.counts_slow &= self.limit.is_some() && self.is_from_shedding;
+        self.has_just_run_out = reply.cause == Cause::DeadlinePassed;
         let is_of_slow_route =
             reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
         match reply.cause {
@@ -504,8 +510,8 @@ mod tests {
         bench.end(30, Cause::Success, 900);
         let answered = bench.1;
         bench.end(10, Cause::TimedOut, 1_000);
-        assert!(bench.0.time_to_answer(secs(1), answered) > ms(900));
-        assert!((ms(50)..ms(100)).contains(&bench.0.time_to_answer(secs(1), answered + secs(1))));
+        assert!(bench.0.answer_time(answered).needed > ms(900));
+        assert!((ms(50)..ms(100)).contains(&bench.0.answer_time(answered + secs(1)).needed));
     }
 
     #[test]

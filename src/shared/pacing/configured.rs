@@ -7,12 +7,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::answer_time::AnswerTime;
 use super::fleet::Fleet;
 use super::fleet::membership::Membership;
 use super::queue::{Limit, PacedQueue, WaitBounds};
 use super::stated::{StatedRate, Unit};
 use crate::rt::{Instant, after};
-use crate::shared::gate::Gate;
+use crate::shared::gate::{Gate, Pick};
 use crate::shared::precedence::{GivenCost, Load};
 use crate::types::{QuotaSnapshot, State};
 
@@ -52,6 +53,8 @@ pub(super) struct Configured {
     heirs: Vec<Vec<Slot>>,
     /// One for each of the rates.
     logs: Vec<StartLog>,
+    /// That of the account which has last had a result. A call may wait here before its account is known.
+    pub(super) answer_time: AnswerTime,
     /// In a fleet, an attempt also needs a turn of that.
     pub(super) membership: Option<Box<Membership>>,
 }
@@ -85,6 +88,7 @@ impl Configured {
             moved: now,
             heirs: Vec::new(),
             logs: vec![StartLog::default(); config.rates.len()],
+            answer_time: AnswerTime::default(),
             membership: config.fleet.as_ref().map(join),
         }
     }
@@ -206,6 +210,10 @@ impl Limit for Configured {
 
     fn least_wait(&self, line: Load, now: Instant) -> Duration {
         self.turn(line, now) - now
+    }
+
+    fn pick(&self) -> Pick {
+        Pick::newest_if(self.answer_time.has_just_run_out)
     }
 
     fn asked(&mut self, call: &WaitBounds, _: usize, now: Instant) {

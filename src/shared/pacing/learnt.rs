@@ -22,6 +22,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
+use super::answer_time::AnswerTime;
 use super::blame::{Blame, EarlierRefusals};
 use super::concurrency_limit::ConcurrencyLimit;
 use super::places::Places;
@@ -97,9 +98,8 @@ impl Learnt {
             .is_some_and(|it| it < time.as_secs_f64())
     }
 
-    /// The time that a call with this `total` timeout must have left when it leaves a queue.
-    pub(super) fn time_to_answer(&self, total: Duration) -> Duration {
-        self.concurrency.time_to_answer(total, self.last_start)
+    pub(super) fn answer_time(&self) -> AnswerTime {
+        self.concurrency.answer_time(self.last_start)
     }
 
     /// How long the server's refusals and its counts hold the next attempt.
@@ -231,7 +231,7 @@ impl Limit for Learnt {
     fn pick(&self) -> Pick {
         match self.rate.pick(self.started) {
             // A test of the limit mostly fails, so a call that has failed is spared it.
-            Pick::First => Pick::newest_if(self.is_full()),
+            Pick::First => Pick::newest_if(self.is_full() || self.answer_time().has_just_run_out),
             other => other,
         }
     }

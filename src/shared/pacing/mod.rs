@@ -8,6 +8,7 @@
 
 mod advertised;
 mod ages;
+mod answer_time;
 mod blame;
 mod call;
 mod concurrency_limit;
@@ -69,7 +70,7 @@ use crate::types::QuotaSnapshot;
 /// # The queue
 ///
 /// Calls of one priority leave in the order of their arrival, except for a few, mostly the newest, which test
-/// a limit after refusals. A retry keeps its place, and so does the copy of a read that hangs. Any other
+/// a limit after refusals or a missed deadline. A retry keeps its place, and so does the copy of a read that hangs. Any other
 /// hedge is sent only if it need not wait. A `BearerLayer`'s login, a `ReconcileLayer`'s lookup and a health check
 /// go to the front. A call that waits for a login holds no turn.
 ///

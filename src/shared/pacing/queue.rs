@@ -39,9 +39,7 @@ pub(super) trait Limit: Send + 'static {
     fn least_wait(&self, line: Load, now: Instant) -> Duration;
 
     /// Which waiter gets the next turn.
-    fn pick(&self) -> Pick {
-        Pick::First
-    }
+    fn pick(&self) -> Pick;
 
     /// Notes that a call asks for a turn, while so many `others` wait.
     fn asked(&mut self, call: &WaitBounds, others: usize, now: Instant);

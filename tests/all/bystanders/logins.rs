@@ -249,3 +249,14 @@ async fn an_attempt_that_has_written_does_not_start_again_after_its_login() {
     assert!(answers.0.is_ok() && answers.1.is_ok());
     assert_eq!((written.received().len(), api.received().len()), (2, 2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_queue_before_their_account_is_known_leave_with_time_for_the_answer() {
+    let (wire, _) = server(|_, _| Step::ok().after(ms(300)));
+    let policy = Policy::new().pacing(Pacing::new().at_most(5, ms(1_000)));
+    let layer = SafeRetryLayer::new(policy.total_timeout(ms(2_000)));
+    let client = layer.layer(bearer(wire.clone(), 0).layer(wire));
+    // Twice as many come as the limit allows.
+    let lost = failed(&load(&client, 100, 300, order).await).len();
+    assert!(lost < 170, "{lost}");
+}

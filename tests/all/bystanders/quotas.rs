@@ -427,6 +427,21 @@ async fn a_spent_quota_is_not_tested_for_ever_by_calls_that_have_too_little_time
 }
 
 #[tokio::test(start_paused = true)]
+async fn nor_by_quick_calls_whose_whole_time_is_less_than_a_slow_route_takes() {
+    let step = |request: &Call, now| match request.uri().path() {
+        _ if (1..6_000).contains(&now) => busy("6").header("x-ratelimit-remaining", "0"),
+        "/export" => Step::ok().after(ms(4_000)),
+        _ => Step::ok().after(ms(500)),
+    };
+    let call = |number| match number {
+        0 => get_of("/export"),
+        _ => within(1_000, order(number)),
+    };
+    let lost = failed(&load(&client(paced(), step).0, 50, 400, call).await);
+    assert!(lost.last() < Some(&250), "{:?}", lost.last());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_read_that_hangs_gets_its_copy_although_a_batch_waits() {
     let step = |request: &Call, now| match (number_of(request), now) {
         (0, 0) => Step::hang(),
@@ -560,4 +575,12 @@ async fn attempts_that_have_hung_do_not_hide_how_few_a_server_takes() {
     let lost = failed(&load(&client(paced(), step).0, 60, 1_800, order).await);
     let late = lost.iter().filter(|it| **it > 1_300).count();
     assert!(late < 25, "{late}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn urgent_calls_keep_a_quick_server_with_few_places_busy() {
+    let (client, _) = client(paced(), with_places(8, 429, |number| 70 + number % 15));
+    // It can take 104 of the 143 that come in a second.
+    let lost = failed(&load(&client, 7, 1_500, |it| within(1_000, order(it))).await).len();
+    assert!(lost < 650, "{lost}");
 }
