@@ -495,7 +495,8 @@ impl Balancer {
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-            let is_trial_due = || self.is_trial_due(Tier::Fallback, Stake::Attempt, now);
+            let is_trial_due =
+                || candidate.id > 0 && self.is_trial_due(Tier::Fallback, Stake::Attempt, now);
             let is_worth = |(_, rank): (_, Rank)| {
                 rank.is_worth_probing(best, !call.tried.is_empty(), is_trial_due)
             };

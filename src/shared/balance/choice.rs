@@ -115,7 +115,7 @@ impl Rank {
     }
 
     /// A retry has few attempts left, so it probes only in a tier that has nothing better. The fallback
-    /// is probed once calls need it, and if `is_trial_due` by one that has tried all primary endpoints.
+    /// is probed once calls need it, and else only if `is_trial_due`.
     pub(crate) fn is_worth_probing(
         self,
         best: Self,
@@ -126,9 +126,7 @@ impl Rank {
         (self.is_ejected || (self.is_risky && !best.is_risky))
             && !self.is_tried
             && self.is_avoided <= best.is_avoided
-            && (self.is_fallback <= best.is_fallback
-                || best.is_ejected
-                || (best.is_tried && is_trial_due()))
+            && (self.is_fallback <= best.is_fallback || best.is_ejected || is_trial_due())
             && (!is_retry || is_needed)
     }
 }
