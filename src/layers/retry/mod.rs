@@ -84,6 +84,7 @@ use crate::types::{Error, Snapshot};
 /// | routes of an origin that hold calls in their own queue | 16 | further ones get no circuit of their own |
 /// | shapes of path whose names are folded | 25,000 | further ones are not folded |
 /// | endpoints' waits that one call remembers | 64 | a further one holds the call at every endpoint |
+/// | endpoints that have turned one call away for good | 8,192 | the oldest may be asked again |
 /// | tiers that the calls inside one call write to | 64 | the outer call is not repeated |
 /// | `Report::history` | 32 attempts | the oldest are dropped |
 /// | authority and path in events | 96 bytes | they are shortened |

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use crate::rt::Instant;
+use crate::shared::balance::discovery::MAX_ENDPOINTS;
 use crate::shared::{Key, Pause};
 use crate::types::Tier;
 
 /// The wait of a further endpoint holds the call everywhere.
 const MAX_ORIGINS: usize = 64;
+/// Both tiers can have this many endpoints. A further one displaces the oldest, which may well have left its list.
+const MAX_BARRED: usize = 2 * MAX_ENDPOINTS;
 
 /// A call's own copy of each wait that applies to it, so that no reload or eviction makes it early.
 ///
@@ -22,7 +25,7 @@ struct Known {
     origins: Vec<(Key, Pause)>,
     /// What the report gives if no other applies: the last one asked for, or the breaker's.
     last: Option<Pause>,
-    /// The endpoints that it does not ask again. An attempt adds at most one.
+    /// The endpoints that it does not ask again.
     barred: Vec<Key>,
     /// The tier that it keeps away from, until the other has turned it away too.
     barred_tier: Option<Tier>,
@@ -74,6 +77,9 @@ impl Waits {
     pub(crate) fn bar(&mut self, origin: Key, tier: Option<Tier>) {
         let known = self.0.get_or_insert_default();
         known.barred_tier = tier.filter(|_| known.barred.is_empty());
+        if known.barred.len() == MAX_BARRED {
+            known.barred.remove(0);
+        }
         known.barred.push(origin);
     }
 
@@ -107,5 +113,23 @@ impl Waits {
             None if has_room => origins.push((origin, pause)),
             None => self.hold_all(Some(pause), now),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_the_limit_the_oldest_endpoint_is_no_longer_barred() {
+        let mut waits = Waits::default();
+        for number in 0..=MAX_BARRED as u64 {
+            waits.bar(number.into(), None);
+        }
+        let is_barred = |number: u64| waits.is_barred(Tier::Primary, number.into());
+        assert_eq!(
+            [0, 1, MAX_BARRED as u64].map(is_barred),
+            [false, true, true]
+        );
     }
 }
