@@ -42,6 +42,9 @@ const FAILURES_FOR_ALL: u32 = 20;
 /// The same for those of one call, each on another endpoint, and for the refusals of a rate limit.
 pub(crate) const TRIED_FOR_ALL: usize = 3;
 
+/// A shorter silence may be a pause of the server, which is no reason to move calls to the fallback.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+
 /// The state of one set of [`Endpoints`](crate::Endpoints).
 #[derive(Default)]
 pub(crate) struct Balancer {
@@ -526,7 +529,26 @@ impl Balancer {
         let [first, second] = two_of(candidates().count(), draw);
         let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
         let chosen = self.less_loaded(pair, call.route, candidate, age);
-        Some(self.lease(chosen, false, now))
+        let lease = self.lease(chosen, false, now);
+        if best.tier() == Tier::Primary && self.pool.ready_in(Tier::Fallback).next().is_some() {
+            self.count_unanswered(chosen, call.route, now);
+        }
+        Some(lease)
+    }
+
+    /// Ejects a primary endpoint that hangs. By its first timeouts it would have more calls than the budget can retry.
+    fn count_unanswered(&mut self, index: usize, route: Key, now: Instant) {
+        let is_quick = (self.routes.proven_patience(route)).is_some_and(|it| it <= LONGEST_SILENCE);
+        let has_hung = self.pool.update(index, |member| {
+            member.unanswered = member.unanswered.saturating_add(is_quick.into());
+            member.unanswered > FAILURES_FOR_ALL
+                && member.is_silent(LONGEST_SILENCE, now)
+                && !member.health.is_ejected()
+        });
+        if let Some(config) = self.ejection.filter(|_| has_hung) {
+            let reason = "it is unavailable or does not answer";
+            self.update_health(index, reason, |it| it.health.eject(&config, reason, now));
+        }
     }
 
     /// The better of a random `pair` of members: the power of two choices.
@@ -628,7 +650,7 @@ impl Balancer {
         }
         let record = |member: &mut Member| {
             if !result.is_timeout() {
-                member.last_heard = Some(now.time);
+                member.hear(now.time);
             }
             member.health.record(route, result, is_routes_fault, now)
         };
@@ -798,7 +820,7 @@ impl Balancer {
             member.last_attempt = self.attempts;
             let probe = config.and_then(|config| member.health.start_probe(&config, now));
             if member.endpoint.in_flight() == 0 {
-                member.last_heard = Some(now);
+                member.hear(now);
             }
             member.endpoint.lease(probe)
         })

@@ -27,6 +27,8 @@ pub(crate) struct Member {
     pub(crate) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
     pub(crate) last_heard: Option<Instant>,
+    /// How many attempts of quick routes it has had since then. They are counted only if a fallback could take them.
+    pub(crate) unanswered: u32,
 }
 
 impl Member {
@@ -39,7 +41,13 @@ impl Member {
             refusals: 0,
             last_attempt: 0,
             last_heard: None,
+            unanswered: 0,
         }
+    }
+
+    /// Notes that it has answered, or has nothing to answer.
+    pub(crate) fn hear(&mut self, now: Instant) {
+        (self.last_heard, self.unanswered) = (Some(now), 0);
     }
 
     pub(crate) fn seconds(&self, now: Age) -> Option<f64> {

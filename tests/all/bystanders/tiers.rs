@@ -389,3 +389,37 @@ async fn retries_find_out_that_the_fallback_is_back_while_the_primary_tier_is_no
         assert!(lost.last() < Some(&11), "{primary} {lost:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_primary_tier_that_hangs_gets_no_calls_after_five_seconds_until_it_is_back() {
+    for (method, most_lost) in [("GET", 0), ("POST", 280)] {
+        let step = |request: &Call, now| match request.uri().host() {
+            Some("a" | "b") if (1_000..30_000).contains(&now) => Step::hang(),
+            _ => served(),
+        };
+        let endpoints = set("ab").fallback(["http://z"]).unwrap();
+        let (client, log) = client(Policy::new().endpoints(endpoints), step);
+        let lost = failed(&load(&client, 20, 2_500, |_| request(method, "/orders", "")).await);
+        assert!(lost.len() <= most_lost, "{method}: {}", lost.len());
+        let log = log.lock().unwrap();
+        let mut last = log.iter().filter(|it| it.0 >= 48_000);
+        assert!(last.all(|it| !it.1.starts_with("http://z")), "{method}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_a_pause_nor_the_first_calls_of_a_slow_route_move_calls_to_the_fallback() {
+    let step = |request: &Call, now: u64| match request.uri().path() {
+        "/export" => Step::ok().after(ms(12_000)),
+        _ if (1_000..5_000).contains(&now) => Step::ok().after(ms(5_000 - now)),
+        _ => served(),
+    };
+    let endpoints = set("a").fallback(["http://z"]).unwrap();
+    let (client, log) = client(Policy::new().endpoints(endpoints), step);
+    let call = |number| match number {
+        120..300 => request("GET", "/export", ""),
+        _ => anywhere(number),
+    };
+    assert_eq!(failed(&load(&client, 50, 320, call).await), [0; 0]);
+    assert!((log.lock().unwrap().iter()).all(|it| it.1.starts_with("http://a")));
+}
