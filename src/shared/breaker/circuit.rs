@@ -6,13 +6,14 @@
 use std::mem;
 use std::time::Duration;
 
+use super::outage::{CheckState, FREE, Outage, UNTRIED};
 use super::slow_start::SlowStart;
-use crate::rt::{Instant, after, earlier};
+use crate::rt::{Instant, after};
 use crate::shared::GivenCost;
 use crate::shared::changes::Reporter;
 use crate::shared::gate::{Answer, Pick, Queue, QueuePolicy, WaiterState};
 use crate::shared::health::check::Checker;
-use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
+use crate::shared::health::probes::{Probe, ProbeConfig};
 use crate::shared::{Candidate, Feedback, Verdict};
 use crate::types::State;
 
@@ -25,18 +26,11 @@ const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
 const UNUSUAL_RUN: f32 = 10.0;
 const RUNS_IN_MEAN: f32 = 16.0;
 
-/// With no new call for this long after a probe was due, nothing shows that the origin is still down.
-const STALE_AFTER: Duration = Duration::from_secs(10);
 /// An origin with no call for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
 /// How many calls it holds by default: for the breaker, and for those that wait for readiness.
 const MAX_HELD: [usize; 2] = [10_000, 100_000];
-/// The bits of a lane. A *free* probe does not lose its call if it fails.
-const FREE: usize = 2;
-/// An *untried* route has not failed lately, so it may work while the others do not.
-const UNTRIED: usize = 1;
-
 /// It holds calls during an outage, lets one probe go at a time, and then releases the backlog.
 ///
 /// It holds calls with `wait_for_ready` as soon as the origin is silent. Others are held, and then
@@ -64,33 +58,6 @@ pub(crate) struct Circuit {
     last_call: Instant,
     pub(crate) slow_start: SlowStart,
     pub(crate) reporter: Reporter,
-}
-
-struct Outage {
-    opened: Option<Instant>,
-    /// When a call came after a pause. The calls that come with it wait until a probe has failed.
-    retested: Option<Instant>,
-    probes: Probes,
-    probes_sent: u32,
-    /// That of the call which began it. Calls from before and after a reload share it.
-    config: ProbeConfig,
-    /// Whether a call that makes a free probe has come since the last probe.
-    has_seen_free: bool,
-    /// Whether any free probe was an ordinary call. A lookup may share the fault of its write.
-    has_ordinary_probe: bool,
-    /// When an untried route gets a probe of its own, so that failing ones cannot crowd it out.
-    /// The second is for free probes.
-    untried_turns: [Option<Instant>; 2],
-    check: CheckState,
-}
-
-enum CheckState {
-    /// There is no health check.
-    Clear,
-    /// No call is a probe until it has passed.
-    Awaited(Checker),
-    /// Calls may probe until the next failure.
-    Passed,
 }
 
 pub(crate) struct CircuitRequest<'a> {
@@ -458,110 +425,15 @@ impl QueuePolicy for Circuit {
         Answer::Go(match &mut self.outage {
             _ if !call.is_ready => return Answer::WhenReady,
             Some(_) if !has_turn => Turn::Free,
-            Some(outage) => Turn::Probe(outage.start_probe(lane, request, now)),
+            Some(outage) => {
+                Turn::Probe(outage.start_probe(lane, request.goes_first, request.is_new, now))
+            }
             _ => {
                 self.slow_start.start(now);
                 self.sent = self.sent.saturating_add(1);
                 Turn::Backlog
             }
         })
-    }
-}
-
-impl Outage {
-    fn new(config: ProbeConfig, has_check: bool, since: Instant) -> Self {
-        Self {
-            opened: None,
-            retested: None,
-            probes_sent: 0,
-            probes: Probes::new(config.first_interval, since),
-            config,
-            has_seen_free: false,
-            has_ordinary_probe: false,
-            untried_turns: [None; 2],
-            check: match has_check {
-                true => CheckState::Awaited(Checker::default()),
-                false => CheckState::Clear,
-            },
-        }
-    }
-
-    /// Notes that a first attempt asks after this `idle` time without one. Only retries have probed meanwhile,
-    /// and those may have a fault of their own. So a client that calls in bursts must not lose one to an old outage.
-    fn after_pause(&mut self, idle: Duration, is_rejecting: bool, now: Instant) {
-        if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
-            self.opened = self.opened.and(Some(now));
-        }
-        if is_rejecting && idle >= self.config.max_interval {
-            self.retested = Some(now);
-        }
-    }
-
-    /// Records the failure of an attempt that `started` then.
-    fn record_failure(&mut self, started: Instant, queue: &mut Queue) {
-        if let CheckState::Passed = self.check {
-            self.check = CheckState::Awaited(Checker::default());
-        }
-        if self.retested.take_if(|since| *since <= started).is_some() {
-            queue.offer_all();
-        }
-    }
-
-    /// Whether it is open and its first probe is long overdue, for lack of a call. Nothing then shows that it has lasted.
-    fn is_untested(&self, now: Instant) -> bool {
-        let is_overdue = |due| now - due >= self.config.max_interval;
-        self.opened.is_some()
-            && self.probes_sent == 0
-            && self.next_probe(FREE).is_some_and(is_overdue)
-    }
-
-    fn is_turn_of_newest(&self) -> bool {
-        self.probes_sent % 2 == 1
-    }
-
-    /// While free probes are coming, the others leave them the first fifth of an interval. If none of those is an
-    /// ordinary call, it is the other way round for the 4th probe, the 8th, the 16th and so on.
-    fn next_probe(&self, lane: usize) -> Option<Instant> {
-        let mut turn = self.probes.next(&self.config);
-        let number = self.probes_sent.saturating_add(1);
-        let gives_way = match !self.has_ordinary_probe && number >= 4 && number.is_power_of_two() {
-            true => lane & FREE != 0,
-            false => lane & FREE == 0 && self.has_seen_free,
-        };
-        if gives_way {
-            turn = after(turn, self.probes.interval / 5);
-        }
-        let turn = earlier(
-            Some(turn),
-            self.untried_turns[lane / FREE].filter(|_| lane & UNTRIED != 0),
-        );
-        turn.filter(|_| !matches!(self.check, CheckState::Awaited(_)))
-    }
-
-    /// Records a call that came while no probe was due, and can wait `until` then.
-    fn note_waiter(&mut self, lane: usize, until: Instant, now: Instant) {
-        self.has_seen_free |= lane & FREE != 0;
-        if lane & UNTRIED != 0 {
-            let mut turn = self.probes.next(&self.config);
-            // A call that a failure would lose first leaves others most of its time to find out.
-            if lane & FREE == 0 {
-                turn = turn.max(now + (until - now) / 3 * 2);
-            }
-            let own = &mut self.untried_turns[lane / FREE];
-            *own = earlier(*own, Some(turn));
-        }
-    }
-
-    /// After a new route, other new ones may be waiting, so their lane keeps its turn.
-    fn start_probe(&mut self, lane: usize, request: &CircuitRequest<'_>, now: Instant) -> Probe {
-        self.has_ordinary_probe |= lane & FREE != 0 && !request.goes_first;
-        let probe = self.probes.start(&self.config, now);
-        (self.has_seen_free, self.probes_sent) = (false, self.probes_sent.saturating_add(1));
-        if lane & UNTRIED != 0 {
-            self.untried_turns[lane / FREE] =
-                request.is_new.then(|| after(now, self.probes.interval));
-        }
-        probe
     }
 }
 

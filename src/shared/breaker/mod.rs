@@ -2,10 +2,12 @@
 //!
 //! The usual breaker rejects calls while it is open. This one first holds them, unsent, because most
 //! outages are restarts of a few seconds, and a write without a key survives only if it never left.
-//! `circuits` picks the circuit of a call, `circuit` is its state machine, and `slow_start` releases the backlog.
+//! `circuits` picks the circuit of a call, `circuit` is its state machine, `outage` times the probes,
+//! and `slow_start` releases the backlog.
 
 pub(super) mod circuit;
 pub(super) mod circuits;
+mod outage;
 pub(super) mod slow_start;
 
 use std::sync::Arc;
