@@ -872,3 +872,12 @@ fn a_copy_prefers_an_ejected_replica_to_one_that_hangs() {
         "features":{"ejection":true},"off":"Ejection","replicas":{"count":8,"faulty":[0.15,"Silent"]},"seed":4147}"#,
     );
 }
+
+#[test]
+fn urgent_calls_keep_their_burst_if_the_gate_has_long_been_open() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"burst":47,"count":790,"deadlines":[1.0,0.568],"has_priorities":true,"latency":0.012,"rate":0.14,"routes":1},
+        "features":{"pacing":true},"off":"Pacing","outage":{"fault":"Silent","from":0.2,"length":22.0},
+        "places":[6,429],"seed":11364}"#,
+    );
+}

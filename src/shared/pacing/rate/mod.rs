@@ -383,8 +383,9 @@ impl Rate {
     /// Takes on a `limit` for a server that has `accepted` this rate, if that confirms the last measurement.
     fn adopt(&mut self, limit: Cubic, accepted: f64, in_flight: usize, now: Instant) {
         (self.next_turn, self.next_urgent_turn) = (now, self.next_urgent_turn.min(now));
-        // A burst of urgent calls would close the gate again at once, as it may have done this time.
-        if self.is_proved && self.is_closed() {
+        // A burst of urgent calls would close the gate again at once, as it has done this time.
+        let is_soon = self.opened.is_some_and(|it| now - it < PROBE_PATIENCE);
+        if self.is_proved && self.is_closed() && is_soon {
             self.next_urgent_turn = now;
         }
         self.is_proved |= self.is_closed();
