@@ -14,6 +14,7 @@ use super::keys::{PacedGate, discord_resource};
 use super::learnt::Learnt;
 use super::permit::PacingPermit;
 use super::queue::{COME_BACK_AFTER, Limit, PacedQueue, PacedRequest, WaitBounds};
+use super::started::ADOPTED;
 use crate::rt::{Instant, after};
 use crate::shared::CallInfo;
 use crate::shared::changes::Changes;
@@ -393,6 +394,21 @@ impl Paced {
         self.configured.iter_mut().for_each(|it| it.failed(true));
     }
 
+    /// Counts the attempt with this `pass` at the call's gate. It may have passed another, as a route's first ones
+    /// and the probes of another tier do.
+    pub(crate) fn bring_along(&self, pass: &mut PacingPermit) {
+        if let Some(((gate, sent), own)) = pass.learnt.as_deref_mut().zip(self.learnt.as_ref())
+            && !Arc::ptr_eq(gate, &own.gate)
+        {
+            let has_queue = gate.update(|paced, queue| {
+                paced.limit.forget(*sent);
+                queue.len() > 0
+            });
+            *gate = own.gate.clone();
+            *sent = gate.update(|paced, _| paced.limit.adopt(sent.cost, has_queue));
+        }
+    }
+
     /// Learns from the `reply` to the attempt that went with this `pass`.
     pub(crate) fn record(
         &mut self,
@@ -402,30 +418,19 @@ impl Paced {
         route: Route<'_>,
         call: &dyn CallInfo,
     ) -> Refusals {
-        let Some((gate, mut sent)) = pass.learnt.take().map(|it| *it) else {
+        if pass.learnt.is_none() {
             return Refusals::Unknown;
-        };
+        }
         let now = reply.ended;
         self.is_new = false;
         if let Some(name) = reply.quotas.as_ref().and_then(|it| it.bucket.as_ref()) {
             let route = Key::of(&(call.scope().origin, route()));
             self.pacing.keys().name_bucket(route, name, false, now);
         }
-        // An attempt may have passed another gate than that of its quota, as a route's first ones do.
         self.choose_gate(tier, route, call, now);
-        let own = self.learnt.as_ref().map(|it| &it.gate);
-        let named = own.filter(|own| !Arc::ptr_eq(own, &gate)).cloned();
-        let has_moved = named.is_some();
-        let gate = match named {
-            Some(named) => {
-                let has_queue = gate.update(|paced, queue| {
-                    paced.limit.forget(sent);
-                    queue.len() > 0
-                });
-                sent = named.update(|paced, _| paced.limit.adopt(sent.cost, has_queue));
-                named
-            }
-            None => gate,
+        self.bring_along(pass);
+        let Some((gate, sent)) = pass.learnt.take().map(|it| *it) else {
+            return Refusals::Unknown;
         };
         let max_wait = self.pacing.longest_wait();
         let refusals = gate.update(|paced, queue| {
@@ -453,7 +458,7 @@ impl Paced {
             (waiter.gate).update(|it, _| it.limit.answer_time = answer_time);
         }
         // A gate finds a run only among its own attempts, so the call's next refusal must count there.
-        if has_moved {
+        if sent.ahead == ADOPTED {
             self.refusals = EarlierRefusals::default();
         }
         // A call that fails for a fault of its own must not be every probe.

@@ -874,6 +874,17 @@ fn a_copy_prefers_an_ejected_replica_to_one_that_hangs() {
 }
 
 #[test]
+fn a_probe_of_a_fallback_that_hangs_does_not_slow_the_primary_tier() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.36},
+        "calls":{"accounts":1,"burst":11,"count":1500,"latency":0.056,"rate":2300.0,"routes":1},
+        "features":{"ejection":true,"pacing":true},"off":"Pacing",
+        "quota":{"by":"Account","is_bucket":true,"size":8,"stated":"Rightly","window":1.0},
+        "replicas":{"count":3,"fallback_fault":"Silent","has_fallback":true},"seed":12899}"#,
+    );
+}
+
+#[test]
 fn urgent_calls_keep_their_burst_if_the_gate_has_long_been_open() {
     assert_passes(
         r#"{"calls":{"accounts":1,"burst":47,"count":790,"deadlines":[1.0,0.568],"has_priorities":true,"latency":0.012,"rate":0.14,"routes":1},
