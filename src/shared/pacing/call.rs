@@ -179,6 +179,10 @@ impl Paced {
     ) {
         let other = self.other_gate(tier, route, call, now);
         if let Some(((key, gate), waiter)) = other.zip(self.learnt.as_mut()) {
+            // All that wait with it may follow at once.
+            if waiter.has_place() {
+                gate.update(|paced, _| paced.limit.expect_queue(now));
+            }
             waiter.move_to(&gate);
             self.quota = key;
         }

@@ -108,6 +108,13 @@ impl Learnt {
             .max(self.rate.next_turn(0, 1, false) - now)
     }
 
+    /// Begins a slow start, unless it has a limit of its own for the queue that comes from another gate.
+    pub(super) fn expect_queue(&mut self, now: Instant) {
+        if self.rate.in_flight_limit().is_none() {
+            self.rate.release(self.in_flight, now);
+        }
+    }
+
     /// Gives up its rate, with the count of attempts that belongs to that, and starts over.
     pub(super) fn take_rate(&mut self, now: Instant) -> (Rate, u64) {
         (mem::replace(&mut self.rate, Rate::new(now)), self.started)

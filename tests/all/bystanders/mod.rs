@@ -115,3 +115,22 @@ fn failed<B>(answers: &[Answer<B>]) -> Vec<u64> {
 fn last_request(log: &Log) -> u64 {
     log.lock().unwrap().last().unwrap().0
 }
+
+/// A server that works on so many calls at a time, and answers any further one with this `status`.
+/// The `latency` of a call follows from its number.
+fn with_places(
+    places: u64,
+    status: u16,
+    latency: impl Fn(u64) -> u64,
+) -> impl Fn(&Call, u64) -> Step {
+    let ends = Mutex::new(Vec::new());
+    move |request, now| {
+        let (mut ends, latency) = (ends.lock().unwrap(), latency(number_of(request)));
+        ends.retain(|end| *end > now);
+        if ends.len() as u64 == places {
+            return Step::status(status).after(ms(5));
+        }
+        ends.push(now + latency - 1);
+        Step::ok().after(ms(latency))
+    }
+}

@@ -12,7 +12,9 @@ use tower::ServiceExt;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{Backoff, Deadline, Jitter, Outcome, Overrides, Pacing, Policy, Priority};
 
-use super::{Call, client, failed, get_of, last_request, load, number_of, order, paced, served};
+use super::{
+    Call, client, failed, get_of, last_request, load, number_of, order, paced, served, with_places,
+};
 use crate::support::{RequestExt, busy, end, ms};
 
 fn within(millis: u64, request: Call) -> Call {
@@ -485,25 +487,6 @@ async fn a_hedge_does_not_pass_a_large_call_that_waits() {
     load(&client, 1, 2, costly).await;
     let times: Vec<_> = log.lock().unwrap().iter().map(|it| it.0).collect();
     assert_eq!(times, [0, 10_000]);
-}
-
-/// A server that works on so many calls at a time, and answers any further one with this `status`.
-/// The `latency` of a call follows from its number.
-fn with_places(
-    places: u64,
-    status: u16,
-    latency: impl Fn(u64) -> u64,
-) -> impl Fn(&Call, u64) -> Step {
-    let ends = Mutex::new(Vec::new());
-    move |request, now| {
-        let (mut ends, latency) = (ends.lock().unwrap(), latency(number_of(request)));
-        ends.retain(|end| *end > now);
-        if ends.len() as u64 == places {
-            return Step::status(status).after(ms(5));
-        }
-        ends.push(now + latency - 1);
-        Step::ok().after(ms(latency))
-    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,6 +11,7 @@ use tower_safe_retry::{BufferResponseLayer, Ejection, Outcome, Pacing, Policy, S
 
 use super::{
     Call, anywhere, client, failed, last_request, load, number_of, order, paced, served, server,
+    with_places,
 };
 use crate::support::fleet::set;
 use crate::support::{busy, end, hosts, ms, request, steady, through};
@@ -422,4 +423,16 @@ async fn neither_a_pause_nor_the_first_calls_of_a_slow_route_move_calls_to_the_f
     };
     assert_eq!(failed(&load(&client, 50, 320, call).await), [0; 0]);
     assert!((log.lock().unwrap().iter()).all(|it| it.1.starts_with("http://a")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_does_not_flood_a_fallback_that_is_back() {
+    let fallback = with_places(10, 503, |_| 50);
+    let step = move |request: &Call, now| match request.uri().host() {
+        Some("a") => spent(3_000, true, now),
+        _ if (2_000..6_000).contains(&now) => Step::refused(),
+        _ => fallback(request, now),
+    };
+    let (client, _) = client(paced_tiers(), step);
+    assert_eq!(failed(&load(&client, 10, 800, order).await).len(), 0);
 }
