@@ -540,9 +540,11 @@ impl Balancer {
     fn count_unanswered(&mut self, index: usize, route: Key, now: Instant) {
         let is_quick = (self.routes.proven_patience(route)).is_some_and(|it| it <= LONGEST_SILENCE);
         let has_hung = self.pool.update(index, |member| {
-            member.unanswered = member.unanswered.saturating_add(is_quick.into());
-            member.unanswered > FAILURES_FOR_ALL
-                && member.is_silent(LONGEST_SILENCE, now)
+            if is_quick {
+                member.unanswered.add(now);
+            }
+            member.unanswered.attempts > FAILURES_FOR_ALL
+                && member.unanswered.span >= LONGEST_SILENCE
                 && !member.health.is_ejected()
         });
         if let Some(config) = self.ejection.filter(|_| has_hung) {

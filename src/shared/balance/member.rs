@@ -27,8 +27,26 @@ pub(crate) struct Member {
     pub(crate) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
     pub(crate) last_heard: Option<Instant>,
-    /// How many attempts of quick routes it has had since then. They are counted only if a fallback could take them.
-    pub(crate) unanswered: u32,
+    /// The attempts of quick routes that it has had since then. They are counted only if a fallback could take them.
+    pub(crate) unanswered: Unanswered,
+}
+
+/// A run of attempts without an answer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Unanswered {
+    pub(crate) attempts: u32,
+    /// For how long they have kept coming.
+    pub(crate) span: Duration,
+    last: Option<Instant>,
+}
+
+impl Unanswered {
+    /// A gap counts for a second at most, since the endpoint may have come back in it.
+    pub(crate) fn add(&mut self, now: Instant) {
+        let gap = (self.last.replace(now)).map_or(Duration::ZERO, |last| now - last);
+        self.span += gap.min(Duration::from_secs(1));
+        self.attempts = self.attempts.saturating_add(1);
+    }
 }
 
 impl Member {
@@ -41,13 +59,13 @@ impl Member {
             refusals: 0,
             last_attempt: 0,
             last_heard: None,
-            unanswered: 0,
+            unanswered: Unanswered::default(),
         }
     }
 
     /// Notes that it has answered, or has nothing to answer.
     pub(crate) fn hear(&mut self, now: Instant) {
-        (self.last_heard, self.unanswered) = (Some(now), 0);
+        (self.last_heard, self.unanswered) = (Some(now), Unanswered::default());
     }
 
     pub(crate) fn seconds(&self, now: Age) -> Option<f64> {

@@ -426,6 +426,24 @@ async fn neither_a_pause_nor_the_first_calls_of_a_slow_route_move_calls_to_the_f
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_attempts_that_a_short_stall_has_left_hanging_eject_nothing_later() {
+    let step = |_: &Call, now| match now {
+        1_000..2_000 => Step::hang(),
+        _ => served(),
+    };
+    let endpoints = set("a").fallback(["http://z"]).unwrap();
+    let (client, log) = client(Policy::new().endpoints(endpoints), step);
+    let write = |_| request("POST", "/orders", "");
+    let later = async {
+        tokio::time::sleep(ms(10_000)).await;
+        load(&client, 0, 50, write).await
+    };
+    let (_, later) = tokio::join!(load(&client, 20, 100, write), later);
+    assert_eq!(failed(&later), [0; 0]);
+    assert!((log.lock().unwrap().iter()).all(|it| it.1.starts_with("http://a")));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_queue_does_not_flood_a_fallback_that_is_back() {
     let fallback = with_places(10, 503, |_| 50);
     let step = move |request: &Call, now| match request.uri().host() {
