@@ -190,10 +190,10 @@ impl Stages for Admitter {
             }
             let place = |set| self.place(set, choice.avoided, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
-            if let Some(paced) = self.paced.as_mut().filter(|_| permit.tier() != choice.tier) {
+            let tier = permit.tier();
+            if let Some(paced) = self.paced.as_mut().filter(|_| tier != choice.tier) {
                 let route = &mut || route_key(&mut self.route, call);
-                paced.choose_gate(permit.tier(), route, call.info, call.now);
-                paced.bring_along(&mut permit.paced);
+                paced.move_attempt(&mut permit.paced, tier, route, call.info, call.now);
             }
             self.permits.push(permit);
             Ok(Admission::Go(placement))

@@ -31,6 +31,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(60 * 60);
 
 /// How many calls it holds by default: for the breaker, and for those that wait for readiness.
 const MAX_HELD: [usize; 2] = [10_000, 100_000];
+
 /// It holds calls during an outage, lets one probe go at a time, and then releases the backlog.
 ///
 /// It holds calls with `wait_for_ready` as soon as the origin is silent. Others are held, and then

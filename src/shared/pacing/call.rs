@@ -398,9 +398,17 @@ impl Paced {
         self.configured.iter_mut().for_each(|it| it.failed(true));
     }
 
-    /// Counts the attempt with this `pass` at the call's gate. It may have passed another, as a route's first ones
-    /// and the probes of another tier do.
-    pub(crate) fn bring_along(&self, pass: &mut PacingPermit) {
+    /// Moves the call and its attempt with this `pass` to the gate of their quota in a `tier`. The attempt may have
+    /// passed another, as a route's first ones and the probes of another tier do.
+    pub(crate) fn move_attempt(
+        &mut self,
+        pass: &mut PacingPermit,
+        tier: Tier,
+        route: Route<'_>,
+        call: &dyn CallInfo,
+        now: Instant,
+    ) {
+        self.choose_gate(tier, route, call, now);
         if let Some(((gate, sent), own)) = pass.learnt.as_deref_mut().zip(self.learnt.as_ref())
             && !Arc::ptr_eq(gate, &own.gate)
         {
@@ -431,8 +439,7 @@ impl Paced {
             let route = Key::of(&(call.scope().origin, route()));
             self.pacing.keys().name_bucket(route, name, false, now);
         }
-        self.choose_gate(tier, route, call, now);
-        self.bring_along(pass);
+        self.move_attempt(pass, tier, route, call, now);
         let Some((gate, sent)) = pass.learnt.take().map(|it| *it) else {
             return Refusals::Unknown;
         };

@@ -123,7 +123,6 @@ impl<L: Limit> PacedQueue<L> {
         Self {
             limit,
             reporter,
-
             announced: Duration::ZERO,
             recheck: None,
         }
