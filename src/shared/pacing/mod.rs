@@ -23,6 +23,7 @@ mod places;
 mod queue;
 mod rate;
 mod refused_routes;
+mod run;
 mod started;
 mod stated;
 

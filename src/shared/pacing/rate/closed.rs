@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::run::RUN;
 use crate::rt::{Instant, after};
 use crate::shared::gate::Pick;
+use crate::shared::pacing::run::RUN;
 use crate::shared::pacing::started::Started;
 use crate::shared::{Cause, Feedback, Pause};
 

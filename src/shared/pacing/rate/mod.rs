@@ -10,7 +10,6 @@ mod closed;
 mod counts;
 mod cubic;
 mod noise;
-mod run;
 
 use std::mem;
 use std::time::Duration;
@@ -20,8 +19,8 @@ pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE};
 use self::counts::{Counts, ROUND};
 use self::cubic::{CUT_TO, Cubic, TOLERATED};
 use self::noise::{Noise, TEST};
-use self::run::{RUN, Run};
 use super::blame::Blame;
+use super::run::{RUN, Run};
 use super::started::Started;
 use crate::rt::{Instant, after};
 use crate::shared::Feedback;
