@@ -8,7 +8,7 @@ use crate::shared::pacing::run::RUN;
 use crate::shared::pacing::started::Started;
 use crate::shared::{Cause, Feedback, Pause};
 
-/// The shortest and the longest time between probes. Between these it is a quarter of the time closed.
+/// The shortest and the longest time between probes.
 pub(crate) const PROBE_GAP: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 /// A probe that has not been refused after this long no longer keeps the next one waiting. It is
 /// also the longest time between the probes of new or urgent calls.
@@ -21,6 +21,11 @@ const OTHER_WAIT: u32 = 4;
 
 /// The fractions of its multiples are spread evenly, however few they are.
 const GOLDEN_RATIO: f64 = 1.618_034;
+
+/// The time to the next probe of a guess that has stood for this long.
+pub(crate) fn probe_gap(age: Duration) -> Duration {
+    (age / 4).clamp(PROBE_GAP[0], PROBE_GAP[1])
+}
 
 pub(super) struct Closed {
     since: Instant,
@@ -145,7 +150,7 @@ impl Closed {
         if reply.quotas.as_ref().is_some_and(|it| it.is_global) {
             self.tests_left = 0;
         }
-        (self.probed, self.gap) = (now, self.usual_gap(now).min(max_wait));
+        (self.probed, self.gap) = (now, probe_gap(now - self.since).min(max_wait));
         (self.refused_by, self.refusal_time) = (None, reply.latency);
         if !sent.was_refused {
             let asked = self.asked.map_or(now, |(_, until)| until);
@@ -156,13 +161,9 @@ impl Closed {
     /// If the latest probe has failed for another reason, the next no longer waits for its answer.
     pub(super) fn failed(&mut self, reply: &Feedback) {
         if reply.started >= self.probed {
-            self.gap = self.gap.min(self.usual_gap(reply.ended));
+            self.gap = self.gap.min(probe_gap(reply.ended - self.since));
             self.refused_by = None;
         }
-    }
-
-    fn usual_gap(&self, now: Instant) -> Duration {
-        ((now - self.since) / 4).clamp(PROBE_GAP[0], PROBE_GAP[1])
     }
 
     /// Whether the `reply` to the attempt of this `number`, which was not refused, shows that the quota is back.

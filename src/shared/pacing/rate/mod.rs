@@ -15,7 +15,7 @@ use std::mem;
 use std::time::Duration;
 
 use self::closed::Closed;
-pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE};
+pub(super) use self::closed::{PROBE_GAP, PROBE_PATIENCE, probe_gap};
 use self::counts::{Counts, ROUND};
 use self::cubic::{CUT_TO, Cubic, TOLERATED};
 use self::noise::{Noise, TEST};
