@@ -18,6 +18,7 @@ pub(super) struct EarlierRefusals {
     last: Option<Instant>,
     /// How often it has been refused again, although others had passed in between.
     times_overtaken: u8,
+    pub(super) times_shed: u8,
 }
 
 /// What has become of the calls at one gate.
@@ -119,6 +120,7 @@ mod tests {
                 first: Some(self.1),
                 last: Some(self.1),
                 times_overtaken,
+                times_shed: 0,
             }
         }
 

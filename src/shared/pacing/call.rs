@@ -20,7 +20,7 @@ use crate::shared::CallInfo;
 use crate::shared::changes::Changes;
 use crate::shared::gate::{Answer, Waiter};
 use crate::shared::precedence::Load;
-use crate::shared::{Feedback, Key, Refusals};
+use crate::shared::{Cause, Feedback, Key, Refusals};
 #[cfg(feature = "metrics-0_25")]
 use crate::types::QuotaSnapshot;
 use crate::types::{State, Tier};
@@ -467,6 +467,9 @@ impl Paced {
         if let Some(waiter) = &self.configured {
             let answer_time = gate.update(|it, _| it.limit.answer_time());
             (waiter.gate).update(|it, _| it.limit.answer_time = answer_time);
+        }
+        if reply.cause == Cause::Shed {
+            self.refusals.times_shed = self.refusals.times_shed.saturating_add(1);
         }
         // A gate finds a run only among its own attempts, so the call's next refusal must count there.
         if sent.ahead == ADOPTED {

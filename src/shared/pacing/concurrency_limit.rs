@@ -7,8 +7,8 @@
 //! |---|---|
 //! | Answers grow slow, and more attempts are in flight or about to go than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
-//! | Several 503s, 529s or UNAVAILABLEs come while as many attempts run as the server has ever served. | falls to that number |
-//! | Answers come well within the timeout, a second passes without such a 503, or no attempt ends for two timeouts. | grows |
+//! | 503s, 529s or UNAVAILABLEs show that the server is [full](super::shedding). | falls to the number that run |
+//! | Answers come well within the timeout, a test is not shed, or no attempt ends for two timeouts. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
@@ -25,36 +25,22 @@ use std::time::Duration;
 use super::ages::Ages;
 use super::answer_time::AnswerTime;
 use super::rate::PROBE_PATIENCE;
-use crate::rt::{Instant, after};
+use super::shedding::{CALM, SMALLEST, Shedding, WEIGHT};
+use super::started::{InFlight, Started};
+use crate::rt::{Instant, after, earlier};
 use crate::shared::{Cause, Feedback};
 
-/// The limit never falls below this.
-const SMALLEST: f64 = 2.0;
-/// The weight of the latest result in a running mean.
-const WEIGHT: f64 = 1.0 / 8.0;
 /// A queued call needs this many times the usual latency.
 const MARGIN: f64 = 1.25;
 /// This running share of timeouts is overload, if the answers have grown slow. 8 in a row reach it.
 const TIMEOUT_SHARE: f64 = 0.65;
 /// This many in a row are overload in any case.
 const SILENT_TIMEOUTS: u32 = 32;
-/// A server that sheds at less than this share of what it has served does not do so for our load.
-const FULL: f64 = 0.8;
-/// 503s count from this running share, which two in quick succession do not reach.
-const SHED_SHARE: f64 = 0.25;
-/// Near the level at which the server sheds, the limit grows by this much for each answer, and
-/// it does so for this many times the limit.
-const CAUTIOUS: (f64, f64) = (0.05, 30.0);
-/// The limit is lifted when no call has waited for it this long. 503s that have turned out not to
-/// depend on the load are ignored for as long.
-const CALM: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
-    is_from_shedding: bool,
-    /// Whether slow attempts count too, since they have turned out to take the server's places.
-    counts_slow: bool,
+    shedding: Shedding,
     pub(super) ages: Ages,
     /// The timeout that has last lowered it.
     timeout: Duration,
@@ -74,20 +60,8 @@ pub(super) struct ConcurrencyLimit {
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
     last_ahead: f64,
-    shed_share: f64,
-    /// The limit that its last 503 has left.
-    shed_at: f64,
-    /// When one more attempt than that began to test it, until an answer has come.
-    test: Option<Instant>,
-    /// How many more answers raise the limit only a little.
-    cautious: f64,
-    /// The most attempts that were lately in flight throughout one that was answered, slow ones included.
-    served: f64,
-    /// The same without the slow ones.
-    served_young: f64,
-    /// The same for its quickest answers. After an outage, the limit returns there at once.
+    /// The most attempts that were lately in flight beside one that was answered quickly. After an outage, the limit returns there at once.
     served_quickly: f64,
-    ignores_shed_until: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -143,64 +117,76 @@ impl ConcurrencyLimit {
         Some(self.latency?.recent)
     }
 
-    /// Whether one more attempt a second may test the limit. That is cheap if the server sheds, and
-    /// the only way to learn that it is back if it has gone silent.
-    pub(super) fn may_be_tested(&self) -> bool {
-        self.is_from_shedding || self.is_silent()
+    pub(super) fn is_overloaded(&self) -> bool {
+        self.limit.is_some() && !self.shedding.is_disproved()
+    }
+
+    fn is_from_timeouts(&self) -> bool {
+        self.limit.is_some() && self.shedding.next_test().is_none()
     }
 
     /// An attempt that runs longer than this is of a slow route, and waits in no queue.
     fn lifetime(&self) -> Duration {
         match self.latency {
-            _ if self.limit.is_some() && !self.is_from_shedding => self.timeout,
+            _ if self.is_from_timeouts() => self.timeout,
             Some(it) if 4.0 * it.unloaded <= 1.0 => Duration::from_secs(1),
             Some(it) => Duration::from_secs_f64(4.0 * it.unloaded),
             None => Duration::MAX,
         }
     }
 
-    /// Those of so many attempts `in_flight` that count toward the limit.
+    /// Those of so many attempts `in_flight` that are not of a slow route.
+    fn young(&self, in_flight: f64, now: Instant) -> f64 {
+        in_flight - self.ages.older_than(self.lifetime(), now) as f64
+    }
+
+    /// Those that count toward the limit.
     fn counted(&self, in_flight: f64, now: Instant) -> f64 {
-        in_flight - self.ages.older_than(self.counts_for(false), now) as f64
+        match self.shedding.counts_slow {
+            true => in_flight,
+            false => self.young(in_flight, now),
+        }
     }
 
     /// Until when the limit is reached, unless an attempt ends.
-    pub(super) fn full_until(&self, is_urgent: bool) -> Option<Instant> {
+    fn full_until(&self, is_urgent: bool) -> Option<Instant> {
         self.ages
             .reach_until(self.limit? as usize, self.counts_for(is_urgent))
+    }
+
+    /// Whether only a test can follow the attempt that had its `last_start` then, until one ends or grows old.
+    pub(super) fn is_full(&self, last_start: Instant) -> bool {
+        self.shedding.has_step_at(last_start) || self.full_until(false) > Some(last_start)
+    }
+
+    /// `None` if an attempt may start now. If the server has gone silent, one a second finds out that it is back.
+    pub(super) fn next_turn(&self, is_urgent: bool, last_start: Instant) -> Option<Instant> {
+        let until = self.full_until(is_urgent)?;
+        let probe = self.is_silent().then(|| after(last_start, PROBE_PATIENCE));
+        earlier(Some(until), self.shedding.next_test().or(probe))
     }
 
     /// How long an attempt counts toward the limit. The 503s may be those of bad calls, so a call that
     /// `is_urgent` does not wait for slow attempts.
     fn counts_for(&self, is_urgent: bool) -> Duration {
-        match self.counts_slow && !is_urgent {
+        match self.shedding.counts_slow && !is_urgent {
             true => Duration::MAX,
             false => self.lifetime(),
         }
     }
 
-    /// The attempt of this `number` starts, with so many `others` in flight. If no result has shown the load for
-    /// a while, the limit doubles. After 503s, one more attempt has to pass first, since each of those costs a retry.
+    /// The attempt of this `number` starts, with so many `others` in flight. If it fills the limit, that may be tested.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
-        let others = self.counted(others, now);
+        let (counted, young) = (self.counted(others, now), self.young(others, now));
         self.ages.start(number, self.lifetime().min(CALM), now);
-        let is_calm = self.doubles.is_some_and(|time| time <= now);
-        if let Some(limit) = self
-            .limit
-            .as_mut()
-            .filter(|it| is_calm && others + 2.0 > **it)
-        {
-            let is_untested = self.is_from_shedding && *limit < self.shed_at + 1.0;
-            self.test = is_untested.then_some(now);
-            // The server has shed none of the others.
-            let step = if is_untested {
-                (others - *limit).max(0.0) + 1.0
-            } else {
-                *limit
-            };
-            *limit += step;
-            self.doubles = Some(after(now, PROBE_PATIENCE));
+        let is_calm = self.doubles.is_some_and(|time| time <= now) && self.is_from_timeouts();
+        let Some(limit) = self.limit.as_mut().filter(|it| counted + 2.0 > **it) else {
+            return;
+        };
+        if is_calm {
+            (*limit, self.doubles) = (2.0 * *limit, Some(after(now, PROBE_PATIENCE)));
         }
+        self.shedding.test(limit, counted, young, now);
     }
 
     /// Whether nothing has been answered since a long run of timeouts.
@@ -212,10 +198,11 @@ impl ConcurrencyLimit {
     pub(super) fn answer_time(&self, last_start: Instant) -> AnswerTime {
         let known_until = || self.throughput.last.map(|it| after(it, self.lifetime()));
         let seconds = match (self.latency, self.limit, self.ran_out_after) {
-            // Under overload it grows with the attempts ahead. If no answer has come for long before the `last_start`,
+            // Unless the server sheds, it grows with the attempts ahead. If no answer has come for long before the `last_start`,
             // it is the time without a queue. With more, no quick call would ever show that the overload is over.
             (Some(it), Some(limit), _) => {
-                let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, 2.0);
+                let most = if self.is_from_timeouts() { 2.0 } else { 1.0 };
+                let growth = (limit / (self.last_ahead + 1.0)).clamp(1.0, most);
                 match Some(last_start) < known_until() {
                     true => [it.with_margin(growth), 0.0],
                     false => [MARGIN * it.unloaded * growth, 0.0],
@@ -234,21 +221,25 @@ impl ConcurrencyLimit {
         }
     }
 
-    /// Records the `reply` to an attempt that had this `timeout`. So many attempts were in flight
-    /// `ahead` of it at its start, so many `others` are now, and so many are `held` by slow start.
+    /// Records the `reply` to the attempt that was `sent` with this `timeout`.
     pub(super) fn record(
         &mut self,
+        sent: Started,
         reply: &Feedback,
         timeout: Option<Duration>,
-        [ahead, others, held]: [f64; 3],
+        in_flight: InFlight,
         has_queue: bool,
     ) {
+        let InFlight { others, held, .. } = in_flight;
         let (now, counted) = (reply.ended, self.counted(others, reply.ended));
         if has_queue && self.limit.is_some_and(|limit| counted + 2.0 > limit) {
             self.ends = Some(after(now, CALM));
         }
-        self.limit.take_if(|_| Some(now) >= self.ends);
-        self.counts_slow &= self.limit.is_some() && self.is_from_shedding;
+        let is_over =
+            |_: &mut _| Some(now) >= self.ends || !has_queue && self.shedding.is_disproved();
+        if self.limit.take_if(is_over).is_some() {
+            self.shedding.end_limit();
+        }
         self.has_just_run_out = reply.cause == Cause::DeadlinePassed;
         let is_of_slow_route =
             reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
@@ -256,31 +247,17 @@ impl ConcurrencyLimit {
             // Its time says nothing of the load.
             _ if is_of_slow_route => {}
             _ if reply.is_accepted() => {
-                self.last_ahead = ahead;
-                // An error may come from before the server's limiter.
-                let passes =
-                    |since: &mut Instant| *since <= reply.started && reply.cause == Cause::Success;
-                if self.test.take_if(passes).is_some() {
-                    self.doubles = Some(now);
-                }
-                // Those that have started since may yet be shed.
-                let follow =
-                    |most: f64, others: f64| (most - WEIGHT * WEIGHT).max(ahead.min(others) + 1.0);
-                (self.served, self.served_young) = (
-                    follow(self.served, others),
-                    follow(self.served_young, counted),
-                );
+                self.last_ahead = in_flight.ahead;
+                self.shedding.answered(in_flight, counted);
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others, held);
             }
-            Cause::Shed if self.latency.is_some() => self.shed(ahead, others, now),
-            // Before the first answer, a few calls in flight are no measure of the server. And those ahead that have ended were shed too.
-            Cause::Shed if has_queue => self.shed(0.0, others, now),
+            Cause::Shed => self.shed(sent, in_flight, reply),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
             _ => {}
         }
         // If only slow calls are left, no result shows that the overload is over.
-        if !self.is_from_shedding && !is_of_slow_route && self.limit.is_some() {
+        if self.is_from_timeouts() && !is_of_slow_route {
             self.doubles = Some(after(now, self.timeout.saturating_mul(2)));
         }
     }
@@ -299,7 +276,6 @@ impl ConcurrencyLimit {
         }
         latency.unloaded = latency.unloaded.min(latency.recent);
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
-        self.shed_share *= 1.0 - WEIGHT;
         self.timeout_share *= 1.0 - WEIGHT;
         if took <= 2.0 * latency.unloaded {
             // While attempts time out, the others may be stuck and not served at all.
@@ -318,9 +294,7 @@ impl ConcurrencyLimit {
         };
         let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - latency.unloaded);
         let room = 1.0 - (took - latency.unloaded) / (spare / 2.0).max(f64::MIN_POSITIVE);
-        let step = if self.cautious > 0.0 { CAUTIOUS.0 } else { 1.0 };
-        *limit += step * room.clamp(0.0, 1.0);
-        self.cautious = (self.cautious - 1.0).max(0.0);
+        *limit += self.shedding.take_growth() * room.clamp(0.0, 1.0);
     }
 
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
@@ -346,8 +320,7 @@ impl ConcurrencyLimit {
             && is_behind
             && self.limit.is_none()
         {
-            (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
-            self.timeout = span;
+            (self.halved, self.timeout) = (Some(reply.ended), span);
             self.lower(in_time / 2.0, reply.ended);
         }
     }
@@ -355,8 +328,7 @@ impl ConcurrencyLimit {
     /// A queue at the server shows first in answers that grow slow. A hang does not.
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency.as_secs_f64();
-        // It has counted as in flight beside those that were answered, but was not being served.
-        self.served = (self.served - 1.0).max(0.0);
+        self.shedding.timed_out();
         if reply.cause == Cause::DeadlinePassed {
             self.ran_out_after = Some(reply.latency);
         }
@@ -374,13 +346,14 @@ impl ConcurrencyLimit {
             self.timeout_share += WEIGHT * (1.0 - self.timeout_share);
         }
         // Once overloaded, one replica may answer quickly while another times out.
-        let is_known = self.limit.is_some() && !self.is_from_shedding;
+        let is_known = self.is_from_timeouts();
         let has_slowed = (self.latency)
             .is_some_and(|it| (is_known || it.recent >= 0.7 * waited) && it.has_grown());
         let share = TIMEOUT_SHARE * if is_known { 0.5 } else { 1.0 };
         let is_overload = (has_slowed && self.timeout_share >= share) || self.is_silent();
         if is_overload && Some(reply.started) >= self.halved {
-            (self.halved, self.is_from_shedding) = (Some(reply.ended), false);
+            self.shedding.end_limit();
+            self.halved = Some(reply.ended);
             self.timeout = timeout.unwrap_or_default().max(reply.latency);
             // By the first timeouts, far more may be in flight than the server answers in time.
             let first = if has_slowed { self.last_ahead } else { others };
@@ -389,35 +362,30 @@ impl ConcurrencyLimit {
         }
     }
 
-    /// The server was full with the `others`. So each 503 takes one place away, which reaches that
-    /// level in a round trip, where halving would leave the server half idle. Some of those that were `ahead`
-    /// may have been answered while the 503 was on its way.
-    fn shed(&mut self, ahead: f64, others: f64, now: Instant) {
-        self.shed_share += WEIGHT * (1.0 - self.shed_share);
-        if ahead.max(others) < (self.served * FULL - 1.0).max(SMALLEST) {
-            self.limit.take_if(|_| self.is_from_shedding);
-            (self.cautious, self.ignores_shed_until) = (0.0, Some(after(now, CALM)));
-        } else if Some(now) >= self.ignores_shed_until
-            && (self.shed_share >= SHED_SHARE || self.cautious > 0.0)
-        {
-            self.is_from_shedding |= self.limit.is_none();
-            // It sheds at as many attempts as before, although far fewer of those count.
-            if self.is_from_shedding
-                && !self.counts_slow
-                && self.counted(ahead.max(others), now) < self.served_young * FULL
-            {
-                (self.counts_slow, self.limit) = (true, None);
-            }
-            let others = self.counted(others, now);
-            self.lower(others, now);
-            (self.shed_at, self.test) = (self.limit.unwrap_or(others), None);
-            (self.cautious, self.doubles) = (CAUTIOUS.1 * others, Some(after(now, PROBE_PATIENCE)));
+    /// If the server was full with the others, each 503 takes one place away. That reaches their
+    /// level in a round trip, where halving would leave the server half idle.
+    fn shed(&mut self, sent: Started, mut in_flight: InFlight, reply: &Feedback) {
+        let now = reply.ended;
+        // Before the first answer, those ahead that have ended were shed too.
+        if self.latency.is_none() {
+            in_flight.ahead = 0.0;
         }
+        let young = self.young(in_flight.most(), now);
+        if !self.shedding.shed(sent, in_flight, young, now) {
+            return;
+        }
+        if !self.is_from_timeouts() && self.shedding.finds_slow(young) {
+            self.limit = None;
+        }
+        let is_new = self.limit.is_none();
+        let limit = self.lower(self.counted(in_flight.others, now), now);
+        self.shedding.lowered(limit, young, is_new, reply);
     }
 
-    fn lower(&mut self, limit: f64, now: Instant) {
+    fn lower(&mut self, limit: f64, now: Instant) -> f64 {
         let limit = self.limit.unwrap_or(limit).min(limit).max(SMALLEST);
         (self.limit, self.ends) = (Some(limit), Some(after(now, CALM)));
+        limit
     }
 }
 
@@ -428,7 +396,28 @@ mod tests {
     use super::*;
     use crate::testing::{ms, secs};
 
-    /// A limit whose attempts have a timeout of 1 s, and run beside 99 others.
+    /// Records the `reply` to an attempt with a timeout of 1 s.
+    fn record(
+        limit: &mut ConcurrencyLimit,
+        reply: &Feedback,
+        [ahead, others]: [f64; 2],
+        has_queue: bool,
+    ) {
+        let in_flight = InFlight {
+            ahead,
+            others,
+            ..InFlight::default()
+        };
+        limit.record(
+            Started::default(),
+            reply,
+            Some(secs(1)),
+            in_flight,
+            has_queue,
+        );
+    }
+
+    /// A limit whose attempts run beside 99 others.
     struct Bench(ConcurrencyLimit, Instant);
 
     impl Bench {
@@ -442,10 +431,7 @@ mod tests {
         /// So many attempts end together with this `cause`, after so many milliseconds. Returns the limit.
         fn end(&mut self, count: u32, cause: Cause, took: u64) -> Option<f64> {
             let reply = Feedback::new(cause, self.1, self.1 + ms(took));
-            (0..count).for_each(|_| {
-                self.0
-                    .record(&reply, Some(secs(1)), [99.0, 99.0, 0.0], true)
-            });
+            (0..count).for_each(|_| record(&mut self.0, &reply, [99.0; 2], true));
             self.1 = reply.ended;
             self.0.limit()
         }
@@ -482,8 +468,12 @@ mod tests {
         };
         spans.iter().find_map(|span| {
             let reply = Feedback::new(Cause::Success, zero + ms(span.start), zero + ms(span.end));
-            let load = [running(span.start), running(span.end), 0.0];
-            limit.record(&reply, Some(secs(1)), load, false);
+            record(
+                &mut limit,
+                &reply,
+                [span.start, span.end].map(running),
+                false,
+            );
             Some((limit.limit()?, span.end - span.start))
         })
     }
@@ -529,7 +519,7 @@ mod tests {
         (0..5).for_each(|_| _ = bench.end(32, Cause::TimedOut, 1_000));
         assert!(bench.0.limit() < Some(4.0));
         let reply = Feedback::new(Cause::Success, bench.1, bench.1 + ms(50));
-        bench.0.record(&reply, Some(secs(1)), [0.0; 3], true);
+        record(&mut bench.0, &reply, [0.0; 2], true);
         assert!(bench.0.limit() > Some(95.0));
     }
 
@@ -538,7 +528,7 @@ mod tests {
         let mut bench = Bench::new();
         bench.end(3, Cause::Shed, 1);
         let reply = Feedback::new(Cause::Success, bench.1 + CALM, bench.1 + CALM);
-        bench.0.record(&reply, Some(secs(1)), [0.0; 3], true);
+        record(&mut bench.0, &reply, [0.0; 2], true);
         assert_eq!(bench.0.limit(), None);
     }
 
@@ -546,7 +536,7 @@ mod tests {
     fn a_server_that_has_become_slower_without_any_load_is_not_overloaded() {
         let mut bench = Bench::new();
         let alone = Feedback::new(Cause::Success, bench.1, bench.1 + ms(900));
-        (0..30).for_each(|_| bench.0.record(&alone, Some(secs(1)), [0.0; 3], false));
+        (0..30).for_each(|_| record(&mut bench.0, &alone, [0.0; 2], false));
         assert_eq!(bench.end(10, Cause::TimedOut, 1_000), None);
     }
 }

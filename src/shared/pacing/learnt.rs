@@ -27,10 +27,10 @@ use super::blame::{Blame, EarlierRefusals};
 use super::concurrency_limit::ConcurrencyLimit;
 use super::places::Places;
 use super::queue::{Limit, PacedQueue, WaitBounds};
-use super::rate::{PROBE_PATIENCE, Rate};
+use super::rate::Rate;
 use super::refused_routes::RefusedRoutes;
-use super::started::{ADOPTED, Started};
-use crate::rt::{Instant, after};
+use super::started::{ADOPTED, InFlight, Started};
+use crate::rt::Instant;
 use crate::shared::gate::{Pick, Queue};
 use crate::shared::precedence::Load;
 use crate::shared::{Cause, Feedback, GivenCost};
@@ -81,14 +81,13 @@ impl Learnt {
         limits.into_iter().flatten().map(|most| most as usize).min()
     }
 
-    /// Whether only a probe may go, until an attempt ends or grows old.
+    /// Whether the next attempt would test a limit on those in flight.
     fn is_full(&self) -> bool {
-        self.concurrency.full_until(false) > Some(self.last_start)
-            || self.places.next_turn(self.in_flight).is_some()
+        self.concurrency.is_full(self.last_start) || self.places.next_turn(self.in_flight).is_some()
     }
 
     pub(super) fn is_overloaded(&self) -> bool {
-        self.concurrency.limit().is_some()
+        self.concurrency.is_overloaded()
     }
 
     /// Whether answers have lately come within this `time`.
@@ -166,15 +165,21 @@ impl PacedQueue<Learnt> {
         let (now, has_queue) = (reply.ended, queue.len() > 0);
         let learnt = &mut self.limit;
         learnt.forget(sent);
-        sent.was_refused = earlier.has_any();
+        (sent.was_refused, sent.times_shed) = (earlier.has_any(), earlier.times_shed);
 
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
         let is_spent = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
         let is_full = (learnt.places).record(sent, reply, learnt.blame.last_success);
         let held = learnt.rate.in_flight_limit().map_or(0, |_| queue.len());
-        let load = [sent.ahead.into(), learnt.in_flight as f64, held as f64];
-        learnt.concurrency.record(reply, timeout, load, has_queue);
+        let in_flight = InFlight {
+            ahead: sent.ahead.into(),
+            others: learnt.in_flight as f64,
+            older: (learnt.in_flight as u64 + sent.number + 1).saturating_sub(learnt.started)
+                as f64,
+            held: held as f64,
+        };
+        (learnt.concurrency).record(sent, reply, timeout, in_flight, has_queue);
         match reply.cause {
             Cause::Refused if !is_spent && !is_full => {
                 let is_evidence = learnt.blame.is_evidence(earlier, learnt.rate.opened);
@@ -211,13 +216,7 @@ impl Limit for Learnt {
     const IS_INFERRED: bool = true;
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
-        // Attempts that hang must not keep all others from finding out that the server is back.
-        let by_load = self.concurrency.full_until(is_urgent).map(|until| {
-            match self.concurrency.may_be_tested() {
-                true => until.min(after(self.last_start, PROBE_PATIENCE)),
-                false => until,
-            }
-        });
+        let by_load = self.concurrency.next_turn(is_urgent, self.last_start);
         let allowed =
             self.advertised
                 .next_turn(cost, self.in_flight, self.started, self.last_start);

@@ -13,8 +13,28 @@ pub(super) struct Started {
     pub(super) ahead: u32,
     pub(super) cost: GivenCost,
     pub(super) is_probe: bool,
-    /// Whether an earlier attempt of its call was refused. It is set when this one ends.
+    /// Whether an earlier attempt of its call was refused, and how many were shed. These are set when this one ends.
     pub(super) was_refused: bool,
+    pub(super) times_shed: u8,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
+}
+
+/// The attempts that are in flight beside one that has ended.
+#[derive(Clone, Copy, Default)]
+pub(super) struct InFlight {
+    /// At its start.
+    pub(super) ahead: f64,
+    /// Now, and at least so many of those have started before it.
+    pub(super) others: f64,
+    pub(super) older: f64,
+    /// Those that slow start holds, which are about to go.
+    pub(super) held: f64,
+}
+
+impl InFlight {
+    /// Some of those that were ahead may have been answered while its own answer was on its way.
+    pub(super) fn most(self) -> f64 {
+        self.ahead.max(self.others)
+    }
 }

@@ -4,6 +4,7 @@ mod logins;
 mod outages;
 mod quotas;
 mod replicas;
+mod shedding;
 mod tiers;
 
 use std::sync::{Arc, Mutex};
@@ -123,11 +124,20 @@ fn with_places(
     status: u16,
     latency: impl Fn(u64) -> u64,
 ) -> impl Fn(&Call, u64) -> Step {
+    with_changing_places(move |_| places, status, latency)
+}
+
+/// The same, where the `places` follow from the time.
+fn with_changing_places(
+    places: impl Fn(u64) -> u64,
+    status: u16,
+    latency: impl Fn(u64) -> u64,
+) -> impl Fn(&Call, u64) -> Step {
     let ends = Mutex::new(Vec::new());
     move |request, now| {
         let (mut ends, latency) = (ends.lock().unwrap(), latency(number_of(request)));
         ends.retain(|end| *end > now);
-        if ends.len() as u64 == places {
+        if ends.len() as u64 >= places(now) {
             return Step::status(status).after(ms(5));
         }
         ends.push(now + latency - 1);

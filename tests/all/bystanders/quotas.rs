@@ -502,35 +502,6 @@ async fn a_slow_server_that_limits_the_calls_in_flight_is_kept_full_and_seldom_r
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_batch_gets_through_a_server_that_sheds_beyond_its_places_and_answers_unevenly() {
-    for (places, quickest) in [(8, 3), (40, 3), (40, 50)] {
-        let server = with_places(places, 503, move |number| quickest * (1 + number * 7 % 10));
-        let (client, _) = client(paced(), server);
-        let lost = failed(&load(&client, 0, 2_000, order).await).len();
-        assert!(lost <= 10, "{places} {quickest}: {lost}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_batch_gets_through_a_server_whose_places_its_slow_calls_fill() {
-    for (places, quick) in [(20, 15), (40, 100)] {
-        let latency = move |number| if number % 10 == 3 { 4_000 } else { quick };
-        let (client, _) = client(paced(), with_places(places, 503, latency));
-        let lost = failed(&load(&client, 0, 2_000, order).await).len();
-        assert!(lost <= 10, "{places}: {lost}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_batch_gets_through_a_slow_server_that_sheds_beyond_its_places() {
-    for (places, latency) in [(20, 2_000), (100, 8_000)] {
-        let (client, _) = client(paced(), with_places(places, 503, move |_| latency));
-        let lost = failed(&load(&client, 0, 2_000, order).await).len();
-        assert!(lost <= 10, "{places}: {lost}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_probe_that_meets_another_fault_does_not_delay_the_next() {
     for fault in [
         Step::refused(),

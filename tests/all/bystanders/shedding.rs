@@ -1,0 +1,112 @@
+//! A server that answers 503 when it is full, and 503s that have other causes.
+
+use tower_safe_retry::Deadline;
+
+use super::*;
+use crate::support::RequestExt;
+
+/// The good calls of a batch of 2,000 that fail. Those that are `bad` always get a 503.
+async fn lost_of_batch(
+    is_bad: fn(u64) -> bool,
+    step: impl Fn(&Call, u64) -> Step + Send + Sync + 'static,
+) -> usize {
+    let (client, _) = client(paced(), beside_bad(is_bad, step));
+    lost(is_bad, &load(&client, 0, 2_000, order).await)
+}
+
+fn beside_bad(
+    is_bad: fn(u64) -> bool,
+    step: impl Fn(&Call, u64) -> Step,
+) -> impl Fn(&Call, u64) -> Step {
+    move |request, now| match is_bad(number_of(request)) {
+        true => Step::status(503).after(ms(5)),
+        false => step(request, now),
+    }
+}
+
+fn lost<B>(is_bad: fn(u64) -> bool, answers: &[Answer<B>]) -> usize {
+    failed(answers).iter().filter(|it| !is_bad(**it)).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_server_that_sheds_beyond_its_places_and_answers_unevenly() {
+    for (places, quickest) in [(8, 3), (40, 3), (40, 50)] {
+        let server = with_places(places, 503, move |number| quickest * (1 + number * 7 % 10));
+        let (client, _) = client(paced(), server);
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places} {quickest}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_server_whose_places_its_slow_calls_fill() {
+    for (places, quick) in [(20, 15), (40, 100)] {
+        let latency = move |number| if number % 10 == 3 { 4_000 } else { quick };
+        let (client, _) = client(paced(), with_places(places, 503, latency));
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_slow_server_that_sheds_beyond_its_places() {
+    for (places, latency) in [(20, 2_000), (100, 8_000)] {
+        let (client, _) = client(paced(), with_places(places, 503, move |_| latency));
+        let lost = failed(&load(&client, 0, 2_000, order).await).len();
+        assert!(lost <= 10, "{places}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_server_that_loses_some_of_its_places() {
+    for (places, left, latency) in [(15, 10, 200), (60, 40, 200), (60, 15, 20), (60, 40, 3_000)] {
+        // A third of the batch is done by then.
+        let from = 700 * latency / places;
+        let places = move |now| if now < from { places } else { left };
+        let server = with_changing_places(places, 503, move |number| latency + number % 7);
+        let lost = lost_of_batch(|_| false, server).await;
+        assert!(lost <= 10, "{left} {latency}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_bad_calls_do_not_let_a_batch_flood_a_full_server() {
+    let bad: [fn(u64) -> bool; 2] = [|it| it % 100 == 37, |it| (900..930).contains(&it)];
+    for (kind, is_bad) in bad.into_iter().enumerate() {
+        for (places, latency) in [(8, 50), (15, 200), (40, 20)] {
+            let server = with_places(places, 503, move |number| latency + number % 7);
+            let lost = lost_of_batch(is_bad, server).await;
+            assert!(lost <= 40, "{kind} {places}: {lost}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_server_is_noticed_before_its_first_answer() {
+    let (client, _) = client(paced(), with_places(20, 503, |_| 10_000));
+    assert_eq!(failed(&load(&client, 10, 1_000, order).await), [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_set_no_limit_that_costs_slow_calls_their_deadline() {
+    let bad: [fn(u64) -> bool; 2] = [|it| it % 10 == 3, |it| (300..500).contains(&it)];
+    for (kind, is_bad) in bad.into_iter().enumerate() {
+        for gap in [2, 10] {
+            let server = beside_bad(is_bad, |_, _| Step::ok().after(ms(5_000)));
+            let hurried =
+                |number| order(number).extension(Deadline::after(ms(gap * number + 8_000)));
+            let answers = load(&client(paced(), server).0, gap, 1_500, hurried).await;
+            assert_eq!(lost(is_bad, &answers), 0, "{kind} {gap}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_do_not_make_attempts_that_hang_take_all_places() {
+    let step = |_: &Call, now| if now < 3_000 { Step::hang() } else { served() };
+    let (client, log) = client(paced(), beside_bad(|it| it > 300 && it * 7 % 19 < 7, step));
+    load(&client, 10, 900, order).await;
+    let log = log.lock().unwrap();
+    let (first_sent, _) = log.iter().find(|it| it.1.ends_with("/800")).unwrap();
+    assert!(*first_sent < 9_000, "{first_sent}");
+}
