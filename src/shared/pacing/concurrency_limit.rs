@@ -249,6 +249,10 @@ impl ConcurrencyLimit {
             _ if reply.is_accepted() => {
                 self.last_ahead = in_flight.ahead;
                 self.shedding.answered(in_flight, counted);
+                if self.shedding.excuses_slow(in_flight, reply.started) {
+                    let slow = others - self.young(others, now);
+                    self.limit = self.limit.map(|it| (it - slow).max(SMALLEST));
+                }
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
                 self.foresee_timeouts(reply, timeout, others, held);
             }

@@ -47,6 +47,8 @@ pub(super) struct Shedding {
     served_young: f64,
     /// Whether slow attempts count too, since they have turned out to take the server's places.
     pub(super) counts_slow: bool,
+    /// The limit that the last 503 has left, and when that came.
+    full_at: Option<(f64, Instant)>,
     /// How many more answers raise the limit only a little.
     cautious: f64,
     /// Until when scattered 503s are taken for noise.
@@ -118,6 +120,13 @@ impl Shedding {
         self.share *= 1.0 - WEIGHT;
     }
 
+    /// Stops counting slow attempts if one that `started` after the last 503 was served beside as many. Returns whether it has.
+    pub(super) fn excuses_slow(&mut self, in_flight: InFlight, started: Instant) -> bool {
+        let beside = in_flight.ahead.min(in_flight.others);
+        (self.full_at).is_some_and(|(level, since)| beside >= level && started >= since)
+            && mem::take(&mut self.counts_slow)
+    }
+
     /// By how much an answer may raise a limit that is in use. A test has steps of its own.
     pub(super) fn take_growth(&mut self) -> f64 {
         if self.is_testing() {
@@ -169,14 +178,15 @@ impl Shedding {
     /// Makes slow attempts count if the server sheds as before, although only so many others are `young`.
     /// Returns whether they did not.
     pub(super) fn finds_slow(&mut self, young: f64) -> bool {
-        young < self.served_young * FULL && !mem::replace(&mut self.counts_slow, true)
+        young < (self.served_young * FULL).max(SMALLEST)
+            && !mem::replace(&mut self.counts_slow, true)
     }
 
     /// Notes that the `reply`, beside so many `young` attempts, has set or lowered the `limit`.
     pub(super) fn lowered(&mut self, limit: f64, young: f64, is_new: bool, reply: &Feedback) {
         let now = reply.ended;
         let step_time = (reply.latency.saturating_mul(4)).clamp(SHORTEST_STEP, PROBE_PATIENCE);
-        self.cautious = CAUTIOUS.1 * limit;
+        (self.cautious, self.full_at) = (CAUTIOUS.1 * limit, Some((limit, now)));
         let tests = match &mut self.tests {
             _ if is_new => self.tests.insert(Tests::new(step_time, now)),
             Some(tests) => tests,

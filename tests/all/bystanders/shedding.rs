@@ -110,3 +110,18 @@ async fn bad_calls_do_not_make_attempts_that_hang_take_all_places() {
     let (first_sent, _) = log.iter().find(|it| it.1.ends_with("/800")).unwrap();
     assert!(*first_sent < 9_000, "{first_sent}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn chance_503s_do_not_make_slow_calls_take_all_places() {
+    // The first 20 calls are slow, and the others come so far apart that each runs alone beside those.
+    let step = |request: &Call, now| match number_of(request) {
+        0..20 => Step::ok().after(ms(100_000)),
+        _ if now / 100 * 7 % 23 < 5 && now > 5_000 => Step::status(503).after(ms(5)),
+        _ => served(),
+    };
+    let (client, log) = client(paced().attempt_timeout(ms(200_000)), step);
+    load(&client, 100, 800, order).await;
+    let log = log.lock().unwrap();
+    let (first_sent, _) = log.iter().find(|it| it.1.ends_with("/700")).unwrap();
+    assert!(*first_sent < 71_000, "{first_sent}");
+}
