@@ -25,7 +25,7 @@ use std::time::Duration;
 use super::ages::Ages;
 use super::answer_time::AnswerTime;
 use super::rate::PROBE_PATIENCE;
-use super::shedding::{CALM, SMALLEST, Shedding, WEIGHT};
+use super::shedding::{CALM, SMALLEST, Shedding, Sign, WEIGHT};
 use super::started::{InFlight, Started};
 use crate::rt::{Instant, after, earlier};
 use crate::shared::{Cause, Feedback};
@@ -375,10 +375,13 @@ impl ConcurrencyLimit {
             in_flight.ahead = 0.0;
         }
         let young = self.young(in_flight.most(), now);
-        if !self.shedding.shed(sent, in_flight, young, now) {
-            return;
+        match self.shedding.shed(sent, in_flight, young, now) {
+            Sign::Noise => return,
+            Sign::Down => return self.limit = Some(SMALLEST),
+            Sign::Full => {}
         }
-        if !self.is_from_timeouts() && self.shedding.finds_slow(young) {
+        let has_slow = young < in_flight.most() && !self.is_from_timeouts();
+        if has_slow && self.shedding.finds_slow(young) {
             self.limit = None;
         }
         let is_new = self.limit.is_none();

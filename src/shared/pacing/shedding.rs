@@ -6,6 +6,7 @@
 //! | while about as many attempts run as the server has served | load. Each lowers the limit. |
 //! | while far fewer run, or before a test that gets far beyond them | noise. For 10 s, 503s lower it no more, and a test soon lifts it. |
 //! | to 8 calls in a row, while the server works on others | load all the same, since other clients may have taken its places. Beside noise, two in a row then lower it. |
+//! | to as many, while it works on none | an outage. Tests go on from the smallest limit, so that a short one costs few calls of a queue. |
 //!
 //! A test lets one more attempt go. A 503 comes quickly, so it need not wait for the answer. Each step that the
 //! server does not shed is followed by one that is twice as large.
@@ -55,6 +56,14 @@ pub(super) struct Shedding {
     noisy_until: Option<Instant>,
     /// Present while the limit is one that 503s have set.
     tests: Option<Tests>,
+}
+
+/// What a 503 shows of the server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sign {
+    Noise,
+    Full,
+    Down,
 }
 
 struct Tests {
@@ -142,22 +151,23 @@ impl Shedding {
         self.served = (self.served - 1.0).max(0.0);
     }
 
-    /// Records the 503 of an attempt, beside which so many were `young`. Returns whether the server was full.
+    /// Records the 503 of an attempt, beside which so many were `young`.
     pub(super) fn shed(
         &mut self,
         sent: Started,
         in_flight: InFlight,
         young: f64,
         now: Instant,
-    ) -> bool {
+    ) -> Sign {
         self.share += WEIGHT * (1.0 - self.share);
         // A call that is shed again and again may have a fault of its own.
         let is_evidence = sent.times_shed < 2;
         let is_second = mem::replace(&mut self.last, sent.number) + 1 == sent.number;
-        if self.run.add(sent.number, is_evidence) && in_flight.older >= SMALLEST {
+        let is_run = self.run.add(sent.number, is_evidence);
+        if is_run && in_flight.older >= SMALLEST {
             self.served = self.served.min(in_flight.others);
             self.served_young = self.served_young.min(self.served);
-            return true;
+            return Sign::Full;
         }
         let slow = in_flight.most() - young;
         let is_low = in_flight.most() < SMALLEST || is_far_below(young, self.served - slow);
@@ -172,7 +182,14 @@ impl Shedding {
             self.disprove(now);
             (self.tests.iter_mut()).for_each(|it| (it.due, it.running) = (now, None));
         }
-        counts && !is_low
+        match &mut self.tests {
+            _ if counts && !is_low => Sign::Full,
+            Some(tests) if is_run && tests.is_disproved => {
+                tests.running = None;
+                Sign::Down
+            }
+            _ => Sign::Noise,
+        }
     }
 
     /// Makes slow attempts count if the server sheds as before, although only so many others are `young`.
@@ -272,7 +289,7 @@ mod tests {
                 number: self.number,
                 ..Started::default()
             };
-            let is_full = self.shedding.shed(sent, beside(others), others, self.now);
+            let is_full = self.shedding.shed(sent, beside(others), others, self.now) == Sign::Full;
             if is_full {
                 let is_new = self.limit.replace(others).is_none();
                 self.shedding.lowered(others, others, is_new, &reply);
@@ -333,6 +350,13 @@ mod tests {
     #[test]
     fn a_run_is_an_outage_if_the_server_works_on_nothing() {
         let mut bench = Bench::new();
-        assert!((0..50).all(|_| !bench.shed(1, 1.0)));
+        let signs = (10..18).map(|number| {
+            let sent = Started {
+                number,
+                ..Started::default()
+            };
+            bench.shedding.shed(sent, beside(1.0), 1.0, bench.now)
+        });
+        assert!(signs.eq([Sign::Noise; 7].into_iter().chain([Sign::Down])));
     }
 }

@@ -125,3 +125,16 @@ async fn chance_503s_do_not_make_slow_calls_take_all_places() {
     let (first_sent, _) = log.iter().find(|it| it.1.ends_with("/700")).unwrap();
     assert!(*first_sent < 71_000, "{first_sent}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_outage_does_not_cost_a_batch_its_queue() {
+    for from in [0, 9_000] {
+        let server = with_places(20, 503, |number| 200 + number % 7);
+        let step = move |request: &Call, now| match (from..from + 400).contains(&now) {
+            true => Step::status(503).after(ms(20)),
+            false => server(request, now),
+        };
+        let lost = lost_of_batch(|_| false, step).await;
+        assert!(lost <= 100, "{from}: {lost}");
+    }
+}
