@@ -301,15 +301,17 @@ impl Stages for Admitter {
             .and_then(|set| self.record_endpoint(set, permit, result, trailers));
         self.was_turned_down |= result.is_turned_down();
         let params = self.params(call, balancer.as_deref());
+        let is_probe = permit.pass.as_deref().is_some_and(CircuitPermit::is_probe);
+        // A server that is full is not down, and pacing holds its calls.
+        let extent = match result.cause == Cause::Shed && self.is_overloaded() && !is_probe {
+            true => Extent::default(),
+            false => extent.unwrap_or(Extent::ALL),
+        };
         if let Some(circuit) = &mut self.circuit {
-            let (attempt, extent) = (
-                (self.route, permit.pass.as_deref()),
-                extent.unwrap_or(Extent::ALL),
-            );
+            let attempt = (self.route, permit.pass.as_deref());
             circuit.record(attempt, &params, result, extent, call.info);
         }
         // Where turns are rarer than probes, pacing's order decides who probes. It must not be the same call each time.
-        let is_probe = permit.pass.as_deref().is_some_and(CircuitPermit::is_probe);
         if is_probe && result.verdict() == Verdict::Unavailable {
             self.paced.iter_mut().for_each(|it| it.go_to_back());
         }

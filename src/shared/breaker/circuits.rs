@@ -64,7 +64,7 @@ pub(crate) struct CircuitPermit {
 }
 
 /// Where a failure leaves nothing else to try. Without endpoints, that is everywhere.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Extent {
     pub(crate) is_origin: bool,
     pub(crate) is_route: bool,

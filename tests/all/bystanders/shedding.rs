@@ -1,6 +1,6 @@
 //! A server that answers 503 when it is full, and 503s that have other causes.
 
-use tower_safe_retry::Deadline;
+use tower_safe_retry::{Breaker, Deadline, Outcome, Report};
 
 use super::*;
 use crate::support::RequestExt;
@@ -136,5 +136,26 @@ async fn a_short_outage_does_not_cost_a_batch_its_queue() {
         };
         let lost = lost_of_batch(|_| false, step).await;
         assert!(lost <= 100, "{from}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_server_opens_no_circuit_but_one_that_is_down_does() {
+    for (places, is_down) in [(20, false), (0, true)] {
+        let server = with_places(places, 503, |_| 8_000);
+        let (client, _) = client(paced().breaker(Breaker::new()), server);
+        let answers = load(&client, 0, 500, order).await;
+        let is_rejected = |it: &&Answer<_>| {
+            Report::of(*it).is_some_and(|it| it.outcome() == Outcome::CircuitOpen)
+        };
+        let rejected = answers.iter().filter(is_rejected).count();
+        assert!(
+            if is_down {
+                rejected > 200
+            } else {
+                failed(&answers).is_empty()
+            },
+            "{places}: {rejected}"
+        );
     }
 }
