@@ -267,12 +267,7 @@ impl Stages for Admitter {
         let Some(index) = self.permits.iter().position(|it| it.id == id) else {
             return;
         };
-        if let Some(paced) = &mut self.paced {
-            let route = &mut || route_key(&mut self.route, call);
-            let permit = &mut self.permits[index];
-            let tier = permit.tier();
-            self.state.refusals = paced.record(&mut permit.paced, result, tier, route, call.info);
-        }
+        self.record_pacing(index, result, call);
         if result.is_misdirected
             && let Some((set, lease)) = self
                 .endpoints
@@ -579,6 +574,22 @@ impl Admitter {
             .is_write
             .then(|| lease.pin(call.info.scope().origin));
         Ok(Placement::new(lease.endpoint.clone()))
+    }
+
+    /// Records what the attempt with the permit at this `index` has shown of its quota and the server's load.
+    fn record_pacing(&mut self, index: usize, result: &Feedback, call: &Caller<'_>) {
+        let (Some(paced), permit) = (&mut self.paced, &mut self.permits[index]) else {
+            return;
+        };
+        // The 503 of an endpoint that is nearly idle shows that it is broken, and nothing of the load.
+        let leased = self.endpoints.as_ref().zip(permit.lease.as_ref());
+        let is_broken = result.cause == Cause::Shed
+            && leased.is_some_and(|(set, lease)| !set.lock().has_its_share(&lease.endpoint));
+        let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
+        let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
+        let route = &mut || route_key(&mut self.route, call);
+        self.state.refusals = paced.record(&mut permit.paced, reply, tier, route, call.info);
+        paced.is_overloaded &= !is_broken;
     }
 
     /// Records what an attempt has shown of its endpoint. After an outage, returns how far that reaches.

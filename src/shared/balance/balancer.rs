@@ -31,6 +31,9 @@ use crate::types::{EndpointSnapshot, Origin, State, StateChange, Tier, TierPin};
 /// A failure counts as an answer that is this many times slower than the other endpoints'.
 const FAILURE_PENALTY: u32 = 3;
 
+/// An endpoint that has this many times fewer attempts in flight than another is not overloaded.
+const UNEVEN_LOAD: usize = 4;
+
 /// While many endpoints fail, their health checks are looked after at most this often.
 const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -587,6 +590,12 @@ impl Balancer {
             (member.health.awaits_check(), member.last_attempt)
         })?;
         Some(self.lease(index, true, call.now))
+    }
+
+    /// Whether an `endpoint` has about as many attempts in flight as the others.
+    pub(crate) fn has_its_share(&self, endpoint: &Endpoint) -> bool {
+        let is_busier = |it: &Member| it.endpoint.in_flight() > UNEVEN_LOAD * endpoint.in_flight();
+        (self.pool.index_of(endpoint)).is_none_or(|index| !self.pool.peers(index).any(is_busier))
     }
 
     /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.

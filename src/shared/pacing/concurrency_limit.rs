@@ -17,7 +17,7 @@
 //!
 //! Under this limit, a queued call needs [more time](super::answer_time) for its answer. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
-//! others.
+//! others, unless it sheds with far less than that share. Nor do those 503s open a circuit.
 
 use std::mem;
 use std::time::Duration;

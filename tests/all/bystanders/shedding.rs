@@ -4,6 +4,7 @@ use tower_safe_retry::{Breaker, Deadline, Outcome, Report};
 
 use super::*;
 use crate::support::RequestExt;
+use crate::support::fleet::set;
 
 /// The good calls of a batch of 2,000 that fail. Those that are `bad` always get a 503.
 async fn lost_of_batch(
@@ -156,6 +157,29 @@ async fn a_full_server_opens_no_circuit_but_one_that_is_down_does() {
                 failed(&answers).is_empty()
             },
             "{places}: {rejected}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn replicas_that_only_shed_set_no_limit_for_the_one_that_works() {
+    for seed in 0..8 {
+        let (server, log) = server(|request, _| match request.uri().host() {
+            Some("a") => Step::ok().after(ms(100_000)),
+            _ => Step::status(503).after(ms(5)),
+        });
+        let policy = paced().attempt_timeout(ms(200_000)).endpoints(set("abc"));
+        load(
+            &SafeRetry::new(server, policy.seed(seed)),
+            300,
+            150,
+            anywhere,
+        )
+        .await;
+        assert!(
+            last_request(&log) < 50_000,
+            "{seed}: {}",
+            last_request(&log)
         );
     }
 }
