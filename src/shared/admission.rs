@@ -510,6 +510,9 @@ impl Admitter {
         };
         Err(match (by_pacing, by_circuit) {
             (Answer::Go(paced), Answer::Go(pass)) => {
+                if pass.as_ref().is_some_and(CircuitPermit::is_overdue) {
+                    self.paced.iter().for_each(|it| it.expect_queue(now));
+                }
                 let (id, lease) = (candidate.id, None);
                 return Ok(Permit {
                     id,
@@ -666,6 +669,7 @@ impl Admitter {
             has_check: limits.check.is_set(),
             has_breaker: limits.breaker.is_some(),
             waits_for_ready: self.state.ready_by(now).is_some(),
+            is_paced: self.paced.is_some(),
             patient_until: match self.state.outage_wait {
                 OutageWait::Usual => None,
                 OutageWait::HeldUntil(end) | OutageWait::ReadyBy(end) => Some(end),

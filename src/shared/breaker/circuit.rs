@@ -94,6 +94,8 @@ pub(crate) struct CircuitParams {
     /// Without a breaker, an outage holds a call only for as long as that waits for readiness.
     pub(crate) has_breaker: bool,
     pub(crate) waits_for_ready: bool,
+    /// Whether pacing can hold it further, once its time in a backlog is over.
+    pub(crate) is_paced: bool,
     /// It is held until this time at least, even if the breaker would reject it.
     pub(crate) patient_until: Option<Instant>,
 }
@@ -103,7 +105,10 @@ pub(crate) enum Turn {
     /// Nothing holds it.
     Free,
     Probe(#[expect(dead_code, reason = "it is only dropped")] Probe),
-    Backlog,
+    /// It `is_overdue` if it leaves out of turn, with time to wait for pacing. All that were held with it may follow at once.
+    Backlog {
+        is_overdue: bool,
+    },
 }
 
 impl Circuit {
@@ -301,14 +306,20 @@ impl Circuit {
 
     /// Whether a call that is out of time leaves out of turn.
     ///
-    /// It leaves the backlog unless the origin has slowed down. While the backlog fails, a retry must be paid for.
+    /// It leaves the backlog unless the origin has slowed down, and then too if it `has_time` to be paced.
+    /// While the backlog fails, a retry must be paid for.
     /// During an outage only a first attempt leaves, since the outage may be over. One that a failure would
     /// leave in doubt is risked only while nothing has confirmed the outage.
-    fn has_last_chance(&self, request: &CircuitRequest<'_>, is_backlog: bool) -> bool {
+    fn has_last_chance(
+        &self,
+        request: &CircuitRequest<'_>,
+        is_backlog: bool,
+        has_time: bool,
+    ) -> bool {
         let (params, call) = (request.params, request.candidate);
         if is_backlog {
             let is_storm = self.slow_start.has_failed() && call.is_unpaid;
-            return !self.slow_start.is_limited && !is_storm;
+            return (!self.slow_start.is_limited || params.is_paced && has_time) && !is_storm;
         }
         let is_confirmed = params.has_check || self.outage.iter().any(|it| it.probes_sent > 1);
         let is_rejecting = self.is_down || (params.has_breaker && self.opened().is_some());
@@ -408,11 +419,12 @@ impl QueuePolicy for Circuit {
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
         let needed = self.slow_start.time_to_answer();
-        let hurry_at = call.leave_by(after(held_until, needed), now);
-        let hurry_at = hurry_at
+        let answered_by = after(held_until, needed);
+        let has_time = call.wait_until.is_some_and(|until| answered_by < until());
+        let hurry_at = (call.leave_by(answered_by, now))
             .checked_sub(needed)
             .filter(|at| can_wait && now < *at);
-        let is_hurried = hurry_at.is_none() && self.has_last_chance(request, is_backlog);
+        let is_hurried = hurry_at.is_none() && self.has_last_chance(request, is_backlog, has_time);
 
         if !has_turn && !is_hurried {
             if let Some(outage) = &mut self.outage {
@@ -432,7 +444,9 @@ impl QueuePolicy for Circuit {
             _ => {
                 self.slow_start.start(now);
                 self.sent = self.sent.saturating_add(1);
-                Turn::Backlog
+                Turn::Backlog {
+                    is_overdue: !has_turn && has_time,
+                }
             }
         })
     }
@@ -465,6 +479,7 @@ mod tests {
                 has_check: false,
                 has_breaker: true,
                 waits_for_ready: false,
+                is_paced: false,
                 patient_until: None,
             };
             Self {

@@ -320,12 +320,16 @@ impl CircuitPermit {
     pub(crate) fn is_probe(&self) -> bool {
         matches!(self.turn, Turn::Probe(_))
     }
+
+    pub(crate) fn is_overdue(&self) -> bool {
+        matches!(self.turn, Turn::Backlog { is_overdue: true })
+    }
 }
 
 impl Drop for CircuitPermit {
     fn drop(&mut self) {
         self.gate.update(|circuit, _| {
-            circuit.slow_start.in_flight -= u32::from(matches!(self.turn, Turn::Backlog));
+            circuit.slow_start.in_flight -= u32::from(matches!(self.turn, Turn::Backlog { .. }));
             self.turn = Turn::Free;
         });
     }

@@ -8,7 +8,8 @@
 //! The backlog leaves in its order, from 20 calls a second. A call that runs out of time in the backlog is
 //! sent at once, unless the server has slowed down, or the backlog is failing and the budget cannot pay for the retry.
 //! Then it is rejected unsent. So a server with little to spare stays up, but may not get to every held call. While
-//! the backlog is moving, the breaker's calls wait up to 30 s longer than `hold_for`.
+//! the backlog is moving, the breaker's calls wait up to 30 s longer than `hold_for`. With pacing, a call whose hold is
+//! over goes on to pacing's queue, even if the server has slowed down.
 
 use std::mem;
 use std::time::Duration;

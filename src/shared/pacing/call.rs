@@ -181,10 +181,17 @@ impl Paced {
         if let Some(((key, gate), waiter)) = other.zip(self.learnt.as_mut()) {
             // All that wait with it may follow at once.
             if waiter.has_place() {
-                gate.update(|paced, _| paced.limit.expect_queue(now));
+                gate.update(|paced, queue| paced.limit.expect_queue(queue, now));
             }
             waiter.move_to(&gate);
             self.quota = key;
+        }
+    }
+
+    /// Tells its gate that many calls may follow it at once.
+    pub(crate) fn expect_queue(&self, now: Instant) {
+        if let Some(waiter) = &self.learnt {
+            (waiter.gate).update(|paced, queue| paced.limit.expect_queue(queue, now));
         }
     }
 

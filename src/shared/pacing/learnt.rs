@@ -107,9 +107,9 @@ impl Learnt {
             .max(self.rate.next_turn(0, 1, false) - now)
     }
 
-    /// Begins a slow start, unless it has a limit of its own for the queue that comes from another gate.
-    pub(super) fn expect_queue(&mut self, now: Instant) {
-        if self.rate.in_flight_limit().is_none() {
+    /// Begins a slow start, unless it has a limit of its own for the queue that comes from elsewhere.
+    pub(super) fn expect_queue(&mut self, own: &Queue, now: Instant) {
+        if !self.rate.has_slow_start(own.len() > 0, now) {
             self.rate.release(self.in_flight, now);
         }
     }

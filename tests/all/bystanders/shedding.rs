@@ -183,3 +183,21 @@ async fn replicas_that_only_shed_set_no_limit_for_the_one_that_works() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_an_outage_has_held_for_too_long_is_paced_and_not_sent_at_once() {
+    for latency in [500, 8_000] {
+        for policy in [
+            paced().breaker(Breaker::new()),
+            paced().wait_for_ready(ms(9_000)),
+        ] {
+            let server = with_places(20, 503, move |number| latency + number % 7);
+            let step = move |request: &Call, now| match now {
+                0..150 => Step::status(503).after(ms(5)),
+                _ => server(request, now),
+            };
+            let lost = failed(&load(&client(policy, step).0, 0, 1_000, order).await).len();
+            assert!(lost <= 40, "{latency}: {lost}");
+        }
+    }
+}

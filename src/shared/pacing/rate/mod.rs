@@ -113,6 +113,11 @@ impl Rate {
         }
     }
 
+    /// Whether one is under way. Its window also grows with time, so an old one means nothing unless it `has_queue`.
+    pub(super) fn has_slow_start(&self, has_queue: bool, now: Instant) -> bool {
+        matches!(&self.phase, Phase::SlowStart(it) if has_queue || now - it.since < PROBE_PATIENCE)
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.closed().is_some()
     }
