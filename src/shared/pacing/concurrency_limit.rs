@@ -175,10 +175,17 @@ impl ConcurrencyLimit {
         }
     }
 
-    /// The attempt of this `number` starts, with so many `others` in flight. If it fills the limit, that may be tested.
+    /// The attempt of this `number` starts, with so many `others` in flight.
     pub(super) fn start(&mut self, number: u64, others: f64, now: Instant) {
-        let (counted, young) = (self.counted(others, now), self.young(others, now));
         self.ages.start(number, self.lifetime().min(CALM), now);
+        if self.limit.is_some() {
+            self.test(others, now);
+        }
+    }
+
+    /// Raises a limit that one more attempt fills, if no result has shown the load for a while or a test is due.
+    fn test(&mut self, others: f64, now: Instant) {
+        let (counted, young) = (self.counted(others, now), self.young(others, now));
         let is_calm = self.doubles.is_some_and(|time| time <= now) && self.is_from_timeouts();
         let Some(limit) = self.limit.as_mut().filter(|it| counted + 2.0 > **it) else {
             return;
