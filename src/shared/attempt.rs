@@ -178,6 +178,15 @@ impl Cause {
 }
 
 impl Verdict {
+    /// Why results of this kind eject an endpoint or open a circuit.
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::Down => "no connection can be made",
+            Self::Unavailable => "it is unavailable or does not answer",
+            _ => "it answers with errors",
+        }
+    }
+
     /// Whether it can open a circuit.
     pub(crate) fn is_outage(self) -> bool {
         matches!(self, Self::Unavailable | Self::Down)

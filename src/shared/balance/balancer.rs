@@ -551,7 +551,7 @@ impl Balancer {
                 && !member.health.is_ejected()
         });
         if let Some(config) = self.ejection.filter(|_| has_hung) {
-            let reason = "it is unavailable or does not answer";
+            let reason = Verdict::Unavailable.reason();
             self.update_health(index, reason, |it| it.health.eject(&config, reason, now));
         }
     }

@@ -47,11 +47,9 @@ pub(crate) fn reason_to_eject(
         (routes.any_works(now) && !others().any(is_usable))
             || is_best_hope(own, is_silent(own), pool, config)
     };
-    let reason = match health.last {
-        _ if !has_run => "it fails far more often than the others",
-        Verdict::Down => "no connection can be made",
-        Verdict::Unavailable => "it is unavailable or does not answer",
-        _ => "it answers with errors",
+    let reason = match has_run {
+        true => health.last.reason(),
+        false => "it fails far more often than the others",
     };
     (!health.is_ejected() && (has_run || is_outlier) && !is_needed()).then_some(reason)
 }

@@ -270,11 +270,12 @@ impl Circuit {
     }
 
     fn begin_outage(&mut self, params: &CircuitParams, since: Instant) -> &mut Outage {
-        let reason = match self.is_down {
-            true => "no connection can be made",
-            false => "it is unavailable or does not answer",
+        let verdict = if self.is_down {
+            Verdict::Down
+        } else {
+            Verdict::Unavailable
         };
-        self.reporter.set(State::CircuitOpen, reason);
+        self.reporter.set(State::CircuitOpen, verdict.reason());
         // A route that fails on all endpoints has one cause, which any of them shows.
         let probes = match self.reporter.part {
             None => params.config.probes.shared_by(params.groups),
