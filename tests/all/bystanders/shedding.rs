@@ -1,5 +1,7 @@
 //! A server that answers 503 when it is full, and 503s that have other causes.
 
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
 use tower_safe_retry::{Breaker, Deadline, Outcome, Report};
 
 use super::*;
@@ -114,17 +116,17 @@ async fn bad_calls_do_not_make_attempts_that_hang_take_all_places() {
 
 #[tokio::test(start_paused = true)]
 async fn chance_503s_do_not_make_slow_calls_take_all_places() {
-    // The first 20 calls are slow, and the others come so far apart that each runs alone beside those.
-    let step = |request: &Call, now| match number_of(request) {
-        0..20 => Step::ok().after(ms(100_000)),
-        _ if now / 100 * 7 % 23 < 5 && now > 5_000 => Step::status(503).after(ms(5)),
+    // The first 20 calls are slow, and the others go so far apart that each runs alone beside those.
+    let dice = Mutex::new(SmallRng::seed_from_u64(1));
+    let step = move |request: &Call, now| match number_of(request) {
+        0..20 => Step::ok().after(ms(300_000)),
+        _ if now > 5_000 && dice.lock().unwrap().random_bool(0.2) => Step::status(503).after(ms(5)),
         _ => served(),
     };
-    let (client, log) = client(paced().attempt_timeout(ms(200_000)), step);
-    load(&client, 100, 800, order).await;
-    let log = log.lock().unwrap();
-    let (first_sent, _) = log.iter().find(|it| it.1.ends_with("/700")).unwrap();
-    assert!(*first_sent < 71_000, "{first_sent}");
+    let policy = Policy::new().pacing(Pacing::new().at_most(1, ms(100)));
+    let (client, log) = client(policy.attempt_timeout(ms(400_000)), step);
+    load(&client, 0, 800, order).await;
+    assert!(last_request(&log) < 120_000, "{}", last_request(&log));
 }
 
 #[tokio::test(start_paused = true)]
