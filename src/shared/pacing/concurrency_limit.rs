@@ -382,18 +382,18 @@ impl ConcurrencyLimit {
             in_flight.ahead = 0.0;
         }
         let young = self.young(in_flight.most(), now);
-        match self.shedding.shed(sent, in_flight, young, now) {
+        let full_with = match self.shedding.shed(sent, in_flight, young, now) {
             Sign::Noise => return,
             Sign::Down => return self.limit = Some(SMALLEST),
-            Sign::Full => {}
-        }
+            Sign::Full(young) => young,
+        };
         let has_slow = young < in_flight.most() && !self.is_from_timeouts();
         if has_slow && self.shedding.finds_slow(young) {
             self.limit = None;
         }
         let is_new = self.limit.is_none();
         let limit = self.lower(self.counted(in_flight.others, now), now);
-        self.shedding.lowered(limit, young, is_new, reply);
+        self.shedding.lowered(limit, full_with, is_new, reply);
     }
 
     fn lower(&mut self, limit: f64, now: Instant) -> f64 {

@@ -62,7 +62,8 @@ pub(super) struct Shedding {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Sign {
     Noise,
-    Full,
+    /// With so many young attempts.
+    Full(f64),
     Down,
 }
 
@@ -75,7 +76,7 @@ struct Tests {
     step_time: Duration,
     /// While a test runs, the limit before its last step.
     running: Option<f64>,
-    /// How many young attempts were in flight at the last 503 before that test.
+    /// How many young attempts were in flight at the last 503 before that test, or at the most in a row of them.
     shed_at: f64,
 }
 
@@ -163,11 +164,14 @@ impl Shedding {
         // A call that is shed again and again may have a fault of its own.
         let is_evidence = sent.times_shed < 2;
         let is_second = mem::replace(&mut self.last, sent.number) + 1 == sent.number;
+        // A server that has had too many sheds until it has worked those off, far below its limit.
+        let before = self.tests.as_ref().filter(|_| is_second);
+        let full = Sign::Full(before.map_or(young, |it| it.shed_at.max(young)));
         let is_run = self.run.add(sent.number, is_evidence);
         if is_run && in_flight.older >= SMALLEST {
             self.served = self.served.min(in_flight.others);
             self.served_young = self.served_young.min(self.served);
-            return Sign::Full;
+            return full;
         }
         let slow = in_flight.most() - young;
         let is_low = in_flight.most() < SMALLEST || is_far_below(young, self.served - slow);
@@ -183,7 +187,7 @@ impl Shedding {
             (self.tests.iter_mut()).for_each(|it| (it.due, it.running) = (now, None));
         }
         match &mut self.tests {
-            _ if counts && !is_low => Sign::Full,
+            _ if counts && !is_low => full,
             Some(tests) if is_run && tests.is_disproved => {
                 tests.running = None;
                 Sign::Down
@@ -199,7 +203,7 @@ impl Shedding {
             && !mem::replace(&mut self.counts_slow, true)
     }
 
-    /// Notes that the `reply`, beside so many `young` attempts, has set or lowered the `limit`.
+    /// Notes that the `reply` of a server that is full with so many `young` attempts has set or lowered the `limit`.
     pub(super) fn lowered(&mut self, limit: f64, young: f64, is_new: bool, reply: &Feedback) {
         let now = reply.ended;
         let step_time = (reply.latency.saturating_mul(4)).clamp(SHORTEST_STEP, PROBE_PATIENCE);
@@ -289,12 +293,13 @@ mod tests {
                 number: self.number,
                 ..Started::default()
             };
-            let is_full = self.shedding.shed(sent, beside(others), others, self.now) == Sign::Full;
-            if is_full {
-                let is_new = self.limit.replace(others).is_none();
-                self.shedding.lowered(others, others, is_new, &reply);
-            }
-            is_full
+            let Sign::Full(young) = self.shedding.shed(sent, beside(others), others, self.now)
+            else {
+                return false;
+            };
+            let is_new = self.limit.replace(others).is_none();
+            self.shedding.lowered(others, young, is_new, &reply);
+            true
         }
 
         /// Waits for the next step of a test, and returns the limit then.
@@ -345,6 +350,14 @@ mod tests {
             [2, 2, 1].map(|it| bench.shed(it, 59.0)),
             [false, false, true]
         );
+    }
+
+    #[test]
+    fn a_test_disproves_nothing_below_the_level_at_which_a_run_began() {
+        let mut bench = Bench::new();
+        assert!((80..100).rev().all(|others| bench.shed(1, others.into())));
+        while bench.step() < 120.0 {}
+        assert!(!bench.shedding.is_disproved());
     }
 
     #[test]
