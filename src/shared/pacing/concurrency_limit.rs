@@ -13,7 +13,7 @@
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
 //! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it, unless the server
-//! sheds at ever fewer of the others. Then they have its places, and count until they end.
+//! sheds at ever fewer of the others. Then they have its places, and count until one more is served beside them.
 //!
 //! Under this limit, a queued call needs [more time](super::answer_time) for its answer. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
