@@ -237,7 +237,7 @@ impl ConcurrencyLimit {
         in_flight: InFlight,
         has_queue: bool,
     ) {
-        let InFlight { others, held, .. } = in_flight;
+        let others = in_flight.others;
         let (now, counted) = (reply.ended, self.counted(others, reply.ended));
         if has_queue && self.limit.is_some_and(|limit| counted + 2.0 > limit) {
             self.ends = Some(after(now, CALM));
@@ -261,7 +261,7 @@ impl ConcurrencyLimit {
                     self.limit = self.limit.map(|it| (it - slow).max(SMALLEST));
                 }
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
-                self.foresee_timeouts(reply, timeout, others, held);
+                self.foresee_timeouts(reply, timeout, in_flight);
             }
             Cause::Shed => self.shed(sent, in_flight, reply),
             _ if reply.is_late() => self.timed_out(reply, timeout, others),
@@ -315,9 +315,9 @@ impl ConcurrencyLimit {
         &mut self,
         reply: &Feedback,
         timeout: Option<Duration>,
-        others: f64,
-        held: f64,
+        in_flight: InFlight,
     ) {
+        let InFlight { others, held, .. } = in_flight;
         let span = timeout.unwrap_or(Duration::MAX);
         let timeout = span.as_secs_f64();
         let Some(rate) = self.throughput.add(reply, timeout) else {
