@@ -164,7 +164,7 @@ impl Shedding {
         // A call that is shed again and again may have a fault of its own.
         let is_evidence = sent.times_shed < 2;
         let is_second = mem::replace(&mut self.last, sent.number) + 1 == sent.number;
-        // A server that has had too many sheds until it has worked those off, far below its limit.
+        // A flooded server goes on shedding below its limit until it has caught up, so the highest level in a row counts.
         let before = self.tests.as_ref().filter(|_| is_second);
         let full = Sign::Full(before.map_or(young, |it| it.shed_at.max(young)));
         let is_run = self.run.add(sent.number, is_evidence);
