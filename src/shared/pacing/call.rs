@@ -277,7 +277,6 @@ impl Paced {
                 true => usize::MAX,
                 false => self.pacing.0.config().max_queued,
             },
-            is_urgent: WaitBounds::urgent_from(last_chance, now).is_some_and(|from| from <= now),
         })
     }
 

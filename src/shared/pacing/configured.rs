@@ -208,6 +208,10 @@ impl Limit for Configured {
         }
     }
 
+    fn precaution_since(&self) -> Option<Instant> {
+        None
+    }
+
     fn least_wait(&self, line: Load, now: Instant) -> Duration {
         self.turn(line, now) - now
     }

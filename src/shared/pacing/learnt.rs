@@ -16,7 +16,7 @@
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
 //!
 //! A learnt rate is only a guess. So a call with less than 5 s left until its deadline may go at four times
-//! that rate, and waits at most 250 ms behind the first 256.
+//! that rate. And a call waits behind the first 256 for at most an eighth of the time until its deadline.
 
 use std::mem;
 use std::time::Duration;
@@ -226,6 +226,10 @@ impl Limit for Learnt {
         let by_rate = self.rate.next_turn(self.in_flight, parts, is_urgent);
         let by_places = self.places.next_turn(self.in_flight);
         Some(by_rate).max(allowed).max(by_load).max(by_places)
+    }
+
+    fn precaution_since(&self) -> Option<Instant> {
+        (self.rate.first_wave_since()).filter(|_| self.concurrency.limit().is_none())
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {

@@ -19,6 +19,8 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 /// A call that has less time than this left is *urgent*. A rate that is only a guess holds it back
 /// less, since a refusal loses no more than a wait until its deadline would.
 const URGENT: Duration = Duration::from_secs(5);
+/// While a limit holds calls only as a precaution, they are urgent after one of so many parts of their time.
+const PRECAUTION_PARTS: u32 = 8;
 
 /// The bits of a lane.
 const URGENT_LANE: usize = 1;
@@ -34,6 +36,9 @@ pub(super) trait Limit: Send + 'static {
 
     /// `None` until an attempt has ended. A time in the past is now.
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant>;
+
+    /// Since when it holds calls as a precaution, because nothing is known yet. Urgent calls do not wait for that.
+    fn precaution_since(&self) -> Option<Instant>;
 
     /// How long a call is sure to wait, if it is the last of this `line`.
     fn least_wait(&self, line: Load, now: Instant) -> Duration;
@@ -73,6 +78,7 @@ pub(super) struct PacedRequest<'a> {
     pub(super) may_go_on: &'a mut dyn FnMut() -> bool,
     /// Set to the calls that are ahead of one that has to wait.
     pub(super) ahead: Load,
+    is_urgent: bool,
 }
 
 /// Where a call stands in a queue, and how long it can stay.
@@ -90,7 +96,6 @@ pub(super) struct WaitBounds {
     pub(super) is_new: bool,
     /// It has been refused again and again while others passed, so it waits behind all that have not.
     pub(super) is_suspect: bool,
-    pub(super) is_urgent: bool,
     pub(super) rank: usize,
     pub(super) cost: GivenCost,
     pub(super) share: Share,
@@ -101,19 +106,13 @@ pub(super) struct WaitBounds {
     pub(super) has_passed: bool,
 }
 
-impl WaitBounds {
-    /// From when a call with this `last_chance` is urgent.
-    pub(super) fn urgent_from(last_chance: Option<Instant>, now: Instant) -> Option<Instant> {
-        Some(last_chance?.checked_sub(URGENT).unwrap_or(now))
-    }
-}
-
 impl<'a> PacedRequest<'a> {
     pub(super) fn new(bounds: WaitBounds, may_go_on: &'a mut dyn FnMut() -> bool) -> Self {
         Self {
             bounds,
             may_go_on,
             ahead: Load::default(),
+            is_urgent: false,
         }
     }
 }
@@ -152,6 +151,14 @@ impl<L: Limit> PacedQueue<L> {
         snapshot
     }
 
+    /// From when a call with this `last_chance` is urgent.
+    fn urgent_from(&self, last_chance: Instant, now: Instant) -> Option<Instant> {
+        match self.limit.precaution_since() {
+            Some(since) => Some(after(since, (last_chance - since) / PRECAUTION_PARTS)),
+            None => L::IS_INFERRED.then(|| last_chance.checked_sub(URGENT).unwrap_or(now)),
+        }
+    }
+
     /// Makes the waiters ask again if the `wait` for the next turn has grown, since some may then
     /// be out of time or better off elsewhere. It must double, so that this is rare.
     pub(super) fn announce(&mut self, wait: Duration, queue: &mut Queue) {
@@ -169,13 +176,8 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     type Permit = L::Permit;
 
     fn lane(&self, request: &PacedRequest<'_>) -> usize {
-        let WaitBounds {
-            is_urgent,
-            is_suspect,
-            ..
-        } = request.bounds;
-        usize::from(L::IS_INFERRED)
-            * (URGENT_LANE * usize::from(is_urgent) + SUSPECT_LANE * usize::from(is_suspect))
+        let is_suspect = L::IS_INFERRED && request.bounds.is_suspect;
+        URGENT_LANE * usize::from(request.is_urgent) + SUSPECT_LANE * usize::from(is_suspect)
     }
 
     fn priority(&self, lane: usize) -> usize {
@@ -211,7 +213,9 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         let is_first = is_alone || status == WaiterState::Offered || bounds.has_passed || is_due;
 
         self.limit.asked(&bounds, others, now);
-        let turn = self.limit.next_turn(bounds.is_urgent, bounds.cost);
+        let urgent_from = bounds.last_chance.and_then(|it| self.urgent_from(it, now));
+        request.is_urgent = urgent_from.is_some_and(|from| from <= now);
+        let turn = self.limit.next_turn(request.is_urgent, bounds.cost);
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {
             return match (request.may_go_on)() {
                 true => Answer::Go(self.limit.start(bounds.cost, now)),
@@ -230,8 +234,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
             Some(latest) if has_room && now < latest && has_hope(latest) => {
                 let next = bounds.other_back_by.map(|_| after(now, TRIAL_GAP));
                 self.recheck = self.recheck.filter(|at| now < *at).or(next);
-                let urgent_from = WaitBounds::urgent_from(bounds.last_chance, now);
-                let urgent_from = urgent_from.filter(|_| L::IS_INFERRED && !bounds.is_urgent);
+                let urgent_from = urgent_from.filter(|_| !request.is_urgent);
                 Answer::Wait(urgent_from.map_or(latest, |from| from.min(latest)))
             }
             _ => {

@@ -118,6 +118,14 @@ impl Rate {
         matches!(&self.phase, Phase::SlowStart(it) if has_queue || now - it.since < PROBE_PATIENCE)
     }
 
+    /// The start of a slow start that no refusal has led to.
+    pub(super) fn first_wave_since(&self) -> Option<Instant> {
+        match &self.phase {
+            Phase::SlowStart(window) if self.floor.is_infinite() => Some(window.since),
+            _ => None,
+        }
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.closed().is_some()
     }
@@ -148,14 +156,10 @@ impl Rate {
     /// The first wave is divided into so many `parts`, as for the members of a fleet.
     pub(super) fn next_turn(&self, in_flight: usize, parts: u32, is_urgent: bool) -> Instant {
         match &self.phase {
-            Phase::SlowStart(window) if self.floor.is_infinite() => {
-                let turn = window.next_turn(in_flight.saturating_mul(parts as usize));
-                // An urgent call cannot wait for a slow first answer.
-                match is_urgent {
-                    true => turn.min(after(window.since, PROBE_PATIENCE / URGENT.0)),
-                    false => turn,
-                }
-            }
+            Phase::SlowStart(window) if self.floor.is_infinite() => match is_urgent {
+                true => window.since,
+                false => window.next_turn(in_flight.saturating_mul(parts as usize)),
+            },
             Phase::SlowStart(window) if is_urgent => {
                 let wait = window.next_turn(in_flight) - window.since;
                 after(window.since, wait / URGENT.0)
