@@ -3,7 +3,7 @@
 //! | Case | What happens |
 //! |---|---|
 //! | normally | The name is looked up every 5 s. |
-//! | an endpoint is down, or all fail, seem to hang or turn each call down | It is looked up at once, but at most twice a second. |
+//! | an endpoint is down, or all fail, seem to hang or turn each call down | It is looked up at once, but at most twice a second. While each answer differs from the last, three lookups in a row may come sooner. |
 //! | a lookup fails or takes over 10 s | The last list stays, and one warning is logged. |
 //! | the name does not exist, or has no address | The same for a minute. Then the list is empty, since other pods may get those addresses. |
 //! | there is no address to go to | After the first lookup, calls go to the fallback. Without one they wait unsent: for 45 s at most, or as long as `wait_for_ready` says. |
@@ -11,7 +11,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +29,9 @@ use crate::types::Origin;
 pub(crate) const MAX_ENDPOINTS: usize = 4_096;
 /// The shortest and the usual time between two lookups.
 const INTERVAL: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(5)];
+/// Some resolvers answer with a part of the addresses in turn. So while the answers change, this many
+/// lookups in a row need not wait that shortest time.
+const QUICK_LOOKUPS: u32 = 3;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A name that has had no address for this long loses its list. A shorter gap may be a fault of
@@ -49,8 +52,8 @@ const ABSENT: [&str; 6] = [
 /// The same on Windows: `WSAHOST_NOT_FOUND` and `WSANO_DATA`.
 const ABSENT_CODES: [i32; 2] = [11_001, 11_004];
 
-/// An address that leaves keeps its clients this long, since some resolvers answer with a part of
-/// the addresses in turn. At most so many addresses are kept.
+/// An address that leaves keeps its clients this long, since it may be in a later answer again.
+/// At most so many addresses are kept.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 const MAX_KEPT: usize = 4 * MAX_ENDPOINTS;
 
@@ -165,20 +168,29 @@ async fn follow(
     tell: impl Fn(Option<Vec<Origin>>),
 ) {
     let (mut has_failed, mut pause) = (false, INTERVAL[0]);
+    let (mut last, mut hurried) = (None, 0_u32);
     loop {
         let found = look_up(&name, resolver.clone()).await;
         let fault = match &found {
             Ok(origins) if origins.is_empty() => Some("the name has no addresses".into()),
             other => other.as_ref().err().cloned(),
         };
+        let answer = Key::of(&Vec::from_iter(found.iter().flatten().map(Origin::as_str)));
+        let is_new = fault.is_none() && last.replace(answer).is_some_and(|it| it != answer);
+        if is_new {
+            // It has been asked for because of the old addresses.
+            pin!(hurry.notified()).enable();
+        }
         tell(found.ok());
         pause = if fault.is_none() { INTERVAL[1] } else { pause };
         if let Some(reason) = fault.as_ref().filter(|_| !has_failed) {
             tracing::warn!(target: "tower_safe_retry", origin = name.as_str(), reason, "lookup failed");
         }
         has_failed = fault.is_some();
-        sleep(INTERVAL[0]).await;
-        let _ = timeout(pause - INTERVAL[0], hurry.notified()).await;
+        let least = INTERVAL[0] * u32::from(!is_new || hurried >= QUICK_LOOKUPS);
+        sleep(least).await;
+        let is_hurried = timeout(pause - least, hurry.notified()).await.is_some();
+        hurried = hurried.saturating_add(1) * u32::from(is_hurried);
         pause = INTERVAL[1].min(pause * 2);
     }
 }

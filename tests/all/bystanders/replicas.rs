@@ -173,6 +173,30 @@ async fn the_name_is_looked_up_again_when_all_its_addresses_answer_with_errors()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_name_that_gives_its_addresses_in_turn_is_looked_up_before_the_retries_go() {
+    // If all are broken, the lookups go back to twice a second.
+    for (broken, lost, most_lookups) in [(1..4, 0, 6), (0..9, 400, 24)] {
+        let lookups = Arc::new(AtomicU32::new(0));
+        let turn = lookups.clone();
+        let look_up = move |_| {
+            let last = (turn.fetch_add(1, SeqCst) % 9) as u8;
+            ready(Ok::<_, io::Error>(vec![IpAddr::from([10, 0, 0, last])]))
+        };
+        let endpoints = Endpoints::resolve_with("http://api.test", look_up).unwrap();
+        let step = move |request: &Call, _| {
+            let address: Ipv4Addr = request.uri().host().unwrap().parse().unwrap();
+            match broken.contains(&address.octets()[3]) {
+                true => Step::status(500).after(ms(1)),
+                false => served(),
+            }
+        };
+        let (client, _) = client(steady().endpoints(endpoints), step);
+        assert_eq!(failed(&load(&client, 24, 400, order).await).len(), lost);
+        assert!(lookups.load(SeqCst) <= most_lookups, "{lookups:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_replica_that_is_down_is_ejected_although_the_other_refuses_all() {
     let step = |request: &Call, now| match request.uri().host() {
         Some("a") => Step::status(404),
