@@ -3,7 +3,7 @@
 //!
 //! | 503s come | They are taken for |
 //! |---|---|
-//! | while about as many attempts run as the server has served | load. Each lowers the limit. |
+//! | while about as many attempts run as the server has served | load. Each lowers the limit. While slow start holds calls, it takes a row of them to set one. |
 //! | while far fewer run, or before a test that gets far beyond them | noise. For 10 s, 503s lower it no more, and a test soon lifts it. |
 //! | to 8 calls in a row, while the server works on others | load all the same, since other clients may have taken its places. Beside noise, two in a row then lower it. |
 //! | to as many, while it works on none | an outage. Tests go on from the smallest limit, so that a short one costs few calls of a queue. |
@@ -160,7 +160,10 @@ impl Shedding {
         young: f64,
         now: Instant,
     ) -> Sign {
-        self.share += WEIGHT * (1.0 - self.share);
+        // The 503s of a wave come before its answers, so a few would seem to be many.
+        if in_flight.held == 0.0 {
+            self.share += WEIGHT * (1.0 - self.share);
+        }
         // A call that is shed again and again may have a fault of its own.
         let is_evidence = sent.times_shed < 2;
         let is_second = mem::replace(&mut self.last, sent.number) + 1 == sent.number;
@@ -177,7 +180,7 @@ impl Shedding {
         let is_low = in_flight.most() < SMALLEST || is_far_below(young, self.served - slow);
         let counts = match Some(now) < self.noisy_until {
             true => self.cautious > 0.0 && is_evidence && (is_second || self.is_testing()),
-            false => is_low || self.share >= SHARE || self.cautious > 0.0,
+            false => is_low || is_run || self.share >= SHARE || self.cautious > 0.0,
         };
         if is_low {
             self.noisy_until = Some(after(now, CALM));

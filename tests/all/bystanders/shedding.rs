@@ -203,3 +203,14 @@ async fn a_batch_that_an_outage_has_held_for_too_long_is_paced_and_not_sent_at_o
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_in_the_first_wave_set_no_limit_for_the_rest_of_a_batch() {
+    let is_bad = |number| number % 20 == 3;
+    for (latency, deadline) in [(150, 300), (5_000, 8_000)] {
+        let server = beside_bad(is_bad, move |_, _| Step::ok().after(ms(latency)));
+        let hurried = |number| order(number).extension(Deadline::after(ms(deadline)));
+        let answers = load(&client(paced(), server).0, 0, 1_500, hurried).await;
+        assert_eq!(lost(is_bad, &answers), 0, "{latency}");
+    }
+}
