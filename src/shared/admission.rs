@@ -584,10 +584,9 @@ impl Admitter {
         let (Some(paced), permit) = (&mut self.paced, &mut self.permits[index]) else {
             return;
         };
-        // The 503 of an endpoint that is nearly idle shows that it is broken, and nothing of the load.
         let leased = self.endpoints.as_ref().zip(permit.lease.as_ref());
-        let is_broken = result.cause == Cause::Shed
-            && leased.is_some_and(|(set, lease)| !set.lock().has_its_share(&lease.endpoint));
+        let is_broken = matches!(result.cause, Cause::Shed | Cause::Refused)
+            && leased.is_some_and(|(set, it)| set.lock().is_own_fault(&it.endpoint, result.cause));
         let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
         let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
         let route = &mut || route_key(&mut self.route, call);

@@ -592,10 +592,19 @@ impl Balancer {
         Some(self.lease(index, true, call.now))
     }
 
-    /// Whether an `endpoint` has about as many attempts in flight as the others.
-    pub(crate) fn has_its_share(&self, endpoint: &Endpoint) -> bool {
+    /// Whether a 503 or a refusal shows that its `endpoint` is broken, and nothing of the tier's load or quota.
+    ///
+    /// It does if the endpoint sheds with far fewer attempts than another has, or refuses all while another serves.
+    pub(crate) fn is_own_fault(&self, endpoint: &Endpoint, cause: Cause) -> bool {
+        let Some(index) = self.pool.index_of(endpoint) else {
+            return false;
+        };
         let is_busier = |it: &Member| it.endpoint.in_flight() > UNEVEN_LOAD * endpoint.in_flight();
-        (self.pool.index_of(endpoint)).is_none_or(|index| !self.pool.peers(index).any(is_busier))
+        let serves = |it: &Member| it.last_latency.is_some() && !self.turns_all_down(it);
+        match cause {
+            Cause::Shed => self.pool.peers(index).any(is_busier),
+            _ => self.turns_all_down(&self.pool[index]) && self.pool.peers(index).any(serves),
+        }
     }
 
     /// Whether the head of a response shows that `endpoint` is well, although its trailers are to come.

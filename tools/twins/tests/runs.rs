@@ -892,3 +892,12 @@ fn urgent_calls_keep_their_burst_if_the_gate_has_long_been_open() {
         "places":[6,429],"seed":11364}"#,
     );
 }
+
+#[test]
+fn a_replica_that_refuses_all_does_not_lower_the_rate_of_its_tier() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":340,"latency":0.039,"rate":960.0,"routes":1},"features":{"pacing":true},
+        "off":"Balancing","quota":{"by":"Tier","has_costs":true,"size":14,"stated":"OnlyTheWait","window":1.0},
+        "replicas":{"count":2,"faulty":[0.22,{"Status":429}]},"seed":11974}"#,
+    );
+}
