@@ -80,7 +80,7 @@ pub(crate) struct Balancer {
     has_served: bool,
     /// The results on any endpoints.
     recent: RecentResults,
-    /// Those that have met a rate limit since any has not.
+    /// Those that have met a rate limit since any has got past it.
     limited_in_a_row: usize,
     /// For each tier.
     unserved: [Option<Unserved>; 2],
@@ -654,7 +654,8 @@ impl Balancer {
         self.has_served |= result.cause == Cause::Success;
         self.unserved[endpoint.tier as usize]
             .take_if(|_| result.verdict() == Verdict::Up && !result.cause.is_rate_limit());
-        if !is_own {
+        // A failure may come from before the limiter, so it does not end a run of refusals.
+        if !is_own && result.verdict() == Verdict::Up {
             self.limited_in_a_row =
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }

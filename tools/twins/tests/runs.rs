@@ -901,3 +901,13 @@ fn a_replica_that_refuses_all_does_not_lower_the_rate_of_its_tier() {
         "replicas":{"count":2,"faulty":[0.22,{"Status":429}]},"seed":11974}"#,
     );
 }
+
+#[test]
+fn replicas_that_are_down_do_not_hide_that_the_tier_refuses_calls() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":250,"latency":0.041,"rate":420.0,"routes":1},
+        "features":{"ejection":true},"off":"Ejection","quota":{"by":"Tier","has_costs":true,"size":89,
+        "stated":"Stale","window":1.0},"replicas":{"count":8,"faulty":[0.6,"Refused"],"has_fallback":true},
+        "seed":8375}"#,
+    );
+}
