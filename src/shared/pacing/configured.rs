@@ -200,16 +200,17 @@ impl StartLog {
 impl Limit for Configured {
     type Permit = ();
 
-    fn next_turn(&self, _: bool, cost: GivenCost) -> Option<Instant> {
+    fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
         let own = (self.room() > 0).then(|| self.turn(Load::of(cost), self.created))?;
         match &self.membership {
+            Some(fleet) if is_urgent && fleet.awaits_count() => Some(own),
             Some(fleet) => Some(own.max(fleet.next_turn(cost)?)),
             None => Some(own),
         }
     }
 
     fn precaution_since(&self) -> Option<Instant> {
-        None
+        (self.membership.as_ref()?.awaits_count()).then_some(self.created)
     }
 
     fn least_wait(&self, line: Load, now: Instant) -> Duration {

@@ -911,3 +911,12 @@ fn replicas_that_are_down_do_not_hide_that_the_tier_refuses_calls() {
         "seed":8375}"#,
     );
 }
+
+#[test]
+fn a_store_that_hangs_costs_no_call_its_short_deadline() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":503},"share":0.25},"calls":{"accounts":1,"count":1300,
+        "deadlines":[1.0,0.5995],"latency":0.053,"routes":1,"spread":5.3},"features":{"pacing":true},
+        "fleet":{"hangs":true,"members":1,"outage":[0.0,50.0]},"off":"Fleet","seed":13883}"#,
+    );
+}

@@ -62,6 +62,11 @@ impl Membership {
         }
     }
 
+    /// Whether it holds calls only until it knows how many others there are.
+    pub(crate) fn awaits_count(&self) -> bool {
+        self.member.is_joining() && !self.member.is_spaced()
+    }
+
     pub(crate) fn next_turn(&self, cost: GivenCost) -> Option<Instant> {
         self.member.next_turn(cost)
     }
