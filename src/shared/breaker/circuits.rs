@@ -262,6 +262,8 @@ impl CircuitHandle {
                 .of_part(&call.name().route_text(), State::CircuitClosed);
             let mut circuit = Circuit::new(reporter, tried, result.started);
             circuit.slow_start.latency = latency.map(Latencies::new).unwrap_or_default();
+            // Those that still run may be of this route.
+            circuit.sent = origin.update(|it, _| it.sent);
             Gate::new(circuit)
         };
         let is_routes = verdict == Verdict::Unavailable && (has_room || route.gate.is_some());

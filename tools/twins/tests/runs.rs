@@ -920,3 +920,12 @@ fn a_store_that_hangs_costs_no_call_its_short_deadline() {
         "fleet":{"hangs":true,"members":1,"outage":[0.0,50.0]},"off":"Fleet","seed":13883}"#,
     );
 }
+
+#[test]
+fn a_few_quick_failures_do_not_hold_a_route_whose_answers_are_still_to_come() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.058},"calls":{"accounts":1,"count":612,
+        "deadlines":[0.1,10.887],"latency":7.313,"rate":7323.65,"routes":1},"features":{"wait_for_ready":10.0},
+        "logins":{"is_at_server":true,"is_through_layer":true,"latency":0.024},"off":"WaitForReady","seed":530}"#,
+    );
+}
