@@ -6,7 +6,7 @@
 //!
 //! - A small batch under a large quota runs at full speed. At most a quarter of what remains is in flight,
 //!   since other clients may share the quota. If an answer takes a larger share of the quota's window, that
-//!   share may be in flight.
+//!   share may be in flight. A call that is close to its deadline may use all that remains.
 //!   If it takes more than the window, counts only say when it is spent, and refusals set the rate.
 //! - A spent quota holds calls until its reset, or for 1 s if it has none. Then one call is sent as a
 //!   probe, and more while none is answered. If it has no reset and two such probes succeed, it is no longer believed.
@@ -113,6 +113,7 @@ impl AdvertisedQuota {
     /// `None` if an attempt of this `cost` may start at once.
     pub(super) fn next_turn(
         &self,
+        is_urgent: bool,
         cost: GivenCost,
         in_flight: usize,
         started: u64,
@@ -126,7 +127,7 @@ impl AdvertisedQuota {
                 let uncounted = in_flight.min((started - quota.first_uncounted) as usize);
                 let running = uncounted as f64 * quota.mean_cost(in_flight, self.given);
                 let covered = quota.covers_from(cost);
-                match uncounted == 0 || quota.has_room(running, cost) {
+                match uncounted == 0 || quota.has_room(running, cost, is_urgent) {
                     true => covered,
                     false => covered.max(Some(quota.next_probe(in_flight, last_start))),
                 }
@@ -313,8 +314,11 @@ impl Quota {
     }
 
     /// Whether a call of this `cost` fits beside the units that are `running`.
-    fn has_room(&self, running: f64, cost: GivenCost) -> bool {
-        let share = SHARE_IN_FLIGHT.max(self.windows_in_flight);
+    fn has_room(&self, running: f64, cost: GivenCost, is_urgent: bool) -> bool {
+        let share = match is_urgent {
+            true => 1.0,
+            false => SHARE_IN_FLIGHT.max(self.windows_in_flight),
+        };
         // With all of the refill in flight, a bucket would run empty.
         let units = self.remaining * share + self.refill_in_flight / 2.0;
         let wanted = running + self.given(cost).unwrap_or(self.cost.among(self.members));
@@ -436,7 +440,11 @@ mod tests {
                 ..Feedback::new(Cause::Success, now, now + ms(latency))
             };
             quota.record(Started::default(), 1, &reply, Duration::MAX);
-            let is_full = |it: &usize| quota.next_turn(None, *it, 1 + *it as u64, now).is_some();
+            let is_full = |it: &usize| {
+                quota
+                    .next_turn(false, None, *it, 1 + *it as u64, now)
+                    .is_some()
+            };
             assert_eq!((0..9).find(is_full), Some(most), "{latency}");
         }
     }
@@ -460,6 +468,6 @@ mod tests {
                 Duration::MAX,
             );
         }
-        assert!(quota.next_turn(None, 2, 4, now).is_some());
+        assert!(quota.next_turn(false, None, 2, 4, now).is_some());
     }
 }

@@ -217,9 +217,13 @@ impl Limit for Learnt {
 
     fn next_turn(&self, is_urgent: bool, cost: GivenCost) -> Option<Instant> {
         let by_load = self.concurrency.next_turn(is_urgent, self.last_start);
-        let allowed =
-            self.advertised
-                .next_turn(cost, self.in_flight, self.started, self.last_start);
+        let allowed = self.advertised.next_turn(
+            is_urgent,
+            cost,
+            self.in_flight,
+            self.started,
+            self.last_start,
+        );
         let is_untested = self.tier == Tier::Fallback && self.blame.last_success.is_none();
         let parts = if is_untested { FALLBACK_SHARE } else { 1 };
         let parts = parts.saturating_mul(self.advertised.share.at_once());
@@ -229,7 +233,9 @@ impl Limit for Learnt {
     }
 
     fn precaution_since(&self) -> Option<Instant> {
-        (self.rate.first_wave_since()).filter(|_| self.concurrency.limit().is_none())
+        let since = self.rate.first_wave_since()?;
+        (self.concurrency.limit().is_none() && self.advertised.remaining().is_none())
+            .then_some(since)
     }
 
     fn least_wait(&self, _: Load, now: Instant) -> Duration {

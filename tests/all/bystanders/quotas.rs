@@ -1,6 +1,7 @@
 //! Pacing holds only the calls that a limit applies to.
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::pin;
 use std::sync::Mutex;
 
@@ -396,6 +397,22 @@ async fn no_call_misses_its_deadline_behind_the_first_wave() {
         let answers = load(&client, 0, 2_000, |it| within(deadline, order(it))).await;
         assert_eq!(failed(&answers), [0; 0], "{latency} {deadline}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_with_little_time_may_use_all_that_a_quota_has_left() {
+    let used = Mutex::new((0, 0));
+    let step = move |_: &Call, now| {
+        let (window, count) = &mut *used.lock().unwrap();
+        *count = 1 + *count * u32::from(mem::replace(window, now / 1_000) == now / 1_000);
+        counted(30, 30 - *count, 1).after(ms(300))
+    };
+    // 25 come in a second.
+    let answers = load(&client(paced(), step).0, 40, 300, |it| {
+        within(500, order(it))
+    })
+    .await;
+    assert_eq!(failed(&answers), [0; 0]);
 }
 
 #[tokio::test(start_paused = true)]
