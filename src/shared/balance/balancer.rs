@@ -594,16 +594,20 @@ impl Balancer {
 
     /// Whether a 503 or a refusal shows that its `endpoint` is broken, and nothing of the tier's load or quota.
     ///
-    /// It does if the endpoint sheds with far fewer attempts than another has, or refuses all while another serves.
+    /// It does if the endpoint sheds with far fewer attempts than another has, or refuses all while most others serve.
     pub(crate) fn is_own_fault(&self, endpoint: &Endpoint, cause: Cause) -> bool {
         let Some(index) = self.pool.index_of(endpoint) else {
             return false;
         };
         let is_busier = |it: &Member| it.endpoint.in_flight() > UNEVEN_LOAD * endpoint.in_flight();
-        let serves = |it: &Member| it.last_latency.is_some() && !self.turns_all_down(it);
+        let serves = |it: &&Member| it.last_latency.is_some() && !self.turns_all_down(it);
+        let peers = || self.pool.peers(index);
         match cause {
-            Cause::Shed => self.pool.peers(index).any(is_busier),
-            _ => self.turns_all_down(&self.pool[index]) && self.pool.peers(index).any(serves),
+            Cause::Shed => peers().any(is_busier),
+            _ => {
+                self.turns_all_down(&self.pool[index])
+                    && 2 * peers().filter(serves).count() > peers().count()
+            }
         }
     }
 

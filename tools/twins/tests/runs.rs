@@ -929,3 +929,11 @@ fn a_few_quick_failures_do_not_hold_a_route_whose_answers_are_still_to_come() {
         "logins":{"is_at_server":true,"is_through_layer":true,"latency":0.024},"off":"WaitForReady","seed":530}"#,
     );
 }
+
+#[test]
+fn replicas_that_find_no_place_do_not_count_as_broken() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":600,"latency":0.021,"routes":1},"features":{"one_attempt":true,
+        "pacing":true},"off":"Balancing","places":[4,429],"replicas":{"count":20},"seed":17452}"#,
+    );
+}
