@@ -3,7 +3,7 @@
 //!
 //! | 503s come | They are taken for |
 //! |---|---|
-//! | while about as many attempts run as the server has served | load. Each lowers the limit. While slow start holds calls, it takes a row of them to set one. |
+//! | while about as many attempts run as the server has served | load. Each lowers the limit. While slow start holds calls, it takes four in a row to set one. |
 //! | while far fewer run, or before a test that gets far beyond them | noise. For 10 s, 503s lower it no more, and a test soon lifts it. |
 //! | to 8 calls in a row, while the server works on others | load all the same, since other clients may have taken its places. Beside noise, two in a row then lower it. |
 //! | to as many, while it works on none | an outage. Tests go on from the smallest limit, so that a short one costs few calls of a queue. |
@@ -160,13 +160,14 @@ impl Shedding {
         young: f64,
         now: Instant,
     ) -> Sign {
-        // The 503s of a wave come before its answers, so a few would seem to be many.
-        if in_flight.held == 0.0 {
-            self.share += WEIGHT * (1.0 - self.share);
-        }
         // A call that is shed again and again may have a fault of its own.
         let is_evidence = sent.times_shed < 2;
         let is_second = mem::replace(&mut self.last, sent.number) + 1 == sent.number;
+        // The 503s of a wave come before its answers, so only those in a row add up.
+        self.share = match is_second || in_flight.held == 0.0 {
+            true => self.share + WEIGHT * (1.0 - self.share),
+            false => 0.0,
+        };
         // A flooded server goes on shedding below its limit until it has caught up, so the highest level in a row counts.
         let before = self.tests.as_ref().filter(|_| is_second);
         let full = Sign::Full(before.map_or(young, |it| it.shed_at.max(young)));

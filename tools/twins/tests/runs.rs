@@ -937,3 +937,12 @@ fn replicas_that_find_no_place_do_not_count_as_broken() {
         "pacing":true},"off":"Balancing","places":[4,429],"replicas":{"count":20},"seed":17452}"#,
     );
 }
+
+#[test]
+fn a_replica_that_hangs_does_not_hide_that_the_first_wave_is_shed() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":315,"latency":0.048,"routes":1},"features":{"ejection":true,
+        "pacing":true},"off":"Ejection","places":[58,503],"replicas":{"count":3,"faulty":[0.2,"Silent"]},
+        "seed":10960}"#,
+    );
+}
