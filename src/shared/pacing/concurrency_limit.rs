@@ -250,9 +250,13 @@ impl ConcurrencyLimit {
         self.has_just_run_out = reply.cause == Cause::DeadlinePassed;
         let is_of_slow_route =
             reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
+        // An error may take next to no time, so that any success would seem slow.
+        let is_quick_error = reply.is_accepted()
+            && reply.cause != Cause::Success
+            && (self.latency).is_none_or(|it| reply.latency.as_secs_f64() < it.unloaded);
         match reply.cause {
             // Its time says nothing of the load.
-            _ if is_of_slow_route => {}
+            _ if is_of_slow_route || is_quick_error => {}
             _ if reply.is_accepted() => {
                 self.last_ahead = in_flight.ahead;
                 self.shedding.answered(in_flight, counted);

@@ -946,3 +946,12 @@ fn a_replica_that_hangs_does_not_hide_that_the_first_wave_is_shed() {
         "seed":10960}"#,
     );
 }
+
+#[test]
+fn a_few_quick_errors_do_not_make_a_healthy_server_seem_overloaded() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Route","fault":{"Status":500},"share":0.006},"calls":{"accounts":1,"count":769,
+        "deadlines":[0.5,2.023],"latency":0.439,"routes":1,"spread":2.5},"features":{"pacing":true},
+        "off":"Pacing","seed":6561}"#,
+    );
+}
