@@ -955,3 +955,12 @@ fn a_few_quick_errors_do_not_make_a_healthy_server_seem_overloaded() {
         "off":"Pacing","seed":6561}"#,
     );
 }
+
+#[test]
+fn the_retries_of_bad_calls_close_no_gate_between_bursts() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.026},"calls":{"accounts":1,"burst":400,
+        "count":750,"deadlines":[1.0,1.635],"latency":0.126,"rate":681.098,"routes":1},
+        "features":{"pacing":true},"off":"Pacing","seed":4871}"#,
+    );
+}

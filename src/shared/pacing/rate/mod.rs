@@ -295,7 +295,9 @@ impl Rate {
                 }
                 _ => {}
             }
-            if !self.is_closed() && self.run.add(sent.number, is_evidence) {
+            // Between two bursts, only the retries of bad calls are left.
+            let may_close = is_evidence || !self.blames_calls;
+            if !self.is_closed() && self.run.add(sent.number, is_evidence) && may_close {
                 self.phase = Phase::Closed(Closed::new(reply.ended));
             }
         }
