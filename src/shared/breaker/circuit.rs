@@ -135,7 +135,12 @@ impl Circuit {
         if !params.waits_for_ready {
             return params.has_breaker && self.opened().is_some();
         }
-        let is_silent = self.last_answer.is_none_or(|at| now - at >= SILENCE);
+        // One call may have a fault of its own, and slow answers may come in waves.
+        let silence = match self.failed_calls > 1 || self.is_down {
+            true => SILENCE,
+            false => SILENCE.max(self.slow_start.time_to_answer()),
+        };
+        let is_silent = self.last_answer.is_none_or(|at| now - at >= silence);
         if let Some(since) = self.last_failure.filter(|_| is_silent) {
             self.begin_outage(params, since);
         }

@@ -964,3 +964,12 @@ fn the_retries_of_bad_calls_close_no_gate_between_bursts() {
         "features":{"pacing":true},"off":"Pacing","seed":4871}"#,
     );
 }
+
+#[test]
+fn one_bad_call_between_two_waves_of_answers_is_no_outage() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.028,"wait":1},"calls":{"accounts":1,
+        "count":1500,"latency":0.743,"routes":2},"features":{"pacing":true,"wait_for_ready":10.0},
+        "off":"Pacing","seed":5912}"#,
+    );
+}
