@@ -485,10 +485,13 @@ impl Balancer {
             self.turns_all_down(it)
                 && self.attempts - it.last_attempt < risk_gap(pool.members().len())
         };
+        // Until a call has been served, the others' answers may just be slow.
+        let may_hang =
+            |it: &Member| is_silent(it) && self.routes.proven_patience(call.route).is_some();
         let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
         {
             (None, _) => false,
-            (Some(_), 0) => is_shunned(member) || (!candidate.is_repeatable && is_silent(member)),
+            (Some(_), 0) => is_shunned(member) || (!candidate.is_repeatable && may_hang(member)),
             (Some(config), _) => {
                 !member.health.is_free_for(candidate)
                     && !is_best_hope(member, is_silent(member), pool, config)

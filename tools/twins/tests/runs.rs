@@ -973,3 +973,12 @@ fn one_bad_call_between_two_waves_of_answers_is_no_outage() {
         "off":"Pacing","seed":5912}"#,
     );
 }
+
+#[test]
+fn writes_do_not_flee_from_slow_replicas_to_one_that_refuses_all() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":306,"latency":14.915,"rate":282.838,"routes":1,"writes":1.0},
+        "features":{"ejection":true},"off":"Ejection","replicas":{"count":8,"faulty":[0.1,{"Status":429}]},
+        "seed":5155}"#,
+    );
+}
