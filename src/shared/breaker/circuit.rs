@@ -424,7 +424,8 @@ impl QueuePolicy for Circuit {
             now < held_until && (status != WaiterState::Outside || queue.len() < max_held);
         let is_next = status == WaiterState::Offered || queue.len() == 0 || !can_wait;
         let has_turn = is_next && self.next_turn(lane, None).is_some_and(|turn| turn <= now);
-        let needed = self.slow_start.time_to_answer();
+        // Half of the answers take longer than usual.
+        let needed = self.slow_start.time_to_answer() * if is_backlog { 2 } else { 1 };
         let answered_by = after(held_until, needed);
         let has_time = call.wait_until.is_some_and(|until| answered_by < until());
         let hurry_at = (call.leave_by(answered_by, now))

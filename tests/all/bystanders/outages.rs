@@ -261,6 +261,17 @@ async fn a_call_leaves_the_backlog_in_time_for_its_answer() {
     assert_eq!(failed(&answers), [0; 0]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn so_does_one_whose_answer_takes_longer_than_usual() {
+    let step = |request: &Call, now| match now {
+        0..100 => Step::refused(),
+        _ => Step::ok().after(ms(500 + 100 * (number_of(request) * 7 % 11))),
+    };
+    let hurried = |number| order(number).extension(Deadline::after(ms(6_000)));
+    let answers = load(&client(waiting(10_000), step).0, 0, 300, hurried).await;
+    assert_eq!(failed(&answers), [0; 0]);
+}
+
 /// Ten calls a second with this deadline, to a server that hangs for so long after it has broken a connection.
 async fn after_a_hang(method: &str, hang: u64, deadline: u64) -> Vec<Answer> {
     let (client, _) = client(waiting(30_000), move |_, now| match now {
