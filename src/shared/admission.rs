@@ -585,7 +585,9 @@ impl Admitter {
             return;
         };
         let leased = self.endpoints.as_ref().zip(permit.lease.as_ref());
-        let is_broken = matches!(result.cause, Cause::Shed | Cause::Refused)
+        // A call's further refusals count in any case, since they may show that the fault is its own.
+        let is_broken = (result.cause == Cause::Shed
+            || result.is_refusal() && !self.was_turned_down)
             && leased.is_some_and(|(set, it)| set.lock().is_own_fault(&it.endpoint, result.cause));
         let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
         let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
