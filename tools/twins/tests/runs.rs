@@ -957,15 +957,6 @@ fn a_few_quick_errors_do_not_make_a_healthy_server_seem_overloaded() {
 }
 
 #[test]
-fn the_retries_of_bad_calls_close_no_gate_between_bursts() {
-    assert_passes(
-        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.026},"calls":{"accounts":1,"burst":400,
-        "count":750,"deadlines":[1.0,1.635],"latency":0.126,"rate":681.098,"routes":1},
-        "features":{"pacing":true},"off":"Pacing","seed":4871}"#,
-    );
-}
-
-#[test]
 fn one_bad_call_between_two_waves_of_answers_is_no_outage() {
     assert_passes(
         r#"{"bad_few":{"by":"Size","fault":{"Status":503},"share":0.028,"wait":1},"calls":{"accounts":1,
@@ -980,5 +971,14 @@ fn writes_do_not_flee_from_slow_replicas_to_one_that_refuses_all() {
         r#"{"calls":{"accounts":1,"count":306,"latency":14.915,"rate":282.838,"routes":1,"writes":1.0},
         "features":{"ejection":true},"off":"Ejection","replicas":{"count":8,"faulty":[0.1,{"Status":429}]},
         "seed":5155}"#,
+    );
+}
+
+#[test]
+fn the_retries_of_bad_calls_close_no_gate_between_bursts() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Size","fault":{"Status":429},"share":0.026},"calls":{"accounts":1,"burst":400,
+        "count":3000,"deadlines":[1.0,1.635],"latency":0.126,"rate":681.098,"routes":1,"spread":2.5,
+        "writes":0.2},"features":{"pacing":true},"off":"Pacing","seed":4871}"#,
     );
 }
