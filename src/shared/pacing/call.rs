@@ -253,13 +253,14 @@ impl Paced {
     /// Where the call stands in a queue, and how long it can stay. `None` if there is no room for its key.
     fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
         let learnt = self.learnt.as_ref()?;
+        let total = (self.timing.deadline).map_or(Duration::ZERO, |end| end - self.started);
         let last_chance = self.timing.deadline.map(|end| {
             let stated =
                 (self.configured.as_ref()).map(|it| it.gate.update(|it, _| it.limit.answer_time));
             let known = stated
                 .into_iter()
                 .chain([learnt.gate.update(|it, _| it.limit.answer_time())]);
-            let needed = known.map(|it| it.of_call(end - self.started)).max();
+            let needed = known.map(|it| it.of_call(total)).max();
             end.checked_sub(needed.unwrap_or_default()).unwrap_or(now)
         });
         Some(WaitBounds {
@@ -268,6 +269,7 @@ impl Paced {
             share: self.share().unwrap_or_default(),
             leave_by: leave_by.map(|until| self.leave_by(until)),
             last_chance,
+            total,
             other_back_by: None,
             has_place: self.has_place || learnt.goes_first(),
             has_passed: later != Later::Nothing,

@@ -19,8 +19,9 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 /// A call that has less time than this left is *urgent*. A rate that is only a guess holds it back
 /// less, since a refusal loses no more than a wait until its deadline would.
 const URGENT: Duration = Duration::from_secs(5);
-/// While a limit holds calls only as a precaution, they are urgent after one of so many parts of their time.
-const PRECAUTION_PARTS: u32 = 8;
+/// While a limit holds calls only as a precaution, they are urgent after one of so many parts of their total time.
+/// That is a little longer than it takes to find a queue at the server.
+const PRECAUTION_PARTS: u32 = 6;
 
 /// The bits of a lane.
 const URGENT_LANE: usize = 1;
@@ -88,6 +89,8 @@ pub(super) struct WaitBounds {
     pub(super) leave_by: Option<Instant>,
     /// When it must be sent for its answer to come before its deadline.
     pub(super) last_chance: Option<Instant>,
+    /// The time from its start to that deadline.
+    pub(super) total: Duration,
     /// Present while its other tier is down. Until this time it counts on that one's return, however long the wait here is.
     pub(super) other_back_by: Option<Instant>,
     /// Whether it has a place ahead of the new calls.
@@ -151,10 +154,11 @@ impl<L: Limit> PacedQueue<L> {
         snapshot
     }
 
-    /// From when a call with this `last_chance` is urgent.
-    fn urgent_from(&self, last_chance: Instant, now: Instant) -> Option<Instant> {
+    /// From when a call with these `bounds` is urgent.
+    fn urgent_from(&self, bounds: &WaitBounds, now: Instant) -> Option<Instant> {
+        let last_chance = bounds.last_chance?;
         match self.limit.precaution_since() {
-            Some(since) => Some(after(since, (last_chance - since) / PRECAUTION_PARTS)),
+            Some(since) => Some(after(since, bounds.total / PRECAUTION_PARTS)),
             None => L::IS_INFERRED.then(|| last_chance.checked_sub(URGENT).unwrap_or(now)),
         }
     }
@@ -213,7 +217,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
         let is_first = is_alone || status == WaiterState::Offered || bounds.has_passed || is_due;
 
         self.limit.asked(&bounds, others, now);
-        let urgent_from = bounds.last_chance.and_then(|it| self.urgent_from(it, now));
+        let urgent_from = self.urgent_from(&bounds, now);
         request.is_urgent = urgent_from.is_some_and(|from| from <= now);
         let turn = self.limit.next_turn(request.is_urgent, bounds.cost);
         if is_first && !is_hopeless && turn.is_some_and(|turn| turn <= now) {

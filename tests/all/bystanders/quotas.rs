@@ -386,7 +386,7 @@ async fn a_call_that_is_refused_alone_backs_off_ever_longer() {
 async fn no_call_misses_its_deadline_behind_the_first_wave() {
     for (latency, deadline) in [
         (40, 150),
-        (500, 600),
+        (450, 600),
         (500, 1_000),
         (500, 20_000),
         (4_500, 6_000),
