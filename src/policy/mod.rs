@@ -305,8 +305,9 @@ impl Policy {
     /// let policy = Policy::new().retry_unsent(true).wait_for_ready(Duration::from_secs(30));
     /// ```
     ///
-    /// - Once nothing has answered for 100 ms, new calls wait unsent, and probes go as under the breaker. Up to
-    ///   100,000 calls wait, unless `Breaker::max_held` is set.
+    /// - Once nothing has answered for 100 ms, new calls wait unsent, and probes go as under the breaker. If only
+    ///   one call has failed, and it had a connection, that takes as long as an answer usually does.
+    /// - Up to 100,000 calls wait, unless `Breaker::max_held` is set.
     /// - If the budget cannot pay for the retry of an attempt that was sent, that retry joins the backlog, so a
     ///   failing server gets no retry storm.
     pub fn wait_for_ready(self, longest: impl Into<Option<Duration>>) -> Self {
