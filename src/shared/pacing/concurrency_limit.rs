@@ -256,7 +256,8 @@ impl ConcurrencyLimit {
             && (self.latency).is_none_or(|it| reply.latency.as_secs_f64() < it.unloaded);
         match reply.cause {
             // Its time says nothing of the load.
-            _ if is_of_slow_route || is_quick_error => {}
+            _ if is_of_slow_route => {}
+            _ if is_quick_error => self.timeouts_in_a_row = 0,
             _ if reply.is_accepted() => {
                 self.last_ahead = in_flight.ahead;
                 self.shedding.answered(in_flight, counted);

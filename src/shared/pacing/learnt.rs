@@ -441,6 +441,16 @@ mod tests {
     }
 
     #[test]
+    fn a_quick_error_ends_a_run_of_timeouts_but_shows_no_latency() {
+        let mut bench = Bench::new();
+        bench.send(31, Cause::TimedOut, secs(1));
+        bench.send(1, Cause::Rejected, ms(1));
+        bench.send(31, Cause::TimedOut, secs(1));
+        let learnt = &bench.paced.limit;
+        assert!(!learnt.is_overloaded() && !learnt.answers_within(secs(1)));
+    }
+
+    #[test]
     fn shedding_limits_the_concurrency_only_near_the_level_that_was_served() {
         for (in_flight, is_limited) in [(20, true), (5, false)] {
             let mut bench = Bench::new();
