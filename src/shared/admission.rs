@@ -586,8 +586,8 @@ impl Admitter {
         };
         let leased = self.endpoints.as_ref().zip(permit.lease.as_ref());
         // A call's further refusals count in any case, since they may show that the fault is its own.
-        let is_broken = (result.cause == Cause::Shed
-            || result.is_refusal() && !self.was_turned_down)
+        let is_first_refusal = result.is_refusal() && !self.was_turned_down;
+        let is_broken = (result.cause == Cause::Shed || is_first_refusal)
             && leased.is_some_and(|(set, it)| set.lock().is_own_fault(&it.endpoint, result.cause));
         let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
         let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
