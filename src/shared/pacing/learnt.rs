@@ -16,7 +16,7 @@
 //! | one call again and again, while others pass | It ends as `retry_exhausted` after the default of 4 attempts. If other calls get through at their retry, it has up to 20. |
 //!
 //! A learnt rate is only a guess. So a call with less than 5 s left until its deadline may go at four times
-//! that rate. And a call waits behind the first 256 for at most a sixth of its total timeout, if nothing else holds it.
+//! that rate. Until the server shows a limit, a call waits behind the first 256 for at most a sixth of its total timeout.
 
 use std::mem;
 use std::time::Duration;
