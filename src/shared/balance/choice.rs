@@ -81,7 +81,7 @@ pub(crate) struct Risks {
 /// How well an endpoint suits an attempt. The least is the best, and the first field counts most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    /// This call could not connect to it. One dead fallback stands for all.
+    /// This call could not connect to it, or has an attempt that hangs there. A fallback that is down stands for all.
     is_dead: bool,
     /// A retry or a copy counts one that seems to hang as ejected, too.
     pub(crate) is_ejected: bool,
@@ -197,7 +197,9 @@ impl Constraints<'_> {
                 && !(has_waits
                     && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
             let rank = || Rank {
-                is_dead: is_dead(member) || (is_fallback && is_fallback_dead),
+                is_dead: is_dead(member)
+                    || (is_fallback && is_fallback_dead)
+                    || (self.is_copy && is_silent && is_tried(member)),
                 is_ejected: member.health.is_ejected() || is_silent,
                 is_down: is_down(member)
                     && (member.last_heard)

@@ -454,3 +454,16 @@ async fn the_queue_does_not_flood_a_fallback_that_is_back() {
     let (client, _) = client(paced_tiers(), step);
     assert_eq!(failed(&load(&client, 10, 800, order).await).len(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_returns_to_an_endpoint_that_was_down_rather_than_hang_beside_its_attempt() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("z") => Step::hang(),
+        _ if now < 50 => Step::refused().after(ms(1)),
+        _ => served(),
+    };
+    let endpoints = set("a").fallback(["http://z"]).unwrap();
+    let (client, log) = client(Policy::new().endpoints(endpoints), step);
+    assert_eq!(failed(&load(&client, 0, 10, anywhere).await), [0; 0]);
+    assert!(last_request(&log) < 16_000, "{}", last_request(&log));
+}
