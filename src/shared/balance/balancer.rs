@@ -435,21 +435,27 @@ impl Balancer {
                 && is_well
                 && self.waits.of(it, Some(route), pause.since).is_none()
         };
-        let may_work =
-            self.routes.has_worked(route) || self.endpoints().any(|it| it.in_flight() > 1);
-        let is_shared = !may_work || self.pool.members().iter().any(is_free);
+        let is_shared = !self.may_work(route) || self.pool.members().iter().any(is_free);
         if is_shared {
             self.waits.record(endpoint, route, pause);
         }
         is_shared
     }
 
-    /// Whether such waits hold a call of this `route`. If that has worked, they never hold it on all endpoints,
-    /// as they could after the list has changed.
+    /// Whether such waits hold a call of this `route`. If that may work, they never hold it on all endpoints that
+    /// serve, as they could after another has failed or the list has changed.
     pub(crate) fn shares_waits(&self, route: Key, now: Instant) -> bool {
-        let is_free = |it| self.waits.of(it, Some(route), now).is_none();
-        self.waits.0.is_used()
-            && (self.pool.members().iter().any(is_free) || !self.routes.has_worked(route))
+        let is_free = |it: &Member| {
+            self.waits.of(it, Some(route), now).is_none()
+                && !self.is_down(it)
+                && !it.refuses_all(&self.ejection.unwrap_or_default())
+        };
+        self.waits.0.is_used() && (self.pool.members().iter().any(is_free) || !self.may_work(route))
+    }
+
+    /// Whether a `route` has worked, or its slow answers may yet show that.
+    fn may_work(&self, route: Key) -> bool {
+        self.routes.has_worked(route) || self.endpoints().any(|it| it.in_flight() > 1)
     }
 
     /// The wait until any endpoint may be asked.

@@ -116,6 +116,21 @@ async fn the_wait_for_one_broken_object_does_not_close_every_replica() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_wait_for_one_broken_object_leaves_no_call_to_a_replica_that_refuses_all() {
+    for latency in [10, 8_000] {
+        let step = move |request: &Call, _| match (request.uri().host(), number_of(request)) {
+            (Some("b"), _) => Step::status(429).after(ms(5)),
+            (_, number) if number % 10 == 3 => Step::status(503).header("retry-after", 60),
+            _ => Step::ok().after(ms(latency)),
+        };
+        let (client, _) = client(Policy::new().endpoints(set("ab")), step);
+        let anywhere = |number| request("GET", &format!("/orders/{number}"), "");
+        let lost = failed(&load(&client, 0, 100, anywhere).await);
+        assert!(lost.iter().all(|it| it % 10 == 3), "{latency}: {lost:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_short_outage_of_many_replicas_does_not_use_up_the_attempts() {
     let step = |_: &Call, now| match now {
         0..100 => Step::refused().after(ms(1)),
