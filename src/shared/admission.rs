@@ -448,8 +448,10 @@ impl Admitter {
         candidate: Option<&Candidate<'_>>,
         call: &Caller<'_>,
     ) -> TierChoice {
-        let is_last_hope =
-            candidate.is_some_and(|it| it.is_last) && self.state.tried.len() >= TRIED_FOR_ALL;
+        // With pacing or a wait for readiness, no count says which attempt is the last.
+        let is_open_ended = || self.paced.is_some() || self.state.ready_by(call.now).is_some();
+        let is_last_hope = self.state.tried.len() >= TRIED_FOR_ALL
+            && candidate.is_some_and(|it| it.is_last || is_open_ended());
         match balancer.filter(|set| (is_last_hope || self.paced.is_some()) && set.has_fallback()) {
             Some(set) => self.tiers(set, call).choose(candidate, is_last_hope),
             None => TierChoice::new(Tier::Primary, Tier::Primary),

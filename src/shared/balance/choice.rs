@@ -6,8 +6,8 @@
 //! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
 //!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
-//!   tier's quota used up. It also gets the last attempt of a call that has failed on three, and any retry
-//!   or copy while the primary endpoints seem to hang.
+//!   tier's quota used up. It also gets the last attempt of a call that has failed on three, or the next if no
+//!   count limits them, and any retry or copy while the primary endpoints seem to hang.
 //!   A retry skips a fallback that was down a moment ago.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.

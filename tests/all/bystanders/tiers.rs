@@ -1,13 +1,16 @@
 //! A fallback serves what the primary tier does not, and costs no call that this would have served.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Mutex;
 
 use http::StatusCode;
 use tokio::time::Instant;
 use tower::Layer;
 use tower_safe_retry::test_util::{Mock, Step};
-use tower_safe_retry::{BufferResponseLayer, Ejection, Outcome, Pacing, Policy, SafeRetry};
+use tower_safe_retry::{
+    BufferResponseLayer, Ejection, Endpoints, Outcome, Pacing, Policy, SafeRetry,
+};
 
 use super::{
     Call, anywhere, client, failed, last_request, load, number_of, order, paced, served, server,
@@ -466,4 +469,31 @@ async fn a_copy_returns_to_an_endpoint_that_was_down_rather_than_hang_beside_its
     let (client, log) = client(Policy::new().endpoints(endpoints), step);
     assert_eq!(failed(&load(&client, 0, 10, anywhere).await), [0; 0]);
     assert!(last_request(&log) < 16_000, "{}", last_request(&log));
+}
+
+/// A primary tier of so many endpoints, and the fallback `z`.
+fn large_tier(size: usize) -> Endpoints {
+    let primary = Endpoints::new((0..size).map(|it| format!("http://p{it}")));
+    primary.unwrap().fallback(["http://z"]).unwrap()
+}
+
+/// The primary tier has this `fault` during the `outage`.
+fn outage_of_tier(outage: Range<u64>, fault: Step) -> impl Fn(&Call, u64) -> Step {
+    move |request, now| match request.uri().host() {
+        Some(host) if host != "z" && outage.contains(&now) => fault.clone(),
+        _ => served(),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_without_a_fixed_last_attempt_tries_the_fallback_after_three_endpoints() {
+    for policy in [paced(), Policy::new().wait_for_ready(ms(30_000))] {
+        let step = outage_of_tier(0..u64::MAX, Step::status(503));
+        let policy = policy.total_timeout(ms(5_000)).endpoints(large_tier(100));
+        let (client, _) = client(policy, step);
+        let answers = load(&client, 2_000, 10, anywhere).await;
+        for answer in &answers {
+            assert_eq!(end(answer), (Outcome::Success, 4));
+        }
+    }
 }
