@@ -114,7 +114,7 @@ impl Rank {
         !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
     }
 
-    /// A retry has few attempts left, so it probes only in a tier that has nothing better. The fallback
+    /// A retry has few attempts left, so it probes only if no endpoint is well and untried. The fallback
     /// is probed once calls need it, and else only if `is_trial_due`.
     pub(crate) fn is_worth_probing(
         self,
@@ -122,7 +122,7 @@ impl Rank {
         is_retry: bool,
         is_trial_due: impl Fn() -> bool,
     ) -> bool {
-        let is_needed = best.is_ejected || best.is_tried || (best.is_fallback && !self.is_fallback);
+        let is_needed = best.is_ejected || best.is_tried;
         (self.is_ejected || (self.is_risky && !best.is_risky))
             && !self.is_tried
             && self.is_avoided <= best.is_avoided

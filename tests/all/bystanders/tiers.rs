@@ -497,3 +497,12 @@ async fn a_call_without_a_fixed_last_attempt_tries_the_fallback_after_three_endp
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_is_the_probe_of_one_ejected_endpoint_at_most_while_the_fallback_is_well() {
+    let step = outage_of_tier(0..u64::MAX, Step::status(503));
+    let (client, _) = client(Policy::new().endpoints(large_tier(8)), step);
+    let answers = load(&client, 500, 200, anywhere).await;
+    let most = answers[100..].iter().map(|it| end(it).1).max();
+    assert_eq!(most, Some(2));
+}
