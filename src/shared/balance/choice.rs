@@ -114,12 +114,12 @@ impl Rank {
         !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
     }
 
-    /// A retry has few attempts left, so it probes only if no endpoint is well and untried. The fallback
+    /// A retry that `is_careful` of its few attempts probes only if no endpoint is well and untried. The fallback
     /// is probed once calls need it, and else only if `is_trial_due`.
     pub(crate) fn is_worth_probing(
         self,
         best: Self,
-        is_retry: bool,
+        is_careful: bool,
         is_trial_due: impl Fn() -> bool,
     ) -> bool {
         let is_needed = best.is_ejected || best.is_tried;
@@ -127,7 +127,7 @@ impl Rank {
             && !self.is_tried
             && self.is_avoided <= best.is_avoided
             && (self.is_fallback <= best.is_fallback || best.is_ejected || is_trial_due())
-            && (!is_retry || is_needed)
+            && (!is_careful || is_needed)
     }
 }
 

@@ -379,6 +379,7 @@ async fn retries_find_out_that_the_fallback_is_back_while_the_primary_tier_is_no
     let many = "abcdefghijklmnopqrst";
     for (primary, failure, fault) in [
         ("a", Step::status(429), Step::status(503)),
+        ("abc", Step::status(429), Step::status(503)),
         (many, Step::status(500), Step::status(503)),
         (many, Step::status(500), Step::status(429)),
     ] {
