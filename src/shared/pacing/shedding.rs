@@ -114,6 +114,11 @@ impl Shedding {
         let before = tests.running.replace(reached).unwrap_or(reached);
         tests.due = after(now, tests.step_time);
         *limit = reached + (2.0 * (reached - before)).max(1.0);
+        // Young attempts that have only taken the places of slow ones get no further than those did.
+        let young = match self.full_at.filter(|_| self.counts_slow) {
+            Some((level, _)) => young.min(tests.shed_at + counted - level),
+            None => young,
+        };
         if is_far_below(tests.shed_at + SMALLEST, young) {
             self.disprove(now);
         }

@@ -982,3 +982,12 @@ fn the_retries_of_bad_calls_close_no_gate_between_bursts() {
         "writes":0.2},"features":{"pacing":true},"off":"Pacing","seed":4871}"#,
     );
 }
+
+#[test]
+fn quick_attempts_that_only_replace_slow_ones_disprove_no_limit() {
+    assert_passes(
+        r#"{"calls":{"accounts":1,"count":210,"latency":0.017,"routes":1,"slow":[0.32,4.5]},
+        "features":{"breaker":true,"ejection":true,"pacing":true},"fleet":{"hangs":true,"members":1},
+        "off":"Fleet","places":[12,503],"replicas":{"count":1},"seed":19369}"#,
+    );
+}
