@@ -18,6 +18,7 @@ use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
 use super::trials::{Stake, Unserved};
+use super::unanswered::{FAILURES_FOR_ALL, Unanswered};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
 use crate::shared::breaker::circuits::{Circuits, Extent};
@@ -40,13 +41,11 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 
-/// So many outages in a row, on any endpoints, are one of the whole tier. As many among the recent results may be.
-const FAILURES_FOR_ALL: u32 = 20;
-/// The same for those of one call, each on another endpoint, and for the refusals of a rate limit.
+/// So many failures of one call, each on another endpoint, are the whole tier's. So are as many refusals of a rate limit in a row.
 pub(crate) const TRIED_FOR_ALL: usize = 3;
 
-/// A shorter silence may be a pause of the server, which is no reason to move calls to the fallback.
-const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+/// Why endpoints are ejected all at once.
+const TIER_IS_DOWN: &str = "its tier is unavailable or does not answer";
 
 /// The state of one set of [`Endpoints`](crate::Endpoints).
 #[derive(Default)]
@@ -84,6 +83,8 @@ pub(crate) struct Balancer {
     limited_in_a_row: usize,
     /// For each tier.
     unserved: [Option<Unserved>; 2],
+    /// Of the primary tier.
+    unanswered: Unanswered,
 }
 
 impl Balancer {
@@ -173,6 +174,10 @@ impl Balancer {
 
     pub(crate) fn has_fallback(&self) -> bool {
         self.pool.tier(Tier::Fallback).next().is_some()
+    }
+
+    fn has_ready_fallback(&self) -> bool {
+        self.pool.ready_in(Tier::Fallback).next().is_some()
     }
 
     pub(crate) fn has_both_tiers(&self) -> bool {
@@ -335,13 +340,22 @@ impl Balancer {
         call: &'a Constraints<'_>,
         is_risky: impl Fn(&Member) -> bool + 'a,
     ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
-        call.ranking(
-            &self.pool,
-            &self.waits,
-            &self.routes,
-            |it| self.turns_all_down(it),
-            is_risky,
-        )
+        let patience = match call.is_copy {
+            _ if call.tried.is_empty() => None,
+            // It has nothing to lose if the answers are just slow.
+            true => Some(self.routes.patience(call.route)),
+            false => self.routes.proven_patience(call.route),
+        };
+        let is_primary_silent = patience.is_some_and(|time| {
+            let in_flight = (self.pool.tier(Tier::Primary)).map(|it| it.endpoint.in_flight());
+            self.has_ready_fallback() && self.unanswered.is_silent(time, in_flight, call.now)
+        });
+        let is_silent = move |it: &Member| {
+            patience.is_some_and(|time| it.is_silent(time, call.now))
+                || (is_primary_silent && it.endpoint.tier == Tier::Primary)
+        };
+        let turns_all_down = |it: &Member| self.turns_all_down(it);
+        call.ranking(&self.pool, &self.waits, is_silent, turns_all_down, is_risky)
     }
 
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
@@ -543,27 +557,34 @@ impl Balancer {
         let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
         let chosen = self.less_loaded(pair, call.route, candidate, age);
         let lease = self.lease(chosen, false, now);
-        if best.tier() == Tier::Primary && self.pool.ready_in(Tier::Fallback).next().is_some() {
-            self.count_unanswered(chosen, call.route, now);
+        let could_move = self.has_ready_fallback() && best.tier() == Tier::Primary;
+        if could_move && candidate.id == 0 && !is_routes_fault {
+            self.count_unanswered(call.route, now);
         }
         Some(lease)
     }
 
-    /// Ejects a primary endpoint that hangs. By its first timeouts it would have more calls than the budget can retry.
-    fn count_unanswered(&mut self, index: usize, route: Key, now: Instant) {
-        let is_quick = (self.routes.proven_patience(route)).is_some_and(|it| it <= LONGEST_SILENCE);
-        let has_hung = self.pool.update(index, |member| {
-            if is_quick {
-                member.unanswered.add(now);
-            }
-            member.unanswered.attempts > FAILURES_FOR_ALL
-                && member.unanswered.span >= LONGEST_SILENCE
-                && !member.health.is_ejected()
-        });
-        if let Some(config) = self.ejection.filter(|_| has_hung) {
-            let reason = Verdict::Unavailable.reason();
-            self.update_health(index, reason, |it| it.health.eject(&config, reason, now));
+    /// Counts a call of the primary tier, and ejects all of that if it has left too many unanswered.
+    fn count_unanswered(&mut self, route: Key, now: Instant) {
+        (self.unanswered).add(self.routes.proven_patience(route), now);
+        if let Some(config) = self.ejection.filter(|_| self.unanswered.is_outage()) {
+            self.update_primary(TIER_IS_DOWN, |it| {
+                if !it.is_ejected() {
+                    it.eject(&config, TIER_IS_DOWN, now);
+                }
+            });
         }
+    }
+
+    /// Takes back those that were ejected with their tier, unless they have failed enough themselves.
+    fn take_back_primary(&mut self, now: Instant) {
+        let failures = self.ejection.unwrap_or_default().failures;
+        self.update_primary("its tier has answered", |it| {
+            let has_failed = it.last == Verdict::Down || it.failures_in_a_row >= failures;
+            if it.is_ejected() && it.reason == TIER_IS_DOWN && !has_failed {
+                it.take_back(now);
+            }
+        });
     }
 
     /// The better of a random `pair` of members: the power of two choices.
@@ -633,6 +654,9 @@ impl Balancer {
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         let (took, age) = (result.latency, self.age(result.ended));
+        if endpoint.tier == Tier::Primary && result.verdict() == Verdict::Up {
+            self.unanswered.end(result.ended);
+        }
         if let Some(index) = self.pool.index_of(endpoint) {
             self.pool
                 .update(index, |member| match result.is_turned_down() {
@@ -674,7 +698,12 @@ impl Balancer {
                 self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
         }
         self.review_name(result.verdict() == Verdict::Down, route, now.time);
-        let was_all_ejected = self.pool.ready().next().is_none();
+        let is_primary = endpoint.tier == Tier::Primary;
+        if is_primary && !result.is_timeout() {
+            self.unanswered.hear(now.time);
+        }
+        let was_primary_ejected = self.pool.ready_in(Tier::Primary).next().is_none();
+        let was_all_ejected = was_primary_ejected && !self.has_ready_fallback();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
         let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
         if is_routes_fault && result.verdict() != Verdict::Up {
@@ -685,7 +714,7 @@ impl Balancer {
         }
         let record = |member: &mut Member| {
             if !result.is_timeout() {
-                member.hear(now.time);
+                member.last_heard = Some(now.time);
             }
             member.health.record(route, result, is_routes_fault, now)
         };
@@ -693,8 +722,12 @@ impl Balancer {
             return;
         }
         if result.verdict() != Verdict::Up {
-            self.record_failure(index, route, result, is_late);
-        } else if was_all_ejected {
+            return self.record_failure(index, route, result, is_late);
+        }
+        if is_primary && was_primary_ejected {
+            self.take_back_primary(now.time);
+        }
+        if was_all_ejected {
             // The outage was a common one. The first to return must not carry all the load for long.
             self.pool
                 .update_all(|member| member.health.hasten(now.time));
@@ -764,6 +797,15 @@ impl Balancer {
             _ => {}
         }
         value
+    }
+
+    /// The same for each member of the primary tier.
+    fn update_primary(&mut self, reason: &'static str, change: impl Fn(&mut Health)) {
+        for index in 0..self.pool.members().len() {
+            if self.pool[index].endpoint.tier == Tier::Primary {
+                self.update_health(index, reason, |it| change(&mut it.health));
+            }
+        }
     }
 
     fn report(&self, member: &Member, state: State, reason: &'static str) {
@@ -855,7 +897,7 @@ impl Balancer {
             member.last_attempt = self.attempts;
             let probe = config.and_then(|config| member.health.start_probe(&config, now));
             if member.endpoint.in_flight() == 0 {
-                member.hear(now);
+                member.last_heard = Some(now);
             }
             member.endpoint.lease(probe)
         })

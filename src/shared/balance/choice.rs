@@ -38,7 +38,6 @@ use super::load::Age;
 use super::member::Member;
 use super::pool::{Pool, SAMPLE, shuffled};
 use crate::rt::Instant;
-use crate::shared::health::routes::Routes;
 use crate::shared::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
 use crate::types::Tier;
 
@@ -174,7 +173,7 @@ impl Constraints<'_> {
         &'a self,
         pool: &'a Pool,
         waits: &'a EndpointWaits,
-        routes: &Routes,
+        is_silent: impl Fn(&Member) -> bool + 'a,
         turns_all_down: impl Fn(&Member) -> bool + 'a,
         is_risky: impl Fn(&Member) -> bool + 'a,
     ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
@@ -183,15 +182,9 @@ impl Constraints<'_> {
         let is_dead = move |member: &Member| is_down(member) && is_tried(member);
         let is_fallback_dead = !self.tried.is_empty() && pool.tier(Tier::Fallback).any(is_dead);
         let has_waits = self.has_waits(waits);
-        let patience = match self.is_copy {
-            _ if self.tried.is_empty() => None,
-            // It has nothing to lose if the answers are just slow.
-            true => Some(routes.patience(self.route)),
-            false => routes.proven_patience(self.route),
-        };
         move |index| {
             let member = &pool[index];
-            let is_silent = patience.is_some_and(|it| member.is_silent(it, self.now));
+            let is_silent = is_silent(member);
             let is_fallback = member.endpoint.tier == Tier::Fallback;
             let is_usable = self.tiers[member.endpoint.tier as usize]
                 && !(has_waits

@@ -10,7 +10,7 @@ use crate::rt::Instant;
 use crate::shared::Ejection;
 
 /// An endpoint seems to hang if it has at least this many attempts, and any answer is overdue.
-const SILENT_ATTEMPTS: usize = 3;
+pub(super) const SILENT_ATTEMPTS: usize = 3;
 
 /// An endpoint in the list of a set.
 #[derive(Clone)]
@@ -27,26 +27,6 @@ pub(crate) struct Member {
     pub(crate) last_attempt: u64,
     /// When it last answered, or else when it got an attempt after being idle.
     pub(crate) last_heard: Option<Instant>,
-    /// The attempts of quick routes that it has had since then. They are counted only if a fallback could take them.
-    pub(crate) unanswered: Unanswered,
-}
-
-/// A run of attempts without an answer.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Unanswered {
-    pub(crate) attempts: u32,
-    /// For how long they have kept coming.
-    pub(crate) span: Duration,
-    last: Option<Instant>,
-}
-
-impl Unanswered {
-    /// A gap counts for a second at most, since the endpoint may have come back in it.
-    pub(crate) fn add(&mut self, now: Instant) {
-        let gap = (self.last.replace(now)).map_or(Duration::ZERO, |last| now - last);
-        self.span += gap.min(Duration::from_secs(1));
-        self.attempts = self.attempts.saturating_add(1);
-    }
 }
 
 impl Member {
@@ -59,13 +39,7 @@ impl Member {
             refusals: 0,
             last_attempt: 0,
             last_heard: None,
-            unanswered: Unanswered::default(),
         }
-    }
-
-    /// Notes that it has answered, or has nothing to answer.
-    pub(crate) fn hear(&mut self, now: Instant) {
-        (self.last_heard, self.unanswered) = (Some(now), Unanswered::default());
     }
 
     pub(crate) fn seconds(&self, now: Age) -> Option<f64> {

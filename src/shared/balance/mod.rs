@@ -34,6 +34,7 @@ pub(super) mod placement;
 pub(super) mod pool;
 pub(super) mod trailing;
 pub(super) mod trials;
+pub(super) mod unanswered;
 
 use std::collections::HashSet;
 use std::fmt;

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tower::Layer;
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    BufferResponseLayer, Ejection, Endpoints, Outcome, Pacing, Policy, SafeRetry,
+    Breaker, BufferResponseLayer, Ejection, Endpoints, Outcome, Pacing, Policy, SafeRetry,
 };
 
 use super::{
@@ -506,4 +506,42 @@ async fn a_call_is_the_probe_of_one_ejected_endpoint_at_most_while_the_fallback_
     let answers = load(&client, 500, 200, anywhere).await;
     let most = answers[100..].iter().map(|it| end(it).1).max();
     assert_eq!(most, Some(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_fallback_takes_over_from_a_large_tier_that_hangs_or_fails() {
+    for (fault, gap) in [
+        (Step::hang(), 125),
+        (Step::hang(), 25),
+        (Step::status(503), 125),
+    ] {
+        let step = outage_of_tier(5_000..u64::MAX, fault);
+        let (client, _) = client(Policy::new().endpoints(large_tier(100)), step);
+        let lost = failed(&load(&client, gap, 1_000, anywhere).await).len();
+        assert!(lost <= 5, "{gap}: {lost}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_with_short_deadlines_find_the_fallback_beside_pacing_and_the_breaker() {
+    let policy = paced().breaker(Breaker::new()).total_timeout(ms(3_000));
+    let step = outage_of_tier(5_000..u64::MAX, Step::hang());
+    let (client, _) = client(policy.endpoints(large_tier(8)), step);
+    let lost = failed(&load(&client, 125, 500, anywhere).await).len();
+    assert!(lost <= 60, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_success_brings_back_a_tier_that_was_ejected_as_a_whole() {
+    let step = outage_of_tier(5_000..15_000, Step::hang());
+    let (client, log) = client(Policy::new().endpoints(large_tier(20)), step);
+    load(&client, 50, 1_200, |_| request("POST", "/orders", "")).await;
+    let log = log.lock().unwrap();
+    let used = |during: Range<u64>| -> HashSet<_> {
+        let requests = log.iter().filter(|it| during.contains(&it.0));
+        requests.map(|it| it.1.as_str()).collect()
+    };
+    assert!(used(11_000..15_000).contains("http://z/orders"));
+    assert!(!used(40_000..60_000).contains("http://z/orders"));
+    assert!(used(40_000..60_000).len() >= 18);
 }
