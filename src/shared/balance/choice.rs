@@ -84,7 +84,7 @@ pub(crate) struct Rank {
     is_dead: bool,
     /// A retry or a copy counts one that seems to hang as ejected, too.
     pub(crate) is_ejected: bool,
-    /// Another call could not connect to it, and this one has no attempts to spare.
+    /// Another call could not connect to it, and this one has no attempts to spare. Or this one hangs there.
     is_down: bool,
     /// A retry counts one that turns every call down as tried, too.
     pub(crate) is_tried: bool,
@@ -189,14 +189,13 @@ impl Constraints<'_> {
             let is_usable = self.tiers[member.endpoint.tier as usize]
                 && !(has_waits
                     && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
+            let hangs_there = self.is_copy && is_silent && is_tried(member);
+            let is_recent = |at| self.now - at < DOWN_FOR[usize::from(is_fallback)];
             let rank = || Rank {
-                is_dead: is_dead(member)
-                    || (is_fallback && is_fallback_dead)
-                    || (self.is_copy && is_silent && is_tried(member)),
+                is_dead: hangs_there || is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected() || is_silent,
-                is_down: is_down(member)
-                    && (member.last_heard)
-                        .is_some_and(|at| self.now - at < DOWN_FOR[usize::from(is_fallback)]),
+                is_down: hangs_there
+                    || (is_down(member) && member.last_heard.is_some_and(is_recent)),
                 is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
                 is_avoided: is_silent
                     || has_waits
