@@ -4,6 +4,16 @@ use http::{HeaderMap, HeaderName};
 
 use crate::types::could_be_token;
 
+/// The headers in which APIs take a key or a token, and by which they count a quota.
+pub(crate) const ACCOUNT_HEADERS: [&str; 6] = [
+    "api-key",
+    "authorization",
+    "private-token",
+    "x-api-key",
+    "x-goog-api-key",
+    "x-shopify-access-token",
+];
+
 /// Secrets that name no account. They may change from one request of an account to the next.
 const SECRET_HEADERS: [&str; 8] = [
     "apikey",
@@ -42,18 +52,11 @@ const SECRET_PARAMETERS: [&str; 18] = [
 /// These may as well name what is asked for, as in `?key=color`. So their value decides.
 const AMBIGUOUS_PARAMETERS: [&str; 4] = ["auth", "key", "secret", "token"];
 
-/// Whether it is a header in which APIs take a key or a token, and by which they count a quota.
-pub(crate) fn names_account(name: &HeaderName) -> bool {
-    match name.as_str() {
-        "authorization" | "api-key" | "x-api-key" | "x-goog-api-key" => true,
-        name => matches!(name, "private-token" | "x-shopify-access-token"),
-    }
-}
-
 /// The names of the headers that hold a credential, or that the user has marked as sensitive.
 pub(crate) fn credential_headers(headers: &HeaderMap) -> impl Iterator<Item = &HeaderName> {
-    let is_secret =
-        |name: &HeaderName| names_account(name) || SECRET_HEADERS.contains(&name.as_str());
+    let is_secret = |name: &HeaderName| {
+        ACCOUNT_HEADERS.contains(&name.as_str()) || SECRET_HEADERS.contains(&name.as_str())
+    };
     headers
         .iter()
         .filter_map(move |(name, value)| (value.is_sensitive() || is_secret(name)).then_some(name))

@@ -13,7 +13,7 @@ mod response;
 mod stream;
 mod wait;
 
-pub(crate) use self::credentials::{credential_headers, names_account, without_credentials};
+pub(crate) use self::credentials::{ACCOUNT_HEADERS, credential_headers, without_credentials};
 #[cfg(feature = "test-util")]
 pub(crate) use self::error::MockRefused;
 pub use self::error::classify_error;

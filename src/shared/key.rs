@@ -11,7 +11,7 @@ use foldhash::fast::FixedState;
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderName, HeaderValue, Method};
 
-use crate::classify::names_account;
+use crate::classify::ACCOUNT_HEADERS;
 use crate::presets::Api;
 use crate::types::{RequestHead, UriText};
 
@@ -87,7 +87,10 @@ impl Key {
         if let quota @ ([Some(_), _] | [_, Some(_)]) = (api.quota_of)(head) {
             key = Self::of(&(key, quota));
         }
-        for name in head.headers.keys().filter(|it| names_account(it)) {
+        for name in head.headers.keys() {
+            if !ACCOUNT_HEADERS.contains(&name.as_str()) {
+                continue;
+            }
             for value in head.headers.get_all(name) {
                 // A sum, since the order of the headers must not matter.
                 key.0 = key.0.wrapping_add(Self::of(&credential(name, value)).0);
