@@ -526,10 +526,11 @@ impl Balancer {
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
             let is_trial_due =
                 || candidate.id > 0 && self.is_trial_due(Tier::Fallback, Stake::Attempt, now);
-            // Under a rate limit, an untried endpoint of the tier is no better than a tried one.
-            let is_careful = !call.tried.is_empty() && !self.is_rate_limited();
-            let is_worth =
-                |(_, rank): (_, Rank)| rank.is_worth_probing(best, is_careful, is_trial_due);
+            let is_worth = |(_, rank): (_, Rank)| {
+                // Under a rate limit, an untried primary endpoint is no reason to leave the fallback out.
+                let is_way_out = rank.tier() == Tier::Fallback && self.is_rate_limited();
+                rank.is_worth_probing(best, !call.tried.is_empty() && !is_way_out, is_trial_due)
+            };
             failed.retain(|index| {
                 let health = &pool[*index].health;
                 let may_probe = !(is_routes_fault || has_check && health.awaits_check());
