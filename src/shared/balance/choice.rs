@@ -189,14 +189,15 @@ impl Constraints<'_> {
             let is_usable = self.tiers[member.endpoint.tier as usize]
                 && !(has_waits
                     && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
-            let hangs_there = self.is_copy && is_silent && is_tried(member);
+            let is_tried = is_tried(member) || (!self.tried.is_empty() && turns_all_down(member));
+            let hangs_there = self.is_copy && is_silent && is_tried;
             let is_recent = |at| self.now - at < DOWN_FOR[usize::from(is_fallback)];
             let rank = || Rank {
                 is_dead: hangs_there || is_dead(member) || (is_fallback && is_fallback_dead),
                 is_ejected: member.health.is_ejected() || is_silent,
                 is_down: hangs_there
                     || (is_down(member) && member.last_heard.is_some_and(is_recent)),
-                is_tried: is_tried(member) || (!self.tried.is_empty() && turns_all_down(member)),
+                is_tried,
                 is_avoided: is_silent
                     || has_waits
                         && member.health.last != Verdict::Up
