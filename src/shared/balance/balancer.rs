@@ -72,6 +72,8 @@ pub(crate) struct Balancer {
     /// How many attempts it has placed, and the sum of their shares of the endpoints.
     attempts: u64,
     rounds: f64,
+    /// The tier of the last of those. If both tiers fail, the other one goes next.
+    last_tier: Option<Tier>,
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
@@ -538,6 +540,9 @@ impl Balancer {
             });
             (ranks, best)
         };
+        if best.is_ejected {
+            failed.sort_by_key(|index| self.had_last_attempt(&self.pool[*index]));
+        }
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
         }
@@ -613,13 +618,19 @@ impl Balancer {
         if is_trusted { better } else { pair[0] }
     }
 
-    /// Chooses the endpoint of a circuit's probe: the one that has waited longest for an attempt.
+    /// Whether the tier of a `member` has had the last attempt.
+    fn had_last_attempt(&self, member: &Member) -> bool {
+        self.last_tier == Some(member.endpoint.tier)
+    }
+
+    /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each.
     pub(crate) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
         let rank = self.ranking(call, |_| false);
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
-            (member.health.awaits_check(), member.last_attempt)
+            let turn = (self.had_last_attempt(member), member.last_attempt);
+            (member.health.awaits_check(), turn)
         })?;
         Some(self.lease(index, true, call.now))
     }
@@ -891,7 +902,8 @@ impl Balancer {
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
         self.attempts += 1;
         self.rounds += 1.0 / self.pool.members().len() as f64;
-        let unserved = &mut self.unserved[self.pool[index].endpoint.tier as usize];
+        let tier = *self.last_tier.insert(self.pool[index].endpoint.tier);
+        let unserved = &mut self.unserved[tier as usize];
         *unserved = Some(Unserved::add(*unserved, now));
         let config = self.ejection.filter(|_| is_probe);
         self.pool.update(index, |member| {

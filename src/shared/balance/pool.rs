@@ -112,7 +112,8 @@ impl Pool {
             .map(|index| &self.members[*index])
     }
 
-    /// A few of those that are failing, and other ones the next time.
+    /// A few of those that are failing, and other ones the next time. They include an ejected one of
+    /// each tier that has any, so that a large tier does not keep the probes from a small one.
     pub(crate) fn next_failing(&mut self) -> SmallVec<[usize; SAMPLE]> {
         let all = &self.failing.indices;
         self.cursor = (self.cursor + SAMPLE).checked_rem(all.len()).unwrap_or(0);
@@ -120,7 +121,11 @@ impl Pool {
             return SmallVec::new();
         }
         let mut some: SmallVec<_> = from(all, self.cursor).take(SAMPLE).collect();
+        for ejected in self.lists([true; 2]).skip(2).filter(|it| !it.is_empty()) {
+            some.push(ejected[self.cursor / SAMPLE % ejected.len()]);
+        }
         some.sort_unstable();
+        some.dedup();
         some
     }
 

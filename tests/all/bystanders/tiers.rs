@@ -545,3 +545,45 @@ async fn one_success_brings_back_a_tier_that_was_ejected_as_a_whole() {
     assert!(!used(40_000..60_000).contains("http://z/orders"));
     assert!(used(40_000..60_000).len() >= 18);
 }
+
+/// The primary tier has this `fault` for good after 2 s. The fallback serves a call, unless it
+/// makes an `exception` for its number and the time.
+fn only_fallback(
+    fault: Step,
+    exception: impl Fn(u64, u64) -> Option<Step>,
+) -> impl Fn(&Call, u64) -> Step {
+    let usual = outage_of_tier(2_000..u64::MAX, fault);
+    move |request, now| {
+        let step = exception(number_of(request), now).filter(|_| request.uri().host() == Some("z"));
+        step.unwrap_or_else(|| usual(request, now))
+    }
+}
+
+fn numbered(number: u64) -> Call {
+    request("GET", &format!("/orders/{number}"), "")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_tier_that_is_down_keeps_no_probes_from_a_fallback_that_is_back() {
+    for (breaker, fault, gap, outage, most_lost) in [
+        (None, Step::hang(), 125, 20_000..23_000, 24),
+        (
+            Some(Breaker::new()),
+            Step::refused(),
+            20,
+            8_000..11_000,
+            300,
+        ),
+    ] {
+        let calls = (outage.end + 8_000) / gap;
+        let step = only_fallback(fault, move |_, now| {
+            outage.contains(&now).then(Step::refused)
+        });
+        let (client, _) = client(
+            Policy::new().breaker(breaker).endpoints(large_tier(100)),
+            step,
+        );
+        let lost = failed(&load(&client, gap, calls, numbered).await).len();
+        assert!(lost <= most_lost, "{gap}: {lost}");
+    }
+}
