@@ -443,8 +443,11 @@ impl Balancer {
     /// Keeps other calls of this `route` away from an `endpoint`, unless the route may work and they have
     /// no other. The wait may then be meant for one request alone. Returns whether it does.
     pub(crate) fn share_wait(&self, endpoint: Key, route: Key, pause: Pause) -> bool {
+        // Calls come to the fallback because the primary tier has failed them, however well its untried endpoints seem.
+        let is_primary = self.pool.index(endpoint, Tier::Primary).is_some();
         let is_free = |it: &Member| {
-            let is_well = !it.health.has_any_failure()
+            let is_well = (is_primary || it.endpoint.tier == Tier::Fallback)
+                && !it.health.has_any_failure()
                 && it.refusals == 0
                 && !it.is_silent(self.routes.patience(route), pause.since);
             it.endpoint.key != endpoint

@@ -12,8 +12,8 @@
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
 //! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has
-//!   worked and no other is well. Other routes avoid the endpoint while they have another to go
-//!   to.
+//!   worked and no other is well. For a fallback, only another fallback counts. Other routes avoid the endpoint while
+//!   they have another to go to.
 //! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
 //!   `shared_pause` every call. If the other tier is down, a call sits the wait out, unless it is too long.
 //! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,

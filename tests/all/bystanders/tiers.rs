@@ -587,3 +587,11 @@ async fn a_large_tier_that_is_down_keeps_no_probes_from_a_fallback_that_is_back(
         assert!(lost <= most_lost, "{gap}: {lost}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_calls_wait_at_the_fallback_leaves_no_others_to_a_tier_that_fails() {
+    let wait = || Step::status(503).header("retry-after", "60");
+    let step = only_fallback(Step::status(503), move |number, _| (number == 8).then(wait));
+    let (client, _) = client(Policy::new().endpoints(large_tier(20)), step);
+    assert_eq!(failed(&load(&client, 500, 60, numbered).await), [8]);
+}
