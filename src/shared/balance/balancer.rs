@@ -357,7 +357,14 @@ impl Balancer {
                 || (is_primary_silent && it.endpoint.tier == Tier::Primary)
         };
         let turns_all_down = |it: &Member| self.turns_all_down(it);
-        call.ranking(&self.pool, &self.waits, is_silent, turns_all_down, is_risky)
+        call.ranking(
+            &self.pool,
+            &self.waits,
+            self.last_tier,
+            is_silent,
+            turns_all_down,
+            is_risky,
+        )
     }
 
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.

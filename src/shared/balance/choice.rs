@@ -7,7 +7,7 @@
 //!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
 //! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
 //!   tier's quota used up. It also gets the last attempt of a call that has failed on three, or the next if no
-//!   count limits them, and any retry or copy while the primary endpoints seem to hang.
+//!   count limits them, and any retry or copy while the primary endpoints seem to hang. If both tiers do, they take turns.
 //!   A retry skips a fallback that was down a moment ago.
 //! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
 //!   GET, HEAD, OPTIONS and QUERY counts as a write here.
@@ -90,6 +90,8 @@ pub(crate) struct Rank {
     pub(crate) is_tried: bool,
     /// It has asked another route to wait, and has answered none since. Or it seems to hang, and so is not probed.
     is_avoided: bool,
+    /// It is untried but seems to hang, and its tier has had the last attempt. So if both tiers do, they take turns.
+    has_had_turn: bool,
     is_fallback: bool,
     /// It has just failed or seems to hang, and the same again would lose this call.
     is_risky: bool,
@@ -173,6 +175,7 @@ impl Constraints<'_> {
         &'a self,
         pool: &'a Pool,
         waits: &'a EndpointWaits,
+        last_tier: Option<Tier>,
         is_silent: impl Fn(&Member) -> bool + 'a,
         turns_all_down: impl Fn(&Member) -> bool + 'a,
         is_risky: impl Fn(&Member) -> bool + 'a,
@@ -202,6 +205,7 @@ impl Constraints<'_> {
                     || has_waits
                         && member.health.last != Verdict::Up
                         && waits.of(member, None, self.now).is_some(),
+                has_had_turn: is_silent && !is_tried && last_tier == Some(member.endpoint.tier),
                 is_fallback,
                 is_risky: is_risky(member),
             };

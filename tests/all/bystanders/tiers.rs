@@ -595,3 +595,17 @@ async fn one_calls_wait_at_the_fallback_leaves_no_others_to_a_tier_that_fails() 
     let (client, _) = client(Policy::new().endpoints(large_tier(20)), step);
     assert_eq!(failed(&load(&client, 500, 60, numbered).await), [8]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_that_hang_at_the_fallback_do_not_leave_all_copies_to_a_tier_that_hangs() {
+    for first in [200, 700] {
+        let is_bad = move |number| (first..first + 24).contains(&number);
+        let step = only_fallback(Step::hang(), move |number, _| {
+            is_bad(number).then(Step::hang)
+        });
+        let (client, _) = client(Policy::new().endpoints(large_tier(2)), step);
+        let mut lost = failed(&load(&client, 10, 1_500, numbered).await);
+        lost.retain(|number| !is_bad(*number));
+        assert!(lost.len() <= 30, "{first}: {}", lost.len());
+    }
+}
