@@ -722,7 +722,7 @@ impl Balancer {
         self.review_name(result.verdict() == Verdict::Down, route, now.time);
         let is_primary = endpoint.tier == Tier::Primary;
         if is_primary && !result.is_timeout() {
-            self.unanswered.hear(now.time);
+            (self.unanswered).hear(result.verdict() != Verdict::Up, now.time);
         }
         let was_primary_ejected = self.pool.ready_in(Tier::Primary).next().is_none();
         let was_all_ejected = was_primary_ejected && !self.has_ready_fallback();

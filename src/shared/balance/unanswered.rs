@@ -25,6 +25,10 @@ pub(super) struct Unanswered {
     quick: u32,
     span: Duration,
     last: Option<Instant>,
+    /// The longest time after which the answer to one of those is overdue.
+    patience: Duration,
+    /// How many of its attempts have failed, other than by a timeout.
+    failures: u32,
 }
 
 impl Unanswered {
@@ -34,7 +38,8 @@ impl Unanswered {
             self.quiet_since = Some(now);
         }
         self.unheard = self.unheard.saturating_add(1);
-        if patience.is_some_and(|it| it <= LONGEST_SILENCE) {
+        if let Some(patience) = patience.filter(|it| *it <= LONGEST_SILENCE) {
+            self.patience = self.patience.max(patience);
             // A gap counts for a second at most, since the tier may have come back in it.
             let gap = (self.last.replace(now)).map_or(Duration::ZERO, |last| now - last);
             self.span += gap.min(Duration::from_secs(1));
@@ -43,14 +48,15 @@ impl Unanswered {
     }
 
     /// Notes any result but a timeout.
-    pub(super) fn hear(&mut self, now: Instant) {
+    pub(super) fn hear(&mut self, is_failure: bool, now: Instant) {
         (self.quiet_since, self.unheard) = (Some(now), 0);
+        self.failures = self.failures.saturating_add(u32::from(is_failure));
     }
 
     /// Notes an answer that is no failure.
     pub(super) fn end(&mut self, now: Instant) {
         *self = Self::default();
-        self.hear(now);
+        self.hear(false, now);
     }
 
     /// Whether the tier seems to hang, as one endpoint does. `in_flight` gives the attempts at each of its own.
@@ -70,7 +76,12 @@ impl Unanswered {
     }
 
     pub(super) fn is_outage(&self) -> bool {
-        self.quick > FAILURES_FOR_ALL && self.span >= LONGEST_SILENCE
+        // A server that pauses gives no failures. Those may come sooner than answers, so it waits for these.
+        let enough = match self.failures > FAILURES_FOR_ALL {
+            true => self.patience,
+            false => LONGEST_SILENCE,
+        };
+        self.quick > FAILURES_FOR_ALL && self.span >= enough
     }
 }
 
@@ -99,12 +110,21 @@ mod tests {
     }
 
     #[test]
+    fn many_failures_are_an_outage_once_answers_are_overdue() {
+        for (gap, failures, is_outage) in [(10, 21, true), (10, 20, false), (1, 21, false)] {
+            let (mut unanswered, now) = calls(21, gap, QUICK);
+            (0..failures).for_each(|_| unanswered.hear(true, now));
+            assert_eq!(unanswered.is_outage(), is_outage, "{gap} {failures}");
+        }
+    }
+
+    #[test]
     fn a_failure_ends_the_silence_and_only_an_answer_the_outage() {
         let (mut unanswered, now) = calls(21, 250, QUICK);
         let is_silent =
             |it: &Unanswered| it.is_silent(Duration::from_secs(1), [2, 2].into_iter(), now);
         assert!(is_silent(&unanswered));
-        unanswered.hear(now);
+        unanswered.hear(true, now);
         assert!(!is_silent(&unanswered) && unanswered.is_outage());
         unanswered.end(now);
         assert!(!unanswered.is_outage());

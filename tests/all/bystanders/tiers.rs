@@ -567,13 +567,7 @@ fn numbered(number: u64) -> Call {
 async fn a_large_tier_that_is_down_keeps_no_probes_from_a_fallback_that_is_back() {
     for (breaker, fault, gap, outage, most_lost) in [
         (None, Step::hang(), 125, 20_000..23_000, 24),
-        (
-            Some(Breaker::new()),
-            Step::refused(),
-            20,
-            8_000..11_000,
-            300,
-        ),
+        (Some(Breaker::new()), Step::refused(), 20, 8_000..11_000, 30),
     ] {
         let calls = (outage.end + 8_000) / gap;
         let step = only_fallback(fault, move |_, now| {
@@ -607,5 +601,14 @@ async fn bad_calls_that_hang_at_the_fallback_do_not_leave_all_copies_to_a_tier_t
         let mut lost = failed(&load(&client, 10, 1_500, numbered).await);
         lost.retain(|number| !is_bad(*number));
         assert!(lost.len() <= 30, "{first}: {}", lost.len());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_tier_that_only_fails_is_ejected_before_its_retries_use_up_the_budget() {
+    for fault in [Step::status(500), Step::status(503), Step::refused()] {
+        let step = outage_of_tier(2_000..u64::MAX, fault);
+        let (client, _) = client(Policy::new().endpoints(large_tier(100)), step);
+        assert_eq!(failed(&load(&client, 10, 800, anywhere).await), [0; 0]);
     }
 }
