@@ -563,7 +563,7 @@ impl Admitter {
         let constraints = self.constraints(balancer, call).without(avoided);
         let has_check = call.limits.check.is_set();
         let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {
-            true => balancer.choose_probe(&constraints),
+            true => balancer.choose_probe(&constraints, has_check),
             false => balancer.choose(&constraints, &candidate, has_check, call.info.draw()),
         };
         let stop = || match balancer.is_barred_everywhere(&constraints) {

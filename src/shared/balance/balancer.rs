@@ -634,13 +634,17 @@ impl Balancer {
     }
 
     /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each.
-    pub(crate) fn choose_probe(&mut self, call: &Constraints<'_>) -> Option<EndpointLease> {
+    pub(crate) fn choose_probe(
+        &mut self,
+        call: &Constraints<'_>,
+        has_check: bool,
+    ) -> Option<EndpointLease> {
         let rank = self.ranking(call, |_| false);
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
             let turn = (self.had_last_attempt(member), member.last_attempt);
-            (member.health.awaits_check(), turn)
+            (has_check && member.health.awaits_check(), turn)
         })?;
         Some(self.lease(index, true, call.now))
     }

@@ -612,3 +612,15 @@ async fn a_large_tier_that_only_fails_is_ejected_before_its_retries_use_up_the_b
         assert_eq!(failed(&load(&client, 10, 800, anywhere).await), [0; 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_probes_a_fallback_that_has_failed_before_all_of_a_large_tier_is_tried() {
+    let usual = outage_of_tier(2_000..u64::MAX, Step::refused());
+    let step = move |request: &Call, now| match number_of(request) {
+        0 => Step::status(503),
+        _ => usual(request, now),
+    };
+    let policy = Policy::new().breaker(Breaker::new());
+    let (client, _) = client(policy.endpoints(large_tier(400)), step);
+    assert_eq!(failed(&load(&client, 10, 800, numbered).await), [0]);
+}
