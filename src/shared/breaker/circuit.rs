@@ -49,6 +49,8 @@ pub(crate) struct Circuit {
     last_failure: Option<Instant>,
     /// Whether the last of them got no connection.
     is_down: bool,
+    /// Whether any of them got one, and so may have failed for a fault of its call.
+    has_connected: bool,
     /// Whether it timed out.
     is_late: bool,
     outage: Option<Outage>,
@@ -121,6 +123,7 @@ impl Circuit {
             sent: 0,
             last_failure: None,
             is_down: false,
+            has_connected: false,
             is_late: false,
             outage: None,
             changed: now,
@@ -192,6 +195,7 @@ impl Circuit {
             .failed_calls
             .saturating_add((!is_probe && !is_repeat).into());
         (self.is_down, self.is_late) = (result.verdict() == Verdict::Down, result.is_late());
+        self.has_connected |= !self.is_down;
         // Failures come back sooner than answers, so a run of them is none while a quarter of the attempts still run.
         let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 4 * 3);
         self.last_failure = is_whole.then_some(now);
@@ -242,7 +246,7 @@ impl Circuit {
 
     pub(crate) fn close(&mut self, reason: &'static str, now: Instant) {
         (self.failures, self.failed_calls, self.sent) = (0, 0, 0);
-        (self.last_failure, self.is_down) = (None, false);
+        (self.last_failure, self.is_down, self.has_connected) = (None, false, false);
         if self.outage.take().is_some() {
             self.reporter.set(State::CircuitClosed, reason);
             self.changed = now;
@@ -369,7 +373,7 @@ impl QueuePolicy for Circuit {
     fn pick(&self) -> Pick {
         let is_due = (self.outage.as_ref())
             .map_or(self.slow_start.has_just_failed(), Outage::is_turn_of_newest);
-        Pick::newest_if(is_due && !self.is_down)
+        Pick::newest_if(is_due && (self.has_connected || !self.is_down))
     }
 
     fn next_turn(&self, lane: usize, _: GivenCost) -> Option<Instant> {

@@ -8,7 +8,7 @@
 //!   often if there are more than 8. A new endpoint closes it.
 //! - A call that would be retried is the first choice for a probe. A probe that has run for 1 s no longer
 //!   keeps the next one waiting, and where answers take that long, it closes the circuit. A route that has
-//!   not been tried lately gets probes of its own. While they are *unavailable*, every other probe is the
+//!   not been tried lately gets probes of its own. If any failure was *unavailable*, every other probe is the
 //!   newest call. That one goes at once if the probe before it had too little time for an answer.
 //! - If those calls are all lookups or logins, a write probes too, ever more rarely. A lookup may share the fault of its write.
 //! - `Report::retry_after` of a rejected call says when the next probe is due.

@@ -624,3 +624,22 @@ async fn a_circuit_probes_a_fallback_that_has_failed_before_all_of_a_large_tier_
     let (client, _) = client(policy.endpoints(large_tier(400)), step);
     assert_eq!(failed(&load(&client, 10, 800, numbered).await), [0]);
 }
+
+/// How many good calls are lost beside the breaker, while the primary tier is down and the fallback
+/// gives this `answer` to so many calls in a row.
+async fn lost_to_bad_calls(primary: Step, answer: Step, count: u64) -> usize {
+    let is_bad = move |number| (600..600 + count).contains(&number);
+    let step = only_fallback(primary, move |number, _| {
+        is_bad(number).then(|| answer.clone())
+    });
+    let policy = Policy::new().breaker(Breaker::new());
+    let (client, _) = client(policy.endpoints(large_tier(2)), step);
+    let lost = failed(&load(&client, 10, 1_200, numbered).await);
+    lost.into_iter().filter(|it| !is_bad(*it)).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_that_wait_for_the_fallback_do_not_take_all_probes_to_a_tier_that_is_down() {
+    let wait = Step::status(503).header("retry-after", "60");
+    assert_eq!(lost_to_bad_calls(Step::refused(), wait, 24).await, 0);
+}
