@@ -551,7 +551,7 @@ impl Balancer {
             (ranks, best)
         };
         if best.is_ejected {
-            failed.sort_by_key(|index| self.had_last_attempt(&self.pool[*index]));
+            failed.sort_by_key(|index| self.last_tier == Some(self.pool[*index].endpoint.tier));
         }
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
@@ -628,12 +628,8 @@ impl Balancer {
         if is_trusted { better } else { pair[0] }
     }
 
-    /// Whether the tier of a `member` has had the last attempt.
-    fn had_last_attempt(&self, member: &Member) -> bool {
-        self.last_tier == Some(member.endpoint.tier)
-    }
-
-    /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each.
+    /// Chooses the endpoint of a circuit's probe. The endpoints of a tier take turns. The tiers do so
+    /// by two, so that each gets both the oldest call and the newest.
     pub(crate) fn choose_probe(
         &mut self,
         call: &Constraints<'_>,
@@ -643,7 +639,8 @@ impl Balancer {
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
-            let turn = (self.had_last_attempt(member), member.last_attempt);
+            let is_other_tier = member.endpoint.tier as u64 != self.attempts / 2 % 2;
+            let turn = (is_other_tier, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
         Some(self.lease(index, true, call.now))

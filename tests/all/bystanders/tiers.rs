@@ -643,3 +643,15 @@ async fn bad_calls_that_wait_for_the_fallback_do_not_take_all_probes_to_a_tier_t
     let wait = Step::status(503).header("retry-after", "60");
     assert_eq!(lost_to_bad_calls(Step::refused(), wait, 24).await, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_probes_of_the_fallback_are_not_all_the_bad_calls_that_opened_the_circuit() {
+    for (primary, count) in [
+        (Step::status(503), 60),
+        (Step::refused(), 60),
+        (Step::refused(), 61),
+    ] {
+        let lost = lost_to_bad_calls(primary, Step::status(503), count).await;
+        assert!(lost <= 10, "{count}: {lost}");
+    }
+}
