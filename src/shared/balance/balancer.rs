@@ -178,10 +178,6 @@ impl Balancer {
         self.pool.tier(Tier::Fallback).next().is_some()
     }
 
-    fn has_ready_fallback(&self) -> bool {
-        self.pool.ready_in(Tier::Fallback).next().is_some()
-    }
-
     pub(crate) fn has_both_tiers(&self) -> bool {
         self.has_fallback() && !self.is_unresolved()
     }
@@ -350,7 +346,7 @@ impl Balancer {
         };
         let is_primary_silent = patience.is_some_and(|time| {
             let in_flight = (self.pool.tier(Tier::Primary)).map(|it| it.endpoint.in_flight());
-            self.has_ready_fallback() && self.unanswered.is_silent(time, in_flight, call.now)
+            self.has_fallback() && self.unanswered.is_silent(time, in_flight, call.now)
         });
         let is_silent = move |it: &Member| {
             patience.is_some_and(|time| it.is_silent(time, call.now))
@@ -573,7 +569,7 @@ impl Balancer {
         let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
         let chosen = self.less_loaded(pair, call.route, candidate, age);
         let lease = self.lease(chosen, false, now);
-        let could_move = self.has_ready_fallback() && best.tier() == Tier::Primary;
+        let could_move = self.has_fallback() && best.tier() == Tier::Primary;
         if could_move && candidate.id == 0 && !is_routes_fault {
             self.count_unanswered(call.route, now);
         }
@@ -726,7 +722,7 @@ impl Balancer {
             (self.unanswered).hear(result.verdict() != Verdict::Up, now.time);
         }
         let was_primary_ejected = self.pool.ready_in(Tier::Primary).next().is_none();
-        let was_all_ejected = was_primary_ejected && !self.has_ready_fallback();
+        let was_all_ejected = self.pool.ready().next().is_none();
         let may_be_routes = result.cause != Cause::Success && result.verdict() != Verdict::Down;
         let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
         if is_routes_fault && result.verdict() != Verdict::Up {

@@ -23,7 +23,7 @@ use crate::shared::health::probes::ProbeConfig;
 /// | It is ejected after so many failures in a row, on all routes or on one. They do not count while every other endpoint fails over 25%. | 5 | `failures` |
 /// | It is also ejected after so many failures among its last 64 results, | 10 | `outlier_failures` |
 /// | if its failure rate is above that of the others times a factor, plus a margin. | 3; 0.15 | `outlier_factor`; `outlier_margin` |
-/// | While a fallback is ready, the whole primary tier is ejected when 20 calls of quick routes have failed or hung there, with no other answer, and they have kept coming for so long. After 20 failures, it waits only until answers are overdue. One success brings it back. | 5 s | |
+/// | If there is a fallback, the whole primary tier is ejected when 20 calls of quick routes have failed or hung there, with no other answer, and they have kept coming for so long. After 20 failures, it waits only until answers are overdue. One success brings it back. | 5 s | |
 /// | One probe goes at a time, at an interval that doubles. One success brings the endpoint back. | 1 to 4 s | `probe_interval` |
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]

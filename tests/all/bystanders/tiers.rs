@@ -655,3 +655,17 @@ async fn the_probes_of_the_fallback_are_not_all_the_bad_calls_that_opened_the_ci
         assert!(lost <= 10, "{count}: {lost}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_leave_a_tier_that_hangs_although_bad_calls_have_ejected_the_fallback() {
+    let usual = outage_of_tier(2_000..u64::MAX, Step::hang());
+    let step = move |request: &Call, now| match number_of(request) {
+        number if number < 200 && number % 20 == 0 => Step::status(503),
+        _ => usual(request, now),
+    };
+    let policy = Policy::new().wait_for_ready(ms(10_000));
+    let (client, _) = client(policy.endpoints(large_tier(2)), step);
+    let mut lost = failed(&load(&client, 10, 1_500, numbered).await);
+    lost.retain(|number| *number >= 200 || number % 20 != 0);
+    assert!(lost.len() <= 150, "{}", lost.len());
+}
