@@ -32,7 +32,7 @@ pub(super) trait Limit: Send + 'static {
     /// What an attempt holds while it runs.
     type Permit;
 
-    /// Whether it is a guess. Then urgent calls wait less for it, and suspect ones longer.
+    /// Whether it is a guess. Then urgent calls wait less for it.
     const IS_INFERRED: bool = false;
 
     /// `None` until an attempt has ended. A time in the past is now.
@@ -180,7 +180,7 @@ impl<L: Limit> QueuePolicy for PacedQueue<L> {
     type Permit = L::Permit;
 
     fn lane(&self, request: &PacedRequest<'_>) -> usize {
-        let is_suspect = L::IS_INFERRED && request.bounds.is_suspect;
+        let is_suspect = request.bounds.is_suspect;
         URGENT_LANE * usize::from(request.is_urgent) + SUSPECT_LANE * usize::from(is_suspect)
     }
 

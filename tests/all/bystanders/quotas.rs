@@ -558,3 +558,20 @@ async fn urgent_calls_keep_a_quick_server_with_few_places_busy() {
     let lost = failed(&load(&client, 7, 1_500, |it| within(1_000, order(it))).await).len();
     assert!(lost < 650, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_refused_again_and_again_wait_behind_the_others_under_a_stated_limit() {
+    let is_bad = |number: u64| (100..300).contains(&number);
+    let step = move |request: &Call, _| match is_bad(number_of(request)) {
+        true => Step::status(429).after(ms(5)),
+        false => served(),
+    };
+    let policy = Policy::new().pacing(Pacing::new().at_most(20, ms(1_000)));
+    let (client, log) = client(policy, step);
+    load(&client, 0, 800, order).await;
+    let log = log.lock().unwrap();
+    let number = |uri: &str| uri.rsplit('/').next().unwrap().parse().unwrap();
+    let last_good = log.iter().rposition(|it| !is_bad(number(&it.1))).unwrap();
+    // It takes three refusals to suspect a call.
+    assert!(last_good <= 600 + 3 * 200 + 20, "{last_good}");
+}
