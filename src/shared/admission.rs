@@ -560,6 +560,8 @@ impl Admitter {
             let balance = call.limits.balance(call.info.scope(), call.now);
             candidate.is_repeatable &= balance.is_none_or(|balance| balance > at_risk as u64);
         }
+        // All calls wait for the answer to a probe of the quota, so it is no probe of an endpoint too.
+        candidate.is_repeatable &= !permit.paced.is_probe();
         let constraints = self.constraints(balancer, call).without(avoided);
         let has_check = call.limits.check.is_set();
         let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {

@@ -15,6 +15,11 @@ pub(crate) struct PacingPermit {
 }
 
 impl PacingPermit {
+    /// Whether its attempt tests a gate that refusals have closed.
+    pub(crate) fn is_probe(&self) -> bool {
+        self.learnt.as_ref().is_some_and(|it| it.1.is_probe)
+    }
+
     /// Makes it as if the attempt, which `started` then, had never had its turn.
     pub(crate) fn refund(&mut self, started: Instant) {
         let Some((gate, sent)) = self.learnt.take().map(|it| *it) else {

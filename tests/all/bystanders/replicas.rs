@@ -15,7 +15,9 @@ use tower_safe_retry::{
     Target,
 };
 
-use super::{Call, anywhere, client, failed, last_request, load, number_of, order, served, server};
+use super::{
+    Call, anywhere, client, failed, last_request, load, number_of, order, paced, served, server,
+};
 use crate::support::fleet::{Fleet, set};
 use crate::support::{ms, request, steady};
 
@@ -319,4 +321,17 @@ async fn a_busy_replica_that_hangs_is_ejected_although_the_other_refuses_all() {
     });
     let (_, state) = tokio::join!(load(&client, 2, 3_000, anywhere), watch);
     assert_eq!(state, State::EndpointEjected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_probes_of_a_spent_quota_do_not_go_to_replicas_that_are_down() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some(host) if host < "i" => Step::status(503),
+        _ if (10_000..30_000).contains(&now) => Step::status(429),
+        _ => served(),
+    };
+    let endpoints = set("abcdefghijklmnopqrstuvwxyz");
+    let (client, log) = client(paced().endpoints(endpoints), step);
+    assert_eq!(failed(&load(&client, 50, 400, anywhere).await), [0; 0]);
+    assert!(last_request(&log) < 35_000, "{}", last_request(&log));
 }
