@@ -622,7 +622,7 @@ impl Call {
                 }
                 obstacle
             }
-            Overdue::Hedge if self.next.is_undecided() && !self.deadlines.has_hedged => {
+            Overdue::Hedge if self.next.is_undecided() && self.lacks_copy() => {
                 // Its caller waits anyway, so an open circuit holds the copy, which may be its probe.
                 let end = self.deadlines.call_or_default(now);
                 self.base.limits.update(|it| it.hold_until(Some(end), now));
@@ -637,6 +637,12 @@ impl Call {
             let age = now - self.running[index].started;
             self.next = Next::Rescue(after(now, age / RESCUE_DIVISOR));
         }
+    }
+
+    /// A read gets one copy. One in the other tier does not count, since that may hang for a cause of its own.
+    fn lacks_copy(&self) -> bool {
+        let tier = |it: &RunningAttempt| it.placement.as_ref().map(Placement::tier);
+        !self.deadlines.has_hedged || matches!(&self.running[..], [a, b] if tier(a) != tier(b))
     }
 
     /// Whether an attempt seems to hang. If an inner retry layer is running, that one judges it.

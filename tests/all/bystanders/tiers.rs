@@ -669,3 +669,21 @@ async fn calls_leave_a_tier_that_hangs_although_bad_calls_have_ejected_the_fallb
     lost.retain(|number| *number >= 200 || number % 20 != 0);
     assert!(lost.len() <= 150, "{}", lost.len());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_hangs_at_the_fallback_is_not_the_only_one() {
+    for (primary, back_at) in [("a", 5_000), ("ab", 5_000), ("a", u64::MAX)] {
+        let step = move |request: &Call, now| match request.uri().host() {
+            Some("a" | "b") if now >= back_at => served(),
+            _ => Step::hang(),
+        };
+        let endpoints = set(primary).fallback(["http://z"]).unwrap();
+        let policy = Policy::new().total_timeout(ms(60_000));
+        let (client, _) = client(policy.endpoints(endpoints), step);
+        for answer in load(&client, 0, 20, anywhere).await {
+            let (outcome, attempts) = end(&answer);
+            assert_eq!(outcome == Outcome::Success, back_at < u64::MAX, "{primary}");
+            assert_eq!(attempts, 3, "{primary}");
+        }
+    }
+}
