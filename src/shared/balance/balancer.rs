@@ -44,6 +44,9 @@ const ENDPOINTS_FOR_A_PROBE: u32 = 8;
 /// So many failures of one call, each on another endpoint, are the whole tier's. So are as many refusals of a rate limit in a row.
 pub(crate) const TRIED_FOR_ALL: usize = 3;
 
+/// While both tiers are ejected, the fallback may get one attempt in this many.
+const FALLBACK_TURN: u64 = 8;
+
 /// Why endpoints are ejected all at once.
 const TIER_IS_DOWN: &str = "its tier is unavailable or does not answer";
 
@@ -77,8 +80,8 @@ pub(crate) struct Balancer {
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
-    /// Whether any endpoint has served a call.
-    has_served: bool,
+    /// The tier that has last served a call.
+    served_by: Option<Tier>,
     /// The results on any endpoints.
     recent: RecentResults,
     /// Those that have met a rate limit since any has got past it.
@@ -352,15 +355,24 @@ impl Balancer {
             patience.is_some_and(|time| it.is_silent(time, call.now))
                 || (is_primary_silent && it.endpoint.tier == Tier::Primary)
         };
+        let has_had_turn = |it: &Member, is_silent: bool| {
+            let takes_turns = is_silent || (it.health.is_ejected() && self.is_turn_of_fallback());
+            takes_turns && self.last_tier == Some(it.endpoint.tier)
+        };
         let turns_all_down = |it: &Member| self.turns_all_down(it);
         call.ranking(
             &self.pool,
             &self.waits,
-            self.last_tier,
+            has_had_turn,
             is_silent,
             turns_all_down,
             is_risky,
         )
+    }
+
+    /// If the fallback was the last to serve, bad calls may be all that has ejected it. So it keeps a share.
+    fn is_turn_of_fallback(&self) -> bool {
+        self.served_by == Some(Tier::Fallback) && self.attempts.is_multiple_of(FALLBACK_TURN)
     }
 
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
@@ -371,7 +383,7 @@ impl Balancer {
 
     /// Whether it has never served a call, while others have.
     fn has_only_refused(&self, member: &Member) -> bool {
-        self.has_served
+        self.served_by.is_some()
             && member.last_latency.is_none()
             && member.refuses_all(&self.ejection.unwrap_or_default())
     }
@@ -708,7 +720,9 @@ impl Balancer {
         self.failures_in_a_row =
             self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
         self.recent.push(result.verdict() != Verdict::Up);
-        self.has_served |= result.cause == Cause::Success;
+        if result.cause == Cause::Success {
+            self.served_by = Some(endpoint.tier);
+        }
         self.unserved[endpoint.tier as usize]
             .take_if(|_| result.verdict() == Verdict::Up && !result.cause.is_rate_limit());
         // A failure may come from before the limiter, so it does not end a run of refusals.

@@ -90,7 +90,7 @@ pub(crate) struct Rank {
     pub(crate) is_tried: bool,
     /// It has asked another route to wait, and has answered none since. Or it seems to hang, and so is not probed.
     is_avoided: bool,
-    /// It is untried but seems to hang, and its tier has had the last attempt. So if both tiers do, they take turns.
+    /// It is untried but seems to be down, and its tier has had the last attempt. So if both tiers are, they take turns.
     has_had_turn: bool,
     is_fallback: bool,
     /// It has just failed or seems to hang, and the same again would lose this call.
@@ -175,7 +175,7 @@ impl Constraints<'_> {
         &'a self,
         pool: &'a Pool,
         waits: &'a EndpointWaits,
-        last_tier: Option<Tier>,
+        has_had_turn: impl Fn(&Member, bool) -> bool + 'a,
         is_silent: impl Fn(&Member) -> bool + 'a,
         turns_all_down: impl Fn(&Member) -> bool + 'a,
         is_risky: impl Fn(&Member) -> bool + 'a,
@@ -205,7 +205,7 @@ impl Constraints<'_> {
                     || has_waits
                         && member.health.last != Verdict::Up
                         && waits.of(member, None, self.now).is_some(),
-                has_had_turn: is_silent && !is_tried && last_tier == Some(member.endpoint.tier),
+                has_had_turn: !is_tried && has_had_turn(member, is_silent),
                 is_fallback,
                 is_risky: is_risky(member),
             };

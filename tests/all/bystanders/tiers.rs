@@ -687,3 +687,17 @@ async fn a_copy_that_hangs_at_the_fallback_is_not_the_only_one() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn bad_calls_that_eject_the_fallback_do_not_leave_the_others_to_a_tier_that_is_down() {
+    for (size, fault) in [(1, Step::refused()), (20, Step::status(503))] {
+        let is_bad = |number| (300..500).contains(&number);
+        let step = only_fallback(fault, move |number, _| {
+            is_bad(number).then(|| Step::status(503))
+        });
+        let (client, _) = client(Policy::new().endpoints(large_tier(size)), step);
+        let mut lost = failed(&load(&client, 10, 800, numbered).await);
+        lost.retain(|number| !is_bad(*number));
+        assert!(lost.len() <= 10, "{size}: {}", lost.len());
+    }
+}
