@@ -411,7 +411,9 @@ impl Balancer {
                 .failures
                 .min(ejection.failures.saturating_mul(count));
         }
-        params.groups = count.div_ceil(ENDPOINTS_FOR_A_PROBE);
+        // The tiers take turns, which must not make the probes of either one rarer.
+        let tiers = 1 + u32::from(self.has_fallback());
+        params.groups = count.div_ceil(ENDPOINTS_FOR_A_PROBE) * tiers;
     }
 
     /// How far an outage reaches. It remembers to close the `circuits` when an endpoint is new or back.

@@ -701,3 +701,27 @@ async fn bad_calls_that_eject_the_fallback_do_not_leave_the_others_to_a_tier_tha
         assert!(lost.len() <= 10, "{size}: {}", lost.len());
     }
 }
+
+/// The primary tier has this `fault` from 2 s `until` then. The fallback is always `broken`.
+fn beside_broken_fallback(fault: Step, until: u64, broken: Step) -> impl Fn(&Call, u64) -> Step {
+    let usual = outage_of_tier(2_000..until, fault);
+    move |request, now| match request.uri().host() {
+        Some("z") => broken.clone(),
+        _ => usual(request, now),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_that_is_down_does_not_keep_a_circuit_open_for_longer() {
+    for until in (4_000..6_000).step_by(400) {
+        let step = beside_broken_fallback(Step::status(503), until, Step::status(503));
+        let policy = Policy::new().breaker(Breaker::new());
+        let (client, log) = client(policy.endpoints(large_tier(1)), step);
+        load(&client, 20, 450, anywhere).await;
+        let log = log.lock().unwrap();
+        let is_answered = |(at, uri): &&(u64, String)| *at >= until && uri.starts_with("http://p0");
+        let late = log.iter().find(is_answered).unwrap().0 - until;
+        // A tier has two probes in a row, so its longest gap is one and a half of the usual 500 ms.
+        assert!(late <= 750, "{until}: {late}");
+    }
+}
