@@ -560,6 +560,11 @@ impl Balancer {
             });
             (ranks, best)
         };
+        let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
+        // A fallback that has only hung so far is no better than a probe.
+        let is_unproven = best.tier() == Tier::Fallback && self.served_by != Some(Tier::Fallback);
+        let has_none_ready = best.is_ejected
+            || (is_unproven && candidates().all(|(index, _)| may_hang(&pool[*index])));
         if best.is_ejected {
             failed.sort_by_key(|index| self.last_tier == Some(self.pool[*index].endpoint.tier));
         }
@@ -572,13 +577,12 @@ impl Balancer {
                 config,
                 &failed,
                 candidate,
-                best.is_ejected,
+                has_none_ready,
                 age,
             )
         {
             return Some(self.lease(index, true, now));
         }
-        let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
         let [first, second] = two_of(candidates().count(), draw);
         let pair = [candidates().nth(first)?.0, candidates().nth(second)?.0];
         let chosen = self.less_loaded(pair, call.route, candidate, age);

@@ -725,3 +725,11 @@ async fn a_fallback_that_is_down_does_not_keep_a_circuit_open_for_longer() {
         assert!(late <= 750, "{until}: {late}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn writes_come_back_soon_from_a_fallback_that_has_only_hung() {
+    let step = beside_broken_fallback(Step::status(503), 5_000, Step::hang());
+    let (client, _) = client(Policy::new().endpoints(large_tier(20)), step);
+    let lost = failed(&load(&client, 100, 200, |_| request("POST", "/orders", "")).await);
+    assert!(lost.last() < Some(&60), "{:?}", lost.last());
+}
