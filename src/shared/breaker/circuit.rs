@@ -13,7 +13,7 @@ use crate::shared::GivenCost;
 use crate::shared::changes::Reporter;
 use crate::shared::gate::{Answer, Pick, Queue, QueuePolicy, WaiterState};
 use crate::shared::health::check::Checker;
-use crate::shared::health::probes::{Probe, ProbeConfig};
+use crate::shared::health::probes::{LEAST_PATIENCE, Probe, ProbeConfig};
 use crate::shared::{Candidate, Feedback, Verdict};
 use crate::types::State;
 
@@ -309,7 +309,8 @@ impl Circuit {
     /// Where answers take long, a probe that has not failed as quickly as the others did counts as a success.
     fn has_probe_outlasted_failures(&self, now: Instant) -> bool {
         let is_overdue = |it: &Outage| {
-            it.probes.is_overdue(&it.config, now) && self.slow_start.may_take(it.config.patience)
+            let patience = it.config.patience.max(LEAST_PATIENCE);
+            it.probes.has_run_for(patience, now) && self.slow_start.may_take(patience)
         };
         !self.is_late && self.outage.as_ref().is_some_and(is_overdue)
     }

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use crate::rt::{Instant, after};
 
+/// A probe that has run for less than this may be about to fail.
+pub(crate) const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+
 /// The probes of one outage. One runs at a time, at an interval that doubles.
 #[derive(Clone)]
 pub(crate) struct Probes {
@@ -13,6 +16,8 @@ pub(crate) struct Probes {
     /// The time between the last probe and the next.
     pub(crate) interval: Duration,
     running: Weak<()>,
+    /// A probe that was still running when the last one began, or else that one, and when it began.
+    oldest: (Weak<()>, Instant),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +37,7 @@ impl Probes {
             last: now,
             interval,
             running: Weak::new(),
+            oldest: (Weak::new(), now),
         }
     }
 
@@ -43,10 +49,9 @@ impl Probes {
         }
     }
 
-    /// Whether the last probe is still running, and has used up its patience.
-    pub(crate) fn is_overdue(&self, config: &ProbeConfig, now: Instant) -> bool {
-        self.running.strong_count() > 0
-            && now - self.last >= config.patience.max(Duration::from_secs(1))
+    /// Whether a probe is still running after this `time`.
+    pub(crate) fn has_run_for(&self, time: Duration, now: Instant) -> bool {
+        self.oldest.0.strong_count() > 0 && now - self.oldest.1 >= time
     }
 
     /// Makes the next probe due at once, unless one has begun after that which `started` then.
@@ -59,11 +64,11 @@ impl Probes {
     /// Starts a probe, due or not.
     pub(crate) fn start(&mut self, config: &ProbeConfig, now: Instant) -> Probe {
         let token = Arc::new(());
-        *self = Self {
-            last: now,
-            interval: config.next_interval(self.interval),
-            running: Arc::downgrade(&token),
-        };
+        (self.last, self.running) = (now, Arc::downgrade(&token));
+        self.interval = config.next_interval(self.interval);
+        if self.oldest.0.strong_count() == 0 {
+            self.oldest = (self.running.clone(), now);
+        }
         Probe(token)
     }
 }
@@ -75,7 +80,7 @@ impl ProbeConfig {
         Self {
             first_interval,
             max_interval: max.max(first_interval),
-            patience: patience.max(Duration::from_secs(1)),
+            patience: patience.max(LEAST_PATIENCE),
         }
     }
 

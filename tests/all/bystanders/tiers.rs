@@ -733,3 +733,17 @@ async fn writes_come_back_soon_from_a_fallback_that_has_only_hung() {
     let lost = failed(&load(&client, 100, 200, |_| request("POST", "/orders", "")).await);
     assert!(lost.last() < Some(&60), "{:?}", lost.last());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_does_not_wait_for_a_slow_answer_however_many_endpoints_it_probes() {
+    for endpoints in [set("a"), large_tier(1), set("abcdefghijklmnopqrst")] {
+        let step = |_: &Call, now| match now {
+            10_000..24_000 => Step::refused(),
+            _ => Step::ok().after(ms(8_000)),
+        };
+        let policy = Policy::new().breaker(Breaker::new());
+        let (client, _) = client(policy.endpoints(endpoints), step);
+        let lost = failed(&load(&client, 50, 700, anywhere).await);
+        assert!(lost.last().unwrap() * 50 < 26_000, "{:?}", lost.last());
+    }
+}
