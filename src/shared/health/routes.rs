@@ -53,7 +53,7 @@ pub(crate) struct Route {
     sent: Option<Instant>,
     /// A moving average that follows a slower answer at once.
     pub(crate) latency: Option<Duration>,
-    /// Whether any of those answers was a success. A refusal comes far sooner.
+    /// Whether any of those answers was a success.
     has_served: bool,
     /// A moving average of the time between its results.
     gap: Duration,
@@ -107,7 +107,9 @@ impl Routes {
             route.failures_in_a_row.saturating_add(1) * u32::from(verdict.is_outage());
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
-            route.latency = Some(took.max(usual - usual / 8));
+            // A refusal comes far sooner than the answer would have.
+            let is_usual = result.cause == Cause::Success || !route.has_served;
+            route.latency = Some(took.max(usual - usual / 8 * u32::from(is_usual)));
             route.has_served |= result.cause == Cause::Success;
             (route.failed_on, route.fails_on_several) = (None, false);
         } else if verdict != Verdict::Down {

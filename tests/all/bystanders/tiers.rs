@@ -747,3 +747,19 @@ async fn a_circuit_does_not_wait_for_a_slow_answer_however_many_endpoints_it_pro
         assert!(lost.last().unwrap() * 50 < 26_000, "{:?}", lost.last());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn quick_refusals_do_not_make_slow_answers_look_like_a_hang() {
+    for status in [404, 429] {
+        let step = move |request: &Call, now| match (request.uri().host(), now) {
+            (Some("z"), _) => Step::status(503),
+            (_, 9_000..11_000) => Step::status(status),
+            _ => Step::ok().after(ms(8_000)),
+        };
+        let (client, _) = client(Policy::new().endpoints(large_tier(3)), step);
+        let write = |_| request("POST", "/orders", "");
+        assert_eq!(failed(&load(&client, 50, 20, write).await), [0; 0]);
+        let lost = failed(&load(&client, 50, 300, write).await);
+        assert!(lost.last() < Some(&50), "{status}: {:?}", lost.last());
+    }
+}
