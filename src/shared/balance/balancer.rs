@@ -77,6 +77,8 @@ pub(crate) struct Balancer {
     rounds: f64,
     /// The tier of the last of those. If both tiers fail, the other one goes next.
     last_tier: Option<Tier>,
+    /// How many of them were the probes of a circuit.
+    circuit_probes: u64,
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
     failures_in_a_row: u32,
@@ -653,10 +655,11 @@ impl Balancer {
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
-            let is_other_tier = member.endpoint.tier as u64 != self.attempts / 2 % 2;
+            let is_other_tier = member.endpoint.tier as u64 != self.circuit_probes / 2 % 2;
             let turn = (is_other_tier, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
+        self.circuit_probes += 1;
         Some(self.lease(index, true, call.now))
     }
 

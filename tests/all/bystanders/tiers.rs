@@ -763,3 +763,17 @@ async fn quick_refusals_do_not_make_slow_answers_look_like_a_hang() {
         assert!(lost.last() < Some(&50), "{status}: {:?}", lost.last());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_leave_an_open_circuit_out_of_time_do_not_decide_which_tier_is_probed() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("z"), _) | (_, 10_000..40_000) => Step::status(503).after(ms(3)),
+        _ => Step::ok().after(ms(8_000)),
+    };
+    let policy = Policy::new().wait_for_ready(ms(10_000));
+    let policy = policy.total_timeout(ms(13_000)).endpoints(large_tier(3));
+    let (client, _) = client(policy, step);
+    let lost = failed(&load(&client, 25, 2_200, |_| request("POST", "/orders", "")).await);
+    let late = lost.iter().filter(|it| *it * 25 > 41_000).count();
+    assert!(late <= 5, "{late}");
+}
