@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::answer_time::AnswerTime;
+use super::concurrency::answer_time::AnswerTime;
 use super::fleet::Fleet;
 use super::fleet::membership::Membership;
 use super::queue::{Limit, PacedQueue, WaitBounds};

@@ -22,9 +22,9 @@ use std::mem;
 use std::time::Duration;
 
 use super::advertised::AdvertisedQuota;
-use super::answer_time::AnswerTime;
 use super::blame::{Blame, EarlierRefusals};
-use super::concurrency_limit::ConcurrencyLimit;
+use super::concurrency::ConcurrencyLimit;
+use super::concurrency::answer_time::AnswerTime;
 use super::places::Places;
 use super::queue::{Limit, PacedQueue, WaitBounds};
 use super::rate::Rate;
@@ -133,7 +133,7 @@ impl Learnt {
     pub(super) fn forget(&mut self, sent: Started) {
         self.in_flight -= 1;
         if sent.ahead != ADOPTED {
-            self.concurrency.ages.end(sent.number);
+            self.concurrency.end(sent.number);
         }
         self.advertised.end(sent.cost);
     }

@@ -3,15 +3,13 @@
 //! Retries alone cannot get a batch through a rate limit, since each call finds the limit for itself and
 //! spends its attempts on that. An attempt passes up to two gates, each with a [`queue::PacedQueue`]:
 //!
-//! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], the server's [`places`], and a [`concurrency_limit`] from timeouts or [`shedding`].
+//! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], the server's [`places`], and a limit on [`concurrency`] from timeouts or [`shedding`].
 //! 2. The limits that the user has [`configured`], if there are any, and the turns of its [`fleet`].
 
 mod advertised;
-mod ages;
-mod answer_time;
 mod blame;
 mod call;
-mod concurrency_limit;
+mod concurrency;
 mod configured;
 mod cost;
 mod first;
@@ -24,7 +22,6 @@ mod queue;
 mod rate;
 mod refused_routes;
 mod run;
-mod shedding;
 mod started;
 mod stated;
 

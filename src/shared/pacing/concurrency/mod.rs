@@ -7,7 +7,7 @@
 //! |---|---|
 //! | Answers grow slow, and more attempts are in flight or about to go than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
-//! | 503s, 529s or UNAVAILABLEs show that the server is [full](super::shedding). | falls to the number that run |
+//! | 503s, 529s or UNAVAILABLEs show that the server is [full](shedding). | falls to the number that run |
 //! | Answers come well within the timeout, a test is not shed, or no attempt ends for two timeouts. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
 //!
@@ -15,17 +15,21 @@
 //! a quick answer's time, and at least 1 s. So the calls of a slow route do not fill it, unless the server
 //! sheds at ever fewer of the others. Then they have its places, and count until one more is served beside them.
 //!
-//! Under this limit, a queued call needs [more time](super::answer_time) for its answer. No
+//! Under this limit, a queued call needs [more time](answer_time) for its answer. No
 //! endpoint is ejected for a timeout or a 503 meanwhile, since its share of the calls would overload the
 //! others, unless it sheds with far less than that share. Nor do those 503s open a circuit.
+
+mod ages;
+pub(super) mod answer_time;
+mod shedding;
 
 use std::mem;
 use std::time::Duration;
 
-use super::ages::Ages;
-use super::answer_time::AnswerTime;
+use self::ages::Ages;
+use self::answer_time::AnswerTime;
+use self::shedding::{CALM, SMALLEST, Shedding, Sign, WEIGHT};
 use super::rate::PROBE_PATIENCE;
-use super::shedding::{CALM, SMALLEST, Shedding, Sign, WEIGHT};
 use super::started::{InFlight, Started};
 use crate::rt::{Instant, after, earlier};
 use crate::shared::{Cause, Feedback};
@@ -41,7 +45,7 @@ const SILENT_TIMEOUTS: u32 = 32;
 pub(super) struct ConcurrencyLimit {
     limit: Option<f64>,
     shedding: Shedding,
-    pub(super) ages: Ages,
+    ages: Ages,
     /// The timeout that has last lowered it.
     timeout: Duration,
     /// When it was last halved. The timeouts of earlier attempts are of the old limit.
@@ -181,6 +185,11 @@ impl ConcurrencyLimit {
         if self.limit.is_some() {
             self.test(others, now);
         }
+    }
+
+    /// The attempt of this `number` ends.
+    pub(super) fn end(&mut self, number: u64) {
+        self.ages.end(number);
     }
 
     /// Raises a limit that one more attempt fills, if no result has shown the load for a while or a test is due.

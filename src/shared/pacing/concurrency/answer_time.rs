@@ -7,17 +7,17 @@ use std::time::Duration;
 
 /// The default needs no time. It holds until a call has met its deadline, or the server is overloaded.
 #[derive(Clone, Copy, Default)]
-pub(super) struct AnswerTime {
+pub(crate) struct AnswerTime {
     pub(super) needed: Duration,
     /// A call whose total timeout is less than this must be of a quicker kind, of which nothing is known.
     pub(super) least_total: Duration,
     /// Whether the last attempt has run out of time all the same. The newest call then gets the next turn.
-    pub(super) has_just_run_out: bool,
+    pub(crate) has_just_run_out: bool,
 }
 
 impl AnswerTime {
     /// For a call with this `total` timeout.
-    pub(super) fn of_call(self, total: Duration) -> Duration {
+    pub(crate) fn of_call(self, total: Duration) -> Duration {
         self.needed * u32::from(total >= self.least_total)
     }
 }

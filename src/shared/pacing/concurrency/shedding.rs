@@ -14,11 +14,11 @@
 use std::mem;
 use std::time::Duration;
 
-use super::rate::{PROBE_PATIENCE, probe_gap};
-use super::run::Run;
-use super::started::{InFlight, Started};
 use crate::rt::{Instant, after};
 use crate::shared::Feedback;
+use crate::shared::pacing::rate::{PROBE_PATIENCE, probe_gap};
+use crate::shared::pacing::run::Run;
+use crate::shared::pacing::started::{InFlight, Started};
 
 /// A limit never falls below this, so a server that sheds at fewer attempts is taken to be down.
 pub(super) const SMALLEST: f64 = 2.0;
