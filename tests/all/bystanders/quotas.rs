@@ -575,3 +575,23 @@ async fn calls_that_are_refused_again_and_again_wait_behind_the_others_under_a_s
     // It takes three refusals to suspect a call.
     assert!(last_good <= 600 + 3 * 200 + 20, "{last_good}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_becomes_slow_at_any_load_is_not_limited_for_good() {
+    for (gap, slow, timeout, pause) in [
+        (50, 4_000, 7_000, 0),
+        (50, 4_000, 7_000, 1_000),
+        (10, 900, 1_500, 0),
+    ] {
+        let step = move |request: &Call, now: u64| match now.checked_sub(2_000) {
+            Some(since) if since < pause => busy("2"),
+            Some(since) if since > 1_000 || number_of(request) % 2 == 0 => {
+                Step::ok().after(ms(slow))
+            }
+            _ => served(),
+        };
+        let (client, _) = client(paced().total_timeout(ms(timeout)), step);
+        let lost = failed(&load(&client, gap, 600, order).await);
+        assert!(lost.last() < Some(&300), "{gap} {pause}: {:?}", lost.last());
+    }
+}

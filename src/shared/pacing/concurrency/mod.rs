@@ -8,7 +8,7 @@
 //! | Answers grow slow, and more attempts are in flight or about to go than are answered within their timeout. | is set to half of the latter |
 //! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
 //! | 503s, 529s or UNAVAILABLEs show that the server is [full](shedding). | falls to the number that run |
-//! | Answers come well within the timeout, a test is not shed, or no attempt ends for two timeouts. | grows |
+//! | Answers come well within the timeout, are [as slow at any load](plateau), a test is not shed, or no attempt ends for two timeouts. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
 //!
 //! An attempt counts toward it only as long as the timeout that has set it. After 503s, that is four times
@@ -21,6 +21,7 @@
 
 mod ages;
 pub(super) mod answer_time;
+mod plateau;
 mod shedding;
 
 use std::mem;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use self::ages::Ages;
 use self::answer_time::AnswerTime;
+use self::plateau::Plateau;
 use self::shedding::{CALM, SMALLEST, Shedding, Sign, WEIGHT};
 use super::rate::PROBE_PATIENCE;
 use super::started::{InFlight, Started};
@@ -57,6 +59,7 @@ pub(super) struct ConcurrencyLimit {
     /// In seconds.
     latency: Option<LatencyEstimate>,
     throughput: Throughput,
+    plateau: Plateau,
     /// How long the last attempt had run that has met its call's deadline.
     ran_out_after: Option<Duration>,
     has_just_run_out: bool,
@@ -275,6 +278,7 @@ impl ConcurrencyLimit {
                     self.limit = self.limit.map(|it| (it - slow).max(SMALLEST));
                 }
                 self.answered(reply.latency.as_secs_f64(), timeout, counted);
+                self.find_plateau(reply);
                 self.foresee_timeouts(reply, timeout, in_flight);
             }
             Cause::Shed => self.shed(sent, in_flight, reply),
@@ -322,6 +326,19 @@ impl ConcurrencyLimit {
         *limit += self.shedding.take_growth() * room.clamp(0.0, 1.0);
     }
 
+    /// Takes a latency that the load does not change for the unloaded one. That shows only in attempts which no
+    /// limit has held, since other clients take the places that a limit leaves.
+    fn find_plateau(&mut self, reply: &Feedback) {
+        let took = reply.latency.as_secs_f64();
+        if (self.limit.is_none() || Some(reply.started) < self.halved)
+            && let Some(load) = self.plateau.add(self.last_ahead + 1.0, took)
+            && let Some(latency) = self.latency.as_mut().filter(|it| it.has_grown())
+        {
+            latency.unloaded = latency.recent;
+            self.limit = self.limit.map(|it| it.max(load));
+        }
+    }
+
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
     /// Those that slow start has `held` count too, since they are about to go. Without any, one measurement is
     /// not enough, since it may include a pause.
@@ -354,6 +371,7 @@ impl ConcurrencyLimit {
     fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
         let waited = reply.latency.as_secs_f64();
         self.shedding.timed_out();
+        self.plateau = Plateau::default();
         if reply.cause == Cause::DeadlinePassed {
             self.ran_out_after = Some(reply.latency);
         }
