@@ -563,10 +563,14 @@ impl Balancer {
             (ranks, best)
         };
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
-        // A fallback that has only hung so far is no better than a probe.
-        let is_unproven = best.tier() == Tier::Fallback && self.served_by != Some(Tier::Fallback);
+        // A fallback that turns every call down, or has only hung so far, is no better than a probe.
+        let is_useless = |it: &Member| {
+            it.refuses_all(&self.ejection.unwrap_or_default())
+                || (self.served_by != Some(Tier::Fallback) && may_hang(it))
+        };
         let has_none_ready = best.is_ejected
-            || (is_unproven && candidates().all(|(index, _)| may_hang(&pool[*index])));
+            || (best.tier() == Tier::Fallback
+                && candidates().all(|(it, _)| is_useless(&pool[*it])));
         if best.is_ejected {
             failed.sort_by_key(|index| self.last_tier == Some(self.pool[*index].endpoint.tier));
         }

@@ -777,3 +777,13 @@ async fn calls_that_leave_an_open_circuit_out_of_time_do_not_decide_which_tier_i
     let late = lost.iter().filter(|it| *it * 25 > 41_000).count();
     assert!(late <= 5, "{late}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn writes_come_back_from_a_fallback_that_turns_every_call_down() {
+    for status in [404, 429] {
+        let step = beside_broken_fallback(Step::status(503), 40_000, Step::status(status));
+        let (client, _) = client(Policy::new().endpoints(large_tier(1)), step);
+        let lost = failed(&load(&client, 200, 300, |_| request("POST", "/orders", "")).await);
+        assert!(lost.last() < Some(&220), "{status}: {:?}", lost.last());
+    }
+}
