@@ -146,7 +146,10 @@ impl Tiers<'_> {
             }
             Some(_) => return false,
         };
-        self.may_send_trial(tier, stake)
+        // A trial that runs out of time shows nothing.
+        let known = self.paced.zip(self.set.latency(self.constraints.route));
+        !known.is_some_and(|(paced, latency)| paced.is_too_late_for(latency, self.call.now))
+            && self.may_send_trial(tier, stake)
     }
 
     fn may_send_trial(&self, tier: Tier, stake: Stake) -> bool {

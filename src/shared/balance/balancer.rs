@@ -202,6 +202,11 @@ impl Balancer {
             || (self.ejection.is_none() && has_run())
     }
 
+    /// How long the answers of a `route` take, if that is known.
+    pub(crate) fn latency(&self, route: Key) -> Option<Duration> {
+        self.routes.latency(route)
+    }
+
     pub(crate) fn unserved(&self, tier: Tier) -> Option<Unserved> {
         self.unserved[tier as usize]
     }

@@ -178,7 +178,7 @@ impl Routes {
         gates.collect::<BTreeMap<_, _>>().into_values()
     }
 
-    fn latency(&self, key: Key) -> Option<Duration> {
+    pub(crate) fn latency(&self, key: Key) -> Option<Duration> {
         self.routes.get(&key)?.latency
     }
 

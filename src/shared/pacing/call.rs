@@ -250,6 +250,11 @@ impl Paced {
         until.min(self.timing.last_start.unwrap_or(until))
     }
 
+    /// Whether its wait has left the call too little time for an answer with this `latency`.
+    pub(crate) fn is_too_late_for(&self, latency: Duration, now: Instant) -> bool {
+        !self.is_new && (self.timing.deadline).is_some_and(|end| end - now < latency)
+    }
+
     /// Where the call stands in a queue, and how long it can stay. `None` if there is no room for its key.
     fn bounds(&self, leave_by: Option<Instant>, later: Later, now: Instant) -> Option<WaitBounds> {
         let learnt = self.learnt.as_ref()?;

@@ -787,3 +787,15 @@ async fn writes_come_back_from_a_fallback_that_turns_every_call_down() {
         assert!(lost.last() < Some(&220), "{status}: {:?}", lost.last());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_trial_of_a_tier_is_a_call_that_has_time_for_the_answer() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("z"), _) => Step::status(429).after(ms(3)),
+        (_, 3_000..43_000) => Step::status(503).after(ms(3)),
+        _ => Step::ok().after(ms(300)),
+    };
+    let (client, _) = client(paced_tiers().total_timeout(ms(1_450)), step);
+    let lost = failed(&load(&client, 50, 1_200, order).await);
+    assert!(lost.last() < Some(&1_000), "{:?}", lost.last());
+}
