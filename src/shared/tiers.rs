@@ -77,7 +77,11 @@ impl Tiers<'_> {
         };
         let is_trial_due = |candidate: &Candidate<'_>| {
             let can_wait = self.can_wait(second.tier, usual.wait, self.time_left());
-            self.is_trial_due(second.tier, candidate, can_wait.then_some(usual.wait))
+            // The next turn of a tier that serves nobody is only a probe.
+            let unserved = self.set.unserved(usual.tier);
+            let wait =
+                (unserved.map_or(Duration::ZERO, |it| self.call.now - it.since)).max(usual.wait);
+            self.is_trial_due(second.tier, candidate, can_wait.then_some(wait))
         };
         match second.wait < usual.wait && (!second.is_down || candidate.is_some_and(is_trial_due)) {
             true => TierChoice {

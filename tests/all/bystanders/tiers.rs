@@ -799,3 +799,12 @@ async fn the_trial_of_a_tier_is_a_call_that_has_time_for_the_answer() {
     let lost = failed(&load(&client, 50, 1_200, order).await);
     assert!(lost.last() < Some(&1_000), "{:?}", lost.last());
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_try_a_tier_that_was_down_while_the_other_gives_turns_only_to_probes() {
+    let step = beside_broken_fallback(Step::hang(), 14_000, Step::status(429).after(ms(3)));
+    let policy = paced().total_timeout(ms(1_015)).endpoints(large_tier(20));
+    let (client, _) = client(policy, step);
+    let lost = failed(&load(&client, 200, 200, anywhere).await);
+    assert!(lost.last() < Some(&110), "{:?}", lost.last());
+}
