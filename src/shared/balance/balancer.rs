@@ -77,7 +77,7 @@ pub(crate) struct Balancer {
     rounds: f64,
     /// The tier of the last of those. If both tiers fail, the other one goes next.
     last_tier: Option<Tier>,
-    /// How many of them were the probes of a circuit.
+    /// How many of them were probes of a circuit that could go to either tier.
     circuit_probes: u64,
     risks: Risks,
     /// The attempts that have met an outage since any was answered.
@@ -668,7 +668,7 @@ impl Balancer {
             let turn = (is_other_tier, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
-        self.circuit_probes += 1;
+        self.circuit_probes += u64::from(call.tiers == [true; 2]);
         Some(self.lease(index, true, call.now))
     }
 

@@ -808,3 +808,17 @@ async fn calls_try_a_tier_that_was_down_while_the_other_gives_turns_only_to_prob
     let lost = failed(&load(&client, 200, 200, anywhere).await);
     assert!(lost.last() < Some(&110), "{:?}", lost.last());
 }
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_must_stay_in_their_tier_do_not_decide_which_tier_is_probed() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("z"), _) => Step::status(503).after(ms(3)),
+        (_, 10_000..13_000) => Step::status(429).header("retry-after", "2").after(ms(3)),
+        (_, 13_000..53_000) => Step::status(503).header("retry-after", "2").after(ms(3)),
+        _ => served(),
+    };
+    let policy = paced_tiers().wait_for_ready(ms(10_000));
+    let (client, _) = client(policy.total_timeout(ms(1_015)), step);
+    let lost = failed(&load(&client, 200, 400, |_| request("PUT", "/orders", "")).await);
+    assert!(lost.last() < Some(&300), "{:?}", lost.last());
+}
