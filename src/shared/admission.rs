@@ -9,11 +9,12 @@ use std::time::Duration;
 use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
 
-use super::balance::balancer::{Balancer, TRIED_FOR_ALL};
+use super::balance::balancer::Balancer;
 use super::balance::choice::{Constraints, Rank};
 use super::balance::discovery::FirstAnswer;
 use super::balance::endpoint::EndpointLease;
 use super::balance::placement::CHECKED;
+use super::balance::traffic::TRIED_FOR_ALL;
 use super::balance::trailing::Awaited;
 use super::breaker::circuit::CircuitParams;
 use super::breaker::circuits::{CircuitHandle, CircuitPermit, Extent};

@@ -78,7 +78,7 @@ impl Tiers<'_> {
         let is_trial_due = |candidate: &Candidate<'_>| {
             let can_wait = self.can_wait(second.tier, usual.wait, self.time_left());
             // The next turn of a tier that serves nobody is only a probe.
-            let unserved = self.set.unserved(usual.tier);
+            let unserved = self.set.traffic.unserved(usual.tier);
             let wait =
                 (unserved.map_or(Duration::ZERO, |it| self.call.now - it.since)).max(usual.wait);
             self.is_trial_due(second.tier, candidate, can_wait.then_some(wait))
@@ -108,7 +108,11 @@ impl Tiers<'_> {
             return Some(pause).filter(|_| left <= latest - now);
         };
         let longest = self.time_left().min(info.max_retry_after(paced_until, now));
-        let gap = self.set.unserved(tier).map(|it| it.gap(Stake::Attempt));
+        let gap = self
+            .set
+            .traffic
+            .unserved(tier)
+            .map(|it| it.gap(Stake::Attempt));
         let length = left.min(gap.unwrap_or(TRIAL_GAP));
         let is_held = length <= longest
             && self.can_wait(tier, left, longest)
@@ -158,7 +162,7 @@ impl Tiers<'_> {
 
     fn may_send_trial(&self, tier: Tier, stake: Stake) -> bool {
         !(self.call.limits.check.is_set() && self.set.awaits_check(tier))
-            && self.set.is_trial_due(tier, stake, self.call.now)
+            && self.set.traffic.is_trial_due(tier, stake, self.call.now)
     }
 
     /// Whether the call's `wait` for one tier is within the `longest`, or the other may soon be back from being `down`.
@@ -169,7 +173,7 @@ impl Tiers<'_> {
     /// A call that the other tier cannot take in time waits for a `tier` that is down as it would for a `Retry-After`.
     fn back_by(&self, tier: Tier) -> Instant {
         let now = self.call.now;
-        let since = self.set.unserved(tier).map_or(now, |it| it.since);
+        let since = self.set.traffic.unserved(tier).map_or(now, |it| it.since);
         let usual = after(since, self.call.info.max_retry_after(None, now));
         usual.max(self.state.ready_by(now).unwrap_or(usual))
     }

@@ -12,12 +12,13 @@ use super::choice::{Constraints, EndpointWaits, Rank, Risks};
 use super::directory::Directory;
 use super::discovery::{Discovery, LONGEST_ABSENCE};
 use super::endpoint::{Endpoint, EndpointLease};
-use super::health::{Health, RecentResults, risk_gap};
+use super::health::{Health, risk_gap};
 use super::load::{Age, PeakEwma, RESOLUTION, is_second_better};
 use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median, two_of};
-use super::trials::{Stake, Unserved};
+use super::traffic::{TRIED_FOR_ALL, Traffic};
+use super::trials::Stake;
 use super::unanswered::{FAILURES_FOR_ALL, Unanswered};
 use crate::rt::{Instant, after};
 use crate::shared::breaker::circuit::CircuitParams;
@@ -40,12 +41,6 @@ const CHECKS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An open circuit probes a set of up to this many endpoints as often as it does one origin.
 const ENDPOINTS_FOR_A_PROBE: u32 = 8;
-
-/// So many failures of one call, each on another endpoint, are the whole tier's. So are as many refusals of a rate limit in a row.
-pub(crate) const TRIED_FOR_ALL: usize = 3;
-
-/// While both tiers are ejected, the fallback may get one attempt in this many.
-const FALLBACK_TURN: u64 = 8;
 
 /// Why endpoints are ejected all at once.
 const TIER_IS_DOWN: &str = "its tier is unavailable or does not answer";
@@ -72,24 +67,8 @@ pub(crate) struct Balancer {
     checkers: (HashMap<Key, Checker>, Option<Instant>),
     /// The circuits that have seen it fail, which an endpoint that is new or back must close.
     circuits: Vec<Weak<Circuits>>,
-    /// How many attempts it has placed, and the sum of their shares of the endpoints.
-    attempts: u64,
-    rounds: f64,
-    /// The tier of the last of those. If both tiers fail, the other one goes next.
-    last_tier: Option<Tier>,
-    /// How many of them were probes of a circuit that could go to either tier.
-    circuit_probes: u64,
+    pub(crate) traffic: Traffic,
     risks: Risks,
-    /// The attempts that have met an outage since any was answered.
-    failures_in_a_row: u32,
-    /// The tier that has last served a call.
-    served_by: Option<Tier>,
-    /// The results on any endpoints.
-    recent: RecentResults,
-    /// Those that have met a rate limit since any has got past it.
-    limited_in_a_row: usize,
-    /// For each tier.
-    unserved: [Option<Unserved>; 2],
     /// Of the primary tier.
     unanswered: Unanswered,
 }
@@ -207,14 +186,6 @@ impl Balancer {
         self.routes.latency(route)
     }
 
-    pub(crate) fn unserved(&self, tier: Tier) -> Option<Unserved> {
-        self.unserved[tier as usize]
-    }
-
-    pub(crate) fn is_trial_due(&self, tier: Tier, stake: Stake, now: Instant) -> bool {
-        (self.unserved(tier)).is_none_or(|it| it.is_trial_due(stake, now))
-    }
-
     /// Whether a `candidate` would be retried soon if a `tier` failed as it has lately.
     pub(crate) fn is_free_for(&self, tier: Tier, candidate: &Candidate<'_>) -> bool {
         let is_free =
@@ -236,12 +207,12 @@ impl Balancer {
     /// Takes the place of the set `old`, unless this one has been used already or has another name.
     pub(crate) fn inherit(&mut self, old: Self) {
         self.waits.0.merge(&old.waits.0);
-        if self.attempts > 0 || (old.name.is_some() && self.name != old.name) {
+        if self.traffic.attempts > 0 || (old.name.is_some() && self.name != old.name) {
             return;
         }
         (self.key, self.circuits, self.routes) = (old.key, old.circuits, old.routes);
-        (self.attempts, self.rounds, self.risks) = (old.attempts, old.rounds, old.risks);
-        self.changes = old.changes;
+        (self.traffic.attempts, self.traffic.rounds) = (old.traffic.attempts, old.traffic.rounds);
+        (self.risks, self.changes) = (old.risks, old.changes);
         let mut members = self.pool.members().to_vec();
         // The old addresses serve until the first lookup.
         if self.is_unresolved() && old.name.is_some() {
@@ -255,9 +226,9 @@ impl Balancer {
 
     /// Makes these `members` the list after the `old` one. An endpoint that stays in its tier keeps its state.
     fn succeed(&mut self, old: &Pool, mut members: Vec<Member>) {
-        let now = self.age(Instant::now());
+        let now = self.traffic.age(Instant::now());
         let usual = median(old.ready()).map(|usual| PeakEwma::new(usual.as_secs_f64(), now));
-        let is_first = self.attempts == 0 && self.discovery.is_none();
+        let is_first = self.traffic.attempts == 0 && self.discovery.is_none();
         for member in &mut members {
             let Endpoint { key, tier, .. } = *member.endpoint;
             match old.index(key, tier).map(|index| &old[index]) {
@@ -312,7 +283,7 @@ impl Balancer {
                 state: [State::EndpointReady, State::EndpointEjected][usize::from(is_ejected)],
                 reason: is_ejected.then_some(member.health.reason),
                 in_flight: member.endpoint.load(),
-                latency_seconds: member.seconds(self.age(now)),
+                latency_seconds: member.seconds(self.traffic.age(now)),
             }
         };
         self.pool.members().iter().map(snapshot).collect()
@@ -363,8 +334,9 @@ impl Balancer {
                 || (is_primary_silent && it.endpoint.tier == Tier::Primary)
         };
         let has_had_turn = |it: &Member, is_silent: bool| {
-            let takes_turns = is_silent || (it.health.is_ejected() && self.is_turn_of_fallback());
-            takes_turns && self.last_tier == Some(it.endpoint.tier)
+            let takes_turns =
+                is_silent || (it.health.is_ejected() && self.traffic.is_turn_of_fallback());
+            takes_turns && self.traffic.last_tier == Some(it.endpoint.tier)
         };
         let turns_all_down = |it: &Member| self.turns_all_down(it);
         call.ranking(
@@ -377,20 +349,15 @@ impl Balancer {
         )
     }
 
-    /// If the fallback was the last to serve, bad calls may be all that has ejected it. So it keeps a share.
-    fn is_turn_of_fallback(&self) -> bool {
-        self.served_by == Some(Tier::Fallback) && self.attempts.is_multiple_of(FALLBACK_TURN)
-    }
-
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
     fn turns_all_down(&self, member: &Member) -> bool {
         member.refuses_all(&self.ejection.unwrap_or_default())
-            && (!self.is_rate_limited() || self.has_only_refused(member))
+            && (!self.traffic.is_rate_limited() || self.has_only_refused(member))
     }
 
     /// Whether it has never served a call, while others have.
     fn has_only_refused(&self, member: &Member) -> bool {
-        self.served_by.is_some()
+        self.traffic.served_by.is_some()
             && member.last_latency.is_none()
             && member.refuses_all(&self.ejection.unwrap_or_default())
     }
@@ -398,14 +365,8 @@ impl Balancer {
     /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
     pub(crate) fn seems_down(&self, tried: usize) -> bool {
         tried >= TRIED_FOR_ALL
-            || self.is_rate_limited()
-            || (self.recent.failures() >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
-    }
-
-    /// Whether the whole tier refuses calls for its rate limit. A refusal then says nothing against an
-    /// endpoint, since only those that hang give none.
-    fn is_rate_limited(&self) -> bool {
-        self.limited_in_a_row >= TRIED_FOR_ALL
+            || self.traffic.is_rate_limited()
+            || (self.traffic.recent.failures() >= FAILURES_FOR_ALL && self.pool.failing().len() > 1)
     }
 
     /// Adapts the breaker's figures to the set. It opens no later than all endpoints are ejected,
@@ -445,7 +406,7 @@ impl Balancer {
         };
         Extent {
             is_origin: all(&|it| {
-                it.health.last.is_outage() || is_covered(it, self.failures_in_a_row)
+                it.health.last.is_outage() || is_covered(it, self.traffic.failures_in_a_row)
             }),
             is_route: all(&|member @ Member { health: it, .. }| {
                 it.has_failed(route)
@@ -523,7 +484,7 @@ impl Balancer {
         has_check: bool,
         draw: f64,
     ) -> Option<EndpointLease> {
-        let (now, age) = (call.now, self.age(call.now));
+        let (now, age) = (call.now, self.traffic.age(call.now));
         self.review_name(false, call.route, now);
         let mut failed = self.pool.next_failing();
         let is_routes_fault = !failed.is_empty() && self.is_routes_fault(call.route, now);
@@ -532,7 +493,7 @@ impl Balancer {
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = |it: &Member| {
             self.turns_all_down(it)
-                && self.attempts - it.last_attempt < risk_gap(pool.members().len())
+                && self.traffic.attempts - it.last_attempt < risk_gap(pool.members().len())
         };
         // Until a call has been served, the others' answers may just be slow.
         let may_hang =
@@ -553,11 +514,15 @@ impl Balancer {
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-            let is_trial_due =
-                || candidate.id > 0 && self.is_trial_due(Tier::Fallback, Stake::Attempt, now);
+            let is_trial_due = || {
+                candidate.id > 0
+                    && self
+                        .traffic
+                        .is_trial_due(Tier::Fallback, Stake::Attempt, now)
+            };
             let is_worth = |(_, rank): (_, Rank)| {
                 // Under a rate limit, an untried primary endpoint is no reason to leave the fallback out.
-                let is_way_out = rank.tier() == Tier::Fallback && self.is_rate_limited();
+                let is_way_out = rank.tier() == Tier::Fallback && self.traffic.is_rate_limited();
                 rank.is_worth_probing(best, !call.tried.is_empty() && !is_way_out, is_trial_due)
             };
             failed.retain(|index| {
@@ -571,13 +536,15 @@ impl Balancer {
         // A fallback that turns every call down, or has only hung so far, is no better than a probe.
         let is_useless = |it: &Member| {
             it.refuses_all(&self.ejection.unwrap_or_default())
-                || (self.served_by != Some(Tier::Fallback) && may_hang(it))
+                || (self.traffic.served_by != Some(Tier::Fallback) && may_hang(it))
         };
         let has_none_ready = best.is_ejected
             || (best.tier() == Tier::Fallback
                 && candidates().all(|(it, _)| is_useless(&pool[*it])));
         if best.is_ejected {
-            failed.sort_by_key(|index| self.last_tier == Some(self.pool[*index].endpoint.tier));
+            failed.sort_by_key(|index| {
+                self.traffic.last_tier == Some(self.pool[*index].endpoint.tier)
+            });
         }
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
@@ -648,7 +615,7 @@ impl Balancer {
         // Only a success makes an endpoint look better than chance would. Under a rate limit, it is
         // enough that it has not always refused.
         let member = &self.pool[better];
-        let is_excused = self.is_rate_limited() && member.last_latency.is_some();
+        let is_excused = self.traffic.is_rate_limited() && member.last_latency.is_some();
         let is_trusted = (member.refusals == 0 || is_excused) && member.health.last == Verdict::Up;
         if is_trusted { better } else { pair[0] }
     }
@@ -664,11 +631,11 @@ impl Balancer {
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
-            let is_other_tier = member.endpoint.tier as u64 != self.circuit_probes / 2 % 2;
+            let is_other_tier = member.endpoint.tier as u64 != self.traffic.circuit_probes / 2 % 2;
             let turn = (is_other_tier, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
-        self.circuit_probes += u64::from(call.tiers == [true; 2]);
+        self.traffic.circuit_probes += u64::from(call.tiers == [true; 2]);
         Some(self.lease(index, true, call.now))
     }
 
@@ -702,7 +669,7 @@ impl Balancer {
 
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
-        let (took, age) = (result.latency, self.age(result.ended));
+        let (took, age) = (result.latency, self.traffic.age(result.ended));
         if endpoint.tier == Tier::Primary && result.verdict() == Verdict::Up {
             self.unanswered.end(result.ended);
         }
@@ -735,19 +702,7 @@ impl Balancer {
         let Some(index) = index.filter(|_| is_telling()) else {
             return;
         };
-        self.failures_in_a_row =
-            self.failures_in_a_row.saturating_add(1) * u32::from(result.verdict().is_outage());
-        self.recent.push(result.verdict() != Verdict::Up);
-        if result.cause == Cause::Success {
-            self.served_by = Some(endpoint.tier);
-        }
-        self.unserved[endpoint.tier as usize]
-            .take_if(|_| result.verdict() == Verdict::Up && !result.cause.is_rate_limit());
-        // A failure may come from before the limiter, so it does not end a run of refusals.
-        if !is_own && result.verdict() == Verdict::Up {
-            self.limited_in_a_row =
-                self.limited_in_a_row.saturating_add(1) * usize::from(result.cause.is_rate_limit());
-        }
+        self.traffic.record(endpoint.tier, result, is_own);
         self.review_name(result.verdict() == Verdict::Down, route, now.time);
         let is_primary = endpoint.tier == Tier::Primary;
         if is_primary && !result.is_timeout() {
@@ -759,7 +714,7 @@ impl Balancer {
         let is_routes_fault = may_be_routes && self.is_routes_fault(route, now.time);
         if is_routes_fault && result.verdict() != Verdict::Up {
             // Its earlier failures of this route were no fault of its own, so their penalty goes.
-            let age = self.age(now.time);
+            let age = self.traffic.age(now.time);
             let unpenalized = |took: Duration| PeakEwma::new(took.as_secs_f64(), age);
             (self.pool).update(index, |it| it.latency = it.last_latency.map(unpenalized));
         }
@@ -812,7 +767,7 @@ impl Balancer {
     }
 
     fn record_failure(&mut self, index: usize, route: Key, result: &Feedback, is_late: bool) {
-        let (now, age) = (result.ended, self.age(result.ended));
+        let (now, age) = (result.ended, self.traffic.age(result.ended));
         let usual = median(self.pool.peers(index)).map(|usual| usual.max(RESOLUTION));
         let penalty = usual.unwrap_or_default().saturating_mul(FAILURE_PENALTY);
         let waited = result.latency * u32::from(!is_late);
@@ -939,27 +894,20 @@ impl Balancer {
     }
 
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
-        self.attempts += 1;
-        self.rounds += 1.0 / self.pool.members().len() as f64;
-        let tier = *self.last_tier.insert(self.pool[index].endpoint.tier);
-        let unserved = &mut self.unserved[tier as usize];
-        *unserved = Some(Unserved::add(*unserved, now));
+        (self.traffic).send(
+            self.pool[index].endpoint.tier,
+            self.pool.members().len(),
+            now,
+        );
         let config = self.ejection.filter(|_| is_probe);
         self.pool.update(index, |member| {
-            member.last_attempt = self.attempts;
+            member.last_attempt = self.traffic.attempts;
             let probe = config.and_then(|config| member.health.start_probe(&config, now));
             if member.endpoint.in_flight() == 0 {
                 member.last_heard = Some(now);
             }
             member.endpoint.lease(probe)
         })
-    }
-
-    fn age(&self, time: Instant) -> Age {
-        Age {
-            time,
-            rounds: self.rounds,
-        }
     }
 
     fn close_circuits(&mut self) {

@@ -32,6 +32,7 @@ pub(super) mod member;
 pub(super) mod outliers;
 pub(super) mod placement;
 pub(super) mod pool;
+pub(super) mod traffic;
 pub(super) mod trailing;
 pub(super) mod trials;
 pub(super) mod unanswered;
