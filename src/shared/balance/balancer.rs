@@ -349,9 +349,13 @@ impl Balancer {
         )
     }
 
+    fn refuses_all(&self, member: &Member) -> bool {
+        member.refuses_all(&self.ejection.unwrap_or_default())
+    }
+
     /// Whether a `member` answers every call with a 404 or the like, or with a 429 that is not the whole tier's.
     fn turns_all_down(&self, member: &Member) -> bool {
-        member.refuses_all(&self.ejection.unwrap_or_default())
+        self.refuses_all(member)
             && (!self.traffic.is_rate_limited() || self.has_only_refused(member))
     }
 
@@ -359,7 +363,7 @@ impl Balancer {
     fn has_only_refused(&self, member: &Member) -> bool {
         self.traffic.served_by.is_some()
             && member.last_latency.is_none()
-            && member.refuses_all(&self.ejection.unwrap_or_default())
+            && self.refuses_all(member)
     }
 
     /// Whether an outage or a rate limit seems to be the whole tier's, to a call that has failed on so many endpoints.
@@ -452,7 +456,7 @@ impl Balancer {
         let is_free = |it: &Member| {
             self.waits.of(it, Some(route), now).is_none()
                 && !self.is_down(it)
-                && !it.refuses_all(&self.ejection.unwrap_or_default())
+                && !self.refuses_all(it)
         };
         self.waits.0.is_used() && (self.pool.members().iter().any(is_free) || !self.may_work(route))
     }
@@ -489,28 +493,10 @@ impl Balancer {
         let mut failed = self.pool.next_failing();
         let is_routes_fault = !failed.is_empty() && self.is_routes_fault(call.route, now);
         let pool = &self.pool;
-        let is_silent = |it: &Member| it.is_silent(self.routes.patience(call.route), now);
-        // One that turns every call down gets few, which find out whether it still does.
-        let is_shunned = |it: &Member| {
-            self.turns_all_down(it)
-                && self.traffic.attempts - it.last_attempt < risk_gap(pool.members().len())
-        };
-        // Until a call has been served, the others' answers may just be slow.
-        let may_hang =
-            |it: &Member| is_silent(it) && self.routes.proven_patience(call.route).is_some();
-        let is_risky = |member: &Member| match (&self.ejection, member.health.failures(call.route))
-        {
-            (None, _) => false,
-            (Some(_), 0) => is_shunned(member) || (!candidate.is_repeatable && may_hang(member)),
-            (Some(config), _) => {
-                !member.health.is_free_for(candidate)
-                    && !is_best_hope(member, is_silent(member), pool, config)
-            }
-        };
         // One that seems to hang or is shunned has enough attempts to show when it is back.
         let has_failed = |it: &Health| it.is_ejected() || it.failures(call.route) > 0;
         let (ranks, best) = {
-            let rank = self.ranking(call, is_risky);
+            let rank = self.ranking(call, |it| self.is_risky(it, call, candidate));
             // The low bits, since the high ones choose the pair below.
             let ranks = call.sample(pool, &rank, (draw * 65_536.0).fract());
             let best = ranks.iter().map(|(_, rank)| *rank).min()?;
@@ -533,14 +519,9 @@ impl Balancer {
             (ranks, best)
         };
         let candidates = || ranks.iter().filter(|(_, rank)| *rank == best);
-        // A fallback that turns every call down, or has only hung so far, is no better than a probe.
-        let is_useless = |it: &Member| {
-            it.refuses_all(&self.ejection.unwrap_or_default())
-                || (self.traffic.served_by != Some(Tier::Fallback) && may_hang(it))
-        };
         let has_none_ready = best.is_ejected
             || (best.tier() == Tier::Fallback
-                && candidates().all(|(it, _)| is_useless(&pool[*it])));
+                && candidates().all(|(it, _)| self.is_useless_fallback(&pool[*it], call)));
         if best.is_ejected {
             failed.sort_by_key(|index| {
                 self.traffic.last_tier == Some(self.pool[*index].endpoint.tier)
@@ -570,6 +551,33 @@ impl Balancer {
             self.count_unanswered(call.route, now);
         }
         Some(lease)
+    }
+
+    /// Whether a `member` has just failed or seems to hang, and the same again would lose a `candidate`.
+    fn is_risky(&self, member: &Member, call: &Constraints<'_>, candidate: &Candidate<'_>) -> bool {
+        let Some(config) = &self.ejection else {
+            return false;
+        };
+        if member.health.failures(call.route) > 0 {
+            let is_silent = || member.is_silent(self.routes.patience(call.route), call.now);
+            return !member.health.is_free_for(candidate)
+                && !is_best_hope(member, is_silent(), &self.pool, config);
+        }
+        // One that turns every call down gets few, which find out whether it still does.
+        let is_shunned = self.turns_all_down(member)
+            && self.traffic.attempts - member.last_attempt < risk_gap(self.pool.members().len());
+        is_shunned || (!candidate.is_repeatable && self.may_hang(member, call))
+    }
+
+    /// Whether a `member` of the fallback turns every call down, or has only hung so far. It is then no better than a probe.
+    fn is_useless_fallback(&self, member: &Member, call: &Constraints<'_>) -> bool {
+        self.refuses_all(member)
+            || (self.traffic.served_by != Some(Tier::Fallback) && self.may_hang(member, call))
+    }
+
+    /// Until a call of its route has been served, the answers of a `member` may just be slow.
+    fn may_hang(&self, member: &Member, call: &Constraints<'_>) -> bool {
+        (self.routes.proven_patience(call.route)).is_some_and(|it| member.is_silent(it, call.now))
     }
 
     /// Counts a call of the primary tier, and ejects all of that if it has left too many unanswered.
@@ -739,7 +747,7 @@ impl Balancer {
                 .update_all(|member| member.health.hasten(now.time));
         } else if result.cause.is_rate_limit()
             && endpoint.tier == Tier::Fallback
-            && self.pool[index].refuses_all(&self.ejection.unwrap_or_default())
+            && self.refuses_all(&self.pool[index])
         {
             // The fallback is no use either, so each of its refusals earns a probe.
             for index in self.pool.next_failing() {
@@ -756,7 +764,7 @@ impl Balancer {
         let is_useless = |it: &Member| {
             it.endpoint.tier == Tier::Fallback
                 || it.health.last != Verdict::Up
-                || it.refuses_all(&self.ejection.unwrap_or_default())
+                || self.refuses_all(it)
                 || it.is_silent(self.routes.patience(route), now)
         };
         if let Some(discovery) = &self.discovery
