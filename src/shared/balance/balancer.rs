@@ -628,8 +628,7 @@ impl Balancer {
         if is_trusted { better } else { pair[0] }
     }
 
-    /// Chooses the endpoint of a circuit's probe. The endpoints of a tier take turns. The tiers do so
-    /// by two, so that each gets both the oldest call and the newest.
+    /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each.
     pub(crate) fn choose_probe(
         &mut self,
         call: &Constraints<'_>,
@@ -639,11 +638,11 @@ impl Balancer {
         let usable = (0..self.pool.members().len()).filter_map(rank);
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
-            let is_other_tier = member.endpoint.tier as u64 != self.traffic.circuit_probes / 2 % 2;
+            let is_other_tier = member.endpoint.tier != self.traffic.tier_to_probe();
             let turn = (is_other_tier, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
-        self.traffic.circuit_probes += u64::from(call.tiers == [true; 2]);
+        self.traffic.add_probe(self.pool[index].endpoint.tier);
         Some(self.lease(index, true, call.now))
     }
 

@@ -22,8 +22,8 @@ pub(crate) struct Traffic {
     pub(super) rounds: f64,
     /// The tier of the last of those. If both tiers fail, the other one goes next.
     pub(super) last_tier: Option<Tier>,
-    /// How many of them were probes of a circuit that could go to either tier.
-    pub(super) circuit_probes: u64,
+    /// The tiers of a circuit's last two probes.
+    probed: [Option<Tier>; 2],
     /// The tier that has last served a call.
     pub(super) served_by: Option<Tier>,
     pub(super) recent: RecentResults,
@@ -70,6 +70,19 @@ impl Traffic {
     /// If the fallback was the last to serve, bad calls may be all that has ejected it. So it keeps a share.
     pub(super) fn is_turn_of_fallback(&self) -> bool {
         self.served_by == Some(Tier::Fallback) && self.attempts.is_multiple_of(FALLBACK_TURN)
+    }
+
+    /// Each tier gets two probes in a row, so that it gets both the oldest call and the newest.
+    pub(super) fn tier_to_probe(&self) -> Tier {
+        match self.probed {
+            [Some(Tier::Primary), _] => Tier::Fallback,
+            _ => Tier::Primary,
+        }
+    }
+
+    /// Counts a circuit's probe in the `tier` to which it has gone. A write in doubt may have had no choice.
+    pub(super) fn add_probe(&mut self, tier: Tier) {
+        self.probed = [self.probed[1], Some(tier)];
     }
 
     pub(crate) fn unserved(&self, tier: Tier) -> Option<Unserved> {
