@@ -159,7 +159,7 @@ impl Balancer {
     }
 
     pub(crate) fn has_fallback(&self) -> bool {
-        self.pool.tier(Tier::Fallback).next().is_some()
+        self.pool.has_fallback
     }
 
     pub(crate) fn has_both_tiers(&self) -> bool {
@@ -530,7 +530,7 @@ impl Balancer {
         if candidate.is_repeatable {
             self.risks.last_repeatable = Some(now);
         }
-        if let Some(config) = &self.ejection
+        if let Some(config) = self.ejection.as_ref().filter(|_| !failed.is_empty())
             && let Some(index) = (self.risks).choose_probe(
                 &mut self.pool,
                 config,

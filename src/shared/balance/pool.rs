@@ -25,6 +25,7 @@ pub(crate) struct Pool {
     lists: [List; 4],
     /// Those that are ejected or have failed since their last success, and so may be due for a probe.
     failing: List,
+    pub(crate) has_fallback: bool,
     /// Where the search for one that is due goes on.
     cursor: usize,
 }
@@ -45,6 +46,7 @@ impl Pool {
         };
         for index in 0..pool.members.len() {
             let endpoint = &pool.members[index].endpoint;
+            pool.has_fallback |= endpoint.tier == Tier::Fallback;
             pool.indices.entry(endpoint.key).or_default()[endpoint.tier as usize] = Some(index);
             pool.list(index);
         }

@@ -108,8 +108,11 @@ impl Routes {
         if verdict == Verdict::Up {
             let (took, usual) = (result.latency, route.latency.unwrap_or_default());
             // A refusal comes far sooner than the answer would have.
-            let is_usual = result.cause == Cause::Success || !route.has_served;
-            route.latency = Some(took.max(usual - usual / 8 * u32::from(is_usual)));
+            let kept = match result.cause == Cause::Success || !route.has_served {
+                true => usual - usual / 8,
+                false => usual,
+            };
+            route.latency = Some(took.max(kept));
             route.has_served |= result.cause == Cause::Success;
             (route.failed_on, route.fails_on_several) = (None, false);
         } else if verdict != Verdict::Down {
