@@ -214,3 +214,15 @@ async fn bad_calls_in_the_first_wave_set_no_limit_for_the_rest_of_a_batch() {
         assert_eq!(lost(is_bad, &answers), 0, "{latency}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_from_a_hang_grows_again_when_the_503s_after_it_have_ended() {
+    let step = |request: &Call, now| match now {
+        10_000..13_000 => Step::hang(),
+        13_000..25_000 if number_of(request) * 7 % 10 < 5 => Step::status(503).after(ms(3)),
+        _ => Step::ok().after(ms(4_000)),
+    };
+    let (client, _) = client(paced().total_timeout(ms(7_000)), step);
+    let lost = failed(&load(&client, 20, 3_000, order).await);
+    assert!(lost.last() < Some(&2_500), "{:?}", lost.last());
+}

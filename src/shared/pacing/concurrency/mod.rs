@@ -277,7 +277,7 @@ impl ConcurrencyLimit {
                     let slow = others - self.young(others, now);
                     self.limit = self.limit.map(|it| (it - slow).max(SMALLEST));
                 }
-                self.answered(reply.latency.as_secs_f64(), timeout, counted);
+                self.answered(reply, timeout, counted);
                 self.find_plateau(reply);
                 self.foresee_timeouts(reply, timeout, in_flight);
             }
@@ -291,7 +291,8 @@ impl ConcurrencyLimit {
         }
     }
 
-    fn answered(&mut self, took: f64, timeout: Option<Duration>, others: f64) {
+    fn answered(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
+        let took = reply.latency.as_secs_f64();
         let latency = self.latency.get_or_insert(LatencyEstimate {
             recent: took,
             unloaded: took,
@@ -323,7 +324,7 @@ impl ConcurrencyLimit {
         };
         let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - latency.unloaded);
         let room = 1.0 - (took - latency.unloaded) / (spare / 2.0).max(f64::MIN_POSITIVE);
-        *limit += self.shedding.take_growth() * room.clamp(0.0, 1.0);
+        *limit += self.shedding.take_growth(reply.ended) * room.clamp(0.0, 1.0);
     }
 
     /// Takes a latency that the load does not change for the unloaded one. That shows only in attempts which no

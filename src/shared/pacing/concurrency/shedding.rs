@@ -143,9 +143,13 @@ impl Shedding {
     }
 
     /// By how much an answer may raise a limit that is in use. A test has steps of its own.
-    pub(super) fn take_growth(&mut self) -> f64 {
+    pub(super) fn take_growth(&mut self, now: Instant) -> f64 {
         if self.is_testing() {
             return 0.0;
+        }
+        // A limit that timeouts have set has no tests, which would end the caution.
+        if self.tests.is_none() && self.full_at.is_some_and(|(_, at)| now - at >= CALM) {
+            (self.cautious, self.full_at) = (0.0, None);
         }
         let growth = if self.cautious > 0.0 { CAUTIOUS.0 } else { 1.0 };
         self.cautious = (self.cautious - 1.0).max(0.0);
