@@ -585,7 +585,7 @@ async fn a_server_that_becomes_slow_at_any_load_is_not_limited_for_good() {
     ] {
         let step = move |request: &Call, now: u64| match now.checked_sub(2_000) {
             Some(since) if since < pause => busy("2"),
-            Some(since) if since > 1_000 || number_of(request) % 2 == 0 => {
+            Some(since) if since > 1_000 || number_of(request).is_multiple_of(2) => {
                 Step::ok().after(ms(slow))
             }
             _ => served(),
