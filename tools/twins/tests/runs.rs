@@ -3,7 +3,7 @@
 use std::process::Command;
 
 /// The seeds among the first 300 in which a check still fails. `docs/testing.md` has their kinds.
-const OPEN: &[u64] = &[146, 284, 292];
+const OPEN: &[u64] = &[146, 284];
 
 fn twins(arguments: &[&str]) -> String {
     let output = Command::new(env!("CARGO_BIN_EXE_twins"))
