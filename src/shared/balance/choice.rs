@@ -28,6 +28,7 @@
 //! If only such calls come, at most one in 20 is risked on a probe, and fewer if there are more than four
 //! endpoints. After further losses the share falls to one in 320, until a minute has passed and the
 //! endpoint no longer counts as slow. With a health check, none is risked while the check fails.
+//! But any call probes if all endpoints are ejected, or only a fallback is left that turns every call down or has only hung.
 
 use std::time::Duration;
 
