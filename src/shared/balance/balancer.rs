@@ -559,9 +559,9 @@ impl Balancer {
             return false;
         };
         if member.health.failures(call.route) > 0 {
-            let is_silent = || member.is_silent(self.routes.patience(call.route), call.now);
+            let is_silent = member.is_silent(self.routes.patience(call.route), call.now);
             return !member.health.is_free_for(candidate)
-                && !is_best_hope(member, is_silent(), &self.pool, config);
+                && !is_best_hope(member, is_silent, &self.pool, config);
         }
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = self.turns_all_down(member)
@@ -901,11 +901,8 @@ impl Balancer {
     }
 
     fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
-        (self.traffic).send(
-            self.pool[index].endpoint.tier,
-            self.pool.members().len(),
-            now,
-        );
+        let tier = self.pool[index].endpoint.tier;
+        self.traffic.send(tier, self.pool.members().len(), now);
         let config = self.ejection.filter(|_| is_probe);
         self.pool.update(index, |member| {
             member.last_attempt = self.traffic.attempts;

@@ -25,6 +25,7 @@ pub(crate) struct Pool {
     lists: [List; 4],
     /// Those that are ejected or have failed since their last success, and so may be due for a probe.
     failing: List,
+    /// Each call asks several times, and the benchmark of endpoints shows the cost of a search.
     pub(crate) has_fallback: bool,
     /// Where the search for one that is due goes on.
     cursor: usize,

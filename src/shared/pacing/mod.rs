@@ -3,7 +3,7 @@
 //! Retries alone cannot get a batch through a rate limit, since each call finds the limit for itself and
 //! spends its attempts on that. An attempt passes up to two gates, each with a [`queue::PacedQueue`]:
 //!
-//! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], the server's [`places`], and a limit on [`concurrency`] from timeouts or [`shedding`].
+//! 1. What was [`learnt`] of its account: the [`advertised`] quota, a [`rate`], the server's [`places`], and a limit on [`concurrency`] from timeouts or 503s.
 //! 2. The limits that the user has [`configured`], if there are any, and the turns of its [`fleet`].
 
 mod advertised;
