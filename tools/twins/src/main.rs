@@ -17,6 +17,7 @@ use std::thread;
 use clap::Parser;
 
 use self::checks::{Check, harm};
+use self::run::Run;
 use self::world::World;
 
 #[derive(Parser)]
@@ -33,6 +34,12 @@ struct Options {
     /// Also prints what happens in the first world, second by second.
     #[arg(long)]
     timeline: bool,
+    /// Also prints each request of the first world, and what the server does with it.
+    #[arg(long)]
+    requests: bool,
+    /// Checks nothing, and prints what each world loses. That also shows what a change costs in both twins.
+    #[arg(long)]
+    losses: bool,
     /// Runs this world alone.
     #[arg(long, value_parser = |text: &str| serde_json::from_str::<World>(text))]
     world: Option<World>,
@@ -46,22 +53,24 @@ fn main() -> ExitCode {
     } else {
         options.seeds
     };
+    let world_at = |index| {
+        let drawn = || World::draw(options.first + index);
+        options.world.clone().unwrap_or_else(drawn)
+    };
     if options.timeline {
-        let world = options
-            .world
-            .clone()
-            .unwrap_or_else(|| World::draw(options.first));
-        run::Run::of(&world, None).print_timeline();
+        Run::of(&world_at(0), None).print_timeline();
+    }
+    if options.requests {
+        Run::of(&world_at(0), None).print_requests();
     }
     let search = || {
         for index in
             std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|it| *it < seeds)
         {
-            let world = options
-                .world
-                .clone()
-                .unwrap_or_else(|| World::draw(options.first + index));
-            if let Some((check, figures)) = harm(&world) {
+            let world = world_at(index);
+            if options.losses {
+                Run::of(&world, None).print_losses(&world);
+            } else if let Some((check, figures)) = harm(&world) {
                 let (world, figures) = match options.no_shrinking {
                     true => (world, figures),
                     false => shrink(world, check, figures),

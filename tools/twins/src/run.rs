@@ -87,6 +87,21 @@ impl Run {
             .for_each(|(second, counts)| println!("{second}: {counts:?}"));
     }
 
+    pub fn print_requests(&self) {
+        for (at, purpose, host, action) in &self.log.actions {
+            println!("{at:.3} {purpose:?} {host} {action:.3?}");
+        }
+    }
+
+    /// The seed, the calls with no fault of their own, those of them that fail, their mean time, and all requests.
+    pub fn print_losses(&self, world: &World) {
+        let good = || (0..).zip(&self.calls).filter(|it| !world.is_bad(it.0));
+        let (count, lost) = (good().count(), good().filter(|it| !it.1.is_success).count());
+        let time: f64 = good().map(|(call, it)| it.at - world.start_of(call)).sum();
+        let (mean, requests) = (time / count as f64, self.log.requests.len());
+        println!("{} {count} {lost} {mean:.3} {requests}", world.seed);
+    }
+
     /// When each account had its first token.
     pub fn first_token(&self) -> f64 {
         self.log.first_tokens.iter().copied().fold(0.0, f64::max)

@@ -27,7 +27,7 @@ pub type Answer = Response<Full<Bytes>>;
 pub const MAX_COST: u32 = 5;
 
 /// What a request is for. It travels as an extension, so that the server need not parse anything.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Call(u32),
     Lookup(u32),
@@ -43,6 +43,8 @@ pub struct Server {
 
 #[derive(Default)]
 pub struct Log {
+    /// Each request's time, purpose and host, and what has become of it.
+    pub actions: Vec<(f64, Purpose, String, Action)>,
     /// When each request of a call has reached the server.
     pub requests: Vec<f64>,
     /// When each has got past its limits.
@@ -68,7 +70,8 @@ pub struct Log {
 }
 
 /// What the server does with a request.
-enum Action {
+#[derive(Clone, Debug)]
+pub enum Action {
     Answer(u16, f64, Vec<(&'static str, String)>),
     Fail(Fault),
     /// It does the work, and then loses the connection.
@@ -98,7 +101,11 @@ impl Server {
         host: String,
         request: Request<String>,
     ) -> Result<Answer, BoxError> {
-        let (status, delay, headers) = match self.act(&host, &request) {
+        let action = self.act(&host, &request);
+        let purpose = *request.extensions().get().unwrap();
+        let entry = (self.now(), purpose, host, action.clone());
+        self.log.lock().unwrap().actions.push(entry);
+        let (status, delay, headers) = match action {
             Action::Answer(status, delay, headers) => (status, delay, headers),
             Action::Fail(Fault::Status(status)) => (status, QUICKLY, Vec::new()),
             Action::Fail(Fault::Refused) => {
