@@ -148,7 +148,7 @@ impl Tiers<'_> {
     fn is_trial_due(&self, tier: Tier, candidate: &Candidate<'_>, wait: Option<Duration>) -> bool {
         let stake = match wait {
             None => Stake::Nothing,
-            Some(_) if self.set.is_free_for(tier, candidate) => Stake::Attempt,
+            Some(_) if self.set.is_free_for(tier, candidate, self.call.now) => Stake::Attempt,
             Some(wait) if wait >= TRIAL_GAP && (candidate.id == 0 || !candidate.is_last) => {
                 Stake::Call
             }

@@ -187,9 +187,9 @@ impl Balancer {
     }
 
     /// Whether a `candidate` would be retried soon if a `tier` failed as it has lately.
-    pub(crate) fn is_free_for(&self, tier: Tier, candidate: &Candidate<'_>) -> bool {
+    pub(crate) fn is_free_for(&self, tier: Tier, candidate: &Candidate<'_>, now: Instant) -> bool {
         let is_free =
-            |it: &Member| it.health.is_free_for(candidate) && it.endpoint.in_flight() == 0;
+            |it: &Member| it.health.is_free_for(candidate, now) && it.endpoint.in_flight() == 0;
         self.pool.tier(tier).take(SAMPLE).all(is_free)
     }
 
@@ -560,7 +560,7 @@ impl Balancer {
         };
         if member.health.failures(call.route) > 0 {
             let is_silent = member.is_silent(self.routes.patience(call.route), call.now);
-            return !member.health.is_free_for(candidate)
+            return !member.health.is_free_for(candidate, call.now)
                 && !is_best_hope(member, is_silent, &self.pool, config);
         }
         // One that turns every call down gets few, which find out whether it still does.
@@ -615,7 +615,7 @@ impl Balancer {
             let member = &self.pool[index];
             // Calls that lose nothing by it find out soon whether it is to be ejected.
             let is_on_trial = self.ejection.is_some() && member.health.failures(route) > 0;
-            let is_tested = is_on_trial && member.health.is_free_for(candidate);
+            let is_tested = is_on_trial && member.health.is_free_for(candidate, age.time);
             let seconds = member.seconds(age).filter(|_| !is_tested);
             (seconds, member.endpoint.load())
         };

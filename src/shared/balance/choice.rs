@@ -320,7 +320,7 @@ impl Risks {
             if !health.is_probe_due(config, now) {
                 continue;
             }
-            if has_none_ready || health.is_free_for(candidate) {
+            if has_none_ready || health.is_free_for(candidate, now) {
                 return Some(index);
             }
             if !(health.is_transient && are_repeatables_coming) {

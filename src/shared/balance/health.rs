@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rt::Instant;
+use crate::rt::{Instant, after};
 use crate::shared::health::probes::{Probe, ProbeConfig, Probes};
 use crate::shared::{Candidate, Cause, Ejection, Feedback, Key, Verdict};
 
@@ -26,6 +26,8 @@ pub(crate) struct Health {
     pub(crate) last: Verdict,
     /// Whether the policy retries the last failure. One that has lasted until its call's deadline is not retried.
     pub(crate) is_transient: bool,
+    /// How long that failure has taken.
+    fails_after: Duration,
     /// Whether that failure came after the head of a response, which therefore proves nothing.
     pub(crate) fails_late: bool,
     pub(crate) failures_in_a_row: u32,
@@ -79,9 +81,12 @@ impl Health {
         self.of_route(route).is_some()
     }
 
-    /// Whether a `call` would lose nothing if this endpoint failed as it did last.
-    pub(crate) fn is_free_for(&self, call: &Candidate<'_>) -> bool {
-        self.is_transient && call.survives(self.last == Verdict::Down)
+    /// Whether a `call` would be retried in time if this endpoint failed as it did last.
+    pub(crate) fn is_free_for(&self, call: &Candidate<'_>, now: Instant) -> bool {
+        let is_in_time = |last_start: &dyn Fn() -> _| after(now, self.fails_after) <= last_start();
+        self.is_transient
+            && call.survives(self.last == Verdict::Down)
+            && call.wait_until.is_none_or(is_in_time)
     }
 
     /// Whether a health check, if there is one, has to pass before a call tries it.
@@ -160,7 +165,7 @@ impl Health {
             self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
             let is_retried = result.is_transient && result.cause != Cause::DeadlinePassed;
             (self.is_transient, self.is_checked) = (is_retried, false);
-            self.last_risk = Some(now);
+            (self.last_risk, self.fails_after) = (Some(now), result.latency);
             if !self.is_ejected() {
                 self.recent.push(true);
             }

@@ -11,8 +11,8 @@ use tokio::time::sleep;
 use tower::Layer;
 use tower_safe_retry::test_util::Step;
 use tower_safe_retry::{
-    Backoff, Breaker, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, SafeRetryLayer, State,
-    Target,
+    Backoff, Breaker, Deadline, Endpoints, Pacing, PerEndpoint, Policy, SafeRetry, SafeRetryLayer,
+    State, Target,
 };
 
 use super::{
@@ -334,4 +334,21 @@ async fn the_probes_of_a_spent_quota_do_not_go_to_replicas_that_are_down() {
     let (client, log) = client(paced().endpoints(endpoints), step);
     assert_eq!(failed(&load(&client, 50, 400, anywhere).await), [0; 0]);
     assert!(last_request(&log) < 35_000, "{}", last_request(&log));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_deadline_leaves_no_time_for_a_retry_is_no_free_probe() {
+    let step = |request: &Call, _| match request.uri().host() {
+        Some("a") => Step::ok().after(ms(1_600)),
+        _ => Step::hang(),
+    };
+    let (client, _) = client(Policy::new().endpoints(set("abc")), step);
+    let every_other_is_short = |number| {
+        let total = ms(if number % 2 == 0 { 3_700 } else { 45_000 });
+        let mut request = anywhere(number);
+        (request.extensions_mut()).insert(Deadline::after(ms(16_000 * number) + total));
+        request
+    };
+    let lost = failed(&load(&client, 16_000, 150, every_other_is_short).await).len();
+    assert!(lost <= 10, "{lost}");
 }
