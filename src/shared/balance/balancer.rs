@@ -560,8 +560,9 @@ impl Balancer {
         };
         if member.health.failures(call.route) > 0 {
             let is_silent = member.is_silent(self.routes.patience(call.route), call.now);
-            return !member.health.is_free_for(candidate, call.now)
-                && !is_best_hope(member, is_silent, &self.pool, config);
+            // A retry has few attempts left to spend on a test.
+            let is_free = call.tried.is_empty() && member.health.is_free_for(candidate, call.now);
+            return !is_free && !is_best_hope(member, is_silent, &self.pool, config);
         }
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = self.turns_all_down(member)

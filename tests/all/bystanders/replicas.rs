@@ -352,3 +352,17 @@ async fn a_call_whose_deadline_leaves_no_time_for_a_retry_is_no_free_probe() {
     let lost = failed(&load(&client, 16_000, 150, every_other_is_short).await).len();
     assert!(lost <= 10, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_does_not_test_a_replica_that_has_failed() {
+    let step = |request: &Call, _| match request.uri().host() < Some("l") {
+        true => Step::status(500).after(ms(5)),
+        false => served(),
+    };
+    let replicas = set("abcdefghijklmnopqrst");
+    let (client, _) = client(Policy::new().endpoints(replicas), step);
+    let routes = ["/orders", "/users", "/files", "/search", "/tags"];
+    let by_route = |number| request("GET", routes[number as usize % 5], "");
+    let lost = failed(&load(&client, 45_000, 300, by_route).await).len();
+    assert!(lost <= 6, "{lost}");
+}
