@@ -189,7 +189,7 @@ impl Stages for Admitter {
             if let Some(paced) = self.paced.as_mut().filter(|_| choice.is_trial) {
                 paced.go_to_back();
             }
-            let place = |set| self.place(set, choice.avoided, &mut permit, candidate, call);
+            let place = |set| self.place(set, choice, &mut permit, candidate, call);
             let placement = balancer.as_deref_mut().map(place).transpose()?;
             let tier = permit.tier();
             if let Some(paced) = self.paced.as_mut().filter(|_| tier != choice.tier) {
@@ -547,11 +547,11 @@ impl Admitter {
         hanging.is_some_and(|(paced, since)| paced.must_make_room(since, now))
     }
 
-    /// Chooses the endpoint of an attempt that has this `permit`, outside any `avoided` tier.
+    /// Chooses the endpoint of an attempt that has this `permit`, outside any tier that its `choice` avoids.
     fn place(
         &mut self,
         balancer: &mut Balancer,
-        avoided: Option<Tier>,
+        choice: TierChoice,
         permit: &mut Permit,
         mut candidate: Candidate<'_>,
         call: &Caller<'_>,
@@ -561,9 +561,12 @@ impl Admitter {
             let balance = call.limits.balance(call.info.scope(), call.now);
             candidate.is_repeatable &= balance.is_none_or(|balance| balance > at_risk as u64);
         }
-        // All calls wait for the answer to a probe of the quota, so it is no probe of an endpoint too.
-        candidate.is_repeatable &= !permit.paced.is_probe();
-        let constraints = self.constraints(balancer, call).without(avoided);
+        let mut constraints = self.constraints(balancer, call).without(choice.avoided);
+        if permit.paced.is_probe() {
+            // All calls wait for the answer to a probe of the quota, so it is no probe of an endpoint too.
+            candidate.is_repeatable = false;
+            constraints.tiers[choice.tier.other() as usize] = false;
+        }
         let has_check = call.limits.check.is_set();
         let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {
             true => balancer.choose_probe(&constraints, has_check),
@@ -715,10 +718,8 @@ impl Admitter {
     fn constraints<'a>(&'a self, balancer: &Balancer, call: &'a Caller<'_>) -> Constraints<'a> {
         let mut tiers = [true; 2];
         for pin in self.state.pin.iter().chain(&self.state.outer_pins) {
-            match balancer.tier_of(pin) {
-                Some(Tier::Primary) => tiers[Tier::Fallback as usize] = false,
-                Some(Tier::Fallback) => tiers[Tier::Primary as usize] = false,
-                None => {}
+            if let Some(tier) = balancer.tier_of(pin) {
+                tiers[tier.other() as usize] = false;
             }
         }
         Constraints {

@@ -6,6 +6,15 @@ pub(crate) enum Tier {
     Fallback,
 }
 
+impl Tier {
+    pub(crate) fn other(self) -> Self {
+        match self {
+            Self::Primary => Self::Fallback,
+            Self::Fallback => Self::Primary,
+        }
+    }
+}
+
 /// Where a write may have been applied.
 #[derive(Clone, Copy)]
 pub(crate) struct TierPin {

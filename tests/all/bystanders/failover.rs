@@ -361,3 +361,21 @@ async fn writes_that_must_stay_in_their_tier_do_not_decide_which_tier_is_probed(
     let lost = failed(&load(&client, 200, 400, |_| request("PUT", "/orders", "")).await);
     assert!(lost.last() < Some(&300), "{:?}", lost.last());
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_probes_of_the_fallbacks_quota_do_not_go_to_a_tier_that_hangs() {
+    for first in [150, 167, 200] {
+        let step = move |request: &Call, _| match request.uri().host() {
+            Some("z") if (first..first + 28).contains(&number_of(request)) => {
+                Step::status(429).after(ms(4))
+            }
+            Some("z") => Step::ok().after(ms(48)),
+            _ => Step::hang(),
+        };
+        let policy = paced().total_timeout(ms(1_000)).endpoints(large_tier(2));
+        let (client, _) = client(policy, step);
+        let mut lost = failed(&load(&client, 18, 550, numbered).await);
+        lost.retain(|it| *it >= first + 28);
+        assert!(lost.len() <= 10, "{first}: {}", lost.len());
+    }
+}
