@@ -65,10 +65,14 @@ impl Tiers<'_> {
         let Some(other) = self.set.best(&self.constraints.without(Some(best))) else {
             return TierChoice::new(best, best);
         };
-        let is_untried = other.is_well() && !other.is_tried;
+        let is_untried = || {
+            other.is_well()
+                && !other.is_tried
+                && !self.set.is_tier_down(other.tier(), None, self.call.now)
+        };
         if is_last_hope
             && best == Tier::Primary
-            && (is_untried || self.may_send_trial(Tier::Fallback, Stake::Attempt))
+            && (is_untried() || self.may_send_trial(Tier::Fallback, Stake::Attempt))
         {
             return TierChoice::new(Tier::Fallback, best);
         }

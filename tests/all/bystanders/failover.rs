@@ -379,3 +379,16 @@ async fn the_probes_of_the_fallbacks_quota_do_not_go_to_a_tier_that_hangs() {
         assert!(lost.len() <= 10, "{first}: {}", lost.len());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_attempt_is_not_spent_on_a_fallback_that_only_fails_also_without_ejection() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("z"), _) => Step::status(503).after(ms(4)),
+        (_, ..1_400) => Step::refused().after(ms(1)),
+        _ => served(),
+    };
+    let policy = Policy::new().retry_unsent(true);
+    let (client, _) = client(policy.endpoints(large_tier(100).ejection(None)), step);
+    let lost = failed(&load(&client, 0, 100, anywhere).await).len();
+    assert!(lost <= 25, "{lost}");
+}
