@@ -282,7 +282,7 @@ impl ConcurrencyLimit {
                 self.foresee_timeouts(reply, timeout, in_flight);
             }
             Cause::Shed => self.shed(sent, in_flight, reply),
-            _ if reply.is_late() => self.timed_out(reply, timeout, others),
+            _ if reply.is_late() => self.timed_out(reply, timeout, in_flight),
             _ => {}
         }
         // If only slow calls are left, no result shows that the overload is over.
@@ -369,7 +369,7 @@ impl ConcurrencyLimit {
     }
 
     /// A queue at the server shows first in answers that grow slow. A hang does not.
-    fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, others: f64) {
+    fn timed_out(&mut self, reply: &Feedback, timeout: Option<Duration>, in_flight: InFlight) {
         let waited = reply.latency.as_secs_f64();
         self.shedding.timed_out();
         self.plateau = Plateau::default();
@@ -400,8 +400,12 @@ impl ConcurrencyLimit {
             self.halved = Some(reply.ended);
             self.timeout = timeout.unwrap_or_default().max(reply.latency);
             // By the first timeouts, far more may be in flight than the server answers in time.
-            let first = if has_slowed { self.last_ahead } else { others };
-            let limit = self.limit.unwrap_or(first).min(others + 1.0);
+            let first = if has_slowed {
+                self.last_ahead
+            } else {
+                in_flight.others
+            };
+            let limit = self.limit.unwrap_or(first).min(in_flight.most() + 1.0);
             self.lower(limit / 2.0, reply.ended);
         }
     }
@@ -491,6 +495,17 @@ mod tests {
             bench.end(30, Cause::Success, took);
             assert_eq!(bench.end(10, Cause::TimedOut, 1_000), limit, "{took}");
         }
+    }
+
+    #[test]
+    fn the_last_timeouts_of_a_burst_halve_the_load_that_they_have_met() {
+        let mut bench = Bench::new();
+        bench.end(30, Cause::Success, 900);
+        let reply = Feedback::new(Cause::TimedOut, bench.1, bench.1 + secs(1));
+        for others in (0..9).rev() {
+            record(&mut bench.0, &reply, [99.0, others.into()], true);
+        }
+        assert_eq!(bench.0.limit(), Some(49.5));
     }
 
     #[test]
