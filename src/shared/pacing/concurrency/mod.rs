@@ -81,8 +81,16 @@ struct LatencyEstimate {
 }
 
 impl LatencyEstimate {
-    fn has_grown(self) -> bool {
+    /// The first answers may have met a queue already. So it is enough to get a third of the way to the `timeout`.
+    fn has_grown(self, timeout: Option<Duration>) -> bool {
         self.recent >= 3.0 * self.unloaded
+            || self.recent - self.unloaded >= self.spare(timeout) / 3.0
+    }
+
+    /// How much longer an answer may take than it does without a queue.
+    fn spare(self, timeout: Option<Duration>) -> f64 {
+        let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - self.unloaded);
+        spare.max(f64::MIN_POSITIVE)
     }
 
     /// The time within which most answers come, if they slow down by this `growth`.
@@ -278,7 +286,7 @@ impl ConcurrencyLimit {
                     self.limit = self.limit.map(|it| (it - slow).max(SMALLEST));
                 }
                 self.answered(reply, timeout, counted);
-                self.find_plateau(reply);
+                self.find_plateau(reply, timeout);
                 self.foresee_timeouts(reply, timeout, in_flight);
             }
             Cause::Shed => self.shed(sent, in_flight, reply),
@@ -322,18 +330,17 @@ impl ConcurrencyLimit {
         let Some(limit) = self.limit.as_mut().filter(is_used) else {
             return;
         };
-        let spare = timeout.map_or(f64::INFINITY, |it| it.as_secs_f64() - latency.unloaded);
-        let room = 1.0 - (took - latency.unloaded) / (spare / 2.0).max(f64::MIN_POSITIVE);
+        let room = 1.0 - 2.0 * (took - latency.unloaded) / latency.spare(timeout);
         *limit += self.shedding.take_growth(reply.ended) * room.clamp(0.0, 1.0);
     }
 
     /// Takes a latency that the load does not change for the unloaded one. That shows only in attempts which no
     /// limit has held, since other clients take the places that a limit leaves.
-    fn find_plateau(&mut self, reply: &Feedback) {
+    fn find_plateau(&mut self, reply: &Feedback, timeout: Option<Duration>) {
         let took = reply.latency.as_secs_f64();
         if (self.limit.is_none() || Some(reply.started) < self.halved)
             && let Some(load) = self.plateau.add(self.last_ahead + 1.0, took)
-            && let Some(latency) = self.latency.as_mut().filter(|it| it.has_grown())
+            && let Some(latency) = self.latency.as_mut().filter(|it| it.has_grown(timeout))
         {
             latency.unloaded = latency.recent;
             self.limit = self.limit.map(|it| it.max(load));
@@ -358,7 +365,7 @@ impl ConcurrencyLimit {
         // Attempts that this one has overtaken, such as long polls, are no queue.
         let in_time = timeout * rate.max((self.last_ahead + 1.0) / reply.latency.as_secs_f64());
         let is_behind =
-            others + held > in_time && self.latency.is_some_and(LatencyEstimate::has_grown);
+            others + held > in_time && self.latency.is_some_and(|it| it.has_grown(Some(span)));
         if (mem::replace(&mut self.throughput.was_behind, is_behind) || held > 0.0)
             && is_behind
             && self.limit.is_none()
@@ -392,7 +399,7 @@ impl ConcurrencyLimit {
         // Once overloaded, one replica may answer quickly while another times out.
         let is_known = self.is_from_timeouts();
         let has_slowed = (self.latency)
-            .is_some_and(|it| (is_known || it.recent >= 0.7 * waited) && it.has_grown());
+            .is_some_and(|it| (is_known || it.recent >= 0.7 * waited) && it.has_grown(timeout));
         let share = TIMEOUT_SHARE * if is_known { 0.5 } else { 1.0 };
         let is_overload = (has_slowed && self.timeout_share >= share) || self.is_silent();
         if is_overload && Some(reply.started) >= self.halved {
@@ -546,6 +553,12 @@ mod tests {
         let (limit, latency) = first_limit(0.0, |number| 20 + 10 * number).unwrap();
         assert!((24.0..27.0).contains(&limit), "{limit}");
         assert!(latency < 750, "{latency}");
+    }
+
+    #[test]
+    fn it_does_so_too_if_the_first_answers_have_met_a_queue() {
+        let (_, latency) = first_limit(0.0, |number| 350 + 6 * number).unwrap();
+        assert!(latency < 1_000, "{latency}");
     }
 
     #[test]
