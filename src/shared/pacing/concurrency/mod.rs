@@ -6,7 +6,7 @@
 //! | What happens | The limit on attempts in flight |
 //! |---|---|
 //! | Answers grow slow, and more attempts are in flight or about to go than are answered within their timeout. | is set to half of the latter |
-//! | Answers grow slow, and then most attempts time out. Or 32 in a row do. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
+//! | Answers grow slow, and then most attempts time out. Or 32 do that were sent after any that was answered. | is halved, at most once in a round trip; while nothing is answered, one call a second tests it |
 //! | 503s, 529s or UNAVAILABLEs show that the server is [full](shedding). | falls to the number that run |
 //! | Answers come well within the timeout, are [as slow at any load](plateau), a test is not shed, or no attempt ends for two timeouts. | grows |
 //! | No call has waited for it for 10 s. | is lifted |
@@ -63,6 +63,8 @@ pub(super) struct ConcurrencyLimit {
     /// How long the last attempt had run that has met its call's deadline.
     ran_out_after: Option<Duration>,
     has_just_run_out: bool,
+    /// The latest start of any attempt that was answered, and how many of those since have timed out.
+    last_answered: Option<Instant>,
     timeouts_in_a_row: u32,
     timeout_share: f64,
     /// How many attempts were ahead of the last one that was answered.
@@ -313,6 +315,7 @@ impl ConcurrencyLimit {
             latency.unloaded += WEIGHT * (took - latency.unloaded);
         }
         latency.unloaded = latency.unloaded.min(latency.recent);
+        self.last_answered = self.last_answered.max(Some(reply.started));
         let was_silent = mem::take(&mut self.timeouts_in_a_row) >= SILENT_TIMEOUTS;
         self.timeout_share *= 1.0 - WEIGHT;
         if took <= 2.0 * latency.unloaded {
@@ -392,7 +395,8 @@ impl ConcurrencyLimit {
         {
             return;
         }
-        self.timeouts_in_a_row = self.timeouts_in_a_row.saturating_add(1);
+        let is_overtaken = Some(reply.started) < self.last_answered;
+        self.timeouts_in_a_row = (self.timeouts_in_a_row).saturating_add((!is_overtaken).into());
         if had_its_time {
             self.timeout_share += WEIGHT * (1.0 - self.timeout_share);
         }
@@ -513,6 +517,15 @@ mod tests {
             record(&mut bench.0, &reply, [99.0, others.into()], true);
         }
         assert_eq!(bench.0.limit(), Some(49.5));
+    }
+
+    #[test]
+    fn timeouts_are_no_silence_if_a_later_attempt_was_answered() {
+        let mut bench = Bench::new();
+        let hanging = Feedback::new(Cause::TimedOut, bench.1, bench.1 + secs(1));
+        (0..2).for_each(|_| _ = bench.end(1, Cause::Success, 50));
+        (0..99).for_each(|_| record(&mut bench.0, &hanging, [99.0; 2], true));
+        assert_eq!(bench.0.limit(), None);
     }
 
     #[test]
