@@ -522,6 +522,11 @@ impl Balancer {
         let has_none_ready = best.is_ejected
             || (best.tier() == Tier::Fallback
                 && candidates().all(|(it, _)| self.is_useless_fallback(&pool[*it], call)));
+        if let Some(config) = self.ejection.filter(|_| !has_none_ready) {
+            failed.retain(|it| {
+                !(pool[*it].health.has_hung(&config) && self.was_just_tested(&pool[*it]))
+            });
+        }
         if best.is_ejected {
             failed.sort_by_key(|index| {
                 self.traffic.last_tier == Some(self.pool[*index].endpoint.tier)
@@ -565,9 +570,13 @@ impl Balancer {
             return !is_free && !is_best_hope(member, is_silent, &self.pool, config);
         }
         // One that turns every call down gets few, which find out whether it still does.
-        let is_shunned = self.turns_all_down(member)
-            && self.traffic.attempts - member.last_attempt < risk_gap(self.pool.members().len());
+        let is_shunned = self.turns_all_down(member) && self.was_just_tested(member);
         is_shunned || (!candidate.is_repeatable && self.may_hang(member, call))
+    }
+
+    /// Whether a further test of a `member` would cost too large a share of the calls.
+    fn was_just_tested(&self, member: &Member) -> bool {
+        self.traffic.attempts - member.last_attempt < risk_gap(self.pool.members().len())
     }
 
     /// Whether a `member` of the fallback turns every call down, or has only hung so far. It is then no better than a probe.

@@ -98,6 +98,11 @@ impl Health {
         (self.probes.as_ref()).map_or(config.probes.first_interval, |probes| probes.interval)
     }
 
+    /// Whether it is ejected, and its last failure has tied up a call for long, with no health check since that has passed.
+    pub(crate) fn has_hung(&self, config: &Ejection) -> bool {
+        self.is_ejected() && !self.is_checked && self.fails_after > config.probes.patience
+    }
+
     /// Each probe that hangs ties up a call, so the next waits for it the longer, the longer the ejection has lasted.
     pub(crate) fn is_probe_due(&self, config: &Ejection, now: Instant) -> bool {
         let ejected_for = self.changed.map_or(Duration::ZERO, |(at, _)| now - at);
@@ -184,7 +189,7 @@ impl Health {
 
     /// Lets it be probed at once.
     pub(crate) fn hasten(&mut self, now: Instant) {
-        self.last_risk = None;
+        (self.last_risk, self.fails_after) = (None, Duration::ZERO);
         if let Some(probes) = &mut self.probes {
             *probes = Probes::new(Duration::ZERO, now);
         }

@@ -366,3 +366,18 @@ async fn a_retry_does_not_test_a_replica_that_has_failed() {
     let lost = failed(&load(&client, 45_000, 300, by_route).await).len();
     assert!(lost <= 6, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn rare_calls_seldom_wait_for_a_replica_that_hangs_and_still_find_it_back() {
+    let (gap, back) = (20_000, 20_000 * 200);
+    let step = move |request: &Call, now| match request.uri().host() {
+        Some("a") if now < back => Step::hang(),
+        _ => served(),
+    };
+    let (client, log) = client(Policy::new().endpoints(set("abc")), step);
+    assert_eq!(failed(&load(&client, gap, 260, anywhere).await), [0; 0]);
+    let log = log.lock().unwrap();
+    let to_a = log.iter().filter(|it| it.1.starts_with("http://a"));
+    let (hung, served): (Vec<_>, Vec<_>) = to_a.partition(|it| it.0 < back);
+    assert!(hung.len() <= 20 && served.len() >= 8, "{hung:?} {served:?}");
+}
