@@ -638,7 +638,8 @@ impl Balancer {
         if is_trusted { better } else { pair[0] }
     }
 
-    /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each.
+    /// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each
+    /// once all have failed.
     pub(crate) fn choose_probe(
         &mut self,
         call: &Constraints<'_>,
@@ -649,7 +650,9 @@ impl Balancer {
         let (index, _) = usable.min_by_key(|(index, _)| {
             let member = &self.pool[*index];
             let is_other_tier = member.endpoint.tier != self.traffic.tier_to_probe();
-            let turn = (is_other_tier, member.last_attempt);
+            // Other routes may keep those that work busy, so that it would always be the turn of a broken one.
+            let has_failed = member.health.last != Verdict::Up;
+            let turn = (is_other_tier, has_failed, member.last_attempt);
             (has_check && member.health.awaits_check(), turn)
         })?;
         self.traffic.add_probe(self.pool[index].endpoint.tier);

@@ -381,3 +381,17 @@ async fn rare_calls_seldom_wait_for_a_replica_that_hangs_and_still_find_it_back(
     let (hung, served): (Vec<_>, Vec<_>) = to_a.partition(|it| it.0 < back);
     assert!(hung.len() <= 20 && served.len() >= 8, "{hung:?} {served:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_probes_of_a_route_do_not_all_go_to_a_broken_replica() {
+    let step = |request: &Call, now| match (request.uri().host(), request.uri().path(), now) {
+        (Some("a"), ..) | (_, "/reports", 5_000..10_000) => Step::status(503).after(ms(4)),
+        _ => served(),
+    };
+    let policy = Policy::new().breaker(Breaker::new()).endpoints(set("ab"));
+    let (client, _) = client(policy, step);
+    let by_route = |number| request("POST", ["/orders", "/reports"][number as usize % 2], "");
+    let mut lost = failed(&load(&client, 20, 1_500, by_route).await);
+    lost.retain(|number| number % 2 == 1 && 20 * number > 11_000);
+    assert!(lost.len() <= 25, "{}", lost.len());
+}
