@@ -129,7 +129,7 @@ impl AdvertisedQuota {
                 let covered = quota.covers_from(cost);
                 match uncounted == 0 || quota.has_room(running, cost, is_urgent) {
                     true => covered,
-                    false => covered.max(Some(quota.next_probe(in_flight, last_start))),
+                    false => covered.max(Some(quota.next_probe(is_urgent, in_flight, last_start))),
                 }
             });
         turns.max()
@@ -296,10 +296,11 @@ impl Quota {
 
     /// When one more attempt may ask for a new count.
     ///
-    /// A refusal comes quickly. So the more probes are unanswered, the sooner the next goes.
-    fn next_probe(&self, in_flight: usize, last_start: Instant) -> Instant {
+    /// A refusal comes quickly. So the more probes are unanswered, the sooner the next goes. A call that
+    /// `is_urgent` waits only as long as answers take, since the probe may be of a slow route.
+    fn next_probe(&self, is_urgent: bool, in_flight: usize, last_start: Instant) -> Instant {
         let unanswered = self.probes.min(in_flight);
-        let patience = if self.is_spent() {
+        let patience = if self.is_spent() && !is_urgent {
             PROBE_AFTER
         } else {
             self.patience

@@ -51,6 +51,19 @@ async fn probes_of_a_spent_quota_follow_ever_sooner_while_none_is_answered() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn calls_near_their_deadline_do_not_wait_for_a_probe_that_is_slow() {
+    let script = [
+        remaining(0, 1).after(ms(50)),
+        remaining(50, 1).after(ms(1_400)),
+        remaining(49, 1),
+    ];
+    let client = Client::new(learning().total_timeout(ms(2_000)), script);
+    client.get().await.unwrap();
+    client.burst(3).await;
+    assert_eq!(client.times(), [0, 1_050, 1_250, 1_250]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_256_calls_go_before_the_first_answer_and_any_number_after_it() {
     let client = Client::new(learning(), [Step::ok().after(ms(10))]);
     client.burst(300).await;
