@@ -10,10 +10,11 @@ use http::{HeaderMap, Uri};
 use smallvec::SmallVec;
 
 use super::balance::balancer::Balancer;
-use super::balance::choice::{Constraints, Rank};
+use super::balance::choice::choose_for_circuit;
 use super::balance::discovery::FirstAnswer;
 use super::balance::endpoint::EndpointLease;
 use super::balance::placement::CHECKED;
+use super::balance::rank::{Constraints, Rank};
 use super::balance::traffic::TRIED_FOR_ALL;
 use super::balance::trailing::Awaited;
 use super::breaker::circuit::CircuitParams;
@@ -245,7 +246,11 @@ impl Stages for Admitter {
         };
         call.waits.hold_origin(lease.endpoint.key, pause, call.now);
         let balancer = set.lock();
-        if is_unavailable && balancer.share_wait(lease.endpoint.key, self.route, pause) {
+        if is_unavailable
+            && balancer
+                .status
+                .share_wait(lease.endpoint.key, self.route, pause)
+        {
             return None;
         }
         // A reload may have moved the endpoint while the attempt ran.
@@ -353,17 +358,18 @@ impl Stages for Admitter {
             (self.circuit.as_ref()).and_then(|it| it.forecast(self.route, &params, call.now));
         let avoided = self.choose_tier(balancer, None, call).avoided;
         let set = balancer.map(|it| (it, self.constraints(it, call)));
-        let best = set.and_then(|(it, call)| it.best(&call.without(avoided)));
+        let best = set.and_then(|(it, call)| it.status.best(&call.without(avoided)));
         let untried = best.filter(|rank| !rank.is_tried);
         let is_primary = untried.is_some_and(|it| it.tier() == Tier::Primary);
         let is_common =
-            |set: &Balancer| set.seems_down(self.state.tried.len()) || self.is_overloaded();
+            |set: &Balancer| set.status.seems_down(self.state.tried.len()) || self.is_overloaded();
         Forecast {
             pause: self.pause(balancer, call),
             has_untried_endpoint: untried.is_some(),
             has_rested_endpoint: untried.is_some_and(Rank::is_well),
             may_share_outage: is_primary && balancer.is_some_and(is_common),
-            is_barred_everywhere: set.is_some_and(|(it, call)| it.is_barred_everywhere(&call)),
+            is_barred_everywhere: set
+                .is_some_and(|(it, call)| it.status.is_barred_everywhere(&call)),
             rejection: outage.flatten(),
             is_held: outage.is_some(),
             paced_until: self.state.paced_until,
@@ -453,7 +459,9 @@ impl Admitter {
         let is_open_ended = || self.paced.is_some() || self.state.ready_by(call.now).is_some();
         let is_last_hope = self.state.tried.len() >= TRIED_FOR_ALL
             && candidate.is_some_and(|it| it.is_last || is_open_ended());
-        match balancer.filter(|set| (is_last_hope || self.paced.is_some()) && set.has_fallback()) {
+        match balancer
+            .filter(|set| (is_last_hope || self.paced.is_some()) && set.status.has_fallback())
+        {
             Some(set) => self.tiers(set, call).choose(candidate, is_last_hope),
             None => TierChoice::new(Tier::Primary, Tier::Primary),
         }
@@ -461,7 +469,7 @@ impl Admitter {
 
     fn tiers<'a>(&'a self, set: &'a Balancer, call: &'a Caller<'_>) -> Tiers<'a> {
         Tiers {
-            set,
+            set: &set.status,
             constraints: self.constraints(set, call),
             paced: self.paced.as_deref(),
             state: &self.state,
@@ -557,7 +565,7 @@ impl Admitter {
         call: &Caller<'_>,
     ) -> Result<Placement, Admission> {
         // If the budget could not pay for its retry, a failure would lose even a repeatable call.
-        if let Some(at_risk) = balancer.attempts_at_risk() {
+        if let Some(at_risk) = balancer.status.attempts_at_risk() {
             let balance = call.limits.balance(call.info.scope(), call.now);
             candidate.is_repeatable &= balance.is_none_or(|balance| balance > at_risk as u64);
         }
@@ -569,10 +577,10 @@ impl Admitter {
         }
         let has_check = call.limits.check.is_set();
         let lease = match permit.pass.as_deref().is_some_and(CircuitPermit::is_probe) {
-            true => balancer.choose_probe(&constraints, has_check),
+            true => choose_for_circuit(&mut balancer.status, &constraints, has_check),
             false => balancer.choose(&constraints, &candidate, has_check, call.info.draw()),
         };
-        let stop = || match balancer.is_barred_everywhere(&constraints) {
+        let stop = || match balancer.status.is_barred_everywhere(&constraints) {
             true => Admission::Stop(Outcome::PermanentFailure),
             // The write may have been applied in a tier that has no endpoints now, or in both tiers.
             false => Admission::Stop(Outcome::NotIdempotent),
@@ -596,7 +604,9 @@ impl Admitter {
         // A call's further refusals count in any case, since they may show that the fault is its own.
         let is_first_refusal = result.is_refusal() && !self.was_turned_down;
         let is_broken = (result.cause == Cause::Shed || is_first_refusal)
-            && leased.is_some_and(|(set, it)| set.lock().is_own_fault(&it.endpoint, result.cause));
+            && leased.is_some_and(|(set, it)| {
+                set.lock().status.is_own_fault(&it.endpoint, result.cause)
+            });
         let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
         let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
         let route = &mut || route_key(&mut self.route, call);
@@ -621,14 +631,14 @@ impl Admitter {
         );
         // If all are overloaded, ejecting one would only overload the others more.
         let is_overload = verdict == Verdict::Unavailable && self.is_overloaded();
-        if !is_overload && (trailers.is_none() || balancer.trusts_head(endpoint)) {
+        if !is_overload && (trailers.is_none() || balancer.status.trusts_head(endpoint)) {
             balancer.record(endpoint, route, result, false);
         }
         // A fallback gets the calls that others have turned down, and those may have a fault of their own.
         let is_expected =
             self.was_turned_down && result.is_turned_down() && endpoint.tier == Tier::Fallback;
         if (verdict == Verdict::Up && !is_expected) || (is_overload && result.is_timeout()) {
-            balancer.record_latency(endpoint, result);
+            balancer.status.record_latency(endpoint, result);
         }
         if let Some((trailers, set)) = trailers.zip(self.endpoints.as_ref()) {
             trailers.expect(Awaited {
@@ -708,7 +718,7 @@ impl Admitter {
     /// The wait until the only origin, or any of the endpoints of a `balancer`, may be asked.
     fn pause(&self, balancer: Option<&Balancer>, call: &Caller<'_>) -> Option<Pause> {
         match balancer {
-            Some(balancer) => balancer.pause(&self.constraints(balancer, call)),
+            Some(balancer) => balancer.status.pause(&self.constraints(balancer, call)),
             None => call
                 .waits
                 .of(Tier::Primary, call.info.scope().origin, call.now),
@@ -728,7 +738,7 @@ impl Admitter {
             is_copy: !self.permits.is_empty(),
             tiers,
             waits: call.waits,
-            shares_waits: balancer.shares_waits(self.route, call.now),
+            shares_waits: balancer.status.shares_waits(self.route, call.now),
             now: call.now,
         }
     }

@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
-use super::balance::balancer::Balancer;
-use super::balance::choice::{Constraints, Rank};
+use super::balance::rank::{Constraints, Rank};
+use super::balance::status::Status;
 use super::balance::trials::{Stake, TRIAL_GAP};
 use super::pacing::Paced;
 use super::{Caller, Candidate, Pause, StageState};
@@ -16,7 +16,7 @@ use crate::types::Tier;
 
 /// The tiers of a set, as one call sees them now.
 pub(super) struct Tiers<'a> {
-    pub(super) set: &'a Balancer,
+    pub(super) set: &'a Status,
     pub(super) constraints: Constraints<'a>,
     pub(super) paced: Option<&'a Paced>,
     pub(super) state: &'a StageState,

@@ -1,24 +1,4 @@
-//! Which endpoints suit an attempt, and when it may probe one that has failed.
-//!
-//! - A retry goes to an untried endpoint at once, with no backoff. If all have been tried or are down, the
-//!   call backs off first, and then before each further retry. So does a call whose retry gets a 429.
-//!   One that turns every call down counts as tried.
-//! - If there is time, it also backs off before another primary endpoint once it has failed on three, or the
-//!   set has had 20 failures on several among its last 64 results, or three 429s in a row, or pacing has found it overloaded.
-//! - The fallback is used only when no primary endpoint is left for the call, or pacing has found that
-//!   tier's quota used up. It also gets the last attempt of a call that has failed on three, or the next if no
-//!   count limits them, and any retry or copy while the primary endpoints seem to hang. If both tiers do, they take turns.
-//!   A retry skips a fallback that was down a moment ago.
-//! - **A write in doubt stays in its tier**, since another region may not know its key. Every method but
-//!   GET, HEAD, OPTIONS and QUERY counts as a write here.
-//! - `Retry-After` on a 503 or UNAVAILABLE keeps that route away from that endpoint, unless the route has
-//!   worked and no other is well. For a fallback, only another fallback counts. Other routes avoid the endpoint while
-//!   they have another to go to.
-//! - Any other wait is taken for a quota. It keeps the call away from the whole tier, and with
-//!   `shared_pause` every call. If the other tier is down, a call sits the wait out, unless it is too long.
-//! - A request that is safe to repeat also moves on after a bad certificate or a 421. With `retry_unsent`,
-//!   any request moves on after a 421, as RFC 9110 allows. It never returns to that endpoint.
-//! - The same holds after a 429 that no wait cures. The call then keeps to the other tier, until that turns it away too.
+//! Chooses the endpoint of an attempt: the less loaded of two with the best rank, or one that has failed, as a probe.
 //!
 //! A probe should not cost a call, so the layer uses a call that would be retried if it failed. Any other,
 //! such as a POST without a key or a last attempt, avoids an endpoint from its first failure on, and also
@@ -32,274 +12,99 @@
 
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
+use super::endpoint::EndpointLease;
 use super::health::{Moment, RISK_GAP};
-use super::load::Age;
-use super::member::Member;
-use super::pool::{Pool, SAMPLE, shuffled};
+use super::load::{Age, is_second_better};
+use super::pool::{Pool, two_of};
+use super::rank::{Constraints, Rank};
+use super::status::Status;
+use super::trials::Stake;
 use crate::rt::Instant;
-use crate::shared::{Candidate, Ejection, Key, Pause, SharedPauses, Verdict, Waits};
+use crate::shared::{Candidate, Ejection, Key, Verdict};
 use crate::types::Tier;
 
 /// While repeatable requests come at least this often, they alone try an endpoint that has failed.
 const REPEATABLE_GAP: Duration = Duration::from_secs(1);
 
-/// Retries avoid an endpoint for this long after another call could not connect to it. The second is for the
-/// fallback, to which no first attempt may be going to find out.
-const DOWN_FOR: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
-
-/// What one call may use.
-#[derive(Clone, Copy)]
-pub(crate) struct Constraints<'a> {
-    pub(crate) route: Key,
-    /// Sorted.
-    pub(crate) tried: &'a [Key],
-    /// Whether another of its attempts is running.
-    pub(crate) is_copy: bool,
-    /// Whether it may use each tier.
-    pub(crate) tiers: [bool; 2],
-    pub(crate) waits: &'a Waits,
-    /// Whether it also keeps to the waits that endpoints have asked of other calls.
-    pub(crate) shares_waits: bool,
-    pub(crate) now: Instant,
-}
-
-/// The waits that endpoints have asked for on a 503. One outlasts its endpoint's place in the list.
-#[derive(Default)]
-pub(crate) struct EndpointWaits(pub(crate) SharedPauses);
-
-/// Keeps down the calls that are lost to probes.
+/// It keeps down the calls that are lost to probes.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Risks {
+pub(super) struct Chooser {
     /// How many calls could have been risked on a probe and were not, and how many when one last was.
     spared: u64,
     last_risk: Option<u64>,
-    pub(crate) last_repeatable: Option<Instant>,
+    last_repeatable: Option<Instant>,
 }
 
-/// How well an endpoint suits an attempt. The least is the best, and the first field counts most.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
-    /// This call could not connect to it, or has an attempt that hangs there. A fallback that is down stands for all.
-    is_dead: bool,
-    /// A retry or a copy counts one that seems to hang as ejected, too.
-    pub(crate) is_ejected: bool,
-    /// Another call could not connect to it, and this one has no attempts to spare. Or this one hangs there.
-    is_down: bool,
-    /// A retry counts one that turns every call down as tried, too.
-    pub(crate) is_tried: bool,
-    /// It has asked another route to wait, and has answered none since. Or it seems to hang, and so is not probed.
-    is_avoided: bool,
-    /// It is untried but seems to be down, and its tier has had the last attempt. So if both tiers are, they take turns.
-    has_had_turn: bool,
-    is_fallback: bool,
-    /// It has just failed or seems to hang, and the same again would lose this call.
-    is_risky: bool,
-}
-
-impl Rank {
-    pub(crate) fn tier(self) -> Tier {
-        if self.is_fallback {
-            Tier::Fallback
-        } else {
-            Tier::Primary
-        }
-    }
-
-    pub(crate) fn is_well(self) -> bool {
-        !(self.is_dead || self.is_ejected || self.is_down)
-    }
-
-    /// Whether no other in its list can be better.
-    fn is_best_of_list(self) -> bool {
-        !(self.is_dead || self.is_down || self.is_tried || self.is_avoided || self.is_risky)
-    }
-
-    /// A retry that `is_careful` of its few attempts probes only if no endpoint is well and untried. The fallback
-    /// is probed once calls need it, and else only if `is_trial_due`.
-    pub(crate) fn is_worth_probing(
-        self,
-        best: Self,
-        is_careful: bool,
-        is_trial_due: impl Fn() -> bool,
-    ) -> bool {
-        let is_needed = best.is_ejected || best.is_tried;
-        (self.is_ejected || (self.is_risky && !best.is_risky))
-            && !self.is_tried
-            && self.is_avoided <= best.is_avoided
-            && (self.is_fallback <= best.is_fallback || best.is_ejected || is_trial_due())
-            && (!is_careful || is_needed)
-    }
-}
-
-impl Constraints<'_> {
-    /// The same without this `tier`, if there is one.
-    pub(crate) fn without(mut self, tier: Option<Tier>) -> Self {
-        if let Some(tier) = tier {
-            self.tiers[tier as usize] = false;
-        }
-        self
-    }
-
-    /// The wait until any endpoint that `is_wanted` may be asked.
-    pub(crate) fn pause(
-        &self,
-        pool: &Pool,
-        waits: &EndpointWaits,
-        is_wanted: impl Fn(&Member) -> bool,
-    ) -> Option<Pause> {
-        let mut shortest: Option<Pause> = None;
-        if !self.has_waits(waits) {
-            return None;
-        }
-        for member in self
-            .members(pool)
-            .filter(|it| is_wanted(it) && !self.is_barred(it))
-        {
-            let pause = self.pause_of(member, waits)?;
-            if shortest.is_none_or(|other| pause.left(self.now) < other.left(self.now)) {
-                shortest = Some(pause);
-            }
-        }
-        shortest
-    }
-
-    /// Whether there are endpoints in its tiers, and all have turned the call away for good.
-    pub(crate) fn is_barred_everywhere(&self, pool: &Pool) -> bool {
-        let mut members = self.members(pool).peekable();
-        members.peek().is_some() && members.all(|it| self.is_barred(it))
-    }
-
-    /// Gives the rank of the member at an index, unless the call may not use it now.
-    pub(crate) fn ranking<'a>(
-        &'a self,
-        pool: &'a Pool,
-        waits: &'a EndpointWaits,
-        has_had_turn: impl Fn(&Member, bool) -> bool + 'a,
-        is_silent: impl Fn(&Member) -> bool + 'a,
-        turns_all_down: impl Fn(&Member) -> bool + 'a,
-        is_risky: impl Fn(&Member) -> bool + 'a,
-    ) -> impl Fn(usize) -> Option<(usize, Rank)> + 'a {
-        let is_tried = |member: &Member| self.tried.binary_search(&member.endpoint.key).is_ok();
-        let is_down = |it: &Member| !self.tried.is_empty() && it.health.last == Verdict::Down;
-        let is_dead = move |member: &Member| is_down(member) && is_tried(member);
-        let is_fallback_dead = !self.tried.is_empty() && pool.tier(Tier::Fallback).any(is_dead);
-        let has_waits = self.has_waits(waits);
-        move |index| {
-            let member = &pool[index];
-            let is_silent = is_silent(member);
-            let is_fallback = member.endpoint.tier == Tier::Fallback;
-            let is_usable = self.tiers[member.endpoint.tier as usize]
-                && !(has_waits
-                    && (self.is_barred(member) || self.pause_of(member, waits).is_some()));
-            let is_tried = is_tried(member) || (!self.tried.is_empty() && turns_all_down(member));
-            let hangs_there = self.is_copy && is_silent && is_tried;
-            let is_recent = |at| self.now - at < DOWN_FOR[usize::from(is_fallback)];
-            let rank = || Rank {
-                is_dead: hangs_there || is_dead(member) || (is_fallback && is_fallback_dead),
-                is_ejected: member.health.is_ejected() || is_silent,
-                is_down: hangs_there
-                    || (is_down(member) && member.last_heard.is_some_and(is_recent)),
-                is_tried,
-                is_avoided: is_silent
-                    || has_waits
-                        && member.health.last != Verdict::Up
-                        && waits.of(member, None, self.now).is_some(),
-                has_had_turn: !is_tried && has_had_turn(member, is_silent),
-                is_fallback,
-                is_risky: is_risky(member),
-            };
-            is_usable.then(|| (index, rank()))
-        }
-    }
-
-    /// A few members with their `rank`, among which are the best ones or as good as those.
-    ///
-    /// `draw` is a uniform number from 0 up to 1.
-    pub(crate) fn sample(
-        &self,
-        pool: &Pool,
-        rank: impl Fn(usize) -> Option<(usize, Rank)>,
-        draw: f64,
-    ) -> SmallVec<[(usize, Rank); SAMPLE]> {
-        if pool.members().len() <= SAMPLE {
-            return (0..pool.members().len()).filter_map(rank).collect();
-        }
-        let mut found = SmallVec::<[(usize, Rank); SAMPLE]>::new();
-        for list in pool.lists(self.tiers) {
-            // Tried ones only if the list has no other.
-            let is_tried =
-                |index: &usize| self.tried.binary_search(&pool[*index].endpoint.key).is_ok();
-            let before = found.len();
-            for wants_tried in [false, true] {
-                let wanted = shuffled(list, draw).filter(|index| is_tried(index) == wants_tried);
-                // While most that are not yet ejected fail, it searches on for one that does not.
-                let ranked = (wanted.filter_map(&rank).enumerate())
-                    .take_while(|(count, (_, rank))| *count < SAMPLE || !rank.is_ejected)
-                    .filter(|(count, (_, rank))| *count < SAMPLE || rank.is_best_of_list());
-                for (_, ranked) in ranked {
-                    found.push(ranked);
-                    let best = found.iter().filter(|(_, rank)| rank.is_best_of_list());
-                    if best.count() == 2 {
-                        return found;
-                    }
-                }
-                if found.len() > before {
-                    break;
-                }
-            }
-        }
-        found
-    }
-
-    /// False if no server has ever asked for a wait, as is usual.
-    fn has_waits(&self, waits: &EndpointWaits) -> bool {
-        waits.0.is_used() || !self.waits.is_empty()
-    }
-
-    fn members<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a Member> {
-        pool.lists(self.tiers).flatten().map(|index| &pool[*index])
-    }
-
-    fn is_barred(&self, member: &Member) -> bool {
-        (self.waits).is_barred(member.endpoint.tier, member.endpoint.key)
-    }
-
-    fn pause_of(&self, member: &Member, waits: &EndpointWaits) -> Option<Pause> {
-        let (endpoint, now) = (&member.endpoint, self.now);
-        let own = self.waits.of(endpoint.tier, endpoint.key, now);
-        let shared = self
-            .shares_waits
-            .then(|| waits.of(member, Some(self.route), now));
-        Pause::later(own, shared.flatten(), now)
-    }
-}
-
-impl EndpointWaits {
-    pub(crate) fn record(&self, endpoint: Key, route: Key, pause: Pause) {
-        for route in [None, Some(route)] {
-            self.0.announce(Key::of(&(endpoint, route)), pause);
-        }
-    }
-
-    /// The wait that `member` has asked of this `route`, or else of any.
-    pub(crate) fn of(&self, member: &Member, route: Option<Key>, now: Instant) -> Option<Pause> {
-        self.0
-            .current(|| Key::of(&(member.endpoint.key, route)), now)
-    }
-}
-
-impl Risks {
-    pub(crate) fn moment(&self, time: Instant) -> Moment {
+impl Chooser {
+    pub(super) fn moment(&self, time: Instant) -> Moment {
         let spared = self.spared;
         Moment { time, spared }
+    }
+
+    /// `None` if the call may use no endpoint. `draw` is a uniform number from 0 up to 1.
+    pub(super) fn choose(
+        &mut self,
+        status: &mut Status,
+        call: &Constraints<'_>,
+        candidate: &Candidate<'_>,
+        has_check: bool,
+        draw: f64,
+    ) -> Option<EndpointLease> {
+        let (now, age) = (call.now, status.traffic.age(call.now));
+        // The low bits, since the high ones choose the pair below.
+        let ranks = call.sample(
+            &status.pool,
+            status.ranking(call, Some(candidate)),
+            (draw * 65_536.0).fract(),
+        );
+        let best = ranks.iter().map(|(_, rank)| *rank).min()?;
+        let candidates = || ranks.iter().filter(|it| it.1 == best).map(|it| it.0);
+        if candidate.is_repeatable {
+            self.last_repeatable = Some(now);
+        }
+
+        let mut failed = status.pool.next_failing();
+        let is_routes_fault = !failed.is_empty() && status.is_routes_fault(call.route, now);
+        if let Some(config) = status.ejection.filter(|_| !failed.is_empty()) {
+            let is_useless = |index| status.is_useless_fallback(&status.pool[index], call);
+            let has_none_ready =
+                best.is_ejected || (best.tier() == Tier::Fallback && candidates().all(is_useless));
+            failed.retain(|index| {
+                let member = &status.pool[*index];
+                let is_costly = member.health.has_hung(&config) && status.was_just_tested(member);
+                !is_routes_fault
+                    && (has_none_ready || !is_costly)
+                    && !(has_check && member.health.awaits_check())
+                    && is_worth_probing(status, *index, best, call, candidate)
+            });
+            if best.is_ejected {
+                failed.sort_by_key(|it| {
+                    status.traffic.last_tier == Some(status.pool[*it].endpoint.tier)
+                });
+            }
+            let pool = &mut status.pool;
+            if let Some(index) =
+                self.find_probe(pool, &config, &failed, candidate, has_none_ready, age)
+            {
+                return Some(status.lease(index, true, now));
+            }
+        }
+
+        let [first, second] = two_of(candidates().count(), draw);
+        let pair = [candidates().nth(first)?, candidates().nth(second)?];
+        let chosen = less_loaded(status, pair, call.route, candidate, age);
+        let lease = status.lease(chosen, false, now);
+        let could_move = status.has_fallback() && best.tier() == Tier::Primary;
+        if could_move && candidate.id == 0 && !is_routes_fault {
+            status.count_unanswered(call.route, now);
+        }
+        Some(lease)
     }
 
     /// Which of these endpoints, that have failed, a call is to probe now. A call that a failure
     /// would lose leaves that to repeatable ones while they come, and is rarely risked. It risks nothing if
     /// it `has_none_ready`.
-    pub(crate) fn choose_probe(
+    fn find_probe(
         &mut self,
         pool: &mut Pool,
         config: &Ejection,
@@ -336,4 +141,79 @@ impl Risks {
         self.spared += u64::from(is_spared);
         None
     }
+}
+
+/// Chooses the endpoint of a circuit's probe. The tiers take turns, and so do the endpoints of each
+/// once all have failed.
+pub(crate) fn choose_for_circuit(
+    status: &mut Status,
+    call: &Constraints<'_>,
+    has_check: bool,
+) -> Option<EndpointLease> {
+    let usable = (0..status.pool.members().len()).filter_map(status.ranking(call, None));
+    let (index, _) = usable.min_by_key(|(index, _)| {
+        let member = &status.pool[*index];
+        let is_other_tier = member.endpoint.tier != status.traffic.tier_to_probe();
+        // Other routes may keep those that work busy, so that it would always be the turn of a broken one.
+        let has_failed = member.health.last != Verdict::Up;
+        let turn = (is_other_tier, has_failed, member.last_attempt);
+        (has_check && member.health.awaits_check(), turn)
+    })?;
+    status.traffic.add_probe(status.pool[index].endpoint.tier);
+    Some(status.lease(index, true, call.now))
+}
+
+/// Whether a `candidate` may go to the member at an `index`, although others have the `best` rank.
+///
+/// A retry has few attempts to spare, so it probes only if no endpoint is well and untried. The fallback is
+/// probed once calls need it, and else only as a trial.
+fn is_worth_probing(
+    status: &Status,
+    index: usize,
+    best: Rank,
+    call: &Constraints<'_>,
+    candidate: &Candidate<'_>,
+) -> bool {
+    let (health, traffic) = (&status.pool[index].health, &status.traffic);
+    // One that seems to hang or is shunned has enough attempts to show when it is back.
+    if !health.is_ejected() && health.failures(call.route) == 0 {
+        return false;
+    }
+    let Some((_, own)) = status.ranking(call, Some(candidate))(index) else {
+        return false;
+    };
+    let is_trial_due =
+        || candidate.id > 0 && traffic.is_trial_due(Tier::Fallback, Stake::Attempt, call.now);
+    // Under a rate limit, an untried primary endpoint is no reason to leave the fallback out.
+    let is_way_out = own.is_fallback && traffic.is_rate_limited();
+    (own.is_ejected || (own.is_risky && !best.is_risky))
+        && !own.is_tried
+        && own.is_avoided <= best.is_avoided
+        && (own.is_fallback <= best.is_fallback || best.is_ejected || is_trial_due())
+        && (call.tried.is_empty() || is_way_out || best.is_ejected || best.is_tried)
+}
+
+/// The better of a random `pair` of members: the power of two choices.
+fn less_loaded(
+    status: &Status,
+    pair: [usize; 2],
+    route: Key,
+    candidate: &Candidate<'_>,
+    age: Age,
+) -> usize {
+    let load = |index: usize| {
+        let member = &status.pool[index];
+        // Calls that lose nothing by it find out soon whether it is to be ejected.
+        let is_on_trial = status.ejection.is_some() && member.health.failures(route) > 0;
+        let is_tested = is_on_trial && member.health.is_free_for(candidate, age.time);
+        let seconds = member.seconds(age).filter(|_| !is_tested);
+        (seconds, member.endpoint.load())
+    };
+    let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
+    // Only a success makes an endpoint look better than chance would. Under a rate limit, it is
+    // enough that it has not always refused.
+    let member = &status.pool[better];
+    let is_excused = status.traffic.is_rate_limited() && member.last_latency.is_some();
+    let is_trusted = (member.refusals == 0 || is_excused) && member.health.last == Verdict::Up;
+    if is_trusted { better } else { pair[0] }
 }

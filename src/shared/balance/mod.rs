@@ -2,7 +2,8 @@
 //! and tower, with outlier ejection as in Envoy.
 //!
 //! It is part of the retry layer because only that knows which endpoints a call has tried, and in which
-//! tier a write may have been applied. This file has the user's handle, and `balancer` the state.
+//! tier a write may have been applied. This file has the user's handle, `balancer` the list,
+//! `status` what the results show of each endpoint, and `choice` where an attempt goes.
 //!
 //! The layer draws two endpoints at random, and takes the one with the lower latency times requests in
 //! flight. It leaves out those that are ejected or that this call has tried. While the endpoints are
@@ -32,6 +33,8 @@ pub(super) mod member;
 pub(super) mod outliers;
 pub(super) mod placement;
 pub(super) mod pool;
+pub(super) mod rank;
+pub(super) mod status;
 pub(super) mod traffic;
 pub(super) mod trailing;
 pub(super) mod trials;
@@ -234,7 +237,7 @@ impl Endpoints {
     /// Replaces the default [`Ejection`]. With `None`, no endpoint is ejected, so a fallback gets only
     /// retries. One that fails still counts as slow.
     pub fn ejection(self, ejection: impl Into<Option<Ejection>>) -> Self {
-        self.lock().set_ejection(ejection.into());
+        self.lock().status.set_ejection(ejection.into());
         self
     }
 
@@ -319,8 +322,8 @@ impl fmt::Debug for Endpoints {
         let mut fields = f.debug_struct("Endpoints");
         fields.field("primary", &list(Tier::Primary));
         fields.field("fallback", &list(Tier::Fallback));
-        if balancer.ejection != Some(Ejection::new()) {
-            fields.field("ejection", &balancer.ejection);
+        if balancer.status.ejection != Some(Ejection::new()) {
+            fields.field("ejection", &balancer.status.ejection);
         }
         if balancer.shares_credentials {
             fields.field("share_credentials", &true);
