@@ -72,8 +72,7 @@ impl Chooser {
             failed.retain(|index| {
                 let member = &status.pool[*index];
                 let is_costly = member.health.has_hung(&config) && status.was_just_tested(member);
-                !is_routes_fault
-                    && (has_none_ready || !is_costly)
+                (has_none_ready || !(is_routes_fault || is_costly))
                     && !(has_check && member.health.awaits_check())
                     && is_worth_probing(status, *index, best, call, candidate)
             });

@@ -991,3 +991,13 @@ fn quick_attempts_that_only_replace_slow_ones_disprove_no_limit() {
         "off":"Fleet","places":[12,503],"replicas":{"count":1},"seed":19369}"#,
     );
 }
+
+#[test]
+fn a_route_that_has_failed_everywhere_probes_beside_a_fallback_that_refuses_all() {
+    assert_passes(
+        r#"{"bad_few":{"by":"Object","fault":{"Status":503},"share":0.013},
+        "calls":{"accounts":1,"count":1500,"deadlines":[1.0,0.702],"latency":0.015,"rate":5.5,"routes":1,"writes":1.0},
+        "features":{"ejection":true,"wait_for_ready":64.0},"lookups":{"is_through_layer":true,"lost":0.15},"off":"Fallback",
+        "replicas":{"count":3,"fallback_fault":{"Status":429},"has_fallback":true},"seed":9005848}"#,
+    );
+}
