@@ -3,6 +3,7 @@
 //! | Check | What must hold |
 //! |---|---|
 //! | `Bystanders` | Calls with no fault of their own succeed as often as in the twin, within half a point and chance. |
+//! | `Recovery` | Calls that are made well after an outage succeed as often as if there had been none. |
 //! | `IdleServer` | A server that would accept the waiting calls gets at least half of what it could take. |
 //! | `Overload` | Successes reach 90% of the server's capacity. |
 //! | `Load` | Requests, logins, lookups, health checks and clients are bounded, and stop when no call needs them. |
@@ -19,11 +20,15 @@ use crate::world::{Fault, Feature, Name, Quota, Stated, World};
 const CHANCE: f64 = 4.3;
 /// The default of `Pacing::max_wait`.
 const MAX_WAIT: f64 = 3_600.0;
+/// The default of `Policy::total_timeout`.
+const TOTAL_TIMEOUT: f64 = 45.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
     /// Calls that have no fault of their own succeed as often as in the twin.
     Bystanders,
+    /// Calls that are made well after an outage succeed as often as if there had been none.
+    Recovery,
     /// A server that would accept the waiting calls gets at least half of what it could take.
     IdleServer,
     /// An overloaded server's successes reach 90% of its capacity.
@@ -39,6 +44,7 @@ pub fn harm(world: &World) -> Option<(Check, String)> {
     let on = Run::of(world, None);
     let found = |check, harm: Option<String>| Some((check, harm?));
     found(Check::Bystanders, bystanders(world, &on))
+        .or_else(|| found(Check::Recovery, recovery(world, &on)))
         .or_else(|| found(Check::IdleServer, idle_server(world, &on)))
         .or_else(|| found(Check::Overload, overload(world, &on)))
         .or_else(|| found(Check::Load, load(world, &on)))
@@ -62,10 +68,12 @@ fn is_excused(world: &World, on: &Run, call: u32) -> bool {
                         .outage_times()
                         .is_some_and(|(from, _)| (start..ended.at).contains(&from)))
         }
-        // The breaker is there to reject calls while the origin is down, until a probe is answered.
+        // The breaker is there to reject calls while their origin or route is down, until a probe is answered.
         Feature::Breaker => world.outage_times().is_some_and(|(_, to)| {
+            let outage = world.outage.unwrap();
             start < to + 1.0 + world.longest_latency() * 1.1
-                && world.outage.unwrap().share.is_none()
+                && outage.share.is_none()
+                && (!outage.is_of_route || world.route_of(call) == 0)
         }),
         // The twin has its token from the start.
         Feature::Bearer => start < on.first_token(),
@@ -74,16 +82,42 @@ fn is_excused(world: &World, on: &Run, call: u32) -> bool {
 }
 
 fn bystanders(world: &World, on: &Run) -> Option<String> {
-    let counts = |call: &u32| !world.is_bad(*call) && !is_excused(world, on, *call);
+    let twin = || Run::of(world, Some(world.off));
+    loss(world, on, twin, |call| !is_excused(world, on, call))
+}
+
+/// The calls of the outage may take a part of a quota or of the budget afterwards, until their default total timeout.
+fn recovery(world: &World, on: &Run) -> Option<String> {
+    let (from, to) = world.outage_times()?;
+    let over = to + (to - from) / 4.0 + TOTAL_TIMEOUT + 2.0 * world.longest_latency();
+    let twin = || {
+        Run::of(
+            &World {
+                outage: None,
+                ..world.clone()
+            },
+            None,
+        )
+    };
+    loss(world, on, twin, |call| world.start_of(call) >= over)
+}
+
+/// The figures, if more good calls fail than in the `twin`, of those that `count`.
+fn loss(
+    world: &World,
+    on: &Run,
+    twin: impl FnOnce() -> Run,
+    count: impl Fn(u32) -> bool,
+) -> Option<String> {
     let calls: Vec<_> = (0..world.calls.count)
-        .filter(counts)
+        .filter(|call| !world.is_bad(*call) && count(*call))
         .map(|it| it as usize)
         .collect();
     // With so few failures, no twin could be better by more than chance.
     if calls.iter().filter(|it| !on.calls[**it].is_success).count() as f64 <= CHANCE * CHANCE {
         return None;
     }
-    let off = Run::of(world, Some(world.off));
+    let off = twin();
     let (mut lost, mut gained, mut outcomes) = (0.0, 0.0, BTreeMap::new());
     for &call in &calls {
         match (on.calls[call].is_success, off.calls[call].is_success) {

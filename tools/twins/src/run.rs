@@ -47,7 +47,7 @@ impl Run {
                 if world.start_of(number) > server.now() {
                     sleep_until(server.start + seconds(world.start_of(number))).await;
                 }
-                let clients = &members[server.choice("member", number, world.members()) as usize];
+                let clients = &members[world.choice("member", number, world.members()) as usize];
                 let client = clients[server.account_of(number) as usize].clone();
                 running.spawn(call(server.clone(), client, number));
             }
@@ -131,7 +131,7 @@ async fn call(server: Arc<Server>, client: Client, number: u32) -> (u32, Ended, 
     let mut overrides = Overrides::new();
     if world.calls.has_priorities {
         let priorities = [Priority::High, Priority::Normal, Priority::Low];
-        overrides = overrides.priority(priorities[server.choice("priority", number, 3) as usize]);
+        overrides = overrides.priority(priorities[world.choice("priority", number, 3) as usize]);
     }
     if world.calls.gives_costs {
         overrides = overrides.cost(server.cost_of(number));

@@ -134,7 +134,7 @@ impl Server {
             log.first_sent.entry(call).or_insert(now);
         }
         let dice = |what| self.draw(what, purpose);
-        let fault = self.fault_at(host, now, dice("outage"));
+        let fault = self.fault_at(host, purpose, now);
         if let (Purpose::Call(_), true) = (purpose, fault != Some(Fault::Refused)) {
             log.requests.push(now);
         }
@@ -224,7 +224,7 @@ impl Server {
         (self.world).draw_for(what, [number.into(), (self.now() * 1e3) as u64])
     }
 
-    fn fault_at(&self, host: &str, now: f64, draw: f64) -> Option<Fault> {
+    fn fault_at(&self, host: &str, purpose: Purpose, now: f64) -> Option<Fault> {
         let world = &self.world;
         match host {
             "fallback" => {
@@ -237,9 +237,15 @@ impl Server {
         let is_down = world
             .outage_times()
             .is_some_and(|(from, to)| (from..to).contains(&now));
-        let outage = world
-            .outage
-            .filter(|it| is_down && it.share.is_none_or(|share| draw < share));
+        let is_first_route =
+            matches!(purpose, Purpose::Call(call) if self.world.route_of(call) == 0);
+        let outage = world.outage.filter(|it| {
+            is_down
+                && (is_first_route || !it.is_of_route)
+                && it
+                    .share
+                    .is_none_or(|share| self.draw("outage", purpose) < share)
+        });
         outage.map(|it| it.fault).or_else(|| {
             let (count, (share, fault)) = (world.replicas?.count, world.replicas?.faulty?);
             let (high, low) = host.strip_prefix("10.0.")?.split_once('.')?;
@@ -250,12 +256,14 @@ impl Server {
     }
 
     pub fn account_of(&self, call: u32) -> u32 {
-        self.choice("account", call, self.world.calls.accounts)
+        self.world
+            .choice("account", call, self.world.calls.accounts)
     }
 
     pub fn path_of(&self, call: u32) -> String {
         let world = &self.world;
-        let route = ["orders", "users", "files", "search", "tags"][self.route_of(call) as usize];
+        let route =
+            ["orders", "users", "files", "search", "tags"][self.world.route_of(call) as usize];
         let is_apart = world.is_bad(call) && world.bad_few.is_some_and(|it| it.by == Mark::Route);
         match world.quota.map(|it| it.by) {
             _ if is_apart => format!("/reports/{call}"),
@@ -268,14 +276,10 @@ impl Server {
     pub fn owner_of(&self, call: u32) -> u32 {
         match self.world.quota.map(|it| it.by) {
             Some(Owner::Account) => self.account_of(call),
-            Some(Owner::Route) => self.route_of(call),
-            Some(Owner::Channel) => self.choice("channel", call, CHANNELS),
+            Some(Owner::Route) => self.world.route_of(call),
+            Some(Owner::Channel) => self.world.choice("channel", call, CHANNELS),
             _ => 0,
         }
-    }
-
-    fn route_of(&self, call: u32) -> u32 {
-        self.choice("route", call, self.world.calls.routes)
     }
 
     pub fn cost_of(&self, call: u32) -> u32 {
@@ -284,11 +288,7 @@ impl Server {
         } else {
             1
         };
-        1 + self.choice("cost", call, most)
-    }
-
-    pub fn choice(&self, purpose: &str, call: u32, count: u32) -> u32 {
-        (self.world.draw_for(purpose, [call.into(), 0]) * f64::from(count)) as u32
+        1 + self.world.choice("cost", call, most)
     }
 }
 

@@ -155,6 +155,9 @@ pub struct Outage {
     pub length: f64,
     /// The share of the requests to the primary tier that it hits, unless it hits all.
     pub share: Option<f64>,
+    /// Whether it hits only the first of several routes.
+    #[serde(default)]
+    pub is_of_route: bool,
     pub fault: Fault,
 }
 
@@ -382,6 +385,7 @@ impl World {
                 from: it.pick(&[0.0, 0.2, 0.5, 0.9]),
                 length: it.between(0.1, 600.0),
                 share: it.maybe(0.3, |it| it.pick(&[0.1, 0.25, 0.5])),
+                is_of_route: false,
                 fault: it.pick(&[Refused, Refused, Silent, Status(503)]),
             }),
             logins,
@@ -433,6 +437,10 @@ impl World {
                 set.fallback_fault = Some(dice.pick(&faults));
                 set.fallback_outage = Some((dice.between(0.1, 30.0), dice.between(0.1, 60.0)));
             }
+        }
+        // A connection is refused before the server knows the route.
+        if let Some(outage) = world.outage.as_mut().filter(|it| it.fault != Refused) {
+            outage.is_of_route = world.calls.routes > 1 && dice.chance(0.3);
         }
         world
     }
@@ -519,6 +527,15 @@ impl World {
         share.is_some_and(|share| self.draw_for(purpose, [call.into(), 0]) < share)
     }
 
+    /// One of so many, which is the same for each attempt of a `call`.
+    pub fn choice(&self, purpose: &str, call: u32, count: u32) -> u32 {
+        (self.draw_for(purpose, [call.into(), 0]) * f64::from(count)) as u32
+    }
+
+    pub fn route_of(&self, call: u32) -> u32 {
+        self.choice("route", call, self.calls.routes)
+    }
+
     pub fn is_bad(&self, call: u32) -> bool {
         self.bad_few.is_some_and(|bad| match bad.by {
             Mark::Object => {
@@ -543,6 +560,11 @@ impl World {
             |it| it.quota = None,
             |it| it.noise = None,
             |it| it.outage = None,
+            |it| {
+                it.outage
+                    .iter_mut()
+                    .for_each(|outage| outage.is_of_route = false)
+            },
             |it| it.logins = None,
             |it| it.lookups = None,
             |it| it.capacity = None,
