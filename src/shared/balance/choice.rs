@@ -76,11 +76,12 @@ impl Chooser {
                     && !(has_check && member.health.awaits_check())
                     && is_worth_probing(status, *index, best, call, candidate)
             });
-            if best.is_ejected {
-                failed.sort_by_key(|it| {
-                    status.traffic.last_tier == Some(status.pool[*it].endpoint.tier)
-                });
-            }
+            // If calls are rare, all are due each time. So they take turns, and if none is ready, so do the tiers.
+            failed.sort_by_key(|index| {
+                let member = &status.pool[*index];
+                let has_had_turn = status.traffic.last_tier == Some(member.endpoint.tier);
+                (best.is_ejected && has_had_turn, member.last_attempt)
+            });
             let pool = &mut status.pool;
             if let Some(index) =
                 self.find_probe(pool, &config, &failed, candidate, has_none_ready, age)

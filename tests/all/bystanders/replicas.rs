@@ -395,3 +395,18 @@ async fn the_probes_of_a_route_do_not_all_go_to_a_broken_replica() {
     lost.retain(|number| number % 2 == 1 && 20 * number > 11_000);
     assert!(lost.len() <= 25, "{}", lost.len());
 }
+
+#[tokio::test(start_paused = true)]
+async fn rare_calls_probe_each_ejected_replica_and_not_only_the_first() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a"), _) | (Some("b"), ..5_000) => Step::status(503).after(ms(4)),
+        _ => served(),
+    };
+    let (client, log) = client(Policy::new().endpoints(set("abc")), step);
+    load(&client, 10, 300, anywhere).await;
+    sleep(ms(10_000)).await;
+    load(&client, 10_000, 100, anywhere).await;
+    let is_back = |it: &&(u64, String)| it.0 >= 5_000 && it.1.starts_with("http://b");
+    let served = log.lock().unwrap().iter().filter(is_back).count();
+    assert!(served >= 10, "{served}");
+}
