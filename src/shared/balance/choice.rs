@@ -15,6 +15,7 @@ use std::time::Duration;
 use super::endpoint::EndpointLease;
 use super::health::{Moment, RISK_GAP};
 use super::load::{Age, is_second_better};
+use super::member::Member;
 use super::pool::{Pool, two_of};
 use super::rank::{Constraints, Rank};
 use super::status::Status;
@@ -209,11 +210,14 @@ fn less_loaded(
         let seconds = member.seconds(age).filter(|_| !is_tested);
         (seconds, member.endpoint.load())
     };
-    let better = pair[usize::from(is_second_better([load(pair[0]), load(pair[1])]))];
+    let better = usize::from(is_second_better([load(pair[0]), load(pair[1])]));
+    let [member, other] = [better, 1 - better].map(|it| &status.pool[pair[it]]);
     // Only a success makes an endpoint look better than chance would. Under a rate limit, it is
-    // enough that it has not always refused.
-    let member = &status.pool[better];
-    let is_excused = status.traffic.is_rate_limited() && member.last_latency.is_some();
-    let is_trusted = (member.refusals == 0 || is_excused) && member.health.last == Verdict::Up;
-    if is_trusted { better } else { pair[0] }
+    // enough that it has not always refused, unless the other serves and so does not just hang.
+    let has_served = |it: &Member| it.last_latency.is_some() && it.health.last == Verdict::Up;
+    let other_serves =
+        has_served(other) && !status.refuses_all(other) && other.endpoint.in_flight() == 0;
+    let is_excused = status.traffic.is_rate_limited() && has_served(member) && !other_serves;
+    let is_trusted = is_excused || (member.refusals == 0 && member.health.last == Verdict::Up);
+    pair[if is_trusted { better } else { 0 }]
 }

@@ -410,3 +410,16 @@ async fn rare_calls_probe_each_ejected_replica_and_not_only_the_first() {
     let served = log.lock().unwrap().iter().filter(is_back).count();
     assert!(served >= 10, "{served}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn replicas_that_have_begun_to_refuse_get_no_more_calls_than_by_chance() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a" | "b"), 5_000..) => Step::status(429).after(ms(4)),
+        (Some("a" | "b"), _) => served(),
+        _ => Step::ok().after(ms(30)),
+    };
+    let policy = Policy::new().max_attempts(1);
+    let (client, _) = client(policy.endpoints(set("abc").ejection(None)), step);
+    let lost = failed(&load(&client, 80, 1_500, anywhere).await).len();
+    assert!(lost <= 1_000, "{lost}");
+}
