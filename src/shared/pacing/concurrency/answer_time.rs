@@ -9,7 +9,8 @@ use std::time::Duration;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct AnswerTime {
     pub(super) needed: Duration,
-    /// A call whose total timeout is less than this must be of a quicker kind, of which nothing is known.
+    /// A call whose total timeout is less than this would be too late even without a wait.
+    /// So it must be of a quicker kind, of which nothing is known.
     pub(super) least_total: Duration,
     /// Whether the last attempt has run out of time all the same. The newest call then gets the next turn.
     pub(crate) has_just_run_out: bool,

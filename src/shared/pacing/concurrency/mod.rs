@@ -237,7 +237,7 @@ impl ConcurrencyLimit {
                     false => [MARGIN * it.unloaded * growth, 0.0],
                 }
             }
-            (Some(it), None, Some(_)) => [it.with_margin(1.0), it.recent],
+            (Some(it), None, Some(_)) => [it.with_margin(1.0); 2],
             (None, _, Some(too_short)) => [2.0, 1.0].map(|it| it * too_short.as_secs_f64()),
             _ => [0.0; 2],
         };
@@ -590,6 +590,16 @@ mod tests {
         bench.end(10, Cause::TimedOut, 1_000);
         assert!(bench.0.answer_time(answered).needed > ms(900));
         assert!((ms(50)..ms(100)).contains(&bench.0.answer_time(answered + secs(1)).needed));
+    }
+
+    #[test]
+    fn slow_answers_among_quick_ones_do_not_make_every_queued_call_hopeless() {
+        let mut bench = Bench::new();
+        bench.end(1, Cause::DeadlinePassed, 2_000);
+        bench.end(1, Cause::Success, 8_000);
+        let time = bench.0.answer_time(bench.1);
+        assert_eq!(time.of_call(secs(2)), Duration::ZERO);
+        assert!(time.of_call(secs(20)) > secs(2));
     }
 
     #[test]
