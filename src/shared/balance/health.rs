@@ -98,7 +98,7 @@ impl Health {
         (self.probes.as_ref()).map_or(config.probes.first_interval, |probes| probes.interval)
     }
 
-    /// Whether it is ejected, and its last failure has tied up a call for long, with no health check since that has passed.
+    /// Whether it is ejected, and its last failure has tied up a call for long. A health check that passes ends this.
     pub(crate) fn has_hung(&self, config: &Ejection) -> bool {
         self.is_ejected() && !self.is_checked && self.fails_after > config.probes.patience
     }
