@@ -116,8 +116,9 @@ impl Chooser {
     ) -> Option<usize> {
         let now = age.time;
         let (moment, mut is_spared) = (self.moment(now), false);
-        let are_repeatables_coming =
-            (self.last_repeatable).is_some_and(|last| now - last < REPEATABLE_GAP);
+        // If this is one of them and has too little time, the others may be no better.
+        let are_repeatables_coming = !candidate.is_repeatable
+            && (self.last_repeatable).is_some_and(|last| now - last < REPEATABLE_GAP);
         let may_risk = self
             .last_risk
             .is_none_or(|last| self.spared - last >= RISK_GAP);

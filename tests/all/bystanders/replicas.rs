@@ -423,3 +423,17 @@ async fn replicas_that_have_begun_to_refuse_get_no_more_calls_than_by_chance() {
     let lost = failed(&load(&client, 80, 1_500, anywhere).await).len();
     assert!(lost <= 1_000, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_comes_back_even_if_no_call_has_the_time_to_be_a_free_probe() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a"), ..10_000) => Step::status(503).after(ms(950)),
+        _ => served(),
+    };
+    let policy = Policy::new().total_timeout(ms(1_000));
+    let (client, log) = client(policy.endpoints(set("ab")), step);
+    load(&client, 10, 3_000, anywhere).await;
+    let is_back = |it: &&(u64, String)| it.0 >= 20_000 && it.1.starts_with("http://a");
+    let served = log.lock().unwrap().iter().filter(is_back).count();
+    assert!(served >= 100, "{served}");
+}
