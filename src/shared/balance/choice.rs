@@ -66,7 +66,9 @@ impl Chooser {
 
         let mut failed = status.pool.next_failing();
         let is_routes_fault = !failed.is_empty() && status.is_routes_fault(call.route, now);
-        if let Some(config) = status.ejection.filter(|_| !failed.is_empty()) {
+        if !failed.is_empty()
+            && let Some(config) = status.ejection
+        {
             let is_useless = |index| status.is_useless_fallback(&status.pool[index], call);
             let has_none_ready =
                 best.is_ejected || (best.tier() == Tier::Fallback && candidates().all(is_useless));

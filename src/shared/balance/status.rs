@@ -61,10 +61,10 @@ impl Status {
     pub(super) fn lease(&mut self, index: usize, is_probe: bool, now: Instant) -> EndpointLease {
         let tier = self.pool[index].endpoint.tier;
         self.traffic.send(tier, self.pool.members().len(), now);
-        let config = self.ejection.filter(|_| is_probe);
+        let config = self.ejection.as_ref().filter(|_| is_probe);
         self.pool.update(index, |member| {
             member.last_attempt = self.traffic.attempts;
-            let probe = config.and_then(|config| member.health.start_probe(&config, now));
+            let probe = config.and_then(|config| member.health.start_probe(config, now));
             if member.endpoint.in_flight() == 0 {
                 member.last_heard = Some(now);
             }
@@ -451,7 +451,7 @@ impl Status {
             let is_fallback = tier == Tier::Fallback;
             let is_silent = patience.is_some_and(|time| member.is_silent(time, call.now))
                 || (is_primary_silent && !is_fallback);
-            let is_tried = is_tried(member) || (is_retry && self.turns_all_down(member));
+            let is_tried = is_retry && (is_tried(member) || self.turns_all_down(member));
             let hangs_there = call.is_copy && is_silent && is_tried;
             let is_recent = |at| call.now - at < DOWN_FOR[tier as usize];
             let takes_turns =
