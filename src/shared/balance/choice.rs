@@ -72,12 +72,17 @@ impl Chooser {
             let is_useless = |index| status.is_useless_fallback(&status.pool[index], call);
             let has_none_ready =
                 best.is_ejected || (best.tier() == Tier::Fallback && candidates().all(is_useless));
-            failed.retain(|index| {
-                let member = &status.pool[*index];
-                let is_costly = member.health.has_hung(&config) && status.was_just_tested(member);
-                (has_none_ready || !(is_routes_fault || is_costly))
-                    && !(has_check && member.health.awaits_check())
-                    && is_worth_probing(status, *index, best, call, candidate)
+            failed.retain({
+                let (status, ranking) = (&*status, status.ranking(call, Some(candidate)));
+                move |index| {
+                    let member = &status.pool[*index];
+                    let is_costly =
+                        member.health.has_hung(&config) && status.was_just_tested(member);
+                    let is_worth = |own| is_worth_probing(status, own, best, call, candidate);
+                    (has_none_ready || !(is_routes_fault || is_costly))
+                        && !(has_check && member.health.awaits_check())
+                        && ranking(*index).is_some_and(is_worth)
+                }
             });
             // If calls are rare, all are due each time. So they take turns, and if none is ready, so do the tiers.
             failed.sort_by_key(|index| {
@@ -167,13 +172,13 @@ pub(crate) fn choose_for_circuit(
     Some(status.lease(index, true, call.now))
 }
 
-/// Whether a `candidate` may go to the member at an `index`, although others have the `best` rank.
+/// Whether a `candidate` may go to the member with this `index` and its `own` rank, although others have the `best` rank.
 ///
 /// A retry has few attempts to spare, so it probes only if no endpoint is well and untried. The fallback is
 /// probed once calls need it, and else only as a trial.
 fn is_worth_probing(
     status: &Status,
-    index: usize,
+    (index, own): (usize, Rank),
     best: Rank,
     call: &Constraints<'_>,
     candidate: &Candidate<'_>,
@@ -183,9 +188,6 @@ fn is_worth_probing(
     if !health.is_ejected() && health.failures(call.route) == 0 {
         return false;
     }
-    let Some((_, own)) = status.ranking(call, Some(candidate))(index) else {
-        return false;
-    };
     let is_trial_due =
         || candidate.id > 0 && traffic.is_trial_due(Tier::Fallback, Stake::Attempt, call.now);
     // Under a rate limit, an untried primary endpoint is no reason to leave the fallback out.
