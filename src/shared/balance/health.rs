@@ -210,7 +210,8 @@ impl Health {
     }
 
     pub(crate) fn take_back(&mut self, now: Instant) {
-        (self.last, self.failures_in_a_row, self.fails_late) = (Verdict::Up, 0, false);
+        (self.last, self.failures_in_a_row) = (Verdict::Up, 0);
+        (self.fails_late, self.fails_after) = (false, Duration::ZERO);
         if self.failing.is_empty() {
             self.risks = 0;
         }
