@@ -332,6 +332,9 @@ impl Stages for Admitter {
     fn refund(&mut self, id: u32, started: Instant) {
         if let Some(permit) = self.permits.iter_mut().find(|it| it.id == id) {
             permit.paced.refund(started);
+            if let Some((set, lease)) = self.endpoints.as_ref().zip(permit.lease.as_ref()) {
+                set.lock().status.refund(lease, started);
+            }
         }
     }
 

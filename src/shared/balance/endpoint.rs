@@ -32,7 +32,9 @@ pub(crate) struct OpenStream(Arc<Endpoint>);
 /// One attempt's use of an endpoint, which counts as in flight until this is dropped.
 pub(crate) struct EndpointLease {
     pub(crate) endpoint: Arc<Endpoint>,
-    _probe: Option<Probe>,
+    pub(super) probe: Option<Probe>,
+    /// The number of the endpoint's attempt before this one.
+    pub(super) previous: u64,
 }
 
 impl Endpoint {
@@ -61,10 +63,14 @@ impl Endpoint {
     }
 
     /// Counts an attempt as in flight, which may be a `probe`.
-    pub(crate) fn lease(self: &Arc<Self>, _probe: Option<Probe>) -> EndpointLease {
+    pub(crate) fn lease(self: &Arc<Self>, probe: Option<Probe>, previous: u64) -> EndpointLease {
         self.in_flight.fetch_add(1, Relaxed);
         let endpoint = self.clone();
-        EndpointLease { endpoint, _probe }
+        EndpointLease {
+            endpoint,
+            probe,
+            previous,
+        }
     }
 
     pub(crate) fn logical(&self) -> &Arc<Origin> {

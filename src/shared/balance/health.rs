@@ -129,6 +129,11 @@ impl Health {
         Some(self.probes.as_mut()?.start(&config.probes, now))
     }
 
+    /// Makes up for a probe that `started` then and was never sent.
+    pub(crate) fn repeat_probe(&mut self, started: Instant) {
+        self.probes.iter_mut().for_each(|it| it.repeat(started));
+    }
+
     pub(crate) fn record_risk(&mut self, now: Moment) {
         (self.last_risk, self.risks) = (Some(now), self.risks.saturating_add(1));
     }

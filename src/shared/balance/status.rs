@@ -1,6 +1,7 @@
 //! The results of a set's endpoints, and what they show: which are ejected, seem to hang or turn every call down,
 //! and so how each ranks for a call.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -63,13 +64,28 @@ impl Status {
         self.traffic.send(tier, self.pool.members().len(), now);
         let config = self.ejection.as_ref().filter(|_| is_probe);
         self.pool.update(index, |member| {
-            member.last_attempt = self.traffic.attempts;
+            let previous = mem::replace(&mut member.last_attempt, self.traffic.attempts);
             let probe = config.and_then(|config| member.health.start_probe(config, now));
             if member.endpoint.in_flight() == 0 {
                 member.last_heard = Some(now);
             }
-            member.endpoint.lease(probe)
+            member.endpoint.lease(probe, previous)
         })
+    }
+
+    /// Takes back an attempt that `started` then and was never sent. Its endpoint keeps its turn, and its tier owes no answer.
+    pub(crate) fn refund(&mut self, lease: &EndpointLease, started: Instant) {
+        if lease.endpoint.tier == Tier::Primary {
+            self.unanswered.remove();
+        }
+        if let Some(index) = self.pool.index_of(&lease.endpoint) {
+            self.pool.update(index, |member| {
+                member.last_attempt = lease.previous;
+                if lease.probe.is_some() {
+                    member.health.repeat_probe(started);
+                }
+            });
+        }
     }
 
     /// Counts a call of the primary tier, and ejects all of that if it has left too many unanswered.

@@ -47,6 +47,14 @@ impl Unanswered {
         }
     }
 
+    /// Takes back a call that was never sent.
+    pub(super) fn remove(&mut self) {
+        (self.unheard, self.quick) = (self.unheard.saturating_sub(1), self.quick.saturating_sub(1));
+        if self.quick == 0 {
+            (self.span, self.last) = (Duration::ZERO, None);
+        }
+    }
+
     /// Notes any result but a timeout.
     pub(super) fn hear(&mut self, is_failure: bool, now: Instant) {
         (self.quiet_since, self.unheard) = (Some(now), 0);

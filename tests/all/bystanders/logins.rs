@@ -9,8 +9,8 @@ use futures_util::TryFutureExt;
 use tower::{BoxError, Layer, ServiceExt};
 use tower_safe_retry::test_util::{Mock, Step};
 use tower_safe_retry::{
-    BearerLayer, Lookup, Outcome, Overrides, Pacing, Policy, ReconcileLayer, Report, RequestHead,
-    SafeRetryLayer, Token,
+    BearerLayer, Endpoints, Lookup, Outcome, Overrides, Pacing, Policy, ReconcileLayer, Report,
+    RequestHead, SafeRetryLayer, Token,
 };
 
 use super::{
@@ -48,6 +48,11 @@ where
                 .ok_or(BoxError::from("no token"))
         }
     })
+}
+
+fn named_with_fallback(hosts: &str) -> Endpoints {
+    let primary = set(hosts).named("api.test").unwrap();
+    primary.fallback(["http://z"]).unwrap()
 }
 
 fn is_login(request: &Call) -> bool {
@@ -259,4 +264,31 @@ async fn calls_that_queue_before_their_account_is_known_leave_with_time_for_the_
     // Twice as many come as the limit allows.
     let lost = failed(&load(&client, 100, 300, order).await).len();
     assert!(lost < 170, "{lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_a_login_leave_it_the_probes_of_an_ejected_endpoint() {
+    let (wire, _) = server(|request, now| match request.uri().host() {
+        Some("z") => Step::status(404),
+        _ if now < 10_000 => Step::status(500).after(ms(4)),
+        _ => served(),
+    });
+    let layer = SafeRetryLayer::new(Policy::new().seed(1).endpoints(named_with_fallback("a")));
+    let client = layer.layer(bearer(layer.layer(wire.clone()), 0).layer(wire));
+    let last_lost = failed(&load(&client, 200, 500, order).await).pop().unwrap();
+    assert!(200 * last_lost < 20_000, "{last_lost}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_a_slow_login_do_not_eject_their_tier() {
+    let (wire, log) = server(|_, _| served());
+    let bearer = BearerLayer::new(ORIGIN, || async {
+        tokio::time::sleep(ms(8_000)).await;
+        Ok::<_, BoxError>(Token::new("1").expires_in(ms(10_000)))
+    });
+    let layer = SafeRetryLayer::new(Policy::new().seed(1).endpoints(named_with_fallback("ab")));
+    let client = layer.layer(bearer.layer(wire));
+    assert_eq!(failed(&load(&client, 50, 800, order).await), [0; 0]);
+    let log = log.lock().unwrap();
+    assert!(!log.iter().any(|it| it.1.starts_with("http://z")));
 }
