@@ -176,6 +176,14 @@ impl Base {
         }
     }
 
+    /// Tells them that the caller has dropped the call, with these `running` attempts.
+    pub(super) fn dropped(&mut self, running: &mut [RunningAttempt]) {
+        for attempt in running.iter() {
+            self.limits.record_drop(&self.spec, attempt);
+        }
+        self.recorder.dropped(&self.spec, running);
+    }
+
     /// Leaves to the response, with which the call stops, what must last as long as its body.
     pub(super) fn hand_over(&mut self, attempt: &mut RunningAttempt, io: &mut impl Transport) {
         if let Some(stages) = &mut self.limits.stages {

@@ -114,7 +114,7 @@ impl Drop for LazyCall {
         *self.full = None;
         // Taken first, so that it is dropped even if an observer panics.
         if let Some(mut first) = self.first.take() {
-            (first.base.recorder).dropped(&first.base.spec, first.attempt.as_mut_slice());
+            first.base.dropped(first.attempt.as_mut_slice());
         }
     }
 }

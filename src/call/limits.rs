@@ -10,7 +10,7 @@ use super::{CallSpec, Classification};
 use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
-    Admission, Caller, Candidate, Entry, Feedback, FirstStage, Forecast, OutageWait, Pause,
+    Admission, Caller, Candidate, Cause, Entry, Feedback, FirstStage, Forecast, OutageWait, Pause,
     Placement, StageParams, StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
@@ -172,6 +172,15 @@ impl CallLimits {
     pub(super) fn record_success(spec: &CallSpec, attempt: &RunningAttempt, now: Instant) {
         spec.limits().record_success(&spec.scope, now);
         record_latency(spec, attempt, now);
+    }
+
+    /// Tells the stages of an `attempt` whose caller has dropped it.
+    pub(super) fn record_drop(&mut self, spec: &CallSpec, attempt: &RunningAttempt) {
+        if let Some(stages) = &mut self.stages {
+            let feedback = Feedback::new(Cause::Cancelled, attempt.started, Instant::now());
+            let call = &mut caller(spec, &mut self.waits, feedback.ended);
+            stages.record(attempt.id, &feedback, None, call);
+        }
     }
 
     /// Frees what a running `attempt` holds, as if its endpoint were untried.

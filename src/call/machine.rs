@@ -795,8 +795,6 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.base
-            .recorder
-            .dropped(&self.base.spec, &mut self.running);
+        self.base.dropped(&mut self.running);
     }
 }

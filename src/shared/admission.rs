@@ -274,12 +274,11 @@ impl Stages for Admitter {
             return;
         };
         self.record_pacing(index, result, call);
-        if result.is_misdirected
-            && let Some((set, lease)) = self
-                .endpoints
-                .as_ref()
-                .zip(self.permits[index].lease.as_ref())
-        {
+        let leased = (self.endpoints.as_ref()).zip(self.permits[index].lease.as_ref());
+        if let Some((set, lease)) = leased.filter(|_| result.cause == Cause::Cancelled) {
+            set.lock().status.record_cancelled(&lease.endpoint, result);
+        }
+        if let Some((set, lease)) = leased.filter(|_| result.is_misdirected) {
             // A quota is mostly the whole tier's, so the other is the better hope.
             let leaves_tier = result.cause.is_rate_limit() && set.lock().has_both_tiers();
             (call.waits).bar(

@@ -118,6 +118,19 @@ impl Status {
         }
     }
 
+    /// Records an attempt that was dropped by its caller, or for its copy. Its answer would have taken longer still,
+    /// so it can only make its `endpoint` look slower.
+    pub(crate) fn record_cancelled(&mut self, endpoint: &Endpoint, result: &Feedback) {
+        let (waited, age) = (result.latency, self.traffic.age(result.ended));
+        if let Some(index) = self.pool.index_of(endpoint) {
+            let usual = || median(self.pool.peers(index)).map(|it| it.as_secs_f64());
+            let expected = self.pool[index].seconds(age).or_else(usual);
+            if expected.is_some_and(|it| it < waited.as_secs_f64()) {
+                self.pool.update(index, |it| it.add_latency(waited, age));
+            }
+        }
+    }
+
     /// Records what a `result` shows of its `route` and of the whole set. Returns the index of its `endpoint`,
     /// unless that has left or the result shows nothing of it.
     pub(super) fn record_traffic(
