@@ -453,9 +453,10 @@ impl Paced {
             self.pacing.keys().name_bucket(route, name, false, now);
         }
         self.move_attempt(pass, tier, route, call, now);
-        let Some((gate, sent)) = pass.learnt.take().map(|it| *it) else {
+        let Some((gate, mut sent)) = pass.learnt.take().map(|it| *it) else {
             return Refusals::Unknown;
         };
+        sent.was_mostly_queued = reply.started - self.started > reply.latency;
         let max_wait = self.pacing.longest_wait();
         let refusals = gate.update(|paced, queue| {
             paced.record(

@@ -16,6 +16,8 @@ pub(super) struct Started {
     /// Whether an earlier attempt of its call was refused, and how many were shed. These are set when this one ends.
     pub(super) was_refused: bool,
     pub(super) times_shed: u8,
+    /// Whether its call has waited for longer than it has run. That is set then too.
+    pub(super) was_mostly_queued: bool,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }

@@ -1,5 +1,6 @@
 //! No feature may cost a call that has no fault of its own. The twin runs search for more such cases.
 
+mod drops;
 mod failover;
 mod logins;
 mod outages;

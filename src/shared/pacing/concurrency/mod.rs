@@ -28,7 +28,7 @@ use std::mem;
 use std::time::Duration;
 
 use self::ages::Ages;
-use self::answer_time::AnswerTime;
+use self::answer_time::{AnswerTime, Drops};
 use self::plateau::Plateau;
 use self::shedding::{CALM, SMALLEST, Shedding, Sign, WEIGHT};
 use super::rate::PROBE_PATIENCE;
@@ -63,6 +63,7 @@ pub(super) struct ConcurrencyLimit {
     /// How long the last attempt had run that has met its call's deadline.
     ran_out_after: Option<Duration>,
     has_just_run_out: bool,
+    drops: Drops,
     /// The latest start of any attempt that was answered, and how many of those since have timed out.
     last_answered: Option<Instant>,
     timeouts_in_a_row: u32,
@@ -246,7 +247,7 @@ impl ConcurrencyLimit {
         AnswerTime {
             needed,
             least_total,
-            has_just_run_out: self.has_just_run_out,
+            has_just_run_out: self.has_just_run_out || self.drops.are_many(),
         }
     }
 
@@ -270,6 +271,7 @@ impl ConcurrencyLimit {
             self.shedding.end_limit();
         }
         self.has_just_run_out = reply.cause == Cause::DeadlinePassed;
+        (self.drops).add(sent.was_mostly_queued && reply.cause == Cause::Cancelled);
         let is_of_slow_route =
             reply.is_accepted() && self.limit.is_some() && reply.latency > self.lifetime();
         // An error may take next to no time, so that any success would seem slow.
