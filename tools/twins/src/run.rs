@@ -123,7 +123,9 @@ async fn call(server: Arc<Server>, client: Client, number: u32) -> (u32, Ended, 
     };
     let uri = format!("{ORIGIN}{}", server.path_of(number));
     let mut request = request(method, &uri, Purpose::Call(number));
-    if let Some(deadline) = world.deadline_of(number) {
+    let deadline = world.deadline_of(number);
+    let dropped_after = deadline.filter(|_| world.calls.are_dropped);
+    if let Some(deadline) = deadline.filter(|_| dropped_after.is_none()) {
         request
             .extensions_mut()
             .insert(Deadline::after(seconds(deadline)));
@@ -138,11 +140,12 @@ async fn call(server: Arc<Server>, client: Client, number: u32) -> (u32, Ended, 
     }
     request.extensions_mut().insert(overrides);
     let (mut sending, mut polls) = (pin!(client.oneshot(request)), 0);
-    let result = poll_fn(|cx| {
+    let counted = poll_fn(|cx| {
         polls += 1;
         sending.as_mut().poll(cx)
-    })
-    .await;
+    });
+    let result = timeout(seconds(dropped_after.unwrap_or(FOREVER * 2.0)), counted).await;
+    let result = result.unwrap_or_else(|elapsed| Err(elapsed.into()));
     let ended = Ended {
         is_success: result.as_ref().is_ok_and(|it| it.status() == 200),
         outcome: Report::of(&result).map(Report::outcome),

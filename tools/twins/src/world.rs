@@ -44,6 +44,9 @@ pub struct Calls {
     pub burst: Option<u32>,
     /// The share that has a deadline, and its length.
     pub deadlines: Option<(f64, f64)>,
+    /// Whether the layer is not told of those, and their callers drop them, as `tokio::time::timeout` does.
+    #[serde(default)]
+    pub are_dropped: bool,
     pub routes: u32,
     pub accounts: u32,
     /// The share that are POSTs without a key.
@@ -276,6 +279,7 @@ impl World {
                 let length = latency * 1.5 + it.between(0.5, 60.0);
                 (it.pick(&[0.1, 0.5, 1.0]), length)
             }),
+            are_dropped: false,
             routes: dice.pick(&[1, 1, 2, 5]),
             accounts: dice.pick(&[1, 1, 2]),
             writes: dice.maybe(0.3, |it| it.pick(&[0.2, 1.0])),
@@ -442,6 +446,9 @@ impl World {
         if let Some(outage) = world.outage.as_mut().filter(|it| it.fault != Refused) {
             outage.is_of_route = world.calls.routes > 1 && dice.chance(0.3);
         }
+        // A queue cannot keep to a timeout of which it is not told.
+        let has_queue = world.features.pacing || world.features.wait_for_ready.is_some();
+        world.calls.are_dropped = calls.deadlines.is_some() && !has_queue && dice.chance(0.3);
         world
     }
 
@@ -583,6 +590,7 @@ impl World {
             |it| it.features.one_attempt = false,
             |it| it.calls.deadlines = it.calls.deadlines.filter(|_| it.capacity.is_some()),
             |it| it.calls.writes = it.calls.writes.filter(|_| it.lookups.is_some()),
+            |it| it.calls.are_dropped = false,
             |it| it.calls.answers = None,
             |it| it.calls.slow = None,
             |it| it.calls.spread = None,
