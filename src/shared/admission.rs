@@ -275,9 +275,6 @@ impl Stages for Admitter {
         };
         self.record_pacing(index, result, call);
         let leased = (self.endpoints.as_ref()).zip(self.permits[index].lease.as_ref());
-        if let Some((set, lease)) = leased.filter(|_| result.cause == Cause::Cancelled) {
-            set.lock().status.record_cancelled(&lease.endpoint, result);
-        }
         if let Some((set, lease)) = leased.filter(|_| result.is_misdirected) {
             // A quota is mostly the whole tier's, so the other is the better hope.
             let leaves_tier = result.cause.is_rate_limit() && set.lock().has_both_tiers();
@@ -286,9 +283,13 @@ impl Stages for Admitter {
                 leaves_tier.then_some(lease.endpoint.tier),
             );
         }
-        if result.verdict() == Verdict::Unknown
-            || (self.circuit.is_none() && self.endpoints.is_none())
-        {
+        if result.verdict() == Verdict::Unknown {
+            if let Some((set, lease)) = leased.filter(|_| result.cause == Cause::Cancelled) {
+                set.lock().status.record_given_up(&lease.endpoint, result);
+            }
+            return;
+        }
+        if self.circuit.is_none() && self.endpoints.is_none() {
             return;
         }
         self.follow_reload(call);
@@ -631,6 +632,9 @@ impl Admitter {
             result.verdict(),
             trailers.filter(|_| result.cause == Cause::Success),
         );
+        if result.is_timeout() {
+            balancer.status.record_given_up(endpoint, result);
+        }
         // If all are overloaded, ejecting one would only overload the others more.
         let is_overload = verdict == Verdict::Unavailable && self.is_overloaded();
         if !is_overload && (trailers.is_none() || balancer.status.trusts_head(endpoint)) {
@@ -639,7 +643,7 @@ impl Admitter {
         // A fallback gets the calls that others have turned down, and those may have a fault of their own.
         let is_expected =
             self.was_turned_down && result.is_turned_down() && endpoint.tier == Tier::Fallback;
-        if (verdict == Verdict::Up && !is_expected) || (is_overload && result.is_timeout()) {
+        if verdict == Verdict::Up && !is_expected {
             balancer.status.record_latency(endpoint, result);
         }
         if let Some((trailers, set)) = trailers.zip(self.endpoints.as_ref()) {

@@ -103,7 +103,7 @@ impl Status {
     /// Records how long an attempt has waited for its response.
     pub(crate) fn record_latency(&mut self, endpoint: &Endpoint, result: &Feedback) {
         let (took, age) = (result.latency, self.traffic.age(result.ended));
-        if endpoint.tier == Tier::Primary && result.verdict() == Verdict::Up {
+        if endpoint.tier == Tier::Primary {
             self.unanswered.end(result.ended);
         }
         if let Some(index) = self.pool.index_of(endpoint) {
@@ -118,9 +118,9 @@ impl Status {
         }
     }
 
-    /// Records an attempt that was dropped by its caller, or for its copy. Its answer would have taken longer still,
-    /// so it can only make its `endpoint` look slower.
-    pub(crate) fn record_cancelled(&mut self, endpoint: &Endpoint, result: &Feedback) {
+    /// Records an attempt that has timed out or was dropped. That may be no fault of its `endpoint`. But the answer
+    /// would have taken longer still, so it can only make that look slower.
+    pub(crate) fn record_given_up(&mut self, endpoint: &Endpoint, result: &Feedback) {
         let (waited, age) = (result.latency, self.traffic.age(result.ended));
         if let Some(index) = self.pool.index_of(endpoint) {
             let usual = || median(self.pool.peers(index)).map(|it| it.as_secs_f64());

@@ -437,3 +437,16 @@ async fn a_replica_comes_back_even_if_no_call_has_the_time_to_be_a_free_probe() 
     let served = log.lock().unwrap().iter().filter(is_back).count();
     assert!(served >= 100, "{served}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_quick_replica_that_begins_to_hang_looks_quick_no_longer_although_deadlines_are_tight() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a"), ..2_000) => served(),
+        (Some("a"), _) => Step::hang(),
+        _ => Step::ok().after(ms(200)),
+    };
+    let policy = Policy::new().total_timeout(ms(400));
+    let (client, _) = client(policy.endpoints(set("ab")), step);
+    let lost = failed(&load(&client, 500, 400, anywhere).await).len();
+    assert!(lost <= 220, "{lost}");
+}
