@@ -303,6 +303,12 @@ impl Stages for Admitter {
         self.was_turned_down |= result.is_turned_down();
         let params = self.params(call, balancer.as_deref());
         let is_probe = permit.pass.as_deref().is_some_and(CircuitPermit::is_probe);
+        if let Some(set) = balancer
+            .as_mut()
+            .filter(|_| is_probe && result.verdict() == Verdict::Up)
+        {
+            set.status.traffic.end_probes(permit.tier());
+        }
         // A server that is full is not down, and pacing holds its calls.
         let extent = match result.cause == Cause::Shed && self.is_overloaded() && !is_probe {
             true => Extent::default(),

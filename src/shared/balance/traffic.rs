@@ -85,6 +85,11 @@ impl Traffic {
         self.probed = [self.probed[1], Some(tier)];
     }
 
+    /// A circuit's probe was answered in this `tier`, which therefore gets the first probes of the next outage.
+    pub(crate) fn end_probes(&mut self, tier: Tier) {
+        self.probed = [Some(tier.other()); 2];
+    }
+
     pub(crate) fn unserved(&self, tier: Tier) -> Option<Unserved> {
         self.unserved[tier as usize]
     }

@@ -392,3 +392,19 @@ async fn a_last_attempt_is_not_spent_on_a_fallback_that_only_fails_also_without_
     let lost = failed(&load(&client, 0, 100, anywhere).await).len();
     assert!(lost <= 25, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_first_probes_of_a_circuit_go_to_the_tier_that_has_ended_its_last_outage() {
+    let step = |request: &Call, now| match request.uri().host() {
+        Some("z") => Step::hang(),
+        _ if (10_000..20_000).contains(&now) => Step::refused(),
+        _ if number_of(request).is_multiple_of(3) => Step::status(503).after(ms(4)),
+        _ => served(),
+    };
+    let policy = Policy::new().retry_unsent(true).wait_for_ready(ms(3_000));
+    let (client, _) = client(policy.endpoints(large_tier(1)), step);
+    let post = |number| request("POST", &format!("/orders/{number}"), "");
+    let mut lost = failed(&load(&client, 500, 600, post).await);
+    lost.retain(|number| *number >= 200 && !number.is_multiple_of(3));
+    assert!(lost.len() <= 10, "{}", lost.len());
+}
