@@ -212,7 +212,7 @@ fn less_loaded(
         // Calls that lose nothing by it find out soon whether it is to be ejected.
         let is_on_trial = status.ejection.is_some() && member.health.failures(route) > 0;
         let is_tested = is_on_trial && member.health.is_free_for(candidate, age.time);
-        let seconds = member.seconds(age).filter(|_| !is_tested);
+        let seconds = status.seconds(member, route, age).filter(|_| !is_tested);
         (seconds, member.endpoint.load())
     };
     let better = usize::from(is_second_better([load(pair[0]), load(pair[1])]));

@@ -61,8 +61,13 @@ impl Member {
         self.endpoint.in_flight() > 2 * failures as usize
     }
 
-    pub(crate) fn is_silent(&self, patience: Duration, now: Instant) -> bool {
+    /// For how long it has not answered, if it has enough attempts for that to mean anything.
+    pub(crate) fn silence(&self, now: Instant) -> Option<Duration> {
         let is_busy = self.endpoint.in_flight() >= SILENT_ATTEMPTS;
-        is_busy && self.last_heard.is_some_and(|at| now - at >= patience)
+        self.last_heard.filter(|_| is_busy).map(|at| now - at)
+    }
+
+    pub(crate) fn is_silent(&self, patience: Duration, now: Instant) -> bool {
+        self.silence(now) >= Some(patience)
     }
 }

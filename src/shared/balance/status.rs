@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::endpoint::{Endpoint, EndpointLease};
 use super::health::{Health, Moment, risk_gap};
-use super::load::{PeakEwma, RESOLUTION};
+use super::load::{Age, PeakEwma, RESOLUTION};
 use super::member::Member;
 use super::outliers::{is_best_hope, reason_to_eject};
 use super::pool::{Pool, SAMPLE, median};
@@ -283,6 +283,24 @@ impl Status {
     /// How long the answers of a `route` take, if that is known.
     pub(crate) fn latency(&self, route: Key) -> Option<Duration> {
         self.routes.latency(route)
+    }
+
+    /// How long a `member` takes to answer. If it hangs, only its silence shows that until its attempts time out.
+    pub(super) fn seconds(&self, member: &Member, route: Key, now: Age) -> Option<f64> {
+        let is_overdue = |it: &Duration| {
+            self.routes
+                .proven_patience(route)
+                .is_some_and(|usual| *it >= usual)
+        };
+        let silence = member
+            .silence(now.time)
+            .filter(is_overdue)
+            .map(|it| it.as_secs_f64());
+        member
+            .seconds(now)
+            .into_iter()
+            .chain(silence)
+            .reduce(f64::max)
     }
 
     /// Whether the route fails on several endpoints while other routes work.

@@ -450,3 +450,16 @@ async fn a_quick_replica_that_begins_to_hang_looks_quick_no_longer_although_dead
     let lost = failed(&load(&client, 500, 400, anywhere).await).len();
     assert!(lost <= 220, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_quick_replica_that_begins_to_hang_loses_its_calls_before_the_first_times_out() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a"), ..5_000) => Step::ok().after(ms(2)),
+        (Some("a"), _) => Step::hang(),
+        _ => Step::ok().after(ms(300)),
+    };
+    let policy = Policy::new().total_timeout(ms(10_000));
+    let (client, _) = client(policy.endpoints(set("ab")), step);
+    let lost = failed(&load(&client, 100, 150, anywhere).await).len();
+    assert!(lost <= 15, "{lost}");
+}
