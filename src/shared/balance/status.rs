@@ -446,7 +446,10 @@ impl Status {
         let Some(config) = &self.ejection else {
             return false;
         };
-        if member.health.failures(call.route) > 0 {
+        // A route that fails on the others too is no safer there.
+        let is_common =
+            || member.health.failures_in_a_row == 0 && self.routes.fails_on_several(call.route);
+        if member.health.failures(call.route) > 0 && !is_common() {
             let is_silent = member.is_silent(self.routes.patience(call.route), call.now);
             // A retry has few attempts left to spend on a test.
             let is_free = call.tried.is_empty() && member.health.is_free_for(candidate, call.now);

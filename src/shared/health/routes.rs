@@ -150,6 +150,10 @@ impl Routes {
         !self.is_down && self.broken < MANY_ROUTES && matches!(last, Some((Verdict::Up, _)))
     }
 
+    pub(crate) fn fails_on_several(&self, key: Key) -> bool {
+        self.routes.get(&key).is_some_and(|it| it.fails_on_several)
+    }
+
     pub(crate) fn has_worked(&self, key: Key) -> bool {
         self.latency(key).is_some()
     }

@@ -463,3 +463,18 @@ async fn a_quick_replica_that_begins_to_hang_loses_its_calls_before_the_first_ti
     let lost = failed(&load(&client, 100, 150, anywhere).await).len();
     assert!(lost <= 15, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_fail_on_all_other_replicas_return_to_one_on_which_they_failed_long_ago() {
+    let step = |request: &Call, now| match (request.method().as_str(), request.uri().host(), now) {
+        ("GET", ..) | (_, Some("a"), 30_000..) | (_, Some("b" | "c"), ..30_000) => served(),
+        _ => Step::status(500).after(ms(4)),
+    };
+    let (client, _) = client(Policy::new().endpoints(set("abc")), step);
+    let call = |number: u64| match number % 4 {
+        0 => request("GET", "/stock", ""),
+        _ => request("POST", "/orders", ""),
+    };
+    let lost = failed(&load(&client, 500, 400, call).await).len();
+    assert!(lost <= 60, "{lost}");
+}
