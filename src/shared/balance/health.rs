@@ -113,10 +113,15 @@ impl Health {
         (self.probes.as_ref()).is_none_or(|probes| probes.next(&config) <= now)
     }
 
+    /// Whether no call has lately failed here, or been risked.
+    pub(crate) fn has_failed_long_ago(&self, now: Instant) -> bool {
+        (self.last_risk).is_none_or(|last| now - last.time >= LONGEST_RISK_GAP)
+    }
+
     /// Time alone does not end the wait while it `is_slow`, since the pool would then avoid it anyway.
     pub(crate) fn is_risk_due(&self, now: Moment, is_slow: bool, endpoints: usize) -> bool {
         self.last_risk.is_none_or(|last| {
-            let doublings = match is_slow || now.time - last.time < LONGEST_RISK_GAP {
+            let doublings = match is_slow || !self.has_failed_long_ago(now.time) {
                 true => self.risks.min(RISK_DOUBLINGS),
                 false => 0,
             };

@@ -449,7 +449,10 @@ impl Status {
         // A route that fails on the others too is no safer there.
         let is_common =
             || member.health.failures_in_a_row == 0 && self.routes.fails_on_several(call.route);
-        if member.health.failures(call.route) > 0 && !is_common() {
+        // The seeming rate limit may be only that of the endpoints which get the calls.
+        let is_outdated =
+            || self.traffic.is_rate_limited() && member.health.has_failed_long_ago(call.now);
+        if member.health.failures(call.route) > 0 && !is_common() && !is_outdated() {
             let is_silent = member.is_silent(self.routes.patience(call.route), call.now);
             // A retry has few attempts left to spend on a test.
             let is_free = call.tried.is_empty() && member.health.is_free_for(candidate, call.now);

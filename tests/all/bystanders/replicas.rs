@@ -478,3 +478,20 @@ async fn writes_that_fail_on_all_other_replicas_return_to_one_on_which_they_fail
     let lost = failed(&load(&client, 500, 400, call).await).len();
     assert!(lost <= 60, "{lost}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_refuses_all_is_not_preferred_for_good_to_those_that_have_once_hung() {
+    let step = |request: &Call, now| match (request.uri().host(), now) {
+        (Some("a"), 100_000..) => Step::status(429).after(ms(4)),
+        (Some("b" | "c"), 100_000..150_000) => Step::hang(),
+        _ => served(),
+    };
+    let policy = paced().max_attempts(1).total_timeout(ms(500));
+    let (client, _) = client(policy.endpoints(set("abc")), step);
+    let mut lost = Vec::new();
+    for size in [30, 6, 10, 10, 10, 10, 10, 10] {
+        lost.push(failed(&load(&client, 0, size, anywhere).await).len());
+        sleep(ms(100_000)).await;
+    }
+    assert!(lost[4..].iter().sum::<usize>() <= 10, "{lost:?}");
+}
