@@ -221,8 +221,8 @@ fn less_loaded(
     // enough that it has not always refused, unless the other serves and so does not just hang.
     let has_served = |it: &Member| it.last_latency.is_some() && it.health.last == Verdict::Up;
     let other_serves =
-        has_served(other) && !status.refuses_all(other) && other.endpoint.in_flight() == 0;
-    let is_excused = status.traffic.is_rate_limited() && has_served(member) && !other_serves;
+        || has_served(other) && !status.refuses_all(other) && other.endpoint.in_flight() == 0;
+    let is_excused = status.traffic.is_rate_limited() && has_served(member) && !other_serves();
     let is_trusted = is_excused || (member.refusals == 0 && member.health.last == Verdict::Up);
     pair[if is_trusted { better } else { 0 }]
 }

@@ -287,20 +287,13 @@ impl Status {
 
     /// How long a `member` takes to answer. If it hangs, only its silence shows that until its attempts time out.
     pub(super) fn seconds(&self, member: &Member, route: Key, now: Age) -> Option<f64> {
-        let is_overdue = |it: &Duration| {
-            self.routes
-                .proven_patience(route)
-                .is_some_and(|usual| *it >= usual)
-        };
-        let silence = member
-            .silence(now.time)
-            .filter(is_overdue)
-            .map(|it| it.as_secs_f64());
-        member
-            .seconds(now)
-            .into_iter()
-            .chain(silence)
-            .reduce(f64::max)
+        let usual = member.seconds(now);
+        match member.silence(now.time) {
+            Some(silence) if self.may_hang(member, route, now.time) => {
+                Some(silence.as_secs_f64().max(usual.unwrap_or_default()))
+            }
+            _ => usual,
+        }
     }
 
     /// Whether the route fails on several endpoints while other routes work.
@@ -349,14 +342,17 @@ impl Status {
     }
 
     /// Until a call of its route has been served, the answers of a `member` may just be slow.
-    fn may_hang(&self, member: &Member, call: &Constraints<'_>) -> bool {
-        (self.routes.proven_patience(call.route)).is_some_and(|it| member.is_silent(it, call.now))
+    fn may_hang(&self, member: &Member, route: Key, now: Instant) -> bool {
+        let is_overdue =
+            |silence| (self.routes.proven_patience(route)).is_some_and(|it| silence >= it);
+        member.silence(now).is_some_and(is_overdue)
     }
 
     /// Whether a `member` of the fallback turns every call down, or has only hung so far. It is then no better than a probe.
     pub(super) fn is_useless_fallback(&self, member: &Member, call: &Constraints<'_>) -> bool {
         self.refuses_all(member)
-            || (self.traffic.served_by != Some(Tier::Fallback) && self.may_hang(member, call))
+            || (self.traffic.served_by != Some(Tier::Fallback)
+                && self.may_hang(member, call.route, call.now))
     }
 
     /// Whether a further test of a `member` would cost too large a share of the calls.
@@ -460,7 +456,7 @@ impl Status {
         }
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = self.turns_all_down(member) && self.was_just_tested(member);
-        is_shunned || (!candidate.is_repeatable && self.may_hang(member, call))
+        is_shunned || (!candidate.is_repeatable && self.may_hang(member, call.route, call.now))
     }
 
     /// The rank of the endpoint to which the next attempt could go now.
