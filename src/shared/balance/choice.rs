@@ -53,13 +53,13 @@ impl Chooser {
     ) -> Option<EndpointLease> {
         let (now, age) = (call.now, status.traffic.age(call.now));
         // The low bits, since the high ones choose the pair below.
-        let ranks = call.sample(
+        let mut ranks = call.sample(
             &status.pool,
             status.ranking(call, Some(candidate)),
             (draw * 65_536.0).fract(),
         );
         let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-        let candidates = || ranks.iter().filter(|it| it.1 == best).map(|it| it.0);
+        ranks.retain(|it| it.1 == best);
         if candidate.is_repeatable {
             self.last_repeatable = Some(now);
         }
@@ -69,9 +69,9 @@ impl Chooser {
         if !failed.is_empty()
             && let Some(config) = status.ejection
         {
-            let is_useless = |index| status.is_useless_fallback(&status.pool[index], call);
+            let is_useless = |it: &(usize, _)| status.is_useless_fallback(&status.pool[it.0], call);
             let has_none_ready =
-                best.is_ejected || (best.tier() == Tier::Fallback && candidates().all(is_useless));
+                best.is_ejected || (best.tier() == Tier::Fallback && ranks.iter().all(is_useless));
             failed.retain({
                 let (status, ranking) = (&*status, status.ranking(call, Some(candidate)));
                 move |index| {
@@ -98,8 +98,8 @@ impl Chooser {
             }
         }
 
-        let [first, second] = two_of(candidates().count(), draw);
-        let pair = [candidates().nth(first)?, candidates().nth(second)?];
+        let [first, second] = two_of(ranks.len(), draw);
+        let pair = [ranks.get(first)?.0, ranks.get(second)?.0];
         let chosen = less_loaded(status, pair, call.route, candidate, age);
         let lease = status.lease(chosen, false, now);
         let could_move = status.has_fallback() && best.tier() == Tier::Primary;
