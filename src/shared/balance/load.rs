@@ -45,8 +45,14 @@ impl PeakEwma {
     }
 
     pub(crate) fn record(&mut self, took: Duration, now: Age) {
-        let (took, weight) = (took.as_secs_f64(), self.weight(now));
-        *self = Self::new(took.max(self.seconds * weight + took * (1.0 - weight)), now);
+        let weight = match self.seconds > took.max(RESOLUTION).as_secs_f64() {
+            true => self.weight(now),
+            false => 0.0,
+        };
+        *self = Self::new(
+            self.seconds * weight + took.as_secs_f64() * (1.0 - weight),
+            now,
+        );
     }
 
     fn weight(&self, now: Age) -> f64 {
