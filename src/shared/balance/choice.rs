@@ -3,7 +3,7 @@
 //! A probe should not cost a call, so the layer uses a call that would be retried if it failed. Any other,
 //! such as a POST without a key or a last attempt, avoids an endpoint from its first failure on, and also
 //! one that seems to hang. While the budget is too low to retry all attempts at failing endpoints, every
-//! call is that careful.
+//! call is that careful. A failure does not count if it is the route's, or is old and the others only answer 429.
 //!
 //! If only such calls come, at most one in 20 is risked on a probe, and fewer if there are more than four
 //! endpoints. After further losses the share falls to one in 320, until a minute has passed and the
