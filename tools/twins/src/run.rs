@@ -123,9 +123,9 @@ async fn call(server: Arc<Server>, client: Client, number: u32) -> (u32, Ended, 
     };
     let uri = format!("{ORIGIN}{}", server.path_of(number));
     let mut request = request(method, &uri, Purpose::Call(number));
-    let deadline = world.deadline_of(number);
-    let dropped_after = deadline.filter(|_| world.calls.are_dropped);
-    if let Some(deadline) = deadline.filter(|_| dropped_after.is_none()) {
+    let mut deadline = world.deadline_of(number);
+    let dropped_after = deadline.take_if(|_| world.calls.are_dropped);
+    if let Some(deadline) = deadline {
         request
             .extensions_mut()
             .insert(Deadline::after(seconds(deadline)));
