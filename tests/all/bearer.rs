@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep, timeout};
 use tower::limit::ConcurrencyLimit;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
@@ -88,7 +89,11 @@ async fn a_thousand_calls_that_meet_an_expired_token_share_one_login() {
             let token = format!("Bearer {}", current.load(SeqCst));
             let is_valid = request.headers()["authorization"] == token;
             count.fetch_add(is_valid.into(), SeqCst);
-            std::future::ready(respond(if is_valid { 200 } else { 401 }, ""))
+            async move {
+                // Or else hyper may close the connection under the next request.
+                request.into_body().collect().await?;
+                respond(if is_valid { 200 } else { 401 }, "")
+            }
         })
         .await;
         let issued = valid.clone();
