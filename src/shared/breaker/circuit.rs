@@ -200,7 +200,7 @@ impl Circuit {
         let is_whole = is_whole && (result.is_late() || self.failures >= self.sent / 4 * 3);
         self.last_failure = is_whole.then_some(now);
         if let Some(outage) = &mut self.outage {
-            outage.record_failure(result.started, queue);
+            outage.record_failure(is_probe, result.started, queue);
         }
         let BreakerConfig {
             failures, calls, ..
@@ -208,8 +208,10 @@ impl Circuit {
         let is_run = self.failures >= failures.max((UNUSUAL_RUN * self.usual_failures) as u32)
             && self.failed_calls >= calls.min(failures);
         if is_whole && is_run && self.opened().is_none() {
-            (self.begin_outage(params, now).opened, self.changed) = (Some(now), now);
-            // What is left of an earlier backlog is now held for a limited time again.
+            self.changed = now;
+            let outage = self.begin_outage(params, now);
+            // What is left of an earlier backlog is now held for a limited time again. Its front may be all that fails.
+            (outage.opened, outage.retested) = (Some(now), (queue.len() > 0).then_some(now));
             queue.offer_all();
         }
     }
@@ -341,16 +343,18 @@ impl Circuit {
     fn held_until(&self, request: &CircuitRequest<'_>, is_held: bool, now: Instant) -> Instant {
         let (config, patient_until) = (&request.params.config, request.params.patient_until);
         let own_end = after(request.held_since, config.hold_for);
+        let latest = after(own_end, LONGEST_BACKLOG);
         let end = match self.opened().filter(|_| is_held) {
             Some(opened) => own_end.min(after(opened, config.hold_for)),
             None if request.params.waits_for_ready || self.slow_start.has_failed() => own_end,
             // Its wait for readiness is over, and nothing shows that the origin cannot take it.
             None if !request.params.has_breaker && !self.slow_start.is_limited => own_end,
-            None => after(own_end, LONGEST_BACKLOG),
+            None => latest,
         };
         let retested = self.outage.as_ref().and_then(|it| it.retested);
         let patience = config.probes.patience.min(config.hold_for);
-        let until = patient_until.max(retested.map(|since| after(since, patience)));
+        let tested_by = retested.map(|since| after(since, patience).min(latest));
+        let until = patient_until.max(tested_by);
         let end = until.map_or(end, |until| until.max(end));
         request.candidate.leave_by(end, now)
     }
@@ -369,11 +373,13 @@ impl QueuePolicy for Circuit {
         self.outage.as_ref().map_or(0, |_| lane)
     }
 
-    /// The newest for every other probe, and after a failure in the backlog, since the calls at the front
-    /// may be what fails.
+    /// The newest for every other probe, for one that calls wait for, and after a failure in the backlog.
+    /// The calls at the front may be what fails.
     fn pick(&self) -> Pick {
-        let is_due = (self.outage.as_ref())
-            .map_or(self.slow_start.has_just_failed(), Outage::is_turn_of_newest);
+        let is_due = match &self.outage {
+            Some(outage) => outage.is_turn_of_newest() || outage.retested.is_some(),
+            None => self.slow_start.has_just_failed(),
+        };
         Pick::newest_if(is_due && (self.has_connected || !self.is_down))
     }
 

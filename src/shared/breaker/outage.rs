@@ -17,7 +17,7 @@ pub(super) const UNTRIED: usize = 1;
 
 pub(super) struct Outage {
     pub(super) opened: Option<Instant>,
-    /// When a call came after a pause. The calls that come with it wait until a probe has failed.
+    /// When it was last in doubt. Calls then wait until a later probe has failed.
     pub(super) retested: Option<Instant>,
     pub(super) probes: Probes,
     pub(super) probes_sent: u32,
@@ -72,11 +72,11 @@ impl Outage {
     }
 
     /// Records the failure of an attempt that `started` then.
-    pub(super) fn record_failure(&mut self, started: Instant, queue: &mut Queue) {
+    pub(super) fn record_failure(&mut self, is_probe: bool, started: Instant, queue: &mut Queue) {
         if let CheckState::Passed = self.check {
             self.check = CheckState::Awaited(Checker::default());
         }
-        if self.retested.take_if(|since| *since <= started).is_some() {
+        if is_probe && self.retested.take_if(|since| *since <= started).is_some() {
             queue.offer_all();
         }
     }

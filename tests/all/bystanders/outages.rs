@@ -115,6 +115,19 @@ async fn a_run_of_broken_objects_does_not_cost_the_sound_ones() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn broken_objects_at_the_front_of_a_backlog_do_not_cost_the_calls_behind_them() {
+    for (broken, gap) in [(300, 1), (200, 2), (500, 1)] {
+        let step = move |request: &Call, _| match number_of(request) {
+            number if (30..30 + broken).contains(&number) => Step::status(503).after(ms(4)),
+            _ => served(),
+        };
+        let policy = Policy::new().breaker(Breaker::new());
+        let answers = load(&client(policy, step).0, gap, 1_000, order).await;
+        assert_eq!(failed(&answers).len() as u64, broken, "{gap}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_health_check_runs_while_a_call_needs_it_and_then_stops() {
     let checks = Arc::new(AtomicU32::new(0));
     let (count, start) = (checks.clone(), tokio::time::Instant::now());
