@@ -404,11 +404,15 @@ impl QueuePolicy for Circuit {
         let is_held = self.holds(params, now) && !request.is_spared;
         if call.id == 0 {
             let last_call = mem::replace(&mut self.last_call, now);
-            let is_rejecting =
-                status == WaiterState::Outside && self.rejection(params, now).is_some();
-            self.outage
-                .iter_mut()
-                .for_each(|it| it.after_pause(now - last_call, is_rejecting, now));
+            let is_rejecting = self.rejection(params, now).is_some();
+            if let Some(outage) = self
+                .outage
+                .as_mut()
+                .filter(|_| status == WaiterState::Outside)
+            {
+                let is_surge = outage.calls.add(now) && self.has_connected;
+                outage.note_call(now - last_call, is_surge, is_rejecting, now);
+            }
         }
         if let Some(outage) = self.outage.as_mut().filter(|it| it.is_untested(now)) {
             outage.retested = Some(now);

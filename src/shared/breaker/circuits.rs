@@ -12,7 +12,7 @@
 //!   newest call. That one goes at once if the probe before it had too little time for an answer.
 //! - If those calls are all lookups or logins, a write probes too, ever more rarely. A lookup may share the fault of its write.
 //! - `Report::retry_after` of a rejected call says when the next probe is due.
-//! - When new calls come after a pause, they wait up to 1 s for a probe, rather than be rejected. So do
+//! - When new calls come after a pause or in a surge, they wait up to 1 s for a probe, rather than be rejected. So do
 //!   retries, if no call has come for the first probe, and a backlog whose own failures have opened it again.
 //! - After 10 s without a new call, it holds calls again, since the outage may be long over.
 

@@ -3,12 +3,13 @@
 //! The usual breaker rejects calls while it is open. This one first holds them, unsent, because most
 //! outages are restarts of a few seconds, and a write without a key survives only if it never left.
 //! `circuits` picks the circuit of a call, `circuit` is its state machine, `outage` times the probes,
-//! and `slow_start` releases the backlog.
+//! `surge` finds loops that rejections speed up, and `slow_start` releases the backlog.
 
 pub(super) mod circuit;
 pub(super) mod circuits;
 mod outage;
 pub(super) mod slow_start;
+mod surge;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +35,8 @@ use crate::types::CircuitSnapshot;
 /// - While other routes work, it opens only for the route that fails.
 /// - While it is open, one attempt at a time goes as a probe. The others are held, without a
 ///   permit of the inner service and within their deadlines.
-/// - After 3 s it rejects calls at once, as [`CircuitOpen`](crate::Outcome::CircuitOpen).
+/// - After 3 s it rejects calls at once, as [`CircuitOpen`](crate::Outcome::CircuitOpen). Those that come
+///   after a pause or in a surge wait up to 1 s for a probe.
 /// - A good probe closes it. New calls go at once. Held ones take the capacity that is left, so
 ///   that the backlog does not overload the origin again.
 ///

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::surge::NewCalls;
 use crate::rt::{Instant, after, earlier};
 use crate::shared::gate::Queue;
 use crate::shared::health::check::Checker;
@@ -19,6 +20,7 @@ pub(super) struct Outage {
     pub(super) opened: Option<Instant>,
     /// When it was last in doubt. Calls then wait until a later probe has failed.
     pub(super) retested: Option<Instant>,
+    pub(super) calls: NewCalls,
     pub(super) probes: Probes,
     pub(super) probes_sent: u32,
     /// That of the call which began it. Calls from before and after a reload share it.
@@ -47,6 +49,7 @@ impl Outage {
         Self {
             opened: None,
             retested: None,
+            calls: NewCalls::new(since),
             probes_sent: 0,
             probes: Probes::new(config.first_interval, since),
             config,
@@ -62,11 +65,17 @@ impl Outage {
 
     /// Notes that a first attempt asks after this `idle` time without one. Only retries have probed meanwhile,
     /// and those may have a fault of their own. So a client that calls in bursts must not lose one to an old outage.
-    pub(super) fn after_pause(&mut self, idle: Duration, is_rejecting: bool, now: Instant) {
+    pub(super) fn note_call(
+        &mut self,
+        idle: Duration,
+        is_surge: bool,
+        is_rejecting: bool,
+        now: Instant,
+    ) {
         if idle >= STALE_AFTER.saturating_add(self.config.max_interval) {
             self.opened = self.opened.and(Some(now));
         }
-        if is_rejecting && idle >= self.config.max_interval {
+        if is_rejecting && (is_surge || idle >= self.config.max_interval) {
             self.retested = Some(now);
         }
     }

@@ -8,6 +8,7 @@ mod quotas;
 mod replicas;
 mod shedding;
 mod tiers;
+mod workers;
 
 use std::sync::{Arc, Mutex};
 
