@@ -459,7 +459,9 @@ impl Paced {
         sent.was_mostly_queued = reply.started - self.started > reply.latency;
         let max_wait = self.pacing.longest_wait();
         let refusals = gate.update(|paced, queue| {
-            paced.record(
+            sent.is_route_refused =
+                reply.is_refusal() && paced.limit.refused_routes.contains(route());
+            let was_test = paced.record(
                 sent,
                 self.refusals,
                 reply,
@@ -469,7 +471,7 @@ impl Paced {
             );
             let learnt = &mut paced.limit;
             self.is_overloaded = learnt.is_overloaded();
-            if reply.is_refusal() {
+            if reply.is_refusal() && !was_test {
                 (learnt.refused_routes).refused(route(), || call.name().route_text());
                 return learnt.blame.judge(&mut self.refusals, now);
             }

@@ -9,7 +9,7 @@
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s, or after as many eighths of a shorter wait. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
-//! | any call beyond some number in flight, and its answers are slow | That many stay in flight. One more tests that, at least every 30 s. |
+//! | any call beyond some number in flight, and is slow or has only a few workers too many | That many stay in flight. One more tests that, at least every 30 s. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. Beside a limit, up to half may be refused in that way. |
 //! | some calls at every retry, while others pass | Calls speed up again, until a retry gets through. |
 //! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
@@ -153,6 +153,7 @@ impl Learnt {
 
 impl PacedQueue<Learnt> {
     /// Ends an attempt, which had this `timeout` and whose call has this `max_wait`, and learns from its `reply`.
+    /// Returns whether it was refused as a test of the server's places, which says nothing of its call.
     pub(super) fn record(
         &mut self,
         mut sent: Started,
@@ -161,7 +162,7 @@ impl PacedQueue<Learnt> {
         timeout: Option<Duration>,
         max_wait: Duration,
         queue: &mut Queue,
-    ) {
+    ) -> bool {
         let (now, has_queue) = (reply.ended, queue.len() > 0);
         let learnt = &mut self.limit;
         learnt.forget(sent);
@@ -170,7 +171,8 @@ impl PacedQueue<Learnt> {
         learnt.blame.record(earlier, sent.is_probe, reply);
         (learnt.rate).follow(&learnt.blame, learnt.in_flight, now);
         let is_spent = (learnt.advertised).record(sent, learnt.started, reply, max_wait);
-        let is_full = (learnt.places).record(sent, reply, learnt.blame.last_success);
+        let is_full =
+            (learnt.places).record(sent, reply, learnt.in_flight, learnt.blame.last_success);
         let held = learnt.rate.in_flight_limit().map_or(0, |_| queue.len());
         let in_flight = InFlight {
             ahead: sent.ahead.into(),
@@ -207,6 +209,7 @@ impl PacedQueue<Learnt> {
             queue,
         );
         self.report(now);
+        is_full
     }
 }
 

@@ -9,6 +9,7 @@
 mod advertised;
 mod blame;
 mod call;
+mod ceiling;
 mod concurrency;
 mod configured;
 mod cost;

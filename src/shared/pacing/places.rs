@@ -2,17 +2,22 @@
 //!
 //! A rate suits such a server badly if its answers are slow, since a lower one helps only once the calls ahead
 //! have ended. So if a probe is refused while no answers come, the attempts in flight are taken to have all places.
+//! So are those beside a retry that is refused at the [ceiling](super::ceiling).
 //! That is a guess, so one more goes now and then. Under a rate limit it gets through, which ends the guess.
 
 use std::time::Duration;
 
+use super::ceiling::Ceiling;
 use super::rate::{PROBE_GAP, PROBE_PATIENCE};
 use super::started::{ADOPTED, Started};
 use crate::rt::{Instant, after};
 use crate::shared::Feedback;
 
 #[derive(Default)]
-pub(super) struct Places(Option<Guess>);
+pub(super) struct Places {
+    guess: Option<Guess>,
+    ceiling: Ceiling,
+}
 
 struct Guess {
     places: u32,
@@ -29,42 +34,58 @@ struct Guess {
 
 impl Places {
     pub(super) fn limit(&self) -> Option<f64> {
-        Some(self.0.as_ref()?.places.into())
+        Some(self.guess.as_ref()?.places.into())
     }
 
     /// `None` if an attempt may start beside so many `in_flight`.
     pub(super) fn next_turn(&self, in_flight: usize) -> Option<Instant> {
-        let guess = self.0.as_ref()?;
+        let guess = self.guess.as_ref()?;
         (in_flight >= guess.places as usize + usize::from(guess.is_testing)).then_some(guess.until)
     }
 
     /// Notes an attempt that starts. Returns whether the guess has been disproved by now.
     pub(super) fn start(&mut self, sent: Started, now: Instant) -> bool {
         let starts_test = |it: &&mut Guess| !it.is_testing && sent.ahead >= it.places;
-        if let Some(guess) = self.0.as_mut().filter(starts_test) {
+        if let Some(guess) = self.guess.as_mut().filter(starts_test) {
             (guess.is_testing, guess.until) = (true, after(now, guess.patience));
         }
-        self.0
+        self.guess
             .take_if(|it| it.is_testing && it.until <= now)
             .is_some()
     }
 
-    /// Records the `reply` to an attempt. Returns whether it is the refusal of a test, which says nothing of the rate.
+    /// Records the `reply` to an attempt, while so many `others` are in flight. Returns whether it is the refusal
+    /// of a test, which says nothing of the rate.
     pub(super) fn record(
         &mut self,
         sent: Started,
         reply: &Feedback,
+        others: usize,
         last_success: Option<Instant>,
     ) -> bool {
-        let now = reply.ended;
+        let (now, was_known) = (reply.ended, self.ceiling.level().is_some());
+        self.ceiling.record(sent, reply, others);
+        let level = self.ceiling.level().filter(|_| reply.is_refusal());
+        if was_known && reply.is_refusal() && level.is_none() {
+            self.guess = None;
+        }
         if sent.is_probe && reply.is_refusal() {
-            self.0 = Guess::new(sent.ahead, reply, last_success);
+            self.guess = Guess::new(sent.ahead, reply, last_success);
+            return false;
+        }
+        let is_starved = sent.was_refused && !sent.is_route_refused && level == Some(sent.ahead);
+        if is_starved && self.guess.is_none() {
+            self.guess = Guess::new(sent.ahead, reply, None);
+            // Or else the same call would be the first test.
+            self.guess
+                .iter_mut()
+                .for_each(|it| it.until = after(now, it.gap));
             return false;
         }
         let is_test = |it: &&mut Guess| {
             (it.places..ADOPTED).contains(&sent.ahead) && it.since <= reply.started
         };
-        let Some(guess) = self.0.as_mut().filter(is_test) else {
+        let Some(guess) = self.guess.as_mut().filter(is_test) else {
             return false;
         };
         if reply.is_refusal() {
@@ -113,7 +134,7 @@ mod tests {
                 is_probe: true,
                 ..beside(others)
             };
-            places.record(probe, &reply, last_success);
+            places.record(probe, &reply, 0, last_success);
             Self(places, zero)
         }
 
@@ -121,7 +142,7 @@ mod tests {
         fn send(&mut self, others: u32, at: u64, cause: Cause) -> bool {
             let now = self.1 + ms(at);
             self.0.start(beside(others), now);
-            (self.0).record(beside(others), &Feedback::new(cause, now, now), None)
+            (self.0).record(beside(others), &Feedback::new(cause, now, now), 0, None)
         }
     }
 

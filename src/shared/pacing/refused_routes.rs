@@ -52,6 +52,11 @@ impl RefusedRoutes {
         });
     }
 
+    /// Whether this route has been refused, and has had no success since.
+    pub(super) fn contains(&self, key: Key) -> bool {
+        self.routes.iter().any(|it| it.key == key)
+    }
+
     pub(super) fn accepted(&mut self, key: impl FnOnce() -> Key) {
         self.since_success = Refused::None;
         if !self.routes.is_empty() {

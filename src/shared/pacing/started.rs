@@ -18,6 +18,8 @@ pub(super) struct Started {
     pub(super) times_shed: u8,
     /// Whether its call has waited for longer than it has run. That is set then too.
     pub(super) was_mostly_queued: bool,
+    /// Whether it is refused, and its route has had no success since an earlier refusal. So is that.
+    pub(super) is_route_refused: bool,
     /// Whether it comes from another gate, where calls wait that may follow it.
     pub(super) had_queue: bool,
 }

@@ -77,3 +77,22 @@ async fn calls_that_come_at_a_steady_rate_are_still_rejected_at_once() {
         assert!(answers[2_000..].iter().all(is_rejected_at_once));
     }
 }
+
+/// A server with so many `places`, whose answers take from `latency` to a tenth more.
+fn refusing_beyond(places: u64, latency: u64) -> impl Fn(&Call, u64) -> Step {
+    with_places(places, 429, move |it| latency + it * 7 % 10 * latency / 100)
+}
+
+#[tokio::test(start_paused = true)]
+async fn workers_beyond_the_places_of_a_server_lose_no_call() {
+    for latency in [100, 1_000, 5_000] {
+        for (places, workers) in [(1, 2), (6, 8), (4, 8), (20, 24)] {
+            let (client, log) = client(paced(), refusing_beyond(places, latency));
+            let answers = work_off(&client, workers, 400).await;
+            assert_eq!(failed(&answers).len(), 0, "{latency}, {places}");
+            assert!(log.lock().unwrap().len() <= 500, "{latency}, {places}");
+            let ideal = 400 * latency / places;
+            assert!(last_request(&log) <= ideal * 5 / 4, "{latency}, {places}");
+        }
+    }
+}
