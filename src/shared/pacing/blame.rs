@@ -32,6 +32,10 @@ pub(super) struct Blame {
     futile_retries: u8,
     /// Whether such a success has come since the last of them.
     has_other_passed: bool,
+    /// When the first of the new calls was sent that are refused in a row, and how many they are.
+    in_a_row: Option<(Instant, u8)>,
+    /// How often a later call's success has ended such a row.
+    broken_rows: u8,
 }
 
 impl EarlierRefusals {
@@ -54,6 +58,11 @@ impl Blame {
         if reply.cause == Cause::Success {
             self.last_success = Some(now);
             self.has_other_passed |= !is_probe;
+            let row = self.in_a_row.take_if(|it| it.0 < reply.started);
+            self.broken_rows = self.broken_rows.saturating_add(row.is_some().into());
+        } else if !is_retry && reply.is_refusal() {
+            let (_, count) = self.in_a_row.get_or_insert((reply.started, 0));
+            *count = count.saturating_add(1);
         }
         if is_retry && reply.is_accepted() {
             (
@@ -72,12 +81,17 @@ impl Blame {
         self.futile_retries >= OVERTAKEN
     }
 
+    /// Whether the server has only ever refused single calls, and for good. That stands in for the success
+    /// of other calls, since none are made while all of a pool's workers wait for such calls.
+    fn would_others_pass(&self) -> bool {
+        let is_single = self.in_a_row.is_none_or(|(_, count)| count < OVERTAKEN);
+        is_single && self.broken_rows >= OVERTAKEN && self.last_recovered.is_none()
+    }
+
     /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.
     pub(super) fn judge(&self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
-        let is_overtaken = earlier
-            .last
-            .replace(now)
-            .is_some_and(|last| self.last_success > Some(last));
+        let last = earlier.last.replace(now);
+        let is_overtaken = last.is_some() && (self.last_success > last || self.would_others_pass());
         earlier.times_overtaken = earlier.times_overtaken.saturating_add(is_overtaken.into());
         // Where refusals come by chance, other calls get through at their retry.
         let is_alone = self.last_recovered <= Some(*earlier.first.get_or_insert(now));

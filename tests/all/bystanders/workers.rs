@@ -1,6 +1,7 @@
 //! Workers that take the next call from a list as soon as their last has ended.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 
 use tower_safe_retry::Breaker;
 use tower_safe_retry::Outcome::CircuitOpen;
@@ -94,5 +95,46 @@ async fn workers_beyond_the_places_of_a_server_lose_no_call() {
             let ideal = 400 * latency / places;
             assert!(last_request(&log) <= ideal * 5 / 4, "{latency}, {places}");
         }
+    }
+}
+
+/// Refuses each call whose number is `is_bad`.
+fn refusing(is_bad: impl Fn(u64) -> bool) -> impl Fn(&Call, u64) -> Step {
+    move |request, _| match is_bad(number_of(request)) {
+        true => Step::status(429).after(ms(4)),
+        false => Step::ok().after(ms(100)),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_always_refused_do_not_take_up_the_workers() {
+    for (workers, every) in [(1, 20), (2, 50), (2, 5), (8, 5), (32, 10)] {
+        let time = async |policy| {
+            let (client, log) = client(policy, refusing(move |it| it % every == 1));
+            let answers = work_off(&client, workers, 4_000).await;
+            assert_eq!(failed(&answers).len() as u64, 4_000 / every);
+            last_request(&log)
+        };
+        let with = time(paced()).await;
+        let without = time(Policy::new().budget(None)).await;
+        assert!(with <= without * 2, "{workers}, {every}: {with}, {without}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn workers_still_wait_for_a_spent_quota_after_calls_that_were_always_refused() {
+    for (workers, most) in [(1, 2), (8, 0)] {
+        let is_bad = |call| call < 100 && call % 10 == 1;
+        let (step, spent) = (refusing(is_bad), OnceLock::new());
+        let (client, _) = client(paced(), move |request: &Call, at| {
+            let is_spent = number_of(request) >= 200 && at < spent.get_or_init(|| at) + 60_000;
+            match is_spent {
+                true => Step::status(429).after(ms(4)),
+                false => step(request, at),
+            }
+        });
+        let mut lost = failed(&work_off(&client, workers, 300).await);
+        lost.retain(|it| !is_bad(*it));
+        assert!(lost.len() <= most, "{workers}: {lost:?}");
     }
 }
