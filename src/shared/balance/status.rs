@@ -578,3 +578,28 @@ impl Status {
         call.is_barred_everywhere(&self.pool)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+    use crate::types::Origin;
+
+    #[test]
+    fn an_attempt_that_is_given_up_can_only_make_a_new_endpoint_look_slower() {
+        for (waited, expected) in [(2, None), (500, Some(0.5))] {
+            let [new, known] = ["http://a", "http://b"]
+                .map(|it| Endpoint::new(Origin::parse(it).unwrap().into(), Tier::Primary, None));
+            let mut status = Status {
+                pool: Pool::new(vec![Member::new(new.clone()), Member::new(known.clone())]),
+                ..Status::default()
+            };
+            let start = Instant::now();
+            let after = |cause, time| Feedback::new(cause, start, start + ms(time));
+            status.record_latency(&known, &after(Cause::Success, 100));
+            status.record_given_up(&new, &after(Cause::Unknown, waited));
+            let age = status.traffic.age(start + ms(waited));
+            assert_eq!(status.pool[0].seconds(age), expected);
+        }
+    }
+}

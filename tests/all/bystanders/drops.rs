@@ -45,20 +45,6 @@ async fn so_does_one_that_hangs_until_a_copy_is_answered() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_that_is_dropped_early_makes_no_replica_look_fast() {
-    let step = |request: &Call, _| match request.uri().host() {
-        Some("a") => Step::ok().after(ms(500)),
-        _ => served(),
-    };
-    let (client, log) = client(replicas("ab"), step);
-    assert_eq!(lost(&client, 100, 20, 1_000).await, 0);
-    log.lock().unwrap().clear();
-    assert_eq!(lost(&client, 10, 200, 2).await, 200);
-    let log = log.lock().unwrap();
-    assert!(log.iter().all(|it| it.1.starts_with("http://b")));
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_long_queue_does_not_give_each_turn_to_a_call_that_is_about_to_be_dropped() {
     let stated = Policy::new().pacing(Pacing::new().at_most(50, ms(1_000)));
     // The server has 10 places, so it too can take 50 a second. Twice as many come, for 30 s.
