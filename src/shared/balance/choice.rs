@@ -101,9 +101,10 @@ impl Chooser {
         let [first, second] = two_of(ranks.len(), draw);
         let pair = [ranks.get(first)?.0, ranks.get(second)?.0];
         let chosen = less_loaded(status, pair, call.route, candidate, age);
-        let lease = status.lease(chosen, false, now);
+        let mut lease = status.lease(chosen, false, now);
         let could_move = status.has_fallback() && best.tier() == Tier::Primary;
-        if could_move && candidate.id == 0 && !is_routes_fault {
+        lease.is_unanswered = could_move && candidate.id == 0 && !is_routes_fault;
+        if lease.is_unanswered {
             status.count_unanswered(call.route, now);
         }
         Some(lease)

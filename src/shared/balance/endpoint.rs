@@ -35,6 +35,8 @@ pub(crate) struct EndpointLease {
     pub(super) probe: Option<Probe>,
     /// The number of the endpoint's attempt before this one.
     pub(super) previous: u64,
+    /// Whether it counts among the calls that the primary tier has yet to answer.
+    pub(super) is_unanswered: bool,
 }
 
 impl Endpoint {
@@ -70,6 +72,7 @@ impl Endpoint {
             endpoint,
             probe,
             previous,
+            is_unanswered: false,
         }
     }
 

@@ -75,7 +75,7 @@ impl Status {
 
     /// Takes back an attempt that `started` then and was never sent. Its endpoint keeps its turn, and its tier owes no answer.
     pub(crate) fn refund(&mut self, lease: &EndpointLease, started: Instant) {
-        if lease.endpoint.tier == Tier::Primary {
+        if lease.is_unanswered {
             self.unanswered.remove();
         }
         if let Some(index) = self.pool.index_of(&lease.endpoint) {
