@@ -288,11 +288,9 @@ impl Status {
     /// How long a `member` takes to answer. If it hangs, only its silence shows that until its attempts time out.
     pub(super) fn seconds(&self, member: &Member, route: Key, now: Age) -> Option<f64> {
         let usual = member.seconds(now);
-        match member.silence(now.time) {
-            Some(silence) if self.may_hang(member, route, now.time) => {
-                Some(silence.as_secs_f64().max(usual.unwrap_or_default()))
-            }
-            _ => usual,
+        match self.overdue_silence(member, route, now.time) {
+            Some(silence) => Some(silence.as_secs_f64().max(usual.unwrap_or_default())),
+            None => usual,
         }
     }
 
@@ -341,18 +339,21 @@ impl Status {
             && self.refuses_all(member)
     }
 
-    /// Until a call of its route has been served, the answers of a `member` may just be slow.
-    fn may_hang(&self, member: &Member, route: Key, now: Instant) -> bool {
-        let is_overdue =
-            |silence| (self.routes.proven_patience(route)).is_some_and(|it| silence >= it);
-        member.silence(now).is_some_and(is_overdue)
+    /// How long a `member` has been silent, if it may hang. Until a call of the `route` has been served,
+    /// its answers may just be slow.
+    fn overdue_silence(&self, member: &Member, route: Key, now: Instant) -> Option<Duration> {
+        let silence = member.silence(now)?;
+        (member.is_silent(self.routes.proven_patience(route)?, now)).then_some(silence)
+    }
+
+    fn may_hang(&self, member: &Member, call: &Constraints<'_>) -> bool {
+        self.overdue_silence(member, call.route, call.now).is_some()
     }
 
     /// Whether a `member` of the fallback turns every call down, or has only hung so far. It is then no better than a probe.
     pub(super) fn is_useless_fallback(&self, member: &Member, call: &Constraints<'_>) -> bool {
         self.refuses_all(member)
-            || (self.traffic.served_by != Some(Tier::Fallback)
-                && self.may_hang(member, call.route, call.now))
+            || (self.traffic.served_by != Some(Tier::Fallback) && self.may_hang(member, call))
     }
 
     /// Whether a further test of a `member` would cost too large a share of the calls.
@@ -456,7 +457,7 @@ impl Status {
         }
         // One that turns every call down gets few, which find out whether it still does.
         let is_shunned = self.turns_all_down(member) && self.was_just_tested(member);
-        is_shunned || (!candidate.is_repeatable && self.may_hang(member, call.route, call.now))
+        is_shunned || (!candidate.is_repeatable && self.may_hang(member, call))
     }
 
     /// The rank of the endpoint to which the next attempt could go now.
