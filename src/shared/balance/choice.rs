@@ -58,8 +58,12 @@ impl Chooser {
             status.ranking(call, Some(candidate)),
             (draw * 65_536.0).fract(),
         );
-        let best = ranks.iter().map(|(_, rank)| *rank).min()?;
-        ranks.retain(|it| it.1 == best);
+        let mut best = ranks.first()?.1;
+        // Mostly all are equal, and the benchmark of endpoints shows the cost of ordering them.
+        if ranks.iter().any(|it| it.1 != best) {
+            best = ranks.iter().map(|(_, rank)| *rank).min()?;
+            ranks.retain(|it| it.1 == best);
+        }
         if candidate.is_repeatable {
             self.last_repeatable = Some(now);
         }
