@@ -36,6 +36,8 @@ pub(super) struct Blame {
     in_a_row: Option<(Instant, u8)>,
     /// How often a later call's success has ended such a row.
     broken_rows: u8,
+    /// Whether a call has been blamed since the last new one. A worker would have gone on to its next.
+    awaits_new_call: bool,
 }
 
 impl EarlierRefusals {
@@ -53,6 +55,7 @@ impl Blame {
     /// Records the `reply` to a call with these `earlier` refusals.
     pub(super) fn record(&mut self, earlier: EarlierRefusals, is_probe: bool, reply: &Feedback) {
         let (now, is_retry) = (reply.ended, earlier.has_any());
+        self.awaits_new_call &= is_retry;
         // An error may come from before the server's limiter, so only a success counts against the calls
         // that are refused. A probe takes what little a limit has left, so it shows nothing of the next.
         if reply.cause == Cause::Success {
@@ -85,18 +88,22 @@ impl Blame {
     /// of other calls, since none are made while all of a pool's workers wait for such calls.
     fn would_others_pass(&self) -> bool {
         let is_single = self.in_a_row.is_none_or(|(_, count)| count < OVERTAKEN);
-        is_single && self.broken_rows >= OVERTAKEN && self.last_recovered.is_none()
+        let is_usual = self.broken_rows >= OVERTAKEN && self.last_recovered.is_none();
+        is_single && is_usual && !self.awaits_new_call
     }
 
     /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.
-    pub(super) fn judge(&self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
+    pub(super) fn judge(&mut self, earlier: &mut EarlierRefusals, now: Instant) -> Refusals {
         let last = earlier.last.replace(now);
         let is_overtaken = last.is_some() && (self.last_success > last || self.would_others_pass());
         earlier.times_overtaken = earlier.times_overtaken.saturating_add(is_overtaken.into());
         // Where refusals come by chance, other calls get through at their retry.
         let is_alone = self.last_recovered <= Some(*earlier.first.get_or_insert(now));
         match is_overtaken {
-            true if is_alone && earlier.times_overtaken >= OVERTAKEN => Refusals::OwnFault,
+            true if is_alone && earlier.times_overtaken >= OVERTAKEN => {
+                self.awaits_new_call = true;
+                Refusals::OwnFault
+            }
             true => Refusals::OthersPass,
             false => Refusals::Unknown,
         }

@@ -113,7 +113,8 @@ async fn calls_that_are_always_refused_do_not_take_up_the_workers() {
             let (client, log) = client(policy, refusing(move |it| it % every == 1));
             let answers = work_off(&client, workers, 4_000).await;
             assert_eq!(failed(&answers).len() as u64, 4_000 / every);
-            last_request(&log)
+            let log = log.lock().unwrap();
+            log.iter().find(|it| it.1.ends_with("/3999")).unwrap().0
         };
         let with = time(paced()).await;
         let without = time(Policy::new().budget(None)).await;
@@ -137,4 +138,15 @@ async fn workers_still_wait_for_a_spent_quota_after_calls_that_were_always_refus
         lost.retain(|it| !is_bad(*it));
         assert!(lost.len() <= most, "{workers}: {lost:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_calls_of_a_batch_wait_for_a_quota_that_is_spent_for_them_alone() {
+    let step = |request: &Call, at| match number_of(request) % 3 == 1 && at < 10_000 {
+        true => Step::status(429).after(ms(4)),
+        false => Step::ok().after(ms(10)),
+    };
+    let (client, _) = client(paced(), step);
+    let lost = failed(&load(&client, 2, 60, order).await);
+    assert!(lost.len() <= 1, "{lost:?}");
 }
