@@ -84,12 +84,12 @@ impl Blame {
         self.futile_retries >= OVERTAKEN
     }
 
-    /// Whether the server has only ever refused single calls, and for good. That stands in for the success
-    /// of other calls, since none are made while all of a pool's workers wait for such calls.
+    /// Whether a new call would pass, as others have right after a refusal, although no retry ever has.
+    /// None is made while all of a pool's workers wait for refused calls.
     fn would_others_pass(&self) -> bool {
-        let is_single = self.in_a_row.is_none_or(|(_, count)| count < OVERTAKEN);
+        let is_short_row = self.in_a_row.is_none_or(|(_, count)| count < OVERTAKEN);
         let is_usual = self.broken_rows >= OVERTAKEN && self.last_recovered.is_none();
-        is_single && is_usual && !self.awaits_new_call
+        is_short_row && is_usual && !self.awaits_new_call
     }
 
     /// Adds a refusal at this time to the `earlier` ones of a call, and says what they show together.

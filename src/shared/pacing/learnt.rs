@@ -9,7 +9,7 @@
 //! | over 4% of the attempts | Calls slow down to about the rate that was accepted, and then speed up again little by little. |
 //! | 8 calls in a row | All calls wait until a probe succeeds, or four in a row get another error. The probes are the newest call and, in turn, any other. New calls probe each second. |
 //! | the same, with a `Retry-After` | Only three new calls test that wait, after 1, 3 and 7 s, or after as many eighths of a shorter wait. The latest refusal says how long it is. None does with `shared_pause`, if the quota is said to be spent, or after `x-ratelimit-global: true`. |
-//! | any call beyond some number in flight, and is slow or has only a few workers too many | That many stay in flight. One more tests that, at least every 30 s. |
+//! | any call beyond some number in flight, if it is slow or a pool has a few workers too many | That many stay in flight. One more tests that, at least every 30 s. |
 //! | at a lower rate too | Calls speed up again, since the rate is not the cause. Beside a limit, up to half may be refused in that way. |
 //! | some calls at every retry, while others pass | Calls speed up again, until a retry gets through. |
 //! | one route always, and not the others | That route gets a limit of its own for an hour, and the others go on. |
