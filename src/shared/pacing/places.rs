@@ -63,23 +63,9 @@ impl Places {
         others: usize,
         last_success: Option<Instant>,
     ) -> bool {
-        let (now, was_known) = (reply.ended, self.ceiling.level().is_some());
+        let (now, had_ceiling) = (reply.ended, self.ceiling.level().is_some());
         self.ceiling.record(sent, reply, others);
-        let level = self.ceiling.level().filter(|_| reply.is_refusal());
-        if was_known && reply.is_refusal() && level.is_none() {
-            self.guess = None;
-        }
-        if sent.is_probe && reply.is_refusal() {
-            self.guess = Guess::new(sent.ahead, reply, last_success);
-            return false;
-        }
-        let is_starved = sent.was_refused && !sent.is_route_refused && level == Some(sent.ahead);
-        if is_starved && self.guess.is_none() {
-            self.guess = Guess::new(sent.ahead, reply, None);
-            // Or else the same call would be the first test.
-            self.guess
-                .iter_mut()
-                .for_each(|it| it.until = after(now, it.gap));
+        if reply.is_refusal() && self.guess_anew(sent, reply, had_ceiling, last_success) {
             return false;
         }
         let is_test = |it: &&mut Guess| {
@@ -95,6 +81,32 @@ impl Places {
             (guess.is_testing, guess.until) = (true, now);
         }
         reply.is_refusal()
+    }
+
+    /// Returns whether this `refusal` has shown the number of places, or was a probe that could have.
+    fn guess_anew(
+        &mut self,
+        sent: Started,
+        refusal: &Feedback,
+        had_ceiling: bool,
+        last_success: Option<Instant>,
+    ) -> bool {
+        let ceiling = self.ceiling.level();
+        // A refusal below the ceiling disproves that, and so the guess.
+        self.guess.take_if(|_| had_ceiling && ceiling.is_none());
+        let is_starved = sent.was_refused && !sent.is_route_refused && ceiling == Some(sent.ahead);
+        self.guess = if sent.is_probe {
+            Guess::new(sent.ahead, refusal, last_success)
+        } else if is_starved && self.guess.is_none() {
+            // The first test waits, or else the same call would be that.
+            Guess::new(sent.ahead, refusal, None).map(|it| Guess {
+                until: after(refusal.ended, it.gap),
+                ..it
+            })
+        } else {
+            return false;
+        };
+        true
     }
 }
 
