@@ -4,6 +4,7 @@ mod drops;
 mod failover;
 mod logins;
 mod outages;
+mod overload;
 mod quotas;
 mod replicas;
 mod shedding;

@@ -107,21 +107,30 @@ impl LatencyEstimate {
 struct Throughput {
     answers: f64,
     seconds: f64,
+    /// The longest wait for one of them.
+    longest: f64,
     last: Option<Instant>,
     /// Whether the measurement before was too low for the attempts in flight.
     was_behind: bool,
 }
 
 impl Throughput {
-    /// Counts an answer. A few times within its `timeout`, returns how many come in a second.
-    fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<f64> {
+    /// Counts an answer. A few times within its `timeout`, returns how many come in a second,
+    /// and whether they came without a pause.
+    fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<(f64, bool)> {
         // The server may have been idle before this attempt.
         let last = self.last.replace(reply.ended);
         let waited = (last.filter(|it| *it > reply.started)).map(|it| reply.ended - it);
-        self.seconds += waited.unwrap_or(reply.latency).as_secs_f64();
+        let waited = waited.unwrap_or(reply.latency).as_secs_f64();
+        (self.seconds, self.longest) = (self.seconds + waited, self.longest.max(waited));
         self.answers += 1.0;
-        let is_enough = self.answers * WEIGHT >= 1.0 && self.seconds >= timeout * WEIGHT;
-        is_enough.then(|| mem::take(&mut self.answers) / mem::take(&mut self.seconds))
+        // A server that gives few answers in that time would be far behind before eight have come.
+        let is_enough = self.seconds * self.answers.min(1.0 / WEIGHT) >= timeout;
+        is_enough.then(|| {
+            let seconds = mem::take(&mut self.seconds);
+            let is_steady = mem::take(&mut self.longest) < seconds / 2.0;
+            (mem::take(&mut self.answers) / seconds, is_steady)
+        })
     }
 }
 
@@ -354,7 +363,7 @@ impl ConcurrencyLimit {
 
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
     /// Those that slow start has `held` count too, since they are about to go. Without any, one measurement is
-    /// not enough, since it may include a pause.
+    /// not enough if it includes a pause.
     fn foresee_timeouts(
         &mut self,
         reply: &Feedback,
@@ -364,14 +373,14 @@ impl ConcurrencyLimit {
         let InFlight { others, held, .. } = in_flight;
         let span = timeout.unwrap_or(Duration::MAX);
         let timeout = span.as_secs_f64();
-        let Some(rate) = self.throughput.add(reply, timeout) else {
+        let Some((rate, is_steady)) = self.throughput.add(reply, timeout) else {
             return;
         };
         // Attempts that this one has overtaken, such as long polls, are no queue.
         let in_time = timeout * rate.max((self.last_ahead + 1.0) / reply.latency.as_secs_f64());
         let is_behind =
             others + held > in_time && self.latency.is_some_and(|it| it.has_grown(Some(span)));
-        if (mem::replace(&mut self.throughput.was_behind, is_behind) || held > 0.0)
+        if (mem::replace(&mut self.throughput.was_behind, is_behind) || is_steady || held > 0.0)
             && is_behind
             && self.limit.is_none()
         {
