@@ -1,5 +1,8 @@
 //! A server that works through its requests in order, even those whose callers have given up.
 
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
 use super::*;
 
 /// It takes `each` milliseconds for one request.
@@ -23,5 +26,17 @@ async fn a_server_that_gives_few_answers_within_a_timeout_is_not_buried() {
             100 * served >= percent * capacity,
             "{each} {times}: {served}"
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_of_uneven_answers_are_not_taken_for_a_queue() {
+    for seed in 0..100 {
+        let mut random = SmallRng::seed_from_u64(seed);
+        let latencies = [(); 60].map(|()| (667.0 * 9_f64.powf(random.random())) as u64);
+        let step = move |call: &Call, _| Step::ok().after(ms(latencies[number_of(call) as usize]));
+        let (client, _) = client(paced().total_timeout(ms(6_300)), step);
+        let lost = failed(&load(&client, 200, 60, order).await);
+        assert!(lost.is_empty(), "{seed}: {lost:?}");
     }
 }

@@ -109,6 +109,8 @@ struct Throughput {
     seconds: f64,
     /// The longest wait for one of them.
     longest: f64,
+    /// Whether a later attempt was answered before any of them.
+    has_overtaken: bool,
     last: Option<Instant>,
     /// Whether the measurement before was too low for the attempts in flight.
     was_behind: bool,
@@ -116,7 +118,7 @@ struct Throughput {
 
 impl Throughput {
     /// Counts an answer. A few times within its `timeout`, returns how many come in a second,
-    /// and whether they came without a pause.
+    /// and whether they came in order and without a pause.
     fn add(&mut self, reply: &Feedback, timeout: f64) -> Option<(f64, bool)> {
         // The server may have been idle before this attempt.
         let last = self.last.replace(reply.ended);
@@ -128,7 +130,8 @@ impl Throughput {
         let is_enough = self.seconds * self.answers.min(1.0 / WEIGHT) >= timeout;
         is_enough.then(|| {
             let seconds = mem::take(&mut self.seconds);
-            let is_steady = mem::take(&mut self.longest) < seconds / 2.0;
+            let has_pause = mem::take(&mut self.longest) >= seconds / 2.0;
+            let is_steady = !mem::take(&mut self.has_overtaken) && !has_pause;
             (mem::take(&mut self.answers) / seconds, is_steady)
         })
     }
@@ -363,7 +366,7 @@ impl ConcurrencyLimit {
 
     /// By Little's law, a new attempt will time out if more are in flight than are answered within its timeout.
     /// Those that slow start has `held` count too, since they are about to go. Without any, one measurement is
-    /// not enough if it includes a pause.
+    /// enough only if its answers came as those of a queue do. A pause or uneven answers make it too low.
     fn foresee_timeouts(
         &mut self,
         reply: &Feedback,
@@ -373,6 +376,7 @@ impl ConcurrencyLimit {
         let InFlight { others, held, .. } = in_flight;
         let span = timeout.unwrap_or(Duration::MAX);
         let timeout = span.as_secs_f64();
+        self.throughput.has_overtaken |= Some(reply.started) < self.last_answered;
         let Some((rate, is_steady)) = self.throughput.add(reply, timeout) else {
             return;
         };
