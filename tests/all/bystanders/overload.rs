@@ -33,10 +33,10 @@ async fn a_server_that_gives_few_answers_within_a_timeout_is_not_buried() {
 async fn the_first_of_uneven_answers_are_not_taken_for_a_queue() {
     for seed in 0..100 {
         let mut random = SmallRng::seed_from_u64(seed);
-        let latencies = [(); 60].map(|()| (667.0 * 9_f64.powf(random.random())) as u64);
+        let latencies = [(); 200].map(|()| (667.0 * 9_f64.powf(random.random())) as u64);
         let step = move |call: &Call, _| Step::ok().after(ms(latencies[number_of(call) as usize]));
         let (client, _) = client(paced().total_timeout(ms(6_300)), step);
-        let lost = failed(&load(&client, 200, 60, order).await);
+        let lost = failed(&load(&client, 200, 200, order).await);
         assert!(lost.is_empty(), "{seed}: {lost:?}");
     }
 }
