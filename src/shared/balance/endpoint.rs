@@ -33,8 +33,8 @@ pub(crate) struct OpenStream(Arc<Endpoint>);
 pub(crate) struct EndpointLease {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(super) probe: Option<Probe>,
-    /// The number of the endpoint's attempt before this one.
-    pub(super) previous: u64,
+    /// How many attempts of the set ago the endpoint had its last. Every call that waits has room for a lease.
+    pub(super) gap: u32,
     /// Whether it counts among the calls that the primary tier has yet to answer.
     pub(super) is_unanswered: bool,
 }
@@ -65,13 +65,13 @@ impl Endpoint {
     }
 
     /// Counts an attempt as in flight, which may be a `probe`.
-    pub(crate) fn lease(self: &Arc<Self>, probe: Option<Probe>, previous: u64) -> EndpointLease {
+    pub(crate) fn lease(self: &Arc<Self>, probe: Option<Probe>, gap: u32) -> EndpointLease {
         self.in_flight.fetch_add(1, Relaxed);
         let endpoint = self.clone();
         EndpointLease {
             endpoint,
             probe,
-            previous,
+            gap,
             is_unanswered: false,
         }
     }

@@ -69,7 +69,8 @@ impl Status {
             if member.endpoint.in_flight() == 0 {
                 member.last_heard = Some(now);
             }
-            member.endpoint.lease(probe, previous)
+            let gap = u32::try_from(member.last_attempt - previous);
+            member.endpoint.lease(probe, gap.unwrap_or(u32::MAX))
         })
     }
 
@@ -80,7 +81,7 @@ impl Status {
         }
         if let Some(index) = self.pool.index_of(&lease.endpoint) {
             self.pool.update(index, |member| {
-                member.last_attempt = lease.previous;
+                member.last_attempt = member.last_attempt.saturating_sub(lease.gap.into());
                 if lease.probe.is_some() {
                     member.health.repeat_probe(started);
                 }
