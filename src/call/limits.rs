@@ -11,7 +11,7 @@ use crate::policy::Hedge;
 use crate::rt::{Instant, after};
 use crate::shared::{
     Admission, Caller, Candidate, Cause, Entry, Feedback, FirstStage, Forecast, OutageWait, Pause,
-    Placement, StageParams, StageState, Stages, Waits,
+    Placement, Refusals, StageParams, StageState, Stages, Waits,
 };
 use crate::types::{Class, Outcome, Tier, TierPin};
 
@@ -260,6 +260,10 @@ impl CallLimits {
     pub(super) fn withdraw(&mut self, id: u32) {
         self.release(id);
         self.stages.iter_mut().for_each(|it| it.leave_queue());
+    }
+
+    pub(super) fn refusals(&self) -> Refusals {
+        (self.stages.as_ref()).map_or(Refusals::Unknown, |it| it.refusals())
     }
 
     /// A part of the state of its stages, if it has any.

@@ -502,7 +502,7 @@ impl Call {
         self.deadlines.suspend(ready_by.max(paced_until));
         let is_refusal = result.is_refusal && paced_until.is_some();
         (self.retries).excuse(ready_by.is_some(), is_refusal, result, &self.base.spec);
-        if self.base.limits.read(|it| Some(it.refusals)) == Some(Refusals::OwnFault) {
+        if self.base.limits.refusals() == Refusals::OwnFault {
             self.retries.blame_refusals();
         }
         let (mut situation, spec) = (self.situation(replayable, now), &self.base.spec);

@@ -321,7 +321,7 @@ impl Retries {
         limits: &mut CallLimits,
     ) {
         // The quota is not spent, so a longer backoff would not help.
-        if result.is_refusal && limits.read(|it| Some(it.refusals)) == Some(Refusals::OthersPass) {
+        if result.is_refusal && limits.refusals() == Refusals::OthersPass {
             self.backoff_step = 0;
         }
         situation.has_rested_endpoint &= match cause::of(result) {

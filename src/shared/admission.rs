@@ -27,8 +27,8 @@ use super::stages::{
 };
 use super::tiers::{TierChoice, Tiers};
 use super::{
-    Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Timing,
-    TrailingVerdict, Verdict,
+    Candidate, Cause, Endpoints, Feedback, Key, Limits, OpenResponse, Pause, Placement, Refusals,
+    Timing, TrailingVerdict, Verdict,
 };
 use crate::classify::{Quotas, quotas};
 use crate::rt::{Instant, after, wall_clock};
@@ -52,6 +52,7 @@ struct Admitter {
     /// How many reloads of its layer it has caught up with.
     reloads: u32,
     was_turned_down: bool,
+    refusals: Refusals,
     permits: SmallVec<[Permit; 1]>,
 }
 
@@ -121,6 +122,7 @@ fn admitter(call: &Caller<'_>, params: StageParams) -> Option<Box<Admitter>> {
         unresolved: None,
         reloads: limits.check.version.reloads,
         was_turned_down: false,
+        refusals: Refusals::Unknown,
         permits: SmallVec::new(),
     }))
 }
@@ -404,6 +406,10 @@ impl Stages for Admitter {
         self.paced.iter().flat_map(|it| it.snapshots(now)).collect()
     }
 
+    fn refusals(&self) -> Refusals {
+        self.refusals
+    }
+
     fn state(&self) -> &StageState {
         &self.state
     }
@@ -619,7 +625,7 @@ impl Admitter {
         let void = is_broken.then(|| Feedback::new(Cause::Unknown, result.started, result.ended));
         let (reply, tier) = (void.as_ref().unwrap_or(result), permit.tier());
         let route = &mut || route_key(&mut self.route, call);
-        self.state.refusals = paced.record(&mut permit.paced, reply, tier, route, call.info);
+        self.refusals = paced.record(&mut permit.paced, reply, tier, route, call.info);
         paced.is_overloaded &= !is_broken;
     }
 

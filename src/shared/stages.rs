@@ -111,6 +111,9 @@ pub(crate) trait Stages: Send + Sync {
     #[cfg(feature = "metrics-0_25")]
     fn quotas(&self, now: Instant) -> Vec<QuotaSnapshot>;
 
+    /// What pacing makes of the last refusal of this call.
+    fn refusals(&self) -> Refusals;
+
     fn state(&self) -> &StageState;
 
     fn state_mut(&mut self) -> &mut StageState;
@@ -136,7 +139,6 @@ pub(crate) struct StageState {
     pub(crate) outage_wait: OutageWait,
     /// With pacing, the end of the call's `max_wait`.
     pub(crate) paced_until: Option<Instant>,
-    pub(crate) refusals: Refusals,
 }
 
 /// How a call waits for an origin that is down.
